@@ -1,0 +1,1 @@
+"""Build any PyTorch model lazily, shard it, and get exactly the weights of a plain build."""

@@ -1,0 +1,96 @@
+"""Run a function on real ranks.
+
+Each rank is a new process, forked from a server that has the slow imports behind it, so a test
+starts in a fraction of a second and inherits no state from the test before.
+"""
+
+import multiprocessing
+import multiprocessing.connection
+import os
+import pickle
+import socket
+import time
+import traceback
+
+import torch
+import torch.distributed as dist
+
+PRELOAD = [
+    "torch._dynamo",
+    "torch.distributed.checkpoint",
+    "torch.distributed.fsdp",
+    "torch.distributed.tensor.parallel",
+    "transformers.models.llama.modeling_llama",
+    "deepspeed",
+]
+# CUDA does not survive a fork.
+CONTEXT = multiprocessing.get_context("spawn" if torch.cuda.is_available() else "forkserver")
+multiprocessing.set_forkserver_preload(PRELOAD)
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def run_ranks(world_size, function, *args, backend="gloo", timeout=300, **kwargs):
+    """Call a module-level `function` on every rank, and return the results in rank order.
+
+    The environment is torchrun's. With `backend=None` no process group is started.
+    """
+    port = free_port()
+    pipes, processes = [], []
+    for rank in range(world_size):
+        ours, theirs = CONTEXT.Pipe(duplex=False)
+        call = pickle.dumps((function, args, kwargs))
+        process = CONTEXT.Process(
+            target=_rank_main, args=(theirs, rank, world_size, port, backend, call)
+        )
+        process.start()
+        theirs.close()
+        pipes.append(ours)
+        processes.append(process)
+    try:
+        return _collect(pipes, timeout)
+    finally:
+        for process in processes:
+            process.kill()
+            process.join()
+
+
+def _collect(pipes, timeout):
+    results, deadline = {}, time.monotonic() + timeout
+    while waiting := [pipe for rank, pipe in enumerate(pipes) if rank not in results]:
+        ready = multiprocessing.connection.wait(waiting, max(deadline - time.monotonic(), 0))
+        assert ready, f"ranks {[pipes.index(pipe) for pipe in waiting]} hung"
+        for pipe in ready:
+            rank = pipes.index(pipe)
+            try:
+                ok, results[rank] = pickle.loads(pipe.recv_bytes())
+            except EOFError:
+                raise AssertionError(f"rank {rank} died") from None
+            assert ok, f"rank {rank} failed:\n{results[rank]}"
+    return [results[rank] for rank in range(len(pipes))]
+
+
+def _rank_main(pipe, rank, world_size, port, backend, call):
+    os.environ.update(
+        RANK=str(rank),
+        LOCAL_RANK=str(rank),
+        WORLD_SIZE=str(world_size),
+        LOCAL_WORLD_SIZE=str(world_size),
+        MASTER_ADDR="127.0.0.1",
+        MASTER_PORT=str(port),
+    )
+    torch.set_num_threads(1)
+    try:
+        function, args, kwargs = pickle.loads(call)
+        if backend:
+            dist.init_process_group(backend)
+        message = pickle.dumps((True, function(*args, **kwargs)))
+    except BaseException:
+        message = pickle.dumps((False, traceback.format_exc()))
+    pipe.send_bytes(message)
+    # Leaving now would close connections that slower ranks still read from.
+    multiprocessing.parent_process().join()
