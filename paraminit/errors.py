@@ -1,0 +1,9 @@
+"""The exceptions and warnings that paraminit raises."""
+
+
+class NotMaterializedError(RuntimeError):
+    """Something needed the values of a model that is still lazy."""
+
+
+class NoEffectWarning(UserWarning):
+    """A call matched nothing, and left the model as it was."""
