@@ -1,0 +1,1 @@
+"""Tools for plain `nn.Module`s: selecting, hooking and replacing them."""

@@ -1,0 +1,1 @@
+"""Low-precision weight storage, and low-precision and fast norms."""
