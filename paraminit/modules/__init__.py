@@ -1,1 +1,1 @@
-"""Tools for plain `nn.Module`s: selecting, hooking and replacing them."""
+"""Tools for plain `nn.Module` trees: the block selector, hooks and surgery."""

@@ -1,0 +1,173 @@
+"""One way to name modules: by class, class name, role, name pattern or predicate."""
+
+import difflib
+import fnmatch
+import inspect
+import re
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, TypeAlias
+
+from torch import nn
+
+Selector: TypeAlias = (
+    "type | str | re.Pattern[str] | nn.Module | Callable[..., bool] | Iterable[Selector]"
+)
+Matcher: TypeAlias = Callable[[str, nn.Module], bool]
+
+# The attributes under which FSDP1, checkpoint_wrapper and torch.compile hold what they wrap.
+_WRAPPED = ("_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_orig_mod")
+# For each role, how its classes' folded names end, and the attributes that usually hold it.
+_ROLES = {
+    "attention": (r"(attention|attn)(\dd?)?$", r"(self_|cross_)?(attention|attn)\d?"),
+    "mlp": (
+        r"(mlp|feedforward|ffn|layerff|moe|moeblock)$",
+        r"mlp|ffn?|feed_forward|ff_context",
+    ),
+    "norm": (r"(?<!pre)(?<!post)norm(\d+d?|zero|zerosingle|single|continuous|gated)?$", r"(?!)"),
+}
+ROLES = tuple(_ROLES)
+_REGEX_SIGNS = re.compile(r"[\\^$+(|{]")
+
+
+def matcher(selector: Selector) -> Matcher:
+    """A function of (dotted name, module) that says whether `selector` covers the module.
+
+    A selector is one of these, or a list of them:
+
+    - a class, which covers its subclasses, or a module itself;
+    - a class name, whatever its letter case or underscores, or a role: `"attention"`, `"mlp"`,
+      `"norm"`;
+    - a glob for the end of the dotted name (`"lm_head"`, `"layers.*.mlp"`), whose `*` stops at
+      dots;
+    - a regular expression, searched in the dotted name: a compiled one, or a string with any of
+      the characters ``\\ ^ $ + ( | {``;
+    - a predicate of `(module)` or of `(name, module)`.
+    """
+    tests = [_single_matcher(item) for item in flatten(selector)]
+    return lambda name, module: any(test(name, module) for test in tests)
+
+
+def find_modules(model: nn.Module, selector: Selector) -> dict[str, nn.Module]:
+    """Every module that `selector` covers, nested ones too, once each and in model order."""
+    matches = matcher(selector)
+    found: dict[nn.Module, str] = {}
+    for name, module in model.named_modules(remove_duplicate=False):
+        if module not in found and matches(name, module):
+            found[module] = name
+    return {name: module for module, name in found.items()}
+
+
+def flatten(selector: Selector) -> Iterator[Any]:
+    """The single selectors in a list of any depth."""
+    if isinstance(selector, Iterable) and not isinstance(selector, str | bytes | type | nn.Module):
+        for item in selector:
+            yield from flatten(item)
+    else:
+        yield selector
+
+
+def class_matcher(kind: type | str) -> Matcher:
+    """Like `matcher`, for a class, a class name or a role only."""
+    if isinstance(kind, type):
+        return lambda name, module: isinstance(module, kind)
+    folded = fold(kind)
+    ending, attribute = _ROLES.get(folded, (None, None))
+    verdicts: dict[type, bool] = {}
+
+    def matches(name: str, module: nn.Module) -> bool:
+        cls = type(module)
+        if cls not in verdicts:
+            # Base classes count, since fully_shard and parametrizations swap in a subclass.
+            names = [fold(base.__name__) for base in cls.__mro__]
+            verdicts[cls] = any(re.search(ending, n) if ending else n == folded for n in names)
+        if verdicts[cls] or attribute is None:
+            return verdicts[cls]
+        return re.fullmatch(attribute, name.rpartition(".")[2]) is not None
+
+    return matches
+
+
+def no_match_error(
+    what: str, wanted: Any, modules: Iterable[nn.Module], words: Iterable[str] = ()
+) -> ValueError:
+    """Says that `what` matches nothing, lists the classes at hand and suggests the nearest."""
+    classes = sorted({class_name(module) for module in modules})
+    spelling = wanted.__name__ if isinstance(wanted, type) else wanted
+    hint = suggestion(spelling, [*classes, *words]) if isinstance(spelling, str) else ""
+    return ValueError(f"{what}.{hint} The model's classes are: {', '.join(classes)}.")
+
+
+def suggestion(word: str, choices: Iterable[str]) -> str:
+    """A sentence that offers the choice nearest to `word`, if any is near."""
+    spellings = {fold(choice): choice for choice in choices}
+    nearest = difflib.get_close_matches(fold(word), spellings, n=1)
+    return f" Did you mean {spellings[nearest[0]]!r}?" if nearest else ""
+
+
+def fold(name: str) -> str:
+    """`name` without its letter case and underscores."""
+    return name.replace("_", "").lower()
+
+
+def class_name(module: nn.Module) -> str:
+    """The name of the class that `module` was built as, before any `fully_shard` or `replicate`."""
+    cls = type(module)
+    while len(cls.__bases__) == 2 and cls.__module__.startswith("torch.distributed"):
+        if not cls.__name__.endswith(cls.__bases__[1].__name__):
+            break
+        cls = cls.__bases__[1]
+    return cls.__name__
+
+
+def unwrap(name: str, module: nn.Module) -> tuple[str, nn.Module]:
+    """The module inside any FSDP1, `checkpoint_wrapper` and `torch.compile` wrappers."""
+    for attribute in _WRAPPED:
+        if (inner := module._modules.get(attribute)) is not None:
+            return unwrap(f"{name}.{attribute}" if name else attribute, inner)
+    return name, module
+
+
+def plain_name(name: str) -> str:
+    """A dotted name as it was before any module on its path was wrapped."""
+    return ".".join(part for part in name.split(".") if part not in _WRAPPED)
+
+
+def _single_matcher(item: Any) -> Matcher:
+    if isinstance(item, type):
+        return class_matcher(item)
+    if isinstance(item, nn.Module):
+        return lambda name, module: module is item
+    if isinstance(item, re.Pattern):
+        return lambda name, module: item.search(plain_name(name)) is not None
+    if isinstance(item, str):
+        by_class, by_name = class_matcher(item), _name_matcher(item)
+        return lambda name, module: by_class(name, module) or by_name(name, module)
+    if callable(item):
+        if _required_arguments(item) >= 2:
+            return lambda name, module: bool(item(plain_name(name), module))
+        return lambda name, module: bool(item(module))
+    raise TypeError(
+        f"Modules are selected by class, class name, name pattern or predicate, not by {item!r}."
+    )
+
+
+def _name_matcher(pattern: str) -> Matcher:
+    if _REGEX_SIGNS.search(pattern):
+        try:
+            return _single_matcher(re.compile(pattern))
+        except re.error as error:
+            raise ValueError(f"{pattern!r} is not a valid regular expression: {error}.") from None
+    globs = plain_name(pattern).split(".")
+
+    def matches(name: str, module: nn.Module) -> bool:
+        parts = plain_name(name).split(".")[-len(globs) :]
+        return len(parts) == len(globs) and all(map(fnmatch.fnmatchcase, parts, globs))
+
+    return matches
+
+
+def _required_arguments(function: Callable[..., Any]) -> int:
+    return sum(
+        p.default is p.empty and p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)
+        for p in inspect.signature(function).parameters.values()
+    )

@@ -1,0 +1,155 @@
+"""Finding a model's repeated units unaided."""
+
+import re
+from collections import Counter
+from collections.abc import Callable, Iterator
+
+from torch import nn
+
+from paraminit.modules.matcher import class_matcher, class_name, unwrap
+
+Named = tuple[str, nn.Module]
+_CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
+
+
+def find_repeats(model: nn.Module) -> list[Named]:
+    """The outermost repeated units; failing those, declared ones, then repeated single layers."""
+    declared = {
+        name
+        for module in model.modules()
+        for name in vars(module).get("_no_split_modules")
+        or getattr(type(module), "_no_split_modules", None)
+        or ()
+    }
+
+    def is_declared(module: nn.Module) -> bool:
+        return any(base.__name__ in declared for base in type(module).__mro__)
+
+    # Libraries also declare their embeddings, which are not repeated.
+    stacked = {
+        class_name(member)
+        for module in model.modules()
+        if isinstance(module, _CONTAINERS)
+        for _, member in members("", module)
+        if is_declared(member)
+    }
+    root = unwrap("", model)
+    found = _units(*root, stacked, set())
+    if stacked and not any(is_declared(module) for _, module in found):
+        # What was found are stages that hold the declared blocks.
+        return list(outermost(*root, lambda _, module: class_name(module) in stacked))
+    return (
+        found
+        or list(outermost(*root, lambda _, module: is_declared(module)))
+        or list(_layers(*root, set()))
+    )
+
+
+def children(name: str, module: nn.Module) -> Iterator[Named]:
+    """Each child with its dotted name, out of its wrappers. A child held twice comes twice."""
+    for key, child in module._modules.items():
+        if child is not None:
+            yield unwrap(f"{name}.{key}" if name else key, child)
+
+
+def members(name: str, module: nn.Module) -> Iterator[Named]:
+    """The children, with those that cannot be called replaced by their own members."""
+    for child in children(name, module):
+        if is_called(child[1]):
+            yield child
+        else:
+            yield from members(*child)
+
+
+def outermost(
+    name: str, module: nn.Module, matches: Callable[[str, nn.Module], bool]
+) -> Iterator[Named]:
+    """The descendants that match, and have no ancestor that does."""
+    for child in children(name, module):
+        if matches(*child):
+            yield child
+        else:
+            yield from outermost(*child, matches)
+
+
+def is_called(module: nn.Module) -> bool:
+    """False for a module that only holds others, such as a ModuleList."""
+    return type(module).forward is not nn.Module.forward or "forward" in vars(module)
+
+
+def repeated_members(name: str, module: nn.Module) -> list[Named]:
+    """The members of a container that are its units. A list's units may differ in class."""
+    if not isinstance(module, _CONTAINERS):
+        return []
+    units = [member for member in members(name, module) if _is_composite(member[1])]
+    if isinstance(module, nn.ModuleList) or (
+        isinstance(module, nn.ModuleDict) and all(key.isdigit() for key in module)
+    ):
+        return units
+    return _of_repeated_class(units)
+
+
+def _units(name: str, module: nn.Module, stacked: set[str], seen: set[nn.Module]) -> list[Named]:
+    if module in seen or not _is_composite(module):
+        return []
+    seen.add(module)
+    repeated = {unit for _, unit in repeated_members(name, module)}
+    numbered = _numbered_children(module)
+    found: list[Named] = []
+    for path, child in (members if repeated else children)(name, module):
+        is_stage = type(child) is nn.Sequential and repeated_members(path, child)
+        if (child in repeated and not is_stage) or class_name(child) in stacked:
+            found.append((path, child))
+        elif inner := _units(path, child, stacked, seen):
+            found += inner
+        elif child in numbered:
+            found.append((path, child))
+    return found
+
+
+def _numbered_children(module: nn.Module) -> set[nn.Module]:
+    """Composite children like `block1` and `block2`, or all that a Sequential holds."""
+    units = [unit for unit in children("", module) if _is_composite(unit[1]) and is_called(unit[1])]
+    if isinstance(module, nn.Sequential):
+        lone = len(module) == len(units) == 1 and type(units[0][1]) is not nn.Sequential
+        return {units[0][1]} if lone else set()
+    kinds = [(re.sub(r"\d+", "#", name), class_name(unit)) for name, unit in units]
+    counts = Counter(kinds)
+    return {unit for (_, unit), kind in zip(units, kinds, strict=True) if counts[kind] > 1}
+
+
+def _layers(name: str, module: nn.Module, seen: set[nn.Module]) -> Iterator[Named]:
+    """Repeated single layers, such as the Linears of an MLP."""
+    if module in seen or not _is_composite(module):
+        return
+    seen.add(module)
+    layers: list[Named] = []
+    if isinstance(module, _CONTAINERS):
+        is_norm = class_matcher("norm")
+        layers = [c for c in children(name, module) if _is_layer(c[1]) and not is_norm(*c)]
+        if not isinstance(module, nn.ModuleList):
+            layers = _of_repeated_class(layers)
+    chosen = {layer for _, layer in layers}
+    for child in children(name, module):
+        yield from [child] if child[1] in chosen else _layers(*child, seen)
+
+
+def _of_repeated_class(modules: list[Named]) -> list[Named]:
+    counts = Counter(class_name(module) for _, module in modules)
+    return [named for named in modules if counts[class_name(named[1])] > 1]
+
+
+def _has_weight(module: nn.Module) -> bool:
+    # Not `hasattr`, which would compute a parametrized weight. Adapters have it as a property.
+    return any("weight" in names for names in (module._parameters, vars(module))) or hasattr(
+        type(module), "weight"
+    )
+
+
+def _is_composite(module: nn.Module) -> bool:
+    return bool(module._modules) and not _has_weight(module)
+
+
+def _is_layer(module: nn.Module) -> bool:
+    has_own = _has_weight(module) or (bool(module._parameters) and not module._modules)
+    return has_own and is_called(module)
