@@ -1,0 +1,78 @@
+"""What this folder knows of torch's internals: the bytes of a generator's state, and two guards."""
+
+import contextlib
+import ctypes
+import struct
+from collections.abc import Callable, Iterator
+
+import numpy as np
+import torch
+
+WORDS = 624
+STATE_BYTES = 5056
+# The seed, `left`, `seeded` and `next`; the words, in 64 bits each; the cached normal samples.
+_LEFT, _CURSOR, _WINDOW, _CACHED = 8, struct.Struct("=iiQ"), 24, 24 + 8 * WORDS
+_PACKED_WINDOW = 4 * WORDS
+_PACKED_BYTES = STATE_BYTES - _PACKED_WINDOW
+
+MoveWindow = Callable[[int, int], None]
+"""Given the address of a state's 624 words and a count, moves them that far along the sequence."""
+
+
+def state_bytes(state: torch.Tensor) -> bytes:
+    return ctypes.string_at(state.data_ptr(), state.numel())
+
+
+def pack(raw: bytes) -> bytes:
+    """A state in half the space: its words in 32 bits each, then the rest."""
+    if len(raw) != STATE_BYTES:
+        return raw
+    window = np.frombuffer(raw, np.uint64, WORDS, _WINDOW).astype(np.uint32)
+    return window.tobytes() + raw[:_WINDOW] + raw[_CACHED:]
+
+
+def unpack(packed: bytes) -> torch.Tensor:
+    """The tensor that `get_state` returned."""
+    raw = packed
+    if len(packed) == _PACKED_BYTES:
+        window = np.frombuffer(packed, np.uint32, WORDS).astype(np.uint64)
+        rest = packed[_PACKED_WINDOW:]
+        raw = rest[:_WINDOW] + window.tobytes() + rest[_WINDOW:]
+    # Unlike torch's factories, `get_state` is seen by no mode and no default device.
+    state = torch.default_generator.get_state()
+    ctypes.memmove(state.data_ptr(), raw, _checked_size(state, raw))
+    return state
+
+
+def _checked_size(state: torch.Tensor, raw: bytes) -> int:
+    if state.numel() != len(raw):
+        raise RuntimeError("This generator state was saved by an incompatible version of torch.")
+    return len(raw)
+
+
+def words_used(packed: bytes) -> int:
+    """How many words of a packed state's window have been drawn already."""
+    return WORDS + 1 - _CURSOR.unpack_from(packed, _PACKED_WINDOW + _LEFT)[0]
+
+
+_Header = ctypes.c_char * _WINDOW
+
+
+def advance(state: torch.Tensor, count: int, move_window: MoveWindow) -> None:
+    """Change `state` as drawing `count` words would: torch renews its window 624 words at a time."""
+    if not count:
+        return
+    address = state.data_ptr()
+    header = _Header.from_address(address)
+    left, seeded, _ = _CURSOR.unpack_from(header, _LEFT)
+    blocks, last = divmod(WORDS - left + count, WORDS)
+    if blocks:
+        move_window(address + _WINDOW, blocks * WORDS)
+    _CURSOR.pack_into(header, _LEFT, WORDS - last, seeded, last + 1)
+
+
+@contextlib.contextmanager
+def plain_torch() -> Iterator[None]:
+    """Hide what runs inside from the caller's modes, which may fake, record or count it."""
+    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+        yield

@@ -1,0 +1,82 @@
+"""Moving MT19937 ahead with numpy alone, where the native kernel is missing."""
+
+import ctypes
+import functools
+
+import numpy as np
+
+from paraminit.rng._private import WORDS
+
+DEGREE = 19937
+_MIDDLE, _TWIST = 397, 0x9908B0DF
+_WORTH_A_JUMP = 1 << 20
+_GRAIN = 1 << 14  # nearby distances share a polynomial
+
+
+@functools.cache
+def term_gaps() -> tuple[int, ...]:
+    """How far each lower term of the characteristic polynomial lies below the leading one."""
+    # The recurrence gives each bit of a word as a polynomial in the bit below. After 32 bits
+    # the chain closes on bit 0.
+    p = 1
+    for bit in range(32):
+        p = (p << WORDS - 1 ^ p << _MIDDLE - 1) << (bit == 31) ^ _TWIST >> bit & 1
+    return tuple(gap for gap, digit in enumerate(f"{p:b}") if gap and digit == "1")
+
+
+def _reduce(p: int) -> int:
+    # Over GF(2), 1 / (1 + g) = (1 + g)(1 + g**2)(1 + g**4)..., and squaring doubles each gap.
+    quotient, gaps = p >> DEGREE, list(term_gaps())
+    while gaps := [gap for gap in gaps if gap < quotient.bit_length()]:
+        factor = quotient
+        for gap in gaps:
+            quotient ^= factor >> gap
+        gaps = [2 * gap for gap in gaps]
+    for gap in term_gaps():
+        p ^= quotient << DEGREE - gap
+    return p & (1 << DEGREE) - 1
+
+
+@functools.lru_cache(maxsize=1024)
+def _power_of_t(exponent: int) -> bytes:
+    """t**exponent modulo the characteristic polynomial, lowest term first."""
+    rest = max(exponent.bit_length() - 14, 0)
+    p = 1 << (exponent >> rest)
+    for shift in reversed(range(rest)):
+        squared = int(f"{p:b}", 4)
+        p = _reduce(squared << (exponent >> shift & 1))
+    return p.to_bytes(DEGREE // 8 + 1, "little")
+
+
+def _next_window(twister: "np.random.MT19937", blocks: int = 1) -> np.ndarray:
+    twister.random_raw(blocks * WORDS, output=False)
+    return twister.state["state"]["key"]
+
+
+def _load(twister: "np.random.MT19937", window: np.ndarray) -> None:
+    twister.state = {"bit_generator": "MT19937", "state": {"key": window, "pos": WORDS}}
+
+
+def _jumped(twister: "np.random.MT19937", distance: int) -> np.ndarray:
+    """The window that lies `distance` words after the twister's next one."""
+    sequence = np.concatenate([_next_window(twister) for _ in range(DEGREE // WORDS + 2)])
+    windows = np.lib.stride_tricks.sliding_window_view(sequence, WORDS)
+    terms = np.unpackbits(np.frombuffer(_power_of_t(distance), np.uint8), bitorder="little")
+    taps = np.flatnonzero(terms)
+    window = np.zeros(WORDS, np.uint32)
+    for first in range(0, len(taps), 128):
+        window ^= np.bitwise_xor.reduce(windows[taps[first : first + 128]])
+    return window
+
+
+def move_window(address: int, count: int) -> None:
+    """Move the 624 words at `address` on by `count` words, a positive multiple of 624."""
+    state = np.frombuffer((ctypes.c_uint64 * WORDS).from_address(address), np.uint64)
+    twister = np.random.MT19937(0)
+    _load(twister, state.astype(np.uint32))
+    blocks = count // WORDS
+    if count >= _WORTH_A_JUMP:
+        jumped = blocks - 2 - (blocks - 2) % (_GRAIN // WORDS)
+        _load(twister, _jumped(twister, jumped * WORDS))
+        blocks -= jumped + 1
+    state[:] = _next_window(twister, blocks)

@@ -1,0 +1,115 @@
+"""The native kernel as Python sees it, and the choice between its jump and numpy's."""
+
+import ctypes
+import functools
+import os
+import struct
+import threading
+from typing import NamedTuple
+
+import torch
+
+from paraminit.rng import _private, jump
+from paraminit.rng.draw import Draw
+
+FORMATS = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
+_REQUEST = struct.Struct("=12q2d")  # `Request` in kernel.cpp
+
+
+class Variant(NamedTuple):
+    """The ways in which `uniform_` differs between builds of torch; see samplers.h."""
+
+    fuses: bool
+    wraps: bool
+
+
+class Rows(NamedTuple):
+    """Row r holds elements [start + r * stride, start + r * stride + columns) of a draw."""
+
+    start: int
+    rows: int
+    columns: int
+    stride: int
+
+
+class Kernel(NamedTuple):
+    move_window: _private.MoveWindow
+    library: ctypes.CDLL | None
+    reason: str
+
+    @property
+    def has_samplers(self) -> bool:
+        return hasattr(self.library, "fill")
+
+
+_first_use = threading.Lock()
+
+
+@functools.cache
+def kernel() -> Kernel:
+    """The native kernel if it builds and jumps as torch steps, or else its stand-in."""
+    with _first_use:
+        return _choose()
+
+
+@functools.cache
+def _choose() -> Kernel:
+    from paraminit.rng import build
+
+    choice = os.environ.get("PARAMINIT_KERNEL") or "auto"
+    if choice not in ("auto", "torch"):
+        raise ValueError(f"PARAMINIT_KERNEL is {choice!r}. Set it to 'auto' or 'torch'.")
+    if choice == "torch":
+        return Kernel(jump.move_window, None, "PARAMINIT_KERNEL=torch")
+    try:
+        library = _declare(build.load_library())
+    except build.BuildError as error:
+        return Kernel(jump.move_window, None, str(error))
+    if not _jumps_as_torch_steps(library.move_window):
+        return Kernel(jump.move_window, None, "the native jump does not match torch's generator")
+    return Kernel(library.move_window, library, "")
+
+
+def _declare(library: ctypes.CDLL) -> ctypes.CDLL:
+    gaps = jump.term_gaps()
+    library.set_polynomial((ctypes.c_int * len(gaps))(*gaps), len(gaps))
+    library.move_window.argtypes = [ctypes.c_void_p, ctypes.c_int64]
+    library.move_window.restype = None
+    return library
+
+
+def _jumps_as_torch_steps(move_window: _private.MoveWindow) -> bool:
+    count = 270_001  # far enough to be jumped
+    with _private.plain_torch():
+        generator = torch.Generator("cpu").manual_seed(1)
+        state = generator.get_state()
+        if state.numel() != _private.STATE_BYTES:
+            return False
+        _private.advance(state, count, move_window)
+        torch.empty(count, dtype=torch.uint8, device="cpu").random_(generator=generator)
+        return _private.state_bytes(state) == _private.state_bytes(generator.get_state())
+
+
+def can_store(drawn: torch.dtype, stored: torch.dtype) -> bool:
+    """Whether the samplers can write a draw of one dtype straight into a tensor of the other."""
+    return stored in FORMATS and drawn in (stored, torch.float32)
+
+
+def sample(
+    draw: Draw, variant: Variant, anchor: bytes, offset: int, rows: Rows, out: torch.Tensor
+) -> None:
+    """Write `rows` of an endless draw that begins `offset` words after the state `anchor`."""
+    library = kernel().library
+    assert library is not None
+    request = _REQUEST.pack(
+        _private.words_used(anchor) + offset,
+        *rows,
+        out.data_ptr(),
+        out.stride(0),
+        FORMATS[draw.dtype],
+        FORMATS[out.dtype],
+        draw.kind == "normal",
+        *variant,
+        *draw.params,
+    )
+    library.fill(anchor, request)

@@ -1,0 +1,44 @@
+"""Where a generator stood."""
+
+import dataclasses
+import hashlib
+
+import torch
+
+from paraminit.rng import _private
+from paraminit.rng.native import kernel
+
+
+@dataclasses.dataclass(frozen=True, slots=True, eq=False)
+class Position:
+    """`offset` 32-bit words after a packed state, which nearby positions share."""
+
+    anchor: bytes = dataclasses.field(repr=False)
+    offset: int = 0
+
+    @classmethod
+    def of(cls, generator: torch.Generator) -> "Position":
+        require_cpu(generator)
+        return cls(_private.pack(_private.state_bytes(generator.get_state())))
+
+    def after(self, words: int) -> "Position":
+        return Position(self.anchor, self.offset + words)
+
+    def generator(self) -> torch.Generator:
+        """A new generator in exactly this state."""
+        return torch.Generator("cpu").set_state(self._state())
+
+    def digest(self) -> bytes:
+        """Equal for equal generator states, however they were reached."""
+        return hashlib.sha256(_private.state_bytes(self._state())).digest()[:16]
+
+    def _state(self) -> torch.Tensor:
+        state = _private.unpack(self.anchor)
+        if self.offset:
+            _private.advance(state, self.offset, kernel().move_window)
+        return state
+
+
+def require_cpu(generator: torch.Generator) -> None:
+    if generator is not torch.default_generator and generator.device.type != "cpu":
+        raise ValueError(f"Only a CPU generator can be followed, not one on {generator.device}.")

@@ -1,0 +1,37 @@
+"""Moving a real generator past a fill without making it."""
+
+import threading
+
+import torch
+
+from paraminit.rng import _private
+from paraminit.rng.draw import Draw
+from paraminit.rng.native import kernel
+from paraminit.rng.position import Position, require_cpu
+from paraminit.rng.rules import rule_for
+
+# Draws share an anchor while they end within this many words of it: stepping there is then about
+# as quick as a jump. A longer draw has its own, so equal slices of equal tensors jump equally far.
+_ANCHOR_REACH = 1 << 18
+
+_lock = threading.Lock()
+# The state that the latest skip left, its anchor and its offset. No other anchor is kept alive here.
+_latest: tuple[bytes, bytes, int] = (b"", b"", 0)
+
+
+def skip(generator: torch.Generator, draw: Draw) -> Position:
+    """Leave `generator` as running `draw` would, and return where it stood."""
+    global _latest
+    require_cpu(generator)
+    words = rule_for(draw).words(draw)
+    move_window = kernel().move_window
+    with _lock:
+        state = generator.get_state()
+        before = _private.state_bytes(state)
+        expected, anchor, offset = _latest
+        if offset + words > _ANCHOR_REACH or before != expected:
+            anchor, offset = _private.pack(before), 0
+        _private.advance(state, words, move_window)
+        generator.set_state(state)
+        _latest = (_private.state_bytes(state), anchor, offset + words)
+    return Position(anchor, offset)

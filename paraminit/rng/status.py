@@ -1,0 +1,60 @@
+"""Which kernels this process uses, and why."""
+
+import dataclasses
+import functools
+import hashlib
+
+import torch
+
+from paraminit.rng import _private, rules
+from paraminit.rng.draw import FLOATS
+from paraminit.rng.native import kernel
+
+
+@dataclasses.dataclass(frozen=True)
+class KernelStatus:
+    name: str
+    """"native-avx2"; "native-jump" if torch's kernels make the normal samples; or "torch"."""
+    reason: str
+    checks: tuple[tuple[str, str], ...]
+    """Each kind and dtype met so far, and what makes it: "native", "torch" or "no rule"."""
+    fingerprint: str
+    """Differs between processes whose torch makes different values from one seed."""
+
+
+def kernel_status() -> KernelStatus:
+    """Load and check the kernels if that is still to do, and describe the outcome."""
+    for kind in ("normal", "uniform"):
+        rules.plan_draw(kind, torch.float32, 16, (0.0, 1.0), True)
+    checks = {
+        f"{kind}{'-wide' * wide} {str(dtype).removeprefix('torch.')}": _outcome(rule)
+        for (kind, dtype, wide), rule in rules.checked.copy().items()
+    }
+    if kernel().library is None:
+        name, reason = "torch", kernel().reason
+    elif not kernel().has_samplers:
+        name, reason = "native-jump", "the native samplers need AVX2 and torch's headers"
+    elif checks["normal float32"] != "native":
+        name, reason = "native-jump", "the native normal sampler does not match this torch's"
+    else:
+        name, reason = "native-avx2", f"matches torch {torch.__version__} bit for bit"
+    return KernelStatus(name, reason, tuple(sorted(checks.items())), _fingerprint())
+
+
+def _outcome(rule: rules.Rule | None) -> str:
+    return "no rule" if rule is None else "native" if rule.variant else "torch"
+
+
+@functools.cache
+def _fingerprint() -> str:
+    digest = hashlib.sha256()
+    with _private.plain_torch():
+        generator = torch.Generator("cpu").manual_seed(3)
+        for dtype in FLOATS:
+            values = torch.empty(2, 1029, dtype=dtype, device="cpu")
+            values[0].normal_(0.0137, 1.7093, generator=generator)
+            values[1].uniform_(-0.7311, 1.9173, generator=generator)
+            digest.update(_private.state_bytes(values.view(torch.uint8)))
+    # torch runs its AVX2 samplers on AVX512 machines too, so such ranks can work together.
+    capability = torch.backends.cpu.get_cpu_capability().replace("AVX512", "AVX2")
+    return f"{capability}-{digest.hexdigest()[:12]}"
