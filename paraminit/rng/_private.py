@@ -12,6 +12,7 @@ WORDS = 624
 STATE_BYTES = 5056
 # The seed, `left`, `seeded` and `next`; the words, in 64 bits each; the cached normal samples.
 _LEFT, _CURSOR, _WINDOW, _CACHED = 8, struct.Struct("=iiQ"), 24, 24 + 8 * WORDS
+_Header = ctypes.c_char * _WINDOW
 _PACKED_WINDOW = 4 * WORDS
 _PACKED_BYTES = STATE_BYTES - _PACKED_WINDOW
 
@@ -20,7 +21,7 @@ MoveWindow = Callable[[int, int], None]
 
 
 def state_bytes(state: torch.Tensor) -> bytes:
-    return ctypes.string_at(state.data_ptr(), state.numel())
+    return ctypes.string_at(state.data_ptr(), state.nbytes)
 
 
 def pack(raw: bytes) -> bytes:
@@ -39,15 +40,11 @@ def unpack(packed: bytes) -> torch.Tensor:
         rest = packed[_PACKED_WINDOW:]
         raw = rest[:_WINDOW] + window.tobytes() + rest[_WINDOW:]
     # Unlike torch's factories, `get_state` is seen by no mode and no default device.
-    state = torch.default_generator.get_state()
-    ctypes.memmove(state.data_ptr(), raw, _checked_size(state, raw))
-    return state
-
-
-def _checked_size(state: torch.Tensor, raw: bytes) -> int:
+    state = torch.Generator("cpu").get_state()
     if state.numel() != len(raw):
         raise RuntimeError("This generator state was saved by an incompatible version of torch.")
-    return len(raw)
+    ctypes.memmove(state.data_ptr(), raw, len(raw))
+    return state
 
 
 def words_used(packed: bytes) -> int:
@@ -55,11 +52,8 @@ def words_used(packed: bytes) -> int:
     return WORDS + 1 - _CURSOR.unpack_from(packed, _PACKED_WINDOW + _LEFT)[0]
 
 
-_Header = ctypes.c_char * _WINDOW
-
-
 def advance(state: torch.Tensor, count: int, move_window: MoveWindow) -> None:
-    """Change `state` as drawing `count` words would: torch renews its window 624 words at a time."""
+    """Change `state` as drawing `count` words would: torch moves its window 624 at a time."""
     if not count:
         return
     address = state.data_ptr()

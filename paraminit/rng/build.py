@@ -33,12 +33,11 @@ def load_library() -> ctypes.CDLL:
     flags = _FLAGS + (["-march=native"] if cpu else [])
     try:
         key = _cache_key(cpu, flags)
-        with contextlib.suppress(
-            OSError, RuntimeError
-        ):  # no home, or one that is read-only or full
+        # There may be no home folder, or one that is read-only or full.
+        with contextlib.suppress(OSError, RuntimeError):
             return _load_cached(_cache_folder(), key, flags)
         with tempfile.TemporaryDirectory(prefix="paraminit-") as folder:
-            return ctypes.CDLL(str(_compile(Path(folder), key, flags)))
+            return _store_and_load(Path(folder), key, _compile(flags))
     except OSError as error:
         raise BuildError(f"the native kernel could not be stored or loaded: {error}") from error
 
@@ -72,7 +71,7 @@ def _load_cached(folder: Path, key: str, flags: list[str]) -> ctypes.CDLL:
         return library
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     with _turn_to_build(folder / f"{key}.lock"):
-        return _find(folder, key) or ctypes.CDLL(str(_compile(folder, key, flags)))
+        return _find(folder, key) or _store_and_load(folder, key, _compile(flags))
 
 
 def _find(folder: Path, key: str) -> ctypes.CDLL | None:
@@ -113,10 +112,10 @@ def _compiler() -> list[str]:
     raise BuildError(f"no C++ compiler was found (tried {', '.join(names)}; CXX names another)")
 
 
-def _compile(folder: Path, key: str, flags: list[str]) -> Path:
+def _compile(flags: list[str]) -> bytes:
     compiler = _compiler()
     headers = Path(torch.__file__).parent / "include"
-    with tempfile.TemporaryDirectory(dir=folder) as scratch:
+    with tempfile.TemporaryDirectory(prefix="paraminit-") as scratch:
         built = Path(scratch) / "kernel.so"
         command = [*compiler, *flags, f"-I{headers}", str(_SOURCES / "kernel.cpp"), f"-o{built}"]
         try:
@@ -126,4 +125,12 @@ def _compile(folder: Path, key: str, flags: list[str]) -> Path:
         if done.returncode:
             complaint = done.stderr.decode(errors="replace").strip()[-400:]
             raise BuildError(f"{compiler[0]} failed with status {done.returncode}: {complaint}")
-        return built.replace(folder / f"{key}-{_digest(built.read_bytes())}.so")
+        return built.read_bytes()
+
+
+def _store_and_load(folder: Path, key: str, binary: bytes) -> ctypes.CDLL:
+    path = folder / f"{key}-{_digest(binary)}.so"
+    with tempfile.TemporaryDirectory(dir=folder) as scratch:
+        (partial := Path(scratch) / path.name).write_bytes(binary)
+        partial.replace(path)
+    return ctypes.CDLL(str(path))

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import torch
 
-from paraminit.rng import _private, jump
+from paraminit.rng import _private, build, jump
 from paraminit.rng.draw import Draw
 
 FORMATS = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
@@ -54,8 +54,6 @@ def kernel() -> Kernel:
 
 @functools.cache
 def _choose() -> Kernel:
-    from paraminit.rng import build
-
     choice = os.environ.get("PARAMINIT_KERNEL") or "auto"
     if choice not in ("auto", "torch"):
         raise ValueError(f"PARAMINIT_KERNEL is {choice!r}. Set it to 'auto' or 'torch'.")

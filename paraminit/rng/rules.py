@@ -119,7 +119,9 @@ def _find_variant(kind: str, dtype: torch.dtype, origin: Position) -> Variant | 
     if dtype != torch.float32:
         # Rounding to 16 bits hides most last-bit differences, so float32 has to vouch for it.
         parent = _find_rule(Draw(kind, torch.float32, 0, ()))
-        candidates = [parent.variant] if parent and parent.variant else []
+        if parent is None or parent.variant is None:
+            return None
+        candidates = [variant for variant in candidates if variant.fuses == parent.variant.fuses]
     draws = [Draw(kind, dtype, 1 << 15, params) for params in _PROBES[kind]]
     expected = [(draw, draw.run(draw.empty(draw.numel), origin.generator())) for draw in draws]
     for variant in candidates:

@@ -15,7 +15,7 @@ from paraminit.rng.rules import rule_for
 _ANCHOR_REACH = 1 << 18
 
 _lock = threading.Lock()
-# The state that the latest skip left, its anchor and its offset. No other anchor is kept alive here.
+# The state that the latest skip left, with its anchor and offset: the only anchor kept here.
 _latest: tuple[bytes, bytes, int] = (b"", b"", 0)
 
 

@@ -117,9 +117,8 @@ def _write_last_group(
         values = draw.empty(GROUP)
         _write(draw, rule, position, Rows(0, 1, GROUP, GROUP), values)
         for row in reversed(range(rows.rows)):
-            start = rows.start + row * rows.stride
-            count = min(start + rows.columns - first, rows.columns)
-            if count <= 0:
+            stop = rows.start + row * rows.stride + rows.columns - first
+            if stop <= 0:
                 break
-            stop = start + rows.columns - first
+            count = min(stop, rows.columns)
             (out[row] if out.dim() == 2 else out)[-count:] = values[stop - count : stop]

@@ -54,7 +54,7 @@ def _fingerprint() -> str:
             values = torch.empty(2, 1029, dtype=dtype, device="cpu")
             values[0].normal_(0.0137, 1.7093, generator=generator)
             values[1].uniform_(-0.7311, 1.9173, generator=generator)
-            digest.update(_private.state_bytes(values.view(torch.uint8)))
+            digest.update(_private.state_bytes(values))
     # torch runs its AVX2 samplers on AVX512 machines too, so such ranks can work together.
     capability = torch.backends.cpu.get_cpu_capability().replace("AVX512", "AVX2")
     return f"{capability}-{digest.hexdigest()[:12]}"
