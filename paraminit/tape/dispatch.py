@@ -1,0 +1,149 @@
+"""Decide, for each operator call, whether to record it or to run it now."""
+
+import copy
+from typing import Any
+
+import torch
+
+from paraminit.errors import NotMaterializedError
+from paraminit.tape import _private
+from paraminit.tape.cell import Tape
+from paraminit.tape.geometry import View
+from paraminit.tape.operation import CannotDefer, Operation, assign, meta_twin, value_of
+from paraminit.tape.placeholder import Placeholder, bind, is_pending, read
+from paraminit.tape.rules import DEVICE_NEUTRAL, RULES, record_view, record_whole
+
+aten = torch.ops.aten
+_UNDECLARED_VIEWS = {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes"}
+_NEEDS_NO_VALUES = ("_like", "new_")
+
+
+def dispatch(
+    op: _private.Op, types: Any, args: tuple[Any, ...], kwargs: dict[str, Any], block: Tape | None
+) -> Any:
+    """`block` is the tape that this thread is recording on, if any."""
+    if any(_private.has_own_dispatch(cls) and not issubclass(cls, Placeholder) for cls in types):
+        return NotImplemented  # DTensor, say, comes back with its local tensors
+    with _private.no_torch_function():
+        call = Operation(op, args, kwargs, block)
+        if call.traits.is_composite and block is None:
+            return _private.decompose(op, args, kwargs)
+        for tensor in call.placeholders:
+            if tensor._cell.real is not None or tensor._cell.is_loose:
+                bind(tensor, "a use outside its model")
+        try:
+            return _record(call)
+        except CannotDefer:
+            pass
+        return _run_now(call)
+
+
+def _record(call: Operation) -> Any:
+    pending = [tensor for tensor in call.placeholders if is_pending(tensor)]
+    if not (pending or _creates_on_host(call)):
+        raise CannotDefer
+    if call.traits.is_collective:
+        return _collective(call)
+    if call["layout"] not in (None, torch.strided) or call.device.type == "meta":
+        raise CannotDefer
+    if not all(map(is_pending, call.written)) or (call.block is None and _wants_values(call)):
+        raise CannotDefer
+    if _is_view(call):
+        return record_view(call)
+    on_host = all(tensor._cell.on_host for tensor in pending)
+    if call.op not in DEVICE_NEUTRAL and not (on_host and _stays_put(call)):
+        raise CannotDefer  # it must get its device's own bits
+    result = RULES.get(call.op, record_whole)(call)
+    return record_whole(call) if result is NotImplemented else result
+
+
+def _creates_on_host(call: Operation) -> bool:
+    """Whether this makes a CPU tensor from nothing, or from the shape of a meta tensor."""
+    if call.block is None or "device" not in call.traits.arguments or call.device.type != "cpu":
+        return False
+    if call.tensors and not (call.tensors[0].is_meta and _needs_no_values(call)):
+        return False
+    # torch makes empty tensors to point them at storages, as do users to let `out=` resize them.
+    return 0 not in (call["size"] or ())
+
+
+def _needs_no_values(call: Operation) -> bool:
+    return any(part in call.traits.name for part in _NEEDS_NO_VALUES)
+
+
+def _stays_put(call: Operation) -> bool:
+    return (
+        call["device"] is None
+        or call.device.type == "cpu"
+        or (bool(call.placeholders) and call.device == call.placeholders[0]._cell.device)
+    )
+
+
+def _is_view(call: Operation) -> bool:
+    traits = call.traits
+    return traits.returns_view or traits.name in _UNDECLARED_VIEWS or traits.changes_view
+
+
+def _wants_values(call: Operation) -> bool:
+    """Outside a block, real data meeting a placeholder is a computation, not an initialisation."""
+    if all(is_pending(tensor) or not tensor.dim() for tensor in call.tensors):
+        return False
+    return not call.written or not all(tensor._cell.is_held for tensor in call.written)  # type: ignore[attr-defined]
+
+
+def _collective(call: Operation) -> Any:
+    own = _private.own_part_of_distributed_tensor()
+    if own is None and call.block is not None:
+        raise CannotDefer
+    if own is None:
+        raise NotMaterializedError(
+            f"{call.traits.name.strip('_')} was asked to send a tensor that has no values yet. "
+            "Call paraminit.materialize(model) after sharding it, and before wrapping it in "
+            "DistributedDataParallel or running it."
+        )
+    # Each rank has the recording, so it can cut out its own part instead of receiving it.
+    (out,) = outputs = call.args[0]
+    if out is not own:
+        assign(out._cell, out._view, [value_of(own)])
+    return outputs, _private.finished_work()
+
+
+def _run_now(call: Operation) -> Any:
+    """Fill what the operator writes to or aliases, and hand it copies of the rest."""
+    if call.traits.is_random and call.block is not None and call.device.type != "meta":
+        call.block.note_random_read()
+    if not call.placeholders:
+        return call.op(*call.args, **call.kwargs)
+    written = call.written
+    shares_memory = _is_view(call) or call.traits.is_collective
+    for tensor in call.placeholders if shares_memory else written:
+        if isinstance(tensor, Placeholder):
+            bind(tensor, call.traits.name)
+    on_meta = call.device.type == "meta" or any(tensor.is_meta for tensor in written)
+
+    def convert(tensor: torch.Tensor) -> torch.Tensor:
+        if not isinstance(tensor, Placeholder):
+            return tensor
+        if not is_pending(tensor):
+            bind(tensor, call.traits.name)
+            return tensor
+        return meta_twin(tensor) if on_meta else read(tensor).to(tensor.device)
+
+    args, kwargs = call.mapped(convert)
+    with _private.no_dispatch():
+        result = call.op(*args, **kwargs)
+    for tensor in written:
+        if isinstance(tensor, Placeholder):
+            _follow_storage(tensor)
+    return result
+
+
+def _follow_storage(tensor: Placeholder) -> None:
+    """`resize_` and `set_` change what a bound placeholder shows."""
+    tensor._view = View.of(tensor)
+    real = tensor._cell.real
+    assert real is not None
+    if _private.storage_id(real) != _private.storage_id(tensor):
+        tensor._cell = copy.copy(tensor._cell)
+        with _private.no_dispatch():
+            tensor._cell.real = tensor.as_strided((0,), (1,), 0)

@@ -1,0 +1,136 @@
+"""A placeholder's recorded value as a source, and any source as a placeholder."""
+
+import hashlib
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from paraminit import rng
+from paraminit.tape import _private
+from paraminit.tape.callsite import Site
+from paraminit.tape.cell import CPU, Cell, Tape
+from paraminit.tape.geometry import Region, View
+from paraminit.tape.nodes import (
+    Blank,
+    Call,
+    Drawn,
+    External,
+    Literal,
+    Node,
+    Ref,
+    Result,
+    Source,
+    Write,
+    ancestry,
+)
+from paraminit.tape.placeholder import Placeholder, make_placeholder, ref_of
+from paraminit.tape.replay import replay
+
+MAX_STEPS_SHOWN = 4
+
+
+class Recording:
+    """The value that a placeholder had at one moment. Later writes do not change it."""
+
+    def __init__(self, tensor: Placeholder) -> None:
+        self.ref = ref_of(tensor)
+        self.tape = tensor._cell.tape
+        self.shape = torch.Size(self.ref.view.shape)
+        self.dtype = self.ref.node.dtype
+
+    def read(self, region: Region, out: torch.Tensor) -> None:
+        replay(Ref(self.ref.node, self.ref.view.box(region)), out)
+
+
+def recording(tensor: torch.Tensor) -> Recording:
+    assert isinstance(tensor, Placeholder)
+    return Recording(tensor)
+
+
+def from_source(source: Source, device: torch.device | str = CPU) -> Placeholder:
+    """A placeholder for the values of `source`, which is read by region when they are needed."""
+    tapes = [part.tape for part in getattr(source, "inputs", ()) if isinstance(part, Recording)]
+    cell = Cell(External(source), tapes[0] if tapes else Tape(), torch.device(device))
+    cell.is_held = cell.on_host = True
+    return make_placeholder(cell, View.contiguous(source.shape))
+
+
+class Origin(NamedTuple):
+    steps: str
+    site: Site | None
+
+
+class History:
+    """All that a tensor's values come from. For a shard, it is the whole tensor's history."""
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        assert isinstance(tensor, Placeholder)
+        cell = tensor._cell
+        self.tape = cell.tape
+        self.root = cell.whole or cell.node
+        self._nodes = list(ancestry([self.root]))
+        self._random = [
+            node for node in self._nodes if isinstance(node, Drawn | Call) and node.position
+        ]
+
+    @property
+    def positions(self) -> list[rng.Position]:
+        """Where the generator stood for each random step. Setting them changes the values."""
+        return [node.position for node in self._random if node.position]
+
+    @positions.setter
+    def positions(self, positions: Sequence[rng.Position]) -> None:
+        for node, position in zip(self._random, positions, strict=True):
+            node.position = position
+
+    def digest(self) -> bytes:
+        """Equal wherever the same steps were recorded, whatever the `positions`."""
+        numbers = {node: number for number, node in enumerate(self._nodes)}
+        digest = hashlib.blake2b(digest_size=16)
+        for node in self._nodes:
+            parents = [numbers[parent] for parent in node.parents()]
+            digest.update(repr((node.dtype, node.numel, parents, _details(node))).encode())
+            if isinstance(node, Literal):
+                with _private.plain_torch():
+                    digest.update(node.values.view(torch.uint8).numpy().data)
+        return digest.digest()
+
+    def origin(self) -> Origin:
+        """The steps in words, and the line that asked for the main one."""
+        steps = sorted((node for node in self._nodes if node.label), key=lambda node: node.time)
+        if not steps:
+            return Origin(_unlabelled(self._nodes), None)
+        labels = list(dict.fromkeys(node.label for node in steps))
+        if len(labels) > MAX_STEPS_SHOWN:
+            labels[MAX_STEPS_SHOWN - 1 : -1] = ["..."]
+        main = next((node for node in reversed(steps) if node in self._random), steps[0])
+        return Origin(", ".join(labels), main.site)
+
+
+def _unlabelled(nodes: list[Node]) -> str:
+    for node in nodes:
+        if isinstance(node, External):
+            return str(getattr(node.source, "label", type(node.source).__name__))
+    return "never written" if any(isinstance(node, Blank) for node in nodes) else "given values"
+
+
+def _details(node: Node) -> Any:
+    if isinstance(node, Drawn):
+        return node.draw.kind, node.draw.params
+    if isinstance(node, Write):
+        return node.view, _stable(node.function), [operand.view for operand in node.operands]
+    if isinstance(node, Call):
+        return _stable(node.function), [(ref.view, layout) for ref, layout in node.arguments]
+    if isinstance(node, Result):
+        return node.index
+    return type(node).__name__
+
+
+def _stable(value: Any) -> Any:
+    """`value` without the addresses and device numbers that differ between processes."""
+    if isinstance(value, dict):
+        return _stable(list(value.items()))
+    if isinstance(value, list | tuple):
+        return [_stable(item) for item in value]
+    return None if isinstance(value, torch.Generator | torch.device) else str(value)

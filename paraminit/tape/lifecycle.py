@@ -1,0 +1,114 @@
+"""What the owner of placeholders does with them: keep them lazy, move them, fill them."""
+
+import contextlib
+import copy
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+import torch
+
+from paraminit.tape import _private
+from paraminit.tape.cell import Cell
+from paraminit.tape.placeholder import (
+    Placeholder,
+    is_pending,
+    make_placeholder,
+    placeholder_class,
+    ref_of,
+    settle,
+)
+from paraminit.tape.planning import Planner
+from paraminit.tape.nodes import Blank
+from paraminit.tape.replay import Findings, Session
+
+
+def hold(tensor: torch.Tensor) -> None:
+    """Keep a placeholder lazy after its block has ended."""
+    if is_pending(tensor):
+        _cell(tensor).is_held = True
+
+
+def retire(tensor: torch.Tensor) -> None:
+    """Mark a parameter that sharding replaced, so that an optimizer holding it raises."""
+    if is_pending(tensor):
+        cell = _cell(tensor)
+        cell.is_held, cell.parent, cell.is_stale = False, None, True
+
+
+def was_sharded(tensor: torch.Tensor) -> bool:
+    """Whether torch.distributed has cut shards from this placeholder's storage."""
+    return is_pending(tensor) and _cell(tensor).is_sharded
+
+
+def destined_for(tensor: torch.Tensor, device: torch.device) -> Placeholder:
+    """A copy that will live on `device`, though later operations still give the CPU's values."""
+    assert isinstance(tensor, Placeholder)
+    source = tensor if tensor._view.numel == tensor._cell.node.numel else tensor.detach().clone()
+    cell = copy.copy(_cell(source))
+    cell.device = device
+    return make_placeholder(cell, source._view)  # type: ignore[attr-defined]
+
+
+def real_class(tensor: torch.Tensor) -> type[torch.Tensor]:
+    return tensor.real_class if isinstance(tensor, Placeholder) else type(tensor)
+
+
+def set_real_class(tensor: torch.Tensor, cls: type[torch.Tensor]) -> None:
+    """Change the class that a tensor has, or will have once it is filled."""
+    tensor.__class__ = placeholder_class(cls) if isinstance(tensor, Placeholder) else cls
+    _private.forget_parameter_flag(tensor)
+
+
+@contextlib.contextmanager
+def undo_on_error(tensors: Iterable[torch.Tensor]) -> Iterator[None]:
+    """If the block raises, forget what it wrote to these placeholders."""
+    saved = [(_cell(tensor), _cell(tensor).node) for tensor in tensors if is_pending(tensor)]
+    try:
+        yield
+    except BaseException:
+        for cell, node in saved:
+            cell.node = node
+        raise
+
+
+class _Computed(NamedTuple):
+    memory: torch.Tensor
+    findings: Findings
+
+
+class Staging:
+    """Computes placeholders' values on the side. Nothing changes until `commit`."""
+
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        self._cells: dict[Cell, _Computed] = {}
+        self._tensors: list[torch.Tensor] = []
+
+    def add(self, tensor: torch.Tensor, device: torch.device | None = None) -> Findings:
+        """Tensors that share a storage go on sharing it."""
+        assert isinstance(tensor, Placeholder)
+        cell = tensor._cell
+        if cell not in self._cells:
+            memory = cell.compute(device or cell.device)
+            self._cells[cell] = _Computed(memory, self._session.take_findings())
+        self._tensors.append(tensor)
+        findings = self._cells[cell].findings
+        if findings.unwritten and tensor._view.numel < cell.node.numel:
+            return Findings(findings.slow_paths, _shows_blank(tensor))
+        return findings
+
+    def commit(self) -> None:
+        for cell, computed in self._cells.items():
+            cell.install(computed.memory)
+        for tensor in self._tensors:
+            settle(tensor, "")
+
+
+def _shows_blank(tensor: Placeholder) -> bool:
+    tasks = Planner({}).program((ref_of(tensor),)).values() if tensor._view.numel else ()
+    return any(isinstance(stroke.node, Blank) for task in tasks for stroke in task)
+
+
+def _cell(tensor: torch.Tensor) -> Cell:
+    assert isinstance(tensor, Placeholder)
+    return tensor._cell

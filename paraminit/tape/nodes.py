@@ -1,0 +1,254 @@
+"""The tape: an immutable graph whose every node is the contents of one flat storage.
+
+A write makes a new node and leaves the old one as it was. Nodes point only at what they were
+made from, so a value that is overwritten unread is freed at once and never computed.
+"""
+
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple, Protocol
+
+import torch
+
+from paraminit import rng
+from paraminit.tape.callsite import Site
+from paraminit.tape.geometry import Region, View
+
+_clock = itertools.count()
+
+
+class Source(Protocol):
+    """Anything that can give a region of a tensor. It may name other sources as `inputs`."""
+
+    @property
+    def shape(self) -> torch.Size: ...
+
+    @property
+    def dtype(self) -> torch.dtype: ...
+
+    def read(self, region: Region, out: torch.Tensor) -> None:
+        """Write the box `region` into `out`, which may have any strides, dtype and device."""
+
+
+class Node:
+    """`label` and `site` say what the user asked for, and where. Plain copies have neither."""
+
+    __slots__ = ("dtype", "is_random", "label", "numel", "site", "time")
+
+    def __init__(
+        self, dtype: torch.dtype, numel: int, label: str = "", site: Site | None = None
+    ) -> None:
+        self.dtype = dtype
+        self.numel = numel
+        self.label = label
+        self.site = site
+        self.time = next(_clock)
+        self.is_random = False
+
+    def parents(self) -> Sequence["Node"]:
+        return ()
+
+
+class Ref(NamedTuple):
+    """A tensor's value at one moment."""
+
+    node: Node
+    view: View
+
+
+class Blank(Node):
+    """Memory that nothing has written."""
+
+    __slots__ = ()
+
+
+class Literal(Node):
+    """Values that are at hand."""
+
+    __slots__ = ("values",)
+
+    def __init__(self, values: torch.Tensor, label: str = "", site: Site | None = None) -> None:
+        super().__init__(values.dtype, values.numel(), label, site)
+        self.values = values
+
+
+class Drawn(Node):
+    """A stretch of the random stream."""
+
+    __slots__ = ("draw", "position")
+
+    def __init__(self, draw: rng.Draw, position: rng.Position, label: str, site: Site) -> None:
+        super().__init__(draw.dtype, draw.numel, label, site)
+        self.draw = draw
+        self.position = position
+        self.is_random = True
+
+
+class External(Node):
+    """The values of a source, in row-major order."""
+
+    __slots__ = ("source",)
+
+    def __init__(self, source: Source) -> None:
+        super().__init__(source.dtype, View.contiguous(source.shape).numel)
+        self.source = source
+        self.is_random = any(node.is_random for node in self.parents())
+
+    def parents(self) -> Sequence[Node]:
+        nodes, todo = [], [self.source]
+        while todo:
+            source = todo.pop()
+            if isinstance(ref := getattr(source, "ref", None), Ref):
+                nodes.append(ref.node)
+            todo += getattr(source, "inputs", ())
+        return nodes
+
+
+class Slot(NamedTuple):
+    """Stands for a tensor among an operator's stored arguments."""
+
+    number: int
+
+
+class Invocation(NamedTuple):
+    """An operator and its arguments, with slots for the tensors."""
+
+    op: Any
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+    def __call__(self, tensors: Sequence[torch.Tensor], **more: Any) -> Any:
+        def bind(value: Any) -> Any:
+            if isinstance(value, Slot):
+                return tensors[value.number]
+            return [bind(item) for item in value] if isinstance(value, list) else value
+
+        kwargs = {name: bind(value) for name, value in self.kwargs.items()}
+        return self.op(*map(bind, self.args), **(kwargs | more))
+
+
+class Write(Node):
+    """`before`, with `view` set to an elementwise function of `operands`, or to a copy of one.
+
+    `view` is coalesced, and the operands have its shape, except those that the function must
+    see as 0-d. `before` is None when nothing of it shows.
+    """
+
+    __slots__ = ("before", "depth", "end", "function", "operands", "view")
+
+    def __init__(
+        self,
+        like: Node,
+        view: View,
+        function: Invocation | None,
+        operands: tuple[Ref, ...],
+        label: str = "",
+        site: Site | None = None,
+    ) -> None:
+        super().__init__(like.dtype, like.numel, label, site)
+        before: Node | None = like
+        if view.numel == like.numel:
+            before = None
+        elif isinstance(like, Write) and like.view == view:
+            before = like.before
+        self.before = before
+        self.view = view
+        self.end = view.end
+        self.function = function
+        self.operands = operands
+        self.is_random = any(node.is_random for node in self.parents())
+        # What a search through the partial writes costs. Strided ones need the slow test.
+        cost = 1 if view.strides == (1,) else 8
+        self.depth: int = cost + (before.depth if isinstance(before, Write) else 0)
+
+    def parents(self) -> Sequence[Node]:
+        nodes = [operand.node for operand in self.operands]
+        return nodes if self.before is None else [self.before, *nodes]
+
+
+class Argument(NamedTuple):
+    """A value, and the memory layout in which an operator saw it (its bits may depend on that)."""
+
+    ref: Ref
+    layout: View
+
+
+class Call(Node):
+    """Work that needs whole tensors. It holds no storage itself: `Result`s point at it."""
+
+    __slots__ = ("arguments", "default_dtype", "function", "layouts", "position", "reason")
+
+    def __init__(
+        self,
+        function: Callable[..., Sequence[torch.Tensor]],
+        arguments: Sequence[Argument],
+        layouts: Sequence[View],
+        reason: str,
+        label: str = "",
+        site: Site | None = None,
+        position: rng.Position | None = None,
+    ) -> None:
+        super().__init__(torch.uint8, 0, label, site)
+        self.function = function
+        self.arguments = arguments
+        self.layouts = layouts
+        self.reason = reason
+        self.position = position
+        self.default_dtype = torch.get_default_dtype()
+        self.is_random = position is not None or any(node.is_random for node in self.parents())
+
+    def parents(self) -> Sequence[Node]:
+        return [argument.ref.node for argument in self.arguments]
+
+
+class Result(Node):
+    """One output of a call."""
+
+    __slots__ = ("call", "index")
+
+    def __init__(self, call: Call, index: int, dtype: torch.dtype) -> None:
+        super().__init__(dtype, call.layouts[index].end)
+        self.call = call
+        self.index = index
+        self.is_random = call.is_random
+
+    def parents(self) -> Sequence[Node]:
+        return (self.call,)
+
+
+def as_whole(write: Write, reason: str) -> Result:
+    """The same contents, computed by applying the write to its whole storage."""
+    flat = View.flat(write.numel)
+    before = Literal(torch.zeros(1, dtype=write.dtype, device="cpu"))
+    start = Ref(write.before, flat) if write.before else Ref(before, View(flat.shape, (0,)))
+    arguments = [Argument(start, flat)]
+    arguments += [Argument(ref, View.contiguous(ref.view.shape)) for ref in write.operands]
+    call = Call(
+        Apply(write.view, write.function), arguments, [flat], reason, write.label, write.site
+    )
+    result = Result(call, 0, write.dtype)
+    call.time = result.time = write.time  # replay runs in order of time
+    return result
+
+
+class Apply(NamedTuple):
+    view: View
+    function: Invocation | None
+
+    def __call__(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        storage, *operands = tensors
+        self.view.on(storage).copy_(self.function(operands) if self.function else operands[0])
+        return [storage]
+
+
+def ancestry(roots: Iterable[Node]) -> Iterator[Node]:
+    """Each node that the roots depend on, once, in an order that only the graph decides."""
+    todo = list(roots)
+    seen = set(todo)
+    while todo:
+        node = todo.pop()
+        yield node
+        for parent in node.parents():
+            if parent not in seen:
+                seen.add(parent)
+                todo.append(parent)

@@ -1,0 +1,236 @@
+"""One intercepted operator call, and the ways of putting its effect on the tape."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from paraminit.tape import _private
+from paraminit.tape.callsite import Site, called_by_torch_distributed
+from paraminit.tape.cell import CPU, Cell, Tape
+from paraminit.tape.geometry import View, coalesce, overlaps
+from paraminit.tape.nodes import Blank, Invocation, Literal, Ref, Slot
+from paraminit.tape.placeholder import Placeholder, is_pending, make_placeholder, ref_of, tensors_in
+
+# These update their running statistics, though their schemas do not say so.
+_UNDECLARED_WRITES = {"native_batch_norm", "cudnn_batch_norm", "batch_norm_update_stats"}
+# A schema gives the defaults of these as integers, which no function accepts.
+_ENUMS = {"dtype", "layout", "memory_format"}
+
+
+class CannotDefer(Exception):
+    """The operation has to run now, on real memory."""
+
+
+class Traits(NamedTuple):
+    name: str
+    arguments: tuple[str, ...]
+    defaults: dict[str, Any]
+    written: tuple[str, ...]
+    returns_view: bool
+    changes_view: bool
+    is_random: bool
+    is_collective: bool
+    is_composite: bool
+
+
+@functools.cache
+def traits(op: _private.Op) -> Traits:
+    schema = _private.schema(op)
+    name = schema.name.partition("::")[2]
+    written = [arg.name for arg in schema.arguments if arg.alias_info and arg.alias_info.is_write]
+    if name in _UNDECLARED_WRITES:
+        written += ["running_mean", "running_var"]
+    return Traits(
+        name,
+        tuple(arg.name for arg in schema.arguments),
+        {arg.name: arg.default_value for arg in schema.arguments if arg.name not in _ENUMS},
+        tuple(written),
+        any(out.alias_info and not out.alias_info.is_write for out in schema.returns),
+        torch.Tag.inplace_view in op.tags,
+        torch.Tag.nondeterministic_seeded in op.tags,
+        "c10d" in op.namespace,
+        _private.is_composite(op),
+    )
+
+
+class Operation:
+    def __init__(
+        self, op: _private.Op, args: tuple[Any, ...], kwargs: dict[str, Any], block: Tape | None
+    ) -> None:
+        self.op, self.args, self.kwargs, self.block = op, args, kwargs, block
+        self.traits = traits(op)
+        self.tensors = list(tensors_in((*args, *kwargs.values())))
+        self.placeholders = [tensor for tensor in self.tensors if isinstance(tensor, Placeholder)]
+
+    def __getitem__(self, name: str) -> Any:
+        """An argument by name; None if the operator has no such argument."""
+        if name in self.kwargs:
+            return self.kwargs[name]
+        if name in self.traits.arguments[: len(self.args)]:
+            return self.args[self.traits.arguments.index(name)]
+        return self.traits.defaults.get(name)
+
+    @property
+    def tape(self) -> Tape:
+        return self.block or self.placeholders[0]._cell.tape
+
+    @property
+    def written(self) -> list[torch.Tensor]:
+        return list(tensors_in(self[name] for name in self.traits.written))
+
+    @property
+    def written_indices(self) -> tuple[int, ...]:
+        """Which of `self.tensors` are written. One tensor may be both an input and an output."""
+        named = [*zip(self.traits.arguments, self.args, strict=False), *self.kwargs.items()]
+        names = (name for name, value in named for _ in tensors_in([value]))
+        return tuple(index for index, name in enumerate(names) if name in self.traits.written)
+
+    @property
+    def device(self) -> torch.device:
+        """Where a new tensor goes."""
+        device = self["device"]
+        if device is None and self.placeholders:
+            return self.placeholders[0]._cell.device
+        if device is None:
+            return self.tensors[0].device if self.tensors else CPU
+        if device.type == "cpu":
+            return CPU
+        accelerator = torch.accelerator.current_accelerator()
+        if device.index is None and accelerator is not None and device.type == accelerator.type:
+            return torch.device(device.type, torch.accelerator.current_device_index())
+        return device
+
+    def mapped(
+        self, convert: Callable[[torch.Tensor], Any]
+    ) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """The arguments, with each tensor converted, in the order of `self.tensors`."""
+
+        def visit(value: Any) -> Any:
+            if isinstance(value, torch.Tensor):
+                return convert(value)
+            return [visit(item) for item in value] if isinstance(value, list | tuple) else value
+
+        args = tuple(map(visit, self.args))
+        return args, {name: visit(value) for name, value in self.kwargs.items()}
+
+    def invocation(self, op: _private.Op = None) -> Invocation:
+        numbers = iter(range(len(self.tensors)))
+        return Invocation(op or self.op, *self.mapped(lambda _: Slot(next(numbers))))
+
+    def new(self, view: View, dtype: torch.dtype) -> Placeholder:
+        """An unwritten output."""
+        cell = Cell(Blank(dtype, view.end), self.tape, self.device)
+        cell.is_page_locked = bool(self["pin_memory"])
+        if self.placeholders:
+            self._inherit(cell, self.placeholders[0]._cell)
+        return make_placeholder(cell, view)
+
+    def _inherit(self, cell: Cell, source: Cell) -> None:
+        if source.real is not None:
+            return
+        cell.parent = source if source.is_held else source.parent
+        cell.whole = source.whole
+        is_move = self.traits.name in ("_to_copy", "_pin_memory")
+        if self.block is None and not is_move and called_by_torch_distributed():
+            cell.whole = source.whole or source.node
+            source.is_sharded = True
+        if cell.whole is not None:
+            cell.is_held = True
+        elif cell.device == source.device:
+            cell.on_host = source.on_host
+
+
+def value_of(tensor: torch.Tensor) -> Ref:
+    """The tensor's value now. A real one is copied, since its owner may go on to change it."""
+    if is_pending(tensor):
+        return ref_of(tensor)  # type: ignore[arg-type]
+    if tensor.layout != torch.strided or tensor.is_meta or tensor.is_quantized:
+        raise CannotDefer
+    view = View.of(tensor).unexpanded()
+    packed = view.packed()
+    with _private.plain_torch():
+        values = torch.empty(packed.numel, dtype=tensor.dtype, device=CPU)
+        packed.on(values).copy_(tensor.as_strided(*view))
+    return Ref(Literal(values), packed.expand(tuple(tensor.shape)))
+
+
+def constant(value: Any, dtype: torch.dtype, label: str, site: Site | None) -> Ref:
+    with _private.no_dispatch():
+        values = torch.empty(1, dtype=dtype, device=CPU).fill_(value)
+    return Ref(Literal(values, label, site), View((), ()))
+
+
+def check_writable(target: Placeholder, inputs: Sequence[torch.Tensor] = ()) -> None:
+    """With memory that overlaps, the result is an error or depends on the kernel's order."""
+    if not target._view.is_nested:
+        raise CannotDefer
+    for tensor in inputs:
+        if isinstance(tensor, Placeholder) and tensor._cell is target._cell:
+            if tensor._view != target._view and overlaps(tensor._view, target._view):
+                raise CannotDefer
+
+
+def assign(
+    cell: Cell,
+    view: View,
+    operands: Sequence[Ref],
+    function: Invocation | None = None,
+    label: str = "",
+    site: Site | None = None,
+) -> None:
+    """Record that `view` now holds `function(operands)`, broadcast; or a copy of one operand."""
+    if not view.numel:
+        return
+    # A 0-d operand takes less part in type promotion, so a function must see it as 0-d again.
+    spread = [bool(ref.view.shape) or function is None for ref in operands]
+    wide = [ref.view.expand(view.shape) for ref, go in zip(operands, spread, strict=True) if go]
+    view, *wide = coalesce(view, *wide)
+    views = iter(wide)
+    refs = (
+        Ref(ref.node, next(views)) if go else ref for ref, go in zip(operands, spread, strict=True)
+    )
+    cell.write(view, function, tuple(refs), label, site)
+
+
+def meta_twin(tensor: torch.Tensor) -> torch.Tensor:
+    if is_pending(tensor):
+        assert isinstance(tensor, Placeholder)
+        view, numel = tensor._view, tensor._cell.node.numel
+    elif tensor.layout == torch.strided:
+        view = View.of(tensor)
+        numel = view.end
+    else:
+        raise CannotDefer
+    return torch.empty(numel, dtype=tensor.dtype, device="meta").as_strided(*view)
+
+
+def run_on_meta(operation: Operation) -> tuple[list[torch.Tensor], Any]:
+    """Stand-ins for the tensor arguments, and what the operator makes of them."""
+    twins = [meta_twin(tensor) for tensor in operation.tensors]
+    options: dict[str, Any] = {}
+    if "device" in operation.traits.arguments[len(operation.args) :]:
+        options["device"] = torch.device("meta")
+    options.update({name: None for name in ("generator", "pin_memory") if name in operation.kwargs})
+    try:
+        return twins, operation.invocation()(twins, **options)
+    except Exception:
+        # No meta kernel, a shape that depends on values, or an error that torch should raise.
+        raise CannotDefer from None
+
+
+def broadcast_shape(shapes: Sequence[tuple[int, ...]]) -> tuple[int, ...]:
+    result = shapes[0]
+    for shape in shapes[1:]:
+        if shape != result:
+            rank = max(len(shape), len(result))
+            pairs = list(zip(*((1,) * (rank - len(s)) + s for s in (result, shape)), strict=True))
+            if any(a != b and 1 not in (a, b) for a, b in pairs):
+                raise CannotDefer
+            result = tuple(b if a == 1 else a for a, b in pairs)
+    return result
+
+
+def view_of(tensor: torch.Tensor) -> View:
+    return tensor._view if is_pending(tensor) else View.of(tensor)  # type: ignore[attr-defined]

@@ -1,0 +1,335 @@
+"""The tensor that has a shape, a dtype and a device, and a recording in place of values."""
+
+import copy
+import functools
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, ClassVar
+
+import torch
+from torch import nn
+
+from paraminit.errors import NotMaterializedError
+from paraminit.tape import _private
+from paraminit.tape.cell import Cell
+from paraminit.tape.geometry import View
+from paraminit.tape.nodes import Ref
+from paraminit.tape.patches import Patch, SharedPatches
+
+_OWN_ATTRIBUTES = ("_cell", "_view")
+_stock_new_parameter = nn.Parameter.__new__
+# Subclasses that add no behaviour, and so may be the data of another parameter.
+PLAIN_PARAMETERS: set[type] = set()
+# Asking these of an escaped placeholder is not yet a use.
+_QUERIES = frozenset(
+    {"__get__", "__len__", "__hash__", "size", "stride", "dim", "numel", "storage_offset"}
+    | {"element_size", "is_contiguous", "is_floating_point", "is_complex", "is_inference"}
+)
+
+
+class Placeholder(torch.Tensor):
+    """Operations on it are recorded. It turns into an ordinary tensor, as the same object."""
+
+    real_class: ClassVar[type[torch.Tensor]] = torch.Tensor
+    _cell: Cell
+    _view: View
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        with parameter_subclasses:  # for `type(parameter)(data)`
+            return cls.real_class(*args, **kwargs)
+
+    @classmethod
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        from paraminit.tape.dispatch import dispatch  # which makes placeholders
+
+        return dispatch(op, types, args, kwargs or {}, None)
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        # Inside an operator it would be too late to change what the arguments are.
+        with _private.no_subclass_function():
+            if getattr(func, "__name__", None) not in _QUERIES:
+                for tensor in tensors_in((*args, *kwargs.values()) if kwargs else args):
+                    if isinstance(tensor, Placeholder) and _is_due(tensor._cell):
+                        settle(tensor, "a use outside its model")
+            if all(issubclass(kind, Placeholder) for kind in types):
+                return func(*args, **(kwargs or {}))
+        return NotImplemented
+
+    @property
+    def data(self) -> torch.Tensor:
+        return super().data
+
+    @data.setter
+    def data(self, other: torch.Tensor) -> None:
+        if self.requires_grad and not (other.is_floating_point() or other.is_complex()):
+            raise RuntimeError(
+                "data set to a tensor that requires gradients must be floating point"
+            )
+        become(self, other)
+
+    def set_(self, source: Any = None, *args: Any, **kwargs: Any) -> Any:
+        if isinstance(source, torch.Tensor) and not args and not kwargs:
+            become(self, source)
+            return self
+        return settle(self, "set_()").set_(*(() if source is None else (source,)), *args, **kwargs)
+
+    @property
+    def grad(self) -> torch.Tensor | None:
+        if self._cell.is_stale:
+            raise NotMaterializedError(
+                f"This parameter of shape {self._view.shape} is no longer part of its model: "
+                "sharding replaced it, so it gets no gradient. Create the optimizer after "
+                "sharding, from model.parameters()."
+            )
+        return super().grad
+
+    @grad.setter
+    def grad(self, value: torch.Tensor | None) -> None:
+        torch.Tensor.grad.__set__(self, value)  # type: ignore[attr-defined]
+
+    def detach(self) -> Any:
+        wanted = parameter_class_being_made()
+        if wanted is None or not is_pending(self):
+            return super().detach()
+        return as_class(self, type(self), requires_grad=False)
+
+    def __deepcopy__(self, memo: dict[Any, Any]) -> Any:
+        if not is_pending(self) or self._cell.is_loose:
+            return copy.deepcopy(settle(self, "deepcopy"), memo)
+        if isinstance(self, nn.Parameter):
+            if self.real_class is torch.Tensor:
+                return nn.Parameter(self.data.clone(), self.requires_grad)
+            return self.real_class.__deepcopy__(self, memo)
+        if not self.is_leaf:
+            return torch.Tensor.__deepcopy__(self, memo)  # raises torch's own error
+        if (cell := memo.get(id(self._cell))) is None:
+            cell = memo[id(self._cell)] = copy.copy(self._cell)
+        twin = make_placeholder(cell, self._view).requires_grad_(self.requires_grad)
+        vars(twin).update(copy.deepcopy(attributes(self), memo))
+        return twin
+
+    def __repr__(self, **_: Any) -> str:  # type: ignore[override]
+        cell = self._cell
+        if cell.real is not None or cell.is_loose:
+            return repr(settle(self, "printing"))
+        if cell.tape.is_open:
+            return repr(_private.make_subclass(self.real_class, read(self), self.requires_grad))
+        return f"Placeholder(shape={self._view.shape}, dtype={cell.dtype}, device='{cell.device}')"
+
+    def __format__(self, spec: str) -> str:
+        return repr(self) if self._view.shape and not spec else format(read(self), spec)
+
+
+def _reads(name: str) -> Callable[..., Any]:
+    def method(self: Placeholder) -> Any:
+        values = read(self) if is_pending(self) and not self._cell.is_loose else settle(self, name)
+        with _private.no_torch_function():
+            return getattr(values, name)()
+
+    return method
+
+
+def _needs_memory(name: str) -> Callable[..., Any]:
+    def method(self: Placeholder, *args: Any, **kwargs: Any) -> Any:
+        return getattr(settle(self, f"{name}()"), name)(*args, **kwargs)
+
+    return method
+
+
+# `torch.tensor([placeholder])` calls these with dispatch switched off.
+for _name in ("__bool__", "__int__", "__index__", "__float__", "__complex__", "item", "tolist"):
+    setattr(Placeholder, _name, _reads(_name))
+for _name in (
+    *("numpy", "__array__", "__dlpack__", "data_ptr", "const_data_ptr", "__reduce_ex__"),
+    *("untyped_storage", "storage", "share_memory_", "as_subclass", "apply_", "map_", "map2_"),
+):
+    if hasattr(torch.Tensor, _name):
+        setattr(Placeholder, _name, _needs_memory(_name))
+
+
+@functools.cache
+def placeholder_class(real_class: type[torch.Tensor]) -> type[Placeholder]:
+    """The placeholder that passes for a `real_class`, and will become one."""
+    if real_class is torch.Tensor:
+        return Placeholder
+    name = f"Lazy{real_class.__name__}"
+    return type(real_class)(name, (Placeholder, real_class), {"real_class": real_class})
+
+
+def make_placeholder(cell: Cell, view: View, cls: type[Placeholder] = Placeholder) -> Placeholder:
+    _private.before_set_data(_lend_memory)
+    tensor = _private.make_wrapper(cls, view, cell.dtype, cell.device)
+    tensor._cell, tensor._view = cell, view
+    return tensor
+
+
+def as_class(data: Placeholder, cls: type[Placeholder], requires_grad: bool) -> Placeholder:
+    """A new leaf on the same cell."""
+    cell = data._cell
+    if not cell.tape.is_open and not cell.is_loose:
+        cell.is_held = True  # surgery on a lazy model
+    with _private.no_torch_function():
+        return make_placeholder(cell, data._view, cls).requires_grad_(requires_grad)  # type: ignore[return-value]
+
+
+def _make_subclass(
+    cls: type[torch.Tensor], data: torch.Tensor, require_grad: bool = False, **options: Any
+) -> Any:
+    cls = getattr(cls, "real_class", cls)
+    if isinstance(data, Placeholder):
+        is_plain = issubclass(cls, nn.Parameter) and not _private.has_own_hooks(cls)
+        if is_plain and is_pending(data) and not data._cell.is_loose:
+            return as_class(data, placeholder_class(cls), require_grad)
+        settle(data, f"conversion to {cls.__name__}")
+    return _private.make_subclass(cls, data, require_grad, **options)
+
+
+def _new_parameter(cls: type[nn.Parameter], data: Any = None, requires_grad: bool = True) -> Any:
+    if isinstance(data, Placeholder) or type(data) in PLAIN_PARAMETERS:
+        return _make_subclass(cls, data, requires_grad)
+    return _stock_new_parameter(cls, data, requires_grad)
+
+
+def _subclass_patches() -> Iterator[Patch]:
+    yield Patch(nn.Parameter, "__new__", staticmethod(_new_parameter))
+    yield Patch(torch.Tensor, _private.MAKE_SUBCLASS, staticmethod(_make_subclass))
+
+
+# Inside this block, parameter subclasses made from placeholders keep their class.
+parameter_subclasses = SharedPatches(_subclass_patches)
+
+
+def parameter_class_being_made() -> type | None:
+    """For `detach`: if `nn.Parameter.__new__` called it, which insists on an unchanged type."""
+    frame = sys._getframe(2)
+    if frame.f_code is not _stock_new_parameter.__code__:
+        return None
+    cls, data = frame.f_locals["cls"], frame.f_locals["data"]
+    if not issubclass(type(data), cls) and cls is not nn.Parameter:
+        fix = "do it under InitContext(lazy=True)" if is_pending(data) else "pass its .data"
+        raise TypeError(f"torch cannot make a {cls.__name__} of a {type(data).__name__}: {fix}.")
+    return cls
+
+
+def is_pending(tensor: object) -> bool:
+    """Whether `tensor` is a placeholder whose values are yet to be computed."""
+    return isinstance(tensor, Placeholder) and tensor._cell.real is None
+
+
+def ref_of(tensor: Placeholder) -> Ref:
+    return tensor._cell.ref(tensor._view)
+
+
+def read(tensor: Placeholder) -> torch.Tensor:
+    """A copy of the values, which leaves `tensor` lazy."""
+    return tensor._cell.read(tensor._view)
+
+
+def attributes(tensor: torch.Tensor) -> dict[str, Any]:
+    """What user code has put on a tensor."""
+    ours = (*_OWN_ATTRIBUTES, "_is_param")
+    return {name: value for name, value in vars(tensor).items() if name not in ours}
+
+
+def tensors_in(values: Iterable[Any]) -> Iterator[torch.Tensor]:
+    for value in values:
+        if isinstance(value, torch.Tensor):
+            yield value
+        elif isinstance(value, list | tuple):
+            yield from tensors_in(value)
+
+
+def real_view(tensor: Placeholder, why: str) -> torch.Tensor:
+    """An ordinary tensor on the memory of `tensor`, which is filled now if need be."""
+    flat = tensor._cell.fill_now(why)
+    shape, strides, offset = tensor._view
+    with _private.plain_torch():
+        return flat.new_empty(0).set_(flat.untyped_storage(), offset, shape, strides)
+
+
+def bind(tensor: Placeholder, why: str) -> None:
+    """Point a placeholder at its memory. Unlike `settle`, this is safe inside an operator."""
+    real = real_view(tensor, why)
+    with _private.plain_torch():
+        _private.set_data(tensor, real)
+
+
+def settle(tensor: torch.Tensor, why: str) -> torch.Tensor:
+    """Turn a placeholder into an ordinary tensor, in place. Returns the same object."""
+    if isinstance(tensor, Placeholder):
+        _replace(tensor, real_view(tensor, why))
+    return tensor
+
+
+def become(tensor: Placeholder, other: torch.Tensor) -> None:
+    """`tensor.data = other`."""
+    if not is_pending(other):
+        _replace(tensor, settle(other, "").detach(), keep_history=False)
+        return
+    assert isinstance(other, Placeholder)
+    other._cell.is_held |= tensor._cell.is_held
+    with _private.no_torch_function():
+        if _private.can_set_data(tensor, other):
+            _private.set_data(tensor, other)
+        else:
+            _private.swap(tensor, as_class(other, type(tensor), tensor.requires_grad))
+    tensor._cell, tensor._view = other._cell, other._view
+
+
+def _is_due(cell: Cell) -> bool:
+    return cell.real is not None or cell.is_loose
+
+
+def _lend_memory(tensor: torch.Tensor, other: torch.Tensor) -> None:
+    if isinstance(other, Placeholder) and not isinstance(tensor, Placeholder):
+        if not tensor.is_meta:
+            bind(other, "assignment to the .data of a real tensor")
+
+
+def _replace(tensor: Placeholder, real: torch.Tensor, keep_history: bool = True) -> None:
+    cls = tensor.real_class
+    if cls is torch.Tensor and isinstance(tensor, nn.Parameter):
+        cls = nn.Parameter
+    with _private.no_torch_function(), _private.no_dispatch(), torch.inference_mode(False):
+        grad = None
+        if keep_history and tensor.requires_grad and not _is_leaf(tensor):
+            new = _with_history(tensor, real)
+        else:
+            grad = torch.Tensor.grad.__get__(tensor) if _is_leaf(tensor) else None  # type: ignore[attr-defined]
+            new = _private.make_subclass(cls, real, tensor.requires_grad)
+        _private.swap(tensor, new)
+    # `new` is now the old tensor, which lives on as the base of any views that were taken of it.
+    vars(new).update({name: vars(tensor).pop(name) for name in _OWN_ATTRIBUTES}, successor=tensor)
+    _private.forget_parameter_flag(tensor)
+    if grad is not None and grad.shape == tensor.shape and grad.dtype == tensor.dtype:
+        tensor.grad = settle(grad, "a backward pass").to(tensor.device)
+
+
+def _is_leaf(tensor: torch.Tensor) -> bool:
+    try:
+        return tensor.is_leaf
+    except RuntimeError:  # a view taken under no_grad, whose base has been written since
+        return True
+
+
+def _with_history(tensor: Placeholder, real: torch.Tensor) -> torch.Tensor:
+    """Views of a parameter go on passing gradients to it. Other results say that they cannot."""
+    base = _private.base_of(tensor)
+    with torch.enable_grad():
+        if isinstance(base, Placeholder) and base._cell is tensor._cell and base.is_leaf:
+            return settle(vars(base).get("successor", base), "").as_strided(*tensor._view)
+        return _NoHistory.apply(torch.zeros((), device="cpu", requires_grad=True), real)
+
+
+class _NoHistory(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, anchor: torch.Tensor, real: torch.Tensor) -> torch.Tensor:
+        return real.detach()
+
+    @staticmethod
+    def backward(ctx: Any, *grads: torch.Tensor) -> Any:
+        raise RuntimeError(
+            "A gradient reached a tensor that was computed from parameters before they had "
+            "values, and cannot flow on to them. Compute it in forward(), or detach() it."
+        )

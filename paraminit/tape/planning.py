@@ -1,0 +1,115 @@
+"""Work out what a region of a node is made from, without computing anything."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import torch
+
+from paraminit.tape.geometry import IrregularOverlap, Piece, View, coalesce, intersect
+from paraminit.tape.nodes import Literal, Node, Ref, Write, as_whole
+
+MAX_OPEN_PIECES = 16
+
+
+class Stroke(NamedTuple):
+    """Part of a wanted tensor: a piece of a leaf node, or a write's function of `operands`."""
+
+    node: Node
+    piece: Piece
+    operands: tuple[Ref, ...] = ()
+
+    def chunks(self, limit: int) -> list["Stroke"]:
+        if self.piece.source.numel <= limit:
+            return [self]
+        # Operands have the piece's shape, so the same limit cuts them in the same places.
+        pieces = list(self.piece.chunks(limit))
+        columns = [
+            [Ref(node, part.source) for part in Piece(view, view).chunks(limit)]
+            if view.shape
+            else [Ref(node, view)] * len(pieces)
+            for node, view in self.operands
+        ]
+        rows = zip(pieces, *columns, strict=True)
+        return [Stroke(self.node, piece, tuple(operands)) for piece, *operands in rows]
+
+
+class Painting(NamedTuple):
+    """The strokes that make a tensor. If they are `layered`, later ones cover earlier ones."""
+
+    strokes: list[Stroke]
+    layered: bool
+
+
+class Planner:
+    def __init__(self, known: Mapping[Node, Literal]) -> None:
+        self.known = known
+        self.wholes: dict[Node, Node] = {}
+
+    def paint(self, node: Node, piece: Piece, dtype: torch.dtype) -> Painting:
+        """Follow `piece` back through copies and partial writes, for a target of `dtype`."""
+        strokes: list[Stroke] = []
+        layered = False
+        todo: list[Stroke | tuple[Node, list[Piece]]] = [(node, [piece])]
+        while todo:
+            item = todo.pop()
+            if isinstance(item, Stroke):
+                strokes.append(item)
+                continue
+            node, pieces = item
+            node = self._skip_misses(node, pieces)
+            if not isinstance(node, Write):
+                strokes += [Stroke(node, Piece(*coalesce(*piece))) for piece in pieces]
+                continue
+            try:
+                cuts = [intersect(piece, node.view) for piece in pieces]
+            except IrregularOverlap:
+                todo.append((self._whole(node), pieces))
+                continue
+            for hit in (hit for inside, _ in cuts for hit in inside):
+                operands = tuple(
+                    Ref(ref.node, hit.through(ref.view)) if ref.view.shape else ref
+                    for ref in node.operands
+                )
+                # A stroke is cast once, as it lands, so it can pass one change of dtype only.
+                if node.function is None and node.dtype in (dtype, operands[0].node.dtype):
+                    source, view = operands[0]
+                    todo.append((source, [Piece(view, hit.piece.target)]))
+                else:
+                    todo.append(Stroke(node, hit.piece, operands))
+            rest = [piece for _, outside in cuts for piece in outside]
+            if len(rest) > MAX_OPEN_PIECES:
+                # Tracking every hole would be quadratic: paint under them, and then over.
+                rest, layered = pieces, True
+            if rest and node.before is not None:
+                todo.append((node.before, rest))
+        return Painting(strokes, layered)
+
+    def program(self, operands: tuple[Ref, ...]) -> dict[Ref, list[Stroke]]:
+        """How to make each operand and all that it needs in turn, earliest first."""
+        tasks: dict[Ref, list[Stroke]] = {}
+        todo = list(operands)
+        while todo:
+            ref = todo.pop()
+            if ref not in tasks:
+                view = ref.view.unexpanded()
+                piece = Piece(view, View.contiguous(view.shape))
+                if not view.shape:
+                    piece = Piece(*coalesce(*piece))
+                tasks[ref] = self.paint(ref.node, piece, ref.node.dtype).strokes
+                todo += [operand for stroke in tasks[ref] for operand in stroke.operands]
+        return dict(sorted(tasks.items(), key=lambda task: task[0].node.time))
+
+    def _skip_misses(self, node: Node, pieces: list[Piece]) -> Node:
+        if isinstance(node, Write) and node.before is not None:
+            low = min(piece.source.offset for piece in pieces)
+            high = max(piece.source.end for piece in pieces)
+            while isinstance(node, Write) and node.before is not None:
+                if node.end > low and node.view.offset < high:
+                    break
+                node = node.before
+        return self.known.get(node, node)
+
+    def _whole(self, write: Write) -> Node:
+        if write not in self.wholes:
+            self.wholes[write] = as_whole(write, "its views overlap irregularly")
+        return self.wholes[write]

@@ -1,0 +1,36 @@
+"""The block in which new tensors are placeholders."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+from paraminit.tape import _private
+from paraminit.tape.cell import Tape
+from paraminit.tape.dispatch import dispatch
+from paraminit.tape.memo import Memo
+from paraminit.tape.operation import traits
+from paraminit.tape.placeholder import parameter_subclasses
+
+
+class _Recorder(_private.DispatchMode):
+    def __init__(self, tape: Tape) -> None:
+        super().__init__()
+        self.tape = tape
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if traits(op).is_composite:
+            with self:
+                return _private.decompose(op, args, kwargs or {})
+        return dispatch(op, types, args, kwargs or {}, self.tape)
+
+
+@contextlib.contextmanager
+def record() -> Iterator[Tape]:
+    """Defer the CPU tensors that this thread creates. Afterwards, use fills any not `hold`-ed."""
+    tape = Tape()
+    tape.is_open, tape.memo = True, Memo()
+    try:
+        with parameter_subclasses, _Recorder(tape):
+            yield tape
+    finally:
+        tape.is_open, tape.memo = False, None

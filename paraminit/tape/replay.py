@@ -1,0 +1,249 @@
+"""Compute a recorded value: plan it, run the calls that need whole tensors, paint the rest."""
+
+import contextlib
+from collections import Counter
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import torch
+
+from paraminit import rng
+from paraminit.tape import _private
+from paraminit.tape.geometry import Piece, View, coalesce
+from paraminit.tape.memo import Memo
+from paraminit.tape.nodes import Argument, Blank, Call, Drawn, External, Node, Ref, Result
+from paraminit.tape.painting import Painter, Program
+from paraminit.tape.planning import Planner, Stroke
+
+# In elements. Long enough to hide the jump to a chunk's start, short enough to share out.
+DIRECT_CHUNK = 1 << 24
+# A chunk that passes through temporaries should stay in the cache.
+STAGED_CHUNK = 1 << 19
+MIN_SHARED_CHUNK = 1 << 17
+ALIGNMENT = 64
+
+
+@dataclass
+class Findings:
+    """What replay met on its way: why it made whole tensors, and memory that nothing wrote."""
+
+    slow_paths: list[str] = field(default_factory=list)
+    unwritten: bool = False
+
+
+class Session:
+    """The threads and findings of the replays inside a `replaying` block."""
+
+    def __init__(self, threads: int) -> None:
+        self.threads = threads
+        self.pool = ThreadPoolExecutor(threads, "paraminit") if threads > 1 else None
+        self.findings = Findings()
+        # A source may read one tensor in many chunks; its calls should run once.
+        self.kept: dict[Node, list[torch.Tensor]] = {}
+        self.depth = 0
+
+    def take_findings(self) -> Findings:
+        findings, self.findings = self.findings, Findings()
+        return findings
+
+
+_session: ContextVar[Session | None] = ContextVar("paraminit_replay", default=None)
+
+
+@contextlib.contextmanager
+def replaying(threads: int) -> Iterator[Session]:
+    session = Session(threads)
+    token = _session.set(session)
+    try:
+        yield session
+    finally:
+        _session.reset(token)
+        if session.pool:
+            session.pool.shutdown(cancel_futures=True)
+
+
+def replay(ref: Ref, out: torch.Tensor, memo: Memo | None = None) -> None:
+    """Write the values of `ref` into `out`, which has its shape."""
+    if not ref.view.numel:
+        return
+    session = _session.get() or Session(1)
+    session.depth += 1
+    try:
+        with _private.plain_torch():
+            _Replay(session, memo).run(ref, out)
+    finally:
+        session.depth -= 1
+        if not session.depth:
+            session.kept.clear()
+
+
+def evaluate(ref: Ref, memo: Memo | None = None, layout: View | None = None) -> torch.Tensor:
+    """The values of `ref` on the host, with the strides of `layout`, by default its own."""
+    argument = Argument(ref, layout or ref.view)
+    with _private.plain_torch():
+        tensor = _allocate(argument.layout, ref.node.dtype)
+        distinct = _distinct(argument)
+        replay(distinct, tensor.as_strided(distinct.view.shape, tensor.stride()), memo)
+    return tensor
+
+
+class _Job(NamedTuple):
+    """One tensor to fill, in chunks."""
+
+    chunks: list[tuple[Stroke, Program]]
+    layered: bool
+    calls: set[Call]
+
+
+class _Replay:
+    def __init__(self, session: Session, memo: Memo | None) -> None:
+        self.session = session
+        self.memo = memo
+        self.planner = Planner(memo.known if memo else {})
+        self.results = dict(session.kept)
+        self.painter = Painter(self.results, memo.remember if memo else None)
+        self.uses: Counter[Node] = Counter(session.kept.keys())
+
+    def run(self, ref: Ref, out: torch.Tensor) -> None:
+        job = self._plan(ref, out.stride(), out.dtype, out.is_cpu)
+        for call, jobs in self._plan_calls(job):
+            self._call(call, jobs)
+        if self.session.depth > 1:
+            self.session.kept.update({call: self.results[call] for call in job.calls})
+        self._fill(job, out)
+        if self.memo:
+            self.memo.remember(ref, out)
+
+    def _plan(self, ref: Ref, strides: tuple[int, ...], dtype: torch.dtype, on_host: bool) -> _Job:
+        if not ref.view.numel:
+            return _Job([], False, set())
+        piece = Piece(*coalesce(ref.view, View(ref.view.shape, strides)))
+        strokes, layered = self.planner.paint(ref.node, piece, dtype)
+        chunks = [
+            (chunk, self.planner.program(chunk.operands) if chunk.operands else {})
+            for stroke in strokes
+            for chunk in stroke.chunks(self._chunk_size(stroke, on_host))
+        ]
+        nodes = {stroke.node for stroke in strokes}
+        nodes.update(part.node for _, tasks in chunks for task in tasks.values() for part in task)
+        self.session.findings.unwritten |= any(isinstance(node, Blank) for node in nodes)
+        calls = {node.call for node in nodes if isinstance(node, Result)}
+        self.uses.update(calls)
+        return _Job(chunks, layered, calls)
+
+    def _chunk_size(self, stroke: Stroke, on_host: bool) -> int:
+        source, target = stroke.piece
+        if isinstance(stroke.node, External):
+            return source.numel  # a source bounds its own memory
+        if stroke.operands or not on_host:
+            return STAGED_CHUNK
+        if isinstance(stroke.node, Drawn) and (source.strides[-1], target.strides[-1]) != (1, 1):
+            return STAGED_CHUNK
+        return min(max(-(-source.numel // self.session.threads), MIN_SHARED_CHUNK), DIRECT_CHUNK)
+
+    def _plan_calls(self, job: _Job) -> list[tuple[Call, list[_Job]]]:
+        """Every call that the job needs, with the jobs for its arguments, earliest first."""
+        planned: dict[Call, list[_Job]] = {}
+        todo = list(job.calls)
+        while todo:
+            call = todo.pop()
+            if call not in planned and call not in self.results:
+                planned[call] = [self._plan_argument(argument) for argument in call.arguments]
+                todo += [needed for job in planned[call] for needed in job.calls]
+        return sorted(planned.items(), key=lambda item: item[0].time)
+
+    def _plan_argument(self, argument: Argument) -> _Job:
+        ref = _distinct(argument)
+        return self._plan(ref, argument.layout.strides, ref.node.dtype, on_host=True)
+
+    def _call(self, call: Call, jobs: list[_Job]) -> None:
+        reason = f"{call.label}: {call.reason}" if call.label else call.reason
+        if reason not in self.session.findings.slow_paths:
+            self.session.findings.slow_paths.append(reason)
+        tensors = [self._argument(*pair) for pair in zip(call.arguments, jobs, strict=True)]
+        options = {"generator": call.position.generator()} if call.position else {}
+        with _default_dtype(call.default_dtype):
+            outputs = call.function(tensors, **options)
+        self.results[call] = [_laid_out(*pair) for pair in zip(outputs, call.layouts, strict=True)]
+
+    def _argument(self, argument: Argument, job: _Job) -> torch.Tensor:
+        tensor = self._take_over(argument, job)
+        if tensor is None:
+            tensor = _allocate(argument.layout, argument.ref.node.dtype)
+            self._fill(job, tensor)
+        if self.memo:
+            self.memo.remember(argument.ref, tensor)
+        for call in job.calls:
+            self.uses[call] -= 1
+            if not self.uses[call]:
+                del self.results[call]
+        return tensor
+
+    def _take_over(self, argument: Argument, job: _Job) -> torch.Tensor | None:
+        """An earlier call's output itself, where it is the argument and has no other reader."""
+        (node, view), layout = argument
+        if isinstance(node, Result) and job.calls == {node.call} and self.uses[node.call] == 1:
+            if view == layout:
+                return view.on(self.results[node.call][node.index])
+        return None
+
+    def _fill(self, job: _Job, out: torch.Tensor) -> None:
+        pool = self.session.pool
+        if pool is None or job.layered or out.numel() <= MIN_SHARED_CHUNK:
+            for stroke, program in job.chunks:
+                self.painter.paint(stroke, program, out)
+            return
+        # Sources stay on this thread, from which their own replays can use the pool.
+        here = [chunk for chunk in job.chunks if isinstance(chunk[0].node, External)]
+        away = [chunk for chunk in job.chunks if not isinstance(chunk[0].node, External)]
+        futures = [pool.submit(self._paint_on_worker, *chunk, out) for chunk in away]
+        for stroke, program in here:
+            self.painter.paint(stroke, program, out)
+        for future in wait(futures).done:
+            future.result()
+
+    def _paint_on_worker(self, stroke: Stroke, program: Program, out: torch.Tensor) -> None:
+        with _private.plain_torch():
+            self.painter.paint(stroke, program, out)
+
+
+def _allocate(layout: View, dtype: torch.dtype) -> torch.Tensor:
+    """Memory with the strides and alignment of `layout`, which BLAS results can depend on."""
+    offset = layout.offset % max(ALIGNMENT // dtype.itemsize, 1)
+    storage = rng.allocate((layout.end - layout.offset + offset) * dtype.itemsize)
+    return torch.empty(0, dtype=dtype, device="cpu").set_(storage, offset, *layout[:2])
+
+
+def _distinct(argument: Argument) -> Ref:
+    """The argument without the repeats that its layout broadcasts."""
+    (node, view), layout = argument
+    return Ref(node, view._replace(shape=layout.unexpanded().shape))
+
+
+def _laid_out(tensor: torch.Tensor, layout: View) -> torch.Tensor:
+    """A tensor on which `layout.on` finds the values of `tensor`."""
+    if tuple(tensor.shape) != layout.shape:
+        raise RuntimeError(
+            f"An operator gave shape {tuple(tensor.shape)} where its meta kernel promised "
+            f"{layout.shape}. Fix the meta kernel, or call the operator outside InitContext."
+        )
+    if tensor.stride() == layout.strides and not layout.offset:
+        return tensor
+    flat = torch.zeros(layout.end, dtype=tensor.dtype, device="cpu")
+    layout.on(flat).copy_(tensor)
+    return flat
+
+
+@contextlib.contextmanager
+def _default_dtype(dtype: torch.dtype) -> Iterator[None]:
+    previous = torch.get_default_dtype()
+    if previous != dtype:
+        torch.set_default_dtype(dtype)
+    try:
+        yield
+    finally:
+        if previous != dtype:
+            torch.set_default_dtype(previous)

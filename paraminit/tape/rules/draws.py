@@ -1,0 +1,67 @@
+"""Rules for random fills: note where the stream stood, and skip it forward."""
+
+from typing import Any
+
+import torch
+
+from paraminit import rng
+from paraminit.tape.callsite import user_site
+from paraminit.tape.nodes import Drawn, Ref
+from paraminit.tape.operation import Operation, assign, check_writable
+from paraminit.tape.placeholder import Placeholder
+from paraminit.tape.rules.memory import allocate
+from paraminit.tape.rules.registry import overload, rule
+from paraminit.tape.rules.whole import record_whole
+
+_FILLS = {
+    "normal": ("normal_", ("mean", "std")),
+    "uniform": ("uniform_", ("from", "to")),
+    "random": ("random_.from", ("from", "to")),
+    "bernoulli": ("bernoulli_.float", ("p",)),
+    "exponential": ("exponential_", ("lambd",)),
+}
+
+
+def describe(name: str, params: tuple[Any, ...]) -> str:
+    return f"{name}({', '.join(f'{value:g}' for value in params)})"
+
+
+def _draw(call: Operation, target: Placeholder, kind: str, params: tuple[Any, ...]) -> Any:
+    check_writable(target)
+    cell, view, generator = target._cell, target._view, call["generator"]
+    label = describe(f"{kind}_", params)
+    draw = rng.plan_draw(kind, cell.dtype, view.numel, params, view.is_contiguous)
+    if draw is None or (generator is not None and generator.device.type != "cpu"):
+        op = overload(_FILLS[kind][0])
+        fill = Operation(op, (target, *params), {"generator": generator}, call.block)
+        return record_whole(fill, label)
+    position = rng.skip(generator or torch.default_generator, draw)
+    assign(cell, view, [Ref(Drawn(draw, position, label, user_site()), view.packed())])
+    return target
+
+
+@rule(" ".join(name for name, _ in _FILLS.values()))
+def _fill_in_place(call: Operation) -> Any:
+    kind = call.traits.name.rstrip("_")
+    params = tuple(call[name] for name in _FILLS[kind][1])
+    return NotImplemented if None in params else _draw(call, call["self"], kind, params)
+
+
+@rule("randn randn.generator randn_like randn_like.generator")
+def _randn(call: Operation) -> Any:
+    return _draw(call, allocate(call), "normal", (0.0, 1.0))
+
+
+@rule("rand rand.generator rand_like rand_like.generator")
+def _rand(call: Operation) -> Any:
+    return _draw(call, allocate(call), "uniform", (0.0, 1.0))
+
+
+@rule("normal.float_float")
+def _normal(call: Operation) -> Any:
+    return _draw(call, allocate(call), "normal", (call["mean"], call["std"]))
+
+
+@rule("randint randint.generator randint.low randint.low_generator")
+def _randint(call: Operation) -> Any:
+    return _draw(call, allocate(call, torch.int64), "random", (call["low"] or 0, call["high"]))

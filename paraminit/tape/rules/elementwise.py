@@ -1,0 +1,92 @@
+"""Elementwise operators whose bits do not depend on an element's position.
+
+torch computes the body of a tensor with vector code and its tail with scalar code. For `pow`,
+`sigmoid` or an `add` with `alpha` the two can round differently, so they are not listed here.
+"""
+
+from typing import Any
+
+import torch
+
+from paraminit.tape import _private
+from paraminit.tape.callsite import user_site
+from paraminit.tape.geometry import View
+from paraminit.tape.operation import (
+    CannotDefer,
+    Operation,
+    assign,
+    broadcast_shape,
+    check_writable,
+    run_on_meta,
+    value_of,
+    view_of,
+)
+from paraminit.tape.rules.registry import overload, rule
+
+_WITH_IN_PLACE = """
+    add.Tensor sub.Tensor mul.Tensor div.Tensor add.Scalar sub.Scalar mul.Scalar div.Scalar
+    neg abs sign reciprocal sqrt erfinv floor ceil trunc round clamp clamp_min clamp_max
+    masked_fill.Scalar bitwise_or.Tensor bitwise_and.Tensor bitwise_not
+"""
+_FUNCTIONAL = """
+    rsub.Scalar where.self logical_or logical_and logical_not isnan
+    lt.Scalar le.Scalar gt.Scalar ge.Scalar eq.Scalar ne.Scalar
+    lt.Tensor le.Tensor gt.Tensor ge.Tensor eq.Tensor ne.Tensor
+"""
+
+
+def _in_place(name: str) -> str:
+    packet, dot, variant = name.partition(".")
+    return f"{packet}_{dot}{variant}"
+
+
+_OUT_OF_PLACE = {overload(_in_place(name)): overload(name) for name in _WITH_IN_PLACE.split()}
+OPERATORS = [*_WITH_IN_PLACE.split(), *_FUNCTIONAL.split()]
+
+
+@rule(" ".join([*OPERATORS, *map(_in_place, _WITH_IN_PLACE.split())]))
+def _elementwise(call: Operation) -> Any:
+    views = [view_of(tensor) for tensor in call.tensors]
+    shape = broadcast_shape([view.shape for view in views])
+    dtype = _try_on_one_element(call)
+    if not _is_position_free(call, dtype):
+        return NotImplemented
+    operands = [value_of(tensor) for tensor in call.tensors]
+    if call.op in _OUT_OF_PLACE:
+        out = call.args[0]
+        check_writable(out, call.tensors)
+        if shape != out._view.shape:
+            raise CannotDefer
+    elif all(view.is_contiguous for view in views):
+        out = call.new(View.contiguous(shape), dtype)
+    else:
+        out = call.new(View.of(run_on_meta(call)[1]), dtype)
+    scalars = ", ".join(f"{arg:g}" for arg in call.args if isinstance(arg, int | float))
+    label = f"{call.traits.name}({scalars})" if scalars else call.traits.name
+    function = call.invocation(_OUT_OF_PLACE.get(call.op))
+    assign(out._cell, out._view, operands, function, label, user_site())
+    return out
+
+
+def _try_on_one_element(call: Operation) -> torch.dtype:
+    """The result's dtype. Bad arguments raise here, as they would have without us."""
+    with _private.no_dispatch():
+        args, kwargs = call.mapped(
+            lambda tensor: torch.zeros(
+                (1,) * min(tensor.dim(), 1), dtype=tensor.dtype, device="cpu"
+            )
+        )
+        return call.op(*args, **kwargs).dtype
+
+
+def _is_position_free(call: Operation, result: torch.dtype) -> bool:
+    if call["alpha"] not in (None, 1) or result.is_complex:
+        return False
+    if "clamp" in call.traits.name and 0 in (call["min"], call["max"]):
+        return False  # vector and scalar code disagree on the sign of a clamped zero
+    numeric = [tensor for tensor in call.tensors if tensor.dtype != torch.bool]
+    if not numeric:
+        return result == torch.bool  # anything else would depend on the default dtype
+    # With mixed dtypes, 16-bit kernels keep more precision for an operand of one element.
+    wide = {tensor.dtype for tensor in numeric if tensor.dim()}
+    return len(wide) <= 1 and all(tensor.is_floating_point() for tensor in numeric)

@@ -1,0 +1,31 @@
+"""The table of operator rules."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from paraminit.tape.operation import Operation
+
+Rule = Callable[[Operation], Any]
+RULES: dict[Any, Rule] = {}
+# Operators that only move or repeat values, and so give the same bits on every device.
+DEVICE_NEUTRAL: set[Any] = set()
+
+
+def overload(name: str) -> Any:
+    packet, _, variant = name.partition(".")
+    return getattr(getattr(torch.ops.aten, packet), variant or "default")
+
+
+def rule(names: str, *, device_neutral: bool = False) -> Callable[[Rule], Rule]:
+    """Register a rule for some aten operators. It returns NotImplemented to replay them whole."""
+
+    def register(function: Rule) -> Rule:
+        for op in map(overload, names.split()):
+            RULES[op] = function
+            if device_neutral:
+                DEVICE_NEUTRAL.add(op)
+        return function
+
+    return register
