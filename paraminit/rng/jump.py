@@ -2,6 +2,8 @@
 
 import ctypes
 import functools
+import threading
+from typing import Any
 
 import numpy as np
 
@@ -11,6 +13,8 @@ DEGREE = 19937
 _MIDDLE, _TWIST = 397, 0x9908B0DF
 _WORTH_A_JUMP = 1 << 20
 _GRAIN = 1 << 14  # nearby distances share a polynomial
+
+_per_thread = threading.local()
 
 
 @functools.cache
@@ -48,13 +52,21 @@ def _power_of_t(exponent: int) -> bytes:
     return p.to_bytes(DEGREE // 8 + 1, "little")
 
 
+def _scratch_twister() -> "np.random.MT19937":
+    # Seeding a new one costs more than most moves.
+    if not hasattr(_per_thread, "twister"):
+        _per_thread.twister = np.random.MT19937(0)
+    return _per_thread.twister
+
+
 def _next_window(twister: "np.random.MT19937", blocks: int = 1) -> np.ndarray:
     twister.random_raw(blocks * WORDS, output=False)
     return twister.state["state"]["key"]
 
 
 def _load(twister: "np.random.MT19937", window: np.ndarray) -> None:
-    twister.state = {"bit_generator": "MT19937", "state": {"key": window, "pos": WORDS}}
+    key: Any = window.tolist()  # numpy reads it item by item
+    twister.state = {"bit_generator": "MT19937", "state": {"key": key, "pos": WORDS}}
 
 
 def _jumped(twister: "np.random.MT19937", distance: int) -> np.ndarray:
@@ -71,9 +83,9 @@ def _jumped(twister: "np.random.MT19937", distance: int) -> np.ndarray:
 
 def move_window(address: int, count: int) -> None:
     """Move the 624 words at `address` on by `count` words, a positive multiple of 624."""
-    state = np.frombuffer((ctypes.c_uint64 * WORDS).from_address(address), np.uint64)
-    twister = np.random.MT19937(0)
-    _load(twister, state.astype(np.uint32))
+    state = np.asarray((ctypes.c_uint64 * WORDS).from_address(address))
+    twister = _scratch_twister()
+    _load(twister, state)
     blocks = count // WORDS
     if count >= _WORTH_A_JUMP:
         jumped = blocks - 2 - (blocks - 2) % (_GRAIN // WORDS)

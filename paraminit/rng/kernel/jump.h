@@ -100,7 +100,8 @@ static void recover_window(const u64* low_bits, u32* window) {
   u32x8 rows[3][32];
   memcpy(plane, low_bits, sizeof plane);
   for (int bit = 0; bit < 32; bit++) {
-    for (int part = 0; part < 3; part++) rows[part][bit] = (u32x8)bits_at(plane + 4 * part, bit == 31);
+    int lag = bit == 31;  // the recurrence takes the top bit from the word before
+    for (int part = 0; part < 3; part++) rows[part][bit] = (u32x8)bits_at(plane + 4 * part, lag);
     u64 twisted = -u64(TWIST >> bit & 1);
     for (int limb = 0; limb < (31 - bit) * 10; limb += 4)
       store(plane + limb, bits_at(plane + limb, WORDS - 1) ^ bits_at(plane + limb, MIDDLE - 1) ^
