@@ -12,3 +12,8 @@ from paraminit.precision.norms.apply import apply_low_precision_norms as apply_l
 from paraminit.precision.norms.layers import LPGroupNorm as LPGroupNorm
 from paraminit.precision.norms.layers import LPLayerNorm as LPLayerNorm
 from paraminit.precision.norms.layers import LPRMSNorm as LPRMSNorm
+from paraminit.precision.upcasting import LayerwiseUpcastingHook as LayerwiseUpcastingHook
+from paraminit.precision.upcasting import apply_layerwise_upcasting as apply_layerwise_upcasting
+from paraminit.precision.upcasting import (
+    apply_layerwise_upcasting_hook as apply_layerwise_upcasting_hook,
+)

@@ -1,0 +1,35 @@
+"""The layers that are covered, and the tensors that may be in them."""
+
+import sys
+from typing import Any
+
+from torch import nn
+
+_LAYERS = (
+    nn.Linear,
+    nn.Conv1d,
+    nn.Conv2d,
+    nn.Conv3d,
+    nn.ConvTranspose1d,
+    nn.ConvTranspose2d,
+    nn.ConvTranspose3d,
+    nn.Embedding,
+    nn.MultiheadAttention,
+)
+
+
+def _is_instance(value: object, module: str, name: str) -> bool:
+    """`isinstance` without the import: no instance can exist before its class."""
+    return isinstance(value, getattr(sys.modules.get(module), name, ()))
+
+
+def is_transformers_conv1d(module: nn.Module) -> bool:
+    return _is_instance(module, "transformers.pytorch_utils", "Conv1D")
+
+
+def is_covered(module: nn.Module) -> bool:
+    return isinstance(module, _LAYERS) or is_transformers_conv1d(module)
+
+
+def is_dtensor(tensor: Any) -> bool:
+    return _is_instance(tensor, "torch.distributed.tensor", "DTensor")

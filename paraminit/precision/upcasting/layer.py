@@ -1,0 +1,126 @@
+"""A module with stored weights.
+
+`weight` leaves the module's parameters, and `weight_codes` and `weight_scales` take its place, so
+every engine sees ordinary frozen parameters. A subclass, swapped in as `fully_shard` and
+parametrizations do, keeps `module.weight` and the state_dict as they were.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from paraminit.precision.upcasting import _private, state, view
+from paraminit.precision.upcasting.stored import StoredWeight
+
+STORED = "_paraminit_stored"
+
+FSDP1_REFUSAL = (
+    "FSDP1 cannot hold weights in low-precision storage, because it flattens parameters into one "
+    "floating dtype. Shard with paraminit.shard or fully_shard (FSDP2), or use ZeRO-3."
+)
+
+
+def stored_weights(module: nn.Module) -> dict[str, StoredWeight]:
+    return vars(module).get(STORED, {})
+
+
+def install(module: nn.Module, weight: StoredWeight, parameters: list[nn.Parameter]) -> None:
+    """Replace the parameter `weight.name` with its codes and scales."""
+    if not isinstance(module, StoredLayer):
+        module.__class__ = _stored_class(type(module))
+    named = dict(zip(weight.parameter_names, parameters, strict=True))
+    _private.replace_parameters(module, [weight.name], {**named})
+    vars(module).setdefault(STORED, {})[weight.name] = weight
+
+
+def uninstall(module: nn.Module, name: str, parameter: nn.Parameter | None) -> None:
+    """Replace the codes and scales of `name` with `parameter`."""
+    weights = stored_weights(module)
+    _private.replace_parameters(module, weights.pop(name).parameter_names, {name: parameter})
+    if not weights:
+        del vars(module)[STORED]
+        # Under another library's subclass ours must stay, with nothing left to do.
+        if type(module).__bases__[0] is StoredLayer:
+            module.__class__ = type(module).__bases__[1]
+
+
+@functools.cache
+def _stored_class(cls: type[nn.Module]) -> type[nn.Module]:
+    # The name stays: libraries pick layers by it.
+    return type(cls)(cls.__name__, (StoredLayer, cls), {"__module__": __name__})  # type: ignore[misc]
+
+
+def _new_stored(cls: type[nn.Module]) -> nn.Module:
+    return object.__new__(_stored_class(cls))
+
+
+class StoredLayer(nn.Module):
+    def __getattr__(self, name: str) -> Any:
+        weights = self.__dict__.get(STORED, ())
+        if name in weights:
+            return view.read(weights[name].bytes_in(self))
+        return super().__getattr__(name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name not in stored_weights(self):
+            if _private.is_fsdp1_claim(name) and stored_weights(self):
+                raise ValueError(FSDP1_REFUSAL)
+            super().__setattr__(name, value)
+        elif value is not getattr(self, name):  # Tying tied weights again changes nothing.
+            view.refuse_change(f"assigning to {type(self).__name__}.{name}")
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        # pickle cannot find a class that was made at run time by its name.
+        first, *others = type(self).__bases__
+        reduced = super().__reduce_ex__(protocol)
+        return (_new_stored, tuple(others), *reduced[2:]) if first is StoredLayer else reduced
+
+    def extra_repr(self) -> str:
+        dtypes = sorted({str(weight.format.storage) for weight in stored_weights(self).values()})
+        return ", ".join(filter(None, [super().extra_repr(), *(f"storage={d}" for d in dtypes)]))
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        """`module.to(dtype)` leaves bytes alone, so it must change what they are upcast to."""
+        for weight in stored_weights(self).values():
+            format, device = weight.format, weight.bytes_in(self).codes.device
+            if fn(torch.empty(0, dtype=torch.uint8, device=device)).dtype != torch.uint8:
+                view.refuse_change("Module.type")
+            format.compute = fn(torch.empty(0, dtype=format.compute, device=device)).dtype
+            format.original = fn(torch.empty(0, dtype=format.original, device=device)).dtype
+        return super()._apply(fn, recurse)
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        entries: dict[str, Any] = {}
+        super()._save_to_state_dict(entries, prefix, keep_vars)
+        owners = {
+            prefix + name: weight
+            for weight in stored_weights(self).values()
+            for name in weight.parameter_names
+        }
+        for key, value in entries.items():
+            if key not in owners:
+                destination[key] = value
+            elif key == prefix + owners[key].parameter_names[0]:
+                state.save(owners[key].bytes_in(self), destination, prefix + owners[key].name)
+
+    def _load_from_state_dict(  # type: ignore[override]
+        self,
+        state_dict: dict[str, Any],
+        prefix: str,
+        local_metadata: dict[str, Any],
+        strict: bool,
+        missing_keys: list[str],
+        unexpected_keys: list[str],
+        error_msgs: list[str],
+    ) -> None:
+        missing: list[str] = []
+        loader = state.Loader(list(stored_weights(self).values()), prefix, error_msgs)
+        # As the last pre-hook, it sees the keys as the module's other hooks have left them.
+        with self.register_load_state_dict_pre_hook(loader.translate):
+            super()._load_from_state_dict(
+                state_dict, prefix, local_metadata, strict, missing, unexpected_keys, error_msgs
+            )
+        missing_keys += loader.rename(missing)

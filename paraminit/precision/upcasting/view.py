@@ -1,0 +1,176 @@
+"""What `layer.weight` returns: a tensor of the compute dtype that holds no values.
+
+Each operation on it upcasts the stored bytes, and drops the result when it is done. Autograd sits
+above this, so what it saves for the backward pass is the view, and the backward pass upcasts again.
+Nothing depends on who runs the operation: a parent may read its child's weight without calling it.
+"""
+
+import weakref
+from collections.abc import Callable
+from operator import itemgetter
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor, nn
+
+from paraminit.precision.upcasting import _private, codec, sharded
+from paraminit.precision.upcasting.kinds import is_dtensor
+from paraminit.precision.upcasting.stored import Bytes
+
+aten = torch.ops.aten
+Step = Callable[[Tensor], Tensor]
+
+REMOVE = "HookRegistry(model).remove('layerwise_upcasting', recurse=True)"
+
+# The views in use, so that a weight is the same object each time and under each tied name.
+_views: "weakref.WeakValueDictionary[tuple[Any, ...], Tensor]" = weakref.WeakValueDictionary()
+
+
+def read(stored: Bytes) -> Tensor:
+    """The weight as model code sees it."""
+    format, codes = stored.format, stored.codes
+    if torch.compiler.is_compiling():
+        return _read_in_graph(stored)
+    key = (id(codes), format.compute, codes.device, torch.is_inference_mode_enabled())
+    view = _views.get(key)
+    if view is None:
+        shape = sharded.local(codes).shape[: len(format.shape)] if is_dtensor(codes) else None
+        like = torch.empty(shape or format.shape, dtype=format.compute, device="meta")
+        view = sharded.wrap(UpcastWeight(stored, (), like), codes, format.shape)
+        vars(view).update(format.attributes)
+        _views[key] = _private.mark_as_parameter(view)
+    return view
+
+
+def _read_in_graph(stored: Bytes) -> Tensor:
+    from torch.utils.checkpoint import checkpoint
+
+    def upcast(codes: Tensor, scales: Tensor | None) -> Tensor:
+        return codec.decode_traceably(codes, scales, format.storage, format.compute)
+
+    format = stored.format
+    # The checkpoint makes the compiler upcast again in the backward graph.
+    values = checkpoint(
+        upcast,
+        sharded.local(stored.codes),
+        stored.local_scales(),
+        use_reentrant=False,
+        preserve_rng_state=False,
+    )
+    return sharded.wrap(values, stored.codes, format.shape)
+
+
+def refuse_change(what: str) -> NoReturn:
+    raise RuntimeError(
+        f"A weight in low-precision storage is read-only, so {what} cannot change it. Do this "
+        f"before apply_layerwise_upcasting, use load_state_dict, or undo the cast with {REMOVE}."
+    )
+
+
+class UpcastWeight(Tensor):
+    """A stored weight after some `steps`, each a view or a cast by autocast."""
+
+    _stored: Bytes
+    _steps: tuple[Step, ...]
+
+    __torch_function__ = _private.NO_TORCH_FUNCTION
+
+    def __new__(cls, stored: Bytes, steps: tuple[Step, ...], like: Tensor) -> "UpcastWeight":
+        self = _private.make_wrapper(cls, like, stored.codes.device)
+        self._stored, self._steps = stored, steps
+        return self
+
+    def _bytes(self) -> Bytes:
+        if any(map(_private.is_partitioned, self._stored.tensors)):
+            raise RuntimeError(
+                "ZeRO-3 has partitioned this stored weight. Read it inside "
+                "`deepspeed.zero.GatheredParameters(layer.parameters())`."
+            )
+        return self._stored
+
+    def _values(self) -> Tensor:
+        values = self._bytes().decode_local(self._stored.format.compute)
+        for step in self._steps:
+            values = step(values)
+        return values
+
+    def _defer(self, step: Callable[[Tensor], Any]) -> Any:
+        like = torch.empty(0, dtype=self.dtype, device="meta")
+        result = step(like.as_strided(self.shape, self.stride(), self.storage_offset()))
+        # A view must be an inference tensor exactly if its base is.
+        with torch.inference_mode(self.is_inference()):
+            if isinstance(result, Tensor):
+                return UpcastWeight(self._stored, (*self._steps, step), result)
+            return [
+                UpcastWeight(self._stored, (*self._steps, step, itemgetter(index)), part)
+                for index, part in enumerate(result)
+            ]
+
+    def _look_up(self, indices: Tensor) -> Tensor:
+        """Upcast only the rows of an embedding that are asked for."""
+        format, codes, scales = self._bytes()
+        rows = indices.reshape(-1)
+        scales = None if scales is None else scales.index_select(0, rows).unsqueeze(1)
+        values = codec.decode(codes.index_select(0, rows), scales, format.storage, format.compute)
+        return values.view(*indices.shape, self.size(1))
+
+    def _is_table(self) -> bool:
+        format, codes, _ = self._stored
+        return not self._steps and format.channels.dim == 0 and not is_dtensor(codes)
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        kwargs = kwargs or {}
+        if args and isinstance(args[0], cls):
+            if func.is_view and _private.is_composite(func):
+                return func.decompose(*args, **kwargs)  # It may copy instead, as `to` does.
+            if func.is_view or _is_autocast(func, kwargs):
+                return args[0]._defer(lambda tensor, rest=args[1:]: func(tensor, *rest, **kwargs))
+            if func is aten.embedding.default and args[0]._is_table():
+                return args[0]._look_up(args[1])
+        if any(isinstance(tensor, cls) for tensor in _private.written(func, args, kwargs)):
+            refuse_change(f"{func}")
+        args, kwargs = _private.tree_map_only(cls, cls._values, (args, kwargs))
+        return func(*args, **kwargs)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "data" or (name == "requires_grad" and value):
+            refuse_change(f"setting .{name}")
+        super().__setattr__(name, value)
+
+    def requires_grad_(self, mode: bool = True) -> Tensor:
+        self.requires_grad = mode
+        return self
+
+    def data_ptr(self) -> int:
+        raise RuntimeError(
+            "A weight in low-precision storage has no memory of its dtype to point to. Pass "
+            "`weight.clone()`, or skip this layer in apply_layerwise_upcasting."
+        )
+
+    def tolist(self) -> Any:
+        return self._values().tolist()
+
+    def numpy(self, *, force: bool = False) -> Any:
+        return self._values().numpy(force=force)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        return self._detached_copy()
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self._detached_copy().__reduce_ex__(protocol)
+
+    def _detached_copy(self) -> Tensor:
+        values = self._values()
+        return nn.Parameter(values, False) if isinstance(self, nn.Parameter) else values
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
+        storage = self._stored.format.storage
+        return f"UpcastWeight(size={tuple(self.shape)}, dtype={self.dtype}, stored as {storage})"
+
+
+def _is_autocast(func: Any, kwargs: dict[str, Any]) -> bool:
+    """Whether this may be autocast's copy of the weight, which autograd would keep."""
+    if func is not aten._to_copy.default or kwargs.keys() - {"dtype", "non_blocking"}:
+        return False
+    return torch.is_grad_enabled() and _private.in_autocast_block()
