@@ -72,7 +72,7 @@ def _pair(
 def _neighbour(
     model: nn.Module, path: str, new: Tensor, owners: Mapping[Tensor, Any]
 ) -> Tensor | None:
-    """The optimized parameter nearest to `path`. Matrices and vectors often have separate groups."""
+    """The optimized parameter nearest to `path`. Matrices and vectors are often grouped apart."""
     parts = path.split(".")
     for depth in range(len(parts), -1, -1):
         module = model.get_submodule(".".join(parts[:depth]))

@@ -26,17 +26,30 @@ class Watcher(Callback):
             self.first = event
 
 
-def trainer_for(algorithms, precision="amp_bf16", duration="2ba", **options):
+class AutocastPrecision(Callback):
+    """Trainer takes an AMP precision only with a GPU. Its state takes one anywhere."""
+
+    def init(self, state, logger):
+        state.precision = "amp_bf16"
+
+
+class Net(nn.Sequential):
+    @torch.autocast("cpu", torch.bfloat16)
+    def forward(self, x):
+        return super().forward(x).float()
+
+
+def trainer_for(algorithms, *callbacks, amp=True, **options):
     torch.manual_seed(0)
-    net = nn.Sequential(nn.GroupNorm(2, 8), nn.Linear(8, 8), nn.LayerNorm(8), nn.Linear(8, 2))
+    net = Net(nn.GroupNorm(2, 8), nn.Linear(8, 8), nn.LayerNorm(8), nn.Linear(8, 2))
     data = torch.utils.data.TensorDataset(torch.randn(16, 8), torch.randint(2, (16,)))
     trainer = Trainer(
         model=ComposerClassifier(net, num_classes=2),
         optimizers=torch.optim.Adam(net.parameters(), lr=0.01),
         train_dataloader=torch.utils.data.DataLoader(data, batch_size=4),
-        max_duration=duration,
+        max_duration="2ep",
         algorithms=algorithms,
-        precision=precision,
+        callbacks=[AutocastPrecision(), *callbacks] if amp else [],
         device="cpu",
         progress_bar=False,
         **options,
@@ -51,7 +64,7 @@ def both(event=Event.INIT):
 @each_event
 def test_a_trainer_applies_them_at_their_event_and_trains_the_norms(event):
     watcher = Watcher()
-    net, trainer = trainer_for(both(event), callbacks=[watcher])
+    net, trainer = trainer_for(both(event), watcher)
     trainer.fit()
     assert (type(net[0]), type(net[2])) == (LPGroupNorm, LPLayerNorm)
     assert all((norm.weight != 1).all() for norm in (net[0], net[2]))
@@ -62,7 +75,7 @@ def test_a_trainer_applies_them_at_their_event_and_trains_the_norms(event):
 @each_algorithm
 def test_an_fp32_trainer_gets_a_warning_and_keeps_its_norms(cls):
     with pytest.warns(NoEffectWarning, match="'fp32'"):
-        net, _ = trainer_for([cls()], precision="fp32")
+        net, _ = trainer_for([cls()], amp=False)
     assert (type(net[0]), type(net[2])) == (nn.GroupNorm, nn.LayerNorm)
 
 
@@ -82,10 +95,10 @@ def test_other_events_are_refused(cls, event):
 
 @pytest.mark.parametrize("given_again", [True, False])
 def test_a_resumed_run_has_them_once_and_ends_like_an_unbroken_one(given_again, tmp_path):
-    unbroken, trainer = trainer_for(both(), "amp_bf16", "2ep", save_folder=str(tmp_path))
+    unbroken, trainer = trainer_for(both(), save_folder=str(tmp_path))
     trainer.fit()
     path = str(tmp_path / "ep1-ba4-rank0.pt")
-    net, trainer = trainer_for(both() if given_again else [], "amp_bf16", "2ep", load_path=path)
+    net, trainer = trainer_for(both() if given_again else [], load_path=path)
     trainer.fit()
     assert sorted(map(repr, trainer.state.algorithms)) == list(map(repr, both()))
     assert (type(net[0]), type(net[2])) == (LPGroupNorm, LPLayerNorm)

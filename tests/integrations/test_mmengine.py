@@ -46,7 +46,7 @@ def train_with_runner(folder):
         custom_hooks=[{"type": "FastNormHook", "fuse_gn": True}],
         launcher="pytorch",
         env_cfg={"dist_cfg": {"backend": "gloo"}},
-        cfg={"model_wrapper_cfg": {"type": "MMDistributedDataParallel"}},
+        cfg={"model_wrapper_cfg": {"type": "MMDistributedDataParallel", "device_ids": None}},
         log_level="ERROR",
     )
     runner.train()

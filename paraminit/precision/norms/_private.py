@@ -1,4 +1,4 @@
-"""The private parts of torch that the norms use."""
+"""The private parts of torch and DeepSpeed that the norms use."""
 
 from contextlib import AbstractContextManager
 from typing import Any
@@ -25,3 +25,10 @@ def layer_norm_backward(
     return torch.ops.aten.native_layer_norm_backward.default(
         grad, x, weight.shape, mean, rstd, weight, None, wanted
     )[:2]
+
+
+def whole_shape(weight: torch.Tensor) -> tuple[int, ...] | None:
+    """The shape that `weight` has during forward, or `None` if only FSDP1's wrapper knows it."""
+    if isinstance(weight, torch.nn.Parameter) and getattr(weight, "_fsdp_flattened", False):
+        return None
+    return tuple(getattr(weight, "ds_shape", weight.shape))

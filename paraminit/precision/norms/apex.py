@@ -30,7 +30,7 @@ def _group_norms() -> ModuleType | None:
 
 
 def serves(layer: nn.Module) -> bool:
-    """Whether apex is installed with a kernel for this kind of layer, and has a device to run on."""
+    """Whether apex is installed with a kernel for this kind of layer, and a device for it."""
     if not torch.get_device_module(DEVICE_TYPE).is_available():
         return False
     if isinstance(layer, nn.GroupNorm):

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from paraminit.precision.norms._private import no_dispatch_modes
+from paraminit.precision.norms._private import no_dispatch_modes, whole_shape
 from paraminit.precision.norms.kernels import DTYPES
 from paraminit.precision.norms.reclass import original_class
 
@@ -24,11 +24,11 @@ _SCALES = (1e-4, 1e-3, 3e-2, 1.0, 50.0)
 
 
 class Mismatch(Exception):
-    """The two forwards differ, or one of them failed."""
+    """The two forwards differ, or could not be compared."""
 
 
 @contextlib.contextmanager
-def isolated(device: torch.device) -> Iterator[None]:
+def _isolated(device: torch.device) -> Iterator[None]:
     """A block that neither feels the caller's modes nor moves its generator."""
     with (
         no_dispatch_modes(),
@@ -44,11 +44,11 @@ def isolated(device: torch.device) -> Iterator[None]:
 
 def compare(layer: nn.Module, fast: type, settings: dict[str, Any], device: torch.device) -> None:
     """Raise `Mismatch` unless `layer`, as a `fast` with `settings`, gives what it gave before."""
-    # GroupNorm needs an image. For the others, rank and mode must make no difference.
-    cases = [(4 if isinstance(layer, nn.GroupNorm) else 2, False), (4, True)]
-    pairs = _dtype_pairs(layer, settings)
-    with isolated(device):
-        for (rank, training), dtypes in [(cases[0], pairs[0]), *((cases[1], d) for d in pairs)]:
+    # The input's rank and the training mode must make no difference.
+    pairs = _dtype_pairs(settings)
+    cases = [(2, False, pairs[0]), *((4, True, dtypes) for dtypes in pairs)]
+    with _isolated(device):
+        for rank, training, dtypes in cases:
             mode = {"training": training}
             expected = _run(layer, original_class(layer), mode, rank, dtypes, device)
             actual = _run(layer, fast, settings | mode, rank, dtypes, device)
@@ -60,14 +60,14 @@ def compare(layer: nn.Module, fast: type, settings: dict[str, Any], device: torc
 def output_dtypes(layer: nn.Module) -> dict[tuple[torch.dtype, torch.dtype | None], torch.dtype]:
     """The dtype that `layer` returns, for each dtype of its input and its weight."""
     cpu, cls = torch.device("cpu"), original_class(layer)
-    with isolated(cpu):
+    with _isolated(cpu):
         return {
             dtypes: _run(layer, cls, {}, 2, dtypes, cpu)["output"].dtype
             for dtypes in itertools.product(DTYPES, DTYPES if _parameter_shapes(layer) else [None])
         }
 
 
-def _dtype_pairs(layer: nn.Module, settings: dict[str, Any]) -> list[Any]:
+def _dtype_pairs(settings: dict[str, Any]) -> list[Any]:
     if "_formula" in settings:
         return list(settings["_formula"].dtypes)
     return [(dtype, dtype) for dtype in DTYPES]
@@ -75,11 +75,15 @@ def _dtype_pairs(layer: nn.Module, settings: dict[str, Any]) -> list[Any]:
 
 def _parameter_shapes(layer: nn.Module) -> dict[str, tuple[int, ...]]:
     if isinstance(layer, nn.GroupNorm | nn.LayerNorm | nn.RMSNorm):
-        shape = (layer.num_channels,) if isinstance(layer, nn.GroupNorm) else layer.normalized_shape
-        return {name: shape for name in ("weight", "bias") if _has_tensor(layer, name)}
-    weight = getattr(layer, "weight", None)
-    # Under ZeRO-3 a parameter is empty between calls.
-    return {} if weight is None else {"weight": tuple(getattr(weight, "ds_shape", weight.shape))}
+        size = (layer.num_channels,) if isinstance(layer, nn.GroupNorm) else layer.normalized_shape
+        return {name: size for name in ("weight", "bias") if _has_tensor(layer, name)}
+    if (weight := getattr(layer, "weight", None)) is None:
+        return {}
+    if (shape := whole_shape(weight)) is None:
+        raise Mismatch("FSDP1 has flattened its weight; change the norms before wrapping the model")
+    if len(shape) != 1 or shape == (0,):
+        raise Mismatch(f"its weight has the shape {shape}, not that of one row")
+    return {"weight": shape}
 
 
 def _has_tensor(layer: nn.Module, name: str) -> bool:

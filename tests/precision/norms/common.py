@@ -31,7 +31,7 @@ def scramble(module):
     """Ones and zeros would hide a lost weight or bias."""
     torch.manual_seed(0)
     for parameter in module.parameters():
-        nn.init.normal_(parameter)
+        nn.init.normal_(parameter, mean=float(parameter.ndim == 1), std=0.3)
     return module
 
 

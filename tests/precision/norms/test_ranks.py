@@ -53,7 +53,9 @@ def with_fsdp1():
         model = FullyShardedDataParallel(
             scramble(mixed_model()), device_id=torch.device("cpu"), use_orig_params=use_orig_params
         )
-        change(model)
+        # A hand-written norm cannot be checked on the piece of its weight that a rank has.
+        assert list(apply_fast_norms(model).skipped) == ["_fsdp_wrapped_module.4"] * use_orig_params
+        apply_low_precision_norms(model)
         outputs.append(train(model))
     return outputs
 
