@@ -1,0 +1,1 @@
+"""Block checkpoint policies: what the backward pass recomputes."""

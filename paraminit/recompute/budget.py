@@ -1,0 +1,95 @@
+"""Predicting a policy's memory, and choosing the policy that fits a budget."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, TypeVar
+
+from torch import Tensor, nn
+
+from paraminit.recompute.costs import generator_bytes, measure_costs
+from paraminit.recompute.fake import FakeRun, NeedsValuesError, fake_run
+from paraminit.recompute.forward import install
+from paraminit.recompute.meter import Meter
+from paraminit.recompute.policy import BlockPolicy
+from paraminit.recompute.search import best_choices
+from paraminit.sizes import format_size
+
+T = TypeVar("T")
+
+
+def fit_budget(
+    model: nn.Module,
+    empty: BlockPolicy,
+    numbers: list[int],
+    budget: int,
+    example_inputs: Any,
+    offload: bool,
+) -> BlockPolicy:
+    """The cheapest policy within `budget` for the blocks of `empty`, which have these `numbers`."""
+    costs = _traced(model, example_inputs, lambda run: measure_costs(run, empty.blocks))
+    allowed = [None, "selective", "full", *["offload"] * offload]
+    first_n = [["full" if i < n else None for i in numbers] for n in range(max(numbers) + 2)]
+    choices = best_choices(costs, allowed, also=first_n)
+    # The choice is run before it is trusted. If it took more than its parts said, so may the next.
+    excess = 0
+    while True:
+        choice = next((c for c in reversed(choices) if c.bytes + excess <= budget), choices[0])
+        modes = {name: mode for name, mode in zip(empty.blocks, choice.modes, strict=True) if mode}
+        policy = predict(model, replace(empty, modes=modes), example_inputs)
+        assert policy.activation_bytes is not None
+        if policy.activation_bytes <= budget:
+            return policy
+        if choice is choices[0]:
+            raise _impossible(budget, policy.activation_bytes, offload)
+        excess = policy.activation_bytes - choice.bytes
+
+
+def predict(model: nn.Module, policy: BlockPolicy, example_inputs: Any) -> BlockPolicy:
+    """`policy`, with the figures of a training step on fake tensors."""
+    return _traced(model, example_inputs, lambda run: _step(run, policy))
+
+
+def _step(run: FakeRun, policy: BlockPolicy) -> BlockPolicy:
+    install(run.model, policy.modes)
+    checkpoints: list[nn.Module] = []
+    for name, mode in policy.modes.items():
+        if mode != "offload":
+            module = run.model.get_submodule(name)
+            module.register_forward_pre_hook(lambda module, _: checkpoints.append(module))
+    for parameter in run.model.parameters():
+        if parameter.requires_grad:
+            parameter.register_post_accumulate_grad_hook(_drop_gradient)
+    with Meter(run.device) as meter:
+        output = run.forward()
+        states = len(checkpoints) * generator_bytes(run.device)
+        held, forward_ops = meter.bytes, len(meter.flops)
+        run.backward(output)
+    return replace(
+        policy,
+        activation_bytes=held + states,
+        peak_bytes=meter.peak + states,
+        recomputed_flops=sum(meter.flops[forward_ops:]),
+    )
+
+
+def _drop_gradient(parameter: Tensor) -> None:
+    parameter.grad = None
+
+
+def _traced(model: nn.Module, example_inputs: Any, measure: Callable[[FakeRun], T]) -> T:
+    """Values differ from rank to rank, so the inputs are read only if the model insists."""
+    try:
+        with fake_run(model, example_inputs) as run:
+            return measure(run)
+    except NeedsValuesError:
+        with fake_run(model, example_inputs, read_inputs=True) as run:
+            return measure(run)
+
+
+def _impossible(budget: int, least: int, offload: bool) -> ValueError:
+    other = "" if offload else ", allow offload=True"
+    return ValueError(
+        f"The activations cannot fit a budget of {format_size(budget)}: the least possible is "
+        f"{format_size(least)} ({least} bytes), for the blocks' inputs and what lies outside the "
+        f"blocks. Raise the budget{other}, or use a smaller batch."
+    )

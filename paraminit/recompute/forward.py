@@ -1,0 +1,139 @@
+"""The `forward` that a chosen module gets.
+
+It is an attribute of the instance, so the module keeps its class, its children and their names,
+and its hooks (FSDP's and DeepSpeed's among them) stay outside the checkpoint and run once.
+"""
+
+import inspect
+import weakref
+from collections.abc import Callable, Mapping
+from contextlib import nullcontext
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from paraminit.recompute._private import with_side_effects
+from paraminit.recompute.offload import offloading
+from paraminit.recompute.selective import KeptOutputs, compiled_contexts
+from paraminit.recompute.state import Snapshot
+from paraminit.recompute.targets import modules_by_name
+
+# A second reference, by which the forward is found after another library has wrapped it.
+_ATTRIBUTE = "_paraminit_checkpointed"
+
+
+def install(model: nn.Module, modes: Mapping[str, str]) -> None:
+    """Give the named modules these modes, and take the mode from every other."""
+    modules = modules_by_name(model)
+    wanted = {modules[name]: mode for name, mode in modes.items()}
+    for module in model.modules():
+        attributes = vars(module)
+        ours = attributes.get(_ATTRIBUTE)
+        if module in wanted and (ours is None or "forward" not in attributes):
+            ours = CheckpointedForward(module, wanted[module], attributes.get("forward"))
+            attributes["forward"] = attributes[_ATTRIBUTE] = ours
+        elif ours is not None:
+            ours.mode = wanted.get(module)
+            if ours.mode is None and attributes.get("forward", ours) is ours:
+                del attributes[_ATTRIBUTE]
+                attributes.pop("forward", None)
+                if ours.previous is not None:
+                    attributes["forward"] = ours.previous
+
+
+class CheckpointedForward:
+    """Calls its module's own forward in one of the modes, or plainly if `mode` is None."""
+
+    def __init__(
+        self, module: nn.Module, mode: str | None, previous: Callable[..., Any] | None
+    ) -> None:
+        # Weak, or the module would be in a cycle and outlive its last reference.
+        self.owner = weakref.ref(module)
+        self.mode = mode
+        self.previous = previous
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        module = self._module()
+        forward = self._plain(module)
+        if self.mode is None or not torch.is_grad_enabled():
+            return forward(*args, **kwargs)
+        if self.mode == "offload":
+            with offloading():
+                return forward(*args, **kwargs)
+        selective = self.mode == "selective"
+        call = Call(module, forward, args, kwargs, selective)
+        options: dict[str, Any] = {}
+        if selective and torch.compiler.is_compiling():
+            options["context_fn"] = compiled_contexts
+        # Tensors given by keyword are passed too: torch finds the device's generator from them.
+        return checkpoint(call.run, *call.tensors(), use_reentrant=False, **options)
+
+    @property
+    def __signature__(self) -> inspect.Signature:
+        return inspect.signature(self._plain(self._module()))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self._module(), self.mode, self.previous)
+
+    def _module(self) -> nn.Module:
+        module = self.owner()
+        if module is None:
+            raise ReferenceError("This forward has outlived its module. Keep the module instead.")
+        return module
+
+    def _plain(self, module: nn.Module) -> Callable[..., Any]:
+        return partial(type(module).forward, module) if self.previous is None else self.previous
+
+
+class Call:
+    """One call of a module: run first in the forward pass, and again from the same state."""
+
+    def __init__(
+        self,
+        module: nn.Module,
+        forward: Callable[..., Any],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        selective: bool,
+    ) -> None:
+        self.module, self.forward, self.selective = module, forward, selective
+        self.values = [*args, *kwargs.values()]
+        self.keywords = list(kwargs)
+        self.snapshot: Snapshot | None = None
+        self.kept: KeptOutputs | None = None
+
+    def tensors(self) -> list[Tensor]:
+        """The arguments that `run` takes."""
+        return [value for value in self.values if isinstance(value, Tensor)]
+
+    def run(self, *tensors: Tensor) -> Any:
+        if torch.compiler.is_compiling():
+            # The compiler recomputes operators and not Python, so side effects happen once.
+            return with_side_effects(self._call, self.values)
+        if self.snapshot is None:
+            return self._first()
+        with self.snapshot.restored(tensors) as values, self.kept or nullcontext():
+            return self._call(values)
+
+    def _first(self) -> Any:
+        # A cache that stayed here would be in a cycle through the graph, which is never collected.
+        values, self.values = self.values, []
+        snapshot = Snapshot(self.module, values)
+        self.kept = KeptOutputs() if self.selective else None
+        # A forward that takes a gradient of its own is recomputed before it ends.
+        self.snapshot = snapshot
+        with self.kept or nullcontext():
+            output = self._call(values)
+        snapshot.settle()
+        if self.kept is not None:
+            self.kept.settle(output)
+        return output
+
+    def _call(self, values: list[Any]) -> Any:
+        count = len(values) - len(self.keywords)
+        return self.forward(
+            *values[:count], **dict(zip(self.keywords, values[count:], strict=True))
+        )

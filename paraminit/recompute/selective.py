@@ -1,0 +1,104 @@
+"""Selective recomputation: the outputs of matmuls and attention are kept, the rest is not.
+
+Eager runs use a mode of our own instead of torch's. That one hands back a kept output which was
+since changed in place, skips the random draws of a kept attention, and needs both passes to run
+the very same operators, which autocast's cache and ZeRO-3's gathers do not.
+"""
+
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.checkpoint import CheckpointPolicy, create_selective_checkpoint_contexts
+
+from paraminit.recompute._private import (
+    TorchDispatchMode,
+    is_being_traced,
+    named_arguments,
+    storages,
+    tensors_in,
+    tree_map_only,
+    written_arguments,
+)
+
+_MATMULS = {"mm", "addmm", "bmm", "baddbmm", "convolution", "_scaled_mm", "_grouped_mm", "_int_mm"}
+
+
+def is_expensive(op: Any) -> bool:
+    """Whether `op` is a matmul, a convolution or an attention kernel."""
+    name = op.__name__.partition(".")[0]
+    return name in _MATMULS or "attention" in name or "flash_attn" in name
+
+
+class KeptOutputs(TorchDispatchMode):
+    """Entered first, it keeps the expensive operators' outputs. Once settled, it hands them back."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.outputs: dict[int, tuple[Any, Any]] = {}
+        """By the operator's position among the expensive ones: what was called, and its output."""
+        self.positions: dict[int, int] = {}
+        self.position = 0
+        self.settled = False
+        self.depth = 0
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
+
+    def __enter__(self) -> "KeptOutputs":
+        self.depth += 1
+        if self.depth == 1:
+            self.position = 0
+        return super().__enter__()
+
+    def __exit__(self, *exception: Any) -> None:
+        self.depth -= 1
+        super().__exit__(*exception)
+
+    def settle(self, output: Any) -> None:
+        """End the forward pass. Its caller may change `output` in place, unseen from here."""
+        self._forget(tensors_in(output))
+        self.settled = True
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        written = written_arguments(op, args, kwargs)
+        if written and not self.settled:
+            self._forget(written)
+        if written or self.depth > 1 or not is_expensive(op):
+            return op(*args, **kwargs)
+        position, self.position = self.position, self.position + 1
+        call = (op, [arg.shape for arg in args if isinstance(arg, Tensor)])
+        if self.settled:
+            kept_call, output = self.outputs.pop(position, (None, None))
+            return output if kept_call == call else op(*args, **kwargs)
+        output = op(*args, **kwargs)
+        # Later dropout masks depend on the draws of this one, so it has to run again.
+        if not _draws(op, args, kwargs):
+            self.outputs[position] = call, tree_map_only(Tensor, Tensor.detach, output)
+            self.positions.update({id(s): position for s in storages(tensors_in(output))})
+        return output
+
+    def _forget(self, tensors: list[Tensor]) -> None:
+        for storage in storages(tensors):
+            self.outputs.pop(self.positions.pop(id(storage), -1), None)
+
+
+def compiled_contexts() -> tuple[Any, Any]:
+    """The `context_fn` under torch.compile, which falls back to `KeptOutputs` at a graph break."""
+    if is_being_traced():
+        return create_selective_checkpoint_contexts(_compiled_policy)
+    return nullcontext(), nullcontext()
+
+
+def _compiled_policy(context: Any, op: Any, *args: Any, **kwargs: Any) -> CheckpointPolicy:
+    return CheckpointPolicy.MUST_SAVE if is_expensive(op) else CheckpointPolicy.PREFER_RECOMPUTE
+
+
+def _draws(op: Any, args: Any, kwargs: Any) -> bool:
+    arguments = named_arguments(op, args, kwargs)
+    if "dropout_p" in arguments:
+        return arguments["dropout_p"] > 0
+    return torch.Tag.nondeterministic_seeded in op.tags

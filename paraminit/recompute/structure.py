@@ -1,0 +1,68 @@
+"""Copies of nested Python state that share, or replace, what is at the leaves."""
+
+import copy
+from collections import OrderedDict, defaultdict, deque
+from collections.abc import Callable
+from functools import cache, partial
+from types import MethodType, SimpleNamespace
+from typing import Any
+
+from torch import Tensor, nn
+
+# Deep enough for an encoder-decoder's cache. It stops a walk into, say, a trainer.
+_DEPTH = 7
+
+
+def copy_structure(
+    value: Any, leaf: Callable[[Any], Any], memo: dict[int, Any], depth: int = _DEPTH
+) -> Any:
+    """Copy containers and plain objects, and pass everything else through `leaf`.
+
+    `memo` maps an original's id to its copy, so the originals must outlive it.
+    """
+    kind = type(value)
+    if value is None or kind in (bool, int, float, str):
+        return value
+    if id(value) in memo:
+        return memo[id(value)]
+    inner = partial(copy_structure, leaf=leaf, memo=memo, depth=depth - 1)
+    new: Any
+    if depth == 0:
+        new = leaf(value)
+    elif kind is tuple:
+        new = tuple(map(inner, value))
+    elif isinstance(value, tuple) and hasattr(value, "_make"):
+        new = value._make(map(inner, value))
+    elif kind in (list, deque):
+        memo[id(value)] = new = copy.copy(value)
+        new.clear()
+        new.extend(map(inner, value))
+    elif kind in (dict, OrderedDict, defaultdict):
+        memo[id(value)] = new = value.copy()
+        new.update({key: inner(item) for key, item in value.items()})
+    elif kind is set:
+        new = value.copy()
+    elif kind is MethodType:
+        new = MethodType(value.__func__, inner(value.__self__))
+    elif kind is partial:
+        keywords = {key: inner(item) for key, item in value.keywords.items()}
+        new = partial(inner(value.func), *map(inner, value.args), **keywords)
+    elif _is_plain(kind) and getattr(value, "__dict__", None):
+        memo[id(value)] = new = kind.__new__(kind)
+        vars(new).update({key: inner(item) for key, item in vars(value).items()})
+    else:
+        new = leaf(value)
+    memo[id(value)] = new
+    return new
+
+
+@cache
+def _is_plain(kind: Any) -> bool:
+    """Whether an instance is no more than its `__dict__`, and owns no resource."""
+    return kind is SimpleNamespace or (
+        kind.__new__ is object.__new__
+        and not issubclass(kind, nn.Module | Tensor)
+        and not hasattr(kind, "__del__")
+        and not any(vars(base).get("__slots__") for base in kind.__mro__)
+        and not kind.__module__.startswith(("torch.distributed", "deepspeed"))
+    )

@@ -1,0 +1,96 @@
+"""A copy of a model's modules that holds other tensors, and knows nothing of how it is sharded."""
+
+import weakref
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from paraminit.modules.matcher import unwrap
+from paraminit.recompute._private import (
+    COMPILED_CALL,
+    HOOK_TABLES,
+    children_of,
+    gathered_dtype,
+    set_parameters,
+    tree_map_only,
+    whole_parameters,
+)
+from paraminit.recompute.structure import copy_structure
+
+Blank = Callable[[Tensor, torch.Size, torch.dtype], Tensor]
+"""Makes a tensor of a shape and dtype, to stand for the given one."""
+
+
+def make_twin(model: nn.Module, blank: Blank) -> nn.Module:
+    """Copy `model` with whole, blank tensors. Of its own, only shapes, dtypes and flags are read.
+
+    The twin has the model's ties, hooks and checkpoint policy. It lacks the wrappers and hooks of
+    FSDP, DeepSpeed and torch.compile, and has the dtypes that FSDP's mixed precision would give.
+    """
+    return _Copier(model, blank).copy(model, None)
+
+
+class _Copier:
+    def __init__(self, model: nn.Module, blank: Blank) -> None:
+        self.blank = blank
+        self.wholes = whole_parameters(model)
+        self.parameters: dict[Any, nn.Parameter] = {}
+        self.memo: dict[int, Any] = {}
+        self.done: set[nn.Module] = set()
+        for module in reversed(self.wholes):
+            inner = unwrap("", module)[1]
+            self.memo[id(module)] = self.memo.setdefault(id(inner), object.__new__(type(inner)))
+
+    def copy(self, module: nn.Module, outer: torch.dtype | None) -> nn.Module:
+        twin, inner = self.memo[id(module)], unwrap("", module)[1]
+        if inner in self.done:
+            return twin
+        self.done.add(inner)
+        dtype = gathered_dtype(inner, gathered_dtype(module, outer))
+        parameters = {name: self._parameter(p, dtype) for name, p in self.wholes[inner].items()}
+        for child in filter(lambda child: child is not None, children_of(inner).values()):
+            self.copy(child, dtype)
+        for name, value in vars(inner).items():
+            if name not in parameters and name not in ("_parameters", COMPILED_CALL):
+                vars(twin)[name] = copy_structure(value, self._leaf, self.memo)
+        set_parameters(twin, parameters)
+        for table in HOOK_TABLES:
+            hooks = vars(twin)[table]
+            for key in [key for key, hook in hooks.items() if _is_an_engines(hook)]:
+                del hooks[key]
+        if dtype not in (None, outer):
+            twin.register_forward_pre_hook(partial(_cast_inputs, dtype), with_kwargs=True)
+        return twin
+
+    def _parameter(self, whole: Any, dtype: torch.dtype | None) -> nn.Parameter | None:
+        if whole is None:
+            return None
+        if whole.identity not in self.parameters:
+            like = whole.like
+            dtype = dtype if dtype and like.is_floating_point() else like.dtype
+            made = nn.Parameter(self.blank(like, whole.shape, dtype), like.requires_grad)
+            self.parameters[whole.identity] = self.memo[id(like)] = made
+        return self.parameters[whole.identity]
+
+    def _leaf(self, value: Any) -> Any:
+        if isinstance(value, Tensor):
+            shape = getattr(value, "ds_shape", value.shape)
+            return self.blank(value, shape, value.dtype).requires_grad_(value.requires_grad)
+        if isinstance(value, weakref.ref) and id(value()) in self.memo:
+            return weakref.ref(self.memo[id(value())])
+        return value
+
+
+def _is_an_engines(hook: Any) -> bool:
+    origin = getattr(getattr(hook, "func", hook), "__module__", None) or ""
+    return origin.startswith(("torch.distributed", "deepspeed"))
+
+
+def _cast_inputs(dtype: torch.dtype, module: nn.Module, args: Any, kwargs: Any) -> Any:
+    def cast(tensor: Tensor) -> Tensor:
+        return tensor.to(dtype) if tensor.is_floating_point() else tensor
+
+    return tree_map_only(Tensor, cast, (args, kwargs))
