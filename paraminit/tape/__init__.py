@@ -5,6 +5,7 @@ This folder knows nothing of modules or ranks.
 
 from paraminit.tape.cell import Tape, why_early
 from paraminit.tape.geometry import Region
+from paraminit.tape.history import History, Origin, Recording, from_source, recording
 from paraminit.tape.lifecycle import (
     Staging,
     destined_for,
@@ -16,17 +17,29 @@ from paraminit.tape.lifecycle import (
     was_sharded,
 )
 from paraminit.tape.nodes import Source
-from paraminit.tape.placeholder import Placeholder, attributes, is_pending, settle
-from paraminit.tape.recorder import record
-from paraminit.tape.history import History, Recording, from_source, recording
+from paraminit.tape.patches import Patch, SharedPatches
+from paraminit.tape.placeholder import (
+    PLAIN_PARAMETERS,
+    Placeholder,
+    attributes,
+    is_pending,
+    parameter_class_being_made,
+    parameter_subclasses,
+    settle,
+)
+from paraminit.tape.recorder import is_recording, record
 from paraminit.tape.replay import Findings, replaying
 
 __all__ = [
+    "PLAIN_PARAMETERS",
     "Findings",
     "History",
+    "Origin",
+    "Patch",
     "Placeholder",
     "Recording",
     "Region",
+    "SharedPatches",
     "Source",
     "Staging",
     "Tape",
@@ -35,6 +48,9 @@ __all__ = [
     "from_source",
     "hold",
     "is_pending",
+    "is_recording",
+    "parameter_class_being_made",
+    "parameter_subclasses",
     "real_class",
     "record",
     "recording",

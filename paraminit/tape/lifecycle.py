@@ -9,6 +9,7 @@ import torch
 
 from paraminit.tape import _private
 from paraminit.tape.cell import Cell
+from paraminit.tape.nodes import Blank
 from paraminit.tape.placeholder import (
     Placeholder,
     is_pending,
@@ -18,7 +19,6 @@ from paraminit.tape.placeholder import (
     settle,
 )
 from paraminit.tape.planning import Planner
-from paraminit.tape.nodes import Blank
 from paraminit.tape.replay import Findings, Session
 
 

@@ -1,6 +1,7 @@
 """The block in which new tensors are placeholders."""
 
 import contextlib
+import threading
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,6 +11,8 @@ from paraminit.tape.dispatch import dispatch
 from paraminit.tape.memo import Memo
 from paraminit.tape.operation import traits
 from paraminit.tape.placeholder import parameter_subclasses
+
+_this_thread = threading.local()
 
 
 class _Recorder(_private.DispatchMode):
@@ -29,8 +32,14 @@ def record() -> Iterator[Tape]:
     """Defer the CPU tensors that this thread creates. Afterwards, use fills any not `hold`-ed."""
     tape = Tape()
     tape.is_open, tape.memo = True, Memo()
+    was_recording, _this_thread.is_recording = is_recording(), True
     try:
         with parameter_subclasses, _Recorder(tape):
             yield tape
     finally:
+        _this_thread.is_recording = was_recording
         tape.is_open, tape.memo = False, None
+
+
+def is_recording() -> bool:
+    return getattr(_this_thread, "is_recording", False)

@@ -1,0 +1,1 @@
+"""Engines say which part of each tensor this rank owns."""

@@ -1,0 +1,85 @@
+"""Which modules become FSDP2 groups."""
+
+import warnings
+from collections import Counter, defaultdict
+
+import torch
+from torch import nn
+
+from paraminit.modules.repeats import is_called
+
+Names = dict[nn.Parameter, str]
+
+
+def plan_units(
+    model: nn.Module, blocks: list[nn.Module], names: Names
+) -> list[tuple[nn.Module, set[nn.Parameter]]]:
+    """The modules to shard, innermost first, each with the parameters that it leaves to the root.
+
+    FSDP2 needs a tied parameter to be in one group, and a group's trainable ones in one dtype.
+    """
+    holders: dict[nn.Parameter, set[nn.Module]] = defaultdict(set)
+    stops = set(blocks)
+    members = {unit: _own_modules(unit, stops) for unit in (*blocks, model)}
+    for unit, modules in members.items():
+        for module in modules:
+            for parameter in module.parameters(recurse=False):
+                holders[parameter].add(unit)
+    # The root does not look inside sharded blocks, so it can take only ties that it holds too.
+    between = [p for p, units in holders.items() if len(units) > 1 and model not in units]
+    if joined := {
+        unit for parameter in between if parameter in names for unit in holders[parameter]
+    }:
+        warnings.warn(
+            f"{len(joined)} blocks share parameters ({names.get(between[0])}), so they are sharded "
+            "with the root and gathered all at once. Choose blocks= that hold whole ties.",
+            stacklevel=3,
+        )
+        return plan_units(model, [block for block in blocks if block not in joined], names)
+    planned: list[tuple[nn.Module, set[nn.Parameter]]] = []
+    for unit, modules in members.items():
+        own = {p for module in modules for p in module.parameters(recurse=False) if p in names}
+        tied = {p for p in own if len(holders[p]) > 1 and unit is not model}
+        odd = _odd_dtype_modules(unit, modules, own - tied, names)
+        planned += [(module, tied) for module in (*odd, unit)]
+    return planned
+
+
+def _own_modules(unit: nn.Module, blocks: set[nn.Module]) -> list[nn.Module]:
+    """`unit` and its descendants, short of other blocks. Parents come before their children."""
+    modules = [unit]
+    seen = {unit}
+    for module in modules:
+        children = [child for child in module.children() if not (child in blocks or child in seen)]
+        seen.update(children)
+        modules += children
+    return modules
+
+
+def _odd_dtype_modules(
+    unit: nn.Module, modules: list[nn.Module], own: set[nn.Parameter], names: Names
+) -> list[nn.Module]:
+    """The modules that need a group of their own, such as routers kept in float32."""
+    trained = {
+        module: [p for p in module.parameters(recurse=False) if p.requires_grad and p in own]
+        for module in modules
+    }
+    sizes: Counter[torch.dtype] = Counter()
+    for parameter in (parameter for held in trained.values() for parameter in held):
+        sizes[parameter.dtype] += parameter.numel()
+    if len(sizes) < 2:
+        return []
+    usual = trained[unit][0].dtype if trained[unit] else sizes.most_common(1)[0][0]
+    odd = [module for module in modules if any(p.dtype != usual for p in trained[module])]
+    uses = Counter(parameter for held in trained.values() for parameter in held)
+    for module in odd:
+        inside = [p for p in module.parameters() if p.requires_grad and p in own]
+        is_mixed = len({p.dtype for p in inside}) > 1 or any(uses[p] > 1 for p in inside)
+        if is_mixed or not is_called(module):
+            culprit = next(p for p in trained[module] if p.dtype != usual)
+            raise ValueError(
+                f"{names[culprit]} is {culprit.dtype} beside {usual} parameters, and FSDP2 needs "
+                "one dtype among those that it trains together. Keep whole, untied modules in "
+                "one dtype, or build in float32 and pass mp_policy=."
+            )
+    return odd[::-1]

@@ -1,0 +1,1 @@
+"""The context, the parameters that it makes, and `materialize`."""

@@ -1,0 +1,37 @@
+"""This folder's use of torch's private API. tests/init/test_private.py notices when it moves."""
+
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim.optimizer import _foreach_supported_types as optimizer_types
+from torch.utils._foreach_utils import _foreach_supported_types as utility_types
+
+
+def allow_foreach(cls: type[nn.Parameter]) -> None:
+    """Optimizers choose their fast kernels by exact type. DTensor enrols in the same way."""
+    optimizer_types.append(cls)
+    if nn.Parameter in utility_types:
+        utility_types.append(cls)
+
+
+def parameters_of(module: nn.Module) -> dict[str, Any]:
+    return vars(module).get("_parameters", {})
+
+
+def buffers_of(module: nn.Module) -> dict[str, torch.Tensor | None]:
+    return vars(module).get("_buffers", {})
+
+
+def children_of(module: nn.Module) -> dict[str, nn.Module | None]:
+    return vars(module).get("_modules", {})
+
+
+def remove_forward_pre_hook(module: nn.Module, hook: object) -> None:
+    """By value: a handle would not follow the module through deepcopy."""
+    hooks = module._forward_pre_hooks
+    for key in [key for key, registered in hooks.items() if registered is hook]:
+        del hooks[key]
+
+
+STOCK_ATTRIBUTES = frozenset(vars(nn.Module()))

@@ -1,0 +1,47 @@
+"""Whether a model still lacks values, and the error for running one that does."""
+
+from typing import Any
+
+import torch
+from torch import nn
+
+from paraminit import tape
+from paraminit.engines.dtensor import local
+from paraminit.errors import NotMaterializedError
+from paraminit.init import _private
+from paraminit.init.holdings import Kind, registered, walk
+
+
+def is_lazy(module_or_tensor: nn.Module | torch.Tensor) -> bool:
+    """Whether a tensor, or any parameter or buffer of a module, has no values yet."""
+    if isinstance(module_or_tensor, torch.Tensor):
+        return tape.is_pending(local(module_or_tensor))
+    if not isinstance(module_or_tensor, nn.Module):
+        raise TypeError(f"is_lazy() takes a module or a tensor, not {type(module_or_tensor)}.")
+    return any(is_lazy(held.tensor) for held in registered(walk(module_or_tensor)))
+
+
+def guard(module: nn.Module) -> None:
+    unguard(module)
+    module.register_forward_pre_hook(_refuse_to_run, prepend=True)
+
+
+def unguard(module: nn.Module) -> None:
+    _private.remove_forward_pre_hook(module, _refuse_to_run)
+
+
+def some_of(names: list[str], shown: int = 3) -> str:
+    return ", ".join(names[:shown]) + (", ..." if len(names) > shown else "")
+
+
+def _refuse_to_run(module: nn.Module, args: Any) -> None:
+    if tape.is_recording():
+        return
+    lazy = {id(held.tensor): held for held in registered(walk(module)) if is_lazy(held.tensor)}
+    parameters = [held.name for held in lazy.values() if held.kind is Kind.PARAMETER]
+    if names := parameters or [held.name for held in lazy.values()]:
+        raise NotMaterializedError(
+            f"{type(module).__name__}.forward ran while {len(names)} "
+            f"{'parameters' if parameters else 'buffers'} have no values yet ({some_of(names)}). "
+            "Call paraminit.materialize(model) after sharding it."
+        )

@@ -1,0 +1,175 @@
+"""See each module's construction begin and end."""
+
+import contextlib
+import functools
+import sys
+import threading
+import weakref
+from collections.abc import Callable, Iterator
+from types import FrameType
+from typing import Any
+
+from torch import nn
+
+from paraminit.tape import Patch, SharedPatches
+
+_this_thread = threading.local()
+
+
+class Watch:
+    """The constructions that one thread runs inside a block."""
+
+    def __init__(self, on_built: Callable[[nn.Module], None]) -> None:
+        self._on_built = on_built
+        self._seen: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
+        self.under_way: set[int] = set()
+        # Constructors that began before we could wrap them, such as a new dataclass's.
+        self._unwrapped: list[tuple[nn.Module, FrameType]] = []
+
+    @property
+    def modules(self) -> list[nn.Module]:
+        """Those that are still alive."""
+        return list(self._seen.values())
+
+    def note(self, module: nn.Module) -> None:
+        self._seen[id(module)] = module
+
+    def finish(self, module: nn.Module) -> None:
+        self.under_way.discard(id(module))
+        self._unwrapped = [entry for entry in self._unwrapped if entry[0] is not module]
+        if id(module) not in self._seen:
+            self.note(module)
+            self._on_built(module)
+
+    def finish_after(self, module: nn.Module, frame: FrameType) -> None:
+        self.under_way.add(id(module))
+        self._unwrapped.append((module, frame))
+
+    def catch_up(self, everything: bool = False) -> None:
+        """Finish the unwrapped constructors that have returned by now."""
+        while self._unwrapped and (everything or self._unwrapped[-1][1] not in _stack()):
+            self.finish(self._unwrapped[-1][0])
+
+
+class InitMeta(type):
+    """The metaclass that tells the active `InitContext` when a module's constructor has returned.
+
+    Python cannot give an existing class a new metaclass, so for the length of a block the
+    `__init__` of every other module class is routed to `InitMeta.construct`.
+    """
+
+    def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+        module = super().__call__(*args, **kwargs)
+        if (watch := _current()) and isinstance(module, nn.Module):
+            watch.finish(module)
+        return module
+
+    @staticmethod
+    def construct(
+        module: nn.Module, init: Callable[..., None], args: Any, kwargs: dict[str, Any]
+    ) -> None:
+        """Run one of the `__init__`s of `module`. The outermost one finishes it."""
+        watch = _current()
+        if watch is None or id(module) in watch.under_way:
+            return init(module, *args, **kwargs)
+        watch.catch_up()
+        if frame := _outer_constructor(module):
+            _constructors.extend(_wrap_constructor(type(module)))
+            watch.finish_after(module, frame)
+            return init(module, *args, **kwargs)
+        watch.under_way.add(id(module))
+        try:
+            init(module, *args, **kwargs)
+        finally:
+            watch.under_way.discard(id(module))
+        watch.catch_up()
+        watch.finish(module)
+
+
+@contextlib.contextmanager
+def watching(on_built: Callable[[nn.Module], None]) -> Iterator[Watch]:
+    _this_thread.watch = watch = Watch(on_built)
+    try:
+        with _constructors:
+            yield watch
+            watch.catch_up(everything=True)
+    finally:
+        _this_thread.watch = None
+
+
+def _current() -> Watch | None:
+    return getattr(_this_thread, "watch", None)
+
+
+def _stack() -> Iterator[FrameType]:
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+def _outer_constructor(module: nn.Module) -> FrameType | None:
+    """The running `__init__` of `module` that no wrapper saw begin, if there is one."""
+    if _is_wrapper(type(module).__init__):
+        return None
+    for frame in reversed([frame for frame in _stack() if frame.f_code.co_name == "__init__"]):
+        if frame.f_code.co_argcount and frame.f_locals.get(frame.f_code.co_varnames[0]) is module:
+            return frame
+    return None
+
+
+def _is_wrapper(function: Any) -> bool:
+    return getattr(function, "__code__", None) is _WRAPPER_CODE
+
+
+def _wrapper(init: Callable[..., None]) -> Callable[..., None]:
+    def __init__(self: nn.Module, /, *args: Any, **kwargs: Any) -> None:
+        InitMeta.construct(self, init, args, kwargs)
+
+    return __init__
+
+
+_WRAPPER_CODE = _wrapper(print).__code__
+
+
+def _wrap_constructor(cls: type[nn.Module]) -> Iterator[Patch]:
+    owner = next(base for base in cls.__mro__ if "__init__" in vars(base))
+    shown = init = vars(owner)["__init__"]
+    if _is_wrapper(init) or (owner is not cls and issubclass(owner, nn.Module)):
+        return
+    if owner is not cls:  # a mixin that is no module, and may serve other classes too
+
+        def init(self: nn.Module, /, *args: Any, **kwargs: Any) -> None:
+            super(cls, self).__init__(*args, **kwargs)
+
+    elif not isinstance(init, type(_wrapper)):  # a descriptor, such as partialmethod
+
+        def init(self: nn.Module, /, *args: Any, **kwargs: Any) -> None:
+            shown.__get__(self, type(self))(*args, **kwargs)
+
+    yield Patch(cls, "__init__", functools.update_wrapper(_wrapper(init), shown))
+
+
+def _patches() -> Iterator[Patch]:
+    def __init_subclass__(cls: type[nn.Module], **kwargs: Any) -> None:
+        super(nn.Module, cls).__init_subclass__(**kwargs)
+        if "__init__" in vars(cls):  # else @dataclass may be about to add one
+            _constructors.extend(_wrap_constructor(cls))
+
+    def __setstate__(self: nn.Module, state: dict[str, Any]) -> None:
+        set_state(self, state)
+        if watch := _current():
+            watch.note(self)  # a copy: it has no constructor, but is part of the build
+
+    set_state = nn.Module.__setstate__
+    yield Patch(nn.Module, "__init_subclass__", classmethod(__init_subclass__))
+    yield Patch(nn.Module, "__setstate__", __setstate__)
+    classes, seen = [nn.Module], set()
+    for cls in classes:
+        yield from _wrap_constructor(cls)
+        new = [sub for sub in type.__subclasses__(cls) if sub not in seen]
+        seen.update(new)
+        classes += new
+
+
+_constructors = SharedPatches(_patches)
