@@ -61,12 +61,17 @@ def replace_parameters(
             module._parameters[name] = parameter
 
 
+def peek(module: nn.Module, name: str) -> Any:
+    """A parameter, without the gather that ZeRO-3 starts when it is read as an attribute."""
+    return module._parameters.get(name)
+
+
 def is_sharded_by_fsdp2(module: nn.Module) -> bool:
     return vars(module).get("_is_fsdp_managed_module", False)
 
 
 def is_fsdp1_claim(attribute: str) -> bool:
-    """Whether the calling `__setattr__` was called by FSDP1, marking the modules it will flatten."""
+    """Whether the calling `__setattr__` was called by FSDP1, marking what it will flatten."""
     if attribute != "_is_fsdp_managed_module":
         return False
     return sys._getframe(2).f_globals.get("__name__") == "torch.distributed.fsdp._dynamo_utils"

@@ -128,8 +128,9 @@ def choose(
     for prefix, module, skip in modules:
         if covers(module):
             choice.skipped |= {_join(prefix, name): why for name, why in _computed(module)}
+        stored = [n for w in layer.stored_weights(module).values() for n in w.parameter_names]
         for name, parameter in module._parameters.items():
-            if parameter is None:
+            if parameter is None or name in stored:
                 continue
             key = _join(prefix, name)
             if not covers(module) or not is_weight(name, parameter):

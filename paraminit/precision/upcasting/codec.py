@@ -1,8 +1,8 @@
 """Floating values to stored bytes and back.
 
-A value is held as `code * 2 ** (scale - 127)`. Codes and scales are both uint8, because gloo
-carries no float8, and FSDP2 and DeepSpeed would cast any floating parameter to their own dtype. A
-16-bit code takes a last dimension of two bytes. Here, scales broadcast against the values.
+A value is held as `code * 2 ** (scale - 127)`. Codes are kept as uint8, because gloo carries no
+float8, and FSDP2 and DeepSpeed would cast any floating parameter to their own dtype. A 16-bit code
+takes a last dimension of two bytes. Here, scales broadcast against the values.
 """
 
 import math
@@ -13,7 +13,7 @@ from torch import Tensor
 
 STORAGE_DTYPES = (torch.float8_e4m3fn, torch.float8_e5m2, torch.float16, torch.bfloat16)
 
-_BIAS = 127
+BIAS = 127
 # Elements to a step. On the CPU the temporaries of a step stay in the cache.
 _CPU_STEP = 1 << 17
 _DEVICE_STEP = 1 << 24
@@ -56,7 +56,7 @@ def find_scales(values: Tensor, shape: Sequence[int], storage: torch.dtype) -> T
     # Positive floats are ordered like their bits, so this is ceil(log2(peak / max)), exactly.
     bits = peaks.clamp_(max=_largest(values.dtype, storage)).view(torch.int32)
     top = peaks.new_full((), torch.finfo(storage).max).view(torch.int32)
-    return (_BIAS - ((top - bits) >> 23)).clamp_(min=1).to(torch.uint8)
+    return (BIAS - ((top - bits) >> 23)).clamp_(min=1).to(torch.uint8)
 
 
 def _powers(scales: Tensor) -> Tensor:

@@ -47,11 +47,11 @@ def store(slots: list[Slot], storage: torch.dtype, compute: torch.dtype, scaled:
     module, name = slots[0]
     parameter = getattr(module, name)
     channels = Channels.of(module, name, _private.full_shape(parameter))
-    format = Format(channels, storage, compute, parameter.dtype, scaled)
+    format = Format(channels, storage, parameter.dtype, scaled)
     with _gathered([parameter]):
-        tensors = Bytes.encode(format, parameter).tensors
-    if scaled and is_dtensor(parameter):
-        tensors[1] = sharded.replicate(tensors[1], parameter)
+        tensors = Bytes.encode(format, parameter, compute).tensors
+    if is_dtensor(parameter):
+        tensors[0] = sharded.replicate(tensors[0], parameter)
     parameters = [nn.Parameter(tensor, requires_grad=False) for tensor in tensors]
     if _private.is_zero3(parameter):
         _private.partition_like(parameter, parameters)
@@ -73,7 +73,7 @@ def restore(module: nn.Module) -> None:
             vars(format.restored).update(format.attributes)
             if _private.is_zero3(stored.codes):
                 _private.partition_like(stored.codes, [format.restored])
-        _cast_biases(module, format.compute, format.original)
+        _cast_biases(module, stored.compute, format.original)
         layer.uninstall(module, weight.name, format.restored)
 
 

@@ -10,7 +10,7 @@ from paraminit.modules.hooks import HookRegistry, ModelHook
 from paraminit.precision.upcasting import convert, layer
 from paraminit.precision.upcasting.choice import Choice, choose
 from paraminit.precision.upcasting.codec import STORAGE_DTYPES
-from paraminit.precision.upcasting.kinds import is_covered
+from paraminit.precision.upcasting.kinds import is_autocast, is_covered
 from paraminit.precision.upcasting.report import UpcastingReport
 
 NAME = "layerwise_upcasting"
@@ -61,12 +61,12 @@ class LayerwiseUpcastingHook(ModelHook):
         weights = layer.stored_weights(module)
         if not weights or not is_covered(module):
             return None
-        dtype = next(iter(weights.values())).format.compute
+        dtype = next(iter(weights.values())).compute_in(module)
 
         def cast(value: Any) -> Any:
             if not isinstance(value, Tensor) or value.dtype == dtype:
                 return value
-            if not value.is_floating_point() or _is_autocast(value.device.type):
+            if not value.is_floating_point() or is_autocast(value.device.type):
                 return value
             return value.to(dtype, non_blocking=self.non_blocking)
 
@@ -89,12 +89,8 @@ class LayerwiseUpcastingHook(ModelHook):
         scaled = self.scaling is not None and storage != torch.bfloat16
         formats = [convert.store(slots, storage, compute, scaled) for slots in choice.ties]
         before = sum(format.shape.numel() * format.original.itemsize for format in formats)
-        after = sum(format.nbytes for format in formats)
+        after = sum(format.nbytes(compute) for format in formats)
         return UpcastingReport(storage, compute, tuple(choice.cast), choice.skipped, before, after)
-
-
-def _is_autocast(device_type: str) -> bool:
-    return device_type != "meta" and torch.is_autocast_enabled(device_type)
 
 
 def _hooked_through(module: nn.Module) -> Iterator[nn.Module]:

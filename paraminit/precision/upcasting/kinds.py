@@ -3,6 +3,7 @@
 import sys
 from typing import Any
 
+import torch
 from torch import nn
 
 _LAYERS = (
@@ -29,6 +30,15 @@ def is_transformers_conv1d(module: nn.Module) -> bool:
 
 def is_covered(module: nn.Module) -> bool:
     return isinstance(module, _LAYERS) or is_transformers_conv1d(module)
+
+
+def is_matmul(module: nn.Module) -> bool:
+    """Whether autocast lowers this layer's weight."""
+    return is_covered(module) and not isinstance(module, nn.Embedding)
+
+
+def is_autocast(device_type: str) -> bool:
+    return device_type != "meta" and torch.is_autocast_enabled(device_type)
 
 
 def is_dtensor(tensor: Any) -> bool:

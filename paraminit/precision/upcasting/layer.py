@@ -1,6 +1,6 @@
 """A module with stored weights.
 
-`weight` leaves the module's parameters, and `weight_codes` and `weight_scales` take its place, so
+`weight` leaves the module's parameters, and `weight_scales` and `weight_codes` take its place, so
 every engine sees ordinary frozen parameters. A subclass, swapped in as `fully_shard` and
 parametrizations do, keeps `module.weight` and the state_dict as they were.
 """
@@ -61,7 +61,7 @@ class StoredLayer(nn.Module):
     def __getattr__(self, name: str) -> Any:
         weights = self.__dict__.get(STORED, ())
         if name in weights:
-            return view.read(weights[name].bytes_in(self))
+            return view.read(weights[name].bytes_in(self), self)
         return super().__getattr__(name)
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -83,12 +83,11 @@ class StoredLayer(nn.Module):
         return ", ".join(filter(None, [super().extra_repr(), *(f"storage={d}" for d in dtypes)]))
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
-        """`module.to(dtype)` leaves bytes alone, so it must change what they are upcast to."""
+        """`module.to(dtype)` also changes the dtype that the weight would have, were it not stored."""
         for weight in stored_weights(self).values():
             format, device = weight.format, weight.bytes_in(self).codes.device
             if fn(torch.empty(0, dtype=torch.uint8, device=device)).dtype != torch.uint8:
                 view.refuse_change("Module.type")
-            format.compute = fn(torch.empty(0, dtype=format.compute, device=device)).dtype
             format.original = fn(torch.empty(0, dtype=format.original, device=device)).dtype
         return super()._apply(fn, recurse)
 

@@ -24,8 +24,6 @@ def _within(broadcast: Tensor, region: Region) -> Tensor:
 
 
 class _Encoded:
-    dtype = torch.uint8
-
     def __init__(self, values: Source, original: torch.dtype, storage: torch.dtype) -> None:
         self.inputs = (values,)
         self.original = original
@@ -45,9 +43,15 @@ class Scales(_Encoded):
     """The scale of each channel. Those that were found are kept, and shared with the codes."""
 
     def __init__(
-        self, values: Source, original: torch.dtype, storage: torch.dtype, channels: Channels
+        self,
+        values: Source,
+        original: torch.dtype,
+        storage: torch.dtype,
+        channels: Channels,
+        dtype: torch.dtype,
     ) -> None:
         super().__init__(values, original, storage)
+        self.dtype = dtype
         self.channels = channels
         self.shape = torch.Size([channels.count])
         self._known = bytearray(channels.count)  # No scale is 0.
@@ -88,7 +92,21 @@ class Scales(_Encoded):
         return found
 
 
+class Unscaled:
+    """The one scale of a plain cast."""
+
+    shape = torch.Size([1])
+
+    def __init__(self, dtype: torch.dtype) -> None:
+        self.dtype = dtype
+
+    def read(self, region: Region, out: Tensor) -> None:
+        out.fill_(codec.BIAS)
+
+
 class Codes(_Encoded):
+    dtype = torch.uint8
+
     def __init__(
         self, values: Source, original: torch.dtype, storage: torch.dtype, scales: Scales | None
     ) -> None:

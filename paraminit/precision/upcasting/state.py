@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from paraminit.precision.upcasting import _private, sharded
+from paraminit.precision.upcasting import sharded
 from paraminit.precision.upcasting.kinds import is_dtensor
 from paraminit.precision.upcasting.stored import Bytes, Format, StoredWeight
 
@@ -18,15 +18,15 @@ _saved = weakref.WeakKeyDictionary()
 
 def save(stored: Bytes, destination: dict[str, Any], key: str) -> None:
     format = stored.format
-    if any(map(_private.is_partitioned, stored.tensors)):
+    if stored.is_partitioned:
         # As for any ZeRO-3 parameter. The engine saves the partitions itself.
-        destination[key] = torch.empty(0, dtype=format.compute, device=stored.codes.device)
+        destination[key] = torch.empty(0, dtype=stored.compute, device=stored.codes.device)
         return
     first, values = _saved.get(format, (key, lambda: None))
     if first != key and first in destination and destination[first] is values():
         destination[key] = destination[first].detach()
     else:
-        destination[key] = stored.decode(format.compute)
+        destination[key] = stored.decode(stored.compute)
         _saved[format] = key, weakref.ref(destination[key])
 
 
@@ -63,22 +63,21 @@ class Loader:
         return [key for key in keys if key not in self._given]
 
     def _encode(self, key: str, values: Any, stored: Bytes) -> list[Tensor]:
-        partitioned = any(map(_private.is_partitioned, stored.tensors))
-        if partitioned and isinstance(values, Tensor) and not values.numel():
+        if stored.is_partitioned and isinstance(values, Tensor) and not values.numel():
             return []  # A ZeRO-3 checkpoint, whose partitions the engine restores itself.
-        if problem := _problem(values, stored, partitioned):
+        if problem := _problem(values, stored):
             self.errors.append(f"cannot load {key}: {problem}")
             return []
-        new = Bytes.encode(stored.format, values)
+        new = Bytes.encode(stored.format, values, stored.compute)
         return [_laid_out(*pair) for pair in zip(new.tensors, stored.tensors, strict=True)]
 
 
-def _problem(values: Any, stored: Bytes, partitioned: bool) -> str | None:
+def _problem(values: Any, stored: Bytes) -> str | None:
     if not isinstance(values, Tensor) or not values.is_floating_point():
         return f"expected floating values, not {getattr(values, 'dtype', type(values).__name__)}."
     if values.shape != stored.format.shape:
-        return f"size mismatch, {values.shape} in the checkpoint and {stored.format.shape} in the model."
-    if partitioned:
+        return f"size mismatch, {values.shape} given and {stored.format.shape} in the model."
+    if stored.is_partitioned:
         return "ZeRO-3 has partitioned it. Load inside deepspeed.zero.GatheredParameters."
     return None
 

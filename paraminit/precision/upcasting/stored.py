@@ -1,4 +1,10 @@
-"""How one weight is stored."""
+"""How one weight is stored: as a parameter of scales and a parameter of codes.
+
+The scales are whole numbers below 256, which every compute dtype holds exactly. They have that
+dtype and come first, so whatever casts the model (`module.to`, FSDP2's mixed precision, DeepSpeed)
+sets the compute dtype, and whatever asks its first parameter is told it. For the same reason a
+weight that is not scaled still has one scale, which is never read.
+"""
 
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -7,9 +13,9 @@ import torch
 from torch import Tensor, nn
 
 from paraminit import tape
-from paraminit.precision.upcasting import codec, sharded
+from paraminit.precision.upcasting import _private, codec, sharded
 from paraminit.precision.upcasting.channels import Channels
-from paraminit.precision.upcasting.sources import Codes, Scales
+from paraminit.precision.upcasting.sources import Codes, Scales, Unscaled
 
 
 @dataclass(eq=False)
@@ -18,7 +24,6 @@ class Format:
 
     channels: Channels
     storage: torch.dtype
-    compute: torch.dtype
     original: torch.dtype
     """The dtype that the weight had. New values pass through it, as they would in a stock layer."""
     scaled: bool
@@ -31,46 +36,54 @@ class Format:
     def shape(self) -> torch.Size:
         return torch.Size(self.channels.shape)
 
-    @property
-    def nbytes(self) -> int:
-        return self.shape.numel() * self.storage.itemsize + self.scaled * self.channels.count
+    def nbytes(self, compute: torch.dtype) -> int:
+        scales = self.channels.count if self.scaled else 1
+        return scales * compute.itemsize + self.shape.numel() * self.storage.itemsize
 
-    def sources(self, values: tape.Source) -> list[tape.Source]:
-        """The codes and any scales of `values`."""
+    def sources(self, values: tape.Source, compute: torch.dtype) -> list[tape.Source]:
+        """The scales and codes of `values`."""
         if not self.scaled:
-            return [Codes(values, self.original, self.storage, None)]
-        scales = Scales(values, self.original, self.storage, self.channels)
-        return [Codes(values, self.original, self.storage, scales), scales]
+            return [Unscaled(compute), Codes(values, self.original, self.storage, None)]
+        scales = Scales(values, self.original, self.storage, self.channels, compute)
+        return [scales, Codes(values, self.original, self.storage, scales)]
 
 
 class Bytes(NamedTuple):
     """A stored weight: its parameters as they stand, whole or sharded."""
 
     format: Format
+    scales: Tensor
     codes: Tensor
-    scales: Tensor | None = None
 
     @classmethod
-    def encode(cls, format: Format, values: Tensor) -> "Bytes":
+    def encode(cls, format: Format, values: Tensor, compute: torch.dtype) -> "Bytes":
         """The codes are laid out as `values` is. Every rank gets all the scales."""
         if tape.is_pending(values):
-            sources = format.sources(tape.recording(values))
+            sources = format.sources(tape.recording(values), compute)
             return cls(format, *[tape.from_source(source, values.device) for source in sources])
         values = values.detach().to(format.original)
-        scales = own = None
+        scales, own = torch.full((1,), codec.BIAS, device=values.device), None
         if format.scaled:
             scales = sharded.find_scales(format.channels, values, format.storage)
             own = sharded.local_scales(format.channels, values, scales)
         codes = codec.encode(sharded.local(values), own, format.storage)
         shape = codec.codes_shape(format.shape, format.storage)
-        return cls(format, sharded.wrap(codes, values, shape), scales)
+        return cls(format, scales.to(compute), sharded.wrap(codes, values, shape))
 
     @property
     def tensors(self) -> list[Tensor]:
-        return [self.codes] if self.scales is None else [self.codes, self.scales]
+        return [self.scales, self.codes]
+
+    @property
+    def compute(self) -> torch.dtype:
+        return self.scales.dtype
+
+    @property
+    def is_partitioned(self) -> bool:
+        return _private.is_partitioned(self.scales) or _private.is_partitioned(self.codes)
 
     def local_scales(self) -> Tensor | None:
-        if self.scales is None:
+        if not self.format.scaled:
             return None
         return sharded.local_scales(self.format.channels, self.codes, self.scales)
 
@@ -95,12 +108,15 @@ class StoredWeight:
 
     @property
     def parameter_names(self) -> list[str]:
-        codes, scales = f"{self.name}_codes", f"{self.name}_scales"
-        return [codes, scales] if self.format.scaled else [codes]
+        return [f"{self.name}_scales", f"{self.name}_codes"]
 
     def bytes_in(self, module: nn.Module) -> Bytes:
         return Bytes(self.format, *[getattr(module, name) for name in self.parameter_names])
 
+    def compute_in(self, module: nn.Module) -> torch.dtype:
+        return _private.peek(module, self.parameter_names[0]).dtype
+
     def encode(self, source: tape.Source) -> dict[str, tape.Source]:
         """Sources for the module's parameters, by name, from a source of the weight's values."""
-        return dict(zip(self.parameter_names, self.format.sources(source), strict=True))
+        sources = self.format.sources(source, torch.float32)
+        return dict(zip(self.parameter_names, sources, strict=True))

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from paraminit.precision.upcasting import _private, codec, sharded
-from paraminit.precision.upcasting.kinds import is_dtensor
+from paraminit.precision.upcasting.kinds import is_autocast, is_dtensor, is_matmul
 from paraminit.precision.upcasting.stored import Bytes
 
 aten = torch.ops.aten
@@ -26,29 +26,42 @@ REMOVE = "HookRegistry(model).remove('layerwise_upcasting', recurse=True)"
 _views: "weakref.WeakValueDictionary[tuple[Any, ...], Tensor]" = weakref.WeakValueDictionary()
 
 
-def read(stored: Bytes) -> Tensor:
-    """The weight as model code sees it."""
+def read(stored: Bytes, layer: nn.Module) -> Tensor:
+    """A weight of `layer`, as model code sees it."""
     format, codes = stored.format, stored.codes
+    if stored.scales.requires_grad:
+        refuse_change("training its scales")
     if torch.compiler.is_compiling():
-        return _read_in_graph(stored)
-    key = (id(codes), format.compute, codes.device, torch.is_inference_mode_enabled())
+        return _read_in_graph(stored, layer)
+    key = (
+        id(codes),
+        id(stored.scales),
+        stored.compute,
+        codes.device,
+        torch.is_inference_mode_enabled(),
+    )
     view = _views.get(key)
     if view is None:
         shape = sharded.local(codes).shape[: len(format.shape)] if is_dtensor(codes) else None
-        like = torch.empty(shape or format.shape, dtype=format.compute, device="meta")
+        like = torch.empty(shape or format.shape, dtype=stored.compute, device="meta")
         view = sharded.wrap(UpcastWeight(stored, (), like), codes, format.shape)
         vars(view).update(format.attributes)
         _views[key] = _private.mark_as_parameter(view)
     return view
 
 
-def _read_in_graph(stored: Bytes) -> Tensor:
+def _read_in_graph(stored: Bytes, layer: nn.Module) -> Tensor:
     from torch.utils.checkpoint import checkpoint
 
     def upcast(codes: Tensor, scales: Tensor | None) -> Tensor:
-        return codec.decode_traceably(codes, scales, format.storage, format.compute)
+        return codec.decode_traceably(codes, scales, format.storage, compute).to(dtype)
 
-    format = stored.format
+    format, device = stored.format, stored.codes.device.type
+    dtype = compute = stored.compute
+    # The compiler would save autocast's copy, so make that one here, where no digit is lost by it.
+    if is_autocast(device) and is_matmul(layer) and dtype != torch.float64:
+        lower = torch.get_autocast_dtype(device)
+        dtype = lower if format.storage.itemsize == 1 or format.storage == lower else dtype
     # The checkpoint makes the compiler upcast again in the backward graph.
     values = checkpoint(
         upcast,
@@ -81,7 +94,7 @@ class UpcastWeight(Tensor):
         return self
 
     def _bytes(self) -> Bytes:
-        if any(map(_private.is_partitioned, self._stored.tensors)):
+        if self._stored.is_partitioned:
             raise RuntimeError(
                 "ZeRO-3 has partitioned this stored weight. Read it inside "
                 "`deepspeed.zero.GatheredParameters(layer.parameters())`."
@@ -89,7 +102,7 @@ class UpcastWeight(Tensor):
         return self._stored
 
     def _values(self) -> Tensor:
-        values = self._bytes().decode_local(self._stored.format.compute)
+        values = self._bytes().decode_local(self._stored.compute)
         for step in self._steps:
             values = step(values)
         return values
@@ -108,14 +121,14 @@ class UpcastWeight(Tensor):
 
     def _look_up(self, indices: Tensor) -> Tensor:
         """Upcast only the rows of an embedding that are asked for."""
-        format, codes, scales = self._bytes()
+        format, scales, codes = self._bytes()
         rows = indices.reshape(-1)
-        scales = None if scales is None else scales.index_select(0, rows).unsqueeze(1)
-        values = codec.decode(codes.index_select(0, rows), scales, format.storage, format.compute)
+        own = scales.index_select(0, rows).unsqueeze(1) if format.scaled else None
+        values = codec.decode(codes.index_select(0, rows), own, format.storage, self.dtype)
         return values.view(*indices.shape, self.size(1))
 
     def _is_table(self) -> bool:
-        format, codes, _ = self._stored
+        format, _, codes = self._stored
         return not self._steps and format.channels.dim == 0 and not is_dtensor(codes)
 
     @classmethod
@@ -124,7 +137,7 @@ class UpcastWeight(Tensor):
         if args and isinstance(args[0], cls):
             if func.is_view and _private.is_composite(func):
                 return func.decompose(*args, **kwargs)  # It may copy instead, as `to` does.
-            if func.is_view or _is_autocast(func, kwargs):
+            if func.is_view or _is_autocast_copy(func, kwargs):
                 return args[0]._defer(lambda tensor, rest=args[1:]: func(tensor, *rest, **kwargs))
             if func is aten.embedding.default and args[0]._is_table():
                 return args[0]._look_up(args[1])
@@ -169,7 +182,7 @@ class UpcastWeight(Tensor):
         return f"UpcastWeight(size={tuple(self.shape)}, dtype={self.dtype}, stored as {storage})"
 
 
-def _is_autocast(func: Any, kwargs: dict[str, Any]) -> bool:
+def _is_autocast_copy(func: Any, kwargs: dict[str, Any]) -> bool:
     """Whether this may be autocast's copy of the weight, which autograd would keep."""
     if func is not aten._to_copy.default or kwargs.keys() - {"dtype", "non_blocking"}:
         return False
