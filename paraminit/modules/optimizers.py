@@ -33,7 +33,7 @@ def repair_optimizers(
     owners = {p: (o, g) for o in optimizers for g in o.param_groups for p in g["params"]}
     successors, strangers = _pair(model, replacements, before, owners)
     yield
-    names = {parameter: name for name, parameter in model.named_parameters()}
+    names: dict[Tensor, str] = {parameter: name for name, parameter in model.named_parameters()}
     dropped = before - names.keys()
     for new, neighbour in strangers.items():
         _append(owners[neighbour][1], new, names[new])

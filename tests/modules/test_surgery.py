@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
-from paraminit import NoEffectWarning, replace_module_classes
+from paraminit import InitContext, NoEffectWarning, is_lazy, materialize, replace_module_classes
 from tests.ranks import run_ranks
 
 
@@ -177,6 +177,25 @@ def test_hooks_that_come_along_cause_no_warning():
     model[0].register_forward_hook(print)
     assert len(replace_module_classes(model, {nn.Linear: lambda m, _: copy.deepcopy(m)})) == 2
     assert len(replace_module_classes(model, {nn.Linear: Adapted})) == 2
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_lazy_model_stays_lazy_and_gets_the_same_weights():
+    expected = mlp()
+    replace_module_classes(expected, {nn.Linear: to_copy, nn.LayerNorm: lambda *_: nn.PReLU()})
+    state = torch.get_rng_state()
+    step(expected, adam(expected))
+
+    with InitContext(lazy=True):
+        model = mlp()
+    optimizer = adam(model)
+    with InitContext(lazy=True):
+        policies = {nn.Linear: to_copy, nn.LayerNorm: lambda *_: nn.PReLU()}
+        replace_module_classes(model, policies, optimizer)
+    assert all(map(is_lazy, model.parameters())) and torch.equal(torch.get_rng_state(), state)
+    materialize(model)
+    step(model, optimizer)
+    torch.testing.assert_close(model.state_dict(), expected.state_dict(), rtol=0, atol=0)
 
 
 def replace_after_distributing():

@@ -13,6 +13,8 @@ from torch import Tensor
 
 from paraminit.precision.norms._private import layer_norm_backward
 
+# Below this size, as when decoding token by token, the call costs more than the kernel saves.
+MIN_ELEMENTS = 1 << 18
 _BLOCK_ELEMENTS_PER_THREAD = 1 << 17
 
 

@@ -118,7 +118,7 @@ def _run(
     twin: Any = object.__new__(cls)
     state = {name: value for name, value in vars(layer).items() if name not in tensors}
     absent = dict.fromkeys(layer._parameters)
-    vars(twin).update(state, _kernels={}, _parameters=absent | tensors)
+    vars(twin).update(state, _kernels={}, _min_elements=0, _parameters=absent | tensors)
     vars(twin).update(settings)
     try:
         y = twin.forward(x)

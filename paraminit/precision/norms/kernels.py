@@ -19,18 +19,28 @@ Kernels: TypeAlias = dict[str, str]
 StockNorm: TypeAlias = nn.GroupNorm | nn.LayerNorm | nn.RMSNorm
 
 
-def is_ordinary(*tensors: Tensor | None) -> bool:
-    """Whether this is an eager call on plain tensors. Tracers and subclasses know only torch's."""
-    if torch.compiler.is_compiling() or torch.jit.is_tracing() or in_func_transform():
-        return False
-    return all(
-        type(t).__torch_dispatch__ is Tensor.__torch_dispatch__
-        and t.dtype in DTYPES
-        and not t.is_nested
-        and t.numel() > 0
-        and forward_ad.unpack_dual(t).tangent is None
-        for t in tensors
-        if t is not None
+def kernel_for(layer: nn.Module, x: Tensor, weight: Tensor | None) -> str | None:
+    """The kernel for this call, or `None` if it is best left to the layer's original forward."""
+    # Tracers, transforms and tensor subclasses know only torch's operators.
+    if torch.compiler.is_compiling() or torch.jit.is_tracing():
+        return None
+    settings = vars(layer)
+    if "_kernels" not in settings:
+        return None
+    kernel = settings["_kernels"].get(x.device.type, TORCH)
+    if kernel == BLOCKED and x.numel() < settings.get("_min_elements", blocked.MIN_ELEMENTS):
+        return None
+    ordinary = _is_ordinary(x) and (weight is None or _is_ordinary(weight))
+    return kernel if ordinary and not in_func_transform() else None
+
+
+def _is_ordinary(tensor: Tensor) -> bool:
+    return (
+        type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
+        and tensor.dtype in DTYPES
+        and not (tensor.is_nested or tensor.is_meta)
+        and tensor.numel() > 0
+        and forward_ad.unpack_dual(tensor).tangent is None
     )
 
 

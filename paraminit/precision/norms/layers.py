@@ -10,10 +10,9 @@ from paraminit.precision.norms.kernels import (
     APEX,
     DEFAULT_EPS,
     TORCH,
-    Kernels,
     StockNorm,
     autocast_dtype,
-    is_ordinary,
+    kernel_for,
     normalize,
     rms_norm,
 )
@@ -57,9 +56,7 @@ class FastRMSNorm(nn.RMSNorm):
 
 def _forward(layer: StockNorm, x: Tensor, bias: Tensor | None, *, low_precision: bool) -> Tensor:
     weight = layer.weight
-    kernel = getattr(layer, "_kernels", {}).get(x.device.type, TORCH)
-    if kernel != TORCH and not is_ordinary(x, weight):
-        kernel = TORCH
+    kernel = kernel_for(layer, x, weight) or TORCH
     dtype = autocast_dtype(x)
     if dtype is None or not (low_precision or kernel == APEX):
         return normalize(layer, x, weight, bias, kernel, layer.eps)
@@ -96,18 +93,17 @@ class Fast(nn.Module):
     """Goes in front of a hand-written RMSNorm, and leaves to it any call that was not checked."""
 
     _formula: RMSFormula
-    _kernels: Kernels
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         x = args[0] if len(args) == 1 and not kwargs else None
         weight = getattr(self, "weight", None)
-        if not (isinstance(x, Tensor) and is_ordinary(x, weight)):
+        if not isinstance(x, Tensor) or (kernel := kernel_for(self, x, weight)) is None:
             return super().forward(*args, **kwargs)
         formula, shape = self._formula, x.shape[-1:]
         dtype = formula.dtypes.get((x.dtype, None if weight is None else weight.dtype))
-        if dtype is None or x.is_meta or (weight is not None and weight.shape != shape):
+        if dtype is None or (weight is not None and weight.shape != shape):
             return super().forward(x)
         if weight is not None and formula.adds_one:
             weight = weight.float() + 1
         eps = getattr(self, formula.eps_attribute)
-        return rms_norm(x, shape, weight, eps, dtype, self._kernels.get(x.device.type, TORCH))
+        return rms_norm(x, shape, weight, eps, dtype, kernel)

@@ -10,10 +10,16 @@ from typing import Any
 from torch import nn
 
 _ORIGINAL = "_paraminit_original_class"
+# These too swap in a subclass of a module's class.
+_OVERLAY_MAKERS = (
+    "torch.distributed",
+    "torch.nn.utils.parametrize",
+    "paraminit.precision.upcasting",
+)
 
 
 def own_class(module: nn.Module) -> type:
-    """The class of `module`, under those that `fully_shard` and parametrizations put over it."""
+    """The class of `module`, under any that `fully_shard` and its like have put over it."""
     cls: type = type(module)
     while _is_overlay(cls):
         cls = cls.__bases__[-1]
@@ -32,13 +38,12 @@ def set_forward(module: nn.Module, front: type) -> None:
 
 
 def _is_overlay(cls: type) -> bool:
-    return cls.__module__.startswith(("torch.distributed", "torch.nn.utils.parametrize")) and (
-        cls.__name__.endswith(cls.__bases__[-1].__name__)
-    )
+    named_after_base = cls.__name__.endswith(cls.__bases__[-1].__name__)
+    return named_after_base and cls.__module__.startswith(_OVERLAY_MAKERS)
 
 
 def _rebase(cls: type, base: type) -> type:
-    """Overlays must stay on top: torch finds the class under them by its position."""
+    """Overlays must stay on top: their makers find the class under them by its position."""
     if not _is_overlay(cls):
         return base
     *mixins, below = cls.__bases__

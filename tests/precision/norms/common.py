@@ -1,6 +1,8 @@
 import torch
 from torch import nn
 
+from paraminit import apply_fast_norms, apply_low_precision_norms
+
 # Each takes an input of SHAPE.
 SHAPE = (2, 8, 3, 8)
 STOCK = {
@@ -62,3 +64,20 @@ def saved_bytes(module, x):
     with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
         module(x.detach().requires_grad_())
     return sum(storages.values())
+
+
+def change(model):
+    """Both changes, to a `mixed_model`."""
+    assert len(apply_fast_norms(model).kernels) == 4
+    assert len(apply_low_precision_norms(model).kernels) == 3
+
+
+def shard_and_change(model, change_first):
+    from torch.distributed.fsdp import fully_shard
+
+    if change_first:
+        change(model)
+    for module in (model[2], model[4], model):
+        fully_shard(module)
+    if not change_first:
+        change(model)

@@ -64,17 +64,19 @@ def test_the_blocked_kernel_is_exact_up_to_one_rounding(rows, width, dtype, weig
 @pytest.mark.parametrize(
     "name", ["llama.LlamaRMSNorm", "gemma.GemmaRMSNorm", "olmo2.Olmo2RMSNorm", "t5.T5LayerNorm"]
 )
-def test_transformers_rmsnorms_keep_their_values_and_dtypes(name):
+@pytest.mark.parametrize("kernel", ["blocked", "torch"])
+def test_transformers_rmsnorms_keep_their_values_and_dtypes(name, kernel):
     family, cls = name.split(".")
     cls = getattr(importlib.import_module(f"transformers.models.{family}.modeling_{family}"), cls)
     stock, fast = pair(cls(8))
     assert isinstance(fast, cls) and type(fast).__name__ == f"Fast{cls.__name__}"
+    fast._kernels["cpu"] = kernel  # "torch" is what a GPU gets.
     for weights in (torch.float32, torch.bfloat16):
         for inputs in (torch.float32, torch.bfloat16):
             x = sample().to(inputs)
             expected, actual = (output_and_gradients(m.to(weights), x) for m in (stock, fast))
             assert actual[0].dtype == expected[0].dtype
-            assert actual[0].grad_fn.name() == "_RMSNormBackward"
+            assert (actual[0].grad_fn.name() == "_RMSNormBackward") == (kernel == "blocked")
             assert_near(actual, expected, 2e-2 if torch.bfloat16 in (weights, inputs) else 1e-6)
 
 
@@ -132,10 +134,20 @@ def test_the_result_is_laid_out_like_the_input_and_can_be_written_to(build):
     torch.testing.assert_close(fast(sample()).relu_(), stock(sample()).relu())
 
 
-def test_only_the_input_is_saved_for_backward():
+def test_only_the_input_is_saved_for_backward(monkeypatch):
+    monkeypatch.undo()
     stock, fast = pair(HandRMSNorm(256).bfloat16())
-    x = sample((64, 256)).bfloat16()
+    x = sample((1024, 256)).bfloat16()
     assert saved_bytes(fast, x) < 1.05 * x.nbytes and saved_bytes(stock, x) > 3 * x.nbytes
+
+
+def test_small_inputs_are_left_to_the_layer_but_the_kernel_is_still_checked(monkeypatch):
+    monkeypatch.undo()
+    stock, fast = pair(HandRMSNorm(offset=1.0))
+    assert fast(sample()).grad_fn.name() == stock(sample()).grad_fn.name()
+    large = sample((blocked.MIN_ELEMENTS // 8, 8))
+    assert fast(large).grad_fn.name() == "_RMSNormBackward"
+    torch.testing.assert_close(fast(large), stock(large))
 
 
 def second_derivative(norm, x):

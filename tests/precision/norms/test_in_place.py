@@ -10,7 +10,13 @@ import torch.nn.functional as F
 from torch import nn
 from torch.nn.utils import parametrize
 
-from paraminit import LPRMSNorm, NoEffectWarning, apply_fast_norms, apply_low_precision_norms
+from paraminit import (
+    LPRMSNorm,
+    NoEffectWarning,
+    apply_fast_norms,
+    apply_layerwise_upcasting_hook,
+    apply_low_precision_norms,
+)
 from tests.precision.norms.common import mixed_model, output_and_gradients, sample, scramble
 
 each_change = pytest.mark.parametrize("apply", [apply_low_precision_norms, apply_fast_norms])
@@ -85,6 +91,15 @@ def test_a_parametrization_still_works_and_can_be_removed(apply):
     parametrize.remove_parametrizations(norm, "weight")
     torch.testing.assert_close(norm(sample()), expected)
     assert type(norm).__name__ in ("LPRMSNorm", "FastRMSNorm")
+
+
+@each_change
+def test_a_weight_in_low_precision_storage_stays_there(apply):
+    norm = scramble(nn.RMSNorm(8)).requires_grad_(False)
+    apply_layerwise_upcasting_hook(norm, torch.bfloat16, torch.float32, False)
+    expected, stored = norm(sample()), list(norm.named_parameters())
+    assert apply(norm).kernels and list(norm.named_parameters()) == stored
+    torch.testing.assert_close(pickle.loads(pickle.dumps(norm))(sample()), expected)
 
 
 def test_an_optimizer_made_earlier_trains_on_with_its_state():

@@ -3,13 +3,14 @@ import torch
 import torch.distributed as dist
 
 from paraminit import LPLayerNorm, apply_fast_norms, apply_low_precision_norms
-from tests.precision.norms.common import mixed_model, sample, scramble
+from paraminit.precision.norms import blocked
+from tests.precision.norms.common import change, mixed_model, sample, scramble, shard_and_change
 from tests.ranks import run_ranks
 
 
-def change(model):
-    assert len(apply_fast_norms(model).kernels) == 4
-    assert len(apply_low_precision_norms(model).kernels) == 3
+def on_the_kernel(job):
+    blocked.MIN_ELEMENTS = 0  # Ranks are new processes, which no fixture reaches.
+    return job()
 
 
 def loss_of(model, seed):
@@ -28,17 +29,12 @@ def train(model):
 
 
 def with_fsdp2():
-    from torch.distributed.fsdp import FSDPModule, fully_shard
+    from torch.distributed.fsdp import FSDPModule
 
     outputs = []
     for first in (True, False):
         model = scramble(mixed_model())
-        if first:
-            change(model)
-        for module in (model[2], model[4], model):
-            fully_shard(module)
-        if not first:
-            change(model)
+        shard_and_change(model, first)
         assert type(model[2]).__bases__ == (FSDPModule, LPLayerNorm)
         assert type(model[4]).__name__ == "FSDPFastHandRMSNorm"
         outputs.append(train(model))
@@ -94,5 +90,5 @@ def with_zero3():
 @pytest.mark.parametrize("job", [with_fsdp2, with_fsdp1, with_zero3])
 def test_norms_changed_before_or_after_sharding_train_like_stock_ones(job):
     expected = train(scramble(mixed_model()))
-    for outputs in run_ranks(2, job):
+    for outputs in run_ranks(2, on_the_kernel, job):
         torch.testing.assert_close(outputs, [expected] * 2, rtol=1e-4, atol=1e-4)
