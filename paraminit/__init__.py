@@ -8,6 +8,7 @@ _HOMES = {
     "shard": "engines.fsdp2",
     "NoEffectWarning": "errors",
     "NotMaterializedError": "errors",
+    "WeightsError": "errors",
     "InitContext": "init.context",
     "is_lazy": "init.laziness",
     "materialize": "init.materialize",
@@ -36,6 +37,7 @@ if TYPE_CHECKING:
     from paraminit.engines.fsdp2 import shard as shard
     from paraminit.errors import NoEffectWarning as NoEffectWarning
     from paraminit.errors import NotMaterializedError as NotMaterializedError
+    from paraminit.errors import WeightsError as WeightsError
     from paraminit.init.context import InitContext as InitContext
     from paraminit.init.laziness import is_lazy as is_lazy
     from paraminit.init.materialize import materialize as materialize

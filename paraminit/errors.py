@@ -7,3 +7,7 @@ class NotMaterializedError(RuntimeError):
 
 class NoEffectWarning(UserWarning):
     """A call matched nothing, and left the model as it was."""
+
+
+class WeightsError(RuntimeError):
+    """A checkpoint is damaged, or does not fit the model."""
