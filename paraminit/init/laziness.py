@@ -9,7 +9,7 @@ from paraminit import tape
 from paraminit.engines.dtensor import local
 from paraminit.errors import NotMaterializedError
 from paraminit.init import _private
-from paraminit.init.holdings import Kind, registered, walk
+from paraminit.init.holdings import Holding, Kind, registered, walk
 
 
 def is_lazy(module_or_tensor: nn.Module | torch.Tensor) -> bool:
@@ -37,7 +37,10 @@ def some_of(names: list[str], shown: int = 3) -> str:
 def _refuse_to_run(module: nn.Module, args: Any) -> None:
     if tape.is_recording():
         return
-    lazy = {id(held.tensor): held for held in registered(walk(module)) if is_lazy(held.tensor)}
+    lazy: dict[int, Holding] = {}
+    for held in registered(walk(module)):
+        if is_lazy(held.tensor):
+            lazy.setdefault(id(held.tensor), held)
     parameters = [held.name for held in lazy.values() if held.kind is Kind.PARAMETER]
     if names := parameters or [held.name for held in lazy.values()]:
         raise NotMaterializedError(

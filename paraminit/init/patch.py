@@ -17,6 +17,7 @@ from paraminit.init.parameter import ManagedParameter
 
 NamedParameters = Iterator[tuple[str, nn.Parameter]]
 _RECORD = "_paraminit"
+_METHODS = ("parameters", "named_parameters", "managed_parameters", "managed_named_parameters")
 _FILTERS = ("trainable", "lazy", "pattern", "unregistered")
 
 
@@ -58,15 +59,23 @@ class Record:
         twin.originals = copy.deepcopy(kept, memo)
         return twin
 
+    def named_parameters(self, *args: Any, **kwargs: Any) -> NamedParameters:
+        module = self.module
+        if any(name in kwargs for name in _FILTERS):
+            return _select(module, False, *args, **kwargs)
+        return type(module).named_parameters(module, *args, **kwargs)
 
-class Method:
-    """A function of this file, bound to a module through its record."""
+    def parameters(self, *args: Any, **kwargs: Any) -> Iterator[nn.Parameter]:
+        module = self.module
+        if any(name in kwargs for name in _FILTERS):
+            return (parameter for _, parameter in _select(module, False, "", *args, **kwargs))
+        return type(module).parameters(module, *args, **kwargs)
 
-    def __init__(self, record: Record, name: str) -> None:
-        self.record, self.name = record, name
+    def managed_named_parameters(self, *args: Any, **kwargs: Any) -> NamedParameters:
+        return _select(self.module, True, *args, **kwargs)
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return _METHODS[self.name](self.record.module, *args, **kwargs)
+    def managed_parameters(self, *args: Any, **kwargs: Any) -> Iterator[nn.Parameter]:
+        return (parameter for _, parameter in _select(self.module, True, "", *args, **kwargs))
 
 
 def patch(module: nn.Module) -> Record:
@@ -76,7 +85,7 @@ def patch(module: nn.Module) -> Record:
         taken = (_private.parameters_of(module), _private.children_of(module), vars(module))
         for name in _METHODS:
             if not any(name in names for names in taken):
-                vars(module)[name] = Method(record, name)
+                vars(module)[name] = getattr(record, name)
     return record
 
 
@@ -103,34 +112,8 @@ def unpatch(model: nn.Module) -> None:
 def _remove_from(state: dict[str, Any]) -> None:
     state.pop(_RECORD, None)
     for name in _METHODS:
-        if isinstance(state.get(name), Method):
+        if isinstance(getattr(state.get(name), "__self__", None), Record):
             del state[name]
-
-
-def named_parameters(module: nn.Module, *args: Any, **kwargs: Any) -> NamedParameters:
-    if any(name in kwargs for name in _FILTERS):
-        return _select(module, False, *args, **kwargs)
-    return type(module).named_parameters(module, *args, **kwargs)
-
-
-def parameters(module: nn.Module, *args: Any, **kwargs: Any) -> Iterator[nn.Parameter]:
-    if any(name in kwargs for name in _FILTERS):
-        return (parameter for _, parameter in _select(module, False, "", *args, **kwargs))
-    return type(module).parameters(module, *args, **kwargs)
-
-
-def managed_named_parameters(module: nn.Module, *args: Any, **kwargs: Any) -> NamedParameters:
-    return _select(module, True, *args, **kwargs)
-
-
-def managed_parameters(module: nn.Module, *args: Any, **kwargs: Any) -> Iterator[nn.Parameter]:
-    return (parameter for _, parameter in _select(module, True, "", *args, **kwargs))
-
-
-_METHODS: dict[str, Any] = {
-    function.__name__: function
-    for function in (parameters, named_parameters, managed_parameters, managed_named_parameters)
-}
 
 
 def _select(

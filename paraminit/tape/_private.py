@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import importlib
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
@@ -26,7 +27,13 @@ _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 class DispatchMode(TorchDispatchMode):
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
-        return False  # True would import dynamo, which takes seconds
+        return False  # guarding each operator against dynamo would cost more than recording it
+
+
+def import_dynamo() -> None:
+    """Its import keeps references to torch's functions, so it must not first happen while they
+    are patched. Meta kernels and model libraries would trigger it there."""
+    importlib.import_module("torch._dynamo")
 
 
 @contextlib.contextmanager

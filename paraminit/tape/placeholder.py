@@ -52,7 +52,7 @@ class Placeholder(torch.Tensor):
                 for tensor in tensors_in((*args, *kwargs.values()) if kwargs else args):
                     if isinstance(tensor, Placeholder) and _is_due(tensor._cell):
                         settle(tensor, "a use outside its model")
-            if all(issubclass(kind, Placeholder) for kind in types):
+            if all(issubclass(kind, Placeholder) or kind is torch.Tensor for kind in types):
                 return func(*args, **(kwargs or {}))
         return NotImplemented
 
@@ -192,6 +192,7 @@ def _new_parameter(cls: type[nn.Parameter], data: Any = None, requires_grad: boo
 
 
 def _subclass_patches() -> Iterator[Patch]:
+    _private.import_dynamo()
     yield Patch(nn.Parameter, "__new__", staticmethod(_new_parameter))
     yield Patch(torch.Tensor, _private.MAKE_SUBCLASS, staticmethod(_make_subclass))
 
