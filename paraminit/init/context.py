@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from paraminit import tape
+from paraminit.engines import zero_init
 from paraminit.engines.launcher import DeviceLike, resolve_device
 from paraminit.init.adoption import Settings, adopt
 from paraminit.init.holdings import roots_of
@@ -118,10 +119,12 @@ class _Build:
             if torch.get_default_device().type != "cpu":
                 stack.enter_context(torch.device("cpu"))
             self.tape = stack.enter_context(tape.record())
+            stack.enter_context(zero_init.kept_out())
             self.watch = stack.enter_context(watching(_on_built))
             self.stack = stack.pop_all()
 
     def on_built(self, module: nn.Module) -> None:
+        zero_init.check()
         if len(self.levels) > 1:
             self._inner[id(module)] = weakref.ref(module), self.levels[-1][1]
         for context in {id(context): context for context, _ in reversed(self.levels)}.values():
