@@ -23,6 +23,10 @@ def buffers_of(module: nn.Module) -> dict[str, torch.Tensor | None]:
     return vars(module).get("_buffers", {})
 
 
+def is_persistent(module: nn.Module, buffer: str) -> bool:
+    return buffer not in module._non_persistent_buffers_set
+
+
 def children_of(module: nn.Module) -> dict[str, nn.Module | None]:
     return vars(module).get("_modules", {})
 
