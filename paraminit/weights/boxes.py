@@ -1,0 +1,47 @@
+"""Arithmetic on boxes: regions whose slices all have a start and a stop, and no step."""
+
+from collections.abc import Iterator, Sequence
+from math import prod
+
+from paraminit.tape import Region
+
+
+def box_at(corner: Sequence[int], shape: Sequence[int]) -> Region:
+    return tuple(slice(start, start + size) for start, size in zip(corner, shape, strict=True))
+
+
+def whole(shape: Sequence[int]) -> Region:
+    return tuple(slice(0, size) for size in shape)
+
+
+def shape_of(box: Region) -> tuple[int, ...]:
+    return tuple(part.stop - part.start for part in box)
+
+
+def overlap(first: Region, second: Region) -> Region | None:
+    pairs = zip(first, second, strict=True)
+    shared = tuple(slice(max(a.start, b.start), min(a.stop, b.stop)) for a, b in pairs)
+    return shared if all(part.start < part.stop for part in shared) else None
+
+
+def relative(inner: Region, outer: Region) -> Region:
+    """`inner`, counted from the corner of `outer`."""
+    pairs = zip(inner, outer, strict=True)
+    return tuple(slice(a.start - b.start, a.stop - b.start) for a, b in pairs)
+
+
+def boxes_of_range(shape: Sequence[int], start: int, stop: int) -> Iterator[Region]:
+    """The few boxes that hold, in order, a range of a tensor's row-major elements."""
+    if not shape and start < stop:
+        yield ()
+    row = prod(shape[1:])
+    while shape and start < stop:
+        index, within = divmod(start, row)
+        if rows := (0 if within else (stop - start) // row):
+            yield (slice(index, index + rows), *whole(shape[1:]))
+            start += rows * row
+        else:
+            end = min(stop - index * row, row)
+            for inner in boxes_of_range(shape[1:], within, end):
+                yield (slice(index, index + 1), *inner)
+            start += end - within

@@ -1,0 +1,130 @@
+"""Read a box of a tensor that lies in a file.
+
+Bytes are read, not mapped: they land in their final memory, no file page counts towards the
+process, and a file that shrinks meanwhile gives an error rather than a SIGBUS.
+"""
+
+import contextlib
+import ctypes
+import io
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+
+from paraminit.tape import Region
+from paraminit.tape.geometry import Piece, View, coalesce
+from paraminit.weights.checkpoint import refuse
+
+# What passes through a temporary, to be cast or strided, should stay in the cache.
+STAGED_BYTES = 1 << 20
+# Reading through a shorter gap costs less than another call.
+GAP_BYTES = 1 << 14
+_LFS_POINTER = b"version https://git-lfs"
+
+
+class File:
+    """A file as it was when first seen. It is open only while it is read."""
+
+    def __init__(self, path: Path) -> None:
+        if not path.is_file():
+            raise refuse(path, "the file is missing." if not path.exists() else "it is not a file.")
+        self.path = path
+        self._version = _version(path.stat())
+        self.size = self._version[0]
+        with self.open() as stream:
+            self.head = stream.read(64)
+        if not self.head:
+            raise refuse(path, "the file is empty. Download or save it again.")
+        if self.head.startswith(_LFS_POINTER):
+            raise refuse(path, "it is a Git LFS pointer, not the weights. Run `git lfs pull`.")
+        if self.head.lstrip().lower().startswith((b"<!doctype", b"<html")):
+            raise refuse(path, "it is a web page, not the weights. Download the file itself.")
+
+    @contextlib.contextmanager
+    def open(self) -> Iterator[io.FileIO]:
+        try:
+            with io.FileIO(self.path) as stream:
+                if hasattr(os, "posix_fadvise"):
+                    # Reading ahead would fetch other ranks' slices.
+                    os.posix_fadvise(stream.fileno(), 0, 0, os.POSIX_FADV_RANDOM)
+                yield stream
+                if _version(os.fstat(stream.fileno())) != self._version:
+                    raise refuse(self.path, "the file changed while it was being read.")
+        except OSError as error:
+            raise refuse(self.path, f"{error.strerror or error}.") from error
+
+
+def _version(status: os.stat_result) -> tuple[int, int]:
+    return status.st_size, status.st_mtime_ns
+
+
+class FileTensor:
+    """The elements that `view` shows of a storage that begins at byte `start` of `file`."""
+
+    def __init__(self, file: File, start: int, view: View, dtype: torch.dtype) -> None:
+        self.shape, self.dtype, self.label = torch.Size(view.shape), dtype, file.path.name
+        self._file, self._start, self._view = file, start, view
+
+    def read(self, region: Region, out: torch.Tensor) -> None:
+        if not out.numel():
+            return
+        piece = Piece(*coalesce(self._view.box(region), View(tuple(out.shape), out.stride())))
+        is_raw = out.is_cpu and out.dtype == self.dtype
+        with self._file.open() as stream:
+            for source, target in self._spans(piece):
+                if is_raw and source.is_contiguous and target.is_contiguous:
+                    address = out.data_ptr() + target.offset * self.dtype.itemsize
+                    self._read_bytes(stream, source, address)
+                else:
+                    self._read_staged(stream, Piece(source, target), out)
+
+    def _spans(self, piece: Piece, dim: int = 0) -> Iterator[Piece]:
+        """Cut a piece at the long gaps between its elements."""
+        if not self._has_gap(piece):
+            yield piece
+            return
+        for index in range(piece.source.shape[dim]):
+            yield from self._spans(piece.narrow(dim, index, index + 1), dim + 1)
+
+    def _has_gap(self, piece: Piece) -> bool:
+        reach = 1
+        for size, stride in zip(piece.source.shape[::-1], piece.source.strides[::-1], strict=True):
+            if size > 1 and (stride - reach) * self.dtype.itemsize >= GAP_BYTES:
+                return True
+            reach += (size - 1) * stride
+        return False
+
+    def _read_staged(self, stream: io.FileIO, piece: Piece, out: torch.Tensor) -> None:
+        limit = STAGED_BYTES // self.dtype.itemsize
+        span = piece.source.end - piece.source.offset
+        buffer = torch.empty(min(span, limit), dtype=self.dtype, device="cpu")
+        for source, target in _within(piece, limit):
+            self._read_bytes(stream, source, buffer.data_ptr())
+            values = source._replace(offset=0).on(buffer)
+            # The cast happens on the host, so that no device's rounding can differ.
+            target.on(out).copy_(values if out.is_cpu else values.to(out.dtype))
+
+    def _read_bytes(self, stream: io.FileIO, view: View, address: int) -> None:
+        """Copy all from the view's first element to its last."""
+        count = (view.end - view.offset) * self.dtype.itemsize
+        # Going through numpy would make the storage unresizable for good.
+        memory = memoryview((ctypes.c_ubyte * count).from_address(address)).cast("B")
+        stream.seek(self._start + view.offset * self.dtype.itemsize)
+        while memory:
+            if not (done := stream.readinto(memory)):
+                raise refuse(self._file.path, "the file is truncated.")
+            memory = memory[done:]
+
+
+def _within(piece: Piece, limit: int, dim: int = 0) -> Iterator[Piece]:
+    """Cut a piece into parts that each span at most `limit` elements of the file."""
+    shape, strides, offset = piece.source
+    if piece.source.end - offset <= limit:
+        yield piece
+        return
+    inner = View(shape[dim + 1 :], strides[dim + 1 :]).end
+    step = max((limit - inner) // strides[dim], 0) + 1
+    for start in range(0, shape[dim], step):
+        yield from _within(piece.narrow(dim, start, start + step), limit, dim + 1)

@@ -1,0 +1,50 @@
+"""Fetch a model's weights, and nothing else, from the Hugging Face Hub."""
+
+import re
+from pathlib import Path
+
+from paraminit.weights.checkpoint import refuse
+from paraminit.weights.folders import INDEX, PICKLE_SUFFIXES, USUAL_NAMES, read_index
+
+_PART = r"\w[\w.-]*"
+_ID = re.compile(rf"(?P<repo>{_PART}(/{_PART})?)(/(?P<folder>[\w./-]+))?(@(?P<revision>\S+))?")
+
+
+def is_model_id(text: str) -> bool:
+    """Whether a path that does not exist reads as `owner/name[/subfolder][@revision]`."""
+    is_file = text.endswith((".safetensors", ".json", *PICKLE_SUFFIXES))
+    return bool(_ID.fullmatch(text)) and not is_file and not Path(text.split("/")[0]).exists()
+
+
+def download(model_id: str) -> Path:
+    """The cached weights file or index."""
+    problem = "there is no such file or folder, and"
+    try:
+        from huggingface_hub import errors, hf_hub_download
+    except ImportError as error:
+        cause = f"{problem} a Hub model id needs `pip install huggingface_hub`."
+        raise refuse(model_id, cause) from error
+    match = _ID.fullmatch(model_id)
+    assert match is not None
+
+    def fetch(name: str, revision: str | None) -> Path:
+        options = {"subfolder": match["folder"], "revision": revision}
+        return Path(hf_hub_download(match["repo"], name, **options))
+
+    for name in USUAL_NAMES:
+        try:
+            path = fetch(name, match["revision"])
+        except errors.EntryNotFoundError as error:
+            absent = error
+            continue
+        except (OSError, ValueError) as error:
+            raise refuse(model_id, f"{problem} the Hub says: {error}") from error
+        # The snapshot's folder is named for its commit, which keeps all shards of one version.
+        commit = path.parents[len(Path(match["folder"] or "").parts)].name
+        for shard in read_index(path) if name.endswith(INDEX) else ():
+            try:
+                fetch(shard, commit)
+            except (errors.EntryNotFoundError, OSError) as error:
+                raise refuse(model_id, f"its shard {shard} cannot be fetched: {error}") from error
+        return path
+    raise refuse(model_id, f"{problem} no weights were found on the Hub: {absent}")

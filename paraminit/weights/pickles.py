@@ -1,0 +1,141 @@
+"""What `torch.save` wrote: a whole `.pt` or `.bin` file, or a stretch of a larger one."""
+
+import io
+import pickle
+import re
+import struct
+import sys
+import zipfile
+from collections.abc import Mapping
+from typing import IO, Any, cast
+
+import torch
+
+from paraminit.tape.geometry import View
+from paraminit.weights import _private
+from paraminit.weights.checkpoint import Checkpoint, flatten, from_state_dict, is_dense, refuse
+from paraminit.weights.files import File, FileTensor
+
+ZIP_MAGIC = b"PK\x03\x04"
+# Of a zip record's own header, only the lengths of the two fields that precede its data.
+_RECORD_HEADER = struct.Struct("<26xHH")
+
+
+def open_pickle(file: File) -> Checkpoint:
+    label = str(file.path)
+    if file.head.startswith(ZIP_MAGIC):
+        archive = Archive(file, 0, file.size)
+        if archive.is_plain:
+            state = _as_state_dict(file, archive.load("meta"))
+            found = {key: archive.locate(tensor) for key, tensor in flatten(state)}
+            if all(found.values()):
+                return Checkpoint(label, cast(dict[str, Any], found))
+    checkpoint = from_state_dict(_as_state_dict(file, _load(file, 0, file.size, "cpu")), label)
+    checkpoint.notes.append(
+        f"{file.path.name} was read whole, because it is compressed or in an old format; "
+        "save it again with torch.save."
+    )
+    return checkpoint
+
+
+class Archive:
+    """The zip archive in `length` bytes of a file."""
+
+    def __init__(self, file: File, start: int, length: int) -> None:
+        self._file, self._start, self._length = file, start, length
+        with file.open() as stream:
+            try:
+                self._sizes = _raw_records(_window(stream, start, length))
+            except (zipfile.BadZipFile, struct.error, ValueError) as error:
+                raise refuse(
+                    file.path, f"it is truncated or damaged ({error}). Download or save it again."
+                ) from error
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether its tensors lie in the file just as they would in memory."""
+        return bool(self._sizes)
+
+    def load(self, device: str) -> Any:
+        return _load(self._file, self._start, self._length, device)
+
+    def locate(self, tensor: torch.Tensor) -> FileTensor | None:
+        """The place of a tensor from `load("meta")`, if the archive's directory confirms it."""
+        if not is_dense(tensor) or tensor.is_conj() or tensor.is_neg():
+            return None
+        offset, view = _private.checkpoint_offset(tensor), View.of(tensor)
+        if offset is None or self._sizes.get(offset) != tensor.untyped_storage().nbytes():
+            return None
+        if view.numel and view.end * tensor.element_size() > self._sizes[offset]:
+            return None
+        return FileTensor(self._file, self._start + offset, view, tensor.dtype)
+
+
+def _raw_records(stream: IO[bytes]) -> dict[int, int]:
+    """Each record's size by the offset of its data; nothing if they are not plain bytes."""
+    sizes = {}
+    with zipfile.ZipFile(stream) as archive:
+        for record in archive.infolist():
+            if record.filename.endswith("/byteorder"):
+                if archive.read(record).decode() != sys.byteorder:
+                    return {}
+            elif record.compress_type != zipfile.ZIP_STORED:
+                return {}
+            stream.seek(record.header_offset)
+            names = sum(_RECORD_HEADER.unpack(stream.read(_RECORD_HEADER.size)))
+            sizes[record.header_offset + _RECORD_HEADER.size + names] = record.file_size
+    return sizes
+
+
+def _load(file: File, start: int, length: int, device: str) -> Any:
+    with file.open() as stream:
+        try:
+            return torch.load(_window(stream, start, length), device, weights_only=True)
+        except Exception as error:
+            named = re.search(r"GLOBAL (\S+)", str(error))
+            if isinstance(error, pickle.UnpicklingError) and named:
+                cause = (
+                    f"it is not plain weights: its pickle refers to {named[1]}, and loading that "
+                    "could run code. Save the state_dict() alone or, if you trust the file, allow "
+                    "it with torch.serialization.add_safe_globals."
+                )
+            else:
+                cause = "it is truncated, damaged, or neither safetensors nor torch.save's weights."
+            raise refuse(file.path, cause) from error
+
+
+def _as_state_dict(file: File, loaded: Any) -> Mapping[Any, Any]:
+    if not isinstance(loaded, Mapping):
+        raise refuse(file.path, f"it holds a {type(loaded).__name__}, not a state dict.")
+    return loaded
+
+
+def _window(stream: io.FileIO, start: int, length: int) -> IO[bytes]:
+    stream.seek(start)
+    return io.BufferedReader(_Window(stream, start, length), buffer_size=1024)
+
+
+class _Window(io.RawIOBase):
+    """A stretch of a file, as a file."""
+
+    def __init__(self, stream: io.FileIO, start: int, length: int) -> None:
+        self._stream, self._start, self._length = stream, start, length
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def tell(self) -> int:
+        return self._stream.tell() - self._start
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        position = offset + (0, self.tell(), self._length)[whence]
+        if position < 0:
+            raise OSError("it is truncated or damaged")
+        return self._stream.seek(self._start + position) - self._start
+
+    def readinto(self, buffer: Any) -> int:
+        left = max(self._length - self.tell(), 0)
+        return self._stream.readinto(memoryview(buffer).cast("B")[:left]) or 0
