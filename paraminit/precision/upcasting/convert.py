@@ -4,7 +4,7 @@ import contextlib
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from paraminit import tape
 from paraminit.precision.upcasting import _private, layer, sharded
@@ -52,7 +52,7 @@ def store(slots: list[Slot], storage: torch.dtype, compute: torch.dtype, scaled:
         tensors = Bytes.encode(format, parameter, compute).tensors
     if is_dtensor(parameter):
         tensors[0] = sharded.replicate(tensors[0], parameter)
-    parameters = [nn.Parameter(tensor, requires_grad=False) for tensor in tensors]
+    parameters = [_frozen(tensor, parameter) for tensor in tensors]
     if _private.is_zero3(parameter):
         _private.partition_like(parameter, parameters)
     else:
@@ -69,12 +69,20 @@ def restore(module: nn.Module) -> None:
         format, stored = weight.format, weight.bytes_in(module)
         if format.restored is None:
             with _gathered(stored.tensors):
-                format.restored = nn.Parameter(stored.decode(format.original), requires_grad=False)
+                format.restored = _frozen(stored.decode(format.original), stored.codes)
             vars(format.restored).update(format.attributes)
             if _private.is_zero3(stored.codes):
                 _private.partition_like(stored.codes, [format.restored])
         _cast_biases(module, stored.compute, format.original)
         layer.uninstall(module, weight.name, format.restored)
+
+
+def _frozen(tensor: Tensor, like: Tensor) -> nn.Parameter:
+    """A parameter of `like`'s class, unless that class may have a meaning of its own."""
+    parameter = nn.Parameter(tensor, requires_grad=False)
+    if (cls := tape.real_class(like)) in tape.PLAIN_PARAMETERS:
+        tape.set_real_class(parameter, cls)
+    return parameter
 
 
 def _cast_biases(module: nn.Module, old: torch.dtype, new: torch.dtype) -> None:

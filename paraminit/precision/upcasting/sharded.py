@@ -49,7 +49,7 @@ def share(whole: Tensor, like: Any) -> Tensor:
     return distribute_tensor(whole, like.device_mesh, placements, src_data_rank=None).to_local()
 
 
-def _holds_whole_channels(channels: Channels, codes: Any, scales: Any) -> bool:
+def holds_whole_channels(channels: Channels, codes: Any, scales: Any) -> bool:
     """Whether each rank has whole channels, and exactly their scales."""
     if channels.dim != 0 or not is_dtensor(scales):
         return False
@@ -58,7 +58,7 @@ def _holds_whole_channels(channels: Channels, codes: Any, scales: Any) -> bool:
 
 def local_scales(channels: Channels, codes: Tensor, scales: Any) -> Tensor:
     """The scales of this rank's codes. Where ranks split a channel, they gather them."""
-    if _holds_whole_channels(channels, codes, scales):
+    if holds_whole_channels(channels, codes, scales):
         return scales.to_local().view(-1, *[1] * (len(channels.shape) - 1))
     return share(channels.spread(scales.full_tensor() if is_dtensor(scales) else scales), codes)
 

@@ -2,10 +2,12 @@
 
 import math
 from collections.abc import Iterator
+from itertools import zip_longest
 
 import torch
 from torch import Tensor
 
+from paraminit.errors import NotMaterializedError
 from paraminit.precision.upcasting import codec
 from paraminit.precision.upcasting.channels import Channels
 from paraminit.tape import Region, Source
@@ -23,6 +25,21 @@ def _within(broadcast: Tensor, region: Region) -> Tensor:
     return broadcast[tuple(p if n != 1 else slice(1) for p, n in zip(region, sizes, strict=True))]
 
 
+def _boxes(region: Region) -> Iterator[Region]:
+    row_size = math.prod(part.stop - part.start for part in region[1:])
+    for rows in codec.row_steps(range(region[0].start, region[0].stop), row_size, READ_STEP):
+        yield (rows, *region[1:])
+
+
+def _read(source: Source, box: Region, dtype: torch.dtype) -> Tensor:
+    """The part of `source` that meets `box`: all of a dimension that is 1 or that `box` lacks."""
+    parts = zip_longest(box, source.shape)
+    box = tuple(slice(0, size) if part is None or size == 1 else part for part, size in parts)
+    out = torch.empty([part.stop - part.start for part in box], dtype=dtype, device="cpu")
+    source.read(box, out)
+    return out
+
+
 class _Encoded:
     def __init__(self, values: Source, original: torch.dtype, storage: torch.dtype) -> None:
         self.inputs = (values,)
@@ -30,13 +47,7 @@ class _Encoded:
         self.storage = storage
 
     def _values(self, region: Region) -> Iterator[tuple[Region, Tensor]]:
-        sizes = [part.stop - part.start for part in region[1:]]
-        rows = range(region[0].start, region[0].stop)
-        for step in codec.row_steps(rows, math.prod(sizes), READ_STEP):
-            values = torch.empty(step.stop - step.start, *sizes, dtype=self.original, device="cpu")
-            box = (step, *region[1:])
-            self.inputs[0].read(box, values)
-            yield box, values
+        return ((box, _read(self.inputs[0], box, self.original)) for box in _boxes(region))
 
 
 class Scales(_Encoded):
@@ -122,3 +133,41 @@ class Codes(_Encoded):
             scales = None if self.scales is None else self.scales.of(box, values)
             codes = codec.encode(values, scales, self.storage)[(..., *region[ndim:])]
             out.narrow(0, box[0].start - region[0].start, len(codes)).copy_(codes)
+
+
+class Decoded:
+    """The values of a stored weight that is still lazy. `scales` broadcasts against them."""
+
+    def __init__(
+        self,
+        codes: Source,
+        scales: Source | None,
+        storage: torch.dtype,
+        dtype: torch.dtype,
+    ) -> None:
+        self.inputs = (codes,) if scales is None else (codes, scales)
+        self.shape = codes.shape if storage.itemsize == 1 else codes.shape[:-1]
+        self.storage = storage
+        self.dtype = dtype
+
+    def read(self, region: Region, out: Tensor) -> None:
+        region = _bounded(region, self.shape)
+        for box in _boxes(region):
+            codes, *scales = (_read(source, box, source.dtype) for source in self.inputs)
+            values = codec.decode(codes, scales[0] if scales else None, self.storage, self.dtype)
+            out.narrow(0, box[0].start - region[0].start, len(values)).copy_(values)
+
+
+class Unreachable:
+    """Scales that other ranks are yet to compute."""
+
+    dtype = torch.float32
+
+    def __init__(self, ndim: int) -> None:
+        self.shape = torch.Size([1] * ndim)
+
+    def read(self, region: Region, out: Tensor) -> None:
+        raise NotMaterializedError(
+            "This stored weight was taken from a lazy model whose ranks share its scales. "
+            "Call paraminit.materialize(model) first, and take it again."
+        )

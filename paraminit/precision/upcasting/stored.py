@@ -15,7 +15,8 @@ from torch import Tensor, nn
 from paraminit import tape
 from paraminit.precision.upcasting import _private, codec, sharded
 from paraminit.precision.upcasting.channels import Channels
-from paraminit.precision.upcasting.sources import Codes, Scales, Unscaled
+from paraminit.precision.upcasting.kinds import is_dtensor
+from paraminit.precision.upcasting.sources import Codes, Decoded, Scales, Unreachable, Unscaled
 
 
 @dataclass(eq=False)
@@ -88,8 +89,21 @@ class Bytes(NamedTuple):
         return sharded.local_scales(self.format.channels, self.codes, self.scales)
 
     def decode_local(self, dtype: torch.dtype) -> Tensor:
-        codes = sharded.local(self.codes)
-        return codec.decode(codes, self.local_scales(), self.format.storage, dtype)
+        codes, storage = sharded.local(self.codes), self.format.storage
+        if tape.is_pending(codes):
+            source = Decoded(tape.recording(codes), self._lazy_scales(), storage, dtype)
+            return tape.from_source(source, codes.device)
+        return codec.decode(codes, self.local_scales(), storage, dtype)
+
+    def _lazy_scales(self) -> tape.Source | None:
+        format = self.format
+        if not format.scaled:
+            return None
+        if is_dtensor(self.scales) and not sharded.holds_whole_channels(
+            format.channels, self.codes, self.scales
+        ):
+            return Unreachable(len(format.shape))
+        return tape.recording(sharded.local_scales(format.channels, self.codes, self.scales))
 
     def decode(self, dtype: torch.dtype) -> Tensor:
         return sharded.wrap(self.decode_local(dtype), self.codes, self.format.shape)

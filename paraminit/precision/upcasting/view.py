@@ -129,7 +129,7 @@ class UpcastWeight(Tensor):
 
     def _is_table(self) -> bool:
         format, _, codes = self._stored
-        return not self._steps and format.channels.dim == 0 and not is_dtensor(codes)
+        return not self._steps and format.channels.dim == 0 and type(codes.detach()) is Tensor
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
@@ -147,7 +147,8 @@ class UpcastWeight(Tensor):
         return func(*args, **kwargs)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name == "data" or (name == "requires_grad" and value):
+        unfreezes = name == "requires_grad" and value and isinstance(self, nn.Parameter)
+        if name == "data" or unfreezes:
             refuse_change(f"setting .{name}")
         super().__setattr__(name, value)
 

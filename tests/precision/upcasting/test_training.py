@@ -26,6 +26,7 @@ WIDTH = 96
 
 class Attention(nn.MultiheadAttention):
     def forward(self, x):
+        x = x.unsqueeze(1)
         return super().forward(x, x, x)[0]
 
 
