@@ -5,11 +5,14 @@ from typing import TYPE_CHECKING
 
 # Each name is imported on first use, so that `paraminit --help` does not wait for torch.
 _HOMES = {
+    "fingerprint": "engines.fingerprint",
     "shard": "engines.fsdp2",
     "NoEffectWarning": "errors",
     "NotMaterializedError": "errors",
     "WeightsError": "errors",
+    "RankMismatchError": "errors",
     "InitContext": "init.context",
+    "shard_fsdp1": "init.fsdp1",
     "is_lazy": "init.laziness",
     "materialize": "init.materialize",
     "InitMeta": "init.meta",
@@ -34,11 +37,14 @@ _HOMES = {
 __all__ = sorted(_HOMES)
 
 if TYPE_CHECKING:
+    from paraminit.engines.fingerprint import fingerprint as fingerprint
     from paraminit.engines.fsdp2 import shard as shard
     from paraminit.errors import NoEffectWarning as NoEffectWarning
     from paraminit.errors import NotMaterializedError as NotMaterializedError
     from paraminit.errors import WeightsError as WeightsError
+    from paraminit.errors import RankMismatchError as RankMismatchError
     from paraminit.init.context import InitContext as InitContext
+    from paraminit.init.fsdp1 import shard_fsdp1 as shard_fsdp1
     from paraminit.init.laziness import is_lazy as is_lazy
     from paraminit.init.materialize import materialize as materialize
     from paraminit.init.meta import InitMeta as InitMeta

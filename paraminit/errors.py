@@ -11,3 +11,7 @@ class NoEffectWarning(UserWarning):
 
 class WeightsError(RuntimeError):
     """A checkpoint is damaged, or does not fit the model."""
+
+
+class RankMismatchError(RuntimeError):
+    """Ranks that share a model would have given it different values."""

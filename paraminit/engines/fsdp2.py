@@ -1,15 +1,16 @@
 """FSDP2 on each block of a model, and then on its root."""
 
+import contextlib
 import inspect
 from typing import TYPE_CHECKING, Any, TypeVar
 
-import torch
 import torch.distributed as dist
 from torch import nn
 
 from paraminit import tape
 from paraminit.engines import launcher
 from paraminit.engines.dtensor import is_dtensor
+from paraminit.engines.ties import retie
 from paraminit.engines.units import Names, plan_units
 from paraminit.modules.repeats import is_called
 from paraminit.modules.selector import Selector, find_blocks
@@ -41,12 +42,15 @@ def shard(
     _check_options(fully_shard_options)
     ignored = set(fully_shard_options.pop("ignored_params", None) or ())
     _check_model(model)
-    names = {p: name for name, p in model.named_parameters() if p not in ignored}
-    _check_parameters(names)
-    units = plan_units(model, [block.module for block in find_blocks(model, blocks)], names)
-    _check_mesh(mesh, names, fully_shard_options)
-    mesh = mesh or _default_mesh()
-    _check_placements(names, mesh, fully_shard_options)
+    with contextlib.ExitStack() as undo:
+        retie(model.named_modules(), undo)  # `materialize` warns of the ties that stay lost
+        names = {p: name for name, p in model.named_parameters() if p not in ignored}
+        _check_parameters(names)
+        units = plan_units(model, [block.module for block in find_blocks(model, blocks)], names)
+        _check_mesh(mesh, names, fully_shard_options)
+        mesh = mesh or _default_mesh()
+        _check_placements(names, mesh, fully_shard_options)
+        undo.pop_all()
 
     attributes = {name: tape.attributes(p) for p, name in names.items()}
     del names  # real parameters should be freed block by block
@@ -138,8 +142,6 @@ def _check_placements(names: Names, mesh: "DeviceMesh", options: dict[str, Any])
 def _default_mesh() -> "DeviceMesh":
     from torch.distributed.device_mesh import init_device_mesh
 
-    # A job that chose gloo alone has chosen the CPU.
-    on_host = dist.is_initialized() and dist.get_backend() == "gloo"
-    device = torch.device("cpu") if on_host else launcher.select_device()
+    device = launcher.job_device()
     launcher.ensure_process_group(device)
     return init_device_mesh(device.type, (dist.get_world_size(),))

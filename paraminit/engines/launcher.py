@@ -54,6 +54,12 @@ def select_device() -> torch.device:
     return torch.device(accelerator, torch.accelerator.current_device_index())
 
 
+def job_device() -> torch.device:
+    """Like `select_device`, but a job that chose gloo alone has chosen the CPU."""
+    on_host = dist.is_initialized() and dist.get_backend() == "gloo"
+    return torch.device("cpu") if on_host else select_device()
+
+
 def ensure_process_group(device: torch.device) -> None:
     """Join the launcher's job, or start a world of one in a plain process."""
     if dist.is_initialized():

@@ -45,6 +45,26 @@ def plan_units(
     return planned
 
 
+def units_with_whole_ties(
+    model: nn.Module, blocks: list[nn.Module], names: Names
+) -> list[nn.Module]:
+    """The blocks that share no parameter with the rest of the model, as FSDP1 needs."""
+    stops = set(blocks)
+    held = {
+        unit: {p for m in _own_modules(unit, stops) for p in m.parameters(False) if p in names}
+        for unit in (*blocks, model)
+    }
+    uses = Counter(parameter for parameters in held.values() for parameter in parameters)
+    tied = {block: p for block in blocks for p in held[block] if uses[p] > 1}
+    if tied:
+        warnings.warn(
+            f"{len(tied)} blocks share parameters ({names[next(iter(tied.values()))]}) with "
+            "others, so they are gathered with the root. Choose blocks= that hold whole ties.",
+            stacklevel=4,
+        )
+    return [block for block in blocks if block not in tied]
+
+
 def _own_modules(unit: nn.Module, blocks: set[nn.Module]) -> list[nn.Module]:
     """`unit` and its descendants, short of other blocks. Parents come before their children."""
     modules = [unit]

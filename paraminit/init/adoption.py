@@ -8,7 +8,9 @@ import torch
 from torch import nn
 
 from paraminit import tape
+from paraminit.engines import zero
 from paraminit.engines.dtensor import is_dtensor, local
+from paraminit.engines.zero_config import ZeroConfig
 from paraminit.errors import NoEffectWarning
 from paraminit.init import _private
 from paraminit.init.holdings import Holding, Kind, registered, unregistered, walk
@@ -29,6 +31,7 @@ def adopt(
     settings_of: Callable[[nn.Module], Settings | None],
     default: Settings,
     recording: tape.Tape,
+    deepspeed: ZeroConfig | None = None,
 ) -> None:
     """Modules that `settings_of` does not know, such as copies, go by their parent's settings."""
     settings: dict[int, Settings] = {}
@@ -42,6 +45,8 @@ def adopt(
     for held in holdings:
         tape.hold(local(held.tensor))
     kept = _kept_in_float32(roots, settings)
+    if deepspeed and default.dtype:
+        kept = kept.union(*(zero.kept_in_float32(root, deepspeed, default.dtype) for root in roots))
     moved: dict[int, torch.Tensor] = {}
     for held in holdings:
         device, dtype, _ = settings[id(held.module)]
@@ -59,6 +64,8 @@ def adopt(
         parameters = _private.parameters_of(module)
         record.originals = {key: p for key, p in parameters.items() if p is not None}
         record.managed, record.tape = tuple(record.originals), recording
+        record.deepspeed, record.dtype = deepspeed, settings[id(module)].dtype
+        record.kept = tuple(key for key, p in record.originals.items() if id(p) in kept)
         guard(module)
 
 

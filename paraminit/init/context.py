@@ -1,6 +1,7 @@
 """`InitContext`: the block in which models are built without their values."""
 
 import contextlib
+import gc
 import threading
 import weakref
 from types import TracebackType
@@ -12,7 +13,9 @@ from torch import nn
 from paraminit import tape
 from paraminit.engines import zero_init
 from paraminit.engines.launcher import DeviceLike, resolve_device
+from paraminit.engines.zero_config import ConfigLike, read_config
 from paraminit.init.adoption import Settings, adopt
+from paraminit.init.filling import Options
 from paraminit.init.holdings import roots_of
 from paraminit.init.materialize import materialize_all
 from paraminit.init.meta import watching
@@ -27,7 +30,8 @@ class InitContext(contextlib.ContextDecorator):
     """Build models as plain PyTorch would on the CPU, and compute only the values that are kept.
 
     Works as a context manager and as a decorator. Blocks may nest: each module takes the `device`,
-    `dtype` and `keep_fp32` of the innermost block that gave one, and the outermost decides `lazy`.
+    `dtype` and `keep_fp32` of the innermost block that gave one, and the outermost decides `lazy`
+    and `deepspeed`.
 
     Args:
         device: Where parameters and buffers go. `None` is torch's default device; `"auto"` is
@@ -36,6 +40,8 @@ class InitContext(contextlib.ContextDecorator):
         lazy: Leave the models without values, for `materialize` to fill after sharding.
         keep_fp32: Modules or parameters that `dtype` leaves alone: classes, class names, name
             patterns or a predicate.
+        deepspeed: A DeepSpeed config, as a dict or a path. Models get its precision and, under
+            stage 3, ready partitions. `dtype` settles a precision of `"auto"`.
 
     Attributes:
         report: Without `lazy`, the report of the last block that ended.
@@ -48,6 +54,7 @@ class InitContext(contextlib.ContextDecorator):
         *,
         lazy: bool = False,
         keep_fp32: "Selector | None" = None,
+        deepspeed: "ConfigLike | None" = None,
     ) -> None:
         if isinstance(device, torch.dtype) or callable(device):
             raise TypeError(
@@ -61,6 +68,9 @@ class InitContext(contextlib.ContextDecorator):
             )
         if device is not None and device != "auto":
             resolve_device(device)
+        self._deepspeed = None if deepspeed is None else read_config(deepspeed)
+        if self._deepspeed:
+            dtype = self._deepspeed.dtype(dtype)
         self.device, self.dtype, self.lazy = device, dtype, lazy
         self.report: Report | None = None
         self._keep_fp32 = matcher(keep_fp32) if keep_fp32 else None
@@ -79,6 +89,8 @@ class InitContext(contextlib.ContextDecorator):
                 self, Settings(resolve_device(device), self.dtype, self._keep_fp32)
             )
             return self
+        if self._deepspeed not in (None, build.levels[0][0]._deepspeed):
+            raise ValueError("deepspeed= belongs on the outermost InitContext. Move it there.")
         outer = build.levels[-1][1]
         device = outer.device if self.device is None else resolve_device(self.device)
         settings = Settings(device, self.dtype or outer.dtype, self._keep_fp32 or outer.keep_fp32)
@@ -106,7 +118,7 @@ class InitContext(contextlib.ContextDecorator):
         if error is None:
             roots = build.hand_over()
             if not self.lazy:
-                self.report = materialize_all(roots)
+                self.report = materialize_all(roots, Options())
 
 
 class _Build:
@@ -131,8 +143,11 @@ class _Build:
             context.post_init(module)
 
     def hand_over(self) -> list[nn.Module]:
+        context, settings = self.levels[0]
+        if context._deepspeed and len(roots_of(self.watch.modules)) > 1:
+            gc.collect()  # or a dropped module might be alive on some ranks only
         roots = roots_of(self.watch.modules)
-        adopt(roots, self._settings_of, self.levels[0][1], self.tape)
+        adopt(roots, self._settings_of, settings, self.tape, context._deepspeed)
         return roots
 
     def _settings_of(self, module: nn.Module) -> Settings | None:

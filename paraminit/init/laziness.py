@@ -1,5 +1,6 @@
 """Whether a model still lacks values, and the error for running one that does."""
 
+import sys
 from typing import Any
 
 import torch
@@ -10,6 +11,17 @@ from paraminit.engines.dtensor import local
 from paraminit.errors import NotMaterializedError
 from paraminit.init import _private
 from paraminit.init.holdings import Holding, Kind, registered, walk
+
+_STOCK_WRAPPERS = {
+    "torch.nn.parallel.distributed": (
+        "DistributedDataParallel",
+        "Call paraminit.materialize(model, group=torch.distributed.group.WORLD) first.",
+    ),
+    "torch.distributed.fsdp._init_utils": (
+        "FullyShardedDataParallel",
+        "Use paraminit.shard_fsdp1(model) in its place.",
+    ),
+}
 
 
 def is_lazy(module_or_tensor: nn.Module | torch.Tensor) -> bool:
@@ -28,6 +40,18 @@ def guard(module: nn.Module) -> None:
 
 def unguard(module: nn.Module) -> None:
     _private.remove_forward_pre_hook(module, _refuse_to_run)
+
+
+def refuse_stock_wrappers(module: nn.Module) -> None:
+    """For `parameters()`: DDP and FSDP1 would hold on to memory that the values never reach."""
+    caller = sys._getframe(2).f_globals.get("__name__")
+    if caller in _STOCK_WRAPPERS:
+        wrapper, fix = _STOCK_WRAPPERS[caller]
+        if names := [held.name for held in registered(walk(module)) if is_lazy(held.tensor)]:
+            raise NotMaterializedError(
+                f"{wrapper} cannot wrap {type(module).__name__} while {len(names)} tensors have no "
+                f"values yet ({some_of(names)}). {fix}"
+            )
 
 
 def some_of(names: list[str], shown: int = 3) -> str:

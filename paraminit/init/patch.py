@@ -10,9 +10,10 @@ import torch
 from torch import nn
 
 from paraminit import tape
+from paraminit.engines.zero_config import ZeroConfig
 from paraminit.init import _private
 from paraminit.init.holdings import join, unregistered, walk
-from paraminit.init.laziness import is_lazy, unguard
+from paraminit.init.laziness import is_lazy, refuse_stock_wrappers, unguard
 from paraminit.init.parameter import ManagedParameter
 
 NamedParameters = Iterator[tuple[str, nn.Parameter]]
@@ -37,6 +38,10 @@ class Record:
         # Until `materialize`: the parameters as built, which sharding may replace, and their tape.
         self.originals: dict[str, torch.Tensor] = {}
         self.tape: tape.Tape | None = None
+        # What the context was asked for, and the parameters that it kept out of the cast.
+        self.deepspeed: ZeroConfig | None = None
+        self.dtype: torch.dtype | None = None
+        self.kept: tuple[str, ...] = ()
 
     @property
     def module(self) -> nn.Module:
@@ -54,6 +59,7 @@ class Record:
         # Parametrized modules copy their `__dict__` as a whole, and assign it afterwards.
         twin = Record(copy.deepcopy(self.module, memo), memo.get(id(self._state)))
         twin.managed, twin.tape = self.managed, self.tape
+        twin.deepspeed, twin.dtype, twin.kept = self.deepspeed, self.dtype, self.kept
         current = _private.parameters_of(self.module)
         kept = {key: p for key, p in self.originals.items() if current.get(key) is p}
         twin.originals = copy.deepcopy(kept, memo)
@@ -61,12 +67,16 @@ class Record:
 
     def named_parameters(self, *args: Any, **kwargs: Any) -> NamedParameters:
         module = self.module
+        if self.tape is not None:
+            refuse_stock_wrappers(module)
         if any(name in kwargs for name in _FILTERS):
             return _select(module, False, *args, **kwargs)
         return type(module).named_parameters(module, *args, **kwargs)
 
     def parameters(self, *args: Any, **kwargs: Any) -> Iterator[nn.Parameter]:
         module = self.module
+        if self.tape is not None:
+            refuse_stock_wrappers(module)
         if any(name in kwargs for name in _FILTERS):
             return (parameter for _, parameter in _select(module, False, "", *args, **kwargs))
         return type(module).parameters(module, *args, **kwargs)

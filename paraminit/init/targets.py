@@ -1,6 +1,8 @@
 """The tensors that `materialize` is responsible for."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import torch
 from torch import nn
@@ -9,6 +11,9 @@ from paraminit import tape
 from paraminit.engines.dtensor import is_dtensor, local, mesh_device
 from paraminit.init.holdings import Holding, Kind, registered, unregistered, walk
 from paraminit.init.patch import record_of
+
+if TYPE_CHECKING:
+    from torch.distributed.device_mesh import DeviceMesh
 
 
 @dataclass
@@ -57,6 +62,11 @@ def find_targets(roots: list[nn.Module]) -> list[Target]:
     for held in (*registered(modules), *loose):
         targets.setdefault(id(held.tensor), Target([])).holdings.append(held)
     return list(targets.values())
+
+
+def meshes_of(targets: Iterable[Target]) -> list["DeviceMesh"]:
+    tensors = (target.tensor for target in targets)
+    return list(dict.fromkeys(tensor.device_mesh for tensor in tensors if is_dtensor(tensor)))
 
 
 def common_device(targets: list[Target], device: torch.device | None) -> torch.device | None:

@@ -13,6 +13,8 @@ from paraminit.tape.lifecycle import (
     real_class,
     retire,
     set_real_class,
+    snapshot,
+    storage_of,
     undo_on_error,
     was_sharded,
 )
@@ -28,7 +30,7 @@ from paraminit.tape.placeholder import (
     settle,
 )
 from paraminit.tape.recorder import is_recording, record
-from paraminit.tape.replay import Findings, replaying
+from paraminit.tape.replay import Findings, Session, replaying
 
 __all__ = [
     "PLAIN_PARAMETERS",
@@ -39,6 +41,7 @@ __all__ = [
     "Placeholder",
     "Recording",
     "Region",
+    "Session",
     "SharedPatches",
     "Source",
     "Staging",
@@ -58,6 +61,8 @@ __all__ = [
     "retire",
     "set_real_class",
     "settle",
+    "snapshot",
+    "storage_of",
     "undo_on_error",
     "was_sharded",
     "why_early",

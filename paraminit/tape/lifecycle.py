@@ -2,7 +2,7 @@
 
 import contextlib
 import copy
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 import torch
@@ -59,15 +59,33 @@ def set_real_class(tensor: torch.Tensor, cls: type[torch.Tensor]) -> None:
     _private.forget_parameter_flag(tensor)
 
 
+def storage_of(tensor: torch.Tensor) -> tuple[object, int]:
+    """An identity for the storage that a placeholder shows or was cut from, and its size."""
+    cell = _cell(tensor)
+    while cell.whole is not None and cell.parent is not None:
+        cell = cell.parent
+    return cell, (_cell(tensor).whole or cell.node).numel
+
+
+def snapshot(tensors: Iterable[torch.Tensor]) -> Callable[[], None]:
+    """A function that forgets whatever is written to these placeholders from now on."""
+    saved = [(_cell(tensor), _cell(tensor).node) for tensor in tensors if is_pending(tensor)]
+
+    def restore() -> None:
+        for cell, node in saved:
+            cell.node = node
+
+    return restore
+
+
 @contextlib.contextmanager
 def undo_on_error(tensors: Iterable[torch.Tensor]) -> Iterator[None]:
     """If the block raises, forget what it wrote to these placeholders."""
-    saved = [(_cell(tensor), _cell(tensor).node) for tensor in tensors if is_pending(tensor)]
+    restore = snapshot(tensors)
     try:
         yield
     except BaseException:
-        for cell, node in saved:
-            cell.node = node
+        restore()
         raise
 
 

@@ -1,0 +1,137 @@
+"""The ranks that share a model, and the few collectives that they need to act as one."""
+
+import contextlib
+import dataclasses
+from collections.abc import Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+if TYPE_CHECKING:
+    from torch.distributed.device_mesh import DeviceMesh
+
+T = TypeVar("T")
+_RANKS_SHOWN = 8
+
+
+@dataclasses.dataclass
+class Ballot:
+    """A rank sets `number`, below 2**63. Afterwards it knows whether all set the same one."""
+
+    number: int = 0
+    is_unanimous: bool = True
+
+
+class Peers:
+    """The ranks that can be reached along some process groups, such as the axes of a mesh.
+
+    With no groups, this rank is alone and nothing is communicated.
+    """
+
+    def __init__(self, groups: Iterable[dist.ProcessGroup] = ()) -> None:
+        members = {frozenset(dist.get_process_group_ranks(group)): group for group in groups}
+        needed = [ranks for ranks in members if len(ranks) > 1]
+        needed = [ranks for ranks in needed if not any(ranks < other for other in needed)]
+        # An order that is the same on every rank, whatever its model.
+        needed.sort(key=lambda ranks: (len(ranks), max(ranks) - min(ranks)))
+        self._axes = [members[ranks] for ranks in needed]
+        self._neighbours = frozenset[int]().union(*needed)
+
+    def __bool__(self) -> bool:
+        return bool(self._axes)
+
+    def all_in(self, mesh: "DeviceMesh") -> bool:
+        return self._neighbours <= set(mesh.mesh.flatten().tolist())
+
+    @contextlib.contextmanager
+    def together(self) -> Iterator[Ballot]:
+        """If the block raises on one rank, it raises on all. One collective ends it."""
+        ballot = Ballot()
+        try:
+            yield ballot
+        except Exception as error:
+            self._close(ballot, f"{type(error).__name__}: {error}")
+            raise
+        if failures := self._close(ballot, None):
+            raise RuntimeError(
+                f"This rank stopped because {name_ranks(sorted(failures))} failed. "
+                f"Rank {min(failures)} raised {failures[min(failures)]}"
+            )
+
+    def _close(self, ballot: Ballot, failure: str | None) -> dict[int, str]:
+        if not self:
+            return {}
+        numbers = torch.tensor([failure is not None, ballot.number, -ballot.number], device="cpu")
+        failed, highest, negated_lowest = self.reduce(numbers, dist.ReduceOp.MAX).tolist()
+        ballot.is_unanimous = highest == -negated_lowest
+        return self.gather(failure) if failed else {}
+
+    def reduce(self, numbers: torch.Tensor, op: Any) -> torch.Tensor:
+        for group in self._axes:
+            numbers = numbers.to(_device_for(group))
+            dist.all_reduce(numbers, op, group)
+        return numbers.cpu()
+
+    def gather(self, value: T | None) -> dict[int, T]:
+        """By global rank, the values that are not None."""
+        values = {} if value is None else {dist.get_rank(): value}
+        for group in self._axes:
+            parts: list[Any] = [values] * group.size()
+            if dist.get_backend(group) != "fake":  # which would hand back noise to unpickle
+                dist.all_gather_object(parts, values, group)
+            values = {rank: each for part in parts for rank, each in part.items()}
+        return values
+
+    def first_object(self, value: T) -> T:
+        """The first rank's `value`."""
+        box = [value]
+        for group in self._axes:
+            dist.broadcast_object_list(box, group=group, group_src=0)
+        return box[0]
+
+    def first_tensor(self, tensor: torch.Tensor) -> torch.Tensor:
+        """A copy of the first rank's `tensor`."""
+        flat = tensor.detach().flatten().clone(memory_format=torch.contiguous_format)
+        raw = flat.view(torch.uint8)  # which every backend carries
+        for group in self._axes:
+            raw = raw.to(_device_for(group))
+            dist.broadcast(raw, group=group, group_src=0)
+        return raw.view(tensor.dtype).view(tensor.shape)
+
+
+def groups_of(mesh: "DeviceMesh") -> list[dist.ProcessGroup]:
+    """Groups that together reach all of a mesh, and no more."""
+    if mesh.get_coordinate() is None:
+        return []
+    if mesh.ndim > 1 and mesh.size() == dist.get_world_size():
+        return [world()]
+    return mesh.get_all_groups()
+
+
+def world() -> dist.ProcessGroup:
+    assert dist.group.WORLD is not None
+    return dist.group.WORLD
+
+
+def check_group(group: object) -> None:
+    if group is dist.GroupMember.NON_GROUP_MEMBER:
+        raise ValueError(f"Rank {dist.get_rank()} is not in group=. Pass the group that holds it.")
+    if not isinstance(group, dist.ProcessGroup):
+        raise TypeError(
+            f"group={group!r} is not a process group. Pass torch.distributed.group.WORLD, "
+            "mesh.get_group() or the like."
+        )
+
+
+def name_ranks(ranks: Sequence[int]) -> str:
+    more = f" and {len(ranks) - _RANKS_SHOWN} more" if len(ranks) > _RANKS_SHOWN else ""
+    return f"rank{'s' * (len(ranks) > 1)} {', '.join(map(str, ranks[:_RANKS_SHOWN]))}{more}"
+
+
+def _device_for(group: dist.ProcessGroup) -> torch.device:
+    """The host if the group's backend takes its tensors, which NCCL does not."""
+    kinds = [pair.partition(":")[0] for pair in dist.get_backend_config(group).split(",")]
+    if "cpu" in kinds:
+        return torch.device("cpu")
+    return torch.device(kinds[0], torch.accelerator.current_device_index())

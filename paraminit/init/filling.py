@@ -1,0 +1,203 @@
+"""The path by which every engine gives values to a model: all of it on all ranks, or nothing."""
+
+import contextlib
+import dataclasses
+import logging
+import sys
+import time
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from paraminit import rng, tape
+from paraminit.engines import launcher
+from paraminit.engines.dtensor import is_dtensor
+from paraminit.engines.peers import Peers, groups_of
+from paraminit.engines.ties import retie
+from paraminit.init import _private
+from paraminit.init.agreement import Recordings
+from paraminit.init.holdings import Kind, walk
+from paraminit.init.laziness import some_of, unguard
+from paraminit.init.parameter import manage
+from paraminit.init.patch import record_of
+from paraminit.init.report import Report, TensorReport
+from paraminit.init.targets import Target, common_device, find_targets, meshes_of
+
+logger = logging.getLogger("paraminit")
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    """The arguments of `materialize` that hold under every engine, `shard_fsdp1` included."""
+
+    threads: int | None = None
+    strict: bool = False
+
+    def __post_init__(self) -> None:
+        if self.threads is not None and (type(self.threads) is not int or self.threads < 1):
+            raise ValueError(f"threads={self.threads!r} is not a positive integer.")
+
+
+def fill(
+    roots: list[nn.Module],
+    options: Options,
+    stage: Callable[["Filler"], None],
+    groups: Sequence[dist.ProcessGroup] = (),
+) -> Report:
+    """`stage` asks the filler for what this rank owns. The ranks of `groups` share every tensor."""
+    began = time.perf_counter()
+    threads = options.threads or launcher.default_threads()
+    modules = [named for root in roots for named in walk(root)]
+    with _on_error() as undo:
+        problems = retie(modules, undo)
+        targets = find_targets(roots)
+        peers = Peers([*groups, *(g for mesh in meshes_of(targets) for g in groups_of(mesh))])
+        undo.callback(tape.snapshot(target.local for target in targets))
+
+        with peers.together() as ballot:
+            # Whatever else is to be recorded on the lazy tensors belongs here, before the rest.
+            if not groups and not any(target.is_new for target in targets):
+                targets = []
+            recordings = Recordings(targets, peers, everything_shared=bool(groups))
+            ballot.number = recordings.number()
+
+        with peers.together(), tape.replaying(threads) as session:
+            if not ballot.is_unanimous:
+                recordings.reconcile(undo)
+            recordings.check_replicas()
+            filler = Filler(targets, session, undo)
+            stage(filler)
+            problems += recordings.warnings
+            for problem in (*problems, *_unwritten(filler.entries, options.strict)):
+                warnings.warn(problem, stacklevel=_depth_of_caller())
+
+    filler.commit()
+    for _, module in modules:
+        _close_record(module)
+    seconds, notes = time.perf_counter() - began, (*recordings.notes, *problems)
+    report = Report(filler.entries, rng.kernel_status().name, threads, seconds, notes)
+    if report.tensors and launcher.rank() == 0:
+        logger.info(report.summary())
+    return report
+
+
+class Filler:
+    """New memory for each target. The model sees none of it until `commit`.
+
+    Attributes:
+        undo: What to run if the call fails, on this rank or another.
+        on_commit: What to run if it does not.
+    """
+
+    def __init__(
+        self, targets: list[Target], session: tape.Session, undo: contextlib.ExitStack
+    ) -> None:
+        self.targets, self.undo = targets, undo
+        self.on_commit: list[Callable[[], None]] = []
+        self._session = session
+        self._staging = tape.Staging(session)
+        self._entries: dict[int, TensorReport] = {}
+        self._parameters: list[torch.Tensor] = []
+        self._cut: set[object] = set()
+
+    @property
+    def entries(self) -> tuple[TensorReport, ...]:
+        return tuple(self._entries[id(t)] for t in self.targets if id(t) in self._entries)
+
+    def fill_the_rest(self, device: torch.device | None) -> None:
+        """Give every target that was not `cut` all that it holds: a DTensor its local part."""
+        device = common_device(self.targets, device)
+        for target in self.targets:
+            if id(target) not in self._entries and not self._is_alias_of_cut(target):
+                stays = is_dtensor(target.tensor) or target.kind is Kind.ATTRIBUTE
+                self._fill(target, None if stays else device)
+
+    def cut(self, target: Target, start: int, out: torch.Tensor) -> None:
+        """Write the flattened target, from `start` on, into the flat `out`, in its dtype."""
+        region = (slice(start, start + len(out)),)
+        flat = target.tensor.detach().reshape(-1)
+        if target.is_pending:
+            self._cut.add(tape.storage_of(target.tensor))
+            self._compute(target, lambda: self._read(flat, region, out))
+        else:
+            out.copy_(flat[region])
+            self._entries[id(target)] = TensorReport.of_real(target)
+        self._entries[id(target)] = dataclasses.replace(self._entries[id(target)], bytes=out.nbytes)
+
+    def commit(self) -> None:
+        self._staging.commit()
+        for parameter in self._parameters:
+            manage(parameter)
+        for step in self.on_commit:
+            step()
+
+    def _fill(self, target: Target, device: torch.device | None) -> None:
+        if target.is_pending:
+            self._compute(target, lambda: self._staging.add(target.local, device))
+            return
+        self._entries[id(target)] = TensorReport.of_real(target)
+        if device not in (None, target.tensor.device) and not target.tensor.is_meta:
+            moved = target.tensor.detach().to(device)
+            self.on_commit.append(lambda: setattr(target.tensor, "data", moved))
+
+    def _compute(self, target: Target, compute: Callable[[], tape.Findings]) -> None:
+        origin = tape.History(target.local).origin()
+        try:
+            findings = compute()
+        except Exception as error:
+            raise RuntimeError(
+                f"Could not compute {target.name} ({origin.steps}): {error}"
+            ) from error
+        self._entries[id(target)] = TensorReport.of_computed(target, origin, findings)
+        if isinstance(target.local, nn.Parameter):
+            self._parameters.append(target.local)
+
+    def _read(self, flat: torch.Tensor, region: tape.Region, out: torch.Tensor) -> tape.Findings:
+        tape.recording(flat).read(region, out)
+        return self._session.take_findings()
+
+    def _is_alias_of_cut(self, target: Target) -> bool:
+        """Such an attribute would cost the whole tensor, so it waits until it is used."""
+        is_loose = target.kind is Kind.ATTRIBUTE and target.is_pending
+        return is_loose and tape.storage_of(target.local) in self._cut
+
+
+@contextlib.contextmanager
+def _on_error() -> Iterator[contextlib.ExitStack]:
+    with contextlib.ExitStack() as undo:
+        yield undo
+        undo.pop_all()
+
+
+def _unwritten(entries: Sequence[TensorReport], strict: bool) -> list[str]:
+    names = [entry.name for entry in entries if entry.unwritten and entry.kind == "parameter"]
+    if not names:
+        return []
+    problem = f"Nothing wrote all the values of {len(names)} parameter(s): {some_of(names, 10)}."
+    if strict:
+        raise RuntimeError(f"{problem} Initialise them, or pass strict=False to get zeros.")
+    return [f"{problem} The gaps are filled with zeros."]
+
+
+def _depth_of_caller() -> int:
+    """The `stacklevel` of the first frame outside paraminit, seen from the function that asks."""
+    frame, depth = sys._getframe(1), 1
+    while frame.f_back and frame.f_globals["__name__"].startswith(("paraminit.", "contextlib")):
+        frame, depth = frame.f_back, depth + 1
+    return depth
+
+
+def _close_record(module: nn.Module) -> None:
+    """Carry attributes over to the parameters that sharding made, and let the tape go."""
+    unguard(module)
+    if (record := record_of(module)) is None:
+        return
+    for key, original in record.originals.items():
+        current = _private.parameters_of(module).get(key)
+        if current is not None and current is not original and is_dtensor(current):
+            vars(current).update(tape.attributes(original) | vars(current))
+            tape.retire(original)
+    record.originals, record.tape = {}, None
