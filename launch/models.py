@@ -1,0 +1,76 @@
+"""What train.py knows of transformers: configs, construction, tensor parallelism and export."""
+
+import sys
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    LlamaConfig,
+    PreTrainedConfig,
+    PreTrainedModel,
+)
+
+from jobs import Job
+
+SIZES = (
+    "vocab_size",
+    "hidden_size",
+    "intermediate_size",
+    "num_hidden_layers",
+    "num_attention_heads",
+    "num_key_value_heads",
+)
+LLAMAS = {
+    "tiny": (256, 32, 64, 2, 4, 2),
+    "100m": (256, 768, 2048, 14, 12, 12),
+    "1b": (32000, 2048, 5632, 22, 32, 4),
+    "8b": (128256, 4096, 14336, 32, 32, 8),
+}
+STYLES = {"colwise": ColwiseParallel, "rowwise": RowwiseParallel}
+
+
+def load_config(name: str) -> PreTrainedConfig:
+    if name in LLAMAS:
+        return LlamaConfig(**dict(zip(SIZES, LLAMAS[name], strict=True)))
+    try:
+        return AutoConfig.from_pretrained(name)
+    except (OSError, ValueError) as error:
+        sys.exit(
+            f"{name} gives no transformers config. Pass --model with a config file, a folder, a "
+            f"Hub id or one of {', '.join(LLAMAS)}.\n{error}"
+        )
+
+
+def construct(config: PreTrainedConfig) -> PreTrainedModel:
+    """Stock transformers, in float32 whatever the config's checkpoint was saved in."""
+    return AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+
+
+def split_for_tensor_parallel(model: PreTrainedModel, mesh: DeviceMesh) -> None:
+    """Split attention and MLPs by the plan that the model's config carries."""
+    config = model.config
+    plan = config.base_model_tp_plan or {}
+    if not plan or not set(plan.values()) <= set(STYLES):
+        sys.exit(f"{config.model_type} has no plan of row and column splits. Use another --engine.")
+    heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
+    if heads % mesh.size():
+        sys.exit(f"--tp {mesh.size()} does not divide the model's {heads} key-value heads.")
+    parallelize_module(model.base_model, mesh, {key: STYLES[plan[key]]() for key in plan})
+
+
+def export(
+    weights: dict[str, torch.Tensor], config: PreTrainedConfig, folder: Path, job: Job
+) -> None:
+    """Rank 0 holds `weights`, and writes them."""
+    if dist.get_rank() == 0:
+        with torch.device("meta"):
+            model = construct(config)
+        model.load_state_dict(weights, assign=True)
+        model.tie_weights()
+        model.save_pretrained(folder)
+    job.say(f"Exported to {folder}")

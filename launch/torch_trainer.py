@@ -1,0 +1,94 @@
+"""Steps and checkpoints under FSDP2, HSDP, tensor parallelism, FSDP1 and DDP."""
+
+import sys
+from argparse import Namespace
+from collections import defaultdict
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed.checkpoint as dcp
+from torch import nn
+from torch.distributed.checkpoint.state_dict import (
+    StateDictOptions,
+    get_model_state_dict,
+    get_state_dict,
+    set_state_dict,
+)
+from torch.distributed.fsdp import FullyShardedDataParallel
+from torch.distributed.tensor import DTensor
+
+from jobs import Job
+from saves import Save
+
+
+class TorchTrainer:
+    def __init__(self, model: nn.Module, job: Job, options: Namespace, save: Save | None) -> None:
+        self._model, self._device, self._clip = model, job.device, options.clip
+        self._autocast = torch.autocast(job.device.type, torch.bfloat16, enabled=options.bf16)
+        # One kernel call cannot mix meshes, and tensor parallelism leaves the norms on another.
+        by_mesh = defaultdict(list)
+        for parameter in model.parameters():
+            if parameter.requires_grad:
+                by_mesh[getattr(parameter, "device_mesh", None)].append(parameter)
+        groups = [{"params": parameters} for parameters in by_mesh.values()]
+        self.optimizer = torch.optim.AdamW(groups, options.lr, fused=True)
+        if save:
+            self._load(save.folder)
+
+    def step(self, tokens: torch.Tensor, weight: float) -> torch.Tensor:
+        with self._autocast:
+            loss = self._model(input_ids=tokens, labels=tokens, use_cache=False).loss * weight
+        loss.backward()
+        if self._clip:
+            self._clip_gradients()
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+        return loss
+
+    def save(self, folder: Path) -> None:
+        for name, state in self._states().items():
+            dcp.save(state, checkpoint_id=folder / name)
+
+    def gather_weights(self) -> dict[str, Any]:
+        """The whole model on rank 0's host."""
+        # Told to offload what is on the host already, FSDP1 frees it and crashes.
+        is_fsdp1 = isinstance(self._model, FullyShardedDataParallel)
+        offload = not is_fsdp1 or self._device.type != "cpu"
+        options = StateDictOptions(full_state_dict=True, cpu_offload=offload)
+        return get_model_state_dict(self._model, options=options)
+
+    def _load(self, folder: Path) -> None:
+        if not (folder / "model").is_dir():
+            sys.exit(
+                f"DeepSpeed wrote {folder}, so resume it with --deepspeed. To change engines, "
+                "--export the model and start from its --weights."
+            )
+        states = self._states()
+        dcp.load(states["model"], checkpoint_id=folder / "model")
+        # The groups differ between engines, and their settings come from the command line.
+        dcp.load({"state": states["optimizer"]["state"]}, checkpoint_id=folder / "optimizer")
+        set_state_dict(
+            self._model,
+            self.optimizer,
+            model_state_dict=states["model"],
+            optim_state_dict=states["optimizer"],
+        )
+
+    def _states(self) -> dict[str, dict[str, Any]]:
+        model, optimizer = get_state_dict(self._model, self.optimizer)
+        return {"model": model, "optimizer": optimizer}
+
+    def _clip_gradients(self) -> None:
+        if isinstance(self._model, FullyShardedDataParallel):
+            self._model.clip_grad_norm_(self._clip)
+            return
+        groups = [group["params"] for group in self.optimizer.param_groups]
+        total = torch.stack([_gradient_norm(parameters) for parameters in groups]).norm()
+        for parameters in groups:
+            nn.utils.clip_grads_with_norm_(parameters, self._clip, total)
+
+
+def _gradient_norm(parameters: list[nn.Parameter]) -> torch.Tensor:
+    norm = nn.utils.get_total_norm([p.grad for p in parameters if p.grad is not None])
+    return norm.full_tensor() if isinstance(norm, DTensor) else norm

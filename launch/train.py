@@ -1,0 +1,91 @@
+"""Build a causal language model lazily, spread it over the ranks, and train it on text.
+
+    torchrun --standalone --nproc-per-node 2 launch/train.py
+
+docs/launching.md describes the engines, the launchers, and saving and resuming.
+"""
+
+from argparse import Namespace
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.fsdp import MixedPrecision, MixedPrecisionPolicy
+from torch.nn.parallel import DistributedDataParallel
+from transformers import PreTrainedConfig
+
+import paraminit
+import saves
+import startup
+from corpus import Corpus
+from jobs import Job, join_job
+from models import construct, export, load_config, split_for_tensor_parallel
+from options import parse_options
+from torch_trainer import TorchTrainer
+from zero_trainer import ZeroTrainer
+
+
+def build_model(config: PreTrainedConfig, job: Job, options: Namespace) -> nn.Module:
+    """Every engine gets the same weights from the same seed."""
+    torch.manual_seed(options.seed)
+    with paraminit.InitContext(job.device, lazy=True):
+        model = construct(config)
+
+    compute_dtype = torch.bfloat16 if options.bf16 else None
+    if options.engine == "deepspeed":
+        paraminit.materialize(model, deepspeed=options.deepspeed, weights=options.weights)
+        return model
+    if options.engine == "ddp":
+        paraminit.materialize(model, group=dist.group.WORLD, weights=options.weights)
+        return DistributedDataParallel(model, init_sync=False)
+    if options.engine == "fsdp1":
+        precision = MixedPrecision(compute_dtype, reduce_dtype=torch.float32)
+        return paraminit.shard_fsdp1(
+            model, mixed_precision=precision, use_orig_params=True, weights=options.weights
+        )
+    if options.engine == "fsdp2-tp":
+        split_for_tensor_parallel(model, job.tensor_mesh)
+    policy = MixedPrecisionPolicy(compute_dtype, reduce_dtype=torch.float32)
+    paraminit.shard(model, mesh=job.data_mesh, mp_policy=policy)
+    paraminit.materialize(model, weights=options.weights)
+    return model
+
+
+def train(job: Job, options: Namespace) -> None:
+    config = load_config(options.model)
+    corpus = Corpus(options, config)
+    last_save = saves.find_last(options.checkpoints)
+
+    with startup.measured(job, options):
+        model = build_model(config, job, options)
+    if options.compare and not last_save:
+        startup.compare_with_plain_build(model, config, job, options)
+
+    kind = ZeroTrainer if options.engine == "deepspeed" else TorchTrainer
+    trainer = kind(model, job, options, last_save)
+    torch.manual_seed(options.seed + 1 + job.data_rank)  # dropout differs where the data does
+    done = saves.restore(last_save, corpus, job) if last_save else 0
+
+    for step in range(done + 1, options.steps + 1):
+        tokens, weight = corpus.next_batch(job.data_rank, job.data_ranks)
+        for group in trainer.optimizer.param_groups:
+            group["lr"] = options.lr * min(step / max(options.warmup, 1), 1)
+        loss = trainer.step(tokens.to(job.device), weight)
+        job.say(f"step {step:>3}  loss {job.mean(loss):.5f}")
+        if options.checkpoints and (step % options.save_every == 0 or step == options.steps):
+            saves.write(options.checkpoints, step, trainer, corpus, job)
+
+    if options.export:
+        export(trainer.gather_weights(), config, options.export, job)
+
+
+def main(arguments: list[str] | None = None) -> None:
+    options = parse_options(arguments)
+    if job := join_job(options):
+        train(job, options)
+        dist.barrier()
+        dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main()

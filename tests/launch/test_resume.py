@@ -1,0 +1,109 @@
+import functools
+import io
+import os
+import shlex
+import signal
+import sys
+
+import pytest
+import torch
+import torch.distributed as dist
+import transformers
+
+from tests.launch.conftest import STEPS
+from tests.launch.running import TINY, ZERO, losses, output_of, refusal, started, train
+
+
+def die_while_saving_step(step):
+    """The last rank gets SIGKILL with half of one of its files written."""
+    import saves
+
+    write, save = saves.write, torch.save
+
+    def save_half(value, file, *args, **kwargs):
+        if isinstance(file, io.BytesIO):  # a message to other ranks
+            return save(value, file, *args, **kwargs)
+        save(value, file, *args, **kwargs)
+        if isinstance(file, str):
+            os.truncate(file, os.path.getsize(file) // 2)
+        else:
+            file.flush()
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    def write_and_die(root, now, *arguments):
+        if now == step and dist.get_rank() == dist.get_world_size() - 1:
+            torch.save = save_half
+        write(root, now, *arguments)
+
+    saves.write = write_and_die
+
+
+def train_until_killed(ranks, flags, folder):
+    with pytest.raises(AssertionError, match=r"died|Connection (closed|reset)"):
+        train(ranks, *flags, prepare=functools.partial(die_while_saving_step, 4))
+    assert sorted(path.name for path in folder.iterdir()) == ["step-2", "unfinished"]
+    written = [path for path in (folder / "unfinished").glob("*/*") if path.stat().st_size]
+    assert written, "the save had not begun"
+
+
+def assert_goes_on_from_step_2(output, plain):
+    rest = {step: loss for step, loss in plain.losses.items() if step > 2}
+    assert losses(output) == pytest.approx(rest, abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("before", "ranks", "after"),
+    [
+        ("fsdp2", 3, "fsdp2"),
+        pytest.param("fsdp2-tp", 1, "ddp", marks=pytest.mark.slow),
+        pytest.param("ddp", 4, "fsdp2-tp", marks=pytest.mark.slow),
+        pytest.param("fsdp1", 3, "fsdp1", marks=pytest.mark.slow),
+        pytest.param("fsdp1", 4, "hsdp", marks=pytest.mark.slow),
+    ],
+)
+def test_a_run_killed_while_saving_resumes_on_other_ranks(before, ranks, after, plain, tmp_path):
+    flags = [*TINY, "--steps", STEPS, "--checkpoints", tmp_path, "--save-every", 2]
+    train_until_killed(2, [*flags, "--engine", before], tmp_path)
+    assert_goes_on_from_step_2(train(ranks, *flags, "--engine", after), plain)
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["step-2", "step-4", "step-6"]
+    assert "DeepSpeed did not write" in refusal(1, *flags, "--engine", "deepspeed")
+
+
+@pytest.mark.parametrize(
+    "stage", [pytest.param(1, marks=pytest.mark.slow), pytest.param(2, marks=pytest.mark.slow), 3]
+)
+def test_deepspeed_resumes_on_other_ranks_after_the_conversion_that_it_names(
+    stage, plain, tmp_path
+):
+    common = [*TINY, "--steps", STEPS, "--checkpoints", tmp_path, "--save-every", 2]
+    flags = [*common, "--deepspeed", ZERO / f"stage{stage}.json"]
+    train_until_killed(2, flags, tmp_path)
+    assert "resume it with --deepspeed" in refusal(1, *common)
+
+    message = refusal(3, *flags)
+    assert "partitioned for 2 rank(s), not 3" in message
+    python, *command = shlex.split(message.strip().splitlines()[-1])
+    assert python == "python"
+    with started(sys.executable, *command) as conversion:
+        output_of(conversion)
+    assert_goes_on_from_step_2(train(3, *flags), plain)
+
+
+def test_dropout_goes_on_as_in_an_unbroken_run(tmp_path):
+    sizes = {"vocab_size": 256, "n_embd": 16, "n_layer": 1, "n_head": 2}
+    transformers.GPT2Config(**sizes, resid_pdrop=0.5).save_pretrained(tmp_path / "model")
+    flags = ["--model", tmp_path / "model", "--lr", 1e-2, "--steps", 4, "--save-every", 2]
+    unbroken = losses(train(2, *flags, "--checkpoints", tmp_path))
+    (tmp_path / "step-4").rename(tmp_path / "step-4.old")
+    assert losses(train(2, *flags, "--checkpoints", tmp_path)) == {3: unbroken[3], 4: unbroken[4]}
+
+
+def move_to_a_folder_of_this_rank(root):
+    (root / os.environ["RANK"]).mkdir()
+    os.chdir(root / os.environ["RANK"])
+
+
+def test_a_folder_that_the_ranks_do_not_share_is_refused(tmp_path):
+    prepare = functools.partial(move_to_a_folder_of_this_rank, tmp_path)
+    message = refusal(2, *TINY, "--steps", 1, "--checkpoints", "saves", prepare=prepare)
+    assert "Ranks [1] cannot find" in message
