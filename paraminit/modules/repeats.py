@@ -34,8 +34,11 @@ def find_repeats(model: nn.Module) -> list[Named]:
         if is_declared(member)
     }
     root = unwrap("", model)
-    found = _units(*root, stacked, set())
-    if stacked and not any(is_declared(module) for _, module in found):
+    found = _units(*root, set(), set())
+    if kinds := stacked & {class_name(module) for _, module in found}:
+        # One of a block's class is a block outside any stack too, as an extra prediction layer is.
+        return _units(*root, kinds, set())
+    if stacked:
         # What was found are stages that hold the declared blocks.
         return list(outermost(*root, lambda _, module: class_name(module) in stacked))
     return (
@@ -89,7 +92,7 @@ def repeated_members(name: str, module: nn.Module) -> list[Named]:
     return _of_repeated_class(units)
 
 
-def _units(name: str, module: nn.Module, stacked: set[str], seen: set[nn.Module]) -> list[Named]:
+def _units(name: str, module: nn.Module, kinds: set[str], seen: set[nn.Module]) -> list[Named]:
     if module in seen or not _is_composite(module):
         return []
     seen.add(module)
@@ -98,9 +101,9 @@ def _units(name: str, module: nn.Module, stacked: set[str], seen: set[nn.Module]
     found: list[Named] = []
     for path, child in (members if repeated else children)(name, module):
         is_stage = type(child) is nn.Sequential and repeated_members(path, child)
-        if (child in repeated and not is_stage) or class_name(child) in stacked:
+        if (child in repeated and not is_stage) or class_name(child) in kinds:
             found.append((path, child))
-        elif inner := _units(path, child, stacked, seen):
+        elif inner := _units(path, child, kinds, seen):
             found += inner
         elif child in numbered:
             found.append((path, child))

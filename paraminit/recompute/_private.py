@@ -20,6 +20,7 @@ from torch.utils._pytree import tree_map_only as tree_map_only
 
 NEEDS_VALUES = (DataDependentOutputException, DynamicOutputShapeException)
 HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+GROUPED_MM = torch.ops.aten._grouped_mm.default
 COMPILED_CALL = "_compiled_call_impl"
 
 

@@ -129,6 +129,6 @@ def _bare(model: nn.Module) -> nn.Module:
         raise TypeError(f"The model must be an nn.Module, not {type(model).__name__}.")
     engine = getattr(sys.modules.get("deepspeed"), "DeepSpeedEngine", ())
     inner = unwrap("", model)[1]
-    if isinstance(inner, nn.parallel.DistributedDataParallel) or isinstance(inner, engine):
+    if isinstance(inner, (nn.parallel.DistributedDataParallel, engine)):
         return _bare(inner.module)
     return model

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from paraminit.recompute._private import (
+    GROUPED_MM,
     NEEDS_VALUES,
     FakeTensor,
     FakeTensorMode,
@@ -128,9 +129,14 @@ class SmallValues(TorchDispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if op is torch.ops.prim.device.default:  # Most calls on fake tensors are this one.
+            return op(*args)
         tensors = tensors_in((args, kwargs))
         real = [tensor for tensor in tensors if not isinstance(tensor, FakeTensor)]
         if tensors and not real:
+            if op is GROUPED_MM and args[0].dtype in (torch.float32, torch.float16):
+                # Its fake kernel takes bfloat16 only, though the real one takes these too.
+                return op(args[0].bfloat16(), args[1].bfloat16(), *args[2:], **kwargs).to(args[0])
             return op(*args, **kwargs)
         if op is torch.ops.aten.lift_fresh.default:
             return self.adopt(args[0])

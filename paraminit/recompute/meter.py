@@ -39,7 +39,11 @@ class Meter(TorchDispatchMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         output = op(*args, **kwargs)
-        results = [] if op.is_view else tensors_in(output)
+        results = (
+            []
+            if getattr(op, "is_view", True) or isinstance(output, torch.device)
+            else tensors_in(output)
+        )
         if not results:
             return output
         if not is_expensive(op):

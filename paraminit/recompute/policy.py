@@ -18,7 +18,7 @@ class BlockPolicy:
     activation_bytes: int | None = None
     """Predicted from `example_inputs`: the bytes that the forward pass leaves allocated."""
     peak_bytes: int | None = None
-    """The most at any time in forward and backward, without weights and their finished gradients."""
+    """The most at any time in the step, without the weights and their finished gradients."""
     recomputed_flops: int | None = None
     """The matmul, convolution and attention FLOPs that the backward pass repeats."""
 

@@ -32,7 +32,7 @@ def is_expensive(op: Any) -> bool:
 
 
 class KeptOutputs(TorchDispatchMode):
-    """Entered first, it keeps the expensive operators' outputs. Once settled, it hands them back."""
+    """Keeps the expensive operators' outputs, and once settled, hands them back."""
 
     def __init__(self) -> None:
         super().__init__()

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Generator, Tensor, nn
 
 from paraminit.recompute._private import buffers_of, is_weight, version
 from paraminit.recompute.structure import copy_structure
@@ -46,11 +46,17 @@ class _Earlier:
 
 
 class Snapshot:
-    """A module's buffers and tensor attributes, and its arguments, before a call."""
+    """A module's buffers, tensor attributes and generators, and its arguments, before a call."""
 
     def __init__(self, module: nn.Module, values: list[Any]) -> None:
         self.module = module
         self.earlier: list[_Earlier] = []
+        self.generators = {
+            value: value.get_state()
+            for part in module.modules()
+            for value in vars(part).values()
+            if type(value) is Generator
+        }
         memo: dict[int, Any] = {}
         # Tensors that are arguments themselves are kept by `checkpoint`, through any outer hooks.
         self.values = [
@@ -94,16 +100,21 @@ class Snapshot:
             for value in self.values
         ]
         present = [(where, name, where.get(name, _MISSING)) for where, name, _ in self.slots]
+        states = {generator: generator.get_state() for generator in self.generators}
         try:
+            _set_states(self.generators)
             for where, name, old in self.slots:
                 _assign(where, name, copy_structure(old, self._value, memo))
             yield values
         finally:
+            _set_states(states)
             for slot in present:
                 _assign(*slot)
 
     def _copy(self, value: Any, memo: dict[int, Any]) -> Any:
         def watch(item: Any) -> Any:
+            if type(item) is Generator:
+                self.generators[item] = item.get_state()
             if not isinstance(item, Tensor):
                 return item
             # A tuple of tensors is an input, such as rotary tables, and not state.
@@ -121,6 +132,11 @@ def _without_history(value: Any) -> Any:
     if isinstance(value, Tensor) and value.grad_fn is not None:
         return value.detach().requires_grad_()
     return value
+
+
+def _set_states(states: dict[Generator, Tensor]) -> None:
+    for generator, state in states.items():
+        generator.set_state(state)
 
 
 def _assign(where: dict[str, Any], name: str, value: Any) -> None:

@@ -3,7 +3,7 @@
 import copy
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable
-from functools import cache, partial
+from functools import lru_cache, partial
 from types import MethodType, SimpleNamespace
 from typing import Any
 
@@ -56,7 +56,7 @@ def copy_structure(
     return new
 
 
-@cache
+@lru_cache(maxsize=256)
 def _is_plain(kind: Any) -> bool:
     """Whether an instance is no more than its `__dict__`, and owns no resource."""
     return kind is SimpleNamespace or (

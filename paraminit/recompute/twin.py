@@ -79,6 +79,8 @@ class _Copier:
         if isinstance(value, Tensor):
             shape = getattr(value, "ds_shape", value.shape)
             return self.blank(value, shape, value.dtype).requires_grad_(value.requires_grad)
+        if isinstance(value, torch.Generator):
+            return value.clone_state()
         if isinstance(value, weakref.ref) and id(value()) in self.memo:
             return weakref.ref(self.memo[id(value())])
         return value

@@ -74,6 +74,12 @@ def staged():
     return model
 
 
+def with_extra_layer():
+    model = llama()
+    model.extra = llama(1).model.layers[0]
+    return model
+
+
 def mlp():
     return nn.Sequential(nn.Linear(2, 2), nn.LayerNorm(2), nn.ReLU(), nn.Linear(2, 2), nn.ReLU())
 
@@ -94,6 +100,8 @@ MODELS = {
     "t5": (t5, {"encoder.block": 3, "decoder.block": 2}),
     "vit": (lambda: tf.ViTModel(tf.ViTConfig(num_hidden_layers=2)), {"layers": 2}),
     "declared": (staged, {"stages": 5}),
+    "stem": (lambda: tf.ResNetModel(tf.ResNetConfig(depths=[1] * 4)), {"encoder.stages": 4}),
+    "extra layer": (with_extra_layer, {"model.layers": 2, "": 1}),
     "peft": (lambda: with_lora(llama(), ["q_proj"]), {"base_model.model.model.layers": 2}),
     "peft mlp": (lambda: with_lora(mlp(), ["0"]), {"base_model.model": 2}),
     "unet": (

@@ -26,6 +26,7 @@ from tests.recompute.models import (
 
 BATCH = {"x": torch.linspace(-1, 1, 32).view(4, 8)}
 RECOMPUTING = ("full", "selective")
+pytestmark = pytest.mark.filterwarnings("ignore:`past_key_values` is deprecated")
 
 
 @pytest.fixture(autouse=True)
@@ -178,12 +179,14 @@ class Stateful(nn.Module):
         self.register_buffer("large", torch.ones(2**15))
         self.register_buffer("rebound", torch.ones(8))
         self.history = None
+        self.generator = torch.Generator().manual_seed(0)
 
     def forward(self, x):
         self.large.mul_(0.9)
         self.rebound = self.rebound + 1
         seen = x.detach()
         self.history = seen if self.history is None else torch.cat([self.history, seen])
+        x = x * torch.rand(8, generator=self.generator)
         x = self.average(self.norm(self.proj(x)).tanh())
         return (x * self.large.mean() * self.rebound * self.history.sum()).sin()
 
@@ -210,6 +213,23 @@ def test_a_list_that_blocks_append_to_is_recomputed_as_it_was():
     torch.manual_seed(0)
     assert_equal(torch.autograd.grad(model(BATCH["x"], features), model.parameters()), expected)
     assert len(features) == 3
+
+
+def test_a_generator_argument_draws_the_same_again():
+    class Noisy(Layer):
+        def forward(self, x, generator):
+            return super().forward(x * torch.rand(8, generator=generator))
+
+    def step():
+        torch.manual_seed(0)
+        generator = torch.Generator().manual_seed(0)
+        found = torch.autograd.grad(model(BATCH["x"], generator), model.parameters())
+        return found, generator.get_state()
+
+    model = Toy(2, Noisy)
+    expected = step()
+    apply_block_checkpointing(model)
+    assert_equal(step(), expected)
 
 
 def test_state_that_cannot_be_restored_is_an_error():
