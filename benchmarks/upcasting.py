@@ -6,6 +6,7 @@ Memory is what glibc's allocator has handed out, so it counts every copy, whoeve
 """
 
 import argparse
+import copy
 import ctypes
 import gc
 import math
@@ -81,7 +82,9 @@ def build(make, method):
 
     torch.manual_seed(0)
     model, targets, loss = make()
-    inject_adapter_in_model(LoraConfig(r=8, target_modules=targets), model.to(BF16))
+    inject_adapter_in_model(
+        LoraConfig(r=8, target_modules=targets), torch.nn.Module.to(model, BF16)
+    )
     report = None
     if method == "paraminit":
         report = paraminit.apply_layerwise_upcasting(model, E4M3, BF16, SKIP)
@@ -177,28 +180,49 @@ def save():
         print(f"llama {method:10}save: at rest {resting / MIB:.1f} MiB, peak {peak / MIB:.1f} MiB")
 
 
+GPT2_CASTS = {
+    "scaled": {},
+    "plain": {"scaling": None},
+    "scaled, wte skipped": {"skip_modules_pattern": "wte"},
+}
+
+
 @torch.no_grad()
-def perplexities(windows=8, length=512):
-    """Pretrained gpt2 on evenly spaced pieces of Python's language reference."""
+def gpt2_errors(passages=8, length=512):
+    """For each cast and passage: the rise in loss, and the KL divergence from float32, per token.
+
+    The passages are evenly spaced through Python's language reference.
+    """
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
     name = "openai-community/gpt2"
     text = " ".join(" ".join(pydoc_data.topics.topics.values()).split())
     ids = AutoTokenizer.from_pretrained(name)(text, return_tensors="pt", verbose=False).input_ids
-    pieces = [piece[:, :length] for piece in ids.chunk(windows, dim=1)]
-    found = {}
-    for method, scaling in {"float32": None, "scaled": "channel", "plain": None}.items():
-        model = AutoModelForCausalLM.from_pretrained(name).requires_grad_(False)
-        if method != "float32":
-            paraminit.apply_layerwise_upcasting(model, E4M3, torch.float32, scaling=scaling)
-        found[method] = math.exp(sum(model(x, labels=x).loss.item() for x in pieces) / windows)
-    return found
+    stock = AutoModelForCausalLM.from_pretrained(name).requires_grad_(False)
+    models = {method: copy.deepcopy(stock) for method in GPT2_CASTS}
+    for method, options in GPT2_CASTS.items():
+        paraminit.apply_layerwise_upcasting(models[method], E4M3, torch.float32, **options)
+    errors = {method: [] for method in models}
+    for piece in ids.chunk(passages, dim=1):
+        x = piece[:, :length]
+        exact = stock(x, labels=x)
+        truth = exact.logits[0].log_softmax(-1)
+        for method, model in models.items():
+            output = model(x, labels=x)
+            guess = output.logits[0].log_softmax(-1)
+            divergence = torch.nn.functional.kl_div(
+                guess, truth, reduction="batchmean", log_target=True
+            )
+            errors[method].append((output.loss - exact.loss, divergence))
+    return {method: torch.tensor(rows).T for method, rows in errors.items()}
 
 
 def perplexity():
-    found = perplexities()
-    for method, value in found.items():
-        print(f"gpt2  {method:10}perplexity {value:.2f} ({value / found['float32']:.4f})")
+    for method, (rise, divergence) in gpt2_errors().items():
+        print(
+            f"gpt2  {method:20}perplexity ratio {rise.mean().exp():.4f}, "
+            f"worst passage {rise.max().exp():.4f}, KL {divergence.mean():.5f}"
+        )
 
 
 PARTS = {"memory": memory, "fsdp": fsdp, "time": step_times, "save": save, "perplexity": perplexity}

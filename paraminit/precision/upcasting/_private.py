@@ -14,11 +14,9 @@ T = TypeVar("T", bound=Tensor)
 NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
 
 
-def make_wrapper(cls: type[T], like: Tensor, device: torch.device) -> T:
-    """A tensor with `like`'s geometry and dtype, and no memory."""
-    return Tensor._make_wrapper_subclass(
-        cls, like.shape, like.stride(), like.storage_offset(), dtype=like.dtype, device=device
-    )
+def make_wrapper(cls: type[T], size: torch.Size, **properties: Any) -> T:
+    """A tensor with no memory. `properties` are its strides, offset, dtype and device."""
+    return Tensor._make_wrapper_subclass(cls, size, **properties)
 
 
 def mark_as_parameter(tensor: T) -> T:

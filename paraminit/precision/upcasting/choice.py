@@ -5,11 +5,13 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import torch
 from torch import nn
 from torch.nn.utils import parametrize
 
 from paraminit.modules.matcher import Selector, flatten, matcher, plain_name
 from paraminit.precision.upcasting import layer
+from paraminit.precision.upcasting.stored import parameter_names
 
 TRAINABLE = "trainable"
 # The lists in which transformers and diffusers models name the modules to keep precise.
@@ -102,7 +104,7 @@ def is_weight(name: str, parameter: nn.Parameter) -> bool:
     return parameter.is_floating_point() and "bias" not in name
 
 
-def _obstacle(module: nn.Module, parameter: nn.Parameter, itemsize: int) -> str | None:
+def _obstacle(module: nn.Module, name: str, parameter: nn.Parameter, itemsize: int) -> str | None:
     if parameter.requires_grad:
         return TRAINABLE
     if nn.parameter.is_lazy(parameter):
@@ -113,6 +115,10 @@ def _obstacle(module: nn.Module, parameter: nn.Parameter, itemsize: int) -> str 
         return "as small as the storage dtype"
     if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.max_norm is not None:
         return "max_norm rewrites it in forward"
+    if isinstance(module, torch.jit.ScriptModule):
+        return "in TorchScript"
+    if any(hasattr(module, taken) for taken in parameter_names(name)):
+        return "the names of its scales and codes are taken"
     return None
 
 
@@ -128,14 +134,14 @@ def choose(
     for prefix, module, skip in modules:
         if covers(module):
             choice.skipped |= {_join(prefix, name): why for name, why in _computed(module)}
-        stored = [n for w in layer.stored_weights(module).values() for n in w.parameter_names]
+        stored = [part for name in layer.stored_weights(module) for part in parameter_names(name)]
         for name, parameter in module._parameters.items():
             if parameter is None or name in stored:
                 continue
             key = _join(prefix, name)
             if not covers(module) or not is_weight(name, parameter):
                 vetoes.setdefault(id(parameter), key)
-            elif reason := skip or _obstacle(module, parameter, itemsize):
+            elif reason := skip or _obstacle(module, name, parameter, itemsize):
                 vetoes.setdefault(id(parameter), key)
                 choice.skipped[key] = reason
             else:

@@ -78,7 +78,9 @@ class LayerwiseUpcastingHook(ModelHook):
             convert.restore(inner)
 
     def _choose_all(self, module: nn.Module) -> Choice:
-        everything = ((*named, None) for named in module.named_modules(remove_duplicate=False))
+        everything = (
+            (name, inner, None) for name, inner in module.named_modules(remove_duplicate=False)
+        )
         return choose(everything, lambda _: True, self.storage_dtype.itemsize)
 
     def _store(self, module: nn.Module, choice: Choice) -> UpcastingReport:

@@ -30,7 +30,8 @@ def stored_weights(module: nn.Module) -> dict[str, StoredWeight]:
 def install(module: nn.Module, weight: StoredWeight, parameters: list[nn.Parameter]) -> None:
     """Replace the parameter `weight.name` with its codes and scales."""
     if not isinstance(module, StoredLayer):
-        module.__class__ = _stored_class(type(module))
+        cls: type = type(module)
+        module.__class__ = _stored_class(cls)
     named = dict(zip(weight.parameter_names, parameters, strict=True))
     _private.replace_parameters(module, [weight.name], {**named})
     vars(module).setdefault(STORED, {})[weight.name] = weight
@@ -48,12 +49,12 @@ def uninstall(module: nn.Module, name: str, parameter: nn.Parameter | None) -> N
 
 
 @functools.cache
-def _stored_class(cls: type[nn.Module]) -> type[nn.Module]:
+def _stored_class(cls: type) -> type[nn.Module]:
     # The name stays: libraries pick layers by it.
     return type(cls)(cls.__name__, (StoredLayer, cls), {"__module__": __name__})  # type: ignore[misc]
 
 
-def _new_stored(cls: type[nn.Module]) -> nn.Module:
+def _new_stored(cls: type) -> nn.Module:
     return object.__new__(_stored_class(cls))
 
 
@@ -83,7 +84,7 @@ class StoredLayer(nn.Module):
         return ", ".join(filter(None, [super().extra_repr(), *(f"storage={d}" for d in dtypes)]))
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
-        """`module.to(dtype)` also changes the dtype that the weight would have, were it not stored."""
+        """`module.to(dtype)` also changes the dtype that the weight would have had."""
         for weight in stored_weights(self).values():
             format, device = weight.format, weight.bytes_in(self).codes.device
             if fn(torch.empty(0, dtype=torch.uint8, device=device)).dtype != torch.uint8:

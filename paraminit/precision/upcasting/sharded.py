@@ -60,7 +60,10 @@ def local_scales(channels: Channels, codes: Tensor, scales: Any) -> Tensor:
     """The scales of this rank's codes. Where ranks split a channel, they gather them."""
     if holds_whole_channels(channels, codes, scales):
         return scales.to_local().view(-1, *[1] * (len(channels.shape) - 1))
-    return share(channels.spread(scales.full_tensor() if is_dtensor(scales) else scales), codes)
+    if is_dtensor(scales):
+        # Shards that are offloaded to the CPU travel through the mesh's device.
+        scales = scales.to(scales.device_mesh.device_type).full_tensor()
+    return share(channels.spread(scales), codes).to(codes.device)
 
 
 def find_scales(channels: Channels, values: Any, storage: torch.dtype) -> Tensor:

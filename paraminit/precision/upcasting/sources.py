@@ -131,7 +131,9 @@ class Codes(_Encoded):
         region, ndim = _bounded(region, self.shape), len(self.inputs[0].shape)
         for box, values in self._values(region[:ndim]):
             scales = None if self.scales is None else self.scales.of(box, values)
-            codes = codec.encode(values, scales, self.storage)[(..., *region[ndim:])]
+            codes = codec.encode(values, scales, self.storage)
+            if len(region) > ndim:  # The bytes of a 16-bit code.
+                codes = codes[..., region[ndim]]
             out.narrow(0, box[0].start - region[0].start, len(codes)).copy_(codes)
 
 

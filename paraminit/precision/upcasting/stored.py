@@ -19,6 +19,10 @@ from paraminit.precision.upcasting.kinds import is_dtensor
 from paraminit.precision.upcasting.sources import Codes, Decoded, Scales, Unreachable, Unscaled
 
 
+def parameter_names(name: str) -> list[str]:
+    return [f"{name}_scales", f"{name}_codes"]
+
+
 @dataclass(eq=False)
 class Format:
     """What a weight's bytes mean. Tied weights share one."""
@@ -111,7 +115,10 @@ class Bytes(NamedTuple):
 
 @dataclass(frozen=True)
 class StoredWeight:
-    """An entry of a module's `_paraminit_stored`: a state_dict key and the parameters behind it."""
+    """An entry of a module's `_paraminit_stored`: a state_dict key and the parameters behind it.
+
+    The checkpoint loader, which cannot import this, uses `shape`, `parameter_names` and `encode`.
+    """
 
     name: str
     format: Format
@@ -122,7 +129,7 @@ class StoredWeight:
 
     @property
     def parameter_names(self) -> list[str]:
-        return [f"{self.name}_scales", f"{self.name}_codes"]
+        return parameter_names(self.name)
 
     def bytes_in(self, module: nn.Module) -> Bytes:
         return Bytes(self.format, *[getattr(module, name) for name in self.parameter_names])

@@ -18,7 +18,7 @@ from paraminit.precision.upcasting.kinds import is_autocast, is_dtensor, is_matm
 from paraminit.precision.upcasting.stored import Bytes
 
 aten = torch.ops.aten
-Step = Callable[[Tensor], Tensor]
+Step = Callable[[Any], Any]
 
 REMOVE = "HookRegistry(model).remove('layerwise_upcasting', recurse=True)"
 
@@ -42,9 +42,10 @@ def read(stored: Bytes, layer: nn.Module) -> Tensor:
     )
     view = _views.get(key)
     if view is None:
+        # No operator runs here: a selective checkpoint would miss it when the view is reused.
         shape = sharded.local(codes).shape[: len(format.shape)] if is_dtensor(codes) else None
-        like = torch.empty(shape or format.shape, dtype=stored.compute, device="meta")
-        view = sharded.wrap(UpcastWeight(stored, (), like), codes, format.shape)
+        view = UpcastWeight(stored, (), shape or format.shape, dtype=stored.compute)
+        view = sharded.wrap(view, codes, format.shape)
         vars(view).update(format.attributes)
         _views[key] = _private.mark_as_parameter(view)
     return view
@@ -88,8 +89,10 @@ class UpcastWeight(Tensor):
 
     __torch_function__ = _private.NO_TORCH_FUNCTION
 
-    def __new__(cls, stored: Bytes, steps: tuple[Step, ...], like: Tensor) -> "UpcastWeight":
-        self = _private.make_wrapper(cls, like, stored.codes.device)
+    def __new__(
+        cls, stored: Bytes, steps: tuple[Step, ...], size: torch.Size, **properties: Any
+    ) -> "UpcastWeight":
+        self = _private.make_wrapper(cls, size, device=stored.codes.device, **properties)
         self._stored, self._steps = stored, steps
         return self
 
@@ -110,14 +113,21 @@ class UpcastWeight(Tensor):
     def _defer(self, step: Callable[[Tensor], Any]) -> Any:
         like = torch.empty(0, dtype=self.dtype, device="meta")
         result = step(like.as_strided(self.shape, self.stride(), self.storage_offset()))
+        if isinstance(result, Tensor):
+            return self._followed_by(result, step)
+        return [self._followed_by(part, step, itemgetter(i)) for i, part in enumerate(result)]
+
+    def _followed_by(self, like: Tensor, *steps: Step) -> "UpcastWeight":
         # A view must be an inference tensor exactly if its base is.
         with torch.inference_mode(self.is_inference()):
-            if isinstance(result, Tensor):
-                return UpcastWeight(self._stored, (*self._steps, step), result)
-            return [
-                UpcastWeight(self._stored, (*self._steps, step, itemgetter(index)), part)
-                for index, part in enumerate(result)
-            ]
+            return UpcastWeight(
+                self._stored,
+                (*self._steps, *steps),
+                like.shape,
+                strides=like.stride(),
+                storage_offset=like.storage_offset(),
+                dtype=like.dtype,
+            )
 
     def _look_up(self, indices: Tensor) -> Tensor:
         """Upcast only the rows of an embedding that are asked for."""
@@ -138,7 +148,8 @@ class UpcastWeight(Tensor):
             if func.is_view and _private.is_composite(func):
                 return func.decompose(*args, **kwargs)  # It may copy instead, as `to` does.
             if func.is_view or _is_autocast_copy(func, kwargs):
-                return args[0]._defer(lambda tensor, rest=args[1:]: func(tensor, *rest, **kwargs))
+                rest = args[1:]
+                return args[0]._defer(lambda tensor: func(tensor, *rest, **kwargs))
             if func is aten.embedding.default and args[0]._is_table():
                 return args[0]._look_up(args[1])
         if any(isinstance(tensor, cls) for tensor in _private.written(func, args, kwargs)):
@@ -178,7 +189,7 @@ class UpcastWeight(Tensor):
         values = self._values()
         return nn.Parameter(values, False) if isinstance(self, nn.Parameter) else values
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, **_: Any) -> str:  # type: ignore[override]
         storage = self._stored.format.storage
         return f"UpcastWeight(size={tuple(self.shape)}, dtype={self.dtype}, stored as {storage})"
 

@@ -84,6 +84,12 @@ def net(seed=0):
     return Net()
 
 
+def stored(seed=0, storage=E4M3, compute=torch.float32):
+    model = net(seed)
+    apply_layerwise_upcasting(model, storage, compute)
+    return model
+
+
 def batch(seed=0):
     return torch.randint(11, (2, 4), generator=torch.Generator().manual_seed(seed))
 

@@ -176,10 +176,12 @@ def test_a_tied_embedding_is_stored_once_and_emits_the_compute_dtype():
 def test_weights_that_cannot_be_stored_are_reported():
     model = frozen(
         body=linear(),
+        crowded=linear(),
         renormed=nn.Embedding(4, 4, max_norm=1.0),
         weighted=nn.utils.parametrizations.weight_norm(linear()),
     )
-    assert set(cast(model).skipped) == {"renormed.weight", "weighted.weight"}
+    model.crowded.weight_scales = 2.0
+    assert set(cast(model).skipped) == {"crowded.weight", "renormed.weight", "weighted.weight"}
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,6 @@ from torch.distributed.checkpoint.state_dict import (
 )
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecisionPolicy, fully_shard
-from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.utils.checkpoint import checkpoint
 
@@ -27,34 +26,17 @@ from tests.precision.upcasting.common import (
     gradients,
     net,
     saved_bytes,
+    stored,
+)
+from tests.precision.upcasting.engines import (
+    engine_for,
+    gathered_state,
+    losses,
+    shard,
+    train,
+    whole,
 )
 from tests.ranks import run_ranks
-
-
-def stored(seed=0, storage=E4M3, compute=torch.float32):
-    model = net(seed)
-    apply_layerwise_upcasting(model, storage, compute)
-    return model
-
-
-def shard(model, **options):
-    for module in [*model.blocks, model]:
-        fully_shard(module, **options)
-    return model
-
-
-def whole(state):
-    return {k: v.full_tensor() if isinstance(v, DTensor) else v for k, v in state.items()}
-
-
-def train(model, steps=2):
-    """Every rank takes the same batches, so the mean gradient is that of one process."""
-    optimizer = torch.optim.SGD([p for p in model.parameters() if p.requires_grad], lr=1e-3)
-    for step in range(steps):
-        model(batch(step)).backward()
-        optimizer.step()
-        optimizer.zero_grad()
-    return model
 
 
 def _fsdp2_and_ddp():
@@ -181,58 +163,33 @@ def test_channels_that_tensor_parallelism_splits_share_a_scale():
     run_ranks(4, _tensor_parallel)
 
 
-def _engine(model, dtype):
-    import deepspeed
-
-    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # It takes long to compile.
-    config = {
-        "train_micro_batch_size_per_gpu": 2,
-        "bf16": {"enabled": dtype == torch.bfloat16},
-        "zero_optimization": {"stage": 3, "stage3_param_persistence_threshold": 0},
-        "zero_allow_untested_optimizer": True,
-    }
-    optimizer = torch.optim.SGD([p for p in model.parameters() if p.requires_grad], lr=1e-2)
-    return deepspeed.initialize(model=model, optimizer=optimizer, config=config)[0]
-
-
-def _losses(engine):
-    losses = []
-    for step in range(3):
-        losses.append(engine(batch(step)))
-        engine.backward(losses[-1])
-        engine.step()
-    return torch.stack(losses)
-
-
-def _gathered_state(model):
-    import deepspeed
-
-    with deepspeed.zero.GatheredParameters(list(model.parameters())):
-        return copy.deepcopy(model.state_dict())
-
-
 def _zero3(path, dtype):
     import deepspeed
 
     model = net().to(dtype).float()  # The engine casts it.
     twin = cast_with_twin(model)
-    engine = _engine(model, dtype)
+    engine = engine_for(model, dtype)
     codes = model.blocks[0].down.weight_codes
     assert (codes.numel(), codes.ds_tensor.nbytes) == (0, 60)
     assert model.blocks[0].down.weight.dtype == dtype
     with pytest.raises(RuntimeError, match="GatheredParameters"):
         model.blocks[0].down.weight.sum()
-    assert torch.equal(_losses(engine), _losses(_engine(twin, dtype)))
-    expected = _gathered_state(twin)
+    assert torch.equal(losses(engine), losses(engine_for(twin, dtype)))
+    expected = gathered_state(twin)
     assert list(model.state_dict()) == list(expected)
 
     engine.save_checkpoint(path)
-    other = _engine(stored(1), dtype)
+    other = engine_for(stored(1), dtype)
     other.load_checkpoint(path)
-    assert_same_state(_gathered_state(other.module), expected)
+    assert_same_state(gathered_state(other.module), expected)
 
     with pytest.raises(RuntimeError, match="ZeRO-3 has partitioned it"):
         model.load_state_dict(expected)
+    with deepspeed.zero.GatheredParameters(list(model.parameters()), modifier_rank=0):
+        model.load_state_dict(net(2).to(dtype).state_dict())
+    fresh = net(2).to(dtype)
+    cast_with_twin(fresh, compute=dtype)
+    assert_same_state(gathered_state(model), fresh.state_dict())
     with pytest.raises(ValueError, match=r"Apply it before deepspeed\.initialize"):
         apply_layerwise_upcasting(twin, E4M3, dtype)
 
@@ -240,8 +197,8 @@ def _zero3(path, dtype):
     deepspeed.zero.Init(module=partitioned, dtype=dtype)
     apply_layerwise_upcasting(partitioned, E4M3, dtype)
     assert partitioned.blocks[0].down.weight_codes.ds_tensor.nbytes == 60
-    _losses(_engine(partitioned, dtype))
-    assert_same_state(_gathered_state(partitioned), expected)
+    losses(engine_for(partitioned, dtype))
+    assert_same_state(gathered_state(partitioned), expected)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

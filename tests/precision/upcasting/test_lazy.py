@@ -1,18 +1,29 @@
 """From the constructor or a checkpoint straight to storage."""
 
 import copy
+import math
 
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor.parallel import RowwiseParallel, parallelize_module
 
 import paraminit
 from paraminit import HookRegistry, InitContext, apply_layerwise_upcasting, materialize
 from paraminit.precision.upcasting import sources
-from tests.precision.upcasting.common import E4M3, assert_same_state, batch, conv1d, net
-from tests.precision.upcasting.test_engines import shard, stored, train, whole
+from tests.precision.upcasting.common import E4M3, assert_same_state, batch, conv1d, net, stored
+from tests.precision.upcasting.engines import (
+    engine_for,
+    gathered_state,
+    losses,
+    shard,
+    train,
+    whole,
+    zero3_config,
+)
 from tests.ranks import run_ranks
 
 VARIANTS = [(E4M3, "channel"), (E4M3, None), (torch.float16, "channel"), (torch.bfloat16, None)]
@@ -93,6 +104,52 @@ def _constructed():
 @pytest.mark.parametrize("world_size", [1, 2, 3])
 def test_the_bytes_are_those_of_a_plain_build_at_every_world_size(world_size):
     run_ranks(world_size, _constructed)
+
+
+def _from_checkpoint(path):
+    for storage, scaling in VARIANTS:
+        expected, compute = net(1), torch.bfloat16 if storage == E4M3 else torch.float32
+        apply_layerwise_upcasting(expected, storage, compute, scaling=scaling)
+        model = shard(lazy(0, storage, compute, scaling=scaling))
+        materialize(model, weights=path)
+        assert_same_state(whole(dict(model.named_parameters())), dict(expected.named_parameters()))
+
+
+@pytest.mark.parametrize("world_size", [1, 3])
+def test_a_checkpoint_goes_straight_to_storage(tmp_path, world_size):
+    safetensors = pytest.importorskip("safetensors.torch")
+    state = net(1).state_dict()
+    del state["head.weight"]  # Files leave out tied keys.
+    safetensors.save_file(state, tmp_path / "model.safetensors")
+    run_ranks(world_size, _from_checkpoint, tmp_path / "model.safetensors")
+
+
+def _zero3():
+    for storage in (E4M3, torch.float16):
+        model = lazy(0, storage)
+        materialize(model, deepspeed=zero3_config(torch.float32))
+        assert model.embed.weight_codes.ds_tensor.nbytes == math.ceil(77 * storage.itemsize / 2)
+        expected = stored(0, storage)
+        assert_same_state(gathered_state(model), expected.state_dict())
+        assert torch.equal(*(losses(engine_for(m, torch.float32)) for m in (model, expected)))
+
+
+def test_zero3_partitions_that_cut_through_channels_get_the_same_bytes():
+    run_ranks(2, _zero3)
+
+
+def _refusals():
+    with pytest.raises(ValueError, match="FSDP1"):
+        paraminit.shard_fsdp1(lazy())
+    with InitContext(lazy=True):
+        model = nn.Linear(4, 4).requires_grad_(False)
+    parallelize_module(model, init_device_mesh("cpu", (1,)), RowwiseParallel())
+    with pytest.raises(ValueError, match="before sharding it, or after"):
+        apply_layerwise_upcasting(model, E4M3, torch.float32)
+
+
+def test_fsdp1_and_weights_that_are_already_lazy_shards_are_refused():
+    run_ranks(1, _refusals)
 
 
 def test_a_model_built_in_bfloat16_is_rounded_to_that_first():

@@ -1,12 +1,14 @@
 """Models of transformers and diffusers, with PEFT's LoRA."""
 
 import copy
+import sys
 
 import pytest
 import torch
 
 from paraminit import HookRegistry, apply_block_checkpointing, apply_layerwise_upcasting
 from tests.precision.upcasting.common import E4M3, assert_same_state, cast_with_twin, gradients
+from tests.ranks import run_ranks
 
 transformers = pytest.importorskip("transformers")
 peft = pytest.importorskip("peft")
@@ -51,6 +53,7 @@ def test_lora_may_be_added_before_or_after(lora_first, dtype):
     assert_same_training(model, twin)
 
 
+@pytest.mark.filterwarnings("ignore:Model has `tie_word_embeddings")
 def test_dora_and_an_embedding_adapter_read_the_stored_weights():
     model = llama()
     twin = cast_with_twin(model)
@@ -58,10 +61,14 @@ def test_dora_and_an_embedding_adapter_read_the_stored_weights():
     assert_same_training(*(with_lora(each, targets, use_dora=True) for each in (model, twin)))
 
 
+@pytest.mark.parametrize("mode", ["full", "selective", "offload"])
 @pytest.mark.parametrize("cast_first", [False, True])
-def test_block_checkpointing_gives_the_same_gradients(cast_first):
+def test_block_checkpointing_gives_the_same_gradients(cast_first, mode):
     model, twin = with_lora(llama()), with_lora(llama())
-    steps = [apply_block_checkpointing, lambda m: apply_layerwise_upcasting(m, E4M3, torch.float32)]
+    steps = [
+        lambda m: apply_block_checkpointing(m, mode=mode),
+        lambda m: apply_layerwise_upcasting(m, E4M3, torch.float32),
+    ]
     for step in reversed(steps) if cast_first else steps:
         step(model.train())
     twin.load_state_dict(model.state_dict())
@@ -119,9 +126,27 @@ def test_a_diffusers_unet_keeps_the_layers_that_it_lists():
 
 
 @pytest.mark.slow
-def test_gpt2_keeps_its_perplexity_and_scaling_helps():
-    from benchmarks.upcasting import perplexities
+@pytest.mark.skipif(sys.platform != "linux", reason="asks glibc for the memory in use")
+@pytest.mark.parametrize("name", ["llama", "flux"])
+@pytest.mark.parametrize("world_size", [0, 2])
+def test_lora_training_holds_about_half_the_bytes_of_bfloat16(name, world_size):
+    ratios = run_ranks(world_size, _held, name, world_size) if world_size else [_held(name, 0)]
+    assert all(0.45 < ratio <= 0.55 for ratio in ratios)
 
-    found = perplexities()
-    assert abs(found["scaled"] / found["float32"] - 1) < 0.02
-    assert found["scaled"] < found["plain"]
+
+def _held(name, world_size):
+    from benchmarks import upcasting
+
+    make = getattr(upcasting, name)
+    stock, _ = upcasting.held_after_forward(make, "bf16", world_size)
+    ours, report = upcasting.held_after_forward(make, "paraminit", world_size)
+    return 1 - (stock - ours) / (report.bytes_before / (world_size or 1))
+
+
+@pytest.mark.slow
+def test_gpt2_keeps_its_perplexity_and_scaling_helps():
+    from benchmarks.upcasting import gpt2_errors
+
+    errors = {method: rows.mean(1) for method, rows in gpt2_errors().items()}
+    assert errors["scaled"][0].exp() < 1.02
+    assert (errors["scaled"] < errors["plain"]).all()
