@@ -95,6 +95,10 @@ def is_local_expert(tensor: torch.Tensor) -> bool:
     return vars(tensor).get("allreduce") is False
 
 
+def is_on_disk(parameter: Any) -> bool:
+    return parameter.ds_tensor.final_location is not None
+
+
 def whole_shape(tensor: Any) -> torch.Size:
     return tensor.ds_shape if is_partitioned(tensor) else tensor.shape
 

@@ -17,14 +17,18 @@ from paraminit.engines import launcher
 from paraminit.engines.dtensor import is_dtensor
 from paraminit.engines.peers import Peers, groups_of
 from paraminit.engines.ties import retie
+from paraminit.errors import WeightsError
 from paraminit.init import _private
 from paraminit.init.agreement import Recordings
 from paraminit.init.holdings import Kind, walk
 from paraminit.init.laziness import some_of, unguard
+from paraminit.init.loading import Load, Mismatch, Rename, check_options
 from paraminit.init.parameter import manage
 from paraminit.init.patch import record_of
+from paraminit.init.progress import Progress
 from paraminit.init.report import Report, TensorReport
 from paraminit.init.targets import Target, common_device, find_targets, meshes_of
+from paraminit.weights import Weights
 
 logger = logging.getLogger("paraminit")
 
@@ -35,10 +39,20 @@ class Options:
 
     threads: int | None = None
     strict: bool = False
+    weights: Weights | None = None
+    rename: Rename | None = None
+    on_mismatch: Mismatch = "error"
 
     def __post_init__(self) -> None:
         if self.threads is not None and (type(self.threads) is not int or self.threads < 1):
             raise ValueError(f"threads={self.threads!r} is not a positive integer.")
+        check_options(self.weights, self.rename, self.on_mismatch)
+
+    def load_for(self, roots: list[nn.Module]) -> Load | None:
+        if self.weights is None:
+            return None
+        (model,) = roots
+        return Load(model, self.weights, self.rename, self.on_mismatch, self.strict)
 
 
 def fill(
@@ -51,6 +65,8 @@ def fill(
     began = time.perf_counter()
     threads = options.threads or launcher.default_threads()
     modules = [named for root in roots for named in walk(root)]
+    if options.weights is not None:
+        _reshard(modules)
     with _on_error() as undo:
         problems = retie(modules, undo)
         targets = find_targets(roots)
@@ -58,8 +74,10 @@ def fill(
         undo.callback(tape.snapshot(target.local for target in targets))
 
         with peers.together() as ballot:
-            # Whatever else is to be recorded on the lazy tensors belongs here, before the rest.
-            if not groups and not any(target.is_new for target in targets):
+            if load := options.load_for(roots):
+                load.apply(undo)
+                problems += load.warnings
+            elif not groups and not any(target.is_new for target in targets):
                 targets = []
             recordings = Recordings(targets, peers, everything_shared=bool(groups))
             ballot.number = recordings.number()
@@ -68,8 +86,10 @@ def fill(
             if not ballot.is_unanimous:
                 recordings.reconcile(undo)
             recordings.check_replicas()
-            filler = Filler(targets, session, undo)
-            stage(filler)
+            total = sum(_size(target) for target in targets if target.is_pending)
+            with Progress("Loading" if load else "Initializing", total) as progress:
+                filler = Filler(targets, session, undo, progress)
+                stage(filler)
             problems += recordings.warnings
             for problem in (*problems, *_unwritten(filler.entries, options.strict)):
                 warnings.warn(problem, stacklevel=_depth_of_caller())
@@ -79,6 +99,7 @@ def fill(
         _close_record(module)
     seconds, notes = time.perf_counter() - began, (*recordings.notes, *problems)
     report = Report(filler.entries, rng.kernel_status().name, threads, seconds, notes)
+    report = load.amend(report, targets) if load else report
     if report.tensors and launcher.rank() == 0:
         logger.info(report.summary())
     return report
@@ -93,11 +114,15 @@ class Filler:
     """
 
     def __init__(
-        self, targets: list[Target], session: tape.Session, undo: contextlib.ExitStack
+        self,
+        targets: list[Target],
+        session: tape.Session,
+        undo: contextlib.ExitStack,
+        progress: Progress,
     ) -> None:
         self.targets, self.undo = targets, undo
         self.on_commit: list[Callable[[], None]] = []
-        self._session = session
+        self._session, self._progress = session, progress
         self._staging = tape.Staging(session)
         self._entries: dict[int, TensorReport] = {}
         self._parameters: list[torch.Tensor] = []
@@ -147,11 +172,14 @@ class Filler:
         origin = tape.History(target.local).origin()
         try:
             findings = compute()
+        except WeightsError:
+            raise
         except Exception as error:
             raise RuntimeError(
                 f"Could not compute {target.name} ({origin.steps}): {error}"
             ) from error
         self._entries[id(target)] = TensorReport.of_computed(target, origin, findings)
+        self._progress.advance(_size(target))
         if isinstance(target.local, nn.Parameter):
             self._parameters.append(target.local)
 
@@ -170,6 +198,19 @@ def _on_error() -> Iterator[contextlib.ExitStack]:
     with contextlib.ExitStack() as undo:
         yield undo
         undo.pop_all()
+
+
+def _size(target: Target) -> int:
+    """Of the whole tensor, so that progress reads the same under every engine."""
+    return target.tensor.numel() * target.tensor.element_size()
+
+
+def _reshard(modules: list[tuple[str, nn.Module]]) -> None:
+    """Values loaded into parameters that FSDP2 has gathered would go when it frees them."""
+    fsdp = sys.modules.get("torch.distributed.fsdp")
+    for _, module in modules:
+        if fsdp is not None and isinstance(module, fsdp.FSDPModule):
+            module.reshard()
 
 
 def _unwritten(entries: Sequence[TensorReport], strict: bool) -> list[str]:

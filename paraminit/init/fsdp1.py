@@ -41,7 +41,7 @@ def shard_fsdp1(
         model: A lazy or a real model. Create its optimizer afterwards.
         blocks: The units that are gathered together; by default, the model's repeated ones.
         **options: Those of `FullyShardedDataParallel`, and those of `materialize` that do not
-            choose an engine or a device, such as `threads` and `strict`.
+            choose an engine or a device, such as `weights`, `threads` and `strict`.
     """
     from torch.distributed.fsdp import FullyShardedDataParallel
 

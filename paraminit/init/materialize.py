@@ -10,14 +10,19 @@ from paraminit import tape
 from paraminit.engines import launcher, peers, zero
 from paraminit.engines.zero_config import ConfigLike, ZeroConfig, read_config
 from paraminit.init.filling import Options, fill
+from paraminit.init.loading import Mismatch, Rename
 from paraminit.init.report import Report
 from paraminit.init.zero import config_of, stage_for_deepspeed
+from paraminit.weights import Weights
 
 
 def materialize(
     model: nn.Module,
     *,
     device: launcher.DeviceLike | None = None,
+    weights: Weights | None = None,
+    rename: Rename | None = None,
+    on_mismatch: Mismatch = "error",
     deepspeed: "ConfigLike | None" = None,
     group: dist.ProcessGroup | None = None,
     threads: int | None = None,
@@ -32,12 +37,19 @@ def materialize(
     Args:
         model: A model from `InitContext(lazy=True)`, sharded or not, or any part of one.
         device: Where tensors go; by default the mesh's device, or else the context's.
+        weights: A checkpoint file or folder, a Hub model id, a state dict, or a list of these in
+            which later ones win. It is loaded into lazy and real tensors alike, and each rank
+            reads its own part. What it lacks comes from the constructor.
+        rename: A mapping or a function from the checkpoint's names to the model's.
+        on_mismatch: For a tensor of another shape: `"error"`, `"init"` to leave it unloaded, or
+            `"overlap"` to load the leading corner that both shapes have.
         deepspeed: A DeepSpeed config, as a dict or a path; by default the context's. Parameters
             take its precision, and under stage 3 become ready partitions.
         group: Ranks that must end up with the same model, such as DDP's. With `deepspeed`, its
             data-parallel group, by default all ranks.
         threads: How many threads fill; by default this rank's share of the node's cores.
-        strict: Raise, rather than warn, if nothing ever wrote a parameter's values.
+        strict: Raise, rather than warn, if nothing ever wrote a parameter's values, or if
+            `weights` has missing or unused tensors.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"materialize() takes an nn.Module, not {type(model).__name__}.")
@@ -47,7 +59,7 @@ def materialize(
         peers.check_group(group)
     return materialize_all(
         [model],
-        Options(threads=threads, strict=strict),
+        Options(threads, strict, weights, rename, on_mismatch),
         device=None if device is None else launcher.resolve_device(device),
         config=None if deepspeed is None else read_config(deepspeed),
         group=group,

@@ -63,6 +63,9 @@ class Report:
         threads: How many threads filled.
         seconds: How long the call took.
         notes: Anything else that the caller should know.
+        loaded: With `weights=`, the state_dict keys that got values from it.
+        initialized: With `weights=`, the tensors that did not, and have their constructor's.
+        unused: With `weights=`, its keys that were not loaded.
     """
 
     tensors: tuple[TensorReport, ...]
@@ -70,6 +73,9 @@ class Report:
     threads: int
     seconds: float
     notes: tuple[str, ...] = ()
+    loaded: tuple[str, ...] = ()
+    initialized: tuple[str, ...] = ()
+    unused: tuple[str, ...] = ()
 
     @property
     def bytes(self) -> int:
@@ -96,6 +102,11 @@ class Report:
             f"{self.seconds:.2f} s (kernel {self.kernel}, threads {self.threads})."
         )
         slow_paths = [f"{len(self.slow)} ({slow}) took a slow path."] if self.slow else []
+        if self.loaded or self.unused:
+            line += (
+                f" {len(self.loaded)} loaded, {len(self.initialized)} initialized, "
+                f"{len(self.unused)} unused."
+            )
         return " ".join([line, *slow_paths, *self.notes])
 
     def __str__(self) -> str:
@@ -107,7 +118,8 @@ class Report:
             rows.append((entry.name, format_size(entry.bytes), entry.source, site, remark))
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         lines = ("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
-        return "\n".join([*lines, self.summary()])
+        unused = [f"Unused: {', '.join(self.unused)}"] if self.unused else []
+        return "\n".join([*lines, *unused, self.summary()])
 
     def __repr__(self) -> str:
         return f"<Report: {self.summary()}>"

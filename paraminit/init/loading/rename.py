@@ -1,0 +1,69 @@
+"""`rename=`: the caller's own changes to a checkpoint's names."""
+
+import re
+from collections.abc import Callable, Collection, Mapping
+from typing import Any, TypeAlias
+
+from paraminit.weights import Checkpoint
+from paraminit.weights.checkpoint import refuse
+
+Rename: TypeAlias = Mapping[Any, str | None] | Callable[[str], str | None]
+
+
+def renamed(checkpoint: Checkpoint, rename: Rename | None) -> dict[str, str]:
+    """The checkpoint's keys by their new names, without those that were dropped."""
+    if isinstance(rename, Mapping):
+        rename = _as_function(rename, checkpoint.tensors)
+    keys: dict[str, str] = {}
+    for key in checkpoint.tensors:
+        name = rename(key) if rename else key
+        if name is None:
+            continue
+        if not isinstance(name, str):
+            raise TypeError(f"rename= gave {name!r} for {key}. It must give a name, or None.")
+        if keys.setdefault(name, key) != key:
+            raise refuse(
+                checkpoint.label, f"rename= gives {keys[name]} and {key} one name, {name}."
+            )
+    return keys
+
+
+def _as_function(
+    mapping: Mapping[Any, str | None], keys: Collection[str]
+) -> Callable[[str], str | None]:
+    """An entry that is a whole key changes that key alone. Any other applies once to each key."""
+    if odd := [old for old in mapping if not isinstance(old, str | re.Pattern)]:
+        raise TypeError(f"rename= has the key {odd[0]!r}. Use strings or compiled patterns.")
+    patterns = {old: new for old, new in mapping.items() if isinstance(old, re.Pattern)}
+    parts = {
+        old.strip("."): new
+        for old, new in mapping.items()
+        if isinstance(old, str) and old not in keys
+    }
+
+    def rename(key: str) -> str | None:
+        if key in mapping:
+            return mapping[key]
+        for pattern, new in patterns.items():
+            if new is None and pattern.search(key):
+                return None
+            key = pattern.sub(new or "", key, count=1)
+        return _replace_parts(key.split("."), parts)
+
+    return rename
+
+
+def _replace_parts(rest: list[str], changes: dict[str, str | None]) -> str | None:
+    """From left to right, the longest run of parts first. A replacement is not looked at again."""
+    done, used = [changes.get("", "")], set()
+    while rest:
+        runs = ((size, ".".join(rest[:size])) for size in range(len(rest), 0, -1))
+        size, old = next(
+            ((n, run) for n, run in runs if run in changes and run not in used), (1, "")
+        )
+        done.append(changes[old] if old else rest[0])
+        used.add(old)
+        rest = rest[size:]
+    if None in done:
+        return None
+    return ".".join(part.strip(".") for part in done if part)
