@@ -139,6 +139,6 @@ class Cell:
 
 def why_early(tensor: torch.Tensor) -> str | None:
     """What made a placeholder take whole memory before `materialize`, if this tensor was one."""
-    if tensor.layout != torch.strided or _private.has_own_dispatch(type(tensor)):
+    if tensor.layout != torch.strided or torch.nn.parameter.is_lazy(tensor):
         return None
     return getattr(tensor.untyped_storage(), _WHY_EARLY, None)

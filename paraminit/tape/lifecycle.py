@@ -26,6 +26,8 @@ def hold(tensor: torch.Tensor) -> None:
     """Keep a placeholder lazy after its block has ended."""
     if is_pending(tensor):
         _cell(tensor).is_held = True
+    else:
+        settle(tensor, "")  # another view of its storage may have filled it
 
 
 def retire(tensor: torch.Tensor) -> None:

@@ -1,6 +1,7 @@
 """A small cache for constructors that read values as they go."""
 
 import threading
+from collections.abc import Iterable
 
 import torch
 
@@ -8,6 +9,7 @@ from paraminit.tape.nodes import Literal, Node, Ref, Result, Write
 
 MAX_BYTES = 16 << 20
 MAX_ENTRIES = 256
+LONG_HISTORY = 16
 
 
 class Memo:
@@ -17,12 +19,22 @@ class Memo:
         self.known: dict[Node, Literal] = {}
         self._bytes = 0
         self._lock = threading.Lock()
+        self._wanted: Node | None = None
+
+    def note_effort(self, steps: Iterable[Ref]) -> None:
+        """If part of a small storage took many steps, all of it is worth having."""
+        parts = [node for node, view in steps if view.numel < node.numel and _fits(node)]
+        if len(parts) > LONG_HISTORY:
+            self._wanted = parts[-1]
+
+    def take_wanted(self) -> Node | None:
+        node, self._wanted = self._wanted, None
+        return None if node in self.known else node
 
     def remember(self, ref: Ref, values: torch.Tensor) -> None:
         node, view = ref
-        if not isinstance(node, Write | Result) or values.dtype != node.dtype:
-            return
-        if view.numel != node.numel or not view.is_nested or values.nbytes > MAX_BYTES // 4:
+        is_whole = view.numel == node.numel and view.is_nested and values.dtype == node.dtype
+        if not (is_whole and _fits(node)):
             return
         flat = torch.empty(node.numel, dtype=node.dtype, device="cpu")
         view.on(flat).copy_(values)
@@ -32,3 +44,7 @@ class Memo:
                 self._bytes += flat.nbytes
             while self._bytes > MAX_BYTES or len(self.known) > MAX_ENTRIES:
                 self._bytes -= self.known.pop(next(iter(self.known))).values.nbytes
+
+
+def _fits(node: Node) -> bool:
+    return isinstance(node, Write | Result) and node.numel * node.dtype.itemsize <= MAX_BYTES // 4

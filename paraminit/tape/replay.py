@@ -74,6 +74,8 @@ def replay(ref: Ref, out: torch.Tensor, memo: Memo | None = None) -> None:
     try:
         with _private.plain_torch():
             _Replay(session, memo).run(ref, out)
+            if memo and (node := memo.take_wanted()):
+                evaluate(Ref(node, View.flat(node.numel)), memo)
     finally:
         session.depth -= 1
         if not session.depth:
@@ -132,6 +134,8 @@ class _Replay:
         self.session.findings.unwritten |= any(isinstance(node, Blank) for node in nodes)
         calls = {node.call for node in nodes if isinstance(node, Result)}
         self.uses.update(calls)
+        if self.memo:
+            self.memo.note_effort(task for _, tasks in chunks for task in tasks)
         return _Job(chunks, layered, calls)
 
     def _chunk_size(self, stroke: Stroke, on_host: bool) -> int:

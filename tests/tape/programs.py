@@ -3,10 +3,12 @@
 `python -m tests.tape.programs FIRST_SEED COUNT` is the long run.
 """
 
+import contextlib
 import math
 import random
 import sys
 import warnings
+from unittest import mock
 
 import torch
 from torch import nn
@@ -218,7 +220,29 @@ def same_bits(first, second):
     return torch.equal(first, second) and torch.equal(first.signbit(), second.signbit())
 
 
-def check(seed):
+@contextlib.contextmanager
+def squeezed_limits():
+    """Make small tensors take the paths that large ones do."""
+    limits = {
+        "replay.STAGED_CHUNK": 23,
+        "replay.DIRECT_CHUNK": 50,
+        "replay.MIN_SHARED_CHUNK": 20,
+        "search.STAGED_CHUNK": 200,
+        "painting.SMALL_SPAN": 0,
+        "planning.MAX_OPEN_PIECES": 2,
+        "geometry.MAX_CUTS": 12,
+        "cell.MAX_DEPTH": 12,
+    }
+    with contextlib.ExitStack() as stack, tape.replaying(threads=2):
+        for name, value in limits.items():
+            stack.enter_context(mock.patch(f"paraminit.tape.{name}", value))
+        yield
+
+
+def check(seed, squeezed=False):
+    if squeezed:
+        with squeezed_limits():
+            return check(seed)
     plain = Program(seed).run()
     state = torch.get_rng_state()
     with tape.record():
@@ -245,7 +269,7 @@ if __name__ == "__main__":
     failed = 0
     for seed in range(first, first + count):
         try:
-            check(seed)
+            check(seed, squeezed=seed % 4 == 3)
         except Exception as error:
             failed += 1
             print(f"seed {seed}: {error!r}".replace("\\n", "\n"))

@@ -1,0 +1,104 @@
+"""Time and weigh a piece of start-up in new processes, on real ranks or as one rank of many."""
+
+import hashlib
+import multiprocessing
+import os
+import re
+import socket
+import time
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from paraminit import rng
+from paraminit.engines.dtensor import local
+from paraminit.engines.launcher import select_device
+
+MIB = 1 << 20
+# Does the imports and set-up that are not to be timed, and returns the work that is.
+Method = Callable[..., Callable[[], nn.Module]]
+
+
+class Run(NamedTuple):
+    """The slowest and fullest rank's figures. Memory is the growth over the start, in MiB."""
+
+    seconds: float
+    peak: float
+    shard: float
+    digest: str
+
+
+def measure(method: Method, *args: Any, ranks: int = 1, playing: int | None = None) -> Run:
+    """Run on `ranks` real ranks, or with `playing` as the middle rank of that many fake ones."""
+    rng.kernel_status()  # the one compilation on a new machine is no part of a start-up
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    with ProcessPoolExecutor(ranks, multiprocessing.get_context("spawn")) as pool:
+        calls = [
+            pool.submit(_rank, method, args, rank, ranks, port, playing) for rank in range(ranks)
+        ]
+        seconds, peaks, shards, digests = zip(*(call.result() for call in calls), strict=True)
+    return Run(max(seconds), max(peaks), max(shards), "".join(digests))
+
+
+def best(count: int, method: Method, *args: Any, **options: Any) -> Run:
+    """The fastest of some runs, with the highest peak."""
+    runs = [measure(method, *args, **options) for _ in range(count)]
+    return min(runs)._replace(peak=max(run.peak for run in runs))
+
+
+def table(header: list[str], rows: list[list[Any]]) -> str:
+    lines = [header, ["---"] * len(header), *rows]
+    return "\n".join(f"| {' | '.join(map(str, line))} |" for line in lines)
+
+
+def _rank(method: Method, args: Any, rank: int, ranks: int, port: int, playing: int | None) -> Run:
+    if ranks > 1 or playing:
+        _join(rank, ranks, port, playing)
+    device = select_device()
+    work = method(*args)
+    if ranks > 1:
+        dist.barrier()
+    Path("/proc/self/clear_refs").write_text("5")  # restarts the high-water mark
+    before = _memory("VmRSS")
+    torch.manual_seed(0)
+    began = time.perf_counter()
+    model = work()
+    if device.type != "cpu":
+        torch.accelerator.synchronize()
+    seconds = time.perf_counter() - began
+    peak = _memory("VmHWM") - before
+    parts = [local(getattr(p, "ds_tensor", p)).detach() for p in model.parameters()]
+    if device.type != "cpu":
+        peak += torch.accelerator.max_memory_allocated() / MIB
+    digest = hashlib.sha1()
+    for part in parts:
+        digest.update(part.cpu().flatten().view(torch.uint8).numpy().data)
+    if ranks > 1:
+        dist.barrier()
+    return Run(seconds, peak, sum(part.nbytes for part in parts) / MIB, digest.hexdigest())
+
+
+def _join(rank: int, ranks: int, port: int, playing: int | None) -> None:
+    """Each rank gets one thread, as under torchrun on a node with a core for each."""
+    torch.set_num_threads(1)
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(ranks))
+    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
+    if playing:
+        from torch.testing._internal.distributed.fake_pg import FakeStore
+
+        dist.init_process_group("fake", rank=playing // 2, world_size=playing, store=FakeStore())
+    else:
+        dist.init_process_group(dist.get_default_backend_for_device(select_device()))
+
+
+def _memory(field: str) -> float:
+    found = re.search(rf"{field}:\s*(\d+) kB", Path("/proc/self/status").read_text())
+    assert found is not None
+    return int(found[1]) / 1024

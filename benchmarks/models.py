@@ -1,0 +1,67 @@
+"""The models that the start-up benchmarks build. Each function returns a builder."""
+
+import functools
+from collections.abc import Callable
+
+import transformers
+from torch import nn
+
+Build = Callable[[], nn.Module]
+# Width, feed-forward width, layers, heads, key-value heads, vocabulary.
+LLAMAS = {
+    "10M": (256, 768, 8, 4, 4, 12_000),
+    "1.24B": (2048, 8192, 16, 32, 8, 128_256),
+    "70B": (8192, 28_672, 80, 64, 8, 128_256),
+    "405B": (16_384, 53_248, 126, 128, 8, 128_256),
+}
+
+
+def llama_config(size: str, layers: int | None = None) -> transformers.LlamaConfig:
+    width, inner, depth, heads, key_heads, vocabulary = LLAMAS[size]
+    return transformers.LlamaConfig(
+        hidden_size=width,
+        intermediate_size=inner,
+        num_hidden_layers=layers or depth,
+        num_attention_heads=heads,
+        num_key_value_heads=key_heads,
+        vocab_size=vocabulary,
+        tie_word_embeddings=width <= 2048,
+    )
+
+
+def llama(size: str, layers: int | None = None) -> Build:
+    return functools.partial(transformers.LlamaForCausalLM, llama_config(size, layers))
+
+
+def experts() -> Build:
+    """DeepSeek-V2's width, with a module for each of 256 experts in 53 layers: 41,000 tensors."""
+    config = llama_config("70B", layers=53)
+    config.hidden_size, config.intermediate_size, config.head_dim = 5120, 768, 80
+    return functools.partial(_experts_class(), config)
+
+
+def _experts_class() -> type[nn.Module]:
+    from transformers.models.llama.modeling_llama import LlamaMLP
+
+    class Experts(transformers.LlamaForCausalLM):
+        def __init__(self, config: transformers.LlamaConfig) -> None:
+            super().__init__(config)
+            for layer in self.model.layers:
+                layer.mlp = nn.ModuleList(LlamaMLP(config) for _ in range(256))
+            self.post_init()
+
+    return Experts
+
+
+def mixtral() -> Build:
+    return functools.partial(transformers.MixtralForCausalLM, transformers.MixtralConfig())
+
+
+def flux() -> Build:
+    from diffusers import FluxTransformer2DModel
+
+    return FluxTransformer2DModel
+
+
+def modernbert() -> Build:
+    return functools.partial(transformers.ModernBertForMaskedLM, transformers.ModernBertConfig())

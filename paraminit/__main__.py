@@ -1,0 +1,5 @@
+import sys
+
+from paraminit.recipe.cli import main
+
+sys.exit(main())

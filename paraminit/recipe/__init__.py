@@ -1,0 +1,1 @@
+"""The steps in one recipe, its cost, and the command line."""

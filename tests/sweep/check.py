@@ -1,0 +1,58 @@
+"""Compare one architecture with its plain build: whole, and as one rank of three."""
+
+import contextlib
+import random
+import warnings
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
+
+from paraminit import InitContext, materialize, shard, verify
+from paraminit.engines.dtensor import is_dtensor
+from tests.oracle import tensors_of
+
+
+@contextlib.contextmanager
+def playing(rank, world_size):
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    dist.init_process_group("fake", rank=rank, world_size=world_size, store=FakeStore())
+    try:
+        yield init_device_mesh("cpu", (world_size,))
+    finally:
+        dist.destroy_process_group()
+
+
+def seeded(build):
+    random.seed(0)
+    np.random.seed(0)
+    torch.manual_seed(0)
+    return build()
+
+
+def check(build, rank):
+    """Returns the report of the sharded build."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        try:
+            plain = tensors_of(seeded(build))
+        except Exception as error:
+            raise LookupError(f"does not build plainly ({error!r:.120})") from None
+        outcome = verify(build)
+        assert outcome.ok, outcome.difference
+        model = seeded(InitContext(lazy=True)(build))
+        # FSDP2 refuses these, with or without us.
+        refused = {p for p in model.parameters() if not (p.dim() and p.is_contiguous())}
+        with playing(rank, 3) as mesh:
+            report = materialize(shard(model, mesh=mesh, ignored_params=refused))
+    gaps = {id(plain.get(entry.name)) for entry in outcome.report.tensors if entry.unwritten}
+    for name, tensor in tensors_of(model).items():
+        expected = plain[name]
+        if id(expected) not in gaps:  # `verify` has compared what is defined of those
+            if is_dtensor(tensor):
+                rows = -(-len(expected) // 3)
+                tensor, expected = tensor.to_local(), expected[rank * rows : (rank + 1) * rows]
+            torch.testing.assert_close(tensor, expected, rtol=0, atol=0, equal_nan=True, msg=name)
+    return report
