@@ -63,12 +63,12 @@ def compare(rounds: int) -> list[Point]:
     config = LlamaConfig(num_hidden_layers=LAYERS, vocab_size=512, use_cache=False, **sizes)
     model, batch = LlamaForCausalLM(config), batch_of(4, 256)
     points = choose_points(model, batch)
-    # Taking turns spreads any drift in the machine's speed over all the policies.
+    # CPU time of the one thread. Taking turns spreads any drift in speed over all the policies.
     for point in points * rounds:
         apply_block_checkpointing(model, point.policy)
-        start = time.perf_counter()
+        start = time.process_time()
         model(**batch).loss.backward()
-        point.seconds.append(time.perf_counter() - start)
+        point.seconds.append(time.process_time() - start)
     print(f"{'policy':17}{'full':>5}{'selective':>10}{'predicted':>11}{'measured':>11}", end="")
     print(f"{'GFLOPs again':>14}{'step / none':>13}")
     for point in points:
@@ -103,12 +103,14 @@ def fit_70b() -> None:
     config = LlamaConfig(num_hidden_layers=80, use_cache=False, **sizes, **heads)
     with InitContext(lazy=True, dtype=torch.bfloat16):
         model = LlamaForCausalLM(config)
-    start = time.perf_counter()
+    start = time.process_time()
     policy = apply_block_checkpointing(model, budget="60GiB", example_inputs=batch_of(1, 8192))
-    seconds = time.perf_counter() - start
+    seconds = time.process_time() - start
     memory = format_size(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024)
     print({mode: len(names) for mode, names in policy.target.items()})
-    print(f"{str(policy).splitlines()[-1]}\nchosen in {seconds:.1f} s, by a process of {memory}")
+    print(
+        f"{str(policy).splitlines()[-1]}\nchosen in {seconds:.1f} CPU seconds, by a process of {memory}"
+    )
 
 
 def main() -> None:

@@ -25,11 +25,11 @@ def find_repeats(model: nn.Module) -> list[Named]:
     def is_declared(module: nn.Module) -> bool:
         return any(base.__name__ in declared for base in type(module).__mro__)
 
-    # Libraries also declare their embeddings, which are not repeated.
+    # Libraries also declare their embeddings, and small parts of blocks.
     stacked = {
         class_name(member)
         for module in model.modules()
-        if isinstance(module, _CONTAINERS)
+        if isinstance(module, nn.ModuleList | nn.ModuleDict)
         for _, member in members("", module)
         if is_declared(member)
     }

@@ -59,18 +59,20 @@ class KeptOutputs(TorchDispatchMode):
 
     def settle(self, output: Any) -> None:
         """End the forward pass. Its caller may change `output` in place, unseen from here."""
-        self._forget(tensors_in(output))
+        for position in self._take_positions(tensors_in(output)):
+            del self.outputs[position]
         self.settled = True
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         written = written_arguments(op, args, kwargs)
         if written and not self.settled:
-            self._forget(written)
+            for position in self._take_positions(written):
+                self.outputs[position] = tree_map_only(Tensor, Tensor.clone, self.outputs[position])
         if written or self.depth > 1 or not is_expensive(op):
             return op(*args, **kwargs)
         position, self.position = self.position, self.position + 1
-        call = (op, [arg.shape for arg in args if isinstance(arg, Tensor)])
+        call = (op, [tuple(arg.shape) for arg in args if isinstance(arg, Tensor)])
         if self.settled:
             kept_call, output = self.outputs.pop(position, (None, None))
             return output if kept_call == call else op(*args, **kwargs)
@@ -81,9 +83,10 @@ class KeptOutputs(TorchDispatchMode):
             self.positions.update({id(s): position for s in storages(tensors_in(output))})
         return output
 
-    def _forget(self, tensors: list[Tensor]) -> None:
-        for storage in storages(tensors):
-            self.outputs.pop(self.positions.pop(id(storage), -1), None)
+    def _take_positions(self, tensors: list[Tensor]) -> set[int]:
+        """Those of the kept outputs that share memory with `tensors`. Each is told only once."""
+        found = {self.positions.pop(id(storage), -1) for storage in storages(tensors)}
+        return found & self.outputs.keys()
 
 
 def compiled_contexts() -> tuple[Any, Any]:

@@ -74,6 +74,16 @@ def test_selective_repeats_no_matmul_and_holds_less_than_none():
     assert held["full"] < held["selective"] < held["none"]
 
 
+def test_selective_keeps_a_matmul_output_that_is_then_changed_in_place():
+    model, totals = Toy(2, InPlace), []
+    for target in ("none", {"selective": "all"}):
+        apply_block_checkpointing(model, target)
+        with FlopCounterMode(display=False) as counter:
+            gradients(model, BATCH)
+        totals.append(counter.get_total_flops())
+    assert totals[0] == totals[1]
+
+
 def test_names_classes_and_optimizers_are_untouched():
     model, plain = Toy(2), Toy(2)
     optimizer = torch.optim.SGD(model.parameters(), lr=1)
