@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 _HOMES = {
     "fingerprint": "engines.fingerprint",
     "shard": "engines.fsdp2",
+    "ConfigError": "errors",
     "NoEffectWarning": "errors",
     "NotMaterializedError": "errors",
     "WeightsError": "errors",
@@ -31,6 +32,7 @@ _HOMES = {
     "LayerwiseUpcastingHook": "precision.upcasting",
     "apply_layerwise_upcasting": "precision.upcasting",
     "apply_layerwise_upcasting_hook": "precision.upcasting",
+    "Config": "recipe.config",
     "apply_block_checkpointing": "recompute.apply",
     "checkpoint_policy": "recompute.apply",
 }
@@ -39,6 +41,7 @@ __all__ = sorted(_HOMES)
 if TYPE_CHECKING:
     from paraminit.engines.fingerprint import fingerprint as fingerprint
     from paraminit.engines.fsdp2 import shard as shard
+    from paraminit.errors import ConfigError as ConfigError
     from paraminit.errors import NoEffectWarning as NoEffectWarning
     from paraminit.errors import NotMaterializedError as NotMaterializedError
     from paraminit.errors import WeightsError as WeightsError
@@ -69,6 +72,7 @@ if TYPE_CHECKING:
     from paraminit.precision.upcasting import (
         apply_layerwise_upcasting_hook as apply_layerwise_upcasting_hook,
     )
+    from paraminit.recipe.config import Config as Config
     from paraminit.recompute.apply import apply_block_checkpointing as apply_block_checkpointing
     from paraminit.recompute.apply import checkpoint_policy as checkpoint_policy
 else:

@@ -15,3 +15,7 @@ class WeightsError(RuntimeError):
 
 class RankMismatchError(RuntimeError):
     """Ranks that share a model would have given it different values."""
+
+
+class ConfigError(ValueError):
+    """A config has a bad key or value, or does not fit the model or the job."""

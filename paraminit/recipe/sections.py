@@ -1,0 +1,159 @@
+"""A config's sections: one for each step of `prepare`, with its keys."""
+
+import contextlib
+import dataclasses
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from paraminit.errors import ConfigError
+from paraminit.recipe import values
+from paraminit.recompute.policy import MODES
+from paraminit.sizes import parse_size
+
+ENGINES = ("fsdp2", "fsdp1", "ddp", "deepspeed", "none")
+
+_compute_dtype = values.dtype(torch.float32, torch.bfloat16, torch.float16)
+_storage_dtype = values.dtype(torch.float8_e4m3fn, torch.float8_e5m2, torch.bfloat16, torch.float16)
+
+
+@contextlib.contextmanager
+def blaming(*places: object) -> Iterator[None]:
+    """Puts the file or the key's path in front of a complaint about a value."""
+    try:
+        yield
+    except (ValueError, TypeError, FileNotFoundError) as error:
+        message = ": ".join(str(part) for part in (*places, error) if part)
+        raise ConfigError(message) from None
+
+
+def _key(read: values.Reader, default: Any = None) -> Any:
+    return dataclasses.field(default=default, metadata={"read": read})
+
+
+def _patterns(value: Any) -> tuple[str, ...]:
+    for pattern in values.texts(value):
+        try:
+            re.compile(pattern)
+        except re.error as error:
+            raise ValueError(f"{pattern!r} is not a regular expression: {error}.") from None
+    return values.texts(value)
+
+
+def _target(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _target(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_target(item) for item in value]
+    if isinstance(value, float):
+        raise ValueError(f"{value} is not a whole number of blocks.")
+    return "all" if value is None else value  # TOML has no null
+
+
+def _path_or_table(value: Any) -> Any:
+    if not (isinstance(value, str | dict) and value):
+        raise ValueError(f"{values.shown(value)} is neither a path nor a DeepSpeed config.")
+    return value
+
+
+class Section:
+    """Reads each key as it is made, so a section always holds typed and checked values."""
+
+    def __post_init__(self) -> None:
+        for field in dataclasses.fields(self):  # type: ignore[arg-type]
+            value = getattr(self, field.name)
+            if value is not field.default:
+                with blaming(self._path(field.name)):
+                    object.__setattr__(
+                        self, field.name, field.metadata["read"](values.plain(value))
+                    )
+        self._check()
+
+    def _check(self) -> None:
+        """Refuses keys that contradict one another."""
+
+    def _path(self, key: str) -> str:
+        return f"{type(self).__name__.lower()}.{key}"
+
+    def _refuse(self, key: str, why: str) -> None:
+        raise ConfigError(f"{self._path(key)}: {why}")
+
+    def changed(self) -> dict[str, Any]:
+        """The keys that differ from their defaults."""
+        fields = dataclasses.fields(self)  # type: ignore[arg-type]
+        return {f.name: value for f in fields if (value := getattr(self, f.name)) != f.default}
+
+
+@dataclass(frozen=True)
+class Norms(Section):
+    low_precision: bool = _key(values.flag, False)
+    fast: bool = _key(values.flag, False)
+
+
+@dataclass(frozen=True)
+class Storage(Section):
+    dtype: torch.dtype = _key(_storage_dtype, torch.float8_e4m3fn)
+    compute_dtype: torch.dtype | None = _key(_compute_dtype)
+    scaling: str = _key(values.choice("channel", "none"), "channel")
+    skip: tuple[str, ...] = _key(_patterns, ("pos_embed", "patch_embed", "norm"))
+    skip_classes: tuple[str, ...] = _key(values.texts, ())
+
+    def _check(self) -> None:
+        if self.compute_dtype and self.compute_dtype.itemsize <= self.dtype.itemsize:
+            self._refuse("compute_dtype", f"It must be larger than storage.dtype, {self.dtype}.")
+
+
+@dataclass(frozen=True)
+class Checkpointing(Section):
+    target: Any = _key(_target)
+    mode: str = _key(values.choice(*MODES), "full")
+    budget: int | None = _key(parse_size)
+
+    def _check(self) -> None:
+        if self.budget is not None and (self.target is not None or self.mode != "full"):
+            self._refuse("budget", "A budget chooses the target and the mode, so leave those out.")
+
+
+@dataclass(frozen=True)
+class Compile(Section):
+    backend: str = _key(values.word, "inductor")
+    mode: str | None = _key(values.word)
+    fullgraph: bool = _key(values.flag, False)
+    dynamic: bool | None = _key(values.flag)
+
+
+@dataclass(frozen=True)
+class Sharding(Section):
+    engine: str = _key(values.choice(*ENGINES))
+    replicas: int = _key(values.count, 1)
+    param_dtype: torch.dtype | None = _key(_compute_dtype)
+    reduce_dtype: torch.dtype | None = _key(_compute_dtype)
+    reshard_after_forward: bool = _key(values.flag, True)
+    deepspeed: str | dict[str, Any] | None = _key(_path_or_table)
+
+    def _check(self) -> None:
+        if self.engine is None:
+            object.__setattr__(self, "engine", "deepspeed" if self.deepspeed else "fsdp2")
+        if self.engine == "deepspeed" and self.deepspeed is None:
+            self._refuse("deepspeed", "This engine needs its config, as a path or a table.")
+        keys = [key for key in self.changed() if key != "engine"]
+        for key in keys:
+            owners = ("deepspeed",) if key == "deepspeed" else ("fsdp2", "fsdp1")
+            if self.engine not in owners:
+                self._refuse(
+                    key,
+                    f"It is for {' and '.join(owners)}, and sharding.engine is {self.engine}. "
+                    "Leave it out, or change the engine.",
+                )
+
+
+@dataclass(frozen=True)
+class Materialize(Section):
+    weights: tuple[str, ...] = _key(values.texts, ())
+    rename: dict[str, str] | None = _key(values.text_table)
+    on_mismatch: str = _key(values.choice("error", "init", "overlap"), "error")
+    strict: bool = _key(values.flag, False)
+    device: str | None = _key(values.device)
