@@ -51,6 +51,11 @@ def construct(config: PreTrainedConfig) -> PreTrainedModel:
     return AutoModelForCausalLM.from_config(config, dtype=torch.float32)
 
 
+def count_parameters(config: PreTrainedConfig) -> int:
+    with torch.device("meta"):
+        return construct(config).num_parameters()
+
+
 def split_for_tensor_parallel(model: PreTrainedModel, mesh: DeviceMesh) -> None:
     """Split attention and MLPs by the plan that the model's config carries."""
     config = model.config

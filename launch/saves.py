@@ -4,84 +4,113 @@ import os
 import re
 import shutil
 import sys
+from argparse import Namespace
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
+from transformers import PreTrainedConfig
 
 from corpus import Corpus
 from jobs import Job
+from models import count_parameters
 
 PROGRESS = "progress.pt"
 
 
-class Trainer(Protocol):
-    def save(self, folder: Path) -> None:
-        """Write the model and the optimizer. Every rank calls it."""
-
-
 class Save(NamedTuple):
     folder: Path
+    setup: dict[str, str]
     step: int
     position: int
     generators: dict[int, dict[str, torch.Tensor]]  # by data rank, then by type of device
 
 
-def find_last(root: Path | None) -> Save | None:
-    """The last whole save, as rank 0 sees it."""
-    if root is None:
-        return None
-    steps = [_step_of(folder) for folder in root.glob("step-*")]
-    last = [max(steps, default=0)]
-    dist.broadcast_object_list(last)
-    if not last[0]:
-        return None
-    folder = root / f"step-{last[0]}"
-    _require_everywhere(folder / PROGRESS)
-    return Save(folder, **torch.load(folder / PROGRESS, weights_only=True))
+class Saves:
+    """The folder that --checkpoints names. Every rank calls each method."""
+
+    def __init__(
+        self, options: Namespace, config: PreTrainedConfig, corpus: Corpus, job: Job
+    ) -> None:
+        self._root: Path = options.checkpoints
+        self._corpus, self._job = corpus, job
+        self._generators = {job.device.type: torch.get_device_module(job.device), "cpu": torch}
+        # What a run must have in common with the one that it resumes.
+        self._setup = {
+            "model": f"{count_parameters(config):,} parameters",
+            "format": _format_of(options),
+        }
+
+    def find_last(self) -> Save | None:
+        """The last whole save, as rank 0 sees it."""
+        if self._root is None:
+            return None
+        last = [max(map(_step_of, self._root.glob("step-*")), default=0)]
+        dist.broadcast_object_list(last)
+        if not last[0]:
+            return None
+        folder = self._root / f"step-{last[0]}"
+        _require_everywhere(folder / PROGRESS)
+        save = Save(folder, **torch.load(folder / PROGRESS, weights_only=True))
+        for key, ours in self._setup.items():
+            if save.setup[key] != ours:
+                sys.exit(
+                    f"{folder} is of {save.setup[key]}, but this run is of {ours}. Resume with "
+                    "the flags that saved it. To begin a new run from its model, add --export to "
+                    "those, and pass the result as --weights with other --checkpoints."
+                )
+        return save
+
+    def restore(self, save: Save) -> int:
+        """Put back the data position and this rank's generators. Returns the steps done."""
+        self._corpus.position = save.position
+        states = save.generators.get(self._job.data_rank, {})  # a new rank keeps its own seed
+        for kind in states.keys() & self._generators.keys():
+            self._generators[kind].set_rng_state(states[kind])
+        self._job.say(f"Resumed from {save.folder}")
+        return save.step
+
+    def write(self, step: int, write_model_and_optimizer: Callable[[Path], None]) -> None:
+        unfinished, folder = self._root / "unfinished", self._root / f"step-{step}"
+        progress = self._progress(step)
+        if dist.get_rank() == 0:
+            if unfinished.exists():
+                shutil.rmtree(unfinished)
+            unfinished.mkdir(parents=True)
+            torch.save(progress, unfinished / PROGRESS)
+        dist.barrier()
+        _require_everywhere(unfinished / PROGRESS)
+        write_model_and_optimizer(unfinished)
+        dist.barrier()
+        if dist.get_rank() == 0:
+            _flush(*unfinished.rglob("*"), unfinished)
+            unfinished.rename(folder)
+            _flush(self._root)
+        self._job.say(f"Saved {folder}")
+
+    def _progress(self, step: int) -> dict[str, Any]:
+        states = {kind: module.get_rng_state() for kind, module in self._generators.items()}
+        generators: list[Any] = [None] * dist.get_world_size()
+        dist.all_gather_object(generators, (self._job.data_rank, states))
+        return {
+            "setup": self._setup,
+            "step": step,
+            "position": self._corpus.position,
+            "generators": dict(generators),
+        }
 
 
-def restore(save: Save, corpus: Corpus, job: Job) -> int:
-    """Put back the data position and this rank's generators. Returns the steps done."""
-    corpus.position = save.position
-    states = save.generators.get(job.data_rank, {})  # a rank that is new keeps its own seed
-    for kind, module in _generator_modules(job).items():
-        if kind in states:
-            module.set_rng_state(states[kind])
-    job.say(f"Resumed from {save.folder}")
-    return save.step
-
-
-def write(root: Path, step: int, trainer: Trainer, corpus: Corpus, job: Job) -> None:
-    unfinished, folder = root / "unfinished", root / f"step-{step}"
-    states = {kind: module.get_rng_state() for kind, module in _generator_modules(job).items()}
-    generators = [None] * dist.get_world_size()
-    dist.all_gather_object(generators, (job.data_rank, states))
-    if dist.get_rank() == 0:
-        if unfinished.exists():
-            shutil.rmtree(unfinished)
-        unfinished.mkdir(parents=True)
-        progress = {"step": step, "position": corpus.position, "generators": dict(generators)}
-        torch.save(progress, unfinished / PROGRESS)
-    dist.barrier()
-    _require_everywhere(unfinished / PROGRESS)
-    trainer.save(unfinished)
-    dist.barrier()
-    if dist.get_rank() == 0:
-        _flush(*unfinished.rglob("*"), unfinished)
-        unfinished.rename(folder)
-        _flush(root)
-    job.say(f"Saved {folder}")
+def _format_of(options: Namespace) -> str:
+    if options.engine != "deepspeed":
+        return "torch's engines"
+    return f"ZeRO stage {options.deepspeed.get('zero_optimization', {}).get('stage', 0)}"
 
 
 def _step_of(folder: Path) -> int:
     match = re.fullmatch(r"step-([1-9][0-9]*)", folder.name)
     return int(match[1]) if match else 0
-
-
-def _generator_modules(job: Job) -> dict[str, Any]:
-    return {job.device.type: torch.get_device_module(job.device), "cpu": torch}
 
 
 def _require_everywhere(path: Path) -> None:

@@ -14,7 +14,7 @@ from transformers import PreTrainedConfig
 
 import paraminit
 from jobs import Job
-from models import construct
+from models import construct, count_parameters
 
 MIB = 2**20
 # Above this, a plain build is what the job cannot afford.
@@ -24,7 +24,8 @@ MOST_PARAMETERS_TO_COMPARE = 2 * 10**9
 @contextlib.contextmanager
 def measured(job: Job, options: Namespace) -> Iterator[None]:
     """Print the time and peak memory of the block, on the rank where each is highest."""
-    job.say(f"Building {options.model} with {options.engine} on {_ranks(job)}")
+    ranks = f"{dist.get_world_size()} {job.device.type} rank(s)"
+    job.say(f"Building {options.model} with {options.engine} on {ranks}")
     dist.barrier()
     began, before = time.perf_counter(), _host_peak()
     yield
@@ -44,8 +45,7 @@ def compare_with_plain_build(
 ) -> None:
     """Rank 0 builds the whole model without paraminit. Every rank stops if the weights differ."""
     ours = paraminit.fingerprint(model)
-    with torch.device("meta"):
-        count = construct(config).num_parameters()
+    count = count_parameters(config)
     job.say(f"{count / 1e6:,.1f}M parameters, fingerprint {ours}")
     if options.weights or count > MOST_PARAMETERS_TO_COMPARE:
         return
@@ -65,10 +65,6 @@ def _build_plainly(config: PreTrainedConfig, seed: int, dtype: torch.dtype) -> n
     for parameter in model.parameters():
         parameter.data = parameter.data.to(dtype)
     return model
-
-
-def _ranks(job: Job) -> str:
-    return f"{dist.get_world_size()} {job.device.type} rank(s)"
 
 
 def _host_peak() -> int:

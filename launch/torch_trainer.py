@@ -1,6 +1,5 @@
 """Steps and checkpoints under FSDP2, HSDP, tensor parallelism, FSDP1 and DDP."""
 
-import sys
 from argparse import Namespace
 from collections import defaultdict
 from pathlib import Path
@@ -59,11 +58,6 @@ class TorchTrainer:
         return get_model_state_dict(self._model, options=options)
 
     def _load(self, folder: Path) -> None:
-        if not (folder / "model").is_dir():
-            sys.exit(
-                f"DeepSpeed wrote {folder}, so resume it with --deepspeed. To change engines, "
-                "--export the model and start from its --weights."
-            )
         states = self._states()
         dcp.load(states["model"], checkpoint_id=folder / "model")
         # The groups differ between engines, and their settings come from the command line.

@@ -15,12 +15,12 @@ from torch.nn.parallel import DistributedDataParallel
 from transformers import PreTrainedConfig
 
 import paraminit
-import saves
 import startup
 from corpus import Corpus
 from jobs import Job, join_job
 from models import construct, export, load_config, split_for_tensor_parallel
 from options import parse_options
+from saves import Saves
 from torch_trainer import TorchTrainer
 from zero_trainer import ZeroTrainer
 
@@ -54,7 +54,8 @@ def build_model(config: PreTrainedConfig, job: Job, options: Namespace) -> nn.Mo
 def train(job: Job, options: Namespace) -> None:
     config = load_config(options.model)
     corpus = Corpus(options, config)
-    last_save = saves.find_last(options.checkpoints)
+    saves = Saves(options, config, corpus, job)
+    last_save = saves.find_last()
 
     with startup.measured(job, options):
         model = build_model(config, job, options)
@@ -64,7 +65,7 @@ def train(job: Job, options: Namespace) -> None:
     kind = ZeroTrainer if options.engine == "deepspeed" else TorchTrainer
     trainer = kind(model, job, options, last_save)
     torch.manual_seed(options.seed + 1 + job.data_rank)  # dropout differs where the data does
-    done = saves.restore(last_save, corpus, job) if last_save else 0
+    done = saves.restore(last_save) if last_save else 0
 
     for step in range(done + 1, options.steps + 1):
         tokens, weight = corpus.next_batch(job.data_rank, job.data_ranks)
@@ -73,7 +74,7 @@ def train(job: Job, options: Namespace) -> None:
         loss = trainer.step(tokens.to(job.device), weight)
         job.say(f"step {step:>3}  loss {job.mean(loss):.5f}")
         if options.checkpoints and (step % options.save_every == 0 or step == options.steps):
-            saves.write(options.checkpoints, step, trainer, corpus, job)
+            saves.write(step, trainer.save)
 
     if options.export:
         export(trainer.gather_weights(), config, options.export, job)

@@ -87,11 +87,6 @@ class ZeroTrainer:
 
 def _tag_to_load(save: Save, job: Job) -> str:
     """A ZeRO checkpoint fits only the ranks that wrote it, until DeepSpeed's tool converts it."""
-    if not (save.folder / TAG).is_dir():
-        sys.exit(
-            f"DeepSpeed did not write {save.folder}. Resume it with another --engine, or start "
-            f"from --weights {save.folder / 'model'} with other --checkpoints."
-        )
     if len(save.generators) == job.data_ranks:
         return TAG
     if (save.folder / "latest_universal").exists():  # the tool writes this last

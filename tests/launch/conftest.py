@@ -4,10 +4,8 @@ import pytest
 import torch
 
 from paraminit import fingerprint
-from tests.launch.running import import_train
+from tests.launch.running import STEPS, import_train
 from tests.ranks import run_ranks
-
-STEPS = 6
 
 
 def train_plainly():

@@ -9,11 +9,15 @@ import subprocess
 import sys
 from pathlib import Path
 
+import torch
+import transformers
+
 from tests.ranks import run_ranks
 
 ROOT = Path(__file__).parents[2]
 LAUNCH = ROOT / "launch"
 ZERO = LAUNCH / "zero"
+STEPS = 6
 TINY = ("--model", "tiny", "--lr", "1e-2")
 
 
@@ -57,6 +61,11 @@ def losses(output):
 
 def printed_fingerprint(output):
     return re.search(r"fingerprint (\w+)", output)[1]
+
+
+def assert_exported_plainly(folder, plain):
+    exported = transformers.AutoModelForCausalLM.from_pretrained(folder)
+    torch.testing.assert_close(exported.state_dict(), plain.weights, atol=2e-4, rtol=0)
 
 
 @contextlib.contextmanager

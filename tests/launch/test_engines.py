@@ -5,10 +5,11 @@ import pytest
 import torch
 import transformers
 
-from tests.launch.conftest import STEPS
 from tests.launch.running import (
+    STEPS,
     TINY,
     ZERO,
+    assert_exported_plainly,
     call_main,
     import_train,
     losses,
@@ -26,13 +27,21 @@ ENGINES = [
     pytest.param(4, ["--engine", "fsdp2-tp"], id="fsdp2-tp"),
     pytest.param(2, ["--engine", "fsdp1"], id="fsdp1"),
     pytest.param(2, ["--engine", "ddp"], id="ddp"),
-    pytest.param(2, ["--deepspeed", ZERO / "stage1.json"], id="zero1", marks=slow),
+    pytest.param(2, ["--deepspeed", ZERO / "stage1.json"], id="zero1"),
     pytest.param(2, ["--deepspeed", ZERO / "stage2.json"], id="zero2"),
     pytest.param(3, ["--engine", "deepspeed"], id="zero3"),
-    pytest.param(2, ["--deepspeed", ZERO / "stage3-offload.json"], id="zero3-offload", marks=slow),
+    pytest.param(2, ["--deepspeed", ZERO / "stage3-offload.json"], id="zero3-offload"),
 ]
 
 
+@pytest.mark.parametrize("engine", ["hsdp", "fsdp2-tp", "fsdp1", "ddp"])
+def test_each_engine_starts_and_trains_as_one_process_would(engine, plain):
+    output = train(2, *TINY, "--engine", engine, "--steps", STEPS)
+    assert printed_fingerprint(output) == plain.fingerprint
+    assert losses(output) == pytest.approx(plain.losses, abs=1e-4)
+
+
+@slow
 @pytest.mark.parametrize(("ranks", "engine"), ENGINES)
 def test_each_engine_trains_resumes_and_exports_as_one_process_would(
     ranks, engine, plain, tmp_path
@@ -45,8 +54,7 @@ def test_each_engine_trains_resumes_and_exports_as_one_process_would(
     second = train(ranks, *flags, "--steps", STEPS, "--export", tmp_path / "export")
     assert list(losses(second)) == [4, 5, 6]
     assert losses(first) | losses(second) == pytest.approx(plain.losses, abs=1e-4)
-    exported = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "export")
-    torch.testing.assert_close(exported.state_dict(), plain.weights, atol=2e-4, rtol=0)
+    assert_exported_plainly(tmp_path / "export", plain)
 
 
 @slow
@@ -86,6 +94,20 @@ def spoil_one_weight():
     train.build_model = build_model
 
 
+@slow
+def test_a_tokenizer_and_a_text_of_ones_own_are_used(tmp_path):
+    from tokenizers import Tokenizer, models, pre_tokenizers
+
+    words = Tokenizer(models.WordLevel({"to": 0, "be": 1, "or": 299}, unk_token="to"))
+    words.pre_tokenizer = pre_tokenizers.Whitespace()
+    transformers.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(tmp_path)
+    flags = [*TINY, "--tokenizer", tmp_path, "--text", tmp_path / "text", "--steps", STEPS]
+    (tmp_path / "text").write_text("to be " * 100)
+    assert losses(train(1, *flags))[STEPS] < 4.5
+    (tmp_path / "text").write_text("to be or " * 100)
+    assert "has token 299, but the model knows only 256" in refusal(1, *flags)
+
+
 def test_the_comparison_notices_one_wrong_value():
     assert "differ from a plain build" in refusal(2, *TINY, prepare=spoil_one_weight)
 
@@ -109,7 +131,7 @@ def test_ranks_without_a_gpu_leave_the_job(plain):
     ("ranks", "flags", "message"),
     [
         (1, ["--engine", "hsdp"], "--replicas 2 does not divide the 1 rank"),
-        (3, ["--engine", "fsdp2-tp", "--tp", 3], "2 key-value heads"),
+        pytest.param(3, ["--engine", "fsdp2-tp", "--tp", 3], "2 key-value heads", marks=slow),
         (2, ["--batch-size", 1], "less than the 2 data ranks"),
         (1, ["--length", 10**7], "--length 10000000"),
         (1, ["--model", ZERO], "gives no transformers config"),

@@ -6,8 +6,15 @@ from pathlib import Path
 
 import pytest
 
-from tests.launch.conftest import STEPS
-from tests.launch.running import LAUNCH, TINY, losses, output_of, printed_fingerprint, started
+from tests.launch.running import (
+    LAUNCH,
+    STEPS,
+    TINY,
+    losses,
+    output_of,
+    printed_fingerprint,
+    started,
+)
 from tests.ranks import free_port
 
 FLAGS = (*TINY, "--steps", STEPS)

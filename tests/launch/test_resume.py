@@ -10,15 +10,24 @@ import torch
 import torch.distributed as dist
 import transformers
 
-from tests.launch.conftest import STEPS
-from tests.launch.running import TINY, ZERO, losses, output_of, refusal, started, train
+from tests.launch.running import (
+    STEPS,
+    TINY,
+    ZERO,
+    assert_exported_plainly,
+    losses,
+    output_of,
+    refusal,
+    started,
+    train,
+)
 
 
 def die_while_saving_step(step):
     """The last rank gets SIGKILL with half of one of its files written."""
     import saves
 
-    write, save = saves.write, torch.save
+    write, save = saves.Saves.write, torch.save
 
     def save_half(value, file, *args, **kwargs):
         if isinstance(file, io.BytesIO):  # a message to other ranks
@@ -30,12 +39,12 @@ def die_while_saving_step(step):
             file.flush()
         os.kill(os.getpid(), signal.SIGKILL)
 
-    def write_and_die(root, now, *arguments):
+    def write_and_die(self, now, *arguments):
         if now == step and dist.get_rank() == dist.get_world_size() - 1:
             torch.save = save_half
-        write(root, now, *arguments)
+        write(self, now, *arguments)
 
-    saves.write = write_and_die
+    saves.Saves.write = write_and_die
 
 
 def train_until_killed(ranks, flags, folder):
@@ -64,21 +73,23 @@ def assert_goes_on_from_step_2(output, plain):
 def test_a_run_killed_while_saving_resumes_on_other_ranks(before, ranks, after, plain, tmp_path):
     flags = [*TINY, "--steps", STEPS, "--checkpoints", tmp_path, "--save-every", 2]
     train_until_killed(2, [*flags, "--engine", before], tmp_path)
-    assert_goes_on_from_step_2(train(ranks, *flags, "--engine", after), plain)
-    assert sorted(path.name for path in tmp_path.iterdir()) == ["step-2", "step-4", "step-6"]
-    assert "DeepSpeed did not write" in refusal(1, *flags, "--engine", "deepspeed")
+    output = train(ranks, *flags, "--engine", after, "--export", tmp_path / "export")
+    assert_goes_on_from_step_2(output, plain)
+    assert_exported_plainly(tmp_path / "export", plain)
+    assert sorted(os.listdir(tmp_path)) == ["export", "step-2", "step-4", "step-6"]
 
 
-@pytest.mark.parametrize(
-    "stage", [pytest.param(1, marks=pytest.mark.slow), pytest.param(2, marks=pytest.mark.slow), 3]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("stage", [1, 2, 3])
 def test_deepspeed_resumes_on_other_ranks_after_the_conversion_that_it_names(
     stage, plain, tmp_path
 ):
     common = [*TINY, "--steps", STEPS, "--checkpoints", tmp_path, "--save-every", 2]
     flags = [*common, "--deepspeed", ZERO / f"stage{stage}.json"]
     train_until_killed(2, flags, tmp_path)
-    assert "resume it with --deepspeed" in refusal(1, *common)
+    assert f"is of ZeRO stage {stage}, but this run is of torch's" in refusal(1, *common)
+    other = ZERO / f"stage{stage % 3 + 1}.json"
+    assert f"is of ZeRO stage {stage}, but" in refusal(2, *common, "--deepspeed", other)
 
     message = refusal(3, *flags)
     assert "partitioned for 2 rank(s), not 3" in message
@@ -96,6 +107,15 @@ def test_dropout_goes_on_as_in_an_unbroken_run(tmp_path):
     unbroken = losses(train(2, *flags, "--checkpoints", tmp_path))
     (tmp_path / "step-4").rename(tmp_path / "step-4.old")
     assert losses(train(2, *flags, "--checkpoints", tmp_path)) == {3: unbroken[3], 4: unbroken[4]}
+    assert "parameters, but this run is of" in refusal(1, *TINY, "--checkpoints", tmp_path)
+
+
+@pytest.mark.slow
+def test_the_model_of_a_save_serves_as_weights(plain, tmp_path):
+    train(2, *TINY, "--steps", STEPS, "--checkpoints", tmp_path)
+    weights = tmp_path / f"step-{STEPS}" / "model"
+    train(1, *TINY, "--steps", 0, "--weights", weights, "--export", tmp_path / "export")
+    assert_exported_plainly(tmp_path / "export", plain)
 
 
 def move_to_a_folder_of_this_rank(root):
