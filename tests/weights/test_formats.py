@@ -11,6 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from safetensors.torch import save_file
 
+from paraminit import WeightsError
 from paraminit.weights import files, hub, open_weights
 from paraminit.weights.boxes import boxes_of_range, shape_of, whole
 from tests.weights.common import assert_same, bytes_read, contents, read, sample, save_shards
@@ -150,3 +151,18 @@ def test_only_what_cannot_be_a_local_path_is_a_hub_id(tmp_path, monkeypatch):
     (tmp_path / "runs").mkdir()
     assert all(map(hub.is_model_id, ["gpt2", "org/name-1.5B", "org/name/unet@refs/pr/1"]))
     assert not any(map(hub.is_model_id, ["runs/typo", "./x", "/x/y", "out/model.pt", "~/x"]))
+
+
+def test_a_sharded_subfolder_is_found_in_the_hubs_cache(tmp_path, monkeypatch):
+    from huggingface_hub import constants
+
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    repo, commit = tmp_path / "models--owner--name", "a" * 40
+    (folder := repo / "snapshots" / commit / "unet").mkdir(parents=True)
+    (repo / "refs").mkdir()
+    (repo / "refs" / "v2").write_text(commit)
+    save_shards(folder, sample(), "diffusion_pytorch_model")
+    assert_same(contents("owner/name/unet@v2"), sample())
+    with pytest.raises(WeightsError, match="owner/name: there is no such file or folder, and"):
+        open_weights("owner/name")

@@ -79,7 +79,7 @@ def _partition(parameter: Any) -> Iterator[tuple[tape.Region, torch.Tensor]]:
             "Cannot load into ZeRO-3 partitions that are already on NVMe. Pass weights= to the "
             "materialize call that makes them."
         )
-    with zero.own_values(parameter) as (rest, start, _):
+    with zero.own_values("A parameter", parameter) as (rest, start, _):
         for box in boxes_of_range(zero.whole_shape(parameter), start, start + len(rest)):
             shape = torch.Size(shape_of(box))
             yield box, rest[: shape.numel()].view(shape)
