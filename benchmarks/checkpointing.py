@@ -108,9 +108,8 @@ def fit_70b() -> None:
     seconds = time.process_time() - start
     memory = format_size(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024)
     print({mode: len(names) for mode, names in policy.target.items()})
-    print(
-        f"{str(policy).splitlines()[-1]}\nchosen in {seconds:.1f} CPU seconds, by a process of {memory}"
-    )
+    print(str(policy).splitlines()[-1])
+    print(f"chosen in {seconds:.1f} CPU seconds, by a process of {memory}")
 
 
 def main() -> None:

@@ -36,7 +36,7 @@ def best_choices(
     }
     groups = {frozenset[int](): [Choice(costs.bytes_of(certain), Cost(), ())]}
     for place, block in enumerate(options):
-        grown = defaultdict(list)
+        grown: dict[frozenset[int], list[Choice]] = defaultdict(list)
         for paid, choices in groups.items():
             for mode, option in block.items():
                 new = option.held - certain - paid

@@ -20,7 +20,7 @@ def copy_structure(
 
     `memo` maps an original's id to its copy, so the originals must outlive it.
     """
-    kind = type(value)
+    kind: Any = type(value)
     if value is None or kind in (bool, int, float, str):
         return value
     if id(value) in memo:

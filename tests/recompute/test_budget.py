@@ -14,7 +14,6 @@ from paraminit.recompute.apply import choose_policy
 from paraminit.recompute.costs import Cost, Costs, Option
 from paraminit.recompute.meter import Meter
 from tests.recompute.models import (
-    MODELS,
     Layer,
     Toy,
     allocated_by_forward,
@@ -33,7 +32,9 @@ def flops_of_a_step(model, batch):
     return counter.get_total_flops()
 
 
-@pytest.mark.parametrize("kind", MODELS)
+@pytest.mark.parametrize(
+    "kind", ["llama", "vit", *(pytest.param(k, marks=pytest.mark.slow) for k in ("t5", "unet"))]
+)
 def test_five_budgets_are_met_as_predicted_and_cheaper_than_first_n(kind):
     model, batch = build(kind)
     first_n = []
