@@ -18,9 +18,9 @@ def local_tensor(dtensor: torch.Tensor) -> torch.Tensor:
     return dtensor._local_tensor  # type: ignore[attr-defined]
 
 
-def split_of(placement: Any) -> tuple[int, int]:
-    """The dimension that a shard splits, and how many pieces of it are split each on its own."""
-    return placement.dim, int(getattr(placement, "split_factor", 1))
+def pieces_of(placement: Any) -> int:
+    """How many pieces of a dimension a strided shard splits, each on its own."""
+    return int(getattr(placement, "split_factor", 1))
 
 
 def parameters_of(module: nn.Module) -> dict[str, nn.Parameter | None]:

@@ -1,8 +1,10 @@
 """What this rank owns of a DTensor, under FSDP2, tensor parallelism or both."""
 
+import functools
 import itertools
+import math
 import sys
-from typing import TYPE_CHECKING, TypeGuard
+from typing import TYPE_CHECKING, NamedTuple, TypeGuard
 
 import torch
 
@@ -35,34 +37,58 @@ def owned_boxes(tensor: torch.Tensor) -> list[tuple[Region, Region]]:
 
     Every slice has a start and a stop. A plain tensor owns all of itself. No box is empty.
     """
-    runs = [[range(size)] for size in tensor.shape]
-    if is_dtensor(tensor):
-        mesh = tensor.device_mesh
-        if (coordinate := mesh.get_coordinate()) is None:
-            return []
-        for axis, placement in enumerate(tensor.placements):
-            if placement.is_partial():
-                raise ValueError(
-                    f"A tensor placed as {placement} has no values until it is reduced."
-                )
-            if not placement.is_replicate():
-                dim, pieces = _private.split_of(placement)
-                runs[dim] = _share(runs[dim], pieces, mesh.size(axis), coordinate[axis])
-        shape = tuple(sum(map(len, kept)) for kept in runs)
-        if shape != local(tensor).shape and (all(shape) or local(tensor).numel()):
-            raise ValueError(
-                f"A tensor of shape {tuple(tensor.shape)} placed as {tensor.placements} should "
-                f"leave this rank {shape}, not {tuple(local(tensor).shape)}. Split it as "
-                "torch.chunk does."
-            )
+    if is_dtensor(tensor) and any(placement.is_partial() for placement in tensor.placements):
+        raise ValueError(f"A DTensor placed as {tensor.placements} must be reduced first.")
+    if not local(tensor).numel():
+        return []
+    runs = [_owned_runs(tensor, dim) for dim in range(tensor.dim())]
     return [
         (tuple(whole for whole, _ in box), tuple(part for _, part in box))
         for box in itertools.product(*map(_side_by_side, runs))
     ]
 
 
-def _share(runs: list[range], pieces: int, ranks: int, rank: int) -> list[range]:
-    """Cut the indices in `runs` into `pieces`, and keep this rank's chunk of each."""
+class _Split(NamedTuple):
+    """Cut the indices into `pieces`, and keep the chunk of `rank` from each."""
+
+    pieces: int
+    ranks: int
+    rank: int
+
+
+def _owned_runs(tensor: torch.Tensor, dim: int) -> list[range]:
+    if not is_dtensor(tensor):
+        return [range(tensor.size(dim))]
+    mesh, coordinate = tensor.device_mesh, tensor.device_mesh.get_coordinate() or ()
+    splits = [
+        _Split(_private.pieces_of(placement), mesh.size(axis), coordinate[axis])
+        for axis, placement in enumerate(tensor.placements)
+        if getattr(placement, "dim", None) in (dim, dim - tensor.dim())
+    ]
+    # With uneven sizes, FSDP2 and distribute_tensor mean different things by a strided shard.
+    for order in (_as_fsdp2_applies(splits), splits):
+        runs = functools.reduce(_share, order, [range(tensor.size(dim))])
+        if sum(map(len, runs)) == local(tensor).size(dim):
+            return runs
+    raise ValueError(
+        f"This rank holds {tuple(local(tensor).shape)} of a DTensor of shape "
+        f"{tuple(tensor.shape)}, which its placements do not explain. Split it as torch.chunk does."
+    )
+
+
+def _as_fsdp2_applies(splits: list[_Split]) -> list[_Split]:
+    """A strided split is a plain one, made after the later splits that account for its pieces."""
+    order: list[_Split] = []
+    for split in reversed(splits):
+        counts = [math.prod(each.ranks for each in order[:end]) for end in range(len(order) + 1)]
+        if split.pieces not in counts:
+            return splits
+        order.insert(counts.index(split.pieces), split._replace(pieces=1))
+    return order
+
+
+def _share(runs: list[range], split: _Split) -> list[range]:
+    pieces, ranks, rank = split
     indices = range(sum(map(len, runs)))
     kept = [_chunk(_chunk(indices, pieces, piece), ranks, rank) for piece in range(pieces)]
     return [

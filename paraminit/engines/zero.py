@@ -131,7 +131,14 @@ def new_flat(numel: int, dtype: torch.dtype, device: torch.device) -> torch.Tens
 class Partitions:
     """New partitions for parameters, which see nothing of them until `commit`."""
 
-    def __init__(self, config: ZeroConfig, dtype: torch.dtype, group: dist.ProcessGroup) -> None:
+    def __init__(
+        self,
+        config: ZeroConfig,
+        dtype: torch.dtype,
+        group: dist.ProcessGroup,
+        earlier: list[torch.Tensor],
+    ) -> None:
+        """`earlier` are the model's parameters that have partitions already."""
         self._deepspeed = deepspeed = internals()
         self._group = group
         # Entering it is what would patch every constructor. Unentered, it only holds settings.
@@ -140,6 +147,8 @@ class Partitions:
             dtype=dtype,
             data_parallel_group=None if group is dist.group.WORLD else group,
             zero_param_parallel_group=deepspeed._get_zero_param_intra_parallel_group(),
+            # A new one would start by deleting their files.
+            param_swapper=vars(earlier[0]).get("nvme_swapper") if earlier else None,
         )
         self._check_init()
         self.device: torch.device = self._init.local_device

@@ -51,7 +51,8 @@ class ZeroConfig:
         allowed = fixed or [torch.float32, *(_HALVES[key] for key in undecided)]
         if given is not None and given not in allowed:
             keys = [key for key, dtype in _HALVES.items() if dtype in (given, *fixed)] or _HALVES
-            states = " and ".join(f"{key}.enabled is {_shown(self.enabled[key])}" for key in keys)
+            shown = {key: _shown(_AUTO if on is None else on) for key, on in self.enabled.items()}
+            states = " and ".join(f"{key}.enabled is {shown[key]}" for key in keys)
             raise ValueError(
                 f"dtype={given} contradicts the DeepSpeed config, in which {states}. "
                 "Change one of the two, or leave dtype= out."
@@ -177,4 +178,4 @@ def _without_auto(value: Any) -> Any:
 
 
 def _shown(value: Any) -> str:
-    return json.dumps(_AUTO if value is None else value, default=repr)
+    return json.dumps(value, default=repr)

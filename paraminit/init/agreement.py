@@ -109,9 +109,8 @@ class Recordings:
 
     def check_replicas(self) -> None:
         """Shards that were cut from real tensors cannot be made again. A collective if any are."""
-        real = [t for t in self._targets.values() if is_dtensor(t.tensor) and not t.is_pending]
         layouts: dict[tuple[dist.ProcessGroup, ...], list[Target]] = {}
-        for target in real:
+        for target in self._real_shards():
             layouts.setdefault(_replica_groups(target), []).append(target)
         differing = []
         for groups, targets in layouts.items():
@@ -153,12 +152,15 @@ class Recordings:
         self.notes.append(
             f"The seed of {name_ranks(ranks)} differs, so all use rank {first}'s random stream."
         )
-        targets = self._targets.values()
-        if real := [t.name for t in targets if is_dtensor(t.tensor) and not t.is_pending]:
+        if real := [target.name for target in self._real_shards()]:
             self.warnings.append(
                 f"Seeds differ between ranks, and {len(real)} tensor(s) had values before sharding "
                 f"({some_of(real)}). If those are random, they depend on the layout. {_SEED_ALIKE}"
             )
+
+    def _real_shards(self) -> list[Target]:
+        sharded = (t for t in self._targets.values() if is_dtensor(t.tensor) and t.tensor.numel())
+        return [target for target in sharded if not target.is_pending]
 
     def _is_shared(self, name: str) -> bool:
         target = self._targets[name]

@@ -90,7 +90,7 @@ def fill(
             with Progress("Loading" if load else "Initializing", total) as progress:
                 filler = Filler(targets, session, undo, progress)
                 stage(filler)
-            problems += recordings.warnings
+            problems += [*recordings.warnings, *_drawn_after_sharding(targets)]
             for problem in (*problems, *_unwritten(filler.entries, options.strict)):
                 warnings.warn(problem, stacklevel=_depth_of_caller())
 
@@ -221,6 +221,16 @@ def _unwritten(entries: Sequence[TensorReport], strict: bool) -> list[str]:
     if strict:
         raise RuntimeError(f"{problem} Initialise them, or pass strict=False to get zeros.")
     return [f"{problem} The gaps are filled with zeros."]
+
+
+def _drawn_after_sharding(targets: list[Target]) -> list[str]:
+    names = [t.name for t in targets if t.is_pending and tape.is_drawn_after_sharding(t.local)]
+    problem = (
+        f"{len(names)} tensor(s) got random values after sharding ({some_of(names)}). Each rank "
+        "drew its shard alone, so ranks with one seed hold the same numbers, and replicas with two "
+        "differ. Initialise the model before sharding it."
+    )
+    return [problem] if names else []
 
 
 def _depth_of_caller() -> int:

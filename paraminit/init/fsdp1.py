@@ -18,6 +18,7 @@ from paraminit.init.holdings import Kind, registered, walk
 from paraminit.init.parameter import manage
 from paraminit.init.patch import record_of
 from paraminit.init.targets import Target
+from paraminit.modules.repeats import is_called
 from paraminit.modules.selector import Selector, find_blocks
 
 if TYPE_CHECKING:
@@ -70,6 +71,11 @@ def shard_fsdp1(
     return wrappers[0]
 
 
+def check(model: nn.Module) -> None:
+    """Raise what `shard_fsdp1` would about the model, and change nothing."""
+    _check_model(model)
+
+
 def _check_options(options: dict[str, Any], blocks: "Selector | None") -> None:
     from torch.distributed.fsdp import FullyShardedDataParallel
 
@@ -118,7 +124,12 @@ def _policy(model: nn.Module, blocks: "Selector | None", ignored: set[int]) -> A
     names = {p: name for name, p in model.named_parameters() if id(p) not in ignored}
     found = [block.module for block in find_blocks(model, blocks)]
     units = set(units_with_whole_ties(model, found, names))
-    return CustomPolicy(lambda module: module in units)
+    # A unit flattens into one dtype, so a module that is kept in another is a unit of its own.
+    usual = max(names, key=torch.numel).dtype if names else None
+    for module in model.modules():
+        if any(p.dtype != usual for p in module.parameters(recurse=False) if p in names):
+            units.add(module)
+    return CustomPolicy(lambda module: module in units and is_called(module))
 
 
 def _swap_in_stand_ins(

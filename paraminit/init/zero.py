@@ -12,13 +12,22 @@ from paraminit.engines.zero_config import ZeroConfig
 from paraminit.init.filling import Filler
 from paraminit.init.holdings import Kind, walk
 from paraminit.init.patch import record_of
-from paraminit.init.targets import Target
+from paraminit.init.targets import Target, find_targets
 
 
 def config_of(roots: list[nn.Module]) -> ZeroConfig | None:
     """The config that a still lazy model was built with."""
     records = (record_of(module) for root in roots for _, module in walk(root))
     return next((r.deepspeed for r in records if r and r.tape and r.deepspeed), None)
+
+
+def dtype_for_deepspeed(model: nn.Module, config: ZeroConfig) -> torch.dtype:
+    """The dtype that `model` would be trained in. Raises if DeepSpeed cannot take the model."""
+    parameters = [t for t in find_targets([model]) if t.kind is Kind.PARAMETER]
+    parameters = [t for t in parameters if not zero.is_partitioned(t.tensor)]
+    for target in parameters:
+        _check(target, config)
+    return config.dtype(_dtype_asked_for(parameters, config))
 
 
 def stage_for_deepspeed(
@@ -40,7 +49,7 @@ def stage_for_deepspeed(
             if wanted != target.tensor.dtype:
                 _cast(target, wanted, device, filler)
     elif parameters:
-        partitions = zero.Partitions(config, dtype, group)
+        partitions = zero.Partitions(config, dtype, group, earlier)
         if device is not None and device.type != partitions.device.type:
             raise ValueError(
                 f"ZeRO-3 computes on {partitions.device}, not on device={str(device)!r}. Leave "

@@ -5,7 +5,14 @@ This folder knows nothing of modules or ranks.
 
 from paraminit.tape.cell import Tape, why_early
 from paraminit.tape.geometry import Region
-from paraminit.tape.history import History, Origin, Recording, from_source, recording
+from paraminit.tape.history import (
+    History,
+    Origin,
+    Recording,
+    from_source,
+    is_drawn_after_sharding,
+    recording,
+)
 from paraminit.tape.lifecycle import (
     Staging,
     destined_for,
@@ -50,6 +57,7 @@ __all__ = [
     "destined_for",
     "from_source",
     "hold",
+    "is_drawn_after_sharding",
     "is_pending",
     "is_recording",
     "parameter_class_being_made",

@@ -61,6 +61,14 @@ class Origin(NamedTuple):
     site: Site | None
 
 
+def is_drawn_after_sharding(tensor: torch.Tensor) -> bool:
+    """Whether a shard has random values of its own, which its `History` knows nothing of."""
+    assert isinstance(tensor, Placeholder)
+    whole = tensor._cell.whole
+    later = ancestry([tensor._cell.node], after=whole.time) if whole else ()
+    return any(isinstance(node, Drawn | Call) and node.position for node in later)
+
+
 class History:
     """All that a tensor's values come from. For a shard, it is the whole tensor's history."""
 

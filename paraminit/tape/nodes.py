@@ -241,14 +241,14 @@ class Apply(NamedTuple):
         return [storage]
 
 
-def ancestry(roots: Iterable[Node]) -> Iterator[Node]:
+def ancestry(roots: Iterable[Node], after: int = -1) -> Iterator[Node]:
     """Each node that the roots depend on, once, in an order that only the graph decides."""
-    todo = list(roots)
+    todo = [root for root in roots if root.time > after]
     seen = set(todo)
     while todo:
         node = todo.pop()
         yield node
         for parent in node.parents():
-            if parent not in seen:
+            if parent not in seen and parent.time > after:
                 seen.add(parent)
                 todo.append(parent)

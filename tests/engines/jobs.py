@@ -1,5 +1,9 @@
 """A small Llama, and what one plain process makes of it."""
 
+import contextlib
+from pathlib import Path
+from unittest import mock
+
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -107,3 +111,22 @@ def whole_tensors(model):
 
 def assert_same_values(model, expected):
     torch.testing.assert_close(whole_tensors(model), whole_tensors(expected), rtol=0, atol=0)
+
+
+def failing_on(rank):
+    """On that rank, making random values fails."""
+    if dist.get_rank() != rank:
+        return contextlib.nullcontext()
+    return mock.patch("paraminit.rng.fill", side_effect=RuntimeError("out of memory"))
+
+
+@contextlib.contextmanager
+def peak_memory():
+    """Gives a function for how far resident memory has risen above its level at entry."""
+
+    def status(key):
+        return int(Path("/proc/self/status").read_text().split(key)[1].split()[0]) << 10
+
+    Path("/proc/self/clear_refs").write_text("5")
+    before = status("VmRSS:")
+    yield lambda: status("VmHWM:") - before
