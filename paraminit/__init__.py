@@ -33,6 +33,7 @@ _HOMES = {
     "apply_layerwise_upcasting": "precision.upcasting",
     "apply_layerwise_upcasting_hook": "precision.upcasting",
     "Config": "recipe.config",
+    "prepare": "recipe.prepare",
     "apply_block_checkpointing": "recompute.apply",
     "checkpoint_policy": "recompute.apply",
 }
@@ -73,6 +74,7 @@ if TYPE_CHECKING:
         apply_layerwise_upcasting_hook as apply_layerwise_upcasting_hook,
     )
     from paraminit.recipe.config import Config as Config
+    from paraminit.recipe.prepare import prepare as prepare
     from paraminit.recompute.apply import apply_block_checkpointing as apply_block_checkpointing
     from paraminit.recompute.apply import checkpoint_policy as checkpoint_policy
 else:

@@ -2,6 +2,7 @@
 
 import contextlib
 import inspect
+import warnings
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch.distributed as dist
@@ -60,6 +61,17 @@ def shard(
     for name, parameter in model.named_parameters():
         vars(parameter).update(attributes.get(name, {}) | vars(parameter))
     return model
+
+
+def check(model: nn.Module, blocks: "Selector | None", mesh: "DeviceMesh | None") -> None:
+    """Raise what `shard` would about the model and the mesh, and change nothing."""
+    _check_model(model)
+    names = {p: name for name, p in model.named_parameters()}
+    _check_parameters(names)
+    _check_mesh(mesh, names, {})
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # `shard` will give them
+        plan_units(model, [block.module for block in find_blocks(model, blocks)], names)
 
 
 def _check_options(options: dict[str, Any]) -> None:

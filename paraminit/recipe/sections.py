@@ -1,5 +1,7 @@
 """A config's sections: one for each step of `prepare`, with its keys."""
 
+# ruff: noqa: RUF009 (`_key` gives a `dataclasses.field`)
+
 import contextlib
 import dataclasses
 import re
@@ -157,3 +159,8 @@ class Materialize(Section):
     on_mismatch: str = _key(values.choice("error", "init", "overlap"), "error")
     strict: bool = _key(values.flag, False)
     device: str | None = _key(values.device)
+
+    def _check(self) -> None:
+        for key in ("rename", "on_mismatch"):
+            if key in self.changed() and not self.weights:
+                self._refuse(key, "It has no effect without materialize.weights.")

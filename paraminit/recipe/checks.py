@@ -1,0 +1,196 @@
+"""Check a config against a model, and change nothing."""
+
+import dataclasses
+import warnings
+from typing import TYPE_CHECKING, Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from paraminit import tape
+from paraminit.engines import fsdp2, launcher, zero
+from paraminit.engines.zero_config import read_config
+from paraminit.init import fsdp1
+from paraminit.init.loading import Load
+from paraminit.init.zero import config_of, dtype_for_deepspeed
+from paraminit.modules.matcher import find_modules, no_match_error, suggestion
+from paraminit.modules.selector import find_blocks
+from paraminit.precision.upcasting import convert
+from paraminit.precision.upcasting.choice import TRAINABLE
+from paraminit.recipe import distribution, steps
+from paraminit.recipe.config import Config
+from paraminit.recipe.refusals import refuse_combinations
+from paraminit.recompute.apply import choose_policy
+from paraminit.recompute.policy import BlockPolicy
+from paraminit.recompute.twin import make_twin
+
+if TYPE_CHECKING:
+    from torch.distributed.device_mesh import DeviceMesh
+
+_WRAPPERS = ("FSDPModule", "FullyShardedDataParallel", "DistributedDataParallel", "DeepSpeedEngine")
+
+
+def check(
+    model: nn.Module,
+    config: Config,
+    *,
+    example_inputs: Any = None,
+    mesh: "DeviceMesh | None" = None,
+    world_size: int | None = None,
+    read_weights: bool = True,
+) -> Config:
+    """Raise what `prepare` would. Returns `config`, with a budget turned into its target.
+
+    Args:
+        world_size: The ranks to check for; by default the process group's.
+        read_weights: Whether to match the headers of `materialize.weights` with the model.
+    """
+    _check_model(model)
+    refuse_combinations(config)
+    with config._blaming("blocks"):
+        find_blocks(model, config.blocks)
+    stored = _check_storage(model, config)
+    _check_compile(config)
+    _check_ranks(config, mesh, world_size)
+    dtype = _check_engine(model, config, mesh)
+    if read_weights and config.materialize.weights:
+        _check_weights(model, config, stored)
+    if config.materialize.device not in (None, "auto") and world_size is None:
+        with config._blaming("materialize.device"):
+            launcher.resolve_device(config.materialize.device)
+    return _settle_checkpointing(model, config, example_inputs, dtype)
+
+
+def _check_model(model: nn.Module) -> None:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"prepare() takes an nn.Module, not {type(model).__name__}.")
+    if tape.is_recording():
+        raise RuntimeError("prepare() cannot run inside InitContext. Call it after the block.")
+    for name, module in model.named_modules():
+        if any(cls.__name__ in _WRAPPERS for cls in type(module).__mro__):
+            raise ValueError(
+                f"{name or type(module).__name__} is already sharded or wrapped by an engine. "
+                "Call prepare() once, on the model as it was built."
+            )
+
+
+def _check_storage(model: nn.Module, config: Config) -> list[str]:
+    """Returns the names of the weights that will be stored."""
+    if config.storage is None:
+        return []
+    with config._blaming("storage.skip_classes"):
+        for name in config.storage.skip_classes:
+            if not find_modules(model, name):
+                raise no_match_error(f"{name!r} matches no module", name, model.modules())
+    with config._blaming("storage"):
+        choice = steps.weights_to_store(model, config.storage)
+        if not choice.cast:
+            reasons = list(dict.fromkeys(choice.skipped.values())) or ["no layer is covered"]
+            raise ValueError(
+                "Only frozen weights are stored, and there is none. Freeze them before prepare(), "
+                "or leave this section out."
+                if TRAINABLE in reasons
+                else f"No weight would be stored ({'; '.join(reasons[:4])})."
+            )
+        steps.compute_dtype(choice, config.storage)
+        convert.check_storable(choice)
+    return choice.cast
+
+
+def _check_compile(config: Config) -> None:
+    if config.compile is None:
+        return
+    options = dataclasses.asdict(config.compile)
+    for key, tried in (("backend", {"backend": config.compile.backend}), ("mode", options)):
+        with config._blaming(f"compile.{key}"):
+            try:
+                torch.compile(lambda: None, **tried)  # which looks the names up, and runs nothing
+            except RuntimeError as error:
+                known = torch.compiler.list_backends(()) if key == "backend" else ()
+                raise ValueError(f"{error}{suggestion(options[key], known)}") from None
+
+
+def _check_ranks(config: Config, mesh: "DeviceMesh | None", world_size: int | None) -> None:
+    sharding = config.sharding
+    if mesh is not None and (sharding.engine != "fsdp2" or sharding.replicas > 1):
+        with config._blaming("sharding"):
+            raise ValueError("mesh= is for the engine fsdp2, and takes the place of replicas.")
+    ranks = world_size or (dist.get_world_size() if dist.is_initialized() else 1)
+    if ranks % sharding.replicas:
+        with config._blaming("sharding.replicas"):
+            raise ValueError(f"{sharding.replicas} does not divide the {ranks} rank(s).")
+
+
+def _check_engine(
+    model: nn.Module, config: Config, mesh: "DeviceMesh | None"
+) -> torch.dtype | None:
+    """Returns the dtype to which the engine casts parameters, if any."""
+    sharding = config.sharding
+    if sharding.deepspeed is not None:
+        with config._blaming("sharding.deepspeed"):
+            return dtype_for_deepspeed(model, read_config(sharding.deepspeed))
+    with config._blaming("sharding.engine"):
+        if config_of([model]) or any(map(zero.is_partitioned, model.parameters())):
+            raise ValueError(
+                f"The model was built for DeepSpeed, and the engine is {sharding.engine}. "
+                "Set sharding.deepspeed."
+            )
+        if sharding.engine == "fsdp2":
+            fsdp2.check(model, config.blocks, mesh)
+        elif sharding.engine == "fsdp1":
+            fsdp1.check(model)
+        elif sharding.engine == "ddp" and not any(p.requires_grad for p in model.parameters()):
+            raise ValueError("DDP needs a trainable parameter. For a frozen model, use none.")
+    return sharding.param_dtype
+
+
+def _check_weights(model: nn.Module, config: Config, stored: list[str]) -> None:
+    options = distribution.loading_options(config)
+    loaded = Load(model, **options).loaded
+    if stored and config.materialize.on_mismatch == "overlap":
+        whole = Load(model, **options | {"on_mismatch": "init", "strict": False}).loaded
+        if in_part := sorted(set(stored) & set(loaded) - set(whole)):
+            with config._blaming("materialize.on_mismatch"):
+                raise ValueError(
+                    f"{in_part[0]} has another shape in the weights, and a stored weight cannot "
+                    "be loaded in part. Add it to storage.skip."
+                )
+
+
+def _settle_checkpointing(
+    model: nn.Module, config: Config, example_inputs: Any, dtype: torch.dtype | None
+) -> Config:
+    section = config.checkpointing
+    if section is None:
+        return config
+    if section.budget is None:
+        with config._blaming("checkpointing.target"):
+            choose_policy(model, section.target, blocks=config.blocks, mode=section.mode)
+        return config
+    with config._blaming("checkpointing.budget"):
+        if example_inputs is None:
+            raise ValueError("Activations depend on the batch. Pass example_inputs= to prepare().")
+        policy = _fit_budget(model, config, example_inputs, dtype)
+    return config.replace(checkpointing={"budget": None, "target": policy.target or "none"})
+
+
+def _fit_budget(
+    model: nn.Module, config: Config, example_inputs: Any, dtype: torch.dtype | None
+) -> BlockPolicy:
+    """On a twin that has had the other steps, since each of them changes the activations."""
+    assert config.checkpointing is not None
+
+    def blank(like: torch.Tensor, shape: torch.Size, own: torch.dtype) -> torch.Tensor:
+        return torch.empty(shape, dtype=own, device="meta")
+
+    twin = make_twin(model, blank)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # the real steps will give them
+        steps.apply_norms(twin, config)
+        steps.apply_storage(twin, config)
+    for parameter in twin.parameters():
+        if dtype and parameter.is_floating_point():
+            parameter.data = parameter.data.to(dtype)
+    budget = config.checkpointing.budget
+    return choose_policy(twin, blocks=config.blocks, budget=budget, example_inputs=example_inputs)

@@ -1,0 +1,68 @@
+"""The steps that come before sharding. They need no process group and read no lazy values."""
+
+import dataclasses
+
+import torch
+from torch import nn
+
+from paraminit.modules.selector import find_blocks
+from paraminit.precision.norms.apply import apply_fast_norms, apply_low_precision_norms
+from paraminit.precision.upcasting import apply_layerwise_upcasting
+from paraminit.precision.upcasting.choice import Choice, choose, class_rule, pattern_rule, walk
+from paraminit.precision.upcasting.kinds import is_covered
+from paraminit.recipe.config import Config
+from paraminit.recipe.sections import Storage
+from paraminit.recompute.apply import apply_block_checkpointing
+
+
+def apply_norms(model: nn.Module, config: Config) -> None:
+    if config.norms.low_precision:
+        apply_low_precision_norms(model)
+    if config.norms.fast:
+        apply_fast_norms(model)
+
+
+def apply_storage(model: nn.Module, config: Config) -> None:
+    if storage := config.storage:
+        apply_layerwise_upcasting(
+            model,
+            storage.dtype,
+            compute_dtype(weights_to_store(model, storage), storage),
+            storage.skip,
+            storage.skip_classes,
+            scaling="channel" if storage.scaling == "channel" else None,
+        )
+
+
+def apply_checkpointing(model: nn.Module, config: Config) -> None:
+    """A budget needs the config that `check` returns, in which it has become a target."""
+    if section := config.checkpointing:
+        apply_block_checkpointing(
+            model, section.target, blocks=config.blocks, mode=section.mode, budget=section.budget
+        )
+
+
+def apply_compile(model: nn.Module, config: Config) -> None:
+    """Block by block and in place, so that equal blocks share a graph and no name changes."""
+    if config.compile:
+        blocks = [block.module for block in find_blocks(model, config.blocks)]
+        for module in blocks or [model]:
+            module.compile(**dataclasses.asdict(config.compile))
+
+
+def weights_to_store(model: nn.Module, storage: Storage) -> Choice:
+    rules = [pattern_rule(storage.skip), class_rule(storage.skip_classes)]
+    return choose(walk(model, rules), is_covered, storage.dtype.itemsize)
+
+
+def compute_dtype(choice: Choice, storage: Storage) -> torch.dtype:
+    """By default the weights' own, so that the model computes as it did."""
+    if storage.compute_dtype:
+        return storage.compute_dtype
+    dtypes = {getattr(*slots[0]).dtype for slots in choice.ties} or {torch.float32}
+    if len(dtypes) > 1:
+        raise ValueError(
+            f"The weights to store are in {' and '.join(sorted(map(str, dtypes)))}. Set "
+            "storage.compute_dtype, or leave some of them out with storage.skip."
+        )
+    return dtypes.pop()
