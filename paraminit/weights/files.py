@@ -21,6 +21,8 @@ from paraminit.weights.checkpoint import refuse
 STAGED_BYTES = 1 << 20
 # Reading through a shorter gap costs less than another call.
 GAP_BYTES = 1 << 14
+# Reading ahead keeps a disk busy, but runs on into other ranks' slices. From here on it pays.
+READ_AHEAD_BYTES = 8 << 20
 _LFS_POINTER = b"version https://git-lfs"
 
 
@@ -46,14 +48,18 @@ class File:
     def open(self) -> Iterator[io.FileIO]:
         try:
             with io.FileIO(self.path) as stream:
-                if hasattr(os, "posix_fadvise"):
-                    # Reading ahead would fetch other ranks' slices.
-                    os.posix_fadvise(stream.fileno(), 0, 0, os.POSIX_FADV_RANDOM)
+                _allow_read_ahead(stream, False)
                 yield stream
                 if _version(os.fstat(stream.fileno())) != self._version:
                     raise refuse(self.path, "the file changed while it was being read.")
         except OSError as error:
             raise refuse(self.path, f"{error.strerror or error}.") from error
+
+
+def _allow_read_ahead(stream: io.FileIO, allowed: bool) -> None:
+    if hasattr(os, "posix_fadvise"):
+        advice = os.POSIX_FADV_NORMAL if allowed else os.POSIX_FADV_RANDOM
+        os.posix_fadvise(stream.fileno(), 0, 0, advice)
 
 
 def _version(status: os.stat_result) -> tuple[int, int]:
@@ -74,6 +80,8 @@ class FileTensor:
         is_raw = out.is_cpu and out.dtype == self.dtype
         with self._file.open() as stream:
             for source, target in self._spans(piece):
+                length = (source.end - source.offset) * self.dtype.itemsize
+                _allow_read_ahead(stream, length >= READ_AHEAD_BYTES)
                 if is_raw and source.is_contiguous and target.is_contiguous:
                     address = out.data_ptr() + target.offset * self.dtype.itemsize
                     self._read_bytes(stream, source, address)

@@ -26,10 +26,10 @@ def download(model_id: str) -> Path:
         raise refuse(model_id, cause) from error
     match = _ID.fullmatch(model_id)
     assert match is not None
+    repo, folder = match["repo"], match["folder"]
 
     def fetch(name: str, revision: str | None) -> Path:
-        options = {"subfolder": match["folder"], "revision": revision}
-        return Path(hf_hub_download(match["repo"], name, **options))
+        return Path(hf_hub_download(repo, name, subfolder=folder, revision=revision))
 
     for name in USUAL_NAMES:
         try:
@@ -40,7 +40,7 @@ def download(model_id: str) -> Path:
         except (OSError, ValueError) as error:
             raise refuse(model_id, f"{problem} the Hub says: {error}") from error
         # The snapshot's folder is named for its commit, which keeps all shards of one version.
-        commit = path.parents[len(Path(match["folder"] or "").parts)].name
+        commit = path.parents[len(Path(folder or "").parts)].name
         for shard in read_index(path) if name.endswith(INDEX) else ():
             try:
                 fetch(shard, commit)
