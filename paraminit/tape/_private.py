@@ -1,9 +1,9 @@
 """Every use of torch's private API by the tape. tests/tape/test_private.py notices when it moves."""
 
-import contextlib
 import functools
 import importlib
-from collections.abc import Callable, Iterator
+import sys
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
@@ -14,6 +14,7 @@ from paraminit.tape.geometry import View
 
 T = TypeVar("T", bound=torch.Tensor)
 Op = Any
+TensorBase = torch._C.TensorBase
 
 no_torch_function = torch._C.DisableTorchFunction
 no_subclass_function = torch._C.DisableTorchFunctionSubclass
@@ -36,12 +37,22 @@ def import_dynamo() -> None:
     importlib.import_module("torch._dynamo")
 
 
-@contextlib.contextmanager
-def plain_torch() -> Iterator[None]:
-    """Operators do what they say: no modes, subclass hooks, autocast or autograd."""
-    with torch.inference_mode(False), torch.no_grad(), torch._C._DisableAutocast():
-        with no_torch_function(), no_dispatch():
-            yield
+class plain_torch:
+    """A block in which operators do what they say: no modes, subclasses, autocast or autograd."""
+
+    def __enter__(self) -> None:
+        self._guards: list[Any] = [no_torch_function(), no_dispatch(), torch._C._DisableAutocast()]
+        if torch.is_inference_mode_enabled():
+            self._guards.insert(0, torch.inference_mode(False))
+        self._had_grad = torch.is_grad_enabled()
+        for guard in self._guards:
+            guard.__enter__()
+        torch._C._set_grad_enabled(False)
+
+    def __exit__(self, *error: Any) -> None:
+        while self._guards:
+            self._guards.pop().__exit__(*error)
+        torch._C._set_grad_enabled(self._had_grad)
 
 
 def make_wrapper(cls: type[T], view: View, dtype: torch.dtype, device: torch.device) -> T:
@@ -149,6 +160,37 @@ def own_part_of_distributed_tensor() -> torch.Tensor | None:
             if frame.f_code.co_name == "mesh_scatter":
                 return names["scatter_list"][names["mesh"].get_local_rank(names["mesh_dim"])]
     return None
+
+
+def chunks_that_fsdp_reads() -> list[Any] | None:
+    """For `torch.chunk`, if FSDP2 is cutting a parameter: its result, with only what FSDP2 reads.
+
+    That is this rank's chunk, and the shape of the first. A placeholder for each of a thousand
+    ranks would be most of the start-up. Were FSDP2 to read another, it would fail on a None.
+    """
+    helper = sys._getframe(2)
+    if helper.f_code.co_name != "_chunk_with_empty" or (caller := helper.f_back) is None:
+        return None
+    names = helper.f_locals
+    tensor, count, dim = names["tensor"], names["num_chunks"], names["dim"]
+    if caller.f_code.co_name == "_init_sharded_param":
+        rank, reads_values = caller.f_locals.get("shard_rank"), True
+    elif caller.f_code.co_name == "_init_sharded_post_forward_param_metadata":
+        rank, reads_values = getattr(caller.f_locals.get("mesh_info"), "shard_mesh_rank", 0), False
+    else:
+        return None
+    shape = list(tensor.shape)
+    size, step = shape[dim], -(-shape[dim] // count)
+    if rank is None or not size:
+        return None
+    chunks: list[Any] = [None] * count
+    for index in {0, rank}:
+        shape[dim] = rows = min(step, size - index * step)
+        if rows > 0 and reads_values and index == rank:
+            chunks[index] = tensor.narrow(dim, index * step, rows)
+        else:
+            chunks[index] = torch.empty(shape if rows > 0 else 0, device="meta")
+    return chunks
 
 
 def finished_work() -> object:

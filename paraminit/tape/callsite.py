@@ -1,5 +1,6 @@
 """Which line of the user's code asked for an operation."""
 
+import functools
 import sys
 from collections.abc import Iterator
 from types import FrameType
@@ -37,7 +38,12 @@ def called_by_torch_distributed() -> bool:
 
 
 def _is_plumbing(frame: FrameType) -> bool:
-    return str(frame.f_globals.get("__name__")).partition(".")[0] in _PLUMBING
+    return _is_plumbing_module(frame.f_globals.get("__name__"))
+
+
+@functools.cache
+def _is_plumbing_module(name: object) -> bool:
+    return str(name).partition(".")[0] in _PLUMBING
 
 
 def _is_initialiser(frame: FrameType) -> bool:

@@ -1,6 +1,7 @@
 """Strided views of a flat storage, and where two of them meet. Integers only."""
 
 from collections.abc import Iterator, Sequence
+from functools import lru_cache
 from math import prod
 from typing import NamedTuple
 
@@ -8,6 +9,8 @@ import torch
 
 Region = tuple[slice, ...]
 MAX_CUTS = 2048
+# A model has many tensors of few shapes, so the same questions come again and again.
+remembered = lru_cache(maxsize=1024)
 
 
 class IrregularOverlap(Exception):
@@ -27,13 +30,10 @@ class View(NamedTuple):
 
     @staticmethod
     def contiguous(shape: Sequence[int]) -> "View":
-        strides, step = [], 1
-        for size in reversed(shape):
-            strides.append(step)
-            step *= size or 1
-        return View(tuple(shape), tuple(reversed(strides)))
+        return _contiguous((*shape,))
 
     @staticmethod
+    @remembered
     def flat(numel: int) -> "View":
         return View((numel,), (1,))
 
@@ -42,6 +42,7 @@ class View(NamedTuple):
         return prod(self.shape)
 
     @property
+    @remembered
     def end(self) -> int:
         """One past the last element shown."""
         end = self.offset + 1
@@ -52,6 +53,7 @@ class View(NamedTuple):
         return end
 
     @property
+    @remembered
     def is_contiguous(self) -> bool:
         step = 1
         for size, stride in zip(reversed(self.shape), reversed(self.strides), strict=True):
@@ -61,6 +63,7 @@ class View(NamedTuple):
         return True
 
     @property
+    @remembered
     def is_nested(self) -> bool:
         """Whether each dimension steps over all finer ones, so that no element shows twice."""
         reach = 0
@@ -70,6 +73,7 @@ class View(NamedTuple):
             reach += (size - 1) * stride
         return True
 
+    @remembered
     def packed(self) -> "View":
         """The gapless view from offset 0 whose dimensions lie in memory in the same order."""
         strides, step = [0] * len(self.shape), 1
@@ -105,7 +109,17 @@ class View(NamedTuple):
         return flat.as_strided(self.shape, self.strides, flat.storage_offset() + self.offset)
 
 
-def coalesce(*views: View) -> list[View]:
+@remembered
+def _contiguous(shape: tuple[int, ...]) -> View:
+    strides, step = [], 1
+    for size in reversed(shape):
+        strides.append(step)
+        step *= size or 1
+    return View(shape, tuple(reversed(strides)))
+
+
+@remembered
+def coalesce(*views: View) -> Sequence[View]:
     """Views of one shape, in the first one's memory order and in as few dimensions as can be."""
     if all(view.is_contiguous for view in views):
         return [View((view.numel,), (1,), view.offset) for view in views]
@@ -180,7 +194,8 @@ class Hit(NamedTuple):
         return View(shape, tuple(strides), offset)
 
 
-def intersect(piece: Piece, view: View) -> tuple[list[Hit], list[Piece]]:
+@remembered
+def intersect(piece: Piece, view: View) -> tuple[Sequence[Hit], Sequence[Piece]]:
     """Cut `piece` into the parts inside `view` and those outside.
 
     `view` must be nested, with its strides in falling order.

@@ -27,6 +27,7 @@ class Traits(NamedTuple):
     name: str
     arguments: tuple[str, ...]
     defaults: dict[str, Any]
+    tensor_arguments: tuple[str, ...]
     written: tuple[str, ...]
     returns_view: bool
     changes_view: bool
@@ -46,6 +47,7 @@ def traits(op: _private.Op) -> Traits:
         name,
         tuple(arg.name for arg in schema.arguments),
         {arg.name: arg.default_value for arg in schema.arguments if arg.name not in _ENUMS},
+        tuple(arg.name for arg in schema.arguments if "Tensor" in str(arg.type)),
         tuple(written),
         any(out.alias_info and not out.alias_info.is_write for out in schema.returns),
         torch.Tag.inplace_view in op.tags,
@@ -61,24 +63,19 @@ class Operation:
     ) -> None:
         self.op, self.args, self.kwargs, self.block = op, args, kwargs, block
         self.traits = traits(op)
-        self.tensors = list(tensors_in((*args, *kwargs.values())))
+        self._named = {**self.traits.defaults}
+        self._named.update(zip(self.traits.arguments, args, strict=False), **kwargs)
+        self.tensors = tensors_in(map(self._named.get, self.traits.tensor_arguments))
+        self.written = tensors_in(map(self._named.get, self.traits.written))
         self.placeholders = [tensor for tensor in self.tensors if isinstance(tensor, Placeholder)]
 
     def __getitem__(self, name: str) -> Any:
         """An argument by name; None if the operator has no such argument."""
-        if name in self.kwargs:
-            return self.kwargs[name]
-        if name in self.traits.arguments[: len(self.args)]:
-            return self.args[self.traits.arguments.index(name)]
-        return self.traits.defaults.get(name)
+        return self._named.get(name)
 
     @property
     def tape(self) -> Tape:
         return self.block or self.placeholders[0]._cell.tape
-
-    @property
-    def written(self) -> list[torch.Tensor]:
-        return list(tensors_in(self[name] for name in self.traits.written))
 
     @property
     def written_indices(self) -> tuple[int, ...]:
@@ -183,8 +180,12 @@ def assign(
     """Record that `view` now holds `function(operands)`, broadcast; or a copy of one operand."""
     if not view.numel:
         return
+    if function is None:
+        ((node, source),) = operands
+        view, source = coalesce(view, source.expand(view.shape))
+        return cell.write(view, None, (Ref(node, source),), label, site)
     # A 0-d operand takes less part in type promotion, so a function must see it as 0-d again.
-    spread = [bool(ref.view.shape) or function is None for ref in operands]
+    spread = [bool(ref.view.shape) for ref in operands]
     wide = [ref.view.expand(view.shape) for ref, go in zip(operands, spread, strict=True) if go]
     view, *wide = coalesce(view, *wide)
     views = iter(wide)

@@ -16,6 +16,7 @@ from paraminit.tape.geometry import View
 from paraminit.tape.nodes import Ref
 from paraminit.tape.patches import Patch, SharedPatches
 
+_SEQUENCES = (list, tuple)
 _OWN_ATTRIBUTES = ("_cell", "_view")
 _stock_new_parameter = nn.Parameter.__new__
 # Subclasses that add no behaviour, and so may be the data of another parameter.
@@ -52,9 +53,39 @@ class Placeholder(torch.Tensor):
                 for tensor in tensors_in((*args, *kwargs.values()) if kwargs else args):
                     if isinstance(tensor, Placeholder) and _is_due(tensor._cell):
                         settle(tensor, "a use outside its model")
-            if all(issubclass(kind, Placeholder) or kind is torch.Tensor for kind in types):
+            if func is torch.chunk and (chunks := _private.chunks_that_fsdp_reads()):
+                return chunks
+            if len(types) == 1 or all(_is_ours(kind) for kind in types):
                 return func(*args, **(kwargs or {}))
         return NotImplemented
+
+    # Sharding asks these dozens of times for each parameter; the stock ones pass through the above.
+    @property
+    def shape(self) -> torch.Size:  # type: ignore[override]
+        return torch.Size(self._view.shape)
+
+    @property
+    def dtype(self) -> torch.dtype:  # type: ignore[override]
+        return self._cell.dtype
+
+    @property
+    def device(self) -> torch.device:  # type: ignore[override]
+        return self._cell.device
+
+    @property
+    def ndim(self) -> int:  # type: ignore[override]
+        return len(self._view.shape)
+
+    def dim(self) -> int:
+        return len(self._view.shape)
+
+    def numel(self) -> int:
+        return self._view.numel
+
+    def size(self, dim: Any = None) -> Any:
+        if dim is None:
+            return self.shape
+        return self.shape[dim] if type(dim) is int and 0 <= dim < self.ndim else super().size(dim)
 
     @property
     def data(self) -> torch.Tensor:
@@ -233,12 +264,14 @@ def attributes(tensor: torch.Tensor) -> dict[str, Any]:
     return {name: value for name, value in vars(tensor).items() if name not in ours}
 
 
-def tensors_in(values: Iterable[Any]) -> Iterator[torch.Tensor]:
+def tensors_in(values: Iterable[Any]) -> list[torch.Tensor]:
+    found = []
     for value in values:
-        if isinstance(value, torch.Tensor):
-            yield value
-        elif isinstance(value, list | tuple):
-            yield from tensors_in(value)
+        if isinstance(value, _SEQUENCES):
+            found += tensors_in(value)
+        elif isinstance(value, _private.TensorBase):  # quicker than through Tensor's metaclass
+            found.append(value)
+    return found  # type: ignore[return-value]
 
 
 def real_view(tensor: Placeholder, why: str) -> torch.Tensor:
@@ -276,6 +309,10 @@ def become(tensor: Placeholder, other: torch.Tensor) -> None:
         else:
             _private.swap(tensor, as_class(other, type(tensor), tensor.requires_grad))
     tensor._cell, tensor._view = other._cell, other._view
+
+
+def _is_ours(cls: type) -> bool:
+    return cls is torch.Tensor or issubclass(cls, Placeholder)
 
 
 def _is_due(cell: Cell) -> bool:

@@ -113,4 +113,6 @@ def test_intersect_sorts_every_element_and_finds_its_index(wanted, written):
     for miss in misses:
         miss.target.on(found).fill_(-1)
     expected = wanted.on(addresses).flatten()
-    assert torch.equal(found, expected.where(torch.isin(expected, written.on(addresses)), -1))
+    assert torch.equal(
+        found, expected.where(torch.isin(expected, written.on(addresses).flatten().clone()), -1)
+    )

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 
 from paraminit.tape import _private
-from paraminit.tape.geometry import View
-from paraminit.tape.operation import CannotDefer, Operation, run_on_meta
+from paraminit.tape.geometry import View, remembered
+from paraminit.tape.operation import CannotDefer, Operation
 from paraminit.tape.placeholder import Placeholder, make_placeholder
 
 aten = torch.ops.aten
@@ -18,12 +18,11 @@ def record_view(call: Operation) -> Any:
     if not isinstance(base, Placeholder) or len(call.tensors) > 1:
         raise CannotDefer
     if call.op in _UNCHANGED:
-        views = base._view
+        views: View | list[View] = base._view
     else:
-        (twin,), result = run_on_meta(call)
-        is_list = isinstance(result, list | tuple)
-        views = [_view_of(meta, twin, base) for meta in (result if is_list else [result])]
-        views = views if is_list else views[0]
+        args = tuple(tuple(arg) if isinstance(arg, list) else arg for arg in call.args[1:])
+        cell = base._cell
+        views = _views(call.op, base._view, cell.node.numel, cell.dtype, *args, **call.kwargs)
     # A view is an inference tensor exactly if its base is one.
     if base.is_inference() != torch.is_inference_mode_enabled():
         with torch.inference_mode(base.is_inference()):
@@ -31,10 +30,24 @@ def record_view(call: Operation) -> Any:
     return _wrap(call, base, views)
 
 
-def _view_of(meta: torch.Tensor, twin: torch.Tensor, base: Placeholder) -> View:
+@remembered
+def _views(
+    op: _private.Op, view: View, numel: int, dtype: torch.dtype, /, *args: Any, **kwargs: Any
+) -> View | list[View]:
+    try:
+        twin = torch.empty(numel, dtype=dtype, device="meta").as_strided(*view)
+        result = op(twin, *args, **kwargs)
+    except Exception:
+        raise CannotDefer from None
+    if isinstance(result, list | tuple):
+        return [_view_of(meta, numel, dtype) for meta in result]
+    return _view_of(result, numel, dtype)
+
+
+def _view_of(meta: torch.Tensor, numel: int, dtype: torch.dtype) -> View:
     view = View.of(meta)
-    reinterprets = meta.dtype != twin.dtype or meta.is_conj() or meta.is_neg()
-    if reinterprets or (view.numel and view.end > base._cell.node.numel):
+    reinterprets = meta.dtype != dtype or meta.is_conj() or meta.is_neg()
+    if reinterprets or (view.numel and view.end > numel):
         raise CannotDefer
     return view
 
