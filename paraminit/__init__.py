@@ -34,6 +34,7 @@ _HOMES = {
     "apply_layerwise_upcasting_hook": "precision.upcasting",
     "Config": "recipe.config",
     "prepare": "recipe.prepare",
+    "plan": "recipe.planning.plan",
     "apply_block_checkpointing": "recompute.apply",
     "checkpoint_policy": "recompute.apply",
 }
@@ -75,6 +76,7 @@ if TYPE_CHECKING:
     )
     from paraminit.recipe.config import Config as Config
     from paraminit.recipe.prepare import prepare as prepare
+    from paraminit.recipe.planning.plan import plan as plan
     from paraminit.recompute.apply import apply_block_checkpointing as apply_block_checkpointing
     from paraminit.recompute.apply import checkpoint_policy as checkpoint_policy
 else:

@@ -1,0 +1,91 @@
+"""The command line's models, and batches for them."""
+
+import functools
+import inspect
+import os
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+from paraminit.weights.hub import is_model_id
+
+_ONE_LABEL = ("ForSequenceClassification", "ForImageClassification")
+_NO_BATCH = "Give --inputs package.module:function, a function that returns one rank's batch."
+
+
+def transformers_builder(name: str) -> Callable[[], nn.Module]:
+    """Reads the config of a folder, a config file or a Hub id, and runs none of its code."""
+    if not (os.path.exists(name) or is_model_id(name)):
+        raise FileNotFoundError(
+            f"{name!r} is not a folder, a Hub id or of the form package.module:function."
+        )
+    if os.path.isdir(name) and not os.path.isfile(os.path.join(name, "config.json")):
+        raise FileNotFoundError(f"The folder {name!r} has no config.json.")
+    try:
+        import transformers
+    except ImportError:
+        raise ImportError(f"Reading {name!r} needs `pip install transformers`.") from None
+    repository, _, revision = (name, "", "") if os.path.exists(name) else name.partition("@")
+    config = transformers.AutoConfig.from_pretrained(
+        repository, revision=revision or None, trust_remote_code=False
+    )
+    _forget_dtype(config)
+    for architecture in config.architectures or ():
+        if hasattr(transformers, architecture):
+            return functools.partial(getattr(transformers, architecture), config)
+    heads = [transformers.MODEL_FOR_CAUSAL_LM_MAPPING, transformers.MODEL_FOR_MASKED_LM_MAPPING]
+    if getattr(config, "is_encoder_decoder", False):
+        heads.insert(0, transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING)
+    if not getattr(config, "is_decoder", True):
+        heads.insert(-2, transformers.MODEL_FOR_MASKED_LM_MAPPING)
+    for mapping in heads:
+        if type(config) in mapping:
+            return functools.partial(mapping[type(config)], config)
+    return functools.partial(transformers.AutoModel.from_config, config)
+
+
+def _forget_dtype(config: Any) -> None:
+    """It tells how the checkpoint is stored, and not how it will be trained."""
+    config.dtype = None
+    for key in config.sub_configs:
+        if (inner := getattr(config, key, None)) is not None:
+            _forget_dtype(inner)
+
+
+def example_batch(model: nn.Module, batch: int, seq: int | None) -> Any:
+    """A training batch for a model of tokens or, from transformers, of images."""
+    inner: Any = next((m for m in model.modules() if hasattr(type(m), "main_input_name")), None)
+    if inner is None:
+        if not any(isinstance(module, nn.Embedding) for module in model.modules()):
+            raise ValueError(f"{type(model).__name__} does not take tokens. {_NO_BATCH}")
+        return _tokens(batch, seq)
+    takes = inspect.signature(inner.forward).parameters
+    if inner.main_input_name == "input_ids":
+        inputs: dict[str, Any] = {"input_ids": _tokens(batch, seq)}
+    elif inner.main_input_name == "pixel_values" and hasattr(inner.config, "image_size"):
+        size = inner.config.image_size
+        shape = (
+            batch,
+            inner.config.num_channels,
+            *((size, size) if isinstance(size, int) else size),
+        )
+        inputs = {"pixel_values": torch.empty((), dtype=inner.dtype).expand(shape)}
+    else:
+        raise ValueError(f"{type(inner).__name__} takes {inner.main_input_name}. {_NO_BATCH}")
+    if "labels" in takes and type(inner).__name__.endswith(_ONE_LABEL):
+        inputs["labels"] = torch.zeros(batch, dtype=torch.long)
+    elif "labels" in takes and "input_ids" in inputs:
+        inputs["labels"] = inputs["input_ids"]
+    elif "decoder_input_ids" in takes:
+        inputs["decoder_input_ids"] = _tokens(batch, seq)
+    if "use_cache" in takes:
+        inputs["use_cache"] = False
+    return inputs
+
+
+def _tokens(batch: int, seq: int | None) -> torch.Tensor:
+    if seq is None:
+        raise ValueError("A model of tokens needs --seq as well as --batch.")
+    return torch.zeros((), dtype=torch.long).expand(batch, seq)
