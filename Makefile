@@ -1,3 +1,59 @@
+# Each target sets up what it needs in $(VENV).
+PYTHON ?= python3
+TORCH ?= 2.13.0
+VENV ?= .venv
+BIN := $(VENV)/bin
+# Through PATH, so that launcher scripts find this environment's torchrun and deepspeed.
+RUN := PATH="$(abspath $(BIN)):$$PATH"
+INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt torch==$(TORCH)
+CORE_TESTS := tests/rng tests/tape tests/init/test_*.py tests/engines/test_fsdp2.py
+
+.PHONY: demo test test-slow test-core test-torch test-install lint sweep fuzz benchmarks
+
+demo: $(VENV)/demo-ready
+	$(RUN) torchrun --standalone --nproc-per-node 2 launch/train.py
+
+test: $(VENV)/dev-ready
+	$(RUN) OMP_NUM_THREADS=1 pytest -q -n 2 --dist worksteal
+
+test-slow: $(VENV)/dev-ready
+	$(RUN) pytest -q -m slow
+
+test-core: $(VENV)/dev-ready
+	$(RUN) OMP_NUM_THREADS=1 pytest -q -n 2 $(CORE_TESTS)
+
+# The core suite on another torch: make test-torch TORCH=2.14.1
+test-torch:
+	$(MAKE) test-core VENV=.venv-torch-$(TORCH)
+
+test-install: $(VENV)/dev-ready
+	$(RUN) python -m tests.installs $(TORCH)
+
+lint: $(VENV)/dev-ready
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+sweep: $(VENV)/dev-ready
+	$(RUN) python -m tests.sweep
+
+fuzz: $(VENV)/dev-ready
+	$(RUN) OMP_NUM_THREADS=1 python -m tests.tape.programs 1000 50000
+
+benchmarks: $(VENV)/dev-ready
+	$(RUN) python -m benchmarks --output runs/benchmarks
+
+$(BIN)/pip:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/demo-ready: pyproject.toml constraints.txt | $(BIN)/pip
+	$(INSTALL) --editable ".[transformers,weights]"
+	touch $@
+
+$(VENV)/dev-ready: pyproject.toml constraints.txt | $(BIN)/pip
+	$(INSTALL) --editable ".[dev]"
+	touch $@
+
 # Composer pins a torch older than paraminit's minimum, so it gets an environment of its own, and
 # paraminit is imported from the checkout.
 .PHONY: test-composer

@@ -79,3 +79,20 @@ def plain(model: Model) -> Build:
 
 def ours_whole(model: Model) -> Build:
     return InitContext("auto")(model())
+
+
+def recorded(model: Model) -> Build:
+    build = InitContext(lazy=True)(model())
+    return lambda: _kept_unweighed(build())
+
+
+def on_meta(model: Model) -> Build:
+    build = model()
+    return lambda: _kept_unweighed(_on_meta(build))
+
+
+def _kept_unweighed(model: nn.Module) -> nn.Module:
+    """The harness reads the parameters that it is given, and these have no values."""
+    holder = nn.Module()
+    holder.kept = [model]
+    return holder

@@ -33,10 +33,10 @@ def llama(size: str, layers: int | None = None) -> Build:
     return functools.partial(transformers.LlamaForCausalLM, llama_config(size, layers))
 
 
-def experts() -> Build:
-    """DeepSeek-V2's width, with a module for each of 256 experts in 53 layers: 41,000 tensors."""
-    config = llama_config("70B", layers=53)
-    config.hidden_size, config.intermediate_size, config.head_dim = 5120, 768, 80
+def experts(layers: int = 53) -> Build:
+    """DeepSeek-V3's sizes, with a module for each of 256 experts: 41,000 tensors."""
+    config = llama_config("70B", layers)
+    config.hidden_size, config.intermediate_size, config.head_dim = 7168, 2048, 112
     return functools.partial(_experts_class(), config)
 
 

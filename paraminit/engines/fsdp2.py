@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch import nn
 
 from paraminit import tape
+from paraminit.collector import no_full_collections
 from paraminit.engines import launcher
 from paraminit.engines.dtensor import is_dtensor
 from paraminit.engines.ties import retie
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
 M = TypeVar("M", bound=nn.Module)
 
 
+@no_full_collections()
 def shard(
     model: M,
     *,

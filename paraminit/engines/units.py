@@ -33,7 +33,7 @@ def plan_units(
         warnings.warn(
             f"{len(joined)} blocks share parameters ({names.get(between[0])}), so they are sharded "
             "with the root and gathered all at once. Choose blocks= that hold whole ties.",
-            stacklevel=3,
+            stacklevel=4,
         )
         return plan_units(model, [block for block in blocks if block not in joined], names)
     planned: list[tuple[nn.Module, set[nn.Parameter]]] = []

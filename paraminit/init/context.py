@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from paraminit import tape
+from paraminit.collector import no_full_collections
 from paraminit.engines import zero_init
 from paraminit.engines.launcher import DeviceLike, resolve_device
 from paraminit.engines.zero_config import ConfigLike, read_config
@@ -128,6 +129,7 @@ class _Build:
         self.levels = [(context, settings)]
         self._inner: dict[int, tuple[weakref.ref[nn.Module], Settings]] = {}
         with contextlib.ExitStack() as stack:
+            stack.enter_context(no_full_collections())
             if torch.get_default_device().type != "cpu":
                 stack.enter_context(torch.device("cpu"))
             self.tape = stack.enter_context(tape.record())
@@ -142,6 +144,7 @@ class _Build:
         for context in {id(context): context for context, _ in reversed(self.levels)}.values():
             context.post_init(module)
 
+    @no_full_collections()
     def hand_over(self) -> list[nn.Module]:
         context, settings = self.levels[0]
         if context._deepspeed and len(roots_of(self.watch.modules)) > 1:

@@ -13,6 +13,7 @@ import torch.distributed as dist
 from torch import nn
 
 from paraminit import rng, tape
+from paraminit.collector import no_full_collections
 from paraminit.engines import launcher
 from paraminit.engines.dtensor import is_dtensor
 from paraminit.engines.peers import Peers, groups_of
@@ -55,6 +56,7 @@ class Options:
         return Load(model, self.weights, self.rename, self.on_mismatch, self.strict)
 
 
+@no_full_collections()
 def fill(
     roots: list[nn.Module],
     options: Options,

@@ -2,6 +2,7 @@ import abc
 import copy
 import dataclasses
 import functools
+import gc
 import inspect
 import threading
 
@@ -33,7 +34,12 @@ class Listening(InitContext):
 def torch_state():
     classes = (nn.Module, nn.Linear, nn.Parameter, torch.Tensor, nn.Sequential)
     modes = torch._C._len_torch_dispatch_stack(), torch._C._len_torch_function_stack()
-    return [dict(vars(cls)) for cls in classes], modes, torch.get_default_device()
+    return (
+        [dict(vars(cls)) for cls in classes],
+        modes,
+        torch.get_default_device(),
+        gc.get_threshold(),
+    )
 
 
 def diamond(metaclass=type):

@@ -1,0 +1,24 @@
+"""Keep Python's garbage collector from rereading a large model while it is being built."""
+
+import contextlib
+import gc
+import threading
+from collections.abc import Iterator
+
+_NEVER = 1 << 30
+_owner = threading.Lock()
+
+
+@contextlib.contextmanager
+def no_full_collections() -> Iterator[None]:
+    """Young garbage is still collected. Full passes would be a fifth of a large start-up."""
+    if not _owner.acquire(blocking=False):
+        yield
+        return
+    thresholds = gc.get_threshold()
+    try:
+        gc.set_threshold(*thresholds[:2], _NEVER)
+        yield
+    finally:
+        gc.set_threshold(*thresholds)
+        _owner.release()

@@ -1,0 +1,38 @@
+"""A spread of the architectures that `make sweep` covers in full."""
+
+from functools import partial
+
+import pytest
+
+from benchmarks import models
+from paraminit import InitContext, materialize, shard
+from tests.sweep.check import check, playing
+from tests.sweep.zoo import builder
+
+TRANSFORMERS = """
+    AlbertForPreTraining BartForCausalLM BeitModel BloomForCausalLM CLIPModel ConvNextModel
+    DebertaV2ForMaskedLM Dinov2Model ElectraForPreTraining FalconForCausalLM GPTNeoXForCausalLM
+    GptOssForCausalLM JambaForCausalLM MambaForCausalLM MarianForCausalLM MixtralForCausalLM
+    MobileNetV2Model ModernBertModel OlmoeForCausalLM PhiForCausalLM Qwen3ForCausalLM
+    RwkvForCausalLM SwinModel ViTMAEForPreTraining Wav2Vec2ForPreTraining WhisperForCausalLM
+"""
+DIFFUSERS = """
+    AutoencoderKL CogVideoXTransformer3DModel ControlNetModel DiTTransformer2DModel
+    FluxTransformer2DModel UNet2DModel
+"""
+NAMES = [f"transformers.{name}" for name in TRANSFORMERS.split()]
+NAMES += [f"diffusers.{name}" for name in DIFFUSERS.split()]
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("name", NAMES)
+def test_the_architecture_is_exact_whole_and_as_one_rank_of_three(name):
+    assert check(builder(name), rank=NAMES.index(name) % 3).tensors
+
+
+@pytest.mark.parametrize("model", [partial(models.llama, "70B"), models.mixtral, models.flux])
+def test_full_size_models_need_no_whole_parameter(model):
+    lazy = InitContext(lazy=True)(model())()
+    with playing(0, 2048) as mesh:
+        report = materialize(shard(lazy, mesh=mesh))
+    assert [entry.name for entry in report.slow if entry.kind == "parameter"] == []
