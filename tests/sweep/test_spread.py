@@ -3,6 +3,7 @@
 from functools import partial
 
 import pytest
+from torch.distributed.tensor import Shard
 
 from benchmarks import models
 from paraminit import InitContext, materialize, shard
@@ -34,5 +35,7 @@ def test_the_architecture_is_exact_whole_and_as_one_rank_of_three(name):
 def test_full_size_models_need_no_whole_parameter(model):
     lazy = InitContext(lazy=True)(model())()
     with playing(0, 2048) as mesh:
-        report = materialize(shard(lazy, mesh=mesh))
+        # On its first dimension, a stack of 8 experts would give this rank a whole one.
+        shard(lazy, mesh=mesh, shard_placement_fn=lambda p: Shard(int(p.dim() == 3)))
+        report = materialize(lazy)
     assert [entry.name for entry in report.slow if entry.kind == "parameter"] == []
