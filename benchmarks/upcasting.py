@@ -139,15 +139,16 @@ def fsdp():
         torch.multiprocessing.spawn(on_rank, (Path(folder, "store"),), nprocs=2)
 
 
-def step_times(repeats=7):
+def step_times(repeats=5):
+    """CPU time for forward and backward. The methods take turns, and the best round counts."""
     for make in (llama, flux):
         built = {method: build(make, method) for method in ("bf16", "diffusers", "paraminit")}
         best = dict.fromkeys(built, math.inf)
         for _ in range(repeats):
             for method, (model, loss, _) in built.items():
-                start = time.perf_counter()
+                start = time.process_time()
                 loss(model).backward()
-                best[method] = min(best[method], time.perf_counter() - start)
+                best[method] = min(best[method], time.process_time() - start)
         for method, seconds in best.items():
             ratio = seconds / best["bf16"]
             print(f"{make.__name__:6}{method:10}step {seconds * 1e3:4.0f} ms ({ratio:.2f})")

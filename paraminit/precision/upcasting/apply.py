@@ -44,7 +44,6 @@ def apply_layerwise_upcasting(
         scaling: `"channel"` for a power of two per output channel, `None` for the plain cast.
     """
     hook = LayerwiseUpcastingHook(storage_dtype, compute_dtype, non_blocking, scaling=scaling)
-    hook._stores_on_registration = False
     rules = [pattern_rule(skip_modules_pattern), class_rule(skip_modules_classes)]
     choice = choose(walk(_checked(module), rules), is_covered, storage_dtype.itemsize)
     report = hook._store(module, choice)
@@ -66,7 +65,6 @@ def apply_layerwise_upcasting_hook(
     """Put one `LayerwiseUpcastingHook` on a module of any type, for all the frozen weights in it
     and its submodules. The arguments are those of `apply_layerwise_upcasting`."""
     hook = LayerwiseUpcastingHook(storage_dtype, compute_dtype, non_blocking, scaling=scaling)
-    hook._stores_on_registration = False
     report = hook._store(module, hook._choose_all(_checked(module)))
     if report.cast:
         _register(module, hook)
@@ -81,8 +79,11 @@ def _checked(module: nn.Module) -> nn.Module:
 
 
 def _register(module: nn.Module, hook: LayerwiseUpcastingHook) -> None:
+    """Register `hook` for weights that are in storage already, and store no others."""
     if NAME not in (registry := HookRegistry(module)):
+        hook._stores_on_registration = False
         registry.register(NAME, hook)
+        del hook._stores_on_registration
 
 
 def _warn_if_idle(module: nn.Module, report: UpcastingReport) -> None:

@@ -256,6 +256,16 @@ def test_a_copy_is_independent_and_can_be_restored(duplicate):
     assert model.embed.weight.note == "kept"
 
 
+def test_a_removed_hook_can_be_registered_again():
+    layer = linear().requires_grad_(False)
+    cast(layer)
+    registry = HookRegistry(layer)
+    hook = registry[NAME]
+    registry.remove(NAME)
+    registry.register(NAME, hook)
+    assert layer.weight_codes.dtype == torch.uint8
+
+
 def test_the_old_weight_and_then_the_layer_are_freed_without_the_collector():
     layer = linear().requires_grad_(False)
     weight = weakref.ref(layer.weight)
