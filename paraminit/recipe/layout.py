@@ -112,6 +112,8 @@ def _without_foundry_key(data: dict[str, Any]) -> dict[str, Any]:
             f"{FOUNDRY_KEY}: It is another name for checkpointing.target, and the checkpointing "
             "section chooses the blocks too. Keep one of them."
         )
+    with blaming(FOUNDRY_KEY):
+        sections.read_target(target)
     return data | {"checkpointing": section | {"target": target}}
 
 

@@ -45,11 +45,11 @@ def _patterns(value: Any) -> tuple[str, ...]:
     return values.texts(value)
 
 
-def _target(value: Any) -> Any:
+def read_target(value: Any) -> Any:
     if isinstance(value, dict):
-        return {key: _target(item) for key, item in value.items()}
+        return {key: read_target(item) for key, item in value.items()}
     if isinstance(value, list):
-        return [_target(item) for item in value]
+        return [read_target(item) for item in value]
     if isinstance(value, float):
         raise ValueError(f"{value} is not a whole number of blocks.")
     return "all" if value is None else value  # TOML has no null
@@ -110,7 +110,7 @@ class Storage(Section):
 
 @dataclass(frozen=True)
 class Checkpointing(Section):
-    target: Any = _key(_target)
+    target: Any = _key(read_target)
     mode: str = _key(values.choice(*MODES), "full")
     budget: int | None = _key(parse_size)
 
@@ -138,11 +138,10 @@ class Sharding(Section):
 
     def _check(self) -> None:
         if self.engine is None:
-            object.__setattr__(self, "engine", "deepspeed" if self.deepspeed else "fsdp2")
+            object.__setattr__(self, "engine", self._default_engine())
         if self.engine == "deepspeed" and self.deepspeed is None:
             self._refuse("deepspeed", "This engine needs its config, as a path or a table.")
-        keys = [key for key in self.changed() if key != "engine"]
-        for key in keys:
+        for key in [key for key in self.changed() if key != "engine"]:
             owners = ("deepspeed",) if key == "deepspeed" else ("fsdp2", "fsdp1")
             if self.engine not in owners:
                 self._refuse(
@@ -150,6 +149,15 @@ class Sharding(Section):
                     f"It is for {' and '.join(owners)}, and sharding.engine is {self.engine}. "
                     "Leave it out, or change the engine.",
                 )
+
+    def _default_engine(self) -> str:
+        return "deepspeed" if self.deepspeed else "fsdp2"
+
+    def changed(self) -> dict[str, Any]:
+        keys = super().changed()
+        if self.engine == self._default_engine():
+            del keys["engine"]
+        return keys
 
 
 @dataclass(frozen=True)
