@@ -17,7 +17,7 @@ from paraminit.engines.launcher import DeviceLike, resolve_device
 from paraminit.engines.zero_config import ConfigLike, read_config
 from paraminit.init.adoption import Settings, adopt
 from paraminit.init.filling import Options
-from paraminit.init.holdings import roots_of
+from paraminit.init.holdings import registered, roots_of, walk
 from paraminit.init.materialize import materialize_all
 from paraminit.init.meta import watching
 from paraminit.init.report import Report
@@ -147,7 +147,7 @@ class _Build:
     @no_full_collections()
     def hand_over(self) -> list[nn.Module]:
         context, settings = self.levels[0]
-        if context._deepspeed and len(roots_of(self.watch.modules)) > 1:
+        if context._deepspeed and sum(map(_holds_tensors, roots_of(self.watch.modules))) > 1:
             gc.collect()  # or a dropped module might be alive on some ranks only
         roots = roots_of(self.watch.modules)
         adopt(roots, self._settings_of, settings, self.tape, context._deepspeed)
@@ -156,6 +156,10 @@ class _Build:
     def _settings_of(self, module: nn.Module) -> Settings | None:
         entry = self._inner.get(id(module))
         return entry[1] if entry and entry[0]() is module else None
+
+
+def _holds_tensors(module: nn.Module) -> bool:
+    return any(registered(walk(module)))
 
 
 def _on_built(module: Any) -> None:
