@@ -10,7 +10,7 @@ import pytest
 import paraminit
 
 PACKAGE = Path(paraminit.__file__).parent
-# Each may import only from those before it.
+# Each may import only from those before it. The public names count as `recipe`.
 LAYERS = "errors sizes collector rng tape weights modules engines init recompute precision recipe integrations"
 ORDER = {name: index for index, name in enumerate(LAYERS.split())}
 OPTIONAL = {"transformers", "diffusers", "deepspeed", "peft", "safetensors", "huggingface_hub"}
@@ -36,7 +36,7 @@ def test_a_folder_imports_only_from_those_before_it():
         f"{path.relative_to(PACKAGE)} imports {'.'.join(parts)}"
         for path in FILES
         for parts in imported(ast.walk(ast.parse(path.read_text(encoding="utf-8"))))
-        if parts[0] == "paraminit" and ORDER.get(parts[1], len(ORDER)) > ORDER[layer_of(path)]
+        if parts[0] == "paraminit" and ORDER.get(parts[1], ORDER["recipe"]) > ORDER[layer_of(path)]
     ]
     assert wrong == []
 

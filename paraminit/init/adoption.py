@@ -60,6 +60,8 @@ def adopt(
         if isinstance(held.tensor, nn.Parameter):
             manage(held.tensor)
     for _, module in modules.values():
+        if isinstance(module, torch.jit.ScriptModule):
+            continue  # it takes neither hooks nor new methods
         record = patch(module)
         parameters = _private.parameters_of(module)
         record.originals = {key: p for key, p in parameters.items() if p is not None}

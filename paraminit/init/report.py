@@ -3,6 +3,8 @@
 import dataclasses
 from typing import Any
 
+import torch
+
 from paraminit import tape
 from paraminit.init.targets import Target
 from paraminit.sizes import format_size
@@ -126,4 +128,6 @@ class Report:
 
 
 def _bytes(target: Target) -> int:
+    if torch.nn.parameter.is_lazy(target.local):
+        return 0
     return target.local.numel() * target.local.element_size()

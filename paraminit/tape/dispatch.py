@@ -15,6 +15,7 @@ from paraminit.tape.rules import DEVICE_NEUTRAL, RULES, record_view, record_whol
 
 aten = torch.ops.aten
 _UNDECLARED_VIEWS = {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes"}
+_QUANTIZED = {torch.qint8, torch.quint8, torch.qint32, torch.quint4x2, torch.quint2x4}
 _NEEDS_NO_VALUES = ("_like", "new_")
 
 
@@ -45,6 +46,8 @@ def _record(call: Operation) -> Any:
     if call.traits.is_collective:
         return _collective(call)
     if call["layout"] not in (None, torch.strided) or call.device.type == "meta":
+        raise CannotDefer
+    if call["dtype"] in _QUANTIZED:
         raise CannotDefer
     if not all(map(is_pending, call.written)) or (call.block is None and _wants_values(call)):
         raise CannotDefer

@@ -21,6 +21,8 @@ _OWN_ATTRIBUTES = ("_cell", "_view")
 _stock_new_parameter = nn.Parameter.__new__
 # Subclasses that add no behaviour, and so may be the data of another parameter.
 PLAIN_PARAMETERS: set[type] = set()
+# These reach for memory without passing through an operator that could be recorded.
+_BELOW_DISPATCH = "_sobol_engine"
 # Asking these of an escaped placeholder is not yet a use.
 _QUERIES = frozenset(
     {"__get__", "__len__", "__hash__", "size", "stride", "dim", "numel", "storage_offset"}
@@ -49,7 +51,13 @@ class Placeholder(torch.Tensor):
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         # Inside an operator it would be too late to change what the arguments are.
         with _private.no_subclass_function():
-            if getattr(func, "__name__", None) not in _QUERIES:
+            name = getattr(func, "__name__", "")
+            if name.startswith(_BELOW_DISPATCH):
+                for tensor in tensors_in(args):
+                    settle(tensor, name)
+                with _private.no_dispatch():
+                    return func(*args, **(kwargs or {}))
+            if name not in _QUERIES:
                 for tensor in tensors_in((*args, *kwargs.values()) if kwargs else args):
                     if isinstance(tensor, Placeholder) and _is_due(tensor._cell):
                         settle(tensor, "a use outside its model")

@@ -11,7 +11,7 @@ import pytest
 import torch
 import transformers
 from torch import nn
-from torch.nn.utils import parametrizations, parametrize
+from torch.nn.utils import parametrizations, parametrize, prune
 
 from paraminit import InitContext, ManagedParameter, is_lazy, materialize, verify
 from tests.oracle import assert_exact, assert_same, lazily, llama, module, plainly
@@ -215,7 +215,41 @@ def takes_a_gradient(self):
     self.a.weight.data -= 0.1 * self.a.weight.grad
 
 
-@pytest.mark.filterwarnings("ignore::FutureWarning")
+@constructor
+def other_kinds_of_tensor(self):
+    self.register_buffer(
+        "q", torch.quantize_per_tensor(torch.randn(20), 0.1, 0, torch.qint8).int_repr()
+    )
+    self.complex = nn.Parameter(torch.randn(20, dtype=torch.cfloat).conj() * 0.1)
+    self.sobol = nn.Parameter(torch.quasirandom.SobolEngine(3, scramble=True).draw(5))
+    self.through_dlpack = nn.Parameter(torch.from_dlpack(torch.rand(5)))
+    x = torch.rand(4)
+    self.answers = nn.Buffer(torch.tensor([x.is_set_to(x.data), x.is_set_to(x[1:]), x.equal(x)]))
+
+
+@constructor
+def transforms(self):
+    self.scripted = torch.jit.script(nn.Sequential(nn.Linear(20, 4), nn.BatchNorm1d(4)))
+    self.mapped = nn.Parameter(torch.vmap(torch.dot)(torch.rand(3, 4), torch.rand(3, 4)))
+    self.pruned = prune.l1_unstructured(nn.Linear(20, 20), "weight", 0.3)
+    self.flat = nn.Linear(20, 20)
+    nn.utils.vector_to_parameters(torch.randn(420), self.flat.parameters())
+    with torch.autocast("cpu"):
+        self.mixed = nn.Parameter(self.flat(torch.randn(3, 20)).detach())
+
+
+def test_lazy_layers_may_find_their_shapes_after_the_block():
+    def build():
+        return nn.Sequential(nn.LazyLinear(4), nn.LazyBatchNorm1d(), nn.Linear(4, 4))
+
+    models = []
+    for builder in (InitContext()(build), build):
+        models.append(plainly(builder))
+        models[-1](torch.ones(2, 20))
+    assert_same(*models)
+
+
+@pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("build", CONSTRUCTORS)
 def test_the_constructor_gives_its_plain_result(build):
     assert_exact(build)

@@ -22,3 +22,12 @@ def _any(call: Operation) -> Any:
     out = call.new(View((), ()), torch.bool)
     assign(out._cell, out._view, [constant(found, torch.bool, "any", None)])
     return out
+
+
+@rule("is_set_to", device_neutral=True)
+def _is_set_to(call: Operation) -> bool:
+    first, second = call.args
+    return len(call.placeholders) == 2 and (first._cell, first._view) == (
+        second._cell,
+        second._view,
+    )
