@@ -11,7 +11,8 @@ import paraminit
 
 PACKAGE = Path(paraminit.__file__).parent
 # Each may import only from those before it. The public names count as `recipe`.
-LAYERS = "errors sizes collector rng tape weights modules engines init recompute precision recipe integrations"
+LAYERS = """errors sizes collector rng tape weights modules engines init
+    recompute precision recipe integrations"""
 ORDER = {name: index for index, name in enumerate(LAYERS.split())}
 OPTIONAL = {"transformers", "diffusers", "deepspeed", "peft", "safetensors", "huggingface_hub"}
 OPTIONAL |= {"yaml", "matplotlib", "mmengine", "composer", "apex", "tomli_w"}

@@ -1,4 +1,4 @@
-"""Every use of torch's private API by the tape. tests/tape/test_private.py notices when it moves."""
+"""The tape's use of torch's private API. tests/tape/test_private.py notices when it moves."""
 
 import functools
 import importlib
@@ -14,7 +14,7 @@ from paraminit.tape.geometry import View
 
 T = TypeVar("T", bound=torch.Tensor)
 Op = Any
-TensorBase = torch._C.TensorBase
+TensorBase: Any = torch._C.TensorBase
 
 no_torch_function = torch._C.DisableTorchFunction
 no_subclass_function = torch._C.DisableTorchFunctionSubclass
@@ -22,6 +22,7 @@ no_dispatch = torch._C._DisableTorchDispatch
 make_subclass = torch._C.TensorBase._make_subclass
 MAKE_SUBCLASS = "_make_subclass"
 _data = torch._C.TensorBase.__dict__["data"]
+stock_grad = torch._C.TensorBase.__dict__["grad"]
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 
 
@@ -116,7 +117,7 @@ def forget_parameter_flag(tensor: torch.Tensor) -> None:
 
 
 def storage_id(tensor: torch.Tensor) -> int:
-    return int(torch._C._storage_id(tensor))
+    return int(torch._C._storage_id(tensor))  # type: ignore[attr-defined]
 
 
 def has_own_dispatch(cls: type[torch.Tensor]) -> bool:
@@ -197,4 +198,4 @@ def finished_work() -> object:
     """What a collective operator returns when there is nothing to wait for."""
     future: torch.futures.Future[Any] = torch.futures.Future()
     future.set_result([])
-    return torch._C._distributed_c10d._create_work_from_future(future).boxed()
+    return torch._C._distributed_c10d._create_work_from_future(future).boxed()  # type: ignore[attr-defined]

@@ -1,5 +1,6 @@
 """A placeholder's recorded value as a source, and any source as a placeholder."""
 
+import dataclasses
 import hashlib
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -137,6 +138,8 @@ def _details(node: Node) -> Any:
 
 def _stable(value: Any) -> Any:
     """`value` without the addresses and device numbers that differ between processes."""
+    if dataclasses.is_dataclass(value):
+        return _stable([getattr(value, field.name) for field in dataclasses.fields(value)])
     if isinstance(value, dict):
         return _stable(list(value.items()))
     if isinstance(value, list | tuple):

@@ -4,6 +4,7 @@ A write makes a new node and leaves the old one as it was. Nodes point only at w
 made from, so a value that is overwritten unread is freed at once and never computed.
 """
 
+import dataclasses
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, Protocol
@@ -135,6 +136,8 @@ class Write(Node):
     """
 
     __slots__ = ("before", "depth", "end", "function", "operands", "view")
+    before: Node | None
+    view: View
 
     def __init__(
         self,
@@ -231,7 +234,8 @@ def as_whole(write: Write, reason: str) -> Result:
     return result
 
 
-class Apply(NamedTuple):
+@dataclasses.dataclass(frozen=True, slots=True)
+class Apply:
     view: View
     function: Invocation | None
 

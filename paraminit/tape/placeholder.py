@@ -42,7 +42,7 @@ class Placeholder(torch.Tensor):
             return cls.real_class(*args, **kwargs)
 
     @classmethod
-    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         from paraminit.tape.dispatch import dispatch  # which makes placeholders
 
         return dispatch(op, types, args, kwargs or {}, None)
@@ -125,7 +125,7 @@ class Placeholder(torch.Tensor):
 
     @grad.setter
     def grad(self, value: torch.Tensor | None) -> None:
-        torch.Tensor.grad.__set__(self, value)  # type: ignore[attr-defined]
+        _private.stock_grad.__set__(self, value)
 
     def detach(self) -> Any:
         wanted = parameter_class_being_made()
@@ -193,7 +193,7 @@ def placeholder_class(real_class: type[torch.Tensor]) -> type[Placeholder]:
     if real_class is torch.Tensor:
         return Placeholder
     name = f"Lazy{real_class.__name__}"
-    return type(real_class)(name, (Placeholder, real_class), {"real_class": real_class})
+    return type(name, (Placeholder, real_class), {"real_class": real_class})
 
 
 def make_placeholder(cell: Cell, view: View, cls: type[Placeholder] = Placeholder) -> Placeholder:
@@ -279,7 +279,7 @@ def tensors_in(values: Iterable[Any]) -> list[torch.Tensor]:
             found += tensors_in(value)
         elif isinstance(value, _private.TensorBase):  # quicker than through Tensor's metaclass
             found.append(value)
-    return found  # type: ignore[return-value]
+    return found
 
 
 def real_view(tensor: Placeholder, why: str) -> torch.Tensor:
@@ -342,7 +342,7 @@ def _replace(tensor: Placeholder, real: torch.Tensor, keep_history: bool = True)
         if keep_history and tensor.requires_grad and not _is_leaf(tensor):
             new = _with_history(tensor, real)
         else:
-            grad = torch.Tensor.grad.__get__(tensor) if _is_leaf(tensor) else None  # type: ignore[attr-defined]
+            grad = _private.stock_grad.__get__(tensor) if _is_leaf(tensor) else None
             new = _private.make_subclass(cls, real, tensor.requires_grad)
         _private.swap(tensor, new)
     # `new` is now the old tensor, which lives on as the base of any views that were taken of it.

@@ -1,13 +1,14 @@
 """The table of operator rules."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
 from paraminit.tape.operation import Operation
 
 Rule = Callable[[Operation], Any]
+R = TypeVar("R", bound=Rule)
 RULES: dict[Any, Rule] = {}
 # Operators that only move or repeat values, and so give the same bits on every device.
 DEVICE_NEUTRAL: set[Any] = set()
@@ -18,10 +19,10 @@ def overload(name: str) -> Any:
     return getattr(getattr(torch.ops.aten, packet), variant or "default")
 
 
-def rule(names: str, *, device_neutral: bool = False) -> Callable[[Rule], Rule]:
+def rule(names: str, *, device_neutral: bool = False) -> Callable[[R], R]:
     """Register a rule for some aten operators. It returns NotImplemented to replay them whole."""
 
-    def register(function: Rule) -> Rule:
+    def register(function: R) -> R:
         for op in map(overload, names.split()):
             RULES[op] = function
             if device_neutral:

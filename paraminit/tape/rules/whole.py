@@ -1,7 +1,8 @@
 """The rule for every other operator: record the call, and replay it on whole tensors."""
 
+import dataclasses
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -24,7 +25,8 @@ from paraminit.tape.placeholder import Placeholder, tensors_in
 from paraminit.tape.replay import evaluate
 
 
-class Run(NamedTuple):
+@dataclasses.dataclass(frozen=True, slots=True)
+class Run:
     """Call an operator, and list the arguments that it wrote and then the tensors that it made."""
 
     invocation: Invocation
