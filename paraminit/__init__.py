@@ -46,8 +46,8 @@ if TYPE_CHECKING:
     from paraminit.errors import ConfigError as ConfigError
     from paraminit.errors import NoEffectWarning as NoEffectWarning
     from paraminit.errors import NotMaterializedError as NotMaterializedError
-    from paraminit.errors import WeightsError as WeightsError
     from paraminit.errors import RankMismatchError as RankMismatchError
+    from paraminit.errors import WeightsError as WeightsError
     from paraminit.init.context import InitContext as InitContext
     from paraminit.init.fsdp1 import shard_fsdp1 as shard_fsdp1
     from paraminit.init.laziness import is_lazy as is_lazy
@@ -75,8 +75,8 @@ if TYPE_CHECKING:
         apply_layerwise_upcasting_hook as apply_layerwise_upcasting_hook,
     )
     from paraminit.recipe.config import Config as Config
-    from paraminit.recipe.prepare import prepare as prepare
     from paraminit.recipe.planning.plan import plan as plan
+    from paraminit.recipe.prepare import prepare as prepare
     from paraminit.recompute.apply import apply_block_checkpointing as apply_block_checkpointing
     from paraminit.recompute.apply import checkpoint_policy as checkpoint_policy
 else:

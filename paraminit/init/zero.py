@@ -38,6 +38,7 @@ def stage_for_deepspeed(
     filler: Filler,
 ) -> None:
     parameters = [t for t in filler.targets if t.kind is Kind.PARAMETER]
+    earlier = [t.tensor for t in parameters if zero.is_partitioned(t.tensor)]
     parameters = [t for t in parameters if not zero.is_partitioned(t.tensor)]
     for target in parameters:
         _check(target, config)

@@ -166,7 +166,10 @@ def _settle_checkpointing(
         return config
     if section.budget is None:
         with config._blaming("checkpointing.target"):
-            choose_policy(model, section.target, blocks=config.blocks, mode=section.mode)
+            policy = choose_policy(model, section.target, blocks=config.blocks, mode=section.mode)
+        if config.compile and config.compile.fullgraph and "offload" in policy.modes.values():
+            with config._blaming("compile.fullgraph"):
+                raise ValueError("Offloading breaks the graph. Use another checkpointing mode.")
         return config
     with config._blaming("checkpointing.budget"):
         if example_inputs is None:

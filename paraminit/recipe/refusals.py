@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
+from paraminit.engines.zero_config import read_config
 from paraminit.recipe.config import Config
 
 
@@ -16,7 +17,19 @@ def _on(engine: str, config: Config) -> bool:
     return config.sharding.engine == engine
 
 
+def _on_zero3(config: Config) -> bool:
+    deepspeed = config.sharding.deepspeed
+    with config._blaming("sharding.deepspeed"):
+        return deepspeed is not None and read_config(deepspeed).stage == 3
+
+
 REFUSALS = (
+    Refusal(
+        "compile",
+        lambda c: c.compile and _on_zero3(c),
+        "ZeRO-3 gathers parameters from hooks on every layer, which leave no graph to compile in "
+        "a block. Use a lower stage or the engine fsdp2, or leave this section out.",
+    ),
     Refusal(
         "storage",
         lambda c: c.storage and _on("fsdp1", c),

@@ -63,6 +63,11 @@ def make_wrapper(cls: type[T], view: View, dtype: torch.dtype, device: torch.dev
     return tensor
 
 
+def true_view(tensor: torch.Tensor) -> View:
+    """The geometry that torch holds, past any override."""
+    return View(tuple(TensorBase.size(tensor)), tensor.stride(), int(tensor.storage_offset()))
+
+
 def set_data(tensor: torch.Tensor, other: torch.Tensor) -> None:
     """`tensor.data = other`, past any override."""
     with no_torch_function():

@@ -8,7 +8,6 @@ import torch
 from paraminit.errors import NotMaterializedError
 from paraminit.tape import _private
 from paraminit.tape.cell import Tape
-from paraminit.tape.geometry import View
 from paraminit.tape.operation import CannotDefer, Operation, assign, meta_twin, value_of
 from paraminit.tape.placeholder import Placeholder, bind, is_pending, read
 from paraminit.tape.rules import DEVICE_NEUTRAL, RULES, record_view, record_whole
@@ -143,7 +142,7 @@ def _run_now(call: Operation) -> Any:
 
 def _follow_storage(tensor: Placeholder) -> None:
     """`resize_` and `set_` change what a bound placeholder shows."""
-    tensor._view = View.of(tensor)
+    tensor._view = _private.true_view(tensor)
     real = tensor._cell.real
     assert real is not None
     if _private.storage_id(real) != _private.storage_id(tensor):

@@ -116,8 +116,8 @@ def _best(
     scored = []
     for reading in _readings(model, slots, keys):
         scored.append((reading.score(checkpoint.tensors), reading))
-        if scored[0][0][0] == len(keys):
-            break
+        if scored[-1][0][0] == len(keys) and not reading.path:
+            return reading
     top, best = max(scored, key=lambda pair: pair[0])
     for score, other in scored:
         if score == top and best.routes and not other.path.startswith(best.path):

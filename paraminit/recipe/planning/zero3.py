@@ -178,7 +178,7 @@ class Zero3(Ledger):
 
     def end(self, _: None) -> None:
         self._reduce()
-        self.add("gathered", -sum(map(self._whole_bytes, self.whole - self.small)))
+        self.add("gathered", -sum(map(self._whole_bytes, self.whole)))
 
     def step(self) -> None:
         """The optimizer sees one flat float32 tensor for each sub-group."""

@@ -72,6 +72,17 @@ def test_a_backbone_is_found_inside_a_users_model_unless_there_are_two(tmp_path)
     assert_same(pair.teacher, trained(vit))
 
 
+def test_old_names_inside_a_users_own_checkpoint_are_converted():
+    def build():
+        return nn.ModuleDict({"backbone": mixtral(), "probe": nn.Linear(2, 2)})
+
+    state = {
+        k.replace(".mlp.", ".block_sparse_moe."): v for k, v in state_of(trained(build)).items()
+    }
+    materialize(model := lazily(build), weights=state, strict=True)
+    assert_same(model, trained(build))
+
+
 def adapted(model, **options):
     targets = {"target_modules": ["q_proj", "v_proj"], "modules_to_save": ["norm"]}
     return peft.get_peft_model(model, peft.LoraConfig(r=2, **targets, **options), "tuned")
