@@ -163,7 +163,7 @@ def test_blocks_are_found_unaided(kind):
         lambda name, module: name[-1].isdigit(),
         ["layers.1", ("layers.0", "LlamaMLP")],
     ],
-    ids=str,
+    ids=lambda value: str(value).partition(" at 0x")[0],
 )
 def test_every_spelling_selects_the_same_blocks(blocks):
     assert names(llama(), blocks) == ["model.layers.0", "model.layers.1"]

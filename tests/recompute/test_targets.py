@@ -103,7 +103,7 @@ def test_the_norm_role_recomputes_norms(monkeypatch):
         (".layers", "never called"),
         ({"full": 2, "selective": [1]}, "layers.1 two modes"),
     ],
-    ids=str,
+    ids=lambda value: str(value).partition(" at 0x")[0],
 )
 def test_a_bad_target_is_refused_and_changes_nothing(target, message):
     model = Toy()
