@@ -1,7 +1,7 @@
 """What train.py knows of transformers: configs, construction, tensor parallelism and export."""
 
 import sys
-from pathlib import Path
+from argparse import Namespace
 
 import torch
 import torch.distributed as dist
@@ -46,14 +46,20 @@ def load_config(name: str) -> PreTrainedConfig:
         )
 
 
-def construct(config: PreTrainedConfig) -> PreTrainedModel:
+def construct(config: PreTrainedConfig, lora: int | None = None) -> PreTrainedModel:
     """Stock transformers, in float32 whatever the config's checkpoint was saved in."""
-    return AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+    model = AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+    if not lora:
+        return model
+    from peft import LoraConfig, get_peft_model
+
+    adapters = LoraConfig(r=lora, lora_alpha=lora, target_modules="all-linear")
+    return get_peft_model(model, adapters)
 
 
-def count_parameters(config: PreTrainedConfig) -> int:
+def count_parameters(config: PreTrainedConfig, lora: int | None) -> int:
     with torch.device("meta"):
-        return construct(config).num_parameters()
+        return construct(config, lora).num_parameters()
 
 
 def split_for_tensor_parallel(model: PreTrainedModel, mesh: DeviceMesh) -> None:
@@ -69,13 +75,13 @@ def split_for_tensor_parallel(model: PreTrainedModel, mesh: DeviceMesh) -> None:
 
 
 def export(
-    weights: dict[str, torch.Tensor], config: PreTrainedConfig, folder: Path, job: Job
+    weights: dict[str, torch.Tensor], config: PreTrainedConfig, job: Job, options: Namespace
 ) -> None:
-    """Rank 0 holds `weights`, and writes them."""
+    """Rank 0 holds `weights`, and writes them; with LoRA, the adapters alone."""
     if dist.get_rank() == 0:
         with torch.device("meta"):
-            model = construct(config)
+            model = construct(config, options.lora)
         model.load_state_dict(weights, assign=True)
         model.tie_weights()
-        model.save_pretrained(folder)
-    job.say(f"Exported to {folder}")
+        model.save_pretrained(options.export)
+    job.say(f"Exported to {options.export}")

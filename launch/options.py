@@ -3,6 +3,10 @@
 import argparse
 from pathlib import Path
 
+import torch
+
+from paraminit import Config, ConfigError
+
 ENGINES = ("fsdp2", "hsdp", "fsdp2-tp", "fsdp1", "ddp", "deepspeed")
 ZERO3 = Path(__file__).parent / "zero" / "stage3.json"
 
@@ -10,19 +14,43 @@ ZERO3 = Path(__file__).parent / "zero" / "stage3.json"
 def parse_options(arguments: list[str] | None) -> argparse.Namespace:
     parser = _parser()
     options = parser.parse_args(arguments)
+    if options.recipe:
+        _follow_recipe(options, parser)
     options.engine = options.engine or ("deepspeed" if options.deepspeed else "fsdp2")
-    options.model = options.model or options.weights or "100m"
+    options.model = options.model or (options.weights or ["100m"])[0]
     for flag, engine in [("deepspeed", "deepspeed"), ("replicas", "hsdp"), ("tp", "fsdp2-tp")]:
         if getattr(options, flag) and options.engine != engine:
             parser.error(f"--{flag} goes with --engine {engine}, not {options.engine}")
+    if options.lora and options.engine == "fsdp2-tp":
+        parser.error("--lora cannot go with fsdp2-tp, whose plan does not split adapters")
     if options.engine == "deepspeed":
         from zero_trainer import load_zero_config
 
         options.deepspeed = load_zero_config(options.deepspeed or ZERO3, options)
+        if options.recipe:
+            options.recipe = options.recipe.replace(sharding={"deepspeed": options.deepspeed})
     for folder in (options.checkpoints, options.export):
         if folder and folder.is_file():
             parser.error(f"{folder} is a file, not a folder")
     return options
+
+
+def _follow_recipe(options: argparse.Namespace, parser: argparse.ArgumentParser) -> None:
+    """Set the flags that the rest of the script reads to what the config says."""
+    sharding = options.recipe.sharding
+    # A DeepSpeed config may leave bf16 to the command line, as it does without --config.
+    for flag in ("engine", "replicas", "tp", "deepspeed", *["bf16"] * (not sharding.deepspeed)):
+        if getattr(options, flag):
+            parser.error(f"--{flag} cannot go with --config, whose sharding section decides it")
+    if sharding.engine == "none":
+        parser.error("train.py needs an engine: set sharding.engine to ddp in place of none")
+    if sharding.param_dtype == torch.float16:
+        parser.error("train.py does not scale the loss: set sharding.param_dtype to bf16")
+    if options.weights:
+        options.recipe = options.recipe.replace(materialize={"weights": options.weights})
+    options.weights = list(options.recipe.materialize.weights) or None
+    options.engine, options.deepspeed = sharding.engine, sharding.deepspeed
+    options.bf16 |= sharding.param_dtype == torch.bfloat16
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -32,7 +60,8 @@ def _parser() -> argparse.ArgumentParser:
     )
     add = parser.add_argument_group("model").add_argument
     add("--model", help="tiny, 100m (default), 1b, 8b, or a transformers config, folder or Hub id")
-    add("--weights", help="pretrained weights; a folder or Hub id is also the default --model")
+    add("--weights", nargs="+", help="pretrained weights; the first is also the default --model")
+    add("--lora", type=_positive, metavar="RANK", help="freeze the model, and train LoRA adapters")
     add("--seed", type=int, default=0)
     add(
         "--no-compare",
@@ -42,6 +71,7 @@ def _parser() -> argparse.ArgumentParser:
     )
 
     add = parser.add_argument_group("engine").add_argument
+    add("--config", dest="recipe", type=_recipe, metavar="FILE", help="a recipe for prepare()")
     add("--engine", choices=ENGINES, help="default: fsdp2")
     add("--replicas", type=_positive, help="hsdp: copies of the sharded model (default: 2)")
     add("--tp", type=_positive, help="fsdp2-tp: ranks that split each layer (default: 2)")
@@ -70,6 +100,13 @@ def _positive(text: str) -> int:
     if not text.isdecimal() or int(text) == 0:
         raise argparse.ArgumentTypeError(f"{text} is not a positive integer")
     return int(text)
+
+
+def _recipe(text: str) -> Config:
+    try:
+        return Config.load(_file(text))
+    except ConfigError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
 
 
 def _file(text: str) -> Path:

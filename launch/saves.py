@@ -39,7 +39,7 @@ class Saves:
         self._generators = {job.device.type: torch.get_device_module(job.device), "cpu": torch}
         # What a run must have in common with the one that it resumes.
         self._setup = {
-            "model": f"{count_parameters(config):,} parameters",
+            "model": f"{count_parameters(config, options.lora):,} parameters",
             "format": _format_of(options),
         }
 

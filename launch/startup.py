@@ -45,23 +45,24 @@ def compare_with_plain_build(
 ) -> None:
     """Rank 0 builds the whole model without paraminit. Every rank stops if the weights differ."""
     ours = paraminit.fingerprint(model)
-    count = count_parameters(config)
+    count = count_parameters(config, options.lora)
     job.say(f"{count / 1e6:,.1f}M parameters, fingerprint {ours}")
-    if options.weights or count > MOST_PARAMETERS_TO_COMPARE:
+    is_rounded = options.recipe and options.recipe.storage
+    if options.weights or is_rounded or count > MOST_PARAMETERS_TO_COMPARE:
         return
     began, plain = time.perf_counter(), [None]
     if dist.get_rank() == 0:
         dtype = next(model.parameters()).dtype
-        plain = [paraminit.fingerprint(_build_plainly(config, options.seed, dtype))]
+        plain = [paraminit.fingerprint(_build_plainly(config, options, dtype))]
     dist.broadcast_object_list(plain)
     if plain[0] != ours:
         sys.exit(f"The weights differ from a plain build's, whose fingerprint is {plain[0]}.")
     job.say(f"Equal to a plain build, bit for bit (checked in {time.perf_counter() - began:.1f} s)")
 
 
-def _build_plainly(config: PreTrainedConfig, seed: int, dtype: torch.dtype) -> nn.Module:
-    torch.manual_seed(seed)
-    model = construct(config)
+def _build_plainly(config: PreTrainedConfig, options: Namespace, dtype: torch.dtype) -> nn.Module:
+    torch.manual_seed(options.seed)
+    model = construct(config, options.lora)
     for parameter in model.parameters():
         parameter.data = parameter.data.to(dtype)
     return model

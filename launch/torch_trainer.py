@@ -12,7 +12,8 @@ from torch.distributed.checkpoint.state_dict import (
     StateDictOptions,
     get_model_state_dict,
     get_state_dict,
-    set_state_dict,
+    set_model_state_dict,
+    set_optimizer_state_dict,
 )
 from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.distributed.tensor import DTensor
@@ -62,12 +63,10 @@ class TorchTrainer:
         dcp.load(states["model"], checkpoint_id=folder / "model")
         # The groups differ between engines, and their settings come from the command line.
         dcp.load({"state": states["optimizer"]["state"]}, checkpoint_id=folder / "optimizer")
-        set_state_dict(
-            self._model,
-            self.optimizer,
-            model_state_dict=states["model"],
-            optim_state_dict=states["optimizer"],
-        )
+        set_optimizer_state_dict(self._model, self.optimizer, states["optimizer"])
+        # Through a wrapper, torch would look for stored weights under their parameters' names.
+        is_ddp = isinstance(self._model, nn.parallel.DistributedDataParallel)
+        set_model_state_dict(self._model.module if is_ddp else self._model, states["model"])
 
     def _states(self) -> dict[str, dict[str, Any]]:
         model, optimizer = get_state_dict(self._model, self.optimizer)

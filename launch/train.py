@@ -5,6 +5,7 @@
 docs/launching.md describes the engines, the launchers, and saving and resuming.
 """
 
+import sys
 from argparse import Namespace
 
 import torch
@@ -29,7 +30,11 @@ def build_model(config: PreTrainedConfig, job: Job, options: Namespace) -> nn.Mo
     """Every engine gets the same weights from the same seed."""
     torch.manual_seed(options.seed)
     with paraminit.InitContext(job.device, lazy=True):
-        model = construct(config)
+        model = construct(config, options.lora)
+    if options.recipe:
+        batch = torch.zeros(-(-options.batch_size // job.data_ranks), options.length).long()
+        inputs = {"input_ids": batch, "labels": batch, "use_cache": False}
+        return paraminit.prepare(model, options.recipe, example_inputs=inputs)
 
     compute_dtype = torch.bfloat16 if options.bf16 else None
     if options.engine == "deepspeed":
@@ -77,13 +82,16 @@ def train(job: Job, options: Namespace) -> None:
             saves.write(step, trainer.save)
 
     if options.export:
-        export(trainer.gather_weights(), config, options.export, job)
+        export(trainer.gather_weights(), config, job, options)
 
 
 def main(arguments: list[str] | None = None) -> None:
     options = parse_options(arguments)
     if job := join_job(options):
-        train(job, options)
+        try:
+            train(job, options)
+        except (paraminit.ConfigError, paraminit.WeightsError) as error:
+            sys.exit(str(error))
         dist.barrier()
         dist.destroy_process_group()
 

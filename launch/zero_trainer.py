@@ -17,16 +17,20 @@ from saves import Save
 TAG, UNIVERSAL_TAG = "deepspeed", "universal"
 
 
-def load_zero_config(path: Path, options: Namespace) -> dict[str, Any]:
+def load_zero_config(source: Path | str | dict[str, Any], options: Namespace) -> dict[str, Any]:
     """The config, with what the command line decides filled in where it is absent or "auto"."""
     import deepspeed
     import hjson
 
     # On the CPU, DeepSpeed would first spend most of a minute compiling an all-reduce.
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    path = "sharding.deepspeed" if isinstance(source, dict) else source
     try:
-        config = hjson.loads(path.read_text(encoding="utf-8-sig"), object_pairs_hook=dict)
-    except hjson.HjsonDecodeError as error:
+        text = (
+            hjson.dumps(source) if isinstance(source, dict) else Path(path).read_text("utf-8-sig")
+        )
+        config = hjson.loads(text, object_pairs_hook=dict)
+    except (OSError, hjson.HjsonDecodeError) as error:
         sys.exit(f"{path} is not a DeepSpeed config: {error}")
     for key in ("optimizer", "scheduler"):
         if key in config:

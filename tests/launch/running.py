@@ -34,11 +34,12 @@ def call_main(arguments, prepare=None):
     main = import_train().main
     if prepare:
         prepare()
-    with contextlib.redirect_stdout(io.StringIO()) as output:
+    output, errors = io.StringIO(), io.StringIO()
+    with contextlib.redirect_stdout(output), contextlib.redirect_stderr(errors):
         try:
             main([str(argument) for argument in arguments])
-        except SystemExit as stop:
-            print(f"exit: {stop.code}")
+        except SystemExit as stop:  # argparse prints its message, and exits with a number
+            print(f"exit: {errors.getvalue() if stop.code == 2 else stop.code}")
     return output.getvalue()
 
 
