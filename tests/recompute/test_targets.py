@@ -58,7 +58,7 @@ ROWS = [
 ]
 
 
-@pytest.mark.parametrize(("target", "expected"), ROWS, ids=[str(row[0])[:40] for row in ROWS])
+@pytest.mark.parametrize(("target", "expected"), ROWS)
 def test_a_target_recomputes_what_it_names_and_replaces_the_last(target, expected):
     model = Toy()
     apply_block_checkpointing(model, {"attention": "every-2"})
@@ -103,7 +103,7 @@ def test_the_norm_role_recomputes_norms(monkeypatch):
         (".layers", "never called"),
         ({"full": 2, "selective": [1]}, "layers.1 two modes"),
     ],
-    ids=lambda value: str(value).partition(" at 0x")[0],
+    ids=str,
 )
 def test_a_bad_target_is_refused_and_changes_nothing(target, message):
     model = Toy()
