@@ -27,7 +27,7 @@ from paraminit.init.loading import Load, Mismatch, Rename, check_options
 from paraminit.init.parameter import manage
 from paraminit.init.patch import record_of
 from paraminit.init.progress import Progress
-from paraminit.init.report import Report, TensorReport
+from paraminit.init.report import Report, TensorReport, entry_for_computed, entry_for_real
 from paraminit.init.targets import Target, common_device, find_targets, meshes_of
 from paraminit.weights import Weights
 
@@ -151,7 +151,7 @@ class Filler:
             self._compute(target, lambda: self._read(flat, region, out))
         else:
             out.copy_(flat[region])
-            self._entries[id(target)] = TensorReport.of_real(target)
+            self._entries[id(target)] = entry_for_real(target)
         self._entries[id(target)] = dataclasses.replace(self._entries[id(target)], bytes=out.nbytes)
 
     def commit(self) -> None:
@@ -165,7 +165,7 @@ class Filler:
         if target.is_pending:
             self._compute(target, lambda: self._staging.add(target.local, device))
             return
-        self._entries[id(target)] = TensorReport.of_real(target)
+        self._entries[id(target)] = entry_for_real(target)
         if device not in (None, target.tensor.device) and not target.tensor.is_meta:
             moved = target.tensor.detach().to(device)
             self.on_commit.append(lambda: setattr(target.tensor, "data", moved))
@@ -180,7 +180,7 @@ class Filler:
             raise RuntimeError(
                 f"Could not compute {target.name} ({origin.steps}): {error}"
             ) from error
-        self._entries[id(target)] = TensorReport.of_computed(target, origin, findings)
+        self._entries[id(target)] = entry_for_computed(target, origin, findings)
         self._progress.advance(_size(target))
         if isinstance(target.local, nn.Parameter):
             self._parameters.append(target.local)

@@ -55,7 +55,7 @@ class InitMeta(type):
     """The metaclass that tells the active `InitContext` when a module's constructor has returned.
 
     Python cannot give an existing class a new metaclass, so for the length of a block the
-    `__init__` of every other module class is routed to `InitMeta.construct`.
+    `__init__` of every other module class is routed to `InitMeta._construct`.
     """
 
     def __call__(cls, *args: Any, **kwargs: Any) -> Any:
@@ -65,7 +65,7 @@ class InitMeta(type):
         return module
 
     @staticmethod
-    def construct(
+    def _construct(
         module: nn.Module, init: Callable[..., None], args: Any, kwargs: dict[str, Any]
     ) -> None:
         """Run one of the `__init__`s of `module`. The outermost one finishes it."""
@@ -124,7 +124,7 @@ def _is_wrapper(function: Any) -> bool:
 
 def _wrapper(init: Callable[..., None]) -> Callable[..., None]:
     def __init__(self: nn.Module, /, *args: Any, **kwargs: Any) -> None:
-        InitMeta.construct(self, init, args, kwargs)
+        InitMeta._construct(self, init, args, kwargs)
 
     return __init__
 

@@ -32,28 +32,6 @@ class TensorReport:
     slow_path: str | None = None
     unwritten: bool = False
 
-    @staticmethod
-    def of_computed(target: Target, origin: tape.Origin, findings: tape.Findings) -> "TensorReport":
-        site = str(origin.site) if origin.site else None
-        reasons = "; ".join(findings.slow_paths)
-        slow_path = f"replayed whole ({reasons})" if reasons else None
-        return TensorReport(
-            target.name,
-            target.kind.value,
-            origin.steps,
-            site,
-            _bytes(target),
-            slow_path,
-            findings.unwritten,
-        )
-
-    @staticmethod
-    def of_real(target: Target) -> "TensorReport":
-        why = tape.why_early(target.local)
-        slow_path = why and f"computed whole and early, for {why}"
-        source = "left on the meta device" if target.local.is_meta else "had its values already"
-        return TensorReport(target.name, target.kind.value, source, None, _bytes(target), slow_path)
-
 
 @dataclasses.dataclass(frozen=True)
 class Report:
@@ -125,6 +103,30 @@ class Report:
 
     def __repr__(self) -> str:
         return f"<Report: {self.summary()}>"
+
+
+def entry_for_computed(
+    target: Target, origin: tape.Origin, findings: tape.Findings
+) -> TensorReport:
+    site = str(origin.site) if origin.site else None
+    reasons = "; ".join(findings.slow_paths)
+    slow_path = f"replayed whole ({reasons})" if reasons else None
+    return TensorReport(
+        target.name,
+        target.kind.value,
+        origin.steps,
+        site,
+        _bytes(target),
+        slow_path,
+        findings.unwritten,
+    )
+
+
+def entry_for_real(target: Target) -> TensorReport:
+    why = tape.why_early(target.local)
+    slow_path = why and f"computed whole and early, for {why}"
+    source = "left on the meta device" if target.local.is_meta else "had its values already"
+    return TensorReport(target.name, target.kind.value, source, None, _bytes(target), slow_path)
 
 
 def _bytes(target: Target) -> int:
