@@ -41,6 +41,12 @@ class Kernel(NamedTuple):
     def has_samplers(self) -> bool:
         return hasattr(self.library, "fill")
 
+    @property
+    def vectors(self) -> str:
+        """The instruction set of the samplers."""
+        assert self.library is not None
+        return "avx512" if self.library.vector_bits() == 512 else "avx2"
+
 
 _first_use = threading.Lock()
 

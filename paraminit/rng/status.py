@@ -14,7 +14,7 @@ from paraminit.rng.native import kernel
 @dataclasses.dataclass(frozen=True)
 class KernelStatus:
     name: str
-    """"native-avx2"; "native-jump" if torch's kernels make the normal samples; or "torch"."""
+    """"native-avx512" or "native-avx2"; "native-jump" if torch makes the normals; or "torch"."""
     reason: str
     checks: tuple[tuple[str, str], ...]
     """Each kind and dtype met so far, and what makes it: "native", "torch" or "no rule"."""
@@ -37,7 +37,8 @@ def kernel_status() -> KernelStatus:
     elif checks["normal float32"] != "native":
         name, reason = "native-jump", "the native normal sampler does not match this torch's"
     else:
-        name, reason = "native-avx2", f"matches torch {torch.__version__} bit for bit"
+        name = f"native-{kernel().vectors}"
+        reason = f"matches torch {torch.__version__} bit for bit"
     return KernelStatus(name, reason, tuple(sorted(checks.items())), _fingerprint())
 
 

@@ -63,7 +63,7 @@ def test_the_json_keeps_the_keys_of_format_1(capsys):
 
 
 def test_a_job_that_does_not_fit_exits_with_1_and_shows_bars_and_a_way_out(capsys):
-    assert main([*PLAN, "tests.oracle:llama", "--memory", "100KB"]) == 1
+    assert main([*PLAN, "tests.oracle:llama", "--memory", "160KB"]) == 1
     table = capsys.readouterr().out
     assert "#" * 30 in table and "zero3" in table and "To fit, use" in table
 

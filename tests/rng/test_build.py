@@ -101,7 +101,8 @@ def test_a_compiler_that_hangs_is_given_up_on(monkeypatch):
     ("flags", "name"),
     [
         ("-mno-avx -mno-pclmul -mno-vpclmulqdq", "native-jump"),
-        pytest.param("-mno-vpclmulqdq", "native-avx2", marks=pytest.mark.slow),
+        ("-mno-avx512f", "native-avx2"),
+        pytest.param("-mno-avx512f -mno-vpclmulqdq", "native-avx2", marks=pytest.mark.slow),
     ],
 )
 def test_builds_for_plainer_cpus_are_exact(flags, name, monkeypatch):

@@ -86,7 +86,7 @@ def test_a_sampler_that_is_one_bit_off_gives_way_and_the_rest_stay_native(monkey
 @needs_avx2
 def test_the_native_kernel_is_the_default():
     status = kernel_status()
-    assert status.name == "native-avx2", status.reason
+    assert status.name == f"native-{torch.backends.cpu.get_cpu_capability().lower()}", status.reason
     assert dict(status.checks) == {"normal float32": "native", "uniform float32": "native"}
 
 

@@ -18,7 +18,7 @@ def test_a_wrapper_has_metadata_and_refuses_its_pointer():
     view = View((2, 3), (1, 4), 5)
     tensor = _private.make_wrapper(tape.Placeholder, view, torch.half, torch.device("cpu"))
     with _private.no_torch_function():
-        assert View.of(tensor) == view
+        assert _private.true_view(tensor) == view
         with pytest.raises(RuntimeError, match="data pointer"):
             torch.Tensor.data_ptr(tensor)
 

@@ -73,7 +73,7 @@ INLINE uint8_t low_bits_of_eight(const u32* x) {
 // Bit 0 of the 2 * 64 * TOP words from window[1] on. A seeded window[0] is not on the sequence.
 static void sample_low_bits(const u32* window, uint8_t* bits) {
   constexpr int STEP = 8 * TOP;
-  alignas(32) u32 x[STEP + WORDS];
+  alignas(64) u32 x[STEP + WORDS + LANES];
   memcpy(x, window, 4 * WORDS);
   for (int step = 0; step < 16; step++) {
     extend(x, WORDS, STEP + WORDS);

@@ -83,6 +83,8 @@ static void fill_as(const void* window, const Request& r) {
     fill_rows<Out>(window, r, Uniform<Out>{a, b, r.fuses != 0, r.wraps != 0});
 }
 
+extern "C" int vector_bits() { return 32 * LANES; }
+
 // `drawn` is FLOAT32 or equal to `stored`.
 extern "C" void fill(const void* window, const void* request) {
   Request r = load<Request>(request);

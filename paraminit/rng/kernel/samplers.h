@@ -6,23 +6,18 @@
 #include <ATen/native/cpu/avx_mathfun.h>
 
 #include "stream.h"
-
-typedef __m256 f32x8;
+#include "vectors.h"
 
 // One step for WAYS independent vectors: side by side, they hide each other's latency.
-constexpr int WAYS = 4, BATCH = 16 * WAYS;
+constexpr int WAYS = 4, BATCH = 2 * LANES * WAYS;
 #define EACH _Pragma("GCC unroll 8") for (int k = 0; k < WAYS; k++)
 #define TORCH(name) (_ps256_##name[0])
 
 constexpr float UNIT = 1.0f / (1 << 24);
 
-INLINE f32x8 all(float x) { return _mm256_set1_ps(x); }
-INLINE f32x8 fused(f32x8 a, f32x8 b, f32x8 c) { return _mm256_fmadd_ps(a, b, c); }
-INLINE f32x8 to_float(u32x8 x) { return _mm256_cvtepi32_ps((__m256i)x); }
-
-// The 24 random bits that torch takes from each of eight words.
-INLINE f32x8 tempered(const u32* words) {
-  u32x8 y = load<u32x8>(words);
+// The 24 random bits that torch takes from each word.
+INLINE f32s tempered(const u32* words) {
+  u32s y = load<u32s>(words);
   y ^= y >> 11;
   y ^= (y << 7) & 0x9d2c5680;
   y ^= (y << 15) & 0xefc60000;
@@ -31,58 +26,54 @@ INLINE f32x8 tempered(const u32* words) {
 
 struct Float32 {
   typedef float Element;
-  INLINE f32x8 round(f32x8 x) { return x; }
-  INLINE void put(Element* to, f32x8 x) { store(to, x); }
+  INLINE f32s round(f32s x) { return x; }
+  INLINE void put(Element* to, f32s x) { store(to, x); }
 };
 
 struct BFloat16 {
   typedef uint16_t Element;
-  INLINE u32x8 carried(f32x8 x) { return (u32x8)x + 0x7fff + ((u32x8)x >> 16 & 1); }
-  INLINE f32x8 round(f32x8 x) { return (f32x8)(carried(x) & 0xffff0000); }
-  INLINE void put(Element* to, f32x8 x) {
-    __m256i wide = (__m256i)(carried(x) >> 16);
-    store(to, _mm_packus_epi32(_mm256_castsi256_si128(wide), _mm256_extracti128_si256(wide, 1)));
-  }
+  INLINE u32s carried(f32s x) { return (u32s)x + 0x7fff + ((u32s)x >> 16 & 1); }
+  INLINE f32s round(f32s x) { return (f32s)(carried(x) & 0xffff0000); }
+  INLINE void put(Element* to, f32s x) { store(to, narrowed(carried(x) >> 16)); }
 };
 
 struct Float16 {
   typedef uint16_t Element;
-  INLINE __m128i narrow(f32x8 x) { return _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT); }
-  INLINE f32x8 round(f32x8 x) { return _mm256_cvtph_ps(narrow(x)); }
-  INLINE void put(Element* to, f32x8 x) { store(to, narrow(x)); }
+  INLINE f32s round(f32s x) { return from_half(to_half(x)); }
+  INLINE void put(Element* to, f32s x) { store(to, to_half(x)); }
 };
 
 // sqrt(-2 log(1 - u)). The argument is in (0, 1], so none of the logarithm's guards is needed.
-INLINE void radii(const float* uniforms, f32x8* out) {
+INLINE void radii(const f32s* uniforms, f32s* out) {
   const u32 threshold = load<u32>(_ps256_cephes_SQRTHF);
   const float coefficients[] = {TORCH(cephes_log_p1), TORCH(cephes_log_p2), TORCH(cephes_log_p3),
                                 TORCH(cephes_log_p4), TORCH(cephes_log_p5), TORCH(cephes_log_p6),
                                 TORCH(cephes_log_p7), TORCH(cephes_log_p8)};
-  f32x8 x[WAYS], y[WAYS], exponent[WAYS];  // the exponent is left multiplied by 2^23
+  f32s x[WAYS], y[WAYS], exponent[WAYS];  // the exponent is left multiplied by 2^23
   EACH {
-    u32x8 bits = (u32x8)fused(load<f32x8>(uniforms + 16 * k), all(-UNIT), all(1));
-    u32x8 scale = (bits - threshold) & 0xff800000;
+    u32s bits = (u32s)fused(uniforms[k], all(-UNIT), all(1));
+    u32s scale = (bits - threshold) & 0xff800000;
     exponent[k] = to_float(scale);
-    x[k] = (f32x8)(bits - scale) - 1.0f;
+    x[k] = (f32s)(bits - scale) - 1.0f;
     y[k] = all(TORCH(cephes_log_p0));
   }
 #pragma GCC unroll 8
   for (float coefficient : coefficients) EACH y[k] = fused(y[k], x[k], all(coefficient));
   EACH {
-    f32x8 square = x[k] * x[k];
+    f32s square = x[k] * x[k];
     y[k] = fused(y[k] * x[k], square, exponent[k] * (TORCH(cephes_log_q1) * 2 * UNIT));
     y[k] = fused(square, all(-0.5f), y[k]);
   }
   EACH y[k] = fused(exponent[k], all(TORCH(cephes_log_q2) * 2 * UNIT), x[k] + y[k]);
-  EACH out[k] = _mm256_sqrt_ps(y[k] * -2.0f);
+  EACH out[k] = square_root(y[k] * -2.0f);
 }
 
 // The sine and cosine of 2 pi u.
-INLINE void directions(const float* uniforms, f32x8* sine, f32x8* cosine) {
-  f32x8 x[WAYS], whole[WAYS], square[WAYS], s[WAYS], c[WAYS];
-  u32x8 octant[WAYS];
-  EACH x[k] = load<f32x8>(uniforms + 16 * k) * (float(2 * 3.14159265358979323846) * UNIT);
-  EACH octant[k] = ((u32x8)_mm256_cvttps_epi32(x[k] * TORCH(cephes_FOPI)) + 1) & ~1u;
+INLINE void directions(const f32s* uniforms, f32s* sine, f32s* cosine) {
+  f32s x[WAYS], whole[WAYS], square[WAYS], s[WAYS], c[WAYS];
+  u32s octant[WAYS];
+  EACH x[k] = uniforms[k] * (float(2 * 3.14159265358979323846) * UNIT);
+  EACH octant[k] = (truncated(x[k] * TORCH(cephes_FOPI)) + 1) & ~1u;
   EACH whole[k] = to_float(octant[k]);
   EACH x[k] = fused(whole[k], all(TORCH(minus_cephes_DP1)), x[k]);
   EACH x[k] = fused(whole[k], all(TORCH(minus_cephes_DP2)), x[k]);
@@ -95,9 +86,9 @@ INLINE void directions(const float* uniforms, f32x8* sine, f32x8* cosine) {
   EACH c[k] = fused(c[k], square[k], all(TORCH(coscof_p2)));
   EACH c[k] = fused(c[k] * square[k], square[k], square[k] * -0.5f) + 1.0f;
   EACH {
-    u32x8 swap = octant[k] << 30, flip = octant[k] << 29 & 0x80000000;
-    sine[k] = (f32x8)((u32x8)_mm256_blendv_ps(s[k], c[k], (f32x8)swap) ^ flip);
-    cosine[k] = (f32x8)((u32x8)_mm256_blendv_ps(c[k], s[k], (f32x8)swap) ^ flip ^ swap);
+    u32s swap = octant[k] << 30, flip = octant[k] << 29 & 0x80000000;
+    sine[k] = (f32s)((u32s)where(swap, c[k], s[k]) ^ flip);
+    cosine[k] = (f32s)((u32s)where(swap, s[k], c[k]) ^ flip ^ swap);
   }
 }
 
@@ -108,16 +99,25 @@ struct Normal {
 
   template <class Out>
   void run(const u32* words, i64 count, typename Out::Element* out) const {
-    alignas(32) float uniforms[Stream::MOST];
-    f32x8 radius[Stream::MOST / 16], shift = all(mean), scale = all(deviation);
-    for (i64 i = 0; i < count; i += 8) store(uniforms + i, tempered(words + i));
-    for (i64 i = 0; i < count; i += BATCH) radii(uniforms + i, radius + i / 16);
-    for (i64 i = 0; i < count; i += BATCH) {
-      f32x8 sine[WAYS], cosine[WAYS];
-      directions(uniforms + i + 8, sine, cosine);
+    constexpr int PAIR = 2 * LANES;
+    f32s radius[Stream::MOST / PAIR], angle[Stream::MOST / PAIR];
+    const f32s shift = all(mean), scale = all(deviation);
+    const i64 pairs = count / PAIR;
+    for (i64 i = 0; i < pairs; i++) {
+      radius[i] = tempered(words + i * PAIR);
+      angle[i] = tempered(words + i * PAIR + LANES);
+      regroup(radius[i], angle[i]);
+    }
+    for (i64 i = 0; i < pairs; i += WAYS) radii(radius + i, radius + i);
+    for (i64 i = 0; i < pairs; i += WAYS) {
+      f32s sine[WAYS], cosine[WAYS];
+      directions(angle + i, sine, cosine);
       EACH {
-        Out::put(out + i + 16 * k, fused(radius[i / 16 + k] * cosine[k], scale, shift));
-        Out::put(out + i + 16 * k + 8, fused(radius[i / 16 + k] * sine[k], scale, shift));
+        f32s first = fused(radius[i + k] * cosine[k], scale, shift);
+        f32s second = fused(radius[i + k] * sine[k], scale, shift);
+        regroup(first, second);
+        Out::put(out + (i + k) * PAIR, first);
+        Out::put(out + (i + k) * PAIR + LANES, second);
       }
     }
   }
@@ -132,13 +132,13 @@ struct Uniform {
 
   template <class Out>
   void run(const u32* words, i64 count, typename Out::Element* out) const {
-    const f32x8 low = all(from), span = all(to - from), first = Drawn::round(low);
-    const f32x8 edge = wraps ? Drawn::round(all(to)) : all(__builtin_nanf(""));
+    const f32s low = all(from), span = all(to - from), first = Drawn::round(low);
+    const f32s edge = wraps ? Drawn::round(all(to)) : all(__builtin_nanf(""));
     const bool fuse = fuses;
-    for (i64 i = 0; i < count; i += 8) {
-      f32x8 u = tempered(words + i) * UNIT;
-      f32x8 x = Drawn::round(fuse ? fused(u, span, low) : u * span + low);
-      Out::put(out + i, _mm256_blendv_ps(x, first, _mm256_cmp_ps(x, edge, _CMP_EQ_OQ)));
+    for (i64 i = 0; i < count; i += LANES) {
+      f32s u = tempered(words + i) * UNIT;
+      f32s x = Drawn::round(fuse ? fused(u, span, low) : u * span + low);
+      Out::put(out + i, where((u32s)(x == edge), first, x));
     }
   }
 };

@@ -32,7 +32,7 @@ class Stream {
 
   void slide() {
     end = extend(words, end, lesser(cursor, CAPACITY));
-    i64 dropped = lesser(cursor, end - WORDS) & ~7;
+    i64 dropped = lesser(cursor, end - WORDS) & -LANES;
     memmove(words, words + dropped, 4 * (end - dropped));
     cursor -= dropped;
     end -= dropped;
