@@ -19,8 +19,10 @@ def fill_rates() -> str:
 def main() -> None:
     sections = {
         "two-ranks": lambda: startup.two_ranks(options.repeats),
+        "deepspeed": lambda: startup.deepspeed(options.repeats),
         "one-process": lambda: startup.one_process(options.repeats),
         "one-of-many": lambda: startup.one_of_many(options.repeats),
+        "experts": startup.experts,
         "ten-times": lambda: startup.ten_times(options.repeats),
         "world-sizes": lambda: startup.world_sizes(options.output / "startup.png"),
         "recording": startup.recording,

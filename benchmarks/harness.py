@@ -1,6 +1,7 @@
 """Time and weigh a piece of start-up in new processes, on real ranks or as one rank of many."""
 
 import hashlib
+import mmap
 import multiprocessing
 import os
 import re
@@ -31,26 +32,43 @@ class Run(NamedTuple):
     peak: float
     shard: float
     digest: str
+    system: float
+    """CPU seconds in the kernel, most of them on page faults."""
+    first: float = 0
+    """The seconds of a run before which no memory was touched."""
 
 
-def measure(method: Method, *args: Any, ranks: int = 1, playing: int | None = None) -> Run:
-    """Run on `ranks` real ranks, or with `playing` as the middle rank of that many fake ones."""
+def measure(
+    method: Method, *args: Any, ranks: int = 1, playing: int | None = None, touch: float = 0
+) -> Run:
+    """Run on `ranks` real ranks, or with `playing` as the middle rank of that many fake ones.
+
+    Each rank touches and frees `touch` MiB just before the clock starts.
+    """
     rng.kernel_status()  # the one compilation on a new machine is no part of a start-up
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
     with ProcessPoolExecutor(ranks, multiprocessing.get_context("spawn")) as pool:
-        calls = [
-            pool.submit(_rank, method, args, rank, ranks, port, playing) for rank in range(ranks)
-        ]
-        seconds, peaks, shards, digests = zip(*(call.result() for call in calls), strict=True)
-    return Run(max(seconds), max(peaks), max(shards), "".join(digests))
+        places = [_Place(rank, ranks, port, playing) for rank in range(ranks)]
+        calls = [pool.submit(_rank, method, args, place, touch) for place in places]
+        runs = [call.result() for call in calls]
+    return max(runs)._replace(
+        peak=max(run.peak for run in runs),
+        shard=max(run.shard for run in runs),
+        digest="".join(run.digest for run in runs),
+    )
 
 
 def best(count: int, method: Method, *args: Any, **options: Any) -> Run:
-    """The fastest of some runs, with the highest peak."""
-    runs = [measure(method, *args, **options) for _ in range(count)]
-    return min(runs)._replace(peak=max(run.peak for run in runs))
+    """The fastest of a first run and `count` more, with the highest peak.
+
+    A virtual machine may hand idle memory back to its host, and then take far longer to get it
+    again than any method takes to fill it. The first run tells how much to fetch before the others.
+    """
+    first = measure(method, *args, **options)
+    runs = [first, *(measure(method, *args, touch=first.peak, **options) for _ in range(count))]
+    return min(runs)._replace(peak=max(run.peak for run in runs), first=first.seconds)
 
 
 def table(header: list[str], rows: list[list[Any]]) -> str:
@@ -58,21 +76,28 @@ def table(header: list[str], rows: list[list[Any]]) -> str:
     return "\n".join(f"| {' | '.join(map(str, line))} |" for line in lines)
 
 
-def _rank(method: Method, args: Any, rank: int, ranks: int, port: int, playing: int | None) -> Run:
-    if ranks > 1 or playing:
-        _join(rank, ranks, port, playing)
+class _Place(NamedTuple):
+    rank: int
+    ranks: int
+    port: int
+    playing: int | None
+
+
+def _rank(method: Method, args: Any, place: _Place, touch: float) -> Run:
+    ranks = place.ranks
+    if ranks > 1 or place.playing:
+        _join(*place)
     device = select_device()
     work = method(*args)
-    if ranks > 1:
-        dist.barrier()
+    _touch(int(touch * MIB), ranks)
     Path("/proc/self/clear_refs").write_text("5")  # restarts the high-water mark
     before = _memory("VmRSS")
     torch.manual_seed(0)
-    began = time.perf_counter()
+    began, system = time.perf_counter(), os.times().system
     model = work()
     if device.type != "cpu":
         torch.accelerator.synchronize()
-    seconds = time.perf_counter() - began
+    seconds, system = time.perf_counter() - began, os.times().system - system
     peak = _memory("VmHWM") - before
     parts = [local(getattr(p, "ds_tensor", p)).detach() for p in model.parameters()]
     if device.type != "cpu":
@@ -82,7 +107,15 @@ def _rank(method: Method, args: Any, rank: int, ranks: int, port: int, playing: 
         digest.update(part.cpu().flatten().view(torch.uint8).numpy().data)
     if ranks > 1:
         dist.barrier()
-    return Run(seconds, peak, sum(part.nbytes for part in parts) / MIB, digest.hexdigest())
+    return Run(seconds, peak, sum(part.nbytes for part in parts) / MIB, digest.hexdigest(), system)
+
+
+def _touch(nbytes: int, ranks: int) -> None:
+    """All ranks hold theirs at once, so that none touches what another has just freed."""
+    memory = torch.empty(0, dtype=torch.uint8).set_(rng.allocate(nbytes))
+    memory[:: mmap.PAGESIZE].zero_()
+    if ranks > 1:
+        dist.barrier()
 
 
 def _join(rank: int, ranks: int, port: int, playing: int | None) -> None:

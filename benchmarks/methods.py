@@ -1,5 +1,6 @@
 """The ways of getting from a constructor to filled parameters. See `harness.Method`."""
 
+import warnings
 from collections.abc import Callable
 
 import torch
@@ -52,6 +53,7 @@ def broadcast_from_rank_0(model: Model) -> Build:
 def meta_recipe(model: Model) -> Build:
     """On a GPU this draws on the device."""
     build, mesh = model(), _mesh()
+    warnings.filterwarnings("ignore", "DTensor random operators")
 
     def work() -> nn.Module:
         sharded = _fully_shard(_on_meta(build), mesh).to_empty(device=select_device())

@@ -10,69 +10,89 @@ from benchmarks.harness import Run, best, measure, table
 
 WORLD_SIZES = (1, 4, 16, 64, 256, 1024)
 LLAMA = partial(models.llama, "1.24B")
+COLUMNS = ["Method", "Seconds", "Against ours", "In the kernel, s", "First run, s", "Peak MiB"]
+OURS, META = "**paraminit**", "meta, `to_empty`, `init_weights`"
 
 
-def _bound(run: Run) -> str:
-    return f"{1.05 * run.shard + 128:,.0f}"
-
-
-def two_ranks(repeats: int) -> str:
-    """The slow methods run once: their noise is small beside their ratio."""
-    ranks = min(torch.accelerator.device_count() or 2, 2)
-    options = {"ranks": 2} if ranks == 2 else {"playing": 2}
-    runs = {"build, then `fully_shard`": measure(methods.build_then_shard, LLAMA, **options)}
-    if ranks == 2:
-        runs["build on rank 0, broadcast"] = measure(methods.broadcast_from_rank_0, LLAMA, ranks=2)
-        runs["`deepspeed.zero.Init`"] = measure(zero3.zero_init, "1.24B", ranks=2)
-    runs["meta, `to_empty`, `init_weights`"] = best(repeats, methods.meta_recipe, LLAMA, **options)
-    ours = runs["**paraminit**"] = best(repeats, methods.ours_sharded, LLAMA, **options)
-    exact = runs["build, then `fully_shard`"].digest
-    rows = [
+def _rows(runs: dict[str, Run]) -> list[list[str]]:
+    """The last run is ours."""
+    *_, ours = runs.values()
+    return [
         [
             name,
             f"{run.seconds:.2f}",
-            f"{run.seconds / ours.seconds:.1f}×",
-            f"{run.peak:,.0f}",
-            "yes" if run.digest == exact else "no",
+            f"{run.seconds / ours.seconds:.2f}×",
+            f"{run.system:.2f}",
+            f"{run.first:.2f}",
+            f"{run.peak:,.0f}" + f" (bound {1.05 * run.shard + 128:,.0f})" * (run is ours),
         ]
         for name, run in runs.items()
     ]
-    header = ["Method", "Seconds", "Against ours", "Peak MiB", "A plain build's weights"]
-    return (
-        f"{table(header, rows)}\n\nA shard is {ours.shard:,.0f} MiB; the bound is {_bound(ours)}."
-    )
+
+
+def _by_model(cases: dict[str, dict[str, Run]]) -> str:
+    rows = [[name, *row] for name, runs in cases.items() for row in _rows(runs)]
+    return table(["Model", *COLUMNS], rows)
+
+
+def _ranks() -> dict[str, int]:
+    """Two ranks cannot share one GPU, so there one of them is played."""
+    return {"playing": 2} if torch.accelerator.device_count() == 1 else {"ranks": 2}
+
+
+def two_ranks(repeats: int) -> str:
+    """The slow methods are repeated once: their noise is small beside their ratio."""
+    runs = {"build, then `fully_shard`": best(1, methods.build_then_shard, LLAMA, **_ranks())}
+    if "ranks" in _ranks():
+        runs["build on rank 0, broadcast"] = best(1, methods.broadcast_from_rank_0, LLAMA, ranks=2)
+    runs[META] = best(repeats, methods.meta_recipe, LLAMA, **_ranks())
+    runs[OURS] = best(repeats, methods.ours_sharded, LLAMA, **_ranks())
+    digests = [run.digest for run in runs.values()]
+    if digests[-1] != digests[0]:
+        raise RuntimeError("Our shards differ from a plain build's")
+    same = ["yes" if digest == digests[0] else "no" for digest in digests]
+    rows = [[*row, word] for row, word in zip(_rows(runs), same, strict=True)]
+    return table([*COLUMNS, "A plain build's weights"], rows)
+
+
+def deepspeed(repeats: int) -> str:
+    if "ranks" not in _ranks():
+        return "DeepSpeed needs a GPU for each of two ranks."
+    runs = {
+        "`deepspeed.zero.Init`": best(1, zero3.zero_init, "1.24B", ranks=2),
+        OURS: best(repeats, zero3.ours, "1.24B", ranks=2),
+    }
+    return table(COLUMNS, _rows(runs))
 
 
 def one_process(repeats: int) -> str:
-    rows = []
+    cases = {}
     for name, model in (("Llama, 1.24B", LLAMA), ("ModernBERT-base", models.modernbert)):
-        plain, ours = measure(methods.plain, model), best(repeats, methods.ours_whole, model)
+        plain, ours = best(1, methods.plain, model), best(repeats, methods.ours_whole, model)
         if ours.digest != plain.digest:
             raise RuntimeError(f"{name} differs from its plain build")
-        times = (
-            f"{plain.seconds:.2f}",
-            f"{ours.seconds:.2f}",
-            f"{plain.seconds / ours.seconds:.1f}×",
-        )
-        rows.append([name, *times, f"{plain.peak:,.0f}", f"{ours.peak:,.0f}", _bound(ours)])
-    header = ["Model", "Plain, s", "Ours, s", "Speed-up", "Plain peak MiB", "Our peak MiB", "Bound"]
-    return table(header, rows)
+        cases[name] = {"plain": plain, OURS: ours}
+    return _by_model(cases)
+
+
+def _beside_meta(repeats: int, model: methods.Model, ranks: int) -> dict[str, Run]:
+    return {
+        "meta recipe": best(repeats, methods.meta_recipe, model, playing=ranks),
+        OURS: best(repeats, methods.ours_sharded, model, playing=ranks),
+    }
 
 
 def one_of_many(repeats: int) -> str:
-    cases = [
-        ("Llama-70B", partial(models.llama, "70B"), 512, repeats),
-        ("Llama-405B", partial(models.llama, "405B"), 1024, repeats),
-        ("41,000 expert tensors", models.experts, 256, 1),
-    ]
-    rows = []
-    for name, model, ranks, count in cases:
-        meta = best(count, methods.meta_recipe, model, playing=ranks)
-        ours = best(count, methods.ours_sharded, model, playing=ranks)
-        times = f"{meta.seconds:.2f}", f"{ours.seconds:.2f}", f"{meta.seconds / ours.seconds:.2f}×"
-        rows.append([name, ranks, *times, f"{meta.peak:,.0f}", f"{ours.peak:,.0f}", _bound(ours)])
-    header = ["Model", "Ranks", "Meta recipe, s", "Ours, s", "Speed-up", "Meta peak MiB"]
-    return table([*header, "Our peak MiB", "Bound"], rows)
+    return _by_model(
+        {
+            f"Llama-{size} on {ranks:,}": _beside_meta(repeats, partial(models.llama, size), ranks)
+            for size, ranks in (("70B", 512), ("405B", 1024))
+        }
+    )
+
+
+def experts() -> str:
+    return table(COLUMNS, _rows(_beside_meta(1, models.experts, 256)))
 
 
 def ten_times(repeats: int) -> str:
@@ -100,7 +120,7 @@ def world_sizes(plot: Path) -> str:
     from matplotlib.figure import Figure
 
     peers = {
-        "build, then shard": (methods.build_then_shard, (WORLD_SIZES[0], 32, WORLD_SIZES[-1])),
+        "build, then shard": (methods.build_then_shard, (WORLD_SIZES[0], WORLD_SIZES[-1])),
         "meta recipe (other weights)": (methods.meta_recipe, WORLD_SIZES),
         "paraminit": (methods.ours_sharded, WORLD_SIZES),
     }
@@ -108,7 +128,7 @@ def world_sizes(plot: Path) -> str:
     seconds, memory = figure.subplots(1, 2)
     rows = []
     for name, (method, sizes) in peers.items():
-        runs = [measure(method, LLAMA, playing=size) for size in sizes]
+        runs = [best(1, method, LLAMA, playing=size) for size in sizes]
         seconds.loglog(sizes, [run.seconds for run in runs], "o-", label=name)
         memory.loglog(sizes, [run.peak for run in runs], "o-")
         for size, run in zip(sizes, runs, strict=True):

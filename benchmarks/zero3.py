@@ -1,18 +1,14 @@
 """ZeRO-3 start-up, from the first constructor to filled partitions, against `zero.Init`."""
 
-import argparse
 import logging
-from typing import Any
 
 import transformers
 from torch import nn
 from transformers.integrations import HfDeepSpeedConfig
 
-from benchmarks import harness
-from benchmarks.models import LLAMAS, Build, llama_config
+from benchmarks.models import Build, llama_config
 from paraminit import InitContext
 
-RANKS = 2
 CONFIG = {"train_micro_batch_size_per_gpu": 1, "zero_optimization": {"stage": 3}}
 
 
@@ -43,28 +39,3 @@ def zero_init(size: str) -> Build:
 def ours(size: str) -> Build:
     config = _prepare(size)
     return InitContext(deepspeed=CONFIG)(lambda: transformers.LlamaForCausalLM(config))
-
-
-def measure(size: str = "1.24B") -> dict[str, Any]:
-    """One run of each, in new ranks. `memory_bound` is 1.05 × the partition + 128 MiB."""
-    peer, own = (harness.measure(method, size, ranks=RANKS) for method in (zero_init, ours))
-    return {
-        "zero.Init": peer,
-        "paraminit": own,
-        "speedup": peer.seconds / own.seconds,
-        "memory_bound": 1.05 * own.shard + 128,
-    }
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--size", choices=LLAMAS, default="1.24B")
-    figures = measure(parser.parse_args().size)
-    runs = {name: figures[name] for name in ("zero.Init", "paraminit")}
-    rows = [[n, f"{r.seconds:.2f}", f"{r.peak:,.0f}", f"{r.shard:,.0f}"] for n, r in runs.items()]
-    print(harness.table(["Method", "Seconds", "Peak MiB", "Partition MiB"], rows))
-    print(f"\n{figures['speedup']:.1f}× faster; the bound is {figures['memory_bound']:,.0f} MiB")
-
-
-if __name__ == "__main__":
-    main()
