@@ -23,14 +23,6 @@ def pieces_of(placement: Any) -> int:
     return int(getattr(placement, "split_factor", 1))
 
 
-def parameters_of(module: nn.Module) -> dict[str, nn.Parameter | None]:
-    return module._parameters
-
-
-def children_of(module: nn.Module) -> dict[str, nn.Module | None]:
-    return module._modules
-
-
 def tensors_of(module: nn.Module) -> dict[str, torch.Tensor | None]:
     """A module's own parameters and buffers, without FSDP1's flat parameter."""
     tensors = (*module._parameters.items(), *module._buffers.items())

@@ -4,9 +4,11 @@ import functools
 import itertools
 import math
 import sys
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, NamedTuple, TypeGuard
 
 import torch
+from torch import nn
 
 from paraminit.engines import _private
 from paraminit.tape import Region
@@ -24,6 +26,14 @@ def is_dtensor(tensor: torch.Tensor) -> "TypeGuard[DTensor]":
 def local(tensor: torch.Tensor) -> torch.Tensor:
     """The tensor that holds this rank's values."""
     return _private.local_tensor(tensor) if is_dtensor(tensor) else tensor
+
+
+def reshard(modules: Iterable[nn.Module]) -> None:
+    """Have FSDP2 show its shards again, where a forward pass has left parameters gathered."""
+    if (fsdp := sys.modules.get("torch.distributed.fsdp")) is not None:
+        for module in modules:
+            if isinstance(module, fsdp.FSDPModule):
+                module.reshard()
 
 
 def mesh_device(mesh: "DeviceMesh") -> torch.device:

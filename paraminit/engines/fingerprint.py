@@ -2,7 +2,6 @@
 
 import collections
 import hashlib
-import sys
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -13,9 +12,10 @@ from torch import nn
 from paraminit import tape
 from paraminit.engines import _private, fsdp1, zero
 from paraminit.engines.checksum import MODULUS, Piece, checksum, signed
-from paraminit.engines.dtensor import is_dtensor, local, owned_boxes
+from paraminit.engines.dtensor import is_dtensor, local, owned_boxes, reshard
 from paraminit.engines.peers import Peers
 from paraminit.errors import NotMaterializedError
+from paraminit.modules._private import children_of
 from paraminit.tape.geometry import View
 
 Groups = tuple[dist.ProcessGroup, ...]
@@ -47,7 +47,7 @@ def fingerprint(model: nn.Module) -> str:
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"fingerprint() takes an nn.Module, not {type(model).__name__}.")
-    _reshard(model)
+    reshard(model.modules())  # gathered copies may be in the dtype of mixed precision
     total = 0
     sums: collections.Counter[Groups] = collections.Counter()
     for name, part in _parts(model):
@@ -58,14 +58,6 @@ def fingerprint(model: nn.Module) -> str:
     for groups, own in sums.items():
         total += int(Peers(groups).reduce(torch.tensor([signed(own)]), dist.ReduceOp.SUM))
     return f"{total % MODULUS:016x}"
-
-
-def _reshard(model: nn.Module) -> None:
-    """After a forward pass, FSDP2 may show gathered copies in the dtype of its mixed precision."""
-    if (fsdp := sys.modules.get("torch.distributed.fsdp")) is not None:
-        for module in model.modules():
-            if isinstance(module, fsdp.FSDPModule):
-                module.reshard()
 
 
 def _parts(model: nn.Module) -> Iterator[tuple[str, _Part]]:
@@ -100,7 +92,8 @@ def _parts_of_tensor(name: str, tensor: torch.Tensor) -> Iterator[tuple[str, _Pa
             pieces = [Piece.run(values, start)]
             yield name, _Part(zero.whole_shape(tensor), values.dtype, pieces, (group,))
         return
-    whole, groups = View.contiguous(tensor.shape), ()
+    whole = View.contiguous(tensor.shape)
+    groups: Groups = ()
     pieces = [Piece.whole(tensor)]
     if is_dtensor(tensor):
         held = local(tensor).detach()
@@ -127,7 +120,7 @@ def _modules(
         module = getattr(module, key)
     if id(module) not in above:
         yield prefix, module
-        for name, child in _private.children_of(module).items():
+        for name, child in children_of(module).items():
             if child is not None:
                 yield from _modules(f"{prefix}{name}.", child, (*above, id(module)))
 

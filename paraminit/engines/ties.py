@@ -8,8 +8,8 @@ import torch
 from torch import nn
 
 from paraminit import tape
-from paraminit.engines import _private
 from paraminit.engines.dtensor import is_dtensor, local
+from paraminit.modules._private import parameters_of
 
 
 class _Use(NamedTuple):
@@ -41,7 +41,7 @@ def retie(modules: Iterable[tuple[str, nn.Module]], undo: contextlib.ExitStack) 
 def _cut_from_one_tensor(modules: list[tuple[str, nn.Module]]) -> list[list[_Use]]:
     groups: dict[object, list[_Use]] = {}
     for prefix, module in modules:
-        for key, parameter in _private.parameters_of(module).items():
+        for key, parameter in parameters_of(module).items():
             if parameter is not None and tape.is_pending(local(parameter)):
                 storage, numel = tape.storage_of(local(parameter))
                 if numel == parameter.numel():  # else they may be two parts of one buffer

@@ -1,8 +1,5 @@
 """This folder's use of torch's private API. tests/init/test_private.py notices when it moves."""
 
-from typing import Any
-
-import torch
 from torch import nn
 from torch.optim.optimizer import _foreach_supported_types as optimizer_types
 from torch.utils._foreach_utils import _foreach_supported_types as utility_types
@@ -15,20 +12,8 @@ def allow_foreach(cls: type[nn.Parameter]) -> None:
         utility_types.append(cls)
 
 
-def parameters_of(module: nn.Module) -> dict[str, Any]:
-    return vars(module).get("_parameters", {})
-
-
-def buffers_of(module: nn.Module) -> dict[str, torch.Tensor | None]:
-    return vars(module).get("_buffers", {})
-
-
 def is_persistent(module: nn.Module, buffer: str) -> bool:
     return buffer not in module._non_persistent_buffers_set
-
-
-def children_of(module: nn.Module) -> dict[str, nn.Module | None]:
-    return vars(module).get("_modules", {})
 
 
 def remove_forward_pre_hook(module: nn.Module, hook: object) -> None:

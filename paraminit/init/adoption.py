@@ -12,11 +12,11 @@ from paraminit.engines import zero
 from paraminit.engines.dtensor import is_dtensor, local
 from paraminit.engines.zero_config import ZeroConfig
 from paraminit.errors import NoEffectWarning
-from paraminit.init import _private
 from paraminit.init.holdings import Holding, Kind, registered, unregistered, walk
 from paraminit.init.laziness import guard
 from paraminit.init.parameter import manage
 from paraminit.init.patch import patch
+from paraminit.modules._private import buffers_of, children_of, parameters_of
 from paraminit.modules.selector import Matcher
 
 
@@ -39,7 +39,7 @@ def adopt(
     for name, module in (named for root in roots for named in walk(root)):
         modules.setdefault(id(module), (name, module))
         chosen = settings[id(module)] = settings_of(module) or settings.get(id(module), default)
-        for child in _private.children_of(module).values():
+        for child in children_of(module).values():
             settings.setdefault(id(child), chosen)
     holdings = list(registered(modules.values()))
     for held in holdings:
@@ -52,7 +52,7 @@ def adopt(
         device, dtype, _ = settings[id(held.module)]
         if held.kind is Kind.BUFFER:
             buffer = moved.setdefault(id(held.tensor), _convert(held.tensor, device, None))
-            _private.buffers_of(held.module)[held.key] = buffer
+            buffers_of(held.module)[held.key] = buffer
         elif id(held.tensor) not in moved:
             moved[id(held.tensor)] = held.tensor
             _adopt_parameter(held, device, None if id(held.tensor) in kept else dtype)
@@ -63,7 +63,7 @@ def adopt(
         if isinstance(module, torch.jit.ScriptModule):
             continue  # it takes neither hooks nor new methods
         record = patch(module)
-        parameters = _private.parameters_of(module)
+        parameters = parameters_of(module)
         record.originals = {key: p for key, p in parameters.items() if p is not None}
         record.managed, record.tape = tuple(record.originals), recording
         record.deepspeed, record.dtype = deepspeed, settings[id(module)].dtype

@@ -15,11 +15,10 @@ from torch import nn
 from paraminit import rng, tape
 from paraminit.collector import no_full_collections
 from paraminit.engines import launcher
-from paraminit.engines.dtensor import is_dtensor
+from paraminit.engines.dtensor import is_dtensor, reshard
 from paraminit.engines.peers import Peers, groups_of
 from paraminit.engines.ties import retie
 from paraminit.errors import WeightsError
-from paraminit.init import _private
 from paraminit.init.agreement import Recordings
 from paraminit.init.holdings import Kind, walk
 from paraminit.init.laziness import some_of, unguard
@@ -29,6 +28,7 @@ from paraminit.init.patch import record_of
 from paraminit.init.progress import Progress
 from paraminit.init.report import Report, TensorReport, entry_for_computed, entry_for_real
 from paraminit.init.targets import Target, common_device, find_targets, meshes_of
+from paraminit.modules._private import parameters_of
 from paraminit.weights import Weights
 
 logger = logging.getLogger("paraminit")
@@ -68,7 +68,7 @@ def fill(
     threads = options.threads or launcher.default_threads()
     modules = [named for root in roots for named in walk(root)]
     if options.weights is not None:
-        _reshard(modules)
+        reshard(module for _, module in modules)  # or the values would go with the gathered copies
     with _on_error() as undo:
         problems = retie(modules, undo)
         targets = find_targets(roots)
@@ -207,14 +207,6 @@ def _size(target: Target) -> int:
     return target.tensor.numel() * target.tensor.element_size()
 
 
-def _reshard(modules: list[tuple[str, nn.Module]]) -> None:
-    """Values loaded into parameters that FSDP2 has gathered would go when it frees them."""
-    fsdp = sys.modules.get("torch.distributed.fsdp")
-    for _, module in modules:
-        if fsdp is not None and isinstance(module, fsdp.FSDPModule):
-            module.reshard()
-
-
 def _unwritten(entries: Sequence[TensorReport], strict: bool) -> list[str]:
     names = [entry.name for entry in entries if entry.unwritten and entry.kind == "parameter"]
     if not names:
@@ -249,7 +241,7 @@ def _close_record(module: nn.Module) -> None:
     if (record := record_of(module)) is None:
         return
     for key, original in record.originals.items():
-        current = _private.parameters_of(module).get(key)
+        current = parameters_of(module).get(key)
         if current is not None and current is not original and is_dtensor(current):
             vars(current).update(tape.attributes(original) | vars(current))
             tape.retire(original)

@@ -12,12 +12,12 @@ from paraminit import tape
 from paraminit.engines import fsdp1, launcher, zero
 from paraminit.engines.dtensor import is_dtensor
 from paraminit.engines.units import units_with_whole_ties
-from paraminit.init import _private
 from paraminit.init.filling import Filler, Options, fill
 from paraminit.init.holdings import Kind, registered, walk
 from paraminit.init.parameter import manage
 from paraminit.init.patch import record_of
 from paraminit.init.targets import Target
+from paraminit.modules._private import parameters_of
 from paraminit.modules.repeats import is_called
 from paraminit.modules.selector import Selector, find_blocks
 
@@ -150,6 +150,6 @@ def _swap_in_stand_ins(
         manage(stand_in)
         for held in target.holdings:
             if held.kind is Kind.PARAMETER:
-                _private.parameters_of(held.module)[held.key] = stand_in
+                parameters_of(held.module)[held.key] = stand_in
         filler.on_commit.append(lambda replaced=target.tensor: tape.retire(replaced))  # type: ignore[misc]
     return {(id(held.module), held.key): target for target in targets for held in target.holdings}

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from paraminit.init import _private
+from paraminit.modules._private import buffers_of, children_of, parameters_of
 
 _CONTAINERS = (list, tuple, dict)
 
@@ -43,13 +44,13 @@ def walk(root: nn.Module, every_name: bool = False) -> Iterator[tuple[str, nn.Mo
         seen.add(id(module))
         yield name, module
         path = (*path, id(module)) if every_name else ()
-        children = reversed(_private.children_of(module).items())
+        children = reversed(children_of(module).items())
         todo += [(join(name, key), child, path) for key, child in children if child is not None]
 
 
 def roots_of(modules: list[nn.Module]) -> list[nn.Module]:
     """A set of the modules from which all the others can be reached."""
-    inner = {id(child) for module in modules for child in _private.children_of(module).values()}
+    inner = {id(child) for module in modules for child in children_of(module).values()}
     roots = [module for module in modules if id(module) not in inner]
     reached = {id(module) for root in roots for _, module in walk(root)}
     for module in reversed(modules):
@@ -62,8 +63,8 @@ def roots_of(modules: list[nn.Module]) -> list[nn.Module]:
 def registered(modules: Iterable[tuple[str, nn.Module]]) -> Iterator[Holding]:
     for prefix, module in modules:
         for kind, tensors in (
-            (Kind.PARAMETER, _private.parameters_of(module)),
-            (Kind.BUFFER, _private.buffers_of(module)),
+            (Kind.PARAMETER, parameters_of(module)),
+            (Kind.BUFFER, buffers_of(module)),
         ):
             for key, tensor in tensors.items():
                 if tensor is not None:

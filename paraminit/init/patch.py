@@ -11,10 +11,10 @@ from torch import nn
 
 from paraminit import tape
 from paraminit.engines.zero_config import ZeroConfig
-from paraminit.init import _private
 from paraminit.init.holdings import join, unregistered, walk
 from paraminit.init.laziness import is_lazy, refuse_stock_wrappers, unguard
 from paraminit.init.parameter import ManagedParameter
+from paraminit.modules._private import children_of, parameters_of
 
 NamedParameters = Iterator[tuple[str, nn.Parameter]]
 _RECORD = "_paraminit"
@@ -60,7 +60,7 @@ class Record:
         twin = Record(copy.deepcopy(self.module, memo), memo.get(id(self._state)))
         twin.managed, twin.tape = self.managed, self.tape
         twin.deepspeed, twin.dtype, twin.kept = self.deepspeed, self.dtype, self.kept
-        current = _private.parameters_of(self.module)
+        current = parameters_of(self.module)
         kept = {key: p for key, p in self.originals.items() if current.get(key) is p}
         twin.originals = copy.deepcopy(kept, memo)
         return twin
@@ -92,7 +92,7 @@ def patch(module: nn.Module) -> Record:
     record = record_of(module)
     if record is None:
         record = vars(module)[_RECORD] = Record(module)
-        taken = (_private.parameters_of(module), _private.children_of(module), vars(module))
+        taken = (parameters_of(module), children_of(module), vars(module))
         for name in _METHODS:
             if not any(name in names for names in taken):
                 vars(module)[name] = getattr(record, name)
@@ -114,7 +114,7 @@ def unpatch(model: nn.Module) -> None:
         _remove_from(vars(module))
         unguard(module)
         loose = (held.tensor for held in unregistered([(name, module)]))
-        for parameter in (*_private.parameters_of(module).values(), *loose):
+        for parameter in (*parameters_of(module).values(), *loose):
             if type(parameter) is ManagedParameter:
                 tape.set_real_class(parameter, nn.Parameter)
 
@@ -167,7 +167,7 @@ def _unregistered_parameters(module: nn.Module, prefix: str, recurse: bool) -> N
 def _managed_ids(model: nn.Module) -> set[int]:
     """By name, since sharding replaces the objects."""
     return {
-        id(_private.parameters_of(module).get(key))
+        id(parameters_of(module).get(key))
         for _, module in walk(model)
         if (record := record_of(module))
         for key in record.managed

@@ -9,13 +9,13 @@ from typing import Any, TypeAlias
 
 from torch import nn
 
+from paraminit.modules._private import WRAPPED_CHILDREN, children_of
+
 Selector: TypeAlias = (
     "type | str | re.Pattern[str] | nn.Module | Callable[..., bool] | Iterable[Selector]"
 )
 Matcher: TypeAlias = Callable[[str, nn.Module], bool]
 
-# The attributes under which FSDP1, checkpoint_wrapper and torch.compile hold what they wrap.
-_WRAPPED = ("_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_orig_mod")
 # For each role, how its classes' folded names end, and the attributes that usually hold it.
 _ROLES = {
     "attention": (r"(attention|attn)(\dd?)?$", r"(self_|cross_)?(attention|attn)\d?"),
@@ -121,15 +121,15 @@ def class_name(module: nn.Module) -> str:
 
 def unwrap(name: str, module: nn.Module) -> tuple[str, nn.Module]:
     """The module inside any FSDP1, `checkpoint_wrapper` and `torch.compile` wrappers."""
-    for attribute in _WRAPPED:
-        if (inner := module._modules.get(attribute)) is not None:
+    for attribute in WRAPPED_CHILDREN:
+        if (inner := children_of(module).get(attribute)) is not None:
             return unwrap(f"{name}.{attribute}" if name else attribute, inner)
     return name, module
 
 
 def plain_name(name: str) -> str:
     """A dotted name as it was before any module on its path was wrapped."""
-    return ".".join(part for part in name.split(".") if part not in _WRAPPED)
+    return ".".join(part for part in name.split(".") if part not in WRAPPED_CHILDREN)
 
 
 def _single_matcher(item: Any) -> Matcher:

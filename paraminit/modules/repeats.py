@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 
 from torch import nn
 
+from paraminit.modules._private import children_of, parameters_of
 from paraminit.modules.matcher import class_matcher, class_name, unwrap
 
 Named = tuple[str, nn.Module]
@@ -50,7 +51,7 @@ def find_repeats(model: nn.Module) -> list[Named]:
 
 def children(name: str, module: nn.Module) -> Iterator[Named]:
     """Each child with its dotted name, out of its wrappers. A child held twice comes twice."""
-    for key, child in module._modules.items():
+    for key, child in children_of(module).items():
         if child is not None:
             yield unwrap(f"{name}.{key}" if name else key, child)
 
@@ -144,15 +145,15 @@ def _of_repeated_class(modules: list[Named]) -> list[Named]:
 
 def _has_weight(module: nn.Module) -> bool:
     # Not `hasattr`, which would compute a parametrized weight. Adapters have it as a property.
-    return any("weight" in names for names in (module._parameters, vars(module))) or hasattr(
+    return any("weight" in names for names in (parameters_of(module), vars(module))) or hasattr(
         type(module), "weight"
     )
 
 
 def _is_composite(module: nn.Module) -> bool:
-    return bool(module._modules) and not _has_weight(module)
+    return bool(children_of(module)) and not _has_weight(module)
 
 
 def _is_layer(module: nn.Module) -> bool:
-    has_own = _has_weight(module) or (bool(module._parameters) and not module._modules)
+    has_own = _has_weight(module) or (bool(parameters_of(module)) and not children_of(module))
     return has_own and is_called(module)

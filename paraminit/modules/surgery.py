@@ -10,6 +10,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from paraminit.errors import NoEffectWarning
+from paraminit.modules._private import children_of
 from paraminit.modules.optimizers import as_optimizers, repair_optimizers
 
 Policy: TypeAlias = Callable[[Any, int], nn.Module | None]
@@ -146,9 +147,9 @@ def _install(
         return
     seen.add(parent)
     # named_children would hide the second name of a module that one parent holds twice.
-    for name, child in list(parent._modules.items()):
+    for name, child in list(children_of(parent).items()):
         if child in replacements and child not in wrapped:
-            parent._modules[name] = replacements[child]
+            children_of(parent)[name] = replacements[child]
             _install(replacements[child], replacements, seen, wrapped | {child})
         elif child is not None:
             _install(child, replacements, seen, wrapped)

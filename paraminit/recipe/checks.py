@@ -149,7 +149,8 @@ def _check_weights(model: nn.Module, config: Config, stored: list[str]) -> None:
     options = distribution.loading_options(config)
     loaded = Load(model, **options).loaded
     if stored and config.materialize.on_mismatch == "overlap":
-        whole = Load(model, **options | {"on_mismatch": "init", "strict": False}).loaded
+        options.update(on_mismatch="init", strict=False)
+        whole = Load(model, **options).loaded
         if in_part := sorted(set(stored) & set(loaded) - set(whole)):
             with config._blaming("materialize.on_mismatch"):
                 raise ValueError(

@@ -18,6 +18,8 @@ from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 from torch.utils._pytree import tree_leaves
 from torch.utils._pytree import tree_map_only as tree_map_only
 
+from paraminit.modules._private import FSDP1_CHILD
+
 NEEDS_VALUES = (DataDependentOutputException, DynamicOutputShapeException)
 HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 GROUPED_MM = torch.ops.aten._grouped_mm.default
@@ -52,14 +54,6 @@ def is_plain(tensor: Tensor) -> bool:
 def is_weight(tensor: Tensor) -> bool:
     """Whether `tensor` is a parameter, or a view of one."""
     return isinstance(tensor, nn.Parameter) or isinstance(tensor._base, nn.Parameter)
-
-
-def buffers_of(module: nn.Module) -> dict[str, Any]:
-    return module._buffers
-
-
-def children_of(module: nn.Module) -> dict[str, Any]:
-    return module._modules
 
 
 def named_arguments(op: Any, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
@@ -131,7 +125,7 @@ def gathered_dtype(module: nn.Module, inherited: torch.dtype | None) -> torch.dt
     """The dtype to which FSDP's mixed precision casts the parameters in `module`, if any."""
     if hasattr(type(module), "_get_fsdp_state"):
         return module._get_fsdp_state()._mp_policy.param_dtype  # type: ignore[operator]
-    if "_fsdp_wrapped_module" in module._modules:
+    if FSDP1_CHILD in module._modules:
         return module.mixed_precision.param_dtype  # type: ignore[union-attr, return-value]
     return inherited
 

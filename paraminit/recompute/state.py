@@ -9,7 +9,8 @@ from typing import Any
 
 from torch import Generator, Tensor, nn
 
-from paraminit.recompute._private import buffers_of, is_weight, version
+from paraminit.modules._private import buffers_of
+from paraminit.recompute._private import is_weight, version
 from paraminit.recompute.structure import copy_structure
 
 # Up to this size a copy is always kept: batch_norm updates its statistics without a trace.

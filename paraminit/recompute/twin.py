@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from paraminit.modules._private import children_of
 from paraminit.modules.matcher import unwrap
 from paraminit.recompute._private import (
     COMPILED_CALL,
     HOOK_TABLES,
-    children_of,
     gathered_dtype,
     set_parameters,
     tree_map_only,

@@ -25,7 +25,7 @@ def test_modules_and_their_wrappers():
     }
     for name, key in _private.WRAPPED_MODULE_KEYS.items():
         assert name in [cls.__name__ for cls in type(wrappers[name]).__mro__]
-        assert _private.children_of(wrappers[name]) == {key: norm}
+        assert dict(wrappers[name].named_children()) == {key: norm}
 
 
 def test_fsdp1s_flat_parameter():

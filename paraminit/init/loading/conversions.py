@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from paraminit import tape
-from paraminit.init import _private
-from paraminit.init.loading.slots import plain_name
+from paraminit.modules._private import children_of
+from paraminit.modules.matcher import plain_name
 from paraminit.weights.checkpoint import from_state_dict
 
 # Saved by older versions, and computed by today's.
@@ -75,7 +75,7 @@ def _as_built(module: nn.Module, twins: dict[int, nn.Module]) -> nn.Module:
     """A shallow twin without the wrappers and mixins that would hide it from the tables."""
     if id(module) in twins:
         return twins[id(module)]
-    children = _private.children_of(module)
+    children = children_of(module)
     for key, child in children.items():
         if child is not None and not plain_name(f"{key}."):
             return _as_built(child, twins)

@@ -18,7 +18,8 @@ from paraminit.init.holdings import walk
 from paraminit.init.laziness import some_of
 from paraminit.init.loading.conversions import Conversions, Route, is_obsolete, is_pretrained
 from paraminit.init.loading.rename import Rename, renamed
-from paraminit.init.loading.slots import Aliases, Slot, plain_name
+from paraminit.init.loading.slots import Aliases, Slot
+from paraminit.modules.matcher import plain_name
 from paraminit.weights import Checkpoint
 from paraminit.weights.checkpoint import refuse
 

@@ -13,15 +13,10 @@ from paraminit.engines import zero
 from paraminit.errors import WeightsError
 from paraminit.init import _private
 from paraminit.init.holdings import Holding, Kind, join, registered, walk
+from paraminit.modules._private import FSDP1_CHILD, children_of
+from paraminit.modules.matcher import plain_name
 
-# The attributes under which torch.compile, FSDP1 and checkpoint_wrapper hold what they wrap.
-_WRAPPERS = re.compile(r"(?<![^.])(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
-_FSDP1_CHILD = "_fsdp_wrapped_module"
 _STORED = "_paraminit_stored"
-
-
-def plain_name(name: str) -> str:
-    return _WRAPPERS.sub("", name)
 
 
 @dataclass(eq=False)
@@ -44,7 +39,7 @@ def find_slots(model: nn.Module) -> dict[str, Slot]:
     """In the order in which `load_state_dict` writes them, which decides between tied names."""
     slots: dict[str, Slot] = {}
     for prefix, module in walk(model, every_name=True):
-        if _FSDP1_CHILD in _private.children_of(module):
+        if FSDP1_CHILD in children_of(module):
             raise WeightsError(
                 f"Cannot load into {prefix or 'the model'}, whose parameters FSDP1 has flattened. "
                 "Pass weights= to shard_fsdp1 instead."

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from paraminit.modules._private import parameters_of
 from paraminit.precision.norms._private import no_dispatch_modes, whole_shape
 from paraminit.precision.norms.kernels import DTYPES
 from paraminit.precision.norms.reclass import original_class
@@ -117,7 +118,7 @@ def _run(
 
     twin: Any = object.__new__(cls)
     state = {name: value for name, value in vars(layer).items() if name not in tensors}
-    absent = dict.fromkeys(layer._parameters)
+    absent = dict.fromkeys(parameters_of(layer))
     vars(twin).update(state, _kernels={}, _min_elements=0, _parameters=absent | tensors)
     vars(twin).update(settings)
     try:

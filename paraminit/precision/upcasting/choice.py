@@ -9,6 +9,7 @@ import torch
 from torch import nn
 from torch.nn.utils import parametrize
 
+from paraminit.modules._private import children_of, parameters_of
 from paraminit.modules.matcher import Selector, flatten, matcher, plain_name
 from paraminit.precision.upcasting import layer
 from paraminit.precision.upcasting.stored import parameter_names
@@ -95,7 +96,7 @@ def walk(
     reason = reason or next(filter(None, (rule(name, module) for rule in rules)), None)
     yield name, module, reason
     rules = [*rules, *_own_rules(name, module)]
-    for attribute, child in module._modules.items():
+    for attribute, child in children_of(module).items():
         if child is not None:
             yield from walk(child, rules, _join(name, attribute), reason)
 
@@ -135,7 +136,7 @@ def choose(
         if covers(module):
             choice.skipped |= {_join(prefix, name): why for name, why in _computed(module)}
         stored = [part for name in layer.stored_weights(module) for part in parameter_names(name)]
-        for name, parameter in module._parameters.items():
+        for name, parameter in parameters_of(module).items():
             if parameter is None or name in stored:
                 continue
             key = _join(prefix, name)

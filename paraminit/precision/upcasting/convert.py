@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from paraminit import tape
+from paraminit.modules._private import FSDP1_CHILD, children_of, parameters_of
 from paraminit.precision.upcasting import _private, layer, sharded
 from paraminit.precision.upcasting.channels import Channels
 from paraminit.precision.upcasting.choice import Choice, Slot, is_weight
@@ -17,7 +18,7 @@ from paraminit.precision.upcasting.stored import Bytes, Format, StoredWeight
 def check_unsharded(module: nn.Module, verb: str) -> None:
     """Refuse a module whose engine has already taken stock of its parameters."""
     for name, inner in module.named_modules():
-        if "_fsdp_wrapped_module" in inner._modules:
+        if FSDP1_CHILD in children_of(inner):
             raise ValueError(layer.FSDP1_REFUSAL)
         if _private.is_sharded_by_fsdp2(inner):
             call = "fully_shard"
@@ -87,7 +88,7 @@ def _frozen(tensor: Tensor, like: Tensor) -> nn.Parameter:
 
 def _cast_biases(module: nn.Module, old: torch.dtype, new: torch.dtype) -> None:
     """Frozen biases are too small to be worth storing, but must have their weight's dtype."""
-    for name, parameter in module._parameters.items():
+    for name, parameter in parameters_of(module).items():
         if parameter is None or parameter.requires_grad or is_weight(name, parameter):
             continue
         if parameter.dtype == old != new and not _private.is_zero3(parameter):
