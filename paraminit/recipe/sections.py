@@ -49,6 +49,8 @@ def read_target(value: Any) -> Any:
     if isinstance(value, dict):
         return {key: read_target(item) for key, item in value.items()}
     if isinstance(value, list):
+        if None in value:
+            raise ValueError("A list of blocks has an empty item. Fill it in, or take it out.")
         return [read_target(item) for item in value]
     if isinstance(value, float):
         raise ValueError(f"{value} is not a whole number of blocks.")

@@ -82,6 +82,7 @@ MISTAKES = [
     ({"materialize": {"on_mismatch": "init"}}, "on_mismatch: .* without materialize.weights"),
     ({"materialize": {"device": "cdua"}}, "materialize.device: .* Did you mean 'cuda'"),
     ({"blocks": []}, "blocks: The list is empty"),
+    ({"checkpointing": {"target": [0, None]}}, "checkpointing.target: .* an empty item"),
     ({1: 2}, "The key 1 is not a string"),
     ({"version": "one"}, "version: 'one' is not a whole number"),
     ({"version": 2, "new_step": {}}, "version 2, .* up to version 1. Upgrade paraminit"),

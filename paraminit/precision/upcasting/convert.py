@@ -7,11 +7,11 @@ import torch
 from torch import Tensor, nn
 
 from paraminit import tape
+from paraminit.engines.dtensor import is_dtensor
 from paraminit.modules._private import FSDP1_CHILD, children_of, parameters_of
 from paraminit.precision.upcasting import _private, layer, sharded
 from paraminit.precision.upcasting.channels import Channels
 from paraminit.precision.upcasting.choice import Choice, Slot, is_weight
-from paraminit.precision.upcasting.kinds import is_dtensor
 from paraminit.precision.upcasting.stored import Bytes, Format, StoredWeight
 
 

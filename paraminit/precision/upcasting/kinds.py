@@ -1,7 +1,6 @@
 """The layers that are covered, and the tensors that may be in them."""
 
 import sys
-from typing import Any
 
 import torch
 from torch import nn
@@ -39,7 +38,3 @@ def is_matmul(module: nn.Module) -> bool:
 
 def is_autocast(device_type: str) -> bool:
     return device_type != "meta" and torch.is_autocast_enabled(device_type)
-
-
-def is_dtensor(tensor: Any) -> bool:
-    return _is_instance(tensor, "torch.distributed.tensor", "DTensor")

@@ -54,8 +54,11 @@ def _stored_class(cls: type) -> type[nn.Module]:
     return type(cls)(cls.__name__, (StoredLayer, cls), {"__module__": __name__})  # type: ignore[misc]
 
 
-def _new_stored(cls: type) -> nn.Module:
-    return object.__new__(_stored_class(cls))
+def _new_stored(make: Callable[..., nn.Module], *args: Any) -> nn.Module:
+    module = make(*args)
+    cls: type = type(module)
+    module.__class__ = _stored_class(cls)
+    return module
 
 
 class StoredLayer(nn.Module):
@@ -75,9 +78,12 @@ class StoredLayer(nn.Module):
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         # pickle cannot find a class that was made at run time by its name.
-        first, *others = type(self).__bases__
-        reduced = super().__reduce_ex__(protocol)
-        return (_new_stored, tuple(others), *reduced[2:]) if first is StoredLayer else reduced
+        reduced: Any = super().__reduce_ex__(protocol)
+        bases = type(self).__bases__
+        if bases[0] is not StoredLayer:
+            return reduced
+        make, args, *rest = reduced
+        return _new_stored, (make, *(bases[1] if a is type(self) else a for a in args)), *rest
 
     def extra_repr(self) -> str:
         dtypes = sorted({str(weight.format.storage) for weight in stored_weights(self).values()})

@@ -7,9 +7,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from paraminit.engines.dtensor import is_dtensor
 from paraminit.precision.upcasting import codec
 from paraminit.precision.upcasting.channels import Channels
-from paraminit.precision.upcasting.kinds import is_dtensor
 
 
 def local(tensor: Any) -> Tensor:
@@ -40,12 +40,10 @@ def share(whole: Tensor, like: Any) -> Tensor:
         return whole
     from torch.distributed.tensor import Replicate, distribute_tensor
 
-    placements = [
-        placement
-        if not placement.is_replicate() and whole.size(placement.dim) == like.size(placement.dim)
-        else Replicate()
-        for placement in like.placements
-    ]
+    def fits(placement: Any) -> bool:
+        return placement.is_replicate() or whole.size(placement.dim) == like.size(placement.dim)
+
+    placements = [placement if fits(placement) else Replicate() for placement in like.placements]
     return distribute_tensor(whole, like.device_mesh, placements, src_data_rank=None).to_local()
 
 
@@ -62,7 +60,8 @@ def local_scales(channels: Channels, codes: Tensor, scales: Any) -> Tensor:
         return scales.to_local().view(-1, *[1] * (len(channels.shape) - 1))
     if is_dtensor(scales):
         # Shards that are offloaded to the CPU travel through the mesh's device.
-        scales = scales.to(scales.device_mesh.device_type).full_tensor()
+        moved: Any = scales.to(scales.device_mesh.device_type)
+        scales = moved.full_tensor()
     return share(channels.spread(scales), codes).to(codes.device)
 
 

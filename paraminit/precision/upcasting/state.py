@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from paraminit.engines.dtensor import is_dtensor
 from paraminit.precision.upcasting import sharded
-from paraminit.precision.upcasting.kinds import is_dtensor
 from paraminit.precision.upcasting.stored import Bytes, Format, StoredWeight
 
 # Where each weight was last written, so that its tied names get the same memory.

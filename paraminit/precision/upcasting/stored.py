@@ -13,9 +13,9 @@ import torch
 from torch import Tensor, nn
 
 from paraminit import tape
+from paraminit.engines.dtensor import is_dtensor
 from paraminit.precision.upcasting import _private, codec, sharded
 from paraminit.precision.upcasting.channels import Channels
-from paraminit.precision.upcasting.kinds import is_dtensor
 from paraminit.precision.upcasting.sources import Codes, Decoded, Scales, Unreachable, Unscaled
 
 

@@ -13,8 +13,9 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor, nn
 
+from paraminit.engines.dtensor import is_dtensor
 from paraminit.precision.upcasting import _private, codec, sharded
-from paraminit.precision.upcasting.kinds import is_autocast, is_dtensor, is_matmul
+from paraminit.precision.upcasting.kinds import is_autocast, is_matmul
 from paraminit.precision.upcasting.stored import Bytes
 
 aten = torch.ops.aten
