@@ -119,13 +119,15 @@ class Invocation(NamedTuple):
     kwargs: dict[str, Any]
 
     def __call__(self, tensors: Sequence[torch.Tensor], **more: Any) -> Any:
-        def bind(value: Any) -> Any:
-            if isinstance(value, Slot):
-                return tensors[value.number]
-            return [bind(item) for item in value] if isinstance(value, list) else value
+        kwargs = {name: _bound(value, tensors) for name, value in self.kwargs.items()}
+        return self.op(*(_bound(value, tensors) for value in self.args), **(kwargs | more))
 
-        kwargs = {name: bind(value) for name, value in self.kwargs.items()}
-        return self.op(*map(bind, self.args), **(kwargs | more))
+
+# As a closure this would be in a cycle with itself, and keep the tensors until a collection.
+def _bound(value: Any, tensors: Sequence[torch.Tensor]) -> Any:
+    if isinstance(value, Slot):
+        return tensors[value.number]
+    return [_bound(item, tensors) for item in value] if isinstance(value, list) else value
 
 
 class Write(Node):

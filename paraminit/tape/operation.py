@@ -103,14 +103,8 @@ class Operation:
         self, convert: Callable[[torch.Tensor], Any]
     ) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """The arguments, with each tensor converted, in the order of `self.tensors`."""
-
-        def visit(value: Any) -> Any:
-            if isinstance(value, torch.Tensor):
-                return convert(value)
-            return [visit(item) for item in value] if isinstance(value, list | tuple) else value
-
-        args = tuple(map(visit, self.args))
-        return args, {name: visit(value) for name, value in self.kwargs.items()}
+        args = tuple(_mapped(value, convert) for value in self.args)
+        return args, {name: _mapped(value, convert) for name, value in self.kwargs.items()}
 
     def invocation(self, op: _private.Op = None) -> Invocation:
         numbers = iter(range(len(self.tensors)))
@@ -137,6 +131,12 @@ class Operation:
             cell.is_held = True
         elif cell.device == source.device:
             cell.on_host = source.on_host
+
+
+def _mapped(value: Any, convert: Callable[[torch.Tensor], Any]) -> Any:
+    if isinstance(value, torch.Tensor):
+        return convert(value)
+    return [_mapped(item, convert) for item in value] if isinstance(value, list | tuple) else value
 
 
 def value_of(tensor: torch.Tensor) -> Ref:

@@ -160,6 +160,24 @@ def test_the_tape_is_freed_once_the_model_has_its_values():
         gc.enable()
 
 
+def test_temporaries_do_not_wait_for_the_collector():
+    @module
+    def build(self):
+        self.rejecting = nn.Parameter(nn.init.trunc_normal_(torch.empty(99, 99), a=-2, b=2))
+        self.whole = nn.Parameter(nn.init.orthogonal_(torch.empty(99, 99)))
+
+    materialize(lazily(build))  # first uses import modules, which leave garbage of their own
+    gc.collect()
+    gc.set_debug(gc.DEBUG_SAVEALL)
+    try:
+        materialize(lazily(build))
+        gc.collect()
+        assert [thing.shape for thing in gc.garbage if type(thing) is torch.Tensor] == []
+    finally:
+        gc.set_debug(0)
+        gc.garbage.clear()
+
+
 def test_a_dropped_layer_is_not_kept_alive():
     with InitContext(lazy=True):
         dropped = weakref.ref(nn.Linear(2, 2))
