@@ -4,11 +4,12 @@ python -m benchmarks.planning [accuracy | cost]
 """
 
 import json
-import resource
+import re
 import subprocess
 import sys
 import tempfile
 import time
+from typing import Any
 
 from benchmarks.models import llama_config
 
@@ -24,24 +25,28 @@ def accuracy() -> None:
         print(f"{name:32}", *ratios, sep="  ")
 
 
+def plan_in_new_process(*arguments: Any) -> tuple[dict[str, Any], float]:
+    """The command's JSON, and its peak MiB. `ru_maxrss` would begin at this process's."""
+    code = (
+        "import sys; from paraminit.recipe.cli import main; main(); "
+        "print(open('/proc/self/status').read(), file=sys.stderr)"
+    )
+    done = subprocess.run(
+        [sys.executable, "-c", code, "plan", *arguments], capture_output=True, text=True, check=True
+    )
+    return json.loads(done.stdout), int(re.findall(r"VmHWM:\s*(\d+)", done.stderr)[0]) / 1024
+
+
 def cost() -> None:
     with tempfile.TemporaryDirectory() as folder:
         llama_config("405B").save_pretrained(folder)
-        command = [sys.executable, "-m", "paraminit", "plan", folder, "--world-size", "1024"]
         batch = ["--batch", "1", "--seq", "8192"]
         for flags in ([], batch, [*batch, "--memory", "141GB"]):
-            start, before = time.perf_counter(), resource.getrusage(resource.RUSAGE_CHILDREN)
-            output = subprocess.run([*command, *flags, "--json"], stdout=subprocess.PIPE).stdout
-            seconds, used = (
-                time.perf_counter() - start,
-                resource.getrusage(resource.RUSAGE_CHILDREN),
-            )
-            plan = json.loads(output)
+            began = time.perf_counter()
+            plan, peak = plan_in_new_process(folder, "--world-size", "1024", *flags, "--json")
             print(
-                f"{' '.join(flags) or 'no inputs':38} {seconds:5.1f} s",
-                f"({used.ru_utime + used.ru_stime - before.ru_utime - before.ru_stime:.1f} of CPU)",
-                f"at most {used.ru_maxrss / 1024:.0f} MiB;",
-                f"planned peak {plan['per_rank_bytes']['peak'] / 2**30:.0f} GiB",
+                f"{' '.join(flags) or 'no inputs':38} {time.perf_counter() - began:5.1f} s,",
+                f"{peak:.0f} MiB; planned peak {plan['per_rank_bytes']['peak'] / 2**30:.0f} GiB",
                 *(plan["suggestion"] or {}).get("changes", ()),
                 flush=True,
             )

@@ -1,5 +1,4 @@
 import json
-import os
 import subprocess
 import sys
 import warnings
@@ -9,6 +8,7 @@ import torch
 from torch import nn
 
 from benchmarks.models import llama_config
+from benchmarks.planning import plan_in_new_process
 from paraminit.recipe import doctor
 from paraminit.recipe.cli import main
 from tests import oracle
@@ -148,13 +148,11 @@ def test_doctor_tells_the_rest_when_a_check_fails(capsys, monkeypatch):
 
 
 @pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_llama_405b_is_planned_on_1024_ranks_in_little_memory(tmp_path):
     llama_config("405B").save_pretrained(tmp_path)
     flags = ["--world-size", "1024", "--batch", "1", "--seq", "8192", "--json"]
-    command = [sys.executable, "-m", "paraminit", "plan", tmp_path, *flags]
-    with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
-        data = json.load(process.stdout)
-        kibibytes = os.wait4(process.pid, 0)[2].ru_maxrss
+    data, mebibytes = plan_in_new_process(tmp_path, *flags)
     assert data["parameter_count"] == 405_853_388_800
     assert data["engines"]["zero3"]["parameters"] == 405_853_388_800 * 4 // 1024
-    assert sys.platform != "linux" or kibibytes < 2 * 2**20
+    assert mebibytes < 2048

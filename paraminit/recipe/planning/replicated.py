@@ -33,15 +33,11 @@ class Zero1(Ledger):
 
     keeps_whole_gradients = True
 
-    @property
-    def partitions(self) -> int:
-        return self.job.ranks
-
     def begin(self) -> None:
         weights, cast = self.layout.weights, self.job.compute_size
         trained = self.layout.trained()
         self.itemsize = min((w.itemsize_under(cast) for w in trained), default=MASTER_SIZE)
-        self.shard = ceil_div(sum(weight.numel for weight in trained), self.partitions)
+        self.shard = ceil_div(sum(weight.numel for weight in trained), self.job.ranks)
         self.bucket = 0
         self.add("parameters", sum(w.numel * w.itemsize_under(cast) for w in weights))
         self.add("optimizer", self.shard * MASTER_SIZE)
@@ -73,7 +69,27 @@ class Zero2(Zero1):
     keeps_whole_gradients = False
 
 
-class Zero0(Zero1):
-    @property
-    def partitions(self) -> int:
-        return 1
+class Zero0(Ledger):
+    """In half precision, the optimizer has a float32 copy of each parameter and gradient."""
+
+    BUCKET = 500_000_000  # the most elements that are flattened for one all-reduce
+
+    def begin(self) -> None:
+        cast, trained = self.job.compute_size, self.layout.trained()
+        self.updated = [weight.numel * MASTER_SIZE for weight in trained]
+        self.copies = sum(self.updated) if cast != MASTER_SIZE else 0
+        self.add("parameters", sum(w.numel * w.itemsize_under(cast) for w in self.layout.weights))
+        self.add("optimizer", self.copies)
+        self.add_state(self.updated)
+
+    def gradient(self, place: int) -> None:
+        weight = self.layout.weights[place]
+        self.add("gradients", weight.numel * weight.itemsize_under(self.job.compute_size))
+
+    def end(self, _: None) -> None:
+        most = self.BUCKET * (self.job.compute_size or MASTER_SIZE)
+        self.borrow("gathered", min(self.now["gradients"], most))
+
+    def step(self) -> None:
+        self.add("other", self.copies)
+        self.update(self.updated)

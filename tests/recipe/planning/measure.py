@@ -66,6 +66,7 @@ SHARDINGS = {
     "fsdp1": {"engine": "fsdp1"},
     "ddp": {"engine": "ddp"},
     **{f"zero{stage}": {"deepspeed": zero_config(stage)} for stage in (2, 1, 0)},
+    **{f"zero{stage} bf16": {"deepspeed": zero_config(stage, "bf16")} for stage in (2, 0)},
 }
 
 
@@ -93,7 +94,8 @@ def storages_of(tensors):
     for tensor in tensors:
         tensor = getattr(tensor, "_local_tensor", tensor)
         if type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__:
-            yield tensor.untyped_storage()
+            if not tensor.is_meta:
+                yield tensor.untyped_storage()
 
 
 def bytes_of(tensors):
@@ -120,7 +122,7 @@ class Census(TorchDispatchMode):
         output = op(*args, **kwargs or {})
         tensors = [leaf for leaf in tree_leaves(output) if isinstance(leaf, torch.Tensor)]
         if fresh := [s for s in storages_of(tensors) if s not in self.storages]:
-            self.storages.update(s for s in fresh if s.device.type == "cpu")
+            self.storages.update(fresh)
         if fresh or not getattr(op, "is_view", False):
             self.peak = max(self.peak, sum(map(torch.UntypedStorage.nbytes, self.storages)))
         return output
