@@ -50,7 +50,8 @@ def check(build, rank):
     gaps = {id(plain.get(entry.name)) for entry in outcome.report.tensors if entry.unwritten}
     for name, tensor in tensors_of(model).items():
         expected = plain[name]
-        if id(expected) not in gaps:  # `verify` has compared what is defined of those
+        # `verify` has compared what is defined of those. FSDP2 reshapes shards of no elements.
+        if id(expected) not in gaps and expected.numel():
             if is_dtensor(tensor):
                 rows = -(-len(expected) // 3)
                 tensor, expected = tensor.to_local(), expected[rank * rows : (rank + 1) * rows]

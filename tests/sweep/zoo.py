@@ -10,7 +10,7 @@ import torch
 import transformers
 from transformers.models.auto import modeling_auto
 
-MAX_ELEMENTS = 400_000_000
+MAX_ELEMENTS = 700_000_000
 SMALL_ENOUGH = 3_000_000
 DEPTH = re.compile(r"(^|_)(layers?|depths?|blocks|layers_per_block)$")
 SMALLER = [
@@ -25,11 +25,18 @@ SMALLER = [
     (re.compile(r"max_position_embeddings"), 512),
 ]
 WIDTH = re.compile(r"^(hidden_size|d_model|n_embd|embed_dim|dim|emb_dim|hidden_dim|embedding_dim)$")
+# For sizes that some default configs leave as None, though their models need them.
+UNSET = {"head_dim": 16, "num_key_value_heads": 2, "prediction_length": 4, "vocab_size": 515}
+UNSET |= {"in_channels": 32, "sample_size": 8, "sample_width": 8, "sample_height": 8}
+UNSET |= {"patch_size": 2, "caption_channels": 32}
 TOKEN = re.compile(r"(pad|padding)_(token_id|index|idx)$")
 
 
 def shrink(config, level):
-    """Level 0 cuts depth, vocabulary and experts; 1 also divides widths; 2 cuts depth alone."""
+    """Level 0 cuts depth, vocabulary and experts, and 2 depth alone.
+
+    Level 1 also divides widths, and 3 also fills in unset sizes.
+    """
     settings = vars(config)
     depths = {
         value for name, value in settings.items() if DEPTH.search(name) and type(value) is int
@@ -37,14 +44,16 @@ def shrink(config, level):
     for name, value in list(settings.items()):
         if isinstance(value, transformers.PretrainedConfig):
             shrink(value, level)
+        elif value is None and name in UNSET and level == 3:
+            settings[name] = UNSET[name]
         elif type(value) is int and DEPTH.search(name):
             settings[name] = min(value, 2)
         elif isinstance(value, list) and len(value) in depths and "layer" in name:
             settings[name] = value[:1] + value[-1:]
-        elif type(value) is int and level < 2:
+        elif type(value) is int and level != 2:
             limit = next((limit for pattern, limit in SMALLER if pattern.search(name)), value)
             settings[name] = 1 if TOKEN.search(name) and value > 100 else min(value, limit)
-            if level == 1 and WIDTH.match(name) and value % 64 == 0:
+            if level and WIDTH.match(name) and value % 64 == 0:
                 settings[name] = value // 8
     return config
 
@@ -99,7 +108,7 @@ def transformers_builder(name):
         config = config_class() if level is None else shrink(config_class(), level)
         return lambda: cls(copy.deepcopy(config))
 
-    return smallest(lambda level=level: candidate(level) for level in (1, 0, 2, None))
+    return smallest(lambda level=level: candidate(level) for level in (1, 0, 2, None, 3))
 
 
 def diffusers_names():
@@ -119,7 +128,9 @@ def diffusers_builder(name):
     def candidate(narrow):
         options = {}
         for key, value in defaults.items():
-            if type(value) is int and DEPTH.search(key):
+            if value is None and key in UNSET and narrow == 3:
+                options[key] = UNSET[key]
+            elif type(value) is int and DEPTH.search(key):
                 options[key] = min(value, 1)
             elif narrow and key == "num_attention_heads" and type(value) is int:
                 options[key] = 2
@@ -129,7 +140,7 @@ def diffusers_builder(name):
                 options[key] = value // 8
         return lambda: cls(**options)
 
-    return smallest(lambda narrow=narrow: candidate(narrow) for narrow in (2, 1, 0))
+    return smallest(lambda narrow=narrow: candidate(narrow) for narrow in (2, 1, 0, 3))
 
 
 def builder(name):
