@@ -35,7 +35,8 @@ def main(torch_version):
         sources = {
             "wheel": next(scratch.glob("*.whl")).as_uri(),
             "sdist": next(scratch.glob("*.tar.gz")).as_uri(),
-            "git": f"git+{ROOT.as_uri()}",
+            # Older releases of pip want a host in the address.
+            "git": f"git+{ROOT.as_uri().replace('//', '//localhost', 1)}",
         }
         for kind, source in sources.items():
             wanted = f"paraminit[transformers] @ {source}"
