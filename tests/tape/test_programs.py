@@ -1,5 +1,8 @@
 import pytest
+import torch
 
+from paraminit import verify
+from tests.oracle import module
 from tests.tape.programs import check
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -15,3 +18,20 @@ def test_any_region_of_a_random_program_equals_plain_execution(first):
 def test_programs_give_the_same_in_tiny_chunks_on_threads(first):
     for seed in range(first, first + 100):
         check(seed, squeezed=True)
+
+
+def defaults_that_a_schema_gives_as_integers(self):
+    self.values = torch.randint(9, (5,)) + torch.randperm(5) + torch.tril_indices(3, 2)[0]
+
+
+def one_tensor_as_input_and_output(self):
+    self.values = values = torch.rand(33)
+    torch.cumsum(values, 0, out=values)
+    values.addcmul_(values, values)
+
+
+@pytest.mark.parametrize(
+    "constructor", [defaults_that_a_schema_gives_as_integers, one_tensor_as_input_and_output]
+)
+def test_what_long_runs_found(constructor):
+    assert verify(module(constructor)).difference is None
