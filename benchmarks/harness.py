@@ -21,6 +21,7 @@ from paraminit.engines.dtensor import local
 from paraminit.engines.launcher import select_device
 
 MIB = 1 << 20
+_TOUCH_MARGIN = 2048  # MiB, since some goes back to the host while a run is under way
 # Does the imports and set-up that are not to be timed, and returns the work that is.
 Method = Callable[..., Callable[[], nn.Module]]
 
@@ -67,7 +68,8 @@ def best(count: int, method: Method, *args: Any, **options: Any) -> Run:
     again than any method takes to fill it. The first run tells how much to fetch before the others.
     """
     first = measure(method, *args, **options)
-    runs = [first, *(measure(method, *args, touch=first.peak, **options) for _ in range(count))]
+    touch = first.peak + _TOUCH_MARGIN / options.get("ranks", 1)
+    runs = [first, *(measure(method, *args, touch=touch, **options) for _ in range(count))]
     return min(runs)._replace(peak=max(run.peak for run in runs), first=first.seconds)
 
 

@@ -55,12 +55,12 @@ def shard(
         _check_placements(names, mesh, fully_shard_options)
         undo.pop_all()
 
-    attributes = {name: tape.attributes(p) for p, name in names.items()}
+    attributes = {name: found for p, name in names.items() if (found := tape.attributes(p))}
     del names  # real parameters should be freed block by block
     while units:
         unit, left_to_root = units.pop(0)
         fully_shard(unit, mesh=mesh, ignored_params=ignored | left_to_root, **fully_shard_options)
-    for name, parameter in model.named_parameters():
+    for name, parameter in model.named_parameters() if attributes else ():
         vars(parameter).update(attributes.get(name, {}) | vars(parameter))
     return model
 

@@ -39,6 +39,8 @@ def retie(modules: Iterable[tuple[str, nn.Module]], undo: contextlib.ExitStack) 
 
 
 def _cut_from_one_tensor(modules: list[tuple[str, nn.Module]]) -> list[list[_Use]]:
+    if not any(is_dtensor(p) for _, module in modules for p in parameters_of(module).values()):
+        return []
     groups: dict[object, list[_Use]] = {}
     for prefix, module in modules:
         for key, parameter in parameters_of(module).items():

@@ -6,6 +6,7 @@ from collections import Counter, defaultdict
 import torch
 from torch import nn
 
+from paraminit.modules._private import parameters_of
 from paraminit.modules.repeats import is_called
 
 Names = dict[nn.Parameter, str]
@@ -21,10 +22,10 @@ def plan_units(
     holders: dict[nn.Parameter, set[nn.Module]] = defaultdict(set)
     stops = set(blocks)
     members = {unit: _own_modules(unit, stops) for unit in (*blocks, model)}
-    for unit, modules in members.items():
-        for module in modules:
-            for parameter in module.parameters(recurse=False):
-                holders[parameter].add(unit)
+    held = {unit: _parameters(modules) for unit, modules in members.items()}
+    for unit, parameters in held.items():
+        for parameter in parameters:
+            holders[parameter].add(unit)
     # The root does not look inside sharded blocks, so it can take only ties that it holds too.
     between = [p for p, units in holders.items() if len(units) > 1 and model not in units]
     if joined := {
@@ -38,7 +39,7 @@ def plan_units(
         return plan_units(model, [block for block in blocks if block not in joined], names)
     planned: list[tuple[nn.Module, set[nn.Parameter]]] = []
     for unit, modules in members.items():
-        own = {p for module in modules for p in module.parameters(recurse=False) if p in names}
+        own = {p for p in held[unit] if p in names}
         tied = {p for p in own if len(holders[p]) > 1 and unit is not model}
         odd = _odd_dtype_modules(unit, modules, own - tied, names)
         planned += [(module, tied) for module in (*odd, unit)]
@@ -51,7 +52,7 @@ def units_with_whole_ties(
     """The blocks that share no parameter with the rest of the model, as FSDP1 needs."""
     stops = set(blocks)
     held = {
-        unit: {p for m in _own_modules(unit, stops) for p in m.parameters(False) if p in names}
+        unit: {p for p in _parameters(_own_modules(unit, stops)) if p in names}
         for unit in (*blocks, model)
     }
     uses = Counter(parameter for parameters in held.values() for parameter in parameters)
@@ -63,6 +64,10 @@ def units_with_whole_ties(
             stacklevel=4,
         )
     return [block for block in blocks if block not in tied]
+
+
+def _parameters(modules: list[nn.Module]) -> list[nn.Parameter]:
+    return [p for module in modules for p in parameters_of(module).values() if p is not None]
 
 
 def _own_modules(unit: nn.Module, blocks: set[nn.Module]) -> list[nn.Module]:
@@ -80,8 +85,10 @@ def _odd_dtype_modules(
     unit: nn.Module, modules: list[nn.Module], own: set[nn.Parameter], names: Names
 ) -> list[nn.Module]:
     """The modules that need a group of their own, such as routers kept in float32."""
+    if len({parameter.dtype for parameter in own}) < 2:
+        return []
     trained = {
-        module: [p for p in module.parameters(recurse=False) if p.requires_grad and p in own]
+        module: [p for p in _parameters([module]) if p.requires_grad and p in own]
         for module in modules
     }
     sizes: Counter[torch.dtype] = Counter()

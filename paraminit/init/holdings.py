@@ -10,7 +10,7 @@ from torch import nn
 from paraminit.init import _private
 from paraminit.modules._private import buffers_of, children_of, parameters_of
 
-_CONTAINERS = (list, tuple, dict)
+_HOLDERS = (torch.Tensor, list, tuple, dict)
 
 
 class Kind(enum.Enum):
@@ -74,11 +74,11 @@ def registered(modules: Iterable[tuple[str, nn.Module]]) -> Iterator[Holding]:
 def unregistered(modules: Iterable[tuple[str, nn.Module]]) -> Iterator[Holding]:
     """Tensors in plain attributes, and in lists, tuples and dicts there."""
     for prefix, module in modules:
-        for attribute, value in list(vars(module).items()):
-            if attribute not in _private.STOCK_ATTRIBUTES:
-                if isinstance(value, (torch.Tensor, *_CONTAINERS)):
-                    for key, tensor in _tensors(attribute, value, set()):
-                        yield Holding(join(prefix, key), module, key, Kind.ATTRIBUTE, tensor)
+        own = [item for item in vars(module).items() if item[0] not in _private.STOCK_ATTRIBUTES]
+        for attribute, value in own:
+            if isinstance(value, _HOLDERS):
+                for key, tensor in _tensors(attribute, value, set()):
+                    yield Holding(join(prefix, key), module, key, Kind.ATTRIBUTE, tensor)
 
 
 def _tensors(key: str, value: Any, seen: set[int]) -> Iterator[tuple[str, torch.Tensor]]:
@@ -87,5 +87,5 @@ def _tensors(key: str, value: Any, seen: set[int]) -> Iterator[tuple[str, torch.
     elif id(value) not in seen:
         seen.add(id(value))
         for index, item in value.items() if isinstance(value, dict) else enumerate(value):
-            if isinstance(item, (torch.Tensor, *_CONTAINERS)):
+            if isinstance(item, _HOLDERS):
                 yield from _tensors(f"{key}.{index}", item, seen)

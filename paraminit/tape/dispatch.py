@@ -1,5 +1,6 @@
 """Decide, for each operator call, whether to record it or to run it now."""
 
+import contextlib
 import copy
 from typing import Any
 
@@ -10,10 +11,11 @@ from paraminit.tape import _private
 from paraminit.tape.cell import Tape
 from paraminit.tape.operation import CannotDefer, Operation, assign, meta_twin, value_of
 from paraminit.tape.placeholder import Placeholder, bind, is_pending, read
-from paraminit.tape.rules import DEVICE_NEUTRAL, RULES, record_view, record_whole
+from paraminit.tape.rules import DEVICE_NEUTRAL, RULES, record_view, record_whole, view_by
 
 aten = torch.ops.aten
 _UNDECLARED_VIEWS = {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes"}
+_PLAIN_VIEWS = {aten.slice.Tensor, aten.view.default, aten.detach.default}
 _QUANTIZED = {torch.qint8, torch.quint8, torch.qint32, torch.quint4x2, torch.quint2x4}
 _NEEDS_NO_VALUES = ("_like", "new_")
 
@@ -22,6 +24,10 @@ def dispatch(
     op: _private.Op, types: Any, args: tuple[Any, ...], kwargs: dict[str, Any], block: Tape | None
 ) -> Any:
     """`block` is the tape that this thread is recording on, if any."""
+    if op in _PLAIN_VIEWS and is_pending(base := args[0]) and not base._cell.is_loose:
+        # Most of what sharding does, and all that the checks below would come to.
+        with _private.no_torch_function(), contextlib.suppress(CannotDefer):
+            return view_by(op, base, args[1:], kwargs)
     if any(_private.has_own_dispatch(cls) and not issubclass(cls, Placeholder) for cls in types):
         return NotImplemented  # DTensor, say, comes back with its local tensors
     with _private.no_torch_function():

@@ -82,6 +82,7 @@ class View(NamedTuple):
             step *= self.shape[dim] or 1
         return View(self.shape, tuple(strides))
 
+    @remembered
     def expand(self, shape: tuple[int, ...]) -> "View":
         if shape == self.shape:
             return self

@@ -52,6 +52,8 @@ class Placeholder(torch.Tensor):
         # Inside an operator it would be too late to change what the arguments are.
         with _private.no_subclass_function():
             name = getattr(func, "__name__", "")
+            if name in _QUERIES and len(types) == 1:
+                return func(*args, **(kwargs or {}))
             if name.startswith(_BELOW_DISPATCH):
                 for tensor in tensors_in(args):
                     settle(tensor, name)

@@ -5,29 +5,42 @@ from typing import Any
 import torch
 
 from paraminit.tape import _private
+from paraminit.tape.cell import Cell
 from paraminit.tape.geometry import View, remembered
 from paraminit.tape.operation import CannotDefer, Operation
 from paraminit.tape.placeholder import Placeholder, make_placeholder
 
 aten = torch.ops.aten
-_UNCHANGED = (aten.detach.default, aten.alias.default, aten.lift_fresh.default)
+_UNCHANGED = {aten.detach.default, aten.alias.default, aten.lift_fresh.default}
 
 
 def record_view(call: Operation) -> Any:
     base = call.args[0]
     if not isinstance(base, Placeholder) or len(call.tensors) > 1:
         raise CannotDefer
-    if call.op in _UNCHANGED:
+    out = view_by(call.op, base, call.args[1:], call.kwargs)
+    if not call.traits.written:
+        return out
+    _private.set_data(base, out)  # t_, squeeze_ and the like
+    base._view = out._view
+    return base
+
+
+def view_by(
+    op: _private.Op, base: Placeholder, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Any:
+    """The placeholder, or the list of them, that `op` makes of `base`."""
+    cell = base._cell
+    if op in _UNCHANGED:
         views: View | list[View] = base._view
     else:
-        args = tuple(tuple(arg) if isinstance(arg, list) else arg for arg in call.args[1:])
-        cell = base._cell
-        views = _views(call.op, base._view, cell.node.numel, cell.dtype, *args, **call.kwargs)
+        args = tuple(tuple(arg) if isinstance(arg, list) else arg for arg in args)
+        views = _views(op, base._view, cell.node.numel, cell.dtype, *args, **kwargs)
     # A view is an inference tensor exactly if its base is one.
     if base.is_inference() != torch.is_inference_mode_enabled():
         with torch.inference_mode(base.is_inference()):
-            return _wrap(call, base, views)
-    return _wrap(call, base, views)
+            return _wrap(cell, views)
+    return _wrap(cell, views)
 
 
 @remembered
@@ -52,12 +65,7 @@ def _view_of(meta: torch.Tensor, numel: int, dtype: torch.dtype) -> View:
     return view
 
 
-def _wrap(call: Operation, base: Placeholder, views: View | list[View]) -> Any:
+def _wrap(cell: Cell, views: View | list[View]) -> Any:
     if isinstance(views, list):
-        return [make_placeholder(base._cell, view) for view in views]
-    out = make_placeholder(base._cell, views)
-    if not call.traits.written:
-        return out
-    _private.set_data(base, out)  # t_, squeeze_ and the like
-    base._view = views
-    return base
+        return [make_placeholder(cell, view) for view in views]
+    return make_placeholder(cell, views)
