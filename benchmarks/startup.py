@@ -100,10 +100,10 @@ def ten_times(repeats: int) -> str:
         best(repeats, methods.ours_sharded, partial(models.llama, "70B", layers), playing=512)
         for layers in (32, 345)  # with the embeddings, 29.5B and 297B parameters
     )
-    figures = [(run.shard, run.seconds, run.peak) for run in (small, large)]
-    rows = [[f"{shard:,.0f}", f"{seconds:.2f}", f"{peak:,.0f}"] for shard, seconds, peak in figures]
+    figures = [(r.shard, r.seconds, r.seconds - r.system, r.peak) for r in (small, large)]
+    rows = [list(map(format, row, (",.0f", ".2f", ".2f", ",.0f"))) for row in figures]
     rows.append([f"{b / a:.1f}×" for a, b in zip(*figures, strict=True)])
-    return table(["Shard MiB", "Seconds", "Peak MiB"], rows)
+    return table(["Shard MiB", "Seconds", "Outside the kernel, s", "Peak MiB"], rows)
 
 
 def recording() -> str:
