@@ -22,7 +22,6 @@ from paraminit.tape.lifecycle import (
     set_real_class,
     snapshot,
     storage_of,
-    undo_on_error,
     was_sharded,
 )
 from paraminit.tape.nodes import Source
@@ -71,7 +70,6 @@ __all__ = [
     "settle",
     "snapshot",
     "storage_of",
-    "undo_on_error",
     "was_sharded",
     "why_early",
 ]

@@ -1,8 +1,7 @@
 """What the owner of placeholders does with them: keep them lazy, move them, fill them."""
 
-import contextlib
 import copy
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 import torch
@@ -78,17 +77,6 @@ def snapshot(tensors: Iterable[torch.Tensor]) -> Callable[[], None]:
             cell.node = node
 
     return restore
-
-
-@contextlib.contextmanager
-def undo_on_error(tensors: Iterable[torch.Tensor]) -> Iterator[None]:
-    """If the block raises, forget what it wrote to these placeholders."""
-    restore = snapshot(tensors)
-    try:
-        yield
-    except BaseException:
-        restore()
-        raise
 
 
 class _Computed(NamedTuple):
