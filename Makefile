@@ -6,7 +6,7 @@ BIN := $(VENV)/bin
 # Through PATH, so that launcher scripts find this environment's torchrun and deepspeed.
 RUN := PATH="$(abspath $(BIN)):$$PATH"
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt torch==$(TORCH)
-CORE_TESTS := tests/rng tests/tape tests/init/test_*.py tests/engines/test_fsdp2.py
+CORE_TESTS := tests/rng tests/tape tests/build tests/managed tests/fill/test_*.py tests/compat/test_tape.py tests/engines/test_fsdp2.py
 
 .PHONY: demo test test-slow test-core test-torch test-install lint sweep fuzz benchmarks
 
@@ -32,6 +32,7 @@ test-install: $(VENV)/dev-ready
 lint: $(VENV)/dev-ready
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports --no-cache
 	$(BIN)/mypy
 
 sweep: $(VENV)/dev-ready

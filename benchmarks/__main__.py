@@ -8,7 +8,7 @@ import torch
 from benchmarks import fill, overhead, startup
 from benchmarks.harness import table
 from paraminit import rng
-from paraminit.engines.launcher import select_device
+from paraminit.ranks.launcher import select_device
 
 
 def fill_rates() -> str:

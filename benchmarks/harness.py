@@ -17,8 +17,8 @@ import torch.distributed as dist
 from torch import nn
 
 from paraminit import rng
-from paraminit.engines.dtensor import local
-from paraminit.engines.launcher import select_device
+from paraminit.ranks.dtensor import local
+from paraminit.ranks.launcher import select_device
 
 MIB = 1 << 20
 _TOUCH_MARGIN = 2048  # MiB, since some goes back to the host while a run is under way

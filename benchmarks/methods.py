@@ -12,7 +12,7 @@ from torch.distributed.fsdp import fully_shard
 
 from benchmarks.models import Build
 from paraminit import InitContext, materialize, shard
-from paraminit.engines.launcher import select_device
+from paraminit.ranks.launcher import select_device
 
 Model = Callable[[], Build]
 

@@ -12,7 +12,7 @@ from torch import nn
 from benchmarks import models
 from benchmarks.harness import table
 from paraminit import InitContext
-from paraminit.engines.launcher import select_device
+from paraminit.ranks.launcher import select_device
 
 
 def _medians(works: list[Callable[[], object]], rounds: int) -> list[float]:

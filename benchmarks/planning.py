@@ -15,8 +15,8 @@ from benchmarks.models import llama_config
 
 
 def accuracy() -> None:
+    from tests.planner import measure
     from tests.ranks import run_ranks
-    from tests.recipe.planning import measure
 
     results = run_ranks(2, measure.planned_and_measured, measure.MAIN | measure.OTHERS)
     print("Planned over measured bytes, on 2 ranks")
@@ -28,7 +28,7 @@ def accuracy() -> None:
 def plan_in_new_process(*arguments: Any) -> tuple[dict[str, Any], float]:
     """The command's JSON, and its peak MiB. `ru_maxrss` would begin at this process's."""
     code = (
-        "import sys; from paraminit.recipe.cli import main; main(); "
+        "import sys; from paraminit.cli.commands import main; main(); "
         "print(open('/proc/self/status').read(), file=sys.stderr)"
     )
     done = subprocess.run(

@@ -1,5 +1,5 @@
 import sys
 
-from paraminit.recipe.cli import main
+from paraminit.cli.commands import main
 
 sys.exit(main())

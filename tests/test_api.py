@@ -5,25 +5,19 @@ After adding to the API: python -m tests.test_api > tests/api.txt
 
 import dataclasses
 import inspect
+import re
 from pathlib import Path
 
 from torch import nn
 
 import paraminit
-from paraminit.init.report import Report, TensorReport
-from paraminit.init.verify import Verification
+from paraminit.cli import commands as cli
 from paraminit.integrations.mmengine import FastNormHook
-from paraminit.precision.norms.apply import NormReport
-from paraminit.precision.upcasting.report import UpcastingReport
-from paraminit.recipe import cli, layout
-from paraminit.recipe.planning.result import Plan, Suggestion
-from paraminit.recompute.policy import BlockPolicy
+from paraminit.recipe import layout
 
 HERE = Path(__file__).parent
-RESULTS = [
-    *(Report, TensorReport, Verification, NormReport, UpcastingReport, BlockPolicy),
-    *(Plan, Suggestion),
-]
+RESULTS = {"Report", "TensorReport", "Verification", "NormReport", "UpcastingReport", "BlockPolicy"}
+RESULTS |= {"Plan", "Suggestion"}
 
 
 def call(name, function):
@@ -63,10 +57,12 @@ def commands():
 
 def surface():
     for name in paraminit.__all__:
-        yield from definition(getattr(paraminit, name))
+        # Results are made by paraminit alone, so their constructors are not public.
+        yield from (members if name in RESULTS else definition)(getattr(paraminit, name))
     yield from definition(FastNormHook)
-    for cls in RESULTS:
-        yield from members(cls)
+    for path in sorted(Path(paraminit.__file__).parent.glob("integrations/*.py")):
+        for name in re.findall(r"^class ([A-Z]\w+)", path.read_text(encoding="utf-8"), re.M):
+            yield f"from paraminit.integrations.{path.stem} import {name}"
     with paraminit.InitContext():
         module = nn.Linear(1, 1)
     for name in ("parameters", "named_parameters"):

@@ -1,4 +1,4 @@
-"""Imports point one way, and importing the package costs nothing."""
+"""Importing the package costs nothing. import-linter holds the layers."""
 
 import ast
 import subprocess
@@ -10,10 +10,6 @@ import pytest
 import paraminit
 
 PACKAGE = Path(paraminit.__file__).parent
-# Each may import only from those before it. The public names count as `recipe`.
-LAYERS = """errors sizes collector rng tape weights modules engines init
-    recompute precision recipe integrations"""
-ORDER = {name: index for index, name in enumerate(LAYERS.split())}
 OPTIONAL = {"transformers", "diffusers", "deepspeed", "peft", "safetensors", "huggingface_hub"}
 OPTIONAL |= {"yaml", "matplotlib", "mmengine", "composer", "apex", "tomli_w"}
 FILES = [path for path in PACKAGE.rglob("*.py") if not path.match("paraminit/__*__.py")]
@@ -32,16 +28,6 @@ def layer_of(path):
     return path.relative_to(PACKAGE).parts[0].removesuffix(".py")
 
 
-def test_a_folder_imports_only_from_those_before_it():
-    wrong = [
-        f"{path.relative_to(PACKAGE)} imports {'.'.join(parts)}"
-        for path in FILES
-        for parts in imported(ast.walk(ast.parse(path.read_text(encoding="utf-8"))))
-        if parts[0] == "paraminit" and ORDER.get(parts[1], ORDER["recipe"]) > ORDER[layer_of(path)]
-    ]
-    assert wrong == []
-
-
 def test_optional_libraries_are_imported_only_when_used():
     wrong = [
         f"{path.relative_to(PACKAGE)} imports {parts[0]}"
@@ -55,7 +41,7 @@ def test_optional_libraries_are_imported_only_when_used():
 @pytest.mark.parametrize(
     ("code", "unwanted"),
     [
-        ("import paraminit.recipe.cli", {"torch"}),
+        ("import paraminit.cli.commands", {"torch"}),
         ("from paraminit import *", {"torch._dynamo", "torch.distributed.fsdp", *OPTIONAL}),
     ],
 )

@@ -1,1 +1,83 @@
-"""Engines say which part of each tensor this rank owns."""
+"""Engines say which part of each tensor this rank holds. This is their table."""
+
+import functools
+from collections.abc import Iterable
+
+import torch
+from torch import nn
+
+from paraminit._compat.torch_module import parameters_of
+from paraminit.engines.deepspeed.engine import DeepSpeed
+from paraminit.engines.fsdp1.engine import Fsdp1
+from paraminit.engines.fsdp2.engine import Fsdp2
+from paraminit.engines.interface import Engine, WholeTensor
+from paraminit.engines.replicated import Ddp, NoEngine
+from paraminit.modules.matcher import unwrap
+
+NONE = NoEngine()
+ENGINES: list[Engine] = [Fsdp2(), Fsdp1(), Ddp(), DeepSpeed(), NONE]
+
+
+def named(name: str) -> Engine:
+    return next(engine for engine in ENGINES if engine.name == name)
+
+
+def owner_of(tensor: torch.Tensor) -> Engine:
+    """The engine that has split `tensor`, or `NONE`."""
+    return next((engine for engine in ENGINES if engine.owns(tensor)), NONE)
+
+
+def maker_of(module: nn.Module) -> Engine:
+    """The engine whose wrapper `module` is, or `NONE`."""
+    return next((engine for engine in ENGINES if engine.is_wrapper(module)), NONE)
+
+
+def whole_shape(tensor: torch.Tensor) -> torch.Size:
+    return owner_of(tensor).whole_shape(tensor)
+
+
+def whole_tensor(tensor: torch.Tensor) -> WholeTensor:
+    local_shard = functools.partial(owner_of(tensor).local_shard, tensor)
+    return WholeTensor(id(tensor), whole_shape(tensor), tensor, local_shard)
+
+
+def whole_parameters(model: nn.Module) -> dict[nn.Module, dict[str, WholeTensor | None]]:
+    """Each module's parameters by key, also where an engine has taken them off it."""
+    added = {key for engine in ENGINES for key in engine.added_parameters}
+    found = {
+        # As a plain dict: ZeRO-3's gathers the parameter that is looked up in it.
+        module: {
+            key: None if p is None else whole_tensor(p)
+            for key, p in dict.items(parameters_of(module))
+            if key not in added
+        }
+        for module in model.modules()
+    }
+    for wrapper in found:
+        for module, key, parameter in maker_of(wrapper).taken_by(wrapper):
+            found[module][key] = parameter
+    return found
+
+
+def inner_model(model: nn.Module) -> nn.Module:
+    """The model inside DDP or a DeepSpeed engine, so that names do not depend on either."""
+    module = unwrap("", model)[1]
+    for engine in ENGINES:
+        if (inner := engine.unwrap(module)) is not None:
+            return inner_model(inner)
+    return model
+
+
+def without_wrappers(module: nn.Module) -> nn.Module:
+    return unwrap("", inner_model(module))[1]
+
+
+def reshard(modules: Iterable[nn.Module]) -> None:
+    for module in modules:
+        maker_of(module).reshard(module)
+
+
+def is_engine_code(thing: object) -> bool:
+    """Whether a class or a function is defined by an engine."""
+    origin = getattr(thing, "__module__", None) or ""
+    return any(origin.startswith(engine.packages) for engine in ENGINES)

@@ -6,7 +6,8 @@ from collections import Counter, defaultdict
 import torch
 from torch import nn
 
-from paraminit.modules._private import parameters_of
+from paraminit._compat.frames import depth_of_caller
+from paraminit._compat.torch_module import parameters_of
 from paraminit.modules.repeats import is_called
 
 Names = dict[nn.Parameter, str]
@@ -34,7 +35,7 @@ def plan_units(
         warnings.warn(
             f"{len(joined)} blocks share parameters ({names.get(between[0])}), so they are sharded "
             "with the root and gathered all at once. Choose blocks= that hold whole ties.",
-            stacklevel=4,
+            stacklevel=depth_of_caller(),
         )
         return plan_units(model, [block for block in blocks if block not in joined], names)
     planned: list[tuple[nn.Module, set[nn.Parameter]]] = []
@@ -61,7 +62,7 @@ def units_with_whole_ties(
         warnings.warn(
             f"{len(tied)} blocks share parameters ({names[next(iter(tied.values()))]}) with "
             "others, so they are gathered with the root. Choose blocks= that hold whole ties.",
-            stacklevel=4,
+            stacklevel=depth_of_caller(),
         )
     return [block for block in blocks if block not in tied]
 

@@ -7,7 +7,7 @@ from composer.core import Algorithm, Event, State
 from composer.loggers import Logger
 from torch import nn
 
-from paraminit.precision.norms.apply import apply_low_precision_norms
+from paraminit.norms.apply import apply_low_precision_norms
 
 _EVENTS = (Event.INIT, Event.BEFORE_LOAD, Event.AFTER_LOAD)
 

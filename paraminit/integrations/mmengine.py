@@ -9,7 +9,7 @@ from mmengine.registry import HOOKS
 from torch import nn
 
 from paraminit.errors import NoEffectWarning
-from paraminit.precision.norms.apply import apply_fast_norms, apply_low_precision_norms
+from paraminit.norms.apply import apply_fast_norms, apply_low_precision_norms
 
 _TEXT_ENCODERS = ("text_encoder", "text_encoder_one", "text_encoder_two")
 

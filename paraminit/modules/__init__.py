@@ -1,1 +1,1 @@
-"""Tools for plain `nn.Module` trees: the block selector, hooks and surgery."""
+"""Tools for plain `nn.Module` trees: walking them, selecting blocks, and hooks."""

@@ -9,7 +9,8 @@ from typing import Any, TypeAlias
 
 from torch import nn
 
-from paraminit.modules._private import WRAPPED_CHILDREN, children_of
+from paraminit._compat.torch_module import WRAPPED_CHILDREN, children_of
+from paraminit.modules.classes import own_class
 
 Selector: TypeAlias = (
     "type | str | re.Pattern[str] | nn.Module | Callable[..., bool] | Iterable[Selector]"
@@ -110,13 +111,7 @@ def fold(name: str) -> str:
 
 
 def class_name(module: nn.Module) -> str:
-    """The name of the class that `module` was built as, before any `fully_shard` or `replicate`."""
-    cls = type(module)
-    while len(cls.__bases__) == 2 and cls.__module__.startswith("torch.distributed"):
-        if not cls.__name__.endswith(cls.__bases__[1].__name__):
-            break
-        cls = cls.__bases__[1]
-    return cls.__name__
+    return own_class(module).__name__
 
 
 def unwrap(name: str, module: nn.Module) -> tuple[str, nn.Module]:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 
 from torch import nn
 
-from paraminit.modules._private import children_of, parameters_of
+from paraminit._compat.torch_module import children_of, parameters_of
 from paraminit.modules.matcher import class_matcher, class_name, unwrap
 
 Named = tuple[str, nn.Module]

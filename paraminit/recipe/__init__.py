@@ -1,1 +1,1 @@
-"""The steps in one recipe, its cost, and the command line."""
+"""The steps of a job in one recipe: `Config` and `prepare`."""

@@ -8,27 +8,21 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from paraminit import tape
-from paraminit.engines import fsdp2, launcher, zero
-from paraminit.engines.zero_config import read_config
-from paraminit.init import fsdp1
-from paraminit.init.loading import Load
-from paraminit.init.zero import config_of, dtype_for_deepspeed
+from paraminit import engines, tape
+from paraminit.fill.loading import Load
 from paraminit.modules.matcher import find_modules, no_match_error, suggestion
 from paraminit.modules.selector import find_blocks
-from paraminit.precision.upcasting import convert
-from paraminit.precision.upcasting.choice import TRAINABLE
+from paraminit.ranks import launcher
 from paraminit.recipe import distribution, steps
 from paraminit.recipe.config import Config
-from paraminit.recipe.refusals import refuse_combinations
 from paraminit.recompute.apply import choose_policy
 from paraminit.recompute.policy import BlockPolicy
 from paraminit.recompute.twin import make_twin
+from paraminit.upcasting import convert
+from paraminit.upcasting.choice import TRAINABLE
 
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
-
-_WRAPPERS = ("FSDPModule", "FullyShardedDataParallel", "DistributedDataParallel", "DeepSpeedEngine")
 
 
 def check(
@@ -47,13 +41,22 @@ def check(
         read_weights: Whether to match the headers of `materialize.weights` with the model.
     """
     _check_model(model)
-    refuse_combinations(config)
+    engine, setup = engines.named(config.sharding.engine), distribution.setup_of(config, mesh)
+    for refusal in engine.refusals:
+        if refusal.applies(setup):
+            with config._blaming(refusal.key):
+                raise ValueError(refusal.why)
     with config._blaming("blocks"):
         find_blocks(model, config.blocks)
     stored = _check_storage(model, config)
     _check_compile(config)
     _check_ranks(config, mesh, world_size)
-    dtype = _check_engine(model, config, mesh)
+    with config._blaming("sharding.engine"):
+        for other in engines.ENGINES:
+            if other is not engine:
+                other.check_rival(model, engine.name)
+        engine.check(model, setup)
+    dtype = engine.param_dtype(model, setup)
     if read_weights and config.materialize.weights:
         _check_weights(model, config, stored)
     if config.materialize.device not in (None, "auto") and world_size is None:
@@ -68,7 +71,7 @@ def _check_model(model: nn.Module) -> None:
     if tape.is_recording():
         raise RuntimeError("prepare() cannot run inside InitContext. Call it after the block.")
     for name, module in model.named_modules():
-        if any(cls.__name__ in _WRAPPERS for cls in type(module).__mro__):
+        if engines.maker_of(module) is not engines.NONE:
             raise ValueError(
                 f"{name or type(module).__name__} is already sharded or wrapped by an engine. "
                 "Call prepare() once, on the model as it was built."
@@ -120,29 +123,6 @@ def _check_ranks(config: Config, mesh: "DeviceMesh | None", world_size: int | No
     if ranks % sharding.replicas:
         with config._blaming("sharding.replicas"):
             raise ValueError(f"{sharding.replicas} does not divide the {ranks} rank(s).")
-
-
-def _check_engine(
-    model: nn.Module, config: Config, mesh: "DeviceMesh | None"
-) -> torch.dtype | None:
-    """Returns the dtype to which the engine casts parameters, if any."""
-    sharding = config.sharding
-    if sharding.deepspeed is not None:
-        with config._blaming("sharding.deepspeed"):
-            return dtype_for_deepspeed(model, read_config(sharding.deepspeed))
-    with config._blaming("sharding.engine"):
-        if config_of([model]) or any(map(zero.is_partitioned, model.parameters())):
-            raise ValueError(
-                f"The model was built for DeepSpeed, and the engine is {sharding.engine}. "
-                "Set sharding.deepspeed."
-            )
-        if sharding.engine == "fsdp2":
-            fsdp2.check(model, config.blocks, mesh)
-        elif sharding.engine == "fsdp1":
-            fsdp1.check(model)
-        elif sharding.engine == "ddp" and not any(p.requires_grad for p in model.parameters()):
-            raise ValueError("DDP needs a trainable parameter. For a frozen model, use none.")
-    return sharding.param_dtype
 
 
 def _check_weights(model: nn.Module, config: Config, stored: list[str]) -> None:

@@ -11,12 +11,11 @@ from typing import Any
 
 import torch
 
+from paraminit.engines import ENGINES
 from paraminit.errors import ConfigError
 from paraminit.recipe import values
 from paraminit.recompute.policy import MODES
 from paraminit.sizes import parse_size
-
-ENGINES = ("fsdp2", "fsdp1", "ddp", "deepspeed", "none")
 
 _compute_dtype = values.dtype(torch.float32, torch.bfloat16, torch.float16)
 _storage_dtype = values.dtype(torch.float8_e4m3fn, torch.float8_e5m2, torch.bfloat16, torch.float16)
@@ -55,6 +54,10 @@ def read_target(value: Any) -> Any:
     if isinstance(value, float):
         raise ValueError(f"{value} is not a whole number of blocks.")
     return "all" if value is None else value  # TOML has no null
+
+
+def _engine(value: Any) -> str:
+    return values.choice(*(engine.name for engine in ENGINES))(value)
 
 
 def _path_or_table(value: Any) -> Any:
@@ -131,7 +134,7 @@ class Compile(Section):
 
 @dataclass(frozen=True)
 class Sharding(Section):
-    engine: str = _key(values.choice(*ENGINES))
+    engine: str = _key(_engine)
     replicas: int = _key(values.count, 1)
     param_dtype: torch.dtype | None = _key(_compute_dtype)
     reduce_dtype: torch.dtype | None = _key(_compute_dtype)
@@ -144,7 +147,7 @@ class Sharding(Section):
         if self.engine == "deepspeed" and self.deepspeed is None:
             self._refuse("deepspeed", "This engine needs its config, as a path or a table.")
         for key in [key for key in self.changed() if key != "engine"]:
-            owners = ("deepspeed",) if key == "deepspeed" else ("fsdp2", "fsdp1")
+            owners = [engine.name for engine in ENGINES if key in engine.keys]
             if self.engine not in owners:
                 self._refuse(
                     key,

@@ -6,13 +6,13 @@ import torch
 from torch import nn
 
 from paraminit.modules.selector import find_blocks
-from paraminit.precision.norms.apply import apply_fast_norms, apply_low_precision_norms
-from paraminit.precision.upcasting import apply_layerwise_upcasting
-from paraminit.precision.upcasting.choice import Choice, choose, class_rule, pattern_rule, walk
-from paraminit.precision.upcasting.kinds import is_covered
+from paraminit.norms.apply import apply_fast_norms, apply_low_precision_norms
 from paraminit.recipe.config import Config
 from paraminit.recipe.sections import Storage
 from paraminit.recompute.apply import apply_block_checkpointing
+from paraminit.upcasting import apply_layerwise_upcasting
+from paraminit.upcasting.choice import Choice, choose, class_rule, pattern_rule, with_reasons
+from paraminit.upcasting.kinds import is_covered
 
 
 def apply_norms(model: nn.Module, config: Config) -> None:
@@ -52,7 +52,7 @@ def apply_compile(model: nn.Module, config: Config) -> None:
 
 def weights_to_store(model: nn.Module, storage: Storage) -> Choice:
     rules = [pattern_rule(storage.skip), class_rule(storage.skip_classes)]
-    return choose(walk(model, rules), is_covered, storage.dtype.itemsize)
+    return choose(with_reasons(model, rules), is_covered, storage.dtype.itemsize)
 
 
 def compute_dtype(choice: Choice, storage: Storage) -> torch.dtype:

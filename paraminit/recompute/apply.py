@@ -1,6 +1,5 @@
 """The entry points: choose a policy, and put it on a model."""
 
-import sys
 import weakref
 from collections.abc import Callable
 from dataclasses import replace
@@ -8,7 +7,8 @@ from typing import Any
 
 from torch import nn
 
-from paraminit.modules.matcher import Selector, plain_name, suggestion, unwrap
+from paraminit import engines
+from paraminit.modules.matcher import Selector, plain_name, suggestion
 from paraminit.modules.selector import find_blocks
 from paraminit.recompute.policy import MODES, BlockPolicy
 from paraminit.recompute.targets import modules_by_name, no_blocks_error, resolve
@@ -124,11 +124,6 @@ def _check_options(target: Any, mode: str, budget: Any, example_inputs: Any, off
 
 
 def _bare(model: nn.Module) -> nn.Module:
-    """The model inside DDP or a DeepSpeed engine, so that names do not depend on either."""
     if not isinstance(model, nn.Module):
         raise TypeError(f"The model must be an nn.Module, not {type(model).__name__}.")
-    engine = getattr(sys.modules.get("deepspeed"), "DeepSpeedEngine", ())
-    inner = unwrap("", model)[1]
-    if isinstance(inner, (nn.parallel.DistributedDataParallel, engine)):
-        return _bare(inner.module)
-    return model
+    return engines.inner_model(model)

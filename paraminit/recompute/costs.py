@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
 
-from paraminit.recompute._private import tensors_in
+from paraminit._compat.torch_ops import tensors_in
 from paraminit.recompute.fake import FakeRun
 from paraminit.recompute.forward import Call, install
 from paraminit.recompute.meter import Meter

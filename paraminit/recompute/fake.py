@@ -9,18 +9,19 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from paraminit.recompute._private import (
+from paraminit._compat.torch_ops import (
     GROUPED_MM,
+    TorchDispatchMode,
+    tensors_in,
+    tree_map_only,
+    written_arguments,
+)
+from paraminit._compat.torch_tensor import is_plain, storages
+from paraminit._compat.torch_trace import (
     NEEDS_VALUES,
     FakeTensor,
     FakeTensorMode,
-    TorchDispatchMode,
-    is_plain,
-    storages,
-    tensors_in,
-    tree_map_only,
     unset_fake_temporarily,
-    written_arguments,
 )
 from paraminit.recompute.structure import copy_structure
 from paraminit.recompute.twin import make_twin

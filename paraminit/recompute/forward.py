@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from paraminit.recompute._private import with_side_effects
+from paraminit._compat.torch_trace import with_side_effects
 from paraminit.recompute.offload import offloading
 from paraminit.recompute.selective import KeptOutputs, compiled_contexts
 from paraminit.recompute.state import Snapshot

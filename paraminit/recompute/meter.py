@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 from torch.utils.flop_counter import flop_registry
 
-from paraminit.recompute._private import TorchDispatchMode, storages, tensors_in
+from paraminit._compat.torch_ops import TorchDispatchMode, tensors_in
+from paraminit._compat.torch_tensor import storages
 from paraminit.recompute.selective import is_expensive
 
 

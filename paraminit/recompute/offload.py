@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 
-from paraminit.recompute._private import is_plain, is_weight, version
+from paraminit._compat.torch_tensor import is_plain, is_weight, version
 
 
 def offloading() -> saved_tensors_hooks:

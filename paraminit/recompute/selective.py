@@ -12,15 +12,15 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import CheckpointPolicy, create_selective_checkpoint_contexts
 
-from paraminit.recompute._private import (
+from paraminit._compat.torch_ops import (
     TorchDispatchMode,
-    is_being_traced,
     named_arguments,
-    storages,
     tensors_in,
     tree_map_only,
     written_arguments,
 )
+from paraminit._compat.torch_tensor import storages
+from paraminit._compat.torch_trace import is_being_traced
 
 _MATMULS = {"mm", "addmm", "bmm", "baddbmm", "convolution", "_scaled_mm", "_grouped_mm", "_int_mm"}
 

@@ -9,8 +9,8 @@ from typing import Any
 
 from torch import Generator, Tensor, nn
 
-from paraminit.modules._private import buffers_of
-from paraminit.recompute._private import is_weight, version
+from paraminit._compat.torch_module import buffers_of
+from paraminit._compat.torch_tensor import is_weight, version
 from paraminit.recompute.structure import copy_structure
 
 # Up to this size a copy is always kept: batch_norm updates its statistics without a trace.

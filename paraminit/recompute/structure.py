@@ -9,6 +9,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from paraminit import engines
+
 # Deep enough for an encoder-decoder's cache. It stops a walk into, say, a trainer.
 _DEPTH = 7
 
@@ -64,5 +66,5 @@ def _is_plain(kind: Any) -> bool:
         and not issubclass(kind, nn.Module | Tensor)
         and not hasattr(kind, "__del__")
         and not any(vars(base).get("__slots__") for base in kind.__mro__)
-        and not kind.__module__.startswith(("torch.distributed", "deepspeed"))
+        and not engines.is_engine_code(kind)
     )

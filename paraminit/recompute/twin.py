@@ -8,16 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from paraminit.modules._private import children_of
+from paraminit import engines
+from paraminit._compat.torch_module import COMPILED_CALL, HOOK_TABLES, children_of, set_parameters
+from paraminit._compat.torch_ops import tree_map_only
+from paraminit.engines.interface import WholeTensor
 from paraminit.modules.matcher import unwrap
-from paraminit.recompute._private import (
-    COMPILED_CALL,
-    HOOK_TABLES,
-    gathered_dtype,
-    set_parameters,
-    tree_map_only,
-    whole_parameters,
-)
 from paraminit.recompute.structure import copy_structure
 
 Blank = Callable[[Tensor, torch.Size, torch.dtype], Tensor]
@@ -36,7 +31,7 @@ def make_twin(model: nn.Module, blank: Blank) -> nn.Module:
 class _Copier:
     def __init__(self, model: nn.Module, blank: Blank) -> None:
         self.blank = blank
-        self.wholes = whole_parameters(model)
+        self.wholes = engines.whole_parameters(model)
         self.parameters: dict[Any, nn.Parameter] = {}
         self.memo: dict[int, Any] = {}
         self.done: set[nn.Module] = set()
@@ -49,7 +44,9 @@ class _Copier:
         if inner in self.done:
             return twin
         self.done.add(inner)
-        dtype = gathered_dtype(inner, gathered_dtype(module, outer))
+        dtype = outer
+        for unit in (module, inner):
+            dtype = engines.maker_of(unit).compute_dtype(unit, dtype)
         parameters = {name: self._parameter(p, dtype) for name, p in self.wholes[inner].items()}
         for child in filter(lambda child: child is not None, children_of(inner).values()):
             self.copy(child, dtype)
@@ -59,13 +56,19 @@ class _Copier:
         set_parameters(twin, parameters)
         for table in HOOK_TABLES:
             hooks = vars(twin)[table]
-            for key in [key for key, hook in hooks.items() if _is_an_engines(hook)]:
+            for key in [
+                key
+                for key, hook in hooks.items()
+                if engines.is_engine_code(getattr(hook, "func", hook))
+            ]:
                 del hooks[key]
         if dtype not in (None, outer):
-            twin.register_forward_pre_hook(partial(_cast_inputs, dtype), with_kwargs=True)
+            twin.register_forward_pre_hook(partial(cast_inputs, dtype), with_kwargs=True)
         return twin
 
-    def _parameter(self, whole: Any, dtype: torch.dtype | None) -> nn.Parameter | None:
+    def _parameter(
+        self, whole: WholeTensor | None, dtype: torch.dtype | None
+    ) -> nn.Parameter | None:
         if whole is None:
             return None
         if whole.identity not in self.parameters:
@@ -77,7 +80,7 @@ class _Copier:
 
     def _leaf(self, value: Any) -> Any:
         if isinstance(value, Tensor):
-            shape = getattr(value, "ds_shape", value.shape)
+            shape = engines.whole_shape(value)
             return self.blank(value, shape, value.dtype).requires_grad_(value.requires_grad)
         if isinstance(value, torch.Generator):
             return value.clone_state()
@@ -86,12 +89,7 @@ class _Copier:
         return value
 
 
-def _is_an_engines(hook: Any) -> bool:
-    origin = getattr(getattr(hook, "func", hook), "__module__", None) or ""
-    return origin.startswith(("torch.distributed", "deepspeed"))
-
-
-def _cast_inputs(dtype: torch.dtype, module: nn.Module, args: Any, kwargs: Any) -> Any:
+def cast_inputs(dtype: torch.dtype, module: nn.Module, args: Any, kwargs: Any) -> Any:
     def cast(tensor: Tensor) -> Tensor:
         return tensor.to(dtype) if tensor.is_floating_point() else tensor
 

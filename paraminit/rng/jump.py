@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from paraminit.rng._private import WORDS
+from paraminit._compat.torch_rng import WORDS
 
 DEGREE = 19937
 _MIDDLE, _TWIST = 397, 0x9908B0DF

@@ -9,7 +9,8 @@ from typing import NamedTuple
 
 import torch
 
-from paraminit.rng import _private, build, jump
+from paraminit._compat import torch_rng
+from paraminit.rng import build, jump
 from paraminit.rng.draw import Draw
 
 FORMATS = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
@@ -33,7 +34,7 @@ class Rows(NamedTuple):
 
 
 class Kernel(NamedTuple):
-    move_window: _private.MoveWindow
+    move_window: torch_rng.MoveWindow
     library: ctypes.CDLL | None
     reason: str
 
@@ -82,16 +83,16 @@ def _declare(library: ctypes.CDLL) -> ctypes.CDLL:
     return library
 
 
-def _jumps_as_torch_steps(move_window: _private.MoveWindow) -> bool:
+def _jumps_as_torch_steps(move_window: torch_rng.MoveWindow) -> bool:
     count = 270_001  # far enough to be jumped
-    with _private.plain_torch():
+    with torch_rng.plain_torch():
         generator = torch.Generator("cpu").manual_seed(1)
         state = generator.get_state()
-        if state.numel() != _private.STATE_BYTES:
+        if state.numel() != torch_rng.STATE_BYTES:
             return False
-        _private.advance(state, count, move_window)
+        torch_rng.advance(state, count, move_window)
         torch.empty(count, dtype=torch.uint8, device="cpu").random_(generator=generator)
-        return _private.state_bytes(state) == _private.state_bytes(generator.get_state())
+        return torch_rng.state_bytes(state) == torch_rng.state_bytes(generator.get_state())
 
 
 def can_store(drawn: torch.dtype, stored: torch.dtype) -> bool:
@@ -106,7 +107,7 @@ def sample(
     library = kernel().library
     assert library is not None
     request = _REQUEST.pack(
-        _private.words_used(anchor) + offset,
+        torch_rng.words_used(anchor) + offset,
         *rows,
         out.data_ptr(),
         out.stride(0),

@@ -5,7 +5,7 @@ import hashlib
 
 import torch
 
-from paraminit.rng import _private
+from paraminit._compat import torch_rng
 from paraminit.rng.native import kernel
 
 
@@ -19,7 +19,7 @@ class Position:
     @classmethod
     def of(cls, generator: torch.Generator) -> "Position":
         require_cpu(generator)
-        return cls(_private.pack(_private.state_bytes(generator.get_state())))
+        return cls(torch_rng.pack(torch_rng.state_bytes(generator.get_state())))
 
     def after(self, words: int) -> "Position":
         return Position(self.anchor, self.offset + words)
@@ -30,12 +30,12 @@ class Position:
 
     def digest(self) -> bytes:
         """Equal for equal generator states, however they were reached."""
-        return hashlib.sha256(_private.state_bytes(self._state())).digest()[:16]
+        return hashlib.sha256(torch_rng.state_bytes(self._state())).digest()[:16]
 
     def _state(self) -> torch.Tensor:
-        state = _private.unpack(self.anchor)
+        state = torch_rng.unpack(self.anchor)
         if self.offset:
-            _private.advance(state, self.offset, kernel().move_window)
+            torch_rng.advance(state, self.offset, kernel().move_window)
         return state
 
 

@@ -5,7 +5,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from paraminit.rng import _private, native
+from paraminit._compat import torch_rng
+from paraminit.rng import native
 from paraminit.rng.draw import GROUP, Draw, exact_integers, is_ordinary
 from paraminit.rng.native import Rows, Variant
 from paraminit.rng.position import Position
@@ -69,14 +70,14 @@ def _find_rule(draw: Draw) -> Rule | None:
     wide = draw.kind == "random" and draw.params[1] - draw.params[0] >= _WIDE_RANGE
     key = (draw.kind, draw.dtype, wide)
     if key not in checked:
-        with _private.plain_torch():
+        with torch_rng.plain_torch():
             checked[key] = _check(*key)
     return checked[key]
 
 
 def _check(kind: str, dtype: torch.dtype, wide: bool) -> Rule | None:
     generator = torch.Generator("cpu").manual_seed(2)
-    if generator.get_state().numel() != _private.STATE_BYTES:
+    if generator.get_state().numel() != torch_rng.STATE_BYTES:
         return None
     torch.empty(3, dtype=torch.float64, device="cpu").normal_(generator=generator)
     origin = Position.of(generator)  # within a block, and with a normal sample cached

@@ -4,7 +4,7 @@ import threading
 
 import torch
 
-from paraminit.rng import _private
+from paraminit._compat import torch_rng
 from paraminit.rng.draw import Draw
 from paraminit.rng.native import kernel
 from paraminit.rng.position import Position, require_cpu
@@ -27,11 +27,11 @@ def skip(generator: torch.Generator, draw: Draw) -> Position:
     move_window = kernel().move_window
     with _lock:
         state = generator.get_state()
-        before = _private.state_bytes(state)
+        before = torch_rng.state_bytes(state)
         expected, anchor, offset = _latest
         if offset + words > _ANCHOR_REACH or before != expected:
-            anchor, offset = _private.pack(before), 0
-        _private.advance(state, words, move_window)
+            anchor, offset = torch_rng.pack(before), 0
+        torch_rng.advance(state, words, move_window)
         generator.set_state(state)
-        _latest = (_private.state_bytes(state), anchor, offset + words)
+        _latest = (torch_rng.state_bytes(state), anchor, offset + words)
     return Position(anchor, offset)

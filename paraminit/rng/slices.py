@@ -4,7 +4,8 @@ from collections.abc import Iterator
 
 import torch
 
-from paraminit.rng import _private, native
+from paraminit._compat import torch_rng
+from paraminit.rng import native
 from paraminit.rng.draw import GROUP, Draw
 from paraminit.rng.native import Rows
 from paraminit.rng.position import Position
@@ -63,7 +64,7 @@ def _write(draw: Draw, rule: Rule, position: Position, rows: Rows, out: torch.Te
         native.sample(draw, rule.variant, position.anchor, position.offset, rows, out)
         return
     # Inference mode permits writing to any tensor, whichever mode made it.
-    with _private.plain_torch(), torch.inference_mode():
+    with torch_rng.plain_torch(), torch.inference_mode():
         pieces = _pieces(rows, out if out.dim() == 2 else out[None], draws_gaps=not rule.variant)
         if rule.variant:
             for piece, target in pieces:
@@ -97,7 +98,7 @@ def _write_with_torch(
         first, span = piece.start - lead, _stop(piece) - piece.start + lead
         span += -span % GROUP
         if first != generator_at:
-            _private.advance(state, (first - state_at) * rule.width, native.kernel().move_window)
+            torch_rng.advance(state, (first - state_at) * rule.width, native.kernel().move_window)
             generator.set_state(state)
             state_at = first
         generator_at = first + span
@@ -113,7 +114,7 @@ def _write_last_group(
 ) -> None:
     """Overwrite what `out` holds of the last 16 elements, which `normal_` draws afresh."""
     first = draw.numel - GROUP
-    with _private.plain_torch(), torch.inference_mode():
+    with torch_rng.plain_torch(), torch.inference_mode():
         values = draw.empty(GROUP)
         _write(draw, rule, position, Rows(0, 1, GROUP, GROUP), values)
         for row in reversed(range(rows.rows)):

@@ -6,7 +6,8 @@ import hashlib
 
 import torch
 
-from paraminit.rng import _private, rules
+from paraminit._compat import torch_rng
+from paraminit.rng import rules
 from paraminit.rng.draw import FLOATS
 from paraminit.rng.native import kernel
 
@@ -49,13 +50,13 @@ def _outcome(rule: rules.Rule | None) -> str:
 @functools.cache
 def _fingerprint() -> str:
     digest = hashlib.sha256()
-    with _private.plain_torch():
+    with torch_rng.plain_torch():
         generator = torch.Generator("cpu").manual_seed(3)
         for dtype in FLOATS:
             values = torch.empty(2, 1029, dtype=dtype, device="cpu")
             values[0].normal_(0.0137, 1.7093, generator=generator)
             values[1].uniform_(-0.7311, 1.9173, generator=generator)
-            digest.update(_private.state_bytes(values))
+            digest.update(torch_rng.state_bytes(values))
     # torch runs its AVX2 samplers on AVX512 machines too, so such ranks can work together.
     capability = torch.backends.cpu.get_cpu_capability().replace("AVX512", "AVX2")
     return f"{capability}-{digest.hexdigest()[:12]}"

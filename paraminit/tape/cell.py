@@ -3,9 +3,9 @@
 import torch
 
 from paraminit import rng
+from paraminit._compat import torch_ops
+from paraminit._compat.frames import Site, user_site
 from paraminit.errors import NotMaterializedError
-from paraminit.tape import _private
-from paraminit.tape.callsite import Site, user_site
 from paraminit.tape.geometry import View
 from paraminit.tape.memo import Memo
 from paraminit.tape.nodes import Invocation, Node, Ref, Write, as_whole
@@ -110,7 +110,7 @@ class Cell:
     def compute(self, device: torch.device) -> torch.Tensor:
         """Memory with this cell's values. The cell itself is left as it is."""
         numel = self.node.numel
-        with _private.plain_torch():
+        with torch_ops.plain_torch():
             if device.type == "cpu" and not self.is_page_locked:
                 storage = rng.allocate(numel * self.dtype.itemsize)
                 flat = torch.empty(0, dtype=self.dtype, device=CPU).set_(storage)
@@ -131,7 +131,7 @@ class Cell:
             return self.real
         self.check_readable()
         real = self.compute(self.device)
-        with _private.no_torch_function():
+        with torch_ops.no_torch_function():
             setattr(real.untyped_storage(), _WHY_EARLY, f"{why} at {user_site()}")
         self.install(real)
         return real

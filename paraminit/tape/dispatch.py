@@ -6,9 +6,10 @@ from typing import Any
 
 import torch
 
+from paraminit._compat import frames, torch_dist, torch_ops, torch_tensor
 from paraminit.errors import NotMaterializedError
-from paraminit.tape import _private
 from paraminit.tape.cell import Tape
+from paraminit.tape.geometry import View
 from paraminit.tape.operation import CannotDefer, Operation, assign, meta_twin, value_of
 from paraminit.tape.placeholder import Placeholder, bind, is_pending, read
 from paraminit.tape.rules import DEVICE_NEUTRAL, RULES, record_view, record_whole, view_by
@@ -21,19 +22,21 @@ _NEEDS_NO_VALUES = ("_like", "new_")
 
 
 def dispatch(
-    op: _private.Op, types: Any, args: tuple[Any, ...], kwargs: dict[str, Any], block: Tape | None
+    op: torch_ops.Op, types: Any, args: tuple[Any, ...], kwargs: dict[str, Any], block: Tape | None
 ) -> Any:
     """`block` is the tape that this thread is recording on, if any."""
     if op in _PLAIN_VIEWS and is_pending(base := args[0]) and not base._cell.is_loose:
         # Most of what sharding does, and all that the checks below would come to.
-        with _private.no_torch_function(), contextlib.suppress(CannotDefer):
+        with torch_ops.no_torch_function(), contextlib.suppress(CannotDefer):
             return view_by(op, base, args[1:], kwargs)
-    if any(_private.has_own_dispatch(cls) and not issubclass(cls, Placeholder) for cls in types):
+    if any(
+        torch_tensor.has_own_dispatch(cls) and not issubclass(cls, Placeholder) for cls in types
+    ):
         return NotImplemented  # DTensor, say, comes back with its local tensors
-    with _private.no_torch_function():
+    with torch_ops.no_torch_function():
         call = Operation(op, args, kwargs, block)
         if call.traits.is_composite and block is None:
-            return _private.decompose(op, args, kwargs)
+            return torch_ops.decompose(op, args, kwargs)
         for tensor in call.placeholders:
             if tensor._cell.real is not None or tensor._cell.is_loose:
                 bind(tensor, "a use outside its model")
@@ -100,7 +103,7 @@ def _wants_values(call: Operation) -> bool:
 
 
 def _collective(call: Operation) -> Any:
-    own = _private.own_part_of_distributed_tensor()
+    own = frames.own_part_of_distributed_tensor()
     if own is None and call.block is not None:
         raise CannotDefer
     if own is None:
@@ -113,7 +116,7 @@ def _collective(call: Operation) -> Any:
     (out,) = outputs = call.args[0]
     if out is not own:
         assign(out._cell, out._view, [value_of(own)])
-    return outputs, _private.finished_work()
+    return outputs, torch_dist.finished_work()
 
 
 def _run_now(call: Operation) -> Any:
@@ -138,7 +141,7 @@ def _run_now(call: Operation) -> Any:
         return meta_twin(tensor) if on_meta else read(tensor).to(tensor.device)
 
     args, kwargs = call.mapped(convert)
-    with _private.no_dispatch():
+    with torch_ops.no_dispatch():
         result = call.op(*args, **kwargs)
     for tensor in written:
         if isinstance(tensor, Placeholder):
@@ -148,10 +151,10 @@ def _run_now(call: Operation) -> Any:
 
 def _follow_storage(tensor: Placeholder) -> None:
     """`resize_` and `set_` change what a bound placeholder shows."""
-    tensor._view = _private.true_view(tensor)
+    tensor._view = View(*torch_tensor.true_view(tensor))
     real = tensor._cell.real
     assert real is not None
-    if _private.storage_id(real) != _private.storage_id(tensor):
+    if torch_tensor.storage_id(real) != torch_tensor.storage_id(tensor):
         tensor._cell = copy.copy(tensor._cell)
-        with _private.no_dispatch():
+        with torch_ops.no_dispatch():
             tensor._cell.real = tensor.as_strided((0,), (1,), 0)

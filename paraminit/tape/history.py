@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import torch
 
 from paraminit import rng
-from paraminit.tape import _private
-from paraminit.tape.callsite import Site
+from paraminit._compat import torch_ops
+from paraminit._compat.frames import Site
 from paraminit.tape.cell import CPU, Cell, Tape
 from paraminit.tape.geometry import Region, View
 from paraminit.tape.nodes import (
@@ -101,7 +101,7 @@ class History:
             parents = [numbers[parent] for parent in node.parents()]
             digest.update(repr((node.dtype, node.numel, parents, _details(node))).encode())
             if isinstance(node, Literal):
-                with _private.plain_torch():
+                with torch_ops.plain_torch():
                     digest.update(node.values.view(torch.uint8).numpy().data)
         return digest.digest()
 

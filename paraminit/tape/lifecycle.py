@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 
-from paraminit.tape import _private
+from paraminit._compat import torch_tensor
 from paraminit.tape.cell import Cell
 from paraminit.tape.nodes import Blank
 from paraminit.tape.placeholder import (
@@ -57,7 +57,7 @@ def real_class(tensor: torch.Tensor) -> type[torch.Tensor]:
 def set_real_class(tensor: torch.Tensor, cls: type[torch.Tensor]) -> None:
     """Change the class that a tensor has, or will have once it is filled."""
     tensor.__class__ = placeholder_class(cls) if isinstance(tensor, Placeholder) else cls
-    _private.forget_parameter_flag(tensor)
+    torch_tensor.forget_parameter_flag(tensor)
 
 
 def storage_of(tensor: torch.Tensor) -> tuple[object, int]:

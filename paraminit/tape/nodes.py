@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 
 from paraminit import rng
-from paraminit.tape.callsite import Site
+from paraminit._compat.frames import Site
 from paraminit.tape.geometry import Region, View
 
 _clock = itertools.count()

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from paraminit.tape import _private
-from paraminit.tape.callsite import Site, called_by_torch_distributed
+from paraminit._compat import torch_ops
+from paraminit._compat.frames import Site, called_by_torch_distributed
 from paraminit.tape.cell import CPU, Cell, Tape
 from paraminit.tape.geometry import View, coalesce, overlaps
 from paraminit.tape.nodes import Blank, Invocation, Literal, Ref, Slot
@@ -37,10 +37,10 @@ class Traits(NamedTuple):
 
 
 @functools.cache
-def traits(op: _private.Op) -> Traits:
-    schema = _private.schema(op)
+def traits(op: torch_ops.Op) -> Traits:
+    schema = torch_ops.schema(op)
     name = schema.name.partition("::")[2]
-    written = [arg.name for arg in schema.arguments if arg.alias_info and arg.alias_info.is_write]
+    written = [*torch_ops.written_names(op)]
     if name in _UNDECLARED_WRITES:
         written += ["running_mean", "running_var"]
     return Traits(
@@ -53,13 +53,13 @@ def traits(op: _private.Op) -> Traits:
         torch.Tag.inplace_view in op.tags,
         torch.Tag.nondeterministic_seeded in op.tags,
         "c10d" in op.namespace,
-        _private.is_composite(op),
+        torch_ops.is_composite(op),
     )
 
 
 class Operation:
     def __init__(
-        self, op: _private.Op, args: tuple[Any, ...], kwargs: dict[str, Any], block: Tape | None
+        self, op: torch_ops.Op, args: tuple[Any, ...], kwargs: dict[str, Any], block: Tape | None
     ) -> None:
         self.op, self.args, self.kwargs, self.block = op, args, kwargs, block
         self.traits = traits(op)
@@ -106,7 +106,7 @@ class Operation:
         args = tuple(_mapped(value, convert) for value in self.args)
         return args, {name: _mapped(value, convert) for name, value in self.kwargs.items()}
 
-    def invocation(self, op: _private.Op = None) -> Invocation:
+    def invocation(self, op: torch_ops.Op = None) -> Invocation:
         numbers = iter(range(len(self.tensors)))
         return Invocation(op or self.op, *self.mapped(lambda _: Slot(next(numbers))))
 
@@ -147,14 +147,14 @@ def value_of(tensor: torch.Tensor) -> Ref:
         raise CannotDefer
     view = View.of(tensor).unexpanded()
     packed = view.packed()
-    with _private.plain_torch():
+    with torch_ops.plain_torch():
         values = torch.empty(packed.numel, dtype=tensor.dtype, device=CPU)
         packed.on(values).copy_(tensor.as_strided(*view))
     return Ref(Literal(values), packed.expand(tuple(tensor.shape)))
 
 
 def constant(value: Any, dtype: torch.dtype, label: str, site: Site | None) -> Ref:
-    with _private.no_dispatch():
+    with torch_ops.no_dispatch():
         values = torch.empty(1, dtype=dtype, device=CPU).fill_(value)
     return Ref(Literal(values, label, site), View((), ()))
 

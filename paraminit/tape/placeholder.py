@@ -9,8 +9,8 @@ from typing import Any, ClassVar
 import torch
 from torch import nn
 
+from paraminit._compat import frames, torch_ops, torch_tensor, torch_trace
 from paraminit.errors import NotMaterializedError
-from paraminit.tape import _private
 from paraminit.tape.cell import Cell
 from paraminit.tape.geometry import View
 from paraminit.tape.nodes import Ref
@@ -50,20 +50,20 @@ class Placeholder(torch.Tensor):
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         # Inside an operator it would be too late to change what the arguments are.
-        with _private.no_subclass_function():
+        with torch_ops.no_subclass_function():
             name = getattr(func, "__name__", "")
             if name in _QUERIES and len(types) == 1:
                 return func(*args, **(kwargs or {}))
             if name.startswith(_BELOW_DISPATCH):
                 for tensor in tensors_in(args):
                     settle(tensor, name)
-                with _private.no_dispatch():
+                with torch_ops.no_dispatch():
                     return func(*args, **(kwargs or {}))
             if name not in _QUERIES:
                 for tensor in tensors_in((*args, *kwargs.values()) if kwargs else args):
                     if isinstance(tensor, Placeholder) and _is_due(tensor._cell):
                         settle(tensor, "a use outside its model")
-            if func is torch.chunk and (chunks := _private.chunks_that_fsdp_reads()):
+            if func is torch.chunk and (chunks := frames.chunks_that_fsdp_reads()):
                 return chunks
             if len(types) == 1 or all(_is_ours(kind) for kind in types):
                 return func(*args, **(kwargs or {}))
@@ -127,7 +127,7 @@ class Placeholder(torch.Tensor):
 
     @grad.setter
     def grad(self, value: torch.Tensor | None) -> None:
-        _private.stock_grad.__set__(self, value)
+        torch_tensor.stock_grad.__set__(self, value)
 
     def detach(self) -> Any:
         wanted = parameter_class_being_made()
@@ -155,7 +155,7 @@ class Placeholder(torch.Tensor):
         if cell.real is not None or cell.is_loose:
             return repr(settle(self, "printing"))
         if cell.tape.is_open:
-            return repr(_private.make_subclass(self.real_class, read(self), self.requires_grad))
+            return repr(torch_tensor.make_subclass(self.real_class, read(self), self.requires_grad))
         return f"Placeholder(shape={self._view.shape}, dtype={cell.dtype}, device='{cell.device}')"
 
     def __format__(self, spec: str) -> str:
@@ -165,7 +165,7 @@ class Placeholder(torch.Tensor):
 def _reads(name: str) -> Callable[..., Any]:
     def method(self: Placeholder) -> Any:
         values = read(self) if is_pending(self) and not self._cell.is_loose else settle(self, name)
-        with _private.no_torch_function():
+        with torch_ops.no_torch_function():
             return getattr(values, name)()
 
     return method
@@ -199,8 +199,8 @@ def placeholder_class(real_class: type[torch.Tensor]) -> type[Placeholder]:
 
 
 def make_placeholder(cell: Cell, view: View, cls: type[Placeholder] = Placeholder) -> Placeholder:
-    _private.before_set_data(_lend_memory)
-    tensor = _private.make_wrapper(cls, view, cell.dtype, cell.device)
+    torch_tensor.before_set_data(_lend_memory)
+    tensor = torch_tensor.make_wrapper(cls, view, cell.dtype, cell.device)
     tensor._cell, tensor._view = cell, view
     return tensor
 
@@ -210,7 +210,7 @@ def as_class(data: Placeholder, cls: type[Placeholder], requires_grad: bool) -> 
     cell = data._cell
     if not cell.tape.is_open and not cell.is_loose:
         cell.is_held = True  # surgery on a lazy model
-    with _private.no_torch_function():
+    with torch_ops.no_torch_function():
         return make_placeholder(cell, data._view, cls).requires_grad_(requires_grad)  # type: ignore[return-value]
 
 
@@ -219,11 +219,11 @@ def _make_subclass(
 ) -> Any:
     cls = getattr(cls, "real_class", cls)
     if isinstance(data, Placeholder):
-        is_plain = issubclass(cls, nn.Parameter) and not _private.has_own_hooks(cls)
+        is_plain = issubclass(cls, nn.Parameter) and not torch_tensor.has_own_hooks(cls)
         if is_plain and is_pending(data) and not data._cell.is_loose:
             return as_class(data, placeholder_class(cls), require_grad)
         settle(data, f"conversion to {cls.__name__}")
-    return _private.make_subclass(cls, data, require_grad, **options)
+    return torch_tensor.make_subclass(cls, data, require_grad, **options)
 
 
 def _new_parameter(cls: type[nn.Parameter], data: Any = None, requires_grad: bool = True) -> Any:
@@ -233,9 +233,9 @@ def _new_parameter(cls: type[nn.Parameter], data: Any = None, requires_grad: boo
 
 
 def _subclass_patches() -> Iterator[Patch]:
-    _private.import_dynamo()
+    torch_trace.import_dynamo()
     yield Patch(nn.Parameter, "__new__", staticmethod(_new_parameter))
-    yield Patch(torch.Tensor, _private.MAKE_SUBCLASS, staticmethod(_make_subclass))
+    yield Patch(torch.Tensor, torch_tensor.MAKE_SUBCLASS, staticmethod(_make_subclass))
 
 
 # Inside this block, parameter subclasses made from placeholders keep their class.
@@ -279,7 +279,7 @@ def tensors_in(values: Iterable[Any]) -> list[torch.Tensor]:
     for value in values:
         if isinstance(value, _SEQUENCES):
             found += tensors_in(value)
-        elif isinstance(value, _private.TensorBase):  # quicker than through Tensor's metaclass
+        elif isinstance(value, torch_tensor.TensorBase):  # quicker than through Tensor's metaclass
             found.append(value)
     return found
 
@@ -288,15 +288,15 @@ def real_view(tensor: Placeholder, why: str) -> torch.Tensor:
     """An ordinary tensor on the memory of `tensor`, which is filled now if need be."""
     flat = tensor._cell.fill_now(why)
     shape, strides, offset = tensor._view
-    with _private.plain_torch():
+    with torch_ops.plain_torch():
         return flat.new_empty(0).set_(flat.untyped_storage(), offset, shape, strides)
 
 
 def bind(tensor: Placeholder, why: str) -> None:
     """Point a placeholder at its memory. Unlike `settle`, this is safe inside an operator."""
     real = real_view(tensor, why)
-    with _private.plain_torch():
-        _private.set_data(tensor, real)
+    with torch_ops.plain_torch():
+        torch_tensor.set_data(tensor, real)
 
 
 def settle(tensor: torch.Tensor, why: str) -> torch.Tensor:
@@ -313,11 +313,11 @@ def become(tensor: Placeholder, other: torch.Tensor) -> None:
         return
     assert isinstance(other, Placeholder)
     other._cell.is_held |= tensor._cell.is_held
-    with _private.no_torch_function():
-        if _private.can_set_data(tensor, other):
-            _private.set_data(tensor, other)
+    with torch_ops.no_torch_function():
+        if torch_tensor.can_set_data(tensor, other):
+            torch_tensor.set_data(tensor, other)
         else:
-            _private.swap(tensor, as_class(other, type(tensor), tensor.requires_grad))
+            torch_tensor.swap(tensor, as_class(other, type(tensor), tensor.requires_grad))
     tensor._cell, tensor._view = other._cell, other._view
 
 
@@ -339,17 +339,17 @@ def _replace(tensor: Placeholder, real: torch.Tensor, keep_history: bool = True)
     cls = tensor.real_class
     if cls is torch.Tensor and isinstance(tensor, nn.Parameter):
         cls = nn.Parameter
-    with _private.no_torch_function(), _private.no_dispatch(), torch.inference_mode(False):
+    with torch_ops.no_torch_function(), torch_ops.no_dispatch(), torch.inference_mode(False):
         grad = None
         if keep_history and tensor.requires_grad and not _is_leaf(tensor):
             new = _with_history(tensor, real)
         else:
-            grad = _private.stock_grad.__get__(tensor) if _is_leaf(tensor) else None
-            new = _private.make_subclass(cls, real, tensor.requires_grad)
-        _private.swap(tensor, new)
+            grad = torch_tensor.stock_grad.__get__(tensor) if _is_leaf(tensor) else None
+            new = torch_tensor.make_subclass(cls, real, tensor.requires_grad)
+        torch_tensor.swap(tensor, new)
     # `new` is now the old tensor, which lives on as the base of any views that were taken of it.
     vars(new).update({name: vars(tensor).pop(name) for name in _OWN_ATTRIBUTES}, successor=tensor)
-    _private.forget_parameter_flag(tensor)
+    torch_tensor.forget_parameter_flag(tensor)
     if grad is not None and grad.shape == tensor.shape and grad.dtype == tensor.dtype:
         tensor.grad = settle(grad, "a backward pass").to(tensor.device)
 
@@ -363,7 +363,7 @@ def _is_leaf(tensor: torch.Tensor) -> bool:
 
 def _with_history(tensor: Placeholder, real: torch.Tensor) -> torch.Tensor:
     """Views of a parameter go on passing gradients to it. Other results say that they cannot."""
-    base = _private.base_of(tensor)
+    base = torch_tensor.base_of(tensor)
     with torch.enable_grad():
         if isinstance(base, Placeholder) and base._cell is tensor._cell and base.is_leaf:
             return settle(vars(base).get("successor", base), "").as_strided(*tensor._view)

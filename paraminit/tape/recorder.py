@@ -5,7 +5,7 @@ import threading
 from collections.abc import Iterator
 from typing import Any
 
-from paraminit.tape import _private
+from paraminit._compat import torch_ops
 from paraminit.tape.cell import Tape
 from paraminit.tape.dispatch import dispatch
 from paraminit.tape.memo import Memo
@@ -15,7 +15,7 @@ from paraminit.tape.placeholder import parameter_subclasses
 _this_thread = threading.local()
 
 
-class _Recorder(_private.DispatchMode):
+class _Recorder(torch_ops.DispatchMode):
     def __init__(self, tape: Tape) -> None:
         super().__init__()
         self.tape = tape
@@ -23,7 +23,7 @@ class _Recorder(_private.DispatchMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if traits(op).is_composite:
             with self:
-                return _private.decompose(op, args, kwargs or {})
+                return torch_ops.decompose(op, args, kwargs or {})
         return dispatch(op, types, args, kwargs or {}, self.tape)
 
 

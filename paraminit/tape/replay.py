@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 
 from paraminit import rng
-from paraminit.tape import _private
+from paraminit._compat import torch_ops
 from paraminit.tape.geometry import Piece, View, coalesce
 from paraminit.tape.memo import Memo
 from paraminit.tape.nodes import Argument, Blank, Call, Drawn, External, Node, Ref, Result
@@ -72,7 +72,7 @@ def replay(ref: Ref, out: torch.Tensor, memo: Memo | None = None) -> None:
     session = _session.get() or Session(1)
     session.depth += 1
     try:
-        with _private.plain_torch():
+        with torch_ops.plain_torch():
             _Replay(session, memo).run(ref, out)
             if memo and (node := memo.take_wanted()):
                 evaluate(Ref(node, View.flat(node.numel)), memo)
@@ -85,7 +85,7 @@ def replay(ref: Ref, out: torch.Tensor, memo: Memo | None = None) -> None:
 def evaluate(ref: Ref, memo: Memo | None = None, layout: View | None = None) -> torch.Tensor:
     """The values of `ref` on the host, with the strides of `layout`, by default its own."""
     argument = Argument(ref, layout or ref.view)
-    with _private.plain_torch():
+    with torch_ops.plain_torch():
         tensor = _allocate(argument.layout, ref.node.dtype)
         distinct = _distinct(argument)
         replay(distinct, tensor.as_strided(distinct.view.shape, tensor.stride()), memo)
@@ -210,7 +210,7 @@ class _Replay:
             future.result()
 
     def _paint_on_worker(self, stroke: Stroke, program: Program, out: torch.Tensor) -> None:
-        with _private.plain_torch():
+        with torch_ops.plain_torch():
             self.painter.paint(stroke, program, out)
 
 

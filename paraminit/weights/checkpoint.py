@@ -7,8 +7,8 @@ from typing import Any
 import torch
 
 from paraminit import tape
+from paraminit._compat import torch_tensor
 from paraminit.errors import WeightsError
-from paraminit.weights import _private
 
 
 @dataclass
@@ -48,7 +48,7 @@ def flatten(state: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, t
 
 def is_dense(tensor: torch.Tensor) -> bool:
     is_special = tensor.layout != torch.strided or tensor.is_quantized or tensor.is_nested
-    return not (is_special or _private.has_own_dispatch(tensor))
+    return not (is_special or torch_tensor.has_own_dispatch(type(tensor)))
 
 
 def _source(key: str, tensor: torch.Tensor, label: str) -> tape.Source:

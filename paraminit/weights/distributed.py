@@ -12,8 +12,8 @@ from typing import Any
 
 import torch
 
+from paraminit._compat import torch_dist
 from paraminit.tape import Region, Source
-from paraminit.weights import _private
 from paraminit.weights.boxes import box_at, overlap, relative, shape_of
 from paraminit.weights.checkpoint import Checkpoint, MemoryTensor, refuse
 from paraminit.weights.files import File
@@ -27,7 +27,7 @@ _CLASSES = (
 )
 _ALLOWED = {
     *(("torch.distributed.checkpoint.metadata", name) for name in _CLASSES.split()),
-    *_private.DCP_GLOBALS,
+    *torch_dist.DCP_GLOBALS,
     ("collections", "OrderedDict"),
     ("torch", "Size"),
 }

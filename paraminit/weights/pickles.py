@@ -11,8 +11,8 @@ from typing import IO, Any, cast
 
 import torch
 
+from paraminit._compat import torch_tensor
 from paraminit.tape.geometry import View
-from paraminit.weights import _private
 from paraminit.weights.checkpoint import Checkpoint, flatten, from_state_dict, is_dense, refuse
 from paraminit.weights.files import File, FileTensor
 
@@ -63,7 +63,7 @@ class Archive:
         """The place of a tensor from `load("meta")`, if the archive's directory confirms it."""
         if not is_dense(tensor) or tensor.is_conj() or tensor.is_neg():
             return None
-        offset, view = _private.checkpoint_offset(tensor), View.of(tensor)
+        offset, view = torch_tensor.checkpoint_offset(tensor), View.of(tensor)
         if offset is None or self._sizes.get(offset) != tensor.untyped_storage().nbytes():
             return None
         if view.numel and view.end * tensor.element_size() > self._sizes[offset]:

@@ -19,7 +19,7 @@ from torch.distributed.tensor.placement_types import _StridedShard
 
 import paraminit
 from paraminit import rng, tape
-from paraminit.engines.dtensor import local, owned_boxes
+from paraminit.ranks.dtensor import local, owned_boxes
 from tests.engines import jobs
 from tests.engines.batched import on_ranks
 from tests.ranks import run_ranks

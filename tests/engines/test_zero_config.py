@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import paraminit
-from paraminit.engines.zero_config import read_config
+from paraminit.engines.deepspeed.config import read_config
 
 CONFIG = {"bf16": {"enabled": True}, "zero_optimization": {"stage": 3}, "note": "größe"}
 COMMENTED = """\

@@ -10,7 +10,7 @@ from torch import nn
 from transformers.integrations import deepspeed as setting
 
 from paraminit import InitContext, fingerprint, materialize
-from paraminit.engines import zero_init
+from paraminit._compat import zero
 from tests.launch.running import ZERO
 from tests.oracle import assert_same, lazily, llama, plainly
 from tests.ranks import run_ranks
@@ -28,7 +28,7 @@ def torch_state():
     found = {(owner, name): value for owner in owners for name, value in vars(owner).items()}
     functions = {key: id(value) for key, value in found.items() if callable(value)}
     subclass_hook = vars(nn.Module).get("__init_subclass__")
-    return functions, subclass_hook, torch.get_default_dtype(), getattr(setting, zero_init._SETTING)
+    return functions, subclass_hook, torch.get_default_dtype(), getattr(setting, zero.SETTING)
 
 
 def builders(folder):
@@ -132,10 +132,10 @@ def test_any_other_way_into_zero_init_is_refused_and_leaves_torch_alone(tmp_path
 
 def private_names_exist():
     deepspeed = quick_deepspeed()
-    assert getattr(setting, zero_init._SETTING) is None
-    assert getattr(deepspeed.zero.partition_parameters, zero_init._DEPTH) == 0
-    assert deepspeed.zero.partition_parameters.__name__ == zero_init._DEEPSPEED
-    assert setting.__name__ == zero_init._TRANSFORMERS
+    assert getattr(setting, zero.SETTING) is None
+    assert getattr(deepspeed.zero.partition_parameters, zero.INIT_DEPTH) == 0
+    assert deepspeed.zero.partition_parameters.__name__ == zero.INIT_HOME
+    assert setting.__name__ == zero.SETTING_HOME
 
 
 def test_the_private_names_have_not_moved():

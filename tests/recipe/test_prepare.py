@@ -5,7 +5,7 @@ from torch import nn
 
 import paraminit
 from paraminit import ConfigError, WeightsError, prepare
-from paraminit.recipe.refusals import REFUSALS
+from paraminit.engines import ENGINES
 from tests.oracle import assert_same, lazily, plainly
 from tests.ranks import run_ranks
 from tests.zero import quick_deepspeed, zero_config
@@ -244,7 +244,7 @@ def test_combinations_that_cannot_work_are_refused_up_front(ranks):
     for rank in ranks:
         for told, (_, _, message) in zip(rank["combinations"], REFUSED, strict=True):
             assert told.startswith(message)
-    for each in REFUSALS:
+    for each in (refusal for engine in ENGINES for refusal in engine.refusals):
         assert f"{each.key}: {each.why}" in ranks[0]["combinations"]
 
 

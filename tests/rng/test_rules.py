@@ -8,7 +8,8 @@ import torch
 from torch._subclasses import FakeTensorMode
 from torch.overrides import TorchFunctionMode
 
-from paraminit.rng import Draw, Position, _private, fill, kernel_status, native, plan_draw, skip
+from paraminit._compat import torch_rng
+from paraminit.rng import Draw, Position, fill, kernel_status, native, plan_draw, skip
 from tests.rng.common import eager, needs_avx2, needs_compiler, planned, same_bits, seeded
 
 
@@ -139,7 +140,7 @@ def test_torchs_private_guards_still_hide_modes():
         def __torch_function__(self, func, types, args=(), kwargs=None):
             raise AssertionError(func)
 
-    with FakeTensorMode(), Refusing(), _private.plain_torch():
+    with FakeTensorMode(), Refusing(), torch_rng.plain_torch():
         made = torch.ones(2)
     assert type(made) is torch.Tensor
 
@@ -147,10 +148,10 @@ def test_torchs_private_guards_still_hide_modes():
 def test_the_state_layout_is_the_one_assumed():
     state = seeded(5489).get_state()
     packed = Position.of(seeded(5489)).anchor
-    assert state.numel() == _private.STATE_BYTES
+    assert state.numel() == torch_rng.STATE_BYTES
     assert int.from_bytes(packed[:4], "little") == 5489  # seeding puts the seed in word 0
-    assert torch.equal(_private.unpack(packed), state)
-    assert _private.words_used(Position.of(seeded(used=630)).anchor) == 6
+    assert torch.equal(torch_rng.unpack(packed), state)
+    assert torch_rng.words_used(Position.of(seeded(used=630)).anchor) == 6
 
 
 @needs_avx2

@@ -8,7 +8,8 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from paraminit.rng import Position, _private, jump, native, skip
+from paraminit._compat import torch_rng
+from paraminit.rng import Position, jump, native, skip
 from tests.rng.common import FLOATS, eager, needs_compiler, planned, seeded
 
 pytestmark = pytest.mark.usefixtures("either_kernel")
@@ -67,8 +68,8 @@ def test_native_and_numpy_jumps_agree(either_kernel):
         pytest.skip("compares the two kernels")
     for count in (2**21 + 1, 3**21, 7**19):
         ours, numpys = seeded(count).get_state(), seeded(count).get_state()
-        _private.advance(ours, count, native.kernel().library.move_window)
-        _private.advance(numpys, count, jump.move_window)
+        torch_rng.advance(ours, count, native.kernel().library.move_window)
+        torch_rng.advance(numpys, count, jump.move_window)
         assert torch.equal(ours, numpys)
 
 

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 
 from paraminit import InitContext, materialize, shard, verify
-from paraminit.engines.dtensor import is_dtensor
+from paraminit.ranks.dtensor import is_dtensor
 from tests.oracle import tensors_of
 
 

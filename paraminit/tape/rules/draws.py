@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from paraminit import rng
-from paraminit.tape.callsite import user_site
+from paraminit._compat.frames import user_site
 from paraminit.tape.nodes import Drawn, Ref
 from paraminit.tape.operation import Operation, assign, check_writable
 from paraminit.tape.placeholder import Placeholder

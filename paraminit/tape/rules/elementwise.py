@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from paraminit.tape import _private
-from paraminit.tape.callsite import user_site
+from paraminit._compat import torch_ops
+from paraminit._compat.frames import user_site
 from paraminit.tape.geometry import View
 from paraminit.tape.operation import (
     CannotDefer,
@@ -70,7 +70,7 @@ def _elementwise(call: Operation) -> Any:
 
 def _try_on_one_element(call: Operation) -> torch.dtype:
     """The result's dtype. Bad arguments raise here, as they would have without us."""
-    with _private.no_dispatch():
+    with torch_ops.no_dispatch():
         args, kwargs = call.mapped(
             lambda tensor: torch.zeros(
                 (1,) * min(tensor.dim(), 1), dtype=tensor.dtype, device="cpu"

@@ -4,8 +4,8 @@ from typing import Any
 
 import torch
 
-from paraminit.tape import _private
-from paraminit.tape.callsite import user_site
+from paraminit._compat import torch_ops
+from paraminit._compat.frames import user_site
 from paraminit.tape.geometry import View
 from paraminit.tape.nodes import Ref
 from paraminit.tape.operation import (
@@ -45,7 +45,7 @@ def allocate(call: Operation, dtype: torch.dtype | None = None) -> Placeholder:
     else:
         view = View.contiguous(like.shape)
         if view_of(like).strides != view.strides or memory_format not in _KEEPS_CONTIGUOUS:
-            view = View.of(_private.empty_like(meta_twin(like), memory_format))
+            view = View.of(torch_ops.empty_like(meta_twin(like), memory_format))
     return call.new(view, dtype)
 
 

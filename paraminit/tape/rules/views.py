@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from paraminit.tape import _private
+from paraminit._compat import torch_ops, torch_tensor
 from paraminit.tape.cell import Cell
 from paraminit.tape.geometry import View, remembered
 from paraminit.tape.operation import CannotDefer, Operation
@@ -21,13 +21,13 @@ def record_view(call: Operation) -> Any:
     out = view_by(call.op, base, call.args[1:], call.kwargs)
     if not call.traits.written:
         return out
-    _private.set_data(base, out)  # t_, squeeze_ and the like
+    torch_tensor.set_data(base, out)  # t_, squeeze_ and the like
     base._view = out._view
     return base
 
 
 def view_by(
-    op: _private.Op, base: Placeholder, args: tuple[Any, ...], kwargs: dict[str, Any]
+    op: torch_ops.Op, base: Placeholder, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Any:
     """The placeholder, or the list of them, that `op` makes of `base`."""
     cell = base._cell
@@ -45,7 +45,7 @@ def view_by(
 
 @remembered
 def _views(
-    op: _private.Op, view: View, numel: int, dtype: torch.dtype, /, *args: Any, **kwargs: Any
+    op: torch_ops.Op, view: View, numel: int, dtype: torch.dtype, /, *args: Any, **kwargs: Any
 ) -> View | list[View]:
     try:
         twin = torch.empty(numel, dtype=dtype, device="meta").as_strided(*view)

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 
 from paraminit import rng
-from paraminit.tape import _private
-from paraminit.tape.callsite import user_site
+from paraminit._compat import torch_ops, torch_tensor
+from paraminit._compat.frames import user_site
 from paraminit.tape.geometry import View
 from paraminit.tape.nodes import Argument, Call, Invocation, Ref, Result
 from paraminit.tape.operation import (
@@ -72,7 +72,7 @@ def _infer(call: Operation, written: tuple[int, ...]) -> tuple[list[torch.Tensor
         check_writable(call.tensors[i], call.tensors)  # type: ignore[arg-type]
         if View.of(twins[i]) != view_of(call.tensors[i]):
             raise CannotDefer
-    storages = set(map(_private.storage_id, twins))
+    storages = set(map(torch_tensor.storage_id, twins))
     for out in result if isinstance(result, list | tuple) else [result]:
         if out is None or any(out is twins[i] for i in written):
             continue
@@ -80,7 +80,7 @@ def _infer(call: Operation, written: tuple[int, ...]) -> tuple[list[torch.Tensor
             raise CannotDefer
         if out.is_quantized or out.is_conj() or not View.of(out).is_nested:
             raise CannotDefer
-        if _private.storage_id(out) in storages:
+        if torch_tensor.storage_id(out) in storages:
             raise CannotDefer
     return twins, result
 
@@ -104,7 +104,7 @@ def _advance_generator(call: Operation, run: Run, arguments: list[Argument]) -> 
         call.tape.note_random_read()
     tensors = [evaluate(ref, call.tape.memo, layout) for ref, layout in arguments]
     position = rng.Position.of(generator)
-    with _private.plain_torch():
+    with torch_ops.plain_torch():
         run(tensors)
     return position
 

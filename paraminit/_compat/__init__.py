@@ -1,0 +1,1 @@
+"""What paraminit uses of other libraries' private parts. tests/compat notices when it moves."""

@@ -1,0 +1,117 @@
+"""Who is calling: every use of stack frames."""
+
+import functools
+import sys
+from collections.abc import Iterator
+from types import FrameType
+from typing import Any, NamedTuple
+
+import torch
+
+_PLUMBING = frozenset({"torch", "paraminit", "copy", "contextlib"})
+
+
+class Site(NamedTuple):
+    file: str
+    line: int
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.line}"
+
+
+def library_frames() -> Iterator[FrameType]:
+    """The frames of torch and paraminit between here and the code that called them."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and _is_plumbing(frame):
+        yield frame
+        frame = frame.f_back
+
+
+def user_site() -> Site:
+    frame = sys._getframe(1)
+    while frame.f_back is not None and (_is_plumbing(frame) or _is_initialiser(frame)):
+        frame = frame.f_back
+    return Site(frame.f_code.co_filename, frame.f_lineno)
+
+
+def called_by_torch_distributed() -> bool:
+    modules = (frame.f_globals["__name__"] for frame in library_frames())
+    return any(module.startswith("torch.distributed.") for module in modules)
+
+
+def _is_plumbing(frame: FrameType) -> bool:
+    return _is_plumbing_module(frame.f_globals.get("__name__"))
+
+
+@functools.cache
+def _is_plumbing_module(name: object) -> bool:
+    return str(name).partition(".")[0] in _PLUMBING
+
+
+def _is_initialiser(frame: FrameType) -> bool:
+    """Libraries wrap `normal_` and its kin under such names; their caller is the one to show."""
+    name = frame.f_code.co_name
+    return name[-1] == "_" and name[-2:] != "__"
+
+
+def own_part_of_distributed_tensor() -> torch.Tensor | None:
+    """Inside `distribute_tensor`'s scatter or broadcast: this rank's own copy of its part."""
+    for frame in library_frames():
+        if frame.f_globals["__name__"] == "torch.distributed.tensor._collective_utils":
+            names = frame.f_locals
+            if frame.f_code.co_name == "mesh_broadcast":
+                return names["tensor"]
+            if frame.f_code.co_name == "mesh_scatter":
+                return names["scatter_list"][names["mesh"].get_local_rank(names["mesh_dim"])]
+    return None
+
+
+def chunks_that_fsdp_reads() -> list[Any] | None:
+    """For `torch.chunk`, if FSDP2 is cutting a parameter: its result, with only what FSDP2 reads.
+
+    That is this rank's chunk, and the shape of the first. A placeholder for each of a thousand
+    ranks would be most of the start-up. Were FSDP2 to read another, it would fail on a None.
+    """
+    helper = sys._getframe(2)
+    if helper.f_code.co_name != "_chunk_with_empty" or (caller := helper.f_back) is None:
+        return None
+    names = helper.f_locals
+    tensor, count, dim = names["tensor"], names["num_chunks"], names["dim"]
+    if caller.f_code.co_name == "_init_sharded_param":
+        rank, reads_values = caller.f_locals.get("shard_rank"), True
+    elif caller.f_code.co_name == "_init_sharded_post_forward_param_metadata":
+        rank, reads_values = getattr(caller.f_locals.get("mesh_info"), "shard_mesh_rank", 0), False
+    else:
+        return None
+    shape = list(tensor.shape)
+    size, step = shape[dim], -(-shape[dim] // count)
+    if rank is None or not size:
+        return None
+    chunks: list[Any] = [None] * count
+    for index in {0, rank}:
+        shape[dim] = rows = min(step, size - index * step)
+        if rows > 0 and reads_values and index == rank:
+            chunks[index] = tensor.narrow(dim, index * step, rows)
+        else:
+            chunks[index] = torch.empty(shape if rows > 0 else 0, device="meta")
+    return chunks
+
+
+def is_fsdp1_claim(attribute: str) -> bool:
+    """Whether the calling `__setattr__` was called by FSDP1, marking what it will flatten."""
+    if attribute != "_is_fsdp_managed_module":
+        return False
+    return calling_module(2) == "torch.distributed.fsdp._dynamo_utils"
+
+
+def depth_of_caller() -> int:
+    """The `stacklevel` of the first frame outside paraminit, seen from the function that asks."""
+    frame, depth = sys._getframe(1), 1
+    while frame.f_back and frame.f_globals["__name__"].startswith(("paraminit.", "contextlib")):
+        frame, depth = frame.f_back, depth + 1
+    return depth
+
+
+def calling_module(depth: int) -> str | None:
+    """The name of the module that is `depth` calls above the function that asks."""
+    return sys._getframe(depth + 1).f_globals.get("__name__")

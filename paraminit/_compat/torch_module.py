@@ -1,0 +1,69 @@
+"""Where a module keeps its members and its hooks.
+
+The public iterators skip what is None or held twice, and subclasses override them.
+"""
+
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim.optimizer import _foreach_supported_types as optimizer_types
+from torch.utils._foreach_utils import _foreach_supported_types as utility_types
+
+# The names under which FSDP1, checkpoint_wrapper and torch.compile hold what they wrap.
+WRAPPED_CHILDREN = ("_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_orig_mod")
+STOCK_ATTRIBUTES = frozenset(vars(nn.Module()))
+HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+COMPILED_CALL = "_compiled_call_impl"
+
+
+def children_of(module: nn.Module) -> dict[str, Any]:
+    return vars(module).get("_modules", {})
+
+
+def parameters_of(module: nn.Module) -> dict[str, Any]:
+    return vars(module).get("_parameters", {})
+
+
+def buffers_of(module: nn.Module) -> dict[str, torch.Tensor | None]:
+    return vars(module).get("_buffers", {})
+
+
+def set_parameters(module: nn.Module, parameters: dict[str, Any]) -> None:
+    vars(module)["_parameters"] = parameters
+
+
+def replace_parameters(
+    module: nn.Module, old: list[str], new: dict[str, nn.Parameter | None]
+) -> None:
+    """Put `new` where the `old` names stood, since their order is that of the state_dict."""
+    entries = list(module._parameters.items())
+    module._parameters.clear()
+    for name, parameter in entries:
+        if name == old[0]:
+            module._parameters.update(new)
+        elif name not in old:
+            module._parameters[name] = parameter
+
+
+def peek(module: nn.Module, name: str) -> Any:
+    """A parameter, without the gather that ZeRO-3 starts when it is read as an attribute."""
+    return module._parameters.get(name)
+
+
+def is_persistent(module: nn.Module, buffer: str) -> bool:
+    return buffer not in module._non_persistent_buffers_set
+
+
+def remove_forward_pre_hook(module: nn.Module, hook: object) -> None:
+    """By value: a handle would not follow the module through deepcopy."""
+    hooks = module._forward_pre_hooks
+    for key in [key for key, registered in hooks.items() if registered is hook]:
+        del hooks[key]
+
+
+def allow_foreach(cls: type[nn.Parameter]) -> None:
+    """Optimizers choose their fast kernels by exact type. DTensor enrols in the same way."""
+    optimizer_types.append(cls)
+    if nn.Parameter in utility_types:
+        utility_types.append(cls)

@@ -1,0 +1,119 @@
+"""Operators, their schemas, and the guards and modes around their dispatch."""
+
+import functools
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
+from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_map_only as tree_map_only
+
+Op = Any
+no_torch_function = torch._C.DisableTorchFunction
+no_subclass_function = torch._C.DisableTorchFunctionSubclass
+no_dispatch = torch._C._DisableTorchDispatch
+COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+GROUPED_MM = torch.ops.aten._grouped_mm.default
+
+
+class DispatchMode(TorchDispatchMode):
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # guarding each operator against dynamo would cost more than recording it
+
+
+class plain_torch:
+    """A block in which operators do what they say: no modes, subclasses, autocast or autograd."""
+
+    def __enter__(self) -> None:
+        self._guards: list[Any] = [no_torch_function(), no_dispatch(), torch._C._DisableAutocast()]
+        if torch.is_inference_mode_enabled():
+            self._guards.insert(0, torch.inference_mode(False))
+        self._had_grad = torch.is_grad_enabled()
+        for guard in self._guards:
+            guard.__enter__()
+        torch._C._set_grad_enabled(False)
+
+    def __exit__(self, *error: Any) -> None:
+        while self._guards:
+            self._guards.pop().__exit__(*error)
+        torch._C._set_grad_enabled(self._had_grad)
+
+
+def no_dispatch_modes() -> AbstractContextManager[Any]:
+    """A block whose tensors are real, even inside a lazy context or a fake mode."""
+    return _disable_current_modes()
+
+
+def in_func_transform() -> bool:
+    """Whether `vmap`, `grad` or another of `torch.func`'s transforms is running."""
+    return torch._C._are_functorch_transforms_active()
+
+
+def in_autocast_block() -> bool:
+    """Inside `__torch_dispatch__`, `is_autocast_enabled` is always false. The depth still shows."""
+    torch.autocast_increment_nesting()
+    return torch.autocast_decrement_nesting() > 0
+
+
+def schema(op: Op) -> torch.FunctionSchema:
+    return op._schema
+
+
+def tensors_in(tree: Any) -> list[Tensor]:
+    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
+
+
+def named_arguments(op: Any, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+    """All arguments of a call of an operator, with its defaults."""
+    schema = op._schema.arguments
+    defaults = {arg.name: arg.default_value for arg in schema}
+    return defaults | dict(zip(defaults, args, strict=False)) | kwargs
+
+
+def written_arguments(op: Any, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
+    """The tensors that a call of an operator changes in place."""
+    if not (names := written_names(op)):
+        return []
+    arguments = named_arguments(op, args, kwargs)
+    return tensors_in([arguments[name] for name in names])
+
+
+@functools.cache
+def written_names(op: Any) -> list[str]:
+    return [arg.name for arg in op._schema.arguments if arg.alias_info and arg.alias_info.is_write]
+
+
+def has_composite_kernel(operator: Any) -> bool:
+    """Whether `operator` is made of others. Such operators reach a subclass in inference mode."""
+    return operator.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd)
+
+
+def is_composite(op: Op) -> bool:
+    """Whether autograd would have decomposed the operator, were it not switched off."""
+    return bool(op.has_kernel_for_dispatch_key(COMPOSITE)) and not op.has_kernel_for_dispatch_key(
+        torch._C.DispatchKey.CPU
+    )
+
+
+def decompose(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return op._op_dk(COMPOSITE, *args, **kwargs)
+
+
+def empty_like(meta: torch.Tensor, memory_format: torch.memory_format | None) -> torch.Tensor:
+    """With the CPU's strides: the meta kernel is Python's, and breaks ties in its own way."""
+    key = torch._C.DispatchKey.CompositeExplicitAutograd
+    return torch.ops.aten.empty_like.default._op_dk(key, meta, memory_format=memory_format)
+
+
+def layer_norm_backward(
+    grad: torch.Tensor, x: torch.Tensor, rstd: torch.Tensor, weight: torch.Tensor, for_weight: bool
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """The gradients for `x` and `weight` of a LayerNorm whose rows had a mean of zero."""
+    mean, wanted = torch.zeros_like(rstd), [True, for_weight, False]
+    return torch.ops.aten.native_layer_norm_backward.default(
+        grad, x, weight.shape, mean, rstd, weight, None, wanted
+    )[:2]

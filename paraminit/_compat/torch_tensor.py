@@ -1,0 +1,144 @@
+"""Tensor subclasses, and what a tensor keeps below its public attributes."""
+
+import functools
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch._subclasses.fake_tensor import FakeTensor
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
+
+from paraminit._compat.torch_ops import COMPOSITE, no_torch_function
+
+Geometry = tuple[tuple[int, ...], tuple[int, ...], int]
+"""A shape, strides and a storage offset."""
+
+T = TypeVar("T", bound=torch.Tensor)
+TensorBase: Any = torch._C.TensorBase
+make_subclass = torch._C.TensorBase._make_subclass
+MAKE_SUBCLASS = "_make_subclass"
+_data = torch._C.TensorBase.__dict__["data"]
+stock_grad = torch._C.TensorBase.__dict__["grad"]
+NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
+
+
+def wrapper_subclass(cls: type[T], size: torch.Size, **properties: Any) -> T:
+    """A tensor with no memory. `properties` are its strides, offset, dtype and device."""
+    return Tensor._make_wrapper_subclass(cls, size, **properties)
+
+
+def make_wrapper(cls: type[T], view: Geometry, dtype: torch.dtype, device: torch.device) -> T:
+    """A tensor with metadata and no memory."""
+    tensor = torch.Tensor._make_wrapper_subclass(cls, *view, dtype=dtype, device=device)
+    torch._C._set_throw_on_mutable_data_ptr(tensor)
+    return tensor
+
+
+def true_view(tensor: torch.Tensor) -> Geometry:
+    """The geometry that torch holds, past any override."""
+    return tuple(TensorBase.size(tensor)), tensor.stride(), int(tensor.storage_offset())
+
+
+def set_data(tensor: torch.Tensor, other: torch.Tensor) -> None:
+    """`tensor.data = other`, past any override."""
+    with no_torch_function():
+        _data.__set__(tensor, other)
+
+
+def can_set_data(tensor: torch.Tensor, other: torch.Tensor) -> bool:
+    return bool(torch._has_compatible_shallow_copy_type(tensor, other))
+
+
+@functools.cache
+def before_set_data(callback: Callable[[torch.Tensor, torch.Tensor], None]) -> object:
+    """Have `callback(tensor, other)` run before `tensor.data = other`, if either is a subclass.
+
+    torch copies the storage pointer there without asking `other`, so a real tensor would be left
+    pointing at nothing. Its one question on the way is this operator.
+    """
+    op = torch.ops.aten._has_compatible_shallow_copy_type.default
+
+    def kernel(tensor: torch.Tensor, other: torch.Tensor) -> Any:
+        callback(tensor, other)
+        return op._op_dk(COMPOSITE, tensor, other)
+
+    library = torch.library.Library("aten", "IMPL")
+    library.impl(op, kernel, "PythonTLSSnapshot")
+    return library
+
+
+def swap(tensor: torch.Tensor, other: torch.Tensor) -> None:
+    """Exchange what two tensor objects are. Attributes and hooks stay with `tensor`.
+
+    `torch.utils.swap_tensors` refuses tensors that have views or weak references.
+    """
+    hooks = tensor._backward_hooks, tensor._post_accumulate_grad_hooks
+    tensor.__class__, other.__class__ = other.__class__, tensor.__class__
+    torch._C._swap_tensor_impl(tensor, other)
+    if tensor.requires_grad and tensor.is_leaf:
+        # The setters attach the hooks to the new tensor's autograd state.
+        if hooks[0]:
+            tensor._backward_hooks = hooks[0]
+        if hooks[1]:
+            tensor._post_accumulate_grad_hooks = hooks[1]
+
+
+def base_of(tensor: torch.Tensor) -> torch.Tensor | None:
+    return tensor._base
+
+
+def mark_as_parameter(tensor: T) -> T:
+    """Make `isinstance(tensor, nn.Parameter)` hold for a tensor subclass."""
+    vars(tensor)["_is_param"] = True
+    return tensor
+
+
+def forget_parameter_flag(tensor: torch.Tensor) -> None:
+    """Drop the mark by which `nn.Parameter` lets other subclasses pass for parameters."""
+    vars(tensor).pop("_is_param", None)
+
+
+def storage_id(tensor: torch.Tensor) -> int:
+    return int(torch._C._storage_id(tensor))  # type: ignore[attr-defined]
+
+
+def has_own_dispatch(cls: type[torch.Tensor]) -> bool:
+    return cls.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+
+
+def has_own_hooks(cls: type[torch.Tensor]) -> bool:
+    return (
+        has_own_dispatch(cls) or cls.__torch_function__ is not torch.nn.Parameter.__torch_function__
+    )
+
+
+def storages(tensors: Iterable[Tensor]) -> Iterator[torch.UntypedStorage]:
+    """The memory behind `tensors`. A storage keeps its Python identity for as long as it lives."""
+    for tensor in tensors:
+        if is_traceable_wrapper_subclass(tensor):
+            parts = [getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]]
+            yield from storages(part for part in parts if isinstance(part, Tensor))
+        elif tensor.layout == torch.strided:
+            yield tensor.untyped_storage()
+
+
+def version(tensor: Tensor) -> int:
+    """How often `tensor` has been written in place."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def is_plain(tensor: Tensor) -> bool:
+    """Whether shape, strides and storage say all there is to say about `tensor`."""
+    dense = tensor.layout == torch.strided and not (tensor.is_nested or tensor.is_quantized)
+    return dense and type(tensor) in (Tensor, FakeTensor)
+
+
+def is_weight(tensor: Tensor) -> bool:
+    """Whether `tensor` is a parameter, or a view of one."""
+    return isinstance(tensor, nn.Parameter) or isinstance(tensor._base, nn.Parameter)
+
+
+def checkpoint_offset(tensor: torch.Tensor) -> int | None:
+    """Where the storage lies in its archive, for a tensor loaded with `map_location="meta"`."""
+    return getattr(tensor.untyped_storage(), "_checkpoint_offset", None)

@@ -1,0 +1,108 @@
+"""What DeepSpeed keeps on parameters and modules. `internals` notices when its parts move."""
+
+import contextlib
+import functools
+import importlib
+import types
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+TESTED_VERSION = "0.20.3"
+# How many `zero.Init` blocks are open, and transformers' weak reference to a ZeRO config.
+INIT_HOME, INIT_DEPTH = "deepspeed.runtime.zero.partition_parameters", "zero_init_context"
+SETTING_HOME, SETTING = "transformers.integrations.deepspeed", "_hf_deepspeed_config_weak_ref"
+_INTERNALS = {
+    INIT_HOME: (
+        *("Init", "Init.param_id", "Init._convert_to_deepspeed_param"),
+        *("Init._enable_mem_efficient_linear", "_quantize_nontrainable_partition"),
+        *("ZeroParamStatus", "PartitionedParamStatus", "OffloadDeviceEnum"),
+    ),
+    "deepspeed.runtime.keep_in_fp32": ("keep_in_fp32_pattern", "tensors_to_keep_in_fp32"),
+    "deepspeed.utils.groups": ("_get_zero_param_intra_parallel_group",),
+    "deepspeed": ("get_accelerator", "init_distributed"),
+}
+
+
+def internals() -> Any:
+    """A namespace of what paraminit needs of DeepSpeed."""
+    try:
+        importlib.import_module("deepspeed")
+    except ImportError as error:
+        raise ImportError("deepspeed= needs DeepSpeed: pip install paraminit[deepspeed]") from error
+    found = types.SimpleNamespace()
+    for home, names in _INTERNALS.items():
+        for name in names:
+            try:
+                module = importlib.import_module(home)
+                setattr(found, name, functools.reduce(getattr, name.split("."), module))
+            except (ImportError, AttributeError):
+                raise moved(f"{home}.{name}") from None
+    return found
+
+
+def moved(what: str) -> RuntimeError:
+    version = importlib.import_module("deepspeed").__version__
+    return RuntimeError(
+        f"DeepSpeed {version} has no {what}, which paraminit needs. "
+        f"Install deepspeed=={TESTED_VERSION}, or a newer paraminit."
+    )
+
+
+def kept_in_float32(model: nn.Module, setting: Any, dtype: torch.dtype) -> set[int]:
+    deepspeed = internals()
+    if (pattern := deepspeed.keep_in_fp32_pattern(model, setting, dtype)) is None:
+        return set()
+    return {id(tensor) for _, tensor, _ in deepspeed.tensors_to_keep_in_fp32(model, pattern)}
+
+
+def has_partition(tensor: torch.Tensor) -> bool:
+    return "ds_id" in vars(tensor)
+
+
+def is_released(parameter: Any) -> bool:
+    return parameter.ds_status.name != "AVAILABLE"
+
+
+def partition_like(parameter: Any, others: list[nn.Parameter]) -> None:
+    """Hand `others` to the `zero.Init` that partitioned `parameter`."""
+    parameter.convert_to_zero_parameters(param_list=others)
+
+
+def is_in_engine(module: nn.Module) -> bool:
+    return type(module._parameters).__name__ == "ZeROOrderedDict"
+
+
+def is_local_expert(tensor: torch.Tensor) -> bool:
+    """DeepSpeed's MoE layer gives each rank experts of its own, and marks them."""
+    return vars(tensor).get("allreduce") is False
+
+
+def is_on_disk(parameter: Any) -> bool:
+    return parameter.ds_tensor.final_location is not None
+
+
+def whole_shape(parameter: Any) -> torch.Size:
+    return parameter.ds_shape
+
+
+@contextlib.contextmanager
+def own_values(name: str, parameter: Any) -> Iterator[tuple[torch.Tensor, int, dist.ProcessGroup]]:
+    """This rank's run of the flattened parameter, where it starts, and who has the rest."""
+    partition, group = parameter.ds_tensor, parameter.ds_process_group
+    if hasattr(partition, "ds_quant_scale"):
+        raise ValueError(f"ZeRO++ has quantized {name}, so its values depend on the world size.")
+    is_on_disk = partition.status.name == "NOT_AVAILABLE"
+    if is_on_disk:
+        parameter.nvme_swapper.swap_in([parameter], async_op=False)
+    elif partition.status.name == "INFLIGHT":
+        parameter.nvme_swapper.synchronize_reads()
+    start = partition.ds_numel * group.rank()
+    try:
+        yield partition[: max(parameter.ds_numel - start, 0)], start, group
+    finally:
+        if is_on_disk:
+            parameter.nvme_swapper.remove_partition_and_release_buffers([parameter])

@@ -1,0 +1,114 @@
+"""New ZeRO-3 partitions, made as `zero.Init` makes them, for `deepspeed.initialize` to find."""
+
+import types
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from paraminit._compat.zero import internals, moved
+
+_INIT_ATTRIBUTES = (
+    *("local_device", "remote_device", "pin_memory", "param_swapper"),
+    *("mem_efficient_linear", "quantized_nontrainable_weights"),
+)
+_PARAMETER_ATTRIBUTES = ("ds_id", "ds_numel", "ds_shape", "ds_status", "ds_process_group")
+
+
+class Partitions:
+    """New partitions for parameters, which see nothing of them until `commit`."""
+
+    def __init__(
+        self,
+        config: dict[str, Any],
+        offload: bool,
+        dtype: torch.dtype,
+        group: dist.ProcessGroup,
+        earlier: list[torch.Tensor],
+        allocate: Callable[[int, torch.dtype, torch.device], torch.Tensor],
+    ) -> None:
+        """`earlier` are the model's parameters that have partitions already."""
+        self._deepspeed = deepspeed = internals()
+        self._group, self._new_flat = group, allocate
+        # Entering it is what would patch every constructor. Unentered, it only holds settings.
+        self._init = deepspeed.Init(
+            config_dict_or_path=config,
+            dtype=dtype,
+            data_parallel_group=None if group is dist.group.WORLD else group,
+            zero_param_parallel_group=deepspeed._get_zero_param_intra_parallel_group(),
+            # A new one would start by deleting their files.
+            param_swapper=vars(earlier[0]).get("nvme_swapper") if earlier else None,
+        )
+        self._check_init()
+        self.device: torch.device = self._init.local_device
+        self._home = torch.device("cpu") if offload else self.device
+        self._ready: list[tuple[Any, torch.dtype, Any]] = []
+
+    def _check_init(self) -> None:
+        probe = nn.Parameter(torch.empty(0))
+        self._init._convert_to_deepspeed_param(probe)
+        self._deepspeed.Init.param_id = vars(probe).get("ds_id", 0)
+        for owner, names in ((self._init, _INIT_ATTRIBUTES), (probe, _PARAMETER_ATTRIBUTES)):
+            if missing := [name for name in names if not hasattr(owner, name)]:
+                raise moved(f"{type(owner).__name__}.{missing[0]}")
+
+    def add(
+        self,
+        name: str,
+        parameter: torch.Tensor,
+        dtype: torch.dtype,
+        write: Callable[[int, torch.Tensor], None],
+    ) -> None:
+        """`write(start, out)` fills `out` from the flattened parameter, from `start` on."""
+        size = -(-parameter.numel() // self._group.size())
+        start = min(size * self._group.rank(), parameter.numel())
+        used = min(parameter.numel() - start, size)
+        # The swapper needs only these two attributes of a parameter.
+        entry = types.SimpleNamespace(ds_id=self._deepspeed.Init.param_id + len(self._ready))
+        partition = entry.ds_tensor = self._allocate(name, entry, size, dtype)
+        write(start, partition[:used])
+        partition[used:].zero_()
+        if partition.final_location is not None:
+            self._init.param_swapper.swap_out_and_release([entry])
+        self._ready.append((parameter, dtype, partition))
+
+    def _allocate(self, name: str, entry: Any, size: int, dtype: torch.dtype) -> Any:
+        swapper = self._init.param_swapper
+        is_swapped = swapper is not None and swapper.swappable_tensor(numel=size)
+        partition: Any
+        if is_swapped:
+            if dtype != swapper.dtype or size > swapper.elements_per_buffer:
+                raise ValueError(
+                    f"The partition of {name} has {size} elements of {dtype}, but the NVMe buffers "
+                    f"take {swapper.elements_per_buffer} of {swapper.dtype}. Raise "
+                    "offload_param.buffer_size, or keep all parameters in that dtype."
+                )
+            partition = swapper.get_buffer(entry, size).data
+        else:
+            partition = self._new_flat(size, dtype, self._home)
+            if self._init.pin_memory:
+                partition = self._deepspeed.get_accelerator().pin_memory(partition)
+        partition.ds_numel = size
+        partition.status = self._deepspeed.PartitionedParamStatus.AVAILABLE
+        partition.final_location = self._deepspeed.OffloadDeviceEnum.nvme if is_swapped else None
+        return partition
+
+    def commit(self) -> None:
+        deepspeed, init = self._deepspeed, self._init
+        for parameter, dtype, partition in self._ready:
+            # DeepSpeed reads the shape from the parameter, and no values.
+            nothing = torch.empty((), dtype=dtype, device=self.device)
+            parameter.data = nothing.expand(parameter.shape)
+            init._convert_to_deepspeed_param(parameter)
+            parameter.ds_tensor = partition
+            parameter.ds_numel_aligned = partition.ds_numel * self._group.size()
+            parameter.data = nothing.new_empty(0)
+            parameter.ds_status = deepspeed.ZeroParamStatus.NOT_AVAILABLE
+            deepspeed._quantize_nontrainable_partition(
+                parameter, partition, init.quantized_nontrainable_weights
+            )
+        if init.mem_efficient_linear:
+            # As `zero.Init` does. Without it, autograd keeps every gathered weight until backward.
+            init._enable_mem_efficient_linear()

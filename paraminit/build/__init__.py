@@ -1,0 +1,1 @@
+"""`InitContext`, and the calls that give its models values or look at them."""

@@ -1,0 +1,115 @@
+"""What happens to the modules of a block when it ends: the cast, the move and the patch."""
+
+import warnings
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import nn
+
+from paraminit import tape
+from paraminit._compat.torch_module import buffers_of, children_of, parameters_of
+from paraminit.engines.deepspeed.config import ZeroConfig
+from paraminit.engines.deepspeed.filling import kept_in_float32
+from paraminit.errors import NoEffectWarning
+from paraminit.managed.laziness import guard
+from paraminit.managed.parameter import manage
+from paraminit.managed.record import patch
+from paraminit.modules.holdings import Holding, Kind, registered, unregistered, walk
+from paraminit.modules.selector import Matcher
+from paraminit.ranks.dtensor import is_dtensor, local
+
+
+class Settings(NamedTuple):
+    device: torch.device
+    dtype: torch.dtype | None
+    keep_fp32: Matcher | None
+
+
+def adopt(
+    roots: list[nn.Module],
+    settings_of: Callable[[nn.Module], Settings | None],
+    default: Settings,
+    recording: tape.Tape,
+    deepspeed: ZeroConfig | None = None,
+) -> None:
+    """Modules that `settings_of` does not know, such as copies, go by their parent's settings."""
+    settings: dict[int, Settings] = {}
+    modules: dict[int, tuple[str, nn.Module]] = {}
+    for name, module in (named for root in roots for named in walk(root)):
+        modules.setdefault(id(module), (name, module))
+        chosen = settings[id(module)] = settings_of(module) or settings.get(id(module), default)
+        for child in children_of(module).values():
+            settings.setdefault(id(child), chosen)
+    holdings = list(registered(modules.values()))
+    for held in holdings:
+        tape.hold(local(held.tensor))
+    kept = _kept_in_float32(roots, settings)
+    if deepspeed and default.dtype:
+        kept = kept.union(*(kept_in_float32(root, deepspeed, default.dtype) for root in roots))
+    moved: dict[int, torch.Tensor] = {}
+    for held in holdings:
+        device, dtype, _ = settings[id(held.module)]
+        if held.kind is Kind.BUFFER:
+            buffer = moved.setdefault(id(held.tensor), _convert(held.tensor, device, None))
+            buffers_of(held.module)[held.key] = buffer
+        elif id(held.tensor) not in moved:
+            moved[id(held.tensor)] = held.tensor
+            _adopt_parameter(held, device, None if id(held.tensor) in kept else dtype)
+    for held in unregistered(modules.values()):
+        if isinstance(held.tensor, nn.Parameter):
+            manage(held.tensor)
+    for _, module in modules.values():
+        if isinstance(module, torch.jit.ScriptModule):
+            continue  # it takes neither hooks nor new methods
+        record = patch(module)
+        parameters = parameters_of(module)
+        record.originals = {key: p for key, p in parameters.items() if p is not None}
+        record.managed, record.tape = tuple(record.originals), recording
+        record.deepspeed, record.dtype = deepspeed, settings[id(module)].dtype
+        record.kept = tuple(key for key, p in record.originals.items() if id(p) in kept)
+        guard(module)
+
+
+def _adopt_parameter(held: Holding, device: torch.device, dtype: torch.dtype | None) -> None:
+    parameter = held.tensor
+    if is_dtensor(parameter):
+        if dtype is not None and parameter.is_floating_point() and parameter.dtype != dtype:
+            raise ValueError(
+                f"{held.name} was sharded inside the block, before its cast to {dtype}. "
+                "Use lazy=True, and shard after the block."
+            )
+        return
+    manage(parameter)
+    converted = _convert(parameter, device, dtype if parameter.is_floating_point() else None)
+    if converted is not parameter:
+        parameter.data = converted
+
+
+def _convert(tensor: torch.Tensor, device: torch.device, dtype: torch.dtype | None) -> torch.Tensor:
+    if is_dtensor(tensor):
+        return tensor
+    with torch.no_grad():
+        if dtype is not None:
+            tensor = tensor.to(dtype)
+        if tensor.is_meta or tensor.device == device:
+            return tensor
+        return tape.destined_for(tensor, device) if tape.is_pending(tensor) else tensor.to(device)
+
+
+def _kept_in_float32(roots: list[nn.Module], settings: dict[int, Settings]) -> set[int]:
+    """The parameters that a `keep_fp32` covers, by their own name or through a module above."""
+    kept: set[int] = set()
+    matchers = {chosen.keep_fp32 for chosen in settings.values() if chosen.keep_fp32}
+    for matches in matchers:
+        covered: list[Holding] = []
+        for name, module in (named for root in roots for named in walk(root, every_name=True)):
+            if matches(name, module):
+                covered += registered(walk(module))
+            else:
+                covered += [h for h in registered([(name, module)]) if matches(h.name, module)]
+        if not covered:
+            message = "keep_fp32= matches no parameter or module, so every parameter is cast."
+            warnings.warn(message, NoEffectWarning, stacklevel=2)
+        kept.update(id(h.tensor) for h in covered if settings[id(h.module)].keep_fp32 is matches)
+    return kept

@@ -1,0 +1,166 @@
+"""`InitContext`: the block in which models are built without their values."""
+
+import contextlib
+import gc
+import threading
+import weakref
+from types import TracebackType
+from typing import Any
+
+import torch
+from torch import nn
+
+from paraminit import tape
+from paraminit.build.adoption import Settings, adopt
+from paraminit.build.materialize import materialize_all
+from paraminit.build.meta import watching
+from paraminit.collector import no_full_collections
+from paraminit.engines.deepspeed import zero_init
+from paraminit.engines.deepspeed.config import ConfigLike, read_config
+from paraminit.fill.report import Report
+from paraminit.fill.transaction import Options
+from paraminit.modules.holdings import registered, roots_of, walk
+from paraminit.modules.selector import Selector, matcher
+from paraminit.ranks.launcher import DeviceLike, resolve_device
+
+_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+_this_thread = threading.local()
+
+
+class InitContext(contextlib.ContextDecorator):
+    """Build models as plain PyTorch would on the CPU, and compute only the values that are kept.
+
+    Works as a context manager and as a decorator. Blocks may nest: each module takes the `device`,
+    `dtype` and `keep_fp32` of the innermost block that gave one, and the outermost decides `lazy`
+    and `deepspeed`.
+
+    Args:
+        device: Where parameters and buffers go. `None` is torch's default device; `"auto"` is
+            this rank's accelerator, or else the CPU.
+        dtype: What floating parameters are cast to, once, when the outermost block ends.
+        lazy: Leave the models without values, for `materialize` to fill after sharding.
+        keep_fp32: Modules or parameters that `dtype` leaves alone: classes, class names, name
+            patterns or a predicate.
+        deepspeed: A DeepSpeed config, as a dict or a path. Models get its precision and, under
+            stage 3, ready partitions. `dtype` settles a precision of `"auto"`.
+
+    Attributes:
+        report: Without `lazy`, the report of the last block that ended.
+    """
+
+    def __init__(
+        self,
+        device: DeviceLike | None = None,
+        dtype: torch.dtype | None = None,
+        *,
+        lazy: bool = False,
+        keep_fp32: "Selector | None" = None,
+        deepspeed: "ConfigLike | None" = None,
+    ) -> None:
+        if isinstance(device, torch.dtype) or callable(device):
+            raise TypeError(
+                f"device={device!r} is not a device. Name the argument, as in "
+                "InitContext(dtype=...), and keep the parentheses in @InitContext()."
+            )
+        if dtype is not None and dtype not in _DTYPES:
+            raise (ValueError if isinstance(dtype, torch.dtype) else TypeError)(
+                f"dtype={dtype!r} is not one of {', '.join(map(str, _DTYPES))}. "
+                "For float8 storage, use apply_layerwise_upcasting."
+            )
+        if device is not None and device != "auto":
+            resolve_device(device)
+        self._deepspeed = None if deepspeed is None else read_config(deepspeed)
+        if self._deepspeed:
+            dtype = self._deepspeed.dtype(dtype)
+        self.device, self.dtype, self.lazy = device, dtype, lazy
+        self.report: Report | None = None
+        self._keep_fp32 = matcher(keep_fp32) if keep_fp32 else None
+
+    def post_init(self, module: nn.Module) -> None:
+        """Called once for each module, when its most derived constructor has returned.
+
+        It runs inside the block, so what it does to tensors is recorded like the constructor.
+        """
+
+    def __enter__(self) -> "InitContext":
+        build: _Build | None = getattr(_this_thread, "build", None)
+        if build is None:
+            device = torch.get_default_device() if self.device is None else self.device
+            _this_thread.build = _Build(
+                self, Settings(resolve_device(device), self.dtype, self._keep_fp32)
+            )
+            return self
+        if self._deepspeed not in (None, build.levels[0][0]._deepspeed):
+            raise ValueError("deepspeed= belongs on the outermost InitContext. Move it there.")
+        outer = build.levels[-1][1]
+        device = outer.device if self.device is None else resolve_device(self.device)
+        settings = Settings(device, self.dtype or outer.dtype, self._keep_fp32 or outer.keep_fp32)
+        build.levels.append((self, settings))
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        build: _Build = _this_thread.build
+        if len(build.levels) > 1:
+            try:
+                if error is None:
+                    build.watch.catch_up()
+            finally:
+                build.levels.pop()
+            return
+        try:
+            build.stack.__exit__(kind, error, traceback)
+        finally:
+            _this_thread.build = None
+        if error is None:
+            roots = build.hand_over()
+            if not self.lazy:
+                self.report = materialize_all(roots, Options())
+
+
+class _Build:
+    """One thread's outermost block, and those nested in it."""
+
+    def __init__(self, context: InitContext, settings: Settings) -> None:
+        self.levels = [(context, settings)]
+        self._inner: dict[int, tuple[weakref.ref[nn.Module], Settings]] = {}
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(no_full_collections())
+            if torch.get_default_device().type != "cpu":
+                stack.enter_context(torch.device("cpu"))
+            self.tape = stack.enter_context(tape.record())
+            stack.enter_context(zero_init.kept_out())
+            self.watch = stack.enter_context(watching(_on_built))
+            self.stack = stack.pop_all()
+
+    def on_built(self, module: nn.Module) -> None:
+        zero_init.check()
+        if len(self.levels) > 1:
+            self._inner[id(module)] = weakref.ref(module), self.levels[-1][1]
+        for context in {id(context): context for context, _ in reversed(self.levels)}.values():
+            context.post_init(module)
+
+    @no_full_collections()
+    def hand_over(self) -> list[nn.Module]:
+        context, settings = self.levels[0]
+        if context._deepspeed and sum(map(_holds_tensors, roots_of(self.watch.modules))) > 1:
+            gc.collect()  # or a dropped module might be alive on some ranks only
+        roots = roots_of(self.watch.modules)
+        adopt(roots, self._settings_of, settings, self.tape, context._deepspeed)
+        return roots
+
+    def _settings_of(self, module: nn.Module) -> Settings | None:
+        entry = self._inner.get(id(module))
+        return entry[1] if entry and entry[0]() is module else None
+
+
+def _holds_tensors(module: nn.Module) -> bool:
+    return any(registered(walk(module)))
+
+
+def _on_built(module: Any) -> None:
+    _this_thread.build.on_built(module)

@@ -1,0 +1,81 @@
+"""Give values to what this rank owns."""
+
+import functools
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from paraminit import tape
+from paraminit.engines.deepspeed.config import ConfigLike, ZeroConfig, read_config
+from paraminit.engines.deepspeed.filling import config_of, fill_for_deepspeed
+from paraminit.fill.loading import Mismatch, Rename
+from paraminit.fill.report import Report
+from paraminit.fill.transaction import Options, fill
+from paraminit.ranks import launcher, peers
+from paraminit.weights import Weights
+
+
+def materialize(
+    model: nn.Module,
+    *,
+    device: launcher.DeviceLike | None = None,
+    weights: Weights | None = None,
+    rename: Rename | None = None,
+    on_mismatch: Mismatch = "error",
+    deepspeed: "ConfigLike | None" = None,
+    group: dist.ProcessGroup | None = None,
+    threads: int | None = None,
+    strict: bool = False,
+) -> Report:
+    """Compute this rank's part of every tensor of `model` that has no values yet.
+
+    Parameter objects and ties are kept. If the call fails, the model is as it was. With DTensors,
+    `deepspeed` or `group` it is a collective: ranks check that they recorded the same model, and
+    if one fails, all raise.
+
+    Args:
+        model: A model from `InitContext(lazy=True)`, sharded or not, or any part of one.
+        device: Where tensors go; by default the mesh's device, or else the context's.
+        weights: A checkpoint file or folder, a Hub model id, a state dict, or a list of these in
+            which later ones win. It is loaded into lazy and real tensors alike, and each rank
+            reads its own part. What it lacks comes from the constructor.
+        rename: A mapping or a function from the checkpoint's names to the model's.
+        on_mismatch: For a tensor of another shape: `"error"`, `"init"` to leave it unloaded, or
+            `"overlap"` to load the leading corner that both shapes have.
+        deepspeed: A DeepSpeed config, as a dict or a path; by default the context's. Parameters
+            take its precision, and under stage 3 become ready partitions.
+        group: Ranks that must end up with the same model, such as DDP's. With `deepspeed`, its
+            data-parallel group, by default all ranks.
+        threads: How many threads fill; by default this rank's share of the node's cores.
+        strict: Raise, rather than warn, if nothing ever wrote a parameter's values, or if
+            `weights` has missing or unused tensors.
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"materialize() takes an nn.Module, not {type(model).__name__}.")
+    if tape.is_recording():
+        raise RuntimeError("materialize() cannot run inside InitContext. Call it after the block.")
+    if group is not None:
+        peers.check_group(group)
+    return materialize_all(
+        [model],
+        Options(threads, strict, weights, rename, on_mismatch),
+        device=None if device is None else launcher.resolve_device(device),
+        config=None if deepspeed is None else read_config(deepspeed),
+        group=group,
+    )
+
+
+def materialize_all(
+    roots: list[nn.Module],
+    options: Options,
+    *,
+    device: torch.device | None = None,
+    config: ZeroConfig | None = None,
+    group: dist.ProcessGroup | None = None,
+) -> Report:
+    config = config or config_of(roots)
+    if config is None:
+        groups = [] if group is None else [group]
+        return fill(roots, options, lambda filler: filler.fill_the_rest(device), groups)
+    return fill_for_deepspeed(roots, config, functools.partial(fill, roots, options), group, device)

@@ -1,0 +1,175 @@
+"""The `paraminit` command. Nothing here imports torch until a command runs."""
+
+import argparse
+import contextlib
+import importlib
+import json
+import os
+import sys
+import traceback
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn
+
+from paraminit.sizes import parse_size
+
+_FUNCTION = "package.module:function"
+Answer = tuple[str, bool]
+"""What a command prints, and whether that is a yes."""
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Returns 0, 1 if the command's answer is no, or 2 if it could not answer."""
+    try:
+        options = _parser().parse_args(arguments)
+    except SystemExit as stop:
+        return int(stop.code or 0)
+    try:
+        # What a model's code prints must not end up in the JSON.
+        with contextlib.redirect_stdout(sys.stderr), warnings.catch_warnings():
+            warnings.showwarning = _show_warning
+            text, is_yes = options.run(options)
+    except KeyboardInterrupt:
+        return 130
+    except (Exception, SystemExit) as error:
+        if options.traceback:
+            traceback.print_exc()
+        print(f"paraminit: error: {_in_one_line(error)}", file=sys.stderr)
+        return 2
+    try:
+        print(text, flush=True)
+    except BrokenPipeError:  # as into `head`; Python would complain again when it exits
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    return int(not is_yes)
+
+
+def _in_one_line(error: BaseException) -> str:
+    text = " ".join(str(error).split())
+    speaks_for_itself = isinstance(error, ValueError | OSError | ImportError)
+    return text if text and speaks_for_itself else f"{type(error).__name__}: {text}".rstrip(": ")
+
+
+def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
+    print(f"paraminit: warning: {message}", file=sys.stderr)
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"paraminit: error: {message.rstrip('.')}. See `{self.prog} --help`.\n")
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = _Parser(
+        "paraminit", description="Exact deferred init for PyTorch.", allow_abbrev=False
+    )
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def command(name: str, run: Callable[[argparse.Namespace], Answer], what: str) -> Any:
+        added = commands.add_parser(name, help=what, description=what, allow_abbrev=False)
+        added.add_argument("--traceback", action="store_true", help="show where an error arose")
+        added.set_defaults(run=run)
+        return added.add_argument
+
+    add = command("plan", _plan, "show each rank's memory in a training step, before you launch")
+    add("model", metavar="MODEL", help=f"{_FUNCTION}, or a transformers folder or Hub id")
+    add("--world-size", type=_count, required=True, metavar="N", help="the number of ranks")
+    add("--config", metavar="FILE", help="the recipe, in YAML, JSON or TOML (default: FSDP2)")
+    add("--batch", type=_count, metavar="B", help="the samples in one rank's batch")
+    add("--seq", type=_count, metavar="S", help="the tokens in one sample")
+    add("--inputs", metavar=_FUNCTION, help="returns one rank's batch, in place of those two")
+    add("--memory", type=_size, metavar="SIZE", help="what one rank has, such as 80GB")
+    add("--dtype", help="what the parameters are built in, such as bf16 (default: as constructed)")
+    add("--optimizer", default="adamw", help="adamw (default), adamw-fused, sgd-momentum or sgd")
+    add("--device", help="what the job runs on, such as cuda (default: what this machine has)")
+    add("--json", action="store_true", help="print JSON in place of the table")
+    add("--plot", metavar="FILE", help="also draw memory against world size")
+
+    add = command("verify", _verify, "check that a lazy build equals a plain one")
+    add("model", metavar=_FUNCTION, help="returns the model")
+    add("--seed", type=int, default=0)
+    add("--report", action="store_true", help="also show each tensor's source")
+
+    command("doctor", _doctor, "show versions, devices, the fill kernel and the self-checks")
+    return parser
+
+
+def _count(text: str) -> int:
+    if not (text.isascii() and text.isdecimal() and int(text) > 0):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 1 up")
+    return int(text)
+
+
+def _size(text: str) -> int:
+    try:
+        size = parse_size(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+    if size < 1024:
+        raise argparse.ArgumentTypeError(f"{text!r} is {size} bytes. Add a unit, as in 80GB")
+    return size
+
+
+def load_function(spec: str) -> Callable[..., Any]:
+    module, colon, path = spec.partition(":")
+    if not (module and colon and path) or module.endswith(".py") or "/" in module:
+        raise ValueError(f"{spec!r} is not of the form {_FUNCTION}.")
+    if os.getcwd() not in sys.path:
+        sys.path.insert(0, os.getcwd())  # as `python -m` does
+    found: Any = importlib.import_module(module)
+    for name in path.split("."):
+        found = getattr(found, name)
+    if not callable(found):
+        raise ValueError(f"{spec} is a {type(found).__name__}, not a function.")
+    return found
+
+
+def _plan(options: argparse.Namespace) -> Answer:
+    if options.inputs and (options.batch or options.seq):
+        raise ValueError("--inputs takes the place of --batch and --seq. Give one or the other.")
+    import torch
+
+    from paraminit.cli import models
+    from paraminit.planner import plot
+    from paraminit.planner.plan import build_lazily, plan
+    from paraminit.recipe import values
+    from paraminit.recipe.config import Config
+
+    config = None if options.config is None else Config.load(options.config)
+    read_dtype = values.dtype(torch.float32, torch.bfloat16, torch.float16)
+    dtype = None if options.dtype is None else read_dtype(options.dtype)
+    if options.plot is not None:
+        plot.blank_figure(options.plot)  # to fail now, and not after the trace
+    is_function = ":" in options.model and not os.path.exists(options.model)
+    find = load_function if is_function else models.transformers_builder
+    model = build_lazily(find(options.model), dtype)
+    inputs = load_function(options.inputs)() if options.inputs else None
+    if options.batch or options.seq:
+        inputs = models.example_batch(model, options.batch or 1, options.seq)
+    result = plan(
+        model,
+        config,
+        world_size=options.world_size,
+        example_inputs=inputs,
+        memory=options.memory,
+        optimizer=options.optimizer,
+        device=options.device,
+    )
+    if options.plot is not None:
+        result.plot(options.plot)
+    text = json.dumps(result.to_dict(), indent=2) if options.json else str(result)
+    return text, result.fits is not False
+
+
+def _verify(options: argparse.Namespace) -> Answer:
+    build = load_function(options.model)
+    from paraminit import verify
+
+    outcome = verify(build, seed=options.seed)
+    return f"{outcome.report}\n{outcome}" if options.report else str(outcome), outcome.ok
+
+
+def _doctor(options: argparse.Namespace) -> Answer:
+    from paraminit.cli.doctor import diagnose
+
+    diagnosis = diagnose()
+    return str(diagnosis), diagnosis.ok

@@ -1,0 +1,104 @@
+"""DeepSpeed as an engine."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from paraminit._compat import zero
+from paraminit.engines.deepspeed import filling
+from paraminit.engines.deepspeed.config import read_config
+from paraminit.engines.interface import Engine, Fill, Groups, LocalShard, Refusal, Setup
+from paraminit.errors import WeightsError
+from paraminit.optional import is_instance
+from paraminit.ranks import peers
+from paraminit.tape import Region
+from paraminit.weights.boxes import whole
+
+
+def _is_stage_3(setup: Setup) -> bool:
+    with setup.blaming("sharding.deepspeed"):
+        return read_config(setup.deepspeed).stage == 3
+
+
+class DeepSpeed(Engine):
+    name = "deepspeed"
+    keys = packages = ("deepspeed",)
+    refusals = (
+        Refusal(
+            "compile",
+            lambda setup: setup.compiles and _is_stage_3(setup),
+            "ZeRO-3 gathers parameters from hooks on every layer, which leave no graph to compile "
+            "in a block. Use a lower stage or the engine fsdp2, or leave this section out.",
+        ),
+        Refusal(
+            "materialize.device",
+            lambda setup: setup.device not in (None, "auto"),
+            "DeepSpeed chooses the device itself. Leave this key out.",
+        ),
+    )
+
+    def owns(self, tensor: Tensor) -> bool:
+        return zero.has_partition(tensor)
+
+    def whole_shape(self, tensor: Tensor) -> torch.Size:
+        return zero.whole_shape(tensor)
+
+    @contextlib.contextmanager
+    def local_shard(self, tensor: Tensor, name: str) -> Iterator[LocalShard]:
+        with zero.own_values(name, tensor) as (values, start, group):
+            yield LocalShard.of_range(zero.whole_shape(tensor), start, values, [group])
+
+    def destinations(self, tensor: Tensor) -> list[tuple[Region, Tensor]]:
+        if zero.is_on_disk(tensor):
+            raise WeightsError(
+                "Cannot load into ZeRO-3 partitions that are already on NVMe. Pass weights= to the "
+                "materialize call that makes them."
+            )
+        gathered = [(whole(tensor.shape), tensor)] if tensor.numel() else []
+        return super().destinations(tensor) + gathered
+
+    def is_released(self, tensor: Tensor) -> bool:
+        return zero.is_released(tensor)
+
+    def gathered(self, parameters: Sequence[Tensor]) -> contextlib.AbstractContextManager[Any]:
+        import deepspeed
+
+        return deepspeed.zero.GatheredParameters(parameters)
+
+    def adopt(self, parameters: list[nn.Parameter], like: Tensor) -> bool:
+        zero.partition_like(like, parameters)
+        return True
+
+    def is_per_rank(self, tensor: Tensor) -> bool:
+        return zero.is_local_expert(tensor)
+
+    def is_wrapper(self, module: nn.Module) -> bool:
+        return is_instance(module, "deepspeed", "DeepSpeedEngine")
+
+    def unwrap(self, module: Any) -> nn.Module | None:
+        return module.module if self.is_wrapper(module) else None
+
+    def managing_call(self, module: nn.Module) -> str | None:
+        return "deepspeed.initialize" if zero.is_in_engine(module) else None
+
+    def check_rival(self, model: nn.Module, engine: str) -> None:
+        if filling.config_of([model]) or any(map(self.owns, model.parameters())):
+            raise ValueError(
+                f"The model was built for DeepSpeed, and the engine is {engine}. "
+                "Set sharding.deepspeed."
+            )
+
+    def param_dtype(self, model: nn.Module, setup: Setup) -> torch.dtype:
+        with setup.blaming("sharding.deepspeed"):
+            return filling.dtype_for_deepspeed(model, read_config(setup.deepspeed))
+
+    def join(self, setup: Setup) -> Groups:
+        filling.join_job()
+        return [peers.world()]
+
+    def distribute(self, model: nn.Module, setup: Setup, fill: Fill) -> nn.Module:
+        filling.fill_for_deepspeed([model], read_config(setup.deepspeed), fill)
+        return model

@@ -1,0 +1,164 @@
+"""Fill a model for DeepSpeed: partitions under ZeRO-3, and whole tensors under the other stages."""
+
+import functools
+import os
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from paraminit import rng
+from paraminit._compat import zero
+from paraminit._compat.zero_partitions import Partitions
+from paraminit.engines.deepspeed.config import ZeroConfig
+from paraminit.engines.interface import Fill, Filler
+from paraminit.managed.record import record_of
+from paraminit.managed.targets import Target, find_targets
+from paraminit.modules.holdings import Kind, walk
+from paraminit.ranks import launcher, peers
+from paraminit.ranks.dtensor import is_dtensor
+
+
+def config_of(roots: list[nn.Module]) -> ZeroConfig | None:
+    """The config that a still lazy model was built with."""
+    records = (record_of(module) for root in roots for _, module in walk(root))
+    return next((r.deepspeed for r in records if r and r.tape and r.deepspeed), None)
+
+
+def dtype_for_deepspeed(model: nn.Module, config: ZeroConfig) -> torch.dtype:
+    """The dtype that `model` would be trained in. Raises if DeepSpeed cannot take the model."""
+    parameters = [t for t in find_targets([model]) if t.kind is Kind.PARAMETER]
+    parameters = [t for t in parameters if not zero.has_partition(t.tensor)]
+    for target in parameters:
+        _check(target, config)
+    return config.dtype(_dtype_asked_for(parameters, config))
+
+
+def join_job() -> None:
+    """Start DeepSpeed's communication, as `deepspeed.initialize` would."""
+    deepspeed = zero.internals()
+    if not dist.is_initialized() and not {"RANK", "OMPI_COMM_WORLD_SIZE"} & set(os.environ):
+        launcher.ensure_process_group(torch.device(deepspeed.get_accelerator().device_name()))
+    if dist.is_initialized() and dist.get_world_size() == 1:
+        os.environ.setdefault("LOCAL_RANK", "0")
+    deepspeed.init_distributed()
+    if "LOCAL_RANK" not in os.environ:
+        raise RuntimeError("DeepSpeed needs LOCAL_RANK. Launch with torchrun or deepspeed.")
+    deepspeed.get_accelerator().set_device(int(os.environ["LOCAL_RANK"]))
+
+
+def fill_for_deepspeed(
+    roots: list[nn.Module],
+    config: ZeroConfig,
+    fill: Fill,
+    group: dist.ProcessGroup | None = None,
+    device: torch.device | None = None,
+) -> Any:
+    join_job()
+    group = group or peers.world()
+    return fill(functools.partial(_stage, roots, config, group, device), [group])
+
+
+def kept_in_float32(model: nn.Module, config: ZeroConfig, dtype: torch.dtype) -> set[int]:
+    """The ids of the parameters that the engine would take back to float32."""
+    if config.stage < 3 or config.offload:
+        return set()
+    setting = (config.values.get("data_types") or {}).get("keep_in_fp32_modules")
+    return zero.kept_in_float32(model, setting, dtype)
+
+
+def _stage(
+    roots: list[nn.Module],
+    config: ZeroConfig,
+    group: dist.ProcessGroup,
+    device: torch.device | None,
+    filler: Filler,
+) -> None:
+    parameters = [t for t in filler.targets if t.kind is Kind.PARAMETER]
+    earlier = [t.tensor for t in parameters if zero.has_partition(t.tensor)]
+    parameters = [t for t in parameters if not zero.has_partition(t.tensor)]
+    for target in parameters:
+        _check(target, config)
+    dtype = config.dtype(_dtype_asked_for(parameters, config))
+    kept = set[int]().union(*(kept_in_float32(root, config, dtype) for root in roots))
+    dtypes = [_dtype_of(target, dtype, kept, config) for target in parameters]
+    if config.stage < 3:
+        for target, wanted in zip(parameters, dtypes, strict=True):
+            if wanted != target.tensor.dtype:
+                _cast(target, wanted, device, filler)
+    elif parameters:
+        partitions = Partitions(
+            config.for_partitioning(), bool(config.offload), dtype, group, earlier, _new_flat
+        )
+        if device is not None and device.type != partitions.device.type:
+            raise ValueError(
+                f"ZeRO-3 computes on {partitions.device}, not on device={str(device)!r}. Leave "
+                "device= out. To keep parameters on the host, set offload_param in the config."
+            )
+        device = partitions.device
+        for target, wanted in zip(parameters, dtypes, strict=True):
+            partitions.add(
+                target.name, target.tensor, wanted, functools.partial(filler.cut, target)
+            )
+        filler.on_commit.append(partitions.commit)
+    filler.fill_the_rest(device)
+
+
+def _check(target: Target, config: ZeroConfig) -> None:
+    if nn.parameter.is_lazy(target.tensor) or target.tensor.is_meta:
+        raise ValueError(
+            f"{target.name} has no shape yet, or is on the meta device, so DeepSpeed cannot take "
+            "it. Give it values inside the block: for a lazy layer, run one forward pass there."
+        )
+    if is_dtensor(target.tensor):
+        raise ValueError(
+            f"{target.name} is a DTensor, which DeepSpeed cannot train. Pass deepspeed= or shard "
+            "the model, not both."
+        )
+    if config.stage == 3 and zero.is_local_expert(target.tensor):
+        raise ValueError(f"{target.name} belongs to a DeepSpeed MoE layer. Use stage 2 or lower.")
+
+
+def _dtype_asked_for(parameters: list[Target], config: ZeroConfig) -> torch.dtype | None:
+    """The context's `dtype`. For `"auto"`, a model that is all in one half precision will do."""
+    records = (record_of(target.holdings[0].module) for target in parameters)
+    if asked := next((record.dtype for record in records if record and record.dtype), None):
+        return asked
+    found = {target.tensor.dtype for target in parameters if target.tensor.is_floating_point()}
+    is_half = found in ({torch.bfloat16}, {torch.float16})
+    return found.pop() if config.has_open_precision and is_half else None
+
+
+def _dtype_of(
+    target: Target, dtype: torch.dtype, kept: set[int], config: ZeroConfig
+) -> torch.dtype:
+    own = target.tensor.dtype
+    if not own.is_floating_point or own.itemsize == 1:
+        return own
+    if id(target.tensor) in kept:
+        return torch.float32
+    held = target.holdings[0]
+    record = record_of(held.module)
+    if own == dtype or record is None or held.key not in record.kept:
+        return dtype
+    if config.stage < 3 or config.offload:
+        raise ValueError(
+            f"keep_fp32 covers {target.name}, but DeepSpeed holds parameters of two dtypes only at "
+            "stage 3 without offload_param. Leave keep_fp32 out, or change the config."
+        )
+    return own
+
+
+def _cast(target: Target, dtype: torch.dtype, device: torch.device | None, filler: Filler) -> None:
+    """The engine would cast it too, but only after the whole model had been made in float32."""
+    parameter = target.tensor
+    flat = _new_flat(parameter.numel(), dtype, device or parameter.device)
+    filler.cut(target, 0, flat)
+    filler.on_commit.append(lambda: setattr(parameter, "data", flat.view(parameter.shape)))
+
+
+def _new_flat(numel: int, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    if device.type != "cpu":
+        return torch.empty(numel, dtype=dtype, device=device)
+    return torch.empty(0, dtype=dtype, device="cpu").set_(rng.allocate(numel * dtype.itemsize))

@@ -1,0 +1,110 @@
+"""Keep `deepspeed.zero.Init` out of a block.
+
+Once a ZeRO-3 `TrainingArguments` or `DeepSpeedPlugin` exists, transformers enters `zero.Init` by
+itself, skips the constructors' draws and initialises on rank 0. A block hides that setting from
+its own thread, so transformers builds plainly. Any other way into `zero.Init` is refused.
+Neither library is imported here: one that the program has not loaded can do no harm.
+"""
+
+import contextlib
+import functools
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from paraminit import tape
+from paraminit._compat.zero import INIT_DEPTH, INIT_HOME, SETTING, SETTING_HOME
+
+_lock = threading.Lock()
+
+
+@contextlib.contextmanager
+def kept_out() -> Iterator[None]:
+    """For the length of a recording on this thread."""
+    with _setting_hidden(), _entry_refused:
+        check()
+        yield
+
+
+def check() -> None:
+    """Notice what `kept_out` could not prevent: it came before the block, or was set up in it."""
+    if getattr(sys.modules.get(INIT_HOME), INIT_DEPTH, 0):
+        raise _conflict()
+    if _transformers_wants_zero3():
+        raise RuntimeError(
+            "transformers was set up for ZeRO-3 inside InitContext, so it would initialise the "
+            "model in another way than a plain build. Create TrainingArguments, the Accelerator "
+            "or HfDeepSpeedConfig before the block."
+        )
+
+
+def _conflict() -> RuntimeError:
+    return RuntimeError(
+        "deepspeed.zero.Init and InitContext cannot be nested: zero.Init would give other weights "
+        "than a plain build. Use InitContext(deepspeed=config) in its place. If transformers "
+        "entered zero.Init, create TrainingArguments first, and then put the block around the "
+        "whole from_config or from_pretrained call."
+    )
+
+
+def _transformers_wants_zero3() -> bool:
+    ask = getattr(sys.modules.get(SETTING_HOME), "is_deepspeed_zero3_enabled", None)
+    return ask is not None and ask()
+
+
+class _Blind:
+    """Stands in for transformers' weak reference, and looks dead to threads that record."""
+
+    def __init__(self, reference: Callable[[], Any]) -> None:
+        self.reference = reference
+        self.users = 0
+
+    def __call__(self) -> Any:
+        return None if tape.is_recording() else self.reference()
+
+
+@contextlib.contextmanager
+def _setting_hidden() -> Iterator[None]:
+    module = sys.modules.get(SETTING_HOME)
+    if getattr(module, SETTING, None) is None:
+        yield
+        return
+    with _lock:
+        reference = getattr(module, SETTING)
+        blind = reference if isinstance(reference, _Blind) else _Blind(reference)
+        blind.users += 1
+        setattr(module, SETTING, blind)
+    try:
+        yield
+    finally:
+        with _lock:
+            blind.users -= 1
+            if not blind.users and getattr(module, SETTING) is blind:
+                setattr(module, SETTING, blind.reference)
+
+
+def _refusals() -> Iterator[tape.Patch]:
+    """Refuse before `zero.Init` patches torch: it would put our constructors back for good."""
+    init = getattr(sys.modules.get(INIT_HOME), "Init", None)
+    if init is None:
+        return
+    construct, enter = init.__init__, init.__enter__
+
+    # transformers does not unwind its other contexts if `__enter__` raises, so try to be earlier.
+    @functools.wraps(construct)
+    def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
+        if kwargs.get("enabled", True) and tape.is_recording():
+            raise _conflict()
+        construct(self, *args, **kwargs)
+
+    def __enter__(self: Any) -> Any:
+        if self.enabled and tape.is_recording():
+            raise _conflict()
+        return enter(self)
+
+    yield tape.Patch(init, "__init__", __init__)
+    yield tape.Patch(init, "__enter__", __enter__)
+
+
+_entry_refused = tape.SharedPatches(_refusals)

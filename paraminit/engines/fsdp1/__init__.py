@@ -1,0 +1,1 @@
+"""FSDP1, which keeps the parameters of each unit in one flat tensor."""

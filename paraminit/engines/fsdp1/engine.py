@@ -1,0 +1,83 @@
+"""FSDP1 as an engine."""
+
+import contextlib
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import nn
+
+from paraminit._compat import torch_dist
+from paraminit.engines.fsdp1 import wrapping
+from paraminit.engines.interface import Engine, Fill, LocalShard, Refusal, Setup, WholeTensor
+from paraminit.errors import WeightsError
+
+CANNOT_STORE = (
+    "FSDP1 cannot hold weights in low-precision storage, because it flattens parameters into one "
+    "floating dtype. Shard with paraminit.shard or fully_shard (FSDP2), or use ZeRO-3."
+)
+
+
+class Fsdp1(Engine):
+    name = "fsdp1"
+    keys = ("replicas", "param_dtype", "reduce_dtype", "reshard_after_forward")
+    packages = ("torch.distributed",)
+    added_parameters = (torch_dist.FLAT_PARAMETER,)
+    refusals = (
+        Refusal(
+            "storage",
+            lambda setup: setup.stores,
+            "FSDP1 flattens parameters into one floating dtype, so it cannot hold stored weights. "
+            "Use the engine fsdp2.",
+        ),
+        Refusal(
+            "sharding.reshard_after_forward",
+            lambda setup: setup.replicas > 1 and not setup.reshard_after_forward,
+            "FSDP1 has no public strategy that keeps replicas gathered. Use the engine fsdp2.",
+        ),
+    )
+
+    def is_wrapper(self, module: nn.Module) -> bool:
+        return wrapping.is_wrapper(module)
+
+    def taken_by(self, wrapper: nn.Module) -> Iterator[tuple[nn.Module, str, WholeTensor]]:
+        for part in torch_dist.flat_parameter_parts(wrapper):
+            shard = functools.partial(_local_shard, part)
+            whole = WholeTensor(part.places[0], part.shape, part.like, shard)
+            yield from ((module, key, whole) for module, key in part.places)
+
+    def compute_dtype(self, wrapper: Any, outer: torch.dtype | None) -> torch.dtype | None:
+        return wrapper.mixed_precision.param_dtype
+
+    def check_loadable(self, wrapper: nn.Module, name: str) -> None:
+        raise WeightsError(
+            f"Cannot load into {name or 'the model'}, whose parameters FSDP1 has flattened. "
+            "Pass weights= to shard_fsdp1 instead."
+        )
+
+    def check_storable(self, wrapper: nn.Module) -> None:
+        raise ValueError(CANNOT_STORE)
+
+    def check(self, model: nn.Module, setup: Setup) -> None:
+        wrapping.check_model(model)
+
+    def distribute(self, model: nn.Module, setup: Setup, fill: Fill) -> nn.Module:
+        from torch.distributed.fsdp import MixedPrecision, ShardingStrategy
+
+        options: dict[str, Any] = {
+            "device_id": setup.job_device(),
+            "mixed_precision": MixedPrecision(setup.param_dtype, setup.reduce_dtype),
+            "use_orig_params": True,  # which frozen weights and the compiler need
+        }
+        if setup.replicas > 1:
+            options["sharding_strategy"] = ShardingStrategy.HYBRID_SHARD
+            options["device_mesh"] = setup.data_parallel_mesh()
+        elif not setup.reshard_after_forward:
+            options["sharding_strategy"] = ShardingStrategy.SHARD_GRAD_OP
+        return wrapping.wrap(model, setup.blocks, options, fill)
+
+
+@contextlib.contextmanager
+def _local_shard(part: torch_dist.FlatPart, name: str) -> Iterator[LocalShard]:
+    yield LocalShard.of_range(part.shape, part.start, part.values(), part.groups)

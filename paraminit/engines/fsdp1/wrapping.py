@@ -1,0 +1,189 @@
+"""Have FSDP1 lay its flat shards out over stand-ins, and then fill them."""
+
+import contextlib
+import inspect
+import warnings
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from paraminit import tape
+from paraminit._compat import torch_dist, zero
+from paraminit._compat.frames import depth_of_caller
+from paraminit._compat.torch_module import parameters_of
+from paraminit.engines.interface import Fill, Filler
+from paraminit.engines.units import units_with_whole_ties
+from paraminit.managed.parameter import manage
+from paraminit.managed.record import record_of
+from paraminit.managed.targets import Target
+from paraminit.modules.holdings import Kind, registered, walk
+from paraminit.modules.repeats import is_called
+from paraminit.modules.selector import Selector, find_blocks
+from paraminit.modules.stored import stored_weights
+from paraminit.optional import is_instance
+from paraminit.ranks import launcher, peers
+from paraminit.ranks.dtensor import is_dtensor
+
+_NOT_NEEDED = {
+    "param_init_fn": "shard_fsdp1 gives the parameters their values",
+    "sync_module_states": "ranks compare their recordings, and each computes its own shard",
+}
+
+
+def is_wrapper(module: nn.Module) -> bool:
+    return is_instance(module, "torch.distributed.fsdp", "FullyShardedDataParallel")
+
+
+def wrap(model: nn.Module, blocks: "Selector | None", options: dict[str, Any], fill: Fill) -> Any:
+    from torch.distributed.fsdp import FullyShardedDataParallel
+
+    _check_options(options, blocks)
+    check_model(model)
+    for name in {"ignored_modules", "ignored_states"} & set(options):
+        options[name] = options[name] and list(options[name])  # it may be a generator
+    if options.get("auto_wrap_policy") is None:
+        options["auto_wrap_policy"] = _policy(model, blocks, _ignored_in(options))
+    given = options.get("device_id")
+    device = launcher.job_device() if given is None else launcher.resolve_device(given)
+    options["device_id"] = device
+    launcher.ensure_process_group(device)
+    wrappers = []
+
+    def stage(filler: Filler) -> None:
+        flattened = _swap_in_stand_ins(model, filler, _ignored_in(options), device)
+        wrappers.append(FullyShardedDataParallel(model, **options))
+        for wrapper in FullyShardedDataParallel.fsdp_modules(wrappers[0]):
+            for part in torch_dist.flat_parameter_parts(wrapper):
+                module, key = part.places[0]
+                filler.cut(flattened[id(module), key], part.start, part.values())
+        filler.fill_the_rest(device)
+
+    fill(stage, _groups_in(options))
+    return wrappers[0]
+
+
+def _check_options(options: dict[str, Any], blocks: "Selector | None") -> None:
+    from torch.distributed.fsdp import FullyShardedDataParallel
+
+    known = [*inspect.signature(FullyShardedDataParallel).parameters][1:]
+    if unknown := sorted(set(options) - set(known)):
+        raise TypeError(f"shard_fsdp1() has no option {unknown[0]!r}. FSDP1 takes {known}.")
+    if blocks is not None and options.get("auto_wrap_policy") is not None:
+        raise ValueError("blocks= and auto_wrap_policy= both choose the units. Pass one of them.")
+    for name, reason in _NOT_NEEDED.items():
+        if options.pop(name, None):
+            warnings.warn(f"{name}= is ignored: {reason}.", stacklevel=depth_of_caller())
+
+
+def check_model(model: nn.Module) -> None:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"shard_fsdp1() takes an nn.Module, not {type(model).__name__}.")
+    if tape.is_recording():
+        raise RuntimeError("shard_fsdp1() cannot run inside InitContext. Call it after the block.")
+    for name, module in walk(model):
+        name = name or type(module).__name__
+        if is_wrapper(module):
+            raise ValueError(f"{name} is already wrapped in FSDP1. Shard it once.")
+        if stored_weights(module):
+            raise ValueError(
+                f"{name} stores its weights as bytes (apply_layerwise_upcasting), which FSDP1 "
+                "cannot flatten. Use shard(), which is FSDP2."
+            )
+    for held in registered(walk(model)):
+        if is_dtensor(held.tensor) or zero.has_partition(held.tensor):
+            raise ValueError(
+                f"{held.name} is already distributed. To shard over tensor parallelism, use "
+                "shard(model, mesh=), which is FSDP2."
+            )
+        if nn.parameter.is_lazy(held.tensor) or held.tensor.is_meta:
+            raise ValueError(
+                f"{held.name} has no shape yet, or is on the meta device. Give it values inside "
+                "the block: for a lazy layer, run one forward pass there."
+            )
+
+
+def _policy(model: nn.Module, blocks: "Selector | None", ignored: set[int]) -> Any:
+    from torch.distributed.fsdp.wrap import CustomPolicy
+
+    names = {p: name for name, p in model.named_parameters() if id(p) not in ignored}
+    found = [block.module for block in find_blocks(model, blocks)]
+    units = set(units_with_whole_ties(model, found, names))
+    # A unit flattens into one dtype, so a module that is kept in another is a unit of its own.
+    usual = max(names, key=torch.numel).dtype if names else None
+    for module in model.modules():
+        if any(p.dtype != usual for p in module.parameters(recurse=False) if p in names):
+            units.add(module)
+    return CustomPolicy(lambda module: module in units and is_called(module))
+
+
+def _swap_in_stand_ins(
+    model: nn.Module, filler: Filler, ignored: set[int], device: torch.device
+) -> dict[tuple[int, str], Target]:
+    """FSDP1 flattens memory, which placeholders lack. Returns the targets by module and key."""
+    modules = [module for _, module in walk(model)]
+    _restore_on(filler.undo, modules)
+    for record in filter(None, map(record_of, modules)):
+        filler.undo.callback(setattr, record, "tape", record.tape)
+        record.tape = None  # which lets FSDP1 list the parameters
+    targets = [
+        t for t in filler.targets if t.kind is Kind.PARAMETER and id(t.tensor) not in ignored
+    ]
+    stand_ins = _stand_ins([target.tensor for target in targets], device)
+    for target, stand_in in zip(targets, stand_ins, strict=True):
+        vars(stand_in).update(tape.attributes(target.tensor))
+        manage(stand_in)
+        for held in target.holdings:
+            if held.kind is Kind.PARAMETER:
+                parameters_of(held.module)[held.key] = stand_in
+        filler.on_commit.append(lambda replaced=target.tensor: tape.retire(replaced))  # type: ignore[misc]
+    return {(id(held.module), held.key): target for target in targets for held in target.holdings}
+
+
+def _groups_in(options: dict[str, Any]) -> list[dist.ProcessGroup]:
+    """The groups that FSDP1 will shard and replicate over."""
+    if options.get("device_mesh") is not None:
+        return peers.groups_of(options["device_mesh"])
+    given = options.get("process_group") or peers.world()
+    groups = list(given) if isinstance(given, tuple) else [given]
+    for group in groups:
+        peers.check_group(group)
+    return groups
+
+
+def _ignored_in(options: dict[str, Any]) -> set[int]:
+    """The ids of the parameters that FSDP1 will leave alone."""
+    given = [*(options.get("ignored_modules") or ()), *(options.get("ignored_states") or ())]
+    found = (item.parameters() if isinstance(item, nn.Module) else [item] for item in given)
+    return {id(parameter) for parameters in found for parameter in parameters}
+
+
+def _stand_ins(parameters: list[torch.Tensor], device: torch.device) -> list[nn.Parameter]:
+    """Parameters of the same shapes that share one stretch of memory, which nothing writes."""
+    scratch = torch.empty(
+        max((p.numel() * p.element_size() for p in parameters), default=0),
+        dtype=torch.uint8,
+        device=device,
+    )
+    views = (
+        scratch[: p.numel() * p.element_size()].view(p.dtype).view(p.shape) for p in parameters
+    )
+    return [
+        nn.Parameter(view.data, parameter.requires_grad)
+        for view, parameter in zip(views, parameters, strict=True)
+    ]
+
+
+def _restore_on(undo: contextlib.ExitStack, modules: list[nn.Module]) -> None:
+    """Wrapping takes parameters off modules, swaps their children and adds hooks."""
+    for module in modules:
+        state = vars(module)
+        for table in (state, *(value for value in state.values() if isinstance(value, dict))):
+            undo.callback(_restore, table, dict(table))
+
+
+def _restore(table: dict[Any, Any], contents: dict[Any, Any]) -> None:
+    if list(table) != list(contents):
+        table.clear()
+    table.update(contents)

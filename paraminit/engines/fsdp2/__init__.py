@@ -1,0 +1,1 @@
+"""FSDP2, and every other layout that is made of DTensors."""

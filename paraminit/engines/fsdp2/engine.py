@@ -1,0 +1,62 @@
+"""DTensors as an engine. Their cuts are recorded like any operation, so filling needs no code."""
+
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from typing import Any
+
+import torch
+from torch import nn
+
+from paraminit._compat import torch_dist
+from paraminit.engines.fsdp2 import sharding, ties
+from paraminit.engines.interface import Engine, Fill, LocalShard, Setup
+from paraminit.modules.repeats import Named
+from paraminit.optional import is_instance
+from paraminit.ranks.dtensor import is_dtensor, local, owned_boxes
+
+
+class Fsdp2(Engine):
+    name = "fsdp2"
+    keys = ("replicas", "param_dtype", "reduce_dtype", "reshard_after_forward")
+    packages = ("torch.distributed",)
+
+    def owns(self, tensor: torch.Tensor) -> bool:
+        return is_dtensor(tensor)
+
+    def local_shard(self, tensor: Any, name: str) -> AbstractContextManager[LocalShard]:
+        boxes = [(box, local(tensor)[place]) for box, place in owned_boxes(tensor)]
+        mesh = tensor.device_mesh
+        placements = () if mesh.get_coordinate() is None else enumerate(tensor.placements)
+        groups = [mesh.get_group(axis) for axis, each in placements if not each.is_replicate()]
+        return nullcontext(LocalShard(tensor.dtype, boxes, groups))
+
+    def is_wrapper(self, module: nn.Module) -> bool:
+        return is_instance(module, "torch.distributed.fsdp", "FSDPModule")
+
+    def managing_call(self, module: nn.Module) -> str | None:
+        return "fully_shard" if torch_dist.is_sharded_by_fsdp2(module) else None
+
+    def compute_dtype(self, wrapper: nn.Module, outer: torch.dtype | None) -> torch.dtype | None:
+        return torch_dist.fsdp2_param_dtype(wrapper)
+
+    def reshard(self, wrapper: Any) -> None:
+        wrapper.reshard()
+
+    def retie(self, modules: list[Named], undo: ExitStack) -> list[str]:
+        return ties.retie(modules, undo)
+
+    def check(self, model: nn.Module, setup: Setup) -> None:
+        sharding.check(model, setup.blocks, setup.mesh)
+
+    def distribute(self, model: nn.Module, setup: Setup, fill: Fill) -> nn.Module:
+        from torch.distributed.fsdp import MixedPrecisionPolicy
+
+        sharding.shard(
+            model,
+            blocks=setup.blocks,
+            mesh=setup.mesh or setup.data_parallel_mesh(),
+            mp_policy=MixedPrecisionPolicy(setup.param_dtype, setup.reduce_dtype),
+            # Left out, the option keeps the root gathered, which backward needs first.
+            **({} if setup.reshard_after_forward else {"reshard_after_forward": False}),
+        )
+        fill(lambda filler: filler.fill_the_rest(None), [])
+        return model

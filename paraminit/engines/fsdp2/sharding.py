@@ -1,0 +1,161 @@
+"""FSDP2 on each block of a model, and then on its root."""
+
+import contextlib
+import inspect
+import warnings
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import torch.distributed as dist
+from torch import nn
+
+from paraminit import tape
+from paraminit.collector import no_full_collections
+from paraminit.engines.fsdp2.ties import retie
+from paraminit.engines.units import Names, plan_units
+from paraminit.modules.repeats import is_called
+from paraminit.modules.selector import Selector, find_blocks
+from paraminit.ranks import launcher
+from paraminit.ranks.dtensor import is_dtensor
+
+if TYPE_CHECKING:
+    from torch.distributed.device_mesh import DeviceMesh
+
+M = TypeVar("M", bound=nn.Module)
+
+
+@no_full_collections()
+def shard(
+    model: M,
+    *,
+    blocks: "Selector | None" = None,
+    mesh: "DeviceMesh | None" = None,
+    **fully_shard_options: Any,
+) -> M:
+    """Apply `fully_shard` to each block and then to the root, in place. Returns `model`.
+
+    Args:
+        model: A lazy or a real model. Create its optimizer afterwards.
+        blocks: The units that are gathered together; by default, the model's repeated ones.
+        mesh: A 1-D mesh for FSDP or a 2-D one for HSDP; by default, all ranks. The process
+            group is started if there is none.
+        **fully_shard_options: Passed to every `fully_shard` call.
+    """
+    from torch.distributed.fsdp import fully_shard
+
+    _check_options(fully_shard_options)
+    ignored = set(fully_shard_options.pop("ignored_params", None) or ())
+    _check_model(model)
+    with contextlib.ExitStack() as undo:
+        retie(model.named_modules(), undo)  # `materialize` warns of the ties that stay lost
+        names = {p: name for name, p in model.named_parameters() if p not in ignored}
+        _check_parameters(names)
+        units = plan_units(model, [block.module for block in find_blocks(model, blocks)], names)
+        _check_mesh(mesh, names, fully_shard_options)
+        mesh = mesh or _default_mesh()
+        _check_placements(names, mesh, fully_shard_options)
+        undo.pop_all()
+
+    attributes = {name: found for p, name in names.items() if (found := tape.attributes(p))}
+    del names  # real parameters should be freed block by block
+    while units:
+        unit, left_to_root = units.pop(0)
+        fully_shard(unit, mesh=mesh, ignored_params=ignored | left_to_root, **fully_shard_options)
+    for name, parameter in model.named_parameters() if attributes else ():
+        vars(parameter).update(attributes.get(name, {}) | vars(parameter))
+    return model
+
+
+def check(model: nn.Module, blocks: "Selector | None", mesh: "DeviceMesh | None") -> None:
+    """Raise what `shard` would about the model and the mesh, and change nothing."""
+    _check_model(model)
+    names = {p: name for name, p in model.named_parameters()}
+    _check_parameters(names)
+    _check_mesh(mesh, names, {})
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # `shard` will give them
+        plan_units(model, [block.module for block in find_blocks(model, blocks)], names)
+
+
+def _check_options(options: dict[str, Any]) -> None:
+    from torch.distributed.fsdp import fully_shard
+
+    known = [*inspect.signature(fully_shard).parameters][2:]
+    if unknown := sorted(set(options) - set(known)):
+        raise TypeError(f"shard() has no option {unknown[0]!r}. It takes blocks, mesh and {known}.")
+
+
+def _check_model(model: nn.Module) -> None:
+    from torch.distributed.fsdp import FSDPModule
+
+    is_container = isinstance(model, nn.ModuleList | nn.ModuleDict)
+    if not isinstance(model, nn.Module) or (is_container and not is_called(model)):
+        raise TypeError(f"shard() needs a module with a forward(), not {type(model).__name__}.")
+    for name, module in model.named_modules():
+        if isinstance(module, FSDPModule):
+            raise ValueError(f"{name or type(model).__name__} is already sharded. Shard it once.")
+
+
+def _check_parameters(names: Names) -> None:
+    for parameter, name in names.items():
+        if nn.parameter.is_lazy(parameter):
+            raise ValueError(f"{name} has no shape yet. Run one forward pass inside the block.")
+        if parameter.dim() == 0:
+            raise ValueError(
+                f"{name} is 0-d, which FSDP2 cannot shard. Give it the shape (1,), or pass it in "
+                "ignored_params= and reduce its gradient yourself."
+            )
+        if not parameter.is_contiguous():
+            raise ValueError(
+                f"{name} is not contiguous, which FSDP2 cannot shard. "
+                "Set its .data to .data.contiguous() first."
+            )
+
+
+def _check_mesh(mesh: "DeviceMesh | None", names: Names, options: dict[str, Any]) -> None:
+    from torch.distributed.device_mesh import DeviceMesh
+
+    if mesh is None:
+        if split := next((name for p, name in names.items() if is_dtensor(p)), None):
+            raise ValueError(
+                f"{split} is already distributed. Pass the data-parallel part of its mesh, as in "
+                "mesh=mesh['dp']."
+            )
+    elif not isinstance(mesh, DeviceMesh):
+        raise TypeError(f"mesh={mesh!r} is not a DeviceMesh. Make one with init_device_mesh().")
+    elif mesh.get_coordinate() is None:
+        raise ValueError(f"Rank {dist.get_rank()} is not in {mesh}. Pass the mesh that holds it.")
+    elif mesh.ndim > 2 and not options.get("dp_mesh_dims"):
+        raise ValueError(
+            f"The mesh has {mesh.ndim} dimensions. Pass its data-parallel part: one dimension "
+            "for FSDP or two for HSDP, as in mesh['replicate', 'shard']."
+        )
+    elif mesh.ndim == 2 and mesh.mesh_dim_names is None:
+        raise ValueError("A 2-D mesh needs mesh_dim_names, such as ('replicate', 'shard').")
+
+
+def _check_placements(names: Names, mesh: "DeviceMesh", options: dict[str, Any]) -> None:
+    """FSDP2 would find these out with half of the blocks sharded."""
+    from torch.distributed.tensor import Shard
+
+    choose = options.get("shard_placement_fn")
+    if choose is None or options.get("dp_mesh_dims"):
+        return
+    ranks = mesh.size(mesh.ndim - 1)
+    for parameter, name in names.items():
+        placement = choose(parameter)
+        if isinstance(placement, Shard) and placement.dim not in (0, -parameter.dim()):
+            dim = placement.dim
+            if not -parameter.dim() <= dim < parameter.dim() or parameter.size(dim) % ranks:
+                raise ValueError(
+                    f"{name} of shape {tuple(parameter.shape)} cannot be split evenly over "
+                    f"{ranks} ranks on dimension {dim}. Return Shard(0) for it from "
+                    "shard_placement_fn: only that one may be uneven."
+                )
+
+
+def _default_mesh() -> "DeviceMesh":
+    from torch.distributed.device_mesh import init_device_mesh
+
+    device = launcher.job_device()
+    launcher.ensure_process_group(device)
+    return init_device_mesh(device.type, (dist.get_world_size(),))

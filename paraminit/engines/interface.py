@@ -1,0 +1,211 @@
+"""What the rest of paraminit asks of an engine. The defaults are those of using none."""
+
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from paraminit.managed.targets import Target
+from paraminit.modules.repeats import Named
+from paraminit.ranks import launcher, peers
+from paraminit.tape import Region
+from paraminit.weights.boxes import boxes_of_range, shape_of, whole
+
+if TYPE_CHECKING:
+    from torch.distributed.device_mesh import DeviceMesh
+
+Groups = Sequence[dist.ProcessGroup]
+
+
+class LocalShard(NamedTuple):
+    """Each box of a whole tensor that this rank holds, with its memory; and who has the rest."""
+
+    dtype: torch.dtype
+    boxes: list[tuple[Region, Tensor]]
+    groups: Groups = ()
+
+    @staticmethod
+    def of_range(shape: torch.Size, start: int, flat: Tensor, groups: Groups) -> "LocalShard":
+        """For a rank that holds the flattened tensor's elements from `start` on."""
+        boxes = []
+        for box in boxes_of_range(shape, start, start + len(flat)):
+            size = torch.Size(shape_of(box))
+            boxes.append((box, flat[: size.numel()].view(size)))
+            flat = flat[size.numel() :]
+        return LocalShard(flat.dtype, boxes, groups)
+
+
+class WholeTensor(NamedTuple):
+    """A tensor as the model's code sees it. `like` has its dtype, device and `requires_grad`."""
+
+    identity: Hashable
+    shape: torch.Size
+    like: Tensor
+    local_shard: Callable[[str], AbstractContextManager[LocalShard]]
+    """Takes the tensor's name, for errors."""
+
+
+class Filler(Protocol):
+    """Gives values to new memory. The model must see none of it before `on_commit` runs."""
+
+    targets: list[Target]
+    undo: ExitStack
+    """What to run if the call fails, on this rank or another."""
+    on_commit: list[Callable[[], None]]
+
+    def cut(self, target: Target, start: int, out: Tensor) -> None:
+        """Write the flattened target, from `start` on, into the flat `out`, in its dtype."""
+
+    def fill_the_rest(self, device: torch.device | None) -> None:
+        """Give every target that was not `cut` all that it holds: a DTensor its local part."""
+
+
+Fill = Callable[[Callable[[Filler], None], Groups], Any]
+"""Runs a function of the filler as one transaction. The ranks of the groups share every tensor."""
+
+
+@dataclass(frozen=True)
+class Setup:
+    """What a recipe asks of its engine. `blaming(key)` turns an error into one about that key."""
+
+    blocks: Any
+    replicas: int
+    param_dtype: torch.dtype | None
+    reduce_dtype: torch.dtype | None
+    reshard_after_forward: bool
+    deepspeed: Any
+    device: str | None
+    compiles: bool
+    stores: bool
+    mesh: "DeviceMesh | None"
+    blaming: Callable[[str], AbstractContextManager[None]]
+
+    def job_device(self) -> torch.device:
+        if self.device in (None, "auto"):
+            return launcher.job_device()
+        with self.blaming("materialize.device"):
+            return launcher.resolve_device(self.device)
+
+    def data_parallel_mesh(self) -> "DeviceMesh":
+        from torch.distributed.device_mesh import init_device_mesh
+
+        kind, ranks = self.job_device().type, dist.get_world_size()
+        if self.replicas == 1:
+            return init_device_mesh(kind, (ranks,))
+        shape = (self.replicas, ranks // self.replicas)
+        return init_device_mesh(kind, shape, mesh_dim_names=("replicate", "shard"))
+
+
+class Refusal(NamedTuple):
+    """Settings that cannot work together, whatever the model."""
+
+    key: str
+    applies: Callable[[Setup], object]
+    why: str
+
+
+class Engine:
+    """A way to spread a model over ranks. Override what differs from a plain model."""
+
+    name: str
+    """Its value of `sharding.engine`."""
+    keys: tuple[str, ...] = ()
+    """The other `sharding` keys that it takes."""
+    refusals: tuple[Refusal, ...] = ()
+    packages: tuple[str, ...] = ()
+    """Where its hooks and its state are defined. A copy of the model leaves those out."""
+    added_parameters: tuple[str, ...] = ()
+    """Names of parameters that are the engine's, and not the model's."""
+
+    # Tensors
+
+    def owns(self, tensor: Tensor) -> bool:
+        """Whether this engine has split `tensor`. Only then is it asked the next six."""
+        return False
+
+    def whole_shape(self, tensor: Tensor) -> torch.Size:
+        return tensor.shape
+
+    def local_shard(self, tensor: Tensor, name: str) -> AbstractContextManager[LocalShard]:
+        boxes = [(whole(tensor.shape), tensor)] if tensor.numel() else []
+        return nullcontext(LocalShard(tensor.dtype, boxes))
+
+    def destinations(self, tensor: Tensor) -> list[tuple[Region, Tensor]]:
+        """All memory on this rank that new values for `tensor` must be written to."""
+        with self.local_shard(tensor, "A tensor") as shard:
+            return shard.boxes
+
+    def is_released(self, tensor: Tensor) -> bool:
+        """Whether operators cannot reach its values just now, outside `gathered`."""
+        return False
+
+    def gathered(self, parameters: Sequence[Tensor]) -> AbstractContextManager[Any]:
+        return nullcontext()
+
+    def adopt(self, parameters: list[nn.Parameter], like: Tensor) -> bool:
+        """Split whole `parameters` in place as `like` is, if that is how this engine works."""
+        return False
+
+    def is_per_rank(self, tensor: Tensor) -> bool:
+        """Whether each rank is meant to have its own values for `tensor`."""
+        return False
+
+    # Modules
+
+    def is_wrapper(self, module: nn.Module) -> bool:
+        """Whether `module` is what this engine makes of a model or a block."""
+        return False
+
+    def unwrap(self, module: nn.Module) -> nn.Module | None:
+        """The model inside, if `module` is a wrapper whose child's name is part of no key."""
+        return None
+
+    def managing_call(self, module: nn.Module) -> str | None:
+        """The call since which the module's parameters cannot be replaced, if there was one."""
+        return None
+
+    def taken_by(self, wrapper: nn.Module) -> Iterator[tuple[nn.Module, str, WholeTensor]]:
+        """The parameters that `wrapper` has moved into its own memory, by module and key."""
+        return iter(())
+
+    def compute_dtype(self, wrapper: nn.Module, outer: torch.dtype | None) -> torch.dtype | None:
+        """What the parameters in `wrapper` are cast to for forward, given that for its parent."""
+        return outer
+
+    def reshard(self, wrapper: nn.Module) -> None:
+        """Show the shards again, if a forward pass has left parameters gathered."""
+
+    def retie(self, modules: list[Named], undo: ExitStack) -> list[str]:
+        """Mend the ties that splitting a lazy model broke. Returns a warning for each other one."""
+        return []
+
+    def check_loadable(self, wrapper: nn.Module, name: str) -> None:
+        """Raise if a checkpoint cannot be loaded through `wrapper`."""
+
+    def check_storable(self, wrapper: nn.Module) -> None:
+        """Raise if this engine can never hold weights in low-precision storage."""
+
+    # Recipes
+
+    def check_rival(self, model: nn.Module, engine: str) -> None:
+        """Raise if `model` is bound to this engine, and so cannot go to the one named."""
+
+    def check(self, model: nn.Module, setup: Setup) -> None:
+        """Raise what `distribute` would about the model, and change nothing."""
+
+    def param_dtype(self, model: nn.Module, setup: Setup) -> torch.dtype | None:
+        """What floating parameters will be cast to for forward, if anything."""
+        return setup.param_dtype
+
+    def join(self, setup: Setup) -> Groups:
+        """Start the process group. Returns the ranks that share the model."""
+        launcher.ensure_process_group(setup.job_device())
+        return [peers.world()]
+
+    def distribute(self, model: nn.Module, setup: Setup, fill: Fill) -> nn.Module:
+        """Spread `model` over the ranks, give it values by `fill`, and return what to train."""
+        raise NotImplementedError

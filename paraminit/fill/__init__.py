@@ -1,0 +1,1 @@
+"""The transaction that takes regions from sources to engines, on all ranks or none."""

@@ -1,0 +1,61 @@
+"""Put this rank's part of a source into a tensor, lazy or real."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+
+from paraminit import engines, tape
+from paraminit.fill.progress import Progress
+from paraminit.ranks.dtensor import local
+from paraminit.weights.boxes import overlap, relative, whole
+
+
+class Write(NamedTuple):
+    """`source` goes into the leading corner of `tensor`: all of it, if their shapes agree."""
+
+    tensor: torch.Tensor
+    source: tape.Source
+
+    @property
+    def is_lazy(self) -> bool:
+        return tape.is_pending(local(self.tensor))
+
+    def record(self) -> None:
+        """Replay will read straight into the final memory, and skip what this overwrites."""
+        tape.hold(local(self.tensor))
+        values = tape.from_source(self.source)
+        with torch.no_grad():
+            for box, destination in self._parts():
+                destination.copy_(values[box])
+
+    def read(self) -> list[tuple[torch.Tensor, torch.Tensor]]:
+        """For a real tensor: views of it, and the values that they are to get."""
+        copies = []
+        for box, destination in self._parts():
+            values = destination.new_empty(destination.shape)
+            self.source.read(box, values)
+            copies.append((destination.detach(), values))
+        return copies
+
+    def _parts(self) -> Iterator[tuple[tape.Region, torch.Tensor]]:
+        for box, memory in engines.owner_of(self.tensor).destinations(self.tensor):
+            if (shared := overlap(box, whole(self.source.shape))) is not None:
+                yield shared, memory[relative(shared, box)]
+
+
+@torch.no_grad()
+def overwrite(writes: list[Write], undo: contextlib.ExitStack) -> None:
+    """Read everything for real tensors before changing any. Their old values wait in `undo`."""
+    copies = []
+    sizes = [write.source.shape.numel() * write.tensor.element_size() for write in writes]
+    with Progress("Loading", sum(sizes)) as progress:
+        for write, size in zip(writes, sizes, strict=True):
+            copies += write.read()
+            progress.advance(size)
+    copies.reverse()
+    while copies:
+        destination, values = copies.pop()
+        undo.callback(destination.copy_, destination.clone())
+        destination.copy_(values)

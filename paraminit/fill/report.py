@@ -1,0 +1,135 @@
+"""What `materialize` did."""
+
+import dataclasses
+from typing import Any
+
+import torch
+
+from paraminit import tape
+from paraminit.managed.targets import Target
+from paraminit.sizes import format_size
+
+
+@dataclasses.dataclass(frozen=True)
+class TensorReport:
+    """One tensor.
+
+    Attributes:
+        name: Its first name in the model.
+        kind: `"parameter"`, `"buffer"` or `"attribute"`.
+        source: Where its values came from, such as `normal_(0, 0.02)`.
+        site: The file and line that asked for them.
+        bytes: What this rank holds of it.
+        slow_path: Why more than this rank's part was computed, if it was.
+        unwritten: Whether some of this rank's part was never written, and is zeros.
+    """
+
+    name: str
+    kind: str
+    source: str
+    site: str | None
+    bytes: int
+    slow_path: str | None = None
+    unwritten: bool = False
+
+
+@dataclasses.dataclass(frozen=True)
+class Report:
+    """Prints as a table. `to_dict()` is ready for JSON, and `summary()` is one line.
+
+    Attributes:
+        tensors: One entry for each tensor; a tied one comes once.
+        kernel: What made the random numbers: a native kernel, or `"torch"`.
+        threads: How many threads filled.
+        seconds: How long the call took.
+        notes: Anything else that the caller should know.
+        loaded: With `weights=`, the state_dict keys that got values from it.
+        initialized: With `weights=`, the tensors that did not, and have their constructor's.
+        unused: With `weights=`, its keys that were not loaded.
+    """
+
+    tensors: tuple[TensorReport, ...]
+    kernel: str
+    threads: int
+    seconds: float
+    notes: tuple[str, ...] = ()
+    loaded: tuple[str, ...] = ()
+    initialized: tuple[str, ...] = ()
+    unused: tuple[str, ...] = ()
+
+    @property
+    def bytes(self) -> int:
+        return sum(entry.bytes for entry in self.tensors)
+
+    @property
+    def slow(self) -> tuple[TensorReport, ...]:
+        """The tensors that took a slow path."""
+        return tuple(entry for entry in self.tensors if entry.slow_path)
+
+    def __getitem__(self, name: str) -> TensorReport:
+        return {entry.name: entry for entry in self.tensors}[name]
+
+    def to_dict(self) -> dict[str, Any]:
+        fields = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+        lists = {name: list(value) for name, value in fields.items() if isinstance(value, tuple)}
+        tensors = {entry.name: dataclasses.asdict(entry) for entry in self.tensors}
+        return {"format": 1, **fields, **lists, "bytes": self.bytes, "tensors": tensors}
+
+    def summary(self) -> str:
+        slow = format_size(sum(entry.bytes for entry in self.slow))
+        line = (
+            f"Materialized {len(self.tensors)} tensors, {format_size(self.bytes)} on this rank, in "
+            f"{self.seconds:.2f} s (kernel {self.kernel}, threads {self.threads})."
+        )
+        slow_paths = [f"{len(self.slow)} ({slow}) took a slow path."] if self.slow else []
+        if self.loaded or self.unused:
+            line += (
+                f" {len(self.loaded)} loaded, {len(self.initialized)} initialized, "
+                f"{len(self.unused)} unused."
+            )
+        return " ".join([line, *slow_paths, *self.notes])
+
+    def __str__(self) -> str:
+        rows = [("tensor", "here", "values", "asked for at", "remark")]
+        for entry in self.tensors:
+            remarks = [entry.slow_path, entry.unwritten and "unwritten parts are zeros"]
+            remark = "; ".join(text for text in remarks if text)
+            site = "/".join((entry.site or "").replace("\\", "/").split("/")[-2:])
+            rows.append((entry.name, format_size(entry.bytes), entry.source, site, remark))
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        lines = ("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+        unused = [f"Unused: {', '.join(self.unused)}"] if self.unused else []
+        return "\n".join([*lines, *unused, self.summary()])
+
+    def __repr__(self) -> str:
+        return f"<Report: {self.summary()}>"
+
+
+def entry_for_computed(
+    target: Target, origin: tape.Origin, findings: tape.Findings
+) -> TensorReport:
+    site = str(origin.site) if origin.site else None
+    reasons = "; ".join(findings.slow_paths)
+    slow_path = f"replayed whole ({reasons})" if reasons else None
+    return TensorReport(
+        target.name,
+        target.kind.value,
+        origin.steps,
+        site,
+        _bytes(target),
+        slow_path,
+        findings.unwritten,
+    )
+
+
+def entry_for_real(target: Target) -> TensorReport:
+    why = tape.why_early(target.local)
+    slow_path = why and f"computed whole and early, for {why}"
+    source = "left on the meta device" if target.local.is_meta else "had its values already"
+    return TensorReport(target.name, target.kind.value, source, None, _bytes(target), slow_path)
+
+
+def _bytes(target: Target) -> int:
+    if torch.nn.parameter.is_lazy(target.local):
+        return 0
+    return target.local.numel() * target.local.element_size()

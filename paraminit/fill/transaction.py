@@ -1,0 +1,234 @@
+"""The path by which every engine gives values to a model: all of it on all ranks, or nothing."""
+
+import contextlib
+import dataclasses
+import logging
+import time
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from paraminit import engines, rng, tape
+from paraminit._compat.frames import depth_of_caller
+from paraminit._compat.torch_module import parameters_of
+from paraminit.collector import no_full_collections
+from paraminit.errors import WeightsError
+from paraminit.fill.agreement import Recordings
+from paraminit.fill.loading import Load, Mismatch, Rename, check_options
+from paraminit.fill.progress import Progress
+from paraminit.fill.report import Report, TensorReport, entry_for_computed, entry_for_real
+from paraminit.managed.laziness import some_of, unguard
+from paraminit.managed.parameter import manage
+from paraminit.managed.record import record_of
+from paraminit.managed.targets import Target, common_device, find_targets, meshes_of
+from paraminit.modules.holdings import Kind, walk
+from paraminit.ranks import launcher
+from paraminit.ranks.dtensor import is_dtensor
+from paraminit.ranks.peers import Peers, groups_of
+from paraminit.weights import Weights
+
+logger = logging.getLogger("paraminit")
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    """The arguments of `materialize` that hold under every engine, `shard_fsdp1` included."""
+
+    threads: int | None = None
+    strict: bool = False
+    weights: Weights | None = None
+    rename: Rename | None = None
+    on_mismatch: Mismatch = "error"
+
+    def __post_init__(self) -> None:
+        if self.threads is not None and (type(self.threads) is not int or self.threads < 1):
+            raise ValueError(f"threads={self.threads!r} is not a positive integer.")
+        check_options(self.weights, self.rename, self.on_mismatch)
+
+    def load_for(self, roots: list[nn.Module]) -> Load | None:
+        if self.weights is None:
+            return None
+        (model,) = roots
+        return Load(model, self.weights, self.rename, self.on_mismatch, self.strict)
+
+
+@no_full_collections()
+def fill(
+    roots: list[nn.Module],
+    options: Options,
+    stage: Callable[["Filler"], None],
+    groups: Sequence[dist.ProcessGroup] = (),
+) -> Report:
+    """`stage` asks the filler for what this rank owns. The ranks of `groups` share every tensor."""
+    began = time.perf_counter()
+    threads = options.threads or launcher.default_threads()
+    modules = [named for root in roots for named in walk(root)]
+    if options.weights is not None:
+        engines.reshard(
+            module for _, module in modules
+        )  # or the values would go with the gathered copies
+    with _on_error() as undo:
+        problems = [lost for engine in engines.ENGINES for lost in engine.retie(modules, undo)]
+        targets = find_targets(roots)
+        peers = Peers([*groups, *(g for mesh in meshes_of(targets) for g in groups_of(mesh))])
+        undo.callback(tape.snapshot(target.local for target in targets))
+
+        with peers.together() as ballot:
+            if load := options.load_for(roots):
+                load.apply(undo)
+                problems += load.warnings
+            elif not groups and not any(target.is_new for target in targets):
+                targets = []
+            recordings = Recordings(targets, peers, everything_shared=bool(groups))
+            ballot.number = recordings.number()
+
+        with peers.together(), tape.replaying(threads) as session:
+            if not ballot.is_unanimous:
+                recordings.reconcile(undo)
+            recordings.check_replicas()
+            total = sum(_size(target) for target in targets if target.is_pending)
+            with Progress("Loading" if load else "Initializing", total) as progress:
+                filler = Filler(targets, session, undo, progress)
+                stage(filler)
+            problems += [*recordings.warnings, *_drawn_after_sharding(targets)]
+            for problem in (*problems, *_unwritten(filler.entries, options.strict)):
+                warnings.warn(problem, stacklevel=depth_of_caller())
+
+    filler.commit()
+    for _, module in modules:
+        _close_record(module)
+    seconds, notes = time.perf_counter() - began, (*recordings.notes, *problems)
+    report = Report(filler.entries, rng.kernel_status().name, threads, seconds, notes)
+    report = load.amend(report, targets) if load else report
+    if report.tensors and launcher.rank() == 0:
+        logger.info(report.summary())
+    return report
+
+
+class Filler:
+    """The engines' `Filler`: new memory for each target, which the model sees at `commit`."""
+
+    def __init__(
+        self,
+        targets: list[Target],
+        session: tape.Session,
+        undo: contextlib.ExitStack,
+        progress: Progress,
+    ) -> None:
+        self.targets, self.undo = targets, undo
+        self.on_commit: list[Callable[[], None]] = []
+        self._session, self._progress = session, progress
+        self._staging = tape.Staging(session)
+        self._entries: dict[int, TensorReport] = {}
+        self._parameters: list[torch.Tensor] = []
+        self._cut: set[object] = set()
+
+    @property
+    def entries(self) -> tuple[TensorReport, ...]:
+        return tuple(self._entries[id(t)] for t in self.targets if id(t) in self._entries)
+
+    def fill_the_rest(self, device: torch.device | None) -> None:
+        device = common_device(self.targets, device)
+        for target in self.targets:
+            if id(target) not in self._entries and not self._is_alias_of_cut(target):
+                stays = is_dtensor(target.tensor) or target.kind is Kind.ATTRIBUTE
+                self._fill(target, None if stays else device)
+
+    def cut(self, target: Target, start: int, out: torch.Tensor) -> None:
+        region = (slice(start, start + len(out)),)
+        flat = target.tensor.detach().reshape(-1)
+        if target.is_pending:
+            self._cut.add(tape.storage_of(target.tensor))
+            self._compute(target, lambda: self._read(flat, region, out))
+        else:
+            out.copy_(flat[region])
+            self._entries[id(target)] = entry_for_real(target)
+        self._entries[id(target)] = dataclasses.replace(self._entries[id(target)], bytes=out.nbytes)
+
+    def commit(self) -> None:
+        self._staging.commit()
+        for parameter in self._parameters:
+            manage(parameter)
+        for step in self.on_commit:
+            step()
+
+    def _fill(self, target: Target, device: torch.device | None) -> None:
+        if target.is_pending:
+            self._compute(target, lambda: self._staging.add(target.local, device))
+            return
+        self._entries[id(target)] = entry_for_real(target)
+        if device not in (None, target.tensor.device) and not target.tensor.is_meta:
+            moved = target.tensor.detach().to(device)
+            self.on_commit.append(lambda: setattr(target.tensor, "data", moved))
+
+    def _compute(self, target: Target, compute: Callable[[], tape.Findings]) -> None:
+        origin = tape.History(target.local).origin()
+        try:
+            findings = compute()
+        except WeightsError:
+            raise
+        except Exception as error:
+            raise RuntimeError(
+                f"Could not compute {target.name} ({origin.steps}): {error}"
+            ) from error
+        self._entries[id(target)] = entry_for_computed(target, origin, findings)
+        self._progress.advance(_size(target))
+        if isinstance(target.local, nn.Parameter):
+            self._parameters.append(target.local)
+
+    def _read(self, flat: torch.Tensor, region: tape.Region, out: torch.Tensor) -> tape.Findings:
+        tape.recording(flat).read(region, out)
+        return self._session.take_findings()
+
+    def _is_alias_of_cut(self, target: Target) -> bool:
+        """Such an attribute would cost the whole tensor, so it waits until it is used."""
+        is_loose = target.kind is Kind.ATTRIBUTE and target.is_pending
+        return is_loose and tape.storage_of(target.local) in self._cut
+
+
+@contextlib.contextmanager
+def _on_error() -> Iterator[contextlib.ExitStack]:
+    with contextlib.ExitStack() as undo:
+        yield undo
+        undo.pop_all()
+
+
+def _size(target: Target) -> int:
+    """Of the whole tensor, so that progress reads the same under every engine."""
+    return target.tensor.numel() * target.tensor.element_size()
+
+
+def _unwritten(entries: Sequence[TensorReport], strict: bool) -> list[str]:
+    names = [entry.name for entry in entries if entry.unwritten and entry.kind == "parameter"]
+    if not names:
+        return []
+    problem = f"Nothing wrote all the values of {len(names)} parameter(s): {some_of(names, 10)}."
+    if strict:
+        raise RuntimeError(f"{problem} Initialise them, or pass strict=False to get zeros.")
+    return [f"{problem} The gaps are filled with zeros."]
+
+
+def _drawn_after_sharding(targets: list[Target]) -> list[str]:
+    names = [t.name for t in targets if t.is_pending and tape.is_drawn_after_sharding(t.local)]
+    problem = (
+        f"{len(names)} tensor(s) got random values after sharding ({some_of(names)}). Each rank "
+        "drew its shard alone, so ranks with one seed hold the same numbers, and replicas with two "
+        "differ. Initialise the model before sharding it."
+    )
+    return [problem] if names else []
+
+
+def _close_record(module: nn.Module) -> None:
+    """Carry attributes over to the parameters that sharding made, and let the tape go."""
+    unguard(module)
+    if (record := record_of(module)) is None:
+        return
+    for key, original in record.originals.items():
+        current = parameters_of(module).get(key)
+        if current is not None and current is not original and is_dtensor(current):
+            vars(current).update(tape.attributes(original) | vars(current))
+            tape.retire(original)
+    record.originals, record.tape = {}, None

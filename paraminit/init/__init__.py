@@ -1,1 +1,0 @@
-"""The context, the parameters that it makes, and `materialize`."""

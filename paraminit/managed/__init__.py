@@ -1,0 +1,1 @@
+"""What `InitContext` leaves on a model: its parameters, its records and the guard on forward."""

@@ -1,0 +1,173 @@
+"""The methods and records that the context puts on each module instance."""
+
+import copy
+import re
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import nn
+
+from paraminit import tape
+from paraminit._compat.torch_module import children_of, parameters_of
+from paraminit.managed.laziness import is_lazy, refuse_stock_wrappers, unguard
+from paraminit.managed.parameter import ManagedParameter
+from paraminit.modules.holdings import join, unregistered, walk
+
+NamedParameters = Iterator[tuple[str, nn.Parameter]]
+_RECORD = "_paraminit"
+_METHODS = ("parameters", "named_parameters", "managed_parameters", "managed_named_parameters")
+_FILTERS = ("trainable", "lazy", "pattern", "unregistered")
+
+
+class Record:
+    """What the context knows about one module.
+
+    A bound method would tie the module into a reference cycle, and its memory to the collector.
+    A weak reference alone would fail in `Model().parameters()`, where the module dies before the
+    call. So this holds the module's `__dict__`, and leaves that dict when the module dies.
+    """
+
+    def __init__(self, module: nn.Module, state: dict[str, Any] | None = None) -> None:
+        self._state = state = vars(module) if state is None else state
+        self._class = type(module)
+        self._module = weakref.ref(module, lambda _: _remove_from(state))
+        self.managed: tuple[str, ...] = ()
+        # Until `materialize`: the parameters as built, which sharding may replace, and their tape.
+        self.originals: dict[str, torch.Tensor] = {}
+        self.tape: tape.Tape | None = None
+        # What the context was asked for, and the parameters that it kept out of the cast.
+        self.deepspeed: Any = None
+        self.dtype: torch.dtype | None = None
+        self.kept: tuple[str, ...] = ()
+
+    @property
+    def module(self) -> nn.Module:
+        module = self._module()
+        if module is None:
+            module = object.__new__(self._class)
+            vars(module).update(self._state)
+            vars(module)[_RECORD] = self
+        return module
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Record, (self.module,), {"managed": self.managed}
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Record":
+        # Parametrized modules copy their `__dict__` as a whole, and assign it afterwards.
+        twin = Record(copy.deepcopy(self.module, memo), memo.get(id(self._state)))
+        twin.managed, twin.tape = self.managed, self.tape
+        twin.deepspeed, twin.dtype, twin.kept = self.deepspeed, self.dtype, self.kept
+        current = parameters_of(self.module)
+        kept = {key: p for key, p in self.originals.items() if current.get(key) is p}
+        twin.originals = copy.deepcopy(kept, memo)
+        return twin
+
+    def named_parameters(self, *args: Any, **kwargs: Any) -> NamedParameters:
+        module = self.module
+        if self.tape is not None:
+            refuse_stock_wrappers(module)
+        if any(name in kwargs for name in _FILTERS):
+            return _select(module, False, *args, **kwargs)
+        return type(module).named_parameters(module, *args, **kwargs)
+
+    def parameters(self, *args: Any, **kwargs: Any) -> Iterator[nn.Parameter]:
+        module = self.module
+        if self.tape is not None:
+            refuse_stock_wrappers(module)
+        if any(name in kwargs for name in _FILTERS):
+            return (parameter for _, parameter in _select(module, False, "", *args, **kwargs))
+        return type(module).parameters(module, *args, **kwargs)
+
+    def managed_named_parameters(self, *args: Any, **kwargs: Any) -> NamedParameters:
+        return _select(self.module, True, *args, **kwargs)
+
+    def managed_parameters(self, *args: Any, **kwargs: Any) -> Iterator[nn.Parameter]:
+        return (parameter for _, parameter in _select(self.module, True, "", *args, **kwargs))
+
+
+def patch(module: nn.Module) -> Record:
+    record = record_of(module)
+    if record is None:
+        record = vars(module)[_RECORD] = Record(module)
+        taken = (parameters_of(module), children_of(module), vars(module))
+        for name in _METHODS:
+            if not any(name in names for names in taken):
+                vars(module)[name] = getattr(record, name)
+    return record
+
+
+def record_of(module: nn.Module) -> Record | None:
+    return vars(module).get(_RECORD)
+
+
+def unpatch(model: nn.Module) -> None:
+    """Remove all trace of paraminit from a materialized model, in place.
+
+    Its modules get their stock `parameters()` back, and its parameters become `nn.Parameter`s.
+    """
+    if is_lazy(model):
+        raise ValueError("The model has no values yet. Call paraminit.materialize(model) first.")
+    for name, module in walk(model):
+        _remove_from(vars(module))
+        unguard(module)
+        loose = (held.tensor for held in unregistered([(name, module)]))
+        for parameter in (*parameters_of(module).values(), *loose):
+            if type(parameter) is ManagedParameter:
+                tape.set_real_class(parameter, nn.Parameter)
+
+
+def _remove_from(state: dict[str, Any]) -> None:
+    state.pop(_RECORD, None)
+    for name in _METHODS:
+        if isinstance(getattr(state.get(name), "__self__", None), Record):
+            del state[name]
+
+
+def _select(
+    module: nn.Module,
+    only_managed: bool,
+    /,
+    prefix: str = "",
+    recurse: bool = True,
+    remove_duplicate: bool = True,
+    *,
+    trainable: bool | None = None,
+    lazy: bool | None = None,
+    pattern: str | re.Pattern[str] | None = None,
+    unregistered: bool = False,
+) -> NamedParameters:
+    # Duplicates go last, so that a pattern finds a tied parameter under any of its names.
+    found = list(type(module).named_parameters(module, prefix, recurse, remove_duplicate=False))
+    if unregistered:
+        found += _unregistered_parameters(module, prefix, recurse)
+    managed = _managed_ids(module) if only_managed else set()
+    seen: set[int] = set()
+    for name, parameter in found:
+        is_managed = id(parameter) in managed or isinstance(parameter, ManagedParameter)
+        if (
+            (is_managed or not only_managed)
+            and trainable in (None, parameter.requires_grad)
+            and (lazy is None or lazy == is_lazy(parameter))
+            and (pattern is None or re.search(pattern, name))
+            and not (remove_duplicate and id(parameter) in seen)
+        ):
+            seen.add(id(parameter))
+            yield name, parameter
+
+
+def _unregistered_parameters(module: nn.Module, prefix: str, recurse: bool) -> NamedParameters:
+    for held in unregistered(walk(module, every_name=True) if recurse else [("", module)]):
+        if isinstance(held.tensor, nn.Parameter):
+            yield join(prefix, held.name), held.tensor
+
+
+def _managed_ids(model: nn.Module) -> set[int]:
+    """By name, since sharding replaces the objects."""
+    return {
+        id(parameters_of(module).get(key))
+        for _, module in walk(model)
+        if (record := record_of(module))
+        for key in record.managed
+    }

@@ -1,0 +1,25 @@
+"""Weights that a module holds encoded, as several parameters under one state_dict key."""
+
+from typing import Protocol
+
+import torch
+from torch import nn
+
+from paraminit.tape import Source
+
+STORED = "_paraminit_stored"
+
+
+class Encoding(Protocol):
+    @property
+    def shape(self) -> torch.Size: ...
+
+    @property
+    def parameter_names(self) -> list[str]: ...
+
+    def encode(self, source: Source) -> dict[str, Source]:
+        """Sources for the module's parameters, by name, from a source of the weight's values."""
+
+
+def stored_weights(module: nn.Module) -> dict[str, Encoding]:
+    return vars(module).get(STORED, {})

@@ -1,0 +1,129 @@
+"""The cheapest change that makes a job fit."""
+
+from collections.abc import Callable
+
+from paraminit.engines.deepspeed.config import read_config
+from paraminit.modules.selector import find_blocks
+from paraminit.planner.planner import Planner, engine_of
+from paraminit.planner.result import Suggestion
+from paraminit.recipe.config import Config
+
+MOST_RANKS = 2**20
+Change = tuple[Config, tuple[str, ...]]
+
+
+def suggest(planner: Planner, config: Config, world_size: int, memory: int) -> Suggestion | None:
+    """Sharding is tried first, then recomputation, then rounding frozen weights, then hardware.
+
+    Whatever is returned has been planned in full, and fits.
+    """
+    search = _Search(planner, world_size, memory)
+    bases = [_sharded(config)]
+    if stored := search.stored(bases[0]):
+        bases.append(stored)
+    for base in bases:
+        if found := search.least_recomputation(base):
+            return search.suggestion(found, world_size)
+    changes = [change for base in bases for change in (base, search.checkpointed(base)) if change]
+    sized = [(ranks, change) for change in changes if (ranks := search.fewest_ranks(change[0]))]
+    if not sized:
+        return None
+    ranks, (config, words) = min(sized, key=lambda pair: pair[0])
+    return search.suggestion((config, (*words, f"use {ranks:,} ranks")), ranks)
+
+
+def _sharded(config: Config) -> Change:
+    """`config`, with an engine that shards everything over all ranks."""
+    sharding, engine = config.sharding, engine_of(config)
+    if sharding.deepspeed is not None and engine != "zero3":
+        values = read_config(sharding.deepspeed).values
+        zero = values.get("zero_optimization")
+        values["zero_optimization"] = (zero if isinstance(zero, dict) else {}) | {"stage": 3}
+        return config.replace(sharding={"deepspeed": values}), ("use ZeRO stage 3",)
+    if engine in ("ddp", "none"):
+        return config.replace(sharding={"engine": "fsdp2"}), ("shard with FSDP2",)
+    if sharding.replicas > 1 or not sharding.reshard_after_forward:
+        changed = config.replace(sharding={"replicas": None, "reshard_after_forward": None})
+        return changed, ("shard over all ranks and reshard after forward",)
+    return config, ()
+
+
+class _Search:
+    def __init__(self, planner: Planner, world_size: int, memory: int) -> None:
+        self.planner, self.world_size, self.memory = planner, world_size, memory
+
+    def excess(self, config: Config, world_size: int | None = None) -> int:
+        return self.planner.cost(config, world_size or self.world_size).peak - self.memory
+
+    def suggestion(self, change: Change, world_size: int) -> Suggestion:
+        config, words = change
+        return Suggestion(words, config, world_size, self.planner.cost(config, world_size).peak)
+
+    def stored(self, base: Change) -> Change | None:
+        """With fp8 storage, if that shrinks anything."""
+        config, words = base
+        weights = self.planner.step(config).layout.weights
+        if engine_of(config) == "fsdp1" or all(weight.trained for weight in weights):
+            return None
+        changed = config.replace(storage={"dtype": "fp8"})
+        try:
+            is_smaller = self.excess(changed) < self.excess(config)
+        except ValueError:  # The model has frozen weights that cannot be stored.
+            return None
+        return (changed, (*words, "store frozen weights in fp8")) if is_smaller else None
+
+    def depth(self, config: Config) -> int:
+        """The blocks in the longest stack, if there are activations for checkpointing to save."""
+        if self.planner.example_inputs is None:
+            return 0
+        return max((b.last + 1 for b in find_blocks(self.planner.model, config.blocks)), default=0)
+
+    def checkpointed(self, base: Change, count: int | None = None, mode: str = "full") -> Change:
+        config, words = base
+        if not (depth := self.depth(config)):
+            return base
+        is_all = count in (None, depth)
+        section = {"target": "all" if is_all else f"first-{count}"}
+        section |= {} if mode == "full" else {"mode": mode}
+        what = "all blocks" if is_all else f"the first {count} of {depth} blocks"
+        how = "" if mode == "full" else " selectively"
+        changed = config.replace(checkpointing=None).replace(checkpointing=section)
+        return changed, (*words, f"checkpoint {what}{how}")
+
+    def least_recomputation(self, base: Change) -> Change | None:
+        if (excess := self.excess(base[0])) <= 0:
+            return base
+        if self.excess(self.checkpointed(base)[0]) > 0:
+            return None
+        selective = self.checkpointed(base, mode="selective")  # It repeats no matmul.
+        if self.excess(selective[0]) <= 0:
+            return selective
+        count = least(
+            lambda n: self.excess(self.checkpointed(base, n)[0]), 0, excess, self.depth(base[0])
+        )
+        return self.checkpointed(base, count)
+
+    def fewest_ranks(self, config: Config) -> int | None:
+        low = self.world_size
+        while (high := 2 * low) <= MOST_RANKS:
+            if self.excess(config, high) <= 0:
+                return least(lambda n: self.excess(config, n), low, self.excess(config, low), high)
+            low = high
+        return None
+
+
+def least(excess: Callable[[int], int], low: int, low_excess: int, high: int) -> int:
+    """A number that fits while the one before does not, given that `high` fits and `low` does not.
+
+    A try may cost a whole trace, and the excess falls almost in a line, so most tries interpolate.
+    """
+    high_excess, tries = excess(high), 0
+    while high - low > 1:
+        tries += 1
+        share = 0.5 if tries % 3 == 0 else low_excess / (low_excess - high_excess)
+        middle = min(max(low + round(share * (high - low)), low + 1), high - 1)
+        if (found := excess(middle)) <= 0:
+            high, high_excess = middle, found
+        else:
+            low, low_excess = middle, found
+    return high

@@ -1,0 +1,182 @@
+"""What FSDP2 and FSDP1 allocate, and when."""
+
+import math
+
+from paraminit.planner.layout import Weight
+from paraminit.planner.ledger import Ledger, ceil_div
+
+
+class _Units(Ledger):
+    """Gathers a unit for its forward and for its backward, one unit ahead in the backward pass."""
+
+    def begin(self) -> None:
+        self.whole: set[str] = set()
+        self.finished: list[str] = []
+        """The units in the order in which their forward ended."""
+        self.unit_of = {place: name for name, unit in self.layout.units.items() for place in unit}
+        self.ready: dict[str, list[Weight]] = {name: [] for name in self.layout.units}
+        self.updated: list[int] = []
+        """The bytes of each tensor that the optimizer updates."""
+
+    def members(self, name: str) -> list[Weight]:
+        return [self.layout.weights[place] for place in self.layout.units[name]]
+
+    def gathered_bytes(self, name: str) -> int:
+        raise NotImplementedError
+
+    def gather(self, name: str) -> None:
+        if name not in self.whole:
+            self.whole.add(name)
+            self.add("gathered", self.gathered_bytes(name))
+
+    def prefetch(self, name: str) -> None:
+        self.gather(name)
+
+    def release(self, name: str) -> None:
+        if name in self.whole:
+            self.whole.remove(name)
+            self.add("gathered", -self.gathered_bytes(name))
+
+    def reduce(self, name: str, weights: list[Weight]) -> None:
+        raise NotImplementedError
+
+    def gradient_bytes(self, weights: list[Weight]) -> int:
+        return sum(w.numel * w.itemsize_under(self.job.compute_size) for w in weights)
+
+    def enter(self, name: str) -> None:
+        if self.layout.units.get(name):
+            self.gather(name)
+
+    def leave(self, name: str) -> None:
+        if self.layout.units.get(name) and self.phase == "forward":
+            self.finished.append(name)
+            if name and self.job.reshard:
+                self.release(name)
+
+    def back_enter(self, name: str) -> None:
+        if self.layout.units.get(name):
+            self.gather(name)
+            if name in self.finished:
+                index = len(self.finished) - 1 - self.finished[::-1].index(name)
+                del self.finished[index]
+                if index:
+                    self.prefetch(self.finished[index - 1])
+
+    def gradient(self, place: int) -> None:
+        weight = self.layout.weights[place]
+        self.ready[self.unit_of[place]].append(weight)
+        self.add("gathered", self.gradient_bytes([weight]))
+
+    def back_leave(self, name: str) -> None:
+        weights, self.ready[name] = self.ready[name], []
+        self.release(name)
+        self.reduce(name, weights)
+
+    def end(self, _: None) -> None:
+        for name in sorted(self.layout.units, key=bool):  # the root first
+            if name in self.whole or self.ready[name]:
+                self.back_leave(name)
+        self.now["gathered"] = 0
+
+    def step(self) -> None:
+        self.update(self.updated)
+
+
+class Fsdp2(_Units):
+    """Each parameter is cut on its first dimension. Collectives go through a staging buffer."""
+
+    def begin(self) -> None:
+        super().begin()
+        self.staged: dict[str, int] = {}
+        self.last_gather = self.last_reduce = 0
+        self.updated = [self.shard(weight) * weight.itemsize for weight in self.layout.trained()]
+        self.add("parameters", sum(self.shard(w) * w.itemsize for w in self.layout.weights))
+        self.add_state(self.updated)
+
+    def shard(self, weight: Weight) -> int:
+        rows, *rest = weight.shape or (1,)
+        return ceil_div(rows, self.job.ranks) * math.prod(rest)
+
+    def gathered_bytes(self, name: str) -> int:
+        cast = self.job.compute_size
+        return self.job.ranks * sum(
+            self.shard(w) * w.itemsize_under(cast) for w in self.members(name)
+        )
+
+    def prefetch(self, name: str) -> None:
+        if name in self.whole or name in self.staged:
+            return
+        self.staged[name] = size = self.gathered_bytes(name) if self.job.ranks > 1 else 0
+        self.add("gathered", size)
+        if any(w.itemsize_under(self.job.compute_size) != w.itemsize for w in self.members(name)):
+            self.borrow("gathered", size // self.job.ranks)
+
+    def gather(self, name: str) -> None:
+        if name in self.whole:
+            return
+        self.prefetch(name)
+        self.add("gathered", -self.last_gather)
+        super().gather(name)
+        # In the forward pass a staging buffer is kept until the next one exists.
+        self.last_gather = self.staged.pop(name)
+        if self.phase != "forward":
+            self._drop_staging()
+
+    def leave(self, name: str) -> None:
+        super().leave(name)
+        if not name:
+            self._drop_staging()
+
+    def _drop_staging(self) -> None:
+        self.add("gathered", -self.last_gather)
+        self.last_gather = 0
+
+    def reduce(self, name: str, weights: list[Weight]) -> None:
+        self.add("gathered", -self.last_reduce)
+        self.last_reduce = 0
+        if not weights:
+            return
+        numel, kept = sum(map(self.shard, weights)), weights[0].itemsize
+        sent = self.job.reduce_size or weights[0].itemsize_under(self.job.compute_size)
+        self.last_reduce = numel * self.job.ranks * sent
+        self.add("gathered", self.last_reduce)
+        self.add("gathered", -self.gradient_bytes(weights))
+        self.add("gradients", numel * kept)
+        if sent != kept:
+            self.borrow("gathered", numel * sent)
+
+
+class Fsdp1(_Units):
+    """A unit is one flat parameter, which has a whole gradient if any part of it is trained."""
+
+    def begin(self) -> None:
+        super().begin()
+        for name in filter(self.members, self.layout.units):
+            size = self.shard(name) * self.members(name)[0].itemsize
+            self.add("parameters", size)
+            trained = sum(w.numel * w.itemsize for w in self.members(name) if w.trained)
+            if trained:  # They may all lie in one rank's part.
+                self.updated.append(min(size, trained))
+        self.add_state(self.updated)
+
+    def shard(self, name: str) -> int:
+        return ceil_div(sum(weight.numel for weight in self.members(name)), self.job.ranks)
+
+    def gathered_bytes(self, name: str) -> int:
+        itemsize = self.members(name)[0].itemsize_under(self.job.compute_size)
+        return self.shard(name) * self.job.ranks * itemsize
+
+    def back_leave(self, name: str) -> None:
+        if self.ready[name]:  # Autograd joins the gradients while the unit is still whole.
+            self.add("gathered", self.gathered_bytes(name))
+            self.add("gathered", -self.gradient_bytes(self.ready[name]))
+        super().back_leave(name)
+
+    def reduce(self, name: str, weights: list[Weight]) -> None:
+        if not weights:
+            return
+        computed = weights[0].itemsize_under(self.job.compute_size)
+        if self.job.reduce_size not in (None, computed):
+            self.borrow("gathered", self.gathered_bytes(name) // computed * self.job.reduce_size)
+        self.add("gradients", self.shard(name) * weights[0].itemsize)
+        self.add("gathered", -self.gathered_bytes(name))

@@ -1,0 +1,138 @@
+"""`plan`: what a recipe will cost each rank, before anything is launched."""
+
+import functools
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+from paraminit import tape
+from paraminit.build.context import InitContext
+from paraminit.planner.advice import suggest
+from paraminit.planner.ledger import OPTIMIZERS, Ledger
+from paraminit.planner.planner import Planner, engine_of
+from paraminit.planner.result import Bytes, Plan
+from paraminit.recipe import checks, values
+from paraminit.recipe.config import Config, ConfigLike
+from paraminit.sizes import parse_size
+
+_COMPARED = ("fsdp2", "fsdp1", "zero3", "zero2", "zero1", "ddp")
+
+
+def plan(
+    model: nn.Module | Callable[[], nn.Module],
+    config: "ConfigLike | None" = None,
+    *,
+    world_size: int,
+    example_inputs: Any = None,
+    memory: int | str | None = None,
+    optimizer: str = "adamw",
+    device: str | torch.device | None = None,
+) -> Plan:
+    """The fullest rank's memory in a training step of `prepare(model, config)`.
+
+    No weight is allocated or read, and no process group is needed. The model and torch's generator
+    are left as they were.
+
+    Args:
+        model: A lazy, meta or real model that is not yet sharded, or a function that builds one.
+        config: A `Config`, a dict or a path. The default is FSDP2 in the model's own dtype.
+        world_size: The number of ranks.
+        example_inputs: One rank's largest batch: a dict of keyword arguments, a tuple of positional
+            ones, or a tensor. Without it, activations are left out.
+        memory: What one rank has, such as `"80GB"`. The plan then says whether the job fits, and
+            if not, the cheapest change that would.
+        optimizer: `"adamw"`, `"adamw-fused"`, `"sgd-momentum"` or `"sgd"`.
+        device: The kind of device that the job will run on, which this machine need not have. The
+            default is the config's, or else this machine's.
+    """
+    config = Config() if config is None else Config.load(config)
+    world_size = _read_world_size(world_size)
+    limit = None if memory is None else parse_size(memory)
+    optimizer = values.choice(*OPTIMIZERS)(optimizer)
+    device = _device_type(device or config.materialize.device or "auto")
+    if tape.is_recording():
+        raise RuntimeError("plan() cannot run inside InitContext. Call it after the block.")
+    model = model if isinstance(model, nn.Module) else build_lazily(model)
+    config = checks.check(
+        model, config, example_inputs=example_inputs, world_size=world_size, read_weights=False
+    )
+
+    planner = Planner(model, example_inputs, optimizer, on_cpu=device == "cpu")
+    engine = engine_of(config)
+    others = [name for name in _COMPARED if not (name == "fsdp1" and config.storage)]
+    costs = {
+        name: planner.cost(config, world_size, name) for name in dict.fromkeys([engine, *others])
+    }
+    is_over = limit is not None and costs[engine].peak > limit
+    return Plan(
+        type(model).__name__,
+        sum(parameter.numel() for parameter in model.parameters()),
+        world_size,
+        engine,
+        device,
+        optimizer,
+        {name: _bytes(cost) for name, cost in costs.items()},
+        costs[engine].peak_phase,
+        limit,
+        suggest(planner, config, world_size, limit or 0) if is_over else None,
+        _notes(config, costs[engine]),
+        functools.partial(_peak_at, planner, config),
+    )
+
+
+def build_lazily(build: Callable[[], nn.Module], dtype: torch.dtype | None = None) -> nn.Module:
+    if not callable(build):
+        raise TypeError(f"plan() takes a model or a function that builds one, not {build!r}.")
+    with torch.random.fork_rng(devices=[]), InitContext("cpu", dtype, lazy=True):
+        model = build()
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"The function returned {type(model).__name__}, not an nn.Module.")
+    return model
+
+
+def _read_world_size(world_size: Any) -> int:
+    if isinstance(world_size, bool) or not hasattr(world_size, "__index__") or world_size < 1:
+        raise ValueError(f"world_size={world_size!r} is not a whole number from 1 up.")
+    return operator.index(world_size)
+
+
+def _device_type(device: str | torch.device) -> str:
+    if (name := values.device(str(device))) != "auto":
+        return torch.device(name).type
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    return "cpu" if accelerator is None else accelerator.type
+
+
+def _bytes(cost: Ledger) -> Bytes:
+    return {**cost.most, "activations": cost.timeline.activation_bytes, "peak": cost.peak}
+
+
+def _peak_at(planner: Planner, config: Config, engine: str, world_size: int) -> int | None:
+    if world_size % config.sharding.replicas:
+        return None
+    return planner.cost(config, world_size, engine).peak
+
+
+def _notes(config: Config, cost: Ledger) -> tuple[str, ...]:
+    is_traced, job = cost.timeline.activation_bytes is not None, cost.job
+    offloaded = " and ".join(sorted(job.offloaded))
+    notes = {
+        "Activations are left out, since there are no example inputs (--batch and --seq).": (
+            not is_traced
+        ),
+        "The optimizer's temporaries are the CPU's. For a GPU's, give --device cuda.": job.on_cpu,
+        "The activations are those of eager mode. Compiled code usually keeps fewer.": (
+            is_traced and config.compile is not None
+        ),
+        "Offloaded activations are counted as if they stayed on the device.": (
+            is_traced and not job.on_cpu and "'offload'" in repr(config.checkpointing)
+        ),
+        f"The peak is the device's. In host memory beside it: {offloaded}.": (
+            bool(offloaded) and not job.on_cpu
+        ),
+        "Only tensors are counted. Leave room for the runtime, workspaces and fragmentation.": True,
+    }
+    return tuple(note for note, applies in notes.items() if applies)

@@ -1,0 +1,154 @@
+"""What `plan` returns, as a table and as plain data."""
+
+import json
+import os
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from paraminit.recipe.config import Config
+from paraminit.sizes import format_size
+
+FORMAT = 1
+_BAR = 30
+Bytes = dict[str, int | None]
+
+
+@dataclass(frozen=True)
+class Suggestion:
+    """A change that makes the job fit. `prepare` accepts its `config`."""
+
+    changes: tuple[str, ...]
+    config: Config
+    world_size: int
+    peak: int
+
+
+@dataclass(frozen=True, repr=False)
+class Plan:
+    """The fullest rank's memory in one training step. It prints as a table.
+
+    Attributes:
+        engine: The config's engine.
+        engines: `per_rank_bytes` under it and under the engines that could take its place.
+        peak_phase: Where the peak is: `"forward"`, `"backward"` or `"optimizer"`.
+        suggestion: If the job does not fit `memory`, the cheapest change that does, if any.
+        notes: What the figures leave out.
+    """
+
+    model: str
+    parameter_count: int
+    world_size: int
+    engine: str
+    device: str
+    optimizer: str
+    engines: dict[str, Bytes]
+    peak_phase: str
+    memory: int | None
+    suggestion: Suggestion | None
+    notes: tuple[str, ...]
+    _peak_at: Callable[[str, int], int | None] = field(compare=False)
+
+    @property
+    def per_rank_bytes(self) -> Bytes:
+        """The most that each part ever takes, and the `"peak"` of their sum."""
+        return self.engines[self.engine]
+
+    @property
+    def fits(self) -> bool | None:
+        return None if self.memory is None else (self.per_rank_bytes["peak"] or 0) <= self.memory
+
+    @property
+    def sources(self) -> dict[str, str]:
+        """How each figure was found."""
+        is_traced = self.per_rank_bytes["activations"] is not None
+        return dict.fromkeys(self.per_rank_bytes, "formula") | {
+            "activations": "traced" if is_traced else "left out",
+            "peak": "traced + formula" if is_traced else "formula",
+        }
+
+    def to_dict(self) -> dict[str, Any]:
+        """What `paraminit plan --json` prints."""
+        suggestion = self.suggestion and {
+            "changes": list(self.suggestion.changes),
+            "config": self.suggestion.config.to_dict(),
+            "world_size": self.suggestion.world_size,
+            "peak": self.suggestion.peak,
+        }
+        return {
+            "format": FORMAT,
+            "model": self.model,
+            "parameter_count": self.parameter_count,
+            "world_size": self.world_size,
+            "engine": self.engine,
+            "device": self.device,
+            "optimizer": self.optimizer,
+            "per_rank_bytes": dict(self.per_rank_bytes),
+            "sources": self.sources,
+            "peak_phase": self.peak_phase,
+            "engines": {name: dict(parts) for name, parts in self.engines.items()},
+            "memory": self.memory,
+            "fits": self.fits,
+            "suggestion": suggestion,
+            "notes": list(self.notes),
+        }
+
+    def plot(self, path: str | os.PathLike[str]) -> None:
+        """Draw each engine's peak against the world size. It needs matplotlib."""
+        from paraminit.planner.plot import draw
+
+        draw(self, self._peak_at, path)
+
+    def __repr__(self) -> str:
+        ranks = f"{self.world_size:,} rank{'s' * (self.world_size > 1)}"
+        title = (
+            f"{self.model}, {self.parameter_count:,} parameters: {self.engine} on {ranks}, "
+            f"{self.optimizer}, {self.device}"
+        )
+        sections = [[title], self._bars(), self._comparison(), self._verdict(), self.notes]
+        return "\n\n".join("\n".join(lines) for lines in sections if lines)
+
+    def _bars(self) -> list[str]:
+        sizes = self.per_rank_bytes | ({} if self.memory is None else {"memory": self.memory})
+        longest = max(size or 1 for size in sizes.values())
+        sources = self.sources | {"peak": f"{self.sources['peak']}, in the {self.peak_phase} phase"}
+        lines = []
+        for part, size in sizes.items():
+            bar = "#" * -(-(size or 0) * _BAR // longest)
+            lines.append(
+                f"{part:12}{_shown(size):>10}  {bar:{_BAR}}  {sources.get(part, '')}".rstrip()
+            )
+        return lines
+
+    def _comparison(self) -> list[str]:
+        rows = [("", list(self.engines))]
+        for part in self.per_rank_bytes:
+            rows.append((part, [_shown(parts[part]) for parts in self.engines.values()]))
+        if self.memory is not None:
+            peaks = [parts["peak"] or 0 for parts in self.engines.values()]
+            rows.append(("fits", ["yes" if peak <= self.memory else "no" for peak in peaks]))
+        return [f"{name:11}" + "".join(f"{cell:>11}" for cell in cells) for name, cells in rows]
+
+    def _verdict(self) -> list[str]:
+        if self.memory is None:
+            return []
+        spare, limit = self.memory - (self.per_rank_bytes["peak"] or 0), format_size(self.memory)
+        if self.fits:
+            but = " for activations" * (self.per_rank_bytes["activations"] is None)
+            return [f"It fits in {limit}, with {format_size(spare)} to spare{but}."]
+        verdict = f"It does not fit in {limit}: it needs {format_size(-spare)} more."
+        if self.suggestion is None:
+            return [
+                verdict,
+                "No checkpointing, storage or number of ranks changes that. Use a smaller batch, "
+                "a smaller dtype or smaller blocks, or tensor parallelism.",
+            ]
+        changes, peak = ", and ".join(self.suggestion.changes), format_size(self.suggestion.peak)
+        config = json.dumps(
+            {"version": self.suggestion.config.version} | self.suggestion.config.to_dict()
+        )
+        return [verdict, f"To fit, {changes}. The peak is then {peak}, with this config:", config]
+
+
+def _shown(size: int | None) -> str:
+    return "-" if size is None else format_size(size)

@@ -1,0 +1,140 @@
+"""One training step as the moments at which an engine acts, with the activations at each."""
+
+import enum
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from paraminit._compat.torch_ops import tensors_in, tree_map_only
+from paraminit.planner.layout import Layout
+from paraminit.recompute.fake import FakeRun
+from paraminit.recompute.meter import Meter
+
+
+class Kind(enum.Enum):
+    ENTER = "a module's forward begins"
+    LEAVE = "it ends"
+    TURN = "the backward pass begins"
+    BACK_ENTER = "the first gradient of a module's outputs arrives"
+    GRADIENT = "a weight's whole gradient is ready, and from now on the engine's"
+    BACK_LEAVE = "the gradients of a unit's inputs are ready"
+    END = "the backward pass is over"
+
+
+class Event(NamedTuple):
+    kind: Kind
+    subject: Any = None
+    """A module's name, or a weight's place."""
+    high: int = 0
+    """The most bytes that the model's own code held since the event before."""
+    held: int = 0
+
+
+@dataclass(frozen=True)
+class Timeline:
+    events: list[Event]
+    activation_bytes: int | None = None
+    """What the forward pass leaves allocated. None if it was not run."""
+    input_bytes: int = 0
+
+
+def trace(run: FakeRun, layout: Layout) -> Timeline:
+    """Run the twin forward and backward, which uses it up."""
+    recorder = _Recorder(run, layout)
+    with recorder.meter:
+        output = run.forward()
+        activations = recorder.meter.bytes
+        # As in `model(...).loss.backward()`, only the loss outlives the call.
+        output = [t for t in tensors_in(output) if t.ndim == 0 and t.requires_grad] or output
+        recorder.note(Kind.TURN)
+        run.backward(output)
+        recorder.note(Kind.END)
+    inputs = {id(t): t.numel() * t.itemsize for t in tensors_in((run.args, run.kwargs))}
+    return Timeline(recorder.events, activations, sum(inputs.values()))
+
+
+def assume(layout: Layout, names: list[str]) -> Timeline:
+    """A step without activations, in which the modules `names` run once each and in order."""
+    forward: list[Event] = []
+    running: list[str] = []
+    for name in (name for name in names if name in layout.own or name in layout.units):
+        while running and running[-1] and not name.startswith(f"{running[-1]}."):
+            forward.append(Event(Kind.LEAVE, running.pop()))
+        running.append(name)
+        forward.append(Event(Kind.ENTER, name))
+    forward += [Event(Kind.LEAVE, name) for name in reversed(running)]
+    first_holder = {place: name for name, own in reversed(layout.own.items()) for place in own}
+    backward = []
+    for kind, name, *_ in reversed(forward):
+        if kind is Kind.LEAVE:
+            backward.append(Event(Kind.BACK_ENTER, name))
+            continue
+        for place in layout.own.get(name, ()):
+            if layout.weights[place].trained and first_holder[place] == name:
+                backward.append(Event(Kind.GRADIENT, place))
+        if name in layout.units:
+            backward.append(Event(Kind.BACK_LEAVE, name))
+    return Timeline([*forward, Event(Kind.TURN), *backward, Event(Kind.END)])
+
+
+class _Recorder:
+    """Hooks the twin where FSDP and DeepSpeed hook a model."""
+
+    def __init__(self, run: FakeRun, layout: Layout) -> None:
+        self.meter = Meter(run.device)
+        self.events: list[Event] = []
+        for name, module in run.model.named_modules():
+            if name in layout.own or name in layout.units:
+                enter = partial(self._enter, name, name in layout.units)
+                module.register_forward_pre_hook(enter, with_kwargs=True)
+                # A recomputation stops early, by raising.
+                module.register_forward_hook(partial(self._leave, name), always_call=True)
+        for place, parameter in enumerate(run.model.parameters()):
+            if parameter.requires_grad:
+                parameter.register_post_accumulate_grad_hook(partial(self._hand_over, place))
+
+    def note(self, kind: Kind, subject: Any = None) -> None:
+        meter = self.meter
+        self.events.append(Event(kind, subject, meter.peak, meter.bytes))
+        meter.peak = meter.bytes
+
+    def _enter(self, name: str, is_unit: bool, module: nn.Module, args: Any, kwargs: Any) -> Any:
+        self.note(Kind.ENTER, name)
+        inputs = [t for t in tensors_in((args, kwargs)) if t.requires_grad]
+        if not (is_unit and inputs and torch.is_grad_enabled()):
+            return None
+        marked = iter(_OnBackward.apply(partial(self.note, Kind.BACK_LEAVE, name), *inputs))
+        return tree_map_only(
+            Tensor, lambda t: next(marked) if t.requires_grad else t, (args, kwargs)
+        )
+
+    def _leave(self, name: str, module: nn.Module, args: Any, output: Any) -> None:
+        self.note(Kind.LEAVE, name)
+        waiting = [name]
+
+        def arrive(gradient: Tensor) -> None:
+            if waiting:
+                self.note(Kind.BACK_ENTER, waiting.pop())
+
+        for tensor in tensors_in(output):
+            if tensor.requires_grad:
+                tensor.register_hook(arrive)
+
+    def _hand_over(self, place: int, parameter: Tensor) -> None:
+        parameter.grad = None
+        self.note(Kind.GRADIENT, place)
+
+
+class _OnBackward(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, callback: Any, *tensors: Tensor) -> tuple[Tensor, ...]:
+        ctx.callback = callback
+        return tensors
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        ctx.callback()
+        return None, *gradients

@@ -1,1 +1,0 @@
-"""Low-precision weight storage, and low-precision and fast norms."""

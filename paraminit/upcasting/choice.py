@@ -1,0 +1,162 @@
+"""Which weights go to storage, and why the others do not."""
+
+import re
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+from torch.nn.utils import parametrize
+
+from paraminit._compat.torch_module import parameters_of
+from paraminit.modules.holdings import join, walk
+from paraminit.modules.matcher import Selector, flatten, matcher, plain_name
+from paraminit.upcasting import layer
+from paraminit.upcasting.stored import parameter_names
+
+TRAINABLE = "trainable"
+# The lists in which transformers and diffusers models name the modules to keep precise.
+_PRECISE_LISTS = (
+    "_keep_in_fp32_modules",
+    "_keep_in_fp32_modules_strict",
+    "_skip_layerwise_casting_patterns",
+)
+
+Rule = Callable[[str, nn.Module], str | None]
+"""The reason to skip a module and its subtree, from its dotted name, or `None`."""
+
+
+class Slot(NamedTuple):
+    """A place that holds a parameter."""
+
+    module: nn.Module
+    name: str
+
+
+@dataclass
+class Choice:
+    """It holds no parameter, so each one is freed as soon as it has been replaced."""
+
+    ties: list[list[Slot]] = field(default_factory=list)
+    """For each weight to cast, all the places that hold it."""
+    cast: list[str] = field(default_factory=list)
+    skipped: dict[str, str] = field(default_factory=dict)
+
+
+def _compile(patterns: Any) -> list[re.Pattern[str]]:
+    compiled = []
+    for pattern in flatten(patterns or ()):
+        if not isinstance(pattern, str | re.Pattern):
+            raise TypeError(f"skip_modules_pattern takes regular expressions, not {pattern!r}.")
+        try:
+            compiled.append(re.compile(pattern))
+        except re.error as error:
+            raise ValueError(f"{pattern!r} is not a valid regular expression: {error}.") from None
+    return compiled
+
+
+def pattern_rule(patterns: Any, why: str = "matches", inside: str = "") -> Rule:
+    """Skips the names that a pattern is found in, counted from the module named `inside`."""
+    compiled = _compile(patterns)
+
+    def rule(name: str, module: nn.Module) -> str | None:
+        name = plain_name(name.removeprefix(inside).lstrip("."))
+        return next((f"{why} {p.pattern!r}" for p in compiled if p.search(name)), None)
+
+    return rule
+
+
+def class_rule(classes: "Selector | None") -> Rule:
+    matches = matcher(() if classes is None else classes)
+    return lambda name, module: f"in a {type(module).__name__}" if matches(name, module) else None
+
+
+def _own_rules(name: str, module: nn.Module) -> Iterator[Rule]:
+    def own(attribute: str) -> list[str]:
+        # Not `getattr(module, ...)`: wrappers such as PEFT's forward that to the model inside.
+        names = vars(module).get(attribute, getattr(type(module), attribute, None))
+        return sorted(names) if isinstance(names, list | tuple | set) else []
+
+    for attribute in _PRECISE_LISTS:
+        if patterns := own(attribute):
+            yield pattern_rule(patterns, "the model keeps precise", name)
+    # A PEFT adapter that is frozen now becomes trainable when it is selected.
+    if adapters := {join(name, adapter) for adapter in own("adapter_layer_names")}:
+        yield lambda name, module: "an adapter" if name in adapters else None
+
+
+def with_reasons(
+    model: nn.Module, rules: list[Rule]
+) -> Iterator[tuple[str, nn.Module, str | None]]:
+    """Every module under each of its names, with the reason to skip it there."""
+    inherited: dict[str, tuple[list[Rule], str | None]] = {"": (rules, None)}
+    for name, module in walk(model, every_name=True):
+        rules, reason = inherited[name.rpartition(".")[0]]
+        reason = reason or next(filter(None, (rule(name, module) for rule in rules)), None)
+        yield name, module, reason
+        inherited[name] = [*rules, *_own_rules(name, module)], reason
+
+
+def is_weight(name: str, parameter: nn.Parameter) -> bool:
+    return parameter.is_floating_point() and "bias" not in name
+
+
+def _obstacle(module: nn.Module, name: str, parameter: nn.Parameter, itemsize: int) -> str | None:
+    if parameter.requires_grad:
+        return TRAINABLE
+    if nn.parameter.is_lazy(parameter):
+        return "its shape is not known yet"
+    if parameter.ndim == 0:
+        return "a scalar"
+    if parameter.itemsize <= itemsize:
+        return "as small as the storage dtype"
+    if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.max_norm is not None:
+        return "max_norm rewrites it in forward"
+    if isinstance(module, torch.jit.ScriptModule):
+        return "in TorchScript"
+    if any(hasattr(module, taken) for taken in parameter_names(name)):
+        return "the names of its scales and codes are taken"
+    return None
+
+
+def choose(
+    modules: Iterable[tuple[str, nn.Module, str | None]],
+    covers: Callable[[nn.Module], bool],
+    itemsize: int,
+) -> Choice:
+    """A weight is cast only if it may be under all of its names, since half a tie saves nothing."""
+    choice = Choice()
+    holders: dict[int, dict[str, Slot]] = {}
+    vetoes: dict[int, str] = {}
+    for prefix, module, skip in modules:
+        if covers(module):
+            choice.skipped |= {join(prefix, name): why for name, why in _computed(module)}
+        stored = [part for name in layer.stored_weights(module) for part in parameter_names(name)]
+        for name, parameter in parameters_of(module).items():
+            if parameter is None or name in stored:
+                continue
+            key = join(prefix, name)
+            if not covers(module) or not is_weight(name, parameter):
+                vetoes.setdefault(id(parameter), key)
+            elif reason := skip or _obstacle(module, name, parameter, itemsize):
+                vetoes.setdefault(id(parameter), key)
+                choice.skipped[key] = reason
+            else:
+                holders.setdefault(id(parameter), {})[key] = Slot(module, name)
+    for identity, slots in holders.items():
+        if identity in vetoes:
+            choice.skipped |= dict.fromkeys(slots, f"tied to {vetoes[identity]}")
+        else:
+            choice.ties.append(list(dict.fromkeys(slots.values())))
+            choice.cast += slots
+    return choice
+
+
+def _computed(module: nn.Module) -> Iterator[tuple[str, str]]:
+    """The weights that are not parameters."""
+    for name in layer.stored_weights(module):
+        yield name, "already in storage"
+    if parametrize.is_parametrized(module):
+        for name in module.parametrizations:  # type: ignore[union-attr]
+            yield name, "parametrized"

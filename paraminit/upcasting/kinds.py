@@ -1,0 +1,35 @@
+"""The layers that are covered, and the tensors that may be in them."""
+
+import torch
+from torch import nn
+
+from paraminit.optional import is_instance
+
+_LAYERS = (
+    nn.Linear,
+    nn.Conv1d,
+    nn.Conv2d,
+    nn.Conv3d,
+    nn.ConvTranspose1d,
+    nn.ConvTranspose2d,
+    nn.ConvTranspose3d,
+    nn.Embedding,
+    nn.MultiheadAttention,
+)
+
+
+def is_transformers_conv1d(module: nn.Module) -> bool:
+    return is_instance(module, "transformers.pytorch_utils", "Conv1D")
+
+
+def is_covered(module: nn.Module) -> bool:
+    return isinstance(module, _LAYERS) or is_transformers_conv1d(module)
+
+
+def is_matmul(module: nn.Module) -> bool:
+    """Whether autocast lowers this layer's weight."""
+    return is_covered(module) and not isinstance(module, nn.Embedding)
+
+
+def is_autocast(device_type: str) -> bool:
+    return device_type != "meta" and torch.is_autocast_enabled(device_type)

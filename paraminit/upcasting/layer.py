@@ -1,0 +1,128 @@
+"""A module with stored weights.
+
+`weight` leaves the module's parameters, and `weight_scales` and `weight_codes` take its place, so
+every engine sees ordinary frozen parameters. A subclass, swapped in as `fully_shard` and
+parametrizations do, keeps `module.weight` and the state_dict as they were.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, cast
+
+import torch
+from torch import Tensor, nn
+
+from paraminit._compat import frames, torch_module
+from paraminit.engines.fsdp1.engine import CANNOT_STORE
+from paraminit.modules import stored
+from paraminit.modules.classes import Overlay
+from paraminit.modules.stored import STORED
+from paraminit.upcasting import state, view
+from paraminit.upcasting.stored import StoredWeight
+
+stored_weights = cast(Callable[[nn.Module], dict[str, StoredWeight]], stored.stored_weights)
+
+
+def install(module: nn.Module, weight: StoredWeight, parameters: list[nn.Parameter]) -> None:
+    """Replace the parameter `weight.name` with its codes and scales."""
+    if not isinstance(module, StoredLayer):
+        cls: type = type(module)
+        module.__class__ = _stored_class(cls)
+    named = dict(zip(weight.parameter_names, parameters, strict=True))
+    torch_module.replace_parameters(module, [weight.name], {**named})
+    vars(module).setdefault(STORED, {})[weight.name] = weight
+
+
+def uninstall(module: nn.Module, name: str, parameter: nn.Parameter | None) -> None:
+    """Replace the codes and scales of `name` with `parameter`."""
+    weights = stored_weights(module)
+    torch_module.replace_parameters(module, weights.pop(name).parameter_names, {name: parameter})
+    if not weights:
+        del vars(module)[STORED]
+        # Under another library's subclass ours must stay, with nothing left to do.
+        if type(module).__bases__[0] is StoredLayer:
+            module.__class__ = type(module).__bases__[1]
+
+
+@functools.cache
+def _stored_class(cls: type) -> type[nn.Module]:
+    # The name stays: libraries pick layers by it.
+    return type(cls)(cls.__name__, (StoredLayer, cls), {"__module__": __name__})  # type: ignore[misc]
+
+
+def _new_stored(make: Callable[..., nn.Module], *args: Any) -> nn.Module:
+    module = make(*args)
+    cls: type = type(module)
+    module.__class__ = _stored_class(cls)
+    return module
+
+
+class StoredLayer(Overlay):
+    def __getattr__(self, name: str) -> Any:
+        weights = self.__dict__.get(STORED, ())
+        if name in weights:
+            return view.read(weights[name].bytes_in(self), self)
+        return super().__getattr__(name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name not in stored_weights(self):
+            if frames.is_fsdp1_claim(name) and stored_weights(self):
+                raise ValueError(CANNOT_STORE)
+            super().__setattr__(name, value)
+        elif value is not getattr(self, name):  # Tying tied weights again changes nothing.
+            view.refuse_change(f"assigning to {type(self).__name__}.{name}")
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        # pickle cannot find a class that was made at run time by its name.
+        reduced: Any = super().__reduce_ex__(protocol)
+        bases = type(self).__bases__
+        if bases[0] is not StoredLayer:
+            return reduced
+        make, args, *rest = reduced
+        return _new_stored, (make, *(bases[1] if a is type(self) else a for a in args)), *rest
+
+    def extra_repr(self) -> str:
+        dtypes = sorted({str(weight.format.storage) for weight in stored_weights(self).values()})
+        return ", ".join(filter(None, [super().extra_repr(), *(f"storage={d}" for d in dtypes)]))
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        """`module.to(dtype)` also changes the dtype that the weight would have had."""
+        for weight in stored_weights(self).values():
+            format, device = weight.format, weight.bytes_in(self).codes.device
+            if fn(torch.empty(0, dtype=torch.uint8, device=device)).dtype != torch.uint8:
+                view.refuse_change("Module.type")
+            format.original = fn(torch.empty(0, dtype=format.original, device=device)).dtype
+        return super()._apply(fn, recurse)
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        entries: dict[str, Any] = {}
+        super()._save_to_state_dict(entries, prefix, keep_vars)
+        owners = {
+            prefix + name: weight
+            for weight in stored_weights(self).values()
+            for name in weight.parameter_names
+        }
+        for key, value in entries.items():
+            if key not in owners:
+                destination[key] = value
+            elif key == prefix + owners[key].parameter_names[0]:
+                state.save(owners[key].bytes_in(self), destination, prefix + owners[key].name)
+
+    def _load_from_state_dict(  # type: ignore[override]
+        self,
+        state_dict: dict[str, Any],
+        prefix: str,
+        local_metadata: dict[str, Any],
+        strict: bool,
+        missing_keys: list[str],
+        unexpected_keys: list[str],
+        error_msgs: list[str],
+    ) -> None:
+        missing: list[str] = []
+        loader = state.Loader(list(stored_weights(self).values()), prefix, error_msgs)
+        # As the last pre-hook, it sees the keys as the module's other hooks have left them.
+        with self.register_load_state_dict_pre_hook(loader.translate):
+            super()._load_from_state_dict(
+                state_dict, prefix, local_metadata, strict, missing, unexpected_keys, error_msgs
+            )
+        missing_keys += loader.rename(missing)

@@ -1,0 +1,80 @@
+"""Stored weights whose codes and scales are DTensors."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from paraminit.ranks.dtensor import is_dtensor
+from paraminit.upcasting import codec
+from paraminit.upcasting.channels import Channels
+
+
+def local(tensor: Any) -> Tensor:
+    return tensor.to_local() if is_dtensor(tensor) else tensor
+
+
+def wrap(part: Tensor, like: Any, shape: Sequence[int]) -> Tensor:
+    """`part` as this rank's share of a tensor of `shape`, laid out as `like` is."""
+    if not is_dtensor(like):
+        return part
+    from torch.distributed.tensor import DTensor
+
+    whole = torch.empty(tuple(shape), device="meta")
+    return DTensor.from_local(
+        part, like.device_mesh, like.placements, shape=whole.shape, stride=whole.stride()
+    )
+
+
+def replicate(whole: Tensor, like: Any) -> Tensor:
+    from torch.distributed.tensor import DTensor
+
+    return DTensor.from_local(whole, like.device_mesh)
+
+
+def share(whole: Tensor, like: Any) -> Tensor:
+    """This rank's part of `whole`, which broadcasts against `like`, with no communication."""
+    if not is_dtensor(like):
+        return whole
+    from torch.distributed.tensor import Replicate, distribute_tensor
+
+    def fits(placement: Any) -> bool:
+        return placement.is_replicate() or whole.size(placement.dim) == like.size(placement.dim)
+
+    placements = [placement if fits(placement) else Replicate() for placement in like.placements]
+    return distribute_tensor(whole, like.device_mesh, placements, src_data_rank=None).to_local()
+
+
+def holds_whole_channels(channels: Channels, codes: Any, scales: Any) -> bool:
+    """Whether each rank has whole channels, and exactly their scales."""
+    if channels.dim != 0 or not is_dtensor(scales):
+        return False
+    return codes.placements == scales.placements
+
+
+def local_scales(channels: Channels, codes: Tensor, scales: Any) -> Tensor:
+    """The scales of this rank's codes. Where ranks split a channel, they gather them."""
+    if holds_whole_channels(channels, codes, scales):
+        return scales.to_local().view(-1, *[1] * (len(channels.shape) - 1))
+    if is_dtensor(scales):
+        # Shards that are offloaded to the CPU travel through the mesh's device.
+        moved: Any = scales.to(scales.device_mesh.device_type)
+        scales = moved.full_tensor()
+    return share(channels.spread(scales), codes).to(codes.device)
+
+
+def find_scales(channels: Channels, values: Any, storage: torch.dtype) -> Tensor:
+    """The scale of every whole channel. The ranks that share `values` find them together."""
+    numbers = share(channels.numbers(values.device), values)
+    part = local(values)
+    scales = channels.collect(
+        codec.find_scales(part, numbers.shape, storage), numbers.to(part.device)
+    )
+    if is_dtensor(values):
+        scales = scales.to(values.device_mesh.device_type)
+        for axis, placement in enumerate(values.placements):
+            if not placement.is_replicate():
+                dist.all_reduce(scales, dist.ReduceOp.MAX, values.device_mesh.get_group(axis))
+    return scales.to(part.device)

@@ -1,0 +1,88 @@
+"""Stored weights in a state_dict: values of the compute dtype, under the keys of a stock layer."""
+
+import weakref
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from paraminit.ranks.dtensor import is_dtensor
+from paraminit.upcasting import sharded
+from paraminit.upcasting.stored import Bytes, Format, StoredWeight
+
+# Where each weight was last written, so that its tied names get the same memory.
+_saved: "weakref.WeakKeyDictionary[Format, tuple[str, weakref.ref[Tensor]]]"
+_saved = weakref.WeakKeyDictionary()
+
+
+def save(stored: Bytes, destination: dict[str, Any], key: str) -> None:
+    format = stored.format
+    if stored.is_released:
+        # As for any ZeRO-3 parameter. The engine saves the partitions itself.
+        destination[key] = torch.empty(0, dtype=stored.compute, device=stored.codes.device)
+        return
+    first, values = _saved.get(format, (key, lambda: None))
+    if first != key and first in destination and destination[first] is values():
+        destination[key] = destination[first].detach()
+    else:
+        destination[key] = stored.decode(stored.compute)
+        _saved[format] = key, weakref.ref(destination[key])
+
+
+@dataclass
+class Loader:
+    """Turns a module's entries of a state_dict into codes and scales, for torch to load."""
+
+    weights: list[StoredWeight]
+    prefix: str
+    errors: list[str]
+    _given: set[str] = field(default_factory=set)
+
+    def translate(self, module: nn.Module, state_dict: dict[str, Any], *_: Any) -> None:
+        for weight in self.weights:
+            stored = weight.bytes_in(module)
+            keys = [self.prefix + name for name in weight.parameter_names]
+            for key, own in zip(keys, stored.tensors, strict=True):
+                # set_model_state_dict adds the module's own parameters, which load nothing.
+                if state_dict.get(key) is own:
+                    del state_dict[key]
+            if (key := self.prefix + weight.name) in state_dict:
+                self._given.add(key)
+                if tensors := self._encode(key, state_dict.pop(key), stored):
+                    state_dict.update(zip(keys, tensors, strict=True))
+
+    def rename(self, missing: list[str]) -> list[str]:
+        """The `missing` keys as a stock layer would list them."""
+        names = {
+            self.prefix + name: self.prefix + weight.name
+            for weight in self.weights
+            for name in weight.parameter_names
+        }
+        keys = dict.fromkeys(names.get(key, key) for key in missing)
+        return [key for key in keys if key not in self._given]
+
+    def _encode(self, key: str, values: Any, stored: Bytes) -> list[Tensor]:
+        if stored.is_released and isinstance(values, Tensor) and not values.numel():
+            return []  # A ZeRO-3 checkpoint, whose partitions the engine restores itself.
+        if problem := _problem(values, stored):
+            self.errors.append(f"cannot load {key}: {problem}")
+            return []
+        new = Bytes.encode(stored.format, values, stored.compute)
+        return [_laid_out(*pair) for pair in zip(new.tensors, stored.tensors, strict=True)]
+
+
+def _problem(values: Any, stored: Bytes) -> str | None:
+    if not isinstance(values, Tensor) or not values.is_floating_point():
+        return f"expected floating values, not {getattr(values, 'dtype', type(values).__name__)}."
+    if values.shape != stored.format.shape:
+        return f"size mismatch, {values.shape} given and {stored.format.shape} in the model."
+    if stored.is_released:
+        return "ZeRO-3 has partitioned it. Load inside deepspeed.zero.GatheredParameters."
+    return None
+
+
+def _laid_out(new: Tensor, like: Tensor) -> Tensor:
+    if is_dtensor(new) or not is_dtensor(like):
+        return new
+    return sharded.wrap(sharded.share(new, like), like, like.shape)

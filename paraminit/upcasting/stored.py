@@ -1,0 +1,140 @@
+"""How one weight is stored: as a parameter of scales and a parameter of codes.
+
+The scales are whole numbers below 256, which every compute dtype holds exactly. They have that
+dtype and come first, so whatever casts the model (`module.to`, FSDP2's mixed precision, DeepSpeed)
+sets the compute dtype, and whatever asks its first parameter is told it. For the same reason a
+weight that is not scaled still has one scale, which is never read.
+"""
+
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from paraminit import engines, tape
+from paraminit._compat import torch_module
+from paraminit.ranks.dtensor import is_dtensor
+from paraminit.upcasting import codec, sharded
+from paraminit.upcasting.channels import Channels
+from paraminit.upcasting.sources import Codes, Decoded, Scales, Unreachable, Unscaled
+
+
+def parameter_names(name: str) -> list[str]:
+    return [f"{name}_scales", f"{name}_codes"]
+
+
+@dataclass(eq=False)
+class Format:
+    """What a weight's bytes mean. Tied weights share one."""
+
+    channels: Channels
+    storage: torch.dtype
+    original: torch.dtype
+    """The dtype that the weight had. New values pass through it, as they would in a stock layer."""
+    scaled: bool
+    attributes: dict[str, Any] = field(default_factory=dict)
+    """What others had put on the parameter."""
+    restored: nn.Parameter | None = None
+    """The parameter that took its place when the cast was removed."""
+
+    @property
+    def shape(self) -> torch.Size:
+        return torch.Size(self.channels.shape)
+
+    def nbytes(self, compute: torch.dtype) -> int:
+        scales = self.channels.count if self.scaled else 1
+        return scales * compute.itemsize + self.shape.numel() * self.storage.itemsize
+
+    def sources(self, values: tape.Source, compute: torch.dtype) -> list[tape.Source]:
+        """The scales and codes of `values`."""
+        if not self.scaled:
+            return [Unscaled(compute), Codes(values, self.original, self.storage, None)]
+        scales = Scales(values, self.original, self.storage, self.channels, compute)
+        return [scales, Codes(values, self.original, self.storage, scales)]
+
+
+class Bytes(NamedTuple):
+    """A stored weight: its parameters as they stand, whole or sharded."""
+
+    format: Format
+    scales: Tensor
+    codes: Tensor
+
+    @classmethod
+    def encode(cls, format: Format, values: Tensor, compute: torch.dtype) -> "Bytes":
+        """The codes are laid out as `values` is. Every rank gets all the scales."""
+        if tape.is_pending(values):
+            sources = format.sources(tape.recording(values), compute)
+            return cls(format, *[tape.from_source(source, values.device) for source in sources])
+        values = values.detach().to(format.original)
+        scales, own = torch.full((1,), codec.BIAS, device=values.device), None
+        if format.scaled:
+            scales = sharded.find_scales(format.channels, values, format.storage)
+            own = sharded.local_scales(format.channels, values, scales)
+        codes = codec.encode(sharded.local(values), own, format.storage)
+        shape = codec.codes_shape(format.shape, format.storage)
+        return cls(format, scales.to(compute), sharded.wrap(codes, values, shape))
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        return [self.scales, self.codes]
+
+    @property
+    def compute(self) -> torch.dtype:
+        return self.scales.dtype
+
+    @property
+    def is_released(self) -> bool:
+        return any(engines.owner_of(tensor).is_released(tensor) for tensor in self.tensors)
+
+    def local_scales(self) -> Tensor | None:
+        if not self.format.scaled:
+            return None
+        return sharded.local_scales(self.format.channels, self.codes, self.scales)
+
+    def decode_local(self, dtype: torch.dtype) -> Tensor:
+        codes, storage = sharded.local(self.codes), self.format.storage
+        if tape.is_pending(codes):
+            source = Decoded(tape.recording(codes), self._lazy_scales(), storage, dtype)
+            return tape.from_source(source, codes.device)
+        return codec.decode(codes, self.local_scales(), storage, dtype)
+
+    def _lazy_scales(self) -> tape.Source | None:
+        format = self.format
+        if not format.scaled:
+            return None
+        if is_dtensor(self.scales) and not sharded.holds_whole_channels(
+            format.channels, self.codes, self.scales
+        ):
+            return Unreachable(len(format.shape))
+        return tape.recording(sharded.local_scales(format.channels, self.codes, self.scales))
+
+    def decode(self, dtype: torch.dtype) -> Tensor:
+        return sharded.wrap(self.decode_local(dtype), self.codes, self.format.shape)
+
+
+@dataclass(frozen=True)
+class StoredWeight:
+    """A state_dict key and the parameters behind it. The loader knows it as an `Encoding`."""
+
+    name: str
+    format: Format
+
+    @property
+    def shape(self) -> torch.Size:
+        return self.format.shape
+
+    @property
+    def parameter_names(self) -> list[str]:
+        return parameter_names(self.name)
+
+    def bytes_in(self, module: nn.Module) -> Bytes:
+        return Bytes(self.format, *[getattr(module, name) for name in self.parameter_names])
+
+    def compute_in(self, module: nn.Module) -> torch.dtype:
+        return torch_module.peek(module, self.parameter_names[0]).dtype
+
+    def encode(self, source: tape.Source) -> dict[str, tape.Source]:
+        sources = self.format.sources(source, torch.float32)
+        return dict(zip(self.parameter_names, sources, strict=True))

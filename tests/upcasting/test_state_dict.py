@@ -1,0 +1,78 @@
+import pytest
+import torch
+from torch import nn
+
+from paraminit import apply_layerwise_upcasting
+from tests.upcasting.common import E4M3, E5M2, assert_same_state, cast_with_twin, net
+
+
+def stored(seed=0, storage=E4M3, dtype=torch.float32, **options):
+    model = net(seed).to(dtype)
+    apply_layerwise_upcasting(model, storage, dtype, **options)
+    return model
+
+
+@pytest.mark.parametrize("assign", [False, True])
+@pytest.mark.parametrize("scaling", ["channel", None])
+@pytest.mark.parametrize(
+    ("storage", "dtype"),
+    [(E4M3, torch.bfloat16), (E4M3, torch.half), (E5M2, torch.half), (torch.half, torch.float32)],
+)
+def test_it_loads_into_a_stock_model_and_back_unchanged(storage, dtype, scaling, assign):
+    state = stored(0, storage, dtype, scaling=scaling).state_dict()
+    stock, other = net(1).to(dtype), stored(1, storage, dtype, scaling=scaling)
+    stock.load_state_dict(state)
+    assert_same_state(state, stock.state_dict())
+    other.load_state_dict(stock.state_dict(), assign=assign)
+    assert_same_state(other.state_dict(), state)
+    assert other.embed.weight_codes.dtype == torch.uint8
+
+
+def test_loading_precise_weights_equals_casting_a_model_that_has_them():
+    model = stored(1, dtype=torch.bfloat16)
+    model.load_state_dict(net().state_dict())
+    assert_same_state(model.state_dict(), stored(dtype=torch.bfloat16).state_dict())
+
+
+def test_a_meta_model_takes_its_weights_by_assignment():
+    with torch.device("meta"):
+        model = stored()
+    model.load_state_dict(net().state_dict(), assign=True)
+    assert_same_state(model.state_dict(), stored().state_dict())
+
+
+def test_tied_keys_share_memory_within_one_state_dict_only():
+    model = stored()
+    first, second = model.state_dict(), model.state_dict()
+    assert first["embed.weight"].data_ptr() == first["head.weight"].data_ptr()
+    assert first["head.weight"].data_ptr() != second["embed.weight"].data_ptr()
+
+
+def test_faults_are_reported_under_the_stock_keys():
+    layer = nn.Linear(3, 2).requires_grad_(False)
+    twin = cast_with_twin(layer)
+    assert layer.load_state_dict({"extra": 1}, strict=False) == (["weight", "bias"], ["extra"])
+    for bad, message in [
+        (torch.ones(3, 2), "size mismatch"),
+        (layer.weight_codes, "expected float"),
+    ]:
+        with pytest.raises(RuntimeError, match=f"cannot load weight: {message}") as raised:
+            layer.load_state_dict({"weight": bad, "bias": twin.bias})
+        assert "Missing" not in str(raised.value)
+    assert_same_state(layer.state_dict(), twin.state_dict())
+
+
+def test_the_stored_bytes_load_under_their_parameter_names():
+    model, other = stored(), stored(1)
+    other.load_state_dict(dict(model.named_parameters(remove_duplicate=False)))
+    assert_same_state(other.state_dict(), model.state_dict())
+
+
+def test_a_modules_own_hook_may_rename_the_key():
+    layer = nn.Linear(3, 2, bias=False).requires_grad_(False)
+    cast_with_twin(layer)
+    layer.register_load_state_dict_pre_hook(
+        lambda _, state, *r: state.update(weight=state.pop("w"))
+    )
+    layer.load_state_dict({"w": torch.ones(2, 3)})
+    assert torch.equal(layer.weight, torch.ones(2, 3))
