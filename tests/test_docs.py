@@ -15,6 +15,10 @@ def run_examples(page, folder):
     for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"):
         del os.environ[name]
     os.chdir(folder)
+    execute(page)
+
+
+def execute(page):
     namespace = {"__name__": "__main__"}
     for example in EXAMPLE.findall(page.read_text(encoding="utf-8")):
         exec(compile(example, page.name, "exec"), namespace)
@@ -27,6 +31,10 @@ def run_examples(page, folder):
 )
 def test_examples_run(page, tmp_path):
     run_ranks(1, run_examples, page, tmp_path, backend=None)
+
+
+def test_the_example_engine_works_on_uneven_ranks():
+    run_ranks(3, execute, ROOT / "docs" / "extending.md")
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -13,7 +13,7 @@ from paraminit.engines.interface import WholeTensor
 from paraminit.errors import NotMaterializedError
 from paraminit.managed.laziness import is_lazy
 from paraminit.modules.holdings import Kind, join, registered, walk
-from paraminit.ranks.checksum import MODULUS, Piece, checksum, signed
+from paraminit.ranks.checksum import MODULUS, Placed, checksum, signed
 from paraminit.ranks.peers import Peers
 from paraminit.tape.geometry import View
 
@@ -39,8 +39,8 @@ def fingerprint(model: nn.Module) -> str:
             key = int.from_bytes(hashlib.sha256(label).digest()[:8], "little")
             total += key
             whole = View.contiguous(tensor.shape)
-            pieces = (Piece(values, whole.box(box)) for box, values in shard.boxes)
-            sums[tuple(shard.groups)] += sum(checksum(piece, key) for piece in pieces)
+            parts = (Placed(values, whole.box(box)) for box, values in shard.boxes)
+            sums[tuple(shard.groups)] += sum(checksum(part, key) for part in parts)
     for groups, own in sums.items():
         total += int(Peers(groups).reduce(torch.tensor([signed(own)]), dist.ReduceOp.SUM))
     return f"{total % MODULUS:016x}"

@@ -19,7 +19,7 @@ from paraminit.managed.laziness import some_of
 from paraminit.managed.record import record_of
 from paraminit.managed.targets import Target, meshes_of
 from paraminit.modules.holdings import Kind
-from paraminit.ranks.checksum import Piece, checksum, signed
+from paraminit.ranks.checksum import Placed, checksum, signed
 from paraminit.ranks.dtensor import is_dtensor
 from paraminit.ranks.peers import Peers, groups_of, name_ranks
 
@@ -114,7 +114,7 @@ class Recordings:
         differing = []
         for groups, targets in layouts.items():
             if replicas := Peers(groups):
-                sums = torch.tensor([signed(checksum(Piece.whole(t.local))) for t in targets])
+                sums = torch.tensor([signed(checksum(Placed.whole(t.local))) for t in targets])
                 highest, flipped = replicas.reduce(torch.stack([sums, ~sums]), dist.ReduceOp.MAX)
                 differing += [targets[i].name for i in (highest != ~flipped).nonzero().flatten()]
         if differing:
@@ -187,7 +187,7 @@ def _describe(target: Target) -> Description:
         history = tape.History(target.local)
         return Description(names, form, history.digest(), None, history.positions)
     is_whole = engines.owner_of(tensor) is engines.NONE and not tensor.is_meta
-    return Description(names, form, None, checksum(Piece.whole(tensor)) if is_whole else None, [])
+    return Description(names, form, None, checksum(Placed.whole(tensor)) if is_whole else None, [])
 
 
 def _departure(own: Summary, first: Summary, must_match: set[str]) -> Departure:

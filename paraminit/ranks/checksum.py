@@ -17,27 +17,27 @@ _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _GOLDEN, _FIRST, _SECOND = 0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB
 
 
-class Piece(NamedTuple):
+class Placed(NamedTuple):
     """Some of a tensor's values, and the view that finds them in the flattened whole."""
 
     values: torch.Tensor
     places: View
 
     @staticmethod
-    def whole(tensor: torch.Tensor) -> "Piece":
-        return Piece(tensor, View.contiguous(tensor.shape))
+    def whole(tensor: torch.Tensor) -> "Placed":
+        return Placed(tensor, View.contiguous(tensor.shape))
 
 
-def checksum(piece: Piece, key: int = 0) -> int:
+def checksum(placed: Placed, key: int = 0) -> int:
     """Any change to one element changes the sum, since each step of the mix can be undone."""
-    values = piece.values.detach()
+    values = placed.values.detach()
     if values.is_quantized or values.layout != torch.strided:
         values = values.dequantize() if values.is_quantized else values.to_dense()
     if values.is_complex():
         parts = enumerate((values.real, values.imag))
-        return sum(checksum(Piece(part, piece.places), key + n) for n, part in parts) % MODULUS
+        return sum(checksum(Placed(part, placed.places), key + n) for n, part in parts) % MODULUS
     bits = values.resolve_neg().view(_INTEGERS[values.element_size()])
-    return sum(_mixed_sum(chunk, key) for chunk in _chunks(Piece(bits, piece.places))) % MODULUS
+    return sum(_mixed_sum(chunk, key) for chunk in _chunks(Placed(bits, placed.places))) % MODULUS
 
 
 def signed(number: int) -> int:
@@ -45,20 +45,20 @@ def signed(number: int) -> int:
     return (number + MODULUS // 2) % MODULUS - MODULUS // 2
 
 
-def _chunks(piece: Piece) -> Iterator[Piece]:
-    values, places = piece
+def _chunks(placed: Placed) -> Iterator[Placed]:
+    values, places = placed
     limit = _CHUNK if values.is_cpu else _CHUNK << 6
     if values.numel() <= limit:
-        yield piece
+        yield placed
         return
     dim = next(dim for dim, size in enumerate(values.shape) if size > 1)
     step = max(limit * values.size(dim) // values.numel(), 1)
     for start in range(0, values.size(dim), step):
         box = (*[slice(None)] * dim, slice(start, min(start + step, values.size(dim))))
-        yield from _chunks(Piece(values[box], places.box(box)))
+        yield from _chunks(Placed(values[box], places.box(box)))
 
 
-def _mixed_sum(chunk: Piece, key: int) -> int:
+def _mixed_sum(chunk: Placed, key: int) -> int:
     bits, (shape, strides, offset) = chunk
     mixed = torch.tensor(signed(key + offset * _GOLDEN), device=bits.device)
     for size, stride in zip(shape, strides, strict=True):

@@ -9,7 +9,7 @@ from torch import nn
 
 import paraminit
 from paraminit import fingerprint
-from paraminit.ranks.checksum import MODULUS, Piece, checksum
+from paraminit.ranks.checksum import MODULUS, Placed, checksum
 from tests.engines import jobs
 from tests.engines.batched import on_ranks
 
@@ -48,11 +48,11 @@ def test_names_shapes_and_dtypes_count_and_strides_do_not():
 @given(st.lists(st.integers(0, 70), min_size=1, max_size=3), st.data())
 def test_the_sums_of_any_parts_add_up(shape, data):
     tensor = torch.randn(shape, generator=torch.Generator().manual_seed(0))
-    whole, dim = Piece.whole(tensor), data.draw(st.integers(0, len(shape) - 1))
+    whole, dim = Placed.whole(tensor), data.draw(st.integers(0, len(shape) - 1))
     at = data.draw(st.integers(0, shape[dim]))
     boxes = [(*[slice(None)] * dim, part) for part in (slice(0, at), slice(at, shape[dim]))]
-    parts = [checksum(Piece(tensor[box], whole.places.box(box)), 7) for box in boxes]
-    assert sum(parts) % MODULUS == checksum(whole, 7) == checksum(Piece.run(tensor.flatten(), 0), 7)
+    parts = [checksum(Placed(tensor[box], whole.places.box(box)), 7) for box in boxes]
+    assert sum(parts) % MODULUS == checksum(whole, 7) == checksum(Placed.whole(tensor.flatten()), 7)
 
 
 def test_a_digest_can_be_kept_and_compared_later():
