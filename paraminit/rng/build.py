@@ -10,11 +10,10 @@ import shutil
 import subprocess
 import sys
 import tempfile
-import time
-from collections.abc import Iterator
 from pathlib import Path
 
 import torch
+from filelock import FileLock
 
 _SOURCES = Path(__file__).parent / "kernel"
 _FLAGS = ["-std=c++17", "-O3", "-shared", "-fPIC", "-pthread", "-ffp-contract=off", "-w"]
@@ -70,7 +69,11 @@ def _load_cached(folder: Path, key: str, flags: list[str]) -> ctypes.CDLL:
     if library := _find(folder, key):
         return library
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-    with _turn_to_build(folder / f"{key}.lock"):
+    tempfile.TemporaryFile(dir=folder).close()  # If it is read-only, fail before compiling.
+    with contextlib.ExitStack() as stack:
+        # One rank compiles for all. A failing lock only costs time, as files appear atomically.
+        with contextlib.suppress(OSError, NotImplementedError):
+            stack.enter_context(FileLock(folder / f"{key}.lock", timeout=_PATIENCE_SECONDS))
         return _find(folder, key) or _store_and_load(folder, key, _compile(flags))
 
 
@@ -81,25 +84,6 @@ def _find(folder: Path, key: str) -> ctypes.CDLL | None:
             if path.stem == f"{key}-{_digest(path.read_bytes())}":
                 return ctypes.CDLL(str(path))
     return None
-
-
-@contextlib.contextmanager
-def _turn_to_build(path: Path) -> Iterator[None]:
-    """Let one rank compile for all. Only time is lost if locks fail: files appear atomically."""
-    import fcntl
-
-    deadline = time.monotonic() + _PATIENCE_SECONDS
-    with open(path, "a") as lock:
-        while time.monotonic() < deadline:
-            try:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                time.sleep(0.02)
-                continue
-            except OSError:
-                pass
-            break
-        yield
 
 
 def _compiler() -> list[str]:

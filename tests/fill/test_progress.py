@@ -15,13 +15,13 @@ def build():
 @pytest.fixture
 def shown(capsys, monkeypatch):
     """What a call draws, when any wait is a long one."""
-    monkeypatch.setattr(progress, "QUIET_SECONDS", 0)
+    monkeypatch.setattr(progress, "QUIET_SECONDS", 1e-9)
     monkeypatch.setattr(progress, "REDRAW_SECONDS", 0)
 
     def shown(model, terminal=True, **options):
         monkeypatch.setattr(sys.stderr, "isatty", lambda: terminal)
         materialize(model, **options)
-        return capsys.readouterr().err.split("\r")[:-1]
+        return capsys.readouterr().err.split("\r")[1:-1]
 
     return shown
 
