@@ -14,6 +14,8 @@ from torch.utils._foreach_utils import _foreach_supported_types as utility_types
 WRAPPED_CHILDREN = ("_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_orig_mod")
 STOCK_ATTRIBUTES = frozenset(vars(nn.Module()))
 HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+PARAMETER_TABLE = "_parameters"
+EXTRA_STATE_KEY = "_extra_state"
 COMPILED_CALL = "_compiled_call_impl"
 
 
@@ -27,6 +29,10 @@ def parameters_of(module: nn.Module) -> dict[str, Any]:
 
 def buffers_of(module: nn.Module) -> dict[str, torch.Tensor | None]:
     return vars(module).get("_buffers", {})
+
+
+def set_children(module: nn.Module, children: dict[str, Any]) -> None:
+    vars(module)["_modules"] = children
 
 
 def set_parameters(module: nn.Module, parameters: dict[str, Any]) -> None:

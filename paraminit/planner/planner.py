@@ -16,8 +16,8 @@ from paraminit.planner.ledger import Job, Ledger
 from paraminit.recipe import steps
 from paraminit.recipe.config import Config
 from paraminit.recipe.distribution import setup_of
-from paraminit.recompute.fake import NeedsValuesError, fake_run
-from paraminit.recompute.twin import cast_inputs, make_twin
+from paraminit.recompute.fake import FakeRun, NeedsValuesError, measure_on_fakes
+from paraminit.recompute.twin import cast_inputs, cast_parameters, make_twin
 
 ENGINES: dict[str, type[Ledger]] = {
     "fsdp2": fsdp.Fsdp2,
@@ -59,7 +59,7 @@ class Planner:
         key = repr((config.blocks, config.norms, config.storage, config.checkpointing, dtype))
         if key not in self._steps:
             with warnings.catch_warnings():
-                if self._steps:  # The caller has heard them, or they are about a mere candidate.
+                if self._steps:  # They would repeat, or be about a config that is only tried.
                     warnings.simplefilter("ignore")
                 self._steps[key] = self._trace(config, dtype)
         return self._steps[key]
@@ -73,30 +73,14 @@ class Planner:
         if self.example_inputs is None:
             return Step(layout, timeline.assume(layout, [n for n, _ in model.named_modules()]))
         try:
-            return Step(layout, self._run(model, layout, dtype, read_inputs=False))
-        except NeedsValuesError:
-            pass
-        try:
-            return Step(layout, self._run(model, layout, dtype, read_inputs=True))
+            trace = partial(_trace_step, layout, dtype)
+            return Step(layout, measure_on_fakes(model, self.example_inputs, trace))
         except NeedsValuesError as error:
             raise ValueError(
                 f"{type(model).__name__}.forward depends on the values of its tensors "
                 f"({error.__cause__}), so it cannot be traced on fake ones. Leave out the example "
                 "inputs, for a plan without activations."
             ) from error
-
-    def _run(
-        self, model: nn.Module, layout: Layout, dtype: torch.dtype | None, read_inputs: bool
-    ) -> timeline.Timeline:
-        with fake_run(model, self.example_inputs, read_inputs=read_inputs) as run:
-            if dtype is not None:
-                for parameter in run.model.parameters():
-                    if parameter.is_floating_point():
-                        parameter.data = parameter.data.to(dtype)
-                for name in layout.units:
-                    hook = partial(cast_inputs, dtype)
-                    run.model.get_submodule(name).register_forward_pre_hook(hook, with_kwargs=True)
-            return timeline.trace(run, layout)
 
     def _compute_dtype(self, config: Config) -> torch.dtype | None:
         return engines.named(config.sharding.engine).param_dtype(self.model, setup_of(config))
@@ -117,6 +101,15 @@ class Planner:
             zero,
             _offloaded(zero, engine),
         )
+
+
+def _trace_step(layout: Layout, dtype: torch.dtype | None, run: FakeRun) -> timeline.Timeline:
+    if dtype is not None:
+        cast_parameters(run.model, dtype)
+        for name in layout.units:
+            hook = partial(cast_inputs, dtype)
+            run.model.get_submodule(name).register_forward_pre_hook(hook, with_kwargs=True)
+    return timeline.trace(run, layout)
 
 
 def _offloaded(zero: dict[str, Any], engine: str) -> frozenset[str]:

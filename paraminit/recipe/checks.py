@@ -17,7 +17,7 @@ from paraminit.recipe import distribution, steps
 from paraminit.recipe.config import Config
 from paraminit.recompute.apply import choose_policy
 from paraminit.recompute.policy import BlockPolicy
-from paraminit.recompute.twin import make_twin
+from paraminit.recompute.twin import cast_parameters, make_twin
 from paraminit.upcasting import convert
 from paraminit.upcasting.choice import TRAINABLE
 
@@ -164,17 +164,11 @@ def _fit_budget(
 ) -> BlockPolicy:
     """On a twin that has had the other steps, since each of them changes the activations."""
     assert config.checkpointing is not None
-
-    def blank(like: torch.Tensor, shape: torch.Size, own: torch.dtype) -> torch.Tensor:
-        return torch.empty(shape, dtype=own, device="meta")
-
-    twin = make_twin(model, blank)
+    twin = make_twin(model, lambda _, shape, own: torch.empty(shape, dtype=own, device="meta"))
     with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # the real steps will give them
+        warnings.simplefilter("ignore")  # The steps warn again when they run on the model.
         steps.apply_norms(twin, config)
         steps.apply_storage(twin, config)
-    for parameter in twin.parameters():
-        if dtype and parameter.is_floating_point():
-            parameter.data = parameter.data.to(dtype)
+    cast_parameters(twin, dtype)
     budget = config.checkpointing.budget
     return choose_policy(twin, blocks=config.blocks, budget=budget, example_inputs=example_inputs)

@@ -4,10 +4,10 @@ import importlib
 import json
 import re
 import sys
-from collections import Counter
 from pathlib import Path
 from typing import Any
 
+from paraminit.json_keys import unique_keys
 from paraminit.recipe.values import MAX_DEPTH, MAX_VALUES, TOO_DEEP, TOO_MANY
 from paraminit.sizes import format_size
 
@@ -67,6 +67,8 @@ def _library(name: str, syntax: str) -> Any:
 
 
 def _parse_json(text: str) -> Any:
+    """Not with Hjson, which would read a typo such as a missing quote as part of a string."""
+
     def blank(match: re.Match[str]) -> str:
         is_open = match[0].startswith("/*") and not match[2]
         # Spaces in a comment's place keep the lines and columns of errors true.
@@ -74,16 +76,9 @@ def _parse_json(text: str) -> Any:
 
     text = _LAST_COMMA.sub(blank, _COMMENT.sub(blank, text))
     try:
-        return json.loads(text, object_pairs_hook=_unique) if text.strip() else None
+        return json.loads(text, object_pairs_hook=unique_keys) if text.strip() else None
     except json.JSONDecodeError as error:
         raise ValueError(f"It is not valid JSON. {error}.") from None
-
-
-def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    for key, times in Counter(key for key, _ in pairs).items():
-        if times > 1:
-            raise ValueError(f"The key {key!r} comes {times} times. Keep one.")
-    return dict(pairs)
 
 
 def _parse_toml(text: str) -> Any:
@@ -130,7 +125,9 @@ def _check_yaml_size(yaml: Any, text: str) -> None:
 def _check_yaml_keys(yaml: Any, node: Any) -> None:
     """PyYAML would let the last of two equal keys win."""
     if isinstance(node, yaml.MappingNode):
-        _unique([(key.value, None) for key, _ in node.value if isinstance(key, yaml.ScalarNode)])
+        unique_keys(
+            [(key.value, None) for key, _ in node.value if isinstance(key, yaml.ScalarNode)]
+        )
         for _, child in node.value:
             _check_yaml_keys(yaml, child)
     elif isinstance(node, yaml.SequenceNode):

@@ -1,20 +1,17 @@
 """Predicting a policy's memory, and choosing the policy that fits a budget."""
 
-from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import Any
 
 from torch import Tensor, nn
 
 from paraminit.recompute.costs import generator_bytes, measure_costs
-from paraminit.recompute.fake import FakeRun, NeedsValuesError, fake_run
+from paraminit.recompute.fake import FakeRun, measure_on_fakes
 from paraminit.recompute.forward import install
 from paraminit.recompute.meter import Meter
 from paraminit.recompute.policy import BlockPolicy
 from paraminit.recompute.search import best_choices
 from paraminit.sizes import format_size
-
-T = TypeVar("T")
 
 
 def fit_budget(
@@ -26,11 +23,11 @@ def fit_budget(
     offload: bool,
 ) -> BlockPolicy:
     """The cheapest policy within `budget` for the blocks of `empty`, which have these `numbers`."""
-    costs = _traced(model, example_inputs, lambda run: measure_costs(run, empty.blocks))
+    costs = measure_on_fakes(model, example_inputs, lambda run: measure_costs(run, empty.blocks))
     allowed = [None, "selective", "full", *["offload"] * offload]
     first_n = [["full" if i < n else None for i in numbers] for n in range(max(numbers) + 2)]
     choices = best_choices(costs, allowed, also=first_n)
-    # The choice is run before it is trusted. If it took more than its parts said, so may the next.
+    # Trace each choice to confirm its estimate. If it needs more, allow the next the same excess.
     excess = 0
     while True:
         choice = next((c for c in reversed(choices) if c.bytes + excess <= budget), choices[0])
@@ -46,7 +43,7 @@ def fit_budget(
 
 def predict(model: nn.Module, policy: BlockPolicy, example_inputs: Any) -> BlockPolicy:
     """`policy`, with the figures of a training step on fake tensors."""
-    return _traced(model, example_inputs, lambda run: _step(run, policy))
+    return measure_on_fakes(model, example_inputs, lambda run: _step(run, policy))
 
 
 def _step(run: FakeRun, policy: BlockPolicy) -> BlockPolicy:
@@ -74,16 +71,6 @@ def _step(run: FakeRun, policy: BlockPolicy) -> BlockPolicy:
 
 def _drop_gradient(parameter: Tensor) -> None:
     parameter.grad = None
-
-
-def _traced(model: nn.Module, example_inputs: Any, measure: Callable[[FakeRun], T]) -> T:
-    """Values differ from rank to rank, so the inputs are read only if the model insists."""
-    try:
-        with fake_run(model, example_inputs) as run:
-            return measure(run)
-    except NeedsValuesError:
-        with fake_run(model, example_inputs, read_inputs=True) as run:
-            return measure(run)
 
 
 def _impossible(budget: int, least: int, offload: bool) -> ValueError:

@@ -1,10 +1,10 @@
 """Running a model on fake tensors, which have shapes and no memory."""
 
 import weakref
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -26,6 +26,7 @@ from paraminit._compat.torch_trace import (
 from paraminit.recompute.structure import copy_structure
 from paraminit.recompute.twin import make_twin
 
+T = TypeVar("T")
 # The most elements that a tensor with real values may have.
 _SMALL = 2**21
 
@@ -112,6 +113,14 @@ def fake_run(
             yield FakeRun(twin, args, kwargs, device)
 
 
+def measure_on_fakes(model: nn.Module, example_inputs: Any, measure: Callable[[FakeRun], T]) -> T:
+    """The inputs' values differ between ranks, so they are read only if the model needs them."""
+    with suppress(NeedsValuesError), fake_run(model, example_inputs) as run:
+        return measure(run)
+    with fake_run(model, example_inputs, read_inputs=True) as run:
+        return measure(run)
+
+
 class SmallValues(TorchDispatchMode):
     """Inside fake mode, really computes the small tensors that depend on no fake one.
 
@@ -186,13 +195,9 @@ def _can_be_real(tensor: Tensor) -> bool:
     return exists and tensor.numel() <= _SMALL
 
 
-@contextmanager
-def _without_autocast(device: torch.device) -> Iterator[None]:
-    if torch.amp.is_autocast_available(device.type):
-        with torch.autocast(device.type, enabled=False):
-            yield
-    else:
-        yield
+def _without_autocast(device: torch.device) -> AbstractContextManager[Any]:
+    has_autocast = torch.amp.is_autocast_available(device.type)
+    return torch.autocast(device.type, enabled=False) if has_autocast else nullcontext()
 
 
 def _arguments(example_inputs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from paraminit import engines
-from paraminit._compat.torch_module import COMPILED_CALL, HOOK_TABLES, children_of, set_parameters
+from paraminit._compat import torch_module
 from paraminit._compat.torch_ops import tree_map_only
 from paraminit.engines.interface import WholeTensor
 from paraminit.modules.matcher import unwrap
@@ -48,20 +48,19 @@ class _Copier:
         for unit in (module, inner):
             dtype = engines.maker_of(unit).compute_dtype(unit, dtype)
         parameters = {name: self._parameter(p, dtype) for name, p in self.wholes[inner].items()}
-        for child in filter(lambda child: child is not None, children_of(inner).values()):
-            self.copy(child, dtype)
+        for child in torch_module.children_of(inner).values():
+            if child is not None:
+                self.copy(child, dtype)
+        left_out = {*parameters, torch_module.PARAMETER_TABLE, torch_module.COMPILED_CALL}
         for name, value in vars(inner).items():
-            if name not in parameters and name not in ("_parameters", COMPILED_CALL):
+            if name not in left_out:
                 vars(twin)[name] = copy_structure(value, self._leaf, self.memo)
-        set_parameters(twin, parameters)
-        for table in HOOK_TABLES:
+        torch_module.set_parameters(twin, parameters)
+        for table in torch_module.HOOK_TABLES:
             hooks = vars(twin)[table]
-            for key in [
-                key
-                for key, hook in hooks.items()
-                if engines.is_engine_code(getattr(hook, "func", hook))
-            ]:
-                del hooks[key]
+            for key, hook in list(hooks.items()):
+                if engines.is_engine_code(getattr(hook, "func", hook)):
+                    del hooks[key]
         if dtype not in (None, outer):
             twin.register_forward_pre_hook(partial(cast_inputs, dtype), with_kwargs=True)
         return twin
@@ -87,6 +86,12 @@ class _Copier:
         if isinstance(value, weakref.ref) and id(value()) in self.memo:
             return weakref.ref(self.memo[id(value())])
         return value
+
+
+def cast_parameters(twin: nn.Module, dtype: torch.dtype | None) -> None:
+    for parameter in twin.parameters():
+        if dtype and parameter.is_floating_point():
+            parameter.data = parameter.data.to(dtype)
 
 
 def cast_inputs(dtype: torch.dtype, module: nn.Module, args: Any, kwargs: Any) -> Any:

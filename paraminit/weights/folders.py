@@ -3,8 +3,10 @@
 import json
 import re
 from collections import defaultdict
+from functools import partial
 from pathlib import Path, PureWindowsPath
 
+from paraminit.json_keys import unique_keys
 from paraminit.weights.checkpoint import refuse
 from paraminit.weights.files import File
 
@@ -54,7 +56,7 @@ def read_index(path: Path) -> dict[str, list[str]]:
     with File(path).open() as stream:
         text = stream.readall()
     try:
-        index = json.loads(text, object_pairs_hook=_without_conflicts)
+        index = json.loads(text, object_pairs_hook=partial(unique_keys, allow_equal=True))
     except (ValueError, RecursionError) as error:
         raise refuse(path, f"it is not valid JSON ({error}).") from error
     places = index.get("weight_map") if isinstance(index, dict) else None
@@ -74,14 +76,6 @@ def inside(index: Path, name: str) -> str:
     if parsed.anchor or ".." in parsed.parts or "\0" in name:
         raise refuse(index, f"it points outside its folder, to {name!r}.")
     return name
-
-
-def _without_conflicts(pairs: list[tuple[str, object]]) -> dict[str, object]:
-    found: dict[str, object] = {}
-    for key, value in pairs:
-        if found.setdefault(key, value) is not value and found[key] != value:
-            raise ValueError(f"{key} has two values")
-    return found
 
 
 def _check_series(folder: Path, names: list[str]) -> None:

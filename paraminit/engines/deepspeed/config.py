@@ -1,6 +1,5 @@
 """What a DeepSpeed config says about parameters. Reading one does not import DeepSpeed."""
 
-import collections
 import dataclasses
 import json
 import os
@@ -9,6 +8,8 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 import torch
+
+from paraminit.json_keys import unique_keys
 
 ConfigLike: TypeAlias = "Mapping[str, Any] | str | os.PathLike[str] | ZeroConfig"
 
@@ -103,20 +104,15 @@ def _load(path: Path) -> dict[str, Any]:
 
 def _parse(text: str) -> Any:
     try:
-        return json.loads(text, object_pairs_hook=_unique)
+        return json.loads(text, object_pairs_hook=unique_keys)
     except json.JSONDecodeError as error:
         try:
             import hjson  # type: ignore[import-untyped]
         except ImportError:
             raise ValueError(f"{error}. For comments and the like, install hjson.") from None
-    return hjson.loads(text.replace("\r\n", "\n").replace("\r", "\n"), object_pairs_hook=_unique)
-
-
-def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    for key, count in collections.Counter(key for key, _ in pairs).items():
-        if count > 1:
-            raise ValueError(f"the key {key!r} comes {count} times.")
-    return dict(pairs)
+    return hjson.loads(
+        text.replace("\r\n", "\n").replace("\r", "\n"), object_pairs_hook=unique_keys
+    )
 
 
 def _section(values: dict[str, Any], key: str) -> dict[str, Any]:
