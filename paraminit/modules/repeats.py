@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 
 from torch import nn
 
+from paraminit._compat import hf
 from paraminit._compat.torch_module import children_of, parameters_of
 from paraminit.modules.matcher import class_matcher, class_name, unwrap
 
@@ -18,8 +19,8 @@ def find_repeats(model: nn.Module) -> list[Named]:
     declared = {
         name
         for module in model.modules()
-        for name in vars(module).get("_no_split_modules")
-        or getattr(type(module), "_no_split_modules", None)
+        for name in vars(module).get(hf.BLOCK_CLASSES)
+        or getattr(type(module), hf.BLOCK_CLASSES, None)
         or ()
     }
 

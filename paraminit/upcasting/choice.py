@@ -9,6 +9,7 @@ import torch
 from torch import nn
 from torch.nn.utils import parametrize
 
+from paraminit._compat import hf
 from paraminit._compat.torch_module import parameters_of
 from paraminit.modules.holdings import join, walk
 from paraminit.modules.matcher import Selector, flatten, matcher, plain_name
@@ -16,12 +17,6 @@ from paraminit.upcasting import layer
 from paraminit.upcasting.stored import parameter_names
 
 TRAINABLE = "trainable"
-# The lists in which transformers and diffusers models name the modules to keep precise.
-_PRECISE_LISTS = (
-    "_keep_in_fp32_modules",
-    "_keep_in_fp32_modules_strict",
-    "_skip_layerwise_casting_patterns",
-)
 
 Rule = Callable[[str, nn.Module], str | None]
 """The reason to skip a module and its subtree, from its dotted name, or `None`."""
@@ -78,7 +73,7 @@ def _own_rules(name: str, module: nn.Module) -> Iterator[Rule]:
         names = vars(module).get(attribute, getattr(type(module), attribute, None))
         return sorted(names) if isinstance(names, list | tuple | set) else []
 
-    for attribute in _PRECISE_LISTS:
+    for attribute in hf.PRECISE_LISTS:
         if patterns := own(attribute):
             yield pattern_rule(patterns, "the model keeps precise", name)
     # A PEFT adapter that is frozen now becomes trainable when it is selected.

@@ -17,3 +17,12 @@ def test_wrappers_hold_their_child_under_a_name_that_we_know():
     wrappers = checkpoint_wrapper(nn.ReLU()), torch.compile(nn.ReLU(), backend="eager")
     names = [name for wrapper in wrappers for name in torch_module.children_of(wrapper)]
     assert (FSDP_WRAPPED_MODULE, *names) == torch_module.WRAPPED_CHILDREN
+
+
+def test_the_parameter_table_and_extra_state_have_the_names_that_we_know():
+    class Stateful(nn.Linear):
+        def get_extra_state(self):
+            return 1
+
+    assert "weight" in vars(Stateful(1, 1))[torch_module.PARAMETER_TABLE]
+    assert torch_module.EXTRA_STATE_KEY in Stateful(1, 1).state_dict()

@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from paraminit import tape
-from paraminit._compat.torch_module import children_of
+from paraminit._compat import hf
+from paraminit._compat.torch_module import children_of, set_children
 from paraminit.modules.classes import own_class
 from paraminit.modules.matcher import unwrap
 from paraminit.optional import is_instance
@@ -36,7 +37,7 @@ def is_obsolete(module: nn.Module, key: str) -> bool:
     """Whether `from_pretrained` would pass over this unused key in silence."""
     if not is_pretrained(module):
         return False
-    patterns = getattr(module, "_keys_to_ignore_on_load_unexpected", None) or ()
+    patterns = getattr(module, hf.IGNORED_KEYS, None) or ()
     return any(re.search(pattern, key) for pattern in (*patterns, *_OBSOLETE))
 
 
@@ -44,13 +45,8 @@ class Conversions:
     """For one reading of one checkpoint: some renames remember the keys that they have seen."""
 
     def __init__(self, model: nn.Module) -> None:
-        from transformers import conversion_mapping, core_model_loading
-
-        self._library = core_model_loading
         self._model: Any = _as_built(model, {})
-        steps = conversion_mapping.get_model_conversion_mapping(self._model)
-        self._renamings = [s for s in steps if isinstance(s, core_model_loading.WeightRenaming)]
-        self._converters = [s for s in steps if isinstance(s, core_model_loading.WeightConverter)]
+        self._library, self._renamings, self._converters = hf.conversion_tables(self._model)
 
     def routes(self, keys: Collection[str], names: dict[str, Any]) -> dict[str, Route]:
         """In the order in which a converter must get its tensors: expert 10 comes after 9."""
@@ -83,5 +79,5 @@ def _as_built(module: nn.Module, twins: dict[int, nn.Module]) -> nn.Module:
         key: child if child is None else _as_built(child, twins)
         for key, child in children_of(module).items()
     }
-    vars(twin)["_modules"] = inner
+    set_children(twin, inner)
     return twin

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from paraminit import tape
+from paraminit._compat.torch_module import EXTRA_STATE_KEY
 from paraminit.errors import WeightsError
 from paraminit.fill.loading.matching import Found, Match, match
 from paraminit.fill.loading.rename import Rename
@@ -147,7 +148,7 @@ class Load:
 
     def _check_complete(self, model: nn.Module, missing: list[Slot], strict: bool) -> None:
         extra = [
-            join(name, "_extra_state")
+            join(name, EXTRA_STATE_KEY)
             for name, module in walk(model)
             if type(module).set_extra_state is not nn.Module.set_extra_state
         ]

@@ -1,0 +1,24 @@
+"""What is private in transformers and diffusers. tests/compat/test_hf.py notices when it moves."""
+
+from typing import Any
+
+from torch import nn
+
+BLOCK_CLASSES = "_no_split_modules"
+IGNORED_KEYS = "_keys_to_ignore_on_load_unexpected"
+# The lists in which a model names the modules to keep in high precision.
+PRECISE_LISTS = (
+    "_keep_in_fp32_modules",
+    "_keep_in_fp32_modules_strict",
+    "_skip_layerwise_casting_patterns",
+)
+
+
+def conversion_tables(model: nn.Module) -> tuple[Any, list[Any], list[Any]]:
+    """transformers' module for loading, and the renamings and converters that apply to `model`."""
+    from transformers import conversion_mapping, core_model_loading
+
+    steps = conversion_mapping.get_model_conversion_mapping(model)
+    renamings = [step for step in steps if isinstance(step, core_model_loading.WeightRenaming)]
+    converters = [step for step in steps if isinstance(step, core_model_loading.WeightConverter)]
+    return core_model_loading, renamings, converters

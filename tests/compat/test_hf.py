@@ -1,0 +1,33 @@
+import pytest
+
+from paraminit._compat import hf
+
+transformers = pytest.importorskip("transformers")
+
+
+def test_transformers_models_declare_their_lists_where_we_look():
+    assert "LlamaDecoderLayer" in getattr(transformers.LlamaForCausalLM, hf.BLOCK_CLASSES)
+    assert "wo" in getattr(transformers.T5PreTrainedModel, hf.PRECISE_LISTS[0])
+    assert hasattr(transformers.PreTrainedModel, hf.PRECISE_LISTS[1])
+    assert getattr(transformers.T5ForConditionalGeneration, hf.IGNORED_KEYS)
+
+
+def test_diffusers_models_declare_their_lists_where_we_look():
+    model = pytest.importorskip("diffusers").FluxTransformer2DModel
+    assert "FluxTransformerBlock" in getattr(model, hf.BLOCK_CLASSES)
+    assert hasattr(model, hf.PRECISE_LISTS[0])
+    assert "norm" in getattr(model, hf.PRECISE_LISTS[2])
+
+
+def test_the_conversion_tables_merge_a_mixture_of_experts():
+    config = transformers.MixtralConfig(
+        vocab_size=8, hidden_size=32, intermediate_size=8, num_hidden_layers=1
+    )
+    model = transformers.MixtralForCausalLM(config)
+    library, renamings, converters = hf.conversion_tables(model)
+    names, key = model.state_dict(), "model.layers.0.block_sparse_moe.experts.0.w1.weight"
+    name, pattern = library.rename_source_key(key, renamings, converters, "model", names)
+    assert name in names
+    converter = next(each for each in converters if pattern in each.source_patterns)
+    assert callable(converter.add_tensor) and callable(converter.convert)
+    assert sorted(["e.10", "e.9"], key=library.dot_natural_key) == ["e.9", "e.10"]
