@@ -129,8 +129,8 @@ def _plan(options: argparse.Namespace) -> Answer:
     import torch
 
     from paraminit.cli import models
-    from paraminit.planner import plot
     from paraminit.planner.plan import build_lazily, plan
+    from paraminit.planner.result import blank_figure
     from paraminit.recipe import values
     from paraminit.recipe.config import Config
 
@@ -138,7 +138,7 @@ def _plan(options: argparse.Namespace) -> Answer:
     read_dtype = values.dtype(torch.float32, torch.bfloat16, torch.float16)
     dtype = None if options.dtype is None else read_dtype(options.dtype)
     if options.plot is not None:
-        plot.blank_figure(options.plot)  # to fail now, and not after the trace
+        blank_figure(options.plot)  # to fail now, and not after the trace
     is_function = ":" in options.model and not os.path.exists(options.model)
     find = load_function if is_function else models.transformers_builder
     model = build_lazily(find(options.model), dtype)

@@ -1,9 +1,10 @@
-"""What `plan` returns, as a table and as plain data."""
+"""What `plan` returns, as a table, as a plot and as plain data."""
 
 import json
 import os
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from paraminit.recipe.config import Config
@@ -11,6 +12,7 @@ from paraminit.sizes import format_size
 
 FORMAT = 1
 _BAR = 30
+_GIB = 2**30
 Bytes = dict[str, int | None]
 
 
@@ -95,9 +97,26 @@ class Plan:
 
     def plot(self, path: str | os.PathLike[str]) -> None:
         """Draw each engine's peak against the world size. It needs matplotlib."""
-        from paraminit.planner.plot import draw
-
-        draw(self, self._peak_at, path)
+        figure = blank_figure(path)
+        axes = figure.add_subplot()
+        sizes = sorted(
+            {self.world_size, *(2**n for n in range(max(self.world_size, 8).bit_length() + 2))}
+        )
+        for engine in self.engines:
+            peaks = {size: peak / _GIB for size in sizes if (peak := self._peak_at(engine, size))}
+            width = 2.5 if engine == self.engine else 1
+            axes.plot(list(peaks), list(peaks.values()), marker=".", linewidth=width, label=engine)
+        if self.memory is not None:
+            axes.axhline(self.memory / _GIB, color="black", linestyle="--", label="memory")
+        axes.axvline(self.world_size, color="gray", linestyle=":")
+        axes.set_xscale("log", base=2)
+        axes.set_yscale("log")
+        axes.xaxis.set_major_formatter("{x:g}")
+        axes.yaxis.set_major_formatter("{x:g}")
+        without = ", without activations" * (self.per_rank_bytes["activations"] is None)
+        axes.set(title=self.model, xlabel="ranks", ylabel=f"peak GiB on each rank{without}")
+        axes.legend()
+        figure.savefig(path, dpi=150)
 
     def __repr__(self) -> str:
         ranks = f"{self.world_size:,} rank{'s' * (self.world_size > 1)}"
@@ -148,6 +167,20 @@ class Plan:
             {"version": self.suggestion.config.version} | self.suggestion.config.to_dict()
         )
         return [verdict, f"To fit, {changes}. The peak is then {peak}, with this config:", config]
+
+
+def blank_figure(path: str | os.PathLike[str]) -> Any:
+    """A figure that can be saved to `path`. It is not pyplot's, so it needs no display."""
+    try:
+        from matplotlib.figure import Figure
+    except ImportError:
+        raise ImportError("A plot needs matplotlib: pip install 'paraminit[plot]'.") from None
+    figure, path = Figure(figsize=(7, 4.5), layout="constrained"), Path(path)
+    if path.suffix[1:].lower() not in figure.canvas.get_supported_filetypes():
+        raise ValueError(f"Cannot plot to {str(path)!r}. End the name in .png, .svg or .pdf.")
+    if not path.absolute().parent.is_dir():
+        raise FileNotFoundError(f"Cannot plot to {str(path)!r}: its folder does not exist.")
+    return figure
 
 
 def _shown(size: int | None) -> str:
