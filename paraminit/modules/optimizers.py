@@ -31,42 +31,42 @@ def repair_optimizers(
         return
     before = set(model.parameters())
     owners = {p: (o, g) for o in optimizers for g in o.param_groups for p in g["params"]}
-    successors, strangers = _pair(model, replacements, before, owners)
+    replaced_by, added = _match_parameters(model, replacements, before, owners)
     yield
     names: dict[Tensor, str] = {parameter: name for name, parameter in model.named_parameters()}
     dropped = before - names.keys()
-    for new, neighbour in strangers.items():
+    for new, neighbour in added.items():
         _append(owners[neighbour][1], new, names[new])
     for optimizer in optimizers:
         for group in optimizer.param_groups:
-            _succeed(optimizer, group, successors, dropped, names)
+            _update_group(optimizer, group, replaced_by, dropped, names)
 
 
-def _pair(
+def _match_parameters(
     model: nn.Module,
     replacements: Mapping[nn.Module, nn.Module],
     before: set[nn.Parameter],
     owners: Mapping[Tensor, Any],
 ) -> tuple[dict[Tensor, list[Tensor]], dict[Tensor, Tensor]]:
-    """Each old parameter's namesakes, and for each new one without any, an optimized neighbour."""
-    successors: dict[Tensor, list[Tensor]] = {}
-    strangers: dict[Tensor, Tensor] = {}
+    """Map old parameters to new ones of the same name, and other new ones to an optimized one."""
+    replaced_by: dict[Tensor, list[Tensor]] = {}
+    added: dict[Tensor, Tensor] = {}
     known = set(before)
     for path, old in model.named_modules():
         if old not in replacements:
             continue
-        namesakes = dict(old.named_parameters(remove_duplicate=False))
+        old_by_name = dict(old.named_parameters(remove_duplicate=False))
         for name, new in replacements[old].named_parameters():
             if new in known:
                 continue
             known.add(new)
-            if name in namesakes:
-                successors.setdefault(namesakes[name], []).append(new)
+            if name in old_by_name:
+                replaced_by.setdefault(old_by_name[name], []).append(new)
             elif new.requires_grad:
                 neighbour = _neighbour(model, path, new, owners)
                 if neighbour is not None:
-                    strangers[new] = neighbour
-    return successors, strangers
+                    added[new] = neighbour
+    return replaced_by, added
 
 
 def _neighbour(
@@ -87,38 +87,38 @@ def _append(group: Group, parameter: Tensor, name: str) -> None:
         group["param_names"].append(name)
 
 
-def _succeed(
+def _update_group(
     optimizer: Optimizer,
     group: Group,
-    successors: Mapping[Tensor, list[Tensor]],
+    replaced_by: Mapping[Tensor, list[Tensor]],
     dropped: set[nn.Parameter],
     names: Mapping[Any, str],
 ) -> None:
-    # Saved optimizer state is matched by position, so a successor takes the very slot.
-    slots, extra = [], []
+    # Saved optimizer state is matched by position, so a new parameter takes the old one's index.
+    kept, extra = [], []
     for index, old in enumerate(group["params"]):
-        heirs = list(successors.get(old, []))
+        new_ones = list(replaced_by.get(old, []))
         state = optimizer.state.pop(old, {}) if old in dropped else optimizer.state.get(old, {})
-        for heir in heirs:
-            if state and heir.shape == old.shape:
-                optimizer.state[heir] = {k: _inherit(k, v, old, heir) for k, v in state.items()}
+        for new in new_ones:
+            if state and new.shape == old.shape:
+                optimizer.state[new] = {k: _copy_state(k, v, old, new) for k, v in state.items()}
         if old not in dropped:
-            slots.append((index, old))
-        elif heirs:
-            slots.append((index, heirs.pop(0)))
-        extra += heirs
+            kept.append((index, old))
+        elif new_ones:
+            kept.append((index, new_ones.pop(0)))
+        extra += new_ones
     # In place, since LBFGS holds on to this list.
-    group["params"][:] = [parameter for _, parameter in slots]
+    group["params"][:] = [parameter for _, parameter in kept]
     if "param_names" in group:
-        group["param_names"] = [group["param_names"][index] for index, _ in slots]
-    for heir in extra:
-        _append(group, heir, names[heir])
+        group["param_names"] = [group["param_names"][index] for index, _ in kept]
+    for new in extra:
+        _append(group, new, names[new])
 
 
-def _inherit(key: str, value: Any, old: Tensor, heir: Tensor) -> Any:
-    """A copy of one entry of `old`'s state, with the dtype and device that `heir` needs."""
+def _copy_state(key: str, value: Any, old: Tensor, new: Tensor) -> Any:
+    """A copy of one entry of `old`'s state, with the dtype and device that `new` needs."""
     if not isinstance(value, Tensor):
         return value
-    dtype = heir.dtype if key != "step" and value.dtype == old.dtype else value.dtype
+    dtype = new.dtype if key != "step" and value.dtype == old.dtype else value.dtype
     stays = value.device != old.device or (key == "step" and value.is_cpu)
-    return value.to(value.device if stays else heir.device, dtype, copy=True)
+    return value.to(value.device if stays else new.device, dtype, copy=True)

@@ -38,10 +38,10 @@ def find_repeats(model: nn.Module) -> list[Named]:
     root = unwrap("", model)
     found = _units(*root, set(), set())
     if kinds := stacked & {class_name(module) for _, module in found}:
-        # One of a block's class is a block outside any stack too, as an extra prediction layer is.
+        # A module of a block's class counts outside a stack too, such as an extra prediction layer.
         return _units(*root, kinds, set())
     if stacked:
-        # What was found are stages that hold the declared blocks.
+        # The repeated units are stages, and the declared blocks lie inside them.
         return list(outermost(*root, lambda _, module: class_name(module) in stacked))
     return (
         found

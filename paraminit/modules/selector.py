@@ -104,7 +104,7 @@ def _place(
     name: str, module: nn.Module, stack: str | None, pending: set[nn.Module]
 ) -> Iterator[tuple[str, nn.Module, str]]:
     """Each pending module, with its first name and its stack."""
-    # Stages are numbered through: the outermost container that repeats is the stack.
+    # Block numbers continue across stages, so count within the outermost repeating container.
     repeated = repeated_members(name, module) if stack is None else []
     stages = {stage for _, stage in repeated} if len(repeated) > 1 else set()
     here = plain_name(name)

@@ -22,7 +22,7 @@ from paraminit.norms.reclass import original_class
 
 # Relative to a sample's length: a few roundings of the coarsest dtype involved.
 _TOLERANCE = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
-# The size of each sample: from where only eps matters to where a clamp would show.
+# The samples' magnitudes: from so small that eps dominates, to so large that a clamp would show.
 _SCALES = (1e-4, 1e-3, 3e-2, 1.0, 50.0)
 
 

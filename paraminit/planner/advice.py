@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from paraminit.engines.deepspeed.config import read_config
 from paraminit.modules.selector import find_blocks
-from paraminit.planner.planner import Planner, engine_of
+from paraminit.planner.estimator import Estimator, engine_of
 from paraminit.planner.result import Suggestion
 from paraminit.recipe.config import Config
 
@@ -12,12 +12,14 @@ MOST_RANKS = 2**20
 Change = tuple[Config, tuple[str, ...]]
 
 
-def suggest(planner: Planner, config: Config, world_size: int, memory: int) -> Suggestion | None:
+def suggest(
+    estimator: Estimator, config: Config, world_size: int, memory: int
+) -> Suggestion | None:
     """Sharding is tried first, then recomputation, then rounding frozen weights, then hardware.
 
     Whatever is returned has been planned in full, and fits.
     """
-    search = _Search(planner, world_size, memory)
+    search = _Search(estimator, world_size, memory)
     bases = [_sharded(config)]
     if stored := search.stored(bases[0]):
         bases.append(stored)
@@ -49,20 +51,20 @@ def _sharded(config: Config) -> Change:
 
 
 class _Search:
-    def __init__(self, planner: Planner, world_size: int, memory: int) -> None:
-        self.planner, self.world_size, self.memory = planner, world_size, memory
+    def __init__(self, estimator: Estimator, world_size: int, memory: int) -> None:
+        self.estimator, self.world_size, self.memory = estimator, world_size, memory
 
     def excess(self, config: Config, world_size: int | None = None) -> int:
-        return self.planner.cost(config, world_size or self.world_size).peak - self.memory
+        return self.estimator.cost(config, world_size or self.world_size).peak - self.memory
 
     def suggestion(self, change: Change, world_size: int) -> Suggestion:
         config, words = change
-        return Suggestion(words, config, world_size, self.planner.cost(config, world_size).peak)
+        return Suggestion(words, config, world_size, self.estimator.cost(config, world_size).peak)
 
     def stored(self, base: Change) -> Change | None:
         """With fp8 storage, if that shrinks anything."""
         config, words = base
-        weights = self.planner.step(config).layout.weights
+        weights = self.estimator.step(config).inventory.weights
         if engine_of(config) == "fsdp1" or all(weight.trained for weight in weights):
             return None
         changed = config.replace(storage={"dtype": "fp8"})
@@ -74,9 +76,11 @@ class _Search:
 
     def depth(self, config: Config) -> int:
         """The blocks in the longest stack, if there are activations for checkpointing to save."""
-        if self.planner.example_inputs is None:
+        if self.estimator.example_inputs is None:
             return 0
-        return max((b.last + 1 for b in find_blocks(self.planner.model, config.blocks)), default=0)
+        return max(
+            (b.last + 1 for b in find_blocks(self.estimator.model, config.blocks)), default=0
+        )
 
     def checkpointed(self, base: Change, count: int | None = None, mode: str = "full") -> Change:
         config, words = base

@@ -2,7 +2,7 @@
 
 import math
 
-from paraminit.planner.layout import Weight
+from paraminit.planner.inventory import Weight
 from paraminit.planner.ledger import Ledger, ceil_div
 
 
@@ -13,13 +13,15 @@ class _Units(Ledger):
         self.whole: set[str] = set()
         self.finished: list[str] = []
         """The units in the order in which their forward ended."""
-        self.unit_of = {place: name for name, unit in self.layout.units.items() for place in unit}
-        self.ready: dict[str, list[Weight]] = {name: [] for name in self.layout.units}
+        self.unit_of = {
+            place: name for name, unit in self.inventory.units.items() for place in unit
+        }
+        self.ready: dict[str, list[Weight]] = {name: [] for name in self.inventory.units}
         self.updated: list[int] = []
         """The bytes of each tensor that the optimizer updates."""
 
     def members(self, name: str) -> list[Weight]:
-        return [self.layout.weights[place] for place in self.layout.units[name]]
+        return [self.inventory.weights[place] for place in self.inventory.units[name]]
 
     def gathered_bytes(self, name: str) -> int:
         raise NotImplementedError
@@ -44,17 +46,17 @@ class _Units(Ledger):
         return sum(w.numel * w.itemsize_under(self.job.compute_size) for w in weights)
 
     def enter(self, name: str) -> None:
-        if self.layout.units.get(name):
+        if self.inventory.units.get(name):
             self.gather(name)
 
     def leave(self, name: str) -> None:
-        if self.layout.units.get(name) and self.phase == "forward":
+        if self.inventory.units.get(name) and self.phase == "forward":
             self.finished.append(name)
             if name and self.job.reshard:
                 self.release(name)
 
     def back_enter(self, name: str) -> None:
-        if self.layout.units.get(name):
+        if self.inventory.units.get(name):
             self.gather(name)
             if name in self.finished:
                 index = len(self.finished) - 1 - self.finished[::-1].index(name)
@@ -63,7 +65,7 @@ class _Units(Ledger):
                     self.prefetch(self.finished[index - 1])
 
     def gradient(self, place: int) -> None:
-        weight = self.layout.weights[place]
+        weight = self.inventory.weights[place]
         self.ready[self.unit_of[place]].append(weight)
         self.add("gathered", self.gradient_bytes([weight]))
 
@@ -73,7 +75,7 @@ class _Units(Ledger):
         self.reduce(name, weights)
 
     def end(self, _: None) -> None:
-        for name in sorted(self.layout.units, key=bool):  # the root first
+        for name in sorted(self.inventory.units, key=bool):  # the root first
             if name in self.whole or self.ready[name]:
                 self.back_leave(name)
         self.now["gathered"] = 0
@@ -89,8 +91,8 @@ class Fsdp2(_Units):
         super().begin()
         self.staged: dict[str, int] = {}
         self.last_gather = self.last_reduce = 0
-        self.updated = [self.shard(weight) * weight.itemsize for weight in self.layout.trained()]
-        self.add("parameters", sum(self.shard(w) * w.itemsize for w in self.layout.weights))
+        self.updated = [self.shard(weight) * weight.itemsize for weight in self.inventory.trained()]
+        self.add("parameters", sum(self.shard(w) * w.itemsize for w in self.inventory.weights))
         self.add_state(self.updated)
 
     def shard(self, weight: Weight) -> int:
@@ -151,7 +153,7 @@ class Fsdp1(_Units):
 
     def begin(self) -> None:
         super().begin()
-        for name in filter(self.members, self.layout.units):
+        for name in filter(self.members, self.inventory.units):
             size = self.shard(name) * self.members(name)[0].itemsize
             self.add("parameters", size)
             trained = sum(w.numel * w.itemsize for w in self.members(name) if w.trained)

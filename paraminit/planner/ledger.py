@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from paraminit.planner.layout import Layout
+from paraminit.planner.inventory import Inventory
 from paraminit.planner.timeline import Kind, Timeline
 
 PARTS = ("parameters", "gradients", "optimizer", "gathered", "activations", "other")
@@ -32,8 +32,8 @@ class Job:
 class Ledger:
     """Subclasses say what their engine allocates before the step, at each event, and after it."""
 
-    def __init__(self, layout: Layout, timeline: Timeline, job: Job) -> None:
-        self.layout, self.timeline, self.job = layout, timeline, job
+    def __init__(self, inventory: Inventory, timeline: Timeline, job: Job) -> None:
+        self.inventory, self.timeline, self.job = inventory, timeline, job
         self.now = dict.fromkeys(PARTS, 0)
         self.most = dict.fromkeys(PARTS, 0)
         self.peak = 0
@@ -42,7 +42,7 @@ class Ledger:
 
     def replay(self) -> "Ledger":
         """A step after the first, when the optimizer's state exists."""
-        self.add("other", self.layout.buffer_bytes + self.timeline.input_bytes)
+        self.add("other", self.inventory.buffer_bytes + self.timeline.input_bytes)
         self.begin()
         for kind, subject, high, held in self.timeline.events:
             self.add("activations", high - self.now["activations"])

@@ -11,8 +11,8 @@ from torch import nn
 from paraminit import tape
 from paraminit.build.context import InitContext
 from paraminit.planner.advice import suggest
+from paraminit.planner.estimator import Estimator, engine_of
 from paraminit.planner.ledger import OPTIMIZERS, Ledger
-from paraminit.planner.planner import Planner, engine_of
 from paraminit.planner.result import Bytes, Plan
 from paraminit.recipe import checks, values
 from paraminit.recipe.config import Config, ConfigLike
@@ -60,11 +60,11 @@ def plan(
         model, config, example_inputs=example_inputs, world_size=world_size, read_weights=False
     )
 
-    planner = Planner(model, example_inputs, optimizer, on_cpu=device == "cpu")
+    estimator = Estimator(model, example_inputs, optimizer, on_cpu=device == "cpu")
     engine = engine_of(config)
     others = [name for name in _COMPARED if not (name == "fsdp1" and config.storage)]
     costs = {
-        name: planner.cost(config, world_size, name) for name in dict.fromkeys([engine, *others])
+        name: estimator.cost(config, world_size, name) for name in dict.fromkeys([engine, *others])
     }
     is_over = limit is not None and costs[engine].peak > limit
     return Plan(
@@ -77,9 +77,9 @@ def plan(
         {name: _bytes(cost) for name, cost in costs.items()},
         costs[engine].peak_phase,
         limit,
-        suggest(planner, config, world_size, limit or 0) if is_over else None,
+        suggest(estimator, config, world_size, limit or 0) if is_over else None,
         _notes(config, costs[engine]),
-        functools.partial(_peak_at, planner, config),
+        functools.partial(_peak_at, estimator, config),
     )
 
 
@@ -110,10 +110,10 @@ def _bytes(cost: Ledger) -> Bytes:
     return {**cost.most, "activations": cost.timeline.activation_bytes, "peak": cost.peak}
 
 
-def _peak_at(planner: Planner, config: Config, engine: str, world_size: int) -> int | None:
+def _peak_at(estimator: Estimator, config: Config, engine: str, world_size: int) -> int | None:
     if world_size % config.sharding.replicas:
         return None
-    return planner.cost(config, world_size, engine).peak
+    return estimator.cost(config, world_size, engine).peak
 
 
 def _notes(config: Config, cost: Ledger) -> tuple[str, ...]:

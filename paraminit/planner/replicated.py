@@ -8,12 +8,12 @@ class Single(Ledger):
     """No engine."""
 
     def begin(self) -> None:
-        self.updated = [weight.numel * weight.itemsize for weight in self.layout.trained()]
-        self.add("parameters", sum(w.numel * w.itemsize for w in self.layout.weights))
+        self.updated = [weight.numel * weight.itemsize for weight in self.inventory.trained()]
+        self.add("parameters", sum(w.numel * w.itemsize for w in self.inventory.weights))
         self.add_state(self.updated)
 
     def gradient(self, place: int) -> None:
-        weight = self.layout.weights[place]
+        weight = self.inventory.weights[place]
         self.add("gradients", weight.numel * weight.itemsize)
 
     def step(self) -> None:
@@ -34,8 +34,8 @@ class Zero1(Ledger):
     keeps_whole_gradients = True
 
     def begin(self) -> None:
-        weights, cast = self.layout.weights, self.job.compute_size
-        trained = self.layout.trained()
+        weights, cast = self.inventory.weights, self.job.compute_size
+        trained = self.inventory.trained()
         self.itemsize = min((w.itemsize_under(cast) for w in trained), default=MASTER_SIZE)
         self.shard = ceil_div(sum(weight.numel for weight in trained), self.job.ranks)
         self.bucket = 0
@@ -44,7 +44,7 @@ class Zero1(Ledger):
         self.add_state([self.shard * MASTER_SIZE])
 
     def gradient(self, place: int) -> None:
-        size = self.layout.weights[place].numel * self.itemsize
+        size = self.inventory.weights[place].numel * self.itemsize
         if not self.bucket:
             self.bucket = setting(self.job, "reduce_bucket_size") * self.itemsize
             self.add("gathered", self.bucket)
@@ -75,15 +75,17 @@ class Zero0(Ledger):
     BUCKET = 500_000_000  # the most elements that are flattened for one all-reduce
 
     def begin(self) -> None:
-        cast, trained = self.job.compute_size, self.layout.trained()
+        cast, trained = self.job.compute_size, self.inventory.trained()
         self.updated = [weight.numel * MASTER_SIZE for weight in trained]
         self.copies = sum(self.updated) if cast != MASTER_SIZE else 0
-        self.add("parameters", sum(w.numel * w.itemsize_under(cast) for w in self.layout.weights))
+        self.add(
+            "parameters", sum(w.numel * w.itemsize_under(cast) for w in self.inventory.weights)
+        )
         self.add("optimizer", self.copies)
         self.add_state(self.updated)
 
     def gradient(self, place: int) -> None:
-        weight = self.layout.weights[place]
+        weight = self.inventory.weights[place]
         self.add("gradients", weight.numel * weight.itemsize_under(self.job.compute_size))
 
     def end(self, _: None) -> None:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from paraminit._compat.torch_ops import tensors_in, tree_map_only
-from paraminit.planner.layout import Layout
+from paraminit.planner.inventory import Inventory
 from paraminit.recompute.fake import FakeRun
 from paraminit.recompute.meter import Meter
 
@@ -41,9 +41,9 @@ class Timeline:
     input_bytes: int = 0
 
 
-def trace(run: FakeRun, layout: Layout) -> Timeline:
+def trace(run: FakeRun, inventory: Inventory) -> Timeline:
     """Run the twin forward and backward, which uses it up."""
-    recorder = _Recorder(run, layout)
+    recorder = _Recorder(run, inventory)
     with recorder.meter:
         output = run.forward()
         activations = recorder.meter.bytes
@@ -56,26 +56,26 @@ def trace(run: FakeRun, layout: Layout) -> Timeline:
     return Timeline(recorder.events, activations, sum(inputs.values()))
 
 
-def assume(layout: Layout, names: list[str]) -> Timeline:
+def assume(inventory: Inventory, names: list[str]) -> Timeline:
     """A step without activations, in which the modules `names` run once each and in order."""
     forward: list[Event] = []
     running: list[str] = []
-    for name in (name for name in names if name in layout.own or name in layout.units):
+    for name in (name for name in names if name in inventory.own or name in inventory.units):
         while running and running[-1] and not name.startswith(f"{running[-1]}."):
             forward.append(Event(Kind.LEAVE, running.pop()))
         running.append(name)
         forward.append(Event(Kind.ENTER, name))
     forward += [Event(Kind.LEAVE, name) for name in reversed(running)]
-    first_holder = {place: name for name, own in reversed(layout.own.items()) for place in own}
+    first_holder = {place: name for name, own in reversed(inventory.own.items()) for place in own}
     backward = []
     for kind, name, *_ in reversed(forward):
         if kind is Kind.LEAVE:
             backward.append(Event(Kind.BACK_ENTER, name))
             continue
-        for place in layout.own.get(name, ()):
-            if layout.weights[place].trained and first_holder[place] == name:
+        for place in inventory.own.get(name, ()):
+            if inventory.weights[place].trained and first_holder[place] == name:
                 backward.append(Event(Kind.GRADIENT, place))
-        if name in layout.units:
+        if name in inventory.units:
             backward.append(Event(Kind.BACK_LEAVE, name))
     return Timeline([*forward, Event(Kind.TURN), *backward, Event(Kind.END)])
 
@@ -83,12 +83,12 @@ def assume(layout: Layout, names: list[str]) -> Timeline:
 class _Recorder:
     """Hooks the twin where FSDP and DeepSpeed hook a model."""
 
-    def __init__(self, run: FakeRun, layout: Layout) -> None:
+    def __init__(self, run: FakeRun, inventory: Inventory) -> None:
         self.meter = Meter(run.device)
         self.events: list[Event] = []
         for name, module in run.model.named_modules():
-            if name in layout.own or name in layout.units:
-                enter = partial(self._enter, name, name in layout.units)
+            if name in inventory.own or name in inventory.units:
+                enter = partial(self._enter, name, name in inventory.units)
                 module.register_forward_pre_hook(enter, with_kwargs=True)
                 # A recomputation stops early, by raising.
                 module.register_forward_hook(partial(self._leave, name), always_call=True)

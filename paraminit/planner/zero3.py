@@ -36,7 +36,7 @@ class Zero3(Ledger):
     """Gathers module by module, ahead of use, and keeps whatever is small or soon used again."""
 
     def begin(self) -> None:
-        weights, job = self.layout.weights, self.job
+        weights, job = self.inventory.weights, self.job
         self.sizes = [weight.itemsize_under(job.compute_size) for weight in weights]
         self.shards = [ceil_div(weight.numel, job.ranks) for weight in weights]
         self.trained = [place for place, weight in enumerate(weights) if weight.trained]
@@ -65,9 +65,9 @@ class Zero3(Ledger):
     def _schedule(self) -> None:
         """DeepSpeed records the order of the first step, and looks ahead in it."""
         uses = [
-            self.layout.own[event.subject]
+            self.inventory.own[event.subject]
             for event in self.timeline.events
-            if event.kind in (Kind.ENTER, Kind.BACK_ENTER) and event.subject in self.layout.own
+            if event.kind in (Kind.ENTER, Kind.BACK_ENTER) and event.subject in self.inventory.own
         ]
         self.turn = 0
         self.queue = deque((turn, place) for turn, own in enumerate(uses) for place in own)
@@ -81,7 +81,7 @@ class Zero3(Ledger):
                 self.turns.setdefault(place, deque()).append(turn)
 
     def _numel(self, places: list[int]) -> int:
-        return sum(self.layout.weights[place].numel for place in places)
+        return sum(self.inventory.weights[place].numel for place in places)
 
     def _shard_bytes(self, place: int) -> int:
         return self.shards[place] * self.sizes[place]
@@ -125,7 +125,7 @@ class Zero3(Ledger):
             self.wanted_until[place] = turn
             if place not in self.whole and place not in places:
                 places.append(place)
-                room -= self.layout.weights[place].numel
+                room -= self.inventory.weights[place].numel
         self._gather(places)
 
     def _release(self, own: list[int]) -> None:
@@ -140,20 +140,20 @@ class Zero3(Ledger):
                 self.add("gathered", -self._whole_bytes(place))
 
     def enter(self, name: str) -> None:
-        if name in self.layout.own:
-            self._fetch(self.layout.own[name])
+        if name in self.inventory.own:
+            self._fetch(self.inventory.own[name])
 
     def leave(self, name: str) -> None:
-        if name in self.layout.own and name not in self.in_backward:
-            self._release(self.layout.own[name])
+        if name in self.inventory.own and name not in self.in_backward:
+            self._release(self.inventory.own[name])
 
     def back_enter(self, name: str) -> None:
         for done in [n for n in self.in_backward if n and not name.startswith(f"{n}.")]:
             self.in_backward.remove(done)
-            self._release(self.layout.own[done])
-        if name in self.layout.own:
+            self._release(self.inventory.own[done])
+        if name in self.inventory.own:
             self.in_backward.append(name)
-            self._fetch(self.layout.own[name])
+            self._fetch(self.inventory.own[name])
 
     def gradient(self, place: int) -> None:
         numel = self._numel([place])

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
 from paraminit.errors import ConfigError
-from paraminit.recipe import layout, syntax, values
-from paraminit.recipe.layout import SECTIONS, VERSION
+from paraminit.recipe import schema, syntax, values
+from paraminit.recipe.schema import SECTIONS, VERSION
 from paraminit.recipe.sections import (
     Checkpointing,
     Compile,
@@ -53,19 +53,19 @@ class Config:
     _origin = _Origin()  # not a field: configs that mean the same are equal
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "version", layout.read_version(self.version))
+        object.__setattr__(self, "version", schema.read_version(self.version))
         if self.blocks is not None:
             with blaming("blocks"):
                 object.__setattr__(self, "blocks", values.some_texts(self.blocks))
         for name in SECTIONS:
-            object.__setattr__(self, name, layout.read_section(name, getattr(self, name)))
+            object.__setattr__(self, name, schema.read_section(name, getattr(self, name)))
 
     @classmethod
     def from_dict(cls, data: Mapping[str, Any]) -> "Config":
         """The config that `data` describes. Relative paths count from the working directory."""
         with blaming():
-            given = layout.read_table(data)
-        return cls(**layout.arguments(given))._from(_Origin(given))
+            given = schema.read_table(data)
+        return cls(**schema.arguments(given))._from(_Origin(given))
 
     @classmethod
     def load(cls, source: ConfigLike) -> "Config":
@@ -111,7 +111,7 @@ class Config:
 
         `None` takes a key or a section out: `replace(checkpointing={"target": 4}, compile=None)`.
         """
-        changed = Config.from_dict(layout.merged(self.to_dict(), changes))
+        changed = Config.from_dict(schema.merged(self.to_dict(), changes))
         return changed._from(changed._origin._replace(file=self._origin.file))
 
     def _blaming(self, key: str) -> contextlib.AbstractContextManager[None]:
@@ -123,7 +123,7 @@ class Config:
         data = syntax.parse(text, kind)
         if data is None:
             raise ValueError(f"It is empty. For the defaults, give only a version of {VERSION}.")
-        config = cls.from_dict(layout.anchored(layout.read_table(data), path.absolute().parent))
+        config = cls.from_dict(schema.anchored(schema.read_table(data), path.absolute().parent))
         return config._from(config._origin._replace(file=path, text=text))
 
     def _from(self, origin: _Origin) -> "Config":

@@ -59,7 +59,7 @@ def compute_dtype(choice: Choice, storage: Storage) -> torch.dtype:
     """By default the weights' own, so that the model computes as it did."""
     if storage.compute_dtype:
         return storage.compute_dtype
-    dtypes = {getattr(*slots[0]).dtype for slots in choice.ties} or {torch.float32}
+    dtypes = {getattr(*holders[0]).dtype for holders in choice.ties} or {torch.float32}
     if len(dtypes) > 1:
         raise ValueError(
             f"The weights to store are in {' and '.join(sorted(map(str, dtypes)))}. Set "

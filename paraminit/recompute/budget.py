@@ -10,7 +10,7 @@ from paraminit.recompute.fake import FakeRun, measure_on_fakes
 from paraminit.recompute.forward import install
 from paraminit.recompute.meter import Meter
 from paraminit.recompute.policy import BlockPolicy
-from paraminit.recompute.search import best_choices
+from paraminit.recompute.search import best_candidates
 from paraminit.sizes import format_size
 
 
@@ -26,19 +26,23 @@ def fit_budget(
     costs = measure_on_fakes(model, example_inputs, lambda run: measure_costs(run, empty.blocks))
     allowed = [None, "selective", "full", *["offload"] * offload]
     first_n = [["full" if i < n else None for i in numbers] for n in range(max(numbers) + 2)]
-    choices = best_choices(costs, allowed, also=first_n)
-    # Trace each choice to confirm its estimate. If it needs more, allow the next the same excess.
+    candidates = best_candidates(costs, allowed, also=first_n)
+    # Trace a candidate to confirm its estimate. If it needs more, expect that excess of the next.
     excess = 0
     while True:
-        choice = next((c for c in reversed(choices) if c.bytes + excess <= budget), choices[0])
-        modes = {name: mode for name, mode in zip(empty.blocks, choice.modes, strict=True) if mode}
+        candidate = next(
+            (c for c in reversed(candidates) if c.bytes + excess <= budget), candidates[0]
+        )
+        modes = {
+            name: mode for name, mode in zip(empty.blocks, candidate.modes, strict=True) if mode
+        }
         policy = predict(model, replace(empty, modes=modes), example_inputs)
         assert policy.activation_bytes is not None
         if policy.activation_bytes <= budget:
             return policy
-        if choice is choices[0]:
+        if candidate is candidates[0]:
             raise _impossible(budget, policy.activation_bytes, offload)
-        excess = policy.activation_bytes - choice.bytes
+        excess = policy.activation_bytes - candidate.bytes
 
 
 def predict(model: nn.Module, policy: BlockPolicy, example_inputs: Any) -> BlockPolicy:

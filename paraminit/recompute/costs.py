@@ -12,7 +12,7 @@ from torch.autograd.graph import saved_tensors_hooks
 
 from paraminit._compat.torch_ops import tensors_in
 from paraminit.recompute.fake import FakeRun
-from paraminit.recompute.forward import Call, install
+from paraminit.recompute.forward import RecomputedCall, install
 from paraminit.recompute.meter import Meter
 from paraminit.recompute.offload import can_park
 
@@ -108,7 +108,7 @@ class _Probe:
     ) -> Any:
         if not torch.is_grad_enabled():
             return forward(*args, **kwargs)
-        meter, call = self.meter, Call(module, forward, args, kwargs, selective=True)
+        meter, call = self.meter, RecomputedCall(module, forward, args, kwargs, selective=True)
         record = _Record(meter.serials(call.tensors()))
         start = end = len(meter.flops), meter.elements
 

@@ -64,7 +64,7 @@ class CheckpointedForward:
             with offloading():
                 return forward(*args, **kwargs)
         selective = self.mode == "selective"
-        call = Call(module, forward, args, kwargs, selective)
+        call = RecomputedCall(module, forward, args, kwargs, selective)
         options: dict[str, Any] = {}
         if selective and torch.compiler.is_compiling():
             options["context_fn"] = compiled_contexts
@@ -88,7 +88,7 @@ class CheckpointedForward:
         return partial(type(module).forward, module) if self.previous is None else self.previous
 
 
-class Call:
+class RecomputedCall:
     """One call of a module: run first in the forward pass, and again from the same state."""
 
     def __init__(

@@ -13,7 +13,7 @@ from paraminit._compat.torch_module import buffers_of
 from paraminit._compat.torch_tensor import is_weight, version
 from paraminit.recompute.structure import copy_structure
 
-# Up to this size a copy is always kept: batch_norm updates its statistics without a trace.
+# Up to this size a copy is always kept: batch_norm's writes do not bump the version counter.
 _SMALL = 2**14
 _MISSING = object()
 

@@ -118,7 +118,7 @@ def _find_variant(kind: str, dtype: torch.dtype, origin: Position) -> Variant | 
         return None
     candidates = [Variant(fuses, wraps) for fuses in (True, False) for wraps in (True, False)]
     if dtype != torch.float32:
-        # Rounding to 16 bits hides most last-bit differences, so float32 has to vouch for it.
+        # Rounding to 16 bits hides most last-bit differences, so float32 must pass the check too.
         parent = _find_rule(Draw(kind, torch.float32, 0, ()))
         if parent is None or parent.variant is None:
             return None

@@ -12,7 +12,7 @@ from paraminit.rng.position import Position
 from paraminit.rng.rules import Rule, rule_for
 
 _PIECE = 1 << 18  # elements in a temporary
-_WIDEST_DRAWN_GAP = 1 << 12  # torch draws a gap this short sooner than the generator is moved
+_WIDEST_DRAWN_GAP = 1 << 12  # drawing through a gap this short is faster than skipping it
 
 
 def fill(

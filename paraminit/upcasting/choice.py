@@ -22,7 +22,7 @@ Rule = Callable[[str, nn.Module], str | None]
 """The reason to skip a module and its subtree, from its dotted name, or `None`."""
 
 
-class Slot(NamedTuple):
+class Holder(NamedTuple):
     """A place that holds a parameter."""
 
     module: nn.Module
@@ -33,7 +33,7 @@ class Slot(NamedTuple):
 class Choice:
     """It holds no parameter, so each one is freed as soon as it has been replaced."""
 
-    ties: list[list[Slot]] = field(default_factory=list)
+    ties: list[list[Holder]] = field(default_factory=list)
     """For each weight to cast, all the places that hold it."""
     cast: list[str] = field(default_factory=list)
     skipped: dict[str, str] = field(default_factory=dict)
@@ -122,7 +122,7 @@ def choose(
 ) -> Choice:
     """A weight is cast only if it may be under all of its names, since half a tie saves nothing."""
     choice = Choice()
-    holders: dict[int, dict[str, Slot]] = {}
+    holders: dict[int, dict[str, Holder]] = {}
     vetoes: dict[int, str] = {}
     for prefix, module, skip in modules:
         if covers(module):
@@ -138,13 +138,13 @@ def choose(
                 vetoes.setdefault(id(parameter), key)
                 choice.skipped[key] = reason
             else:
-                holders.setdefault(id(parameter), {})[key] = Slot(module, name)
-    for identity, slots in holders.items():
+                holders.setdefault(id(parameter), {})[key] = Holder(module, name)
+    for identity, tied in holders.items():
         if identity in vetoes:
-            choice.skipped |= dict.fromkeys(slots, f"tied to {vetoes[identity]}")
+            choice.skipped |= dict.fromkeys(tied, f"tied to {vetoes[identity]}")
         else:
-            choice.ties.append(list(dict.fromkeys(slots.values())))
-            choice.cast += slots
+            choice.ties.append(list(dict.fromkeys(tied.values())))
+            choice.cast += tied
     return choice
 
 

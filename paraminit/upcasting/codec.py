@@ -14,7 +14,7 @@ from torch import Tensor
 STORAGE_DTYPES = (torch.float8_e4m3fn, torch.float8_e5m2, torch.float16, torch.bfloat16)
 
 BIAS = 127
-# Elements to a step. On the CPU the temporaries of a step stay in the cache.
+# Elements per chunk. On the CPU a chunk's temporaries stay in the cache.
 _CPU_STEP = 1 << 17
 _DEVICE_STEP = 1 << 24
 

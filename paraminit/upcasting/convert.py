@@ -8,7 +8,7 @@ from paraminit._compat.torch_module import parameters_of
 from paraminit.ranks.dtensor import is_dtensor
 from paraminit.upcasting import layer, sharded
 from paraminit.upcasting.channels import Channels
-from paraminit.upcasting.choice import Choice, Slot, is_weight
+from paraminit.upcasting.choice import Choice, Holder, is_weight
 from paraminit.upcasting.stored import Bytes, Format, StoredWeight
 
 
@@ -26,8 +26,8 @@ def check_unsharded(module: nn.Module, verb: str) -> None:
 
 
 def check_storable(choice: Choice) -> None:
-    for slots in choice.ties:
-        module, name = slots[0]
+    for holders in choice.ties:
+        module, name = holders[0]
         parameter = getattr(module, name)
         if is_dtensor(parameter) and tape.is_pending(sharded.local(parameter)):
             raise ValueError(
@@ -36,9 +36,11 @@ def check_storable(choice: Choice) -> None:
             )
 
 
-def store(slots: list[Slot], storage: torch.dtype, compute: torch.dtype, scaled: bool) -> Format:
-    """Replace the parameter that `slots` share."""
-    module, name = slots[0]
+def store(
+    holders: list[Holder], storage: torch.dtype, compute: torch.dtype, scaled: bool
+) -> Format:
+    """Replace the parameter that `holders` share."""
+    module, name = holders[0]
     parameter = getattr(module, name)
     channels = Channels.of(module, name, tuple(engines.whole_shape(parameter)))
     format = Format(channels, storage, parameter.dtype, scaled)
@@ -50,7 +52,7 @@ def store(slots: list[Slot], storage: torch.dtype, compute: torch.dtype, scaled:
     parameters = [_frozen(tensor, parameter) for tensor in tensors]
     if not engine.adopt(parameters, parameter):
         format.attributes = tape.attributes(parameter)
-    for module, name in slots:
+    for module, name in holders:
         layer.install(module, StoredWeight(name, format), parameters)
         _cast_biases(module, format.original, compute)
     return format

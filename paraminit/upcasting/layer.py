@@ -39,7 +39,7 @@ def uninstall(module: nn.Module, name: str, parameter: nn.Parameter | None) -> N
     torch_module.replace_parameters(module, weights.pop(name).parameter_names, {name: parameter})
     if not weights:
         del vars(module)[STORED]
-        # Under another library's subclass ours must stay, with nothing left to do.
+        # If another library has subclassed our class, ours stays in place and does nothing.
         if type(module).__bases__[0] is StoredLayer:
             module.__class__ = type(module).__bases__[1]
 

@@ -12,7 +12,7 @@ from paraminit.tape import Region, Source
 from paraminit.upcasting import codec
 from paraminit.upcasting.channels import Channels
 
-# Elements to a read. Each read of a random fill pays for a jump in the stream.
+# Elements per read. Each read of a random fill pays for a jump in the stream.
 READ_STEP = 1 << 22
 
 

@@ -21,7 +21,7 @@ from paraminit.weights.checkpoint import refuse
 STAGED_BYTES = 1 << 20
 # Reading through a shorter gap costs less than another call.
 GAP_BYTES = 1 << 14
-# Reading ahead keeps a disk busy, but runs on into other ranks' slices. From here on it pays.
+# Read-ahead also fetches other ranks' slices, so it only pays for reads of at least this size.
 READ_AHEAD_BYTES = 8 << 20
 _LFS_POINTER = b"version https://git-lfs"
 

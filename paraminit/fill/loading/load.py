@@ -12,10 +12,10 @@ from torch import nn
 from paraminit import tape
 from paraminit._compat.torch_module import EXTRA_STATE_KEY
 from paraminit.errors import WeightsError
+from paraminit.fill.loading.entries import Entry, find_entries
 from paraminit.fill.loading.matching import Found, Match, match
 from paraminit.fill.loading.rename import Rename
-from paraminit.fill.loading.slots import Slot, find_slots
-from paraminit.fill.loading.writes import Write, overwrite
+from paraminit.fill.loading.transfers import Transfer, overwrite
 from paraminit.fill.report import Report
 from paraminit.managed.laziness import some_of
 from paraminit.managed.targets import Target
@@ -58,25 +58,25 @@ class Load:
         self.notes: list[str] = []
         self.warnings: list[str] = []
         self._on_mismatch = on_mismatch
-        self._writes: list[Write] = []
+        self._transfers: list[Transfer] = []
         self._stray: list[str] = []
         # By the id of a tensor: where its values are from, and whether all or none of them are.
         self._labels: dict[int, str] = {}
         self._settled: set[int] = set()
         self._skipped: set[int] = set()
-        slots = find_slots(model)
-        # What comes later wins, so walk backwards and pass over whatever is settled.
+        entries = find_entries(model)
+        # Later checkpoints win, so go backwards and skip tensors that already have a source.
         for checkpoint in reversed(open_weights(weights)):
-            self._add(checkpoint, slots, match(model, slots, checkpoint, rename))
-        self._writes.reverse()
-        self.loaded = [name for name, slot in slots.items() if _id(slot) in self._labels]
-        missing = [slot for slot in slots.values() if _id(slot) not in self._labels]
+            self._add(checkpoint, entries, match(model, entries, checkpoint, rename))
+        self._transfers.reverse()
+        self.loaded = [name for name, entry in entries.items() if _id(entry) in self._labels]
+        missing = [entry for entry in entries.values() if _id(entry) not in self._labels]
         self._check_complete(model, missing, strict)
 
     def apply(self, undo: contextlib.ExitStack) -> None:
         """Lazy tensors only take note, which a `tape.snapshot` undoes; real ones are read now."""
-        real = [write for write in self._writes if not write.is_lazy]
-        for write in self._writes:
+        real = [write for write in self._transfers if not write.is_lazy]
+        for write in self._transfers:
             if write.is_lazy:
                 write.record()
         overwrite(real, undo)
@@ -101,38 +101,38 @@ class Load:
             unused=tuple(self.unused),
         )
 
-    def _add(self, checkpoint: Checkpoint, slots: dict[str, Slot], matched: Match) -> None:
-        misfits: dict[Slot, Found] = {}
-        for slot in reversed(slots.values()):
-            found = matched.found.get(slot)
-            if found is None or _id(slot) in self._settled:
+    def _add(self, checkpoint: Checkpoint, entries: dict[str, Entry], matched: Match) -> None:
+        misfits: dict[Entry, Found] = {}
+        for entry in reversed(entries.values()):
+            found = matched.found.get(entry)
+            if found is None or _id(entry) in self._settled:
                 continue
-            found = found._replace(source=_as_scalar(found.source, slot))
-            if found.source.shape != slot.shape:
-                misfits[slot] = found
-            if found.source.shape == slot.shape or self._on_mismatch == "overlap":
-                _check_loadable(checkpoint, slot, found, matched.unused)
-                self._write(slot, found)
+            found = found._replace(source=_as_scalar(found.source, entry))
+            if found.source.shape != entry.shape:
+                misfits[entry] = found
+            if found.source.shape == entry.shape or self._on_mismatch == "overlap":
+                _check_loadable(checkpoint, entry, found, matched.unused)
+                self._write(entry, found)
         self.unused[:0] = matched.unused
         self._stray[:0] = [key for key in matched.unused if key not in matched.harmless]
         self.notes += checkpoint.notes
         if misfits:
             self._note_misfits(checkpoint, dict(reversed(misfits.items())))
 
-    def _write(self, slot: Slot, found: Found) -> None:
-        is_whole = found.source.shape == slot.shape
+    def _write(self, entry: Entry, found: Found) -> None:
+        is_whole = found.source.shape == entry.shape
         home = getattr(found.source, "label", "converted")
         label = f"{home}: {some_of(found.keys, 1)}"
-        for tensor, source in slot.destinations(found.source):
-            self._writes.append(Write(tensor, source))
+        for tensor, source in entry.destinations(found.source):
+            self._transfers.append(Transfer(tensor, source))
             self._labels.setdefault(id(tensor), label)
             if is_whole:
                 self._settled.add(id(tensor))
 
-    def _note_misfits(self, checkpoint: Checkpoint, misfits: dict[Slot, Found]) -> None:
+    def _note_misfits(self, checkpoint: Checkpoint, misfits: dict[Entry, Found]) -> None:
         shapes = [
-            f"{slot.name} is {tuple(found.source.shape)} there and {tuple(slot.shape)} in the model"
-            for slot, found in misfits.items()
+            f"{entry.name} is {tuple(found.source.shape)} there and {tuple(entry.shape)} in the model"
+            for entry, found in misfits.items()
         ]
         if self._on_mismatch == "error":
             raise refuse(
@@ -146,13 +146,13 @@ class Load:
         outcome = "Not loaded" if self._on_mismatch == "init" else "Loaded in part"
         self.notes.append(f"{outcome}: {some_of(shapes, 10)}.")
 
-    def _check_complete(self, model: nn.Module, missing: list[Slot], strict: bool) -> None:
+    def _check_complete(self, model: nn.Module, missing: list[Entry], strict: bool) -> None:
         extra = [
             join(name, EXTRA_STATE_KEY)
             for name, module in walk(model)
             if type(module).set_extra_state is not nn.Module.set_extra_state
         ]
-        lacking = [slot.name for slot in missing if _id(slot) not in self._skipped] + extra
+        lacking = [entry.name for entry in missing if _id(entry) not in self._skipped] + extra
         if strict and (lacking or self._stray):
             problems = [
                 f"{len(names)} {what}: {some_of(names, _NAMES_SHOWN)}."
@@ -163,7 +163,9 @@ class Load:
                 f"The weights and the model differ. {' '.join(problems)} Match them with rename=, "
                 "or pass strict=False."
             )
-        names = [slot.name for slot in missing if slot.holdings[0].kind is Kind.PARAMETER] + extra
+        names = [
+            entry.name for entry in missing if entry.holdings[0].kind is Kind.PARAMETER
+        ] + extra
         if names:
             unused = f" Unused in the weights: {some_of(self._stray)}." if self._stray else ""
             self.warnings.append(
@@ -172,33 +174,33 @@ class Load:
             )
 
 
-def _id(slot: Slot) -> int:
-    """Tied slots have the same one."""
-    return id(slot.holdings[0].tensor)
+def _id(entry: Entry) -> int:
+    """Tied entries have the same one."""
+    return id(entry.holdings[0].tensor)
 
 
-def _as_scalar(source: tape.Source, slot: Slot) -> tape.Source:
+def _as_scalar(source: tape.Source, entry: Entry) -> tape.Source:
     """`load_state_dict` lets a tensor of shape (1,) fill a 0-d one."""
-    if source.shape != (1,) or slot.shape != ():
+    if source.shape != (1,) or entry.shape != ():
         return source
     value = torch.empty(1, dtype=source.dtype, device="cpu")
     source.read((slice(0, 1),), value)
     return MemoryTensor(value[0], getattr(source, "label", "converted"))
 
 
-def _check_loadable(checkpoint: Checkpoint, slot: Slot, found: Found, unused: list[str]) -> None:
-    source, tensor = found.source, slot.holdings[0].tensor
+def _check_loadable(checkpoint: Checkpoint, entry: Entry, found: Found, unused: list[str]) -> None:
+    source, tensor = found.source, entry.holdings[0].tensor
     if local(tensor).is_meta:
         cause = "is on the meta device. Build the model under InitContext(lazy=True) instead."
-    elif len(source.shape) != len(slot.shape):
-        cause = f"has shape {tuple(slot.shape)}, which has no overlap with {tuple(source.shape)}."
-    elif slot.stored and source.shape != slot.shape:
+    elif len(source.shape) != len(entry.shape):
+        cause = f"has shape {tuple(entry.shape)}, which has no overlap with {tuple(source.shape)}."
+    elif entry.stored and source.shape != entry.shape:
         cause = "is in low-precision storage, which cannot be loaded in part. Load, then cast."
-    elif (slot.stored or tensor.is_floating_point()) and (scale := _scale(found, unused)):
+    elif (entry.stored or tensor.is_floating_point()) and (scale := _scale(found, unused)):
         cause = f"is quantized there, with {scale}, which the model has no place for."
     else:
         return
-    raise refuse(checkpoint.label, f"{slot.name} {cause}")
+    raise refuse(checkpoint.label, f"{entry.name} {cause}")
 
 
 def _scale(found: Found, unused: list[str]) -> str | None:

@@ -1,4 +1,4 @@
-"""Decide which of a checkpoint's tensors goes into which slot.
+"""Decide which of a checkpoint's tensors goes into which entry.
 
 A checkpoint and a model may each wrap the same network in their own way. Every known way to line
 them up is a reading, and the reading that fits the most tensors is taken.
@@ -15,8 +15,8 @@ from torch import nn
 from paraminit import tape
 from paraminit.errors import WeightsError
 from paraminit.fill.loading.conversions import Conversions, Route, is_obsolete, is_pretrained
+from paraminit.fill.loading.entries import Aliases, Entry
 from paraminit.fill.loading.rename import Rename, renamed
-from paraminit.fill.loading.slots import Aliases, Slot
 from paraminit.managed.laziness import some_of
 from paraminit.modules.holdings import walk
 from paraminit.modules.matcher import plain_name
@@ -42,7 +42,7 @@ class Found(NamedTuple):
 class Match(NamedTuple):
     """`harmless` are the unused keys that `strict` overlooks."""
 
-    found: dict[Slot, Found]
+    found: dict[Entry, Found]
     unused: list[str]
     harmless: set[str]
 
@@ -53,17 +53,17 @@ class _Reading:
 
     path: str
     module: nn.Module
-    slots: dict[str, list[Slot]]
+    entries: dict[str, list[Entry]]
     keys: dict[str, str]
     conversions: Conversions | None = None
     routes: dict[str, Route] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        routes = self.conversions.routes(self.keys, self.slots) if self.conversions else {}
+        routes = self.conversions.routes(self.keys, self.entries) if self.conversions else {}
         for name in routes or self.keys:
             route = routes.get(name)
-            if route is None or route.name not in self.slots:
-                route = next((Route(n) for n in self._spellings(name) if n in self.slots), None)
+            if route is None or route.name not in self.entries:
+                route = next((Route(n) for n in self._spellings(name) if n in self.entries), None)
             if route is not None:
                 self.routes[name] = route
 
@@ -74,31 +74,31 @@ class _Reading:
             yield from (spelling, f"{base}.{spelling}", spelling.removeprefix(f"{base}."))
 
     def score(self, sources: dict[str, tape.Source]) -> tuple[int, int]:
-        """How many keys fit their slot, and how many have one."""
+        """How many keys fit their entry, and how many have one."""
         fitting = sum(
-            pattern is not None or sources[self.keys[name]].shape == self.slots[to][0].shape
+            pattern is not None or sources[self.keys[name]].shape == self.entries[to][0].shape
             for name, (to, pattern) in self.routes.items()
         )
         return fitting, len(self.routes)
 
 
 def match(
-    model: nn.Module, slots: dict[str, Slot], checkpoint: Checkpoint, rename: Rename | None
+    model: nn.Module, entries: dict[str, Entry], checkpoint: Checkpoint, rename: Rename | None
 ) -> Match:
     new_names = renamed(checkpoint, rename)
     keys = {plain_name(name): key for name, key in new_names.items()}
-    reading = _best(model, Aliases(model, slots).for_keys(list(keys)), keys, checkpoint)
+    reading = _best(model, Aliases(model, entries).for_keys(list(keys)), keys, checkpoint)
     if not reading.routes:
-        raise _nothing_matches(checkpoint.label, list(keys), list(slots))
+        raise _nothing_matches(checkpoint.label, list(keys), list(entries))
     found = {
-        slot: item
+        entry: item
         for name, item in _gather(reading, checkpoint).items()
-        for slot in reading.slots.get(name, ())
+        for entry in reading.entries.get(name, ())
     }
     used = {key for item in found.values() for key in item.keys}
     for name, key in keys.items():  # those outside the reading, but named just as the model does
-        if key not in used and name in slots and slots[name] not in found:
-            found[slots[name]] = Found(checkpoint.tensors[key], [key])
+        if key not in used and name in entries and entries[name] not in found:
+            found[entries[name]] = Found(checkpoint.tensors[key], [key])
             used.add(key)
     unused = [key for key in checkpoint.tensors if key not in used]
     kept = set(new_names.values())
@@ -111,11 +111,11 @@ def match(
 
 
 def _best(
-    model: nn.Module, slots: dict[str, list[Slot]], keys: dict[str, str], checkpoint: Checkpoint
+    model: nn.Module, entries: dict[str, list[Entry]], keys: dict[str, str], checkpoint: Checkpoint
 ) -> _Reading:
     """Among equals the first wins, so a model's own state_dict is never converted."""
     scored = []
-    for reading in _readings(model, slots, keys):
+    for reading in _readings(model, entries, keys):
         scored.append((reading.score(checkpoint.tensors), reading))
         if scored[-1][0][0] == len(keys) and not reading.path:
             return reading
@@ -132,11 +132,11 @@ def _best(
 
 
 def _readings(
-    model: nn.Module, slots: dict[str, list[Slot]], keys: dict[str, str]
+    model: nn.Module, entries: dict[str, list[Entry]], keys: dict[str, str]
 ) -> Iterator[_Reading]:
     prefixes = sorted({prefix for name in keys for prefix in _holder_prefixes(name)}, key=len)
     for path, module in _networks(model).items():
-        inner = {n.removeprefix(path): found for n, found in slots.items() if n.startswith(path)}
+        inner = {n.removeprefix(path): found for n, found in entries.items() if n.startswith(path)}
         for prefix in dict.fromkeys([*prefixes, *(prefix + path for prefix in prefixes), path]):
             under = {n.removeprefix(prefix): key for n, key in keys.items() if n.startswith(prefix)}
             yield _Reading(path, module, inner, under)

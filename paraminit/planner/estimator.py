@@ -11,7 +11,7 @@ from paraminit import engines, tape
 from paraminit.engines.deepspeed.config import read_config
 from paraminit.modules.selector import find_blocks
 from paraminit.planner import fsdp, replicated, timeline, zero3
-from paraminit.planner.layout import Layout, layout_of
+from paraminit.planner.inventory import Inventory, inventory_of
 from paraminit.planner.ledger import Job, Ledger
 from paraminit.recipe import steps
 from paraminit.recipe.config import Config
@@ -32,7 +32,7 @@ ENGINES: dict[str, type[Ledger]] = {
 
 
 class Step(NamedTuple):
-    layout: Layout
+    inventory: Inventory
     timeline: timeline.Timeline
 
 
@@ -42,7 +42,7 @@ def engine_of(config: Config) -> str:
     return f"zero{read_config(config.sharding.deepspeed).stage}"
 
 
-class Planner:
+class Estimator:
     """Traces a step once for each config that changes it. The model is only ever copied."""
 
     def __init__(self, model: nn.Module, example_inputs: Any, optimizer: str, on_cpu: bool) -> None:
@@ -69,12 +69,16 @@ class Planner:
         steps.apply_norms(model, config)
         steps.apply_storage(model, config)
         steps.apply_checkpointing(model, config)
-        layout = layout_of(model, [block.module for block in find_blocks(model, config.blocks)])
+        inventory = inventory_of(
+            model, [block.module for block in find_blocks(model, config.blocks)]
+        )
         if self.example_inputs is None:
-            return Step(layout, timeline.assume(layout, [n for n, _ in model.named_modules()]))
+            return Step(
+                inventory, timeline.assume(inventory, [n for n, _ in model.named_modules()])
+            )
         try:
-            trace = partial(_trace_step, layout, dtype)
-            return Step(layout, measure_on_fakes(model, self.example_inputs, trace))
+            trace = partial(_trace_step, inventory, dtype)
+            return Step(inventory, measure_on_fakes(model, self.example_inputs, trace))
         except NeedsValuesError as error:
             raise ValueError(
                 f"{type(model).__name__}.forward depends on the values of its tensors "
@@ -103,13 +107,13 @@ class Planner:
         )
 
 
-def _trace_step(layout: Layout, dtype: torch.dtype | None, run: FakeRun) -> timeline.Timeline:
+def _trace_step(inventory: Inventory, dtype: torch.dtype | None, run: FakeRun) -> timeline.Timeline:
     if dtype is not None:
         cast_parameters(run.model, dtype)
-        for name in layout.units:
+        for name in inventory.units:
             hook = partial(cast_inputs, dtype)
             run.model.get_submodule(name).register_forward_pre_hook(hook, with_kwargs=True)
-    return timeline.trace(run, layout)
+    return timeline.trace(run, inventory)
 
 
 def _offloaded(zero: dict[str, Any], engine: str) -> frozenset[str]:

@@ -12,7 +12,7 @@ from paraminit.ranks.dtensor import local
 from paraminit.weights.boxes import overlap, relative, whole
 
 
-class Write(NamedTuple):
+class Transfer(NamedTuple):
     """`source` goes into the leading corner of `tensor`: all of it, if their shapes agree."""
 
     tensor: torch.Tensor
@@ -46,13 +46,15 @@ class Write(NamedTuple):
 
 
 @torch.no_grad()
-def overwrite(writes: list[Write], undo: contextlib.ExitStack) -> None:
+def overwrite(transfers: list[Transfer], undo: contextlib.ExitStack) -> None:
     """Read everything for real tensors before changing any. Their old values wait in `undo`."""
     copies = []
-    sizes = [write.source.shape.numel() * write.tensor.element_size() for write in writes]
+    sizes = [
+        transfer.source.shape.numel() * transfer.tensor.element_size() for transfer in transfers
+    ]
     with Progress("Loading", sum(sizes)) as progress:
-        for write, size in zip(writes, sizes, strict=True):
-            copies += write.read()
+        for transfer, size in zip(transfers, sizes, strict=True):
+            copies += transfer.read()
             progress.advance(size)
     copies.reverse()
     while copies:

@@ -16,7 +16,7 @@ from paraminit.modules.stored import Encoding, stored_weights
 
 
 @dataclass(eq=False)
-class Slot:
+class Entry:
     """One key. Behind it is one tensor, or the several of a weight in low-precision storage."""
 
     name: str
@@ -31,9 +31,9 @@ class Slot:
         return [(held.tensor, encoded[held.key]) for held in self.holdings]
 
 
-def find_slots(model: nn.Module) -> dict[str, Slot]:
+def find_entries(model: nn.Module) -> dict[str, Entry]:
     """In the order in which `load_state_dict` writes them, which decides between tied names."""
-    slots: dict[str, Slot] = {}
+    entries: dict[str, Entry] = {}
     for prefix, module in walk(model, every_name=True):
         engines.maker_of(module).check_loadable(module, prefix)
         weights = stored_weights(module)
@@ -44,8 +44,8 @@ def find_slots(model: nn.Module) -> dict[str, Slot]:
             key = owners.get(held.key, held.key)
             name, stored = plain_name(join(prefix, key)), weights.get(key)
             shape = stored.shape if stored else _shape_of(held)
-            slots.setdefault(name, Slot(name, shape, [], stored)).holdings.append(held)
-    return slots
+            entries.setdefault(name, Entry(name, shape, [], stored)).holdings.append(held)
+    return entries
 
 
 def _shape_of(held: Holding) -> torch.Size:
@@ -58,13 +58,13 @@ def _shape_of(held: Holding) -> torch.Size:
 
 
 class Aliases:
-    """The names under which a checkpoint may hold each slot.
+    """The names under which a checkpoint may hold each entry.
 
     PEFT moves a layer's own weights under `base_layer`, and saves an adapter without its name.
     """
 
-    def __init__(self, model: nn.Module, slots: dict[str, Slot]) -> None:
-        self._slots = slots
+    def __init__(self, model: nn.Module, entries: dict[str, Entry]) -> None:
+        self._entries = entries
         layers = [m for _, m in walk(model) if hasattr(type(m), "adapter_layer_names")]
         kinds = {kind for layer in layers for kind in layer.adapter_layer_names}  # type: ignore[union-attr]
         active = [name for layer in layers for name in layer.active_adapters]  # type: ignore[union-attr]
@@ -72,13 +72,13 @@ class Aliases:
         self._kinds = "|".join(map(re.escape, kinds - {"modules_to_save"})) or "(?!)"
         self._active = re.escape(active[0]) if active else "(?!)"
 
-    def for_keys(self, keys: list[str]) -> dict[str, list[Slot]]:
+    def for_keys(self, keys: list[str]) -> dict[str, list[Entry]]:
         is_adapter = any(map(re.compile(rf"\.({self._kinds})(\.|$)").search, keys))
         aliases = defaultdict(list)
-        for name, slot in self._slots.items() if self._has_adapters else ():
+        for name, entry in self._entries.items() if self._has_adapters else ():
             for alias in self._in_adapter(name) if is_adapter else self._in_base(name):
-                aliases[alias].append(slot)
-        return {**aliases, **{name: [slot] for name, slot in self._slots.items()}}
+                aliases[alias].append(entry)
+        return {**aliases, **{name: [entry] for name, entry in self._entries.items()}}
 
     def _in_base(self, name: str) -> set[str]:
         """A module that an adapter trains whole begins as a copy of the original."""

@@ -63,7 +63,7 @@ def read_section(name: str, value: Any) -> Section | None:
 
 def arguments(data: dict[str, Any]) -> dict[str, Any]:
     """`Config`'s arguments for `data`."""
-    # A later version may have keys that this one lacks, so it is the first thing to be told.
+    # A later version may have keys that this one lacks, so check the version first.
     read_version(data.get("version", VERSION))
     _refuse_unknown(data, _TOP, "")
     return _without_foundry_key(data)

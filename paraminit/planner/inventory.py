@@ -25,7 +25,7 @@ class Weight(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Layout:
+class Inventory:
     """Weights are known by their place in `weights`, and modules by name. The root's is ""."""
 
     weights: list[Weight]
@@ -39,7 +39,7 @@ class Layout:
         return [weight for weight in self.weights if weight.trained]
 
 
-def layout_of(model: nn.Module, blocks: list[nn.Module]) -> Layout:
+def inventory_of(model: nn.Module, blocks: list[nn.Module]) -> Inventory:
     places = {parameter: place for place, parameter in enumerate(model.parameters())}
     names = {module: name for name, module in model.named_modules()}
     taken: set[nn.Parameter] = set()
@@ -51,7 +51,7 @@ def layout_of(model: nn.Module, blocks: list[nn.Module]) -> Layout:
         taken.update(members)
         units[names[unit]] = [places[parameter] for parameter in members]
     own = {name: [places[p] for p in m.parameters(recurse=False)] for m, name in names.items()}
-    return Layout(
+    return Inventory(
         [
             Weight(tuple(p.shape), p.itemsize, p.is_floating_point(), p.requires_grad)
             for p in places
