@@ -8,6 +8,7 @@ from torch import nn
 
 from paraminit._compat import hf
 from paraminit._compat.torch_module import children_of, parameters_of
+from paraminit.modules.holdings import join
 from paraminit.modules.matcher import class_matcher, class_name, unwrap
 
 Named = tuple[str, nn.Module]
@@ -54,7 +55,7 @@ def children(name: str, module: nn.Module) -> Iterator[Named]:
     """Each child with its dotted name, out of its wrappers. A child held twice comes twice."""
     for key, child in children_of(module).items():
         if child is not None:
-            yield unwrap(f"{name}.{key}" if name else key, child)
+            yield unwrap(join(name, key), child)
 
 
 def members(name: str, module: nn.Module) -> Iterator[Named]:

@@ -50,15 +50,7 @@ def apply_block_checkpointing(
     """
     from paraminit.recompute.forward import install
 
-    policy = choose_policy(
-        model,
-        target,
-        blocks=blocks,
-        mode=mode,
-        budget=budget,
-        example_inputs=example_inputs,
-        offload=offload,
-    )
+    policy = choose_policy(model, target, blocks, mode, budget, example_inputs, offload)
     install(_bare(model), policy.modes)
     return policy
 
@@ -66,7 +58,6 @@ def apply_block_checkpointing(
 def choose_policy(
     model: nn.Module,
     target: Any = None,
-    *,
     blocks: "Selector | None" = None,
     mode: str = "full",
     budget: int | str | None = None,

@@ -16,7 +16,7 @@ from paraminit.recompute.selective import is_expensive
 
 
 class Meter(TorchDispatchMode):
-    """Follows each allocation on one kind of device from birth to death, under a serial number."""
+    """Follows each allocation on one kind of device until it is freed, under a serial number."""
 
     def __init__(self, device: torch.device) -> None:
         super().__init__()
@@ -40,12 +40,8 @@ class Meter(TorchDispatchMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         output = op(*args, **kwargs)
-        results = (
-            []
-            if getattr(op, "is_view", True) or isinstance(output, torch.device)
-            else tensors_in(output)
-        )
-        if not results:
+        is_view = getattr(op, "is_view", True)
+        if is_view or isinstance(output, torch.device) or not (results := tensors_in(output)):
             return output
         if not is_expensive(op):
             self.elements += sum(tensor.numel() for tensor in results)

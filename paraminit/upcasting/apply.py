@@ -47,9 +47,9 @@ def apply_layerwise_upcasting(
     rules = [pattern_rule(skip_modules_pattern), class_rule(skip_modules_classes)]
     choice = choose(with_reasons(_checked(module), rules), is_covered, storage_dtype.itemsize)
     report = hook._store(module, choice)
-    for slots in choice.ties:
-        for slot in slots:
-            _register(slot.module, hook)
+    for holders in choice.ties:
+        for holder in holders:
+            _register(holder.module, hook)
     _warn_if_idle(module, report)
     return report
 

@@ -164,7 +164,7 @@ OPTION = st.tuples(st.sets(st.integers(0, 7), max_size=3), st.integers(0, 9))
 @given(st.lists(st.tuples(OPTION, OPTION, OPTION), min_size=1, max_size=4))
 def test_the_search_agrees_with_trying_everything(blocks):
     costs, allowed = random_costs(blocks), [None, "selective", "full"]
-    found = search.best_choices(costs, allowed)
+    found = search.best_candidates(costs, allowed)
     assert all(search.evaluate(costs, choice.modes) == choice for choice in found)
     for modes in itertools.product(allowed, repeat=len(blocks)):
         other = search.evaluate(costs, modes)
@@ -174,7 +174,7 @@ def test_the_search_agrees_with_trying_everything(blocks):
 def test_a_search_too_large_to_finish_stays_close_to_the_best():
     sizes = [2**power for power in range(24)]
     options = [{None: Option({i}), "full": Option(cost=Cost(size))} for i, size in enumerate(sizes)]
-    found = search.best_choices(Costs(sizes, set(), options), [None, "full"])
+    found = search.best_candidates(Costs(sizes, set(), options), [None, "full"])
     assert (found[0].bytes, found[-1].cost.flops) == (0, 0)
     assert max(b.bytes - a.bytes for a, b in itertools.pairwise(found)) < 0.01 * sum(sizes)
 

@@ -131,7 +131,8 @@ class Load:
 
     def _note_misfits(self, checkpoint: Checkpoint, misfits: dict[Entry, Found]) -> None:
         shapes = [
-            f"{entry.name} is {tuple(found.source.shape)} there and {tuple(entry.shape)} in the model"
+            f"{entry.name} is {tuple(found.source.shape)} there and {tuple(entry.shape)} "
+            "in the model"
             for entry, found in misfits.items()
         ]
         if self._on_mismatch == "error":
