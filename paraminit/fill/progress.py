@@ -20,7 +20,7 @@ class Progress(tqdm):
     monitor_interval = 0  # no background thread
 
     def __init__(self, verb: str, total_bytes: int) -> None:
-        shown = launcher.rank() == 0 and sys.stderr and sys.stderr.isatty()
+        shown = total_bytes and launcher.rank() == 0 and sys.stderr and sys.stderr.isatty()
         timing: dict[str, Any] = {"delay": QUIET_SECONDS, "mininterval": REDRAW_SECONDS}
         style: dict[str, Any] = {"bar_format": _FORMAT, "ascii": "-#", "leave": False}
         super().__init__(None, verb, total_bytes, disable=not shown, miniters=1, **timing, **style)

@@ -15,7 +15,7 @@ def build():
 @pytest.fixture
 def shown(capsys, monkeypatch):
     """What a call draws, when any wait is a long one."""
-    monkeypatch.setattr(progress, "QUIET_SECONDS", 1e-9)
+    monkeypatch.setattr(progress, "QUIET_SECONDS", 1e-6)
     monkeypatch.setattr(progress, "REDRAW_SECONDS", 0)
 
     def shown(model, terminal=True, **options):

@@ -75,26 +75,26 @@ class Load:
 
     def apply(self, undo: contextlib.ExitStack) -> None:
         """Lazy tensors only take note, which a `tape.snapshot` undoes; real ones are read now."""
-        real = [write for write in self._transfers if not write.is_lazy]
-        for write in self._transfers:
-            if write.is_lazy:
-                write.record()
+        real = [transfer for transfer in self._transfers if not transfer.is_lazy]
+        for transfer in self._transfers:
+            if transfer.is_lazy:
+                transfer.record()
         overwrite(real, undo)
 
     def amend(self, report: Report, targets: list[Target]) -> Report:
         """Add what was loaded, and from where."""
         tensors = {target.name: id(target.tensor) for target in targets}
-        entries, initialized = [], []
-        for entry in report.tensors:
-            label = self._labels.get(tensors[entry.name])
+        rows, initialized = [], []
+        for row in report.tensors:
+            label = self._labels.get(tensors[row.name])
             if label is None:
-                initialized.append(entry.name)
-            elif tensors[entry.name] not in self._settled:
+                initialized.append(row.name)
+            elif tensors[row.name] not in self._settled:
                 label = f"{label}, in part"
-            entries.append(dataclasses.replace(entry, source=label or entry.source))
+            rows.append(dataclasses.replace(row, source=label or row.source))
         return dataclasses.replace(
             report,
-            tensors=tuple(entries),
+            tensors=tuple(rows),
             notes=(*report.notes, *self.notes),
             loaded=tuple(self.loaded),
             initialized=tuple(initialized),
@@ -112,14 +112,14 @@ class Load:
                 misfits[entry] = found
             if found.source.shape == entry.shape or self._on_mismatch == "overlap":
                 _check_loadable(checkpoint, entry, found, matched.unused)
-                self._write(entry, found)
+                self._add_transfers(entry, found)
         self.unused[:0] = matched.unused
         self._stray[:0] = [key for key in matched.unused if key not in matched.harmless]
         self.notes += checkpoint.notes
         if misfits:
             self._note_misfits(checkpoint, dict(reversed(misfits.items())))
 
-    def _write(self, entry: Entry, found: Found) -> None:
+    def _add_transfers(self, entry: Entry, found: Found) -> None:
         is_whole = found.source.shape == entry.shape
         home = getattr(found.source, "label", "converted")
         label = f"{home}: {some_of(found.keys, 1)}"
@@ -164,9 +164,7 @@ class Load:
                 f"The weights and the model differ. {' '.join(problems)} Match them with rename=, "
                 "or pass strict=False."
             )
-        names = [
-            entry.name for entry in missing if entry.holdings[0].kind is Kind.PARAMETER
-        ] + extra
+        names = [each.name for each in missing if each.holdings[0].kind is Kind.PARAMETER] + extra
         if names:
             unused = f" Unused in the weights: {some_of(self._stray)}." if self._stray else ""
             self.warnings.append(

@@ -96,7 +96,7 @@ def match(
         for entry in reading.entries.get(name, ())
     }
     used = {key for item in found.values() for key in item.keys}
-    for name, key in keys.items():  # those outside the reading, but named just as the model does
+    for name, key in keys.items():  # Other keys still load if the model has their exact name.
         if key not in used and name in entries and entries[name] not in found:
             found[entries[name]] = Found(checkpoint.tensors[key], [key])
             used.add(key)

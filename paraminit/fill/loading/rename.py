@@ -31,7 +31,7 @@ def renamed(checkpoint: Checkpoint, rename: Rename | None) -> dict[str, str]:
 def _as_function(
     mapping: Mapping[Any, str | None], keys: Collection[str]
 ) -> Callable[[str], str | None]:
-    """An entry that is a whole key changes that key alone. Any other applies once to each key."""
+    """A rule for a whole key changes that key alone. Any other applies once to each key."""
     if odd := [old for old in mapping if not isinstance(old, str | re.Pattern)]:
         raise TypeError(f"rename= has the key {odd[0]!r}. Use strings or compiled patterns.")
     patterns = {old: new for old, new in mapping.items() if isinstance(old, re.Pattern)}
