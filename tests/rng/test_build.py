@@ -113,3 +113,15 @@ def test_builds_for_plainer_cpus_are_exact(flags, name, monkeypatch):
     eager(draw, oracle)
     assert torch.equal(generator.get_state(), oracle.get_state())
     assert_exact("normal")
+
+
+@needs_compiler
+@pytest.mark.parametrize("error", [TimeoutError, OSError, NotImplementedError])
+def test_a_failing_lock_still_fills_the_cache(compilations, monkeypatch, error):
+    def fail(*args, **kwargs):
+        raise error
+
+    monkeypatch.setattr(build.FileLock, "acquire", fail)
+    load_and_call()
+    load_and_call()
+    assert compilations() == 1
