@@ -13,7 +13,7 @@ from torch import nn
 import paraminit
 from paraminit.cli import commands as cli
 from paraminit.integrations.mmengine import FastNormHook
-from paraminit.recipe import layout
+from paraminit.recipe import schema
 
 HERE = Path(__file__).parent
 RESULTS = {"Report", "TensorReport", "Verification", "NormReport", "UpcastingReport", "BlockPolicy"}
@@ -45,7 +45,7 @@ def definition(thing):
 
 
 def config_keys():
-    for name, section in layout.SECTIONS.items():
+    for name, section in schema.SECTIONS.items():
         yield from ((f"{name}.{key.name}", key.default) for key in dataclasses.fields(section))
 
 
