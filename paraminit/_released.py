@@ -1,24 +1,57 @@
-"""The paths under which released pickles name what has moved since."""
+"""The paths under which released pickles name what has moved since.
+
+Pickles also name classes in `recipe.config`, `recipe.sections`, `recompute.forward`,
+`recompute.policy` and `modules.hooks`, which must keep their names. tests/test_released.py checks.
+"""
 
 import importlib
 import sys
 import types
 
-_MOVED = {"init.patch:Record": "managed.record:Record"}
+# Each old module, with today's module and the names that pickles ask of it.
+_MOVED = {
+    "init.laziness": ("managed.laziness", "_refuse_to_run"),
+    "init.patch": ("managed.record", "Record"),
+    "init.report": ("fill.report", "Report TensorReport"),
+    "init.verify": ("build.verify", "Verification"),
+    "precision.norms.apply": ("norms.apply", "NormReport"),
+    "precision.norms.layers": (
+        "norms.layers",
+        "Fast FastGroupNorm FastLayerNorm FastRMSNorm LPGroupNorm LPLayerNorm LPRMSNorm RMSFormula",
+    ),
+    "precision.norms.reclass": ("norms.reclass", "_new"),
+    "precision.upcasting.channels": ("upcasting.channels", "Channels"),
+    "precision.upcasting.hook": ("upcasting.hook", "LayerwiseUpcastingHook"),
+    "precision.upcasting.layer": ("upcasting.layer", "_new_stored"),
+    "precision.upcasting.report": ("upcasting.report", "UpcastingReport"),
+    "precision.upcasting.stored": ("upcasting.stored", "Format StoredWeight"),
+    "recipe.planning.layout": ("planner.inventory", "Layout Weight"),
+    "recipe.planning.plan": ("planner.plan", "_peak_at"),
+    "recipe.planning.planner": ("planner.estimator", "Planner Step"),
+    "recipe.planning.result": ("planner.result", "Plan Suggestion"),
+    "recipe.planning.timeline": ("planner.timeline", "Event Kind Timeline"),
+}
+_RENAMED = {
+    "init.laziness._refuse_to_run": "refuse_to_run",
+    "recipe.planning.layout.Layout": "Inventory",
+    "recipe.planning.planner.Planner": "Estimator",
+}
+# Python imports a module's parents first. `recipe` still exists, and must not be hidden.
+_PARENTS = ("init", "precision", "precision.norms", "precision.upcasting", "recipe.planning")
 
 
 class _OldModule(types.ModuleType):
+    """Imports today's module when one of its names is asked for."""
+
     def __getattr__(self, name: str) -> object:
-        new = _MOVED.get(f"{self.__name__.removeprefix('paraminit.')}:{name}")
-        if new is None:
+        old = self.__name__.removeprefix("paraminit.")
+        home, names = _MOVED.get(old, ("", ""))
+        if name not in names.split():
             raise AttributeError(f"module {self.__name__!r} has no attribute {name!r}")
-        home, _, name = new.partition(":")
-        return getattr(importlib.import_module(f"paraminit.{home}"), name)
+        module = importlib.import_module(f"paraminit.{home}")
+        return getattr(module, _RENAMED.get(f"{old}.{name}", name))
 
 
 def install() -> None:
-    for old in _MOVED:
-        name = f"paraminit.{old.partition(':')[0]}"
-        while name != "paraminit":
-            sys.modules.setdefault(name, _OldModule(name))
-            name = name.rpartition(".")[0]
+    for old in (*_PARENTS, *_MOVED):
+        sys.modules.setdefault(f"paraminit.{old}", _OldModule(f"paraminit.{old}"))

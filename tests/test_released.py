@@ -14,6 +14,7 @@ import pytest
 import torch
 
 import paraminit
+from paraminit import _released
 from tests.launch.running import losses, train
 from tests.released import cases
 
@@ -183,9 +184,29 @@ def test_training_resumes_from_a_released_save(ranks, tmp_path):
     assert losses(output) == pytest.approx({3: released["3"], 4: released["4"]}, abs=1e-4)
 
 
-def test_a_pickle_opens_in_a_process_that_has_not_imported_paraminit():
-    # The first name in this file is an old path, so pickle itself has to import the package.
-    code = "import sys, torch; print(torch.load(sys.argv[1], weights_only=False)['policy'].target)"
-    command = [sys.executable, "-c", code, FILES / "results.pt"]
-    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
-    assert done.stdout.strip() == str(cases.checkpoint(cases.Net()).target), done.stderr
+def run_in_a_new_process(code):
+    done = subprocess.run([sys.executable, "-c", code], cwd=ROOT, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return done.stdout.split()
+
+
+def test_an_old_path_resolves_in_a_process_that_has_not_imported_paraminit():
+    code = r"""
+import pickle, torch
+print(pickle.loads(b"cparaminit.recipe.planning.result\nPlan\n.").__name__)
+print(torch.load("tests/released/1/results.pt", weights_only=False)["plan"].world_size)
+"""
+    assert run_in_a_new_process(code) == ["Plan", "2"]
+
+
+def test_old_paths_import_nothing_until_they_are_used():
+    code = "import inspect, sys, paraminit; inspect.stack(); print(*sys.modules)"
+    loaded = run_in_a_new_process(code)  # inspect looks into every module
+    assert "paraminit.init.patch" in loaded and "torch" not in loaded
+
+
+def test_no_old_path_hides_a_module_of_today():
+    package = Path(paraminit.__file__).parent
+    paths = [package / old.replace(".", "/") for old in (*_released._PARENTS, *_released._MOVED)]
+    files = [file for path in paths for file in (path / "__init__.py", path.with_suffix(".py"))]
+    assert [file for file in files if file.exists()] == []
