@@ -1,14 +1,16 @@
-"""Who is calling: every use of stack frames."""
+"""Who is calling: every use of stack frames. tests/compat/test_frames.py checks each one."""
 
 import functools
+import itertools
 import sys
 from collections.abc import Iterator
-from types import FrameType
+from types import FrameType as Frame
 from typing import Any, NamedTuple
 
 import torch
 
 _PLUMBING = frozenset({"torch", "paraminit", "copy", "contextlib"})
+_NEW_PARAMETER = torch.nn.Parameter.__new__.__code__
 
 
 class Site(NamedTuple):
@@ -19,12 +21,31 @@ class Site(NamedTuple):
         return f"{self.file}:{self.line}"
 
 
-def library_frames() -> Iterator[FrameType]:
-    """The frames of torch and paraminit between here and the code that called them."""
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None and _is_plumbing(frame):
+def _stack() -> Iterator[Frame]:
+    frame: Frame | None = sys._getframe(1)
+    while frame is not None:
         yield frame
         frame = frame.f_back
+
+
+def is_running(frame: Frame) -> bool:
+    return frame in _stack()
+
+
+def constructor_of(instance: object) -> Frame | None:
+    """The outermost `__init__` that is running on `instance`."""
+    for frame in reversed([frame for frame in _stack() if frame.f_code.co_name == "__init__"]):
+        if frame.f_code.co_argcount and frame.f_locals.get(frame.f_code.co_varnames[0]) is instance:
+            return frame
+    return None
+
+
+def arguments_of_new_parameter(depth: int) -> tuple[type, Any] | None:
+    """The class and data of `Parameter.__new__`, if it is `depth` calls above the one who asks."""
+    frame = sys._getframe(depth + 1)
+    if frame.f_code is not _NEW_PARAMETER:
+        return None
+    return frame.f_locals["cls"], frame.f_locals["data"]
 
 
 def user_site() -> Site:
@@ -35,11 +56,11 @@ def user_site() -> Site:
 
 
 def called_by_torch_distributed() -> bool:
-    modules = (frame.f_globals["__name__"] for frame in library_frames())
+    modules = (frame.f_globals["__name__"] for frame in itertools.takewhile(_is_plumbing, _stack()))
     return any(module.startswith("torch.distributed.") for module in modules)
 
 
-def _is_plumbing(frame: FrameType) -> bool:
+def _is_plumbing(frame: Frame) -> bool:
     return _is_plumbing_module(frame.f_globals.get("__name__"))
 
 
@@ -48,15 +69,15 @@ def _is_plumbing_module(name: object) -> bool:
     return str(name).partition(".")[0] in _PLUMBING
 
 
-def _is_initialiser(frame: FrameType) -> bool:
-    """Libraries wrap `normal_` and its kin under such names; their caller is the one to show."""
+def _is_initialiser(frame: Frame) -> bool:
+    """Whether this is named like `normal_`. The line that calls such a wrapper says more."""
     name = frame.f_code.co_name
     return name[-1] == "_" and name[-2:] != "__"
 
 
 def own_part_of_distributed_tensor() -> torch.Tensor | None:
     """Inside `distribute_tensor`'s scatter or broadcast: this rank's own copy of its part."""
-    for frame in library_frames():
+    for frame in itertools.takewhile(_is_plumbing, _stack()):
         if frame.f_globals["__name__"] == "torch.distributed.tensor._collective_utils":
             names = frame.f_locals
             if frame.f_code.co_name == "mesh_broadcast":
@@ -67,10 +88,10 @@ def own_part_of_distributed_tensor() -> torch.Tensor | None:
 
 
 def chunks_that_fsdp_reads() -> list[Any] | None:
-    """For `torch.chunk`, if FSDP2 is cutting a parameter: its result, with only what FSDP2 reads.
+    """The result of `torch.chunk` when FSDP2 shards a parameter; None for any other caller.
 
-    That is this rank's chunk, and the shape of the first. A placeholder for each of a thousand
-    ranks would be most of the start-up. Were FSDP2 to read another, it would fail on a None.
+    FSDP2 reads only this rank's chunk and the shape of the first, so the others are left as None.
+    Making a placeholder for each of a thousand ranks would take most of the start-up.
     """
     helper = sys._getframe(2)
     if helper.f_code.co_name != "_chunk_with_empty" or (caller := helper.f_back) is None:

@@ -2,15 +2,14 @@
 
 import contextlib
 import functools
-import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterator
-from types import FrameType
 from typing import Any
 
 from torch import nn
 
+from paraminit._compat import frames
 from paraminit.tape import Patch, SharedPatches
 
 _this_thread = threading.local()
@@ -24,7 +23,7 @@ class Watch:
         self._seen: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
         self.under_way: set[int] = set()
         # Constructors that began before we could wrap them, such as a new dataclass's.
-        self._unwrapped: list[tuple[nn.Module, FrameType]] = []
+        self._unwrapped: list[tuple[nn.Module, frames.Frame]] = []
 
     @property
     def modules(self) -> list[nn.Module]:
@@ -41,13 +40,13 @@ class Watch:
             self.note(module)
             self._on_built(module)
 
-    def finish_after(self, module: nn.Module, frame: FrameType) -> None:
+    def finish_after(self, module: nn.Module, frame: frames.Frame) -> None:
         self.under_way.add(id(module))
         self._unwrapped.append((module, frame))
 
     def catch_up(self, everything: bool = False) -> None:
         """Finish the unwrapped constructors that have returned by now."""
-        while self._unwrapped and (everything or self._unwrapped[-1][1] not in _stack()):
+        while self._unwrapped and (everything or not frames.is_running(self._unwrapped[-1][1])):
             self.finish(self._unwrapped[-1][0])
 
 
@@ -73,7 +72,7 @@ class InitMeta(type):
         if watch is None or id(module) in watch.under_way:
             return init(module, *args, **kwargs)
         watch.catch_up()
-        if frame := _outer_constructor(module):
+        if not _is_wrapper(type(module).__init__) and (frame := frames.constructor_of(module)):
             _constructors.extend(_wrap_constructor(type(module)))
             watch.finish_after(module, frame)
             return init(module, *args, **kwargs)
@@ -99,23 +98,6 @@ def watching(on_built: Callable[[nn.Module], None]) -> Iterator[Watch]:
 
 def _current() -> Watch | None:
     return getattr(_this_thread, "watch", None)
-
-
-def _stack() -> Iterator[FrameType]:
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None:
-        yield frame
-        frame = frame.f_back
-
-
-def _outer_constructor(module: nn.Module) -> FrameType | None:
-    """The running `__init__` of `module` that no wrapper saw begin, if there is one."""
-    if _is_wrapper(type(module).__init__):
-        return None
-    for frame in reversed([frame for frame in _stack() if frame.f_code.co_name == "__init__"]):
-        if frame.f_code.co_argcount and frame.f_locals.get(frame.f_code.co_varnames[0]) is module:
-            return frame
-    return None
 
 
 def _is_wrapper(function: Any) -> bool:

@@ -8,42 +8,38 @@ import torch
 
 from paraminit._compat import frames, torch_dist, torch_ops, torch_tensor
 from paraminit.errors import NotMaterializedError
-from paraminit.tape.cell import Tape
+from paraminit.tape.cell import State, Tape
 from paraminit.tape.geometry import View
 from paraminit.tape.operation import CannotDefer, Operation, assign, meta_twin, value_of
 from paraminit.tape.placeholder import Placeholder, bind, is_pending, read
 from paraminit.tape.rules import DEVICE_NEUTRAL, RULES, record_view, record_whole, view_by
 
 aten = torch.ops.aten
-_UNDECLARED_VIEWS = {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes"}
 _PLAIN_VIEWS = {aten.slice.Tensor, aten.view.default, aten.detach.default}
 _QUANTIZED = {torch.qint8, torch.quint8, torch.qint32, torch.quint4x2, torch.quint2x4}
-_NEEDS_NO_VALUES = ("_like", "new_")
 
 
 def dispatch(
     op: torch_ops.Op, types: Any, args: tuple[Any, ...], kwargs: dict[str, Any], block: Tape | None
 ) -> Any:
     """`block` is the tape that this thread is recording on, if any."""
-    if op in _PLAIN_VIEWS and is_pending(base := args[0]) and not base._cell.is_loose:
-        # Most of what sharding does, and all that the checks below would come to.
+    if op in _PLAIN_VIEWS and isinstance(base := args[0], Placeholder) and base._cell.stays_lazy:
+        # A shortcut for most of what sharding does. The checks below would give the same result.
         with torch_ops.no_torch_function(), contextlib.suppress(CannotDefer):
             return view_by(op, base, args[1:], kwargs)
     if any(
         torch_tensor.has_own_dispatch(cls) and not issubclass(cls, Placeholder) for cls in types
     ):
-        return NotImplemented  # DTensor, say, comes back with its local tensors
+        return NotImplemented  # a subclass such as DTensor calls again with its local tensors
     with torch_ops.no_torch_function():
         call = Operation(op, args, kwargs, block)
         if call.traits.is_composite and block is None:
             return torch_ops.decompose(op, args, kwargs)
         for tensor in call.placeholders:
-            if tensor._cell.real is not None or tensor._cell.is_loose:
+            if not tensor._cell.stays_lazy:
                 bind(tensor, "a use outside its model")
-        try:
+        with contextlib.suppress(CannotDefer):
             return _record(call)
-        except CannotDefer:
-            pass
         return _run_now(call)
 
 
@@ -59,11 +55,11 @@ def _record(call: Operation) -> Any:
         raise CannotDefer
     if not all(map(is_pending, call.written)) or (call.block is None and _wants_values(call)):
         raise CannotDefer
-    if _is_view(call):
+    if call.traits.is_view:
         return record_view(call)
     on_host = all(tensor._cell.on_host for tensor in pending)
-    if call.op not in DEVICE_NEUTRAL and not (on_host and _stays_put(call)):
-        raise CannotDefer  # it must get its device's own bits
+    if call.op not in DEVICE_NEUTRAL and not (on_host and _needs_no_new_device(call)):
+        raise CannotDefer  # an accelerator's result may differ from the CPU's
     result = RULES.get(call.op, record_whole)(call)
     return record_whole(call) if result is NotImplemented else result
 
@@ -72,17 +68,14 @@ def _creates_on_host(call: Operation) -> bool:
     """Whether this makes a CPU tensor from nothing, or from the shape of a meta tensor."""
     if call.block is None or "device" not in call.traits.arguments or call.device.type != "cpu":
         return False
-    if call.tensors and not (call.tensors[0].is_meta and _needs_no_values(call)):
+    copies_shape = "_like" in call.traits.name or "new_" in call.traits.name
+    if call.tensors and not (call.tensors[0].is_meta and copies_shape):
         return False
     # torch makes empty tensors to point them at storages, as do users to let `out=` resize them.
     return 0 not in (call["size"] or ())
 
 
-def _needs_no_values(call: Operation) -> bool:
-    return any(part in call.traits.name for part in _NEEDS_NO_VALUES)
-
-
-def _stays_put(call: Operation) -> bool:
+def _needs_no_new_device(call: Operation) -> bool:
     return (
         call["device"] is None
         or call.device.type == "cpu"
@@ -90,16 +83,11 @@ def _stays_put(call: Operation) -> bool:
     )
 
 
-def _is_view(call: Operation) -> bool:
-    traits = call.traits
-    return traits.returns_view or traits.name in _UNDECLARED_VIEWS or traits.changes_view
-
-
 def _wants_values(call: Operation) -> bool:
     """Outside a block, real data meeting a placeholder is a computation, not an initialisation."""
     if all(is_pending(tensor) or not tensor.dim() for tensor in call.tensors):
         return False
-    return not call.written or not all(tensor._cell.is_held for tensor in call.written)  # type: ignore[attr-defined]
+    return not call.written or not all(tensor._cell.state is State.HELD for tensor in call.written)  # type: ignore[attr-defined]
 
 
 def _collective(call: Operation) -> Any:
@@ -126,7 +114,7 @@ def _run_now(call: Operation) -> Any:
     if not call.placeholders:
         return call.op(*call.args, **call.kwargs)
     written = call.written
-    shares_memory = _is_view(call) or call.traits.is_collective
+    shares_memory = call.traits.is_view or call.traits.is_collective
     for tensor in call.placeholders if shares_memory else written:
         if isinstance(tensor, Placeholder):
             bind(tensor, call.traits.name)

@@ -10,7 +10,7 @@ import torch
 Region = tuple[slice, ...]
 MAX_CUTS = 2048
 # A model has many tensors of few shapes, so the same questions come again and again.
-remembered = lru_cache(maxsize=1024)
+cached = lru_cache(maxsize=1024)
 
 
 class IrregularOverlap(Exception):
@@ -33,7 +33,7 @@ class View(NamedTuple):
         return _contiguous((*shape,))
 
     @staticmethod
-    @remembered
+    @cached
     def flat(numel: int) -> "View":
         return View((numel,), (1,))
 
@@ -42,7 +42,7 @@ class View(NamedTuple):
         return prod(self.shape)
 
     @property
-    @remembered
+    @cached
     def end(self) -> int:
         """One past the last element shown."""
         end = self.offset + 1
@@ -53,7 +53,7 @@ class View(NamedTuple):
         return end
 
     @property
-    @remembered
+    @cached
     def is_contiguous(self) -> bool:
         step = 1
         for size, stride in zip(reversed(self.shape), reversed(self.strides), strict=True):
@@ -63,7 +63,7 @@ class View(NamedTuple):
         return True
 
     @property
-    @remembered
+    @cached
     def is_nested(self) -> bool:
         """Whether each dimension steps over all finer ones, so that no element shows twice."""
         reach = 0
@@ -73,7 +73,7 @@ class View(NamedTuple):
             reach += (size - 1) * stride
         return True
 
-    @remembered
+    @cached
     def packed(self) -> "View":
         """The gapless view from offset 0 whose dimensions lie in memory in the same order."""
         strides, step = [0] * len(self.shape), 1
@@ -82,7 +82,7 @@ class View(NamedTuple):
             step *= self.shape[dim] or 1
         return View(self.shape, tuple(strides))
 
-    @remembered
+    @cached
     def expand(self, shape: tuple[int, ...]) -> "View":
         if shape == self.shape:
             return self
@@ -110,7 +110,7 @@ class View(NamedTuple):
         return flat.as_strided(self.shape, self.strides, flat.storage_offset() + self.offset)
 
 
-@remembered
+@cached
 def _contiguous(shape: tuple[int, ...]) -> View:
     strides, step = [], 1
     for size in reversed(shape):
@@ -119,7 +119,7 @@ def _contiguous(shape: tuple[int, ...]) -> View:
     return View(shape, tuple(reversed(strides)))
 
 
-@remembered
+@cached
 def coalesce(*views: View) -> Sequence[View]:
     """Views of one shape, in the first one's memory order and in as few dimensions as can be."""
     if all(view.is_contiguous for view in views):
@@ -195,7 +195,7 @@ class Hit(NamedTuple):
         return View(shape, tuple(strides), offset)
 
 
-@remembered
+@cached
 def intersect(piece: Piece, view: View) -> tuple[Sequence[Hit], Sequence[Piece]]:
     """Cut `piece` into the parts inside `view` and those outside.
 

@@ -1,8 +1,8 @@
-"""A placeholder's recorded value as a source, and any source as a placeholder."""
+"""A placeholder's recorded value as a source, and the steps that it comes from."""
 
 import dataclasses
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -10,22 +10,9 @@ import torch
 from paraminit import rng
 from paraminit._compat import torch_ops
 from paraminit._compat.frames import Site
-from paraminit.tape.cell import CPU, Cell, Tape
-from paraminit.tape.geometry import Region, View
-from paraminit.tape.nodes import (
-    Blank,
-    Call,
-    Drawn,
-    External,
-    Literal,
-    Node,
-    Ref,
-    Result,
-    Source,
-    Write,
-    ancestry,
-)
-from paraminit.tape.placeholder import Placeholder, make_placeholder, ref_of
+from paraminit.tape.geometry import Region
+from paraminit.tape.nodes import Blank, Call, Drawn, External, Literal, Node, Ref, Result, Write
+from paraminit.tape.placeholder import Placeholder, ref_of
 from paraminit.tape.replay import replay
 
 MAX_STEPS_SHOWN = 4
@@ -49,14 +36,6 @@ def recording(tensor: torch.Tensor) -> Recording:
     return Recording(tensor)
 
 
-def from_source(source: Source, device: torch.device | str = CPU) -> Placeholder:
-    """A placeholder for the values of `source`, which is read by region when they are needed."""
-    tapes = [part.tape for part in getattr(source, "inputs", ()) if isinstance(part, Recording)]
-    cell = Cell(External(source), tapes[0] if tapes else Tape(), torch.device(device))
-    cell.is_held = cell.on_host = True
-    return make_placeholder(cell, View.contiguous(source.shape))
-
-
 class Origin(NamedTuple):
     steps: str
     site: Site | None
@@ -66,8 +45,8 @@ def is_drawn_after_sharding(tensor: torch.Tensor) -> bool:
     """Whether a shard has random values of its own, which its `History` knows nothing of."""
     assert isinstance(tensor, Placeholder)
     whole = tensor._cell.whole
-    later = ancestry([tensor._cell.node], after=whole.time) if whole else ()
-    return any(isinstance(node, Drawn | Call) and node.position for node in later)
+    later = _ancestry(tensor._cell.node, after=whole.time) if whole else ()
+    return any(node.position for node in later)
 
 
 class History:
@@ -78,10 +57,8 @@ class History:
         cell = tensor._cell
         self.tape = cell.tape
         self.root = cell.whole or cell.node
-        self._nodes = list(ancestry([self.root]))
-        self._random = [
-            node for node in self._nodes if isinstance(node, Drawn | Call) and node.position
-        ]
+        self._nodes = list(_ancestry(self.root))
+        self._random = [node for node in self._nodes if node.position]
 
     @property
     def positions(self) -> list[rng.Position]:
@@ -115,6 +92,19 @@ class History:
             labels[MAX_STEPS_SHOWN - 1 : -1] = ["..."]
         main = next((node for node in reversed(steps) if node in self._random), steps[0])
         return Origin(", ".join(labels), main.site)
+
+
+def _ancestry(root: Node, after: int = -1) -> Iterator[Node]:
+    """Each node that `root` depends on, once, in an order that only the graph decides."""
+    todo = [root] if root.time > after else []
+    seen = set(todo)
+    while todo:
+        node = todo.pop()
+        yield node
+        for parent in node.parents():
+            if parent not in seen and parent.time > after:
+                seen.add(parent)
+                todo.append(parent)
 
 
 def _unlabelled(nodes: list[Node]) -> str:

@@ -2,13 +2,14 @@
 
 import copy
 from collections.abc import Callable, Iterable
-from typing import NamedTuple
 
 import torch
 
 from paraminit._compat import torch_tensor
-from paraminit.tape.cell import Cell
-from paraminit.tape.nodes import Blank
+from paraminit.tape.cell import CPU, Cell, State, Tape
+from paraminit.tape.geometry import View
+from paraminit.tape.history import Recording
+from paraminit.tape.nodes import Blank, External, Source
 from paraminit.tape.placeholder import (
     Placeholder,
     is_pending,
@@ -21,10 +22,18 @@ from paraminit.tape.planning import Planner
 from paraminit.tape.replay import Findings, Session
 
 
+def from_source(source: Source, device: torch.device | str = CPU) -> Placeholder:
+    """A placeholder for the values of `source`, which is read by region when they are needed."""
+    tapes = [part.tape for part in getattr(source, "inputs", ()) if isinstance(part, Recording)]
+    cell = Cell(External(source), tapes[0] if tapes else Tape(), torch.device(device), State.HELD)
+    cell.on_host = True
+    return make_placeholder(cell, View.contiguous(source.shape))
+
+
 def hold(tensor: torch.Tensor) -> None:
     """Keep a placeholder lazy after its block has ended."""
     if is_pending(tensor):
-        _cell(tensor).is_held = True
+        _cell(tensor).state = State.HELD
     else:
         settle(tensor, "")  # another view of its storage may have filled it
 
@@ -33,7 +42,7 @@ def retire(tensor: torch.Tensor) -> None:
     """Mark a parameter that sharding replaced, so that an optimizer holding it raises."""
     if is_pending(tensor):
         cell = _cell(tensor)
-        cell.is_held, cell.parent, cell.is_stale = False, None, True
+        cell.state, cell.parent, cell.is_replaced = State.TEMPORARY, None, True
 
 
 def was_sharded(tensor: torch.Tensor) -> bool:
@@ -79,17 +88,12 @@ def snapshot(tensors: Iterable[torch.Tensor]) -> Callable[[], None]:
     return restore
 
 
-class _Computed(NamedTuple):
-    memory: torch.Tensor
-    findings: Findings
-
-
 class Staging:
-    """Computes placeholders' values on the side. Nothing changes until `commit`."""
+    """Computes placeholders' values into new memory. Nothing changes until `commit`."""
 
     def __init__(self, session: Session) -> None:
         self._session = session
-        self._cells: dict[Cell, _Computed] = {}
+        self._cells: dict[Cell, tuple[torch.Tensor, Findings]] = {}
         self._tensors: list[torch.Tensor] = []
 
     def add(self, tensor: torch.Tensor, device: torch.device | None = None) -> Findings:
@@ -98,23 +102,23 @@ class Staging:
         cell = tensor._cell
         if cell not in self._cells:
             memory = cell.compute(device or cell.device)
-            self._cells[cell] = _Computed(memory, self._session.take_findings())
+            self._cells[cell] = memory, self._session.take_findings()
         self._tensors.append(tensor)
-        findings = self._cells[cell].findings
+        _, findings = self._cells[cell]
         if findings.unwritten and tensor._view.numel < cell.node.numel:
             return Findings(findings.slow_paths, _shows_blank(tensor))
         return findings
 
     def commit(self) -> None:
-        for cell, computed in self._cells.items():
-            cell.install(computed.memory)
+        for cell, (memory, _) in self._cells.items():
+            cell.install(memory)
         for tensor in self._tensors:
             settle(tensor, "")
 
 
 def _shows_blank(tensor: Placeholder) -> bool:
     tasks = Planner({}).program((ref_of(tensor),)).values() if tensor._view.numel else ()
-    return any(isinstance(stroke.node, Blank) for task in tasks for stroke in task)
+    return any(isinstance(segment.node, Blank) for task in tasks for segment in task)
 
 
 def _cell(tensor: torch.Tensor) -> Cell:

@@ -22,7 +22,7 @@ class Memo:
         self._wanted: Node | None = None
 
     def note_effort(self, steps: Iterable[Ref]) -> None:
-        """If part of a small storage took many steps, all of it is worth having."""
+        """If part of a small storage took many steps to compute, ask to cache all of it."""
         parts = [node for node, view in steps if view.numel < node.numel and _fits(node)]
         if len(parts) > LONG_HISTORY:
             self._wanted = parts[-1]

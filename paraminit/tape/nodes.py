@@ -6,7 +6,7 @@ made from, so a value that is overwritten unread is freed at once and never comp
 
 import dataclasses
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -34,7 +34,7 @@ class Source(Protocol):
 class Node:
     """`label` and `site` say what the user asked for, and where. Plain copies have neither."""
 
-    __slots__ = ("dtype", "is_random", "label", "numel", "site", "time")
+    __slots__ = ("dtype", "is_random", "label", "numel", "position", "site", "time")
 
     def __init__(
         self, dtype: torch.dtype, numel: int, label: str = "", site: Site | None = None
@@ -45,6 +45,7 @@ class Node:
         self.site = site
         self.time = next(_clock)
         self.is_random = False
+        self.position: rng.Position | None = None  # of the generator, if this node draws from it
 
     def parents(self) -> Sequence["Node"]:
         return ()
@@ -64,7 +65,7 @@ class Blank(Node):
 
 
 class Literal(Node):
-    """Values that are at hand."""
+    """Values that are already in memory."""
 
     __slots__ = ("values",)
 
@@ -76,7 +77,8 @@ class Literal(Node):
 class Drawn(Node):
     """A stretch of the random stream."""
 
-    __slots__ = ("draw", "position")
+    __slots__ = ("draw",)
+    position: rng.Position
 
     def __init__(self, draw: rng.Draw, position: rng.Position, label: str, site: Site) -> None:
         super().__init__(draw.dtype, draw.numel, label, site)
@@ -105,14 +107,14 @@ class External(Node):
         return nodes
 
 
-class Slot(NamedTuple):
+class TensorIndex(NamedTuple):
     """Stands for a tensor among an operator's stored arguments."""
 
     number: int
 
 
 class Invocation(NamedTuple):
-    """An operator and its arguments, with slots for the tensors."""
+    """An operator and its arguments, with a `TensorIndex` for each tensor."""
 
     op: Any
     args: tuple[Any, ...]
@@ -123,9 +125,9 @@ class Invocation(NamedTuple):
         return self.op(*(_bound(value, tensors) for value in self.args), **(kwargs | more))
 
 
-# As a closure this would be in a cycle with itself, and keep the tensors until a collection.
+# Not nested in its caller: a recursive closure is a reference cycle, which keeps tensors alive.
 def _bound(value: Any, tensors: Sequence[torch.Tensor]) -> Any:
-    if isinstance(value, Slot):
+    if isinstance(value, TensorIndex):
         return tensors[value.number]
     return [_bound(item, tensors) for item in value] if isinstance(value, list) else value
 
@@ -134,7 +136,7 @@ class Write(Node):
     """`before`, with `view` set to an elementwise function of `operands`, or to a copy of one.
 
     `view` is coalesced, and the operands have its shape, except those that the function must
-    see as 0-d. `before` is None when nothing of it shows.
+    see as 0-d. `before` is None when all of it is overwritten.
     """
 
     __slots__ = ("before", "depth", "end", "function", "operands", "view")
@@ -162,7 +164,7 @@ class Write(Node):
         self.function = function
         self.operands = operands
         self.is_random = any(node.is_random for node in self.parents())
-        # What a search through the partial writes costs. Strided ones need the slow test.
+        # `depth` estimates the cost of searching the partial writes. Strided ones cost more.
         cost = 1 if view.strides == (1,) else 8
         self.depth: int = cost + (before.depth if isinstance(before, Write) else 0)
 
@@ -181,7 +183,7 @@ class Argument(NamedTuple):
 class Call(Node):
     """Work that needs whole tensors. It holds no storage itself: `Result`s point at it."""
 
-    __slots__ = ("arguments", "default_dtype", "function", "layouts", "position", "reason")
+    __slots__ = ("arguments", "default_dtype", "function", "layouts", "reason")
 
     def __init__(
         self,
@@ -245,16 +247,3 @@ class Apply:
         storage, *operands = tensors
         self.view.on(storage).copy_(self.function(operands) if self.function else operands[0])
         return [storage]
-
-
-def ancestry(roots: Iterable[Node], after: int = -1) -> Iterator[Node]:
-    """Each node that the roots depend on, once, in an order that only the graph decides."""
-    todo = [root for root in roots if root.time > after]
-    seen = set(todo)
-    while todo:
-        node = todo.pop()
-        yield node
-        for parent in node.parents():
-            if parent not in seen and parent.time > after:
-                seen.add(parent)
-                todo.append(parent)

@@ -8,13 +8,14 @@ import torch
 
 from paraminit._compat import torch_ops
 from paraminit._compat.frames import Site, called_by_torch_distributed
-from paraminit.tape.cell import CPU, Cell, Tape
+from paraminit.tape.cell import CPU, Cell, State, Tape
 from paraminit.tape.geometry import View, coalesce, overlaps
-from paraminit.tape.nodes import Blank, Invocation, Literal, Ref, Slot
+from paraminit.tape.nodes import Blank, Invocation, Literal, Ref, TensorIndex, Write
 from paraminit.tape.placeholder import Placeholder, is_pending, make_placeholder, ref_of, tensors_in
 
 # These update their running statistics, though their schemas do not say so.
 _UNDECLARED_WRITES = {"native_batch_norm", "cudnn_batch_norm", "batch_norm_update_stats"}
+_UNDECLARED_VIEWS = {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes"}
 # A schema gives the defaults of these as integers, which no function accepts.
 _ENUMS = {"dtype", "layout", "memory_format"}
 
@@ -29,8 +30,7 @@ class Traits(NamedTuple):
     defaults: dict[str, Any]
     tensor_arguments: tuple[str, ...]
     written: tuple[str, ...]
-    returns_view: bool
-    changes_view: bool
+    is_view: bool
     is_random: bool
     is_collective: bool
     is_composite: bool
@@ -43,14 +43,14 @@ def traits(op: torch_ops.Op) -> Traits:
     written = [*torch_ops.written_names(op)]
     if name in _UNDECLARED_WRITES:
         written += ["running_mean", "running_var"]
+    returns_view = any(out.alias_info and not out.alias_info.is_write for out in schema.returns)
     return Traits(
         name,
         tuple(arg.name for arg in schema.arguments),
         {arg.name: arg.default_value for arg in schema.arguments if arg.name not in _ENUMS},
         tuple(arg.name for arg in schema.arguments if "Tensor" in str(arg.type)),
         tuple(written),
-        any(out.alias_info and not out.alias_info.is_write for out in schema.returns),
-        torch.Tag.inplace_view in op.tags,
+        returns_view or name in _UNDECLARED_VIEWS or torch.Tag.inplace_view in op.tags,
         torch.Tag.nondeterministic_seeded in op.tags,
         "c10d" in op.namespace,
         torch_ops.is_composite(op),
@@ -108,7 +108,7 @@ class Operation:
 
     def invocation(self, op: torch_ops.Op = None) -> Invocation:
         numbers = iter(range(len(self.tensors)))
-        return Invocation(op or self.op, *self.mapped(lambda _: Slot(next(numbers))))
+        return Invocation(op or self.op, *self.mapped(lambda _: TensorIndex(next(numbers))))
 
     def new(self, view: View, dtype: torch.dtype) -> Placeholder:
         """An unwritten output."""
@@ -119,16 +119,16 @@ class Operation:
         return make_placeholder(cell, view)
 
     def _inherit(self, cell: Cell, source: Cell) -> None:
-        if source.real is not None:
+        if source.state is State.FILLED:
             return
-        cell.parent = source if source.is_held else source.parent
+        cell.parent = source if source.state is State.HELD else source.parent
         cell.whole = source.whole
         is_move = self.traits.name in ("_to_copy", "_pin_memory")
         if self.block is None and not is_move and called_by_torch_distributed():
             cell.whole = source.whole or source.node
             source.is_sharded = True
         if cell.whole is not None:
-            cell.is_held = True
+            cell.state = State.HELD
         elif cell.device == source.device:
             cell.on_host = source.on_host
 
@@ -183,27 +183,24 @@ def assign(
     if function is None:
         ((node, source),) = operands
         view, source = coalesce(view, source.expand(view.shape))
-        return cell.write(view, None, (Ref(node, source),), label, site)
+        is_alike = node.dtype == cell.dtype and node.numel == cell.node.numel
+        if is_alike and view == source == View.flat(node.numel):
+            cell.node = node
+        else:
+            cell.node = Write(cell.node, view, None, (Ref(node, source),), label, site)
+        return
     # A 0-d operand takes less part in type promotion, so a function must see it as 0-d again.
-    spread = [bool(ref.view.shape) for ref in operands]
-    wide = [ref.view.expand(view.shape) for ref, go in zip(operands, spread, strict=True) if go]
+    wide = [ref.view.expand(view.shape) for ref in operands if ref.view.shape]
     view, *wide = coalesce(view, *wide)
-    views = iter(wide)
-    refs = (
-        Ref(ref.node, next(views)) if go else ref for ref, go in zip(operands, spread, strict=True)
-    )
-    cell.write(view, function, tuple(refs), label, site)
+    refs = tuple(Ref(ref.node, wide.pop(0)) if ref.view.shape else ref for ref in operands)
+    cell.node = Write(cell.node, view, function, refs, label, site)
 
 
 def meta_twin(tensor: torch.Tensor) -> torch.Tensor:
-    if is_pending(tensor):
-        assert isinstance(tensor, Placeholder)
-        view, numel = tensor._view, tensor._cell.node.numel
-    elif tensor.layout == torch.strided:
-        view = View.of(tensor)
-        numel = view.end
-    else:
+    if tensor.layout != torch.strided:
         raise CannotDefer
+    view = view_of(tensor)
+    numel = tensor._cell.node.numel if is_pending(tensor) else view.end  # type: ignore[attr-defined]
     return torch.empty(numel, dtype=tensor.dtype, device="meta").as_strided(*view)
 
 
@@ -225,8 +222,8 @@ def broadcast_shape(shapes: Sequence[tuple[int, ...]]) -> tuple[int, ...]:
     result = shapes[0]
     for shape in shapes[1:]:
         if shape != result:
-            rank = max(len(shape), len(result))
-            pairs = list(zip(*((1,) * (rank - len(s)) + s for s in (result, shape)), strict=True))
+            ndim = max(len(shape), len(result))
+            pairs = list(zip(*((1,) * (ndim - len(s)) + s for s in (result, shape)), strict=True))
             if any(a != b and 1 not in (a, b) for a, b in pairs):
                 raise CannotDefer
             result = tuple(b if a == 1 else a for a, b in pairs)

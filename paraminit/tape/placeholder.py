@@ -2,7 +2,6 @@
 
 import copy
 import functools
-import sys
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, ClassVar
 
@@ -11,7 +10,7 @@ from torch import nn
 
 from paraminit._compat import frames, torch_ops, torch_tensor, torch_trace
 from paraminit.errors import NotMaterializedError
-from paraminit.tape.cell import Cell
+from paraminit.tape.cell import Cell, State
 from paraminit.tape.geometry import View
 from paraminit.tape.nodes import Ref
 from paraminit.tape.patches import Patch, SharedPatches
@@ -23,7 +22,7 @@ _stock_new_parameter = nn.Parameter.__new__
 PLAIN_PARAMETERS: set[type] = set()
 # These reach for memory without passing through an operator that could be recorded.
 _BELOW_DISPATCH = "_sobol_engine"
-# Asking these of an escaped placeholder is not yet a use.
+# These read only metadata, so they never cause a placeholder to be filled.
 _QUERIES = frozenset(
     {"__get__", "__len__", "__hash__", "size", "stride", "dim", "numel", "storage_offset"}
     | {"element_size", "is_contiguous", "is_floating_point", "is_complex", "is_inference"}
@@ -34,6 +33,8 @@ class Placeholder(torch.Tensor):
     """Operations on it are recorded. It turns into an ordinary tensor, as the same object."""
 
     real_class: ClassVar[type[torch.Tensor]] = torch.Tensor
+    # What handles an operator. It makes placeholders itself, so the recorder supplies it.
+    _dispatch: ClassVar[Callable[..., Any]]
     _cell: Cell
     _view: View
 
@@ -43,13 +44,11 @@ class Placeholder(torch.Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        from paraminit.tape.dispatch import dispatch  # which makes placeholders
-
-        return dispatch(op, types, args, kwargs or {}, None)
+        return Placeholder._dispatch(op, types, args, kwargs or {}, None)
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        # Inside an operator it would be too late to change what the arguments are.
+        # Fill arguments here: once an operator is dispatched, their class can no longer change.
         with torch_ops.no_subclass_function():
             name = getattr(func, "__name__", "")
             if name in _QUERIES and len(types) == 1:
@@ -61,15 +60,17 @@ class Placeholder(torch.Tensor):
                     return func(*args, **(kwargs or {}))
             if name not in _QUERIES:
                 for tensor in tensors_in((*args, *kwargs.values()) if kwargs else args):
-                    if isinstance(tensor, Placeholder) and _is_due(tensor._cell):
+                    if isinstance(tensor, Placeholder) and not tensor._cell.stays_lazy:
                         settle(tensor, "a use outside its model")
             if func is torch.chunk and (chunks := frames.chunks_that_fsdp_reads()):
                 return chunks
-            if len(types) == 1 or all(_is_ours(kind) for kind in types):
+            if len(types) == 1 or all(
+                t is torch.Tensor or issubclass(t, Placeholder) for t in types
+            ):
                 return func(*args, **(kwargs or {}))
         return NotImplemented
 
-    # Sharding asks these dozens of times for each parameter; the stock ones pass through the above.
+    # Sharding reads these very often. Overriding them skips the cost of `__torch_function__`.
     @property
     def shape(self) -> torch.Size:  # type: ignore[override]
         return torch.Size(self._view.shape)
@@ -117,7 +118,7 @@ class Placeholder(torch.Tensor):
 
     @property
     def grad(self) -> torch.Tensor | None:
-        if self._cell.is_stale:
+        if self._cell.is_replaced:
             raise NotMaterializedError(
                 f"This parameter of shape {self._view.shape} is no longer part of its model: "
                 "sharding replaced it, so it gets no gradient. Create the optimizer after "
@@ -130,13 +131,12 @@ class Placeholder(torch.Tensor):
         torch_tensor.stock_grad.__set__(self, value)
 
     def detach(self) -> Any:
-        wanted = parameter_class_being_made()
-        if wanted is None or not is_pending(self):
+        if parameter_class_being_made() is None or not is_pending(self):
             return super().detach()
         return as_class(self, type(self), requires_grad=False)
 
     def __deepcopy__(self, memo: dict[Any, Any]) -> Any:
-        if not is_pending(self) or self._cell.is_loose:
+        if not self._cell.stays_lazy:
             return copy.deepcopy(settle(self, "deepcopy"), memo)
         if isinstance(self, nn.Parameter):
             if self.real_class is torch.Tensor:
@@ -152,7 +152,7 @@ class Placeholder(torch.Tensor):
 
     def __repr__(self, **_: Any) -> str:  # type: ignore[override]
         cell = self._cell
-        if cell.real is not None or cell.is_loose:
+        if not cell.stays_lazy:
             return repr(settle(self, "printing"))
         if cell.tape.is_open:
             return repr(torch_tensor.make_subclass(self.real_class, read(self), self.requires_grad))
@@ -164,7 +164,7 @@ class Placeholder(torch.Tensor):
 
 def _reads(name: str) -> Callable[..., Any]:
     def method(self: Placeholder) -> Any:
-        values = read(self) if is_pending(self) and not self._cell.is_loose else settle(self, name)
+        values = read(self) if self._cell.stays_lazy else settle(self, name)
         with torch_ops.no_torch_function():
             return getattr(values, name)()
 
@@ -199,7 +199,7 @@ def placeholder_class(real_class: type[torch.Tensor]) -> type[Placeholder]:
 
 
 def make_placeholder(cell: Cell, view: View, cls: type[Placeholder] = Placeholder) -> Placeholder:
-    torch_tensor.before_set_data(_lend_memory)
+    torch_tensor.before_set_data(_fill_assigned_data)
     tensor = torch_tensor.make_wrapper(cls, view, cell.dtype, cell.device)
     tensor._cell, tensor._view = cell, view
     return tensor
@@ -208,8 +208,8 @@ def make_placeholder(cell: Cell, view: View, cls: type[Placeholder] = Placeholde
 def as_class(data: Placeholder, cls: type[Placeholder], requires_grad: bool) -> Placeholder:
     """A new leaf on the same cell."""
     cell = data._cell
-    if not cell.tape.is_open and not cell.is_loose:
-        cell.is_held = True  # surgery on a lazy model
+    if not cell.tape.is_open and cell.stays_lazy:
+        cell.state = State.HELD  # a new parameter for a lazy model
     with torch_ops.no_torch_function():
         return make_placeholder(cell, data._view, cls).requires_grad_(requires_grad)  # type: ignore[return-value]
 
@@ -220,7 +220,7 @@ def _make_subclass(
     cls = getattr(cls, "real_class", cls)
     if isinstance(data, Placeholder):
         is_plain = issubclass(cls, nn.Parameter) and not torch_tensor.has_own_hooks(cls)
-        if is_plain and is_pending(data) and not data._cell.is_loose:
+        if is_plain and data._cell.stays_lazy:
             return as_class(data, placeholder_class(cls), require_grad)
         settle(data, f"conversion to {cls.__name__}")
     return torch_tensor.make_subclass(cls, data, require_grad, **options)
@@ -243,11 +243,10 @@ parameter_subclasses = SharedPatches(_subclass_patches)
 
 
 def parameter_class_being_made() -> type | None:
-    """For `detach`: if `nn.Parameter.__new__` called it, which insists on an unchanged type."""
-    frame = sys._getframe(2)
-    if frame.f_code is not _stock_new_parameter.__code__:
+    """The class that `nn.Parameter.__new__` is making, if it called the `detach` that asks."""
+    if (arguments := frames.arguments_of_new_parameter(2)) is None:
         return None
-    cls, data = frame.f_locals["cls"], frame.f_locals["data"]
+    cls, data = arguments
     if not issubclass(type(data), cls) and cls is not nn.Parameter:
         fix = "do it under InitContext(lazy=True)" if is_pending(data) else "pass its .data"
         raise TypeError(f"torch cannot make a {cls.__name__} of a {type(data).__name__}: {fix}.")
@@ -256,7 +255,7 @@ def parameter_class_being_made() -> type | None:
 
 def is_pending(tensor: object) -> bool:
     """Whether `tensor` is a placeholder whose values are yet to be computed."""
-    return isinstance(tensor, Placeholder) and tensor._cell.real is None
+    return isinstance(tensor, Placeholder) and tensor._cell.state is not State.FILLED
 
 
 def ref_of(tensor: Placeholder) -> Ref:
@@ -312,7 +311,8 @@ def become(tensor: Placeholder, other: torch.Tensor) -> None:
         _replace(tensor, settle(other, "").detach(), keep_history=False)
         return
     assert isinstance(other, Placeholder)
-    other._cell.is_held |= tensor._cell.is_held
+    if tensor._cell.state is State.HELD:
+        other._cell.state = State.HELD
     with torch_ops.no_torch_function():
         if torch_tensor.can_set_data(tensor, other):
             torch_tensor.set_data(tensor, other)
@@ -321,15 +321,7 @@ def become(tensor: Placeholder, other: torch.Tensor) -> None:
     tensor._cell, tensor._view = other._cell, other._view
 
 
-def _is_ours(cls: type) -> bool:
-    return cls is torch.Tensor or issubclass(cls, Placeholder)
-
-
-def _is_due(cell: Cell) -> bool:
-    return cell.real is not None or cell.is_loose
-
-
-def _lend_memory(tensor: torch.Tensor, other: torch.Tensor) -> None:
+def _fill_assigned_data(tensor: torch.Tensor, other: torch.Tensor) -> None:
     if isinstance(other, Placeholder) and not isinstance(tensor, Placeholder):
         if not tensor.is_meta:
             bind(other, "assignment to the .data of a real tensor")

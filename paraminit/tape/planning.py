@@ -11,14 +11,14 @@ from paraminit.tape.nodes import Literal, Node, Ref, Write, as_whole
 MAX_OPEN_PIECES = 16
 
 
-class Stroke(NamedTuple):
+class Segment(NamedTuple):
     """Part of a wanted tensor: a piece of a leaf node, or a write's function of `operands`."""
 
     node: Node
     piece: Piece
     operands: tuple[Ref, ...] = ()
 
-    def chunks(self, limit: int) -> list["Stroke"]:
+    def chunks(self, limit: int) -> list["Segment"]:
         if self.piece.source.numel <= limit:
             return [self]
         # Operands have the piece's shape, so the same limit cuts them in the same places.
@@ -30,14 +30,7 @@ class Stroke(NamedTuple):
             for node, view in self.operands
         ]
         rows = zip(pieces, *columns, strict=True)
-        return [Stroke(self.node, piece, tuple(operands)) for piece, *operands in rows]
-
-
-class Painting(NamedTuple):
-    """The strokes that make a tensor. If they are `layered`, later ones cover earlier ones."""
-
-    strokes: list[Stroke]
-    layered: bool
+        return [Segment(self.node, piece, tuple(operands)) for piece, *operands in rows]
 
 
 class Planner:
@@ -45,20 +38,23 @@ class Planner:
         self.known = known
         self.wholes: dict[Node, Node] = {}
 
-    def paint(self, node: Node, piece: Piece, dtype: torch.dtype) -> Painting:
-        """Follow `piece` back through copies and partial writes, for a target of `dtype`."""
-        strokes: list[Stroke] = []
-        layered = False
-        todo: list[Stroke | tuple[Node, list[Piece]]] = [(node, [piece])]
+    def split(self, node: Node, piece: Piece, dtype: torch.dtype) -> tuple[list[Segment], bool]:
+        """Follow `piece` back through copies and partial writes, for a target of `dtype`.
+
+        Also says whether the segments overlap, in which case they must be written in order.
+        """
+        segments: list[Segment] = []
+        overlapping = False
+        todo: list[Segment | tuple[Node, list[Piece]]] = [(node, [piece])]
         while todo:
             item = todo.pop()
-            if isinstance(item, Stroke):
-                strokes.append(item)
+            if isinstance(item, Segment):
+                segments.append(item)
                 continue
             node, pieces = item
-            node = self._skip_misses(node, pieces)
+            node = self._skip_disjoint_writes(node, pieces)
             if not isinstance(node, Write):
-                strokes += [Stroke(node, Piece(*coalesce(*piece))) for piece in pieces]
+                segments += [Segment(node, Piece(*coalesce(*piece))) for piece in pieces]
                 continue
             try:
                 cuts = [intersect(piece, node.view) for piece in pieces]
@@ -70,23 +66,24 @@ class Planner:
                     Ref(ref.node, hit.through(ref.view)) if ref.view.shape else ref
                     for ref in node.operands
                 )
-                # A stroke is cast once, as it lands, so it can pass one change of dtype only.
+                # A segment is cast only when it is written out, so at most one cast can be skipped.
                 if node.function is None and node.dtype in (dtype, operands[0].node.dtype):
                     source, view = operands[0]
                     todo.append((source, [Piece(view, hit.piece.target)]))
                 else:
-                    todo.append(Stroke(node, hit.piece, operands))
+                    todo.append(Segment(node, hit.piece, operands))
             rest = [piece for _, outside in cuts for piece in outside]
             if len(rest) > MAX_OPEN_PIECES:
-                # Tracking every hole would be quadratic: paint under them, and then over.
-                rest, layered = pieces, True
+                # With many partial writes, fill the whole region first and overwrite parts of it.
+                # Subtracting each write from the region would take quadratic time.
+                rest, overlapping = pieces, True
             if rest and node.before is not None:
                 todo.append((node.before, rest))
-        return Painting(strokes, layered)
+        return segments, overlapping
 
-    def program(self, operands: tuple[Ref, ...]) -> dict[Ref, list[Stroke]]:
+    def program(self, operands: tuple[Ref, ...]) -> dict[Ref, list[Segment]]:
         """How to make each operand and all that it needs in turn, earliest first."""
-        tasks: dict[Ref, list[Stroke]] = {}
+        tasks: dict[Ref, list[Segment]] = {}
         todo = list(operands)
         while todo:
             ref = todo.pop()
@@ -95,11 +92,11 @@ class Planner:
                 piece = Piece(view, View.contiguous(view.shape))
                 if not view.shape:
                     piece = Piece(*coalesce(*piece))
-                tasks[ref] = self.paint(ref.node, piece, ref.node.dtype).strokes
-                todo += [operand for stroke in tasks[ref] for operand in stroke.operands]
+                tasks[ref] = self.split(ref.node, piece, ref.node.dtype)[0]
+                todo += [operand for segment in tasks[ref] for operand in segment.operands]
         return dict(sorted(tasks.items(), key=lambda task: task[0].node.time))
 
-    def _skip_misses(self, node: Node, pieces: list[Piece]) -> Node:
+    def _skip_disjoint_writes(self, node: Node, pieces: list[Piece]) -> Node:
         if isinstance(node, Write) and node.before is not None:
             low = min(piece.source.offset for piece in pieces)
             high = max(piece.source.end for piece in pieces)

@@ -10,9 +10,11 @@ from paraminit.tape.cell import Tape
 from paraminit.tape.dispatch import dispatch
 from paraminit.tape.memo import Memo
 from paraminit.tape.operation import traits
-from paraminit.tape.placeholder import parameter_subclasses
+from paraminit.tape.placeholder import Placeholder, parameter_subclasses
 
 _this_thread = threading.local()
+# Operators reach `dispatch` by two ways: the mode below in a block, and a placeholder outside one.
+Placeholder._dispatch = dispatch
 
 
 class _Recorder(torch_ops.DispatchMode):
@@ -29,9 +31,8 @@ class _Recorder(torch_ops.DispatchMode):
 
 @contextlib.contextmanager
 def record() -> Iterator[Tape]:
-    """Defer the CPU tensors that this thread creates. Afterwards, use fills any not `hold`-ed."""
-    tape = Tape()
-    tape.is_open, tape.memo = True, Memo()
+    """Defer the CPU tensors that this thread creates. Only held ones stay lazy afterwards."""
+    tape = Tape(is_open=True, memo=Memo())
     was_recording, _this_thread.is_recording = is_recording(), True
     try:
         with parameter_subclasses, _Recorder(tape):

@@ -1,4 +1,4 @@
-"""Compute a recorded value: plan it, run the calls that need whole tensors, paint the rest."""
+"""Compute a recorded value: plan it, run the calls that need whole tensors, fill the rest."""
 
 import contextlib
 from collections import Counter
@@ -12,11 +12,11 @@ import torch
 
 from paraminit import rng
 from paraminit._compat import torch_ops
+from paraminit.tape.execution import Executor, Program
 from paraminit.tape.geometry import Piece, View, coalesce
 from paraminit.tape.memo import Memo
 from paraminit.tape.nodes import Argument, Blank, Call, Drawn, External, Node, Ref, Result
-from paraminit.tape.painting import Painter, Program
-from paraminit.tape.planning import Planner, Stroke
+from paraminit.tape.planning import Planner, Segment
 
 # In elements. Long enough to hide the jump to a chunk's start, short enough to share out.
 DIRECT_CHUNK = 1 << 24
@@ -28,7 +28,7 @@ ALIGNMENT = 64
 
 @dataclass
 class Findings:
-    """What replay met on its way: why it made whole tensors, and memory that nothing wrote."""
+    """Why a replay had to make whole tensors, and whether it read memory that nothing wrote."""
 
     slow_paths: list[str] = field(default_factory=list)
     unwritten: bool = False
@@ -86,7 +86,7 @@ def evaluate(ref: Ref, memo: Memo | None = None, layout: View | None = None) -> 
     """The values of `ref` on the host, with the strides of `layout`, by default its own."""
     argument = Argument(ref, layout or ref.view)
     with torch_ops.plain_torch():
-        tensor = _allocate(argument.layout, ref.node.dtype)
+        tensor = allocate_host(argument.layout, ref.node.dtype)
         distinct = _distinct(argument)
         replay(distinct, tensor.as_strided(distinct.view.shape, tensor.stride()), memo)
     return tensor
@@ -95,8 +95,8 @@ def evaluate(ref: Ref, memo: Memo | None = None, layout: View | None = None) -> 
 class _Job(NamedTuple):
     """One tensor to fill, in chunks."""
 
-    chunks: list[tuple[Stroke, Program]]
-    layered: bool
+    chunks: list[tuple[Segment, Program]]
+    overlapping: bool
     calls: set[Call]
 
 
@@ -106,7 +106,7 @@ class _Replay:
         self.memo = memo
         self.planner = Planner(memo.known if memo else {})
         self.results = dict(session.kept)
-        self.painter = Painter(self.results, memo.remember if memo else None)
+        self.executor = Executor(self.results, memo.remember if memo else None)
         self.uses: Counter[Node] = Counter(session.kept.keys())
 
     def run(self, ref: Ref, out: torch.Tensor) -> None:
@@ -123,28 +123,28 @@ class _Replay:
         if not ref.view.numel:
             return _Job([], False, set())
         piece = Piece(*coalesce(ref.view, View(ref.view.shape, strides)))
-        strokes, layered = self.planner.paint(ref.node, piece, dtype)
+        segments, overlapping = self.planner.split(ref.node, piece, dtype)
         chunks = [
             (chunk, self.planner.program(chunk.operands) if chunk.operands else {})
-            for stroke in strokes
-            for chunk in stroke.chunks(self._chunk_size(stroke, on_host))
+            for segment in segments
+            for chunk in segment.chunks(self._chunk_size(segment, on_host))
         ]
-        nodes = {stroke.node for stroke in strokes}
+        nodes = {segment.node for segment in segments}
         nodes.update(part.node for _, tasks in chunks for task in tasks.values() for part in task)
         self.session.findings.unwritten |= any(isinstance(node, Blank) for node in nodes)
         calls = {node.call for node in nodes if isinstance(node, Result)}
         self.uses.update(calls)
         if self.memo:
             self.memo.note_effort(task for _, tasks in chunks for task in tasks)
-        return _Job(chunks, layered, calls)
+        return _Job(chunks, overlapping, calls)
 
-    def _chunk_size(self, stroke: Stroke, on_host: bool) -> int:
-        source, target = stroke.piece
-        if isinstance(stroke.node, External):
+    def _chunk_size(self, segment: Segment, on_host: bool) -> int:
+        source, target = segment.piece
+        if isinstance(segment.node, External):
             return source.numel  # a source bounds its own memory
-        if stroke.operands or not on_host:
+        if segment.operands or not on_host:
             return STAGED_CHUNK
-        if isinstance(stroke.node, Drawn) and (source.strides[-1], target.strides[-1]) != (1, 1):
+        if isinstance(segment.node, Drawn) and (source.strides[-1], target.strides[-1]) != (1, 1):
             return STAGED_CHUNK
         return min(max(-(-source.numel // self.session.threads), MIN_SHARED_CHUNK), DIRECT_CHUNK)
 
@@ -174,9 +174,13 @@ class _Replay:
         self.results[call] = [_laid_out(*pair) for pair in zip(outputs, call.layouts, strict=True)]
 
     def _argument(self, argument: Argument, job: _Job) -> torch.Tensor:
-        tensor = self._take_over(argument, job)
-        if tensor is None:
-            tensor = _allocate(argument.layout, argument.ref.node.dtype)
+        (node, view), layout = argument
+        unshared = {call for call in job.calls if self.uses[call] == 1}
+        if isinstance(node, Result) and job.calls == unshared == {node.call} and view == layout:
+            # An earlier call's output that has no other reader needs no copy.
+            tensor = view.on(self.results[node.call][node.index])
+        else:
+            tensor = allocate_host(layout, node.dtype)
             self._fill(job, tensor)
         if self.memo:
             self.memo.remember(argument.ref, tensor)
@@ -186,35 +190,27 @@ class _Replay:
                 del self.results[call]
         return tensor
 
-    def _take_over(self, argument: Argument, job: _Job) -> torch.Tensor | None:
-        """An earlier call's output itself, where it is the argument and has no other reader."""
-        (node, view), layout = argument
-        if isinstance(node, Result) and job.calls == {node.call} and self.uses[node.call] == 1:
-            if view == layout:
-                return view.on(self.results[node.call][node.index])
-        return None
-
     def _fill(self, job: _Job, out: torch.Tensor) -> None:
         pool = self.session.pool
-        if pool is None or job.layered or out.numel() <= MIN_SHARED_CHUNK:
-            for stroke, program in job.chunks:
-                self.painter.paint(stroke, program, out)
+        if pool is None or job.overlapping or out.numel() <= MIN_SHARED_CHUNK:
+            for segment, program in job.chunks:
+                self.executor.write(segment, program, out)
             return
         # Sources stay on this thread, from which their own replays can use the pool.
         here = [chunk for chunk in job.chunks if isinstance(chunk[0].node, External)]
         away = [chunk for chunk in job.chunks if not isinstance(chunk[0].node, External)]
-        futures = [pool.submit(self._paint_on_worker, *chunk, out) for chunk in away]
-        for stroke, program in here:
-            self.painter.paint(stroke, program, out)
+        futures = [pool.submit(self._write_on_worker, *chunk, out) for chunk in away]
+        for segment, program in here:
+            self.executor.write(segment, program, out)
         for future in wait(futures).done:
             future.result()
 
-    def _paint_on_worker(self, stroke: Stroke, program: Program, out: torch.Tensor) -> None:
+    def _write_on_worker(self, segment: Segment, program: Program, out: torch.Tensor) -> None:
         with torch_ops.plain_torch():
-            self.painter.paint(stroke, program, out)
+            self.executor.write(segment, program, out)
 
 
-def _allocate(layout: View, dtype: torch.dtype) -> torch.Tensor:
+def allocate_host(layout: View, dtype: torch.dtype) -> torch.Tensor:
     """Memory with the strides and alignment of `layout`, which BLAS results can depend on."""
     offset = layout.offset % max(ALIGNMENT // dtype.itemsize, 1)
     storage = rng.allocate((layout.end - layout.offset + offset) * dtype.itemsize)

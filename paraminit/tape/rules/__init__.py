@@ -1,8 +1,7 @@
 """How each operator is recorded. One without a rule is still exact, but replays whole."""
 
-from paraminit.tape.rules import draws, elementwise, memory, reads  # noqa: F401
+# ruff: noqa: F401
+from paraminit.tape.rules import draws, elementwise, memory, reads
 from paraminit.tape.rules.registry import DEVICE_NEUTRAL, RULES
 from paraminit.tape.rules.views import record_view, view_by
 from paraminit.tape.rules.whole import record_whole
-
-__all__ = ["DEVICE_NEUTRAL", "RULES", "record_view", "record_whole", "view_by"]

@@ -22,14 +22,10 @@ _FILLS = {
 }
 
 
-def describe(name: str, params: tuple[Any, ...]) -> str:
-    return f"{name}({', '.join(f'{value:g}' for value in params)})"
-
-
 def _draw(call: Operation, target: Placeholder, kind: str, params: tuple[Any, ...]) -> Any:
     check_writable(target)
     cell, view, generator = target._cell, target._view, call["generator"]
-    label = describe(f"{kind}_", params)
+    label = f"{kind}_({', '.join(f'{value:g}' for value in params)})"
     draw = rng.plan_draw(kind, cell.dtype, view.numel, params, view.is_contiguous)
     if draw is None or (generator is not None and generator.device.type != "cpu"):
         op = overload(_FILLS[kind][0])
@@ -48,13 +44,10 @@ def _fill_in_place(call: Operation) -> Any:
 
 
 @rule("randn randn.generator randn_like randn_like.generator")
-def _randn(call: Operation) -> Any:
-    return _draw(call, allocate(call), "normal", (0.0, 1.0))
-
-
 @rule("rand rand.generator rand_like rand_like.generator")
-def _rand(call: Operation) -> Any:
-    return _draw(call, allocate(call), "uniform", (0.0, 1.0))
+def _standard(call: Operation) -> Any:
+    kind = "normal" if call.traits.name.startswith("randn") else "uniform"
+    return _draw(call, allocate(call), kind, (0.0, 1.0))
 
 
 @rule("normal.float_float")

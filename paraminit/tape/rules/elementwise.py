@@ -10,6 +10,7 @@ import torch
 
 from paraminit._compat import torch_ops
 from paraminit._compat.frames import user_site
+from paraminit.tape.cell import CPU
 from paraminit.tape.geometry import View
 from paraminit.tape.operation import (
     CannotDefer,
@@ -72,9 +73,7 @@ def _try_on_one_element(call: Operation) -> torch.dtype:
     """The result's dtype. Bad arguments raise here, as they would have without us."""
     with torch_ops.no_dispatch():
         args, kwargs = call.mapped(
-            lambda tensor: torch.zeros(
-                (1,) * min(tensor.dim(), 1), dtype=tensor.dtype, device="cpu"
-            )
+            lambda tensor: torch.zeros((1,) if tensor.dim() else (), dtype=tensor.dtype, device=CPU)
         )
         return call.op(*args, **kwargs).dtype
 

@@ -1,14 +1,28 @@
-"""Rules for operators that exist to be read."""
+"""Rules for operators that exist to be read.
+
+`trunc_normal_` asks whether `any()` draw fell outside its bounds. Usually the draws' range proves
+that none can. Otherwise the mask is searched in chunks, to bound the memory.
+"""
 
 from typing import Any
 
 import torch
 
-from paraminit.tape.geometry import View
+from paraminit.tape.execution import Program
+from paraminit.tape.geometry import Piece, View, coalesce
+from paraminit.tape.nodes import Drawn, Ref, Result, Write
 from paraminit.tape.operation import Operation, assign, constant
 from paraminit.tape.placeholder import ref_of
+from paraminit.tape.planning import Planner, Segment
+from paraminit.tape.replay import STAGED_CHUNK, replay
 from paraminit.tape.rules.registry import rule
-from paraminit.tape.search import any_true
+
+aten = torch.ops.aten
+Range = tuple[float, float]
+FALSE: Range = (0, 0)
+_BELOW = (aten.lt.Scalar, aten.le.Scalar)
+_ABOVE = (aten.gt.Scalar, aten.ge.Scalar)
+_EITHER = (aten.bitwise_or.Tensor, aten.logical_or.default)
 
 
 @rule("any")
@@ -16,9 +30,14 @@ def _any(call: Operation) -> Any:
     mask = call["self"]
     if mask.dtype != torch.bool or not mask.numel():
         return NotImplemented
-    found = any_true(ref_of(mask), mask._cell.check_readable)
-    if found is None:
-        return NotImplemented
+    ref = ref_of(mask)
+    program = Planner({}).program((ref,))
+    if any(isinstance(segment.node, Result) for task in program.values() for segment in task):
+        return NotImplemented  # the mask needs whole tensors, so chunks would save nothing
+    found = False
+    if _ranges(program)[ref] != FALSE:
+        mask._cell.check_readable()
+        found = _scan(ref)
     out = call.new(View((), ()), torch.bool)
     assign(out._cell, out._view, [constant(found, torch.bool, "any", None)])
     return out
@@ -27,7 +46,46 @@ def _any(call: Operation) -> Any:
 @rule("is_set_to", device_neutral=True)
 def _is_set_to(call: Operation) -> bool:
     first, second = call.args
-    return len(call.placeholders) == 2 and (first._cell, first._view) == (
-        second._cell,
-        second._view,
-    )
+    shares_storage = len(call.placeholders) == 2 and first._cell is second._cell
+    return shares_storage and first._view == second._view
+
+
+def _ranges(program: Program) -> dict[Ref, Range | None]:
+    """The least and greatest possible value of each tensor, where they are known."""
+    ranges: dict[Ref, Range | None] = {}
+    for ref, segments in program.items():
+        parts = [_range(part, ranges) for part in segments if part.node.dtype == ref.node.dtype]
+        known = [part for part in parts if part is not None]
+        complete = len(known) == len(segments)
+        ranges[ref] = (min(known)[0], max(high for _, high in known)) if complete else None
+    return ranges
+
+
+def _scan(mask: Ref) -> bool:
+    """Compute the mask a chunk at a time, up to its first true element."""
+    view = coalesce(mask.view)[0]
+    for chunk, _ in Piece(view, view).chunks(STAGED_CHUNK):
+        values = torch.empty(chunk.shape, dtype=torch.bool, device="cpu")
+        replay(Ref(mask.node, chunk), values)
+        if values.numpy().any():  # many times faster than torch's
+            return True
+    return False
+
+
+def _range(segment: Segment, ranges: dict[Ref, Range | None]) -> Range | None:
+    node = segment.node
+    if isinstance(node, Drawn):
+        return node.draw.bounds()
+    if not isinstance(node, Write) or node.function is None:
+        return None
+    op, args, _ = node.function
+    operands = [ranges[operand] for operand in segment.operands]
+    if op in _EITHER:
+        return FALSE if operands == [FALSE, FALSE] else None
+    if op not in _BELOW + _ABOVE or operands[0] is None:
+        return None
+    # The comparison may round its scalar to the tensor's dtype.
+    rounded = torch.tensor(args[1], dtype=segment.operands[0].node.dtype, device="cpu").item()
+    low, high = operands[0]
+    never = low > max(args[1], rounded) if op in _BELOW else high < min(args[1], rounded)
+    return FALSE if never else None

@@ -6,7 +6,7 @@ import torch
 
 from paraminit._compat import torch_ops, torch_tensor
 from paraminit.tape.cell import Cell
-from paraminit.tape.geometry import View, remembered
+from paraminit.tape.geometry import View, cached
 from paraminit.tape.operation import CannotDefer, Operation
 from paraminit.tape.placeholder import Placeholder, make_placeholder
 
@@ -43,7 +43,7 @@ def view_by(
     return _wrap(cell, views)
 
 
-@remembered
+@cached
 def _views(
     op: torch_ops.Op, view: View, numel: int, dtype: torch.dtype, /, *args: Any, **kwargs: Any
 ) -> View | list[View]:

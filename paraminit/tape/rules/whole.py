@@ -34,14 +34,14 @@ class Run:
     made: tuple[int, ...]
 
     def __call__(self, tensors: Sequence[torch.Tensor], **options: Any) -> list[torch.Tensor]:
-        outputs = list(tensors_in([self.invocation(tensors, **options)]))
+        outputs = tensors_in([self.invocation(tensors, **options)])
         return [tensors[i] for i in self.written] + [outputs[i] for i in self.made]
 
 
 def record_whole(call: Operation, label: str = "") -> Any:
     written = call.written_indices
     twins, result = _infer(call, written)
-    outputs = list(tensors_in([result]))
+    outputs = tensors_in([result])
     made = tuple(i for i, out in enumerate(outputs) if not any(out is twin for twin in twins))
     layouts = [View.of(twins[i])._replace(offset=0) for i in written]
     layouts += [View.of(outputs[i]) for i in made]

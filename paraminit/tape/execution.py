@@ -1,4 +1,4 @@
-"""Carry out planned strokes on real memory. Everything here may run on a worker thread."""
+"""Write planned segments to real memory. Everything here may run on a worker thread."""
 
 from collections import Counter
 from collections.abc import Callable, Mapping
@@ -8,14 +8,14 @@ import torch
 from paraminit import rng
 from paraminit.tape.geometry import Hit, IrregularOverlap, Piece, View, intersect
 from paraminit.tape.nodes import Drawn, External, Literal, Node, Ref, Result, Source, Write
-from paraminit.tape.planning import Stroke
+from paraminit.tape.planning import Segment
 
-Program = dict[Ref, list[Stroke]]
+Program = dict[Ref, list[Segment]]
 SMALL_SPAN = 1 << 16
 
 
-class Painter:
-    """`results` has the outputs of the calls that the strokes need; `remember` sees each value."""
+class Executor:
+    """`results` has the outputs of the calls that the segments need; `remember` sees each value."""
 
     def __init__(
         self,
@@ -25,50 +25,50 @@ class Painter:
         self.results = results
         self.remember = remember
 
-    def paint(self, stroke: Stroke, program: Program, out: torch.Tensor) -> None:
-        """Put one stroke in its place in `out`."""
-        target = stroke.piece.target.on(out)
-        values = self._run(program, stroke.operands) if program else {}
-        if out.is_cpu or isinstance(stroke.node, External):
-            self._land(stroke, values, target)
+    def write(self, segment: Segment, program: Program, out: torch.Tensor) -> None:
+        """Put one segment in its place in `out`."""
+        target = segment.piece.target.on(out)
+        values = self._run(program, segment.operands) if program else {}
+        if out.is_cpu or isinstance(segment.node, External):
+            self._store(segment, values, target)
             return
         # The cast happens on the host, so that no device's rounding can differ.
         staged = torch.empty(target.shape, dtype=out.dtype, device="cpu", pin_memory=out.is_cuda)
-        self._land(stroke, values, staged)
+        self._store(segment, values, staged)
         target.copy_(staged)
 
     def _run(self, program: Program, wanted: tuple[Ref, ...]) -> dict[Ref, torch.Tensor]:
         uses = Counter(ref for task in program.values() for part in task for ref in part.operands)
         uses.update(wanted)
         values: dict[Ref, torch.Tensor] = {}
-        for ref, strokes in program.items():
-            values[ref] = self._make(ref, strokes, values)
+        for ref, segments in program.items():
+            values[ref] = self._make(ref, segments, values)
             if self.remember:
                 self.remember(ref, values[ref])
-            for operand in (operand for stroke in strokes for operand in stroke.operands):
+            for operand in (operand for segment in segments for operand in segment.operands):
                 uses[operand] -= 1
                 if not uses[operand]:
                     del values[operand]
         return values
 
     def _make(
-        self, ref: Ref, strokes: list[Stroke], values: dict[Ref, torch.Tensor]
+        self, ref: Ref, segments: list[Segment], values: dict[Ref, torch.Tensor]
     ) -> torch.Tensor:
         shape = ref.view.unexpanded().shape
-        if len(strokes) == 1 and isinstance(node := strokes[0].node, Write):
-            if strokes[0].piece.target == View.contiguous(shape):
-                return _compute(node, strokes[0], values).to(ref.node.dtype).expand(shape)
+        if len(segments) == 1 and isinstance(node := segments[0].node, Write):
+            if segments[0].piece.target == View.contiguous(shape):
+                return _compute(node, segments[0], values).to(ref.node.dtype).expand(shape)
         out = torch.empty(shape, dtype=ref.node.dtype, device="cpu")
-        for stroke in strokes:
-            self._land(stroke, values, stroke.piece.target.on(out))
+        for segment in segments:
+            self._store(segment, values, segment.piece.target.on(out))
         return out
 
-    def _land(self, stroke: Stroke, values: dict[Ref, torch.Tensor], out: torch.Tensor) -> None:
-        node, view = stroke.node, stroke.piece.source
+    def _store(self, segment: Segment, values: dict[Ref, torch.Tensor], out: torch.Tensor) -> None:
+        node, view = segment.node, segment.piece.source
         if isinstance(node, Drawn):
             _draw(node, view, out)
         elif isinstance(node, Write):
-            out.copy_(_compute(node, stroke, values))
+            out.copy_(_compute(node, segment, values))
         elif isinstance(node, Literal):
             out.copy_(view.on(node.values))
         elif isinstance(node, Result):
@@ -79,8 +79,8 @@ class Painter:
             out.zero_()
 
 
-def _compute(write: Write, stroke: Stroke, values: dict[Ref, torch.Tensor]) -> torch.Tensor:
-    operands = [values[operand] for operand in stroke.operands]
+def _compute(write: Write, segment: Segment, values: dict[Ref, torch.Tensor]) -> torch.Tensor:
+    operands = [values[operand] for operand in segment.operands]
     return (write.function(operands) if write.function else operands[0]).to(write.dtype)
 
 
@@ -98,11 +98,8 @@ def _draw(node: Drawn, view: View, out: torch.Tensor) -> None:
         rng.fill(node.draw, node.position, start, drawn)
         out.copy_(View(shape, strides).on(drawn))
     elif len(shape) == 1:
-        _draw(
-            node,
-            View((*shape, 1), (*strides, 1), start),
-            out.as_strided((*shape, 1), (*out.stride(), 1)),
-        )
+        column = out.as_strided((*shape, 1), (*out.stride(), 1))
+        _draw(node, View((*shape, 1), (*strides, 1), start), column)
     elif strides[-1] == 1 != out.stride(-1):
         drawn = torch.empty(shape, dtype=node.dtype, device="cpu")
         _draw(node, view, drawn)
