@@ -34,7 +34,7 @@ from .recompute.apply import apply_block_checkpointing as apply_block_checkpoint
 from .recompute.apply import checkpoint_policy as checkpoint_policy
 from .recompute.policy import BlockPolicy as BlockPolicy
 from .surgery import replace_module_classes as replace_module_classes
-from .upcasting import LayerwiseUpcastingHook as LayerwiseUpcastingHook
-from .upcasting import UpcastingReport as UpcastingReport
-from .upcasting import apply_layerwise_upcasting as apply_layerwise_upcasting
-from .upcasting import apply_layerwise_upcasting_hook as apply_layerwise_upcasting_hook
+from .upcasting.apply import apply_layerwise_upcasting as apply_layerwise_upcasting
+from .upcasting.apply import apply_layerwise_upcasting_hook as apply_layerwise_upcasting_hook
+from .upcasting.hook import LayerwiseUpcastingHook as LayerwiseUpcastingHook
+from .upcasting.report import UpcastingReport as UpcastingReport

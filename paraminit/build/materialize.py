@@ -6,12 +6,12 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from paraminit import tape
 from paraminit.engines.deepspeed.config import ConfigLike, ZeroConfig, read_config
 from paraminit.engines.deepspeed.filling import config_of, fill_for_deepspeed
 from paraminit.fill.loading import Mismatch, Rename
 from paraminit.fill.report import Report
 from paraminit.fill.transaction import Options, fill
+from paraminit.managed import laziness
 from paraminit.ranks import launcher, peers
 from paraminit.weights import Weights
 
@@ -51,10 +51,7 @@ def materialize(
         strict: Raise, rather than warn, if nothing ever wrote a parameter's values, or if
             `weights` has missing or unused tensors.
     """
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"materialize() takes an nn.Module, not {type(model).__name__}.")
-    if tape.is_recording():
-        raise RuntimeError("materialize() cannot run inside InitContext. Call it after the block.")
+    laziness.check_model("materialize", model)
     if group is not None:
         peers.check_group(group)
     return materialize_all(

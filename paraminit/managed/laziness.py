@@ -33,6 +33,14 @@ def is_lazy(module_or_tensor: nn.Module | torch.Tensor) -> bool:
     return any(is_lazy(held.tensor) for held in registered(walk(module_or_tensor)))
 
 
+def check_model(call: str, model: object) -> None:
+    """For the calls that give a model its values."""
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"{call}() takes an nn.Module, not {type(model).__name__}.")
+    if tape.is_recording():
+        raise RuntimeError(f"{call}() cannot run inside InitContext. Call it after the block.")
+
+
 def guard(module: nn.Module) -> None:
     unguard(module)
     module.register_forward_pre_hook(refuse_to_run, prepend=True)

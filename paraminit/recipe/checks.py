@@ -8,8 +8,9 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from paraminit import engines, tape
+from paraminit import engines
 from paraminit.fill.loading import Load
+from paraminit.managed import laziness
 from paraminit.modules.matcher import find_modules, no_match_error, suggestion
 from paraminit.modules.selector import find_blocks
 from paraminit.ranks import launcher
@@ -66,10 +67,7 @@ def check(
 
 
 def _check_model(model: nn.Module) -> None:
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"prepare() takes an nn.Module, not {type(model).__name__}.")
-    if tape.is_recording():
-        raise RuntimeError("prepare() cannot run inside InitContext. Call it after the block.")
+    laziness.check_model("prepare", model)
     for name, module in model.named_modules():
         if engines.maker_of(module) is not engines.NONE:
             raise ValueError(

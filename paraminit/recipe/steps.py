@@ -10,7 +10,7 @@ from paraminit.norms.apply import apply_fast_norms, apply_low_precision_norms
 from paraminit.recipe.config import Config
 from paraminit.recipe.sections import Storage
 from paraminit.recompute.apply import apply_block_checkpointing
-from paraminit.upcasting import apply_layerwise_upcasting
+from paraminit.upcasting.apply import apply_layerwise_upcasting
 from paraminit.upcasting.choice import Choice, choose, class_rule, pattern_rule, with_reasons
 from paraminit.upcasting.kinds import is_covered
 

@@ -15,6 +15,7 @@ from paraminit._compat.frames import depth_of_caller
 from paraminit._compat.torch_module import parameters_of
 from paraminit.engines.interface import Fill, Filler
 from paraminit.engines.units import units_with_whole_ties
+from paraminit.managed import laziness
 from paraminit.managed.parameter import manage
 from paraminit.managed.record import record_of
 from paraminit.managed.targets import Target
@@ -78,10 +79,7 @@ def _check_options(options: dict[str, Any], blocks: "Selector | None") -> None:
 
 
 def check_model(model: nn.Module) -> None:
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"shard_fsdp1() takes an nn.Module, not {type(model).__name__}.")
-    if tape.is_recording():
-        raise RuntimeError("shard_fsdp1() cannot run inside InitContext. Call it after the block.")
+    laziness.check_model("shard_fsdp1", model)
     for name, module in walk(model):
         name = name or type(module).__name__
         if is_wrapper(module):
