@@ -34,7 +34,7 @@ def free_port():
         return probe.getsockname()[1]
 
 
-def run_ranks(world_size, function, *args, backend="gloo", timeout=300, **kwargs):
+def run_ranks(world_size, function, *args, backend="gloo", timeout=300, context=CONTEXT, **kwargs):
     """Call a module-level `function` on every rank, and return the results in rank order.
 
     The environment is torchrun's. With `backend=None` no process group is started.
@@ -42,9 +42,9 @@ def run_ranks(world_size, function, *args, backend="gloo", timeout=300, **kwargs
     port = free_port()
     pipes, processes = [], []
     for rank in range(world_size):
-        ours, theirs = CONTEXT.Pipe(duplex=False)
+        ours, theirs = context.Pipe(duplex=False)
         call = pickle.dumps((function, args, kwargs))
-        process = CONTEXT.Process(
+        process = context.Process(
             target=_rank_main, args=(theirs, rank, world_size, port, backend, call)
         )
         process.start()

@@ -1,0 +1,49 @@
+"""Simulated CUDA devices and NCCL for a CPU-only build of torch, with real values on real ranks.
+
+It catches host and device tensors mixed, host tensors given to NCCL, the host following a device
+pointer (a segmentation fault), two ranks on one GPU, device 0 on a worker thread, and a pinned
+buffer reused before its copy ends. It counts the bytes allocated on each device.
+
+It cannot catch races between streams, which are all one queue. Its kernels are the CPU's, so it
+has neither CUDA's numerics nor its random values, and says nothing of speed.
+"""
+
+import ctypes
+import faulthandler
+import hashlib
+import os
+import subprocess
+from pathlib import Path
+
+import torch
+from filelock import FileLock
+
+from . import nccl, runtime
+
+
+def install():
+    """Give this process $SIMGPU_COUNT devices (default 4), for good.
+
+    Call it before importing any library that looks for a GPU.
+    """
+    library = ctypes.CDLL(str(build()))
+    library.install()
+    runtime.install(library)
+    nccl.install()
+    faulthandler.enable()  # following a device pointer is a segmentation fault: say where
+
+
+def build():
+    """Compile device.cpp into $SIMGPU_CACHE (default ~/.cache/simgpu), unless it is there."""
+    source, home = Path(__file__).with_name("device.cpp"), Path(torch.__file__).parent
+    key = hashlib.sha256(source.read_bytes() + torch.__version__.encode()).hexdigest()[:16]
+    cache = Path(os.environ.get("SIMGPU_CACHE") or Path.home() / ".cache" / "simgpu")
+    cache.mkdir(parents=True, exist_ok=True)
+    library, unfinished = cache / f"{key}.so", cache / f"{key}.unfinished"
+    with FileLock(cache / f"{key}.lock"):
+        if not library.exists():
+            command = [os.environ.get("CXX", "g++"), "-std=c++20", "-O0", "-shared", "-fPIC"]
+            command += [source, f"-I{home / 'include'}", f"-L{home / 'lib'}"]
+            subprocess.run([*command, "-lc10", "-ltorch_cpu", "-o", unfinished], check=True)
+            unfinished.rename(library)
+    return library
