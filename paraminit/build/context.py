@@ -22,6 +22,7 @@ from paraminit.fill.transaction import Options
 from paraminit.modules.holdings import registered, roots_of, walk
 from paraminit.modules.selector import Selector, matcher
 from paraminit.ranks.launcher import DeviceLike, resolve_device
+from paraminit.weights.deferral import files_deferred
 
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 _this_thread = threading.local()
@@ -133,6 +134,7 @@ class _Build:
             if torch.get_default_device().type != "cpu":
                 stack.enter_context(torch.device("cpu"))
             self.tape = stack.enter_context(tape.record())
+            stack.enter_context(files_deferred(self.tape))
             stack.enter_context(zero_init.kept_out())
             self.watch = stack.enter_context(watching(_on_built))
             self.stack = stack.pop_all()

@@ -22,10 +22,16 @@ from paraminit.tape.planning import Planner
 from paraminit.tape.replay import Findings, Session
 
 
-def from_source(source: Source, device: torch.device | str = CPU) -> Placeholder:
-    """A placeholder for the values of `source`, which is read by region when they are needed."""
+def from_source(
+    source: Source, device: torch.device | str = CPU, *, block: Tape | None = None
+) -> Placeholder:
+    """A placeholder for the values of `source`, which is read by region when they are needed.
+
+    With `block` it is like any tensor made there: it stays lazy afterwards only as part of a model.
+    """
     tapes = [part.tape for part in getattr(source, "inputs", ()) if isinstance(part, Recording)]
-    cell = Cell(External(source), tapes[0] if tapes else Tape(), torch.device(device), State.HELD)
+    state = State.TEMPORARY if block else State.HELD
+    cell = Cell(External(source), block or (tapes or [Tape()])[0], torch.device(device), state)
     cell.on_host = True
     return make_placeholder(cell, View.contiguous(source.shape))
 

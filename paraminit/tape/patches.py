@@ -1,14 +1,15 @@
-"""Class attributes that are replaced for the length of a block, and then put back exactly."""
+"""Attributes of classes and modules that are replaced for a block, and then put back exactly."""
 
 import threading
 from collections.abc import Callable, Iterable
+from types import ModuleType
 from typing import Any, NamedTuple
 
 _ABSENT = object()
 
 
 class Patch(NamedTuple):
-    owner: type
+    owner: type | ModuleType
     name: str
     value: Any
 
@@ -40,13 +41,18 @@ class SharedPatches:
                 if vars(owner).get(name) is not value:
                     continue  # someone has replaced ours since, and theirs should stay
                 if original is _ABSENT:
-                    type.__delattr__(owner, name)
+                    _plain(owner).__delattr__(owner, name)
                 else:
-                    type.__setattr__(owner, name, original)
+                    _plain(owner).__setattr__(owner, name, original)
 
     def extend(self, patches: Iterable[Patch]) -> None:
         """Add patches for as long as the block lasts. Outside it, do nothing."""
         with self._lock:
             for patch in patches if self._users else ():
                 self._undo.append((patch, vars(patch.owner).get(patch.name, _ABSENT)))
-                type.__setattr__(*patch)  # past metaclasses that forbid or watch assignment
+                _plain(patch.owner).__setattr__(*patch)
+
+
+def _plain(owner: type | ModuleType) -> Any:
+    """The base class that assigns past metaclasses which forbid or watch assignment."""
+    return type if isinstance(owner, type) else ModuleType
