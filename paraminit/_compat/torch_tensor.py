@@ -56,12 +56,16 @@ def before_set_data(callback: Callable[[torch.Tensor, torch.Tensor], None]) -> o
 
     torch copies the storage pointer there without asking `other`, so a real tensor would be left
     pointing at nothing. Its one question on the way is this operator.
+
+    The setter only borrows both tensors, so a `swap` of either would leave it reading freed memory.
+    Neither the callback nor a `__torch_function__` may do one.
     """
     op = torch.ops.aten._has_compatible_shallow_copy_type.default
 
     def kernel(tensor: torch.Tensor, other: torch.Tensor) -> Any:
-        callback(tensor, other)
-        return op._op_dk(COMPOSITE, tensor, other)
+        with no_torch_function():
+            callback(tensor, other)
+            return op._op_dk(COMPOSITE, tensor, other)
 
     library = torch.library.Library("aten", "IMPL")
     library.impl(op, kernel, "PythonTLSSnapshot")

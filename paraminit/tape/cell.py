@@ -1,6 +1,7 @@
 """A storage that has no memory yet, and the recording that it belongs to."""
 
 import enum
+import threading
 from dataclasses import dataclass, field
 
 import torch
@@ -16,6 +17,9 @@ from paraminit.tape.replay import allocate_host, evaluate, replay
 MAX_DEPTH = 2048
 CPU = torch.device("cpu")
 _WHY_EARLY = "_paraminit_why_early"
+# Held while a thread reads or changes a cell or a placeholder. Recording is Python code, which runs
+# on one thread at a time anyway, so a lock for each cell would gain nothing.
+lock = threading.RLock()
 
 
 @dataclass(eq=False)
@@ -77,8 +81,12 @@ class Cell:
 
     def read(self, view: View) -> torch.Tensor:
         """A copy of some values, on the host."""
-        self.check_readable()
-        return evaluate(self.ref(view), self.tape.memo)
+        with lock:
+            if self.real is not None:  # another thread has just filled it
+                with torch_ops.plain_torch():
+                    return self.real.as_strided(*view).to(CPU, copy=True)
+            self.check_readable()
+            return evaluate(self.ref(view), self.tape.memo)
 
     def check_readable(self) -> None:
         if self.whole is not None:
@@ -108,14 +116,15 @@ class Cell:
 
     def fill_now(self, why: str) -> torch.Tensor:
         """Give up on deferring this cell."""
-        if self.real is not None:
-            return self.real
-        self.check_readable()
-        real = self.compute(self.device)
-        with torch_ops.no_torch_function():
-            setattr(real.untyped_storage(), _WHY_EARLY, f"{why} at {user_site()}")
-        self.install(real)
-        return real
+        with lock:
+            if self.real is not None:
+                return self.real
+            self.check_readable()
+            real = self.compute(self.device)
+            with torch_ops.no_torch_function():
+                setattr(real.untyped_storage(), _WHY_EARLY, f"{why} at {user_site()}")
+            self.install(real)
+            return real
 
 
 def why_early(tensor: torch.Tensor) -> str | None:

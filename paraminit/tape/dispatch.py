@@ -8,9 +8,9 @@ import torch
 
 from paraminit._compat import frames, torch_dist, torch_ops, torch_tensor
 from paraminit.errors import NotMaterializedError
-from paraminit.tape.cell import State, Tape
+from paraminit.tape.cell import State, Tape, lock
 from paraminit.tape.geometry import View
-from paraminit.tape.operation import CannotDefer, Operation, assign, meta_twin, value_of
+from paraminit.tape.operation import CannotDefer, Operation, assign, meta_twin, traits, value_of
 from paraminit.tape.placeholder import Placeholder, bind, is_pending, read
 from paraminit.tape.rules import DEVICE_NEUTRAL, RULES, record_view, record_whole, view_by
 
@@ -23,24 +23,27 @@ def dispatch(
     op: torch_ops.Op, types: Any, args: tuple[Any, ...], kwargs: dict[str, Any], block: Tape | None
 ) -> Any:
     """`block` is the tape that this thread is recording on, if any."""
-    if op in _PLAIN_VIEWS and isinstance(base := args[0], Placeholder) and base._cell.stays_lazy:
+    if op in _PLAIN_VIEWS:
         # A shortcut for most of what sharding does. The checks below would give the same result.
-        with torch_ops.no_torch_function(), contextlib.suppress(CannotDefer):
-            return view_by(op, base, args[1:], kwargs)
+        with lock, torch_ops.no_torch_function(), contextlib.suppress(CannotDefer):
+            if isinstance(base := args[0], Placeholder) and base._cell.stays_lazy:
+                return view_by(op, base, args[1:], kwargs)
     if any(
         torch_tensor.has_own_dispatch(cls) and not issubclass(cls, Placeholder) for cls in types
     ):
         return NotImplemented  # a subclass such as DTensor calls again with its local tensors
     with torch_ops.no_torch_function():
-        call = Operation(op, args, kwargs, block)
-        if call.traits.is_composite and block is None:
+        if block is None and traits(op).is_composite:
             return torch_ops.decompose(op, args, kwargs)
-        for tensor in call.placeholders:
-            if not tensor._cell.stays_lazy:
-                bind(tensor, "a use outside its model")
-        with contextlib.suppress(CannotDefer):
-            return _record(call)
-        return _run_now(call)
+        with lock:
+            call = Operation(op, args, kwargs, block)
+            for tensor in call.placeholders:
+                if not tensor._cell.stays_lazy:
+                    bind(tensor, "a use outside its model")
+            with contextlib.suppress(CannotDefer):
+                return _record(call)
+            args, kwargs = _real_arguments(call)
+        return _run_now(call, args, kwargs)  # unlocked: it may be slow, or wait for other threads
 
 
 def _record(call: Operation) -> Any:
@@ -87,6 +90,8 @@ def _wants_values(call: Operation) -> bool:
     """Outside a block, real data meeting a placeholder is a computation, not an initialisation."""
     if all(is_pending(tensor) or not tensor.dim() for tensor in call.tensors):
         return False
+    if any(tensor._cell.tape.is_open for tensor in call.placeholders):
+        return False  # this thread works for a block that another thread has open
     return not call.written or not all(tensor._cell.state is State.HELD for tensor in call.written)  # type: ignore[attr-defined]
 
 
@@ -107,12 +112,12 @@ def _collective(call: Operation) -> Any:
     return outputs, torch_dist.finished_work()
 
 
-def _run_now(call: Operation) -> Any:
+def _real_arguments(call: Operation) -> tuple[tuple[Any, ...], dict[str, Any]]:
     """Fill what the operator writes to or aliases, and hand it copies of the rest."""
     if call.traits.is_random and call.block is not None and call.device.type != "meta":
         call.block.note_random_read()
     if not call.placeholders:
-        return call.op(*call.args, **call.kwargs)
+        return call.args, call.kwargs
     written = call.written
     shares_memory = call.traits.is_view or call.traits.is_collective
     for tensor in call.placeholders if shares_memory else written:
@@ -128,12 +133,18 @@ def _run_now(call: Operation) -> Any:
             return tensor
         return meta_twin(tensor) if on_meta else read(tensor).to(tensor.device)
 
-    args, kwargs = call.mapped(convert)
+    return call.mapped(convert)
+
+
+def _run_now(call: Operation, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if not call.placeholders:
+        return call.op(*args, **kwargs)
     with torch_ops.no_dispatch():
         result = call.op(*args, **kwargs)
-    for tensor in written:
-        if isinstance(tensor, Placeholder):
-            _follow_storage(tensor)
+    with lock:
+        for tensor in call.written:
+            if isinstance(tensor, Placeholder):
+                _follow_storage(tensor)
     return result
 
 

@@ -10,7 +10,7 @@ from torch import nn
 
 from paraminit._compat import frames, torch_ops, torch_tensor, torch_trace
 from paraminit.errors import NotMaterializedError
-from paraminit.tape.cell import Cell, State
+from paraminit.tape.cell import Cell, State, lock
 from paraminit.tape.geometry import View
 from paraminit.tape.nodes import Ref
 from paraminit.tape.patches import Patch, SharedPatches
@@ -59,9 +59,10 @@ class Placeholder(torch.Tensor):
                 with torch_ops.no_dispatch():
                     return func(*args, **(kwargs or {}))
             if name not in _QUERIES:
-                for tensor in tensors_in((*args, *kwargs.values()) if kwargs else args):
-                    if isinstance(tensor, Placeholder) and not tensor._cell.stays_lazy:
-                        settle(tensor, "a use outside its model")
+                with lock:
+                    for tensor in tensors_in((*args, *kwargs.values()) if kwargs else args):
+                        if isinstance(tensor, Placeholder) and not tensor._cell.stays_lazy:
+                            settle(tensor, "a use outside its model")
             if func is torch.chunk and (chunks := frames.chunks_that_fsdp_reads()):
                 return chunks
             if len(types) == 1 or all(
@@ -164,7 +165,10 @@ class Placeholder(torch.Tensor):
 
 def _reads(name: str) -> Callable[..., Any]:
     def method(self: Placeholder) -> Any:
-        values = read(self) if self._cell.stays_lazy else settle(self, name)
+        with lock:
+            values = (
+                read(self) if is_pending(self) and self._cell.stays_lazy else settle(self, name)
+            )
         with torch_ops.no_torch_function():
             return getattr(values, name)()
 
@@ -259,7 +263,8 @@ def is_pending(tensor: object) -> bool:
 
 
 def ref_of(tensor: Placeholder) -> Ref:
-    return tensor._cell.ref(tensor._view)
+    with lock:
+        return tensor._cell.ref(tensor._view)
 
 
 def read(tensor: Placeholder) -> torch.Tensor:
@@ -300,25 +305,27 @@ def bind(tensor: Placeholder, why: str) -> None:
 
 def settle(tensor: torch.Tensor, why: str) -> torch.Tensor:
     """Turn a placeholder into an ordinary tensor, in place. Returns the same object."""
-    if isinstance(tensor, Placeholder):
-        _replace(tensor, real_view(tensor, why))
+    with lock:
+        if isinstance(tensor, Placeholder):
+            _replace(tensor, real_view(tensor, why))
     return tensor
 
 
 def become(tensor: Placeholder, other: torch.Tensor) -> None:
     """`tensor.data = other`."""
-    if not is_pending(other):
-        _replace(tensor, settle(other, "").detach(), keep_history=False)
-        return
-    assert isinstance(other, Placeholder)
-    if tensor._cell.state is State.HELD:
-        other._cell.state = State.HELD
-    with torch_ops.no_torch_function():
-        if torch_tensor.can_set_data(tensor, other):
-            torch_tensor.set_data(tensor, other)
-        else:
-            torch_tensor.swap(tensor, as_class(other, type(tensor), tensor.requires_grad))
-    tensor._cell, tensor._view = other._cell, other._view
+    with lock:
+        if not is_pending(other):
+            _replace(tensor, settle(other, "").detach(), keep_history=False)
+            return
+        assert isinstance(other, Placeholder)
+        if tensor._cell.state is State.HELD:
+            other._cell.state = State.HELD
+        with torch_ops.no_torch_function():
+            if torch_tensor.can_set_data(tensor, other):
+                torch_tensor.set_data(tensor, other)
+            else:
+                torch_tensor.swap(tensor, as_class(other, type(tensor), tensor.requires_grad))
+        tensor._cell, tensor._view = other._cell, other._view
 
 
 def _fill_assigned_data(tensor: torch.Tensor, other: torch.Tensor) -> None:

@@ -41,6 +41,15 @@ def test_assigning_data_asks_the_placeholder_first():
     assert real.tolist() == [1, 1, 1]
 
 
+def test_assigning_data_does_not_free_the_tensor_that_the_setter_borrowed():
+    with tape.record():
+        placeholder = torch.ones(3)
+    borrowed = placeholder._cdata
+    torch.zeros(1).data = placeholder
+    with torch_ops.no_torch_function():
+        assert placeholder._cdata == borrowed
+
+
 def test_plain_torch_shuts_out_modes_and_autocast():
     with torch.device("meta"), torch.autocast("cpu"), tape.record(), torch_ops.plain_torch():
         result = torch.ones(2, 2) @ torch.ones(2, 2)
