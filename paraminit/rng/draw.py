@@ -3,6 +3,7 @@
 import math
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 FLOATS = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
@@ -11,6 +12,16 @@ GROUP = 16
 """`normal_` turns this many uniform samples at a time into as many normal ones."""
 
 _LARGEST = {dtype: torch.finfo(dtype).max for dtype in FLOATS}
+
+
+class Bounds(NamedTuple):
+    """A closed interval. Its ends are values of the dtype that is compared with it."""
+
+    low: float
+    high: float
+
+    def reject(self, values: np.ndarray) -> np.ndarray:
+        return (values < self.low) | (values > self.high)
 
 
 class Draw(NamedTuple):

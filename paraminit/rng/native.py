@@ -7,14 +7,16 @@ import struct
 import threading
 from typing import NamedTuple
 
+import numpy as np
 import torch
 
 from paraminit._compat import torch_rng
 from paraminit.rng import build, jump
-from paraminit.rng.draw import Draw
+from paraminit.rng.draw import Bounds, Draw
 
 FORMATS = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
 _REQUEST = struct.Struct("=12q2d")  # `Request` in kernel.cpp
+_SPARSE, _SEARCH = struct.Struct("=2q2d"), struct.Struct("=6q2d")  # in sparse.h
 
 
 class Variant(NamedTuple):
@@ -31,6 +33,10 @@ class Rows(NamedTuple):
     rows: int
     columns: int
     stride: int
+
+    @property
+    def stop(self) -> int:
+        return self.start + (self.rows - 1) * self.stride + self.columns
 
 
 class Kernel(NamedTuple):
@@ -80,6 +86,10 @@ def _declare(library: ctypes.CDLL) -> ctypes.CDLL:
     library.set_polynomial((ctypes.c_int * len(gaps))(*gaps), len(gaps))
     library.move_window.argtypes = [ctypes.c_void_p, ctypes.c_int64]
     library.move_window.restype = None
+    if hasattr(library, "fill"):
+        pointer, number = ctypes.c_void_p, ctypes.c_int64
+        library.outside.argtypes, library.outside.restype = [pointer] * 4, number
+        library.gather.argtypes = [pointer, pointer, pointer, number, pointer]
     return library
 
 
@@ -118,3 +128,27 @@ def sample(
         *draw.params,
     )
     library.fill(anchor, request)
+
+
+def outside(
+    draw: Draw, anchor: bytes, offset: int, rows: Rows, end: int, threshold: int, bounds: Bounds
+) -> np.ndarray:
+    """The indices below `end`, among `rows` of an endless normal draw, that are out of bounds."""
+    library = kernel().library
+    assert library is not None
+    out = np.empty(rows.rows * rows.columns + 1, np.int64)  # of which little is ever touched
+    search = _SEARCH.pack(*rows, end, threshold, *bounds)
+    return out[: library.outside(anchor, _sparse(draw, anchor, offset), search, out.ctypes.data)]
+
+
+def gather(draw: Draw, anchor: bytes, offset: int, indices: np.ndarray) -> np.ndarray:
+    """Elements of an endless normal draw, for indices in the order that `outside` gives."""
+    library = kernel().library
+    assert library is not None
+    out, sparse = np.empty(len(indices), np.float32), _sparse(draw, anchor, offset)
+    library.gather(anchor, sparse, indices.ctypes.data, len(indices), out.ctypes.data)
+    return out
+
+
+def _sparse(draw: Draw, anchor: bytes, offset: int) -> bytes:
+    return _SPARSE.pack(torch_rng.words_used(anchor) + offset, FORMATS[draw.dtype], *draw.params)

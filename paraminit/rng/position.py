@@ -24,6 +24,10 @@ class Position:
     def after(self, words: int) -> "Position":
         return Position(self.anchor, self.offset + words)
 
+    def anchored(self) -> "Position":
+        """The same place as an anchor of its own, from which equal slices are equally far."""
+        return Position(torch_rng.pack(torch_rng.state_bytes(self._state())))
+
     def generator(self) -> torch.Generator:
         """A new generator in exactly this state."""
         return torch.Generator("cpu").set_state(self._state())

@@ -23,21 +23,17 @@ def fill(
     A 1-D `out` gets the elements from `start` on. Row r of a 2-D `out` gets those from
     `start + r * row_stride` on. Thread-safe, and the GIL is released while it works.
     """
-    rows = _checked_rows(draw, start, out, row_stride)
+    rows = checked_rows(draw, start, out, row_stride)
     if not rows.rows or not rows.columns:
         return
     rule = rule_for(draw)
     _write(draw, rule, position, rows, out)
     redraw = rule.redraw_offset(draw)
-    if redraw is not None and _stop(rows) > draw.numel - GROUP:
+    if redraw is not None and rows.stop > draw.numel - GROUP:
         _write_last_group(draw, rule, position.after(redraw), rows, out)
 
 
-def _stop(rows: Rows) -> int:
-    return rows.start + (rows.rows - 1) * rows.stride + rows.columns
-
-
-def _checked_rows(draw: Draw, start: int, out: torch.Tensor, row_stride: int | None) -> Rows:
+def checked_rows(draw: Draw, start: int, out: torch.Tensor, row_stride: int | None) -> Rows:
     shape, strides = out.shape, out.stride()
     if not out.is_cpu or len(shape) not in (1, 2) or (strides[-1] != 1 and shape[-1] > 1):
         raise ValueError(
@@ -49,8 +45,8 @@ def _checked_rows(draw: Draw, start: int, out: torch.Tensor, row_stride: int | N
     if rows.stride < columns:
         raise ValueError(f"row_stride={row_stride} is shorter than a row of {columns} elements.")
     if count and columns:
-        if start < 0 or _stop(rows) > draw.numel:
-            raise ValueError(f"Elements [{start}, {_stop(rows)}) are not all among {draw.numel}.")
+        if start < 0 or rows.stop > draw.numel:
+            raise ValueError(f"Elements [{start}, {rows.stop}) are not all among {draw.numel}.")
         if not out.data_ptr():
             raise ValueError(
                 f"out must have memory of its own; this {type(out).__name__} has none."
@@ -95,7 +91,7 @@ def _write_with_torch(
     state, state_at, generator_at = position.generator().get_state(), 0, None
     for piece, target in pieces:
         lead = piece.start % GROUP
-        first, span = piece.start - lead, _stop(piece) - piece.start + lead
+        first, span = piece.start - lead, piece.stop - piece.start + lead
         span += -span % GROUP
         if first != generator_at:
             torch_rng.advance(state, (first - state_at) * rule.width, native.kernel().move_window)

@@ -23,7 +23,7 @@ extern "C" void move_window(u64* state, i64 count) {
 
 #if defined(__AVX2__) && defined(__FMA__) && defined(__F16C__) && \
     __has_include(<ATen/native/cpu/avx_mathfun.h>)
-#include "samplers.h"
+#include "sparse.h"
 
 enum Format : i64 { FLOAT32, BFLOAT16, FLOAT16 };
 
@@ -91,5 +91,23 @@ extern "C" void fill(const void* window, const void* request) {
   if (r.stored == FLOAT32) fill_as<Float32>(window, r);
   if (r.stored == BFLOAT16) fill_as<BFloat16>(window, r);
   if (r.stored == FLOAT16) fill_as<Float16>(window, r);
+}
+
+// `out` needs room for one more index than there are elements to search.
+extern "C" i64 outside(const void* window, const void* sparse, const void* search, i64* out) {
+  Sparse draw = load<Sparse>(sparse);
+  auto find = draw.drawn == FLOAT32    ? find_outside<Float32>
+              : draw.drawn == BFLOAT16 ? find_outside<BFloat16>
+                                       : find_outside<Float16>;
+  return find(window, draw, load<Search>(search), out);
+}
+
+extern "C" void gather(const void* window, const void* sparse, const i64* indices, i64 count,
+                       float* out) {
+  Sparse draw = load<Sparse>(sparse);
+  auto sample = draw.drawn == FLOAT32    ? sample_at<Float32>
+                : draw.drawn == BFLOAT16 ? sample_at<BFloat16>
+                                         : sample_at<Float16>;
+  sample(window, draw, indices, count, out);
 }
 #endif

@@ -16,13 +16,14 @@ constexpr int WAYS = 4, BATCH = 2 * LANES * WAYS;
 constexpr float UNIT = 1.0f / (1 << 24);
 
 // The 24 random bits that torch takes from each word.
-INLINE f32s tempered(const u32* words) {
-  u32s y = load<u32s>(words);
+INLINE f32s tempered(u32s y) {
   y ^= y >> 11;
   y ^= (y << 7) & 0x9d2c5680;
   y ^= (y << 15) & 0xefc60000;
   return to_float((y ^ (y >> 18)) & 0xffffff);
 }
+
+INLINE f32s tempered(const u32* words) { return tempered(load<u32s>(words)); }
 
 struct Float32 {
   typedef float Element;

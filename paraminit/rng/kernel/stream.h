@@ -6,14 +6,17 @@
 class Stream {
  public:
   static constexpr i64 MOST = 1024;  // words in one `take`
+  // Jumps are rounded down to a grain, so that nearby distances share a polynomial. A coarse grain
+  // suits distances that never repeat.
+  static constexpr i64 FINE = 1 << 12, COARSE = 1 << 18;
 
   explicit Stream(const void* window) { memcpy(words, window, 4 * WORDS); }
 
-  void skip(i64 count) {
+  void skip(i64 count, i64 grain = FINE) {
     cursor += count;
     i64 distance = cursor - (end - WORDS) - 1;
     if (distance < WORTH_A_JUMP) return;
-    cursor = distance % GRAIN;
+    cursor = distance % grain;
     jump(words + end - WORDS, distance - cursor, words);
     end = WORDS;
   }
@@ -28,7 +31,6 @@ class Stream {
  private:
   static constexpr i64 CAPACITY = WORDS + 16 + 4 * MOST;
   static constexpr i64 WORTH_A_JUMP = 1 << 18;
-  static constexpr i64 GRAIN = 1 << 12;  // nearby distances share a polynomial
 
   void slide() {
     end = extend(words, end, lesser(cursor, CAPACITY));

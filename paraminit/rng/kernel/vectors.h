@@ -19,6 +19,9 @@ INLINE u16s narrowed(u32s x) { return (u16s)_mm512_cvtepi32_epi16((__m512i)x); }
 INLINE u16s to_half(f32s x) { return (u16s)_mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT); }
 INLINE f32s from_half(u16s x) { return _mm512_cvtph_ps((__m256i)x); }
 
+// A bit for each lane.
+INLINE u32 at_least(f32s a, f32s b) { return _mm512_cmp_ps_mask(a, b, _CMP_GE_OQ); }
+
 // `yes` where the top bit of `test` is set.
 INLINE f32s where(u32s test, f32s yes, f32s no) {
   return _mm512_mask_blend_ps(_mm512_cmplt_epi32_mask((__m512i)test, __m512i{}), no, yes);
@@ -43,6 +46,8 @@ INLINE u16s narrowed(u32s x) {
   __m256i wide = (__m256i)x;
   return (u16s)_mm_packus_epi32(_mm256_castsi256_si128(wide), _mm256_extracti128_si256(wide, 1));
 }
+
+INLINE u32 at_least(f32s a, f32s b) { return _mm256_movemask_ps(_mm256_cmp_ps(a, b, _CMP_GE_OQ)); }
 
 INLINE f32s where(u32s test, f32s yes, f32s no) {
   return _mm256_blendv_ps(no, yes, (f32s)test);

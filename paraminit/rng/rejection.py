@@ -1,0 +1,121 @@
+"""Rejection sampling as `trunc_normal_` does it.
+
+Each round draws the whole tensor again, and an element keeps its first value that is within the
+bounds. Only the first round is needed everywhere: later ones are read at the few elements that
+are still rejected.
+"""
+
+import dataclasses
+import functools
+import hashlib
+import statistics
+from collections.abc import Callable, Iterator
+
+import numpy as np
+import torch
+
+from paraminit._compat import torch_rng
+from paraminit.rng import slices, sparse
+from paraminit.rng.draw import Bounds, Draw
+from paraminit.rng.native import Rows
+from paraminit.rng.position import Position
+from paraminit.rng.rules import rule_for
+from paraminit.rng.status import kernel_status
+
+LOOK_AHEAD = 64
+"""Rounds. `trunc_normal_` rejects 70% at most, and 0.7**64 of a billion elements is under one."""
+
+_MOST_REJECTED = 1 << 17  # in one chunk, which bounds the memory of a thread
+_LONGEST_CHUNK = 1 << 22
+_LONGEST_DRAWN_CHUNK = 1 << 20  # without the native kernel, all of a chunk is in memory
+
+
+@dataclasses.dataclass(frozen=True)
+class Rounds:
+    """`draw`, made from each of `positions` in turn. What the last one gives is always kept."""
+
+    draw: Draw
+    bounds: Bounds
+    positions: tuple[Position, ...]
+
+    def fill(self, start: int, out: torch.Tensor, row_stride: int | None = None) -> None:
+        """Like `rng.fill`."""
+        slices.fill(self.draw, self.positions[0], start, out, row_stride)
+        rows = slices.checked_rows(self.draw, start, out, row_stride)
+        with torch_rng.plain_torch(), torch.inference_mode():
+            table = out if out.dim() == 2 else out[None]
+            for chunk in self._chunks(rows):
+                indices, values = self._replacements(chunk)
+                where = tuple(map(torch.from_numpy, np.divmod(indices - start, rows.stride)))
+                table[where] = torch.from_numpy(values).to(self.draw.dtype).to(out.dtype)
+
+    def count_rejected(
+        self, start: int, stop: int, map_chunks: Callable[..., Iterator[np.ndarray]] = map
+    ) -> np.ndarray:
+        """How many of elements [start, stop) are out of bounds now, and after each further round.
+
+        This looks ahead on the guess that further rounds follow straight on in the stream, so
+        that one pass answers a whole loop. `is_followed_by` checks the guess.
+        """
+        position_of = functools.cache(self._position_of)
+        chunks = self._chunks(Rows(start, 1, stop - start, stop - start))
+        counts = map_chunks(functools.partial(self._count, position_of, LOOK_AHEAD), chunks)
+        return sum(counts, np.zeros(LOOK_AHEAD + 1, np.int64))
+
+    def rejects_any_before(self, stop: int) -> bool:
+        return bool(self._count(self._position_of, 0, Rows(0, 1, stop, stop))[0])
+
+    def is_followed_by(self, position: Position) -> bool:
+        return self._position_of(len(self.positions)).digest() == position.digest()
+
+    def digest(self) -> bytes:
+        """Equal in processes that would count the same."""
+        places = [position.digest() for position in self.positions]
+        described = repr((self.draw, self.bounds, places, kernel_status().fingerprint))
+        return hashlib.sha256(described.encode()).digest()
+
+    def _position_of(self, number: int) -> Position:
+        if (ahead := number + 1 - len(self.positions)) <= 0:
+            return self.positions[number]
+        return self.positions[-1].after(ahead * rule_for(self.draw).words(self.draw)).anchored()
+
+    def _count(self, position_of: Callable[[int], Position], ahead: int, rows: Rows) -> np.ndarray:
+        counts = np.zeros(len(self.positions) + ahead, np.int64)
+        indices = sparse.outside(self.draw, position_of(0), rows, self.bounds)
+        counts[0] = len(indices)
+        for number in range(1, len(counts)):
+            if not len(indices):
+                break
+            values = sparse.gather(self.draw, position_of(number), indices)
+            indices = indices[self.bounds.reject(values)]
+            counts[number] = len(indices)
+        return counts[len(self.positions) - 1 :]
+
+    def _replacements(self, rows: Rows) -> tuple[np.ndarray, np.ndarray]:
+        """The elements that the first round does not settle, and their final values."""
+        indices = sparse.outside(self.draw, self.positions[0], rows, self.bounds)
+        final, unsettled = np.empty(len(indices)), np.arange(len(indices))
+        for position in self.positions[1:]:
+            if not len(unsettled):
+                break
+            final[unsettled] = values = sparse.gather(self.draw, position, indices[unsettled])
+            unsettled = unsettled[self.bounds.reject(values)]
+        return indices, final
+
+    def _chunks(self, rows: Rows) -> Iterator[Rows]:
+        longest = _LONGEST_CHUNK if sparse.is_native(self.draw) else _LONGEST_DRAWN_CHUNK
+        size, share = _MOST_REJECTED, self._share_rejected()
+        while size < longest and 2 * size * share <= _MOST_REJECTED:
+            size *= 2  # a power of two, so that tensors share the distances to their chunks
+        height = max(size // max(rows.columns, 1), 1)
+        for row in range(0, rows.rows, height):
+            for column in range(0, rows.columns, size):
+                count, width = min(height, rows.rows - row), min(size, rows.columns - column)
+                yield Rows(rows.start + row * rows.stride + column, count, width, rows.stride)
+
+    def _share_rejected(self) -> float:
+        """By one round, or 1 if that is not known."""
+        if self.draw.kind != "normal" or not self.draw.params[1]:
+            return 1
+        normal = statistics.NormalDist(*self.draw.params)
+        return 1 - normal.cdf(self.bounds.high) + normal.cdf(self.bounds.low)

@@ -1,0 +1,77 @@
+"""A few elements of a fill: those outside some bounds, or those at given indices."""
+
+import math
+
+import numpy as np
+import torch
+
+from paraminit._compat import torch_rng
+from paraminit.rng import native
+from paraminit.rng.draw import GROUP, Bounds, Draw
+from paraminit.rng.native import Rows
+from paraminit.rng.position import Position
+from paraminit.rng.rules import rule_for
+from paraminit.rng.slices import fill
+
+_UNIFORMS = 1 << 24  # how many values a uniform sample can take
+_PIECE = 1 << 20  # elements that torch's kernel draws at a time
+
+
+def is_native(draw: Draw) -> bool:
+    return draw.kind == "normal" and rule_for(draw).variant is not None
+
+
+def outside(draw: Draw, position: Position, rows: Rows, bounds: Bounds) -> np.ndarray:
+    """The indices of the elements of `rows` that are out of bounds, in an order for `gather`."""
+    if not is_native(draw):
+        found = np.flatnonzero(bounds.reject(_values(draw, position, rows)))
+        return rows.start + found + found // rows.columns * (rows.stride - rows.columns)
+    end, threshold = _last_group(draw), _least_radius(draw, bounds)
+    found = native.outside(draw, position.anchor, position.offset, rows, end, threshold, bounds)
+    if rows.stop <= end:
+        return found
+    last = end + np.flatnonzero(bounds.reject(_values(draw, position, Rows(end, 1, GROUP, GROUP))))
+    is_in_a_row = (last - rows.start) % rows.stride < rows.columns
+    return np.concatenate([found, last[is_in_a_row & (rows.start <= last) & (last < rows.stop)]])
+
+
+def gather(draw: Draw, position: Position, indices: np.ndarray) -> np.ndarray:
+    """The elements at some of the indices that `outside` gave, of which there is at least one."""
+    if not is_native(draw):
+        runs = np.split(indices, np.flatnonzero(np.diff(indices // _PIECE)) + 1)
+        return np.concatenate([_gather_run(draw, position, run) for run in runs])
+    if indices[-1] < (end := _last_group(draw)):
+        return native.gather(draw, position.anchor, position.offset, indices)
+    body = native.gather(draw, position.anchor, position.offset, indices[indices < end])
+    return np.concatenate([body, _gather_run(draw, position, indices[indices >= end])])
+
+
+def _gather_run(draw: Draw, position: Position, indices: np.ndarray) -> np.ndarray:
+    start, count = int(indices[0]), int(indices[-1] - indices[0]) + 1
+    return _values(draw, position, Rows(start, 1, count, count))[indices - start]
+
+
+def _values(draw: Draw, position: Position, rows: Rows) -> np.ndarray:
+    """Flat, and in a dtype that numpy has."""
+    with torch_rng.plain_torch():
+        out = draw.empty(rows.rows * rows.columns)
+        fill(draw, position, rows.start, out.view(rows.rows, rows.columns), rows.stride)
+        return out.to(torch.promote_types(draw.dtype, torch.float32)).numpy()
+
+
+def _last_group(draw: Draw) -> int:
+    """The first of the elements that `normal_` draws afresh, or else the end."""
+    return draw.numel - GROUP if draw.numel % GROUP else draw.numel
+
+
+def _least_radius(draw: Draw, bounds: Bounds) -> int:
+    """The least uniform sample, as a whole number, whose pair of normals could be out of bounds.
+
+    In Box-Muller, both are within sqrt(-2 log(1 - u)) standard deviations of the mean.
+    """
+    mean, std = np.array(draw.params, np.float32).tolist()
+    room = min(mean - bounds.low, bounds.high - mean)
+    if room <= 0 or not std:
+        return 0
+    radius = min(0.999 * room / std, 10)  # the sampler's errors are a thousand times smaller
+    return math.floor(-math.expm1(-(radius**2) / 2) * _UNIFORMS) - 1
