@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import logging
 import time
 import warnings
@@ -31,6 +32,7 @@ from paraminit.ranks.peers import Peers, groups_of
 from paraminit.weights import Weights
 
 logger = logging.getLogger("paraminit")
+_COULD_NOT = "Could not compute"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -78,7 +80,7 @@ def fill(
 
         with peers.together() as ballot:
             if load := options.load_for(roots):
-                load.apply(undo)
+                load.apply(undo, threads)
                 problems += load.warnings
             elif not groups and not any(target.is_new for target in targets):
                 targets = []
@@ -166,27 +168,33 @@ class Filler:
 
     def _compute(self, target: Target, compute: Callable[[], tape.Findings]) -> None:
         origin = tape.History(target.local).origin()
-        try:
+        self._session.blaming = functools.partial(_blaming, f"{target.name} ({origin.steps})")
+        with self._session.blaming():
             findings = compute()
-        except WeightsError:
-            raise
-        except Exception as error:
-            raise RuntimeError(
-                f"Could not compute {target.name} ({origin.steps}): {error}"
-            ) from error
         self._entries[id(target)] = entry_for_computed(target, origin, findings)
         self._progress.advance(_size(target))
         if isinstance(target.local, nn.Parameter):
             self._parameters.append(target.local)
 
     def _read(self, flat: torch.Tensor, region: tape.Region, out: torch.Tensor) -> tape.Findings:
-        tape.recording(flat).read(region, out)
+        tape.recording(flat).read(region, out, defer=True)
         return self._session.take_findings()
 
     def _is_alias_of_cut(self, target: Target) -> bool:
         """Such an attribute would cost the whole tensor, so it waits until it is used."""
         is_loose = target.kind is Kind.ATTRIBUTE and target.is_pending
         return is_loose and tape.storage_of(target.local) in self._cut
+
+
+@contextlib.contextmanager
+def _blaming(tensor: str) -> Iterator[None]:
+    """An error of deferred work surfaces at a later tensor, and keeps the name that it has."""
+    try:
+        yield
+    except Exception as error:
+        if isinstance(error, WeightsError) or str(error).startswith(_COULD_NOT):
+            raise
+        raise RuntimeError(f"{_COULD_NOT} {tensor}: {error}") from error
 
 
 @contextlib.contextmanager

@@ -32,4 +32,4 @@ from paraminit.tape.placeholder import (
     settle,
 )
 from paraminit.tape.recorder import is_recording, record
-from paraminit.tape.replay import Findings, Session, replaying
+from paraminit.tape.replay import Findings, Session, read_source, replaying

@@ -97,7 +97,7 @@ class Cell:
         if self.node.is_random:
             self.tape.note_random_read()
 
-    def compute(self, device: torch.device) -> torch.Tensor:
+    def compute(self, device: torch.device, *, defer: bool = False) -> torch.Tensor:
         """Memory with this cell's values. The cell itself is left as it is."""
         numel = self.node.numel
         with torch_ops.plain_torch():
@@ -106,7 +106,7 @@ class Cell:
             else:
                 locked = self.is_page_locked and device.type == "cpu"
                 flat = torch.empty(numel, dtype=self.dtype, device=device, pin_memory=locked)
-            replay(Ref(self.node, View.flat(numel)), flat)
+            replay(Ref(self.node, View.flat(numel)), flat, defer=defer)
         return flat
 
     def install(self, real: torch.Tensor) -> None:

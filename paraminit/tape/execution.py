@@ -27,15 +27,11 @@ class Executor:
 
     def write(self, segment: Segment, program: Program, out: torch.Tensor) -> None:
         """Put one segment in its place in `out`."""
-        target = segment.piece.target.on(out)
-        values = self._run(program, segment.operands) if program else {}
-        if out.is_cpu or isinstance(segment.node, External):
-            self._store(segment, values, target)
-            return
-        # The cast happens on the host, so that no device's rounding can differ.
-        staged = torch.empty(target.shape, dtype=out.dtype, device="cpu", pin_memory=out.is_cuda)
-        self._store(segment, values, staged)
-        target.copy_(staged)
+        self.make(segment, program, segment.piece.target.on(out))
+
+    def make(self, segment: Segment, program: Program, out: torch.Tensor) -> None:
+        """Write one segment into a tensor of its shape."""
+        self._store(segment, self._run(program, segment.operands) if program else {}, out)
 
     def _run(self, program: Program, wanted: tuple[Ref, ...]) -> dict[Ref, torch.Tensor]:
         uses = Counter(ref for task in program.values() for part in task for ref in part.operands)

@@ -27,8 +27,8 @@ class Recording:
         self.shape = torch.Size(self.ref.view.shape)
         self.dtype = self.ref.node.dtype
 
-    def read(self, region: Region, out: torch.Tensor) -> None:
-        replay(Ref(self.ref.node, self.ref.view.box(region)), out)
+    def read(self, region: Region, out: torch.Tensor, *, defer: bool = False) -> None:
+        replay(Ref(self.ref.node, self.ref.view.box(region)), out, defer=defer)
 
 
 def recording(tensor: torch.Tensor) -> Recording:

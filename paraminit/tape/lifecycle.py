@@ -95,7 +95,10 @@ def snapshot(tensors: Iterable[torch.Tensor]) -> Callable[[], None]:
 
 
 class Staging:
-    """Computes placeholders' values into new memory. Nothing changes until `commit`."""
+    """Computes placeholders' values into new memory. Nothing changes until `commit`.
+
+    That must follow the end of the session, at which a device's memory has all its values.
+    """
 
     def __init__(self, session: Session) -> None:
         self._session = session
@@ -107,7 +110,7 @@ class Staging:
         assert isinstance(tensor, Placeholder)
         cell = tensor._cell
         if cell not in self._cells:
-            memory = cell.compute(device or cell.device)
+            memory = cell.compute(device or cell.device, defer=True)
             self._cells[cell] = memory, self._session.take_findings()
         self._tensors.append(tensor)
         _, findings = self._cells[cell]

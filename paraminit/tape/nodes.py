@@ -19,7 +19,11 @@ _clock = itertools.count()
 
 
 class Source(Protocol):
-    """Anything that can give a region of a tensor. It may name other sources as `inputs`."""
+    """Anything that can give a region of a tensor.
+
+    It may name other sources as `inputs`; one without may be read by several threads at once.
+    If its values are on a device already, it names that as `device`.
+    """
 
     @property
     def shape(self) -> torch.Size: ...
@@ -96,6 +100,14 @@ class External(Node):
         super().__init__(source.dtype, View.contiguous(source.shape).numel)
         self.source = source
         self.is_random = any(node.is_random for node in self.parents())
+
+    @property
+    def has_inputs(self) -> bool:
+        return hasattr(self.source, "inputs") or hasattr(self.source, "ref")
+
+    @property
+    def is_on_host(self) -> bool:
+        return not hasattr(self.source, "device") or self.source.device.type == "cpu"
 
     def parents(self) -> Sequence[Node]:
         nodes, todo = [], [self.source]

@@ -1,8 +1,9 @@
 """Compute a recorded value: plan it, run the calls that need whole tensors, fill the rest."""
 
 import contextlib
+import functools
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -13,10 +14,11 @@ import torch
 from paraminit import rng
 from paraminit._compat import torch_ops
 from paraminit.tape.execution import Executor, Program
-from paraminit.tape.geometry import Piece, View, coalesce
+from paraminit.tape.geometry import Piece, Region, View, coalesce
 from paraminit.tape.memo import Memo
-from paraminit.tape.nodes import Argument, Blank, Call, Drawn, External, Node, Ref, Result
+from paraminit.tape.nodes import Argument, Blank, Call, Drawn, External, Node, Ref, Result, Source
 from paraminit.tape.planning import Planner, Segment
+from paraminit.tape.upload import BUFFER_BYTES, Upload
 
 # In elements. Long enough to hide the jump to a chunk's start, short enough to share out.
 DIRECT_CHUNK = 1 << 24
@@ -40,7 +42,10 @@ class Session:
     def __init__(self, threads: int) -> None:
         self.threads = threads
         self.pool = ThreadPoolExecutor(threads, "paraminit") if threads > 1 else None
+        self.upload = Upload(self.pool, threads)
         self.findings = Findings()
+        # Entered around deferred work, so that its errors can name the tensor that it was for.
+        self.blaming: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext
         # A source may read one tensor in many chunks; its calls should run once.
         self.kept: dict[Node, list[torch.Tensor]] = {}
         self.depth = 0
@@ -59,14 +64,18 @@ def replaying(threads: int) -> Iterator[Session]:
     token = _session.set(session)
     try:
         yield session
+        session.upload.finish()
     finally:
         _session.reset(token)
         if session.pool:
             session.pool.shutdown(cancel_futures=True)
 
 
-def replay(ref: Ref, out: torch.Tensor, memo: Memo | None = None) -> None:
-    """Write the values of `ref` into `out`, which has its shape."""
+def replay(ref: Ref, out: torch.Tensor, memo: Memo | None = None, *, defer: bool = False) -> None:
+    """Write the values of `ref` into `out`, which has its shape.
+
+    With `defer`, a device's `out` may lack them until the `replaying` block ends.
+    """
     if not ref.view.numel:
         return
     session = _session.get() or Session(1)
@@ -76,10 +85,19 @@ def replay(ref: Ref, out: torch.Tensor, memo: Memo | None = None) -> None:
             _Replay(session, memo).run(ref, out)
             if memo and (node := memo.take_wanted()):
                 evaluate(Ref(node, View.flat(node.numel)), memo)
+        if session is not _session.get():
+            session.upload.finish()
+        elif not (defer or out.is_cpu):
+            session.upload.flush()
     finally:
         session.depth -= 1
         if not session.depth:
             session.kept.clear()
+
+
+def read_source(source: Source, region: Region, out: torch.Tensor) -> None:
+    """Like `source.read`, but a device's `out` may lack the values until `replaying` ends."""
+    replay(Ref(External(source), View.contiguous(source.shape).box(region)), out, defer=True)
 
 
 def evaluate(ref: Ref, memo: Memo | None = None, layout: View | None = None) -> torch.Tensor:
@@ -98,6 +116,8 @@ class _Job(NamedTuple):
     chunks: list[tuple[Segment, Program]]
     overlapping: bool
     calls: set[Call]
+    # A source that it reads has inputs, which replay within this session.
+    is_nested: bool = False
 
 
 class _Replay:
@@ -115,7 +135,7 @@ class _Replay:
             self._call(call, jobs)
         if self.session.depth > 1:
             self.session.kept.update({call: self.results[call] for call in job.calls})
-        self._fill(job, out)
+        (self._fill if out.is_cpu else self._upload)(job, out)
         if self.memo:
             self.memo.remember(ref, out)
 
@@ -127,7 +147,7 @@ class _Replay:
         chunks = [
             (chunk, self.planner.program(chunk.operands) if chunk.operands else {})
             for segment in segments
-            for chunk in segment.chunks(self._chunk_size(segment, on_host))
+            for chunk in segment.chunks(self._chunk_size(segment, dtype, on_host))
         ]
         nodes = {segment.node for segment in segments}
         nodes.update(part.node for _, tasks in chunks for task in tasks.values() for part in task)
@@ -136,13 +156,17 @@ class _Replay:
         self.uses.update(calls)
         if self.memo:
             self.memo.note_effort(task for _, tasks in chunks for task in tasks)
-        return _Job(chunks, overlapping, calls)
+        is_nested = any(isinstance(node, External) and node.has_inputs for node in nodes)
+        return _Job(chunks, overlapping, calls, is_nested)
 
-    def _chunk_size(self, segment: Segment, on_host: bool) -> int:
+    def _chunk_size(self, segment: Segment, dtype: torch.dtype, on_host: bool) -> int:
         source, target = segment.piece
+        if not on_host:
+            is_direct = not segment.operands and source.strides[-1] == 1
+            return BUFFER_BYTES // dtype.itemsize if is_direct else STAGED_CHUNK
         if isinstance(segment.node, External):
             return source.numel  # a source bounds its own memory
-        if segment.operands or not on_host:
+        if segment.operands:
             return STAGED_CHUNK
         if isinstance(segment.node, Drawn) and (source.strides[-1], target.strides[-1]) != (1, 1):
             return STAGED_CHUNK
@@ -208,6 +232,24 @@ class _Replay:
     def _write_on_worker(self, segment: Segment, program: Program, out: torch.Tensor) -> None:
         with torch_ops.plain_torch():
             self.executor.write(segment, program, out)
+
+    def _upload(self, job: _Job, out: torch.Tensor) -> None:
+        """Values are made and cast on the host, so that no device's rounding can differ."""
+        upload, blaming = self.session.upload, self.session.blaming
+
+        def make(segment: Segment, program: Program, staged: torch.Tensor) -> None:
+            with blaming():
+                self.executor.make(segment, program, staged)
+
+        # Work that waits for a thread would keep the calls' whole tensors alive.
+        now = job.is_nested or bool(job.calls)
+        for segment, program in job.chunks:
+            target = segment.piece.target.on(out)
+            if isinstance(segment.node, External) and not segment.node.is_on_host:
+                upload.flush()  # earlier segments may overlap this one
+                make(segment, program, target)
+            else:
+                upload.write(target, functools.partial(make, segment, program), now=now)
 
 
 def allocate_host(layout: View, dtype: torch.dtype) -> torch.Tensor:

@@ -27,7 +27,7 @@ def refuse(name: object, cause: str) -> WeightsError:
 class MemoryTensor:
     def __init__(self, tensor: torch.Tensor, label: str) -> None:
         self.shape, self.dtype, self.label = tensor.shape, tensor.dtype, label
-        self._tensor = tensor.detach()
+        self.device, self._tensor = tensor.device, tensor.detach()
 
     def read(self, region: tape.Region, out: torch.Tensor) -> None:
         out.copy_(self._tensor[region])

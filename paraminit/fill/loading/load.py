@@ -73,13 +73,13 @@ class Load:
         missing = [entry for entry in entries.values() if _id(entry) not in self._labels]
         self._check_complete(model, missing, strict)
 
-    def apply(self, undo: contextlib.ExitStack) -> None:
+    def apply(self, undo: contextlib.ExitStack, threads: int) -> None:
         """Lazy tensors only take note, which a `tape.snapshot` undoes; real ones are read now."""
         real = [transfer for transfer in self._transfers if not transfer.is_lazy]
         for transfer in self._transfers:
             if transfer.is_lazy:
                 transfer.record()
-        overwrite(real, undo)
+        overwrite(real, undo, threads)
 
     def amend(self, report: Report, targets: list[Target]) -> Report:
         """Add what was loaded, and from where."""

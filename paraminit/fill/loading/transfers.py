@@ -31,11 +31,11 @@ class Transfer(NamedTuple):
                 destination.copy_(values[box])
 
     def read(self) -> list[tuple[torch.Tensor, torch.Tensor]]:
-        """For a real tensor: views of it, and the values that they are to get."""
+        """For a real tensor: views of it, and the values that they get once `replaying` ends."""
         copies = []
         for box, destination in self._parts():
             values = destination.new_empty(destination.shape)
-            self.source.read(box, values)
+            tape.read_source(self.source, box, values)
             copies.append((destination.detach(), values))
         return copies
 
@@ -46,13 +46,13 @@ class Transfer(NamedTuple):
 
 
 @torch.no_grad()
-def overwrite(transfers: list[Transfer], undo: contextlib.ExitStack) -> None:
+def overwrite(transfers: list[Transfer], undo: contextlib.ExitStack, threads: int) -> None:
     """Read everything for real tensors before changing any. Their old values wait in `undo`."""
     copies = []
     sizes = [
         transfer.source.shape.numel() * transfer.tensor.element_size() for transfer in transfers
     ]
-    with Progress("Loading", sum(sizes)) as progress:
+    with Progress("Loading", sum(sizes)) as progress, tape.replaying(threads):
         for transfer, size in zip(transfers, sizes, strict=True):
             copies += transfer.read()
             progress.advance(size)

@@ -2,7 +2,7 @@
 
 It catches host and device tensors mixed, host tensors given to NCCL, the host following a device
 pointer (a segmentation fault), two ranks on one GPU, device 0 on a worker thread, and a pinned
-buffer reused before its copy ends. It counts the bytes allocated on each device.
+buffer reused before its copy ends. It counts copies, and the bytes on each device.
 
 It cannot catch races between streams, which are all one queue. Its kernels are the CPU's, so it
 has neither CUDA's numerics nor its random values, and says nothing of speed.
@@ -14,11 +14,32 @@ import hashlib
 import os
 import subprocess
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from filelock import FileLock
 
 from . import nccl, runtime
+
+
+class Counts(NamedTuple):
+    """An upload is a copy from the host to a device. `after - before` gives a stretch's counts."""
+
+    uploads: int
+    uploaded_bytes: int
+    blocking_uploads: int
+    default_stream_copies: int
+    pinned_allocations: int
+    pinned_bytes: int
+
+    def __sub__(self, earlier):
+        return Counts(*(now - then for now, then in zip(self, earlier, strict=True)))
+
+
+def counts():
+    numbers = (ctypes.c_int64 * len(Counts._fields))()
+    ctypes.CDLL(str(build())).read_counts(numbers)
+    return Counts(*numbers)
 
 
 def install():

@@ -48,6 +48,11 @@ void* untagged(const void* address) { return (void*)(uintptr_t(address) & ~TAG);
 auto* stats = new CachingDeviceAllocator::DeviceStats[MOST_DEVICES];
 auto& pinned = *new std::map<const char*, size_t>;
 
+// Since the process began. `Counts` in __init__.py has the same fields.
+struct Counts {
+  std::atomic<int64_t> uploads, uploaded_bytes, blocking_uploads, default_stream_copies, pinned_allocations, pinned_bytes;
+} counts;
+
 struct Block {
   std::shared_ptr<void> memory;  // shared with host aliases, which gloo may hold for a while
   size_t size;
@@ -91,6 +96,7 @@ struct PinnedMemory final : Allocator {
     void* data = alloc_cpu(size);
     Lock lock(mutex);
     if (data) pinned[static_cast<char*>(data)] = size;
+    counts.pinned_allocations++, counts.pinned_bytes += size;
     return {data, data, free, kCPU};
   }
   static void free(void* data) {
@@ -170,6 +176,13 @@ void land(int64_t last = INT64_MAX) {
 Tensor& copy(Tensor& target, const Tensor& source, bool non_blocking) {
   if (source._is_zerotensor()) return target.zero_();
   Tensor from = on_host(source), to = on_host(target);
+  if (!target.is_cpu() && to.numel()) counts.default_stream_copies += !streams[target.device().index()];
+  if (source.is_cpu() && to.numel()) {
+    counts.uploads++, counts.uploaded_bytes += to.nbytes();
+    // CUDA first makes a pageable copy of a source that has gaps or another dtype.
+    bool is_direct = is_pinned(from.storage().data()) && from.is_non_overlapping_and_dense() && from.dtype() == to.dtype();
+    counts.blocking_uploads += !(non_blocking && is_direct);
+  }
   if (!source.is_cpu() && !target.is_cpu()) return to.copy_(from), target;
   const Tensor& host = source.is_cpu() ? from : to;
   if (!non_blocking) land();
@@ -410,6 +423,8 @@ extern "C" void resize_storage(StorageImpl* target, size_t size) {
   Storage storage(intrusive_ptr<StorageImpl>::reclaim_copy(target));
   refill(storage, size, storage);
 }
+
+extern "C" void read_counts(void* into) { std::memcpy(into, &counts, sizeof counts); }
 
 extern "C" void install() {
   using torch::CppFunction, torch::Library;
