@@ -1,4 +1,4 @@
-"""What is private in transformers and diffusers. tests/compat/test_hf.py notices when it moves."""
+"""What is private in Hugging Face's libraries. tests/compat/test_hf.py notices when it moves."""
 
 from typing import Any
 
@@ -12,6 +12,9 @@ PRECISE_LISTS = (
     "_keep_in_fp32_modules_strict",
     "_skip_layerwise_casting_patterns",
 )
+# In safetensors.torch: the last step of `load`, and the step of `load_model` that looks for ties.
+TENSORS_FROM_BYTES = "_view2torch"
+FIND_TIES = "_remove_duplicate_names"
 
 
 def conversion_tables(model: nn.Module) -> tuple[Any, list[Any], list[Any]]:

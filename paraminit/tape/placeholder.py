@@ -39,7 +39,9 @@ class Placeholder(torch.Tensor):
     _view: View
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
-        with parameter_subclasses:  # for `type(parameter)(data)`
+        # For `type(parameter)(data)`, to which Accelerate adds `**parameter.__dict__`.
+        kwargs = {name: value for name, value in kwargs.items() if name not in _OWN_ATTRIBUTES}
+        with parameter_subclasses:
             return cls.real_class(*args, **kwargs)
 
     @classmethod

@@ -35,6 +35,10 @@ class Findings:
     slow_paths: list[str] = field(default_factory=list)
     unwritten: bool = False
 
+    def note(self, slow_path: str | None) -> None:
+        if slow_path and slow_path not in self.slow_paths:
+            self.slow_paths.append(slow_path)
+
 
 class Session:
     """The threads and findings of the replays inside a `replaying` block."""
@@ -152,6 +156,8 @@ class _Replay:
         nodes = {segment.node for segment in segments}
         nodes.update(part.node for _, tasks in chunks for task in tasks.values() for part in task)
         self.session.findings.unwritten |= any(isinstance(node, Blank) for node in nodes)
+        for source in (node.source for node in nodes if isinstance(node, External)):
+            self.session.findings.note(getattr(source, "slow_path", None))
         calls = {node.call for node in nodes if isinstance(node, Result)}
         self.uses.update(calls)
         if self.memo:
@@ -188,9 +194,7 @@ class _Replay:
         return self._plan(ref, argument.layout.strides, ref.node.dtype, on_host=True)
 
     def _call(self, call: Call, jobs: list[_Job]) -> None:
-        reason = f"{call.label}: {call.reason}" if call.label else call.reason
-        if reason not in self.session.findings.slow_paths:
-            self.session.findings.slow_paths.append(reason)
+        self.session.findings.note(f"{call.label}: {call.reason}" if call.label else call.reason)
         tensors = [self._argument(*pair) for pair in zip(call.arguments, jobs, strict=True)]
         options = {"generator": call.position.generator()} if call.position else {}
         with _default_dtype(call.default_dtype):

@@ -1,4 +1,7 @@
+from unittest import mock
+
 import pytest
+import torch
 
 from paraminit._compat import hf
 
@@ -31,3 +34,15 @@ def test_the_conversion_tables_merge_a_mixture_of_experts():
     converter = next(each for each in converters if pattern in each.source_patterns)
     assert callable(converter.add_tensor) and callable(converter.convert)
     assert sorted(["e.10", "e.9"], key=library.dot_natural_key) == ["e.9", "e.10"]
+
+
+def test_safetensors_takes_the_steps_that_a_block_replaces(tmp_path, monkeypatch):
+    library = pytest.importorskip("safetensors.torch")
+    layer, path = torch.nn.Linear(2, 2), tmp_path / "layer.safetensors"
+    library.save_model(layer, path)
+    for name in (hf.TENSORS_FROM_BYTES, hf.FIND_TIES):
+        monkeypatch.setattr(library, name, mock.Mock(wraps=getattr(library, name)))
+    library.load(path.read_bytes())
+    library.load_model(layer, path)
+    getattr(library, hf.TENSORS_FROM_BYTES).assert_called_once()
+    assert list(getattr(library, hf.FIND_TIES).call_args.args[0]) == ["weight", "bias"]

@@ -8,11 +8,12 @@ from typing import Any
 
 import torch
 
+from paraminit._compat import torch_ops
 from paraminit.tape.execution import Program
 from paraminit.tape.geometry import Piece, View, coalesce
 from paraminit.tape.nodes import Drawn, Ref, Result, Write
-from paraminit.tape.operation import Operation, assign, constant
-from paraminit.tape.placeholder import ref_of
+from paraminit.tape.operation import CannotDefer, Operation, assign, constant
+from paraminit.tape.placeholder import is_pending, ref_of
 from paraminit.tape.planning import Planner, Segment
 from paraminit.tape.replay import STAGED_CHUNK, replay
 from paraminit.tape.rules.registry import rule
@@ -32,8 +33,8 @@ def _any(call: Operation) -> Any:
         return NotImplemented
     ref = ref_of(mask)
     program = Planner({}).program((ref,))
-    if any(isinstance(segment.node, Result) for task in program.values() for segment in task):
-        return NotImplemented  # the mask needs whole tensors, so chunks would save nothing
+    if _needs_whole_tensors(program):
+        return NotImplemented
     found = False
     if _ranges(program)[ref] != FALSE:
         mask._cell.check_readable()
@@ -43,11 +44,34 @@ def _any(call: Operation) -> Any:
     return out
 
 
+@rule("equal", device_neutral=True)
+def _equal(call: Operation) -> bool:
+    """In chunks, up to the first difference. transformers asks this of the two tensors of a tie."""
+    first, second = call.args
+    if not all(map(is_pending, call.args)) or first.device != second.device:
+        raise CannotDefer
+    if first.shape != second.shape or not first.numel():
+        return bool(first.shape == second.shape)
+    if _needs_whole_tensors(Planner({}).program((ref_of(first), ref_of(second)))):
+        raise CannotDefer
+    for views in Piece(*coalesce(first._view, second._view)).chunks(STAGED_CHUNK):
+        chunks = first._cell.read(views.source), second._cell.read(views.target)
+        with torch_ops.plain_torch():
+            if not torch.equal(*chunks):
+                return False
+    return True
+
+
 @rule("is_set_to", device_neutral=True)
 def _is_set_to(call: Operation) -> bool:
     first, second = call.args
     shares_storage = len(call.placeholders) == 2 and first._cell is second._cell
     return shares_storage and first._view == second._view
+
+
+def _needs_whole_tensors(program: Program) -> bool:
+    """If it does, chunks would save nothing."""
+    return any(isinstance(segment.node, Result) for task in program.values() for segment in task)
 
 
 def _ranges(program: Program) -> dict[Ref, Range | None]:

@@ -5,13 +5,14 @@ merged experts, ties, new heads) is its own code, which the tape records like an
 """
 
 import contextlib
+import itertools
 from collections.abc import Iterator
 
 from paraminit import tape
-from paraminit.weights.deferral import handles
+from paraminit.weights.deferral import safetensors, torch_load
 from paraminit.weights.deferral.block import reading_into
 
-_readers = tape.SharedPatches(handles.patches)
+_readers = tape.SharedPatches(lambda: itertools.chain(safetensors.patches(), torch_load.patches()))
 
 
 @contextlib.contextmanager

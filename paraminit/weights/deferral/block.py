@@ -1,10 +1,16 @@
-"""Which block, if any, the files that a thread opens belong to."""
+"""The block that a thread's files belong to, and the placeholders that they give."""
 
 import contextlib
 import threading
 from collections.abc import Iterator
 
+import torch
+
 from paraminit import tape
+from paraminit.weights.checkpoint import MemoryTensor
+
+# `Generator.set_state` reads a tensor's memory without asking it. The CPU's state has 5,056 bytes.
+GENERATOR_STATE_BYTES = 8 << 10
 
 _this_thread = threading.local()
 
@@ -20,3 +26,19 @@ def reading_into(block: tape.Tape | None) -> Iterator[None]:
         yield
     finally:
         _this_thread.block = outer
+
+
+def deferred(source: tape.Source, block: tape.Tape, device: torch.device) -> torch.Tensor:
+    """The tensor that a reader gives for `source`."""
+    tensor = tape.from_source(source, block=block)
+    if source.dtype == torch.uint8 and tensor.dim() == 1 and len(tensor) <= GENERATOR_STATE_BYTES:
+        tape.settle(tensor, "bytes that may be a generator's state")
+    return tensor.to(device)
+
+
+class ReadWhole(MemoryTensor):
+    """A tensor that its reader had to put in memory. As a source it carries that to the report."""
+
+    def __init__(self, tensor: torch.Tensor, label: str, slow_path: str) -> None:
+        super().__init__(tensor, label)
+        self.slow_path = slow_path

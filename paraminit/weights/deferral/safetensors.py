@@ -1,0 +1,135 @@
+"""The safetensors library in a block.
+
+Libraries bind `safe_open` at import, so the methods of the class are replaced, and not the name.
+The library still opens the file, and answers every question but the one for values. A handle
+belongs to the block of the thread that opened it, whichever thread reads from it.
+"""
+
+import os
+from collections import defaultdict
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+from paraminit import tape
+from paraminit._compat import hf, torch_ops
+from paraminit.errors import WeightsError
+from paraminit.tape.geometry import View
+from paraminit.weights.deferral.block import ReadWhole, current_block, deferred
+from paraminit.weights.files import File
+from paraminit.weights.safetensors import open_safetensors
+
+_TORCH = ("pt", "torch", "pytorch")
+_FROM_BYTES = "its file was read into memory, as disable_mmap=True and safetensors.torch.load do"
+_Tensors = dict[str, torch.Tensor]
+
+
+def patches() -> Iterator[tape.Patch]:
+    try:
+        import safetensors.torch
+    except ImportError:
+        return
+    yield from _handle_patches(safetensors.safe_open)
+    yield from _function_patches(safetensors.torch)
+
+
+class _Opened(NamedTuple):
+    block: tape.Tape
+    sources: dict[str, tape.Source]
+    device: torch.device
+
+    def defers(self, name: str) -> bool:
+        return self.block.is_open and name in self.sources
+
+
+class _Slice:
+    """What `get_slice` returns: a tensor's shape and dtype, and any part of it."""
+
+    def __init__(self, stock: Any, opened: _Opened, name: str) -> None:
+        self._stock, self._opened, self._name = stock, opened, name
+        self.get_shape, self.get_dtype = stock.get_shape, stock.get_dtype
+
+    def __getitem__(self, index: Any) -> torch.Tensor:
+        block, sources, device = self._opened
+        if not self._opened.defers(self._name):
+            return self._stock[index]
+        return tape.from_source(sources[self._name], block=block)[index].to(device)
+
+
+def _handle_patches(safe_open: type) -> Iterator[tape.Patch]:
+    stock = dict(vars(safe_open))
+    # By id, since a handle takes neither attributes nor weak references. An id that is used again
+    # passes through `__init__` first.
+    handles: dict[int, _Opened] = {}
+
+    def __init__(self: Any, filename: Any, framework: str, device: Any = None, **_: Any) -> None:
+        handles.pop(id(self), None)
+        if (block := current_block()) and framework in _TORCH:
+            device = torch.device("cpu" if device is None else device)
+            handles[id(self)] = _Opened(block, _sources(filename), device)
+
+    def get_slice(self: Any, name: str) -> Any:
+        part, opened = stock["get_slice"](self, name), handles.get(id(self))
+        return _Slice(part, opened, name) if opened else part
+
+    def get_tensor(self: Any, name: str) -> Any:
+        opened = handles.get(id(self))
+        if not (opened and opened.defers(name)):
+            return stock["get_tensor"](self, name)
+        stock["get_slice"](self, name)  # raises if the handle is closed
+        return deferred(opened.sources[name], opened.block, opened.device)
+
+    def get_tensors(self: Any) -> Any:
+        if id(self) not in handles:
+            return stock["get_tensors"](self)
+        return {name: get_tensor(self, name) for name in self.offset_keys()}
+
+    yield tape.Patch(safe_open, "__init__", __init__)
+    for method in (get_slice, get_tensor, get_tensors):
+        if method.__name__ in stock:
+            yield tape.Patch(safe_open, method.__name__, method)
+
+
+def _sources(filename: Any) -> dict[str, tape.Source]:
+    try:
+        return open_safetensors(File(Path(os.fsdecode(filename)).absolute())).tensors
+    except WeightsError:
+        return {}  # it has a dtype that cannot be read by region, so the library reads it
+
+
+def _function_patches(library: Any) -> Iterator[tape.Patch]:
+    stock = dict(vars(library))
+
+    def from_bytes(*args: Any) -> _Tensors:
+        tensors = stock[hf.TENSORS_FROM_BYTES](*args)
+        for name, tensor in tensors.items() if (block := current_block()) else ():
+            assert block is not None
+            if not tape.is_pending(tensor):
+                source = ReadWhole(tensor, "safetensors", _FROM_BYTES)
+                tensors[name] = deferred(source, block, tensor.device)
+        return tensors
+
+    def find_ties(state: _Tensors, **options: Any) -> Any:
+        return stock[hf.FIND_TIES](_with_addresses(state) if current_block() else state, **options)
+
+    yield tape.Patch(library, hf.TENSORS_FROM_BYTES, from_bytes)
+    yield tape.Patch(library, hf.FIND_TIES, find_ties)
+
+
+def _with_addresses(state: _Tensors) -> _Tensors:
+    """`load_model` finds ties by address, which would fill a placeholder.
+
+    Those that share a storage get stand-ins on memory that is never touched. The rest are left out.
+    """
+    real = {name: tensor for name, tensor in state.items() if not tape.is_pending(tensor)}
+    storages = defaultdict(dict)  # type: ignore[var-annotated]
+    for name in state.keys() - real.keys():
+        storages[tape.storage_of(state[name]), state[name].dtype][name] = View.of(state[name])
+    with torch_ops.plain_torch():
+        for ((_, numel), dtype), views in storages.items():
+            if len(views) > 1:
+                memory = torch.empty(numel, dtype=dtype, device="cpu")
+                real.update({name: view.on(memory) for name, view in views.items()})
+    return real

@@ -1,0 +1,48 @@
+"""The oracle for loading: the same lines, run plainly."""
+
+import contextlib
+from unittest import mock
+
+import torch
+import transformers
+
+from paraminit import is_lazy, materialize
+from paraminit.weights.files import FileTensor
+from tests.oracle import ENCODER, assert_same, lazily, plainly
+
+
+@contextlib.contextmanager
+def counting_reads():
+    """Yields a list that gets the stored bytes of each region that is read from a file."""
+    sizes, read = [], FileTensor.read
+
+    def counted(self, region, out):
+        sizes.append(out.numel() * self.dtype.itemsize)
+        read(self, region, out)
+
+    with mock.patch.object(FileTensor, "read", counted):
+        yield sizes
+
+
+def assert_loads_lazily(load, reads=0):
+    """Exact, with every parameter lazy, and at most `reads` bytes read in the block."""
+    plain = plainly(load)
+    state = torch.get_rng_state()
+    with counting_reads() as sizes:
+        model = lazily(load)
+    assert sum(sizes) <= reads
+    assert torch.equal(torch.get_rng_state(), state)
+    assert [name for name, tensor in model.named_parameters() if not is_lazy(tensor)] == []
+    report = materialize(model)
+    assert_same(model, plain)
+    assert [each.training for each in model.modules()] == [m.training for m in plain.modules()]
+    return model, report
+
+
+def slow_parameters(report):
+    return [entry for entry in report.slow if entry.kind == "parameter"]
+
+
+def mixtral(**options):
+    sizes = {"vocab_size": 101, "num_key_value_heads": 4, "num_local_experts": 4, **ENCODER}
+    return transformers.MixtralForCausalLM(transformers.MixtralConfig(**sizes | options))
