@@ -25,6 +25,7 @@ from paraminit.rng.status import kernel_status
 LOOK_AHEAD = 64
 """Rounds. `trunc_normal_` rejects 70% at most, and 0.7**64 of a billion elements is under one."""
 
+_HOPELESS = 0.75  # a mask that rejects more is hardly the start of a loop
 _MOST_REJECTED = 1 << 17  # in one chunk, which bounds the memory of a thread
 _LONGEST_CHUNK = 1 << 22
 _LONGEST_DRAWN_CHUNK = 1 << 20  # without the native kernel, all of a chunk is in memory
@@ -57,10 +58,11 @@ class Rounds:
         This looks ahead on the guess that further rounds follow straight on in the stream, so
         that one pass answers a whole loop. `is_followed_by` checks the guess.
         """
-        position_of = functools.cache(self._position_of)
+        may_be_a_loop = len(self.positions) > 1 or self._share_rejected() < _HOPELESS
+        ahead, position_of = LOOK_AHEAD * may_be_a_loop, functools.cache(self._position_of)
         chunks = self._chunks(Rows(start, 1, stop - start, stop - start))
-        counts = map_chunks(functools.partial(self._count, position_of, LOOK_AHEAD), chunks)
-        return sum(counts, np.zeros(LOOK_AHEAD + 1, np.int64))
+        counts = map_chunks(functools.partial(self._count, position_of, ahead), chunks)
+        return sum(counts, np.zeros(ahead + 1, np.int64))
 
     def rejects_any_before(self, stop: int) -> bool:
         return bool(self._count(self._position_of, 0, Rows(0, 1, stop, stop))[0])

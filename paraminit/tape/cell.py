@@ -2,10 +2,12 @@
 
 import enum
 import threading
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import torch
 
+from paraminit import rng
 from paraminit._compat import torch_ops
 from paraminit._compat.frames import Site, user_site
 from paraminit.errors import NotMaterializedError
@@ -30,6 +32,9 @@ class Tape:
     memo: Memo | None = None
     # Where a random value first reached Python. It cannot be redrawn from another seed.
     random_read: Site | None = None
+    # Counts the rejected elements of a whole draw, and says how many ranks shared the work.
+    search: Callable[[rng.Rounds], tuple[list[int], int]] | None = None
+    seconds: float = 0.0  # that the block took
 
     def note_random_read(self) -> None:
         self.random_read = self.random_read or user_site()

@@ -5,7 +5,6 @@ from collections.abc import Callable, Mapping
 
 import torch
 
-from paraminit import rng
 from paraminit.tape.geometry import Hit, IrregularOverlap, Piece, View, intersect
 from paraminit.tape.nodes import Drawn, External, Literal, Node, Ref, Result, Source, Write
 from paraminit.tape.planning import Segment
@@ -85,13 +84,13 @@ def _draw(node: Drawn, view: View, out: torch.Tensor) -> None:
     shape, strides, start = view
     if strides[-1] == 1 == out.stride(-1):
         if len(shape) == 1:
-            return rng.fill(node.draw, node.position, start, out)
+            return node.fill(start, out)
         if len(shape) == 2 and strides[0] >= shape[1]:
-            return rng.fill(node.draw, node.position, start, out, strides[0])
+            return node.fill(start, out, strides[0])
     span = view.end - start
     if span <= max(2 * view.numel, SMALL_SPAN):
         drawn = torch.empty(span, dtype=node.dtype, device="cpu")
-        rng.fill(node.draw, node.position, start, drawn)
+        node.fill(start, drawn)
         out.copy_(View(shape, strides).on(drawn))
     elif len(shape) == 1:
         column = out.as_strided((*shape, 1), (*out.stride(), 1))

@@ -6,7 +6,7 @@ made from, so a value that is overwritten unread is freed at once and never comp
 
 import dataclasses
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -16,6 +16,7 @@ from paraminit._compat.frames import Site
 from paraminit.tape.geometry import Region, View
 
 _clock = itertools.count()
+_NOT_SEARCHED: Mapping[rng.Bounds, Sequence[int]] = {}
 
 
 class Source(Protocol):
@@ -81,7 +82,7 @@ class Literal(Node):
 class Drawn(Node):
     """A stretch of the random stream."""
 
-    __slots__ = ("draw",)
+    __slots__ = ("draw", "rejected", "searched_by")
     position: rng.Position
 
     def __init__(self, draw: rng.Draw, position: rng.Position, label: str, site: Site) -> None:
@@ -89,6 +90,45 @@ class Drawn(Node):
         self.draw = draw
         self.position = position
         self.is_random = True
+        # What a search found: how many elements are out of bounds now, and after further rounds.
+        self.rejected: Mapping[rng.Bounds, Sequence[int]] = _NOT_SEARCHED
+        self.searched_by = 0  # ranks
+
+    def fill(self, start: int, out: torch.Tensor, row_stride: int | None = None) -> None:
+        rng.fill(self.draw, self.position, start, out, row_stride)
+
+    def rounds(self, bounds: rng.Bounds) -> rng.Rounds | None:
+        """These values as the rounds so far of a rejection loop, if they can be seen as that."""
+        return rng.Rounds(self.draw, bounds, (self.position,))
+
+
+class Redrawn(Drawn):
+    """`earlier` where that is within `bounds`, and elsewhere the same draw made from `position`."""
+
+    __slots__ = ("bounds", "earlier")
+
+    def __init__(
+        self, earlier: Drawn, position: rng.Position, bounds: rng.Bounds, site: Site
+    ) -> None:
+        label = f"redrawn outside [{bounds.low:g}, {bounds.high:g}]"
+        super().__init__(earlier.draw, position, label, site)
+        self.earlier = earlier
+        self.bounds = bounds
+
+    def parents(self) -> Sequence[Node]:
+        return (self.earlier,)
+
+    def fill(self, start: int, out: torch.Tensor, row_stride: int | None = None) -> None:
+        self._rounds().fill(start, out, row_stride)
+
+    def rounds(self, bounds: rng.Bounds) -> rng.Rounds | None:
+        return self._rounds() if bounds == self.bounds else None
+
+    def _rounds(self) -> rng.Rounds:
+        nodes: list[Drawn] = [self]
+        while isinstance(node := nodes[-1], Redrawn):
+            nodes.append(node.earlier)
+        return rng.Rounds(self.draw, self.bounds, tuple(node.position for node in nodes[::-1]))
 
 
 class External(Node):
