@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from paraminit import engines, tape
+from paraminit._compat import old_fsdp2
 from paraminit._compat.torch_module import parameters_of
 from paraminit.ranks.dtensor import is_dtensor
 from paraminit.upcasting import layer, sharded
@@ -40,6 +41,7 @@ def store(
     holders: list[Holder], storage: torch.dtype, compute: torch.dtype, scaled: bool
 ) -> Format:
     """Replace the parameter that `holders` share."""
+    old_fsdp2.allow_integer_parameters()
     module, name = holders[0]
     parameter = getattr(module, name)
     channels = Channels.of(module, name, tuple(engines.whole_shape(parameter)))

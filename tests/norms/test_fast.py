@@ -13,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 from paraminit import NoEffectWarning, apply_fast_norms
 from paraminit.norms import blocked
 from paraminit.norms.kernels import DTYPES
+from tests.gpu import run_on_gpus
 from tests.norms.common import (
     STOCK,
     HandRMSNorm,
@@ -197,8 +198,13 @@ def test_a_broken_kernel_is_not_put_in(monkeypatch):
     assert report.kernels == {"1": "torch", "2": "torch"} and list(report.skipped) == ["3", "4"]
 
 
-@pytest.mark.cuda
-def test_fast_norms_on_a_gpu():
-    models = pair(mixed_model().cuda())
+def _on_a_gpu():
+    # Before a LayerNorm, GroupNorm's parameters have no gradient, but only rounding errors.
+    models = pair(nn.Sequential(*reversed(mixed_model())).cuda())
     expected, actual = (output_and_gradients(model, sample().cuda()) for model in models)
+    assert all(tensor.norm() > 1 for tensor in expected)
     assert_near(actual, expected, 1e-4)
+
+
+def test_fast_norms_on_a_gpu():
+    run_on_gpus(1, _on_a_gpu)

@@ -80,7 +80,9 @@ def _mixed_precision():
     with torch.profiler.profile(record_shapes=True) as profile:
         y = layer(x)
     (gather,) = [event for event in profile.events() if event.name == "gloo:all_gather"]
-    assert (gather.input_dtypes, gather.input_shapes) == (["unsigned char"], [[128 * 258]])
+    assert gather.input_shapes == [[128 * 258]]
+    if torch.__version__ >= "2.13":  # older profilers do not tell
+        assert gather.input_dtypes == ["unsigned char"]
     assert saved_bytes(y) == 0
 
 
