@@ -3,7 +3,7 @@
 import functools
 import itertools
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from types import FrameType as Frame
 from typing import Any, NamedTuple
 
@@ -77,14 +77,32 @@ def _is_initialiser(frame: Frame) -> bool:
 
 def own_part_of_distributed_tensor() -> torch.Tensor | None:
     """Inside `distribute_tensor`'s scatter or broadcast: this rank's own copy of its part."""
+    names = _arguments_of_mesh_collective()
+    if "scatter_list" in names:
+        return names["scatter_list"][names["mesh"].get_local_rank(names["mesh_dim"])]
+    return names.get("tensor")
+
+
+def group_that_first_rank_sends_to() -> Any:
+    """Inside the same: its process group, or None if another rank is the source."""
+    names = _arguments_of_mesh_collective()
+    return names["mesh"].get_group(names["mesh_dim"]) if names["group_src"] == 0 else None
+
+
+def _arguments_of_mesh_collective() -> Mapping[str, Any]:
     for frame in itertools.takewhile(_is_plumbing, _stack()):
         if frame.f_globals["__name__"] == "torch.distributed.tensor._collective_utils":
-            names = frame.f_locals
-            if frame.f_code.co_name == "mesh_broadcast":
-                return names["tensor"]
-            if frame.f_code.co_name == "mesh_scatter":
-                return names["scatter_list"][names["mesh"].get_local_rank(names["mesh_dim"])]
-    return None
+            if frame.f_code.co_name in ("mesh_broadcast", "mesh_scatter"):
+                return frame.f_locals
+    return {}
+
+
+def is_making_dtensor_of_parts() -> bool:
+    """Whether `DTensor.from_local` called the function that asks, with more than replicas."""
+    frame = sys._getframe(2)
+    if frame.f_globals.get("__name__") != "torch.distributed.tensor._api":
+        return False
+    return any(not each.is_replicate() for each in frame.f_locals.get("placements", ()))
 
 
 def chunks_that_fsdp_reads() -> list[Any] | None:

@@ -52,6 +52,11 @@ def words_used(packed: bytes) -> int:
     return WORDS + 1 - _CURSOR.unpack_from(packed, _PACKED_WINDOW + _LEFT)[0]
 
 
+def seed_of(packed: bytes) -> int:
+    """What `initial_seed()` gives for a packed state."""
+    return int(struct.unpack_from("=Q", packed, _PACKED_WINDOW)[0])
+
+
 def advance(state: torch.Tensor, count: int, move_window: MoveWindow) -> None:
     """Change `state` as drawing `count` words would: torch moves its window 624 at a time."""
     if not count:

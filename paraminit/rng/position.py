@@ -15,18 +15,28 @@ class Position:
 
     anchor: bytes = dataclasses.field(repr=False)
     offset: int = 0
+    is_private: bool = False  # of another generator than torch's default one
 
     @classmethod
     def of(cls, generator: torch.Generator) -> "Position":
         require_cpu(generator)
-        return cls(torch_rng.pack(torch_rng.state_bytes(generator.get_state())))
+        anchor = torch_rng.pack(torch_rng.state_bytes(generator.get_state()))
+        return cls(anchor, 0, generator is not torch.default_generator)
+
+    @property
+    def seed(self) -> int:
+        return torch_rng.seed_of(self.anchor)
+
+    def follows(self, earlier: "Position") -> bool:
+        """Whether both are of the default generator, which got no other seed in between."""
+        return not (self.is_private or earlier.is_private) and self.seed == earlier.seed
 
     def after(self, words: int) -> "Position":
-        return Position(self.anchor, self.offset + words)
+        return Position(self.anchor, self.offset + words, self.is_private)
 
     def anchored(self) -> "Position":
         """The same place as an anchor of its own, from which equal slices are equally far."""
-        return Position(torch_rng.pack(torch_rng.state_bytes(self._state())))
+        return Position(torch_rng.pack(torch_rng.state_bytes(self._state())), 0, self.is_private)
 
     def generator(self) -> torch.Generator:
         """A new generator in exactly this state."""

@@ -34,4 +34,4 @@ def skip(generator: torch.Generator, draw: Draw) -> Position:
         torch_rng.advance(state, words, move_window)
         generator.set_state(state)
         _latest = (torch_rng.state_bytes(state), anchor, offset + words)
-    return Position(anchor, offset)
+    return Position(anchor, offset, generator is not torch.default_generator)

@@ -4,6 +4,7 @@ import enum
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 
@@ -30,6 +31,8 @@ class Tape:
 
     is_open: bool = False
     memo: Memo | None = None
+    # Where the default generator stood when the block began.
+    entry: rng.Position | None = None
     # Where a random value first reached Python. It cannot be redrawn from another seed.
     random_read: Site | None = None
     # Counts the rejected elements of a whole draw, and says how many ranks shared the work.
@@ -61,6 +64,10 @@ class Cell:
     parent: "Cell | None" = None
     # For a shard: the tensor it was cut from.
     whole: Node | None = None
+    # It comes from `DTensor.from_local`, so each rank recorded only its own part of the tensor.
+    is_part: bool = False
+    # The process groups over which a plain `distribute_tensor` would have sent the first rank's.
+    sent_over: tuple[Any, ...] = ()
     is_sharded: bool = False
     # Sharding put another parameter in this one's place, so asking for its gradient is an error.
     is_replaced: bool = False

@@ -107,6 +107,8 @@ def _collective(call: Operation) -> Any:
         )
     # Each rank has the recording, so it can cut out its own part instead of receiving it.
     (out,) = outputs = call.args[0]
+    if (group := frames.group_that_first_rank_sends_to()) is not None:
+        out._cell.sent_over += (group,)
     if out is not own:
         assign(out._cell, out._view, [value_of(own)])
     return outputs, torch_dist.finished_work()

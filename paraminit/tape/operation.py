@@ -122,7 +122,7 @@ class Operation:
         if source.state is State.FILLED:
             return
         cell.parent = source if source.state is State.HELD else source.parent
-        cell.whole = source.whole
+        cell.whole, cell.is_part, cell.sent_over = source.whole, source.is_part, source.sent_over
         is_move = self.traits.name in ("_to_copy", "_pin_memory")
         if self.block is None and not is_move and called_by_torch_distributed():
             cell.whole = source.whole or source.node

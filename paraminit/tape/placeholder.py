@@ -67,6 +67,8 @@ class Placeholder(torch.Tensor):
                             settle(tensor, "a use outside its model")
             if func is torch.chunk and (chunks := frames.chunks_that_fsdp_reads()):
                 return chunks
+            if name == "view_as" and is_pending(args[0]) and frames.is_making_dtensor_of_parts():
+                args[0]._cell.is_part |= args[0]._cell.whole is None
             if len(types) == 1 or all(
                 t is torch.Tensor or issubclass(t, Placeholder) for t in types
             ):

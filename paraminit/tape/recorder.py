@@ -5,6 +5,9 @@ import threading
 from collections.abc import Iterator
 from typing import Any
 
+import torch
+
+from paraminit import rng
 from paraminit._compat import torch_ops
 from paraminit.tape.cell import Tape
 from paraminit.tape.dispatch import dispatch
@@ -32,7 +35,7 @@ class _Recorder(torch_ops.DispatchMode):
 @contextlib.contextmanager
 def record() -> Iterator[Tape]:
     """Defer the CPU tensors that this thread creates. Only held ones stay lazy afterwards."""
-    tape = Tape(is_open=True, memo=Memo())
+    tape = Tape(is_open=True, memo=Memo(), entry=rng.Position.of(torch.default_generator))
     was_recording, _this_thread.is_recording = is_recording(), True
     try:
         with parameter_subclasses, _Recorder(tape):

@@ -48,6 +48,8 @@ class Session:
         self.pool = ThreadPoolExecutor(threads, "paraminit") if threads > 1 else None
         self.upload = Upload(self.pool, threads)
         self.findings = Findings()
+        # Sees the outputs of each call that is run on whole tensors.
+        self.on_call: Callable[[Call, list[torch.Tensor]], None] = lambda call, outputs: None
         # Entered around deferred work, so that its errors can name the tensor that it was for.
         self.blaming: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext
         # A source may read one tensor in many chunks; its calls should run once.
@@ -200,6 +202,7 @@ class _Replay:
         with _default_dtype(call.default_dtype):
             outputs = call.function(tensors, **options)
         self.results[call] = [_laid_out(*pair) for pair in zip(outputs, call.layouts, strict=True)]
+        self.session.on_call(call, self.results[call])
 
     def _argument(self, argument: Argument, job: _Job) -> torch.Tensor:
         (node, view), layout = argument
