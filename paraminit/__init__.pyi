@@ -33,6 +33,7 @@ from .recipe.prepare import prepare as prepare
 from .recompute.apply import apply_block_checkpointing as apply_block_checkpointing
 from .recompute.apply import checkpoint_policy as checkpoint_policy
 from .recompute.policy import BlockPolicy as BlockPolicy
+from .saving.writer import save as save
 from .surgery import replace_module_classes as replace_module_classes
 from .upcasting.apply import apply_layerwise_upcasting as apply_layerwise_upcasting
 from .upcasting.apply import apply_layerwise_upcasting_hook as apply_layerwise_upcasting_hook

@@ -16,6 +16,7 @@ STOCK_ATTRIBUTES = frozenset(vars(nn.Module()))
 HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 PARAMETER_TABLE = "_parameters"
 EXTRA_STATE_KEY = "_extra_state"
+STATE_DICT_HOOK_TABLES = ("_state_dict_pre_hooks", "_state_dict_hooks")
 COMPILED_CALL = "_compiled_call_impl"
 
 
@@ -33,6 +34,10 @@ def buffers_of(module: nn.Module) -> dict[str, torch.Tensor | None]:
 
 def set_children(module: nn.Module, children: dict[str, Any]) -> None:
     vars(module)["_modules"] = children
+
+
+def set_buffers(module: nn.Module, buffers: dict[str, Any]) -> None:
+    vars(module)["_buffers"] = buffers
 
 
 def set_parameters(module: nn.Module, parameters: dict[str, Any]) -> None:

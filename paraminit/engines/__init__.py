@@ -81,3 +81,7 @@ def is_engine_code(thing: object) -> bool:
     """Whether a class or a function is defined by an engine."""
     origin = getattr(thing, "__module__", None) or ""
     return any(origin.startswith(engine.packages) for engine in ENGINES)
+
+
+def is_engine_hook(hook: object) -> bool:
+    return is_engine_code(getattr(hook, "func", hook))

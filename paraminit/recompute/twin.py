@@ -59,7 +59,7 @@ class _Copier:
         for table in torch_module.HOOK_TABLES:
             hooks = vars(twin)[table]
             for key, hook in list(hooks.items()):
-                if engines.is_engine_code(getattr(hook, "func", hook)):
+                if engines.is_engine_hook(hook):
                     del hooks[key]
         if dtype not in (None, outer):
             twin.register_forward_pre_hook(partial(cast_inputs, dtype), with_kwargs=True)

@@ -7,7 +7,14 @@ torch.distributed, to record which tensor a shard was cut from.
 # ruff: noqa: F401
 from paraminit.tape.cell import Tape, why_early
 from paraminit.tape.geometry import Region
-from paraminit.tape.history import History, Origin, Recording, is_drawn_after_sharding, recording
+from paraminit.tape.history import (
+    History,
+    Origin,
+    Recording,
+    copies_of,
+    is_drawn_after_sharding,
+    recording,
+)
 from paraminit.tape.lifecycle import (
     Staging,
     destined_for,

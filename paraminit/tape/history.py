@@ -10,9 +10,21 @@ import torch
 from paraminit import rng
 from paraminit._compat import torch_ops
 from paraminit._compat.frames import Site
-from paraminit.tape.geometry import Region
-from paraminit.tape.nodes import Blank, Call, Drawn, External, Literal, Node, Ref, Result, Write
+from paraminit.tape.geometry import Piece, Region, View, coalesce
+from paraminit.tape.nodes import (
+    Blank,
+    Call,
+    Drawn,
+    External,
+    Literal,
+    Node,
+    Ref,
+    Result,
+    Source,
+    Write,
+)
 from paraminit.tape.placeholder import Placeholder, ref_of
+from paraminit.tape.planning import Planner
 from paraminit.tape.replay import replay
 
 MAX_STEPS_SHOWN = 4
@@ -34,6 +46,18 @@ class Recording:
 def recording(tensor: torch.Tensor) -> Recording:
     assert isinstance(tensor, Placeholder)
     return Recording(tensor)
+
+
+def copies_of(tensor: torch.Tensor) -> list[tuple[Source, Piece]] | None:
+    """If `tensor` only rearranges sources: where each part is in its source, and in `tensor`."""
+    assert isinstance(tensor, Placeholder)
+    node, view = ref_of(tensor)
+    piece = Piece(*coalesce(view, View.contiguous(view.shape)))
+    segments, overlapping = Planner({}).split(node, piece, node.dtype)
+    copies = [
+        (part.node.source, part.piece) for part in segments if isinstance(part.node, External)
+    ]
+    return None if overlapping or len(copies) < len(segments) else copies
 
 
 class Origin(NamedTuple):

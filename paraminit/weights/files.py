@@ -8,6 +8,7 @@ import contextlib
 import ctypes
 import io
 import os
+import weakref
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -32,7 +33,8 @@ class File:
     def __init__(self, path: Path) -> None:
         if not path.is_file():
             raise refuse(path, "the file is missing." if not path.exists() else "it is not a file.")
-        self.path = path
+        self.path = self._opened_by = path
+        _files.add(self)
         self._version = _version(path.stat())
         self.size = self._version[0]
         with self.open() as stream:
@@ -47,13 +49,26 @@ class File:
     @contextlib.contextmanager
     def open(self) -> Iterator[io.FileIO]:
         try:
-            with io.FileIO(self.path) as stream:
+            with io.FileIO(self._opened_by) as stream:
                 _allow_read_ahead(stream, False)
                 yield stream
                 if _version(os.fstat(stream.fileno())) != self._version:
                     raise refuse(self.path, "the file changed while it was being read.")
         except OSError as error:
             raise refuse(self.path, f"{error.strerror or error}.") from error
+
+
+_files: "weakref.WeakSet[File]" = weakref.WeakSet()
+
+
+def keep_open(folder: Path) -> None:
+    """Let lazy tensors go on reading their files in `folder`, though those are to be replaced."""
+    for file in list(_files):
+        is_inside = file.path.parent.resolve().is_relative_to(folder)
+        if is_inside and file._opened_by == file.path and file.path.is_file():
+            descriptor = os.open(file.path, os.O_RDONLY)
+            weakref.finalize(file, os.close, descriptor)
+            file._opened_by = Path(f"/dev/fd/{descriptor}")
 
 
 def _allow_read_ahead(stream: io.FileIO, allowed: bool) -> None:

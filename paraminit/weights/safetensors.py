@@ -10,7 +10,7 @@ from paraminit.weights.checkpoint import Checkpoint, refuse
 from paraminit.weights.files import File, FileTensor
 
 _LENGTH_BYTES = 8
-_DTYPES = {
+DTYPES = {
     "BOOL": torch.bool,
     "U8": torch.uint8,
     "U16": torch.uint16,
@@ -47,11 +47,11 @@ def open_safetensors(file: File) -> Checkpoint:
     header.pop("__metadata__", None)
     checkpoint = Checkpoint(str(file.path), {})
     for key, entry in header.items():
-        if entry["dtype"] not in _DTYPES:
+        if entry["dtype"] not in DTYPES:
             raise refuse(file.path, f"{key} has the packed dtype {entry['dtype']}.")
         start = _LENGTH_BYTES + length + entry["data_offsets"][0]
         view = View.contiguous(entry["shape"])
-        checkpoint.tensors[key] = FileTensor(file, start, view, _DTYPES[entry["dtype"]])
+        checkpoint.tensors[key] = FileTensor(file, start, view, DTYPES[entry["dtype"]])
     return checkpoint
 
 

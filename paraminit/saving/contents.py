@@ -1,0 +1,94 @@
+"""What each library's `save_pretrained` would put in the folder."""
+
+import copy
+import functools
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from paraminit import tape
+from paraminit._compat import hf_saving
+from paraminit.optional import is_instance
+
+StateDict = dict[str, torch.Tensor]
+# PEFT reads one file, and no index.
+ADAPTER = "adapter_model"
+
+
+class Contents(NamedTuple):
+    weights: dict[str, StateDict]
+    """By the path of their file, without `.safetensors`."""
+    write_configs: Callable[[Path], None] = lambda folder: None
+    metadata: dict[str, int] | None = None
+    """For the index."""
+
+
+def contents_of(model: Any) -> Contents:
+    """`model` is a stand-in, whose attributes may be replaced."""
+    state = model.state_dict()
+    if is_instance(model, "peft.peft_model", "PeftModel"):
+        folders = {name: "" if name == "default" else f"{name}/" for name in model.peft_config}
+        return _adapters(model, state, folders, "")
+    if is_instance(model, "transformers.modeling_utils", "PreTrainedModel"):
+        if hf_saving.has_adapters(model):
+            if len(active := model.active_adapters()) > 1:
+                raise ValueError(f"The adapters {active} are active. Choose one with set_adapter.")
+            return _adapters(model, state, {active[0]: ""}, "base_model.model.")
+        _check_not_quantized(model)
+        return _transformers(model, state)
+    if is_instance(model, "diffusers.models.modeling_utils", "ModelMixin"):
+        _check_not_quantized(model)
+        if not hasattr(model, "save_config"):
+            raise ValueError(f"{type(model).__name__} holds several models. Save each of them.")
+        return Contents({"diffusion_pytorch_model": state}, model.save_config)
+    return Contents({"model": state})
+
+
+def _check_not_quantized(model: nn.Module) -> None:
+    if getattr(model, "hf_quantizer", None) is not None:
+        raise ValueError(
+            f"{type(model).__name__} is quantized, and only its quantizer knows how to store it. "
+            "Use save_pretrained, or dequantize it first."
+        )
+
+
+def _transformers(model: Any, state: StateDict) -> Contents:
+    # Ties are found by address, so each storage is shown as one element of real memory.
+    storages = functools.cache(lambda _: torch.empty(1, device="cpu"))
+    shown = {key: storages(_memory_of(tensor)) for key, tensor in state.items()}
+    state = hf_saving.as_published(model, {key: state[key] for key in hf_saving.kept(model, shown)})
+
+    def write_configs(folder: Path) -> None:
+        for name in {"config", "generation_config"} & set(vars(model)):
+            vars(model)[name] = copy.deepcopy(vars(model)[name])  # saving edits them
+        vars(model.config).pop("distributed_config", None)  # or it would wait for the other ranks
+        model.save_pretrained(folder, state_dict={}, save_original_format=False)
+
+    return Contents({"model": state}, write_configs, {"total_parameters": model.num_parameters()})
+
+
+def _memory_of(tensor: torch.Tensor) -> object:
+    if not tape.is_pending(tensor):
+        return id(tensor)
+    return tape.storage_of(tensor), tensor.shape, tensor.stride(), tensor.storage_offset()
+
+
+def _adapters(model: Any, state: StateDict, folders: dict[str, str], prefix: str) -> Contents:
+    from peft import get_peft_model_state_dict
+
+    weights = {
+        folder + ADAPTER: {
+            prefix + key: tensor
+            for key, tensor in get_peft_model_state_dict(model, state, name).items()
+        }
+        for name, folder in folders.items()
+    }
+
+    def write_configs(root: Path) -> None:
+        for name, folder in folders.items():
+            hf_saving.save_adapter_config(model, name, root / folder)
+
+    return Contents(weights, write_configs)

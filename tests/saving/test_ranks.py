@@ -1,0 +1,167 @@
+"""Every engine and layout gives the folder of one process."""
+
+import os
+import warnings
+from unittest import mock
+
+import peft
+import pytest
+import torch
+import torch.distributed as dist
+import transformers
+from safetensors.torch import load_file
+from torch import nn
+from torch.distributed.tensor import Shard
+
+import paraminit
+from paraminit.saving import shares
+from tests.engines import jobs
+from tests.ranks import run_ranks
+from tests.saving.common import assert_same_folder, mixtral
+from tests.zero import quick_deepspeed, start_engine, zero_config
+
+ENGINES = {
+    "fsdp2": {"engine": "fsdp2", "param_dtype": "bf16"},
+    "fsdp1": {"engine": "fsdp1"},
+    "ddp": {"engine": "ddp"},
+    "zero2": {"deepspeed": zero_config(2)},
+    "zero3": {"deepspeed": zero_config(3, stage3_param_persistence_threshold=0)},
+}
+
+
+def prepared(model, engine, **sections):
+    quick_deepspeed()
+    sharding = ENGINES[engine]
+    model = paraminit.prepare(model, {"sharding": sharding, **sections})
+    return start_engine(model, sharding["deepspeed"]) if "deepspeed" in sharding else model
+
+
+def train_and_save(root):
+    prints = {}
+    for engine in ENGINES:
+        model = prepared(jobs.lazy(), engine, checkpointing=True)
+        jobs.train_on_all_ranks(model)
+        paraminit.save(model, root / engine, max_shard_size="20KB")
+        prints[engine] = paraminit.fingerprint(model)
+    return prints
+
+
+def load_under_the_next_engine(root):
+    prints = {}
+    for engine, other in zip(ENGINES, [*list(ENGINES)[1:], "fsdp2"], strict=True):
+        with paraminit.InitContext(lazy=True):
+            model = transformers.LlamaForCausalLM.from_pretrained(root / engine)
+        prints[engine] = paraminit.fingerprint(prepared(model, other))
+    return prints
+
+
+def test_what_each_engine_trains_on_three_ranks_another_loads_on_two(tmp_path):
+    saved = run_ranks(3, train_and_save, tmp_path)[0]
+    assert paraminit.fingerprint(jobs.plain()) not in saved.values()
+    assert run_ranks(2, load_under_the_next_engine, tmp_path) == [saved, saved]
+
+
+def lora():
+    return peft.get_peft_model(jobs.llama(), peft.LoraConfig(target_modules="all-linear"))
+
+
+def stored(model, storage):
+    model.requires_grad_(False).model.norm.requires_grad_(True)
+    paraminit.apply_layerwise_upcasting(model, storage, torch.float32)
+    return model
+
+
+def untied():
+    return jobs.llama(tied=False)
+
+
+PLAIN = {
+    "experts": lambda: jobs.plain(mixtral),
+    "lora": lambda: jobs.plain(lora),
+    "fp8": lambda: stored(jobs.plain(untied), torch.float8_e4m3fn),
+    "fp16": lambda: stored(jobs.plain(untied), torch.float16),
+}
+
+
+def save_on_uneven_shards(root):
+    for engine in ("fsdp2", "zero3"):
+        models = {
+            "experts": jobs.lazy(mixtral),
+            "lora": jobs.lazy(lora),
+            "fp8": stored(jobs.lazy(untied), torch.float8_e4m3fn),
+            "fp16": stored(jobs.lazy(untied), torch.float16),
+        }
+        for name, model in models.items():
+            paraminit.save(prepared(model, engine), root / f"{name}-{engine}")
+    paraminit.save(paraminit.shard(jobs.lazy(mixtral)), root / "experts-lazy")
+
+
+def test_experts_adapters_and_stored_weights_on_uneven_shards(tmp_path):
+    run_ranks(3, save_on_uneven_shards, tmp_path)
+    for name, build in PLAIN.items():
+        build().save_pretrained(tmp_path / name)
+        folders = list(tmp_path.glob(f"{name}-*"))
+        assert len(folders) >= 2
+        for folder in folders:
+            assert_same_folder(folder, tmp_path / name)
+
+
+def save_from_two_dimensions(root):
+    mesh, rank = jobs.mesh_of(outer=2, inner=2), dist.get_rank()
+    split = jobs.tensor_parallel(jobs.lazy(untied), mesh["inner"])
+    stage = jobs.lazy(untied)
+    if rank < 2:
+        stage.model.layers[1] = stage.model.norm = stage.lm_head = nn.Identity()
+    else:
+        stage.model.layers[0] = stage.model.embed_tokens = nn.Identity()
+    by_column = {"shard_placement_fn": lambda p: Shard(p.dim() - 1)}
+    models = {
+        "tensor": paraminit.shard(split, mesh=mesh["outer"]),
+        "replicas": paraminit.shard(jobs.lazy(untied), mesh=mesh),
+        "stages": paraminit.shard(stage, mesh=mesh["inner"], **by_column),
+    }
+    written = {}
+    for name, model in models.items():
+        paraminit.materialize(model)
+        counted = mock.patch.object(os, "pwrite", side_effect=os.pwrite)
+        with mock.patch.object(shares, "CHUNK_BYTES", 512), counted as pwrite:
+            paraminit.save(model, root / name)
+        written[name] = sum(len(call.args[1]) for call in pwrite.call_args_list)
+    return written
+
+
+def test_tensor_parallelism_replicas_and_stages_write_each_byte_once(tmp_path):
+    written = run_ranks(4, save_from_two_dimensions, tmp_path)
+    (plain := jobs.plain(untied)).save_pretrained(tmp_path / "plain")
+    size = sum(parameter.nbytes for parameter in plain.parameters())
+    for name in written[0]:
+        assert_same_folder(tmp_path / name, tmp_path / "plain")
+        assert sum(rank[name] for rank in written) == size
+        assert max(rank[name] for rank in written) < 0.3 * size
+
+
+def save_own_values(folder):
+    model = jobs.plain(jobs.mlp, seed=dist.get_rank())
+    model(torch.randn(4, 5))
+    with warnings.catch_warnings(record=True) as seen:
+        warnings.simplefilter("always")
+        paraminit.save(model, folder)
+    return dict(model.state_dict()), [str(warning.message) for warning in seen]
+
+
+def test_of_replicas_that_differ_the_first_is_saved_with_a_warning(tmp_path):
+    (first, (warning,)), _ = run_ranks(2, save_own_values, tmp_path / "out")
+    assert "different values of 4 parameter(s)" in warning and "0.weight" in warning
+    saved = load_file(tmp_path / "out" / "model.safetensors")
+    torch.testing.assert_close(saved, first, rtol=0, atol=0)
+
+
+def save_a_prefix(folder):
+    config = peft.PrefixTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=4)
+    model = paraminit.shard(peft.get_peft_model(jobs.plain(), config))
+    with pytest.raises(ValueError, match=r"prompt_encoder.*computed from the whole tensor"):
+        paraminit.save(model, folder)
+
+
+def test_a_tensor_that_needs_whole_weights_is_refused_by_name(tmp_path):
+    run_ranks(2, save_a_prefix, tmp_path / "out")
