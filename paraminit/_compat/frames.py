@@ -3,6 +3,7 @@
 import functools
 import itertools
 import sys
+import sysconfig
 from collections.abc import Iterator, Mapping
 from types import FrameType as Frame
 from typing import Any, NamedTuple
@@ -53,6 +54,21 @@ def user_site() -> Site:
     while frame.f_back is not None and (_is_plumbing(frame) or _is_initialiser(frame)):
         frame = frame.f_back
     return Site(frame.f_code.co_filename, frame.f_lineno)
+
+
+def script_site() -> Site:
+    """The line of the user's own script that is running, however deep in libraries we are."""
+    frame = sys._getframe(script_depth() - 1)
+    return Site(frame.f_code.co_filename, frame.f_lineno)
+
+
+def script_depth() -> int:
+    """The `stacklevel` of that line. If the script is installed too, the first outside torch."""
+    installed = (*map(sysconfig.get_path, ("stdlib", "purelib", "platlib")), "<frozen")
+    frames = enumerate(itertools.islice(_stack(), 1, None), 1)
+    outside = [(depth, frame) for depth, frame in frames if not _is_plumbing(frame)]
+    own = (depth for depth, frame in outside if not frame.f_code.co_filename.startswith(installed))
+    return next(own, outside[0][0] if outside else 1)
 
 
 def called_by_torch_distributed() -> bool:

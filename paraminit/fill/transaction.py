@@ -63,8 +63,13 @@ def fill(
     options: Options,
     stage: Callable[["Filler"], None],
     groups: Sequence[dist.ProcessGroup] = (),
+    *,
+    alone: bool = False,
 ) -> Report:
-    """`stage` asks the filler for what this rank owns. The ranks of `groups` share every tensor."""
+    """`stage` asks the filler for what this rank owns. The ranks of `groups` share every tensor.
+
+    With `alone`, this rank goes by its own recording, and does not ask the ranks of its meshes.
+    """
     began = time.perf_counter()
     threads = options.threads or launcher.default_threads()
     modules = [named for root in roots for named in walk(root)]
@@ -75,7 +80,8 @@ def fill(
     with _on_error() as undo:
         problems = [lost for engine in engines.ENGINES for lost in engine.retie(modules, undo)]
         targets = find_targets(roots)
-        peers = Peers([*groups, *(g for mesh in meshes_of(targets) for g in groups_of(mesh))])
+        meshes = [] if alone else meshes_of(targets)
+        peers = Peers([*groups, *(group for mesh in meshes for group in groups_of(mesh))])
         undo.callback(tape.snapshot(target.local for target in targets))
 
         with peers.together() as ballot:
@@ -90,7 +96,8 @@ def fill(
         with peers.together(), tape.replaying(threads) as session:
             if not ballot.is_unanimous:
                 recordings.reconcile(undo)
-            recordings.check_replicas()
+            if not alone:
+                recordings.check_replicas()
             total = sum(_size(target) for target in targets if target.is_pending)
             with Progress("Loading" if load else "Initializing", total) as progress:
                 filler = Filler(targets, session, undo, progress)

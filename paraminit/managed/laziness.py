@@ -1,5 +1,6 @@
 """Whether a model still lacks values, and the error for running one that does."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,6 +13,8 @@ from paraminit.errors import NotMaterializedError
 from paraminit.modules.holdings import Holding, Kind, registered, walk
 from paraminit.ranks.dtensor import local
 
+# Each may give values to a lazy module that is about to run.
+AT_FIRST_USE: list[Callable[[nn.Module], None]] = []
 _STOCK_WRAPPERS = {
     "torch.nn.parallel.distributed": (
         "DistributedDataParallel",
@@ -69,6 +72,8 @@ def some_of(names: list[str], shown: int = 3) -> str:
 def refuse_to_run(module: nn.Module, args: Any) -> None:
     if tape.is_recording():
         return
+    for fill in AT_FIRST_USE:
+        fill(module)
     lazy: dict[int, Holding] = {}
     for held in registered(walk(module)):
         if is_lazy(held.tensor):

@@ -65,6 +65,13 @@ def roots_of(modules: list[nn.Module]) -> list[nn.Module]:
     return roots
 
 
+def holder_of(tensors: dict[str, torch.Tensor]) -> nn.Module:
+    """A module that has just these tensors, under these full names."""
+    holder = nn.Module()
+    buffers_of(holder).update(tensors)
+    return holder
+
+
 def registered(modules: Iterable[tuple[str, nn.Module]]) -> Iterator[Holding]:
     for prefix, module in modules:
         for kind, tensors in (

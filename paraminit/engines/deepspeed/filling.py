@@ -54,10 +54,13 @@ def fill_for_deepspeed(
     fill: Fill,
     group: dist.ProcessGroup | None = None,
     device: torch.device | None = None,
+    *,
+    cast: bool = True,
 ) -> Any:
+    """Without `cast`, each parameter keeps its dtype, whatever the config's precision."""
     join_job()
     group = group or peers.world()
-    return fill(functools.partial(_stage, roots, config, group, device), [group])
+    return fill(functools.partial(_stage, roots, config, group, device, cast), [group])
 
 
 def kept_in_float32(model: nn.Module, config: ZeroConfig, dtype: torch.dtype) -> set[int]:
@@ -73,6 +76,7 @@ def _stage(
     config: ZeroConfig,
     group: dist.ProcessGroup,
     device: torch.device | None,
+    cast: bool,
     filler: Filler,
 ) -> None:
     parameters = [t for t in filler.targets if t.kind is Kind.PARAMETER]
@@ -82,7 +86,7 @@ def _stage(
         _check(target, config)
     dtype = config.dtype(_dtype_asked_for(parameters, config))
     kept = set[int]().union(*(kept_in_float32(root, config, dtype) for root in roots))
-    dtypes = [_dtype_of(target, dtype, kept, config) for target in parameters]
+    dtypes = [_dtype_of(t, dtype, kept, config) if cast else t.tensor.dtype for t in parameters]
     if config.stage < 3:
         for target, wanted in zip(parameters, dtypes, strict=True):
             if wanted != target.tensor.dtype:
