@@ -5,6 +5,7 @@ from argparse import Namespace
 
 import torch
 import torch.distributed as dist
+from safetensors import SafetensorError
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from transformers import (
@@ -46,15 +47,38 @@ def load_config(name: str) -> PreTrainedConfig:
         )
 
 
-def construct(config: PreTrainedConfig, lora: int | None = None) -> PreTrainedModel:
+def construct(
+    config: PreTrainedConfig,
+    lora: int | None = None,
+    pretrained: str | None = None,
+    strict: bool = False,
+) -> PreTrainedModel:
     """Stock transformers, in float32 whatever the config's checkpoint was saved in."""
-    model = AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+    if pretrained:
+        model = _from_pretrained(pretrained, strict).train()
+    else:
+        model = AutoModelForCausalLM.from_config(config, dtype=torch.float32)
     if not lora:
         return model
     from peft import LoraConfig, get_peft_model
 
     adapters = LoraConfig(r=lora, lora_alpha=lora, target_modules="all-linear")
     return get_peft_model(model, adapters)
+
+
+def _from_pretrained(name: str, strict: bool) -> PreTrainedModel:
+    try:
+        model, found = AutoModelForCausalLM.from_pretrained(
+            name, dtype=torch.float32, output_loading_info=True
+        )
+    except (OSError, RuntimeError, SafetensorError) as error:
+        sys.exit(f"Cannot load {name}: {error}")
+    if strict and (unmatched := sorted({*found["missing_keys"], *found["unexpected_keys"]})):
+        sys.exit(
+            f"Only one of {name} and its model has {', '.join(unmatched[:5])}. To train it "
+            "anyway, set materialize.strict to false."
+        )
+    return model
 
 
 def count_parameters(config: PreTrainedConfig, lora: int | None) -> int:

@@ -8,6 +8,7 @@ import torch
 from paraminit import Config, ConfigError
 
 ENGINES = ("fsdp2", "hsdp", "fsdp2-tp", "fsdp1", "ddp", "deepspeed")
+MODEL_FILES = ("model.safetensors", "pytorch_model.bin")
 ZERO3 = Path(__file__).parent / "zero" / "stage3.json"
 
 
@@ -18,6 +19,7 @@ def parse_options(arguments: list[str] | None) -> argparse.Namespace:
         _follow_recipe(options, parser)
     options.engine = options.engine or ("deepspeed" if options.deepspeed else "fsdp2")
     options.model = options.model or (options.weights or ["100m"])[0]
+    _choose_loading(options)
     for flag, engine in [("deepspeed", "deepspeed"), ("replicas", "hsdp"), ("tp", "fsdp2-tp")]:
         if getattr(options, flag) and options.engine != engine:
             parser.error(f"--{flag} goes with --engine {engine}, not {options.engine}")
@@ -33,6 +35,20 @@ def parse_options(arguments: list[str] | None) -> argparse.Namespace:
         if folder and folder.is_file():
             parser.error(f"{folder} is a file, not a folder")
     return options
+
+
+def _choose_loading(options: argparse.Namespace) -> None:
+    """A whole transformers model is for from_pretrained. Other weights are for materialize."""
+    folder = Path(options.model)
+    is_whole = not folder.exists() or any(any(folder.glob(f"{name}*")) for name in MODEL_FILES)
+    mapped = options.recipe and {"rename", "on_mismatch"} & set(
+        options.recipe.materialize.changed()
+    )
+    options.pretrained = None
+    if options.weights == [options.model] and is_whole and not mapped:
+        options.pretrained, options.weights = options.model, None
+        if options.recipe:
+            options.recipe = options.recipe.replace(materialize={"weights": None})
 
 
 def _follow_recipe(options: argparse.Namespace, parser: argparse.ArgumentParser) -> None:

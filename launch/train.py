@@ -1,4 +1,4 @@
-"""Build a causal language model lazily, spread it over the ranks, and train it on text.
+"""Build or load a causal language model lazily, spread it over the ranks, and train it on text.
 
     torchrun --standalone --nproc-per-node 2 launch/train.py
 
@@ -29,8 +29,9 @@ from zero_trainer import ZeroTrainer
 def build_model(config: PreTrainedConfig, job: Job, options: Namespace) -> nn.Module:
     """Every engine gets the same weights from the same seed."""
     torch.manual_seed(options.seed)
+    strict = bool(options.recipe and options.recipe.materialize.strict)
     with paraminit.InitContext(job.device, lazy=True):
-        model = construct(config, options.lora)
+        model = construct(config, options.lora, options.pretrained, strict)
     if options.recipe:
         batch = torch.zeros(-(-options.batch_size // job.data_ranks), options.length).long()
         inputs = {"input_ids": batch, "labels": batch, "use_cache": False}

@@ -17,6 +17,7 @@ import paraminit
 
 parser = argparse.ArgumentParser()
 parser.add_argument("--deepspeed", help="a DeepSpeed config")
+parser.add_argument("--weights", help="a folder or Hub id; by default a new, small Llama")
 options = parser.parse_args()
 
 on_cpu = not torch.accelerator.is_available()
@@ -31,7 +32,10 @@ config = LlamaConfig(vocab_size=256, hidden_size=64, intermediate_size=128, num_
 
 torch.manual_seed(42)
 with paraminit.InitContext(accelerator.device, lazy=True):
-    model = AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+    if options.weights:
+        model = AutoModelForCausalLM.from_pretrained(options.weights, dtype=torch.float32).train()
+    else:
+        model = AutoModelForCausalLM.from_config(config, dtype=torch.float32)
 if options.deepspeed:
     # The Accelerator has written its mixed precision into this config.
     paraminit.materialize(model, deepspeed=accelerator.deepspeed_plugin.deepspeed_config)

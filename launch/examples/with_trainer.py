@@ -11,7 +11,7 @@ from pydoc_data.topics import topics
 import torch
 import torch.distributed as dist
 from accelerate import PartialState
-from transformers import AutoConfig, AutoModelForCausalLM, LlamaConfig, Trainer, TrainingArguments
+from transformers import AutoModelForCausalLM, LlamaConfig, Trainer, TrainingArguments
 
 import paraminit
 
@@ -39,21 +39,19 @@ arguments = TrainingArguments(
     use_cpu=on_cpu and not options.deepspeed,
     accelerator_config={"use_configured_state": deepspeed_on_cpu},
 )
-config = (
-    AutoConfig.from_pretrained(options.weights)
-    if options.weights
-    else LlamaConfig(vocab_size=256, hidden_size=64, intermediate_size=128, num_hidden_layers=2)
-)
+config = LlamaConfig(vocab_size=256, hidden_size=64, intermediate_size=128, num_hidden_layers=2)
 
-# Outside the block, a ZeRO-3 config would make from_config enter deepspeed.zero.Init.
+# Outside the block, a ZeRO-3 config would make transformers enter deepspeed.zero.Init.
 torch.manual_seed(arguments.seed)
 with paraminit.InitContext(arguments.device, lazy=True):
-    model = AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+    if options.weights:
+        model = AutoModelForCausalLM.from_pretrained(options.weights, dtype=torch.float32)
+    else:
+        model = AutoModelForCausalLM.from_config(config, dtype=torch.float32)
 if options.deepspeed:
-    settled = arguments.hf_deepspeed_config.config
-    paraminit.materialize(model, weights=options.weights, deepspeed=settled)
+    paraminit.materialize(model, deepspeed=arguments.hf_deepspeed_config.config)
 else:
-    paraminit.materialize(model, weights=options.weights, group=dist.group.WORLD)
+    paraminit.materialize(model, group=dist.group.WORLD)
 print(f"fingerprint {paraminit.fingerprint(model)}")
 
 text = torch.tensor(list(topics["execmodel"].encode()))

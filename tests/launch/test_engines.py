@@ -5,6 +5,7 @@ import pytest
 import torch
 import transformers
 
+from paraminit import fingerprint
 from tests.launch.running import (
     STEPS,
     TINY,
@@ -75,10 +76,27 @@ def test_pretrained_weights_with_a_tie_come_out_as_they_went_in(engine, tmp_path
     source = llama(vocab_size=257)
     source.save_pretrained(tmp_path / "in")
     flags = ["--weights", tmp_path / "in", "--export", tmp_path / "out", "--steps", 0]
-    train(2, "--engine", engine, *flags)
+    assert "Equal to a plain build" in train(2, "--engine", engine, *flags)
     exported = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out")
     torch.testing.assert_close(exported.state_dict(), source.state_dict(), atol=0, rtol=0)
     assert exported.lm_head.weight is exported.model.embed_tokens.weight
+
+
+def test_a_pretrained_model_is_the_one_that_from_pretrained_gives(tmp_path):
+    """Its config asks for a tie, which from_pretrained undoes since the stored tensors differ."""
+    source = llama(vocab_size=257, tie_word_embeddings=False)
+    source.save_pretrained(tmp_path)
+    llama(vocab_size=257).config.save_pretrained(tmp_path)
+    output = train(1, "--weights", tmp_path, "--steps", 1)
+    assert printed_fingerprint(output) == fingerprint(source)
+
+
+def test_a_strict_config_refuses_a_pretrained_model_that_lacks_a_layer(tmp_path):
+    llama(vocab_size=257).save_pretrained(tmp_path)
+    llama(vocab_size=257, num_hidden_layers=3).config.save_pretrained(tmp_path)
+    (tmp_path / "strict.json").write_text('{"materialize": {"strict": true}}')
+    message = refusal(1, "--weights", tmp_path, "--config", tmp_path / "strict.json")
+    assert "has model.layers.2." in message
 
 
 def spoil_one_weight():

@@ -60,11 +60,13 @@ def test_the_trainer_starts_from_plain_weights_and_saves_a_whole_model(engine, t
 
 
 @pytest.mark.slow
-def test_the_trainer_starts_from_pretrained_weights(tmp_path):
+@pytest.mark.parametrize("name", ["with_trainer.py", "with_accelerate.py"])
+def test_the_examples_start_from_pretrained_weights(name, tmp_path):
     source = llama(vocab_size=257)
     source.save_pretrained(tmp_path / "in")
-    flags = [*ZERO3, "--weights", tmp_path / "in", "--output", tmp_path / "out"]
-    assert check_example("with_trainer.py", flags)[0] == fingerprint(source)
+    flags = [*ZERO3, "--weights", tmp_path / "in"]
+    flags += ["--output", tmp_path / "out"] if "trainer" in name else []
+    assert check_example(name, flags)[0] == fingerprint(source)
 
 
 @pytest.mark.parametrize("engine", ENGINES)
