@@ -20,6 +20,7 @@ from paraminit.tape.lifecycle import (
     destined_for,
     from_source,
     hold,
+    misalign,
     real_class,
     retire,
     set_real_class,

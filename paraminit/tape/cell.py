@@ -72,6 +72,8 @@ class Cell:
     # Sharding put another parameter in this one's place, so asking for its gradient is an error.
     is_replaced: bool = False
     is_page_locked: bool = False
+    # How many elements past an aligned address its memory would begin, as in a mapped file.
+    misalignment: int = 0
     dtype: torch.dtype = field(init=False)
     # Whether operators are to give the CPU's bits, wherever the result will live.
     on_host: bool = field(init=False)
@@ -91,6 +93,10 @@ class Cell:
             self.node = as_whole(self.node, "it is read after thousands of partial writes")
         return Ref(self.node, view)
 
+    def layout(self, view: View) -> View:
+        """`view` as an operator would find it in memory. BLAS results depend on the alignment."""
+        return view._replace(offset=view.offset + self.misalignment)
+
     def read(self, view: View) -> torch.Tensor:
         """A copy of some values, on the host."""
         with lock:
@@ -98,7 +104,7 @@ class Cell:
                 with torch_ops.plain_torch():
                     return self.real.as_strided(*view).to(CPU, copy=True)
             self.check_readable()
-            return evaluate(self.ref(view), self.tape.memo)
+            return evaluate(self.ref(view), self.tape.memo, self.layout(view))
 
     def check_readable(self) -> None:
         if self.whole is not None:

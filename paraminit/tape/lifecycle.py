@@ -19,7 +19,7 @@ from paraminit.tape.placeholder import (
     settle,
 )
 from paraminit.tape.planning import Planner
-from paraminit.tape.replay import Findings, Session
+from paraminit.tape.replay import ALIGNMENT, Findings, Session
 
 
 def from_source(
@@ -34,6 +34,13 @@ def from_source(
     cell = Cell(External(source), block or (tapes or [Tape()])[0], torch.device(device), state)
     cell.on_host = True
     return make_placeholder(cell, View.contiguous(source.shape))
+
+
+def misalign(tensor: Placeholder, address: int) -> Placeholder:
+    """Have operators see the placeholder's memory aligned as if it began at `address`."""
+    elements, rest = divmod(address % ALIGNMENT, tensor.dtype.itemsize)
+    tensor._cell.misalignment = 0 if rest else elements
+    return tensor
 
 
 def hold(tensor: torch.Tensor) -> None:

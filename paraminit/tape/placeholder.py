@@ -151,6 +151,7 @@ class Placeholder(torch.Tensor):
             return torch.Tensor.__deepcopy__(self, memo)  # raises torch's own error
         if (cell := memo.get(id(self._cell))) is None:
             cell = memo[id(self._cell)] = copy.copy(self._cell)
+            cell.misalignment = 0
         twin = make_placeholder(cell, self._view).requires_grad_(self.requires_grad)
         vars(twin).update(copy.deepcopy(attributes(self), memo))
         return twin

@@ -86,7 +86,7 @@ class FileTensor:
 
     def __init__(self, file: File, start: int, view: View, dtype: torch.dtype) -> None:
         self.shape, self.dtype, self.label = torch.Size(view.shape), dtype, file.path.name
-        self._file, self._start, self._view = file, start, view
+        self._file, self.start, self._view = file, start, view
 
     def read(self, region: Region, out: torch.Tensor) -> None:
         if not out.numel():
@@ -134,7 +134,7 @@ class FileTensor:
         count = (view.end - view.offset) * self.dtype.itemsize
         # Going through numpy would make the storage unresizable for good.
         memory = memoryview((ctypes.c_ubyte * count).from_address(address)).cast("B")
-        stream.seek(self._start + view.offset * self.dtype.itemsize)
+        stream.seek(self.start + view.offset * self.dtype.itemsize)
         while memory:
             if not (done := stream.readinto(memory)):
                 raise refuse(self._file.path, "the file is truncated.")

@@ -28,10 +28,9 @@ def reading_into(block: tape.Tape | None) -> Iterator[None]:
         _this_thread.block = outer
 
 
-def deferred(source: tape.Source, block: tape.Tape, device: torch.device) -> torch.Tensor:
-    """The tensor that a reader gives for `source`."""
-    tensor = tape.from_source(source, block=block)
-    if source.dtype == torch.uint8 and tensor.dim() == 1 and len(tensor) <= GENERATOR_STATE_BYTES:
+def deferred(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """What a reader gives for the placeholder of a whole stored tensor."""
+    if tensor.dtype == torch.uint8 and tensor.dim() == 1 and len(tensor) <= GENERATOR_STATE_BYTES:
         tape.settle(tensor, "bytes that may be a generator's state")
     return tensor.to(device)
 

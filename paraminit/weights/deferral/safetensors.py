@@ -37,11 +37,17 @@ def patches() -> Iterator[tape.Patch]:
 
 class _Opened(NamedTuple):
     block: tape.Tape
-    sources: dict[str, tape.Source]
+    sources: dict[str, Any]
     device: torch.device
+    is_mapped: bool
 
     def defers(self, name: str) -> bool:
         return self.block.is_open and name in self.sources
+
+    def placeholder(self, name: str) -> torch.Tensor:
+        source = self.sources[name]
+        tensor = tape.from_source(source, block=self.block)
+        return tape.misalign(tensor, source.start) if self.is_mapped else tensor
 
 
 class _Slice:
@@ -52,10 +58,9 @@ class _Slice:
         self.get_shape, self.get_dtype = stock.get_shape, stock.get_dtype
 
     def __getitem__(self, index: Any) -> torch.Tensor:
-        block, sources, device = self._opened
         if not self._opened.defers(self._name):
             return self._stock[index]
-        return tape.from_source(sources[self._name], block=block)[index].to(device)
+        return self._opened.placeholder(self._name)[index].to(self._opened.device)
 
 
 def _handle_patches(safe_open: type) -> Iterator[tape.Patch]:
@@ -64,11 +69,14 @@ def _handle_patches(safe_open: type) -> Iterator[tape.Patch]:
     # passes through `__init__` first.
     handles: dict[int, _Opened] = {}
 
-    def __init__(self: Any, filename: Any, framework: str, device: Any = None, **_: Any) -> None:
+    def __init__(
+        self: Any, filename: Any, framework: str, device: Any = None, **options: Any
+    ) -> None:
         handles.pop(id(self), None)
         if (block := current_block()) and framework in _TORCH:
             device = torch.device("cpu" if device is None else device)
-            handles[id(self)] = _Opened(block, _sources(filename), device)
+            is_mapped = options.get("backend", "mmap") == "mmap"
+            handles[id(self)] = _Opened(block, _sources(filename), device, is_mapped)
 
     def get_slice(self: Any, name: str) -> Any:
         part, opened = stock["get_slice"](self, name), handles.get(id(self))
@@ -79,7 +87,7 @@ def _handle_patches(safe_open: type) -> Iterator[tape.Patch]:
         if not (opened and opened.defers(name)):
             return stock["get_tensor"](self, name)
         stock["get_slice"](self, name)  # raises if the handle is closed
-        return deferred(opened.sources[name], opened.block, opened.device)
+        return deferred(opened.placeholder(name), opened.device)
 
     def get_tensors(self: Any) -> Any:
         if id(self) not in handles:
@@ -108,7 +116,7 @@ def _function_patches(library: Any) -> Iterator[tape.Patch]:
             assert block is not None
             if not tape.is_pending(tensor):
                 source = ReadWhole(tensor, "safetensors", _FROM_BYTES)
-                tensors[name] = deferred(source, block, tensor.device)
+                tensors[name] = deferred(tape.from_source(source, block=block), tensor.device)
         return tensors
 
     def find_ties(state: _Tensors, **options: Any) -> Any:

@@ -99,7 +99,7 @@ def _from_file(path: Path, load: _Load, map_location: Any, block: tape.Tape) -> 
     def locate(tensor: torch.Tensor) -> torch.Tensor:
         if (source := archive.locate(tensor)) is None:
             raise _CannotDefer("a tensor is not stored as plain bytes")
-        return deferred(source, block, device)
+        return deferred(tape.from_source(source, block=block), device)
 
     _exchange(loaded, torch_tensor.checkpoint_offset, locate)
     return loaded[0]
@@ -109,7 +109,7 @@ def _from_memory(result: Any, label: str, why: str, block: tape.Tape) -> Any:
     def wrap(tensor: torch.Tensor) -> torch.Tensor:
         if not tensor.is_cpu:
             raise _CannotDefer
-        return deferred(ReadWhole(tensor, label, why), block, _CPU)
+        return deferred(tape.from_source(ReadWhole(tensor, label, why), block=block), _CPU)
 
     loaded = [result]
     with contextlib.suppress(_CannotDefer):
