@@ -40,15 +40,20 @@ class Rounds:
     positions: tuple[Position, ...]
 
     def fill(self, start: int, out: torch.Tensor, row_stride: int | None = None) -> None:
-        """Like `rng.fill`."""
+        """Like `rng.fill`, for two rounds or more."""
         slices.fill(self.draw, self.positions[0], start, out, row_stride)
         rows = slices.checked_rows(self.draw, start, out, row_stride)
         with torch_rng.plain_torch(), torch.inference_mode():
-            table = out if out.dim() == 2 else out[None]
+            span = (rows.rows - 1) * out.stride(0) + rows.columns
+            carrier = torch.uint8 if out.itemsize == 1 else out.dtype  # float8 has no scatter_
+            memory = out.as_strided((span if out.numel() else 0,), (1,)).view(carrier)
             for chunk in self._chunks(rows):
-                indices, values = self._replacements(chunk)
-                where = tuple(map(torch.from_numpy, np.divmod(indices - start, rows.stride)))
-                table[where] = torch.from_numpy(values).to(self.draw.dtype).to(out.dtype)
+                indices, found = self._replacements(chunk)
+                indices -= start
+                if rows.rows > 1:
+                    indices += indices // rows.stride * (out.stride(0) - rows.stride)
+                values = torch.from_numpy(found).to(self.draw.dtype).to(out.dtype)
+                memory.scatter_(0, torch.from_numpy(indices), values.view(carrier))
 
     def count_rejected(
         self, start: int, stop: int, map_chunks: Callable[..., Iterator[np.ndarray]] = map
@@ -96,8 +101,11 @@ class Rounds:
     def _replacements(self, rows: Rows) -> tuple[np.ndarray, np.ndarray]:
         """The elements that the first round does not settle, and their final values."""
         indices = sparse.outside(self.draw, self.positions[0], rows, self.bounds)
-        final, unsettled = np.empty(len(indices)), np.arange(len(indices))
-        for position in self.positions[1:]:
+        if not len(indices):
+            return indices, np.empty(0)
+        final = sparse.gather(self.draw, self.positions[1], indices)
+        unsettled = np.flatnonzero(self.bounds.reject(final))
+        for position in self.positions[2:]:
             if not len(unsettled):
                 break
             final[unsettled] = values = sparse.gather(self.draw, position, indices[unsettled])

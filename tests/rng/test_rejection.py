@@ -52,7 +52,8 @@ def test_counts_and_slices_are_those_of_the_plain_loop(seed):
         columns = choose.randint(1, stride)
         start = choose.randint(0, numel - columns)
         rows = (numel - columns - start) // stride + 1
-        out = torch.empty(rows, columns + 3, dtype=choose.choice(FLOATS))[:, :columns]
+        stored = choose.choice([*FLOATS, torch.float8_e4m3fn, torch.int16, torch.complex64])
+        out = torch.empty(rows, columns + 3, dtype=stored)[:, :columns]
         rounds.fill(start, out, stride)
         expected = values[done - 1].as_strided((rows, columns), (stride, 1), start)
         assert same_bits(out, expected.to(out.dtype))
