@@ -8,7 +8,7 @@ import torch
 from benchmarks import fill, overhead, startup
 from benchmarks.harness import table
 from paraminit import rng
-from paraminit.ranks.launcher import select_device
+from paraminit.ranks.devices import job_device
 
 
 def fill_rates() -> str:
@@ -35,7 +35,7 @@ def main() -> None:
     parser.add_argument("--output", type=Path, default=Path("runs/benchmarks"))
     options = parser.parse_args()
     options.output.mkdir(parents=True, exist_ok=True)
-    text = f"torch {torch.__version__} on {select_device()}, kernel {rng.kernel_status().name}\n"
+    text = f"torch {torch.__version__} on {job_device()}, kernel {rng.kernel_status().name}\n"
     print(text)
     for name in options.only:
         section = f"\n## {name}\n\n{sections[name]()}\n"

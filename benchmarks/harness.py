@@ -17,8 +17,8 @@ import torch.distributed as dist
 from torch import nn
 
 from paraminit import rng
+from paraminit.ranks.devices import job_device
 from paraminit.ranks.dtensor import local
-from paraminit.ranks.launcher import select_device
 
 MIB = 1 << 20
 _TOUCH_MARGIN = 2048  # MiB, since some goes back to the host while a run is under way
@@ -89,7 +89,7 @@ def _rank(method: Method, args: Any, place: _Place, touch: float) -> Run:
     ranks = place.ranks
     if ranks > 1 or place.playing:
         _join(*place)
-    device = select_device()
+    device = job_device()
     work = method(*args)
     _touch(int(touch * MIB), ranks)
     Path("/proc/self/clear_refs").write_text("5")  # restarts the high-water mark
@@ -130,7 +130,7 @@ def _join(rank: int, ranks: int, port: int, playing: int | None) -> None:
 
         dist.init_process_group("fake", rank=playing // 2, world_size=playing, store=FakeStore())
     else:
-        dist.init_process_group(dist.get_default_backend_for_device(select_device()))
+        dist.init_process_group(dist.get_default_backend_for_device(job_device()))
 
 
 def _memory(field: str) -> float:

@@ -12,13 +12,13 @@ from torch.distributed.fsdp import fully_shard
 
 from benchmarks.models import Build
 from paraminit import InitContext, materialize, shard
-from paraminit.ranks.launcher import select_device
+from paraminit.ranks.devices import job_device
 
 Model = Callable[[], Build]
 
 
 def _mesh() -> DeviceMesh:
-    return init_device_mesh(select_device().type, (dist.get_world_size(),))
+    return init_device_mesh(job_device().type, (dist.get_world_size(),))
 
 
 def _fully_shard(model: nn.Module, mesh: DeviceMesh) -> nn.Module:
@@ -42,7 +42,7 @@ def broadcast_from_rank_0(model: Model) -> Build:
 
     def work() -> nn.Module:
         state = build().state_dict() if dist.get_rank() == 0 else {}
-        sharded = _fully_shard(_on_meta(build), mesh).to_empty(device=select_device())
+        sharded = _fully_shard(_on_meta(build), mesh).to_empty(device=job_device())
         options = StateDictOptions(full_state_dict=True, broadcast_from_rank0=True)
         set_model_state_dict(sharded, state, options=options)
         return sharded
@@ -56,7 +56,7 @@ def meta_recipe(model: Model) -> Build:
     warnings.filterwarnings("ignore", "DTensor random operators")
 
     def work() -> nn.Module:
-        sharded = _fully_shard(_on_meta(build), mesh).to_empty(device=select_device())
+        sharded = _fully_shard(_on_meta(build), mesh).to_empty(device=job_device())
         sharded.init_weights()
         return sharded
 
@@ -76,7 +76,7 @@ def ours_sharded(model: Model) -> Build:
 
 def plain(model: Model) -> Build:
     build = model()
-    return lambda: build().to(select_device())
+    return lambda: build().to(job_device())
 
 
 def ours_whole(model: Model) -> Build:

@@ -12,7 +12,7 @@ from torch import nn
 from benchmarks import models
 from benchmarks.harness import table
 from paraminit import InitContext
-from paraminit.ranks.launcher import select_device
+from paraminit.ranks.devices import job_device
 
 
 def _medians(works: list[Callable[[], object]], rounds: int) -> list[float]:
@@ -27,8 +27,8 @@ def _medians(works: list[Callable[[], object]], rounds: int) -> list[float]:
 
 
 def _stepper(model: nn.Module) -> Callable[[], object]:
-    optimizer = torch.optim.AdamW(model.to(select_device()).parameters())
-    tokens = torch.arange(64, device=select_device())[None]
+    optimizer = torch.optim.AdamW(model.to(job_device()).parameters())
+    tokens = torch.arange(64, device=job_device())[None]
 
     def step() -> float:
         loss = model(tokens, labels=tokens).loss

@@ -1,6 +1,10 @@
+import functools
+import inspect
+
 import pytest
-import torch
 from hypothesis import HealthCheck, settings
+
+from tests.gpu import run_on_gpus
 
 settings.register_profile(
     "seeded",
@@ -12,6 +16,13 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
-def pytest_runtest_setup(item):
-    if item.get_closest_marker("cuda") and not torch.cuda.is_available():
-        pytest.skip("needs a GPU")
+@pytest.hookimpl(tryfirst=True)
+def pytest_pyfunc_call(pyfuncitem):
+    """The body of a `cuda(ranks=1, ...)` test runs on each rank of `run_on_gpus`."""
+    if (marker := pyfuncitem.get_closest_marker("cuda")) is None:
+        return None
+    names = inspect.signature(pyfuncitem.obj).parameters
+    body = functools.partial(pyfuncitem.obj, **{name: pyfuncitem.funcargs[name] for name in names})
+    options = dict(marker.kwargs)
+    run_on_gpus(options.pop("ranks", 1), body, **options)
+    return True

@@ -21,7 +21,7 @@ from paraminit.ranks.dtensor import is_dtensor, local
 
 
 class Settings(NamedTuple):
-    device: torch.device
+    device: torch.device | None
     dtype: torch.dtype | None
     keep_fp32: Matcher | None
 
@@ -67,11 +67,12 @@ def adopt(
         record.originals = {key: p for key, p in parameters.items() if p is not None}
         record.managed, record.tape = tuple(record.originals), recording
         record.deepspeed, record.dtype = deepspeed, settings[id(module)].dtype
+        record.device = settings[id(module)].device
         record.kept = tuple(key for key, p in record.originals.items() if id(p) in kept)
         guard(module)
 
 
-def _adopt_parameter(held: Holding, device: torch.device, dtype: torch.dtype | None) -> None:
+def _adopt_parameter(held: Holding, device: torch.device | None, dtype: torch.dtype | None) -> None:
     parameter = held.tensor
     if is_dtensor(parameter):
         if dtype is not None and parameter.is_floating_point() and parameter.dtype != dtype:
@@ -86,13 +87,15 @@ def _adopt_parameter(held: Holding, device: torch.device, dtype: torch.dtype | N
         parameter.data = converted
 
 
-def _convert(tensor: torch.Tensor, device: torch.device, dtype: torch.dtype | None) -> torch.Tensor:
+def _convert(
+    tensor: torch.Tensor, device: torch.device | None, dtype: torch.dtype | None
+) -> torch.Tensor:
     if is_dtensor(tensor):
         return tensor
     with torch.no_grad():
         if dtype is not None:
             tensor = tensor.to(dtype)
-        if tensor.is_meta or tensor.device == device:
+        if tensor.is_meta or device in (None, tensor.device):
             return tensor
         return tape.destined_for(tensor, device) if tape.is_pending(tensor) else tensor.to(device)
 

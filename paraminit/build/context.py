@@ -21,7 +21,7 @@ from paraminit.fill.report import Report
 from paraminit.fill.transaction import Options
 from paraminit.modules.holdings import registered, roots_of, walk
 from paraminit.modules.selector import Selector, matcher
-from paraminit.ranks.launcher import DeviceLike, resolve_device
+from paraminit.ranks.devices import DeviceLike, resolve_device, use_device
 from paraminit.weights.deferral import files_deferred
 
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
@@ -36,8 +36,9 @@ class InitContext(contextlib.ContextDecorator):
     and `deepspeed`.
 
     Args:
-        device: Where parameters and buffers go. `None` is torch's default device; `"auto"` is
-            this rank's accelerator, or else the CPU.
+        device: Where parameters and buffers go. `"auto"` is this rank's accelerator, or else the
+            CPU. By default they stay where the constructors put them, or go to a default device
+            that was set around the block.
         dtype: What floating parameters are cast to, once, when the outermost block ends.
         lazy: Leave the models without values, for `materialize` to fill after sharding.
         keep_fp32: Modules or parameters that `dtype` leaves alone: classes, class names, name
@@ -86,15 +87,13 @@ class InitContext(contextlib.ContextDecorator):
     def __enter__(self) -> "InitContext":
         build: _Build | None = getattr(_this_thread, "build", None)
         if build is None:
-            device = torch.get_default_device() if self.device is None else self.device
-            _this_thread.build = _Build(
-                self, Settings(resolve_device(device), self.dtype, self._keep_fp32)
-            )
+            device = _outer_device() if self.device is None else use_device(self.device)
+            _this_thread.build = _Build(self, Settings(device, self.dtype, self._keep_fp32))
             return self
         if self._deepspeed not in (None, build.levels[0][0]._deepspeed):
             raise ValueError("deepspeed= belongs on the outermost InitContext. Move it there.")
         outer = build.levels[-1][1]
-        device = outer.device if self.device is None else resolve_device(self.device)
+        device = outer.device if self.device is None else use_device(self.device)
         settings = Settings(device, self.dtype or outer.dtype, self._keep_fp32 or outer.keep_fp32)
         build.levels.append((self, settings))
         return self
@@ -158,6 +157,12 @@ class _Build:
     def _settings_of(self, module: nn.Module) -> Settings | None:
         entry = self._inner.get(id(module))
         return entry[1] if entry and entry[0]() is module else None
+
+
+def _outer_device() -> torch.device | None:
+    """A default device that was set around the block stands for `device=`."""
+    device = torch.get_default_device()
+    return None if device.type == "cpu" else resolve_device(device)
 
 
 def _holds_tensors(module: nn.Module) -> bool:

@@ -12,14 +12,16 @@ from paraminit.fill.loading import Mismatch, Rename
 from paraminit.fill.report import Report
 from paraminit.fill.transaction import Options, fill
 from paraminit.managed import laziness
-from paraminit.ranks import launcher, peers
+from paraminit.managed.targets import is_placed
+from paraminit.ranks import devices, peers
+from paraminit.ranks.dtensor import is_dtensor
 from paraminit.weights import Weights
 
 
 def materialize(
     model: nn.Module,
     *,
-    device: launcher.DeviceLike | None = None,
+    device: devices.DeviceLike | None = None,
     weights: Weights | None = None,
     rename: Rename | None = None,
     on_mismatch: Mismatch = "error",
@@ -36,7 +38,8 @@ def materialize(
 
     Args:
         model: A model from `InitContext(lazy=True)`, sharded or not, or any part of one.
-        device: Where tensors go; by default the mesh's device, or else the context's.
+        device: Where tensors go; by default the mesh's device, or else the context's. Failing
+            those, a `group` that takes no host tensors, as NCCL's, means this rank's GPU.
         weights: A checkpoint file or folder, a Hub model id, a state dict, or a list of these in
             which later ones win. It is loaded into lazy and real tensors alike, and each rank
             reads its own part. What it lacks comes from the constructor.
@@ -57,7 +60,7 @@ def materialize(
     return materialize_all(
         [model],
         Options(threads, strict, weights, rename, on_mismatch),
-        device=None if device is None else launcher.resolve_device(device),
+        device=None if device is None else devices.use_device(device),
         config=None if deepspeed is None else read_config(deepspeed),
         group=group,
     )
@@ -72,7 +75,19 @@ def materialize_all(
     group: dist.ProcessGroup | None = None,
 ) -> Report:
     config = config or config_of(roots)
-    if config is None:
-        groups = [] if group is None else [group]
+    if config is not None:
+        filling = functools.partial(fill, roots, options)
+        return fill_for_deepspeed(roots, config, filling, group, device)
+    if device is None and group is not None and devices.accelerator():
+        if not any(map(is_placed, roots)):
+            device = devices.collective_device(group)
+    groups = [] if group is None else [group]
+    with devices.current(_working_device(roots, device)):
         return fill(roots, options, lambda filler: filler.fill_the_rest(device), groups)
-    return fill_for_deepspeed(roots, config, functools.partial(fill, roots, options), group, device)
+
+
+def _working_device(roots: list[nn.Module], device: torch.device | None) -> torch.device | None:
+    """The device for collectives and pinned memory. A mesh has made its own current already."""
+    if not devices.accelerator() or any(is_dtensor(p) for root in roots for p in root.parameters()):
+        return None
+    return device or next(filter(None, map(devices.device_of, roots)), None)

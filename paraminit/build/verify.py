@@ -4,17 +4,19 @@ import contextlib
 import dataclasses
 import random
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import nn
 
+from paraminit._compat import torch_device
 from paraminit.build.context import InitContext
 from paraminit.build.materialize import materialize
 from paraminit.fill.report import Report
 from paraminit.modules.holdings import registered, unregistered, walk
+from paraminit.ranks import devices
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,19 +49,21 @@ class Verification:
 class Built(NamedTuple):
     model: nn.Module
     generator_state: torch.Tensor
+    device_states: Sequence[torch.Tensor] = ()
 
 
 def verify(build: Callable[[], nn.Module], *, seed: int = 0) -> Verification:
     """Check that `build()` under `InitContext` gives what it gives plainly.
 
-    Compares the bits of every parameter, buffer and tensor attribute, their ties, `requires_grad`
-    and where the generator is left. It needs memory for two whole models. The generators of torch,
-    numpy and Python are seeded for each build, and put back afterwards.
+    Compares the bits of every parameter, buffer and tensor attribute, their devices, ties,
+    `requires_grad` and where the generators are left. It needs memory for two whole models. The
+    generators of torch, numpy and Python are seeded for each build, and put back afterwards.
     """
     if isinstance(build, nn.Module) or not callable(build):
         raise TypeError("verify() takes a function that builds the model, as in lambda: Model().")
+    devices.default_to_local_rank()
     plain = _run(build, seed)
-    lazy = _run(InitContext("cpu", lazy=True)(build), seed)
+    lazy = _run(InitContext(lazy=True)(build), seed)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Nothing wrote")
         report = materialize(lazy.model)
@@ -95,23 +99,31 @@ def compare(
             return f"{name} {problem}."
     if not torch.equal(plain.generator_state, other.generator_state):
         return "torch's generator is left in another state."
+    if not all(map(torch.equal, plain.device_states, other.device_states)):
+        return "the accelerator's generator is left in another state."
     return None
 
 
 def _run(build: Callable[[], nn.Module], seed: int) -> Built:
     python_state, numpy_state = random.getstate(), np.random.get_state()
+    kind = devices.accelerator()
+    on_devices = torch_device.forked_generators(kind) if kind else contextlib.nullcontext()
     try:
-        with torch.random.fork_rng():
+        with torch.random.fork_rng(devices=[]), on_devices:
             random.seed(seed)
             np.random.seed(seed % 2**32)
             torch.manual_seed(seed)
             model = build()
             if not isinstance(model, nn.Module):
                 raise TypeError(f"The function returned {type(model).__name__}, not an nn.Module.")
-            return Built(model, torch.get_rng_state())
+            return Built(model, torch.get_rng_state(), _device_states(kind))
     finally:
         random.setstate(python_state)
         np.random.set_state(numpy_state)
+
+
+def _device_states(kind: str | None) -> list[torch.Tensor]:
+    return [each.get_state() for each in torch_device.generators(kind)] if kind else []
 
 
 @contextlib.contextmanager
@@ -150,7 +162,7 @@ def _ties(tensors: dict[str, torch.Tensor]) -> dict[str, list[str]]:
 def _tensor_difference(expected: torch.Tensor, actual: torch.Tensor, has_gaps: bool) -> str | None:
     if nn.parameter.is_lazy(expected) or nn.parameter.is_lazy(actual):
         return None if type(expected) is type(actual) else "has a shape in one build only"
-    for what in ("shape", "dtype", "is_meta", "requires_grad"):
+    for what in ("shape", "dtype", "device", "requires_grad"):
         if getattr(expected, what) != getattr(actual, what):
             return f"has {what} {getattr(actual, what)}, not {getattr(expected, what)}"
     if not _has_memory(expected):

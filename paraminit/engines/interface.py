@@ -11,7 +11,8 @@ from torch import Tensor, nn
 
 from paraminit.managed.targets import Target
 from paraminit.modules.repeats import Named
-from paraminit.ranks import launcher, peers
+from paraminit.ranks import devices, launcher, peers
+from paraminit.ranks.dtensor import mesh_device
 from paraminit.tape import Region
 from paraminit.weights.boxes import boxes_of_range, shape_of, whole
 
@@ -83,12 +84,13 @@ class Setup:
     stores: bool
     mesh: "DeviceMesh | None"
     blaming: Callable[[str], AbstractContextManager[None]]
+    model: nn.Module | None = None
 
     def job_device(self) -> torch.device:
-        if self.device in (None, "auto"):
-            return launcher.job_device()
+        if self.device is None:
+            return devices.job_device(None, self.model)
         with self.blaming("materialize.device"):
-            return launcher.resolve_device(self.device)
+            return devices.job_device(self.device, self.model)
 
     def data_parallel_mesh(self) -> "DeviceMesh":
         from torch.distributed.device_mesh import init_device_mesh
@@ -200,6 +202,10 @@ class Engine:
     def param_dtype(self, model: nn.Module, setup: Setup) -> torch.dtype | None:
         """What floating parameters will be cast to for forward, if anything."""
         return setup.param_dtype
+
+    def device(self, model: nn.Module, setup: Setup) -> torch.device | None:
+        """Where `model` will train. None leaves each tensor where it is."""
+        return mesh_device(setup.mesh) if setup.mesh else setup.job_device()
 
     def join(self, setup: Setup) -> Groups:
         """Start the process group. Returns the ranks that share the model."""

@@ -1,19 +1,26 @@
 """The engines under which every rank holds the whole model."""
 
+import torch
 from torch import nn
 
 from paraminit.engines.interface import Engine, Fill, Groups, Setup
-from paraminit.ranks import launcher, peers
+from paraminit.managed.targets import is_placed
+from paraminit.ranks import devices, peers
 
 
 class NoEngine(Engine):
     name = "none"
 
+    def device(self, model: nn.Module, setup: Setup) -> torch.device | None:
+        if setup.device is None and is_placed(model):
+            return None
+        return devices.use_device(setup.device) if setup.device else setup.job_device()
+
     def join(self, setup: Setup) -> Groups:
         return []
 
     def distribute(self, model: nn.Module, setup: Setup, fill: Fill) -> nn.Module:
-        device = None if setup.device is None else launcher.resolve_device(setup.device)
+        device = self.device(model, setup)
         fill(lambda filler: filler.fill_the_rest(device), [])
         return model
 

@@ -39,6 +39,7 @@ class Record:
         self.tape: tape.Tape | None = None
         # What the context was asked for, and the parameters that it kept out of the cast.
         self.deepspeed: Any = None
+        self.device: torch.device | None = None
         self.dtype: torch.dtype | None = None
         self.kept: tuple[str, ...] = ()
 
@@ -57,7 +58,7 @@ class Record:
     def __deepcopy__(self, memo: dict[int, Any]) -> "Record":
         # Parametrized modules copy their `__dict__` as a whole, and assign it afterwards.
         twin = Record(copy.deepcopy(self.module, memo), memo.get(id(self._state)))
-        twin.managed, twin.tape = self.managed, self.tape
+        twin.managed, twin.tape, twin.device = self.managed, self.tape, self.device
         twin.deepspeed, twin.dtype, twin.kept = self.deepspeed, self.dtype, self.kept
         current = parameters_of(self.module)
         kept = {key: p for key, p in self.originals.items() if current.get(key) is p}

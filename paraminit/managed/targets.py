@@ -69,6 +69,15 @@ def meshes_of(targets: Iterable[Target]) -> list["DeviceMesh"]:
     return list(dict.fromkeys(tensor.device_mesh for tensor in tensors if is_dtensor(tensor)))
 
 
+def is_placed(model: nn.Module) -> bool:
+    """Whether anyone has said where `model` goes: its context, its constructor or an engine."""
+    modules = list(walk(model))
+    tensors = (held.tensor for held in registered(modules))
+    return any((record := record_of(module)) and record.device for _, module in modules) or any(
+        is_dtensor(tensor) or tensor.device.type not in ("cpu", "meta") for tensor in tensors
+    )
+
+
 def common_device(targets: list[Target], device: torch.device | None) -> torch.device | None:
     """Where parameters and buffers that are not sharded go. None leaves each where it is."""
     sharded = [target for target in targets if is_dtensor(target.tensor)]

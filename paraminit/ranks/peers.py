@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import torch
 import torch.distributed as dist
 
+from paraminit.ranks import devices
+
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
 
@@ -69,7 +71,7 @@ class Peers:
 
     def reduce(self, numbers: torch.Tensor, op: Any) -> torch.Tensor:
         for group in self._axes:
-            numbers = numbers.to(_device_for(group))
+            numbers = numbers.to(devices.collective_device(group))
             dist.all_reduce(numbers, op, group)
         return numbers.cpu()
 
@@ -79,7 +81,8 @@ class Peers:
         for group in self._axes:
             parts: list[Any] = [values] * group.size()
             if dist.get_backend(group) != "fake":  # which would hand back noise to unpickle
-                dist.all_gather_object(parts, values, group)
+                with devices.current(devices.collective_device(group)):
+                    dist.all_gather_object(parts, values, group)
             values = {rank: each for part in parts for rank, each in part.items()}
         return values
 
@@ -87,7 +90,8 @@ class Peers:
         """The first rank's `value`."""
         box = [value]
         for group in self._axes:
-            dist.broadcast_object_list(box, group=group, group_src=0)
+            with devices.current(devices.collective_device(group)):
+                dist.broadcast_object_list(box, group=group, group_src=0)
         return box[0]
 
     def first_tensor(self, tensor: torch.Tensor) -> torch.Tensor:
@@ -95,7 +99,7 @@ class Peers:
         flat = tensor.detach().flatten().clone(memory_format=torch.contiguous_format)
         raw = flat.view(torch.uint8)  # which every backend carries
         for group in self._axes:
-            raw = raw.to(_device_for(group))
+            raw = raw.to(devices.collective_device(group))
             dist.broadcast(raw, group=group, group_src=0)
         return raw.view(tensor.dtype).view(tensor.shape)
 
@@ -127,11 +131,3 @@ def check_group(group: object) -> None:
 def name_ranks(ranks: Sequence[int]) -> str:
     more = f" and {len(ranks) - _RANKS_SHOWN} more" if len(ranks) > _RANKS_SHOWN else ""
     return f"rank{'s' * (len(ranks) > 1)} {', '.join(map(str, ranks[:_RANKS_SHOWN]))}{more}"
-
-
-def _device_for(group: dist.ProcessGroup) -> torch.device:
-    """The host if the group's backend takes its tensors, which NCCL does not."""
-    kinds = [pair.partition(":")[0] for pair in dist.get_backend_config(group).split(",")]
-    if "cpu" in kinds:
-        return torch.device("cpu")
-    return torch.device(kinds[0], torch.accelerator.current_device_index())

@@ -13,11 +13,12 @@ from paraminit.fill.loading import Load
 from paraminit.managed import laziness
 from paraminit.modules.matcher import find_modules, no_match_error, suggestion
 from paraminit.modules.selector import find_blocks
-from paraminit.ranks import launcher
+from paraminit.ranks import devices
 from paraminit.recipe import distribution, steps
 from paraminit.recipe.config import Config
 from paraminit.recompute.apply import choose_policy
 from paraminit.recompute.policy import BlockPolicy
+from paraminit.recompute.structure import copy_structure
 from paraminit.recompute.twin import cast_parameters, make_twin
 from paraminit.upcasting import convert
 from paraminit.upcasting.choice import TRAINABLE
@@ -42,7 +43,10 @@ def check(
         read_weights: Whether to match the headers of `materialize.weights` with the model.
     """
     _check_model(model)
-    engine, setup = engines.named(config.sharding.engine), distribution.setup_of(config, mesh)
+    engine, setup = (
+        engines.named(config.sharding.engine),
+        distribution.setup_of(config, mesh, model),
+    )
     for refusal in engine.refusals:
         if refusal.applies(setup):
             with config._blaming(refusal.key):
@@ -62,7 +66,10 @@ def check(
         _check_weights(model, config, stored)
     if config.materialize.device not in (None, "auto") and world_size is None:
         with config._blaming("materialize.device"):
-            launcher.resolve_device(config.materialize.device)
+            devices.resolve_device(config.materialize.device)
+    if world_size is None and example_inputs is not None:
+        device = engine.device(model, setup) or devices.device_of(model) or devices.CPU
+        example_inputs = copy_structure(example_inputs, lambda leaf: _moved(leaf, device), {})
     return _settle_checkpointing(model, config, example_inputs, dtype)
 
 
@@ -155,6 +162,13 @@ def _settle_checkpointing(
             raise ValueError("Activations depend on the batch. Pass example_inputs= to prepare().")
         policy = _fit_budget(model, config, example_inputs, dtype)
     return config.replace(checkpointing={"budget": None, "target": policy.target or "none"})
+
+
+def _moved(leaf: Any, device: torch.device) -> Any:
+    """Activations depend on the device's kernels, so a budget is fitted where the model trains."""
+    if not isinstance(leaf, torch.Tensor):
+        return leaf
+    return torch.empty_like(leaf, device=device) if leaf.is_meta else leaf.to(device)
 
 
 def _fit_budget(

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
 
 
-def join_job(config: Config, mesh: "DeviceMesh | None") -> peers.Peers:
+def join_job(model: nn.Module, config: Config, mesh: "DeviceMesh | None") -> peers.Peers:
     """Start the process group if the engine needs one. Returns the ranks that share the model."""
     from torch.distributed.device_mesh import DeviceMesh
 
@@ -23,15 +23,19 @@ def join_job(config: Config, mesh: "DeviceMesh | None") -> peers.Peers:
         if not isinstance(mesh, DeviceMesh):
             raise TypeError(f"mesh={mesh!r} is not a DeviceMesh. Make one with init_device_mesh().")
         return peers.Peers(peers.groups_of(mesh))
-    return peers.Peers(engines.named(config.sharding.engine).join(setup_of(config)))
+    return peers.Peers(engines.named(config.sharding.engine).join(setup_of(config, model=model)))
 
 
 def shard_and_materialize(model: nn.Module, config: Config, mesh: "DeviceMesh | None") -> nn.Module:
     filling = functools.partial(fill, [model], Options(**loading_options(config)))
-    return engines.named(config.sharding.engine).distribute(model, setup_of(config, mesh), filling)
+    return engines.named(config.sharding.engine).distribute(
+        model, setup_of(config, mesh, model), filling
+    )
 
 
-def setup_of(config: Config, mesh: "DeviceMesh | None" = None) -> Setup:
+def setup_of(
+    config: Config, mesh: "DeviceMesh | None" = None, model: nn.Module | None = None
+) -> Setup:
     return Setup(
         **{key: value for key, value in vars(config.sharding).items() if key != "engine"},
         blocks=config.blocks,
@@ -40,6 +44,7 @@ def setup_of(config: Config, mesh: "DeviceMesh | None" = None) -> Setup:
         stores=config.storage is not None,
         mesh=mesh,
         blaming=config._blaming,
+        model=model if isinstance(model, nn.Module) else None,  # `check` refuses the rest
     )
 
 

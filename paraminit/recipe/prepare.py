@@ -33,7 +33,7 @@ def prepare(
         The model, ready for an optimizer or `deepspeed.initialize`. FSDP1 and DDP wrap it.
     """
     config = Config.load(config)
-    with distribution.join_job(config, mesh).together():
+    with distribution.join_job(model, config, mesh).together():
         config = checks.check(model, config, example_inputs=example_inputs, mesh=mesh)
 
     steps.apply_norms(model, config)

@@ -23,6 +23,9 @@ from paraminit._compat.torch_trace import (
     FakeTensorMode,
     unset_fake_temporarily,
 )
+from paraminit.managed.laziness import is_lazy
+from paraminit.managed.targets import is_placed
+from paraminit.ranks import devices
 from paraminit.recompute.structure import copy_structure
 from paraminit.recompute.twin import make_twin
 
@@ -79,9 +82,7 @@ def fake_run(
     inputs' shapes count, unless `read_inputs` asks for the values of the integer ones.
     """
     args, kwargs = _arguments(example_inputs)
-    devices = [t.device for t in (*model.parameters(), *tensors_in((args, kwargs)))]
-    device = next((d for d in devices if d.type not in ("cpu", "meta")), None)
-    device = device or (devices[-1] if devices else torch.device("cpu"))
+    device = _training_device(model, tensors_in((args, kwargs)))
 
     def blank(like: Tensor, shape: torch.Size, dtype: torch.dtype) -> Tensor:
         # Meta and offloaded parameters are on the device by the time that they are used.
@@ -111,6 +112,16 @@ def fake_run(
         args, kwargs = copy_structure((args, kwargs), fake_input, {})
         with values:
             yield FakeRun(twin, args, kwargs, device)
+
+
+def _training_device(model: nn.Module, inputs: list[Tensor]) -> torch.device:
+    """The model's or the batch's accelerator. A lazy model with no place yet gets the job's."""
+    found = [tensor.device for tensor in (*model.parameters(), *model.buffers(), *inputs)]
+    if device := next((each for each in found if each.type not in ("cpu", "meta")), None):
+        return device
+    if devices.accelerator() and is_lazy(model) and not is_placed(model):
+        return devices.job_device()
+    return found[-1] if found else devices.CPU
 
 
 def measure_on_fakes(model: nn.Module, example_inputs: Any, measure: Callable[[FakeRun], T]) -> T:

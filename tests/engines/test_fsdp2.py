@@ -194,22 +194,3 @@ def test_shard_starts_the_process_group(launcher, ranks):
     if ranks > torch.cuda.device_count() > 0:
         pytest.skip("needs a GPU for each rank")
     assert run_ranks(ranks, without_a_process_group, launcher, backend=None) == [ranks] * ranks
-
-
-def on_the_gpu(offload):
-    from torch.distributed.fsdp import CPUOffloadPolicy
-
-    options = {"offload_policy": CPUOffloadPolicy()} if offload else {}
-    model = shard(lazily(llama), **options)
-    assert torch.cuda.memory_allocated() == 0
-    materialize(model)
-    assert all(p.to_local().is_cuda != offload for p in model.parameters())
-    assert all(buffer.is_cuda for buffer in model.buffers())
-    loss = model(TOKENS.cuda(), labels=TOKENS.cuda()).loss
-    torch.testing.assert_close(loss.cpu(), losses(plainly(llama))[0], rtol=1e-4, atol=1e-4)
-
-
-@pytest.mark.cuda
-@pytest.mark.parametrize("offload", [False, True])
-def test_shards_go_to_the_device_of_the_mesh(offload):
-    run_ranks(min(torch.cuda.device_count(), 2), on_the_gpu, offload, backend=None)

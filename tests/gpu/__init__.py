@@ -18,6 +18,9 @@ import torch
 # In a rank too, where the simulator makes `torch.cuda.is_available()` true.
 SIMULATED = torch.version.cuda is None and torch.version.hip is None
 
+# For tests that hold on any number of ranks, so that one real GPU runs them too.
+RANKS = 2 if SIMULATED or torch.cuda.device_count() > 1 else 1
+
 needs_simulator = pytest.mark.skipif(not SIMULATED, reason="needs the simulated GPUs")
 
 

@@ -13,7 +13,7 @@ from paraminit.engines.deepspeed.config import read_config
 from paraminit.engines.interface import Engine, Fill, Groups, LocalShard, Refusal, Setup
 from paraminit.errors import WeightsError
 from paraminit.optional import is_instance
-from paraminit.ranks import peers
+from paraminit.ranks import devices, peers
 from paraminit.tape import Region
 from paraminit.weights.boxes import whole
 
@@ -95,10 +95,14 @@ class DeepSpeed(Engine):
         with setup.blaming("sharding.deepspeed"):
             return filling.dtype_for_deepspeed(model, read_config(setup.deepspeed))
 
+    def device(self, model: nn.Module, setup: Setup) -> torch.device:
+        return devices.resolve_device(zero.internals().get_accelerator().device_name())
+
     def join(self, setup: Setup) -> Groups:
         filling.join_job()
         return [peers.world()]
 
     def distribute(self, model: nn.Module, setup: Setup, fill: Fill) -> nn.Module:
-        filling.fill_for_deepspeed([model], read_config(setup.deepspeed), fill)
+        config, device = read_config(setup.deepspeed), self.device(model, setup)
+        filling.fill_for_deepspeed([model], config, fill, device=device)
         return model

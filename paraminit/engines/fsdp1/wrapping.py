@@ -24,7 +24,7 @@ from paraminit.modules.repeats import is_called
 from paraminit.modules.selector import Selector, find_blocks
 from paraminit.modules.stored import stored_weights
 from paraminit.optional import is_instance
-from paraminit.ranks import launcher, peers
+from paraminit.ranks import devices, launcher, peers
 from paraminit.ranks.dtensor import is_dtensor
 
 _NOT_NEEDED = {
@@ -46,9 +46,7 @@ def wrap(model: nn.Module, blocks: "Selector | None", options: dict[str, Any], f
         options[name] = options[name] and list(options[name])  # it may be a generator
     if options.get("auto_wrap_policy") is None:
         options["auto_wrap_policy"] = _policy(model, blocks, _ignored_in(options))
-    given = options.get("device_id")
-    device = launcher.job_device() if given is None else launcher.resolve_device(given)
-    options["device_id"] = device
+    device = options["device_id"] = devices.job_device(options.get("device_id"), model)
     launcher.ensure_process_group(device)
     wrappers = []
 

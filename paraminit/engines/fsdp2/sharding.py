@@ -14,7 +14,7 @@ from paraminit.engines.fsdp2.ties import retie
 from paraminit.engines.units import Names, plan_units
 from paraminit.modules.repeats import is_called
 from paraminit.modules.selector import Selector, find_blocks
-from paraminit.ranks import launcher
+from paraminit.ranks import devices, launcher
 from paraminit.ranks.dtensor import is_dtensor
 
 if TYPE_CHECKING:
@@ -51,7 +51,7 @@ def shard(
         _check_parameters(names)
         units = plan_units(model, [block.module for block in find_blocks(model, blocks)], names)
         _check_mesh(mesh, names, fully_shard_options)
-        mesh = mesh or _default_mesh()
+        mesh = mesh or _default_mesh(model)
         _check_placements(names, mesh, fully_shard_options)
         undo.pop_all()
 
@@ -153,9 +153,9 @@ def _check_placements(names: Names, mesh: "DeviceMesh", options: dict[str, Any])
                 )
 
 
-def _default_mesh() -> "DeviceMesh":
+def _default_mesh(model: nn.Module) -> "DeviceMesh":
     from torch.distributed.device_mesh import init_device_mesh
 
-    device = launcher.job_device()
+    device = devices.job_device(model=model)
     launcher.ensure_process_group(device)
     return init_device_mesh(device.type, (dist.get_world_size(),))
