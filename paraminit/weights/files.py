@@ -94,6 +94,9 @@ class FileTensor:
         piece = Piece(*coalesce(self._view.box(region), View(tuple(out.shape), out.stride())))
         is_raw = out.is_cpu and out.dtype == self.dtype
         with self._file.open() as stream:
+            if self._is_column_slice(piece):
+                self._read_rows(stream, piece, out)
+                return
             for source, target in self._spans(piece):
                 length = (source.end - source.offset) * self.dtype.itemsize
                 _allow_read_ahead(stream, length >= READ_AHEAD_BYTES)
@@ -102,6 +105,27 @@ class FileTensor:
                     self._read_bytes(stream, source, address)
                 else:
                     self._read_staged(stream, Piece(source, target), out)
+
+    def _is_column_slice(self, piece: Piece) -> bool:
+        """Whether it is short rows with long gaps between them."""
+        shape, strides, _ = piece.source
+        is_short = shape[-1] * self.dtype.itemsize <= STAGED_BYTES
+        return strides[1:] == (1,) and is_short and self._has_gap(piece)
+
+    def _read_rows(self, stream: io.FileIO, piece: Piece, out: torch.Tensor) -> None:
+        """Tensor parallelism asks for thousands of rows, so each gets one call and no more."""
+        size = self.dtype.itemsize
+        width, stride = piece.source.shape[1] * size, piece.source.strides[0] * size
+        memory = memoryview(bytearray(min(piece.source.numel * size, STAGED_BYTES)))
+        buffer = torch.frombuffer(memory, dtype=self.dtype, count=len(memory) // size)
+        slots = [[memory[at : at + width]] for at in range(0, len(memory) - width + 1, width)]
+        descriptor = stream.fileno()
+        for source, target in piece.chunks(len(buffer)):
+            first = self.start + source.offset * size
+            for row, slot in enumerate(slots[: source.shape[0]]):
+                if os.preadv(descriptor, slot, first + row * stride) != width:
+                    raise refuse(self._file.path, "the file is truncated.")
+            target.on(out).copy_(View.contiguous(source.shape).on(buffer))
 
     def _spans(self, piece: Piece, dim: int = 0) -> Iterator[Piece]:
         """Cut a piece at the long gaps between its elements."""
@@ -125,9 +149,7 @@ class FileTensor:
         buffer = torch.empty(min(span, limit), dtype=self.dtype, device="cpu")
         for source, target in _within(piece, limit):
             self._read_bytes(stream, source, buffer.data_ptr())
-            values = source._replace(offset=0).on(buffer)
-            # The cast happens on the host, so that no device's rounding can differ.
-            target.on(out).copy_(values if out.is_cpu else values.to(out.dtype))
+            target.on(out).copy_(source._replace(offset=0).on(buffer))
 
     def _read_bytes(self, stream: io.FileIO, view: View, address: int) -> None:
         """Copy all from the view's first element to its last."""
