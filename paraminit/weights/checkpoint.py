@@ -13,11 +13,15 @@ from paraminit.errors import WeightsError
 
 @dataclass
 class Checkpoint:
-    """Sources by name. `label` names it in messages, and `notes` go into the report."""
+    """Sources by name. `label` names it in messages, and `notes` go into the report.
+
+    `quantization` is the `quantization_config` that was saved with it, while it holds codes.
+    """
 
     label: str
     tensors: dict[str, tape.Source]
     notes: list[str] = field(default_factory=list)
+    quantization: Mapping[str, Any] = field(default_factory=dict)
 
 
 def refuse(name: object, cause: str) -> WeightsError:

@@ -7,8 +7,10 @@ without limits. Here each chunk is read by region like any other `torch.save` ar
 import functools
 import io
 import pickle
+from collections.abc import Sequence
+from math import prod
 from pathlib import Path, PurePath
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 
@@ -54,7 +56,8 @@ def open_distributed(folder: Path) -> Checkpoint:
                 for chunk in entry.chunks
                 if torch.Size(chunk.sizes).numel() and (key, chunk.offsets) in places
             ]
-            checkpoint.tensors[key] = _Chunked(folder, key, entry, chunks)
+            shape, dtype = torch.Size(entry.size), entry.properties.dtype
+            checkpoint.tensors[key] = Chunked(folder, key, shape, dtype, chunks)
     return checkpoint
 
 
@@ -76,12 +79,27 @@ class _Chunk:
         return source
 
 
-class _Chunked:
-    def __init__(self, folder: Path, key: str, entry: Any, chunks: list[_Chunk]) -> None:
-        self.shape, self.dtype = torch.Size(entry.size), entry.properties.dtype
-        self.label, self._chunks = folder.name, chunks
-        if sum(chunk.shape.numel() for chunk in chunks) != self.shape.numel():
-            raise refuse(folder, f"the saved chunks of {key} do not add up to the whole tensor.")
+class Chunk(Protocol):
+    @property
+    def box(self) -> Region: ...
+
+    @property
+    def source(self) -> Source: ...
+
+
+class Chunked:
+    """A tensor of which several ranks each saved a box."""
+
+    def __init__(
+        self, folder: Path, key: str, shape: torch.Size, dtype: torch.dtype, chunks: Sequence[Chunk]
+    ) -> None:
+        self.shape, self.dtype, self.label, self._chunks = shape, dtype, folder.name, chunks
+        if sum(prod(shape_of(chunk.box)) for chunk in chunks) != shape.numel():
+            raise refuse(
+                folder,
+                f"the saved chunks of {key} do not add up to the whole tensor. A rank's file is "
+                "missing, or is from another save.",
+            )
 
     def read(self, region: Region, out: torch.Tensor) -> None:
         for chunk in self._chunks:

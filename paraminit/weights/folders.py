@@ -5,6 +5,7 @@ import re
 from collections import defaultdict
 from functools import partial
 from pathlib import Path, PureWindowsPath
+from typing import Any
 
 from paraminit.json_keys import unique_keys
 from paraminit.weights.checkpoint import refuse
@@ -23,6 +24,11 @@ USUAL_NAMES = [
     for ending in ("", INDEX)
 ] + ["adapter_model.safetensors", "adapter_model.bin"]
 PICKLE_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt")
+CONFIG = "config.json"
+GGUF = (
+    "it is in the GGUF format, which paraminit does not read. Load the model's safetensors "
+    "release, or convert it with from_pretrained(gguf_file=...) and save_pretrained."
+)
 _NUMBERED = re.compile(r"(.*)-(\d+)-of-(\d+)(.*)")
 
 
@@ -42,6 +48,8 @@ def weight_files(folder: Path) -> list[Path]:
         return [folder / choices[0]]
     if choices:
         raise refuse(folder, f"it holds several checkpoints ({', '.join(choices)}). Name one.")
+    if gguf := [name for name in names if name.endswith(".gguf")]:
+        raise refuse(folder / gguf[0], GGUF)
     if any(name.endswith(".distcp") for name in names):
         raise refuse(folder, "it has no .metadata, so the save that wrote it never finished.")
     raise refuse(
@@ -53,13 +61,7 @@ def weight_files(folder: Path) -> list[Path]:
 
 def read_index(path: Path) -> dict[str, list[str]]:
     """The keys that each shard should have, by the shard's name."""
-    with File(path).open() as stream:
-        text = stream.readall()
-    try:
-        index = json.loads(text, object_pairs_hook=partial(unique_keys, allow_equal=True))
-    except (ValueError, RecursionError) as error:
-        raise refuse(path, f"it is not valid JSON ({error}).") from error
-    places = index.get("weight_map") if isinstance(index, dict) else None
+    places = _read_json(path).get("weight_map")
     if not isinstance(places, dict) or not places:
         raise refuse(path, 'it has no "weight_map" from tensor names to files.')
     shards = defaultdict(list)
@@ -68,6 +70,24 @@ def read_index(path: Path) -> dict[str, list[str]]:
     if "" in shards:
         raise refuse(path, f"it names no file for {shards[''][0]}.")
     return {inside(path, name): keys for name, keys in shards.items()}
+
+
+def read_quantization(folder: Path) -> dict[str, Any]:
+    """The `quantization_config` of the model in `folder`, or of its language model."""
+    config = _read_json(folder / CONFIG) if (folder / CONFIG).exists() else {}
+    parts = (part for part in (config, config.get("text_config")) if isinstance(part, dict))
+    found = (part.get("quantization_config") or part.get("compression_config") for part in parts)
+    return next((each for each in found if isinstance(each, dict)), {})
+
+
+def _read_json(path: Path) -> dict[str, Any]:
+    with File(path).open() as stream:
+        text = stream.readall()
+    try:
+        found = json.loads(text, object_pairs_hook=partial(unique_keys, allow_equal=True))
+    except (ValueError, RecursionError) as error:
+        raise refuse(path, f"it is not valid JSON ({error}).") from error
+    return found if isinstance(found, dict) else {}
 
 
 def inside(index: Path, name: str) -> str:

@@ -1,10 +1,11 @@
-"""Fetch a model's weights, and nothing else, from the Hugging Face Hub."""
+"""Fetch a model's weights from the Hugging Face Hub, and its config only if they need it."""
 
+import contextlib
 import re
 from pathlib import Path
 
 from paraminit.weights.checkpoint import refuse
-from paraminit.weights.folders import INDEX, PICKLE_SUFFIXES, USUAL_NAMES, read_index
+from paraminit.weights.folders import CONFIG, INDEX, PICKLE_SUFFIXES, USUAL_NAMES, read_index
 
 _PART = r"\w[\w.-]*"
 _ID = re.compile(rf"(?P<repo>{_PART}(/{_PART})?)(/(?P<folder>[\w./-]+))?(@(?P<revision>\S+))?")
@@ -12,7 +13,7 @@ _ID = re.compile(rf"(?P<repo>{_PART}(/{_PART})?)(/(?P<folder>[\w./-]+))?(@(?P<re
 
 def is_model_id(text: str) -> bool:
     """Whether a path that does not exist reads as `owner/name[/subfolder][@revision]`."""
-    is_file = text.endswith((".safetensors", ".json", *PICKLE_SUFFIXES))
+    is_file = text.endswith((".safetensors", ".json", ".gguf", *PICKLE_SUFFIXES))
     return bool(_ID.fullmatch(text)) and not is_file and not Path(text.split("/")[0]).exists()
 
 
@@ -39,8 +40,7 @@ def download(model_id: str) -> Path:
             continue
         except (OSError, ValueError) as error:
             raise refuse(model_id, f"{problem} the Hub says: {error}") from error
-        # The snapshot's folder is named for its commit, which keeps all shards of one version.
-        commit = path.parents[len(Path(folder or "").parts)].name
+        commit = _commit(path, folder)  # keeps all shards of one version
         for shard in read_index(path) if name.endswith(INDEX) else ():
             try:
                 fetch(shard, commit)
@@ -48,3 +48,22 @@ def download(model_id: str) -> Path:
                 raise refuse(model_id, f"its shard {shard} cannot be fetched: {error}") from error
         return path
     raise refuse(model_id, f"{problem} no weights were found on the Hub: {absent}")
+
+
+def download_config(model_id: str, weights: Path) -> None:
+    """Put the config of the same commit, if it has one, beside the downloaded `weights`."""
+    from huggingface_hub import errors, hf_hub_download
+
+    match = _ID.fullmatch(model_id)
+    assert match is not None
+    repo, folder = match["repo"], match["folder"]
+    try:
+        with contextlib.suppress(errors.EntryNotFoundError):
+            hf_hub_download(repo, CONFIG, subfolder=folder, revision=_commit(weights, folder))
+    except OSError as error:
+        raise refuse(model_id, f"its {CONFIG} cannot be fetched: {error}") from error
+
+
+def _commit(path: Path, folder: str | None) -> str:
+    """A snapshot's folder is named for its commit."""
+    return path.parents[len(Path(folder or "").parts)].name

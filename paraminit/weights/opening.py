@@ -5,19 +5,28 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from paraminit.weights import hub
+import torch
+
+from paraminit.weights import hub, zero
 from paraminit.weights.checkpoint import Checkpoint, from_state_dict, refuse
 from paraminit.weights.distributed import METADATA, open_distributed
 from paraminit.weights.files import File
-from paraminit.weights.folders import read_index, weight_files
+from paraminit.weights.folders import GGUF, USUAL_NAMES, read_index, read_quantization, weight_files
 from paraminit.weights.pickles import ZIP_MAGIC, open_pickle
+from paraminit.weights.pieces import PIECE, open_pieces
+from paraminit.weights.quantized import dequantized, holds_codes
 from paraminit.weights.safetensors import is_safetensors, open_safetensors
 
 _One: TypeAlias = str | os.PathLike[str] | Mapping[str, Any]
 Weights: TypeAlias = _One | Sequence[_One]
 
 
-def open_weights(weights: Weights) -> list[Checkpoint]:
+def open_weights(weights: Weights, dtype: torch.dtype | None = None) -> list[Checkpoint]:
+    """Quantized tensors give their values in `dtype`, by default that of the other weights."""
+    return [dequantized(checkpoint, dtype) for checkpoint in open_as_stored(weights)]
+
+
+def open_as_stored(weights: Weights) -> list[Checkpoint]:
     items = list(weights) if isinstance(weights, list | tuple) else [weights]
     if not items or "" in items:
         raise ValueError(f"weights={weights!r} names nothing. To load nothing, pass None.")
@@ -33,18 +42,30 @@ def _open(item: object) -> Checkpoint:
             f"not {type(item).__name__}."
         )
     path = Path(item).expanduser()
-    if not os.path.lexists(path):
+    if is_on_hub := not os.path.lexists(path):
         if not (isinstance(item, str) and hub.is_model_id(item)):
             raise FileNotFoundError(f"Cannot load {item}: there is no such file or folder.")
         path = hub.download(item)
+    path = path.absolute()  # it is read later, perhaps after a change of directory
     checkpoint = _open_folder(path) if path.is_dir() else _open_file(path)
     checkpoint.label = os.fspath(item)
+    if any(map(holds_codes, checkpoint.tensors.values())):
+        if is_on_hub:
+            hub.download_config(checkpoint.label, path)
+        checkpoint.quantization = read_quantization(path if path.is_dir() else path.parent)
     return checkpoint
 
 
 def _open_folder(folder: Path) -> Checkpoint:
     if (folder / METADATA).is_file():
         return open_distributed(folder)
+    if not any((folder / name).exists() for name in USUAL_NAMES):
+        if (folder / zero.LATEST).is_file():
+            return zero.open_zero(zero.latest_save(folder))
+        if zero.is_zero_folder(folder):
+            return zero.open_zero(folder)
+        if any(PIECE.fullmatch(path.name) for path in folder.iterdir()):
+            return open_pieces(folder)
     merged = Checkpoint(str(folder), {})
     homes: dict[str, Path] = {}
     for path in weight_files(folder):
@@ -62,10 +83,14 @@ def _open_folder(folder: Path) -> Checkpoint:
 
 
 def _open_file(path: Path) -> Checkpoint:
+    if PIECE.fullmatch(path.name):
+        raise refuse(path, "it holds one rank's pieces of the tensors. Name its folder.")
     return _open_index(path) if path.suffix == ".json" else _open_tensors(File(path))
 
 
 def _open_tensors(file: File) -> Checkpoint:
+    if file.head.startswith(b"GGUF"):
+        raise refuse(file.path, GGUF)
     is_named_so = file.path.suffix == ".safetensors" and not file.head.startswith(ZIP_MAGIC)
     return open_safetensors(file) if is_named_so or is_safetensors(file) else open_pickle(file)
 

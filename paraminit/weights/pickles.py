@@ -81,10 +81,14 @@ def _raw_records(stream: IO[bytes]) -> dict[int, int]:
                     return {}
             elif record.compress_type != zipfile.ZIP_STORED:
                 return {}
-            stream.seek(record.header_offset)
-            names = sum(_RECORD_HEADER.unpack(stream.read(_RECORD_HEADER.size)))
-            sizes[record.header_offset + _RECORD_HEADER.size + names] = record.file_size
+            sizes[data_offset(stream, record)] = record.file_size
     return sizes
+
+
+def data_offset(stream: IO[bytes], record: zipfile.ZipInfo) -> int:
+    stream.seek(record.header_offset)
+    names = sum(_RECORD_HEADER.unpack(stream.read(_RECORD_HEADER.size)))
+    return record.header_offset + _RECORD_HEADER.size + names
 
 
 def _load(file: File, start: int, length: int, device: str) -> Any:

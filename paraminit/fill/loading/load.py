@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import re
 from collections.abc import Mapping
 from typing import Literal, TypeAlias, get_args
 
@@ -13,7 +12,8 @@ from paraminit import tape
 from paraminit._compat.torch_module import EXTRA_STATE_KEY
 from paraminit.errors import WeightsError
 from paraminit.fill.loading.entries import Entry, find_entries
-from paraminit.fill.loading.matching import Found, Match, match
+from paraminit.fill.loading.matching import Found, Match
+from paraminit.fill.loading.quantization import match_quantized
 from paraminit.fill.loading.rename import Rename
 from paraminit.fill.loading.transfers import Transfer, overwrite
 from paraminit.fill.report import Report
@@ -21,12 +21,12 @@ from paraminit.managed.laziness import some_of
 from paraminit.managed.targets import Target
 from paraminit.modules.holdings import Kind, join, walk
 from paraminit.ranks.dtensor import local
-from paraminit.weights import Checkpoint, Weights, open_weights
+from paraminit.weights import Checkpoint, Weights
 from paraminit.weights.checkpoint import MemoryTensor, refuse
+from paraminit.weights.opening import open_as_stored
 
 Mismatch: TypeAlias = Literal["error", "init", "overlap"]
 _NAMES_SHOWN = 20
-_SCALE = re.compile(r"(weight_)?(scale|scale_inv|scales|SCB)|weight\.(absmax|quant_state.*)")
 
 
 def check_options(weights: Weights | None, rename: Rename | None, on_mismatch: Mismatch) -> None:
@@ -66,8 +66,8 @@ class Load:
         self._skipped: set[int] = set()
         entries = find_entries(model)
         # Later checkpoints win, so go backwards and skip tensors that already have a source.
-        for checkpoint in reversed(open_weights(weights)):
-            self._add(checkpoint, entries, match(model, entries, checkpoint, rename))
+        for stored in reversed(open_as_stored(weights)):
+            self._add(entries, *match_quantized(model, entries, stored, rename))
         self._transfers.reverse()
         self.loaded = [name for name, entry in entries.items() if _id(entry) in self._labels]
         missing = [entry for entry in entries.values() if _id(entry) not in self._labels]
@@ -101,7 +101,7 @@ class Load:
             unused=tuple(self.unused),
         )
 
-    def _add(self, checkpoint: Checkpoint, entries: dict[str, Entry], matched: Match) -> None:
+    def _add(self, entries: dict[str, Entry], checkpoint: Checkpoint, matched: Match) -> None:
         misfits: dict[Entry, Found] = {}
         for entry in reversed(entries.values()):
             found = matched.found.get(entry)
@@ -111,7 +111,7 @@ class Load:
             if found.source.shape != entry.shape:
                 misfits[entry] = found
             if found.source.shape == entry.shape or self._on_mismatch == "overlap":
-                _check_loadable(checkpoint, entry, found, matched.unused)
+                _check_loadable(checkpoint, entry, found)
                 self._add_transfers(entry, found)
         self.unused[:0] = matched.unused
         self._stray[:0] = [key for key in matched.unused if key not in matched.harmless]
@@ -187,7 +187,7 @@ def _as_scalar(source: tape.Source, entry: Entry) -> tape.Source:
     return MemoryTensor(value[0], getattr(source, "label", "converted"))
 
 
-def _check_loadable(checkpoint: Checkpoint, entry: Entry, found: Found, unused: list[str]) -> None:
+def _check_loadable(checkpoint: Checkpoint, entry: Entry, found: Found) -> None:
     source, tensor = found.source, entry.holdings[0].tensor
     if local(tensor).is_meta:
         cause = "is on the meta device. Build the model under InitContext(lazy=True) instead."
@@ -195,16 +195,6 @@ def _check_loadable(checkpoint: Checkpoint, entry: Entry, found: Found, unused: 
         cause = f"has shape {tuple(entry.shape)}, which has no overlap with {tuple(source.shape)}."
     elif entry.stored and source.shape != entry.shape:
         cause = "is in low-precision storage, which cannot be loaded in part. Load, then cast."
-    elif (entry.stored or tensor.is_floating_point()) and (scale := _scale(found, unused)):
-        cause = f"is quantized there, with {scale}, which the model has no place for."
     else:
         return
     raise refuse(checkpoint.label, f"{entry.name} {cause}")
-
-
-def _scale(found: Found, unused: list[str]) -> str | None:
-    """Codes without their scale would load, and be wrong."""
-    if found.source.dtype.itemsize > 1:
-        return None
-    stem = found.keys[0].removesuffix("weight")
-    return next((k for k in unused if k.startswith(stem) and _SCALE.fullmatch(k, len(stem))), None)

@@ -193,8 +193,8 @@ def test_a_checkpoint_goes_straight_into_low_precision_storage(make, storage, tm
 
 def test_quantized_codes_are_not_taken_for_weights():
     codes = torch.ones(3, 6).to(torch.float8_e4m3fn)
-    state = state_of(trained()) | {"head.weight": codes, "head.weight_scale_inv": torch.ones(1)}
-    with pytest.raises(WeightsError, match=r"quantized.*head.weight_scale_inv"):
+    state = state_of(trained()) | {"head.weight": codes, "head.weight_step": torch.ones(1)}
+    with pytest.raises(WeightsError, match=r"quantized.*head.weight_step"):
         materialize(lazily(Net), weights=state)
 
 

@@ -1,0 +1,69 @@
+"""Match a quantized checkpoint: its codes to a model that holds codes, its values to any other."""
+
+import contextlib
+
+import torch
+from torch import nn
+
+from paraminit.errors import WeightsError
+from paraminit.fill.loading.entries import Entry
+from paraminit.fill.loading.matching import Match, match
+from paraminit.fill.loading.rename import Rename, renamed
+from paraminit.modules.holdings import Kind
+from paraminit.weights import Checkpoint
+from paraminit.weights.quantized import (
+    cannot_dequantize,
+    dequantized,
+    holds_codes,
+    quantized_layers,
+)
+
+
+def match_quantized(
+    model: nn.Module, entries: dict[str, Entry], stored: Checkpoint, rename: Rename | None
+) -> tuple[Checkpoint, Match]:
+    if not (layers := quantized_layers(stored)):
+        return stored, match(model, entries, stored, rename)
+    new_names = {key: name for name, key in renamed(stored, rename).items()}
+    places = set(map(_last_part, entries)) - {"weight", "bias"}
+    if any(_last_part(new_names.get(key, "")) in places for layer in layers for key in layer):
+        with contextlib.suppress(WeightsError):
+            matched = match(model, entries, stored, rename)
+            unused = set(matched.unused) - matched.harmless
+            placed = [layer for layer in layers if not unused.issuperset(layer)]
+            if placed and all(map(unused.isdisjoint, placed)):
+                _check_no_codes_are_left(stored, entries, matched)
+                return stored, matched
+    # float32 holds the exact product, so the cast to the model's dtype is the only rounding.
+    checkpoint = dequantized(stored, torch.float32)
+    matched = match(model, entries, checkpoint, rename)
+    _check_no_codes_are_left(checkpoint, entries, matched)
+    return checkpoint, matched
+
+
+def _check_no_codes_are_left(
+    checkpoint: Checkpoint, entries: dict[str, Entry], matched: Match
+) -> None:
+    """By dtypes alone, for the methods that no config and no name gave away."""
+    lacking = {}
+    for entry in entries.values():
+        held, found = entry.holdings[0], matched.found.get(entry)
+        if held.kind is Kind.PARAMETER and (entry.stored or held.tensor.is_floating_point()):
+            if found is None:
+                lacking[_layer(entry.name)] = entry.name
+            elif len(found.source.shape) > 1 and holds_codes(found.source):
+                if not found.source.dtype.is_floating_point:
+                    raise cannot_dequantize(checkpoint, found.keys[0], f" for {entry.name}")
+    for key in matched.unused:
+        source, name = checkpoint.tensors[key], lacking.get(_layer(key))
+        if name and key not in matched.harmless and len(source.shape) > 1 and holds_codes(source):
+            raise cannot_dequantize(checkpoint, key, f" in place of {name}")
+
+
+def _last_part(name: str) -> str:
+    return name.rpartition(".")[2]
+
+
+def _layer(name: str) -> str:
+    """The end of its module's path, which prefixes leave alone."""
+    return ".".join(name.replace("base_layer.", "").split(".")[-4:-1])

@@ -1,0 +1,113 @@
+"""Quantized tensors as sources of their values. A region reads only its own codes and scales."""
+
+from collections.abc import Iterator, Sequence
+from math import prod
+
+import torch
+
+from paraminit.tape import Region, Source
+from paraminit.weights.boxes import relative, shape_of
+from paraminit.weights.identity import Derived
+
+# In elements. The temporaries of one step should stay in the cache.
+STEP = 1 << 18
+# The values of the 4-bit float E2M1, by code. The codes from 8 on are their negatives.
+_FP4 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
+
+
+class Scaled(Derived):
+    """`(codes - zeros) * scales`, where each scale covers one `block` of codes.
+
+    The arithmetic is done in `precision`. `scales` and `zeros` have the shape of the grid of
+    blocks, perhaps without its trailing ones.
+    """
+
+    def __init__(
+        self,
+        codes: Source,
+        scales: Source,
+        zeros: Source | None,
+        block: Sequence[int],
+        precision: torch.dtype,
+        dtype: torch.dtype,
+    ) -> None:
+        super().__init__(codes, scales, *([] if zeros is None else [zeros]))
+        self.shape, self.dtype = codes.shape, dtype
+        self._block, self._precision = block, precision
+
+    def read(self, region: Region, out: torch.Tensor) -> None:
+        codes, scales, *zeros = self.parts
+        for box in steps(region):
+            values = read_box(codes, box, self._precision)
+            if zeros:
+                values -= self._spread(zeros[0], box)
+            values *= self._spread(scales, box, is_exponent=scales.dtype == torch.uint8)
+            out[relative(box, region)].copy_(values.to(self.dtype).to(out.dtype))
+
+    def _spread(self, grid: Source, box: Region, is_exponent: bool = False) -> torch.Tensor:
+        """The entry of `grid` for each element of `box`, in a shape that broadcasts to the box."""
+        pairs = zip(box, self._block, strict=True)
+        cells = tuple(slice(part.start // n, -(-part.stop // n)) for part, n in pairs)
+        stored = (*cells, *[slice(0, 1)] * len(grid.shape))[: len(grid.shape)]
+        values = read_box(grid, stored, self._precision).view(shape_of(cells))
+        if is_exponent:
+            values = (values - 127).exp2()
+        for dim, (part, size) in enumerate(zip(box, self._block, strict=True)):
+            if values.size(dim) > 1 and size > 1:
+                first = part.start % size
+                values = values.repeat_interleave(size, dim)
+                values = values.narrow(dim, first, part.stop - part.start)
+        return values
+
+
+class Fp4(Derived):
+    """Two 4-bit floats in each byte, the low half first. The last `dims` dimensions become one."""
+
+    dtype = torch.float32
+
+    def __init__(self, packed: Source, dims: int = 1) -> None:
+        super().__init__(packed)
+        self.shape = torch.Size([*packed.shape[:-dims], 2 * prod(packed.shape[-dims:])])
+        self._inner = packed.shape[len(self.shape) :]
+
+    def read(self, region: Region, out: torch.Tensor) -> None:
+        (packed,), last, width = self.parts, region[-1], 2 * prod(self._inner)
+        groups = slice(last.start // width, -(-last.stop // width))
+        box = (*region[:-1], groups, *(slice(0, size) for size in self._inner))
+        numbers = read_box(packed, box, packed.dtype).view(torch.uint8).flatten().int()
+        halves = torch.tensor(_FP4, dtype=self.dtype, device="cpu")
+        halves = torch.cat([halves, -halves])
+        pairs = torch.stack([halves.repeat(16), halves.repeat_interleave(16)], dim=1)
+        values = pairs.view(torch.int64).flatten().index_select(0, numbers).view(self.dtype)
+        values = values.view(*out.shape[:-1], -1)
+        out.copy_(values.narrow(-1, last.start % width, last.stop - last.start))
+
+
+class Transposed(Derived):
+    """With its last two dimensions swapped."""
+
+    def __init__(self, source: Source) -> None:
+        super().__init__(source)
+        *outer, rows, columns = source.shape
+        self.shape, self.dtype = torch.Size([*outer, columns, rows]), source.dtype
+
+    def read(self, region: Region, out: torch.Tensor) -> None:
+        self.parts[0].read((*region[:-2], region[-1], region[-2]), out.mT)
+
+
+def read_box(source: Source, box: Region, dtype: torch.dtype) -> torch.Tensor:
+    values = torch.empty(shape_of(box), dtype=dtype, device="cpu")
+    source.read(box, values)
+    return values
+
+
+def steps(box: Region, dim: int = 0) -> Iterator[Region]:
+    """Cut a box into boxes of at most `STEP` elements."""
+    shape = shape_of(box)
+    if prod(shape) <= STEP:
+        yield from [box] if prod(shape) else []
+        return
+    rows = max(STEP // prod(shape[dim + 1 :]), 1)
+    for start in range(box[dim].start, box[dim].stop, rows):
+        part = slice(start, min(start + rows, box[dim].stop))
+        yield from steps((*box[:dim], part, *box[dim + 1 :]), dim + 1)

@@ -1,0 +1,108 @@
+"""Read the dicts, lists and tensors of a `torch.save` archive, whatever else its pickle names.
+
+`weights_only` refuses a whole file for one unknown class, and DeepSpeed stores several beside its
+tensors. Here nothing that a pickle names is imported or called: each such object becomes `Inert`.
+"""
+
+import io
+import pickle
+import sys
+import zipfile
+from collections import OrderedDict
+from typing import Any, NamedTuple
+
+import torch
+
+from paraminit.tape.geometry import View
+from paraminit.weights.checkpoint import refuse
+from paraminit.weights.files import File, FileTensor
+from paraminit.weights.pickles import data_offset
+
+_STORAGES = {
+    "DoubleStorage": torch.float64,
+    "FloatStorage": torch.float32,
+    "HalfStorage": torch.float16,
+    "BFloat16Storage": torch.bfloat16,
+    "LongStorage": torch.int64,
+    "IntStorage": torch.int32,
+    "ShortStorage": torch.int16,
+    "CharStorage": torch.int8,
+    "ByteStorage": torch.uint8,
+    "UntypedStorage": torch.uint8,
+    "BoolStorage": torch.bool,
+    "ComplexFloatStorage": torch.complex64,
+    "ComplexDoubleStorage": torch.complex128,
+}
+
+
+class Inert:
+    """Takes whatever a pickle does to an object, and keeps none of it."""
+
+    def _ignore(self, *arguments: Any, **options: Any) -> None:
+        pass
+
+    __init__ = __setstate__ = __setitem__ = __call__ = append = extend = add = _ignore
+
+
+class Stored(NamedTuple):
+    """A tensor of the archive: `view` of the storage that begins at byte `start` of `file`."""
+
+    file: File
+    start: int
+    view: View
+    dtype: torch.dtype
+
+    def source(self) -> FileTensor:
+        return FileTensor(*self)
+
+
+def load_inert(file: File) -> Any:
+    with file.open() as stream:
+        try:
+            return _Unpickler(file, stream).load()
+        except Exception as error:
+            cause = f"it is truncated, or not a plain torch.save archive ({error})."
+            raise refuse(file.path, cause) from error
+
+
+class _Unpickler(pickle.Unpickler):
+    def __init__(self, file: File, stream: io.FileIO) -> None:
+        self._file, self._stream = file, stream
+        with zipfile.ZipFile(stream) as archive:
+            self._records = {each.filename.partition("/")[2]: each for each in archive.infolist()}
+            if any(each.compress_type != zipfile.ZIP_STORED for each in self._records.values()):
+                raise ValueError("it is compressed")
+            if order := self._records.get("byteorder"):
+                if archive.read(order).decode() != sys.byteorder:
+                    raise ValueError("it has another byte order")
+            super().__init__(io.BytesIO(archive.read(self._records["data.pkl"])))
+
+    def find_class(self, module: str, name: str) -> Any:
+        """Functions and classes are made anew, since a pickle can set attributes on them."""
+        if (module, name) == ("collections", "OrderedDict"):
+            return OrderedDict
+        if module.partition(".")[0] == "torch":
+            if name == "Size":
+                return torch.Size
+            if isinstance(dtype := _STORAGES.get(name, vars(torch).get(name)), torch.dtype):
+                return dtype
+            if name in ("_rebuild_tensor_v2", "_rebuild_tensor_v3"):
+                return lambda *arguments: self._tensor(*arguments)
+            if name.startswith("_rebuild_parameter"):
+                return lambda tensor, *_: tensor
+            if name == "_rebuild_from_type_v2":  # a tensor with attributes
+                return lambda rebuild, cls, arguments, state: rebuild(*arguments)
+        return type("Inert", (Inert,), {})
+
+    def persistent_load(self, saved: Any) -> tuple[zipfile.ZipInfo, torch.dtype]:
+        _, dtype, key, *_ = saved
+        return self._records[f"data/{key}"], dtype
+
+    def _tensor(self, storage: Any, offset: int, shape: Any, strides: Any, *rest: Any) -> Stored:
+        record, dtype = storage
+        dtype = next((each for each in rest if isinstance(each, torch.dtype)), dtype)
+        view = View(tuple(shape), tuple(strides), offset)
+        is_inside = not view.numel or view.end * dtype.itemsize <= record.file_size
+        if min((offset, *shape, *strides)) < 0 or not is_inside:
+            raise ValueError("a tensor lies outside its storage")
+        return Stored(self._file, data_offset(self._stream, record), view, dtype)

@@ -1,0 +1,63 @@
+"""A folder from torch's `HuggingFaceStorageWriter(save_distributed=True)`.
+
+Each rank wrote its own piece of every tensor to safetensors files, whose metadata says where the
+piece begins. Nothing records a tensor's whole shape: it is the box around its pieces.
+"""
+
+import json
+import re
+from collections import defaultdict
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+from paraminit.tape import Region, Source
+from paraminit.weights.boxes import box_at
+from paraminit.weights.checkpoint import Checkpoint, refuse
+from paraminit.weights.distributed import Chunked
+from paraminit.weights.files import File
+from paraminit.weights.safetensors import open_safetensors
+
+PIECE = re.compile(r"shard-(\d+)-model-(\d+)-of-(\d+)\.safetensors")
+
+
+class _Piece(NamedTuple):
+    box: Region
+    source: Source
+
+
+def open_pieces(folder: Path) -> Checkpoint:
+    names = [match for path in sorted(folder.iterdir()) if (match := PIECE.fullmatch(path.name))]
+    total = max(int(name[3]) for name in names)
+    if absent := set(range(1, total + 1)) - {int(name[2]) for name in names}:
+        raise refuse(folder, f"the files shard-*-model-{min(absent):05}-of-* are missing.")
+    pieces = defaultdict(list)
+    for name in names:
+        for key, piece in _pieces_in(File(folder / name[0])).items():
+            pieces[key].append(piece)
+    checkpoint = Checkpoint(str(folder), {})
+    for key, found in pieces.items():
+        if len({(len(box), source.dtype) for box, source in found}) > 1:
+            raise refuse(folder, f"the pieces of {key} are from different saves.")
+        filled = [piece for piece in found if piece.source.shape.numel()] or found[:1]
+        sides = zip(*(piece.box for piece in filled), strict=True)
+        shape = torch.Size([max(part.stop for part in side) for side in sides])
+        checkpoint.tensors[key] = Chunked(folder, key, shape, found[0].source.dtype, filled)
+    return checkpoint
+
+
+def _pieces_in(file: File) -> dict[str, _Piece]:
+    tensors = open_safetensors(file).tensors
+    from safetensors import safe_open  # whose absence the line above has explained
+
+    with safe_open(file.path, framework="numpy") as handle:
+        metadata = handle.metadata()
+    try:
+        places = json.loads(metadata["DCP_SHARDING_INFO"])
+        return {
+            key: _Piece(box_at(places[key]["saved_offsets"], source.shape), source)
+            for key, source in tensors.items()
+        }
+    except (KeyError, TypeError, ValueError) as error:
+        raise refuse(file.path, "its metadata does not say where its pieces belong.") from error

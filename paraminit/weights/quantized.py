@@ -1,0 +1,245 @@
+"""Which tensors of a checkpoint are quantized, and how.
+
+Dtypes tell codes from values. `quantization_config` names the method and the size of a block.
+Codes whose scales are understood become sources of their values, and all others are refused.
+"""
+
+import dataclasses
+import json
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+
+from paraminit._compat import torch_ops
+from paraminit.errors import WeightsError
+from paraminit.tape import Source
+from paraminit.weights.boxes import whole
+from paraminit.weights.checkpoint import Checkpoint, refuse
+from paraminit.weights.codes import Fp4, Scaled, Transposed, read_box
+
+_METHODS = ("fp8", "mxfp8", "fbgemm_fp8", "compressed-tensors", "mxfp4")
+_USUAL_BLOCK = 128
+# What a layer stores about its activations. It has no meaning once the weight is dequantized.
+_OF_ACTIVATIONS = re.compile(
+    r"(.*_)?(input|output|activation)_(scale|scale_ub|zero_point)|[qkv]_(scale|zero_point)"
+    r"|scale_input|qscale_act|scaled_fp8|comfy_quant"
+)
+# Only to name the method in an error, where no config does.
+_SIGNS = {
+    r"\.g_idx$": "GPTQ",
+    r"\.qweight$": "GPTQ or AWQ",
+    r"bitsandbytes|\.absmax$|\.SCB$": "bitsandbytes",
+    r"\.weight_packed$": "compressed-tensors",
+    r"\.weight_scale_2$": "NVFP4",
+}
+
+
+def holds_codes(source: Source) -> bool:
+    """Whether its dtype is one in which quantized weights are stored."""
+    dtype = source.dtype
+    is_narrow = dtype.itemsize <= (1 if dtype.is_floating_point else 4)
+    return is_narrow and dtype != torch.bool and bool(source.shape)
+
+
+def quantized_layers(checkpoint: Checkpoint) -> list[list[str]]:
+    """For every layer that has codes, the keys that its weights need."""
+    if not any(map(holds_codes, checkpoint.tensors.values())):
+        return []
+    return [
+        [layer.stem + name for name in layer if not _OF_ACTIVATIONS.fullmatch(name)]
+        for layer in _layers(checkpoint)
+        if any(map(holds_codes, layer.values()))
+    ]
+
+
+def dequantized(checkpoint: Checkpoint, dtype: torch.dtype | None = None) -> Checkpoint:
+    """With values in place of codes and scales; by default in the dtype of the other weights."""
+    if not any(map(holds_codes, checkpoint.tensors.values())):
+        return checkpoint
+    config = checkpoint.quantization
+    if config and (_method(config) not in _METHODS or config.get("transform_config")):
+        codes = (key for key, source in checkpoint.tensors.items() if holds_codes(source))
+        raise cannot_dequantize(checkpoint, next(codes))
+    dtype = dtype or _usual_dtype(checkpoint)
+    tensors, count = {}, 0
+    for layer in _layers(checkpoint):
+        count += layer.dequantize(dtype)
+        tensors.update({layer.stem + name: source for name, source in layer.items()})
+    if not count:
+        return checkpoint
+    tensors = {
+        key: source
+        for key, source in tensors.items()
+        if not _OF_ACTIVATIONS.fullmatch(key.rpartition(".")[2])
+    }
+    notes = [*checkpoint.notes, f"{count} quantized tensor(s) were dequantized."]
+    return dataclasses.replace(checkpoint, tensors=tensors, notes=notes, quantization={})
+
+
+def cannot_dequantize(checkpoint: Checkpoint, key: str, cause: str = "") -> WeightsError:
+    config, source = checkpoint.quantization, checkpoint.tensors[key]
+    named = (
+        name
+        for sign, name in _SIGNS.items()
+        if any(map(re.compile(sign).search, checkpoint.tensors))
+    )
+    method = _method(config) or next(named, "an unknown method")
+    variant = config.get("format") or (config.get("load_in_4bit") and "4-bit")
+    if config.get("transform_config"):
+        variant = "with transforms"
+    return refuse(
+        checkpoint.label,
+        f"it is quantized with {method}{f' ({variant})' if variant else ''}: {key} holds "
+        f"{source.dtype} codes{cause}. paraminit dequantizes only scaled fp8 and int8, and MXFP4. "
+        "Load the unquantized release of this model, or dequantize it with the library that made "
+        "it and save the result.",
+    )
+
+
+class _Layer(dict[str, Source]):
+    """The tensors of one module, by their names in it."""
+
+    def __init__(self, checkpoint: Checkpoint, stem: str) -> None:
+        self.checkpoint, self.stem = checkpoint, stem
+
+    def dequantize(self, dtype: torch.dtype) -> int:
+        """In place. Returns the number of weights that had scales."""
+        count = 0
+        for name in [name for name, source in self.items() if holds_codes(source)]:
+            if name in self:
+                count += self._mxfp4(name, dtype) or self._scaled(name, dtype)
+        for name, source in self.items():
+            if holds_codes(source) and len(source.shape) > 1:
+                self._check_is_plain(name)
+        return count
+
+    def _mxfp4(self, name: str, dtype: torch.dtype) -> bool:
+        """gpt-oss stores (experts, outputs, groups, 16 bytes) for (experts, inputs, outputs)."""
+        weight, blocks = name.removesuffix("_blocks"), self[name]
+        if weight == name or blocks.dtype != torch.uint8:
+            return False
+        scales = self.pop(f"{weight}_scales", None)
+        fits = scales and scales.shape == blocks.shape[:-1] and scales.dtype == torch.uint8
+        if scales is None or not fits or len(blocks.shape) != 4:
+            raise self._refuse(name, f", and no {weight}_scales that fit them")
+        block = (1, 1, 2 * blocks.shape[-1])
+        del self[name]
+        self[weight] = Transposed(Scaled(Fp4(blocks, 2), scales, None, block, torch.float32, dtype))
+        return True
+
+    def _scaled(self, name: str, dtype: torch.dtype) -> bool:
+        codes, is_weight = self[name], name == "weight"
+        of_blocks = [f"{name}_scale_inv", *(["scale", "qscale_weight"] if is_weight else [])]
+        names = [*of_blocks, f"{name}_scale", *(["scale_weight"] if is_weight else [])]
+        scale = next((each for each in names if each in self), None)
+        is_known = codes.dtype == torch.int8 or codes.dtype.is_floating_point
+        if scale is None or not is_known or len(codes.shape) < 2:
+            return False
+        scales, zeros = self.pop(scale), self.pop(f"{name}_zero_point", None)
+        self._check_alone(name)
+        if codes.dtype == torch.int8 and scale in of_blocks:
+            if scale == "scale" and not self.checkpoint.quantization and scales.dtype.itemsize > 1:
+                raise self._refuse(name, ", and no config says whether they have 4 or 8 bits")
+            codes = Fp4(codes)
+        block = _block(codes.shape, scales.shape, self.checkpoint.quantization)
+        if block is None or (zeros is not None and zeros.shape != scales.shape):
+            raise self._refuse(name, f", and {scale} of shape {tuple(scales.shape)} does not fit")
+        precision = torch.float32
+        if scale == f"{name}_scale" and self._rounds_to_scale(codes, scales):
+            precision = scales.dtype
+        self[name] = Scaled(codes, scales, zeros, block, precision, dtype)
+        return True
+
+    def _rounds_to_scale(self, codes: Source, scales: Source) -> bool:
+        """compressed-tensors does, but transformers takes fp8 experts out of its hands."""
+        is_expert = codes.dtype.is_floating_point and re.search(r"experts\.\d+\.", self.stem)
+        return scales.dtype in (torch.float16, torch.bfloat16) and not is_expert
+
+    def _check_alone(self, name: str) -> None:
+        """A tensor beside the codes that is not understood may change what they mean."""
+        for other, source in self.items():
+            is_about_it = other != name and (name == "weight" or other.startswith(name))
+            if other == "comfy_quant" and not (kind := _comfy_format(source)).startswith("float8"):
+                raise self._refuse(name, f" in ComfyUI's format {kind}")
+            if is_about_it and "bias" not in other and not _OF_ACTIVATIONS.fullmatch(other):
+                raise self._refuse(name, f", with {self.stem}{other}")
+
+    def _check_is_plain(self, name: str) -> None:
+        """Let a table of integers pass, and a weight that was only cast to fp8."""
+        dtype = self[name].dtype
+        beside = [other for other in self if "scale" in other or other.startswith(f"{name}.")]
+        if name == "weight":
+            beside += [
+                other for other in self if "bias" not in other and self[other].dtype != dtype
+            ]
+        if beside and (name.startswith("weight") or name not in beside):
+            raise self._refuse(name, f", with {self.stem}{beside[0]}")
+        if dtype.is_floating_point and self.checkpoint.quantization:
+            raise self._refuse(name, ", and their scales are missing")
+
+    def _refuse(self, name: str, cause: str) -> WeightsError:
+        return cannot_dequantize(self.checkpoint, self.stem + name, cause)
+
+
+def _layers(checkpoint: Checkpoint) -> Iterator[_Layer]:
+    stems = defaultdict(list)
+    for key in checkpoint.tensors:
+        # bitsandbytes and torchao put a weight's companions under the weight's own name.
+        head = re.sub(r"(?<![^.])weight\..*|[^.]*$", "", key)
+        stems[head].append(key)
+    for stem, keys in stems.items():
+        layer = _Layer(checkpoint, stem)
+        layer.update({key.removeprefix(stem): checkpoint.tensors[key] for key in keys})
+        yield layer
+
+
+def _block(shape: torch.Size, grid: torch.Size, config: Mapping[str, Any]) -> list[int] | None:
+    """How many codes each scale covers along each dimension. The last blocks may be cut short."""
+    if grid.numel() == 1:
+        return list(shape)
+    if len(grid) < len(shape):  # one scale for each expert or each output channel
+        is_leading = grid == shape[: len(grid)]
+        return [1] * len(grid) + list(shape[len(grid) :]) if is_leading else None
+    if len(grid) > len(shape) or not grid.numel():
+        return None
+
+    def fits(block: list[int]) -> bool:
+        return all(
+            -(-size // n) == count for size, n, count in zip(shape, block, grid, strict=True)
+        )
+
+    groups = (config.get("config_groups") or {}).values()
+    stated = [config.get("weight_block_size")]
+    stated += [(group.get("weights") or {}).get("block_structure") for group in groups]
+    even = [max(size // count, 1) for size, count in zip(shape, grid, strict=True)]
+    outer = [1] * (len(shape) - 2)
+    choices = [[*outer, *block] for block in stated if isinstance(block, list) and len(block) == 2]
+    if all(n == size or not n & (n - 1) for n, size in zip(even, shape, strict=True)):
+        choices.append(even)
+    return next(filter(fits, [*choices, [*outer, _USUAL_BLOCK, _USUAL_BLOCK], even]), None)
+
+
+def _method(config: Mapping[str, Any]) -> str:
+    is_old_bnb = config.get("load_in_4bit") or config.get("load_in_8bit")
+    return str(config.get("quant_method") or ("bitsandbytes" if is_old_bnb else "")).lower()
+
+
+def _comfy_format(note: Source) -> str:
+    """ComfyUI describes each layer in JSON, stored as a tensor of bytes."""
+    with torch_ops.plain_torch():
+        text = bytes(read_box(note, whole(note.shape), torch.uint8).flatten().tolist())
+    try:
+        return str(json.loads(text)["format"])
+    except (ValueError, KeyError, TypeError):
+        return "of an unknown kind"
+
+
+def _usual_dtype(checkpoint: Checkpoint) -> torch.dtype:
+    sizes: Counter[torch.dtype] = Counter()
+    for key, source in checkpoint.tensors.items():
+        if source.dtype.is_floating_point and not holds_codes(source) and "scale" not in key:
+            sizes[source.dtype] += source.shape.numel()
+    return max(sizes, key=sizes.__getitem__, default=torch.float32)

@@ -1,0 +1,206 @@
+"""What DeepSpeed's `save_checkpoint` wrote under ZeRO, with the values of `zero_to_fp32.py`.
+
+The float32 master weights lie in the optimizer's files, one for each rank that saved. Stages 1 and
+2 join each group of parameters and cut the result; stage 3 cuts each parameter alone. Only the
+first rank's files are parsed at once, and another's when a region needs them.
+"""
+
+import contextlib
+import functools
+import itertools
+import re
+from bisect import bisect_right
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from paraminit.errors import WeightsError
+from paraminit.tape import Region, Source
+from paraminit.tape.geometry import View
+from paraminit.weights.boxes import boxes_of_range, overlap, relative
+from paraminit.weights.checkpoint import Checkpoint, refuse
+from paraminit.weights.files import File
+from paraminit.weights.folders import inside
+from paraminit.weights.inert import Stored, load_inert
+
+LATEST = "latest"
+_MODEL, _OPTIMIZER = "_model_states.pt", "_optim_states.pt"
+_NAME = re.compile(r"(?:(?:bf16_)?zero_pp_rank_(\d+)_?)?mp_rank_00_(model|optim)_states\.pt")
+_Part = Callable[[int], Stored]
+
+
+def is_zero_folder(folder: Path) -> bool:
+    return any(folder.glob(f"*{_MODEL}")) or any(folder.glob(f"*{_OPTIMIZER}"))
+
+
+def latest_save(folder: Path) -> Path:
+    """The folder that DeepSpeed's file `latest` names."""
+    tag = (folder / LATEST).read_text(encoding="utf-8-sig", errors="replace").strip()
+    save = folder / inside(folder / LATEST, tag)
+    if not tag or not save.is_dir():
+        raise refuse(folder, f"its file {LATEST} names {tag!r}, which is missing. Name a save.")
+    return save
+
+
+def open_zero(folder: Path) -> Checkpoint:
+    with _expecting_zero(folder):
+        return _Save(folder).checkpoint()
+
+
+class _Save:
+    def __init__(self, folder: Path) -> None:
+        self._folder, self._load = folder, functools.cache(load_inert)
+        self._files: dict[str, dict[int, File]] = {"model": {}, "optim": {}}
+        for path in sorted(folder.glob("*_states.pt")):
+            if not (match := _NAME.fullmatch(path.name)):
+                raise self._is_parallel(path.name)
+            if self._files[match[2]].setdefault(int(match[1] or 0), file := File(path)) is not file:
+                raise refuse(folder, f"{path.name} is not its rank's only file. Keep one save.")
+        self._model = self._load(self._file("model", 0))
+        if self._model.get("ds_autoep_layers") or self._model.get("autoep_layers"):
+            raise self._is_parallel("AutoEP layers")
+
+    def checkpoint(self) -> Checkpoint:
+        checkpoint = Checkpoint(str(self._folder), {})
+        is_stage_3 = self._file("model", 0).path.name.startswith("zero_pp_rank")
+        tensors, buffers = checkpoint.tensors, set(self._model["buffer_names"])
+        for name, value in self._model["module"].items():
+            if isinstance(value, Stored) and (name in buffers or not is_stage_3):
+                tensors[name] = value.source()
+        if not (self._files["optim"] or is_stage_3):
+            if self._model.get("param_shapes"):
+                checkpoint.notes.append(
+                    f"{self._folder.name} has no optimizer files, so its weights are the model's "
+                    "own and not the float32 master copy."
+                )
+            return checkpoint
+        ranks = self._optimizer(0)["partition_count"]
+        ranks = max(ranks) if isinstance(ranks, list) else ranks
+        for rank in range(ranks):
+            self._file("optim", rank)
+        if len(self._files["optim"]) > ranks:
+            cause = f"{ranks} ranks saved it, but it has the files of {len(self._files['optim'])}"
+            raise refuse(self._folder, f"{cause}. Remove those of the older save.")
+        tensors.update(self._stage_3(ranks) if is_stage_3 else self._stages_1_and_2(ranks))
+        for name, other in self._model.get("shared_params", {}).items():
+            if other in tensors:
+                tensors[name] = tensors[other]
+        return checkpoint
+
+    def _stages_1_and_2(self, ranks: int) -> Iterator[tuple[str, Source]]:
+        paddings = self._optimizer(0).get("param_alignment_paddings")
+        for group, shapes in enumerate(self._model["param_shapes"]):
+            part = functools.partial(self._flat, "single_partition_of_fp32_groups", group)
+            size, start = part(0).view.numel, 0
+            for number, (name, shape) in enumerate(shapes.items()):
+                yield name, _Partitioned(self._folder, torch.Size(shape), part, size, start)
+                start += torch.Size(shape).numel() + (paddings[group][number] if paddings else 0)
+            if not start <= size * ranks < start + 2 * ranks:
+                raise self._does_not_add_up()
+
+    def _stage_3(self, ranks: int) -> Iterator[tuple[str, Source]]:
+        for name, shape in (self._model.get("frozen_param_shapes") or {}).items():
+            self._file("model", ranks - 1)
+            part = functools.partial(self._frozen, name)
+            yield name, _Partitioned(self._folder, torch.Size(shape), part, part(0).view.numel)
+        sizes = (flat.view.numel for flat in self._optimizer(0)["fp32_flat_groups"])
+        starts, start = [0, *itertools.accumulate(sizes)], 0
+        for name, shape in (
+            item for group in self._model["param_shapes"] for item in group.items()
+        ):
+            size = -(-torch.Size(shape).numel() // ranks)
+            group = min(bisect_right(starts, start), len(starts) - 1) - 1
+            if start + size > starts[group + 1]:
+                raise self._does_not_add_up()
+            part = functools.partial(self._flat, "fp32_flat_groups", group)
+            place = {"size": size, "skipped": start - starts[group]}
+            yield name, _Partitioned(self._folder, torch.Size(shape), part, **place)
+            start += size
+        if start != starts[-1]:
+            raise self._does_not_add_up()
+
+    def _flat(self, key: str, group: int, rank: int) -> Stored:
+        return self._optimizer(rank)[key][group]
+
+    def _frozen(self, name: str, rank: int) -> Stored:
+        return self._load(self._file("model", rank))["frozen_param_fragments"][name]
+
+    def _optimizer(self, rank: int) -> dict[str, Any]:
+        return self._load(self._file("optim", rank))["optimizer_state_dict"]
+
+    def _file(self, kind: str, rank: int) -> File:
+        if rank not in self._files[kind]:
+            raise refuse(
+                self._folder,
+                f"rank {rank}'s file *_{kind}_states.pt is missing. If each node saved to a disk "
+                "of its own, copy all their files into one folder.",
+            )
+        return self._files[kind][rank]
+
+    def _is_parallel(self, sign: str) -> WeightsError:
+        return refuse(
+            self._folder,
+            f"it was saved with tensor, pipeline or expert parallelism ({sign}), and does not say "
+            "how its parts join. Load it with DeepSpeed, and save the whole model.",
+        )
+
+    def _does_not_add_up(self) -> WeightsError:
+        return refuse(
+            self._folder,
+            "its partitions do not add up to its parameters. Its files are from different saves, "
+            "or its optimizer was offloaded to NVMe.",
+        )
+
+
+class _Partitioned:
+    """A tensor that begins at element `start` of the ranks' partitions, joined.
+
+    A partition is the `size` elements of `part(rank)` that follow the first `skipped`.
+    """
+
+    def __init__(
+        self,
+        folder: Path,
+        shape: torch.Size,
+        part: _Part,
+        size: int,
+        start: int = 0,
+        skipped: int = 0,
+    ) -> None:
+        self.shape, self.dtype, self.label = shape, part(0).dtype, folder.name
+        self._folder, self._part = folder, part
+        self._size, self._start, self._skipped = size, start, skipped
+
+    def read(self, region: Region, out: torch.Tensor) -> None:
+        if not out.numel():
+            return
+        whole, size = View.contiguous(self.shape), self._size
+        wanted = whole.box(region)
+        first, last = ((self._start + at) // size for at in (wanted.offset, wanted.end - 1))
+        for rank in range(first, last + 1):
+            begin = rank * size - self._start  # where the partition lies in this tensor
+            end = min(begin + size, whole.numel)
+            with _expecting_zero(self._folder):
+                flat = self._part(rank)
+                holds_it = (
+                    flat.view.is_contiguous and flat.view.numel >= self._skipped + end - begin
+                )
+            if not holds_it or flat.dtype != self.dtype:
+                raise refuse(flat.file.path, "its partition does not fit those of the first rank.")
+            shift = flat.view.offset + self._skipped - begin
+            for box in boxes_of_range(self.shape, max(begin, 0), end):
+                if (shared := overlap(region, box)) is not None:
+                    view = whole.box(box)
+                    source = flat._replace(view=view._replace(offset=view.offset + shift)).source()
+                    source.read(relative(shared, box), out[relative(shared, region)])
+
+
+@contextlib.contextmanager
+def _expecting_zero(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except (LookupError, TypeError, AttributeError, ValueError) as error:
+        cause = f"its files do not hold what DeepSpeed saves under ZeRO ({error!r})."
+        raise refuse(folder, cause) from error
