@@ -13,6 +13,8 @@ from .errors import RankMismatchError as RankMismatchError
 from .errors import WeightsError as WeightsError
 from .fill.report import Report as Report
 from .fill.report import TensorReport as TensorReport
+from .integrations.trainers.switch import disable as disable
+from .integrations.trainers.switch import enable as enable
 from .managed.laziness import is_lazy as is_lazy
 from .managed.parameter import ManagedParameter as ManagedParameter
 from .managed.record import unpatch as unpatch

@@ -11,6 +11,7 @@ import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
+from paraminit.cli import run
 from paraminit.sizes import parse_size
 
 _FUNCTION = "package.module:function"
@@ -24,6 +25,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         options = _parser().parse_args(arguments)
     except SystemExit as stop:
         return int(stop.code or 0)
+    if options.run is run.run:
+        return run.run(options)
     try:
         # What a model's code prints must not end up in the JSON.
         with contextlib.redirect_stdout(sys.stderr), warnings.catch_warnings():
@@ -62,12 +65,15 @@ def _parser() -> argparse.ArgumentParser:
     parser = _Parser(
         "paraminit", description="Exact deferred init for PyTorch.", allow_abbrev=False
     )
+    # The `deepspeed` launcher puts this before all else, and means it for the script.
+    parser.add_argument("--local_rank", "--local-rank", help=argparse.SUPPRESS)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    run.add_to(commands)
 
-    def command(name: str, run: Callable[[argparse.Namespace], Answer], what: str) -> Any:
+    def command(name: str, answer: Callable[[argparse.Namespace], Answer], what: str) -> Any:
         added = commands.add_parser(name, help=what, description=what, allow_abbrev=False)
         added.add_argument("--traceback", action="store_true", help="show where an error arose")
-        added.set_defaults(run=run)
+        added.set_defaults(run=answer)
         return added.add_argument
 
     add = command("plan", _plan, "show each rank's memory in a training step, before you launch")
@@ -89,7 +95,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--seed", type=int, default=0)
     add("--report", action="store_true", help="also show each tensor's source")
 
-    command("doctor", _doctor, "show versions, devices, the fill kernel and the self-checks")
+    command("doctor", _doctor, "show versions, devices, the fill kernel, self-checks and patches")
     return parser
 
 

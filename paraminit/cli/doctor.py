@@ -12,8 +12,12 @@ from torch import nn
 
 from paraminit import rng
 from paraminit.build.verify import verify
+from paraminit.integrations.trainers.switch import survey
 
-_PACKAGES = ("paraminit", "numpy", "deepspeed", "transformers", "diffusers", "peft", "safetensors")
+_PACKAGES = (
+    *("paraminit", "numpy", "deepspeed", "transformers", "diffusers", "peft", "safetensors"),
+    *("accelerate", "trl", "lightning"),
+)
 _SETTINGS = ("CXX", "OMP_NUM_THREADS", "ATEN_CPU_CAPABILITY", "CUDA_VISIBLE_DEVICES")
 Rows = dict[str, str]
 
@@ -38,6 +42,7 @@ def diagnose() -> Diagnosis:
         "Environment": _environment,
         "Self-checks": _self_checks,
         "Fill kernel": _kernel,  # after the checks, to list the rules that they met
+        "What enable() patches": survey,
     }
     sections = {title: _attempt(part) for title, part in parts.items()}
     values = [value for rows in sections.values() for value in rows.values()]

@@ -1,0 +1,97 @@
+"""All that `enable()` wraps in other libraries. tests/compat/test_targets.py checks each one."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+
+class Target(NamedTuple):
+    """A function or a method, and the names of the parameters that its wrapper relies on."""
+
+    module: str
+    name: str
+    parameters: tuple[str, ...] = ()
+
+    @property
+    def library(self) -> str:
+        return self.module.partition(".")[0]
+
+    @property
+    def home(self) -> str:
+        """The library, and for Lightning which half of it."""
+        return ".".join(self.module.split(".")[: 1 + (self.library == "lightning")])
+
+    def __str__(self) -> str:
+        return f"{self.module}.{self.name}"
+
+
+FSDP2_SHARD_UNIT = Target(
+    "torch.distributed.fsdp._fully_shard._fully_shard", "_init_param_group", ("params", "modules")
+)
+FSDP1 = Target(
+    "torch.distributed.fsdp.fully_sharded_data_parallel",
+    "FullyShardedDataParallel.__init__",
+    ("module", "device_id", "sync_module_states"),
+)
+DDP = Target(
+    "torch.nn.parallel.distributed",
+    "DistributedDataParallel.__init__",
+    ("module", "process_group", "init_sync"),
+)
+DATA_PARALLEL = Target("torch.nn.parallel.data_parallel", "DataParallel.__init__", ("module",))
+
+DEEPSPEED_ENGINE = Target(
+    "deepspeed.runtime.engine", "DeepSpeedEngine.__init__", ("model", "config", "mpu")
+)
+DEEPSPEED_BROADCAST = Target("deepspeed.runtime.engine", "DeepSpeedEngine._broadcast_model")
+
+_MODELING = "transformers.modeling_utils"
+FROM_PRETRAINED = Target(_MODELING, "PreTrainedModel.from_pretrained")
+FROM_CONFIG = Target(_MODELING, "PreTrainedModel._from_config")
+RESIZE = Target(_MODELING, "PreTrainedModel.resize_token_embeddings")
+SAVE_PRETRAINED = Target(_MODELING, "PreTrainedModel.save_pretrained")
+TRAINER_PREPARE = Target(
+    "transformers.trainer", "Trainer._prepare_for_training", ("resume_from_checkpoint",)
+)
+
+DIFFUSERS_FROM_PRETRAINED = Target("diffusers.models.modeling_utils", "ModelMixin.from_pretrained")
+DIFFUSERS_FROM_CONFIG = Target("diffusers.configuration_utils", "ConfigMixin.from_config")
+DIFFUSERS_SAVE_PRETRAINED = Target("diffusers.models.modeling_utils", "ModelMixin.save_pretrained")
+
+INJECT_ADAPTER = Target("peft.tuners.tuners_utils", "BaseTuner.inject_adapter", ("model",))
+
+PREPARE = Target("accelerate.accelerator", "Accelerator.prepare")
+PREPARE_MODEL = Target("accelerate.accelerator", "Accelerator.prepare_model", ("model",))
+PARAMETER_ID = Target("accelerate.accelerator", "_get_parameter_id")
+
+
+def _in_trainer(module: str, name: str) -> list[Target]:
+    """Lightning is published under two names."""
+    return [Target(f"{top}.{module}", name) for top in ("lightning.pytorch", "pytorch_lightning")]
+
+
+def _in_fabric(module: str, name: str) -> list[Target]:
+    return [Target(f"{top}.{module}", name) for top in ("lightning.fabric", "lightning_fabric")]
+
+
+_LAUNCHER = "strategies.launchers.subprocess_script"
+LIGHTNING_SETUP = _in_trainer("strategies.model_parallel", "ModelParallelStrategy.setup")
+FABRIC_SETUP = _in_fabric("strategies.model_parallel", "ModelParallelStrategy.setup_module")
+LIGHTNING_SYNC = _in_trainer("strategies.ddp", "_sync_module_states")
+LIGHTNING_COMMANDS = [
+    target
+    for name in ("_basic_subprocess_cmd", "_hydra_subprocess_cmd")
+    for target in (*_in_trainer(_LAUNCHER, name), *_in_fabric(_LAUNCHER, name))
+]
+
+
+def has_dispatch_mode() -> bool:
+    """Whether this thread is in a block such as `FakeTensorMode`'s."""
+    return torch._C._len_torch_dispatch_stack() > 0
+
+
+def ddp_skips_tensors(module: nn.Module) -> bool:
+    """Whether DDP was told that some tensors of `module` differ between ranks."""
+    ignored: Any = getattr(module, "_ddp_params_and_buffers_to_ignore", None)
+    return bool(ignored) or any(hasattr(p, "_ddp_ignored") for p in module.parameters())

@@ -1,0 +1,1 @@
+"""`enable()`: lazy models in a training script that was not written for them."""

@@ -1,0 +1,210 @@
+"""What happens when an engine takes a lazy model.
+
+Each rank fills its own part alone, as it would have cut that part from its own copy of the model.
+Where the engine would first have broadcast rank 0's copy, `follow_first_rank` takes that place.
+"""
+
+import contextlib
+import dataclasses
+import hashlib
+import logging
+import sys
+import time
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from paraminit import engines
+from paraminit._compat.frames import script_site
+from paraminit.build.fingerprint import fingerprint
+from paraminit.engines.interface import Filler, Groups
+from paraminit.errors import NotMaterializedError, RankMismatchError
+from paraminit.fill.report import Report
+from paraminit.fill.transaction import Options, fill
+from paraminit.managed.laziness import is_lazy
+from paraminit.managed.targets import Target, find_targets
+from paraminit.modules.holdings import Kind, holder_of
+from paraminit.ranks import launcher
+from paraminit.ranks.dtensor import is_dtensor
+from paraminit.ranks.peers import Peers
+from paraminit.sizes import format_size
+from paraminit.tape.early import warn_if_large
+
+logger = logging.getLogger("paraminit.trainers")
+# Shown by default, since the script was not written to configure it.
+logger.setLevel(logging.getLogger("paraminit").level or logging.INFO)
+
+
+@dataclasses.dataclass
+class Cost:
+    """What a module has cost this rank since the last log line."""
+
+    seconds: float = 0.0
+    bytes: int = 0
+    slow_bytes: int = 0
+    notes: list[str] = dataclasses.field(default_factory=list)
+
+
+_costs: weakref.WeakKeyDictionary[nn.Module, Cost] = weakref.WeakKeyDictionary()
+_postponed: list[list[tuple[nn.Module, Groups]]] = []
+
+
+def cost_of(module: nn.Module) -> Cost:
+    return _costs.setdefault(module, Cost())
+
+
+@contextlib.contextmanager
+def timed(module: nn.Module) -> Iterator[None]:
+    began = time.perf_counter()
+    yield
+    cost_of(module).seconds += time.perf_counter() - began
+
+
+def fill_here(
+    roots: Sequence[nn.Module],
+    stage: Callable[[Filler], None] = lambda filler: filler.fill_the_rest(None),
+    *,
+    alone: bool = True,
+    charge: nn.Module | None = None,
+) -> None:
+    """Fill this rank's part of `roots`. Unless `alone`, the ranks of their meshes agree first."""
+    lazy = {target.name for target in find_targets(list(roots)) if target.is_pending}
+    report = _fill_quietly(roots, stage, (), alone)
+    cost = cost_of(roots[0] if charge is None else charge)
+    cost.seconds += report.seconds
+    cost.bytes += sum(entry.bytes for entry in report.tensors if entry.name in lazy)
+    cost.slow_bytes += sum(entry.bytes for entry in report.slow if entry.name in lazy)
+    cost.notes += report.notes
+
+
+def fill_the_rest(model: nn.Module) -> None:
+    """Fill what no engine has. Tensor parallelism scatters one rank's values, so ranks agree."""
+    if lazy := [target for target in find_targets([model]) if target.is_pending]:
+        fill_here([model], alone=not any(is_dtensor(target.tensor) for target in lazy))
+
+
+def fill_whole(model: nn.Module, why: str, *, is_expected: bool = False) -> None:
+    """Fill a model that nothing has sharded, and say so."""
+    if is_lazy(model):
+        fill_the_rest(model)
+        cost = _take_cost(model)
+        what = f"was filled in {cost.seconds:.2f} s, because {why}"
+        tell_whole(model, what, is_expected=is_expected)
+
+
+def tell_whole(model: nn.Module, what: str, *, is_expected: bool = False) -> None:
+    targets = [target for target in find_targets([model]) if not target.tensor.is_meta]
+    size = sum(target.local.nbytes for target in targets)
+    name = type(model).__name__
+    if is_expected or not warn_if_large(size, f"{name} {what}"):
+        _log(f"{name} ({format_size(size)}) {what}, at {script_site()}.", launcher.rank())
+
+
+def follow_first_rank(model: nn.Module, groups: Groups) -> bool:
+    """Make this rank's lazy model that of the first rank, as a broadcast would. A collective.
+
+    Returns False, on all ranks, if the engine has to broadcast after all: nothing is lazy, or the
+    ranks did different things to their models, as when only one of them has run it.
+    """
+    peers = Peers(groups)
+    with timed(model):
+        with peers.together() as ballot:
+            targets = [t for t in find_targets([model]) if t.kind is not Kind.ATTRIBUTE]
+            ballot.number = _outline(targets)
+        lazy = {target.name: target.tensor for target in targets if target.is_pending}
+        if not (ballot.is_unanimous and lazy) or any(t.tensor.is_meta for t in targets):
+            return False
+        try:
+            report = _fill_quietly([holder_of(lazy)], lambda filler: None, groups, False)
+        except RankMismatchError:
+            return False
+        cost_of(model).notes += report.notes
+        for target in targets if peers else ():
+            if not target.is_pending and engines.owner_of(target.tensor) is engines.NONE:
+                target.tensor.detach().copy_(peers.first_tensor(target.tensor))
+    return True
+
+
+def announce(model: nn.Module, groups: Groups) -> None:
+    """Log what filling `model` took, if any rank filled a part of it. A collective."""
+    if _postponed:
+        _postponed[0].append((model, groups))
+        return
+    costs = Peers(groups).gather(_take_cost(model))
+    sizes = [cost.bytes for cost in costs.values()]
+    if not any(sizes):
+        return
+    try:
+        digest = f"fingerprint {fingerprint(model)}"
+    except (NotMaterializedError, ValueError):  # a tensor is on the meta device, or quantized
+        digest = "no fingerprint"
+    shown = " to ".join(dict.fromkeys(map(format_size, (min(sizes), max(sizes)))))
+    slow = max(cost.slow_bytes for cost in costs.values())
+    notes = [f"{format_size(slow)} of that took a slow path."] if slow else []
+    notes += dict.fromkeys(note for cost in costs.values() for note in cost.notes)
+    name = type(engines.without_wrappers(model)).__name__
+    seconds = max(cost.seconds for cost in costs.values())
+    line = f"Filled {name} in {seconds:.2f} s: {shown} on each of {len(sizes)} rank(s), {digest}."
+    if launcher.rank() == 0:
+        _log(" ".join([line, *notes]), 0)
+
+
+@contextlib.contextmanager
+def announcing_afterwards() -> Iterator[None]:
+    """A trainer may cast or load after the engine is done. The line is to describe the result."""
+    _postponed.append([])
+    try:
+        yield
+    finally:
+        waiting = _postponed.pop()
+    for model, groups in waiting:
+        announce(model, groups)
+
+
+def world() -> Groups:
+    return [dist.group.WORLD] if dist.group.WORLD is not None else []
+
+
+def _outline(targets: list[Target]) -> int:
+    outline = [
+        (t.name, tuple(t.tensor.shape), t.tensor.dtype, t.is_pending, t.tensor.is_meta)
+        for t in targets
+    ]
+    return int.from_bytes(hashlib.sha256(repr(outline).encode()).digest()[:7], "little")
+
+
+def _fill_quietly(
+    roots: Sequence[nn.Module], stage: Callable[[Filler], None], groups: Groups, alone: bool
+) -> Report:
+    """A model is filled unit by unit, and gets one line for all of them."""
+
+    def silence(record: logging.LogRecord) -> bool:
+        return False
+
+    logging.getLogger("paraminit").addFilter(silence)
+    try:
+        with torch.inference_mode(False):  # the first use may be an evaluation
+            return fill(list(roots), Options(), stage, groups, alone=alone)
+    finally:
+        logging.getLogger("paraminit").removeFilter(silence)
+
+
+def _take_cost(model: nn.Module) -> Cost:
+    parts = [_costs.pop(module) for module in model.modules() if module in _costs]
+    return Cost(
+        sum(part.seconds for part in parts),
+        sum(part.bytes for part in parts),
+        sum(part.slow_bytes for part in parts),
+        [note for part in parts for note in part.notes],
+    )
+
+
+def _log(line: str, rank: int) -> None:
+    level = logging.INFO if rank == 0 else logging.DEBUG
+    if logger.hasHandlers():
+        logger.log(level, line)
+    elif logger.isEnabledFor(level):
+        print(f"paraminit: {line}", file=sys.stderr)

@@ -1,0 +1,125 @@
+"""Run a library's loading call in a lazy block, and fill a model that is used before sharding."""
+
+import contextlib
+import sys
+import threading
+import time
+import weakref
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from paraminit import tape
+from paraminit._compat import targets, zero
+from paraminit.build.context import InitContext
+from paraminit.integrations.trainers import handover
+from paraminit.integrations.trainers.wrappers import State, Stock
+from paraminit.managed import laziness
+from paraminit.modules.holdings import registered, walk
+
+# With these, the call itself decides where the weights go, or needs their values.
+_NOT_DEFERRED = ("device_map", "quantization_config", "gguf_file")
+
+_made: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+_this_thread = threading.local()
+
+
+def load(call: Callable[[], Any], options: Mapping[str, Any]) -> Any:
+    """What `call` returns, which is a model or starts with one. It is lazy if it can be."""
+    if is_plain_call():
+        return plainly(call)
+    given = (name for name in _NOT_DEFERRED if options.get(name) not in (None, "cpu", {"": "cpu"}))
+    if option := next(given, None):
+        return _whole(call, f"{option}= is not deferred")
+    began, state = time.perf_counter(), torch.get_rng_state()
+    try:
+        with InitContext("cpu", lazy=True):
+            result = call()
+    except Exception as error:  # if the call is at fault, it raises again in its own words
+        obstacle = f"it failed in a lazy block ({type(error).__name__}: {error})"
+    else:
+        if getattr(model_in(result), "hf_quantizer", None) is None:
+            return _keep(result, time.perf_counter() - began)
+        obstacle = "its checkpoint is quantized"
+        del result
+    torch.set_rng_state(state)
+    return _whole(call, obstacle)
+
+
+def change(model: nn.Module, call: Callable[[], Any]) -> Any:
+    """Record what `call` does to a lazy model, and the layers that it adds."""
+    on_host = all(held.tensor.is_cpu for held in registered(walk(model)))
+    if is_plain_call() or not (on_host and laziness.is_lazy(model)):
+        return call()
+    with handover.timed(model), InitContext("cpu", lazy=True):
+        return call()
+
+
+def use(stock: Stock, model: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    """Fills the model whole first."""
+    handover.fill_whole(model, f"{stock.__name__}() needs its values")
+    return stock(model, *args, **kwargs)
+
+
+def fill_all() -> None:
+    for model in () if tape.is_recording() else list(_made):
+        handover.fill_whole(model, "paraminit was turned off")
+
+
+def is_plain_call() -> bool:
+    """Whether the script has chosen another way to build, such as the meta device or zero.Init."""
+    return bool(
+        getattr(_this_thread, "is_plain", False)
+        or torch.get_default_device().type != "cpu"
+        or targets.has_dispatch_mode()
+        or getattr(sys.modules.get(zero.INIT_HOME), zero.INIT_DEPTH, 0)
+    )
+
+
+def plainly(call: Callable[[], Any]) -> Any:
+    with _plain_calls():
+        return call()
+
+
+def model_in(result: Any) -> nn.Module:
+    return result[0] if isinstance(result, tuple) else result
+
+
+@contextlib.contextmanager
+def _plain_calls() -> Iterator[None]:
+    """The parts of a model are built by calls of their own, which must not be lazy either."""
+    outer, _this_thread.is_plain = getattr(_this_thread, "is_plain", False), True
+    try:
+        yield
+    finally:
+        _this_thread.is_plain = outer
+
+
+def _keep(result: Any, seconds: float) -> Any:
+    model = model_in(result)
+    if not any(map(laziness.is_lazy, model.parameters())):  # as under `init_empty_weights`
+        handover.fill_here([model])
+        return result
+    _made.add(model)
+    handover.cost_of(model).seconds += seconds
+    if not State.is_enabled:  # by an import inside the call
+        fill_all()
+    return result
+
+
+def _whole(call: Callable[[], Any], obstacle: str) -> Any:
+    result = plainly(call)
+    handover.tell_whole(model_in(result), f"was loaded as usual, because {obstacle}")
+    return result
+
+
+def _fill_at_first_use(module: nn.Module) -> None:
+    owners = (model for model in _made if any(module is each for each in model.modules()))
+    owner = next(owners, None)
+    if owner is not None or State.is_enabled:
+        handover.fill_whole(module if owner is None else owner, "it ran before a trainer took it")
+
+
+laziness.AT_FIRST_USE.append(_fill_at_first_use)

@@ -1,0 +1,107 @@
+"""`enable` and `disable`."""
+
+import contextlib
+import importlib
+import importlib.util
+import sys
+import warnings
+from collections.abc import Iterator
+
+from paraminit import tape
+from paraminit._compat.frames import script_depth
+from paraminit._compat.targets import Target
+from paraminit.integrations.trainers import (  # noqa: F401  # each adds its wrappers to the table
+    accelerate,
+    deepspeed,
+    diffusers,
+    imports,
+    lightning,
+    loaders,
+    peft,
+    pytorch,
+    transformers,
+)
+from paraminit.integrations.trainers.wrappers import TABLE, Moved, State, patch_for
+
+_patches = tape.SharedPatches(tuple)
+_undo = contextlib.ExitStack()
+
+
+def enable() -> contextlib.AbstractContextManager[None]:
+    """Make a training script load its models lazily, and fill each rank's part once it is sharded.
+
+    Call it on every rank, before the model is loaded. `from_pretrained` and `from_config` then give
+    lazy models, which get their values when a trainer takes them, or else at their first use.
+    If an imported library is of a version that does not fit, this warns and changes nothing.
+
+    It takes effect at once. Used in a `with` statement, it lasts for the block.
+    """
+    if State.is_enabled:
+        return contextlib.nullcontext()
+    State.is_enabled = True
+    _undo.callback(setattr, State, "is_enabled", False)
+    _undo.enter_context(_patches)
+    names = dict.fromkeys(name for target in TABLE for name in (target.library, target.module))
+    sys.meta_path.insert(0, watcher := imports.AfterImport(names, _on_import))
+    _undo.callback(sys.meta_path.remove, watcher)
+    for name in names:
+        if sys.modules.get(name) is not None:
+            _on_import(name)
+    return _until_the_end_of_the_block()
+
+
+def disable() -> None:
+    """Undo every patch of `enable`. A model that it left lazy still fills itself when it is run."""
+    _undo.close()
+
+
+def survey() -> dict[str, str]:
+    """For each target in an installed library, what its patch does, or how it has moved."""
+    rows = {}
+    for target, wrapper in TABLE.items():
+        if importlib.util.find_spec(target.library) is not None:
+            importlib.import_module(target.library)
+            try:
+                _check_module(target)
+                importlib.import_module(target.module)
+                patch_for(target)
+                outcome = str(wrapper.__doc__)
+            except Moved as moved:
+                outcome = f"FAILED: {moved}"
+            rows[f"{target.home} {target.name}"] = outcome
+    return rows
+
+
+@contextlib.contextmanager
+def _until_the_end_of_the_block() -> Iterator[None]:
+    try:
+        yield
+    finally:
+        disable()
+
+
+def _on_import(name: str) -> None:
+    if not State.is_enabled:
+        return
+    try:
+        for target in TABLE:
+            if target.library == name:
+                _check_module(target)
+            elif target.module == name:
+                _patches.extend([patch_for(target)])
+    except Moved as moved:
+        # With one patch missing, a lazy model might reach code that cannot handle it.
+        disable()
+        loaders.fill_all()
+        library = sys.modules[name.partition(".")[0]]
+        warnings.warn(
+            f"paraminit is turned off, and the script runs as it would without it: in "
+            f"{library.__name__} {getattr(library, '__version__', 'as installed')}, {moved}. "
+            "Upgrade paraminit, or install a version that docs/trainers.md lists.",
+            stacklevel=script_depth(),
+        )
+
+
+def _check_module(target: Target) -> None:
+    if not imports.exists(target.module):
+        raise Moved(f"there is no module {target.module}")

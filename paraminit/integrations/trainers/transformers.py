@@ -1,0 +1,107 @@
+"""transformers' models and its `Trainer` under `enable()`."""
+
+import functools
+import os
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from paraminit import tape
+from paraminit._compat import targets, torch_module
+from paraminit.engines.deepspeed.config import read_config
+from paraminit.errors import NotMaterializedError
+from paraminit.integrations.trainers import deepspeed, handover, loaders
+from paraminit.integrations.trainers.wrappers import Stock, around, named
+from paraminit.managed.laziness import is_lazy
+from paraminit.optional import is_instance
+
+# With these, transformers shards the model as it loads, and each rank reads only its part.
+_SHARDED_AT_LOAD = ("distributed_config", "tp_plan", "tp_size", "device_mesh")
+_NOT_AS_ZERO_INIT = "Random values are those of a plain build on the CPU, and not zero.Init's."
+
+around(targets.SAVE_PRETRAINED)(loaders.use)
+
+
+@around(targets.FROM_PRETRAINED)
+def _from_pretrained(stock: Stock, *args: Any, **kwargs: Any) -> Any:
+    """Gives a lazy model."""
+    from transformers.integrations import is_fsdp_enabled
+
+    if any(kwargs.get(name) is not None for name in _SHARDED_AT_LOAD):
+        return loaders.plainly(functools.partial(stock, *args, **kwargs))
+    # With RAM-efficient loading, only a node's first rank would have drawn a new head.
+    would_not_draw = is_fsdp_enabled() and int(os.environ.get("LOCAL_RANK", -1)) != 0
+    with torch.random.fork_rng(devices=[], enabled=bool(would_not_draw)):
+        return _load(stock, *args, **kwargs)
+
+
+@around(targets.FROM_CONFIG)
+def _load(stock: Stock, /, *args: Any, **kwargs: Any) -> Any:
+    """Gives a lazy model."""
+    from transformers.integrations import deepspeed_config, is_deepspeed_zero3_enabled
+
+    if not is_deepspeed_zero3_enabled():
+        return loaders.load(functools.partial(stock, *args, **kwargs), kwargs)
+    config = read_config(deepspeed_config())
+
+    def call() -> Any:
+        if not tape.is_recording():
+            return stock(*args, **kwargs)
+        # `zero.Init` gives parameters the config's dtype, whatever the call asks for.
+        others = {name: value for name, value in kwargs.items() if name != "torch_dtype"}
+        return stock(*args, **others | {"dtype": config.dtype()})
+
+    result = loaders.load(call, kwargs)
+    if is_lazy(model := loaders.model_in(result)):
+        deepspeed.built_for_zero3.add(model)
+        if any(tape.is_pending(p) and tape.History(p).positions for p in model.parameters()):
+            handover.cost_of(model).notes.append(_NOT_AS_ZERO_INIT)
+    return result
+
+
+@around(targets.RESIZE)
+def _resize(stock: Stock, model: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    """Records the new rows."""
+    return loaders.change(model, functools.partial(stock, model, *args, **kwargs))
+
+
+@around(targets.TRAINER_PREPARE)
+def _prepare_for_training(stock: Stock, trainer: Any, *args: Any, **kwargs: Any) -> Any:
+    """Does not read the base weights that a resume will replace."""
+    folder = named(stock, trainer, *args, **kwargs).arguments["resume_from_checkpoint"]
+    model = trainer.model
+    will_replace = folder is not None and _replaces_all_that_trains(trainer, Path(folder))
+    if will_replace:
+        if unread := [p for p in model.parameters() if p.requires_grad and is_lazy(p)]:
+            for parameter in unread:
+                parameter.detach().zero_()
+            model.register_forward_pre_hook(_refuse_to_run_on_zeros)
+    with handover.announcing_afterwards():
+        result = stock(trainer, *args, **kwargs)
+    if will_replace:
+        torch_module.remove_forward_pre_hook(model, _refuse_to_run_on_zeros)
+    return result
+
+
+def _replaces_all_that_trains(trainer: Any, folder: Path) -> bool:
+    """These loads come after sharding, and are strict. An adapter's checkpoint has no base."""
+    if any(
+        is_instance(m, "peft.tuners.tuners_utils", "BaseTunerLayer")
+        for m in trainer.model.modules()
+    ):
+        return False
+    if is_instance(trainer.model, "peft.peft_model", "PeftModel"):
+        return False
+    if trainer.is_deepspeed_enabled:
+        return any(folder.glob("global_step*"))
+    return trainer.is_fsdp_enabled and any(folder.glob("pytorch_model_fsdp*"))
+
+
+def _refuse_to_run_on_zeros(model: nn.Module, args: Any) -> None:
+    raise NotMaterializedError(
+        f"{type(model).__name__} was to get its weights from a checkpoint, so its base weights "
+        "were never read, and then resuming failed. Resume from another checkpoint, or load the "
+        "model again."
+    )
