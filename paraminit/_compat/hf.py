@@ -17,6 +17,11 @@ TENSORS_FROM_BYTES = "_view2torch"
 FIND_TIES = "_remove_duplicate_names"
 
 
+def only_compares_addresses(module: str | None) -> bool:
+    """Whether this module calls `data_ptr()` just to see if two tensors are tied."""
+    return module == "peft.tuners.tuners_utils"
+
+
 def conversion_tables(model: nn.Module) -> tuple[Any, list[Any], list[Any]]:
     """transformers' module for loading, and the renamings and converters that apply to `model`."""
     from transformers import conversion_mapping, core_model_loading

@@ -6,7 +6,9 @@ from typing import Any
 import torch
 
 from paraminit import tape
+from paraminit.managed.record import record_of
 from paraminit.managed.targets import Target
+from paraminit.ranks.dtensor import is_dtensor, local
 from paraminit.sizes import format_size
 
 
@@ -123,10 +125,18 @@ def entry_for_computed(
 
 
 def entry_for_real(target: Target) -> TensorReport:
-    why = tape.why_early(target.local)
+    why = tape.why_early(target.local) or tape.why_early(local(_as_built(target)))
     slow_path = why and f"computed whole and early, for {why}"
     source = "left on the meta device" if target.local.is_meta else "had its values already"
     return TensorReport(target.name, target.kind.value, source, None, _bytes(target), slow_path)
+
+
+def _as_built(target: Target) -> torch.Tensor:
+    """The parameter from which sharding copied this one, or else the target itself."""
+    held = target.holdings[0]
+    record = record_of(held.module)
+    original = record.originals.get(held.key) if record and is_dtensor(target.tensor) else None
+    return target.tensor if original is None or tape.is_pending(local(original)) else original
 
 
 def _bytes(target: Target) -> int:

@@ -74,6 +74,8 @@ def refuse_to_run(module: nn.Module, args: Any) -> None:
         return
     for fill in AT_FIRST_USE:
         fill(module)
+    if _is_frozen_table(module):
+        return
     lazy: dict[int, Holding] = {}
     for held in registered(walk(module)):
         if is_lazy(held.tensor):
@@ -85,3 +87,9 @@ def refuse_to_run(module: nn.Module, args: Any) -> None:
             f"{'parameters' if parameters else 'buffers'} have no values yet ({some_of(names)}). "
             "Call paraminit.materialize(model) after sharding it."
         )
+
+
+def _is_frozen_table(module: nn.Module) -> bool:
+    """Looking up its rows only reads values, which is how PEFT initialises a prompt."""
+    weight = module.weight if type(module) is nn.Embedding else None
+    return isinstance(weight, tape.Placeholder) and not weight.requires_grad

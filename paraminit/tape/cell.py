@@ -139,10 +139,14 @@ class Cell:
                 return self.real
             self.check_readable()
             real = self.compute(self.device)
-            with torch_ops.no_torch_function():
-                setattr(real.untyped_storage(), _WHY_EARLY, f"{why} at {user_site()}")
+            note_early(real, why)
             self.install(real)
             return real
+
+
+def note_early(real: torch.Tensor, why: str) -> None:
+    with torch_ops.no_torch_function():
+        setattr(real.untyped_storage(), _WHY_EARLY, f"{why} at {user_site()}")
 
 
 def why_early(tensor: torch.Tensor) -> str | None:

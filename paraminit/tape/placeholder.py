@@ -8,9 +8,9 @@ from typing import Any, ClassVar
 import torch
 from torch import nn
 
-from paraminit._compat import frames, torch_ops, torch_tensor, torch_trace
+from paraminit._compat import frames, hf, torch_ops, torch_tensor, torch_trace
 from paraminit.errors import NotMaterializedError
-from paraminit.tape.cell import Cell, State, lock
+from paraminit.tape.cell import Cell, State, lock, note_early
 from paraminit.tape.geometry import View
 from paraminit.tape.nodes import Ref
 from paraminit.tape.patches import Patch, SharedPatches
@@ -135,6 +135,12 @@ class Placeholder(torch.Tensor):
     def grad(self, value: torch.Tensor | None) -> None:
         torch_tensor.stock_grad.__set__(self, value)
 
+    def data_ptr(self) -> int:
+        if self._cell.stays_lazy and hf.only_compares_addresses(frames.calling_module(1)):
+            # Equal just where real addresses would be, and never that of any memory.
+            return -((id(self._cell) << 64) + self._view.offset)
+        return settle(self, "data_ptr()").data_ptr()
+
     def detach(self) -> Any:
         if parameter_class_being_made() is None or not is_pending(self):
             return super().detach()
@@ -191,7 +197,7 @@ def _needs_memory(name: str) -> Callable[..., Any]:
 for _name in ("__bool__", "__int__", "__index__", "__float__", "__complex__", "item", "tolist"):
     setattr(Placeholder, _name, _reads(_name))
 for _name in (
-    *("numpy", "__array__", "__dlpack__", "data_ptr", "const_data_ptr", "__reduce_ex__"),
+    *("numpy", "__array__", "__dlpack__", "const_data_ptr", "__reduce_ex__"),
     *("untyped_storage", "storage", "share_memory_", "as_subclass", "apply_", "map_", "map2_"),
 ):
     if hasattr(torch.Tensor, _name):
@@ -320,7 +326,10 @@ def become(tensor: Placeholder, other: torch.Tensor) -> None:
     """`tensor.data = other`."""
     with lock:
         if not is_pending(other):
+            was_held = tensor._cell.state is State.HELD
             _replace(tensor, settle(other, "").detach(), keep_history=False)
+            if was_held and torch_tensor.is_plain(tensor.data):
+                note_early(tensor, "an assignment to .data after the block")
             return
         assert isinstance(other, Placeholder)
         if tensor._cell.state is State.HELD:

@@ -1,3 +1,5 @@
+import inspect
+import re
 from unittest import mock
 
 import pytest
@@ -46,3 +48,11 @@ def test_safetensors_takes_the_steps_that_a_block_replaces(tmp_path, monkeypatch
     library.load_model(layer, path)
     getattr(library, hf.TENSORS_FROM_BYTES).assert_called_once()
     assert list(getattr(library, hf.FIND_TIES).call_args.args[0]) == ["weight", "bias"]
+
+
+def test_peft_only_compares_the_addresses_that_it_asks_for():
+    module = pytest.importorskip("peft.tuners.tuners_utils")
+    assert hf.only_compares_addresses(module.__name__)
+    source = inspect.getsource(module)
+    compared = re.findall(r"\.data_ptr\(\) [!=]= \w+\.data_ptr\(\)", source)
+    assert source.count("data_ptr") == 2 * len(compared) > 0

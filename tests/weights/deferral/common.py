@@ -6,9 +6,10 @@ from unittest import mock
 import torch
 import transformers
 
-from paraminit import is_lazy, materialize
+from paraminit import is_lazy, materialize, shard, shard_fsdp1
 from paraminit.weights.files import FileTensor
 from tests.oracle import ENCODER, assert_same, lazily, plainly
+from tests.zero import quick_deepspeed, zero_config
 
 
 @contextlib.contextmanager
@@ -43,6 +44,33 @@ def slow_parameters(report):
     return [entry for entry in report.slow if entry.kind == "parameter"]
 
 
-def mixtral(**options):
+def mixtral():
     sizes = {"vocab_size": 101, "num_key_value_heads": 4, "num_local_experts": 4, **ENCODER}
-    return transformers.MixtralForCausalLM(transformers.MixtralConfig(**sizes | options))
+    return transformers.MixtralForCausalLM(
+        transformers.MixtralConfig(**sizes | {"intermediate_size": 48})
+    )
+
+
+@contextlib.contextmanager
+def under_fsdp2(model):
+    materialize(shard(model))
+    yield model
+
+
+@contextlib.contextmanager
+def under_zero3(model):
+    deepspeed = quick_deepspeed()
+    materialize(model, deepspeed=zero_config(3))
+    with deepspeed.zero.GatheredParameters(list(model.parameters())):
+        yield model
+
+
+@contextlib.contextmanager
+def under_fsdp1(model):
+    wrapped = shard_fsdp1(model, use_orig_params=True)
+    with wrapped.summon_full_params(wrapped, writeback=False):
+        yield wrapped
+
+
+# Each shards and fills a lazy model, and yields it with values that can be compared.
+ENGINES = {"fsdp2": under_fsdp2, "zero3": under_zero3, "fsdp1": under_fsdp1}

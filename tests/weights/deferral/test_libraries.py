@@ -10,9 +10,9 @@ from accelerate import init_empty_weights, load_checkpoint_in_model
 from torch import nn
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
-from paraminit import InitContext
+from paraminit import InitContext, NotMaterializedError, is_lazy
 from tests import oracle
-from tests.oracle import assert_same, lazily, llama
+from tests.oracle import assert_same, lazily, llama, plainly
 from tests.weights.deferral.common import assert_loads_lazily, mixtral, slow_parameters
 
 
@@ -159,3 +159,23 @@ class Shared(nn.Module, huggingface_hub.PyTorchModelHubMixin):
 def test_the_hubs_mixin(tmp_path):
     Shared(width=5).save_pretrained(tmp_path)
     assert_loads_lazily(lambda: Shared.from_pretrained(tmp_path))
+
+
+def test_a_frozen_table_can_be_looked_up_before_it_has_values():
+    plain, table = (build(lambda: nn.Embedding(5, 3)) for build in (plainly, lazily))
+    with pytest.raises(NotMaterializedError):
+        table(torch.tensor([1]))
+    assert torch.equal(table.requires_grad_(False)(torch.tensor([4, 1])), plain.weight[[4, 1]])
+    assert is_lazy(table)
+
+
+@pytest.mark.parametrize("tied", [False, True])
+def test_merging_an_adapter_sees_ties_without_filling_them(tmp_path, tied):
+    llama(tie_word_embeddings=tied).save_pretrained(tmp_path)
+
+    def merge():
+        base = AutoModelForCausalLM.from_pretrained(tmp_path)
+        base.config.tie_word_embeddings = True
+        return peft.get_peft_model(base, peft.LoraConfig()).merge_and_unload()
+
+    assert assert_loads_lazily(merge)[0].config.tie_word_embeddings is tied
