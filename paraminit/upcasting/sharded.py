@@ -8,6 +8,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from paraminit.ranks.dtensor import is_dtensor
+from paraminit.ranks.peers import Peers, groups_of
 from paraminit.upcasting import codec
 from paraminit.upcasting.channels import Channels
 
@@ -45,6 +46,12 @@ def share(whole: Tensor, like: Any) -> Tensor:
 
     placements = [placement if fits(placement) else Replicate() for placement in like.placements]
     return distribute_tensor(whole, like.device_mesh, placements, src_data_rank=None).to_local()
+
+
+def on_all_ranks(holds: bool, like: Any) -> bool:
+    """Whether something `holds` on every rank that shares `like`."""
+    peers = Peers(groups_of(like.device_mesh) if is_dtensor(like) else ())
+    return bool(peers.reduce(torch.tensor([int(holds)], device="cpu"), dist.ReduceOp.MIN))
 
 
 def holds_whole_channels(channels: Channels, codes: Any, scales: Any) -> bool:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from paraminit.managed.laziness import is_lazy
 from paraminit.ranks.dtensor import is_dtensor
 from paraminit.upcasting import sharded
 from paraminit.upcasting.stored import Bytes, Format, StoredWeight
@@ -68,6 +69,9 @@ class Loader:
         if problem := _problem(values, stored):
             self.errors.append(f"cannot load {key}: {problem}")
             return []
+        if _is_unchanged(values, stored):
+            # Rounded values may fit a smaller scale, which would give the same weight other bytes.
+            return [tensor.detach() for tensor in stored.tensors]
         new = Bytes.encode(stored.format, values, stored.compute)
         return [_laid_out(*pair) for pair in zip(new.tensors, stored.tensors, strict=True)]
 
@@ -80,6 +84,19 @@ def _problem(values: Any, stored: Bytes) -> str | None:
     if stored.is_released:
         return "ZeRO-3 has partitioned it. Load inside deepspeed.zero.GatheredParameters."
     return None
+
+
+def _is_unchanged(values: Any, stored: Bytes) -> bool:
+    codes: Any = stored.codes
+    if not stored.format.scaled or values.dtype != stored.compute:
+        return False
+    if any(tensor.is_meta or is_lazy(tensor) for tensor in (values, *stored.tensors)):
+        return False
+    if is_dtensor(values) and not (is_dtensor(codes) and values.placements == codes.placements):
+        return False
+    own = stored.decode_local(stored.compute)
+    given = values.to_local() if is_dtensor(values) else sharded.share(values.detach(), codes)
+    return sharded.on_all_ranks(torch.equal(own, given.to(own.device)), codes)
 
 
 def _laid_out(new: Tensor, like: Tensor) -> Tensor:

@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch import nn
 
-from paraminit import apply_layerwise_upcasting
+from paraminit import apply_layerwise_upcasting, fingerprint
 from tests.upcasting.common import E4M3, E5M2, assert_same_state, cast_with_twin, net
 
 
@@ -26,6 +26,21 @@ def test_it_loads_into_a_stock_model_and_back_unchanged(storage, dtype, scaling,
     other.load_state_dict(stock.state_dict(), assign=assign)
     assert_same_state(other.state_dict(), state)
     assert other.embed.weight_codes.dtype == torch.uint8
+
+
+@pytest.mark.parametrize("assign", [False, True])
+@pytest.mark.parametrize("storage", [E4M3, E5M2])
+def test_loading_its_own_state_keeps_the_fingerprint(storage, assign):
+    """A channel whose peak is rounded down to half the largest code would fit a smaller scale."""
+    model = nn.Sequential(nn.Linear(8, 2))
+    nn.init.constant_(model[0].weight, torch.finfo(storage).max * 0.505)
+    apply_layerwise_upcasting(model, storage, torch.float32)
+    before, state = fingerprint(model), model.state_dict()
+    model.load_state_dict(state, assign=assign)
+    assert fingerprint(model) == before
+    state["0.weight"][0, 0] = 1
+    model.load_state_dict(state, assign=assign)
+    assert_same_state(model.state_dict(), state)
 
 
 def test_loading_precise_weights_equals_casting_a_model_that_has_them():
