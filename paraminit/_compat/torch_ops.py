@@ -1,6 +1,7 @@
 """Operators, their schemas, and the guards and modes around their dispatch."""
 
 import functools
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -16,6 +17,11 @@ no_torch_function = torch._C.DisableTorchFunction
 no_subclass_function = torch._C.DisableTorchFunctionSubclass
 no_dispatch = torch._C._DisableTorchDispatch
 COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+# Under a dispatch mode or on a subclass, these composite operators assume that a gradient may be
+# needed. They then compute singular vectors or eigenvectors too, by a method that rounds otherwise.
+MODE_DEPENDENT = frozenset(
+    getattr(torch.ops.aten, f"linalg_{name}").default for name in ("svdvals", "eigvalsh", "eigvals")
+)
 GROUPED_MM = torch.ops.aten._grouped_mm.default
 
 
@@ -85,6 +91,50 @@ def written_arguments(op: Any, args: Any, kwargs: dict[str, Any]) -> list[Tensor
 @functools.cache
 def written_names(op: Any) -> list[str]:
     return [arg.name for arg in op._schema.arguments if arg.alias_info and arg.alias_info.is_write]
+
+
+@functools.cache
+def integer_arguments(op: Op) -> frozenset[str]:
+    """The arguments that are integers or lists of them, as opposed to numbers of any kind."""
+    return frozenset(
+        arg.name for arg in op._schema.arguments if "int" in str(arg.real_type).lower()
+    )
+
+
+def out_variant(op: Op) -> Op | None:
+    """The overload that takes the same arguments, and `out`."""
+    wanted = [(arg.name, arg.type) for arg in op._schema.arguments]
+    for name in op.overloadpacket.overloads():
+        variant = getattr(op.overloadpacket, name)
+        arguments = [(arg.name, arg.type) for arg in variant._schema.arguments]
+        if arguments[:-1] == wanted and arguments[-1][0] == "out":
+            return variant
+    return None
+
+
+@functools.cache
+def keep_in_one_piece(op: Op, wanted: Callable[[list[Tensor]], bool]) -> object:
+    """Have a composite operator reach `__torch_dispatch__` as itself, where `wanted(tensors)`.
+
+    Autograd is what takes it apart, so this skips autograd when there is no gradient to record.
+    The kernel sits on a key that only modes and subclasses switch on.
+    """
+    key = "PythonTLSSnapshot"
+    stock = torch.library.get_kernel(op, key)
+
+    def kernel(keys: torch._C.DispatchKeySet, *args: Any, **kwargs: Any) -> Any:
+        with no_torch_function():
+            tensors = tensors_in(args)
+            needs_graph = torch.is_grad_enabled() and any(t.requires_grad for t in tensors)
+            transformed = in_func_transform() or torch.autograd.forward_ad._current_level >= 0
+        if needs_graph or transformed or not wanted(tensors):
+            return stock.call_boxed(keys, *args, **kwargs)
+        keys = keys.remove(torch._C.DispatchKey.AutogradFunctionality)
+        return stock.call_boxed(keys, *args, **kwargs)
+
+    library = torch.library.Library("aten", "IMPL")
+    library.impl(op, kernel, key, with_keyset=True)
+    return library
 
 
 def has_composite_kernel(operator: Any) -> bool:

@@ -144,9 +144,9 @@ class Cell:
             return real
 
 
-def note_early(real: torch.Tensor, why: str) -> None:
+def note_early(real: torch.Tensor, why: str, *, add_site: bool = True) -> None:
     with torch_ops.no_torch_function():
-        setattr(real.untyped_storage(), _WHY_EARLY, f"{why} at {user_site()}")
+        setattr(real.untyped_storage(), _WHY_EARLY, f"{why} at {user_site()}" if add_site else why)
 
 
 def why_early(tensor: torch.Tensor) -> str | None:

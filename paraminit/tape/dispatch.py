@@ -6,12 +6,13 @@ from typing import Any
 
 import torch
 
-from paraminit._compat import frames, torch_dist, torch_ops, torch_tensor
+from paraminit import rng
+from paraminit._compat import frames, torch_dist, torch_ops, torch_settings, torch_tensor
 from paraminit.errors import NotMaterializedError
-from paraminit.tape.cell import State, Tape, lock
+from paraminit.tape.cell import State, Tape, lock, note_early, why_early
 from paraminit.tape.geometry import View
 from paraminit.tape.operation import CannotDefer, Operation, assign, meta_twin, traits, value_of
-from paraminit.tape.placeholder import Placeholder, bind, is_pending, read
+from paraminit.tape.placeholder import Placeholder, bind, is_pending, read, tensors_in
 from paraminit.tape.rules import DEVICE_NEUTRAL, RULES, record_view, record_whole, view_by
 
 aten = torch.ops.aten
@@ -43,7 +44,9 @@ def dispatch(
             with contextlib.suppress(CannotDefer):
                 return _record(call)
             args, kwargs = _real_arguments(call)
-        return _run_now(call, args, kwargs)  # unlocked: it may be slow, or wait for other threads
+        result = _run_now(call, args, kwargs)  # unlocked: it may be slow, or wait for other threads
+        _note_early_results(call, result)
+        return result
 
 
 def _record(call: Operation) -> Any:
@@ -63,8 +66,21 @@ def _record(call: Operation) -> Any:
     on_host = all(tensor._cell.on_host for tensor in pending)
     if call.op not in DEVICE_NEUTRAL and not (on_host and _needs_no_new_device(call)):
         raise CannotDefer  # an accelerator's result may differ from the CPU's
+    if torch_settings.flushes_denormals() and _may_meet_denormals(call):
+        return record_whole(call)  # regions are replayed without flushing
     result = RULES.get(call.op, record_whole)(call)
     return record_whole(call) if result is NotImplemented else result
+
+
+def _may_meet_denormals(call: Operation) -> bool:
+    if call.op in DEVICE_NEUTRAL:  # of the casts, only those from and to float64 obey the flag
+        dtypes = {tensor.dtype for tensor in call.tensors} | {call["dtype"]} - {None}
+        is_cast = len(dtypes) > 1 and "copy" in call.traits.name
+        return is_cast and not dtypes.isdisjoint((torch.float64, torch.complex128))
+    if call.traits.is_random:
+        numbers = (abs(arg) for arg in call.args if isinstance(arg, float) and arg)
+        return not all(1e-20 < number < 1e20 for number in numbers)
+    return True
 
 
 def _creates_on_host(call: Operation) -> bool:
@@ -114,6 +130,17 @@ def _collective(call: Operation) -> Any:
     return outputs, torch_dist.finished_work()
 
 
+def _note_early_results(call: Operation, result: Any) -> None:
+    """Tell the report of new memory that a recording would have saved, and what is made of it."""
+    if call.traits.is_view or call.written or not (call.placeholders or call.block):
+        return
+    causes = () if call.placeholders else filter(None, map(why_early, call.tensors))
+    if (cause := next(iter(causes), None)) or call.placeholders:
+        for tensor in tensors_in([result]):
+            if tensor.layout == torch.strided:
+                note_early(tensor, cause or call.traits.name, add_site=not cause)
+
+
 def _real_arguments(call: Operation) -> tuple[tuple[Any, ...], dict[str, Any]]:
     """Fill what the operator writes to or aliases, and hand it copies of the rest."""
     if call.traits.is_random and call.block is not None and call.device.type != "meta":
@@ -121,7 +148,7 @@ def _real_arguments(call: Operation) -> tuple[tuple[Any, ...], dict[str, Any]]:
     if not call.placeholders:
         return call.args, call.kwargs
     written = call.written
-    shares_memory = call.traits.is_view or call.traits.is_collective
+    shares_memory = call.traits.is_view or call.traits.is_collective or call.traits.reads_storage
     for tensor in call.placeholders if shares_memory else written:
         if isinstance(tensor, Placeholder):
             bind(tensor, call.traits.name)
@@ -139,10 +166,12 @@ def _real_arguments(call: Operation) -> tuple[tuple[Any, ...], dict[str, Any]]:
 
 
 def _run_now(call: Operation, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    if not call.placeholders:
-        return call.op(*args, **kwargs)
-    with torch_ops.no_dispatch():
+    may_draw = call.block is not None and call.op.namespace != "aten"
+    before = rng.Position.of(torch.default_generator).anchor if may_draw else None
+    with torch_ops.no_dispatch() if call.placeholders else contextlib.nullcontext():
         result = call.op(*args, **kwargs)
+    if may_draw and before != rng.Position.of(torch.default_generator).anchor:
+        call.tape.note_random_read()
     with lock:
         for tensor in call.written:
             if isinstance(tensor, Placeholder):

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 
 from paraminit import rng
+from paraminit._compat import torch_settings
 from paraminit._compat.frames import Site
 from paraminit.tape.geometry import Region, View
 
@@ -72,11 +73,12 @@ class Blank(Node):
 class Literal(Node):
     """Values that are already in memory."""
 
-    __slots__ = ("values",)
+    __slots__ = ("values", "why_early")
 
     def __init__(self, values: torch.Tensor, label: str = "", site: Site | None = None) -> None:
         super().__init__(values.dtype, values.numel(), label, site)
         self.values = values
+        self.why_early: str | None = None  # if they come from an operator that could not wait
 
 
 class Drawn(Node):
@@ -235,7 +237,7 @@ class Argument(NamedTuple):
 class Call(Node):
     """Work that needs whole tensors. It holds no storage itself: `Result`s point at it."""
 
-    __slots__ = ("arguments", "default_dtype", "function", "layouts", "reason")
+    __slots__ = ("arguments", "function", "layouts", "reason", "settings")
 
     def __init__(
         self,
@@ -253,7 +255,7 @@ class Call(Node):
         self.layouts = layouts
         self.reason = reason
         self.position = position
-        self.default_dtype = torch.get_default_dtype()
+        self.settings = torch_settings.current()
         self.is_random = position is not None or any(node.is_random for node in self.parents())
 
     def parents(self) -> Sequence[Node]:

@@ -8,7 +8,7 @@ import torch
 
 from paraminit._compat import torch_ops
 from paraminit._compat.frames import Site, called_by_torch_distributed
-from paraminit.tape.cell import CPU, Cell, State, Tape
+from paraminit.tape.cell import CPU, Cell, State, Tape, why_early
 from paraminit.tape.geometry import View, coalesce, overlaps
 from paraminit.tape.nodes import Blank, Invocation, Literal, Ref, TensorIndex, Write
 from paraminit.tape.placeholder import Placeholder, is_pending, make_placeholder, ref_of, tensors_in
@@ -34,6 +34,8 @@ class Traits(NamedTuple):
     is_random: bool
     is_collective: bool
     is_composite: bool
+    writes_only_out: bool
+    reads_storage: bool  # beyond what its arguments show, as `as_strided_copy` does
 
 
 @functools.cache
@@ -44,16 +46,19 @@ def traits(op: torch_ops.Op) -> Traits:
     if name in _UNDECLARED_WRITES:
         written += ["running_mean", "running_var"]
     returns_view = any(out.alias_info and not out.alias_info.is_write for out in schema.returns)
+    arguments = tuple(arg.name for arg in schema.arguments)
     return Traits(
         name,
-        tuple(arg.name for arg in schema.arguments),
+        arguments,
         {arg.name: arg.default_value for arg in schema.arguments if arg.name not in _ENUMS},
         tuple(arg.name for arg in schema.arguments if "Tensor" in str(arg.type)),
         tuple(written),
         returns_view or name in _UNDECLARED_VIEWS or torch.Tag.inplace_view in op.tags,
-        torch.Tag.nondeterministic_seeded in op.tags,
+        torch.Tag.nondeterministic_seeded in op.tags or "generator" in arguments,
         "c10d" in op.namespace,
-        torch_ops.is_composite(op),
+        torch_ops.is_composite(op) and op not in torch_ops.MODE_DEPENDENT,
+        all(arg.is_out for arg in schema.arguments if arg.name in written),
+        "storage_offset" in arguments,
     )
 
 
@@ -61,8 +66,11 @@ class Operation:
     def __init__(
         self, op: torch_ops.Op, args: tuple[Any, ...], kwargs: dict[str, Any], block: Tape | None
     ) -> None:
-        self.op, self.args, self.kwargs, self.block = op, args, kwargs, block
         self.traits = traits(op)
+        if self.traits.is_random and "generator" in (names := self.traits.arguments[: len(args)]):
+            at = names.index("generator")  # a replay passes its own, by name
+            args, kwargs = args[:at], dict(zip(names[at:], args[at:], strict=True), **kwargs)
+        self.op, self.args, self.kwargs, self.block = op, args, kwargs, block
         self._named = {**self.traits.defaults}
         self._named.update(zip(self.traits.arguments, args, strict=False), **kwargs)
         self.tensors = tensors_in(map(self._named.get, self.traits.tensor_arguments))
@@ -150,7 +158,9 @@ def value_of(tensor: torch.Tensor) -> Ref:
     with torch_ops.plain_torch():
         values = torch.empty(packed.numel, dtype=tensor.dtype, device=CPU)
         packed.on(values).copy_(tensor.as_strided(*view))
-    return Ref(Literal(values), packed.expand(tuple(tensor.shape)))
+    literal = Literal(values)
+    literal.why_early = None if isinstance(tensor, Placeholder) else why_early(tensor)
+    return Ref(literal, packed.expand(tuple(tensor.shape)))
 
 
 def constant(value: Any, dtype: torch.dtype, label: str, site: Site | None) -> Ref:
@@ -202,20 +212,6 @@ def meta_twin(tensor: torch.Tensor) -> torch.Tensor:
     view = view_of(tensor)
     numel = tensor._cell.node.numel if is_pending(tensor) else view.end  # type: ignore[attr-defined]
     return torch.empty(numel, dtype=tensor.dtype, device="meta").as_strided(*view)
-
-
-def run_on_meta(operation: Operation) -> tuple[list[torch.Tensor], Any]:
-    """Stand-ins for the tensor arguments, and what the operator makes of them."""
-    twins = [meta_twin(tensor) for tensor in operation.tensors]
-    options: dict[str, Any] = {}
-    if "device" in operation.traits.arguments[len(operation.args) :]:
-        options["device"] = torch.device("meta")
-    options.update({name: None for name in ("generator", "pin_memory") if name in operation.kwargs})
-    try:
-        return twins, operation.invocation()(twins, **options)
-    except Exception:
-        # No meta kernel, a shape that depends on values, or an error that torch should raise.
-        raise CannotDefer from None
 
 
 def broadcast_shape(shapes: Sequence[tuple[int, ...]]) -> tuple[int, ...]:

@@ -35,6 +35,8 @@ class _Recorder(torch_ops.DispatchMode):
 @contextlib.contextmanager
 def record() -> Iterator[Tape]:
     """Defer the CPU tensors that this thread creates. Only held ones stay lazy afterwards."""
+    for op in torch_ops.MODE_DEPENDENT:
+        torch_ops.keep_in_one_piece(op, _reaches_the_tape)
     tape = Tape(is_open=True, memo=Memo(), entry=rng.Position.of(torch.default_generator))
     was_recording, _this_thread.is_recording = is_recording(), True
     try:
@@ -43,6 +45,10 @@ def record() -> Iterator[Tape]:
     finally:
         _this_thread.is_recording = was_recording
         tape.is_open, tape.memo = False, None
+
+
+def _reaches_the_tape(tensors: list[torch.Tensor]) -> bool:
+    return is_recording() or any(isinstance(tensor, Placeholder) for tensor in tensors)
 
 
 def is_recording() -> bool:

@@ -12,11 +12,22 @@ from typing import NamedTuple
 import torch
 
 from paraminit import rng
-from paraminit._compat import torch_ops
+from paraminit._compat import torch_ops, torch_settings
 from paraminit.tape.execution import Executor, Program
 from paraminit.tape.geometry import Piece, Region, View, coalesce
 from paraminit.tape.memo import Memo
-from paraminit.tape.nodes import Argument, Blank, Call, Drawn, External, Node, Ref, Result, Source
+from paraminit.tape.nodes import (
+    Argument,
+    Blank,
+    Call,
+    Drawn,
+    External,
+    Literal,
+    Node,
+    Ref,
+    Result,
+    Source,
+)
 from paraminit.tape.planning import Planner, Segment
 from paraminit.tape.upload import BUFFER_BYTES, Upload
 
@@ -87,7 +98,7 @@ def replay(ref: Ref, out: torch.Tensor, memo: Memo | None = None, *, defer: bool
     session = _session.get() or Session(1)
     session.depth += 1
     try:
-        with torch_ops.plain_torch():
+        with torch_ops.plain_torch(), torch_settings.keeping_denormals():
             _Replay(session, memo).run(ref, out)
             if memo and (node := memo.take_wanted()):
                 evaluate(Ref(node, View.flat(node.numel)), memo)
@@ -160,6 +171,8 @@ class _Replay:
         self.session.findings.unwritten |= any(isinstance(node, Blank) for node in nodes)
         for source in (node.source for node in nodes if isinstance(node, External)):
             self.session.findings.note(getattr(source, "slow_path", None))
+        for why in (node.why_early for node in nodes if isinstance(node, Literal)):
+            self.session.findings.note(why and f"an input was computed early, for {why}")
         calls = {node.call for node in nodes if isinstance(node, Result)}
         self.uses.update(calls)
         if self.memo:
@@ -199,7 +212,7 @@ class _Replay:
         self.session.findings.note(f"{call.label}: {call.reason}" if call.label else call.reason)
         tensors = [self._argument(*pair) for pair in zip(call.arguments, jobs, strict=True)]
         options = {"generator": call.position.generator()} if call.position else {}
-        with _default_dtype(call.default_dtype):
+        with torch_settings.applied(call.settings):
             outputs = call.function(tensors, **options)
         self.results[call] = [_laid_out(*pair) for pair in zip(outputs, call.layouts, strict=True)]
         self.session.on_call(call, self.results[call])
@@ -274,25 +287,15 @@ def _distinct(argument: Argument) -> Ref:
 
 def _laid_out(tensor: torch.Tensor, layout: View) -> torch.Tensor:
     """A tensor on which `layout.on` finds the values of `tensor`."""
-    if tuple(tensor.shape) != layout.shape:
+    actual = View.of(tensor)
+    strides = zip(actual.shape, actual.strides, layout.strides, strict=False)
+    if actual.shape != layout.shape or any(n > 1 and a != b for n, a, b in strides if actual.numel):
         raise RuntimeError(
-            f"An operator gave shape {tuple(tensor.shape)} where its meta kernel promised "
-            f"{layout.shape}. Fix the meta kernel, or call the operator outside InitContext."
+            f"An operator gave shape {actual.shape} and strides {actual.strides} where a trial "
+            f"promised {layout.shape} and {layout.strides}. Call it outside InitContext."
         )
     if tensor.stride() == layout.strides and not layout.offset:
         return tensor
     flat = torch.zeros(layout.end, dtype=tensor.dtype, device="cpu")
     layout.on(flat).copy_(tensor)
     return flat
-
-
-@contextlib.contextmanager
-def _default_dtype(dtype: torch.dtype) -> Iterator[None]:
-    previous = torch.get_default_dtype()
-    if previous != dtype:
-        torch.set_default_dtype(dtype)
-    try:
-        yield
-    finally:
-        if previous != dtype:
-            torch.set_default_dtype(previous)

@@ -18,10 +18,10 @@ from paraminit.tape.operation import (
     assign,
     broadcast_shape,
     check_writable,
-    run_on_meta,
     value_of,
     view_of,
 )
+from paraminit.tape.rehearsal import only_output
 from paraminit.tape.rules.registry import overload, rule
 
 _WITH_IN_PLACE = """
@@ -58,10 +58,10 @@ def _elementwise(call: Operation) -> Any:
         check_writable(out, call.tensors)
         if shape != out._view.shape:
             raise CannotDefer
-    elif all(view.is_contiguous for view in views):
+    elif all(view.strides == View.contiguous(view.shape).strides for view in views):
         out = call.new(View.contiguous(shape), dtype)
     else:
-        out = call.new(View.of(run_on_meta(call)[1]), dtype)
+        out = call.new(*only_output(call))
     scalars = ", ".join(f"{arg:g}" for arg in call.args if isinstance(arg, int | float))
     label = f"{call.traits.name}({scalars})" if scalars else call.traits.name
     function = call.invocation(_OUT_OF_PLACE.get(call.op))

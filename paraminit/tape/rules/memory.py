@@ -16,11 +16,11 @@ from paraminit.tape.operation import (
     check_writable,
     constant,
     meta_twin,
-    run_on_meta,
     value_of,
     view_of,
 )
 from paraminit.tape.placeholder import Placeholder
+from paraminit.tape.rehearsal import only_output
 from paraminit.tape.rules.registry import rule
 
 _KEEPS_CONTIGUOUS = (None, torch.preserve_format, torch.contiguous_format)
@@ -113,8 +113,7 @@ def _is_pinned(call: Operation) -> bool:
 
 
 def _output_of(call: Operation) -> Placeholder:
-    _, meta = run_on_meta(call)
-    return call.new(View.of(meta), meta.dtype)
+    return call.new(*only_output(call))
 
 
 @rule("cat stack", device_neutral=True)

@@ -7,9 +7,8 @@ from typing import Any
 import torch
 
 from paraminit import rng
-from paraminit._compat import torch_ops, torch_tensor
+from paraminit._compat import torch_ops
 from paraminit._compat.frames import user_site
-from paraminit.tape.geometry import View
 from paraminit.tape.nodes import Argument, Call, Invocation, Ref, Result
 from paraminit.tape.operation import (
     CannotDefer,
@@ -17,11 +16,11 @@ from paraminit.tape.operation import (
     assign,
     check_writable,
     constant,
-    run_on_meta,
     value_of,
     view_of,
 )
-from paraminit.tape.placeholder import Placeholder, tensors_in
+from paraminit.tape.placeholder import Placeholder
+from paraminit.tape.rehearsal import Outline, rehearse
 from paraminit.tape.replay import evaluate
 
 
@@ -34,65 +33,60 @@ class Run:
     made: tuple[int, ...]
 
     def __call__(self, tensors: Sequence[torch.Tensor], **options: Any) -> list[torch.Tensor]:
-        outputs = tensors_in([self.invocation(tensors, **options)])
+        result = self.invocation(tensors, **options)
+        outputs = result if isinstance(result, list | tuple) else [result]
         return [tensors[i] for i in self.written] + [outputs[i] for i in self.made]
 
 
 def record_whole(call: Operation, label: str = "") -> Any:
+    _check_replayable(call)
     written = call.written_indices
-    twins, result = _infer(call, written)
-    outputs = tensors_in([result])
-    made = tuple(i for i, out in enumerate(outputs) if not any(out is twin for twin in twins))
-    layouts = [View.of(twins[i])._replace(offset=0) for i in written]
-    layouts += [View.of(outputs[i]) for i in made]
-    run = Run(call.invocation(), written, made)
-    arguments = [_argument(call, tensor) for tensor in call.tensors]
+    outputs, container = rehearse(call)
+    made = {i: out for i, out in enumerate(outputs) if isinstance(out, Outline)}
+    if not (written or made) or any(type(out) is int and out not in written for out in outputs):
+        raise CannotDefer  # it is called for a side effect such as a check, or returns an input
+    layouts = [view_of(call.tensors[i])._replace(offset=0) for i in written]
+    layouts += [out.view for out in made.values()]
+    run = Run(call.invocation(), written, tuple(made))
+    arguments = _arguments(call, written)
     position = _advance_generator(call, run, arguments) if call.traits.is_random else None
     reason = "it has no rule for a region" if position is None else "its draws cannot be skipped"
     node = Call(run, arguments, layouts, reason, label or call.traits.name, user_site(), position)
 
-    new = [call.new(View.of(outputs[i]), outputs[i].dtype) for i in made]
-    for index, target in enumerate([*(call.tensors[i] for i in written), *new]):
+    new = {i: call.new(*out) for i, out in made.items()}
+    for index, target in enumerate([*(call.tensors[i] for i in written), *new.values()]):
         assert isinstance(target, Placeholder)
         ref = Ref(Result(node, index, target._cell.dtype), layouts[index])
         assign(target._cell, target._view, [ref])
-    stands_for = dict(zip(map(id, twins), call.tensors, strict=True))
-    stands_for.update((id(outputs[i]), out) for i, out in zip(made, new, strict=True))
-    return _substitute(result, stands_for)
+    results = [call.tensors[o] if type(o) is int else new.get(i) for i, o in enumerate(outputs)]
+    return container(results) if container else results[0]
 
 
-def _infer(call: Operation, written: tuple[int, ...]) -> tuple[list[torch.Tensor], Any]:
-    """The shapes of the outputs, if that is all that is needed to go on without values."""
+def _check_replayable(call: Operation) -> None:
+    """Running the operator later must give the same result, and have no other effect."""
+    if call.op.namespace != "aten":
+        raise CannotDefer  # its schema does not say whether it draws, or reads other state
     if call.traits.is_random and "generator" not in call.traits.arguments:
         raise CannotDefer  # it could not be replayed without touching the default generator
+    if call.traits.reads_storage:
+        raise CannotDefer
     if not all(t.is_cpu or isinstance(t, Placeholder) for t in call.tensors):
         raise CannotDefer
-    twins, result = run_on_meta(call)
-    for i in written:
-        check_writable(call.tensors[i], call.tensors)  # type: ignore[arg-type]
-        if View.of(twins[i]) != view_of(call.tensors[i]):
-            raise CannotDefer
-    storages = set(map(torch_tensor.storage_id, twins))
-    for out in result if isinstance(result, list | tuple) else [result]:
-        if out is None or any(out is twins[i] for i in written):
-            continue
-        if not isinstance(out, torch.Tensor) or not out.is_meta or out.layout != torch.strided:
-            raise CannotDefer
-        if out.is_quantized or out.is_conj() or not View.of(out).is_nested:
-            raise CannotDefer
-        if torch_tensor.storage_id(out) in storages:
-            raise CannotDefer
-    return twins, result
+    for tensor in call.written:
+        check_writable(tensor, call.tensors)  # type: ignore[arg-type]
 
 
-def _argument(call: Operation, tensor: torch.Tensor) -> Argument:
-    view = view_of(tensor)
+def _arguments(call: Operation, written: tuple[int, ...]) -> list[Argument]:
+    """What is only written, by a random fill or as `out=`, needs no old values."""
     is_fill = call.traits.is_random and call.traits.written == ("self",)
-    if is_fill and sum(tensor is other for other in call.tensors) == 1 and tensor is call["self"]:
-        # Its old values are never read, so they need never be computed.
-        zero = constant(0, tensor.dtype, "", None)
-        return Argument(Ref(zero.node, zero.view.expand(view.shape)), view)
-    return Argument(value_of(tensor), view)
+    unread = written if is_fill or call.traits.writes_only_out else ()
+    refs = (_zeros(t) if i in unread else value_of(t) for i, t in enumerate(call.tensors))
+    return [Argument(ref, view_of(t)) for ref, t in zip(refs, call.tensors, strict=True)]
+
+
+def _zeros(like: torch.Tensor) -> Ref:
+    node, view = constant(0, like.dtype, "", None)
+    return Ref(node, view.expand(tuple(like.shape)))
 
 
 def _advance_generator(call: Operation, run: Run, arguments: list[Argument]) -> rng.Position:
@@ -107,10 +101,3 @@ def _advance_generator(call: Operation, run: Run, arguments: list[Argument]) -> 
     with torch_ops.plain_torch():
         run(tensors)
     return position
-
-
-def _substitute(result: Any, stands_for: dict[int, torch.Tensor]) -> Any:
-    if isinstance(result, list | tuple):
-        items = [_substitute(item, stands_for) for item in result]
-        return items if isinstance(result, list) else tuple(items)
-    return result if result is None else stands_for[id(result)]
