@@ -3,15 +3,22 @@
 Sums do not care how their terms are grouped, so ranks can add up the parts that they hold.
 """
 
+from collections import deque
 from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import NamedTuple
 
+import numpy as np
 import torch
 
+from paraminit._compat import torch_ops
+from paraminit.ranks.launcher import default_threads
+from paraminit.rng import native
 from paraminit.tape.geometry import View
 
 MODULUS = 1 << 64
-_CHUNK = 1 << 16
+# Elements at a time: torch's operators need their temporaries to stay in a CPU's cache.
+_CHUNK, _DEVICE_CHUNK, _NATIVE_CHUNK = 1 << 16, 1 << 22, 1 << 20
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 # SplitMix64's constants.
 _GOLDEN, _FIRST, _SECOND = 0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB
@@ -37,7 +44,10 @@ def checksum(placed: Placed, key: int = 0) -> int:
         parts = enumerate((values.real, values.imag))
         return sum(checksum(Placed(part, placed.places), key + n) for n, part in parts) % MODULUS
     bits = values.resolve_neg().view(_INTEGERS[values.element_size()])
-    return sum(_mixed_sum(chunk, key) for chunk in _chunks(Placed(bits, placed.places))) % MODULUS
+    if type(bits) is torch.Tensor and bits.dim() and bits.numel() and native.kernel().library:
+        return _native_sum(Placed(bits, placed.places), key) % MODULUS
+    chunks = _chunks(Placed(bits, placed.places), _CHUNK if bits.is_cpu else _DEVICE_CHUNK)
+    return sum(_mixed_sum(chunk, key) for chunk in chunks) % MODULUS
 
 
 def signed(number: int) -> int:
@@ -45,9 +55,8 @@ def signed(number: int) -> int:
     return (number + MODULUS // 2) % MODULUS - MODULUS // 2
 
 
-def _chunks(placed: Placed) -> Iterator[Placed]:
+def _chunks(placed: Placed, limit: int) -> Iterator[Placed]:
     values, places = placed
-    limit = _CHUNK if values.is_cpu else _CHUNK << 6
     if values.numel() <= limit:
         yield placed
         return
@@ -55,7 +64,29 @@ def _chunks(placed: Placed) -> Iterator[Placed]:
     step = max(limit * values.size(dim) // values.numel(), 1)
     for start in range(0, values.size(dim), step):
         box = (*[slice(None)] * dim, slice(start, min(start + step, values.size(dim))))
-        yield from _chunks(Placed(values[box], places.box(box)))
+        yield from _chunks(Placed(values[box], places.box(box)), limit)
+
+
+def _native_sum(placed: Placed, key: int) -> int:
+    """On the host's threads, which takes no memory on a device that a model has just filled."""
+    total, threads = 0, default_threads()
+    running: deque[Future[int]] = deque()
+    with ThreadPoolExecutor(threads) as pool, torch_ops.plain_torch():
+        for bits, (shape, strides, offset) in _chunks(placed, _NATIVE_CHUNK):
+            if not bits.is_cpu:
+                staged = torch.empty(shape, dtype=bits.dtype, device="cpu", pin_memory=True)
+                bits = staged.copy_(bits)
+            starts = np.full(1, signed(key + offset * _GOLDEN), np.int64)
+            for size, stride in zip(shape[:-1], strides[:-1], strict=True):
+                starts = starts[..., None] + np.arange(size) * signed(stride * _GOLDEN)
+            arguments = bits.contiguous(), starts, signed(strides[-1] * _GOLDEN)
+            if threads == 1 or placed.values.numel() <= _NATIVE_CHUNK:
+                total += native.mixed_sum(*arguments)
+                continue
+            running.append(pool.submit(native.mixed_sum, *arguments))
+            if len(running) > threads:
+                total += running.popleft().result()
+        return total + sum(each.result() for each in running)
 
 
 def _mixed_sum(chunk: Placed, key: int) -> int:

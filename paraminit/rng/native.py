@@ -86,8 +86,10 @@ def _declare(library: ctypes.CDLL) -> ctypes.CDLL:
     library.set_polynomial((ctypes.c_int * len(gaps))(*gaps), len(gaps))
     library.move_window.argtypes = [ctypes.c_void_p, ctypes.c_int64]
     library.move_window.restype = None
+    pointer, number = ctypes.c_void_p, ctypes.c_int64
+    library.mixed_sum.argtypes = [pointer, number, pointer, number, number, number]
+    library.mixed_sum.restype = number
     if hasattr(library, "fill"):
-        pointer, number = ctypes.c_void_p, ctypes.c_int64
         library.outside.argtypes, library.outside.restype = [pointer] * 4, number
         library.gather.argtypes = [pointer, pointer, pointer, number, pointer]
     return library
@@ -148,6 +150,14 @@ def gather(draw: Draw, anchor: bytes, offset: int, indices: np.ndarray) -> np.nd
     out, sparse = np.empty(len(indices), np.float32), _sparse(draw, anchor, offset)
     library.gather(anchor, sparse, indices.ctypes.data, len(indices), out.ctypes.data)
     return out
+
+
+def mixed_sum(bits: torch.Tensor, starts: np.ndarray, step: int) -> int:
+    """The checksum of contiguous integers on the host, given where each of their rows starts."""
+    library = kernel().library
+    assert library is not None
+    rows = (starts.ctypes.data, starts.size, bits.numel() // starts.size)
+    return library.mixed_sum(bits.data_ptr(), bits.element_size(), *rows, step)
 
 
 def _sparse(draw: Draw, anchor: bytes, offset: int) -> bytes:

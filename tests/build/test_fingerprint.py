@@ -10,6 +10,7 @@ from torch import nn
 import paraminit
 from paraminit import fingerprint
 from paraminit.ranks.checksum import MODULUS, Placed, checksum
+from paraminit.rng import native
 from tests.engines import jobs
 from tests.engines.batched import on_ranks
 
@@ -81,3 +82,16 @@ def test_a_change_in_one_shard_shows_on_every_rank():
     assert fingerprint(model) != fingerprint(expected)
     expected[0].weight.data[4, 2] = 5
     assert fingerprint(model) == fingerprint(expected)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("shape", [(7,), (3, 5, 2), (1100, 1001)])
+def test_the_native_kernel_gives_the_sum_that_torch_does(dtype, shape, monkeypatch):
+    size = (*shape[:-1], shape[-1] * dtype.itemsize)
+    raw = torch.randint(256, size, dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
+    model = holding(x=raw.view(dtype), turned=raw.view(dtype).transpose(0, -1))
+    if native.kernel().library is None:
+        pytest.skip(native.kernel().reason)
+    digest, without = fingerprint(model), native.kernel()._replace(library=None)
+    monkeypatch.setattr(native, "kernel", lambda: without)
+    assert fingerprint(model) == digest

@@ -1,4 +1,5 @@
 // The entry points that native.py calls. None touches Python, and all are thread-safe.
+#include "checksum.h"
 #include "stream.h"
 
 extern "C" void set_polynomial(const int* term_gaps, int count) {
