@@ -93,14 +93,14 @@ def _rank(method: Method, args: Any, place: _Place, touch: float) -> Run:
     work = method(*args)
     _touch(int(touch * MIB), ranks)
     Path("/proc/self/clear_refs").write_text("5")  # restarts the high-water mark
-    before = _memory("VmRSS")
+    before = resident("VmRSS")
     torch.manual_seed(0)
     began, system = time.perf_counter(), os.times().system
     model = work()
     if device.type != "cpu":
         torch.accelerator.synchronize()
     seconds, system = time.perf_counter() - began, os.times().system - system
-    peak = _memory("VmHWM") - before
+    peak = resident("VmHWM") - before
     parts = [local(getattr(p, "ds_tensor", p)).detach() for p in model.parameters()]
     if device.type != "cpu":
         peak += torch.accelerator.max_memory_allocated() / MIB
@@ -133,7 +133,8 @@ def _join(rank: int, ranks: int, port: int, playing: int | None) -> None:
         dist.init_process_group(dist.get_default_backend_for_device(job_device()))
 
 
-def _memory(field: str) -> float:
+def resident(field: str) -> float:
+    """A size from /proc, such as VmRSS, in MiB."""
     found = re.search(rf"{field}:\s*(\d+) kB", Path("/proc/self/status").read_text())
     assert found is not None
     return int(found[1]) / 1024

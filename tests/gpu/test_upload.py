@@ -15,6 +15,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 import paraminit
+from benchmarks.harness import resident
 from paraminit import is_lazy, materialize, shard, tape
 from paraminit.tape import replay, upload
 from tests.gpu import needs_simulator, own_gpu, run_on_gpus, simulator
@@ -165,11 +166,6 @@ def write_hollow_file(model, path):
     return path
 
 
-def resident(field):
-    lines = Path("/proc/self/status").read_text().splitlines()
-    return next(int(line.split()[1]) << 10 for line in lines if line.startswith(field))
-
-
 def _one_rank_of_eight(layout, folder, sizes):
     dist.init_process_group("fake", rank=3, world_size=8)
     mesh = init_device_mesh("cuda", (8,))
@@ -185,8 +181,8 @@ def _one_rank_of_eight(layout, folder, sizes):
     assert counts.uploaded_bytes / counts.uploads >= 4 * MIB, counts
     assert torch.accelerator.max_memory_allocated() <= size + 8 * MIB
     # The simulator keeps device memory on the host, and a copy of each buffer that is in flight.
-    host = resident("VmHWM") - before - size
-    assert host <= 256 * MIB
+    host = resident("VmHWM") - before - size / MIB
+    assert host <= 256
     return counts, host
 
 
@@ -198,8 +194,8 @@ def _one_rank_of_eight(layout, folder, sizes):
 )
 def test_llama_8b_travels_in_large_pinned_copies(tmp_path, layout, from_file, layers, vocabulary):
     sizes = {"num_hidden_layers": layers, "vocab_size": vocabulary}
-    counts, host = run_on_gpus(1, _one_rank_of_eight, layout, from_file and tmp_path, sizes)
-    print(f"{counts}; host memory grew by {host // MIB} MiB")
+    [(counts, host)] = run_on_gpus(1, _one_rank_of_eight, layout, from_file and tmp_path, sizes)
+    print(f"{counts}; host memory grew by {host:.0f} MiB")
 
 
 def _flat_partitions(engine):

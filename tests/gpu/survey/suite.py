@@ -1,0 +1,86 @@
+"""Run the tests that use a device, until a deadline, and collect their outcomes."""
+
+import contextlib
+import os
+import re
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from xml.etree import ElementTree
+
+ROOT = Path(__file__).parents[3]
+CORES_EACH = 4
+GRACE_SECONDS = 10
+_USES_A_DEVICE = re.compile(r"run_on_gpus|mark\.cuda")
+_OUTCOMES = {"failure": "failed", "error": "failed", "skipped": "skipped"}
+
+
+def device_files():
+    """Only these are collected: the others may import libraries that a GPU machine lacks."""
+    files = sorted((ROOT / "tests").rglob("test_*.py"))
+    return [file for file in files if _USES_A_DEVICE.search(file.read_text(encoding="utf-8"))]
+
+
+def run(deadline, log, files=None):
+    """Returns each test's outcome, and what went wrong by name."""
+    files = files or device_files()
+    count = min(max(len(os.sched_getaffinity(0)) // CORES_EACH, 1), len(files))
+    outcomes, failures = [], {}
+    with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
+        places = [Path(folder, str(number)) for number in range(count)]
+        workers = [stack.enter_context(_pytest(files[n::count], at)) for n, at in enumerate(places)]
+        _wait(workers, deadline)
+        for number, worker in enumerate(workers):
+            if worker.poll() is None:
+                failures[f"tests, part {number + 1}"] = "Time ran out before all had run."
+                worker.send_signal(signal.SIGINT)  # pytest then reports on those that did
+            elif worker.returncode not in (0, 1, 5):  # passed, failed, none chosen
+                failures[f"tests, part {number + 1}"] = f"pytest ended with {worker.returncode}."
+        _wait(workers, time.monotonic() + GRACE_SECONDS)
+        log.write_bytes(b"\n".join(place.with_suffix(".log").read_bytes() for place in places))
+        for report in sorted(Path(folder).glob("*.xml")):
+            outcomes += _read(report)
+    failures |= {each["name"]: each["message"] for each in outcomes if each["outcome"] == "failed"}
+    if not failures and not any(each["outcome"] == "passed" for each in outcomes):
+        failures["tests"] = "None ran. See tests.log."
+    return outcomes, failures
+
+
+@contextlib.contextmanager
+def _pytest(files, place):
+    command = [sys.executable, "-m", "pytest", "-v", "-k", "gpu or cuda", "--tb=short"]
+    command += ["--continue-on-collection-errors", "-p", "no:cacheprovider", f"--basetemp={place}"]
+    command += [f"--junitxml={place}.xml", *map(str, files)]
+    environment = os.environ | {"OMP_NUM_THREADS": "1", "PYTHONUNBUFFERED": "1"}
+    with open(place.with_suffix(".log"), "wb") as log:
+        worker = subprocess.Popen(
+            command, cwd=ROOT, env=environment, stdout=log, stderr=log, start_new_session=True
+        )
+    try:
+        yield worker
+    finally:  # with any rank that hangs, and would hold on to a GPU
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(worker.pid, signal.SIGKILL)
+        worker.wait()
+
+
+def _wait(workers, deadline):
+    for worker in workers:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            worker.wait(max(deadline - time.monotonic(), 0))
+
+
+def _read(report):
+    for case in ElementTree.parse(report).iter("testcase"):
+        if case.get("name") is None:  # the one that was interrupted
+            continue
+        detail = next((child for child in case if child.tag in _OUTCOMES), None)
+        yield {
+            "name": f"{case.get('classname')}::{case.get('name')}".removeprefix("::"),
+            "outcome": "passed" if detail is None else _OUTCOMES[detail.tag],
+            "seconds": float(case.get("time", 0)),
+            "message": "" if detail is None else detail.text or detail.get("message", ""),
+        }
