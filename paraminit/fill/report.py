@@ -45,9 +45,9 @@ class Report:
         threads: How many threads filled.
         seconds: How long the call took.
         notes: Anything else that the caller should know.
-        loaded: With `weights=`, the state_dict keys that got values from it.
-        initialized: With `weights=`, the tensors that did not, and have their constructor's.
-        unused: With `weights=`, its keys that were not loaded.
+        loaded: After `load` or with `weights=`, the state_dict keys that got values from it.
+        initialized: The tensors that did not, and have their constructor's.
+        unused: The keys of the weights that were not loaded.
     """
 
     tensors: tuple[TensorReport, ...]
@@ -83,6 +83,8 @@ class Report:
             f"Materialized {len(self.tensors)} tensors, {format_size(self.bytes)} on this rank, in "
             f"{self.seconds:.2f} s (kernel {self.kernel}, threads {self.threads})."
         )
+        if self.loaded and not self.tensors:
+            line = "Bound the weights to the model."
         slow_paths = [f"{len(self.slow)} ({slow}) took a slow path."] if self.slow else []
         if self.loaded or self.unused:
             line += (

@@ -15,6 +15,7 @@ from paraminit.errors import NotMaterializedError
 from paraminit.tape.geometry import View
 from paraminit.tape.memo import Memo
 from paraminit.tape.nodes import Node, Ref, Write, as_whole
+from paraminit.tape.reads import Reads
 from paraminit.tape.replay import allocate_host, evaluate, replay
 
 MAX_DEPTH = 2048
@@ -35,6 +36,7 @@ class Tape:
     entry: rng.Position | None = None
     # Where a random value first reached Python. It cannot be redrawn from another seed.
     random_read: Site | None = None
+    reads: Reads = field(default_factory=Reads)
     # Counts the rejected elements of a whole draw, and says how many ranks shared the work.
     search: Callable[[rng.Rounds], tuple[list[int], int]] | None = None
     seconds: float = 0.0  # that the block took
@@ -112,6 +114,7 @@ class Cell:
                 f"{user_site()} needs the values of a sharded parameter that has none yet. "
                 "Call paraminit.materialize(model) after sharding it."
             )
+        self.tape.reads.note(self.node)
         if self.node.is_random:
             self.tape.note_random_read()
 
