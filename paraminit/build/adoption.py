@@ -9,6 +9,7 @@ from torch import nn
 
 from paraminit import tape
 from paraminit._compat.torch_module import buffers_of, children_of, parameters_of
+from paraminit.build.precise import warn_of_rounding
 from paraminit.engines.deepspeed.config import ZeroConfig
 from paraminit.engines.deepspeed.filling import kept_in_float32
 from paraminit.errors import NoEffectWarning
@@ -47,6 +48,9 @@ def adopt(
     kept = _kept_in_float32(roots, settings)
     if deepspeed and default.dtype:
         kept = kept.union(*(kept_in_float32(root, deepspeed, default.dtype) for root in roots))
+    if not deepspeed or (deepspeed.stage == 3 and not deepspeed.offload):  # else none can be kept
+        casts = {id(h.tensor): settings[id(h.module)].dtype for h in holdings}
+        warn_of_rounding(roots, {key: to for key, to in casts.items() if to and key not in kept})
     moved: dict[int, torch.Tensor] = {}
     for held in holdings:
         device, dtype, _ = settings[id(held.module)]
