@@ -5,6 +5,9 @@ from math import prod
 
 from paraminit.tape import Region
 
+# In elements. The temporaries of one step should stay in the cache.
+STEP = 1 << 18
+
 
 def box_at(corner: Sequence[int], shape: Sequence[int]) -> Region:
     return tuple(slice(start, start + size) for start, size in zip(corner, shape, strict=True))
@@ -45,3 +48,15 @@ def boxes_of_range(shape: Sequence[int], start: int, stop: int) -> Iterator[Regi
             for inner in boxes_of_range(shape[1:], within, end):
                 yield (slice(index, index + 1), *inner)
             start += end - within
+
+
+def steps(box: Region, dim: int = 0) -> Iterator[Region]:
+    """Cut a box into boxes of at most `STEP` elements."""
+    shape = shape_of(box)
+    if prod(shape) <= STEP:
+        yield from [box] if prod(shape) else []
+        return
+    rows = max(STEP // prod(shape[dim + 1 :]), 1)
+    for start in range(box[dim].start, box[dim].stop, rows):
+        part = slice(start, min(start + rows, box[dim].stop))
+        yield from steps((*box[:dim], part, *box[dim + 1 :]), dim + 1)

@@ -9,6 +9,7 @@ import torch
 from paraminit import tape
 from paraminit._compat import torch_tensor
 from paraminit.errors import WeightsError
+from paraminit.weights.identity import read_sample
 
 
 @dataclass
@@ -29,11 +30,31 @@ def refuse(name: object, cause: str) -> WeightsError:
 
 
 class MemoryTensor:
+    """The caller's own tensor. A copy would double its memory, so it is watched for changes."""
+
     def __init__(self, tensor: torch.Tensor, label: str) -> None:
         self.shape, self.dtype, self.label = tensor.shape, tensor.dtype, label
         self.device, self._tensor = tensor.device, tensor.detach()
+        self._version, self._sample = torch_tensor.version(tensor), self._sample_now()
+
+    def sample(self) -> bytes:
+        return self._sample
 
     def read(self, region: tape.Region, out: torch.Tensor) -> None:
+        # Writes through `.data` leave the version alone. On a device, a sample would stall copies.
+        is_changed = self._tensor.is_cpu and self._sample_now() != self._sample
+        if is_changed or torch_tensor.version(self._tensor) != self._version:
+            raise refuse(
+                self.label,
+                "one of its tensors was changed after paraminit.load, and before it was read. "
+                "Call paraminit.materialize first, or load a copy.",
+            )
+        self._copy(region, out)
+
+    def _sample_now(self) -> bytes:
+        return read_sample(self.shape, self.dtype, self._copy)
+
+    def _copy(self, region: tape.Region, out: torch.Tensor) -> None:
         out.copy_(self._tensor[region])
 
 

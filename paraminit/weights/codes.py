@@ -1,16 +1,14 @@
 """Quantized tensors as sources of their values. A region reads only its own codes and scales."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from math import prod
 
 import torch
 
 from paraminit.tape import Region, Source
-from paraminit.weights.boxes import relative, shape_of
+from paraminit.weights.boxes import relative, shape_of, steps
 from paraminit.weights.identity import Derived
 
-# In elements. The temporaries of one step should stay in the cache.
-STEP = 1 << 18
 # The values of the 4-bit float E2M1, by code. The codes from 8 on are their negatives.
 _FP4 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 
@@ -99,15 +97,3 @@ def read_box(source: Source, box: Region, dtype: torch.dtype) -> torch.Tensor:
     values = torch.empty(shape_of(box), dtype=dtype, device="cpu")
     source.read(box, values)
     return values
-
-
-def steps(box: Region, dim: int = 0) -> Iterator[Region]:
-    """Cut a box into boxes of at most `STEP` elements."""
-    shape = shape_of(box)
-    if prod(shape) <= STEP:
-        yield from [box] if prod(shape) else []
-        return
-    rows = max(STEP // prod(shape[dim + 1 :]), 1)
-    for start in range(box[dim].start, box[dim].stop, rows):
-        part = slice(start, min(start + rows, box[dim].stop))
-        yield from steps((*box[:dim], part, *box[dim + 1 :]), dim + 1)

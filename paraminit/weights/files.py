@@ -8,6 +8,7 @@ import contextlib
 import ctypes
 import io
 import os
+import re
 import weakref
 from collections.abc import Iterator
 from pathlib import Path
@@ -17,6 +18,7 @@ import torch
 from paraminit.tape import Region
 from paraminit.tape.geometry import Piece, View, coalesce
 from paraminit.weights.checkpoint import refuse
+from paraminit.weights.identity import read_sample, sampled_ranges
 
 # What passes through a temporary, to be cast or strided, should stay in the cache.
 STAGED_BYTES = 1 << 20
@@ -25,6 +27,7 @@ GAP_BYTES = 1 << 14
 # Read-ahead also fetches other ranks' slices, so it only pays for reads of at least this size.
 READ_AHEAD_BYTES = 8 << 20
 _LFS_POINTER = b"version https://git-lfs"
+_IN_HUB_CACHE = re.compile(r"/snapshots/([0-9a-f]{40})/")
 
 
 class File:
@@ -34,6 +37,7 @@ class File:
         if not path.is_file():
             raise refuse(path, "the file is missing." if not path.exists() else "it is not a file.")
         self.path = self._opened_by = path
+        self.commit = cached[1] if (cached := _IN_HUB_CACHE.search(path.as_posix())) else None
         _files.add(self)
         self._version = _version(path.stat())
         self.size = self._version[0]
@@ -87,6 +91,21 @@ class FileTensor:
     def __init__(self, file: File, start: int, view: View, dtype: torch.dtype) -> None:
         self.shape, self.dtype, self.label = torch.Size(view.shape), dtype, file.path.name
         self._file, self.start, self._view = file, start, view
+        self.commit = file.commit
+
+    def has_place_of(self, other: object) -> bool:
+        """Whether both are the same bytes, as tied tensors are in a file from `torch.save`."""
+        return isinstance(other, FileTensor) and vars(self) == vars(other)
+
+    def sample(self) -> bytes:
+        if not self._view.is_contiguous:
+            return read_sample(self.shape, self.dtype, self.read)
+        size, parts = self.dtype.itemsize, []
+        with self._file.open() as stream:
+            for span in sampled_ranges(self._view.numel):
+                stream.seek(self.start + (self._view.offset + span.start) * size)
+                parts.append(stream.read(len(span) * size))
+        return b"".join(parts)
 
     def read(self, region: Region, out: torch.Tensor) -> None:
         if not out.numel():

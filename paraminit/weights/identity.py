@@ -4,13 +4,13 @@ It is the tensor's shape, its dtype and a few of its values, and the Hub commit 
 """
 
 import hashlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 import torch
 
 from paraminit._compat import torch_ops
-from paraminit.tape import Source
+from paraminit.tape import Region, Source
 from paraminit.weights.boxes import boxes_of_range, shape_of
 
 # Elements in each of a tensor's three samples. Its end shares a page of the file with the start of
@@ -37,12 +37,14 @@ class Derived:
             self.inputs = parts  # the tape must know of recordings; others may go to any thread
 
 
-def identify(sources: Iterable[Source]) -> Identity:
-    digest, commits = hashlib.blake2b(digest_size=16), set()
-    for source in _stored(sources):
-        digest.update(repr((tuple(source.shape), source.dtype)).encode() + sample(source))
-        commits.add(getattr(source, "commit", None))
-    return Identity(digest.digest(), tuple(sorted(filter(None, commits))))
+def identify(sources: Iterable[Source], also: Identity | None = None) -> Identity | None:
+    """None if no stored tensor is among `sources`."""
+    digests, commits = ([also.digest], {*also.commits}) if also else ([], set())
+    for source in stored(sources):
+        digests.append(repr((tuple(source.shape), source.dtype)).encode() + sample(source))
+        commits.add(getattr(source, "commit", None) or "")
+    digest = hashlib.blake2b(b"".join(digests), digest_size=16).digest()
+    return Identity(digest, tuple(sorted(commits - {""}))) if digests else None
 
 
 def sampled_ranges(numel: int) -> list[range]:
@@ -54,24 +56,27 @@ def sampled_ranges(numel: int) -> list[range]:
 
 def sample(source: Source) -> bytes:
     """The same for equal tensors in any format. A source may have a quicker `sample` of its own."""
-    return source.sample() if hasattr(source, "sample") else read_sample(source)
+    if hasattr(source, "sample"):
+        return source.sample()
+    return read_sample(source.shape, source.dtype, source.read)
 
 
-def read_sample(source: Source) -> bytes:
+def read_sample(
+    shape: torch.Size, dtype: torch.dtype, read: Callable[[Region, torch.Tensor], None]
+) -> bytes:
     parts = []
     with torch_ops.plain_torch():
-        for span in sampled_ranges(source.shape.numel()):
-            for box in boxes_of_range(source.shape, span.start, span.stop):
-                values = torch.empty(shape_of(box), dtype=source.dtype, device="cpu")
-                source.read(box, values)
+        for span in sampled_ranges(shape.numel()):
+            for box in boxes_of_range(shape, span.start, span.stop):
+                read(box, values := torch.empty(shape_of(box), dtype=dtype, device="cpu"))
                 parts.append(values.flatten().view(torch.uint8).numpy().tobytes())
     return b"".join(parts)
 
 
-def _stored(sources: Iterable[Source]) -> Iterator[Source]:
+def stored(sources: Iterable[Source]) -> Iterator[Source]:
     """The tensors in files or in memory that `sources` are made from. The tape has the rest."""
     for source in sources:
         if parts := getattr(source, "parts", None) or getattr(source, "inputs", None):
-            yield from _stored(parts)
+            yield from stored(parts)
         elif hasattr(source, "label"):
             yield source

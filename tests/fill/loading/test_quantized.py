@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 
 from paraminit import WeightsError, materialize
-from paraminit.weights import codes, open_weights
+from paraminit.weights import boxes, open_weights
 from tests.oracle import assert_same, cast, lazily, module
 from tests.weights.common import read
 
@@ -159,7 +159,7 @@ def test_any_region_of_a_quantized_tensor_reads_alone(data, kind):
     ends = [sorted(data.draw(st.tuples(*[st.integers(0, size)] * 2))) for size in shape]
     region = tuple(slice(*pair) for pair in ends)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(codes, "STEP", data.draw(st.sampled_from([50, 1 << 18])))
+        patch.setattr(boxes, "STEP", data.draw(st.sampled_from([50, 1 << 18])))
         assert torch.equal(read(source, region), expected[region])
 
 
