@@ -1,7 +1,9 @@
 """DTensor, FSDP and distributed checkpoints."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack
 from typing import Any, NamedTuple
 
 import torch
@@ -39,6 +41,34 @@ def is_sharded_by_fsdp2(module: nn.Module) -> bool:
 
 def fsdp2_param_dtype(module: Any) -> torch.dtype | None:
     return module._get_fsdp_state()._mp_policy.param_dtype
+
+
+def tie_in_fsdp2(wrapper: Any, kept: torch.Tensor, dropped: torch.Tensor, undo: ExitStack) -> bool:
+    """Have FSDP2 gather `kept` for the modules of `dropped` too, if one group holds both."""
+    state = wrapper._get_fsdp_state()
+    groups = getattr(state, "_fsdp_param_groups", None)  # torch 2.11 has one group at most
+    for group in filter(None, [state._fsdp_param_group] if groups is None else groups):
+        found = {id(each.sharded_param): each for each in group.fsdp_params}
+        if id(kept) in found and id(dropped) in found:
+            first, second = found[id(kept)], found[id(dropped)]
+            ours, theirs = first._module_info, second._module_info
+            undo.callback(setattr, first, "_module_info", ours)
+            undo.callback(setattr, group, "fsdp_params", group.fsdp_params)
+            first._module_info = dataclasses.replace(
+                ours,
+                shared_modules=[*ours.shared_modules, theirs.module, *theirs.shared_modules],
+                shared_param_names=[
+                    *ours.shared_param_names,
+                    theirs.param_name,
+                    *theirs.shared_param_names,
+                ],
+            )
+            group.fsdp_params = [each for each in group.fsdp_params if each is not second]
+            # Its hook after `load_state_dict` would pad the shard anew, behind the back of `first`.
+            vars(second)["reset_sharded_param"] = lambda: None
+            undo.callback(vars(second).pop, "reset_sharded_param")
+            return True
+    return False
 
 
 def is_flattened(tensor: torch.Tensor) -> bool:

@@ -2,6 +2,7 @@
 
 import math
 
+from paraminit.engines.fsdp2.placement import shard_dim
 from paraminit.planner.inventory import Weight
 from paraminit.planner.ledger import Ledger, ceil_div
 
@@ -85,7 +86,7 @@ class _Units(Ledger):
 
 
 class Fsdp2(_Units):
-    """Each parameter is cut on its first dimension. Collectives go through a staging buffer."""
+    """Each parameter is cut as `shard` cuts it. Collectives go through a staging buffer."""
 
     def begin(self) -> None:
         super().begin()
@@ -96,7 +97,9 @@ class Fsdp2(_Units):
         self.add_state(self.updated)
 
     def shard(self, weight: Weight) -> int:
-        rows, *rest = weight.shape or (1,)
+        if not weight.shape or shard_dim(weight.shape, self.job.ranks):
+            return ceil_div(weight.numel, self.job.ranks)
+        rows, *rest = weight.shape
         return ceil_div(rows, self.job.ranks) * math.prod(rest)
 
     def gathered_bytes(self, name: str) -> int:

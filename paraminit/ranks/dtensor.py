@@ -15,6 +15,8 @@ if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
     from torch.distributed.tensor import DTensor
 
+_REPLICATED_OVER = "_paraminit_replicated_over"
+
 
 def is_dtensor(tensor: torch.Tensor) -> "TypeGuard[DTensor]":
     return is_instance(tensor, "torch.distributed.tensor", "DTensor")
@@ -29,6 +31,25 @@ def mesh_device(mesh: "DeviceMesh") -> torch.device:
     if mesh.device_type == "cpu":
         return torch.device("cpu")
     return torch.device(mesh.device_type, torch.accelerator.current_device_index())
+
+
+def mark_replicated(tensor: torch.Tensor, mesh: "DeviceMesh") -> None:
+    """Declare that every rank of `mesh` holds `tensor`, though that is not a DTensor on it."""
+    vars(tensor)[_REPLICATED_OVER] = mesh
+
+
+def replicated_over(tensor: torch.Tensor) -> "DeviceMesh | None":
+    return vars(tensor).get(_REPLICATED_OVER)
+
+
+def reduced(tensor: "DTensor") -> "DTensor":
+    """`tensor` with its `Partial` terms combined. A collective if it has any."""
+    if not any(placement.is_partial() for placement in tensor.placements):
+        return tensor
+    from torch.distributed.tensor import Replicate
+
+    placements = [Replicate() if each.is_partial() else each for each in tensor.placements]
+    return tensor.detach().redistribute(placements=placements)
 
 
 def owned_boxes(tensor: torch.Tensor) -> list[tuple[Region, Region]]:

@@ -150,7 +150,7 @@ def bad_input():
     cube = init_device_mesh("cpu", (1, 1, 2))
     first_only = DeviceMesh("cpu", [0])
     cases = [
-        (with_a_scalar, {}, ValueError, r"temperature is 0-d.*\(1,\)"),
+        (with_a_scalar, {"dp_mesh_dims": "dp"}, ValueError, r"temperature is 0-d.*\(1,\)"),
         (llama, {"blocks": "LlamaDecoder"}, ValueError, "Did you mean 'LlamaDecoderLayer'"),
         (llama, {"mesh": cube}, ValueError, "3 dimensions"),
         (llama, {"mesh": 2}, TypeError, "init_device_mesh"),

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully_shard
-from torch.distributed.tensor import Replicate, Shard, distribute_tensor
+from torch.distributed.tensor import Partial, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import (
     ColwiseParallel,
     RowwiseParallel,
@@ -82,7 +82,7 @@ def test_ranks_that_own_no_rows_and_parameters_without_any():
         return model
 
     model = jobs.lazy(build, seed=dist.get_rank())
-    assert_is_plain(paraminit.shard(model, ignored_params={model.scalar}), build)
+    assert_is_plain(paraminit.shard(model), build)
     assert len(model.weight.to_local()) == (dist.get_rank() == 0)
 
 
@@ -138,11 +138,43 @@ def test_copies_and_halves_of_one_buffer_are_not_taken_for_ties():
 def test_a_tie_that_cannot_be_kept_is_a_warning():
     mesh = jobs.mesh_of(dp=1, tp=2)
     split_head = parallelize_module(jobs.lazy(), mesh["tp"], {"lm_head": ColwiseParallel()})
-    stock = fully_shard(jobs.tensor_parallel(jobs.lazy(), mesh["tp"]), mesh=mesh["dp"])
-    for model, advice in ((split_head, "Give both the same layout"), (stock, "before fully_shard")):
+    apart = jobs.tensor_parallel(jobs.lazy(), mesh["tp"])
+    for unit in (apart.lm_head, apart):
+        fully_shard(unit, mesh=mesh["dp"])
+    for model, advice in ((split_head, "Give both the same layout"), (apart, "one fully_shard")):
         with pytest.warns(UserWarning, match=f"embed_tokens.weight and lm_head.weight .*{advice}"):
             assert "trained apart" in paraminit.materialize(model).summary()
         jobs.assert_same_values(model, jobs.plain())
+
+
+@on_ranks(4)
+def test_a_tie_survives_tensor_parallel_and_then_stock_fully_shard():
+    mesh = jobs.mesh_of(dp=2, tp=2)  # one rank's rows of the embedding are padded
+    model = fully_shard(jobs.tensor_parallel(jobs.lazy(), mesh["tp"]), mesh=mesh["dp"])
+    with jobs.failing_on(1), pytest.raises(RuntimeError, match="out of memory"):
+        paraminit.materialize(model)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        assert_is_plain(model, jobs.llama)
+    assert model.lm_head.weight is model.model.embed_tokens.weight
+    model.load_state_dict(model.state_dict())
+    losses = jobs.train_on_all_ranks(model, mesh.get_local_rank("dp"), 2)
+    torch.testing.assert_close(losses, jobs.train(jobs.plain()))
+
+
+@on_ranks(4)
+def test_a_partial_buffer_counts_as_its_sum_in_a_fingerprint():
+    def build():
+        model = nn.Linear(4, 4)
+        model.register_buffer("counts", torch.arange(6.0), persistent=False)
+        return model
+
+    model, mesh = jobs.lazy(build), jobs.mesh_of(a=2, b=2)
+    model.counts = distribute_tensor(model.counts, mesh, [Partial(), Shard(0)])
+    assert_is_plain(model, build)
+    assert model.counts.to_local().sum() < 7  # still one term of the sum
+    model.counts.to_local().add_(dist.get_rank() == 3)
+    assert paraminit.fingerprint(model) != paraminit.fingerprint(jobs.plain(build))
 
 
 @on_ranks(2)

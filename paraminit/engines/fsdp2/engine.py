@@ -11,7 +11,8 @@ from paraminit.engines.fsdp2 import sharding, ties
 from paraminit.engines.interface import Engine, Fill, LocalShard, Setup
 from paraminit.modules.repeats import Named
 from paraminit.optional import is_instance
-from paraminit.ranks.dtensor import is_dtensor, local, owned_boxes
+from paraminit.ranks.dtensor import is_dtensor, local, owned_boxes, reduced
+from paraminit.tape import Region
 
 
 class Fsdp2(Engine):
@@ -23,11 +24,14 @@ class Fsdp2(Engine):
         return is_dtensor(tensor)
 
     def local_shard(self, tensor: Any, name: str) -> AbstractContextManager[LocalShard]:
-        boxes = [(box, local(tensor)[place]) for box, place in owned_boxes(tensor)]
+        tensor = reduced(tensor)
         mesh = tensor.device_mesh
         placements = () if mesh.get_coordinate() is None else enumerate(tensor.placements)
         groups = [mesh.get_group(axis) for axis, each in placements if not each.is_replicate()]
-        return nullcontext(LocalShard(tensor.dtype, boxes, groups))
+        return nullcontext(LocalShard(tensor.dtype, self.destinations(tensor), groups))
+
+    def destinations(self, tensor: torch.Tensor) -> list[tuple[Region, torch.Tensor]]:
+        return [(box, local(tensor)[place]) for box, place in owned_boxes(tensor)]
 
     def is_wrapper(self, module: nn.Module) -> bool:
         return is_instance(module, "torch.distributed.fsdp", "FSDPModule")

@@ -1,6 +1,7 @@
 """FSDP2 on each block of a model, and then on its root."""
 
 import contextlib
+import functools
 import inspect
 import warnings
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -10,6 +11,8 @@ from torch import nn
 
 from paraminit import tape
 from paraminit.collector import no_full_collections
+from paraminit.engines.fsdp2 import irregular
+from paraminit.engines.fsdp2.placement import least_padded
 from paraminit.engines.fsdp2.ties import retie
 from paraminit.engines.units import Names, plan_units
 from paraminit.modules.repeats import is_called
@@ -33,6 +36,9 @@ def shard(
 ) -> M:
     """Apply `fully_shard` to each block and then to the root, in place. Returns `model`.
 
+    Without a `shard_placement_fn`, a parameter is cut on its first dimension, or on another where
+    the first would need much padding. A 0-d one stays whole, and its gradient is averaged.
+
     Args:
         model: A lazy or a real model. Create its optimizer afterwards.
         blocks: The units that are gathered together; by default, the model's repeated ones.
@@ -48,7 +54,9 @@ def shard(
     with contextlib.ExitStack() as undo:
         retie(model.named_modules(), undo)  # `materialize` warns of the ties that stay lost
         names = {p: name for name, p in model.named_parameters() if p not in ignored}
-        _check_parameters(names)
+        _check_parameters(names, fully_shard_options)
+        scalars = {parameter for parameter in names if parameter.dim() == 0}
+        names = {p: name for p, name in names.items() if p not in scalars}
         units = plan_units(model, [block.module for block in find_blocks(model, blocks)], names)
         _check_mesh(mesh, names, fully_shard_options)
         mesh = mesh or _default_mesh(model)
@@ -56,7 +64,15 @@ def shard(
         undo.pop_all()
 
     attributes = {name: found for p, name in names.items() if (found := tape.attributes(p))}
-    del names  # real parameters should be freed block by block
+    new = irregular.make_contiguous(model, names)
+    units = [(unit, {new.get(p, p) for p in left_to_root}) for unit, left_to_root in units]
+    del names, new  # real parameters should be freed block by block
+    for scalar in scalars:
+        irregular.replicate(scalar, mesh)
+    ignored |= scalars
+    if _leaves_placement_open(fully_shard_options):
+        ranks = mesh.size(mesh.ndim - 1)
+        fully_shard_options["shard_placement_fn"] = functools.partial(least_padded, ranks)
     while units:
         unit, left_to_root = units.pop(0)
         fully_shard(unit, mesh=mesh, ignored_params=ignored | left_to_root, **fully_shard_options)
@@ -69,11 +85,18 @@ def check(model: nn.Module, blocks: "Selector | None", mesh: "DeviceMesh | None"
     """Raise what `shard` would about the model and the mesh, and change nothing."""
     _check_model(model)
     names = {p: name for name, p in model.named_parameters()}
-    _check_parameters(names)
+    _check_parameters(names, {})
+    names = {p: name for p, name in names.items() if p.dim()}
     _check_mesh(mesh, names, {})
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # `shard` will give them
         plan_units(model, [block.module for block in find_blocks(model, blocks)], names)
+
+
+def _leaves_placement_open(options: dict[str, Any]) -> bool:
+    """FSDP2 reshards to a smaller group after forward on dimension 0 only."""
+    is_chosen = options.get("shard_placement_fn") or options.get("dp_mesh_dims")
+    return not is_chosen and type(options.get("reshard_after_forward")) is not int
 
 
 def _check_options(options: dict[str, Any]) -> None:
@@ -95,20 +118,16 @@ def _check_model(model: nn.Module) -> None:
             raise ValueError(f"{name or type(model).__name__} is already sharded. Shard it once.")
 
 
-def _check_parameters(names: Names) -> None:
+def _check_parameters(names: Names, options: dict[str, Any]) -> None:
     for parameter, name in names.items():
         if nn.parameter.is_lazy(parameter):
             raise ValueError(f"{name} has no shape yet. Run one forward pass inside the block.")
-        if parameter.dim() == 0:
+        if parameter.dim() == 0 and options.get("dp_mesh_dims"):
             raise ValueError(
-                f"{name} is 0-d, which FSDP2 cannot shard. Give it the shape (1,), or pass it in "
-                "ignored_params= and reduce its gradient yourself."
+                f"{name} is 0-d, which FSDP2 cannot shard under dp_mesh_dims=. Give it the shape "
+                "(1,), or pass the data-parallel part of the mesh as mesh= instead."
             )
-        if not parameter.is_contiguous():
-            raise ValueError(
-                f"{name} is not contiguous, which FSDP2 cannot shard. "
-                "Set its .data to .data.contiguous() first."
-            )
+    irregular.check_strided(names)
 
 
 def _check_mesh(mesh: "DeviceMesh | None", names: Names, options: dict[str, Any]) -> None:

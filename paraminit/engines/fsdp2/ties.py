@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from paraminit import tape
+from paraminit._compat.torch_dist import tie_in_fsdp2
 from paraminit._compat.torch_module import parameters_of
 from paraminit.ranks.dtensor import is_dtensor, local
 
@@ -24,10 +25,13 @@ def retie(modules: Iterable[tuple[str, nn.Module]], undo: contextlib.ExitStack) 
     modules = list(modules)
     warnings = []
     for first, *others in _cut_from_one_tensor(modules):
+        obstacles: dict[int, str | None] = {}
         for use in others:
             if use.parameter is first.parameter:
                 continue
-            if obstacle := _obstacle(first.parameter, use.parameter, modules):
+            if id(use.parameter) not in obstacles:
+                obstacles[id(use.parameter)] = _join(first.parameter, use.parameter, modules, undo)
+            if obstacle := obstacles[id(use.parameter)]:
                 warnings.append(
                     f"{first.name} and {use.name} were tied, but will now be trained apart: "
                     f"{obstacle}"
@@ -52,9 +56,13 @@ def _cut_from_one_tensor(modules: list[tuple[str, nn.Module]]) -> list[list[_Use
     return [uses for uses in groups.values() if any(is_dtensor(use.parameter) for use in uses)]
 
 
-def _obstacle(
-    first: torch.Tensor, second: torch.Tensor, modules: list[tuple[str, nn.Module]]
+def _join(
+    first: torch.Tensor,
+    second: torch.Tensor,
+    modules: list[tuple[str, nn.Module]],
+    undo: contextlib.ExitStack,
 ) -> str | None:
+    """Make way for `first` in the place of `second`, or say why that cannot be done."""
     from torch.distributed.fsdp import FSDPModule
 
     if _layout(first) != _layout(second):
@@ -62,8 +70,12 @@ def _obstacle(
             f"one is {_in_words(first)} and the other {_in_words(second)}. Give both the same "
             "layout, as RowwiseParallel on an embedding and ColwiseParallel on its head do."
         )
-    if any(isinstance(module, FSDPModule) for _, module in modules):
-        return "FSDP2 took them as two parameters. Tie them again before fully_shard."
+    wrappers = [module for _, module in modules if isinstance(module, FSDPModule)]
+    if wrappers and not any(tie_in_fsdp2(each, first, second, undo) for each in wrappers):
+        return (
+            "FSDP2 gathers them in two groups. Pass both of their modules to one fully_shard call, "
+            "or leave both to the root."
+        )
     return None
 
 

@@ -1,0 +1,75 @@
+"""Parameters that FSDP2 refuses as they are: 0-d ones, and those that are not contiguous."""
+
+import functools
+from typing import TYPE_CHECKING
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from paraminit import tape
+from paraminit._compat import torch_tensor
+from paraminit._compat.torch_module import parameters_of
+from paraminit.engines.units import Names
+from paraminit.ranks.dtensor import is_dtensor, local, mark_replicated, mesh_device
+from paraminit.tape.geometry import View, overlaps
+
+if TYPE_CHECKING:
+    from torch.distributed.device_mesh import DeviceMesh
+
+
+def check_strided(names: Names) -> None:
+    """A weight that is a transposed view of another is tied to it, and a copy would not be."""
+    if all(parameter.is_contiguous() for parameter in names):
+        return
+    by_storage: dict[object, list[nn.Parameter]] = {}
+    for parameter in names:
+        if not (is_dtensor(parameter) or parameter.is_meta):
+            by_storage.setdefault(_storage_of(parameter), []).append(parameter)
+    for sharers in by_storage.values():
+        for strided in (parameter for parameter in sharers if not parameter.is_contiguous()):
+            for other in sharers:
+                if other is not strided and overlaps(View.of(strided), View.of(other)):
+                    raise ValueError(
+                        f"{names[strided]} is a view of the memory of {names[other]}, and their "
+                        "shards would be trained apart. Keep one parameter, and take the view of "
+                        "it in forward()."
+                    )
+
+
+def make_contiguous(model: nn.Module, names: Names) -> dict[nn.Parameter, nn.Parameter]:
+    """Returns the new objects of those that could not be changed in place."""
+    new = {}
+    for parameter in names:
+        if parameter.is_contiguous():
+            continue
+        values = parameter.detach().contiguous()
+        if is_dtensor(parameter):
+            new[parameter] = nn.Parameter(values, parameter.requires_grad)
+        else:
+            parameter.data = values
+    for held in map(parameters_of, model.modules()) if new else ():
+        held.update({key: new[p] for key, p in held.items() if p in new})
+    return new
+
+
+def replicate(scalar: nn.Parameter, mesh: "DeviceMesh") -> None:
+    """Keep a 0-d parameter whole on every rank of `mesh`, and average its gradient over them."""
+    mark_replicated(scalar, mesh)
+    if not (is_dtensor(scalar) or tape.is_pending(scalar) or scalar.is_meta):
+        scalar.data = scalar.data.to(mesh_device(mesh))
+    if scalar.is_floating_point() or scalar.is_complex():
+        is_trained = scalar.requires_grad  # a frozen one may be unfrozen later
+        scalar.requires_grad_().register_hook(functools.partial(_average, mesh))
+        scalar.requires_grad_(is_trained)
+
+
+def _average(mesh: "DeviceMesh", gradient: torch.Tensor) -> torch.Tensor:
+    mean = gradient / mesh.size()
+    for group in mesh.get_all_groups():
+        dist.all_reduce(local(mean), group=group)
+    return mean
+
+
+def _storage_of(tensor: torch.Tensor) -> object:
+    return tape.storage_of(tensor) if tape.is_pending(tensor) else torch_tensor.storage_id(tensor)
