@@ -17,10 +17,12 @@ from paraminit.build.meta import watching
 from paraminit.collector import no_full_collections
 from paraminit.engines.deepspeed import zero_init
 from paraminit.engines.deepspeed.config import ConfigLike, read_config
+from paraminit.engines.deepspeed.filling import join_job
 from paraminit.fill.report import Report
 from paraminit.fill.transaction import Options
 from paraminit.modules.holdings import registered, roots_of, walk
 from paraminit.modules.selector import Selector, matcher
+from paraminit.ranks import peers
 from paraminit.ranks.devices import DeviceLike, resolve_device, use_device
 from paraminit.weights.deferral import files_deferred
 
@@ -59,24 +61,21 @@ class InitContext(contextlib.ContextDecorator):
         keep_fp32: "Selector | None" = None,
         deepspeed: "ConfigLike | None" = None,
     ) -> None:
-        if isinstance(device, torch.dtype) or callable(device):
-            raise TypeError(
-                f"device={device!r} is not a device. Name the argument, as in "
-                "InitContext(dtype=...), and keep the parentheses in @InitContext()."
-            )
-        if dtype is not None and dtype not in _DTYPES:
-            raise (ValueError if isinstance(dtype, torch.dtype) else TypeError)(
-                f"dtype={dtype!r} is not one of {', '.join(map(str, _DTYPES))}. "
-                "For float8 storage, use apply_layerwise_upcasting."
-            )
-        if device is not None and device != "auto":
-            resolve_device(device)
-        self._deepspeed = None if deepspeed is None else read_config(deepspeed)
-        if self._deepspeed:
-            dtype = self._deepspeed.dtype(dtype)
+        self._is_collective = deepspeed is not None and not lazy
+        with self._failing_together():
+            _check_arguments(device, dtype)
+            self._deepspeed = None if deepspeed is None else read_config(deepspeed)
+            if self._deepspeed:
+                dtype = self._deepspeed.dtype(dtype)
+            self._keep_fp32 = matcher(keep_fp32) if keep_fp32 else None
         self.device, self.dtype, self.lazy = device, dtype, lazy
         self.report: Report | None = None
-        self._keep_fp32 = matcher(keep_fp32) if keep_fp32 else None
+
+    def _failing_together(self) -> contextlib.AbstractContextManager[None]:
+        """The ranks of an eager block under DeepSpeed wait for each other at its end."""
+        if not self._is_collective:
+            return contextlib.nullcontext()
+        return peers.failing_together(lambda: peers.launched_job(join_job))
 
     def post_init(self, module: nn.Module) -> None:
         """Called once for each module, when its most derived constructor has returned.
@@ -117,9 +116,10 @@ class InitContext(contextlib.ContextDecorator):
         finally:
             _this_thread.build = None
         if error is None:
-            roots = build.hand_over()
-            if not self.lazy:
-                self.report = materialize_all(roots, Options())
+            with self._failing_together():
+                roots = build.hand_over()
+                if not self.lazy:
+                    self.report = materialize_all(roots, Options())
 
 
 class _Build:
@@ -129,6 +129,7 @@ class _Build:
         self.levels = [(context, settings)]
         self._inner: dict[int, tuple[weakref.ref[nn.Module], Settings]] = {}
         with contextlib.ExitStack() as stack:
+            stack.enter_context(context._failing_together())
             stack.enter_context(no_full_collections())
             if torch.get_default_device().type != "cpu":
                 stack.enter_context(torch.device("cpu"))
@@ -157,6 +158,21 @@ class _Build:
     def _settings_of(self, module: nn.Module) -> Settings | None:
         entry = self._inner.get(id(module))
         return entry[1] if entry and entry[0]() is module else None
+
+
+def _check_arguments(device: DeviceLike | None, dtype: torch.dtype | None) -> None:
+    if isinstance(device, torch.dtype) or callable(device):
+        raise TypeError(
+            f"device={device!r} is not a device. Name the argument, as in "
+            "InitContext(dtype=...), and keep the parentheses in @InitContext()."
+        )
+    if dtype is not None and dtype not in _DTYPES:
+        raise (ValueError if isinstance(dtype, torch.dtype) else TypeError)(
+            f"dtype={dtype!r} is not one of {', '.join(map(str, _DTYPES))}. "
+            "For float8 storage, use apply_layerwise_upcasting."
+        )
+    if device is not None and device != "auto":
+        resolve_device(device)
 
 
 def _outer_device() -> torch.device | None:

@@ -6,9 +6,10 @@ from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
-from paraminit.engines.fsdp1.wrapping import wrap
+from paraminit.engines.fsdp1.wrapping import groups_that_wait, wrap
 from paraminit.fill.transaction import Options, fill
 from paraminit.modules.selector import Selector
+from paraminit.ranks import peers
 
 if TYPE_CHECKING:
     from torch.distributed.fsdp import FullyShardedDataParallel
@@ -29,5 +30,6 @@ def shard_fsdp1(
             choose an engine or a device, such as `weights`, `threads` and `strict`.
     """
     own = {field.name for field in dataclasses.fields(Options)}
-    how = Options(**{name: options.pop(name) for name in own & set(options)})
-    return wrap(model, blocks, options, functools.partial(fill, [model], how))
+    with peers.failing_together(lambda: groups_that_wait(options)):
+        how = Options(**{name: options.pop(name) for name in own & set(options)})
+        return wrap(model, blocks, options, functools.partial(fill, [model], how))

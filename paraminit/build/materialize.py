@@ -7,12 +7,12 @@ import torch.distributed as dist
 from torch import nn
 
 from paraminit.engines.deepspeed.config import ConfigLike, ZeroConfig, read_config
-from paraminit.engines.deepspeed.filling import config_of, fill_for_deepspeed
+from paraminit.engines.deepspeed.filling import config_of, fill_for_deepspeed, join_job
 from paraminit.fill.loading import Mismatch, Rename
 from paraminit.fill.report import Report
 from paraminit.fill.transaction import Options, fill
 from paraminit.managed import laziness
-from paraminit.managed.targets import is_placed
+from paraminit.managed.targets import find_targets, is_placed, meshes_of
 from paraminit.ranks import devices, peers
 from paraminit.ranks.dtensor import is_dtensor
 from paraminit.weights import Weights
@@ -54,16 +54,28 @@ def materialize(
         strict: Raise, rather than warn, if nothing ever wrote a parameter's values, or if
             `weights` has missing or unused tensors.
     """
-    laziness.check_model("materialize", model)
-    if group is not None:
-        peers.check_group(group)
-    return materialize_all(
-        [model],
-        Options(threads, strict, weights, rename, on_mismatch),
-        device=None if device is None else devices.use_device(device),
-        config=None if deepspeed is None else read_config(deepspeed),
-        group=group,
-    )
+    with peers.failing_together(lambda: _groups_that_wait(model, group, deepspeed)):
+        laziness.check_model("materialize", model)
+        if group is not None:
+            peers.check_group(group)
+        return materialize_all(
+            [model],
+            Options(threads, strict, weights, rename, on_mismatch),
+            device=None if device is None else devices.use_device(device),
+            config=None if deepspeed is None else read_config(deepspeed),
+            group=group,
+        )
+
+
+def _groups_that_wait(model: object, group: object, deepspeed: object) -> list[dist.ProcessGroup]:
+    """The groups of a call that has failed, as far as its arguments tell."""
+    roots = [model] if isinstance(model, nn.Module) else []
+    groups = [each for mesh in meshes_of(find_targets(roots)) for each in peers.groups_of(mesh)]
+    if isinstance(group, dist.ProcessGroup):
+        return [group, *groups]
+    if group is None and (deepspeed is not None or config_of(roots)):
+        return [*peers.launched_job(join_job), *groups]
+    return groups
 
 
 def materialize_all(

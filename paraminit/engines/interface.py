@@ -57,6 +57,8 @@ class Filler(Protocol):
     undo: ExitStack
     """What to run if the call fails, on this rank or another."""
     on_commit: list[Callable[[], None]]
+    differing: list[str]
+    """The names of the tensors that are not the same on all ranks. All have the same list."""
 
     def cut(self, target: Target, start: int, out: Tensor) -> None:
         """Write the flattened target, from `start` on, into the flat `out`, in its dtype."""

@@ -3,7 +3,7 @@
 import torch
 from torch import nn
 
-from paraminit.engines.interface import Engine, Fill, Groups, Setup
+from paraminit.engines.interface import Engine, Fill, Filler, Groups, Setup
 from paraminit.managed.targets import is_placed
 from paraminit.ranks import devices, peers
 
@@ -41,5 +41,11 @@ class Ddp(Engine):
 
     def distribute(self, model: nn.Module, setup: Setup, fill: Fill) -> nn.Module:
         device = setup.job_device()
-        fill(lambda filler: filler.fill_the_rest(device), [peers.world()])
-        return nn.parallel.DistributedDataParallel(model, init_sync=False)
+        differing = []
+
+        def stage(filler: Filler) -> None:
+            differing.extend(filler.differing)
+            filler.fill_the_rest(device)
+
+        fill(stage, [peers.world()])
+        return nn.parallel.DistributedDataParallel(model, init_sync=bool(differing))

@@ -1,110 +1,110 @@
 """Ranks compare their recordings before they fill anything.
 
 When all is well that costs one number. Only when the numbers differ does the first rank send its
-descriptions, and the others say how theirs depart from them.
+descriptions. A rank then takes over the first rank's draws for a tensor if two things hold: the
+ranks entered the block with other seeds, and something declares that tensor to be one across them.
+Every other tensor keeps the values of a plain build.
 """
 
 import contextlib
 import functools
 import hashlib
-from collections.abc import Iterable
-from typing import TYPE_CHECKING, NamedTuple
+from collections.abc import Collection, Iterable, Sequence
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
 
 from paraminit import engines, rng, tape
 from paraminit.errors import RankMismatchError
+from paraminit.fill.descriptions import (
+    Description,
+    describe,
+    difference,
+    differs_by_entry_only,
+    has_other_draws,
+)
+from paraminit.fill.sharing import Declarations, Sharing
 from paraminit.managed.laziness import some_of
 from paraminit.managed.record import record_of
-from paraminit.managed.targets import Target, meshes_of
+from paraminit.managed.targets import Target
 from paraminit.modules.holdings import Kind
 from paraminit.ranks.checksum import Placed, checksum, signed
 from paraminit.ranks.dtensor import is_dtensor
-from paraminit.ranks.peers import Peers, groups_of, name_ranks
-
-if TYPE_CHECKING:
-    from torch.distributed.device_mesh import DeviceMesh
+from paraminit.ranks.peers import Peers, name_ranks
 
 _SEED_ALIKE = "Call torch.manual_seed with the same seed on every rank before building the model."
-
-
-class Description(NamedTuple):
-    """One tensor, as far as ranks have to agree on it."""
-
-    names: tuple[str, ...]
-    form: str
-    steps: bytes | None
-    """What was recorded, whatever the seed. None if it has its values already."""
-    values: int | None
-    positions: list[rng.Position]
 
 
 class Summary(NamedTuple):
     rank: int
     tensors: dict[str, Description]
+    shared: set[str]
+    """The names that are declared to be one across the ranks that are comparing."""
     kernels: str | None
     random_read: str | None
 
 
 class Departure(NamedTuple):
-    """How one rank's summary differs from the first rank's."""
+    """How one rank's shared tensors differ from the first rank's."""
 
-    error: str | None
-    other_seed: bool
-    unshared: list[str]
-    other_values: list[str]
+    error: str | None = None
+    other_seed: Sequence[str] = ()
+    other_values: Sequence[str] = ()
+    other_choice: Sequence[str] = ()
+    """Those whose draws the rank's own code made different."""
 
 
 class Recordings:
-    """This rank's side of the comparison.
+    """This rank's side of the comparison. The ranks of each of `groups` share every tensor."""
 
-    `everything_shared` holds for a data-parallel group. A mesh vouches only for the tensors that
-    are distributed over it: ranks may hold different plain tensors, such as experts of their own.
-    """
-
-    def __init__(self, targets: list[Target], peers: Peers, everything_shared: bool) -> None:
-        self._peers, self._everything_shared = peers, everything_shared
+    def __init__(
+        self, targets: list[Target], peers: Peers, groups: Sequence[dist.ProcessGroup]
+    ) -> None:
+        self._peers, self._declarations = peers, Declarations(peers, tuple(groups))
         self._targets: dict[str, Target] = {}
         for number, target in enumerate(targets if peers else ()):
             if not any(engine.is_per_rank(target.tensor) for engine in engines.ENGINES):
                 is_taken = target.name in self._targets  # by another model of the same block
                 self._targets[target.name + f" (tensor {number})" * is_taken] = target
-        self._covers = functools.cache(peers.all_in)
-        self._tensors = {name: _describe(target) for name, target in self._targets.items()}
+        self._tensors = {name: describe(target) for name, target in self._targets.items()}
         is_random = any(described.positions for described in self._tensors.values())
         self._kernels = rng.kernel_status().fingerprint if is_random else None
+        self._carried_along: set[str] = set()
+        self._kept_in_a_group: set[str] = set()
         self.notes: list[str] = []
         self.warnings: list[str] = []
+        self.differing: list[str] = []
+        """The tensors that will not be the same on all peers. Every peer has the same list."""
 
     def number(self) -> int:
         """Equal on ranks that would make the same model."""
         seeds = functools.cache(lambda anchor: hashlib.sha256(anchor).digest())
         digest = hashlib.sha256(repr(self._kernels).encode())
-        for *fixed, positions in self._tensors.values():
+        for *fixed, positions, _ in self._tensors.values():
             digest.update(repr((fixed, [(seeds(p.anchor), p.offset) for p in positions])).encode())
         return int.from_bytes(digest.digest()[:7], "little")
 
     def reconcile(self, undo: contextlib.ExitStack) -> None:
-        """Take over the first rank's random stream, or raise on every rank. A collective."""
-        unshared = self._follow_first_rank(undo)
-        if not unshared:
-            return
-        self.warnings.append(
-            f"{len(unshared)} tensor(s) differ between ranks that no mesh says share them, so each "
-            f"keeps its own: {some_of(unshared)}. If they are replicas, pass group= to see why."
-        )
-        # What is not common to all may still be shared within a smaller mesh.
-        errors = []
-        for mesh in meshes_of(self._targets.values()):
-            if not self._covers(mesh):
-                inside = [t for t in self._targets.values() if _mesh_of(t) == mesh]
-                try:
-                    Recordings(inside, Peers(groups_of(mesh)), True)._follow_first_rank(undo)
-                except RankMismatchError as error:
-                    errors.append(error)
-        if errors:
-            raise errors[0]
+        """Settle what differs between the ranks, or raise on every rank. A collective."""
+        sharing = {name: self._declarations.of(target) for name, target in self._targets.items()}
+        common = {name for name in sharing if sharing[name].is_common}
+        first, error = self._follow(self._peers, sharing, common, (), undo)
+        if error:
+            raise RankMismatchError(error)
+        # What is not common to all may still be one within a smaller group.
+        rest = {name: each for name, each in sharing.items() if name not in common or each.sent}
+        groups = {ranks: group for each in rest.values() for ranks, group in each.groups.items()}
+        for ranks in sorted(groups, key=sorted):
+            shared = {name for name in rest if ranks in rest[name].groups}
+            sent = {name for name in shared if ranks in rest[name].sent}
+            _, found = self._follow(
+                Peers([groups[ranks]]), {name: rest[name] for name in shared}, shared, sent, undo
+            )
+            error = error or found
+        if errors := self._peers.gather(error):
+            raise RankMismatchError(errors[min(errors)])
+        self._warn_of_the_rest(first, sharing)
 
     def check_replicas(self) -> None:
         """Shards that were cut from real tensors cannot be made again. A collective if any are."""
@@ -124,32 +124,57 @@ class Recordings:
                 "that part under InitContext(lazy=True) too."
             )
 
-    def _follow_first_rank(self, undo: contextlib.ExitStack) -> list[str]:
-        """Returns the names of the tensors that differ and need not be the same."""
-        own = Summary(dist.get_rank(), self._tensors, self._kernels, self._random_read())
-        first = self._peers.first_object(own)
-        must_match = self._peers.first_object({n for n in self._targets if self._is_shared(n)})
-        must_match = must_match | {name for name in self._targets if self._is_shared(name)}
-        departure = _departure(own, first, must_match)
-        departures = self._peers.gather(departure if any(departure) else None)
+    def _follow(
+        self,
+        peers: Peers,
+        sharing: dict[str, Sharing],
+        shared: set[str],
+        sent: Collection[str],
+        undo: contextlib.ExitStack,
+    ) -> tuple[Summary, str | None]:
+        """Make `shared` one across `peers`. Returns the first rank's summary, and any error."""
+        tensors = {name: self._tensors[name] for name in sharing}
+        required = {name for name in shared if self._targets[name].kind is not Kind.ATTRIBUTE}
+        own = Summary(dist.get_rank(), tensors, required, self._kernels, self._random_read())
+        first = peers.first_object(own)
+        departure = _departure(own, first, shared, {n for n in sent if sharing[n].is_part})
+        departures = peers.gather(departure if any(departure) else None)
         if failed := sorted(rank for rank, found in departures.items() if found.error):
-            raise RankMismatchError(
+            return first, (
                 f"The model of {name_ranks(failed)} is not that of rank {first.rank}. "
                 f"{departures[failed[0]].error}"
             )
-        unshared = sorted({name for found in departures.values() for name in found.unshared})
-        for name, target in self._targets.items():
-            if target.is_pending and name not in departure.unshared:
-                _adopt_positions(target, first.tensors[name].positions, undo)
+        received = [name for name in departure.other_choice if name in sent]
+        self._kept_in_a_group.update(set(departure.other_choice).difference(sent))
+        self._adopt_draws({n: first.tensors[n] for n in (*departure.other_seed, *received)}, undo)
         for name in sorted({name for found in departures.values() for name in found.other_values}):
-            _adopt_values(self._targets[name], self._peers, undo)
+            _adopt_values(self._targets[name], peers, undo)
+            self._tensors[name] = first.tensors[name]
         if reseeded := sorted(rank for rank, found in departures.items() if found.other_seed):
             self._note_other_seeds(reseeded, first.rank)
-        return unshared
+        return first, None
+
+    def _adopt_draws(self, theirs: dict[str, Description], undo: contextlib.ExitStack) -> None:
+        for name, description in theirs.items():
+            history = tape.History(self._targets[name].local)
+            undo.callback(setattr, history, "positions", history.positions)
+            history.positions = description.positions
+            self._tensors[name] = self._tensors[name]._replace(
+                positions=description.positions, entry=description.entry
+            )
+        for name, before in self._tensors.items() if theirs else ():
+            if before.positions and name not in theirs:
+                now = before._replace(positions=tape.History(self._targets[name].local).positions)
+                if has_other_draws(now, before):
+                    self._carried_along.add(name)
+                    self._tensors[name] = now
 
     def _note_other_seeds(self, ranks: list[int], first: int) -> None:
+        if self.notes:
+            return
         self.notes.append(
-            f"The seed of {name_ranks(ranks)} differs, so all use rank {first}'s random stream."
+            f"The seed of {name_ranks(ranks)} differs, so all use rank {first}'s random stream "
+            "for the tensors that they share."
         )
         if real := [target.name for target in self._real_shards()]:
             self.warnings.append(
@@ -157,15 +182,42 @@ class Recordings:
                 f"({some_of(real)}). If those are random, they depend on the layout. {_SEED_ALIKE}"
             )
 
+    def _warn_of_the_rest(self, first: Summary, sharing: dict[str, Sharing]) -> None:
+        def differs(name: str) -> bool:
+            mine, theirs = self._tensors.get(name), first.tensors.get(name)
+            if mine is None or theirs is None:
+                return True
+            other_form = difference(mine, theirs, "", "", sharing[name].is_part)
+            return bool(other_form) or mine.values != theirs.values or has_other_draws(mine, theirs)
+
+        own = set(filter(differs, {*self._tensors, *first.tensors}))
+        found = own, own & self._kept_in_a_group, self._carried_along
+        everyone = self._peers.gather(found if any(found) else None).values()
+        differing, declared, carried = (
+            set[str]().union(*(each[column] for each in everyone)) for column in range(3)
+        )
+        self.differing = sorted(differing)
+        if names := sorted(differing - declared):
+            self.warnings.append(
+                f"{len(names)} tensor(s) differ between ranks that nothing says share them, so "
+                f"each keeps its own: {some_of(names)}. If they are meant to be the same, seed the "
+                "ranks alike or pass group=."
+            )
+        if names := sorted(declared):
+            self.warnings.append(
+                f"{len(names)} tensor(s) are one across a mesh or a group, but the ranks' code "
+                f"drew them differently, so each keeps its own: {some_of(names)}. Replicas of "
+                "them will differ. Unless that is meant, draw them alike on every rank."
+            )
+        if names := sorted(carried):
+            self.warnings.append(
+                f"{len(names)} tensor(s) come from the same draws as a shared tensor, so they "
+                f"follow the first rank's random stream too: {some_of(names)}. {_SEED_ALIKE}"
+            )
+
     def _real_shards(self) -> list[Target]:
         sharded = (t for t in self._targets.values() if is_dtensor(t.tensor) and t.tensor.numel())
         return [target for target in sharded if not target.is_pending]
-
-    def _is_shared(self, name: str) -> bool:
-        target = self._targets[name]
-        if (mesh := _mesh_of(target)) is not None:
-            return self._covers(mesh) or self._everything_shared
-        return self._everything_shared and target.kind is not Kind.ATTRIBUTE
 
     def _random_read(self) -> str | None:
         targets = self._targets.values()
@@ -175,98 +227,48 @@ class Recordings:
         return next((str(each.random_read) for each in tapes if each.random_read), None)
 
 
-def _describe(target: Target) -> Description:
-    tensor = target.tensor
-    names = tuple(held.name for held in target.holdings)
-    if torch.nn.parameter.is_lazy(tensor):
-        return Description(names, "without a shape", None, None, [])
-    trained = "trainable " if tensor.requires_grad else ""
-    layout = f" placed as {tensor.placements}" if is_dtensor(tensor) else ""
-    form = f"{trained}{tensor.dtype} of shape {tuple(engines.whole_shape(tensor))}{layout}"
-    if target.is_pending:
-        history = tape.History(target.local)
-        return Description(names, form, history.digest(), None, history.positions)
-    is_whole = engines.owner_of(tensor) is engines.NONE and not tensor.is_meta
-    return Description(names, form, None, checksum(Placed.whole(tensor)) if is_whole else None, [])
-
-
-def _departure(own: Summary, first: Summary, must_match: set[str]) -> Departure:
+def _departure(own: Summary, first: Summary, shared: set[str], parts: set[str]) -> Departure:
     here, there = f"on rank {own.rank}", f"on rank {first.rank}"
-    names = [*first.tensors, *(name for name in own.tensors if name not in first.tensors)]
-    pairs = {name: (own.tensors.get(name), first.tensors.get(name)) for name in names}
-    random = [name for name, (a, b) in pairs.items() if a and b and a.positions and b.positions]
-    reseeded = next((name for name in random if _other_seed(*pairs[name])), None)  # type: ignore[arg-type]
+    required = own.shared | first.shared
+    alike: dict[str, tuple[Description, Description]] = {}
+    for name in {**first.tensors, **own.tensors}:
+        mine, theirs = own.tensors.get(name), first.tensors.get(name)
+        problem = difference(mine, theirs, here, there, name in parts)
+        if problem and name in required:
+            return _unlike(name, problem)
+        if mine and theirs and not problem and len(mine.positions) == len(theirs.positions):
+            alike[name] = mine, theirs
+    random = [name for name, (mine, _) in alike.items() if mine.positions]
     if random and own.kernels != first.kernels:
-        return _fatal(
+        return Departure(
             f"{random[0]} is random, and torch's CPU kernels are {own.kernels} {here} but "
             f"{first.kernels} {there}, which give other values from one seed. Use one torch build "
             "and one kind of CPU, or set ATEN_CPU_CAPABILITY=default on every rank."
         )
-    if reseeded and (site := own.random_read or first.random_read):
-        return _fatal(
-            f"{reseeded} was recorded under another seed {here}, and {site} has already read a "
-            f"random value, so it is too late to switch to one stream. {_SEED_ALIKE}"
+    other_seed: list[str] = []
+    other_choice: list[str] = []
+    for name in random:
+        if name in shared and has_other_draws(*alike[name]):
+            (other_seed if differs_by_entry_only(*alike[name]) else other_choice).append(name)
+    if other_seed and (site := own.random_read or first.random_read):
+        return Departure(
+            f"{other_seed[0]} was recorded under another seed {here}, and {site} has already read "
+            f"a random value, so it is too late to switch to one stream. {_SEED_ALIKE}"
         )
-    unshared, other_values = [], []
-    for name, (mine, theirs) in pairs.items():
-        problem = _difference(mine, theirs, here, there)
-        if mine and theirs and not problem and mine.values != theirs.values:
-            if reseeded and name in must_match:
-                other_values.append(name)
-                continue
-            problem = f"has other values {here} than {there}"
-        if problem and name in must_match:
-            return _fatal(f"{name} {problem}. Build the same model on every rank that shares it.")
-        unshared += [name] if problem else []
-    return Departure(None, reseeded is not None, unshared, other_values)
+    other_values = [n for n, (a, b) in alike.items() if n in required and a.values != b.values]
+    if other_values and not other_seed:
+        return _unlike(other_values[0], f"has other values {here} than {there}")
+    return Departure(None, other_seed, other_values, other_choice)
 
 
-def _fatal(error: str) -> Departure:
-    return Departure(error, False, [], [])
-
-
-def _other_seed(mine: Description, theirs: Description) -> bool:
-    """The digest settles it, but takes a jump of the generator."""
-    pairs = zip(mine.positions, theirs.positions, strict=False)
-    return any(
-        (a.anchor, a.offset) != (b.anchor, b.offset) and a.digest() != b.digest() for a, b in pairs
-    )
-
-
-def _difference(
-    mine: Description | None, theirs: Description | None, here: str, there: str
-) -> str | None:
-    if mine is None or theirs is None:
-        return f"exists {there if mine is None else here} but not {here if mine is None else there}"
-    if mine.names != theirs.names:
-        own, other = (", ".join(each.names[1:]) or "nothing" for each in (mine, theirs))
-        return f"is tied to {own} {here}, but to {other} {there}"
-    if mine.form != theirs.form:
-        return f"is {mine.form} {here}, but {theirs.form} {there}"
-    if (mine.steps is None) != (theirs.steps is None):
-        return f"already has values {here if mine.steps is None else there} only"
-    if mine.steps != theirs.steps:
-        return f"is initialised by other steps, or from other numbers, {here} than {there}"
-    return None
-
-
-def _adopt_positions(
-    target: Target, positions: list[rng.Position], undo: contextlib.ExitStack
-) -> None:
-    if positions:
-        history = tape.History(target.local)
-        undo.callback(setattr, history, "positions", history.positions)
-        history.positions = positions
+def _unlike(name: str, problem: str) -> Departure:
+    return Departure(f"{name} {problem}. Build the same model on every rank that shares it.")
 
 
 def _adopt_values(target: Target, peers: Peers, undo: contextlib.ExitStack) -> None:
     values = target.tensor.detach()
     undo.callback(values.copy_, values.clone())
     values.copy_(peers.first_tensor(values))
-
-
-def _mesh_of(target: Target) -> "DeviceMesh | None":
-    return target.tensor.device_mesh if is_dtensor(target.tensor) else None
 
 
 def _replica_groups(target: Target) -> tuple[dist.ProcessGroup, ...]:

@@ -21,6 +21,7 @@ from paraminit.fill.agreement import Recordings
 from paraminit.fill.loading import Load, Mismatch, Rename, check_options
 from paraminit.fill.progress import Progress
 from paraminit.fill.report import Report, TensorReport, entry_for_computed, entry_for_real
+from paraminit.fill.whole_results import WholeResults
 from paraminit.managed.laziness import some_of, unguard
 from paraminit.managed.parameter import manage
 from paraminit.managed.record import record_of
@@ -90,21 +91,25 @@ def fill(
                 problems += load.warnings
             elif not groups and not any(target.is_new for target in targets):
                 targets = []
-            recordings = Recordings(targets, peers, everything_shared=bool(groups))
+            recordings, results = Recordings(targets, peers, groups), WholeResults(peers)
             ballot.number = recordings.number()
+            with peers.uninterrupted():
+                peers.count(ballot)
+                if not ballot.is_unanimous:
+                    recordings.reconcile(undo)
+                if not alone:
+                    recordings.check_replicas()
 
-        with peers.together(), tape.replaying(threads) as session:
-            if not ballot.is_unanimous:
-                recordings.reconcile(undo)
-            if not alone:
-                recordings.check_replicas()
             total = sum(_size(target) for target in targets if target.is_pending)
-            with Progress("Loading" if load else "Initializing", total) as progress:
-                filler = Filler(targets, session, undo, progress)
+            progress = Progress("Loading" if load else "Initializing", total)
+            with tape.replaying(threads) as session, progress:
+                session.on_call = results.note
+                filler = Filler(targets, session, undo, progress, recordings.differing)
                 stage(filler)
             problems += [*recordings.warnings, *_drawn_after_sharding(targets)]
             for problem in (*problems, *_unwritten(filler.entries, options.strict)):
                 warnings.warn(problem, stacklevel=depth_of_caller())
+            ballot.number, ballot.on_dissent = results.number(targets), results.compare
 
     filler.commit()
     for _, module in modules:
@@ -126,8 +131,9 @@ class Filler:
         session: tape.Session,
         undo: contextlib.ExitStack,
         progress: Progress,
+        differing: list[str],
     ) -> None:
-        self.targets, self.undo = targets, undo
+        self.targets, self.undo, self.differing = targets, undo, differing
         self.on_commit: list[Callable[[], None]] = []
         self._session, self._progress = session, progress
         self._staging = tape.Staging(session)

@@ -2,19 +2,24 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Iterable, Iterator, Sequence
+import os
+import signal
+import threading
+from collections.abc import Callable, Iterable, Iterator, Sequence, Set
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 import torch.distributed as dist
 
-from paraminit.ranks import devices
+from paraminit.ranks import devices, launcher
 
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
 
 T = TypeVar("T")
 _RANKS_SHOWN = 8
+_STOPS = (Exception, KeyboardInterrupt, SystemExit)
+_this_thread = threading.local()
 
 
 @dataclasses.dataclass
@@ -23,6 +28,10 @@ class Ballot:
 
     number: int = 0
     is_unanimous: bool = True
+    on_dissent: Callable[[], None] = lambda: None
+    """What all ranks run if the numbers differ when the block ends."""
+    is_over: bool = False
+    """Whether the other ranks have stopped waiting for this one."""
 
 
 class Peers:
@@ -43,25 +52,58 @@ class Peers:
     def __bool__(self) -> bool:
         return bool(self._axes)
 
-    def all_in(self, mesh: "DeviceMesh") -> bool:
-        return self._neighbours <= set(mesh.mesh.flatten().tolist())
+    def all_in(self, ranks: Set[int]) -> bool:
+        return self._neighbours <= ranks
 
     @contextlib.contextmanager
     def together(self) -> Iterator[Ballot]:
-        """If the block raises on one rank, it raises on all. One collective ends it."""
+        """If the block raises or is interrupted on one rank, it raises on all.
+
+        One collective ends it. That of a rank that fails meets the others' next `count`.
+        """
         ballot = Ballot()
+        _this_thread.blocks = _blocks_begun() + 1
         try:
             yield ballot
-        except Exception as error:
-            self._close(ballot, f"{type(error).__name__}: {error}")
+            with self.uninterrupted():
+                self.count(ballot)
+                ballot.is_over = True
+                if not ballot.is_unanimous:
+                    ballot.on_dissent()
+        except _STOPS as error:
+            if not ballot.is_over:
+                # If the others are gone already, this rank's own error still says the most.
+                with self.uninterrupted(), contextlib.suppress(RuntimeError):
+                    self._exchange(ballot, f"{type(error).__name__}: {error}".rstrip(": "))
             raise
-        if failures := self._close(ballot, None):
+
+    def count(self, ballot: Ballot) -> None:
+        """Inside `together` and `uninterrupted`: compare the numbers, or raise if a rank failed."""
+        ballot.is_over = True
+        if failures := self._exchange(ballot, None):
             raise RuntimeError(
                 f"This rank stopped because {name_ranks(sorted(failures))} failed. "
                 f"Rank {min(failures)} raised {failures[min(failures)]}"
             )
+        ballot.is_over = False
 
-    def _close(self, ballot: Ballot, failure: str | None) -> dict[int, str]:
+    @contextlib.contextmanager
+    def uninterrupted(self) -> Iterator[None]:
+        """Hold Ctrl-C back until the block ends, so that no rank skips one of its collectives."""
+        is_main = threading.current_thread() is threading.main_thread()
+        if not (self and is_main and callable(signal.getsignal(signal.SIGINT))):
+            yield
+            return
+        received = []
+        previous = signal.signal(signal.SIGINT, lambda number, _: received.append(number))
+        try:
+            yield
+        finally:
+            signal.signal(signal.SIGINT, previous)
+            if received:
+                signal.raise_signal(signal.SIGINT)
+
+    def _exchange(self, ballot: Ballot, failure: str | None) -> dict[int, str]:
         if not self:
             return {}
         numbers = torch.tensor([failure is not None, ballot.number, -ballot.number], device="cpu")
@@ -104,6 +146,26 @@ class Peers:
         return raw.view(tensor.dtype).view(tensor.shape)
 
 
+@contextlib.contextmanager
+def failing_together(find_groups: Callable[[], Iterable[dist.ProcessGroup]]) -> Iterator[None]:
+    """If the block fails before it has reached `together`, tell the ranks that will wait there.
+
+    Nothing is looked up or sent otherwise.
+    """
+    before = _blocks_begun()
+    try:
+        yield
+    except _STOPS:
+        if _blocks_begun() != before:
+            raise
+        with Peers(find_groups()).together():
+            raise
+
+
+def _blocks_begun() -> int:
+    return getattr(_this_thread, "blocks", 0)
+
+
 def groups_of(mesh: "DeviceMesh") -> list[dist.ProcessGroup]:
     """Groups that together reach all of a mesh, and no more."""
     if mesh.get_coordinate() is None:
@@ -116,6 +178,19 @@ def groups_of(mesh: "DeviceMesh") -> list[dist.ProcessGroup]:
 def world() -> dist.ProcessGroup:
     assert dist.group.WORLD is not None
     return dist.group.WORLD
+
+
+def launched_job(join: Callable[[], None]) -> list[dist.ProcessGroup]:
+    """All ranks, if there are several. They may still be waiting for this one in `join`."""
+    launched = int(os.environ.get("WORLD_SIZE", 1)) if "RANK" in os.environ else 1
+    if (dist.get_world_size() if dist.is_initialized() else launched) == 1:
+        return []
+    join()
+    return [world()]
+
+
+def join_on_any_device() -> None:
+    launcher.ensure_process_group(devices.job_device())
 
 
 def check_group(group: object) -> None:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from torch import nn
 
 from paraminit import engines
-from paraminit.engines.interface import Setup
+from paraminit.engines.interface import Groups, Setup
 from paraminit.fill.transaction import Options, fill
 from paraminit.ranks import peers
 from paraminit.recipe.config import Config
@@ -24,6 +24,17 @@ def join_job(model: nn.Module, config: Config, mesh: "DeviceMesh | None") -> pee
             raise TypeError(f"mesh={mesh!r} is not a DeviceMesh. Make one with init_device_mesh().")
         return peers.Peers(peers.groups_of(mesh))
     return peers.Peers(engines.named(config.sharding.engine).join(setup_of(config, model=model)))
+
+
+def groups_that_wait(config: object, mesh: object) -> Groups:
+    """The groups of a call that has failed, perhaps before `config` could be read."""
+    from torch.distributed.device_mesh import DeviceMesh
+
+    if isinstance(config, Config) and config.sharding.engine == engines.NONE.name:
+        return []
+    if mesh is not None:
+        return peers.groups_of(mesh) if isinstance(mesh, DeviceMesh) else []
+    return peers.launched_job(peers.join_on_any_device)
 
 
 def shard_and_materialize(model: nn.Module, config: Config, mesh: "DeviceMesh | None") -> nn.Module:

@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
+from paraminit.ranks.peers import failing_together
 from paraminit.recipe import checks, distribution, steps
 from paraminit.recipe.config import Config, ConfigLike
 
@@ -32,15 +33,17 @@ def prepare(
     Returns:
         The model, ready for an optimizer or `deepspeed.initialize`. FSDP1 and DDP wrap it.
     """
-    config = Config.load(config)
-    with distribution.join_job(model, config, mesh).together():
-        config = checks.check(model, config, example_inputs=example_inputs, mesh=mesh)
+    with failing_together(lambda: distribution.groups_that_wait(config, mesh)):
+        config = Config.load(config)
+        with distribution.join_job(model, config, mesh).together():
+            config = checks.check(model, config, example_inputs=example_inputs, mesh=mesh)
 
-    steps.apply_norms(model, config)
-    # It replaces parameters, so it comes before an engine takes stock of them.
-    steps.apply_storage(model, config)
-    steps.apply_checkpointing(model, config)
-    # The compiler sees what to recompute, and the engine's collectives stay outside its graphs.
-    steps.apply_compile(model, config)
-    # Values come last, when each rank knows which of them are its own.
-    return distribution.shard_and_materialize(model, config, mesh)
+    with failing_together(lambda: distribution.groups_that_wait(config, mesh)):
+        steps.apply_norms(model, config)
+        # It replaces parameters, so it comes before an engine takes stock of them.
+        steps.apply_storage(model, config)
+        steps.apply_checkpointing(model, config)
+        # The compiler sees what to recompute, and collectives stay outside its graphs.
+        steps.apply_compile(model, config)
+        # Values come last, when each rank knows which of them are its own.
+        return distribution.shard_and_materialize(model, config, mesh)

@@ -81,6 +81,7 @@ class History:
         cell = tensor._cell
         self.tape = cell.tape
         self.root = cell.whole or cell.node
+        self.is_part, self.sent_over = cell.is_part, cell.sent_over
         self._nodes = list(_ancestry(self.root))
         self._random = [node for node in self._nodes if node.position]
 
@@ -93,6 +94,10 @@ class History:
     def positions(self, positions: Sequence[rng.Position]) -> None:
         for node, position in zip(self._random, positions, strict=True):
             node.position = position
+
+    def results(self) -> list[Result]:
+        """The outputs of calls on whole tensors, in an order that only the graph decides."""
+        return [node for node in self._nodes if isinstance(node, Result)]
 
     def digest(self) -> bytes:
         """Equal wherever the same steps were recorded, whatever the `positions`."""

@@ -190,13 +190,20 @@ def test_real_hsdp_replicas_that_differ_are_an_error_on_every_rank():
 
 
 @on_ranks(4)
-def test_parameters_on_part_of_the_mesh_follow_the_first_rank_too():
+def test_parameters_on_part_of_the_mesh_follow_the_first_rank_of_that_part():
     from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
 
     mesh = jobs.mesh_of(dp=2, tp=2)
     model = jobs.lazy(jobs.mlp, seed=dist.get_rank())
     parallelize_module(model[2], mesh["tp"], ColwiseParallel())
-    paraminit.materialize(paraminit.shard(model, mesh=mesh["dp"]))
+    with pytest.warns(UserWarning, match=r"keeps its own: 0\.bias, 0\.weight\."):
+        paraminit.materialize(paraminit.shard(model, mesh=mesh["dp"]))
+    jobs.assert_same_values(model[0], jobs.plain(jobs.mlp, seed=mesh.get_local_rank("tp"))[0])
+    jobs.assert_same_values(model[2], jobs.plain(jobs.mlp)[2])
+
+    model = jobs.lazy(jobs.mlp, seed=dist.get_rank())
+    parallelize_module(model[2], mesh["tp"], ColwiseParallel())
+    materialize_on_all(paraminit.shard(model, mesh=mesh["dp"]))
     jobs.assert_same_values(model, jobs.plain(jobs.mlp))
 
 

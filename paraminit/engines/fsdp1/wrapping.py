@@ -148,6 +148,13 @@ def _groups_in(options: dict[str, Any]) -> list[dist.ProcessGroup]:
     return groups
 
 
+def groups_that_wait(options: dict[str, Any]) -> list[dist.ProcessGroup]:
+    """The groups of a call that has failed, unless they are what is wrong with it."""
+    with contextlib.suppress(AttributeError, TypeError, ValueError):
+        return _groups_in(options) if peers.launched_job(peers.join_on_any_device) else []
+    return []
+
+
 def _ignored_in(options: dict[str, Any]) -> set[int]:
     """The ids of the parameters that FSDP1 will leave alone."""
     given = [*(options.get("ignored_modules") or ()), *(options.get("ignored_states") or ())]
