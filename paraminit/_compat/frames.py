@@ -1,5 +1,6 @@
 """Who is calling: every use of stack frames. tests/compat/test_frames.py checks each one."""
 
+import copy
 import functools
 import itertools
 import sys
@@ -77,11 +78,11 @@ def called_by_torch_distributed() -> bool:
 
 
 def _is_plumbing(frame: Frame) -> bool:
-    return _is_plumbing_module(frame.f_globals.get("__name__"))
+    return is_plumbing_module(frame.f_globals.get("__name__"))
 
 
 @functools.cache
-def _is_plumbing_module(name: object) -> bool:
+def is_plumbing_module(name: object) -> bool:
     return str(name).partition(".")[0] in _PLUMBING
 
 
@@ -119,6 +120,21 @@ def is_making_dtensor_of_parts() -> bool:
     if frame.f_globals.get("__name__") != "torch.distributed.tensor._api":
         return False
     return any(not each.is_replicate() for each in frame.f_locals.get("placements", ()))
+
+
+def compiled_call() -> tuple[Any, list[Any]] | None:
+    """If a compiled function's wrapper called the one who asks: the function with its arguments,
+    and the list of what the wrapper will call when the function has returned or raised."""
+    frame = sys._getframe(2)
+    if frame.f_code.co_name != "compile_wrapper":
+        return None
+    names = frame.f_locals
+    return (names["fn"], names["args"], names["kwargs"]), names["cleanups"]
+
+
+def is_shallow_copy() -> bool:
+    """Whether `copy.copy` called the function that asks."""
+    return sys._getframe(2).f_code is copy.copy.__code__
 
 
 def chunks_that_fsdp_reads() -> list[Any] | None:

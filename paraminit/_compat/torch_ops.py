@@ -17,10 +17,19 @@ no_torch_function = torch._C.DisableTorchFunction
 no_subclass_function = torch._C.DisableTorchFunctionSubclass
 no_dispatch = torch._C._DisableTorchDispatch
 COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
-# Under a dispatch mode or on a subclass, these composite operators assume that a gradient may be
-# needed. They then compute singular vectors or eigenvectors too, by a method that rounds otherwise.
+# Composite operators that take other steps under a dispatch mode or on a subclass. The first three
+# compute vectors too, in case of a gradient, by a method that rounds otherwise. The others lose
+# track of `out`. `make databases` finds such operators.
 MODE_DEPENDENT = frozenset(
-    getattr(torch.ops.aten, f"linalg_{name}").default for name in ("svdvals", "eigvalsh", "eigvals")
+    getattr(getattr(torch.ops.aten, packet), overload)
+    for packet, overloads in {
+        "linalg_svdvals": "default",
+        "linalg_eigvalsh": "default",
+        "linalg_eigvals": "default",
+        "linalg_matrix_rank": "out out_tol_tensor atol_rtol_tensor_out atol_rtol_float_out",
+        "matmul": "out",
+    }.items()
+    for overload in overloads.split()
 )
 GROUPED_MM = torch.ops.aten._grouped_mm.default
 
@@ -124,7 +133,7 @@ def keep_in_one_piece(op: Op, wanted: Callable[[list[Tensor]], bool]) -> object:
 
     def kernel(keys: torch._C.DispatchKeySet, *args: Any, **kwargs: Any) -> Any:
         with no_torch_function():
-            tensors = tensors_in(args)
+            tensors = tensors_in((args, kwargs))
             needs_graph = torch.is_grad_enabled() and any(t.requires_grad for t in tensors)
             transformed = in_func_transform() or torch.autograd.forward_ad._current_level >= 0
         if needs_graph or transformed or not wanted(tensors):
@@ -135,6 +144,16 @@ def keep_in_one_piece(op: Op, wanted: Callable[[list[Tensor]], bool]) -> object:
     library = torch.library.Library("aten", "IMPL")
     library.impl(op, kernel, key, with_keyset=True)
     return library
+
+
+def is_about_missing_memory(error: RuntimeError) -> bool:
+    """Whether C++ code asked for the data pointer of a tensor that has none."""
+    return "data is not allocated" in str(error) or "Cannot access data pointer" in str(error)
+
+
+def script_as(function: Callable[..., Any], operator: str) -> None:
+    """Let TorchScript go on compiling callers of a builtin that `function` stands in for."""
+    torch.jit._builtins._register_builtin(function, operator)
 
 
 def has_composite_kernel(operator: Any) -> bool:

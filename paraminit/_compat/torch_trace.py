@@ -2,6 +2,7 @@
 
 import importlib
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
 from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicOutputShapeException
@@ -16,6 +17,22 @@ def import_dynamo() -> None:
     """Its import keeps references to torch's functions, so it must not first happen while they
     are patched. Meta kernels and model libraries would trigger it there."""
     importlib.import_module("torch._dynamo")
+
+
+def asked_before_compiled_call() -> tuple[ModuleType, str, Callable[[], Any]]:
+    """A function that dynamo calls as a compiled function begins, with its module and name."""
+    from torch._dynamo import eval_frame
+
+    name = "_is_skip_guard_eval_unsafe_stance"
+    return eval_frame, name, getattr(eval_frame, name)
+
+
+def never_compile(function: Callable[..., Any]) -> None:
+    """Keep dynamo out of `function` and all that it calls. No wrapper is added to slow it."""
+    from torch._C._dynamo import eval_frame
+
+    skip = eval_frame._FrameAction.SKIP
+    eval_frame.set_code_exec_strategy(function.__code__, eval_frame._FrameExecStrategy(skip, skip))
 
 
 def is_being_traced() -> bool:

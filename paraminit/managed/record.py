@@ -2,6 +2,7 @@
 
 import copy
 import re
+import sys
 import weakref
 from collections.abc import Iterator
 from typing import Any
@@ -10,6 +11,7 @@ import torch
 from torch import nn
 
 from paraminit import tape
+from paraminit._compat import frames
 from paraminit._compat.torch_module import children_of, parameters_of
 from paraminit.managed.laziness import is_lazy, refuse_stock_wrappers, unguard
 from paraminit.managed.parameter import ManagedParameter
@@ -17,7 +19,13 @@ from paraminit.modules.holdings import join, unregistered, walk
 
 NamedParameters = Iterator[tuple[str, nn.Parameter]]
 _RECORD = "_paraminit"
-_METHODS = ("parameters", "named_parameters", "managed_parameters", "managed_named_parameters")
+REPLICATE = "_replicate_for_data_parallel"
+_LISTINGS = ("parameters", "named_parameters", "managed_parameters", "managed_named_parameters")
+# Each method that a module gets, and its name in `Record`.
+_METHODS = {name: name for name in _LISTINGS} | {
+    "__reduce_ex__": "reduce_module",
+    REPLICATE: "replicate_module",
+}
 _FILTERS = ("trainable", "lazy", "pattern", "unregistered")
 
 
@@ -32,7 +40,8 @@ class Record:
     def __init__(self, module: nn.Module, state: dict[str, Any] | None = None) -> None:
         self._state = state = vars(module) if state is None else state
         self._class = type(module)
-        self._module = weakref.ref(module, lambda _: _remove_from(state))
+        is_exiting = sys.is_finalizing  # by then this file's globals may be gone
+        self._module = weakref.ref(module, lambda _: None if is_exiting() else _remove_from(state))
         self.managed: tuple[str, ...] = ()
         # Until `materialize`: the parameters as built, which sharding may replace, and their tape.
         self.originals: dict[str, torch.Tensor] = {}
@@ -65,6 +74,31 @@ class Record:
         twin.originals = copy.deepcopy(kept, memo)
         return twin
 
+    def reduce_module(self, protocol: int) -> Any:
+        """A shallow copy shares all attributes, so ours would go on answering for the original."""
+        module = self.module
+        recipe: Any = type(module).__reduce_ex__(module, protocol)
+        if not frames.is_shallow_copy() or len(recipe) < 3 or not isinstance(recipe[2], dict):
+            return recipe
+        make, args, state, *rest = recipe
+        twin = make(*args)
+        return (lambda: twin), (), state | self._rebound(twin, state), *rest
+
+    def replicate_module(self) -> nn.Module:
+        """`nn.DataParallel` makes its own shallow copies."""
+        module = self.module
+        replica = getattr(type(module), REPLICATE)(module)
+        _remove_from(vars(replica))
+        return replica
+
+    def _rebound(self, twin: nn.Module, state: dict[str, Any]) -> dict[str, Any]:
+        """What takes the place of this record and its methods in a shallow copy's `state`."""
+        record = Record(twin)
+        vars(record).update(vars(self) | {"_state": record._state, "_module": record._module})
+        record.originals = dict(self.originals)
+        ours = (name for name in _METHODS if getattr(state.get(name), "__self__", None) is self)
+        return {_RECORD: record} | {name: getattr(record, _METHODS[name]) for name in ours}
+
     def named_parameters(self, *args: Any, **kwargs: Any) -> NamedParameters:
         module = self.module
         if self.tape is not None:
@@ -93,9 +127,9 @@ def patch(module: nn.Module) -> Record:
     if record is None:
         record = vars(module)[_RECORD] = Record(module)
         taken = (parameters_of(module), children_of(module), vars(module))
-        for name in _METHODS:
+        for name, method in _METHODS.items():
             if not any(name in names for names in taken):
-                vars(module)[name] = getattr(record, name)
+                vars(module)[name] = getattr(record, method)
     return record
 
 

@@ -1,5 +1,6 @@
 """The tensor that has a shape, a dtype and a device, and a recording in place of values."""
 
+import contextlib
 import copy
 import functools
 from collections.abc import Callable, Iterable, Iterator
@@ -12,16 +13,21 @@ from paraminit._compat import frames, hf, torch_ops, torch_tensor, torch_trace
 from paraminit.errors import NotMaterializedError
 from paraminit.tape.cell import Cell, State, lock, note_early
 from paraminit.tape.geometry import View
+from paraminit.tape.lengths import retrying
+from paraminit.tape.metadata import Metadata
 from paraminit.tape.nodes import Ref
 from paraminit.tape.patches import Patch, SharedPatches
 
 _SEQUENCES = (list, tuple)
-_OWN_ATTRIBUTES = ("_cell", "_view")
+_INDICES = (torch.int64, torch.int32)
+_OWN_ATTRIBUTES = ("_cell", "_view", "_has_grad_dtype")
 _stock_new_parameter = nn.Parameter.__new__
 # Subclasses that add no behaviour, and so may be the data of another parameter.
 PLAIN_PARAMETERS: set[type] = set()
 # These reach for memory without passing through an operator that could be recorded.
 _BELOW_DISPATCH = "_sobol_engine"
+# These wait for autograd's threads, which may need the lock.
+_WAITS = frozenset({"backward", "grad"})
 # These read only metadata, so they never cause a placeholder to be filled.
 _QUERIES = frozenset(
     {"__get__", "__len__", "__hash__", "size", "stride", "dim", "numel", "storage_offset"}
@@ -29,14 +35,13 @@ _QUERIES = frozenset(
 )
 
 
-class Placeholder(torch.Tensor):
+class Placeholder(Metadata):
     """Operations on it are recorded. It turns into an ordinary tensor, as the same object."""
 
     real_class: ClassVar[type[torch.Tensor]] = torch.Tensor
     # What handles an operator. It makes placeholders itself, so the recorder supplies it.
     _dispatch: ClassVar[Callable[..., Any]]
-    _cell: Cell
-    _view: View
+    _has_grad_dtype = False  # one that was set stays when the tensor is cast
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         # For `type(parameter)(data)`, to which Accelerate adds `**parameter.__dict__`.
@@ -51,8 +56,9 @@ class Placeholder(torch.Tensor):
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         # Fill arguments here: once an operator is dispatched, their class can no longer change.
-        with torch_ops.no_subclass_function():
-            name = getattr(func, "__name__", "")
+        # The lock keeps other threads from doing that while torch's C++ code has borrowed them.
+        name = getattr(func, "__name__", "")
+        with contextlib.nullcontext() if name in _WAITS else lock, torch_ops.no_subclass_function():
             if name in _QUERIES and len(types) == 1:
                 return func(*args, **(kwargs or {}))
             if name.startswith(_BELOW_DISPATCH):
@@ -60,11 +66,8 @@ class Placeholder(torch.Tensor):
                     settle(tensor, name)
                 with torch_ops.no_dispatch():
                     return func(*args, **(kwargs or {}))
-            if name not in _QUERIES:
-                with lock:
-                    for tensor in tensors_in((*args, *kwargs.values()) if kwargs else args):
-                        if isinstance(tensor, Placeholder) and not tensor._cell.stays_lazy:
-                            settle(tensor, "a use outside its model")
+            tensors = tensors_in((*args, *kwargs.values()) if kwargs else args)
+            lazy = [] if name in _QUERIES else _settle_all_but_lazy(tensors)
             if func is torch.chunk and (chunks := frames.chunks_that_fsdp_reads()):
                 return chunks
             if name == "view_as" and is_pending(args[0]) and frames.is_making_dtensor_of_parts():
@@ -72,40 +75,16 @@ class Placeholder(torch.Tensor):
             if len(types) == 1 or all(
                 t is torch.Tensor or issubclass(t, Placeholder) for t in types
             ):
+                if integers := [tensor for tensor in tensors if lazy and tensor.dtype in _INDICES]:
+                    call = functools.partial(func, *args, **(kwargs or {}))
+                    return retrying(call, lazy, lambda: [settle(t, name) for t in integers])
                 return func(*args, **(kwargs or {}))
         return NotImplemented
 
-    # Sharding reads these very often. Overriding them skips the cost of `__torch_function__`.
-    @property
-    def shape(self) -> torch.Size:  # type: ignore[override]
-        return torch.Size(self._view.shape)
-
-    @property
-    def dtype(self) -> torch.dtype:  # type: ignore[override]
-        return self._cell.dtype
-
-    @property
-    def device(self) -> torch.device:  # type: ignore[override]
-        return self._cell.device
-
-    @property
-    def ndim(self) -> int:  # type: ignore[override]
-        return len(self._view.shape)
-
-    def dim(self) -> int:
-        return len(self._view.shape)
-
-    def numel(self) -> int:
-        return self._view.numel
-
-    def size(self, dim: Any = None) -> Any:
-        if dim is None:
-            return self.shape
-        return self.shape[dim] if type(dim) is int and 0 <= dim < self.ndim else super().size(dim)
-
     @property
     def data(self) -> torch.Tensor:
-        return super().data
+        with lock:
+            return super().data if isinstance(self, Placeholder) else self.data
 
     @data.setter
     def data(self, other: torch.Tensor) -> None:
@@ -135,16 +114,28 @@ class Placeholder(torch.Tensor):
     def grad(self, value: torch.Tensor | None) -> None:
         torch_tensor.stock_grad.__set__(self, value)
 
+    @property
+    def grad_dtype(self) -> torch.dtype | None:
+        return super().grad_dtype
+
+    @grad_dtype.setter
+    def grad_dtype(self, dtype: torch.dtype | None) -> None:
+        torch.Tensor.grad_dtype.__set__(self, dtype)  # type: ignore[union-attr]
+        self._has_grad_dtype = True
+
     def data_ptr(self) -> int:
-        if self._cell.stays_lazy and hf.only_compares_addresses(frames.calling_module(1)):
-            # Equal just where real addresses would be, and never that of any memory.
-            return -((id(self._cell) << 64) + self._view.offset)
+        with lock:
+            is_lazy = is_pending(self) and self._cell.stays_lazy
+            if is_lazy and hf.only_compares_addresses(frames.calling_module(1)):
+                # Equal just where real addresses would be, and never that of any memory.
+                return -((id(self._cell) << 64) + self._view.offset)
         return settle(self, "data_ptr()").data_ptr()
 
     def detach(self) -> Any:
-        if parameter_class_being_made() is None or not is_pending(self):
-            return super().detach()
-        return as_class(self, type(self), requires_grad=False)
+        with lock:
+            if parameter_class_being_made() is None or not is_pending(self):
+                return super().detach() if isinstance(self, Placeholder) else self.detach()
+            return as_class(self, type(self), requires_grad=False)
 
     def __deepcopy__(self, memo: dict[Any, Any]) -> Any:
         if not self._cell.stays_lazy:
@@ -172,6 +163,18 @@ class Placeholder(torch.Tensor):
 
     def __format__(self, spec: str) -> str:
         return repr(self) if self._view.shape and not spec else format(read(self), spec)
+
+
+def _settle_all_but_lazy(tensors: list[torch.Tensor]) -> list[Placeholder]:
+    """Returns the placeholders that stay lazy."""
+    lazy = []
+    for tensor in tensors:
+        if isinstance(tensor, Placeholder):
+            if tensor._cell.stays_lazy:
+                lazy.append(tensor)
+            else:
+                settle(tensor, "a use outside its model")
+    return lazy
 
 
 def _reads(name: str) -> Callable[..., Any]:
@@ -325,6 +328,9 @@ def settle(tensor: torch.Tensor, why: str) -> torch.Tensor:
 def become(tensor: Placeholder, other: torch.Tensor) -> None:
     """`tensor.data = other`."""
     with lock:
+        if not isinstance(tensor, Placeholder):  # another thread has just filled it
+            tensor.data = other
+            return
         if not is_pending(other):
             was_held = tensor._cell.state is State.HELD
             _replace(tensor, settle(other, "").detach(), keep_history=False)
@@ -338,7 +344,7 @@ def become(tensor: Placeholder, other: torch.Tensor) -> None:
             if torch_tensor.can_set_data(tensor, other):
                 torch_tensor.set_data(tensor, other)
             else:
-                torch_tensor.swap(tensor, as_class(other, type(tensor), tensor.requires_grad))
+                _swap(tensor, as_class(other, type(tensor), tensor.requires_grad))
         tensor._cell, tensor._view = other._cell, other._view
 
 
@@ -359,12 +365,19 @@ def _replace(tensor: Placeholder, real: torch.Tensor, keep_history: bool = True)
         else:
             grad = torch_tensor.stock_grad.__get__(tensor) if _is_leaf(tensor) else None
             new = torch_tensor.make_subclass(cls, real, tensor.requires_grad)
-        torch_tensor.swap(tensor, new)
+        _swap(tensor, new)
     # `new` is now the old tensor, which lives on as the base of any views that were taken of it.
-    vars(new).update({name: vars(tensor).pop(name) for name in _OWN_ATTRIBUTES}, successor=tensor)
+    own = {name: vars(tensor).pop(name, False) for name in _OWN_ATTRIBUTES}
+    vars(new).update(own, successor=tensor)
     torch_tensor.forget_parameter_flag(tensor)
-    if grad is not None and grad.shape == tensor.shape and grad.dtype == tensor.dtype:
+    if grad is not None and grad.shape == tensor.shape and tensor.grad_dtype in (grad.dtype, None):
         tensor.grad = settle(grad, "a backward pass").to(tensor.device)
+
+
+def _swap(tensor: Placeholder, new: torch.Tensor) -> None:
+    if tensor._has_grad_dtype and _is_leaf(tensor):
+        new.grad_dtype = tensor.grad_dtype
+    torch_tensor.swap(tensor, new)
 
 
 def _is_leaf(tensor: torch.Tensor) -> bool:

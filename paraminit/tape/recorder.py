@@ -8,11 +8,13 @@ from typing import Any
 import torch
 
 from paraminit import rng
-from paraminit._compat import torch_ops
+from paraminit._compat import torch_ops, torch_trace
+from paraminit.tape import outsiders
 from paraminit.tape.cell import Tape
 from paraminit.tape.dispatch import dispatch
 from paraminit.tape.memo import Memo
 from paraminit.tape.operation import traits
+from paraminit.tape.patches import Patch, SharedPatches
 from paraminit.tape.placeholder import Placeholder, parameter_subclasses
 
 _this_thread = threading.local()
@@ -35,16 +37,25 @@ class _Recorder(torch_ops.DispatchMode):
 @contextlib.contextmanager
 def record() -> Iterator[Tape]:
     """Defer the CPU tensors that this thread creates. Only held ones stay lazy afterwards."""
-    for op in torch_ops.MODE_DEPENDENT:
-        torch_ops.keep_in_one_piece(op, _reaches_the_tape)
     tape = Tape(is_open=True, memo=Memo(), entry=rng.Position.of(torch.default_generator))
     was_recording, _this_thread.is_recording = is_recording(), True
     try:
-        with parameter_subclasses, _Recorder(tape):
+        with parameter_subclasses, _hooks, _Recorder(tape):
             yield tape
     finally:
         _this_thread.is_recording = was_recording
         tape.is_open, tape.memo = False, None
+
+
+def _patches() -> Iterator[Patch]:
+    for op in torch_ops.MODE_DEPENDENT:
+        torch_ops.keep_in_one_piece(op, _reaches_the_tape)
+    for cls in (_Recorder, Placeholder):
+        torch_trace.never_compile(cls.__torch_dispatch__)
+    yield from outsiders.patches(is_recording)
+
+
+_hooks = SharedPatches(_patches)
 
 
 def _reaches_the_tape(tensors: list[torch.Tensor]) -> bool:

@@ -1,0 +1,31 @@
+"""Some of torch's C++ functions read lengths or indices straight from memory.
+
+`tensor_split` and `ctc_loss` do, before they call any operator that could be recorded.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from paraminit._compat import torch_ops
+
+
+def retrying(
+    call: Callable[[], Any], placeholders: Sequence[Any], fill_integers: Callable[[], Any]
+) -> Any:
+    """If `call` fails for want of memory, undo what it recorded, give it some, and call again."""
+    nodes = [(tensor._cell, tensor._cell.node) for tensor in placeholders]
+    state = torch.default_generator.get_state()
+    try:
+        return call()
+    except RuntimeError as error:
+        was_filled = any(cell.real is not None for cell, _ in nodes)
+        if was_filled or not torch_ops.is_about_missing_memory(error):
+            raise
+    torch.default_generator.set_state(state)
+    for cell, node in nodes:
+        cell.node = node
+    fill_integers()
+    with torch_ops.no_dispatch_modes():  # it may write to tensors of its own in the same way
+        return call()

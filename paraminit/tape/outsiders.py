@@ -1,0 +1,85 @@
+"""Patches, for the length of a block, to the parts of torch that would notice the recording.
+
+`to_dlpack` and compiled functions reach memory without calling an operator, and the transformer
+layers leave their fused kernels when they see a subclass.
+"""
+
+import contextlib
+import inspect
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import nn
+
+from paraminit._compat import frames, torch_ops, torch_trace
+from paraminit.tape.patches import Patch
+from paraminit.tape.placeholder import Placeholder, settle
+
+_stock_to_dlpack = torch.to_dlpack
+_stock_has_torch_function = torch.overrides.has_torch_function
+
+
+def patches(is_recording: Callable[[], bool]) -> Iterator[Patch]:
+    # It is a builtin that asks no subclass, and is usually imported by name.
+    for module in list(sys.modules.values()):
+        if issubclass(type(module), ModuleType):
+            names = object.__getattribute__(module, "__dict__")  # without waking a lazy module
+            if names.get("to_dlpack") is _stock_to_dlpack:
+                yield Patch(module, "to_dlpack", _to_dlpack)
+
+    torch_ops.script_as(_has_torch_function, "aten::has_torch_function")
+    yield Patch(torch.overrides, "has_torch_function", _has_torch_function)
+
+    owner, name, stock = torch_trace.asked_before_compiled_call()
+
+    def before_compiled_call() -> Any:
+        if is_recording() and (call := frames.compiled_call()):
+            _step_aside(*call)
+        return stock()
+
+    yield Patch(owner, name, before_compiled_call)
+
+
+def _to_dlpack(tensor: torch.Tensor, **options: Any) -> Any:
+    return _stock_to_dlpack(settle(tensor, "to_dlpack()"), **options)
+
+
+def _has_torch_function(arguments: Iterable[Any]) -> bool:
+    return _stock_has_torch_function([a for a in arguments if not isinstance(a, Placeholder)])
+
+
+def _step_aside(inputs: Any, afterwards: list[Callable[[], Any]]) -> None:
+    """Under a dispatch mode it would run uncompiled, which may draw and round differently."""
+    for tensor in _reachable_tensors(inputs):
+        settle(tensor, "a compiled function")
+    stack = contextlib.ExitStack()
+    afterwards.append(stack.close)
+    stack.enter_context(torch_ops.no_dispatch_modes())
+
+
+def _reachable_tensors(root: Any) -> Iterator[torch.Tensor]:
+    """Through containers, modules, and the variables that the user's functions name."""
+    todo, seen = [root], {}
+    while todo:
+        if id(value := todo.pop()) in seen:
+            continue
+        seen[id(value)] = value
+        if isinstance(value, torch.Tensor):
+            yield value
+        elif isinstance(value, list | tuple):
+            todo += value
+        elif isinstance(value, dict):
+            todo += value.values()
+        elif isinstance(value, nn.Module):
+            todo += [vars(value), type(value).forward]
+        elif inspect.ismethod(value):
+            todo += [value.__self__, value.__func__]
+        elif inspect.isfunction(value):
+            for cell in value.__closure__ or ():
+                with contextlib.suppress(ValueError):  # not assigned yet
+                    todo.append(cell.cell_contents)
+            if not frames.is_plumbing_module(value.__globals__.get("__name__")):
+                todo += map(value.__globals__.get, value.__code__.co_names)

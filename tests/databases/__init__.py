@@ -1,0 +1,1 @@
+"""torch's own databases of operators and modules, run in a block against plain execution."""
