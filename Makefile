@@ -8,7 +8,7 @@ RUN := PATH="$(abspath $(BIN)):$$PATH"
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt torch==$(TORCH)
 CORE_TESTS := tests/rng tests/tape tests/build tests/managed tests/fill/test_*.py tests/compat/test_tape.py tests/engines/test_fsdp2.py
 
-.PHONY: demo test test-slow test-core test-torch test-install lint sweep fuzz benchmarks
+.PHONY: demo test test-slow test-core test-torch test-install lint sweep fuzz databases benchmarks
 
 demo: $(VENV)/demo-ready
 	$(RUN) torchrun --standalone --nproc-per-node 2 launch/train.py
@@ -40,6 +40,9 @@ sweep: $(VENV)/dev-ready
 
 fuzz: $(VENV)/dev-ready
 	$(RUN) OMP_NUM_THREADS=1 python -m tests.tape.programs 1000 50000
+
+databases: $(VENV)/dev-ready
+	$(RUN) OMP_NUM_THREADS=1 python -m tests.databases
 
 benchmarks: $(VENV)/dev-ready
 	$(RUN) python -m benchmarks --output runs/benchmarks
