@@ -8,14 +8,17 @@ import math
 import random
 import sys
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import torch
 from torch import nn
 
 from paraminit import tape
+from tests.tape.custom import noisy, scaled_
 
 DTYPES = [torch.float32, torch.float32, torch.float64, torch.bfloat16, torch.float16]
+FORMATS = [torch.contiguous_format, torch.channels_last]
 SIZES = [1, 2, 3, 4, 5, 7, 8, 16, 17, 33]
 
 
@@ -32,8 +35,10 @@ class Program:
         self.create()
         steps = [self.create, self.view, self.view, self.view, self.draw, self.draw, self.update]
         steps += [self.update, self.copy, self.copy, self.compute, self.compute, self.join]
+        steps += [self.lay_out, self.assign_data]
+        rare = [self.read, self.read, self.other, self.other, self.custom, self.threads]
         for _ in range(self.dice.randint(3, 25)):
-            step = self.dice.choice(steps if self.dice.random() < 0.9 else [self.read, self.other])
+            step = self.dice.choice(steps if self.dice.random() < 0.86 else rare)
             try:
                 step()
             except (RuntimeError, IndexError) as error:
@@ -188,6 +193,62 @@ class Program:
         if t.numel() < 20_000:
             self.do(options, keep=True)
 
+    def lay_out(self):
+        """Operators whose outputs' strides follow their inputs', and decide where draws land."""
+        t, dice, functional = self.pick(), self.dice, nn.functional
+        if t.numel() > 5000:
+            return
+        image = t.expand(*(dice.choice([1, 2, 11]) for _ in range(4 - t.dim())), *t.shape)
+        image = image.contiguous(memory_format=dice.choice(FORMATS))
+        kernel = torch.rand(3, image.shape[1], 1, 1, dtype=t.dtype)
+        matrix = t.float().nan_to_num(0, 1, -1)
+        options = {
+            "format": lambda: image,
+            "empty_like": lambda: torch.empty_like(t, memory_format=dice.choice(FORMATS)).zero_(),
+            "conv": lambda: torch.conv2d(image, kernel.to(memory_format=dice.choice(FORMATS))),
+            "replicate": lambda: functional.pad(image, (1, 0, 0, 2), "replicate"),
+            "upsample": lambda: functional.interpolate(image, scale_factor=2),
+            "roll": lambda: image.roll(1, dice.randrange(4)),
+            "softmax": lambda: image.softmax(1),
+            "sum": lambda: image.sum(dice.randrange(4), keepdim=True),
+            "svd": lambda: torch.linalg.svd(matrix, full_matrices=False)[dice.randrange(3)],
+            "svdvals": lambda: torch.linalg.svdvals(matrix),
+            "qr": lambda: torch.linalg.qr(matrix)[dice.randrange(2)],
+        }
+        out = self.do(options, keep=True)
+        if dice.random() < 0.5:
+            self.tensors.append(torch.randn_like(out))
+
+    def assign_data(self):
+        t, other = self.pick(), self.pick()
+        options = {
+            "placeholder": lambda: t,
+            "parameter": lambda: nn.Parameter(torch.zeros(3), requires_grad=False),
+            "real": lambda: torch.tensor([1.0]),
+        }
+        self.do(options, keep=True).data = other if self.dice.random() < 0.5 else other * 0.5
+
+    def custom(self):
+        t = self.pick()
+        self.do({"noisy": lambda: noisy(t), "scaled_": lambda: scaled_(t) or t}, keep=True)
+
+    def threads(self):
+        """On a pool that the block did not start: any one step, or each row at once."""
+        t, seed = self.pick(), self.dice.randrange(1000)
+
+        def change(row):
+            t[row].uniform_(generator=torch.Generator().manual_seed(seed + row))
+            t[row].add_(t[row].flatten()[0].item())
+
+        with ThreadPoolExecutor(3) as pool:
+            if t.dim() and t.is_contiguous() and seed % 2:
+                self.log.append("rows on threads")
+                list(pool.map(change, range(min(len(t), 8))))
+            else:
+                self.log.append("on a thread:")
+                steps = [self.draw, self.update, self.copy, self.compute, self.assign_data]
+                pool.submit(self.dice.choice(steps)).result()
+
     def read(self):
         t = self.pick()
         self.reads.append(repr(self.do({
@@ -254,6 +315,7 @@ def check(seed, squeezed=False):
     assert torch.equal(torch.get_rng_state(), state), story
     assert torch.equal(lazy.generator.get_state(), plain.generator.get_state()), story
     for index, (expected, tensor) in enumerate(zip(plain.tensors, lazy.tensors, strict=True)):
+        assert tensor.stride() == expected.stride(), f"strides of [{index}] of {story}"
         if tape.is_pending(tensor):
             region = plain.region(expected, steps=plain.dice.random() < 0.2)
             out = torch.empty(expected[region].shape, dtype=plain.dice.choice(DTYPES))

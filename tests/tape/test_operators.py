@@ -14,6 +14,7 @@ from torch.utils.dlpack import to_dlpack
 from paraminit import InitContext, is_lazy, materialize, tape
 from paraminit._compat import torch_settings
 from tests.oracle import assert_exact, assert_same, lazily, module, plainly
+from tests.tape.custom import SCALE, noisy, scaled_
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -26,20 +27,6 @@ def holding(make):
         self.after = nn.Linear(5, 5)
 
     return module(init)
-
-
-@torch.library.custom_op("paraminit_tests::noisy", mutates_args=())
-def noisy(x: torch.Tensor) -> torch.Tensor:
-    return x + torch.randn_like(x)
-
-
-@torch.library.custom_op("paraminit_tests::scaled_", mutates_args=["x"])
-def scaled_(x: torch.Tensor) -> None:
-    x.mul_(SCALE[0])
-
-
-noisy.register_fake(torch.empty_like)
-SCALE = [2.0]
 
 
 @pytest.mark.parametrize(
