@@ -133,3 +133,15 @@ def test_warnings_skip_the_frames_of_paraminit():
     inside = {"__name__": "paraminit.example", "frames": frames}
     assert frames.depth_of_caller() == 1
     assert eval("frames.depth_of_caller()", inside) == 2
+
+
+def test_a_compiled_function_runs_compiled_and_the_recording_resumes_even_if_it_raises():
+    def fail(*_):
+        assert type(torch.ones(2)) is torch.Tensor
+        raise ZeroDivisionError
+
+    compiled = torch.compile(lambda x: x + 1, backend=lambda graph, inputs: fail)
+    with tape.record():
+        with pytest.raises(ZeroDivisionError):
+            compiled(torch.ones(2))
+        assert tape.is_pending(torch.ones(2))

@@ -8,7 +8,7 @@ from torch import nn
 from torch.distributed.tensor import _collective_utils
 
 from paraminit import tape
-from paraminit._compat import torch_ops, torch_tensor
+from paraminit._compat import torch_ops, torch_settings, torch_tensor
 from paraminit.tape.geometry import View
 
 aten = torch.ops.aten
@@ -71,3 +71,20 @@ def test_distribute_tensor_sends_through_the_functions_that_we_look_for():
     scatter = inspect.signature(_collective_utils.mesh_scatter).parameters
     assert {"scatter_list", "mesh", "mesh_dim"} <= set(scatter)
     assert "tensor" in inspect.signature(_collective_utils.mesh_broadcast).parameters
+
+
+def test_each_setting_can_be_changed_and_put_back():
+    before = torch_settings.current()
+    others = {torch.float32: torch.float64, "ieee": "tf32"}
+    flipped = tuple(
+        not v if type(v) is bool else v + 1 if type(v) is int else others[v] for v in before
+    )
+    with torch_settings.applied(flipped):
+        assert torch_settings.current() == flipped
+    assert torch_settings.current() == before
+
+
+def test_schemas_tell_sizes_from_other_numbers():
+    assert torch_ops.integer_arguments(aten.topk.default) == {"k", "dim"}
+    assert torch_ops.integer_arguments(aten.linalg_vector_norm.default) == {"dim"}
+    assert torch_ops.out_variant(aten.add.Tensor) is aten.add.out

@@ -144,7 +144,8 @@ def _pad(call: Operation) -> Any:
     ends = [*pad, *[0] * (2 * source.dim() - len(pad))]
     before, after = ends[-2::-2], ends[::-2]
     shape = [sum(sizes) for sizes in zip(before, source.shape, after, strict=True)]
-    is_plain = view_of(source).is_contiguous or source.dim() < 4  # else maybe channels-last
+    # Other strides may suggest channels-last, even those of a dimension of size 1.
+    is_plain = source.dim() < 4 or view_of(source).strides == View.contiguous(source.shape).strides
     out = (
         call.new(View.contiguous(shape), source.dtype)
         if is_plain and any(pad)
