@@ -34,6 +34,10 @@ _FUNCTIONAL = """
     lt.Scalar le.Scalar gt.Scalar ge.Scalar eq.Scalar ne.Scalar
     lt.Tensor le.Tensor gt.Tensor ge.Tensor eq.Tensor ne.Tensor
 """
+# Unpacking codes. `ldexp` is exact where its exponents are integers.
+_OF_INTEGERS = (
+    "bitwise_and.Scalar bitwise_or.Scalar __rshift__.Scalar __lshift__.Scalar ldexp.Tensor"
+)
 
 
 def _in_place(name: str) -> str:
@@ -45,7 +49,7 @@ _OUT_OF_PLACE = {overload(_in_place(name)): overload(name) for name in _WITH_IN_
 OPERATORS = [*_WITH_IN_PLACE.split(), *_FUNCTIONAL.split()]
 
 
-@rule(" ".join([*OPERATORS, *map(_in_place, _WITH_IN_PLACE.split())]))
+@rule(" ".join([*OPERATORS, _OF_INTEGERS, *map(_in_place, _WITH_IN_PLACE.split())]))
 def _elementwise(call: Operation) -> Any:
     views = [view_of(tensor) for tensor in call.tensors]
     shape = broadcast_shape([view.shape for view in views])
@@ -86,6 +90,13 @@ def _is_position_free(call: Operation, result: torch.dtype) -> bool:
     numeric = [tensor for tensor in call.tensors if tensor.dtype != torch.bool]
     if not numeric:
         return result == torch.bool  # anything else would depend on the default dtype
+    if call.traits.name == "ldexp":
+        return call["self"].is_floating_point() and not call["other"].is_floating_point()
+    dtypes = {result, *(tensor.dtype for tensor in numeric)}
+    if any(isinstance(argument, float) for argument in call.args):
+        dtypes.add(torch.float32)
+    if not any(each.is_floating_point or each.is_complex for each in dtypes):
+        return True  # integers do not round
     # With mixed dtypes, 16-bit kernels keep more precision for an operand of one element.
     wide = {tensor.dtype for tensor in numeric if tensor.dim()}
     return len(wide) <= 1 and all(tensor.is_floating_point() for tensor in numeric)

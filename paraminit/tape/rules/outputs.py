@@ -12,7 +12,8 @@ def _into_out(op: torch_ops.Op, call: Operation) -> Any:
     kwargs = dict(call.kwargs)
     out = kwargs.pop("out")
     plain = Operation(op, call.args, kwargs, call.block)
-    if not plain.placeholders or any(tensor.dtype != out.dtype for tensor in plain.tensors):
+    values = plain.tensors[:1] if plain.traits.name == "ldexp" else plain.tensors  # not exponents
+    if not plain.placeholders or any(tensor.dtype != out.dtype for tensor in values):
         return NotImplemented  # casts between the steps might round differently
     result = RULES[op](plain)
     if result is NotImplemented:
@@ -31,5 +32,5 @@ def _register(op: torch_ops.Op) -> None:
             DEVICE_NEUTRAL.add(variant)
 
 
-for _name in ("cat", "stack", *elementwise.OPERATORS):
+for _name in ("cat", "stack", "ldexp.Tensor", *elementwise.OPERATORS):
     _register(overload(_name))

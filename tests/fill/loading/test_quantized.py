@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
 from torch import nn
 
-from paraminit import WeightsError, materialize
+from paraminit import WeightsError, is_lazy, materialize
 from paraminit.weights import boxes, open_weights
 from tests.oracle import assert_same, cast, lazily, module
 from tests.weights.common import read
@@ -128,6 +128,16 @@ def test_quantized_weights_get_the_bits_that_transformers_gives_them(case, tmp_p
         assert_same(model, cast(dequantizing(tmp_path, dtype), dtype))
         assert not any(entry.name in report.loaded for entry in report.slow)
     assert {s.dtype for s in open_weights(tmp_path)[0].tensors.values()} == {torch.bfloat16}
+
+
+@pytest.mark.parametrize("case", ["blocks in experts", "mxfp4", "int8 with zero points"])
+def test_from_pretrained_dequantizes_by_region_in_a_block(case, tmp_path):
+    publish(tmp_path, *CASES[case])
+    for dtype in (torch.bfloat16, torch.float16):
+        model = lazily(lambda dtype=dtype: dequantizing(tmp_path, dtype))
+        assert all(map(is_lazy, model.parameters()))
+        assert not [entry for entry in materialize(model).slow if entry.kind == "parameter"]
+        assert_same(model, dequantizing(tmp_path, dtype))
 
 
 @settings(max_examples=60, derandomize=True)

@@ -1,0 +1,45 @@
+"""`table[codes]` for a small table, which is how packed codes are turned into values."""
+
+import dataclasses
+from typing import Any
+
+import torch
+
+from paraminit._compat import torch_ops
+from paraminit._compat.frames import user_site
+from paraminit.tape.geometry import View
+from paraminit.tape.nodes import Invocation, TensorIndex
+from paraminit.tape.operation import Operation, assign, value_of, view_of
+from paraminit.tape.placeholder import is_pending
+from paraminit.tape.rules.registry import rule
+
+MAX_ENTRIES = 256
+
+
+@dataclasses.dataclass(frozen=True)
+class Lookup:
+    """With its table held as bytes, so that ranks can compare it like any other step."""
+
+    table: bytes
+    dtype: torch.dtype
+
+    def __call__(self, codes: torch.Tensor) -> torch.Tensor:
+        table = torch.frombuffer(bytearray(self.table), dtype=self.dtype)
+        return table[codes.reshape(-1)].view(codes.shape)
+
+
+@rule("index.Tensor")
+def _look_up(call: Operation) -> Any:
+    table, (codes, *more) = call.args
+    is_small = table.dim() == 1 and 0 < len(table) <= MAX_ENTRIES and table.is_cpu
+    if not is_small or is_pending(table) or more or codes.dtype not in (torch.int32, torch.int64):
+        return NotImplemented
+    view = View.contiguous(codes.shape)
+    if view_of(codes).strides != view.strides or not view.shape:
+        return NotImplemented  # the result would follow their strides
+    with torch_ops.plain_torch():
+        entries = torch.empty(len(table), dtype=table.dtype, device="cpu").copy_(table)
+        lookup = Lookup(entries.view(torch.uint8).numpy().tobytes(), table.dtype)
+    out, function = call.new(view, table.dtype), Invocation(lookup, (TensorIndex(0),), {})
+    assign(out._cell, view, [value_of(codes)], function, "index", user_site())
+    return out
