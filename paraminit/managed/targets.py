@@ -1,6 +1,6 @@
 """The tensors that `materialize` is responsible for."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -14,6 +14,8 @@ from paraminit.ranks.dtensor import is_dtensor, local, mesh_device
 
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
+
+MAX_PART_DEPTH = 2  # bitsandbytes keeps the scales of its scales in an object in an object
 
 
 @dataclass
@@ -61,7 +63,25 @@ def find_targets(roots: list[nn.Module]) -> list[Target]:
     targets: dict[int, Target] = {}
     for held in (*registered(modules), *loose):
         targets.setdefault(id(held.tensor), Target([])).holdings.append(held)
+    for target in list(targets.values()):
+        for held in _parts_of(target.holdings[0]):
+            targets.setdefault(id(held.tensor), Target([held]))
     return list(targets.values())
+
+
+def _parts_of(held: Holding) -> Iterator[Holding]:
+    """The lazy tensors that a parameter of a quantizer's class has: its codes and scales."""
+    cls = tape.real_class(held.tensor)
+    if cls in (torch.Tensor, nn.Parameter, *tape.PLAIN_PARAMETERS) or is_dtensor(held.tensor):
+        return
+    todo = [(name, value, 0) for name, value in tape.attributes(held.tensor).items()]
+    for path, value, depth in todo:
+        if tape.is_pending(value) and not tape.was_sharded(value):
+            key = f"{held.key}.{path}"
+            yield Holding(f"{held.name}.{path}", held.module, key, Kind.ATTRIBUTE, value)
+        elif depth < MAX_PART_DEPTH and not isinstance(value, nn.Module | torch.Tensor | type):
+            inner = getattr(value, "__dict__", {})
+            todo += [(f"{path}.{name}", each, depth + 1) for name, each in inner.items()]
 
 
 def meshes_of(targets: Iterable[Target]) -> list["DeviceMesh"]:

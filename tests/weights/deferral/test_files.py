@@ -289,3 +289,21 @@ def test_equal_reads_chunks_up_to_the_first_difference(tmp_path, at, chunks):
         assert torch.equal(first, second) is (at is None)
         assert is_lazy(first) and is_lazy(second)
     assert sizes == [1 << 19] * 2 * chunks
+
+
+class Codes(nn.Parameter):
+    """As a quantizer's parameter, which keeps its scales to itself."""
+
+
+def test_the_scales_of_a_quantized_parameter_are_filled_with_it(files):
+    def load():
+        state, layer = load_file(files / "a.safetensors"), nn.Linear(8, 12)
+        layer.weight = Codes(state["2.weight"])
+        layer.weight.state = argparse.Namespace(scales=state["0.weight"].amax(1), layer=layer)
+        return layer
+
+    expected = load().weight.state.scales
+    layer, report = assert_loads_lazily(load)
+    os.remove(files / "a.safetensors")
+    assert torch.equal(layer.weight.state.scales, expected)
+    assert "amax" in report["weight.state.scales"].slow_path
