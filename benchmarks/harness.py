@@ -40,17 +40,23 @@ class Run(NamedTuple):
 
 
 def measure(
-    method: Method, *args: Any, ranks: int = 1, playing: int | None = None, touch: float = 0
+    method: Method,
+    *args: Any,
+    ranks: int = 1,
+    playing: int | None = None,
+    touch: float = 0,
+    start: str = "spawn",
 ) -> Run:
     """Run on `ranks` real ranks, or with `playing` as the middle rank of that many fake ones.
 
-    Each rank touches and frees `touch` MiB just before the clock starts.
+    Each rank touches and frees `touch` MiB just before the clock starts. `start` is how
+    multiprocessing starts it.
     """
     rng.kernel_status()  # the one compilation on a new machine is no part of a start-up
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
-    with ProcessPoolExecutor(ranks, multiprocessing.get_context("spawn")) as pool:
+    with ProcessPoolExecutor(ranks, multiprocessing.get_context(start)) as pool:
         places = [_Place(rank, ranks, port, playing) for rank in range(ranks)]
         calls = [pool.submit(_rank, method, args, place, touch) for place in places]
         runs = [call.result() for call in calls]

@@ -81,11 +81,11 @@ def figures(
     build = llama(size)
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        _in_new_process(_save, build, folder)
+        in_new_process(save, build, folder)
         return {
             "file_mib": (folder / FILE).stat().st_size / MIB,
             "loads": {d: _compare(build, folder, getattr(torch, d), repeats) for d in dtypes},
-            "one_of_64": _in_new_process(_share_read, build, folder, 64),
+            "one_of_64": in_new_process(_share_read, build, folder, 64),
         }
 
 
@@ -103,12 +103,12 @@ def _compare(build: Build, folder: Path, dtype: torch.dtype, repeats: int) -> di
     return runs
 
 
-def _in_new_process(function: Callable[..., Any], *args: Any) -> Any:
+def in_new_process(function: Callable[..., Any], *args: Any) -> Any:
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         return pool.submit(function, *args).result()
 
 
-def _save(build: Build, folder: Path) -> None:
+def save(build: Build, folder: Path) -> None:
     with paraminit.InitContext(dtype=torch.bfloat16):
         model = build()
     model.save_pretrained(folder)

@@ -1,7 +1,8 @@
-"""Compare one architecture with its plain build: whole, and as one rank of three."""
+"""Compare one architecture with its plain build or load: whole, and as one rank of three."""
 
 import contextlib
 import random
+import tempfile
 import warnings
 
 import numpy as np
@@ -9,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 
-from paraminit import InitContext, materialize, shard, verify
+from paraminit import InitContext, is_lazy, materialize, shard, verify
 from paraminit.ranks.dtensor import is_dtensor
 from tests.oracle import tensors_of
 
@@ -32,7 +33,7 @@ def seeded(build):
     return build()
 
 
-def check(build, rank):
+def check(build, rank, all_lazy=False):
     """Returns the report of the sharded build."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
@@ -43,6 +44,8 @@ def check(build, rank):
         outcome = verify(build)
         assert outcome.ok, outcome.difference
         model = seeded(InitContext(lazy=True)(build))
+        early = [name for name, p in model.named_parameters() if p.numel() and not is_lazy(p)]
+        assert not (all_lazy and early), f"{len(early)} parameters are not lazy: {early[:3]}"
         # FSDP2 refuses these, with or without us.
         refused = {p for p in model.parameters() if not (p.dim() and p.is_contiguous())}
         with playing(rank, 3) as mesh:
@@ -57,3 +60,17 @@ def check(build, rank):
                 tensor, expected = tensor.to_local(), expected[rank * rows : (rank + 1) * rows]
             torch.testing.assert_close(tensor, expected, rtol=0, atol=0, equal_nan=True, msg=name)
     return report
+
+
+def check_pretrained(build, rank):
+    """Save it, and check `from_pretrained` as if that were its constructor."""
+    with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        try:
+            model = seeded(build)
+            model.save_pretrained(folder)
+        except Exception as error:
+            raise LookupError(f"does not save plainly ({error!r:.120})") from None
+        load = type(model).from_pretrained
+        del model
+        return check(lambda: load(folder), rank, all_lazy=True)

@@ -7,7 +7,7 @@ from torch.distributed.tensor import Shard
 
 from benchmarks import models
 from paraminit import InitContext, materialize, shard
-from tests.sweep.check import check, playing
+from tests.sweep.check import check, check_pretrained, playing
 from tests.sweep.zoo import builder
 
 TRANSFORMERS = """
@@ -29,6 +29,12 @@ NAMES += [f"diffusers.{name}" for name in DIFFUSERS.split()]
 @pytest.mark.parametrize("name", NAMES)
 def test_the_architecture_is_exact_whole_and_as_one_rank_of_three(name):
     assert check(builder(name), rank=NAMES.index(name) % 3).tensors
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("name", NAMES[::4])
+def test_the_architecture_loads_lazily_and_exactly(name):
+    assert check_pretrained(builder(name), rank=NAMES.index(name) % 3).tensors
 
 
 @pytest.mark.parametrize("model", [partial(models.llama, "70B"), models.mixtral, models.flux])
