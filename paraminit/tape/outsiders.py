@@ -9,7 +9,7 @@ import inspect
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from types import ModuleType
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import nn
@@ -20,15 +20,17 @@ from paraminit.tape.placeholder import Placeholder, settle
 
 _stock_to_dlpack = torch.to_dlpack
 _stock_has_torch_function = torch.overrides.has_torch_function
+_without_to_dlpack: set[str] = set()  # looking through every module takes milliseconds
 
 
 def patches(is_recording: Callable[[], bool]) -> Iterator[Patch]:
     # It is a builtin that asks no subclass, and is usually imported by name.
-    for module in list(sys.modules.values()):
-        if issubclass(type(module), ModuleType):
-            names = object.__getattribute__(module, "__dict__")  # without waking a lazy module
-            if names.get("to_dlpack") is _stock_to_dlpack:
-                yield Patch(module, "to_dlpack", _to_dlpack)
+    for name in sys.modules.copy().keys() - _without_to_dlpack:
+        module = sys.modules.get(name)
+        if _names_in(module).get("to_dlpack") is _stock_to_dlpack:
+            yield Patch(cast(ModuleType, module), "to_dlpack", _to_dlpack)
+        elif name != "__main__":  # which may import it in a later cell
+            _without_to_dlpack.add(name)
 
     torch_ops.script_as(_has_torch_function, "aten::has_torch_function")
     yield Patch(torch.overrides, "has_torch_function", _has_torch_function)
@@ -41,6 +43,12 @@ def patches(is_recording: Callable[[], bool]) -> Iterator[Patch]:
         return stock()
 
     yield Patch(owner, name, before_compiled_call)
+
+
+def _names_in(module: object) -> dict[str, Any]:
+    """Without waking a module that loads itself on first use."""
+    is_module = issubclass(type(module), ModuleType)
+    return object.__getattribute__(module, "__dict__") if is_module else {}
 
 
 def _to_dlpack(tensor: torch.Tensor, **options: Any) -> Any:
