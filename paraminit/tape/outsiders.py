@@ -7,6 +7,7 @@ layers leave their fused kernels when they see a subclass.
 import contextlib
 import inspect
 import sys
+import threading
 from collections.abc import Callable, Iterable, Iterator
 from types import ModuleType
 from typing import Any, cast
@@ -21,6 +22,13 @@ from paraminit.tape.placeholder import Placeholder, settle
 _stock_to_dlpack = torch.to_dlpack
 _stock_has_torch_function = torch.overrides.has_torch_function
 _without_to_dlpack: set[str] = set()  # looking through every module takes milliseconds
+
+
+class _Thread(threading.local):
+    in_compiled_call = False
+
+
+this_thread = _Thread()
 
 
 def patches(is_recording: Callable[[], bool]) -> Iterator[Patch]:
@@ -38,7 +46,7 @@ def patches(is_recording: Callable[[], bool]) -> Iterator[Patch]:
     owner, name, stock = torch_trace.asked_before_compiled_call()
 
     def before_compiled_call() -> Any:
-        if is_recording() and (call := frames.compiled_call()):
+        if is_recording() and not this_thread.in_compiled_call and (call := frames.compiled_call()):
             _step_aside(*call)
         return stock()
 
@@ -60,12 +68,11 @@ def _has_torch_function(arguments: Iterable[Any]) -> bool:
 
 
 def _step_aside(inputs: Any, afterwards: list[Callable[[], Any]]) -> None:
-    """Under a dispatch mode it would run uncompiled, which may draw and round differently."""
+    """Compiled code needs memory behind its inputs, and behind the tensors that it makes."""
     for tensor in _reachable_tensors(inputs):
         settle(tensor, "a compiled function")
-    stack = contextlib.ExitStack()
-    afterwards.append(stack.close)
-    stack.enter_context(torch_ops.no_dispatch_modes())
+    afterwards.append(lambda: setattr(this_thread, "in_compiled_call", False))
+    this_thread.in_compiled_call = True
 
 
 def _reachable_tensors(root: Any) -> Iterator[torch.Tensor]:

@@ -27,11 +27,16 @@ class _Recorder(torch_ops.DispatchMode):
         super().__init__()
         self.tape = tape
 
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True  # or compiled functions would run uncompiled, and may draw and round otherwise
+
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if traits(op).is_composite:
             with self:
                 return torch_ops.decompose(op, args, kwargs or {})
-        return dispatch(op, types, args, kwargs or {}, self.tape)
+        block = None if outsiders.this_thread.in_compiled_call else self.tape
+        return dispatch(op, types, args, kwargs or {}, block)
 
 
 @contextlib.contextmanager
@@ -44,6 +49,7 @@ def record() -> Iterator[Tape]:
             yield tape
     finally:
         _this_thread.is_recording = was_recording
+        outsiders.this_thread.in_compiled_call = False  # an interrupt may have skipped its reset
         tape.is_open, tape.memo = False, None
 
 

@@ -150,7 +150,8 @@ WORK_PLAINLY = {
 
 @pytest.mark.parametrize("make", WORK_PLAINLY.values(), ids=WORK_PLAINLY)
 def test_what_works_plainly_works_in_a_block(make):
-    assert_exact(holding(make))
+    _, report = assert_exact(holding(make))
+    assert report["after.weight"].source.startswith("uniform_")  # the recording went on
     assert to_dlpack is torch._C._to_dlpack
 
 
