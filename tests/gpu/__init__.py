@@ -18,8 +18,10 @@ import torch
 # In a rank too, where the simulator makes `torch.cuda.is_available()` true.
 SIMULATED = torch.version.cuda is None and torch.version.hip is None
 
+GPUS = int(os.environ.get("SIMGPU_COUNT", 4)) if SIMULATED else torch.cuda.device_count()
+
 # For tests that hold on any number of ranks, so that one real GPU runs them too.
-RANKS = 2 if SIMULATED or torch.cuda.device_count() > 1 else 1
+RANKS = 2 if GPUS > 1 else 1
 
 needs_simulator = pytest.mark.skipif(not SIMULATED, reason="needs the simulated GPUs")
 
@@ -31,7 +33,7 @@ def run_on_gpus(world_size, function, *args, backend=None, strays=False, timeout
     as "nccl", it has selected its GPU and started the group. It fails if it ever allocated on
     another GPU than its own, unless `strays` allows that. Return tensors on the host.
     """
-    if not SIMULATED and torch.cuda.device_count() < world_size:
+    if world_size > GPUS:
         pytest.skip(f"needs {world_size} GPUs, or a CPU-only build of torch to simulate them")
     call = pickle.dumps((function, args, kwargs))
     server, connection = _server()

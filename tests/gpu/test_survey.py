@@ -57,11 +57,14 @@ def test_impossible_options_are_refused_before_any_work(tmp_path, options):
 
 OUTCOMES = """
 import pathlib, time, pytest
-def test_gpu_fails(): raise ValueError("planted")
-def test_gpu_passes(): pass
-def test_gpu_skips(): pytest.skip("no need")
+run_on_gpus = int
+def test_fails(): run_on_gpus("planted")
+def test_passes(): run_on_gpus()
 def test_on_the_host(): pass
-def test_gpu_hangs():
+@pytest.mark.cuda
+def test_skips(): pytest.skip("no need")
+@pytest.mark.cuda
+def test_hangs():
     pathlib.Path(__file__).with_name("hanging").touch()
     time.sleep(600)
 """
@@ -76,13 +79,13 @@ def test_outcomes_survive_a_missing_library_and_a_hang(tmp_path, monkeypatch):
     files = [tmp_path / "test_missing.py", tmp_path / "test_outcomes.py"]
     files[0].write_text("import a_library_that_is_missing")
     files[1].write_text(OUTCOMES)
-    monkeypatch.setattr(suite, "CORES_EACH", 1 << 20)
+    monkeypatch.setattr(suite, "MAX_WORKERS", 1)
     monkeypatch.setattr(suite, "_wait", wait_for_the_hang)
     outcomes, failures = suite.run(time.monotonic() + 120, tmp_path / "log", files)
     assert [each["outcome"] for each in outcomes] == ["failed", "failed", "passed", "skipped"]
     causes = "\n".join(failures.values())
     assert all(cause in causes for cause in ("Time ran out", "is_missing", "planted"))
-    assert "test_gpu_hangs" in (tmp_path / "log").read_text()
+    assert "test_hangs" in (tmp_path / "log").read_text()
 
 
 @pytest.mark.slow

@@ -12,7 +12,7 @@ from pathlib import Path
 import torch
 
 from benchmarks import device
-from tests.gpu import SIMULATED, run_on_gpus
+from tests.gpu import GPUS, RANKS, SIMULATED, run_on_gpus
 from tests.gpu.survey import suite, tables
 
 STEP_SECONDS = 90
@@ -28,7 +28,7 @@ class Unsuitable(Exception):
 
 class Survey:
     def __init__(self, output, deadline, gpus=None, layers=None):
-        count = 2 if SIMULATED else torch.cuda.device_count()
+        count = RANKS if SIMULATED else GPUS
         if not count:
             raise Unsuitable(
                 f"torch {torch.__version__} sees no GPU. To rehearse on simulated ones, use a "

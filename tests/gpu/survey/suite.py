@@ -12,7 +12,7 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 ROOT = Path(__file__).parents[3]
-CORES_EACH = 4
+CORES_EACH, MAX_WORKERS = 2, 8
 GRACE_SECONDS = 10
 _USES_A_DEVICE = re.compile(r"run_on_gpus|mark\.cuda")
 _OUTCOMES = {"failure": "failed", "error": "failed", "skipped": "skipped"}
@@ -21,17 +21,24 @@ _OUTCOMES = {"failure": "failed", "error": "failed", "skipped": "skipped"}
 def device_files():
     """Only these are collected: the others may import libraries that a GPU machine lacks."""
     files = sorted((ROOT / "tests").rglob("test_*.py"))
-    return [file for file in files if _USES_A_DEVICE.search(file.read_text(encoding="utf-8"))]
+    return [
+        file
+        for file in files
+        if file.parent.name == "gpu" or _USES_A_DEVICE.search(file.read_text(encoding="utf-8"))
+    ]
 
 
 def run(deadline, log, files=None):
     """Returns each test's outcome, and what went wrong by name."""
     files = files or device_files()
-    count = min(max(len(os.sched_getaffinity(0)) // CORES_EACH, 1), len(files))
-    outcomes, failures = [], {}
+    count = min(max(len(os.sched_getaffinity(0)) // CORES_EACH, 1), MAX_WORKERS)
+    outcomes, failures = {}, {}
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
         places = [Path(folder, str(number)) for number in range(count)]
-        workers = [stack.enter_context(_pytest(files[n::count], at)) for n, at in enumerate(places)]
+        workers = [
+            stack.enter_context(_pytest(files, f"{number}/{count}", place))
+            for number, place in enumerate(places)
+        ]
         _wait(workers, deadline)
         for number, worker in enumerate(workers):
             if worker.poll() is None:
@@ -42,7 +49,9 @@ def run(deadline, log, files=None):
         _wait(workers, time.monotonic() + GRACE_SECONDS)
         log.write_bytes(b"\n".join(place.with_suffix(".log").read_bytes() for place in places))
         for report in sorted(Path(folder).glob("*.xml")):
-            outcomes += _read(report)
+            # Every worker reports the same files that could not be collected.
+            outcomes |= {each["name"]: each for each in _read(report)}
+    outcomes = list(outcomes.values())
     failures |= {each["name"]: each["message"] for each in outcomes if each["outcome"] == "failed"}
     if not failures and not any(each["outcome"] == "passed" for each in outcomes):
         failures["tests"] = "None ran. See tests.log."
@@ -50,10 +59,10 @@ def run(deadline, log, files=None):
 
 
 @contextlib.contextmanager
-def _pytest(files, place):
-    command = [sys.executable, "-m", "pytest", "-v", "-k", "gpu or cuda", "--tb=short"]
+def _pytest(files, share, place):
+    command = [sys.executable, "-m", "pytest", "-v", "-p", "tests.gpu.share", f"--share={share}"]
     command += ["--continue-on-collection-errors", "-p", "no:cacheprovider", f"--basetemp={place}"]
-    command += [f"--junitxml={place}.xml", *map(str, files)]
+    command += ["--tb=short", f"--junitxml={place}.xml", *map(str, files)]
     environment = os.environ | {"OMP_NUM_THREADS": "1", "PYTHONUNBUFFERED": "1"}
     with open(place.with_suffix(".log"), "wb") as log:
         worker = subprocess.Popen(
