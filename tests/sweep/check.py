@@ -1,13 +1,16 @@
 """Compare one architecture with its plain build or load: whole, and as one rank of three."""
 
 import contextlib
+import functools
 import random
 import tempfile
 import warnings
+from unittest import mock
 
 import numpy as np
 import torch
 import torch.distributed as dist
+import transformers
 from torch.distributed.device_mesh import init_device_mesh
 
 from paraminit import InitContext, is_lazy, materialize, shard, verify
@@ -56,21 +59,31 @@ def check(build, rank, all_lazy=False):
         # `verify` has compared what is defined of those. FSDP2 reshapes shards of no elements.
         if id(expected) not in gaps and expected.numel():
             if is_dtensor(tensor):
-                rows = -(-len(expected) // 3)
-                tensor, expected = tensor.to_local(), expected[rank * rows : (rank + 1) * rows]
+                dim = tensor.placements[0].dim
+                rows = -(-expected.shape[dim] // 3)
+                own = (*[slice(None)] * dim, slice(rank * rows, (rank + 1) * rows))
+                tensor, expected = tensor.to_local(), expected[own]
             torch.testing.assert_close(tensor, expected, rtol=0, atol=0, equal_nan=True, msg=name)
     return report
 
 
+def saved(model, folder):
+    """Save it, and return the call that loads it."""
+    options = {}
+    if isinstance(model, transformers.PreTrainedModel):
+        # Many a shrunk config builds a model, but fails the checks on its way to or from a file.
+        options = {"config": model.config, "ignore_mismatched_sizes": True}
+    with mock.patch.object(transformers.PretrainedConfig, "save_pretrained"):
+        model.save_pretrained(folder)
+    return functools.partial(type(model).from_pretrained, folder, **options)
+
+
 def check_pretrained(build, rank):
-    """Save it, and check `from_pretrained` as if that were its constructor."""
+    """Check `from_pretrained` as if it were the architecture's constructor."""
     with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings():
         warnings.simplefilter("ignore")
         try:
-            model = seeded(build)
-            model.save_pretrained(folder)
+            load = saved(seeded(build), folder)
         except Exception as error:
             raise LookupError(f"does not save plainly ({error!r:.120})") from None
-        load = type(model).from_pretrained
-        del model
-        return check(lambda: load(folder), rank, all_lazy=True)
+        return check(load, rank, all_lazy=True)
