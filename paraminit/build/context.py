@@ -3,17 +3,20 @@
 import contextlib
 import gc
 import threading
+import time
 import weakref
 from types import TracebackType
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import nn
 
 from paraminit import tape
 from paraminit.build.adoption import Settings, adopt
 from paraminit.build.materialize import materialize_all
 from paraminit.build.meta import watching
+from paraminit.build.team import Team
 from paraminit.collector import no_full_collections
 from paraminit.engines.deepspeed import zero_init
 from paraminit.engines.deepspeed.config import ConfigLike, read_config
@@ -34,8 +37,8 @@ class InitContext(contextlib.ContextDecorator):
     """Build models as plain PyTorch would on the CPU, and compute only the values that are kept.
 
     Works as a context manager and as a decorator. Blocks may nest: each module takes the `device`,
-    `dtype` and `keep_fp32` of the innermost block that gave one, and the outermost decides `lazy`
-    and `deepspeed`.
+    `dtype` and `keep_fp32` of the innermost block that gave one, and the outermost decides `lazy`,
+    `deepspeed` and `group`.
 
     Args:
         device: Where parameters and buffers go. `"auto"` is this rank's accelerator, or else the
@@ -47,6 +50,9 @@ class InitContext(contextlib.ContextDecorator):
             patterns or a predicate.
         deepspeed: A DeepSpeed config, as a dict or a path. Models get its precision and, under
             stage 3, ready partitions. `dtype` settles a precision of `"auto"`.
+        group: The ranks that run this block together, which makes it a collective. They start
+            from the first rank's random stream, and split the search that a `trunc_normal_` with
+            tight bounds needs. If one fails, all raise.
 
     Attributes:
         report: Without `lazy`, the report of the last block that ended.
@@ -60,9 +66,14 @@ class InitContext(contextlib.ContextDecorator):
         lazy: bool = False,
         keep_fp32: "Selector | None" = None,
         deepspeed: "ConfigLike | None" = None,
+        group: dist.ProcessGroup | None = None,
     ) -> None:
         self._is_collective = deepspeed is not None and not lazy
-        with self._failing_together():
+        if group is not None:
+            peers.check_group(group)
+        self._group = group
+        is_nested = getattr(_this_thread, "build", None) is not None  # then the outer block tells
+        with self._failing_together(), Team(None if is_nested else group).failing_together():
             _check_arguments(device, dtype)
             self._deepspeed = None if deepspeed is None else read_config(deepspeed)
             if self._deepspeed:
@@ -86,11 +97,12 @@ class InitContext(contextlib.ContextDecorator):
     def __enter__(self) -> "InitContext":
         build: _Build | None = getattr(_this_thread, "build", None)
         if build is None:
-            device = _outer_device() if self.device is None else use_device(self.device)
-            _this_thread.build = _Build(self, Settings(device, self.dtype, self._keep_fp32))
+            _this_thread.build = _Build(self)
             return self
         if self._deepspeed not in (None, build.levels[0][0]._deepspeed):
             raise ValueError("deepspeed= belongs on the outermost InitContext. Move it there.")
+        if self._group not in (None, build.levels[0][0]._group):
+            raise ValueError("group= belongs on the outermost InitContext. Move it there.")
         outer = build.levels[-1][1]
         device = outer.device if self.device is None else use_device(self.device)
         settings = Settings(device, self.dtype or outer.dtype, self._keep_fp32 or outer.keep_fp32)
@@ -111,29 +123,28 @@ class InitContext(contextlib.ContextDecorator):
             finally:
                 build.levels.pop()
             return
-        try:
-            build.stack.__exit__(kind, error, traceback)
-        finally:
-            _this_thread.build = None
-        if error is None:
-            with self._failing_together():
-                roots = build.hand_over()
-                if not self.lazy:
-                    self.report = materialize_all(roots, Options())
+        build.stack.__exit__(kind, error, traceback)
 
 
 class _Build:
     """One thread's outermost block, and those nested in it."""
 
-    def __init__(self, context: InitContext, settings: Settings) -> None:
-        self.levels = [(context, settings)]
+    def __init__(self, context: InitContext) -> None:
+        self._began, self._team = time.perf_counter(), Team(context._group)
         self._inner: dict[int, tuple[weakref.ref[nn.Module], Settings]] = {}
         with contextlib.ExitStack() as stack:
             stack.enter_context(context._failing_together())
+            with self._team.failing_together():  # before a collective needs the current device
+                device = _outer_device() if context.device is None else use_device(context.device)
+            self.levels = [(context, Settings(device, context.dtype, context._keep_fp32))]
+            stack.enter_context(self._team.block())
+            stack.push(self._finish)
             stack.enter_context(no_full_collections())
             if torch.get_default_device().type != "cpu":
                 stack.enter_context(torch.device("cpu"))
             self.tape = stack.enter_context(tape.record())
+            self.tape.search = self._team.search
+            stack.callback(setattr, self.tape, "search", None)
             stack.enter_context(files_deferred(self.tape))
             stack.enter_context(zero_init.kept_out())
             self.watch = stack.enter_context(watching(_on_built))
@@ -146,8 +157,19 @@ class _Build:
         for context in {id(context): context for context, _ in reversed(self.levels)}.values():
             context.post_init(module)
 
+    def _finish(self, kind: type[BaseException] | None, *_: object) -> None:
+        _this_thread.build = None
+        if kind is not None:
+            return
+        context, roots = self.levels[0][0], self._hand_over()
+        self.tape.seconds = time.perf_counter() - self._began
+        if not context.lazy:
+            self._team.wait()
+            with context._failing_together():
+                context.report = materialize_all(roots, Options())
+
     @no_full_collections()
-    def hand_over(self) -> list[nn.Module]:
+    def _hand_over(self) -> list[nn.Module]:
         context, settings = self.levels[0]
         if context._deepspeed and sum(map(_holds_tensors, roots_of(self.watch.modules))) > 1:
             gc.collect()  # or a dropped module might be alive on some ranks only

@@ -48,6 +48,7 @@ class Report:
         loaded: After `load` or with `weights=`, the state_dict keys that got values from it.
         initialized: The tensors that did not, and have their constructor's.
         unused: The keys of the weights that were not loaded.
+        recording_seconds: How long the blocks took that built the model, before the call.
     """
 
     tensors: tuple[TensorReport, ...]
@@ -58,6 +59,7 @@ class Report:
     loaded: tuple[str, ...] = ()
     initialized: tuple[str, ...] = ()
     unused: tuple[str, ...] = ()
+    recording_seconds: float = 0.0
 
     @property
     def bytes(self) -> int:
@@ -83,6 +85,8 @@ class Report:
             f"Materialized {len(self.tensors)} tensors, {format_size(self.bytes)} on this rank, in "
             f"{self.seconds:.2f} s (kernel {self.kernel}, threads {self.threads})."
         )
+        if self.recording_seconds:
+            line += f" Recording took {self.recording_seconds:.2f} s."
         if self.loaded and not self.tensors:
             line = "Bound the weights to the model."
         slow_paths = [f"{len(self.slow)} ({slow}) took a slow path."] if self.slow else []
@@ -114,7 +118,8 @@ def entry_for_computed(
 ) -> TensorReport:
     site = str(origin.site) if origin.site else None
     reasons = "; ".join(findings.slow_paths)
-    slow_path = f"replayed whole ({reasons})" if reasons else None
+    slow_paths = [_search(origin.searched_by), reasons and f"replayed whole ({reasons})"]
+    slow_path = "; ".join(filter(None, slow_paths)) or None
     return TensorReport(
         target.name,
         target.kind.value,
@@ -139,6 +144,12 @@ def _as_built(target: Target) -> torch.Tensor:
     record = record_of(held.module)
     original = record.originals.get(held.key) if record and is_dtensor(target.tensor) else None
     return target.tensor if original is None or tape.is_pending(local(original)) else original
+
+
+def _search(ranks: int) -> str:
+    if ranks > 1:
+        return f"searched while recording, in equal parts on {ranks} ranks"
+    return "searched whole while recording (InitContext(group=) splits that)" if ranks else ""
 
 
 def _bytes(target: Target) -> int:

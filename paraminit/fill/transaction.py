@@ -112,10 +112,12 @@ def fill(
             ballot.number, ballot.on_dissent = results.number(targets), results.compare
 
     filler.commit()
+    tapes = {record.tape for _, module in modules if (record := record_of(module))}
     for _, module in modules:
         _close_record(module)
     seconds, notes = time.perf_counter() - began, (*recordings.notes, *problems)
-    report = Report(filler.entries, rng.kernel_status().name, threads, seconds, notes)
+    recorded, kernel = sum((each.seconds for each in tapes if each), 0.0), rng.kernel_status().name
+    report = Report(filler.entries, kernel, threads, seconds, notes, recording_seconds=recorded)
     report = load.amend(report, targets) if load else report
     if report.tensors and launcher.rank() == 0:
         logger.info(report.summary())

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 _RANKS_SHOWN = 8
-_STOPS = (Exception, KeyboardInterrupt, SystemExit)
+STOPS = (Exception, KeyboardInterrupt, SystemExit)
 _this_thread = threading.local()
 
 
@@ -70,15 +70,19 @@ class Peers:
                 ballot.is_over = True
                 if not ballot.is_unanimous:
                     ballot.on_dissent()
-        except _STOPS as error:
+        except STOPS as error:
             if not ballot.is_over:
-                # If the others are gone already, this rank's own error still says the most.
-                with self.uninterrupted(), contextlib.suppress(RuntimeError):
-                    self._exchange(ballot, f"{type(error).__name__}: {error}".rstrip(": "))
+                self.tell(error)
             raise
 
+    def tell(self, error: BaseException) -> None:
+        """Make the other ranks' next `count` raise."""
+        # If the others are gone already, this rank's own error still says the most.
+        with self.uninterrupted(), contextlib.suppress(RuntimeError):
+            self._exchange(Ballot(), f"{type(error).__name__}: {error}".rstrip(": "))
+
     def count(self, ballot: Ballot) -> None:
-        """Inside `together` and `uninterrupted`: compare the numbers, or raise if a rank failed."""
+        """Inside `uninterrupted`: compare the numbers, or raise if a rank failed."""
         ballot.is_over = True
         if failures := self._exchange(ballot, None):
             raise RuntimeError(
@@ -155,7 +159,7 @@ def failing_together(find_groups: Callable[[], Iterable[dist.ProcessGroup]]) -> 
     before = _blocks_begun()
     try:
         yield
-    except _STOPS:
+    except STOPS:
         if _blocks_begun() != before:
             raise
         with Peers(find_groups()).together():

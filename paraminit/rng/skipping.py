@@ -33,5 +33,6 @@ def skip(generator: torch.Generator, draw: Draw) -> Position:
             anchor, offset = torch_rng.pack(before), 0
         torch_rng.advance(state, words, move_window)
         generator.set_state(state)
-        _latest = (torch_rng.state_bytes(state), anchor, offset + words)
+        has_room = offset + words <= _ANCHOR_REACH
+        _latest = (torch_rng.state_bytes(state) if has_room else b"", anchor, offset + words)
     return Position(anchor, offset, generator is not torch.default_generator)

@@ -1,5 +1,6 @@
 """A few elements of a fill: those outside some bounds, or those at given indices."""
 
+import functools
 import math
 
 import numpy as np
@@ -18,7 +19,21 @@ _PIECE = 1 << 20  # elements that torch's kernel draws at a time
 
 
 def is_native(draw: Draw) -> bool:
-    return draw.kind == "normal" and rule_for(draw).variant is not None
+    has_sampler = draw.kind == "normal" and rule_for(draw).variant is not None
+    return has_sampler and _agrees_with_whole_fills(native.kernel().library, draw.dtype)
+
+
+@functools.cache
+def _agrees_with_whole_fills(library: object, dtype: torch.dtype) -> bool:
+    draw, bounds = Draw("normal", dtype, 1 << 13, (0.0137, 1.7093)), Bounds(-3, 3.5)
+    rows = Rows(0, 1, draw.numel, draw.numel)
+    with torch_rng.plain_torch():
+        position = Position.of(torch.Generator("cpu").manual_seed(4))
+    whole, threshold = _values(draw, position, rows), _least_radius(draw, bounds)
+    found = native.outside(draw, position.anchor, 0, rows, draw.numel, threshold, bounds)
+    return np.array_equal(np.sort(found), np.flatnonzero(bounds.reject(whole))) and np.array_equal(
+        native.gather(draw, position.anchor, 0, found), whole[found]
+    )
 
 
 def outside(draw: Draw, position: Position, rows: Rows, bounds: Bounds) -> np.ndarray:

@@ -63,6 +63,8 @@ def copies_of(tensor: torch.Tensor) -> list[tuple[Source, Piece]] | None:
 class Origin(NamedTuple):
     steps: str
     site: Site | None
+    searched_by: int = 0
+    """How many ranks shared the search of a whole draw while it was recorded, if there was one."""
 
 
 def is_drawn_after_sharding(tensor: torch.Tensor) -> bool:
@@ -120,7 +122,8 @@ class History:
         if len(labels) > MAX_STEPS_SHOWN:
             labels[MAX_STEPS_SHOWN - 1 : -1] = ["..."]
         main = next((node for node in reversed(steps) if node in self._random), steps[0])
-        return Origin(", ".join(labels), main.site)
+        searches = [n.searched_by for n in self._random if isinstance(n, Drawn) and n.searched_by]
+        return Origin(", ".join(labels), main.site, min(searches, default=0))
 
 
 def _ancestry(root: Node, after: int = -1) -> Iterator[Node]:
@@ -145,7 +148,7 @@ def _unlabelled(nodes: list[Node]) -> str:
 
 def _details(node: Node) -> Any:
     if isinstance(node, Drawn):
-        return node.draw.kind, node.draw.params
+        return node.draw.kind, node.draw.params, getattr(node, "bounds", None)
     if isinstance(node, Write):
         return node.view, _stable(node.function), [operand.view for operand in node.operands]
     if isinstance(node, Call):

@@ -2,6 +2,7 @@ import gc
 import inspect
 import json
 import logging
+import time
 import weakref
 
 import pytest
@@ -68,7 +69,8 @@ def test_values_do_not_depend_on_threads_or_chunks(threads, dtype):
 
     model = lazily(large, dtype=dtype)
     report = materialize(model, threads=threads)
-    assert report.threads == threads and report.slow == ()
+    assert report.threads == threads and [entry.name for entry in report.slow] == ["rejecting"]
+    assert "replayed whole" not in report["rejecting"].slow_path
     assert_same(model, cast(plainly(large), dtype))
 
 
@@ -97,6 +99,19 @@ def test_the_report_says_where_values_came_from_and_what_was_slow(caplog):
     assert json.loads(json.dumps(report.to_dict()))["tensors"]["fast"]["bytes"] == 256
     assert f"test_materialize.py:{line}" in str(report).splitlines()[1]
     assert caplog.messages == [report.summary()] and report.kernel in report.summary()
+
+
+def test_the_report_has_the_time_of_recording():
+    @module
+    def slow(self):
+        self.layer = nn.Linear(2, 2)
+        time.sleep(0.05)
+
+    context = InitContext()
+    context(slow)()
+    for report in (materialize(lazily(slow)), context.report):
+        assert report.to_dict()["recording_seconds"] >= 0.05
+        assert f"Recording took {report.recording_seconds:.2f} s" in report.summary()
 
 
 @module

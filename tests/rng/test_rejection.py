@@ -4,7 +4,8 @@ import pytest
 import torch
 
 from paraminit import rng
-from tests.rng.common import FLOATS, about_to_give, eager, planned, same_bits, seeded
+from paraminit.rng import native, sparse
+from tests.rng.common import FLOATS, about_to_give, eager, needs_avx2, planned, same_bits, seeded
 
 pytestmark = pytest.mark.usefixtures("either_kernel")
 
@@ -80,3 +81,17 @@ def test_the_radius_alone_never_clears_a_pair_that_is_just_out_of_bounds(limit):
     assert 0 < expected < 32
     rounds = rng.Rounds(draw, bounds, (rng.Position.of(about_to_give(words)),))
     assert rounds.count_rejected(0, 64)[0] == expected
+
+
+@needs_avx2
+def test_a_native_search_that_is_wrong_gives_way_to_whole_fills(first_use, monkeypatch):
+    outside = native.outside
+    monkeypatch.setattr(native, "outside", lambda *args: outside(*args)[1:])
+    draw, bounds = planned("normal", 5000, params=(0, 1)), rng.Bounds(-2, 2)
+    positions, _, counts = plainly(draw, bounds, seeded())
+    assert rng.Rounds(draw, bounds, positions[:1]).count_rejected(0, 5000)[0] == counts[0]
+
+
+@needs_avx2
+def test_the_native_search_passes_its_check(either_kernel):
+    assert sparse.is_native(planned("normal", 16)) == (either_kernel == "auto")

@@ -1,7 +1,7 @@
 """Rules for operators that exist to be read.
 
-`trunc_normal_` asks whether `any()` draw fell outside its bounds. Usually the draws' range proves
-that none can. Otherwise the mask is searched in chunks, to bound the memory.
+`any()` of a mask that `rejection` does not recognise is settled by the range of the draws, if that
+proves it false. Otherwise the mask is searched in chunks, to bound the memory.
 """
 
 from typing import Any
@@ -39,6 +39,9 @@ def _any(call: Operation) -> Any:
     if _ranges(program)[ref] != FALSE:
         mask._cell.check_readable()
         found = _scan(ref)
+        for segment in (segment for task in program.values() for segment in task):
+            if isinstance(segment.node, Drawn) and not found:
+                segment.node.searched_by = 1
     out = call.new(View((), ()), torch.bool)
     assign(out._cell, out._view, [constant(found, torch.bool, "any", None)])
     return out
