@@ -54,6 +54,7 @@ _SETTINGS = (
     *map(_flag, ("mkldnn_enabled", "mkldnn_deterministic", "nnpack_enabled")),
     _flag("cpu_allow_fp16_reduced_precision_reduction"),
     *(_precision("mkldnn", op) for op in ("matmul", "conv", "rnn")),
+    *(_precision("cuda", op) for op in ("matmul", "conv")),
 )
 
 

@@ -8,11 +8,12 @@ import torch
 from torch import nn
 
 from paraminit import tape
-from paraminit._compat.torch_module import buffers_of, children_of, parameters_of
+from paraminit._compat.torch_module import children_of, parameters_of
 from paraminit.build.precise import warn_of_rounding
 from paraminit.engines.deepspeed.config import ZeroConfig
 from paraminit.engines.deepspeed.filling import kept_in_float32
 from paraminit.errors import NoEffectWarning
+from paraminit.managed.binding import bind
 from paraminit.managed.laziness import guard
 from paraminit.managed.parameter import manage
 from paraminit.managed.record import patch
@@ -51,15 +52,15 @@ def adopt(
     if not deepspeed or (deepspeed.stage == 3 and not deepspeed.offload):  # else none can be kept
         casts = {id(h.tensor): settings[id(h.module)].dtype for h in holdings}
         warn_of_rounding(roots, {key: to for key, to in casts.items() if to and key not in kept})
-    moved: dict[int, torch.Tensor] = {}
+    parameters_seen: set[int] = set()
     for held in holdings:
-        device, dtype, _ = settings[id(held.module)]
-        if held.kind is Kind.BUFFER:
-            buffer = moved.setdefault(id(held.tensor), _convert(held.tensor, device, None))
-            buffers_of(held.module)[held.key] = buffer
-        elif id(held.tensor) not in moved:
-            moved[id(held.tensor)] = held.tensor
-            _adopt_parameter(held, device, None if id(held.tensor) in kept else dtype)
+        if held.kind is Kind.PARAMETER and id(held.tensor) not in parameters_seen:
+            parameters_seen.add(id(held.tensor))
+            _adopt_parameter(
+                held, None if id(held.tensor) in kept else settings[id(held.module)].dtype
+            )
+    moves = ((held, device) for held in holdings if (device := settings[id(held.module)].device))
+    bind(moves, unregistered(modules.values()))
     for held in unregistered(modules.values()):
         if isinstance(held.tensor, nn.Parameter):
             manage(held.tensor)
@@ -73,10 +74,11 @@ def adopt(
         record.deepspeed, record.dtype = deepspeed, settings[id(module)].dtype
         record.device = settings[id(module)].device
         record.kept = tuple(key for key, p in record.originals.items() if id(p) in kept)
+        record.patch_resizing()
         guard(module)
 
 
-def _adopt_parameter(held: Holding, device: torch.device | None, dtype: torch.dtype | None) -> None:
+def _adopt_parameter(held: Holding, dtype: torch.dtype | None) -> None:
     parameter = held.tensor
     if is_dtensor(parameter):
         if dtype is not None and parameter.is_floating_point() and parameter.dtype != dtype:
@@ -86,22 +88,9 @@ def _adopt_parameter(held: Holding, device: torch.device | None, dtype: torch.dt
             )
         return
     manage(parameter)
-    converted = _convert(parameter, device, dtype if parameter.is_floating_point() else None)
-    if converted is not parameter:
-        parameter.data = converted
-
-
-def _convert(
-    tensor: torch.Tensor, device: torch.device | None, dtype: torch.dtype | None
-) -> torch.Tensor:
-    if is_dtensor(tensor):
-        return tensor
-    with torch.no_grad():
-        if dtype is not None:
-            tensor = tensor.to(dtype)
-        if tensor.is_meta or device in (None, tensor.device):
-            return tensor
-        return tape.destined_for(tensor, device) if tape.is_pending(tensor) else tensor.to(device)
+    if dtype not in (None, parameter.dtype) and parameter.is_floating_point():
+        with torch.no_grad():
+            parameter.data = parameter.to(dtype)
 
 
 def _kept_in_float32(roots: list[nn.Module], settings: dict[int, Settings]) -> set[int]:

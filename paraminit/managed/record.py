@@ -1,5 +1,6 @@
 """The methods and records that the context puts on each module instance."""
 
+import contextlib
 import copy
 import re
 import sys
@@ -13,9 +14,11 @@ from torch import nn
 from paraminit import tape
 from paraminit._compat import frames
 from paraminit._compat.torch_module import children_of, parameters_of
+from paraminit.managed.binding import on_the_host
 from paraminit.managed.laziness import is_lazy, refuse_stock_wrappers, unguard
 from paraminit.managed.parameter import ManagedParameter
 from paraminit.modules.holdings import join, unregistered, walk
+from paraminit.ranks.devices import CPU
 
 NamedParameters = Iterator[tuple[str, nn.Parameter]]
 _RECORD = "_paraminit"
@@ -26,6 +29,9 @@ _METHODS = {name: name for name in _LISTINGS} | {
     "__reduce_ex__": "reduce_module",
     REPLICATE: "replicate_module",
 }
+# Only a model that is bound for an accelerator gets this one too.
+_RESIZE = "resize_token_embeddings"
+_ALL_METHODS = _METHODS | {_RESIZE: _RESIZE}
 _FILTERS = ("trainable", "lazy", "pattern", "unregistered")
 
 
@@ -96,8 +102,8 @@ class Record:
         record = Record(twin)
         vars(record).update(vars(self) | {"_state": record._state, "_module": record._module})
         record.originals = dict(self.originals)
-        ours = (name for name in _METHODS if getattr(state.get(name), "__self__", None) is self)
-        return {_RECORD: record} | {name: getattr(record, _METHODS[name]) for name in ours}
+        ours = (name for name in _ALL_METHODS if getattr(state.get(name), "__self__", None) is self)
+        return {_RECORD: record} | {name: getattr(record, _ALL_METHODS[name]) for name in ours}
 
     def named_parameters(self, *args: Any, **kwargs: Any) -> NamedParameters:
         module = self.module
@@ -120,6 +126,16 @@ class Record:
 
     def managed_parameters(self, *args: Any, **kwargs: Any) -> Iterator[nn.Parameter]:
         return (parameter for _, parameter in _select(self.module, True, "", *args, **kwargs))
+
+    def patch_resizing(self) -> None:
+        if self.device not in (None, CPU) and hasattr(self._class, _RESIZE):
+            self._state[_RESIZE] = self.resize_token_embeddings
+
+    def resize_token_embeddings(self, *args: Any, **kwargs: Any) -> Any:
+        """transformers draws the new rows on the old ones' device, even if they have no values."""
+        module, device = self.module, self.device if self.tape else None
+        with on_the_host(module, device) if device else contextlib.nullcontext():
+            return getattr(type(module), _RESIZE)(module, *args, **kwargs)
 
 
 def patch(module: nn.Module) -> Record:
@@ -155,7 +171,7 @@ def unpatch(model: nn.Module) -> None:
 
 def _remove_from(state: dict[str, Any]) -> None:
     state.pop(_RECORD, None)
-    for name in _METHODS:
+    for name in _ALL_METHODS:
         if isinstance(getattr(state.get(name), "__self__", None), Record):
             del state[name]
 

@@ -2,7 +2,7 @@
 
 from paraminit.rng.draw import Bounds, Draw
 from paraminit.rng.memory import allocate
-from paraminit.rng.position import Position
+from paraminit.rng.position import DevicePosition, Position
 from paraminit.rng.rejection import Rounds
 from paraminit.rng.rules import plan_draw
 from paraminit.rng.skipping import skip
@@ -11,6 +11,7 @@ from paraminit.rng.status import KernelStatus, kernel_status
 
 __all__ = [
     "Bounds",
+    "DevicePosition",
     "Draw",
     "KernelStatus",
     "Position",

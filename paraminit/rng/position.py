@@ -38,9 +38,9 @@ class Position:
         """The same place as an anchor of its own, from which equal slices are equally far."""
         return Position(torch_rng.pack(torch_rng.state_bytes(self._state())), 0, self.is_private)
 
-    def generator(self) -> torch.Generator:
+    def generator(self, device: torch.device | str = "cpu") -> torch.Generator:
         """A new generator in exactly this state."""
-        return torch.Generator("cpu").set_state(self._state())
+        return torch.Generator(device).set_state(self._state())
 
     def digest(self) -> bytes:
         """Equal for equal generator states, however they were reached."""
@@ -51,6 +51,19 @@ class Position:
         if self.offset:
             torch_rng.advance(state, self.offset, kernel().move_window)
         return state
+
+
+class DevicePosition(Position):
+    """The state of an accelerator's generator. It names no device, so ranks can exchange it."""
+
+    __slots__ = ()
+
+    @classmethod
+    def of(cls, generator: torch.Generator) -> "DevicePosition":
+        return cls(torch_rng.state_bytes(generator.get_state()))
+
+    def _state(self) -> torch.Tensor:
+        return torch.frombuffer(bytearray(self.anchor), dtype=torch.uint8)
 
 
 def require_cpu(generator: torch.Generator) -> None:

@@ -18,8 +18,10 @@ from paraminit.tape.history import (
 from paraminit.tape.lifecycle import (
     Staging,
     destined_for,
+    follow_move,
     from_source,
     hold,
+    is_bound,
     misalign,
     real_class,
     retire,

@@ -14,12 +14,11 @@ from paraminit._compat.frames import Site, user_site
 from paraminit.errors import NotMaterializedError
 from paraminit.tape.geometry import View
 from paraminit.tape.memo import Memo
-from paraminit.tape.nodes import Node, Ref, Write, as_whole
+from paraminit.tape.nodes import CPU, Node, Ref, Write, as_whole
 from paraminit.tape.reads import Reads
 from paraminit.tape.replay import allocate_host, evaluate, replay
 
 MAX_DEPTH = 2048
-CPU = torch.device("cpu")
 _WHY_EARLY = "_paraminit_why_early"
 # Held while a thread reads or changes a cell or a placeholder. Recording is Python code, which runs
 # on one thread at a time anyway, so a lock for each cell would gain nothing.
@@ -70,6 +69,8 @@ class Cell:
     is_part: bool = False
     # The process groups over which a plain `distribute_tensor` would have sent the first rank's.
     sent_over: tuple[Any, ...] = ()
+    # The cell that torch.distributed moved to the mesh's device, to make this one.
+    moved_from: "Cell | None" = None
     is_sharded: bool = False
     # Sharding put another parameter in this one's place, so asking for its gradient is an error.
     is_replaced: bool = False
@@ -133,6 +134,7 @@ class Cell:
     def install(self, real: torch.Tensor) -> None:
         self.real, self.device = real, real.device
         self.state, self.parent, self.whole = State.FILLED, None, None
+        self.moved_from = None
         del self.node
 
     def fill_now(self, why: str) -> torch.Tensor:

@@ -9,11 +9,15 @@ import torch
 from paraminit import rng
 from paraminit._compat import frames, torch_dist, torch_ops, torch_settings, torch_tensor
 from paraminit.errors import NotMaterializedError
-from paraminit.tape.cell import State, Tape, lock, note_early, why_early
+from paraminit.tape.cell import CPU, State, Tape, lock, note_early, why_early
 from paraminit.tape.geometry import View
+from paraminit.tape.hosting import can_run_on_host, run_on_host
+from paraminit.tape.lifecycle import is_bound
 from paraminit.tape.operation import CannotDefer, Operation, assign, meta_twin, traits, value_of
 from paraminit.tape.placeholder import Placeholder, bind, is_pending, read, tensors_in
 from paraminit.tape.rules import DEVICE_NEUTRAL, RULES, record_view, record_whole, view_by
+from paraminit.tape.rules.draws import record_on_device
+from paraminit.tape.rules.whole import can_replay_on
 
 aten = torch.ops.aten
 _PLAIN_VIEWS = {aten.slice.Tensor, aten.view.default, aten.detach.default}
@@ -43,6 +47,8 @@ def dispatch(
                     bind(tensor, "a use outside its model")
             with contextlib.suppress(CannotDefer):
                 return _record(call)
+            if can_run_on_host(call):
+                return run_on_host(call)
             args, kwargs = _real_arguments(call)
         result = _run_now(call, args, kwargs)  # unlocked: it may be slow, or wait for other threads
         _note_early_results(call, result)
@@ -51,7 +57,7 @@ def dispatch(
 
 def _record(call: Operation) -> Any:
     pending = [tensor for tensor in call.placeholders if is_pending(tensor)]
-    if not (pending or _creates_on_host(call)):
+    if not (pending or _creates(call)):
         raise CannotDefer
     if call.traits.is_collective:
         return _collective(call)
@@ -63,9 +69,11 @@ def _record(call: Operation) -> Any:
         raise CannotDefer
     if call.traits.is_view:
         return record_view(call)
-    on_host = all(tensor._cell.on_host for tensor in pending)
-    if call.op not in DEVICE_NEUTRAL and not (on_host and _needs_no_new_device(call)):
-        raise CannotDefer  # an accelerator's result may differ from the CPU's
+    if call.op not in DEVICE_NEUTRAL:
+        if not _has_fitting_devices(call):
+            raise CannotDefer  # for torch to raise
+        if call.runs_on != CPU:  # its bits may differ from the CPU's, and depend on the shape
+            return record_on_device(call)
     if torch_settings.flushes_denormals() and _may_meet_denormals(call):
         return record_whole(call)  # regions are replayed without flushing
     result = RULES.get(call.op, record_whole)(call)
@@ -83,9 +91,13 @@ def _may_meet_denormals(call: Operation) -> bool:
     return True
 
 
-def _creates_on_host(call: Operation) -> bool:
-    """Whether this makes a CPU tensor from nothing, or from the shape of a meta tensor."""
-    if call.block is None or "device" not in call.traits.arguments or call.device.type != "cpu":
+def _creates(call: Operation) -> bool:
+    """Whether this makes a tensor from nothing, or from the shape of a meta tensor."""
+    if (
+        call.block is None
+        or "device" not in call.traits.arguments
+        or not can_replay_on(call.device)
+    ):
         return False
     copies_shape = "_like" in call.traits.name or "new_" in call.traits.name
     if call.tensors and not (call.tensors[0].is_meta and copies_shape):
@@ -94,12 +106,16 @@ def _creates_on_host(call: Operation) -> bool:
     return 0 not in (call["size"] or ())
 
 
-def _needs_no_new_device(call: Operation) -> bool:
-    return (
-        call["device"] is None
-        or call.device.type == "cpu"
-        or (bool(call.placeholders) and call.device == call.placeholders[0]._cell.device)
-    )
+def _has_fitting_devices(call: Operation) -> bool:
+    """torch takes only indices and 0-d operands from the host. A bound model takes any."""
+    device = call.device
+    if call["device"] is not None or (device != CPU and call.runs_on == CPU):
+        return True
+    if device == CPU:
+        return all(t.is_cpu or t.is_meta or is_bound(t) for t in call.tensors)
+    indices = {id(tensor) for tensor in tensors_in([call["indices"]])}
+    others = (tensor for tensor in call.tensors if tensor.device != device)
+    return all(t.is_cpu and (not t.dim() or id(t) in indices) for t in others)
 
 
 def _wants_values(call: Operation) -> bool:

@@ -152,7 +152,7 @@ def _details(node: Node) -> Any:
     if isinstance(node, Write):
         return node.view, _stable(node.function), [operand.view for operand in node.operands]
     if isinstance(node, Call):
-        return _stable(node.function), [(ref.view, layout) for ref, layout in node.arguments]
+        return _stable(node.function), [(ref.view, layout) for ref, layout, _ in node.arguments]
     if isinstance(node, Result):
         return node.index
     return type(node).__name__

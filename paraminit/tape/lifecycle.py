@@ -63,13 +63,30 @@ def was_sharded(tensor: torch.Tensor) -> bool:
     return is_pending(tensor) and _cell(tensor).is_sharded
 
 
-def destined_for(tensor: torch.Tensor, device: torch.device) -> Placeholder:
-    """A copy that will live on `device`, though later operations still give the CPU's values."""
+def is_bound(tensor: torch.Tensor) -> bool:
+    """Whether a placeholder will live on an accelerator, though operators give the CPU's values."""
+    return is_pending(tensor) and _cell(tensor).on_host and _cell(tensor).device.type != "cpu"
+
+
+def destined_for(
+    tensor: torch.Tensor, device: torch.device, moved: dict[Cell, Cell] | None = None
+) -> Placeholder:
+    """A copy that will live on `device`, where later operators give the values that they did.
+
+    Tensors that share a storage go on sharing one if they are given the same `moved`.
+    """
     assert isinstance(tensor, Placeholder)
-    source = tensor if tensor._view.numel == tensor._cell.node.numel else tensor.detach().clone()
-    cell = copy.copy(_cell(source))
-    cell.device = device
-    return make_placeholder(cell, source._view)  # type: ignore[attr-defined]
+    moved = {} if moved is None else moved
+    if tensor._cell not in moved:
+        cell = moved[tensor._cell] = copy.copy(tensor._cell)
+        cell.device, cell.on_host = device, cell.on_host or device == CPU
+    return make_placeholder(moved[tensor._cell], tensor._view)
+
+
+def follow_move(alias: torch.Tensor, moved: dict[Cell, Cell]) -> None:
+    """If the storage that `alias` shows is among the `moved`, take it along, as the same object."""
+    if is_pending(alias) and (cell := moved.get(_cell(alias))):
+        alias.data = destined_for(alias, cell.device, moved)
 
 
 def real_class(tensor: torch.Tensor) -> type[torch.Tensor]:
@@ -87,7 +104,7 @@ def storage_of(tensor: torch.Tensor) -> tuple[object, int]:
     cell = _cell(tensor)
     while cell.whole is not None and cell.parent is not None:
         cell = cell.parent
-    return cell, (_cell(tensor).whole or cell.node).numel
+    return cell.moved_from or cell, (_cell(tensor).whole or cell.node).numel
 
 
 def snapshot(tensors: Iterable[torch.Tensor]) -> Callable[[], None]:

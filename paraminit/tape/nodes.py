@@ -16,6 +16,7 @@ from paraminit._compat import torch_settings
 from paraminit._compat.frames import Site
 from paraminit.tape.geometry import Region, View
 
+CPU = torch.device("cpu")
 _clock = itertools.count()
 _NOT_SEARCHED: Mapping[rng.Bounds, Sequence[int]] = {}
 
@@ -232,12 +233,13 @@ class Argument(NamedTuple):
 
     ref: Ref
     layout: View
+    device: torch.device = CPU
 
 
 class Call(Node):
     """Work that needs whole tensors. It holds no storage itself: `Result`s point at it."""
 
-    __slots__ = ("arguments", "function", "layouts", "reason", "settings")
+    __slots__ = ("arguments", "device", "function", "layouts", "reason", "settings")
 
     def __init__(
         self,
@@ -248,8 +250,10 @@ class Call(Node):
         label: str = "",
         site: Site | None = None,
         position: rng.Position | None = None,
+        device: torch.device = CPU,
     ) -> None:
         super().__init__(torch.uint8, 0, label, site)
+        self.device = device
         self.function = function
         self.arguments = arguments
         self.layouts = layouts

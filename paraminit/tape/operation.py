@@ -96,16 +96,32 @@ class Operation:
     def device(self) -> torch.device:
         """Where a new tensor goes."""
         device = self["device"]
-        if device is None and self.placeholders:
-            return self.placeholders[0]._cell.device
         if device is None:
-            return self.tensors[0].device if self.tensors else CPU
+            for tensor in self.written or self.tensors:
+                if not (tensor.is_cpu or tensor.is_meta):
+                    return tensor.device  # indices and 0-d operands may be on the host
+            return CPU if self.placeholders or not self.tensors else self.tensors[0].device
         if device.type == "cpu":
             return CPU
         accelerator = torch.accelerator.current_accelerator()
         if device.index is None and accelerator is not None and device.type == accelerator.type:
             return torch.device(device.type, torch.accelerator.current_device_index())
         return device
+
+    @property
+    def runs_on(self) -> torch.device:
+        """Whose kernel and generator decide the bits. A model bound for a GPU keeps the CPU's."""
+        device, generator = self.device, self["generator"]
+        if device == CPU or (generator is not None and generator.device.type != "cpu"):
+            return device
+        cells = [t._cell for t in self.written or self.tensors if is_pending(t)]  # type: ignore[attr-defined]
+        if any(c.on_host and (c.device == device or self._is_move_to_mesh) for c in cells):
+            return CPU
+        return device
+
+    @property
+    def _is_move_to_mesh(self) -> bool:
+        return self.traits.name == "_to_copy" and called_by_torch_distributed()
 
     def mapped(
         self, convert: Callable[[torch.Tensor], Any]
@@ -116,12 +132,17 @@ class Operation:
 
     def invocation(self, op: torch_ops.Op = None) -> Invocation:
         numbers = iter(range(len(self.tensors)))
-        return Invocation(op or self.op, *self.mapped(lambda _: TensorIndex(next(numbers))))
+        args, kwargs = self.mapped(lambda _: TensorIndex(next(numbers)))
+        if kwargs.get("device") is not None:
+            kwargs["device"] = self.runs_on
+        return Invocation(op or self.op, args, kwargs)
 
     def new(self, view: View, dtype: torch.dtype) -> Placeholder:
         """An unwritten output."""
         cell = Cell(Blank(dtype, view.end), self.tape, self.device)
         cell.is_page_locked = bool(self["pin_memory"])
+        if not cell.on_host:
+            cell.on_host = self.runs_on == CPU
         if self.placeholders:
             self._inherit(cell, self.placeholders[0]._cell)
         return make_placeholder(cell, view)
@@ -134,11 +155,11 @@ class Operation:
         is_move = self.traits.name in ("_to_copy", "_pin_memory")
         if self.block is None and not is_move and called_by_torch_distributed():
             cell.whole = source.whole or source.node
-            source.is_sharded = True
+            source.is_sharded = (source.moved_from or source).is_sharded = True
+        elif cell.device != source.device and self._is_move_to_mesh:
+            cell.moved_from = source.moved_from or source
         if cell.whole is not None:
             cell.state = State.HELD
-        elif cell.device == source.device:
-            cell.on_host = source.on_host
 
 
 def _mapped(value: Any, convert: Callable[[torch.Tensor], Any]) -> Any:

@@ -17,6 +17,7 @@ from paraminit.tape.execution import Executor, Program
 from paraminit.tape.geometry import Piece, Region, View, coalesce
 from paraminit.tape.memo import Memo
 from paraminit.tape.nodes import (
+    CPU,
     Argument,
     Blank,
     Call,
@@ -117,13 +118,16 @@ def read_source(source: Source, region: Region, out: torch.Tensor) -> None:
     replay(Ref(External(source), View.contiguous(source.shape).box(region)), out, defer=True)
 
 
-def evaluate(ref: Ref, memo: Memo | None = None, layout: View | None = None) -> torch.Tensor:
-    """The values of `ref` on the host, with the strides of `layout`, by default its own."""
-    argument = Argument(ref, layout or ref.view)
+def evaluate(
+    ref: Ref, memo: Memo | None = None, layout: View | None = None, device: torch.device = CPU
+) -> torch.Tensor:
+    """The values of `ref` on `device`, with the strides of `layout`, by default its own."""
+    argument = Argument(ref, layout or ref.view, device)
     with torch_ops.plain_torch():
-        tensor = allocate_host(argument.layout, ref.node.dtype)
-        distinct = _distinct(argument)
-        replay(distinct, tensor.as_strided(distinct.view.shape, tensor.stride()), memo)
+        tensor, is_done = _allocate(argument)
+        if not is_done:
+            distinct = _distinct(argument)
+            replay(distinct, tensor.as_strided(distinct.view.shape, tensor.stride()), memo)
     return tensor
 
 
@@ -182,6 +186,8 @@ class _Replay:
 
     def _chunk_size(self, segment: Segment, dtype: torch.dtype, on_host: bool) -> int:
         source, target = segment.piece
+        if not on_host and _is_on_device(segment.node):
+            return source.numel
         if not on_host:
             is_direct = not segment.operands and source.strides[-1] == 1
             return BUFFER_BYTES // dtype.itemsize if is_direct else STAGED_CHUNK
@@ -206,26 +212,31 @@ class _Replay:
 
     def _plan_argument(self, argument: Argument) -> _Job:
         ref = _distinct(argument)
-        return self._plan(ref, argument.layout.strides, ref.node.dtype, on_host=True)
+        return self._plan(ref, argument.layout.strides, ref.node.dtype, argument.device == CPU)
 
     def _call(self, call: Call, jobs: list[_Job]) -> None:
         self.session.findings.note(f"{call.label}: {call.reason}" if call.label else call.reason)
         tensors = [self._argument(*pair) for pair in zip(call.arguments, jobs, strict=True)]
-        options = {"generator": call.position.generator()} if call.position else {}
+        options = {"generator": call.position.generator(call.device)} if call.position else {}
         with torch_settings.applied(call.settings):
             outputs = call.function(tensors, **options)
         self.results[call] = [_laid_out(*pair) for pair in zip(outputs, call.layouts, strict=True)]
         self.session.on_call(call, self.results[call])
 
     def _argument(self, argument: Argument, job: _Job) -> torch.Tensor:
-        (node, view), layout = argument
+        (node, view), layout, device = argument
         unshared = {call for call in job.calls if self.uses[call] == 1}
-        if isinstance(node, Result) and job.calls == unshared == {node.call} and view == layout:
+        is_ready = isinstance(node, Result) and node.call.device == device and view == layout
+        if isinstance(node, Result) and is_ready and job.calls == unshared == {node.call}:
             # An earlier call's output that has no other reader needs no copy.
             tensor = view.on(self.results[node.call][node.index])
         else:
-            tensor = allocate_host(layout, node.dtype)
-            self._fill(job, tensor)
+            tensor, is_done = _allocate(argument)
+            if device == CPU:
+                self._fill(job, tensor)
+            elif not is_done:
+                self._upload(job, tensor)
+                self.session.upload.flush()
         if self.memo:
             self.memo.remember(argument.ref, tensor)
         for call in job.calls:
@@ -236,7 +247,9 @@ class _Replay:
 
     def _fill(self, job: _Job, out: torch.Tensor) -> None:
         pool = self.session.pool
-        if pool is None or job.overlapping or out.numel() <= MIN_SHARED_CHUNK:
+        # Only this thread's stream is ordered with a device's results.
+        is_serial = job.overlapping or any(call.device != CPU for call in job.calls)
+        if pool is None or is_serial or out.numel() <= MIN_SHARED_CHUNK:
             for segment, program in job.chunks:
                 self.executor.write(segment, program, out)
             return
@@ -265,11 +278,29 @@ class _Replay:
         now = job.is_nested or bool(job.calls)
         for segment, program in job.chunks:
             target = segment.piece.target.on(out)
-            if isinstance(segment.node, External) and not segment.node.is_on_host:
+            if _is_on_device(segment.node):
                 upload.flush()  # earlier segments may overlap this one
                 make(segment, program, target)
             else:
                 upload.write(target, functools.partial(make, segment, program), now=now)
+
+
+def _is_on_device(node: Node) -> bool:
+    if isinstance(node, Result):
+        return node.call.device != CPU
+    return isinstance(node, External) and not node.is_on_host
+
+
+def _allocate(argument: Argument) -> tuple[torch.Tensor, bool]:
+    """Memory for an argument, and whether it has its values: a device makes a constant itself."""
+    (node, _), layout, device = argument
+    if device == CPU:
+        return allocate_host(layout, node.dtype), False
+    offset = layout.offset % max(ALIGNMENT // node.dtype.itemsize, 1)
+    flat = torch.empty(layout.end - layout.offset + offset, dtype=node.dtype, device=device)
+    if is_constant := isinstance(node, Literal) and node.numel == 1:
+        flat.fill_(node.values.item())  # type: ignore[attr-defined]
+    return flat.as_strided(*layout[:2], offset), is_constant
 
 
 def allocate_host(layout: View, dtype: torch.dtype) -> torch.Tensor:
@@ -281,7 +312,7 @@ def allocate_host(layout: View, dtype: torch.dtype) -> torch.Tensor:
 
 def _distinct(argument: Argument) -> Ref:
     """The argument without the repeats that its layout broadcasts."""
-    (node, view), layout = argument
+    (node, view), layout, _ = argument
     return Ref(node, view._replace(shape=layout.unexpanded().shape))
 
 
@@ -296,6 +327,6 @@ def _laid_out(tensor: torch.Tensor, layout: View) -> torch.Tensor:
         )
     if tensor.stride() == layout.strides and not layout.offset:
         return tensor
-    flat = torch.zeros(layout.end, dtype=tensor.dtype, device="cpu")
+    flat = torch.zeros(layout.end, dtype=tensor.dtype, device=tensor.device)
     layout.on(flat).copy_(tensor)
     return flat

@@ -6,11 +6,11 @@ import torch
 
 from paraminit import rng
 from paraminit._compat.frames import user_site
-from paraminit.tape.nodes import Drawn, Ref
+from paraminit.tape.nodes import CPU, Drawn, Ref
 from paraminit.tape.operation import Operation, assign, check_writable
 from paraminit.tape.placeholder import Placeholder
 from paraminit.tape.rules.memory import allocate
-from paraminit.tape.rules.registry import overload, rule
+from paraminit.tape.rules.registry import RULES, overload, rule
 from paraminit.tape.rules.whole import record_whole
 
 _FILLS = {
@@ -27,7 +27,8 @@ def _draw(call: Operation, target: Placeholder, kind: str, params: tuple[Any, ..
     cell, view, generator = target._cell, target._view, call["generator"]
     label = f"{kind}_({', '.join(f'{value:g}' for value in params)})"
     draw = rng.plan_draw(kind, cell.dtype, view.numel, params, view.is_contiguous)
-    if draw is None or (generator is not None and generator.device.type != "cpu"):
+    is_on_host = call.runs_on == CPU and (generator is None or generator.device.type == "cpu")
+    if draw is None or not is_on_host:
         op = overload(_FILLS[kind][0])
         fill = Operation(op, (target, *params), {"generator": generator}, call.block)
         return record_whole(fill, label)
@@ -58,3 +59,10 @@ def _normal(call: Operation) -> Any:
 @rule("randint randint.generator randint.low randint.low_generator")
 def _randint(call: Operation) -> Any:
     return _draw(call, allocate(call, torch.int64), "random", (call["low"] or 0, call["high"]))
+
+
+def record_on_device(call: Operation) -> Any:
+    """An accelerator's operators are replayed whole. Its factories draw as its fills do."""
+    is_draw = RULES.get(call.op) in (_fill_in_place, _standard, _normal, _randint)
+    result = RULES[call.op](call) if is_draw else NotImplemented
+    return record_whole(call) if result is NotImplemented else result

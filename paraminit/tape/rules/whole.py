@@ -1,15 +1,16 @@
 """The rule for every other operator: record the call, and replay it on whole tensors."""
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 from paraminit import rng
-from paraminit._compat import torch_ops
+from paraminit._compat import torch_device, torch_ops
 from paraminit._compat.frames import user_site
-from paraminit.tape.nodes import Argument, Call, Invocation, Ref, Result
+from paraminit.tape.nodes import CPU, Argument, Call, Invocation, Ref, Result
 from paraminit.tape.operation import (
     CannotDefer,
     Operation,
@@ -31,6 +32,8 @@ class Run:
     invocation: Invocation
     written: tuple[int, ...]
     made: tuple[int, ...]
+    # Ranks compare this too: what a seed gives depends on the model of GPU.
+    hardware: str = ""
 
     def __call__(self, tensors: Sequence[torch.Tensor], **options: Any) -> list[torch.Tensor]:
         result = self.invocation(tensors, **options)
@@ -47,11 +50,15 @@ def record_whole(call: Operation, label: str = "") -> Any:
         raise CannotDefer  # it is called for a side effect such as a check, or returns an input
     layouts = [view_of(call.tensors[i])._replace(offset=0) for i in written]
     layouts += [out.view for out in made.values()]
-    run = Run(call.invocation(), written, tuple(made))
+    device = call.runs_on
+    run = Run(call.invocation(), written, tuple(made), _hardware(device))
     arguments = _arguments(call, written)
     position = _advance_generator(call, run, arguments) if call.traits.is_random else None
     reason = "it has no rule for a region" if position is None else "its draws cannot be skipped"
-    node = Call(run, arguments, layouts, reason, label or call.traits.name, user_site(), position)
+    if device != CPU:
+        reason = f"{device} computes one whole tensor at a time, and this rank keeps its part"
+    label = label or call.traits.name
+    node = Call(run, arguments, layouts, reason, label, user_site(), position, device)
 
     new = {i: call.new(*out) for i, out in made.items()}
     for index, target in enumerate([*(call.tensors[i] for i in written), *new.values()]):
@@ -62,6 +69,20 @@ def record_whole(call: Operation, label: str = "") -> Any:
     return container(results) if container else results[0]
 
 
+def can_replay_on(device: torch.device) -> bool:
+    """Whether this is the host, or an accelerator that exists and whose generator we can reach."""
+    if device == CPU:
+        return True
+    found = torch.accelerator.current_accelerator()
+    is_accelerator = found is not None and found.type == device.type
+    return is_accelerator and device.index < len(torch_device.generators(device.type))
+
+
+@functools.cache
+def _hardware(device: torch.device) -> str:
+    return "" if device == CPU else torch.get_device_module(device).get_device_name(device)
+
+
 def _check_replayable(call: Operation) -> None:
     """Running the operator later must give the same result, and have no other effect."""
     if call.op.namespace != "aten":
@@ -70,7 +91,7 @@ def _check_replayable(call: Operation) -> None:
         raise CannotDefer  # it could not be replayed without touching the default generator
     if call.traits.reads_storage:
         raise CannotDefer
-    if not all(t.is_cpu or isinstance(t, Placeholder) for t in call.tensors):
+    if not can_replay_on(call.runs_on) or any(tensor.is_meta for tensor in call.tensors):
         raise CannotDefer
     for tensor in call.written:
         check_writable(tensor, call.tensors)  # type: ignore[arg-type]
@@ -81,7 +102,11 @@ def _arguments(call: Operation, written: tuple[int, ...]) -> list[Argument]:
     is_fill = call.traits.is_random and call.traits.written == ("self",)
     unread = written if is_fill or call.traits.writes_only_out else ()
     refs = (_zeros(t) if i in unread else value_of(t) for i, t in enumerate(call.tensors))
-    return [Argument(ref, view_of(t)) for ref, t in zip(refs, call.tensors, strict=True)]
+    on_host = call.runs_on == CPU
+    return [
+        Argument(ref, view_of(tensor), CPU if on_host else tensor.device)
+        for ref, tensor in zip(refs, call.tensors, strict=True)
+    ]
 
 
 def _zeros(like: torch.Tensor) -> Ref:
@@ -91,13 +116,20 @@ def _zeros(like: torch.Tensor) -> Ref:
 
 def _advance_generator(call: Operation, run: Run, arguments: list[Argument]) -> rng.Position:
     """Only running the operator tells how many draws it takes. Its result is dropped."""
-    generator = call["generator"] or torch.default_generator
-    if generator.device.type != "cpu":
-        raise CannotDefer
+    device, generator = call.runs_on, call["generator"]
+    if generator is None:
+        is_host = device == CPU
+        generator = (
+            torch.default_generator
+            if is_host
+            else torch_device.generators(device.type)[device.index]
+        )
+    if generator.device.type != device.type:
+        raise CannotDefer  # for torch to raise
     if any(argument.ref.node.is_random for argument in arguments):
         call.tape.note_random_read()
-    tensors = [evaluate(ref, call.tape.memo, layout) for ref, layout in arguments]
-    position = rng.Position.of(generator)
+    tensors = [evaluate(ref, call.tape.memo, *how) for ref, *how in arguments]
+    position = (rng.Position if device == CPU else rng.DevicePosition).of(generator)
     with torch_ops.plain_torch():
         run(tensors)
     return position
