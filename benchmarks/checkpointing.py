@@ -2,11 +2,13 @@
 
 python -m benchmarks.checkpointing [--plot FILE] [--rounds N]
 python -m benchmarks.checkpointing --lazy-70b
+python -m benchmarks.checkpointing --state
 """
 
 import argparse
 import resource
 import time
+import timeit
 from dataclasses import dataclass, field
 
 import torch
@@ -15,6 +17,7 @@ from transformers import LlamaConfig, LlamaForCausalLM
 
 from paraminit import InitContext, apply_block_checkpointing
 from paraminit.recompute.policy import BlockPolicy
+from paraminit.recompute.state import Snapshot
 from paraminit.sizes import format_size
 
 LAYERS = 8
@@ -112,14 +115,45 @@ def fit_70b() -> None:
     print(f"chosen in {seconds:.1f} CPU seconds, by a process of {memory}")
 
 
+def state_cost() -> None:
+    """What keeping and restoring a block's state adds to its checkpointed step, in CPU time."""
+    from peft import LoraConfig, get_peft_model
+
+    def seconds(work, count):
+        return min(timeit.repeat(work, timer=time.process_time, number=count, repeat=5)) / count
+
+    def keep_and_restore():
+        snapshot = Snapshot(block, [], set())
+        with snapshot.watching():
+            pass
+        snapshot.settle()
+        with snapshot.restored([]):
+            pass
+
+    for width, lora in ((256, False), (256, True), (1024, False), (1024, True)):
+        sizes = {"hidden_size": width, "intermediate_size": 4 * width, "num_attention_heads": 4}
+        model = LlamaForCausalLM(LlamaConfig(vocab_size=512, num_hidden_layers=1, **sizes))
+        block, x = model.model.layers[0], torch.randn(4, 256, width, requires_grad=True)
+        if lora:
+            get_peft_model(model, LoraConfig(target_modules="all-linear"))
+        apply_block_checkpointing(model)
+        angles = model.model.rotary_emb(x, torch.arange(256)[None])
+        step = seconds(lambda: block(x, position_embeddings=angles).sum().backward(), 1)  # noqa: B023
+        state = seconds(keep_and_restore, 20)
+        print(f"{width=} {lora=}: {state * 1e3:.2f} of {step * 1e3:.0f} ms, {state / step:.2%}")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--plot", metavar="FILE")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--lazy-70b", action="store_true")
+    parser.add_argument("--state", action="store_true", help="time the restoring of state")
     options = parser.parse_args()
     torch.manual_seed(0)
     torch.set_num_threads(1)
+    if options.state:
+        return state_cost()
     if options.lazy_70b:
         return fit_70b()
     points = compare(options.rounds)

@@ -16,6 +16,11 @@ STOCK_ATTRIBUTES = frozenset(vars(nn.Module()))
 HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 PARAMETER_TABLE = "_parameters"
 EXTRA_STATE_KEY = "_extra_state"
+# What a call of a module goes by, beside its own attributes and its parameters.
+FORWARD_TABLES = (
+    *("_forward_pre_hooks", "_forward_pre_hooks_with_kwargs", "_forward_hooks"),
+    *("_forward_hooks_with_kwargs", "_modules", "_buffers"),
+)
 STATE_DICT_HOOK_TABLES = ("_state_dict_pre_hooks", "_state_dict_hooks")
 COMPILED_CALL = "_compiled_call_impl"
 

@@ -19,6 +19,7 @@ TensorBase: Any = torch._C.TensorBase
 make_subclass = torch._C.TensorBase._make_subclass
 MAKE_SUBCLASS = "_make_subclass"
 _data = torch._C.TensorBase.__dict__["data"]
+get_data, stock_set_data = _data.__get__, _data.__set__
 stock_grad = torch._C.TensorBase.__dict__["grad"]
 NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
 
@@ -130,6 +131,11 @@ def storages(tensors: Iterable[Tensor]) -> Iterator[torch.UntypedStorage]:
 def version(tensor: Tensor) -> int:
     """How often `tensor` has been written in place."""
     return 0 if tensor.is_inference() else tensor._version
+
+
+def keeping_versions(tensors: list[Tensor]) -> Any:
+    """A block whose writes to `tensors` autograd does not count."""
+    return torch.autograd._unsafe_preserve_version_counter(tuple(tensors))
 
 
 def is_plain(tensor: Tensor) -> bool:

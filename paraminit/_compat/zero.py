@@ -12,6 +12,8 @@ import torch.distributed as dist
 from torch import nn
 
 TESTED_VERSION = "0.20.3"
+# How the names begin under which ZeRO-3 counts a module's passes.
+MODULE_ATTRIBUTES = ("ds_", "applied_pre_backward", "pre_bwd_fn", "post_bwd_fn", "_original_param")
 # How many `zero.Init` blocks are open, and transformers' weak reference to a ZeRO config.
 INIT_HOME, INIT_DEPTH = "deepspeed.runtime.zero.partition_parameters", "zero_init_context"
 SETTING_HOME, SETTING = "transformers.integrations.deepspeed", "_hf_deepspeed_config_weak_ref"

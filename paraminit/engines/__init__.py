@@ -6,6 +6,7 @@ from collections.abc import Iterable
 import torch
 from torch import nn
 
+from paraminit._compat import zero
 from paraminit._compat.torch_module import parameters_of
 from paraminit.engines.deepspeed.engine import DeepSpeed
 from paraminit.engines.fsdp1.engine import Fsdp1
@@ -85,3 +86,11 @@ def is_engine_code(thing: object) -> bool:
 
 def is_engine_hook(hook: object) -> bool:
     return is_engine_code(getattr(hook, "func", hook))
+
+
+def is_engine_attribute(name: str) -> bool:
+    return any(name.startswith(engine.added_attributes) for engine in ENGINES)
+
+
+def is_managed(module: nn.Module) -> bool:
+    return any(engine.managing_call(module) for engine in ENGINES)

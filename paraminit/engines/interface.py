@@ -124,6 +124,8 @@ class Engine:
     """Where its hooks and its state are defined. A copy of the model leaves those out."""
     added_parameters: tuple[str, ...] = ()
     """Names of parameters that are the engine's, and not the model's."""
+    added_attributes: tuple[str, ...] = ()
+    """How the names begin that it keeps its own state under on modules."""
 
     # Tensors
 

@@ -108,7 +108,7 @@ class _Probe:
     ) -> Any:
         if not torch.is_grad_enabled():
             return forward(*args, **kwargs)
-        meter, call = self.meter, RecomputedCall(module, forward, args, kwargs, selective=True)
+        meter, call = self.meter, RecomputedCall(module, forward, args, kwargs, True, {})
         record = _Record(meter.serials(call.tensors()))
         start = end = len(meter.flops), meter.elements
 

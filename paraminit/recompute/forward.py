@@ -18,7 +18,7 @@ from torch.utils.checkpoint import checkpoint
 from paraminit._compat.torch_trace import with_side_effects
 from paraminit.recompute.offload import offloading
 from paraminit.recompute.selective import KeptOutputs, compiled_contexts
-from paraminit.recompute.state import Snapshot
+from paraminit.recompute.state import Place, Snapshot
 from paraminit.recompute.targets import modules_by_name
 
 # A second reference, by which the forward is found after another library has wrapped it.
@@ -54,6 +54,7 @@ class CheckpointedForward:
         self.owner = weakref.ref(module)
         self.mode = mode
         self.previous = previous
+        self.written: dict[bool, set[Place]] = {}
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         module = self._module()
@@ -64,7 +65,7 @@ class CheckpointedForward:
             with offloading():
                 return forward(*args, **kwargs)
         selective = self.mode == "selective"
-        call = RecomputedCall(module, forward, args, kwargs, selective)
+        call = RecomputedCall(module, forward, args, kwargs, selective, self.written)
         options: dict[str, Any] = {}
         if selective and torch.compiler.is_compiling():
             options["context_fn"] = compiled_contexts
@@ -98,7 +99,10 @@ class RecomputedCall:
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
         selective: bool,
+        written: dict[bool, set[Place]],
     ) -> None:
+        """`written` has the parameters that earlier calls wrote to, by training mode."""
+        self.written = written
         self.module, self.forward, self.selective = module, forward, selective
         self.values = [*args, *kwargs.values()]
         self.keywords = list(kwargs)
@@ -121,13 +125,13 @@ class RecomputedCall:
     def _first(self) -> Any:
         # A cache that stayed here would be in a cycle through the graph, which is never collected.
         values, self.values = self.values, []
-        snapshot = Snapshot(self.module, values)
+        snapshot = Snapshot(self.module, values, self.written.get(self.module.training))
         self.kept = KeptOutputs() if self.selective else None
         # A forward that takes a gradient of its own is recomputed before it ends.
         self.snapshot = snapshot
-        with self.kept or nullcontext():
+        with snapshot.watching(), self.kept or nullcontext():
             output = self._call(values)
-        snapshot.settle()
+        self.written.setdefault(self.module.training, set()).update(snapshot.settle())
         if self.kept is not None:
             self.kept.settle(output)
         return output

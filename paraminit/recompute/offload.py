@@ -42,14 +42,14 @@ class _Parked:
 
     def __init__(self, tensor: Tensor) -> None:
         self.shape, self.stride, self.device = tensor.shape, tensor.stride(), tensor.device
-        compact = _without_repeats(tensor.detach())
+        compact = without_repeats(tensor.detach())
         pin = tensor.is_cuda and torch.cuda.is_available()
         self.host = torch.empty_like(compact, device="cpu", pin_memory=pin)
         self.host.copy_(compact, non_blocking=pin)
 
     def get(self) -> Tensor:
         tensor = self.host.new_empty_strided(self.shape, self.stride, device=self.device)
-        _without_repeats(tensor).copy_(self.host, non_blocking=True)
+        without_repeats(tensor).copy_(self.host, non_blocking=True)
         return tensor
 
 
@@ -74,6 +74,6 @@ def _unpack(packed: Any) -> Tensor:
     return packed.get()
 
 
-def _without_repeats(tensor: Tensor) -> Tensor:
+def without_repeats(tensor: Tensor) -> Tensor:
     """An expanded tensor, narrowed to one copy of its values."""
     return tensor[tuple(slice(None) if step else slice(1) for step in tensor.stride())]

@@ -1,147 +1,172 @@
-"""The state that a forward pass changes, kept so that its recomputation starts from it too.
+"""The state that a forward pass starts from, kept so that its recomputation starts from it too.
 
-The recomputation works on copies, so a cache grows once and running statistics move once.
+The recomputation leaves no trace, so a cache grows once and running statistics move once.
 """
 
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
-from typing import Any
+import contextlib
+import random
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
 
+import numpy as np
 from torch import Generator, Tensor, nn
 
-from paraminit._compat.torch_module import buffers_of
-from paraminit._compat.torch_tensor import is_weight, version
+from paraminit import engines, tape
+from paraminit._compat.torch_tensor import has_own_dispatch, is_plain, is_weight
+from paraminit.recompute.attributes import Attributes
 from paraminit.recompute.structure import copy_structure
+from paraminit.recompute.tensors import Earlier, rewound, watching_data
 
-# Up to this size a copy is always kept: batch_norm's writes do not bump the version counter.
-_SMALL = 2**14
-_MISSING = object()
+Place = tuple[int, str]
+"""The id of a module, and the key of one of its parameters."""
+_GIVEN = object()
 
 
-class _Earlier:
-    """A tensor as it was before the forward pass."""
+class _Stream(NamedTuple):
+    """The global generator of Python or numpy. `checkpoint` looks after torch's."""
 
-    __slots__ = ("copy", "lost", "tensor", "version")
+    get: Callable[[], Any]
+    set: Callable[[Any], None]
 
-    def __init__(self, tensor: Tensor, protect: bool) -> None:
-        self.tensor, self.version, self.lost = tensor, version(tensor), False
-        self.copy = tensor.clone() if protect and not tensor.requires_grad else None
+    def has_moved(self, state: tuple[Any, ...]) -> bool:
+        pairs = zip(state, self.get(), strict=True)
+        return any((a != b).any() if isinstance(a, np.ndarray) else a != b for a, b in pairs)
 
-    def settle(self) -> None:
-        changed = version(self.tensor) != self.version
-        if self.copy is None:
-            self.lost = changed
-        elif changed or self.copy.numel() <= _SMALL:
-            self.tensor = self.copy
-        else:
-            self.copy = None
 
-    def value(self, owner: nn.Module) -> Tensor:
-        if self.lost:
-            raise RuntimeError(
-                f"{type(owner).__name__}.forward changed a tensor of shape "
-                f"{tuple(self.tensor.shape)} inside one of its arguments in place, so it cannot be "
-                "recomputed. Leave this module out of the target, or do not pass it that state."
-            )
-        return self.tensor if self.copy is None else self.copy.clone()
+_STREAMS = (
+    _Stream(random.getstate, random.setstate),
+    _Stream(np.random.get_state, np.random.set_state),
+)
 
 
 class Snapshot:
-    """A module's buffers, tensor attributes and generators, and its arguments, before a call."""
+    """A module's attributes, tensors and generators, and its arguments, before a call.
 
-    def __init__(self, module: nn.Module, values: list[Any]) -> None:
-        self.module = module
-        self.earlier: list[_Earlier] = []
-        self.generators = {
-            value: value.get_state()
-            for part in module.modules()
-            for value in vars(part).values()
-            if type(value) is Generator
+    Copying every weight for each call would be slow. So only the parameters in `written` are
+    copied, or all of them if that is None.
+    """
+
+    def __init__(self, module: nn.Module, values: list[Any], written: set[Place] | None) -> None:
+        self.module, self.attributes = module, Attributes(module)
+        self.generators = {each: each.get_state() for each in self.attributes.generators}
+        self.streams = {stream: stream.get() for stream in _STREAMS}
+        self.trained = [(p, p.requires_grad) for _, _, p in self.attributes.parameters if p.is_leaf]
+        self.parameters = {
+            (owner, key): Earlier(p, keep=written is None or (id(owner), key) in written)
+            for owner, key, p in self.attributes.parameters
+            if _has_own_values(p) and engines.owner_of(p) is engines.NONE
+            if is_plain(p) or not has_own_dispatch(type(p))
         }
-        memo: dict[int, Any] = {}
+        self.state = [
+            (owner, key, Earlier(tensor, keep=not tensor.requires_grad))
+            for owner, key, tensor in self.attributes.tensors
+            if _has_own_values(tensor)
+        ]
+        self.arguments: list[Earlier] = []
         # Tensors that are arguments themselves are kept by `checkpoint`, through any outer hooks.
-        self.values = [
-            _MISSING if isinstance(value, Tensor) else self._copy(value, memo) for value in values
-        ]
-        self.attributes = [(vars(m), vars(m).copy()) for m in module.modules()]
-        self.slots = [
-            (buffers, name, self._copy(buffer, memo))
-            for buffers in map(buffers_of, module.modules())
-            for name, buffer in buffers.items()
-        ]
+        memo: dict[int, Any] = {}
+        self.values = [_GIVEN if isinstance(v, Tensor) else self._copy(v, memo) for v in values]
 
-    def settle(self) -> None:
-        """After the forward pass, let go of what it did not change."""
-        for earlier in self.earlier:
-            earlier.settle()
-        self.slots = [
-            (buffers, name, old)
-            for buffers, name, old in self.slots
-            if old is None or old.copy is not None or old.tensor is not buffers.get(name)
-        ]
-        for now, before in self.attributes:
-            for name, value in now.items():
-                old = before.get(name, _MISSING)
-                # FSDP1 hands out its weights as attributes, and looks after them itself.
-                if old is not value and isinstance(value, Tensor) and not is_weight(value):
-                    self.slots.append((now, name, _without_history(old)))
-        self.attributes = []
+    def watching(self) -> contextlib.AbstractContextManager[None]:
+        """For the forward pass."""
+        state = [earlier for _, _, earlier in self.state]
+        return watching_data([*self.parameters.values(), *state, *self.arguments])
+
+    def settle(self) -> set[Place]:
+        """After the forward pass, let go of what it did not change. Returns the written places."""
+        for earlier in (*(earlier for _, _, earlier in self.state), *self.arguments):
+            earlier.settle(keep_small=True)
+        for earlier in self.parameters.values():
+            earlier.settle(keep_small=False)
+        self.streams = {s: state for s, state in self.streams.items() if s.has_moved(state)}
+        return {(id(owner), key) for (owner, key), e in self.parameters.items() if e.is_written}
 
     def tensors(self) -> list[Tensor]:
         """Those that the snapshot keeps alive."""
-        attributes = [old for _, _, old in self.slots if isinstance(old, Tensor)]
-        return attributes + [earlier.tensor for earlier in self.earlier]
+        own = [earlier for _, _, earlier in self.state] + self.arguments
+        copies = (earlier.copy for earlier in (*own, *self.parameters.values()))
+        return [earlier.memory for earlier in own] + [copy for copy in copies if copy is not None]
 
-    @contextmanager
+    @contextlib.contextmanager
     def restored(self, tensors: Iterable[Tensor]) -> Iterator[list[Any]]:
         """Put the module back as it was for a while, and give copies of the arguments."""
         given, memo = iter(tensors), dict[int, Any]()
         values = [
-            next(given) if value is _MISSING else copy_structure(value, self._value, memo)
+            next(given) if value is _GIVEN else copy_structure(value, self._argument, memo)
             for value in self.values
         ]
-        present = [(where, name, where.get(name, _MISSING)) for where, name, _ in self.slots]
-        states = {generator: generator.get_state() for generator in self.generators}
-        try:
-            _set_states(self.generators)
-            for where, name, old in self.slots:
-                _assign(where, name, copy_structure(old, self._value, memo))
+        with contextlib.ExitStack() as undo:
+            undo.enter_context(rewound(*self._changed_tensors()))
+            undo.enter_context(self.attributes.restored())
+            for parameter, flag in self.trained:
+                if parameter.requires_grad != flag:
+                    undo.callback(parameter.requires_grad_, not flag)
+                    parameter.requires_grad_(flag)
+            for generator, state in self.generators.items():
+                undo.callback(generator.set_state, generator.get_state())
+                generator.set_state(state)
+            for stream, earlier in self.streams.items():
+                undo.callback(stream.set, stream.get())
+                stream.set(earlier)
             yield values
-        finally:
-            _set_states(states)
-            for slot in present:
-                _assign(*slot)
+
+    def _changed_tensors(self) -> tuple[list[Earlier], list[Earlier]]:
+        """Those whose values must be put back, and those whose `.data` must."""
+        copied, rebound = [], []
+        parameters = ((*place, earlier) for place, earlier in self.parameters.items())
+        for owner, key, earlier in (*parameters, *self.state):
+            if earlier.copy is not None:
+                copied.append(earlier)
+            is_lost = earlier.copy is None and (earlier.is_written or earlier.has_changed())
+            if not (is_lost or earlier.is_rebound()):
+                continue
+            if not earlier.is_written and engines.is_managed(owner) and is_weight(earlier.tensor):
+                continue  # the engine has gathered it again
+            if is_lost:
+                raise self._lost(owner, key, earlier)
+            rebound.append(earlier)
+        return copied, rebound
+
+    def _lost(self, owner: nn.Module, key: str, earlier: Earlier) -> RuntimeError:
+        path = next((name for name, m in self.module.named_modules() if m is owner), "")
+        name = ".".join(filter(None, (type(self.module).__name__, path, key)))
+        if earlier.is_written:
+            return RuntimeError(
+                f"{name} was changed in place by a forward pass, for the first time, so it cannot "
+                "be recomputed. Make it a buffer, or leave this module out of the target."
+            )
+        return RuntimeError(
+            f"{name} was changed in place between the forward and the backward pass, so it cannot "
+            "be recomputed. Change it after backward(), or leave this module out of the target."
+        )
 
     def _copy(self, value: Any, memo: dict[int, Any]) -> Any:
         def watch(item: Any) -> Any:
             if type(item) is Generator:
                 self.generators[item] = item.get_state()
-            if not isinstance(item, Tensor):
+            if not isinstance(item, Tensor) or not _has_own_values(item):
                 return item
             # A tuple of tensors is an input, such as rotary tables, and not state.
-            self.earlier.append(_Earlier(item, protect=not isinstance(value, tuple)))
-            return self.earlier[-1]
+            keep = not (isinstance(value, tuple) or item.requires_grad)
+            self.arguments.append(Earlier(item, keep))
+            return self.arguments[-1]
 
         return copy_structure(value, watch, memo)
 
-    def _value(self, item: Any) -> Any:
-        return item.value(self.module) if isinstance(item, _Earlier) else item
+    def _argument(self, item: Any) -> Any:
+        if not isinstance(item, Earlier):
+            return item
+        if item.copy is not None:
+            return item.copy.clone().requires_grad_(item.tensor.requires_grad)
+        if item.is_written:
+            raise RuntimeError(
+                f"{type(self.module).__name__}.forward changed a tensor of shape "
+                f"{tuple(item.tensor.shape)} inside one of its arguments in place, so it cannot be "
+                "recomputed. Leave this module out of the target, or do not pass it that state."
+            )
+        return item.tensor
 
 
-def _without_history(value: Any) -> Any:
-    """A value from the last step would otherwise chain each step's graph to the one before."""
-    if isinstance(value, Tensor) and value.grad_fn is not None:
-        return value.detach().requires_grad_()
-    return value
-
-
-def _set_states(states: dict[Generator, Tensor]) -> None:
-    for generator, state in states.items():
-        generator.set_state(state)
-
-
-def _assign(where: dict[str, Any], name: str, value: Any) -> None:
-    if value is _MISSING:
-        where.pop(name, None)
-    else:
-        where[name] = value
+def _has_own_values(tensor: Tensor) -> bool:
+    """Whether a forward pass with gradients could write to it."""
+    return not (nn.parameter.is_lazy(tensor) or tape.is_pending(tensor) or tensor.is_inference())

@@ -49,7 +49,7 @@ def copy_structure(
     elif kind is partial:
         keywords = {key: inner(item) for key, item in value.keywords.items()}
         new = partial(inner(value.func), *map(inner, value.args), **keywords)
-    elif _is_plain(kind) and getattr(value, "__dict__", None):
+    elif is_plain_object(kind) and getattr(value, "__dict__", None):
         memo[id(value)] = new = kind.__new__(kind)
         vars(new).update({key: inner(item) for key, item in vars(value).items()})
     else:
@@ -59,7 +59,7 @@ def copy_structure(
 
 
 @lru_cache(maxsize=256)
-def _is_plain(kind: Any) -> bool:
+def is_plain_object(kind: Any) -> bool:
     """Whether an instance is no more than its `__dict__`, and owns no resource."""
     return kind is SimpleNamespace or (
         kind.__new__ is object.__new__

@@ -26,6 +26,7 @@ def _is_stage_3(setup: Setup) -> bool:
 class DeepSpeed(Engine):
     name = "deepspeed"
     keys = packages = ("deepspeed",)
+    added_attributes = zero.MODULE_ATTRIBUTES
     refusals = (
         Refusal(
             "compile",
