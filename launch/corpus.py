@@ -1,6 +1,7 @@
 """Text as batches of tokens, in an order that does not depend on the number of ranks."""
 
 import sys
+import zlib
 from argparse import Namespace
 from pydoc_data.topics import topics
 
@@ -14,6 +15,7 @@ class Corpus:
 
     Attributes:
         position: How many sequences all ranks together have been given.
+        description: What tells these sequences from any others.
     """
 
     def __init__(self, options: Namespace, config: PreTrainedConfig) -> None:
@@ -25,6 +27,8 @@ class Corpus:
             sys.exit(f"The text has token {tokens.max()}, but the model knows only {vocabulary}.")
         self.position = 0
         self._sequences = tokens[: len(tokens) // length * length].reshape(-1, length)
+        digest = zlib.crc32(self._sequences.astype("<u4"))
+        self.description = f"{len(self._sequences):,} sequences of {length} tokens ({digest:08x})"
         self._batch_size, self._seed = options.batch_size, options.seed
         self._epoch, self._order = -1, np.arange(0)
 

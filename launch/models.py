@@ -1,10 +1,8 @@
-"""What train.py knows of transformers: configs, construction, tensor parallelism and export."""
+"""What train.py knows of transformers: configs, construction and tensor parallelism."""
 
 import sys
-from argparse import Namespace
 
 import torch
-import torch.distributed as dist
 from safetensors import SafetensorError
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
@@ -15,8 +13,6 @@ from transformers import (
     PreTrainedConfig,
     PreTrainedModel,
 )
-
-from jobs import Job
 
 SIZES = (
     "vocab_size",
@@ -96,16 +92,3 @@ def split_for_tensor_parallel(model: PreTrainedModel, mesh: DeviceMesh) -> None:
     if heads % mesh.size():
         sys.exit(f"--tp {mesh.size()} does not divide the model's {heads} key-value heads.")
     parallelize_module(model.base_model, mesh, {key: STYLES[plan[key]]() for key in plan})
-
-
-def export(
-    weights: dict[str, torch.Tensor], config: PreTrainedConfig, job: Job, options: Namespace
-) -> None:
-    """Rank 0 holds `weights`, and writes them; with LoRA, the adapters alone."""
-    if dist.get_rank() == 0:
-        with torch.device("meta"):
-            model = construct(config, options.lora)
-        model.load_state_dict(weights, assign=True)
-        model.tie_weights()
-        model.save_pretrained(options.export)
-    job.say(f"Exported to {options.export}")

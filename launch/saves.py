@@ -1,9 +1,12 @@
 """Save and resume. A save gets its name only when all of it is on disk."""
 
+import contextlib
+import json
 import os
 import re
 import shutil
 import sys
+import tempfile
 from argparse import Namespace
 from collections.abc import Callable
 from pathlib import Path
@@ -17,7 +20,7 @@ from corpus import Corpus
 from jobs import Job
 from models import count_parameters
 
-PROGRESS = "progress.pt"
+PROGRESS, SIZES = "progress.pt", "sizes.json"
 
 
 class Save(NamedTuple):
@@ -41,6 +44,8 @@ class Saves:
         self._setup = {
             "model": f"{count_parameters(config, options.lora):,} parameters",
             "format": _format_of(options),
+            "data": corpus.description,
+            "seed": f"seed {options.seed}",
         }
 
     def find_last(self) -> Save | None:
@@ -53,9 +58,13 @@ class Saves:
             return None
         folder = self._root / f"step-{last[0]}"
         _require_everywhere(folder / PROGRESS)
-        save = Save(folder, **torch.load(folder / PROGRESS, weights_only=True))
+        try:
+            _check_sizes(folder)
+            save = Save(folder, **torch.load(folder / PROGRESS, weights_only=True))
+        except (OSError, EOFError, RuntimeError, ValueError) as error:
+            sys.exit(f"{folder} is damaged: {error}\nRemove it, to resume from the save before.")
         for key, ours in self._setup.items():
-            if save.setup[key] != ours:
+            if save.setup.get(key, ours) != ours:  # the first release noted no data and no seed
                 sys.exit(
                     f"{folder} is of {save.setup[key]}, but this run is of {ours}. Resume with "
                     "the flags that saved it. To begin a new run from its model, add --export to "
@@ -85,6 +94,9 @@ class Saves:
         write_model_and_optimizer(unfinished)
         dist.barrier()
         if dist.get_rank() == 0:
+            files = [path for path in unfinished.rglob("*") if path.is_file()]
+            sizes = {str(path.relative_to(unfinished)): path.stat().st_size for path in files}
+            (unfinished / SIZES).write_text(json.dumps(sizes))
             _flush(*unfinished.rglob("*"), unfinished)
             unfinished.rename(folder)
             _flush(self._root)
@@ -102,6 +114,32 @@ class Saves:
         }
 
 
+def require_writable(flag: str, folder: Path | None) -> None:
+    """Find out now, and not after training, whether all ranks can write to one `folder`."""
+    if folder is None:
+        return
+    home = next(path for path in (folder.absolute(), *folder.absolute().parents) if path.exists())
+    with contextlib.ExitStack() as stack:
+        problem = probe = None
+        try:
+            probe = stack.enter_context(tempfile.NamedTemporaryFile(dir=home)).name
+        except OSError as error:
+            problem = f"{flag} {folder} cannot be written: {home}: {error.strerror}."
+        told: list[Any] = [None] * dist.get_world_size()
+        dist.all_gather_object(told, (problem, probe))
+        if problems := [problem for problem, _ in told if problem]:
+            sys.exit(problems[0])
+        _require_everywhere(home / Path(told[0][1]).name, flag, folder)
+
+
+def _check_sizes(folder: Path) -> None:
+    """A copy between machines may have been cut short. The first release wrote no list."""
+    sizes = json.loads((folder / SIZES).read_bytes()) if (folder / SIZES).exists() else {}
+    for name, size in sizes.items():
+        if (found := (folder / name).stat().st_size) != size:
+            raise ValueError(f"{name} has {found:,} bytes, and was saved with {size:,}.")
+
+
 def _format_of(options: Namespace) -> str:
     if options.engine != "deepspeed":
         return "torch's engines"
@@ -113,13 +151,14 @@ def _step_of(folder: Path) -> int:
     return int(match[1]) if match else 0
 
 
-def _require_everywhere(path: Path) -> None:
+def _require_everywhere(path: Path, flag: str = "--checkpoints", shown: Path | None = None) -> None:
     seen = [None] * dist.get_world_size()
     dist.all_gather_object(seen, path.exists())
     if blind := [rank for rank, exists in enumerate(seen) if not exists]:
+        own = "" if shown else ", and its step-N folders must be train.py's own"
         sys.exit(
-            f"Ranks {blind} cannot find {path}. --checkpoints must be a folder that all nodes "
-            "share, and its step-N folders must be train.py's own."
+            f"Ranks {blind} cannot find {shown or path} as the first rank sees it. {flag} must be "
+            f"a folder that all nodes share{own}."
         )
 
 

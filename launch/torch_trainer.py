@@ -9,8 +9,6 @@ import torch
 import torch.distributed.checkpoint as dcp
 from torch import nn
 from torch.distributed.checkpoint.state_dict import (
-    StateDictOptions,
-    get_model_state_dict,
     get_state_dict,
     set_model_state_dict,
     set_optimizer_state_dict,
@@ -49,14 +47,6 @@ class TorchTrainer:
     def save(self, folder: Path) -> None:
         for name, state in self._states().items():
             dcp.save(state, checkpoint_id=folder / name)
-
-    def gather_weights(self) -> dict[str, Any]:
-        """The whole model on rank 0's host."""
-        # Told to offload what is on the host already, FSDP1 frees it and crashes.
-        is_fsdp1 = isinstance(self._model, FullyShardedDataParallel)
-        offload = not is_fsdp1 or self._device.type != "cpu"
-        options = StateDictOptions(full_state_dict=True, cpu_offload=offload)
-        return get_model_state_dict(self._model, options=options)
 
     def _load(self, folder: Path) -> None:
         states = self._states()

@@ -19,9 +19,9 @@ import paraminit
 import startup
 from corpus import Corpus
 from jobs import Job, join_job
-from models import construct, export, load_config, split_for_tensor_parallel
+from models import construct, load_config, split_for_tensor_parallel
 from options import parse_options
-from saves import Saves
+from saves import Saves, require_writable
 from torch_trainer import TorchTrainer
 from zero_trainer import ZeroTrainer
 
@@ -58,6 +58,8 @@ def build_model(config: PreTrainedConfig, job: Job, options: Namespace) -> nn.Mo
 
 
 def train(job: Job, options: Namespace) -> None:
+    require_writable("--checkpoints", options.checkpoints)
+    require_writable("--export", options.export)
     config = load_config(options.model)
     corpus = Corpus(options, config)
     saves = Saves(options, config, corpus, job)
@@ -83,7 +85,8 @@ def train(job: Job, options: Namespace) -> None:
             saves.write(step, trainer.save)
 
     if options.export:
-        export(trainer.gather_weights(), config, job, options)
+        paraminit.save(model, options.export)
+        job.say(f"Exported to {options.export}")
 
 
 def main(arguments: list[str] | None = None) -> None:

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import nn
 
 from jobs import Job
@@ -76,17 +75,6 @@ class ZeroTrainer:
 
     def save(self, folder: Path) -> None:
         self._engine.save_checkpoint(str(folder), TAG)
-
-    def gather_weights(self) -> dict[str, torch.Tensor]:
-        """The whole model on rank 0's host."""
-        import deepspeed
-
-        weights = {}
-        for name, tensor in self._engine.module.state_dict(keep_vars=True).items():
-            with deepspeed.zero.GatheredParameters([tensor]):
-                if dist.get_rank() == 0:
-                    weights[name] = tensor.detach().to("cpu", copy=True)
-        return weights
 
 
 def _tag_to_load(save: Save, job: Job) -> str:

@@ -127,3 +127,20 @@ def test_a_folder_that_the_ranks_do_not_share_is_refused(tmp_path):
     prepare = functools.partial(move_to_a_folder_of_this_rank, tmp_path)
     message = refusal(2, *TINY, "--steps", 1, "--checkpoints", "saves", prepare=prepare)
     assert "Ranks [1] cannot find" in message
+
+
+def test_another_seed_other_data_or_a_truncated_save_is_named(tmp_path):
+    flags = [*TINY, "--no-compare", "--steps", 1, "--checkpoints", tmp_path]
+    train(1, *flags)
+    assert "is of seed 0, but this run is of seed 1" in refusal(1, *flags, "--seed", 1)
+    (tmp_path / "text").write_text("other words " * 100)
+    assert "this run is of 37 sequences" in refusal(1, *flags, "--text", tmp_path / "text")
+    os.truncate(next(tmp_path.glob("step-1/optimizer/*.distcp")), 100)
+    assert ".distcp has 100 bytes, and was saved with" in refusal(1, *flags)
+
+
+@pytest.mark.parametrize("flag", ["--export", "--checkpoints"])
+def test_a_folder_that_cannot_be_written_is_refused_before_training(flag, tmp_path):
+    (tmp_path / "file").touch()
+    message = refusal(2, *TINY, flag, tmp_path / "file" / "out")
+    assert message.startswith(f"{flag} {tmp_path}/file/out cannot be written")
