@@ -6,7 +6,6 @@ from collections.abc import Iterable
 import torch
 from torch import nn
 
-from paraminit._compat import zero
 from paraminit._compat.torch_module import parameters_of
 from paraminit.engines.deepspeed.engine import DeepSpeed
 from paraminit.engines.fsdp1.engine import Fsdp1
