@@ -10,6 +10,7 @@ from typing import Any
 from torch import nn
 
 from paraminit._compat import frames
+from paraminit.managed.notes import note_built
 from paraminit.tape import Patch, SharedPatches
 
 _this_thread = threading.local()
@@ -39,6 +40,7 @@ class Watch:
         if id(module) not in self._seen:
             self.note(module)
             self._on_built(module)
+            note_built(module)
 
     def finish_after(self, module: nn.Module, frame: frames.Frame) -> None:
         self.under_way.add(id(module))

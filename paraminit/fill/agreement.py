@@ -23,7 +23,9 @@ from paraminit.fill.descriptions import (
     difference,
     differs_by_entry_only,
     has_other_draws,
+    other_checkpoint,
 )
+from paraminit.fill.loading import StoredIn
 from paraminit.fill.sharing import Declarations, Sharing
 from paraminit.managed.laziness import some_of
 from paraminit.managed.record import record_of
@@ -34,6 +36,7 @@ from paraminit.ranks.dtensor import is_dtensor
 from paraminit.ranks.peers import Peers, name_ranks
 
 _SEED_ALIKE = "Call torch.manual_seed with the same seed on every rank before building the model."
+_LOAD_ALIKE = "Give every rank the same weights: each reads its own part of them."
 
 
 class Summary(NamedTuple):
@@ -233,6 +236,12 @@ def _departure(own: Summary, first: Summary, shared: set[str], parts: set[str]) 
     alike: dict[str, tuple[Description, Description]] = {}
     for name in {**first.tensors, **own.tensors}:
         mine, theirs = own.tensors.get(name), first.tensors.get(name)
+        # A rank has no tensors to describe if its model has its values, and it loads nothing.
+        if (mine or not own.tensors) and (theirs or not first.tensors):
+            a, b = (each.stored if each else StoredIn(is_cut=True) for each in (mine, theirs))
+            is_one = name in required or (a.is_cut and b.is_cut)
+            if is_one and (problem := other_checkpoint(a, b, here, there)):
+                return Departure(f"{name} {problem}. {_LOAD_ALIKE}")
         problem = difference(mine, theirs, here, there, name in parts)
         if problem and name in required:
             return _unlike(name, problem)

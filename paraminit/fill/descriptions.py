@@ -5,6 +5,7 @@ from typing import NamedTuple
 import torch
 
 from paraminit import engines, rng, tape
+from paraminit.fill.loading import StoredIn, stored_in
 from paraminit.managed.targets import Target
 from paraminit.ranks.checksum import Placed, checksum
 from paraminit.ranks.dtensor import is_dtensor
@@ -16,6 +17,7 @@ class Description(NamedTuple):
     steps: bytes | None
     """What was recorded, whatever the seed. None if it has its values already."""
     values: int | None
+    stored: StoredIn
     positions: list[rng.Position]
     entry: rng.Position | None
     """Where the default generator stood when the tensor's block was entered."""
@@ -25,17 +27,17 @@ def describe(target: Target) -> Description:
     tensor = target.tensor
     names = tuple(held.name for held in target.holdings)
     if torch.nn.parameter.is_lazy(tensor):
-        return Description(names, "without a shape", None, None, [], None)
+        return Description(names, "without a shape", None, None, StoredIn(), [], None)
     trained = "trainable " if tensor.requires_grad else ""
     layout = f" placed as {tensor.placements}" if is_dtensor(tensor) else ""
     form = f"{trained}{tensor.dtype} of shape {tuple(engines.whole_shape(tensor))}{layout}"
     if target.is_pending:
         history = tape.History(target.local)
-        entry = history.tape.entry
-        return Description(names, form, history.digest(), None, history.positions, entry)
+        stored, entry = stored_in(target), history.tape.entry
+        return Description(names, form, history.digest(), None, stored, history.positions, entry)
     is_whole = engines.owner_of(tensor) is engines.NONE and not tensor.is_meta
     values = checksum(Placed.whole(tensor)) if is_whole else None
-    return Description(names, form, None, values, [], None)
+    return Description(names, form, None, values, stored_in(target), [], None)
 
 
 def difference(
@@ -51,11 +53,26 @@ def difference(
         return f"is {mine.form} {here}, but {theirs.form} {there}"
     if is_part:
         return None
+    if problem := other_checkpoint(mine.stored, theirs.stored, here, there):
+        return problem
     if (mine.steps is None) != (theirs.steps is None):
         return f"already has values {here if mine.steps is None else there} only"
     if mine.steps != theirs.steps:
         return f"is initialised by other steps, or from other numbers, {here} than {there}"
     return None
+
+
+def other_checkpoint(mine: StoredIn, theirs: StoredIn, here: str, there: str) -> str | None:
+    own, other = mine.identity, theirs.identity
+    if own is None or other is None:
+        where = there if own is None else here
+        return None if own is other else f"comes from a checkpoint {where} only"
+    if own.commits and other.commits and own.commits != other.commits:
+        return f"comes from commit {own.commits[0]} {here}, but from {other.commits[0]} {there}"
+    # A copy outside the Hub's cache has no commit, and may be of any.
+    return (
+        None if own.digest == other.digest else f"comes from another checkpoint {here} than {there}"
+    )
 
 
 def has_other_draws(mine: Description, theirs: Description) -> bool:

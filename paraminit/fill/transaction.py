@@ -18,11 +18,12 @@ from paraminit._compat.torch_module import parameters_of
 from paraminit.collector import no_full_collections
 from paraminit.errors import WeightsError
 from paraminit.fill.agreement import Recordings
-from paraminit.fill.loading import Load, Mismatch, Rename, check_options
+from paraminit.fill.loading import Load, Mismatch, Rename, check_options, with_loads
 from paraminit.fill.progress import Progress
 from paraminit.fill.report import Report, TensorReport, entry_for_computed, entry_for_real
 from paraminit.fill.whole_results import WholeResults
 from paraminit.managed.laziness import some_of, unguard
+from paraminit.managed.notes import drop_notes
 from paraminit.managed.parameter import manage
 from paraminit.managed.record import record_of
 from paraminit.managed.targets import Target, common_device, find_targets, meshes_of
@@ -113,12 +114,12 @@ def fill(
 
     filler.commit()
     tapes = {record.tape for _, module in modules if (record := record_of(module))}
-    for _, module in modules:
-        _close_record(module)
     seconds, notes = time.perf_counter() - began, (*recordings.notes, *problems)
     recorded, kernel = sum((each.seconds for each in tapes if each), 0.0), rng.kernel_status().name
     report = Report(filler.entries, kernel, threads, seconds, notes, recording_seconds=recorded)
-    report = load.amend(report, targets) if load else report
+    report = with_loads(report, roots, targets)
+    for _, module in modules:
+        _close_record(module)
     if report.tensors and launcher.rank() == 0:
         logger.info(report.summary())
     return report
@@ -247,6 +248,7 @@ def _drawn_after_sharding(targets: list[Target]) -> list[str]:
 def _close_record(module: nn.Module) -> None:
     """Carry attributes over to the parameters that sharding made, and let the tape go."""
     unguard(module)
+    drop_notes(module)
     if (record := record_of(module)) is None:
         return
     for key, original in record.originals.items():

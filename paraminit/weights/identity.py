@@ -22,11 +22,6 @@ class Identity(NamedTuple):
     digest: bytes
     commits: tuple[str, ...]
 
-    def differs_from(self, other: "Identity") -> bool:
-        """A copy outside the Hub's cache has no commit, and may be of any."""
-        both_known = self.commits and other.commits
-        return self.digest != other.digest or bool(both_known and self.commits != other.commits)
-
 
 class Derived:
     """A source that is computed from `parts`, and takes its identity and its label from them."""

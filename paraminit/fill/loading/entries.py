@@ -24,6 +24,10 @@ class Entry:
     holdings: list[Holding]
     stored: Encoding | None = None
 
+    @property
+    def key(self) -> str:
+        return self.name.rpartition(".")[2]
+
     def destinations(self, source: tape.Source) -> list[tuple[torch.Tensor, tape.Source]]:
         if self.stored is None:
             return [(self.holdings[0].tensor, source)]

@@ -1,28 +1,34 @@
 """One call's loading: what goes where is decided and checked before any value is read."""
 
 import contextlib
-import dataclasses
+import copy
 from collections.abc import Mapping
 from typing import Literal, TypeAlias, get_args
 
-import torch
 from torch import nn
 
 from paraminit import tape
+from paraminit._compat import torch_ops
 from paraminit._compat.torch_module import EXTRA_STATE_KEY
 from paraminit.errors import WeightsError
 from paraminit.fill.loading.entries import Entry, find_entries
 from paraminit.fill.loading.matching import Found, Match
+from paraminit.fill.loading.order import Overwritten, too_late
+from paraminit.fill.loading.outcome import is_from_checkpoint
 from paraminit.fill.loading.quantization import match_quantized
 from paraminit.fill.loading.rename import Rename
+from paraminit.fill.loading.ties import tied
 from paraminit.fill.loading.transfers import Transfer, overwrite
-from paraminit.fill.report import Report
 from paraminit.managed.laziness import some_of
-from paraminit.managed.targets import Target
+from paraminit.managed.notes import Loaded, Notes, notes_of, put_notes
+from paraminit.managed.targets import Target, find_targets
 from paraminit.modules.holdings import Kind, join, walk
 from paraminit.ranks.dtensor import local
+from paraminit.tape.provenance import sources_in
 from paraminit.weights import Checkpoint, Weights
 from paraminit.weights.checkpoint import MemoryTensor, refuse
+from paraminit.weights.codes import read_box
+from paraminit.weights.identity import identify
 from paraminit.weights.opening import open_as_stored
 
 Mismatch: TypeAlias = Literal["error", "init", "overlap"]
@@ -39,10 +45,11 @@ def check_options(weights: Weights | None, rename: Rename | None, on_mismatch: M
 
 
 class Load:
-    """Making one reads only headers, and changes nothing.
+    """Making one reads only headers and a few values, and changes nothing.
 
     Attributes:
         loaded: The state_dict keys that get values; a tied tensor comes under all its names.
+        missing: Those that do not.
         unused: The checkpoints' keys that have no place in the model.
     """
 
@@ -60,50 +67,57 @@ class Load:
         self._on_mismatch = on_mismatch
         self._transfers: list[Transfer] = []
         self._stray: list[str] = []
+        self._model, self._overwritten = model, list[Overwritten]()
         # By the id of a tensor: where its values are from, and whether all or none of them are.
-        self._labels: dict[int, str] = {}
+        self._found: dict[int, list[Found]] = {}
         self._settled: set[int] = set()
         self._skipped: set[int] = set()
-        entries = find_entries(model)
+        self._entries = entries = find_entries(model)
         # Later checkpoints win, so go backwards and skip tensors that already have a source.
         for stored in reversed(open_as_stored(weights)):
             self._add(entries, *match_quantized(model, entries, stored, rename))
         self._transfers.reverse()
-        self.loaded = [name for name, entry in entries.items() if _id(entry) in self._labels]
-        missing = [entry for entry in entries.values() if _id(entry) not in self._labels]
-        self._check_complete(model, missing, strict)
+        self.loaded = [name for name, entry in entries.items() if _id(entry) in self._found]
+        self.missing = [name for name, entry in entries.items() if _id(entry) not in self._found]
+        self._check_complete(model, [entries[name] for name in self.missing], strict)
+        if problem := too_late(self._overwritten, find_targets([model])):
+            if strict:
+                raise WeightsError(problem)
+            self.warnings.append(problem)
 
     def apply(self, undo: contextlib.ExitStack, threads: int) -> None:
         """Lazy tensors only take note, which a `tape.snapshot` undoes; real ones are read now."""
+        self._take_notes(undo)
         real = [transfer for transfer in self._transfers if not transfer.is_lazy]
         for transfer in self._transfers:
             if transfer.is_lazy:
                 transfer.record()
         overwrite(real, undo, threads)
 
-    def amend(self, report: Report, targets: list[Target]) -> Report:
-        """Add what was loaded, and from where."""
-        tensors = {target.name: id(target.tensor) for target in targets}
-        rows, initialized = [], []
-        for row in report.tensors:
-            label = self._labels.get(tensors[row.name])
-            if label is None:
-                initialized.append(row.name)
-            elif tensors[row.name] not in self._settled:
-                label = f"{label}, in part"
-            rows.append(dataclasses.replace(row, source=label or row.source))
-        return dataclasses.replace(
-            report,
-            tensors=tuple(rows),
-            notes=(*report.notes, *self.notes),
-            loaded=tuple(self.loaded),
-            initialized=tuple(initialized),
-            unused=tuple(self.unused),
-        )
+    def _take_notes(self, undo: contextlib.ExitStack) -> None:
+        """For `materialize`, which reports what was loaded and compares it between ranks."""
+        notes = {}
+
+        def new_notes(module: nn.Module) -> Notes:
+            if id(module) not in notes:
+                undo.callback(put_notes, module, notes_of(module))
+                notes[id(module)] = put_notes(module, copy.copy(notes_of(module)))
+            return notes[id(module)]
+
+        for entry in map(self._entries.__getitem__, self.loaded):
+            found = self._found[_id(entry)]
+            label = f"{getattr(found[0].source, 'label', 'converted')}: {some_of(found[0].keys, 1)}"
+            label += "" if _id(entry) in self._settled else ", in part"
+            identity = identify(source for each in found for source in sources_in(each.source))
+            for held in entry.holdings:
+                new_notes(held.module).loaded[held.key] = Loaded(entry.key, label, identity)
+        new_notes(self._model).unused += tuple(self.unused)
+        new_notes(self._model).remarks += tuple(self.notes)
 
     def _add(self, entries: dict[str, Entry], checkpoint: Checkpoint, matched: Match) -> None:
         misfits: dict[Entry, Found] = {}
-        for entry in reversed(entries.values()):
+        chosen: dict[int, tuple[Entry, Found]] = {}
+        for entry in entries.values():
             found = matched.found.get(entry)
             if found is None or _id(entry) in self._settled:
                 continue
@@ -112,22 +126,28 @@ class Load:
                 misfits[entry] = found
             if found.source.shape == entry.shape or self._on_mismatch == "overlap":
                 _check_loadable(checkpoint, entry, found)
-                self._add_transfers(entry, found)
+                if _id(entry) in chosen:
+                    dtype = found.source.dtype if entry.stored else entry.holdings[0].tensor.dtype
+                    entry, earlier = chosen[_id(entry)]
+                    found = tied(checkpoint.label, found, earlier, dtype)
+                chosen[_id(entry)] = entry, found
+        for entry, found in reversed(chosen.values()):
+            self._add_transfers(entry, found)
+        self._overwritten += [
+            Overwritten(entry, found.source.shape, matched.network)
+            for entry, found in chosen.values()
+        ]
         self.unused[:0] = matched.unused
         self._stray[:0] = [key for key in matched.unused if key not in matched.harmless]
         self.notes += checkpoint.notes
         if misfits:
-            self._note_misfits(checkpoint, dict(reversed(misfits.items())))
+            self._note_misfits(checkpoint, misfits)
 
     def _add_transfers(self, entry: Entry, found: Found) -> None:
-        is_whole = found.source.shape == entry.shape
-        home = getattr(found.source, "label", "converted")
-        label = f"{home}: {some_of(found.keys, 1)}"
-        for tensor, source in entry.destinations(found.source):
-            self._transfers.append(Transfer(tensor, source))
-            self._labels.setdefault(id(tensor), label)
-            if is_whole:
-                self._settled.add(id(tensor))
+        self._transfers += [Transfer(*pair) for pair in entry.destinations(found.source)]
+        self._found.setdefault(_id(entry), []).append(found)
+        if found.source.shape == entry.shape:
+            self._settled.add(_id(entry))
 
     def _note_misfits(self, checkpoint: Checkpoint, misfits: dict[Entry, Found]) -> None:
         shapes = [
@@ -164,8 +184,9 @@ class Load:
                 f"The weights and the model differ. {' '.join(problems)} Match them with rename=, "
                 "or pass strict=False."
             )
-        names = [each.name for each in missing if each.holdings[0].kind is Kind.PARAMETER] + extra
-        if names:
+        parameters = (each for each in missing if each.holdings[0].kind is Kind.PARAMETER)
+        names = [each.name for each in parameters if not is_from_checkpoint(Target(each.holdings))]
+        if names := names + extra:
             unused = f" Unused in the weights: {some_of(self._stray)}." if self._stray else ""
             self.warnings.append(
                 f"{len(names)} parameter(s) were not loaded, and keep their initial values: "
@@ -182,9 +203,9 @@ def _as_scalar(source: tape.Source, entry: Entry) -> tape.Source:
     """`load_state_dict` lets a tensor of shape (1,) fill a 0-d one."""
     if source.shape != (1,) or entry.shape != ():
         return source
-    value = torch.empty(1, dtype=source.dtype, device="cpu")
-    source.read((slice(0, 1),), value)
-    return MemoryTensor(value[0], getattr(source, "label", "converted"))
+    with torch_ops.plain_torch():
+        value = read_box(source, (slice(0, 1),), source.dtype)[0]
+    return MemoryTensor(value, getattr(source, "label", "converted"))
 
 
 def _check_loadable(checkpoint: Checkpoint, entry: Entry, found: Found) -> None:

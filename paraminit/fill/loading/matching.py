@@ -40,11 +40,15 @@ class Found(NamedTuple):
 
 
 class Match(NamedTuple):
-    """`harmless` are the unused keys that `strict` overlooks."""
+    """`harmless` are the unused keys that `strict` overlooks.
+
+    `network` is the module that the checkpoint was saved from: the model, or one inside it.
+    """
 
     found: dict[Entry, Found]
     unused: list[str]
     harmless: set[str]
+    network: nn.Module
 
 
 @dataclass
@@ -107,7 +111,15 @@ def match(
         for key in unused
         if key not in kept or _OPTIMIZER.search(key) or is_obsolete(reading.module, key)
     }
-    return Match(found, unused, harmless)
+    return Match(found, unused, harmless, _saved_from(model, reading))
+
+
+def _saved_from(model: nn.Module, reading: _Reading) -> nn.Module:
+    """A reading may reach into a wrapper by adding a prefix, which is then the network's path."""
+    name, route = next(iter(reading.routes.items()))
+    path = reading.path + (route.name.removesuffix(name) if route.name.endswith(name) else "")
+    networks = _networks(model)
+    return networks[max(filter(path.startswith, networks), key=len)]
 
 
 def _best(

@@ -35,6 +35,9 @@ def test_any_layers_of_weights_equal_a_plain_build_then_load_state_dict(layers, 
         for keys in layers
         for state in [Net().state_dict()]
     ]
+    for state in states:
+        if {"embed.weight", "decoder.weight"} <= state.keys():
+            state["decoder.weight"] = state["embed.weight"].clone()
     model = lazily(Net, dtype=dtype) if lazy else cast(plainly(Net), dtype)
     generator = torch.get_rng_state()
     materialize(model, weights=states)

@@ -1,0 +1,85 @@
+"""Compare two recorded values without computing either, and find what a value is made from."""
+
+from collections.abc import Iterable, Iterator
+
+import torch
+
+from paraminit.tape.geometry import Piece, Region, View, coalesce
+from paraminit.tape.history import Recording
+from paraminit.tape.nodes import External, Node, Ref, Source, Write
+from paraminit.tape.placeholder import Placeholder, ref_of
+from paraminit.tape.planning import Planner
+
+
+def whole_value(tensor: torch.Tensor, shape: torch.Size, earlier: Recording | None) -> Ref | None:
+    """A placeholder's value or, for a shard, that of the tensor of `shape` that it was cut from."""
+    assert isinstance(tensor, Placeholder)
+    whole = tensor._cell.whole
+    if whole is None:
+        return ref_of(tensor) if tensor.shape == shape else None
+    if earlier and (earlier.shape, earlier.ref.node.numel) == (shape, whole.numel):
+        return Ref(whole, earlier.ref.view)  # a cast keeps the strides
+    return Ref(whole, View.contiguous(shape)) if whole.numel == shape.numel() else None
+
+
+def changes(before: Ref, after: Ref, box: Region) -> list[Node]:
+    """The steps that make `box` of `after` more than a copy or a cast of that of `before`.
+
+    Reading a checkpoint is not counted.
+    """
+    if before == after:
+        return []
+    kept = set(_parts(Ref(before.node, before.view.box(box))))
+    parts = _parts(Ref(after.node, after.view.box(box)))
+    return [node for node, piece in parts if (node, piece) not in kept and _is_computed(node)]
+
+
+def steps_of(value: Ref) -> list[Node]:
+    """The last steps, other than copies and casts, that made the parts of a value."""
+    return [node for node, _ in _parts(value)]
+
+
+def changes_after_sharding(tensor: torch.Tensor) -> list[Node]:
+    assert isinstance(tensor, Placeholder)
+    if (whole := tensor._cell.whole) is None:
+        return []
+    nodes = steps_of(ref_of(tensor))
+    return [node for node in nodes if node.time > whole.time and _is_computed(node)]
+
+
+def ancestors(nodes: Iterable[Node], without: Iterable[Node] = ()) -> Iterator[Node]:
+    """`nodes` and all that they are made from, but not by way of those in `without`."""
+    seen, todo = set(without), list(nodes)
+    while todo:
+        if (node := todo.pop()) not in seen:
+            seen.add(node)
+            yield node
+            todo += node.parents()
+
+
+def sources_in(value: torch.Tensor | Source) -> list[Source]:
+    """The sources that a placeholder, the tensor that it is a shard of, or a source would read."""
+    if isinstance(value, torch.Tensor):
+        assert isinstance(value, Placeholder)
+        root = value._cell.whole or value._cell.node
+    else:
+        root = External(value)
+    return [node.source for node in ancestors([root]) if isinstance(node, External)]
+
+
+def _parts(ref: Ref) -> Iterator[tuple[Node, Piece]]:
+    """Follow each part of a value back through copies and casts, to the step that made it."""
+    target = View.contiguous(ref.view.shape)
+    todo = [(ref.node, Piece(*coalesce(ref.view, target)))] if target.numel else []
+    while todo:
+        node, piece = todo.pop()
+        for segment in Planner({}).split(node, piece, node.dtype)[0]:
+            if isinstance(segment.node, Write) and segment.node.function is None:
+                ((source, view),) = segment.operands
+                todo.append((source, Piece(view, segment.piece.target)))
+            else:
+                yield segment.node, Piece(*coalesce(*segment.piece))
+
+
+def _is_computed(node: Node) -> bool:
+    return not isinstance(node, External)
