@@ -10,6 +10,7 @@ import torch
 from paraminit import rng
 from paraminit._compat import torch_device, torch_ops
 from paraminit._compat.frames import user_site
+from paraminit.tape.geometry import View
 from paraminit.tape.nodes import CPU, Argument, Call, Invocation, Ref, Result
 from paraminit.tape.operation import (
     CannotDefer,
@@ -104,9 +105,14 @@ def _arguments(call: Operation, written: tuple[int, ...]) -> list[Argument]:
     refs = (_zeros(t) if i in unread else value_of(t) for i, t in enumerate(call.tensors))
     on_host = call.runs_on == CPU
     return [
-        Argument(ref, view_of(tensor), CPU if on_host else tensor.device)
+        Argument(ref, _layout(tensor), CPU if on_host else tensor.device)
         for ref, tensor in zip(refs, call.tensors, strict=True)
     ]
+
+
+def _layout(tensor: torch.Tensor) -> View:
+    view = view_of(tensor)
+    return tensor._cell.layout(view) if isinstance(tensor, Placeholder) else view
 
 
 def _zeros(like: torch.Tensor) -> Ref:

@@ -307,3 +307,15 @@ def test_the_scales_of_a_quantized_parameter_are_filled_with_it(files):
     os.remove(files / "a.safetensors")
     assert torch.equal(layer.weight.state.scales, expected)
     assert "amax" in report["weight.state.scales"].slow_path
+
+
+@pytest.mark.parametrize("padding", range(0, 32, 8))
+def test_blas_sees_a_tensor_aligned_as_it_is_in_the_mapped_file(tmp_path, padding):
+    path = tmp_path / "f.safetensors"
+    save_file({"w": torch.randn(32, 32)}, path, {"padding": "x" * padding})
+
+    def load():
+        weight = load_file(path)["w"]
+        return nn.ParameterList([weight @ torch.randn(32), *torch.svd_lowrank(weight, 4)])
+
+    assert_loads_lazily(load)
