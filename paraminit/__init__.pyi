@@ -1,6 +1,7 @@
 from .build.context import InitContext as InitContext
 from .build.fingerprint import fingerprint as fingerprint
 from .build.fsdp1 import shard_fsdp1 as shard_fsdp1
+from .build.load import load as load
 from .build.materialize import materialize as materialize
 from .build.meta import InitMeta as InitMeta
 from .build.verify import Verification as Verification

@@ -91,10 +91,14 @@ def whole_shape(parameter: Any) -> torch.Size:
     return parameter.ds_shape
 
 
+def group_of(parameter: Any) -> dist.ProcessGroup:
+    return parameter.ds_process_group
+
+
 @contextlib.contextmanager
 def own_values(name: str, parameter: Any) -> Iterator[tuple[torch.Tensor, int, dist.ProcessGroup]]:
     """This rank's run of the flattened parameter, where it starts, and who has the rest."""
-    partition, group = parameter.ds_tensor, parameter.ds_process_group
+    partition, group = parameter.ds_tensor, group_of(parameter)
     if hasattr(partition, "ds_quant_scale"):
         raise ValueError(f"ZeRO++ has quantized {name}, so its values depend on the world size.")
     is_on_disk = partition.status.name == "NOT_AVAILABLE"

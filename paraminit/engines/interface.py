@@ -130,7 +130,7 @@ class Engine:
     # Tensors
 
     def owns(self, tensor: Tensor) -> bool:
-        """Whether this engine has split `tensor`. Only then is it asked the next six."""
+        """Whether this engine has split `tensor`. Only then is it asked the next seven."""
         return False
 
     def whole_shape(self, tensor: Tensor) -> torch.Size:
@@ -144,6 +144,10 @@ class Engine:
         """All memory on this rank that new values for `tensor` must be written to."""
         with self.local_shard(tensor, "A tensor") as shard:
             return shard.boxes
+
+    def partition_groups(self, tensor: Tensor) -> Groups:
+        """The ranks that have its other parts, where no mesh says so."""
+        return ()
 
     def is_released(self, tensor: Tensor) -> bool:
         """Whether operators cannot reach its values just now, outside `gathered`."""

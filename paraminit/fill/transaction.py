@@ -82,8 +82,7 @@ def fill(
     with _on_error() as undo:
         problems = [lost for engine in engines.ENGINES for lost in engine.retie(modules, undo)]
         targets = find_targets(roots)
-        meshes = [] if alone else meshes_of(targets)
-        peers = Peers([*groups, *(group for mesh in meshes for group in groups_of(mesh))])
+        peers = Peers([*groups, *(() if alone else _groups_that_split(targets))])
         undo.callback(tape.snapshot(target.local for target in targets))
 
         with peers.together() as ballot:
@@ -218,6 +217,12 @@ def _on_error() -> Iterator[contextlib.ExitStack]:
     with contextlib.ExitStack() as undo:
         yield undo
         undo.pop_all()
+
+
+def _groups_that_split(targets: list[Target]) -> list[dist.ProcessGroup]:
+    tensors = (target.tensor for target in targets)
+    partitioned = {g: None for t in tensors for g in engines.owner_of(t).partition_groups(t)}
+    return [*partitioned, *(group for mesh in meshes_of(targets) for group in groups_of(mesh))]
 
 
 def _size(target: Target) -> int:

@@ -61,6 +61,9 @@ class DeepSpeed(Engine):
         gathered = [(whole(tensor.shape), tensor)] if tensor.numel() else []
         return super().destinations(tensor) + gathered
 
+    def partition_groups(self, tensor: Tensor) -> Groups:
+        return [zero.group_of(tensor)]
+
     def is_released(self, tensor: Tensor) -> bool:
         return zero.is_released(tensor)
 
