@@ -23,6 +23,7 @@ FORWARD_TABLES = (
 )
 STATE_DICT_HOOK_TABLES = ("_state_dict_pre_hooks", "_state_dict_hooks")
 COMPILED_CALL = "_compiled_call_impl"
+REPLICATE = "_replicate_for_data_parallel"
 
 
 def children_of(module: nn.Module) -> dict[str, Any]:

@@ -13,7 +13,7 @@ from torch import nn
 
 from paraminit import tape
 from paraminit._compat import frames
-from paraminit._compat.torch_module import children_of, parameters_of
+from paraminit._compat.torch_module import REPLICATE, children_of, parameters_of
 from paraminit.managed.binding import on_the_host
 from paraminit.managed.laziness import is_lazy, refuse_stock_wrappers, unguard
 from paraminit.managed.parameter import ManagedParameter
@@ -22,7 +22,6 @@ from paraminit.ranks.devices import CPU
 
 NamedParameters = Iterator[tuple[str, nn.Parameter]]
 _RECORD = "_paraminit"
-REPLICATE = "_replicate_for_data_parallel"
 _LISTINGS = ("parameters", "named_parameters", "managed_parameters", "managed_named_parameters")
 # Each method that a module gets, and its name in `Record`.
 _METHODS = {name: name for name in _LISTINGS} | {

@@ -80,11 +80,20 @@ def _rehearse(
     if promised is None or not any(_outlines(value for _, value in signature.arguments)):
         return promised  # a factory has no argument to take a layout from
     small = _shrunk(signature, any_size)
+    if small is None and _is_row_major(signature, promised):
+        return promised  # a trial at full size would cost as much as the operator
     if small and small != signature:
         actual = _checked(small, _run(small, "meta"))
         if actual and (scaled := _scaled(actual, promised)):
             return scaled
     return _checked(signature, promised)
+
+
+def _is_row_major(signature: _Signature, promised: Returned) -> bool:
+    """Whether it makes one row-major tensor from row-major tensors, which leaves no choice."""
+    outlines = _outlines([*(value for _, value in signature.arguments), *promised.outputs])
+    is_single = promised.container is None
+    return is_single and all(view == View.contiguous(view.shape) for view, _ in outlines)
 
 
 def _checked(signature: _Signature, promised: Returned | None) -> Returned | None:

@@ -80,6 +80,7 @@ def test_what_initialisers_use_is_recorded_without_its_memory():
         results = [*torch.linalg.qr(w), *torch.linalg.svd(w, full_matrices=False), w.T @ w]
         results += [w.norm(dim=1), w.mean(0), w.pow(2), w.tril(), torch.linalg.matrix_norm(w, 2)]
         results += [w.topk(1000).values, w[torch.arange(10**12)[:: 10**6]], w.cumsum(1)]
+        results += [w.roll(1, 0), torch.conv2d(w[None, None], torch.ones(4, 1, 3, 3))]
         assert all(map(tape.is_pending, results))
 
 
@@ -131,7 +132,22 @@ def fused_attention():
         return layer(x := torch.randn(2, 5, 8)) + torch.jit.script(layer)(x)
 
 
+def self_attention():
+    with torch.no_grad():
+        return nn.MultiheadAttention(4, 2, batch_first=True).eval()(
+            x := torch.randn(2, 3, 4), x, x
+        )[0]
+
+
+def each_added_to_the_other():
+    a, b = torch.randn(5), torch.randn(5)
+    torch._foreach_add_([a, b, a], [b, a.data, b])
+    return a * b
+
+
 WORK_PLAINLY = {
+    "one tensor thrice": self_attention,
+    "reads its own writes": each_added_to_the_other,
     "fused attention": fused_attention,
     "poisson": lambda: torch.poisson(torch.ones(9), generator=torch.Generator().manual_seed(1)),
     "lstm": lstm_without_a_graph,

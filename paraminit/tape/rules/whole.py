@@ -11,7 +11,7 @@ from paraminit import rng
 from paraminit._compat import torch_device, torch_ops
 from paraminit._compat.frames import user_site
 from paraminit.tape.geometry import View
-from paraminit.tape.nodes import CPU, Argument, Call, Invocation, Ref, Result
+from paraminit.tape.nodes import CPU, Argument, Call, Invocation, Ref, Result, TensorIndex
 from paraminit.tape.operation import (
     CannotDefer,
     Operation,
@@ -21,7 +21,7 @@ from paraminit.tape.operation import (
     value_of,
     view_of,
 )
-from paraminit.tape.placeholder import Placeholder
+from paraminit.tape.placeholder import Placeholder, is_pending
 from paraminit.tape.rehearsal import Outline, rehearse
 from paraminit.tape.replay import evaluate
 
@@ -52,8 +52,11 @@ def record_whole(call: Operation, label: str = "") -> Any:
     layouts = [view_of(call.tensors[i])._replace(offset=0) for i in written]
     layouts += [out.view for out in made.values()]
     device = call.runs_on
-    run = Run(call.invocation(), written, tuple(made), _hardware(device))
-    arguments = _arguments(call, written)
+    slots = _slots(call)
+    numbers = iter(slots)
+    invocation = Invocation(call.op, *call.mapped(lambda _: TensorIndex(next(numbers))))
+    run = Run(invocation, tuple(slots[i] for i in written), tuple(made), _hardware(device))
+    arguments = _arguments(call, written, slots)
     position = _advance_generator(call, run, arguments) if call.traits.is_random else None
     reason = "it has no rule for a region" if position is None else "its draws cannot be skipped"
     if device != CPU:
@@ -98,15 +101,29 @@ def _check_replayable(call: Operation) -> None:
         check_writable(tensor, call.tensors)  # type: ignore[arg-type]
 
 
-def _arguments(call: Operation, written: tuple[int, ...]) -> list[Argument]:
+def _slots(call: Operation) -> list[int]:
+    """Which stored argument each tensor is. One that is passed twice must be replayed as one:
+    kernels ask whether two are the same, and may read what they have just written."""
+    written = {tensor._cell for tensor in call.written}  # type: ignore[attr-defined]
+    keys = [
+        (t._cell, t._view) if is_pending(t) and t._cell in written else id(t)  # type: ignore[attr-defined]
+        for t in call.tensors
+    ]
+    numbers = {key: number for number, key in enumerate(dict.fromkeys(keys))}
+    return [numbers[key] for key in keys]
+
+
+def _arguments(call: Operation, written: tuple[int, ...], slots: list[int]) -> list[Argument]:
     """What is only written, by a random fill or as `out=`, needs no old values."""
     is_fill = call.traits.is_random and call.traits.written == ("self",)
     unread = written if is_fill or call.traits.writes_only_out else ()
-    refs = (_zeros(t) if i in unread else value_of(t) for i, t in enumerate(call.tensors))
+    read = {slot for i, slot in enumerate(slots) if i not in unread}
+    tensors = dict(zip(slots, call.tensors, strict=True))
+    refs = (value_of(t) if slot in read else _zeros(t) for slot, t in tensors.items())
     on_host = call.runs_on == CPU
     return [
         Argument(ref, _layout(tensor), CPU if on_host else tensor.device)
-        for ref, tensor in zip(refs, call.tensors, strict=True)
+        for ref, tensor in zip(refs, tensors.values(), strict=True)
     ]
 
 
