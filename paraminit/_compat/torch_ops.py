@@ -63,6 +63,10 @@ def no_dispatch_modes() -> AbstractContextManager[Any]:
     return _disable_current_modes()
 
 
+def in_fake_mode() -> bool:
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
+
+
 def in_func_transform() -> bool:
     """Whether `vmap`, `grad` or another of `torch.func`'s transforms is running."""
     return torch._C._are_functorch_transforms_active()

@@ -81,7 +81,7 @@ def swap(tensor: torch.Tensor, other: torch.Tensor) -> None:
     hooks = tensor._backward_hooks, tensor._post_accumulate_grad_hooks
     tensor.__class__, other.__class__ = other.__class__, tensor.__class__
     torch._C._swap_tensor_impl(tensor, other)
-    if tensor.requires_grad and tensor.is_leaf:
+    if any(hooks) and tensor.is_leaf:  # a frozen one too, which may be unfrozen later
         # The setters attach the hooks to the new tensor's autograd state.
         if hooks[0]:
             tensor._backward_hooks = hooks[0]

@@ -58,6 +58,6 @@ class WholeResults:
         if not ran:
             return
         recorded = b"".join([history.digest(), *(p.digest() for p in history.positions)])
-        for number, result in ran:
+        for number, result in sorted(ran, key=lambda pair: pair[1].time):  # blame the earliest
             digest = hashlib.sha256(b"%b%d" % (recorded, number)).digest()[:16]
             self._sums[name, result.call.label, digest] = self._of_call[result.call][result.index]

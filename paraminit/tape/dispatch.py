@@ -28,6 +28,8 @@ def dispatch(
     op: torch_ops.Op, types: Any, args: tuple[Any, ...], kwargs: dict[str, Any], block: Tape | None
 ) -> Any:
     """`block` is the tape that this thread is recording on, if any."""
+    if block is not None and torch_ops.in_fake_mode():
+        return op(*args, **kwargs)  # as when DTensor tries an operator out, which draws nothing
     if op in _PLAIN_VIEWS:
         # A shortcut for most of what sharding does. The checks below would give the same result.
         with lock, torch_ops.no_torch_function(), contextlib.suppress(CannotDefer):

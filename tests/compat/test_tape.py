@@ -90,3 +90,12 @@ def test_schemas_tell_sizes_from_other_numbers():
     assert torch_ops.integer_arguments(aten.topk.default) == {"k", "dim"}
     assert torch_ops.integer_arguments(aten.linalg_vector_norm.default) == {"dim"}
     assert torch_ops.out_variant(aten.add.Tensor) is aten.add.out
+
+
+def test_a_fake_mode_inside_a_block_draws_nothing():
+    from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+
+    state = torch.get_rng_state()
+    with tape.record(), FakeTensorMode():
+        assert isinstance(torch.empty(32).normal_(), FakeTensor)
+    assert torch.equal(torch.get_rng_state(), state)

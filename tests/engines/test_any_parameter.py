@@ -33,7 +33,7 @@ class Odd(nn.Module):
         super().__init__()
         self.blocks = nn.Sequential(Block(), Block())
         self.blocks[1].gate = self.blocks[0].gate
-        self.scale = nn.Parameter(torch.tensor(0.5), requires_grad=False)
+        self.scale = nn.Parameter(torch.full((), 0.5), requires_grad=False)
 
     def forward(self, x):
         return self.blocks(x) * self.scale.exp()

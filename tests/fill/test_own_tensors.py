@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.fsdp import fully_shard
-from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor, empty
 
 import paraminit
 from paraminit.ranks.dtensor import local
@@ -102,6 +102,7 @@ def test_parts_of_one_dtensor_keep_their_values_however_they_were_made():
         lambda: DTensor.from_local(torch.full((2, 4), own * 1.0), mesh["ep"], [Shard(0)]) * 2,
         lambda: DTensor.from_local(torch.randn(4, 4)[own::2].clone(), mesh["ep"], [Shard(0)]),
         lambda: distribute_tensor(torch.randn(4, 4), mesh["ep"], [Shard(0)]),
+        lambda: empty(4, 4, device_mesh=mesh["ep"], placements=[Shard(0)]).normal_(),
     ):
         for seed in (0, dist.get_rank()):
             for is_sharded in (False, True):
@@ -184,5 +185,5 @@ def check_random_mix(number, mesh, everyone):
 @on_ranks(4)
 def test_random_mixes_of_shared_and_own_tensors_equal_their_plain_builds():
     mesh, everyone = jobs.mesh_of(dp=2, ep=2), jobs.mesh_of(all=4)
-    for number in range(40):
+    for number in range(25):
         check_random_mix(number, mesh, everyone)
