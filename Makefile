@@ -69,3 +69,14 @@ test-composer: .venv-composer/ready
 	python3 -m venv .venv-composer
 	.venv-composer/bin/pip install composer==0.32.1 hypothesis pytest
 	touch $@
+
+# torchtitan needs a huggingface_hub that is too old for transformers, so it has one too.
+.PHONY: test-torchtitan
+test-torchtitan: .venv-torchtitan/ready
+	.venv-torchtitan/bin/python -c "import torchtitan"
+	OMP_NUM_THREADS=1 .venv-torchtitan/bin/python -m pytest tests/integrations/test_torchtitan.py
+
+.venv-torchtitan/ready:
+	$(PYTHON) -m venv .venv-torchtitan
+	.venv-torchtitan/bin/pip install torch==$(TORCH) torchtitan==0.3.0 triton hypothesis pytest -e .
+	touch $@
