@@ -5,7 +5,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import fill, overhead, startup
+from benchmarks import fill, overhead, pretraining, startup
 from benchmarks.harness import table
 from paraminit import rng
 from paraminit.ranks.devices import job_device
@@ -22,7 +22,10 @@ def main() -> None:
         "deepspeed": lambda: startup.deepspeed(options.repeats),
         "one-process": lambda: startup.one_process(options.repeats),
         "one-of-many": lambda: startup.one_of_many(options.repeats),
-        "experts": startup.experts,
+        "experts": lambda: startup.experts(options.expert_layers),
+        "truncated": lambda: pretraining.truncated(options.repeats),
+        "shared-search": lambda: pretraining.shared_search(options.repeats),
+        "torchtitan": lambda: pretraining.torchtitan(options.repeats),
         "ten-times": lambda: startup.ten_times(options.repeats),
         "world-sizes": lambda: startup.world_sizes(options.output / "startup.png"),
         "recording": startup.recording,
@@ -32,6 +35,7 @@ def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
     parser.add_argument("--only", nargs="+", choices=sections, default=list(sections))
     parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--expert-layers", type=int, default=53)
     parser.add_argument("--output", type=Path, default=Path("runs/benchmarks"))
     options = parser.parse_args()
     options.output.mkdir(parents=True, exist_ok=True)

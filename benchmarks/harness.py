@@ -35,6 +35,8 @@ class Run(NamedTuple):
     digest: str
     system: float
     """CPU seconds in the kernel, most of them on page faults."""
+    cpu: float
+    """CPU seconds in all."""
     first: float = 0
     """The seconds of a run before which no memory was touched."""
 
@@ -63,6 +65,7 @@ def measure(
     return max(runs)._replace(
         peak=max(run.peak for run in runs),
         shard=max(run.shard for run in runs),
+        cpu=max(run.cpu for run in runs),
         digest="".join(run.digest for run in runs),
     )
 
@@ -101,12 +104,12 @@ def _rank(method: Method, args: Any, place: _Place, touch: float) -> Run:
     Path("/proc/self/clear_refs").write_text("5")  # restarts the high-water mark
     before = resident("VmRSS")
     torch.manual_seed(0)
-    began, system = time.perf_counter(), os.times().system
+    began, system, cpu = time.perf_counter(), os.times().system, time.process_time()
     model = work()
     if device.type != "cpu":
         torch.accelerator.synchronize()
     seconds, system = time.perf_counter() - began, os.times().system - system
-    peak = resident("VmHWM") - before
+    cpu, peak = time.process_time() - cpu, resident("VmHWM") - before
     parts = [local(getattr(p, "ds_tensor", p)).detach() for p in model.parameters()]
     if device.type != "cpu":
         peak += torch.accelerator.max_memory_allocated() / MIB
@@ -115,7 +118,8 @@ def _rank(method: Method, args: Any, place: _Place, touch: float) -> Run:
         digest.update(part.cpu().flatten().view(torch.uint8).numpy().data)
     if ranks > 1:
         dist.barrier()
-    return Run(seconds, peak, sum(part.nbytes for part in parts) / MIB, digest.hexdigest(), system)
+    shard = sum(part.nbytes for part in parts) / MIB
+    return Run(seconds, peak, shard, digest.hexdigest(), system, cpu)
 
 
 def _touch(nbytes: int, ranks: int) -> None:

@@ -22,7 +22,7 @@ def _mesh() -> DeviceMesh:
 
 
 def _fully_shard(model: nn.Module, mesh: DeviceMesh) -> nn.Module:
-    for layer in model.model.layers:
+    for layer in getattr(model, "model", model).layers.children():
         fully_shard(layer, mesh=mesh)
     return fully_shard(model, mesh=mesh)
 
@@ -57,7 +57,8 @@ def meta_recipe(model: Model) -> Build:
 
     def work() -> nn.Module:
         sharded = _fully_shard(_on_meta(build), mesh).to_empty(device=job_device())
-        sharded.init_weights()
+        with torch.no_grad():
+            sharded.init_weights()
         return sharded
 
     return work
@@ -83,8 +84,8 @@ def ours_whole(model: Model) -> Build:
     return InitContext("auto")(model())
 
 
-def recorded(model: Model) -> Build:
-    build = InitContext(lazy=True)(model())
+def recorded(model: Model, group: dist.ProcessGroup | None = None) -> Build:
+    build = InitContext(lazy=True, group=group)(model())
     return lambda: _kept_unweighed(build())
 
 

@@ -1,9 +1,13 @@
-"""The models that the start-up benchmarks build. Each function returns a builder."""
+"""The models that the start-up benchmarks build. Each function returns a builder.
+
+Each imports its own library, since torchtitan needs an environment of its own.
+"""
 
 import functools
 from collections.abc import Callable
+from typing import Any
 
-import transformers
+import torch
 from torch import nn
 
 Build = Callable[[], nn.Module]
@@ -16,7 +20,9 @@ LLAMAS = {
 }
 
 
-def llama_config(size: str, layers: int | None = None) -> transformers.LlamaConfig:
+def llama_config(size: str, layers: int | None = None) -> Any:
+    import transformers
+
     width, inner, depth, heads, key_heads, vocabulary = LLAMAS[size]
     return transformers.LlamaConfig(
         hidden_size=width,
@@ -30,6 +36,8 @@ def llama_config(size: str, layers: int | None = None) -> transformers.LlamaConf
 
 
 def llama(size: str, layers: int | None = None) -> Build:
+    import transformers
+
     return functools.partial(transformers.LlamaForCausalLM, llama_config(size, layers))
 
 
@@ -41,10 +49,11 @@ def experts(layers: int = 53) -> Build:
 
 
 def _experts_class() -> type[nn.Module]:
+    import transformers
     from transformers.models.llama.modeling_llama import LlamaMLP
 
     class Experts(transformers.LlamaForCausalLM):
-        def __init__(self, config: transformers.LlamaConfig) -> None:
+        def __init__(self, config: Any) -> None:
             super().__init__(config)
             for layer in self.model.layers:
                 layer.mlp = nn.ModuleList(LlamaMLP(config) for _ in range(256))
@@ -54,6 +63,8 @@ def _experts_class() -> type[nn.Module]:
 
 
 def mixtral() -> Build:
+    import transformers
+
     return functools.partial(transformers.MixtralForCausalLM, transformers.MixtralConfig())
 
 
@@ -64,4 +75,35 @@ def flux() -> Build:
 
 
 def modernbert() -> Build:
+    import transformers
+
     return functools.partial(transformers.ModernBertForMaskedLM, transformers.ModernBertConfig())
+
+
+def truncated(count: int, width: int) -> Build:
+    """Square weights from `trunc_normal_` at three standard deviations, and from nothing else."""
+
+    def build() -> nn.Module:
+        model = nn.Sequential(*(nn.Linear(width, width, False, "meta") for _ in range(count)))
+        for layer in model:
+            layer.weight = nn.Parameter(torch.empty(width, width))
+            nn.init.trunc_normal_(layer.weight, std=0.02, a=-0.06, b=0.06)
+        return model
+
+    return build
+
+
+def titan(initialized: bool = False) -> Build:
+    """torchtitan's Llama-8B, whose constructor leaves the real initialisation to a method."""
+    from torchtitan.models.llama3 import model_registry
+
+    config = model_registry("8B").model
+
+    def build() -> nn.Module:
+        model = config.build()
+        if initialized:
+            with torch.no_grad():
+                model.init_weights()
+        return model
+
+    return build

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import methods, models, zero3
+from benchmarks import methods, models
 from benchmarks.harness import Run, best, measure, table
 
 WORLD_SIZES = (1, 4, 16, 64, 256, 1024)
@@ -30,7 +30,7 @@ def _rows(runs: dict[str, Run]) -> list[list[str]]:
     ]
 
 
-def _by_model(cases: dict[str, dict[str, Run]]) -> str:
+def by_model(cases: dict[str, dict[str, Run]]) -> str:
     rows = [[name, *row] for name, runs in cases.items() for row in _rows(runs)]
     return table(["Model", *COLUMNS], rows)
 
@@ -56,6 +56,8 @@ def two_ranks(repeats: int) -> str:
 
 
 def deepspeed(repeats: int) -> str:
+    from benchmarks import zero3
+
     if "ranks" not in _ranks():
         return "DeepSpeed needs a GPU for each of two ranks."
     runs = {
@@ -66,13 +68,10 @@ def deepspeed(repeats: int) -> str:
 
 
 def one_process(repeats: int) -> str:
-    cases = {}
-    for name, model in (("Llama, 1.24B", LLAMA), ("ModernBERT-base", models.modernbert)):
-        plain, ours = best(1, methods.plain, model), best(repeats, methods.ours_whole, model)
-        if ours.digest != plain.digest:
-            raise RuntimeError(f"{name} differs from its plain build")
-        cases[name] = {"plain": plain, OURS: ours}
-    return _by_model(cases)
+    plain, ours = best(1, methods.plain, LLAMA), best(repeats, methods.ours_whole, LLAMA)
+    if ours.digest != plain.digest:
+        raise RuntimeError("Our weights differ from a plain build's")
+    return table(COLUMNS, _rows({"plain": plain, OURS: ours}))
 
 
 def _beside_meta(repeats: int, model: methods.Model, ranks: int) -> dict[str, Run]:
@@ -83,7 +82,7 @@ def _beside_meta(repeats: int, model: methods.Model, ranks: int) -> dict[str, Ru
 
 
 def one_of_many(repeats: int) -> str:
-    return _by_model(
+    return by_model(
         {
             f"Llama-{size} on {ranks:,}": _beside_meta(repeats, partial(models.llama, size), ranks)
             for size, ranks in (("70B", 512), ("405B", 1024))
@@ -91,8 +90,8 @@ def one_of_many(repeats: int) -> str:
     )
 
 
-def experts() -> str:
-    return table(COLUMNS, _rows(_beside_meta(1, models.experts, 256)))
+def experts(layers: int) -> str:
+    return table(COLUMNS, _rows(_beside_meta(1, partial(models.experts, layers), 256)))
 
 
 def ten_times(repeats: int) -> str:

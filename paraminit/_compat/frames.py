@@ -52,8 +52,10 @@ def arguments_of_new_parameter(depth: int) -> tuple[type, Any] | None:
 
 def user_site() -> Site:
     frame = sys._getframe(1)
-    while frame.f_back is not None and (_is_plumbing(frame) or _is_initialiser(frame)):
-        frame = frame.f_back
+    while (caller := frame.f_back) is not None and (
+        is_plumbing_module(frame.f_globals.get("__name__")) or _is_initialiser(frame)
+    ):
+        frame = caller
     return Site(frame.f_code.co_filename, frame.f_lineno)
 
 
@@ -73,8 +75,12 @@ def script_depth() -> int:
 
 
 def called_by_torch_distributed() -> bool:
-    modules = (frame.f_globals["__name__"] for frame in itertools.takewhile(_is_plumbing, _stack()))
-    return any(module.startswith("torch.distributed.") for module in modules)
+    frame: Frame | None = sys._getframe(1)
+    while frame is not None and is_plumbing_module(module := frame.f_globals.get("__name__", "")):
+        if module.startswith("torch.distributed."):
+            return True
+        frame = frame.f_back
+    return False
 
 
 def _is_plumbing(frame: Frame) -> bool:
@@ -164,8 +170,23 @@ def chunks_that_fsdp_reads() -> list[Any] | None:
         if rows > 0 and reads_values and index == rank:
             chunks[index] = tensor.narrow(dim, index * step, rows)
         else:
-            chunks[index] = torch.empty(shape if rows > 0 else 0, device="meta")
+            chunks[index] = _with_shape(tuple(shape) if rows > 0 else (0,))
     return chunks
+
+
+@functools.lru_cache(maxsize=256)
+def _with_shape(shape: tuple[int, ...]) -> torch.Tensor:
+    with torch._C._DisableTorchDispatch():
+        return torch.empty(shape, device="meta")
+
+
+def is_fsdp2_cutting() -> bool:
+    """Whether FSDP2 called the method that asks to cut out a shard, and no mode would see it."""
+    caller = sys._getframe(2)
+    if caller.f_code.co_name not in ("_init_sharded_param", "chunks_that_fsdp_reads"):
+        return False
+    is_watched = torch.is_grad_enabled() or torch._C._len_torch_dispatch_stack()
+    return not is_watched and is_plumbing_module(caller.f_globals.get("__name__"))
 
 
 def is_fsdp1_claim(attribute: str) -> bool:

@@ -50,6 +50,10 @@ class Metadata(torch.Tensor):
     def numel(self) -> int:
         return self.shape.numel()
 
+    def is_contiguous(self, **options: Any) -> bool:  # type: ignore[override]
+        view = None if options else getattr(self, "_view", None)
+        return bool(view and view.is_contiguous) or torch.Tensor.is_contiguous(self, **options)
+
     def size(self, dim: Any = None) -> Any:
         shape = self.shape
         if dim is None:

@@ -76,6 +76,7 @@ class Operation:
         self.tensors = tensors_in(map(self._named.get, self.traits.tensor_arguments))
         self.written = tensors_in(map(self._named.get, self.traits.written))
         self.placeholders = [tensor for tensor in self.tensors if isinstance(tensor, Placeholder)]
+        self._device: torch.device | None = None
 
     def __getitem__(self, name: str) -> Any:
         """An argument by name; None if the operator has no such argument."""
@@ -95,6 +96,11 @@ class Operation:
     @property
     def device(self) -> torch.device:
         """Where a new tensor goes."""
+        if self._device is None:
+            self._device = self._find_device()
+        return self._device
+
+    def _find_device(self) -> torch.device:
         device = self["device"]
         if device is None:
             for tensor in self.written or self.tensors:
@@ -185,9 +191,16 @@ def value_of(tensor: torch.Tensor) -> Ref:
 
 
 def constant(value: Any, dtype: torch.dtype, label: str, site: Site | None) -> Ref:
+    make = _zero_or_one if isinstance(value, bool) else _one_element
+    return Ref(Literal(make(value, dtype), label, site), View((), ()))
+
+
+def _one_element(value: Any, dtype: torch.dtype) -> torch.Tensor:
     with torch_ops.no_dispatch():
-        values = torch.empty(1, dtype=dtype, device=CPU).fill_(value)
-    return Ref(Literal(values, label, site), View((), ()))
+        return torch.empty(1, dtype=dtype, device=CPU).fill_(value)
+
+
+_zero_or_one = functools.cache(_one_element)  # every shard starts as zeros
 
 
 def check_writable(target: Placeholder, inputs: Sequence[torch.Tensor] = ()) -> None:

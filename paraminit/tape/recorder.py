@@ -9,7 +9,7 @@ import torch
 
 from paraminit import rng
 from paraminit._compat import torch_ops, torch_trace
-from paraminit.tape import outsiders
+from paraminit.tape import cutting, outsiders  # noqa: F401 (it adds methods to Placeholder)
 from paraminit.tape.cell import Tape
 from paraminit.tape.dispatch import dispatch
 from paraminit.tape.memo import Memo

@@ -54,6 +54,20 @@ def test_fsdp2_makes_only_the_chunks_that_it_reads(mesh):
     assert torch.equal(model.weight.to_local(), plainly(linear).weight.chunk(WORLD_SIZE)[RANK])
 
 
+def test_fsdp2_cuts_a_shard_past_the_dispatcher(mesh):
+    model, results = lazily(linear), []
+    sys.setprofile(results_of("is_fsdp2_cutting", results))
+    try:
+        fully_shard(model, mesh=mesh)
+        cutting = results.copy()
+        with torch.no_grad():
+            model.weight.to_local().view(-1)
+    finally:
+        sys.setprofile(None)
+    assert cutting == [True] * 6, "FSDP2's code has moved"
+    assert results[6:] == [False]
+
+
 def test_distribute_tensor_copies_locally(mesh):
     whole = plainly(linear).weight
     for placement, expected in [(Shard(0), whole.chunk(WORLD_SIZE)[RANK]), (Replicate(), whole)]:
