@@ -95,6 +95,13 @@ def _parser() -> argparse.ArgumentParser:
     add("--seed", type=int, default=0)
     add("--report", action="store_true", help="also show each tensor's source")
 
+    add = command("convert", _convert, "write any checkpoint as a folder for from_pretrained")
+    add("source", metavar="SOURCE", help="a checkpoint's file or folder, or a Hub id")
+    add("folder", metavar="FOLDER")
+    add("--model", help=f"whose checkpoint it is: {_FUNCTION}, or a transformers folder or Hub id")
+    add("--adapter", help="a PEFT adapter to merge into the weights")
+    add("--dtype", help="what floating tensors are cast to, such as bf16 (default: as stored)")
+
     command("doctor", _doctor, "show versions, devices, the fill kernel, self-checks and patches")
     return parser
 
@@ -129,25 +136,39 @@ def load_function(spec: str) -> Callable[..., Any]:
     return found
 
 
+def _is_function(name: str) -> bool:
+    return ":" in name and not os.path.exists(name)
+
+
+def _builder(name: str) -> Callable[[], Any]:
+    from paraminit.cli import models
+
+    return load_function(name) if _is_function(name) else models.transformers_builder(name)
+
+
+def _dtype(name: str | None) -> Any:
+    import torch
+
+    from paraminit.recipe import values
+
+    read = values.dtype(torch.float32, torch.bfloat16, torch.float16)
+    return None if name is None else read(name)
+
+
 def _plan(options: argparse.Namespace) -> Answer:
     if options.inputs and (options.batch or options.seq):
         raise ValueError("--inputs takes the place of --batch and --seq. Give one or the other.")
-    import torch
 
     from paraminit.cli import models
     from paraminit.planner.plan import build_lazily, plan
     from paraminit.planner.result import blank_figure
-    from paraminit.recipe import values
     from paraminit.recipe.config import Config
 
     config = None if options.config is None else Config.load(options.config)
-    read_dtype = values.dtype(torch.float32, torch.bfloat16, torch.float16)
-    dtype = None if options.dtype is None else read_dtype(options.dtype)
+    dtype = _dtype(options.dtype)
     if options.plot is not None:
         blank_figure(options.plot)  # to fail now, and not after the trace
-    is_function = ":" in options.model and not os.path.exists(options.model)
-    find = load_function if is_function else models.transformers_builder
-    model = build_lazily(find(options.model), dtype)
+    model = build_lazily(_builder(options.model), dtype)
     inputs = load_function(options.inputs)() if options.inputs else None
     if options.batch or options.seq:
         inputs = models.example_batch(model, options.batch or 1, options.seq)
@@ -164,6 +185,19 @@ def _plan(options: argparse.Namespace) -> Answer:
         result.plot(options.plot)
     text = json.dumps(result.to_dict(), indent=2) if options.json else str(result)
     return text, result.fits is not False
+
+
+def _convert(options: argparse.Namespace) -> Answer:
+    from paraminit.cli import convert
+
+    source, folder, dtype = options.source, options.folder, _dtype(options.dtype)
+    if options.model or options.adapter:
+        name = options.model or source
+        home = None if _is_function(name) else name
+        convert.convert_model(source, folder, dtype, _builder(name), home, options.adapter)
+    else:
+        convert.convert_tensors(source, folder, dtype)
+    return f"Wrote {folder}", True
 
 
 def _verify(options: argparse.Namespace) -> Answer:

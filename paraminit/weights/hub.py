@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+from collections.abc import Iterable
 from pathlib import Path
 
 from paraminit.weights.checkpoint import refuse
@@ -62,6 +63,19 @@ def download_config(model_id: str, weights: Path) -> None:
             hf_hub_download(repo, CONFIG, subfolder=folder, revision=_commit(weights, folder))
     except OSError as error:
         raise refuse(model_id, f"its {CONFIG} cannot be fetched: {error}") from error
+
+
+def download_matching(model_id: str, patterns: Iterable[str]) -> Path:
+    """The cached folder, with the files whose names match."""
+    from huggingface_hub import snapshot_download
+
+    match = _ID.fullmatch(model_id)
+    assert match is not None
+    folder = Path(match["folder"] or "")
+    wanted = [(folder / pattern).as_posix() for pattern in patterns]
+    return (
+        snapshot_download(match["repo"], revision=match["revision"], allow_patterns=wanted) / folder
+    )
 
 
 def _commit(path: Path, folder: str | None) -> str:

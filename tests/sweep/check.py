@@ -5,15 +5,17 @@ import functools
 import random
 import tempfile
 import warnings
+from pathlib import Path
 from unittest import mock
 
 import numpy as np
 import torch
 import torch.distributed as dist
 import transformers
+from safetensors.torch import load_file
 from torch.distributed.device_mesh import init_device_mesh
 
-from paraminit import InitContext, is_lazy, materialize, shard, verify
+from paraminit import InitContext, is_lazy, materialize, save, shard, verify
 from paraminit.ranks.dtensor import is_dtensor
 from tests.oracle import tensors_of
 
@@ -79,11 +81,41 @@ def saved(model, folder):
 
 
 def check_pretrained(build, rank):
-    """Check `from_pretrained` as if it were the architecture's constructor."""
+    """Check `save`, and `from_pretrained` as if it were the architecture's constructor."""
     with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings():
         warnings.simplefilter("ignore")
         try:
             load = saved(seeded(build), folder)
         except Exception as error:
             raise LookupError(f"does not save plainly ({error!r:.120})") from None
+        check_save(build, folder)
         return check(load, rank, all_lazy=True)
+
+
+def check_save(build, expected):
+    """`save` of the lazy model gives the keys and bits of `save_pretrained`."""
+    model = seeded(InitContext(lazy=True)(build))
+    lazy = [is_lazy(parameter) for parameter in model.parameters()]
+    with tempfile.TemporaryDirectory() as folder:
+        save(model, folder, max_shard_size="50GB")
+        ours, theirs = (
+            {
+                key: t
+                for file in Path(home).glob("*.safetensors")
+                for key, t in load_file(file).items()
+            }
+            for home in (folder, expected)
+        )
+        assert [is_lazy(parameter) for parameter in model.parameters()] == lazy, "save filled it"
+        assert ours.keys() == theirs.keys(), f"save's keys differ: {ours.keys() ^ theirs.keys()}"
+        differing = [key for key in ours if not torch.equal(ours[key], theirs[key])]
+        # Where nothing wrote, we have zeros and the plain build has whatever was in memory.
+        has_gaps = differing and any(entry.unwritten for entry in materialize(model).tensors)
+        for key in ours:
+            assert (ours[key].dtype, ours[key].shape) == (theirs[key].dtype, theirs[key].shape), key
+        for key in differing:
+            plain = theirs[key].masked_fill(ours[key] == 0, 0) if has_gaps else theirs[key]
+            message = f"save gives other values of {key}"
+            torch.testing.assert_close(
+                ours[key], plain, rtol=0, atol=0, equal_nan=True, msg=message
+            )

@@ -24,8 +24,8 @@ from paraminit.weights import Checkpoint
 from paraminit.weights.checkpoint import refuse
 
 # What DDP, PEFT, trainers and their checkpoints call the network that they hold.
-_HOLDERS = {"module", "model", "base_model", "state_dict", "model_state_dict", "app", "state"}
-_OPTIMIZER = re.compile(r"(^|\.)optim(izer)?s?(_states?|_state_dict)?\.")
+HOLDERS = {"module", "model", "base_model", "state_dict", "model_state_dict", "app", "state"}
+OPTIMIZER = re.compile(r"(^|\.)optim(izer)?s?(_states?|_state_dict)?\.")
 _OLD_NAMES = {
     "LayerNorm.gamma": "LayerNorm.weight",
     "LayerNorm.beta": "LayerNorm.bias",
@@ -109,7 +109,7 @@ def match(
     harmless = {
         key
         for key in unused
-        if key not in kept or _OPTIMIZER.search(key) or is_obsolete(reading.module, key)
+        if key not in kept or OPTIMIZER.search(key) or is_obsolete(reading.module, key)
     }
     return Match(found, unused, harmless, _saved_from(model, reading))
 
@@ -160,7 +160,7 @@ def _holder_prefixes(name: str) -> Iterator[str]:
     prefix = ""
     for part in name.split("."):
         yield prefix
-        if part not in _HOLDERS:
+        if part not in HOLDERS:
             return
         prefix += f"{part}."
 
@@ -170,7 +170,7 @@ def _networks(model: nn.Module) -> dict[str, nn.Module]:
     found: dict[str, nn.Module] = {}
     for name, module in walk(model):
         path = plain_name(f"{name}.") if name else ""
-        is_held = all(part in _HOLDERS for part in path.split(".")[:-1])
+        is_held = all(part in HOLDERS for part in path.split(".")[:-1])
         if is_held or hasattr(type(module), "from_pretrained"):
             if not any(is_pretrained(outer) and path.startswith(at) for at, outer in found.items()):
                 found[path] = module
