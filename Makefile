@@ -80,3 +80,14 @@ test-torchtitan: .venv-torchtitan/ready
 	$(PYTHON) -m venv .venv-torchtitan
 	.venv-torchtitan/bin/pip install torch==$(TORCH) torchtitan==0.3.0 triton hypothesis pytest -e .
 	touch $@
+
+# transformers imports these libraries if it finds them, which would slow every other test.
+LOADERS := timm==1.0.32 sentence-transformers==6.3.0 bitsandbytes==0.50.2 torchao==0.18.0
+.PHONY: test-pretrained
+test-pretrained: .venv-pretrained/ready
+	OMP_NUM_THREADS=1 .venv-pretrained/bin/python -m pytest -q -m slow tests/weights/deferral
+
+.venv-pretrained/ready:
+	$(PYTHON) -m venv .venv-pretrained
+	.venv-pretrained/bin/pip install -c constraints.txt torch==$(TORCH) $(LOADERS) -e ".[dev]"
+	touch $@
