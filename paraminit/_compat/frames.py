@@ -30,6 +30,20 @@ def _stack() -> Iterator[Frame]:
         frame = frame.f_back
 
 
+def current() -> Frame:
+    return sys._getframe(1)
+
+
+def is_in_our_code(frame: Frame | None) -> bool:
+    """Whether paraminit is running there, itself or through torch or the standard library."""
+    while frame is not None:
+        package = str(frame.f_globals.get("__name__")).partition(".")[0]
+        if package != "torch" and package not in sys.stdlib_module_names:
+            return package == "paraminit"
+        frame = frame.f_back
+    return False
+
+
 def is_running(frame: Frame) -> bool:
     return frame in _stack()
 

@@ -1,6 +1,7 @@
 """`InitContext`: the block in which models are built without their values."""
 
 import contextlib
+import functools
 import gc
 import threading
 import time
@@ -133,6 +134,8 @@ class _Build:
         self._began, self._team = time.perf_counter(), Team(context._group)
         self._inner: dict[int, tuple[weakref.ref[nn.Module], Settings]] = {}
         with contextlib.ExitStack() as stack:
+            stack.enter_context(tape.interrupts.deferred())
+            stack.push(functools.partial(_restore_grad_mode, torch.is_grad_enabled()))
             stack.enter_context(context._failing_together())
             with self._team.failing_together():  # before a collective needs the current device
                 device = _outer_device() if context.device is None else use_device(context.device)
@@ -195,6 +198,12 @@ def _check_arguments(device: DeviceLike | None, dtype: torch.dtype | None) -> No
         )
     if device is not None and device != "auto":
         resolve_device(device)
+
+
+def _restore_grad_mode(enabled: bool, kind: type[BaseException] | None, *_: object) -> None:
+    """An interrupt may have come just as a constructor entered or left `torch.no_grad`."""
+    if kind is not None:
+        torch.set_grad_enabled(enabled)
 
 
 def _outer_device() -> torch.device | None:

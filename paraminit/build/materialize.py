@@ -15,9 +15,11 @@ from paraminit.managed import laziness
 from paraminit.managed.targets import find_targets, is_placed, meshes_of
 from paraminit.ranks import devices, peers
 from paraminit.ranks.dtensor import is_dtensor
+from paraminit.tape import interrupts
 from paraminit.weights import Weights
 
 
+@interrupts.deferred()
 def materialize(
     model: nn.Module,
     *,

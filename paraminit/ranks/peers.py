@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import os
-import signal
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence, Set
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -12,6 +11,7 @@ import torch
 import torch.distributed as dist
 
 from paraminit.ranks import devices, launcher
+from paraminit.tape import interrupts
 
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
@@ -91,21 +91,9 @@ class Peers:
             )
         ballot.is_over = False
 
-    @contextlib.contextmanager
-    def uninterrupted(self) -> Iterator[None]:
+    def uninterrupted(self) -> contextlib.AbstractContextManager[None]:
         """Hold Ctrl-C back until the block ends, so that no rank skips one of its collectives."""
-        is_main = threading.current_thread() is threading.main_thread()
-        if not (self and is_main and callable(signal.getsignal(signal.SIGINT))):
-            yield
-            return
-        received = []
-        previous = signal.signal(signal.SIGINT, lambda number, _: received.append(number))
-        try:
-            yield
-        finally:
-            signal.signal(signal.SIGINT, previous)
-            if received:
-                signal.raise_signal(signal.SIGINT)
+        return _between_checks() if self else contextlib.nullcontext()
 
     def _exchange(self, ballot: Ballot, failure: str | None) -> dict[int, str]:
         if not self:
@@ -164,6 +152,13 @@ def failing_together(find_groups: Callable[[], Iterable[dist.ProcessGroup]]) -> 
             raise
         with Peers(find_groups()).together():
             raise
+
+
+@contextlib.contextmanager
+def _between_checks() -> Iterator[None]:
+    with interrupts.held():
+        yield
+    interrupts.check()
 
 
 def _blocks_begun() -> int:

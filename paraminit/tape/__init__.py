@@ -5,6 +5,7 @@ torch.distributed, to record which tensor a shard was cut from.
 """
 
 # ruff: noqa: F401
+from paraminit.tape import interrupts
 from paraminit.tape.cell import Tape, why_early
 from paraminit.tape.geometry import Region
 from paraminit.tape.history import (

@@ -9,7 +9,7 @@ import torch
 
 from paraminit import rng
 from paraminit._compat import torch_ops, torch_trace
-from paraminit.tape import cutting, outsiders  # noqa: F401 (it adds methods to Placeholder)
+from paraminit.tape import cutting, interrupts, outsiders  # noqa: F401 (it adds methods to Placeholder)
 from paraminit.tape.cell import Tape
 from paraminit.tape.dispatch import dispatch
 from paraminit.tape.memo import Memo
@@ -32,6 +32,7 @@ class _Recorder(torch_ops.DispatchMode):
         return True  # or compiled functions would run uncompiled, and may draw and round otherwise
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        interrupts.check()
         if traits(op).is_composite:
             with self:
                 return torch_ops.decompose(op, args, kwargs or {})

@@ -1,0 +1,87 @@
+"""Signals, such as Ctrl-C, that wait for a point where raising leaves nothing half done.
+
+Python runs a handler between any two bytecodes, also between switching off a part of torch and the
+`try` that would switch it back on. So a signal that arrives in our own code waits for `check`.
+"""
+
+import contextlib
+import signal
+import threading
+import time
+from collections.abc import Iterator
+from typing import Any
+
+from paraminit._compat import frames
+
+_NAMES = ("SIGINT", "SIGTERM", "SIGHUP", "SIGALRM", "SIGUSR1", "SIGUSR2")
+_SIGNALS = [getattr(signal, name) for name in _NAMES if hasattr(signal, name)]
+# A second signal after this long gets through anywhere but in `held`: something must be stuck.
+_PATIENCE_SECONDS = 5
+
+# Handlers run on the main thread alone, so this is its state.
+_waiting: dict[int, tuple[Any, float]] = {}
+_depth = _holds = 0
+
+
+class _Handler:
+    def __init__(self, original: Any) -> None:
+        self.original = original
+
+    def __call__(self, number: int, frame: Any) -> None:
+        now = time.monotonic()
+        _, since = _waiting.setdefault(number, (self.original, now))
+        is_patient = now - since < _PATIENCE_SECONDS
+        if not (_holds or (_depth and is_patient and frames.is_in_our_code(frame))):
+            del _waiting[number]
+            self.original(number, frame)
+
+
+def check() -> None:
+    """Run the handlers of the signals that are waiting."""
+    while _waiting and not _holds and _is_main_thread():
+        number, (handler, _) = _waiting.popitem()
+        handler(number, frames.current())
+
+
+@contextlib.contextmanager
+def deferred() -> Iterator[None]:
+    """In this block, the caller's code is interrupted at once, and ours at `check` or the end."""
+    global _depth
+    if not _is_main_thread():
+        yield
+        return
+    ours: dict[int, _Handler] = {}
+    depth = _depth
+    try:
+        _depth = depth + 1
+        for number in () if depth else _SIGNALS:
+            if callable(original := signal.getsignal(number)):
+                ours[number] = _Handler(original)
+                signal.signal(number, ours[number])
+        yield
+    finally:
+        try:
+            for number, handler in ours.items():
+                if signal.getsignal(number) is handler:
+                    signal.signal(number, handler.original)
+        finally:
+            _depth = depth
+        if not depth:
+            check()
+
+
+@contextlib.contextmanager
+def held() -> Iterator[None]:
+    """Nothing interrupts this block, whosever code it calls."""
+    global _holds
+    step = int(_is_main_thread())
+    with deferred():
+        _holds += step
+        try:
+            yield
+        finally:
+            _holds -= step
+
+
+def _is_main_thread() -> bool:
+    return threading.current_thread() is threading.main_thread()
