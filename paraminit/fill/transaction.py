@@ -34,6 +34,8 @@ from paraminit.ranks.peers import Peers, groups_of
 from paraminit.weights import Weights
 
 logger = logging.getLogger("paraminit")
+# With each tensor made from the one before, whole histories would take quadratic time.
+_STEPS_DESCRIBED = 32
 _COULD_NOT = "Could not compute"
 
 
@@ -59,6 +61,7 @@ class Options:
         return Load(model, self.weights, self.rename, self.on_mismatch, self.strict)
 
 
+@tape.interrupts.deferred()
 @no_full_collections()
 def fill(
     roots: list[nn.Module],
@@ -111,14 +114,18 @@ def fill(
                 warnings.warn(problem, stacklevel=depth_of_caller())
             ballot.number, ballot.on_dissent = results.number(targets), results.compare
 
-    filler.commit()
-    tapes = {record.tape for _, module in modules if (record := record_of(module))}
-    seconds, notes = time.perf_counter() - began, (*recordings.notes, *problems)
-    recorded, kernel = sum((each.seconds for each in tapes if each), 0.0), rng.kernel_status().name
-    report = Report(filler.entries, kernel, threads, seconds, notes, recording_seconds=recorded)
-    report = with_loads(report, roots, targets)
-    for _, module in modules:
-        _close_record(module)
+    with tape.interrupts.held():
+        filler.commit()
+        tapes = {record.tape for _, module in modules if (record := record_of(module))}
+        seconds, notes = time.perf_counter() - began, (*recordings.notes, *problems)
+        recorded, kernel = (
+            sum((each.seconds for each in tapes if each), 0.0),
+            rng.kernel_status().name,
+        )
+        report = Report(filler.entries, kernel, threads, seconds, notes, recording_seconds=recorded)
+        report = with_loads(report, roots, targets)
+        for _, module in modules:
+            _close_record(module)
     if report.tensors and launcher.rank() == 0:
         logger.info(report.summary())
     return report
@@ -182,7 +189,7 @@ class Filler:
             self.on_commit.append(lambda: setattr(target.tensor, "data", moved))
 
     def _compute(self, target: Target, compute: Callable[[], tape.Findings]) -> None:
-        origin = tape.History(target.local).origin()
+        origin = tape.History(target.local, _STEPS_DESCRIBED).origin()
         self._session.blaming = functools.partial(_blaming, f"{target.name} ({origin.steps})")
         with self._session.blaming():
             findings = compute()

@@ -8,9 +8,12 @@ import torch
 from paraminit.tape.geometry import Hit, IrregularOverlap, Piece, View, intersect
 from paraminit.tape.nodes import Drawn, External, Literal, Node, Ref, Result, Source, Write
 from paraminit.tape.planning import Segment
+from paraminit.tape.reuse import Reuse
 
 Program = dict[Ref, list[Segment]]
 SMALL_SPAN = 1 << 16
+# The values of a longer program are kept, since the next tensor's may only add a step to it.
+LONG_PROGRAM = 8
 
 
 class Executor:
@@ -19,9 +22,10 @@ class Executor:
     def __init__(
         self,
         results: Mapping[Node, list[torch.Tensor]],
+        reuse: Reuse,
         remember: Callable[[Ref, torch.Tensor], None] | None = None,
     ) -> None:
-        self.results = results
+        self.results, self.reuse = results, reuse
         self.remember = remember
 
     def write(self, segment: Segment, program: Program, out: torch.Tensor) -> None:
@@ -40,6 +44,8 @@ class Executor:
             values[ref] = self._make(ref, segments, values)
             if self.remember:
                 self.remember(ref, values[ref])
+            if len(program) > LONG_PROGRAM and (ref in wanted or ref.view.numel <= SMALL_SPAN):
+                self.reuse.keep(ref, Literal(values[ref].contiguous().view(-1)))
             for operand in (operand for segment in segments for operand in segment.operands):
                 uses[operand] -= 1
                 if not uses[operand]:

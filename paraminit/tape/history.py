@@ -2,6 +2,7 @@
 
 import dataclasses
 import hashlib
+import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -78,13 +79,14 @@ def is_drawn_after_sharding(tensor: torch.Tensor) -> bool:
 class History:
     """All that a tensor's values come from. For a shard, it is the whole tensor's history."""
 
-    def __init__(self, tensor: torch.Tensor) -> None:
+    def __init__(self, tensor: torch.Tensor, steps: int | None = None) -> None:
+        """With `steps`, only that many of the last ones."""
         assert isinstance(tensor, Placeholder)
         cell = tensor._cell
         self.tape = cell.tape
         self.root = cell.whole or cell.node
         self.is_part, self.sent_over = cell.is_part, cell.sent_over
-        self._nodes = list(_ancestry(self.root))
+        self._nodes = list(itertools.islice(_ancestry(self.root), steps))
         self._random = [node for node in self._nodes if node.position]
 
     @property

@@ -194,8 +194,10 @@ class Write(Node):
     see as 0-d. `before` is None when all of it is overwritten.
     """
 
-    __slots__ = ("before", "depth", "end", "function", "operands", "view")
+    __slots__ = ("base", "before", "depth", "end", "function", "operands", "span", "view")
+    base: Node | None
     before: Node | None
+    span: tuple[int, int]
     view: View
 
     def __init__(
@@ -222,6 +224,11 @@ class Write(Node):
         # `depth` estimates the cost of searching the partial writes. Strided ones cost more.
         cost = 1 if view.strides == (1,) else 8
         self.depth: int = cost + (before.depth if isinstance(before, Write) else 0)
+        # All the partial writes since `base` lie within `span`, so other parts can skip them all.
+        self.base, self.span = before, (view.offset, self.end)
+        if isinstance(before, Write) and before.before is not None:
+            low, high = before.span
+            self.base, self.span = before.base, (min(low, view.offset), max(high, self.end))
 
     def parents(self) -> Sequence[Node]:
         nodes = [operand.node for operand in self.operands]

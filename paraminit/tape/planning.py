@@ -1,14 +1,23 @@
 """Work out what a region of a node is made from, without computing anything."""
 
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
 from paraminit.tape.geometry import IrregularOverlap, Piece, View, coalesce, intersect
-from paraminit.tape.nodes import Literal, Node, Ref, Write, as_whole
+from paraminit.tape.nodes import Node, Ref, Write, as_whole
 
 MAX_OPEN_PIECES = 16
+# Planning gives up when it has followed partial writes again this often, and thrice per write.
+MIN_REPEATS = 256
+
+
+class Tangled(Exception):
+    """Parts of `storage` depend on one another, so going by region would repeat much work."""
+
+    def __init__(self, storage: Write) -> None:
+        self.storage = storage
 
 
 class Segment(NamedTuple):
@@ -34,8 +43,12 @@ class Segment(NamedTuple):
 
 
 class Planner:
-    def __init__(self, known: Mapping[Node, Literal]) -> None:
-        self.known = known
+    """`known` has a `Literal` for the nodes and regions that need no computing."""
+
+    def __init__(self, known: Mapping[Any, Any], gives_up: bool = False) -> None:
+        self.known, self._gives_up = known, gives_up
+        self._followed: set[tuple[Write, View]] = set()
+        self._repeats = 0
         self.wholes: dict[Node, Node] = {}
 
     def split(self, node: Node, piece: Piece, dtype: torch.dtype) -> tuple[list[Segment], bool]:
@@ -62,6 +75,8 @@ class Planner:
                 todo.append((self._whole(node), pieces))
                 continue
             for hit in (hit for inside, _ in cuts for hit in inside):
+                if self._gives_up and node.before is not None:
+                    self._count(node, hit.piece.source)
                 operands = tuple(
                     Ref(ref.node, hit.through(ref.view)) if ref.view.shape else ref
                     for ref in node.operands
@@ -92,18 +107,28 @@ class Planner:
                 piece = Piece(view, View.contiguous(view.shape))
                 if not view.shape:
                     piece = Piece(*coalesce(*piece))
+                if self.known and (values := self.known.get(ref)):
+                    tasks[ref] = [Segment(values, Piece(piece.target, piece.target))]
+                    continue
                 tasks[ref] = self.split(ref.node, piece, ref.node.dtype)[0]
                 todo += [operand for segment in tasks[ref] for operand in segment.operands]
         return dict(sorted(tasks.items(), key=lambda task: task[0].node.time))
+
+    def _count(self, write: Write, view: View) -> None:
+        self._repeats += (write, view) in self._followed
+        self._followed.add((write, view))
+        if self._repeats > max(MIN_REPEATS, 3 * len(self._followed)):
+            versions = (node for node, _ in self._followed if node.numel == write.numel)
+            raise Tangled(max(versions, key=lambda node: node.time))
 
     def _skip_disjoint_writes(self, node: Node, pieces: list[Piece]) -> Node:
         if isinstance(node, Write) and node.before is not None:
             low = min(piece.source.offset for piece in pieces)
             high = max(piece.source.end for piece in pieces)
-            while isinstance(node, Write) and node.before is not None:
+            while isinstance(node, Write) and node.before and node.base and node not in self.known:
                 if node.end > low and node.view.offset < high:
                     break
-                node = node.before
+                node = node.before if node.span[1] > low and node.span[0] < high else node.base
         return self.known.get(node, node)
 
     def _whole(self, write: Write) -> Node:

@@ -13,6 +13,7 @@ import torch
 
 from paraminit import rng
 from paraminit._compat import torch_ops, torch_settings
+from paraminit.tape import interrupts
 from paraminit.tape.execution import Executor, Program
 from paraminit.tape.geometry import Piece, Region, View, coalesce
 from paraminit.tape.memo import Memo
@@ -28,8 +29,11 @@ from paraminit.tape.nodes import (
     Ref,
     Result,
     Source,
+    Write,
 )
-from paraminit.tape.planning import Planner, Segment
+from paraminit.tape.planning import Planner, Segment, Tangled
+from paraminit.tape.reuse import Reuse
+from paraminit.tape.stepwise import Stepwise
 from paraminit.tape.upload import BUFFER_BYTES, Upload
 
 # In elements. Long enough to hide the jump to a chunk's start, short enough to share out.
@@ -64,8 +68,7 @@ class Session:
         self.on_call: Callable[[Call, list[torch.Tensor]], None] = lambda call, outputs: None
         # Entered around deferred work, so that its errors can name the tensor that it was for.
         self.blaming: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext
-        # A source may read one tensor in many chunks; its calls should run once.
-        self.kept: dict[Node, list[torch.Tensor]] = {}
+        self.reuse = Reuse()
         self.depth = 0
 
     def take_findings(self) -> Findings:
@@ -85,6 +88,7 @@ def replaying(threads: int) -> Iterator[Session]:
         session.upload.finish()
     finally:
         _session.reset(token)
+        session.reuse = Reuse()
         if session.pool:
             session.pool.shutdown(cancel_futures=True)
 
@@ -96,6 +100,7 @@ def replay(ref: Ref, out: torch.Tensor, memo: Memo | None = None, *, defer: bool
     """
     if not ref.view.numel:
         return
+    interrupts.check()
     session = _session.get() or Session(1)
     session.depth += 1
     try:
@@ -109,8 +114,6 @@ def replay(ref: Ref, out: torch.Tensor, memo: Memo | None = None, *, defer: bool
             session.upload.flush()
     finally:
         session.depth -= 1
-        if not session.depth:
-            session.kept.clear()
 
 
 def read_source(source: Source, region: Region, out: torch.Tensor) -> None:
@@ -145,20 +148,50 @@ class _Replay:
     def __init__(self, session: Session, memo: Memo | None) -> None:
         self.session = session
         self.memo = memo
-        self.planner = Planner(memo.known if memo else {})
-        self.results = dict(session.kept)
-        self.executor = Executor(self.results, memo.remember if memo else None)
-        self.uses: Counter[Node] = Counter(session.kept.keys())
+        self.reuse = session.reuse
+        self.planner = Planner(memo.known if memo else self.reuse.kept, gives_up=True)
+        self.results: dict[Node, list[torch.Tensor]] = {}
+        self.executor = Executor(self.results, self.reuse, memo.remember if memo else None)
+        self.uses: Counter[Node] = Counter()
 
     def run(self, ref: Ref, out: torch.Tensor) -> None:
-        job = self._plan(ref, out.stride(), out.dtype, out.is_cpu)
-        for call, jobs in self._plan_calls(job):
-            self._call(call, jobs)
-        if self.session.depth > 1:
-            self.session.kept.update({call: self.results[call] for call in job.calls})
+        while True:
+            try:
+                job = self._plan(ref, out.stride(), out.dtype, out.is_cpu)
+                calls = self._plan_calls(job)
+                break
+            except Tangled as tangled:
+                self._compute_whole(tangled.storage)
+        for call, jobs in calls:
+            self._make_room()
+            tensors = [self._argument(*pair) for pair in zip(call.arguments, jobs, strict=True)]
+            self.results[call] = self._call(call, tensors)
+            del tensors
         (self._fill if out.is_cpu else self._upload)(job, out)
+        for call in job.calls:
+            self.reuse.keep(call, self.results[call])
         if self.memo:
             self.memo.remember(ref, out)
+
+    def _make_room(self) -> None:
+        if self.session.depth == 1:  # a source may read its inputs in turn, chunk by chunk
+            self.reuse.drop_large()
+
+    def _compute_whole(self, storage: Write) -> None:
+        """Compute a storage whose parts depend on one another, and start planning afresh."""
+        findings, known, flat = self.session.findings, self.planner.known, View.flat(storage.numel)
+        findings.note("its parts were written from one another")
+        segments, _ = Planner({}).split(storage, Piece(flat, flat), storage.dtype)
+        findings.unwritten |= any(isinstance(segment.node, Blank) for segment in segments)
+        self.results.clear()
+        self.uses.clear()
+        self._make_room()
+        values = Stepwise(known, self._copy_out, self._call).compute(storage)
+        self.reuse.keep(storage, values)
+        self.planner = Planner({**known, storage: values}, gives_up=True)
+
+    def _copy_out(self, argument: Argument) -> torch.Tensor:
+        return evaluate(argument.ref, self.memo, argument.layout, argument.device)
 
     def _plan(self, ref: Ref, strides: tuple[int, ...], dtype: torch.dtype, on_host: bool) -> _Job:
         if not ref.view.numel:
@@ -205,7 +238,13 @@ class _Replay:
         todo = list(job.calls)
         while todo:
             call = todo.pop()
-            if call not in planned and call not in self.results:
+            if call in planned or call in self.results:
+                continue
+            self.reuse.note_needed(call)
+            self.session.findings.note(_slow_path(call))
+            if (kept := self.reuse.kept.get(call)) is not None:
+                self.results[call] = kept
+            else:
                 planned[call] = [self._plan_argument(argument) for argument in call.arguments]
                 todo += [needed for job in planned[call] for needed in job.calls]
         return sorted(planned.items(), key=lambda item: item[0].time)
@@ -214,18 +253,19 @@ class _Replay:
         ref = _distinct(argument)
         return self._plan(ref, argument.layout.strides, ref.node.dtype, argument.device == CPU)
 
-    def _call(self, call: Call, jobs: list[_Job]) -> None:
-        self.session.findings.note(f"{call.label}: {call.reason}" if call.label else call.reason)
-        tensors = [self._argument(*pair) for pair in zip(call.arguments, jobs, strict=True)]
+    def _call(self, call: Call, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+        interrupts.check()
         options = {"generator": call.position.generator(call.device)} if call.position else {}
         with torch_settings.applied(call.settings):
             outputs = call.function(tensors, **options)
-        self.results[call] = [_laid_out(*pair) for pair in zip(outputs, call.layouts, strict=True)]
-        self.session.on_call(call, self.results[call])
+        results = [_laid_out(*pair) for pair in zip(outputs, call.layouts, strict=True)]
+        self.session.on_call(call, results)
+        return results
 
     def _argument(self, argument: Argument, job: _Job) -> torch.Tensor:
         (node, view), layout, device = argument
-        unshared = {call for call in job.calls if self.uses[call] == 1}
+        wanted = {call for call in job.calls if self.reuse.wants(call, self.results[call])}
+        unshared = {call for call in job.calls - wanted if self.uses[call] == 1}
         is_ready = isinstance(node, Result) and node.call.device == device and view == layout
         if isinstance(node, Result) and is_ready and job.calls == unshared == {node.call}:
             # An earlier call's output that has no other reader needs no copy.
@@ -242,7 +282,9 @@ class _Replay:
         for call in job.calls:
             self.uses[call] -= 1
             if not self.uses[call]:
-                del self.results[call]
+                outputs = self.results.pop(call)
+                if call in wanted:
+                    self.reuse.keep(call, outputs)
         return tensor
 
     def _fill(self, job: _Job, out: torch.Tensor) -> None:
@@ -251,6 +293,7 @@ class _Replay:
         is_serial = job.overlapping or any(call.device != CPU for call in job.calls)
         if pool is None or is_serial or out.numel() <= MIN_SHARED_CHUNK:
             for segment, program in job.chunks:
+                interrupts.check()
                 self.executor.write(segment, program, out)
             return
         # Sources stay on this thread, from which their own replays can use the pool.
@@ -283,6 +326,10 @@ class _Replay:
                 make(segment, program, target)
             else:
                 upload.write(target, functools.partial(make, segment, program), now=now)
+
+
+def _slow_path(call: Call) -> str:
+    return f"{call.label}: {call.reason}" if call.label else call.reason
 
 
 def _is_on_device(node: Node) -> bool:

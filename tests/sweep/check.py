@@ -69,13 +69,17 @@ def check(build, rank, all_lazy=False):
     return report
 
 
+def no_config():
+    return mock.patch.object(transformers.PretrainedConfig, "save_pretrained")
+
+
 def saved(model, folder):
     """Save it, and return the call that loads it."""
     options = {}
     if isinstance(model, transformers.PreTrainedModel):
         # Many a shrunk config builds a model, but fails the checks on its way to or from a file.
         options = {"config": model.config, "ignore_mismatched_sizes": True}
-    with mock.patch.object(transformers.PretrainedConfig, "save_pretrained"):
+    with no_config():
         model.save_pretrained(folder)
     return functools.partial(type(model).from_pretrained, folder, **options)
 
@@ -96,7 +100,7 @@ def check_save(build, expected):
     """`save` of the lazy model gives the keys and bits of `save_pretrained`."""
     model = seeded(InitContext(lazy=True)(build))
     lazy = [is_lazy(parameter) for parameter in model.parameters()]
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder, no_config():
         save(model, folder, max_shard_size="50GB")
         ours, theirs = (
             {

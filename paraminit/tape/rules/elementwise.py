@@ -1,9 +1,10 @@
 """Elementwise operators whose bits do not depend on an element's position.
 
-torch computes the body of a tensor with vector code and its tail with scalar code. For `pow`,
-`sigmoid` or an `add` with `alpha` the two can round differently, so they are not listed here.
+torch computes the body of a tensor with vector code and its tail with scalar code. For `pow` or
+`sigmoid` the two can round differently, so they are not listed here.
 """
 
+import functools
 from typing import Any
 
 import torch
@@ -83,7 +84,7 @@ def _try_on_one_element(call: Operation) -> torch.dtype:
 
 
 def _is_position_free(call: Operation, result: torch.dtype) -> bool:
-    if call["alpha"] not in (None, 1) or result.is_complex:
+    if result.is_complex or not (call["alpha"] in (None, 1) or _scales_alike(result)):
         return False
     if "clamp" in call.traits.name and 0 in (call["min"], call["max"]):
         return False  # vector and scalar code disagree on the sign of a clamped zero
@@ -100,3 +101,15 @@ def _is_position_free(call: Operation, result: torch.dtype) -> bool:
     # With mixed dtypes, 16-bit kernels keep more precision for an operand of one element.
     wide = {tensor.dtype for tensor in numeric if tensor.dim()}
     return len(wide) <= 1 and all(tensor.is_floating_point() for tensor in numeric)
+
+
+@functools.cache
+def _scales_alike(dtype: torch.dtype) -> bool:
+    """Whether vector and scalar code round `a + alpha * b` alike. The compiler decided that."""
+    if not dtype.is_floating_point:
+        return False
+    with torch_ops.plain_torch():
+        generator = torch.Generator().manual_seed(0)
+        a, b = torch.randn(2, 4096, generator=generator, dtype=dtype, device=CPU)
+        strided = a.repeat_interleave(2)[::2]  # which takes the scalar code
+        return all(torch.equal(a.add(x, alpha=0.37), strided.add(x, alpha=0.37)) for x in (b, b[0]))
