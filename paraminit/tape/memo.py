@@ -5,11 +5,12 @@ from collections.abc import Iterable
 
 import torch
 
-from paraminit.tape.nodes import Literal, Node, Ref, Result, Write
+from paraminit.tape.nodes import Call, Literal, Node, Ref, Result, Write
 
 MAX_BYTES = 16 << 20
 MAX_ENTRIES = 256
 LONG_HISTORY = 16
+SUMMARY_RATIO = 8
 
 
 class Memo:
@@ -44,6 +45,16 @@ class Memo:
                 self._bytes += flat.nbytes
             while self._bytes > MAX_BYTES or len(self.known) > MAX_ENTRIES:
                 self._bytes -= self.known.pop(next(iter(self.known))).values.nbytes
+
+
+def keep_if_summary(call: Call, tensors: list[torch.Tensor], outputs: list[torch.Tensor]) -> None:
+    """Have a call hold on to small outputs of large arguments, for as long as the tape needs it.
+
+    Resizing an embedding reads its covariance several times, and then computes new rows from it.
+    """
+    given, made = (sum(tensor.nbytes for tensor in each) for each in (tensors, outputs))
+    if given >= max(MAX_BYTES, SUMMARY_RATIO * made) and not call.is_random:  # seeds may change
+        call.outputs = outputs
 
 
 def _fits(node: Node) -> bool:

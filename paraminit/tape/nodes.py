@@ -246,7 +246,7 @@ class Argument(NamedTuple):
 class Call(Node):
     """Work that needs whole tensors. It holds no storage itself: `Result`s point at it."""
 
-    __slots__ = ("arguments", "device", "function", "layouts", "reason", "settings")
+    __slots__ = ("arguments", "device", "function", "layouts", "outputs", "reason", "settings")
 
     def __init__(
         self,
@@ -264,6 +264,8 @@ class Call(Node):
         self.function = function
         self.arguments = arguments
         self.layouts = layouts
+        # Kept once a read has needed them, if they are small and would be costly to make again.
+        self.outputs: list[torch.Tensor] | None = None
         self.reason = reason
         self.position = position
         self.settings = torch_settings.current()

@@ -16,7 +16,7 @@ from paraminit._compat import torch_ops, torch_settings
 from paraminit.tape import interrupts
 from paraminit.tape.execution import Executor, Program
 from paraminit.tape.geometry import Piece, Region, View, coalesce
-from paraminit.tape.memo import Memo
+from paraminit.tape.memo import Memo, keep_if_summary
 from paraminit.tape.nodes import (
     CPU,
     Argument,
@@ -166,6 +166,8 @@ class _Replay:
             self._make_room()
             tensors = [self._argument(*pair) for pair in zip(call.arguments, jobs, strict=True)]
             self.results[call] = self._call(call, tensors)
+            if self.memo and not self.session.findings.unwritten:
+                keep_if_summary(call, tensors, self.results[call])
             del tensors
         (self._fill if out.is_cpu else self._upload)(job, out)
         for call in job.calls:
@@ -242,7 +244,10 @@ class _Replay:
                 continue
             self.reuse.note_needed(call)
             self.session.findings.note(_slow_path(call))
-            if (kept := self.reuse.kept.get(call)) is not None:
+            if call.outputs is not None:
+                self.results[call] = call.outputs
+                self.session.on_call(call, call.outputs)
+            elif (kept := self.reuse.kept.get(call)) is not None:
                 self.results[call] = kept
             else:
                 planned[call] = [self._plan_argument(argument) for argument in call.arguments]
@@ -265,7 +270,9 @@ class _Replay:
     def _argument(self, argument: Argument, job: _Job) -> torch.Tensor:
         (node, view), layout, device = argument
         wanted = {call for call in job.calls if self.reuse.wants(call, self.results[call])}
-        unshared = {call for call in job.calls - wanted if self.uses[call] == 1}
+        unshared = {
+            call for call in job.calls - wanted if self.uses[call] == 1 and not call.outputs
+        }
         is_ready = isinstance(node, Result) and node.call.device == device and view == layout
         if isinstance(node, Result) and is_ready and job.calls == unshared == {node.call}:
             # An earlier call's output that has no other reader needs no copy.

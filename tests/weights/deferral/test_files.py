@@ -19,7 +19,7 @@ from safetensors.torch import load_file, load_model, save_file, save_model
 from torch import nn
 
 from paraminit import InitContext, WeightsError, is_lazy, materialize
-from tests.oracle import lazily
+from tests.oracle import assert_same, lazily
 from tests.weights.deferral.common import assert_loads_lazily, counting_reads, slow_parameters
 
 COUNT = 8  # bytes of the batch norm's counter, which is never lazy
@@ -319,3 +319,19 @@ def test_blas_sees_a_tensor_aligned_as_it_is_in_the_mapped_file(tmp_path, paddin
         return nn.ParameterList([weight @ torch.randn(32), *torch.svd_lowrank(weight, 4)])
 
     assert_loads_lazily(load)
+
+
+def test_a_small_result_that_was_read_is_not_computed_again(tmp_path):
+    save_file({"rows": torch.rand(8192, 512).bfloat16()}, tmp_path / "f.safetensors")
+
+    def load():
+        rows = load_file(tmp_path / "f.safetensors")["rows"].float()
+        means = rows.mean(0)
+        assert means.max().item() > means.min().item()
+        return nn.ParameterList([means.clone().cumsum_(0), means])
+
+    plain = load()
+    with counting_reads() as sizes:
+        materialize(model := lazily(load))
+    assert sum(sizes) == 8192 * 512 * 2
+    assert_same(model, plain)
