@@ -40,7 +40,9 @@ class Watch:
         if id(module) not in self._seen:
             self.note(module)
             self._on_built(module)
-            note_built(module)
+            # What a checkpoint may be of: a model, one that it holds, or a library's at any depth.
+            if len(self.under_way) < 2 or hasattr(type(module), "from_pretrained"):
+                note_built(module)
 
     def finish_after(self, module: nn.Module, frame: frames.Frame) -> None:
         self.under_way.add(id(module))

@@ -1,19 +1,20 @@
 """What loading has to remember about a lazy module, until the module is materialized."""
 
+import contextlib
 import copy
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from torch import nn
 
 from paraminit import tape
-from paraminit._compat.torch_module import buffers_of, parameters_of
-from paraminit.modules.holdings import walk
+from paraminit._compat.torch_module import buffers_of, children_of, parameters_of
 from paraminit.tape import reads
 from paraminit.weights.identity import Identity
 
 _NOTES = "_paraminit_notes"
-# Their constructors change nothing, and a model may nest thousands of them.
-_CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
+# Wrapping a model thousands of times over must not take quadratic time.
+_MAX_DEPTH = 32
 Values = dict[str, tape.Recording | None]
 
 
@@ -62,9 +63,18 @@ def notes_of(module: nn.Module) -> Notes:
     return vars(module).get(_NOTES) or Notes()
 
 
-def put_notes(module: nn.Module, notes: Notes) -> Notes:
+def _put_notes(module: nn.Module, notes: Notes) -> Notes:
     vars(module)[_NOTES] = notes
     return notes
+
+
+def change_notes(module: nn.Module, undo: contextlib.ExitStack) -> Notes:
+    """Notes that may be changed. `undo` puts back what the module had."""
+    if _NOTES in vars(module):
+        undo.callback(_put_notes, module, notes_of(module))
+    else:
+        undo.callback(drop_notes, module)
+    return _put_notes(module, copy.copy(notes_of(module)))
 
 
 def drop_notes(module: nn.Module) -> None:
@@ -73,14 +83,25 @@ def drop_notes(module: nn.Module) -> None:
 
 def note_built(module: nn.Module) -> None:
     """Remember the values that a constructor has left in `module` and in all below it."""
-    now = put_notes(module, notes_of(module)).built_at = reads.now()
-    for _, inner in () if type(module) in _CONTAINERS else walk(module):
+    now = _put_notes(module, notes_of(module)).built_at = reads.now()
+    for inner in _below(module):
         # As a plain dict: ZeRO-3's gathers the parameter that is looked up in it.
         tensors = [*dict.items(parameters_of(inner)), *buffers_of(inner).items()]
         if values := {k: tape.recording(t) if tape.is_pending(t) else None for k, t in tensors}:
-            notes = put_notes(inner, notes_of(inner))
+            notes = _put_notes(inner, notes_of(inner))
             if _refs(values) != _refs(notes.values_at(now)):
                 notes.values[now] = values
+
+
+def _below(module: nn.Module) -> Iterator[nn.Module]:
+    level, seen = {id(module): module}, set[int]()
+    for _ in range(_MAX_DEPTH):
+        if not level:
+            return
+        yield from level.values()
+        seen.update(level)
+        children = (child for each in level.values() for child in children_of(each).values())
+        level = {id(c): c for c in children if c is not None and id(c) not in seen}
 
 
 def _refs(values: Values) -> dict[str, object]:

@@ -14,7 +14,7 @@ from paraminit.weights.files import File
 from paraminit.weights.folders import GGUF, USUAL_NAMES, read_index, read_quantization, weight_files
 from paraminit.weights.pickles import ZIP_MAGIC, open_pickle
 from paraminit.weights.pieces import PIECE, open_pieces
-from paraminit.weights.quantized import dequantized, holds_codes
+from paraminit.weights.quantized import dequantized, may_be_quantized
 from paraminit.weights.safetensors import is_safetensors, open_safetensors
 
 _One: TypeAlias = str | os.PathLike[str] | Mapping[str, Any]
@@ -49,7 +49,7 @@ def _open(item: object) -> Checkpoint:
     path = path.absolute()  # it is read later, perhaps after a change of directory
     checkpoint = _open_folder(path) if path.is_dir() else _open_file(path)
     checkpoint.label = os.fspath(item)
-    if any(map(holds_codes, checkpoint.tensors.values())):
+    if may_be_quantized(checkpoint):
         if is_on_hub:
             hub.download_config(checkpoint.label, path)
         checkpoint.quantization = read_quantization(path if path.is_dir() else path.parent)

@@ -24,9 +24,11 @@ _METHODS = ("fp8", "mxfp8", "fbgemm_fp8", "compressed-tensors", "mxfp4")
 _USUAL_BLOCK = 128
 # What a layer stores about its activations. It has no meaning once the weight is dequantized.
 _OF_ACTIVATIONS = re.compile(
-    r"(.*_)?(input|output|activation)_(scale|scale_ub|zero_point)|[qkv]_(scale|zero_point)"
-    r"|scale_input|qscale_act|scaled_fp8|comfy_quant"
+    r"(.*_)?(input|output|activation)_(scale|scale_ub|zero_point)|[kv]_scale"
+    r"|scale_input|qscale_act|comfy_quant|scaled_fp8"
 )
+_OF_CACHE = re.compile(r"[qkv]_(scale|zero_point)")
+_COMFY_MARKER = "scaled_fp8"
 # Only to name the method in an error, where no config does.
 _SIGNS = {
     r"\.g_idx$": "GPTQ",
@@ -44,9 +46,17 @@ def holds_codes(source: Source) -> bool:
     return is_narrow and dtype != torch.bool and bool(source.shape)
 
 
+def may_be_quantized(checkpoint: Checkpoint) -> bool:
+    """Not for a vector of bytes, such as a generator's state, unless that is about a weight."""
+    return any(
+        holds_codes(source) and (len(source.shape) > 1 or "weight" in key)
+        for key, source in checkpoint.tensors.items()
+    )
+
+
 def quantized_layers(checkpoint: Checkpoint) -> list[list[str]]:
     """For every layer that has codes, the keys that its weights need."""
-    if not any(map(holds_codes, checkpoint.tensors.values())):
+    if not may_be_quantized(checkpoint):
         return []
     return [
         [layer.stem + name for name in layer if not _OF_ACTIVATIONS.fullmatch(name)]
@@ -57,7 +67,7 @@ def quantized_layers(checkpoint: Checkpoint) -> list[list[str]]:
 
 def dequantized(checkpoint: Checkpoint, dtype: torch.dtype | None = None) -> Checkpoint:
     """With values in place of codes and scales; by default in the dtype of the other weights."""
-    if not any(map(holds_codes, checkpoint.tensors.values())):
+    if not may_be_quantized(checkpoint):
         return checkpoint
     config = checkpoint.quantization
     if config and (_method(config) not in _METHODS or config.get("transform_config")):
@@ -66,15 +76,14 @@ def dequantized(checkpoint: Checkpoint, dtype: torch.dtype | None = None) -> Che
     dtype = dtype or _usual_dtype(checkpoint)
     tensors, count = {}, 0
     for layer in _layers(checkpoint):
-        count += layer.dequantize(dtype)
-        tensors.update({layer.stem + name: source for name, source in layer.items()})
+        count += (found := layer.dequantize(dtype))
+        for name, source in layer.items():
+            is_of_cache = config.get("kv_cache_scheme") and _OF_CACHE.fullmatch(name)
+            is_marker = name == _COMFY_MARKER and holds_codes(source)
+            if not (is_of_cache or is_marker or (found and _OF_ACTIVATIONS.fullmatch(name))):
+                tensors[layer.stem + name] = source
     if not count:
         return checkpoint
-    tensors = {
-        key: source
-        for key, source in tensors.items()
-        if not _OF_ACTIVATIONS.fullmatch(key.rpartition(".")[2])
-    }
     notes = [*checkpoint.notes, f"{count} quantized tensor(s) were dequantized."]
     return dataclasses.replace(checkpoint, tensors=tensors, notes=notes, quantization={})
 
@@ -211,7 +220,7 @@ def _block(shape: torch.Size, grid: torch.Size, config: Mapping[str, Any]) -> li
             -(-size // n) == count for size, n, count in zip(shape, block, grid, strict=True)
         )
 
-    groups = (config.get("config_groups") or {}).values()
+    groups = [each for each in (config.get("config_groups") or {}).values() if type(each) is dict]
     stated = [config.get("weight_block_size")]
     stated += [(group.get("weights") or {}).get("block_structure") for group in groups]
     even = [max(size // count, 1) for size, count in zip(shape, grid, strict=True)]

@@ -1,7 +1,6 @@
 """One call's loading: what goes where is decided and checked before any value is read."""
 
 import contextlib
-import copy
 from collections.abc import Mapping
 from typing import Literal, TypeAlias, get_args
 
@@ -20,7 +19,7 @@ from paraminit.fill.loading.rename import Rename
 from paraminit.fill.loading.ties import tied
 from paraminit.fill.loading.transfers import Transfer, overwrite
 from paraminit.managed.laziness import some_of
-from paraminit.managed.notes import Loaded, Notes, notes_of, put_notes
+from paraminit.managed.notes import Loaded, change_notes
 from paraminit.managed.targets import Target, find_targets
 from paraminit.modules.holdings import Kind, join, walk
 from paraminit.ranks.dtensor import local
@@ -96,23 +95,18 @@ class Load:
 
     def _take_notes(self, undo: contextlib.ExitStack) -> None:
         """For `materialize`, which reports what was loaded and compares it between ranks."""
-        notes = {}
-
-        def new_notes(module: nn.Module) -> Notes:
-            if id(module) not in notes:
-                undo.callback(put_notes, module, notes_of(module))
-                notes[id(module)] = put_notes(module, copy.copy(notes_of(module)))
-            return notes[id(module)]
-
         for entry in map(self._entries.__getitem__, self.loaded):
             found = self._found[_id(entry)]
             label = f"{getattr(found[0].source, 'label', 'converted')}: {some_of(found[0].keys, 1)}"
             label += "" if _id(entry) in self._settled else ", in part"
             identity = identify(source for each in found for source in sources_in(each.source))
             for held in entry.holdings:
-                new_notes(held.module).loaded[held.key] = Loaded(entry.key, label, identity)
-        new_notes(self._model).unused += tuple(self.unused)
-        new_notes(self._model).remarks += tuple(self.notes)
+                change_notes(held.module, undo).loaded[held.key] = Loaded(
+                    entry.key, label, identity
+                )
+        notes = change_notes(self._model, undo)
+        notes.unused += tuple(self.unused)
+        notes.remarks += tuple(self.notes)
 
     def _add(self, entries: dict[str, Entry], checkpoint: Checkpoint, matched: Match) -> None:
         misfits: dict[Entry, Found] = {}

@@ -26,8 +26,6 @@ from paraminit.tape.nodes import External, Node, Ref
 from paraminit.weights.boxes import overlap, relative, steps, whole
 from paraminit.weights.codes import read_box
 
-_SHOWN = 4
-
 
 class Overwritten:
     """A tensor of `network`, and the shape of the corner of it that a checkpoint fills."""
@@ -83,13 +81,16 @@ def too_late(overwritten: list[Overwritten], targets: list[Target]) -> str | Non
     overwritten = [each for each in overwritten if each.nodes]
     problems = []
     if edits := [str(edit) for edit in _lost_edits(overwritten)]:
-        problems.append(f"They overwrite what was done to {some_of(edits)} after the constructor.")
+        problems.append(
+            f"They overwrite what was done to {some_of(edits, 2)} after the constructor."
+        )
     others = [target for target in targets if id(target.tensor) not in complete]
     stale: dict[str, str] = {}
     for built_at in {each.built_at for each in overwritten}:
         stale.update(_computed([o for o in overwritten if o.built_at == built_at], others))
     if stale:
-        problems.append(f"They replace values that were used: {some_of(list(stale.values()))}.")
+        first, *more = stale.values()
+        problems.append(f"{first}{f', and so on for {len(more)} more' if more else ''}.")
     if not problems:
         return None
     return (
@@ -139,15 +140,21 @@ def _computed(overwritten: list[Overwritten], others: list[Target]) -> Iterator[
             used = provenance.ancestors(made := [now.node])
         new += [name] if made else []
         if owner := next((owners[node] for node in used if node in owners), None):
-            yield name, f"{name} was computed from {owner}"
+            yield (
+                name,
+                f"{name} was computed from the initial {'values' if owner == name else owner}",
+            )
     # What is done with values that have left the tape cannot be followed, so name what is near.
-    reads = [(each.entry.name, site) for each in overwritten if new and (site := _read_at(each))]
-    for name, site in reads[:_SHOWN]:
-        yield name, f"{name} was read at {site}, perhaps for {_nearest(new, name)}"
+    reads = ((each.entry.name, _read_at(each)) for each in overwritten if new)
+    for number, (name, site) in enumerate(read for read in reads if read[1]):
+        use = "" if number else f", perhaps to compute {_nearest(new, name)}"  # one is shown
+        yield name, f"The initial {name} was read at {site}{use}"
 
 
 def _nearest(names: list[str], name: str) -> str:
     """Those of `names` in the innermost module around `name` that has any."""
+    if name in names:
+        return "its part that is not loaded"
     while not (found := [other for other in names if other.startswith(name)]):
         name = re.sub(r"[^.]*\.?$", "", name, count=1)
     return " or ".join(found[-3:])

@@ -14,12 +14,17 @@ from paraminit.weights.identity import Derived, read_sample
 
 def tied(label: str, first: Found, second: Found, dtype: torch.dtype) -> Found:
     """`first`, which is compared with `second`, as values of `dtype`, wherever it is read."""
-    one, other = first.source, second.source
-    if one is other or (isinstance(one, FileTensor) and one.has_place_of(other)):
+    if _is_one_tensor(first.source, second.source):
         return first
     source = _Compared(label, first, second, dtype)
     read_sample(source.shape, dtype, source.read)  # most differences show before any other read
     return first._replace(source=source)
+
+
+def _is_one_tensor(one: tape.Source, other: tape.Source) -> bool:
+    if isinstance(one, tape.Recording) and isinstance(other, tape.Recording):
+        return one.ref == other.ref
+    return one is other or (isinstance(one, FileTensor) and one.has_place_of(other))
 
 
 class _Compared(Derived):
@@ -46,6 +51,6 @@ class _Compared(Derived):
             self._checkpoint,
             f"{first} and {second} are one tied weight in the model, but hold different values. "
             "Build the model untied (in transformers, tie_word_embeddings=False, or let "
-            "from_pretrained decide inside the block), or keep the tie and drop one of them with "
-            f"rename={{{second!r}: None}}.",
+            "from_pretrained decide inside the block). If the tie is right and one of them is "
+            f"stale, drop that one, as with rename={{{second!r}: None}}.",
         )

@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import warnings
 
 import peft
 import pytest
@@ -77,7 +78,7 @@ NEEDING_WEIGHTS = {
     ),
     "teacher": (
         changing(lambda m: setattr(m, "teacher", copy.deepcopy(attention(m)))),
-        "teacher.q_proj.weight was computed from model.layers.0",
+        "teacher.q_proj.weight was computed from the initial model.layers.0",
     ),
     "statistic": (changing(add_gain), "(?=.*gain).*embed_tokens.weight"),
     "scale, then store": (
@@ -146,6 +147,25 @@ def test_a_checkpoint_of_the_changed_model_resumes_it(step):
     saved = trained(lambda: step(llama()))
     materialize(model := built(step, True), weights=saved.state_dict(), strict=True)
     assert_same(model, saved)
+
+
+def test_what_is_done_to_a_layer_before_its_container_is_built_is_part_of_building():
+    def build():
+        nn.init.zeros_((layer := nn.Linear(3, 3)).bias)
+        return nn.Sequential(nn.Sequential(layer), nn.Linear(3, 3))
+
+    materialize(model := lazily(build), weights=state_of(trained(build)), strict=True)
+    assert_same(model, trained(build))
+
+
+def test_a_failed_load_leaves_no_trace_on_a_real_model():
+    model, state = Net(), state_of(trained())
+    before = [set(vars(part)) for part in model.modules()]
+    with pytest.raises(UserWarning), warnings.catch_warnings():
+        warnings.simplefilter("error")
+        load(model, {"head.bias": state["head.bias"]})
+    assert [set(vars(part)) for part in model.modules()] == before
+    assert not torch.equal(model.head.bias, state["head.bias"])
 
 
 def test_load_reads_no_tensor_and_loads_add_up(tmp_path, monkeypatch):

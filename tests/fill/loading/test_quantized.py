@@ -215,6 +215,12 @@ def test_any_other_quantization_is_refused_by_name(tensors, config, words, tmp_p
         materialize(lazily(layer), weights=tmp_path, on_mismatch="overlap")
 
 
+def test_only_a_quantized_layer_loses_its_activations_scales():
+    state = {"a.weight": CODES, "a.weight_scale": HALF.T, "a.input_scale": HALF}
+    state |= {"b.output_scale": HALF, "b.q_scale": HALF}
+    assert list(open_weights(state)[0].tensors) == ["a.weight", "b.output_scale", "b.q_scale"]
+
+
 def test_gguf_is_refused_by_name(tmp_path):
     (tmp_path / "q4.gguf").write_bytes(b"GGUF\3\0\0\0")
     for weights in (tmp_path, tmp_path / "q4.gguf"):
