@@ -3,6 +3,7 @@
 Sums do not care how their terms are grouped, so ranks can add up the parts that they hold.
 """
 
+import threading
 from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -18,7 +19,9 @@ from paraminit.tape.geometry import View
 
 MODULUS = 1 << 64
 # Elements at a time: torch's operators need their temporaries to stay in a CPU's cache.
-_CHUNK, _DEVICE_CHUNK, _NATIVE_CHUNK = 1 << 16, 1 << 22, 1 << 20
+_CHUNK, _DEVICE_CHUNK = 1 << 16, 1 << 22
+_STAGING_BYTES = 1 << 20
+_this_thread = threading.local()
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 # SplitMix64's constants.
 _GOLDEN, _FIRST, _SECOND = 0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB
@@ -70,23 +73,34 @@ def _chunks(placed: Placed, limit: int) -> Iterator[Placed]:
 def _native_sum(placed: Placed, key: int) -> int:
     """On the host's threads, which takes no memory on a device that a model has just filled."""
     total, threads = 0, default_threads()
+    chunks = _chunks(placed, _STAGING_BYTES // placed.values.element_size())
     running: deque[Future[int]] = deque()
     with ThreadPoolExecutor(threads) as pool, torch_ops.plain_torch():
-        for bits, (shape, strides, offset) in _chunks(placed, _NATIVE_CHUNK):
+        for number, (bits, (shape, strides, offset)) in enumerate(chunks):
             if not bits.is_cpu:
-                staged = torch.empty(shape, dtype=bits.dtype, device="cpu", pin_memory=True)
-                bits = staged.copy_(bits)
+                bits = _staged(bits, number % (threads + 1))
             starts = np.full(1, signed(key + offset * _GOLDEN), np.int64)
             for size, stride in zip(shape[:-1], strides[:-1], strict=True):
                 starts = starts[..., None] + np.arange(size) * signed(stride * _GOLDEN)
             arguments = bits.contiguous(), starts, signed(strides[-1] * _GOLDEN)
-            if threads == 1 or placed.values.numel() <= _NATIVE_CHUNK:
+            if threads == 1 or placed.values.nbytes <= _STAGING_BYTES:
                 total += native.mixed_sum(*arguments)
                 continue
             running.append(pool.submit(native.mixed_sum, *arguments))
             if len(running) > threads:
                 total += running.popleft().result()
         return total + sum(each.result() for each in running)
+
+
+def _staged(bits: torch.Tensor, slot: int) -> torch.Tensor:
+    """A copy on the host, in one of a few pinned buffers that this thread keeps."""
+    buffers = vars(_this_thread)
+    if (name := str(slot)) not in buffers:
+        with torch.accelerator.device_index(bits.device.index):  # pinning starts the current one
+            buffers[name] = torch.empty(
+                _STAGING_BYTES, dtype=torch.uint8, device="cpu", pin_memory=True
+            )
+    return buffers[name][: bits.nbytes].view(bits.dtype).view(bits.shape).copy_(bits)
 
 
 def _mixed_sum(chunk: Placed, key: int) -> int:

@@ -12,6 +12,7 @@ from paraminit import rng
 from paraminit._compat import torch_ops
 from paraminit._compat.frames import Site, user_site
 from paraminit.errors import NotMaterializedError
+from paraminit.tape.early import LARGE, warn_if_large
 from paraminit.tape.geometry import View
 from paraminit.tape.memo import Memo
 from paraminit.tape.nodes import CPU, Node, Ref, Write, as_whole
@@ -38,6 +39,10 @@ class Tape:
     reads: Reads = field(default_factory=Reads)
     # Counts the rejected elements of a whole draw, and says how many ranks shared the work.
     search: Callable[[rng.Rounds], tuple[list[int], int]] | None = None
+    # Of the tensors that a model was waiting with, and that took whole memory after all.
+    early_bytes: int = 0
+    # Whether a collective fills a placeholder, where it would otherwise refuse it.
+    fills_on_use: bool = False
     seconds: float = 0.0  # that the block took
 
     def note_random_read(self) -> None:
@@ -143,6 +148,9 @@ class Cell:
             if self.real is not None:
                 return self.real
             self.check_readable()
+            if self.state is State.HELD and self.tape.early_bytes < LARGE:  # warn once
+                self.tape.early_bytes += self.node.numel * self.dtype.itemsize
+                warn_if_large(self.tape.early_bytes, f"A lazy model is being filled for {why}")
             real = self.compute(self.device)
             note_early(real, why)
             self.install(real)

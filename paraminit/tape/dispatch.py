@@ -131,7 +131,8 @@ def _wants_values(call: Operation) -> bool:
 
 def _collective(call: Operation) -> Any:
     own = frames.own_part_of_distributed_tensor()
-    if own is None and call.block is not None:
+    fills = any(tensor._cell.tape.fills_on_use for tensor in call.placeholders)
+    if own is None and (call.block is not None or fills):
         raise CannotDefer
     if own is None:
         raise NotMaterializedError(

@@ -27,7 +27,7 @@ def flatten_in_place(
     fill: Callable[[nn.Module, Callable[[Filler], None]], None],
 ) -> None:
     """`construct` initialises `wrapper` around `model`, with `options`."""
-    ignored = wrapping._ignored_in(options)
+    ignored = wrapping.ignored_in(options)
     parameters = [t for t in find_targets([model]) if t.kind is Kind.PARAMETER]
     parameters = [t for t in parameters if id(t.tensor) not in ignored]
     lazy = [target for target in parameters if target.is_pending]
@@ -46,7 +46,7 @@ def flatten_in_place(
 
     try:
         if lazy and device is not None:
-            stand_ins = wrapping._stand_ins([target.tensor for target in lazy], device)
+            stand_ins = wrapping.stand_ins_for([target.tensor for target in lazy], device)
             for target, stand_in in zip(lazy, stand_ins, strict=True):
                 target.tensor.data = stand_in.data
             del stand_ins, stand_in

@@ -45,13 +45,13 @@ def wrap(model: nn.Module, blocks: "Selector | None", options: dict[str, Any], f
     for name in {"ignored_modules", "ignored_states"} & set(options):
         options[name] = options[name] and list(options[name])  # it may be a generator
     if options.get("auto_wrap_policy") is None:
-        options["auto_wrap_policy"] = _policy(model, blocks, _ignored_in(options))
+        options["auto_wrap_policy"] = _policy(model, blocks, ignored_in(options))
     device = options["device_id"] = devices.job_device(options.get("device_id"), model)
     launcher.ensure_process_group(device)
     wrappers = []
 
     def stage(filler: Filler) -> None:
-        flattened = _swap_in_stand_ins(model, filler, _ignored_in(options), device)
+        flattened = _swap_in_stand_ins(model, filler, ignored_in(options), device)
         wrappers.append(FullyShardedDataParallel(model, **options))
         for wrapper in FullyShardedDataParallel.fsdp_modules(wrappers[0]):
             for part in torch_dist.flat_parameter_parts(wrapper):
@@ -59,7 +59,7 @@ def wrap(model: nn.Module, blocks: "Selector | None", options: dict[str, Any], f
                 filler.cut(flattened[id(module), key], part.start, part.values())
         filler.fill_the_rest(device)
 
-    fill(stage, _groups_in(options))
+    fill(stage, groups_in(options))
     return wrappers[0]
 
 
@@ -126,7 +126,7 @@ def _swap_in_stand_ins(
     targets = [
         t for t in filler.targets if t.kind is Kind.PARAMETER and id(t.tensor) not in ignored
     ]
-    stand_ins = _stand_ins([target.tensor for target in targets], device)
+    stand_ins = stand_ins_for([target.tensor for target in targets], device)
     for target, stand_in in zip(targets, stand_ins, strict=True):
         vars(stand_in).update(tape.attributes(target.tensor))
         manage(stand_in)
@@ -137,7 +137,7 @@ def _swap_in_stand_ins(
     return {(id(held.module), held.key): target for target in targets for held in target.holdings}
 
 
-def _groups_in(options: dict[str, Any]) -> list[dist.ProcessGroup]:
+def groups_in(options: dict[str, Any]) -> list[dist.ProcessGroup]:
     """The groups that FSDP1 will shard and replicate over."""
     if options.get("device_mesh") is not None:
         return peers.groups_of(options["device_mesh"])
@@ -151,18 +151,18 @@ def _groups_in(options: dict[str, Any]) -> list[dist.ProcessGroup]:
 def groups_that_wait(options: dict[str, Any]) -> list[dist.ProcessGroup]:
     """The groups of a call that has failed, unless they are what is wrong with it."""
     with contextlib.suppress(AttributeError, TypeError, ValueError):
-        return _groups_in(options) if peers.launched_job(peers.join_on_any_device) else []
+        return groups_in(options) if peers.launched_job(peers.join_on_any_device) else []
     return []
 
 
-def _ignored_in(options: dict[str, Any]) -> set[int]:
+def ignored_in(options: dict[str, Any]) -> set[int]:
     """The ids of the parameters that FSDP1 will leave alone."""
     given = [*(options.get("ignored_modules") or ()), *(options.get("ignored_states") or ())]
     found = (item.parameters() if isinstance(item, nn.Module) else [item] for item in given)
     return {id(parameter) for parameters in found for parameter in parameters}
 
 
-def _stand_ins(parameters: list[torch.Tensor], device: torch.device) -> list[nn.Parameter]:
+def stand_ins_for(parameters: list[torch.Tensor], device: torch.device) -> list[nn.Parameter]:
     """Parameters of the same shapes that share one stretch of memory, which nothing writes."""
     scratch = torch.empty(
         max((p.numel() * p.element_size() for p in parameters), default=0),

@@ -26,6 +26,7 @@ from paraminit.fill.report import Report
 from paraminit.fill.transaction import Options, fill
 from paraminit.managed.laziness import is_lazy
 from paraminit.managed.targets import Target, find_targets
+from paraminit.modules.classes import own_class
 from paraminit.modules.holdings import Kind, holder_of
 from paraminit.ranks import launcher
 from paraminit.ranks.dtensor import is_dtensor
@@ -36,6 +37,7 @@ from paraminit.tape.early import warn_if_large
 logger = logging.getLogger("paraminit.trainers")
 # Shown by default, since the script was not written to configure it.
 logger.setLevel(logging.getLogger("paraminit").level or logging.INFO)
+_WORTH_TELLING = 1 << 20  # small buffers, such as rotary frequencies, are always computed whole
 
 
 @dataclasses.dataclass
@@ -143,9 +145,9 @@ def announce(model: nn.Module, groups: Groups) -> None:
         digest = "no fingerprint"
     shown = " to ".join(dict.fromkeys(map(format_size, (min(sizes), max(sizes)))))
     slow = max(cost.slow_bytes for cost in costs.values())
-    notes = [f"{format_size(slow)} of that took a slow path."] if slow else []
+    notes = [f"{format_size(slow)} of that took a slow path."] if slow >= _WORTH_TELLING else []
     notes += dict.fromkeys(note for cost in costs.values() for note in cost.notes)
-    name = type(engines.without_wrappers(model)).__name__
+    name = own_class(engines.without_wrappers(model)).__name__
     seconds = max(cost.seconds for cost in costs.values())
     line = f"Filled {name} in {seconds:.2f} s: {shown} on each of {len(sizes)} rank(s), {digest}."
     if launcher.rank() == 0:

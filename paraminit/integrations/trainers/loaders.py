@@ -103,6 +103,9 @@ def _keep(result: Any, seconds: float) -> Any:
         handover.fill_here([model])
         return result
     _made.add(model)
+    for held in registered(walk(model)):
+        if tape.is_pending(held.tensor):
+            tape.recording(held.tensor).tape.fills_on_use = True
     handover.cost_of(model).seconds += seconds
     if not State.is_enabled:  # by an import inside the call
         fill_all()

@@ -37,12 +37,12 @@ def _fill_fsdp1(stock: Stock, *args: Any, **kwargs: Any) -> None:
     options = call.arguments
     if not handover.world():
         return stock(*args, **kwargs)  # which raises
-    model, groups = options["module"], wrapping._groups_in(options)
+    model, groups = options["module"], wrapping.groups_in(options)
     for name in ("ignored_modules", "ignored_states"):
         options[name] = options[name] and list(options[name])  # it may be a generator
     if options["sync_module_states"]:
         # The broadcast leaves out what is ignored, and the units that are wrapped already.
-        is_partial = wrapping._ignored_in(options) or any(map(wrapping.is_wrapper, model.modules()))
+        is_partial = wrapping.ignored_in(options) or any(map(wrapping.is_wrapper, model.modules()))
         if not is_partial and handover.follow_first_rank(model, groups):
             options["sync_module_states"] = False
         else:

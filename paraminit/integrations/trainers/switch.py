@@ -60,13 +60,13 @@ def survey() -> dict[str, str]:
     rows = {}
     for target, wrapper in TABLE.items():
         if importlib.util.find_spec(target.library) is not None:
-            importlib.import_module(target.library)
             try:
+                importlib.import_module(target.library)
                 _check_module(target)
                 importlib.import_module(target.module)
                 patch_for(target)
                 outcome = str(wrapper.__doc__)
-            except Moved as moved:
+            except (Moved, ImportError) as moved:
                 outcome = f"FAILED: {moved}"
             rows[f"{target.home} {target.name}"] = outcome
     return rows

@@ -6,6 +6,8 @@ from types import SimpleNamespace
 import torch
 from torch import _C, cuda
 
+_kernels = torch.library.Library("aten", "IMPL")
+
 
 class Stream(torch.Stream):
     def __new__(cls, device=None, priority=0, **identity):
@@ -64,6 +66,11 @@ def _mend_storages(library):
     torch.UntypedStorage.__new__, torch.UntypedStorage.resize_ = staticmethod(new), resize_
 
 
+def _addmm_into_wider(tensor, first, second, out_dtype, *, out, **scales):
+    """The CPU has no kernel that accumulates half precision into float32."""
+    return torch.addmm(tensor, first.to(out_dtype), second.to(out_dtype), out=out, **scales)
+
+
 def install(library):
     generators = tuple(torch.ops.simgpu.generators())
     bindings = {
@@ -87,7 +94,8 @@ def install(library):
     vars(_C).update({f"_cuda_{name}": function for name, function in bindings.items()})
     # What `torch.cuda` looked up once, when it was imported.
     cuda.Stream, cuda.Event = cuda.streams.Stream, cuda.streams.Event = Stream, Event
-    cuda._exchange_device = cuda._maybe_exchange_device = _exchange_device
+    cuda._exchange_device = _exchange_device
+    cuda._maybe_exchange_device = lambda index: _exchange_device(index)  # dynamo wants two objects
     cuda._cudart = SimpleNamespace(cudaMemGetInfo=_C._accelerator_getMemoryInfo)
     cuda._get_device_properties = _properties
     cuda._device_count_nvml = lambda: len(generators)
@@ -96,3 +104,4 @@ def install(library):
     cuda.nvtx._nvtx = SimpleNamespace(**dict.fromkeys(marks, lambda *args: 0))
     torch.backends.cuda.is_built = lambda: True
     _mend_storages(library)
+    _kernels.impl("addmm.dtype_out", _addmm_into_wider, "CUDA")
