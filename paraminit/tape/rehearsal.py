@@ -115,7 +115,7 @@ def _run(signature: _Signature, device: str) -> Returned | None:
     """None if the kernel raises, resizes an argument, or returns anything but plain tensors."""
     op, arguments, positional = signature
     tensors: list[torch.Tensor] = []
-    options = {"device": torch.device(device), "pin_memory": None}
+    options: dict[str, Any] = {"device": torch.device(device), "pin_memory": None}
     options["generator"] = torch.Generator("cpu") if device == "cpu" else None
     needs_graph = torch.is_grad_enabled()
     try:

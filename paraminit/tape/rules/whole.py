@@ -151,7 +151,7 @@ def _advance_generator(call: Operation, run: Run, arguments: list[Argument]) -> 
         raise CannotDefer  # for torch to raise
     if any(argument.ref.node.is_random for argument in arguments):
         call.tape.note_random_read()
-    tensors = [evaluate(ref, call.tape.memo, *how) for ref, *how in arguments]
+    tensors = [evaluate(ref, call.tape.memo, layout, on) for ref, layout, on in arguments]
     position = (rng.Position if device == CPU else rng.DevicePosition).of(generator)
     with torch_ops.plain_torch():
         run(tensors)
