@@ -75,6 +75,13 @@ def _step_aside(inputs: Any, afterwards: list[Callable[[], Any]]) -> None:
     this_thread.in_compiled_call = True
 
 
+def run_on_real_tensors(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """For operators that take functions, such as `torch.cond`."""
+    for tensor in _reachable_tensors((args, kwargs)):
+        settle(tensor, op.name())
+    return op(*args, **kwargs)
+
+
 def _reachable_tensors(root: Any) -> Iterator[torch.Tensor]:
     """Through containers, modules, and the variables that the user's functions name."""
     todo, seen = [root], {}

@@ -23,6 +23,8 @@ Placeholder._dispatch = dispatch
 
 
 class _Recorder(torch_ops.DispatchMode):
+    supports_higher_order_operators = True
+
     def __init__(self, tape: Tape) -> None:
         super().__init__()
         self.tape = tape
@@ -33,6 +35,8 @@ class _Recorder(torch_ops.DispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         interrupts.check()
+        if isinstance(op, torch_ops.HigherOrderOperator):
+            return outsiders.run_on_real_tensors(op, args, kwargs or {})
         if traits(op).is_composite:
             with self:
                 return torch_ops.decompose(op, args, kwargs or {})

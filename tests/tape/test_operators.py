@@ -160,6 +160,7 @@ WORK_PLAINLY = {
     "to_dlpack": lambda: torch.from_dlpack(to_dlpack(torch.randn(5))),
     "compiled": lambda: shifted_by_a_compiled_function("eager"),
     "compiled otherwise": lambda: shifted_by_a_compiled_function(draws_twice),
+    "cond": lambda: torch.cond(torch.rand(()) > 0.5, torch.sin, torch.cos, (torch.randn(3),)),
     "beyond its view": lambda: torch.as_strided_copy(torch.randn(20)[8:10], (4,), (3,), 1),
 }
 
