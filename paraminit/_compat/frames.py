@@ -82,7 +82,7 @@ def script_site() -> Site:
 def script_depth() -> int:
     """The `stacklevel` of that line. If the script is installed too, the first outside torch."""
     installed = (*map(sysconfig.get_path, ("stdlib", "purelib", "platlib")), "<frozen")
-    frames = enumerate(itertools.islice(_stack(), 1, None), 1)
+    frames = enumerate(list(_stack())[1:], 1)
     outside = [(depth, frame) for depth, frame in frames if not _is_plumbing(frame)]
     own = (depth for depth, frame in outside if not frame.f_code.co_filename.startswith(installed))
     return next(own, outside[0][0] if outside else 1)
