@@ -81,6 +81,21 @@ test-torchtitan: .venv-torchtitan/ready
 	.venv-torchtitan/bin/pip install torch==$(TORCH) torchtitan==0.3.0 triton hypothesis pytest -e .
 	touch $@
 
+# ms-swift needs older releases of transformers, PEFT and TRL.
+.PHONY: test-swift test-trainers
+test-swift: .venv-swift/ready
+	.venv-swift/bin/python -c "import swift"
+	HF_HUB_OFFLINE=1 OMP_NUM_THREADS=1 .venv-swift/bin/python -m pytest tests/integrations/trainers/test_swift.py
+
+.venv-swift/ready:
+	$(PYTHON) -m venv .venv-swift
+	.venv-swift/bin/pip install torch==$(TORCH) ms-swift==4.6.0 accelerate==1.16.0 hypothesis pytest -e .
+	touch $@
+
+# Every trainer under every engine, with and without paraminit.enable().
+test-trainers: $(VENV)/dev-ready
+	$(RUN) OMP_NUM_THREADS=1 pytest -q -m "" tests/integrations/trainers tests/cli/test_run.py
+
 # transformers imports these libraries if it finds them, which would slow every other test.
 LOADERS := timm==1.0.32 sentence-transformers==6.3.0 bitsandbytes==0.50.2 torchao==0.18.0
 .PHONY: test-pretrained
