@@ -14,7 +14,7 @@ from paraminit.tape.geometry import View
 from paraminit.tape.hosting import can_run_on_host, run_on_host
 from paraminit.tape.lifecycle import is_bound
 from paraminit.tape.operation import CannotDefer, Operation, assign, meta_twin, traits, value_of
-from paraminit.tape.placeholder import Placeholder, bind, is_pending, read, tensors_in
+from paraminit.tape.placeholder import Placeholder, bind, is_pending, read, real_view, tensors_in
 from paraminit.tape.rules import DEVICE_NEUTRAL, RULES, record_view, record_whole, view_by
 from paraminit.tape.rules.draws import record_on_device
 from paraminit.tape.rules.whole import can_replay_on
@@ -173,27 +173,42 @@ def _real_arguments(call: Operation) -> tuple[tuple[Any, ...], dict[str, Any]]:
             bind(tensor, call.traits.name)
     on_meta = call.device.type == "meta" or any(tensor.is_meta for tensor in written)
 
+    is_custom = _is_custom(call)
+
     def convert(tensor: torch.Tensor) -> torch.Tensor:
         if not isinstance(tensor, Placeholder):
             return tensor
         if not is_pending(tensor):
             bind(tensor, call.traits.name)
-            return tensor
+            return real_view(tensor, "") if is_custom else tensor
         return meta_twin(tensor) if on_meta else read(tensor).to(tensor.device)
 
-    return call.mapped(convert)
+    distinct = {id(tensor): tensor for tensor in call.tensors}  # one passed twice stays one
+    real = {key: convert(tensor) for key, tensor in distinct.items()}
+    return call.mapped(lambda tensor: real[id(tensor)])
+
+
+def _is_custom(call: Operation) -> bool:
+    return call.op.namespace != "aten" and not call.traits.is_collective
 
 
 def _run_now(call: Operation, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    may_draw = call.block is not None and call.op.namespace != "aten"
+    is_custom = _is_custom(call)
+    may_draw = is_custom and call.block is not None
     before = rng.Position.of(torch.default_generator).anchor if may_draw else None
-    with torch_ops.no_dispatch() if call.placeholders else contextlib.nullcontext():
+    # A custom operator gets no placeholders, but may reach others, which need their dispatch.
+    with (
+        torch_ops.no_dispatch() if call.placeholders and not is_custom else contextlib.nullcontext()
+    ):
         result = call.op(*args, **kwargs)
     if may_draw and before != rng.Position.of(torch.default_generator).anchor:
         call.tape.note_random_read()
     with lock:
-        for tensor in call.written:
-            if isinstance(tensor, Placeholder):
+        given = tensors_in((*args, *kwargs.values())) if is_custom and call.written else None
+        for index in call.written_indices if call.placeholders and call.written else ():
+            if isinstance(tensor := call.tensors[index], Placeholder):
+                if given:
+                    torch_tensor.set_data(tensor, given[index])
                 _follow_storage(tensor)
     return result
 

@@ -38,6 +38,16 @@ def test_a_custom_operator_may_draw_and_is_reported(use):
     assert report["after.weight"].slow_path is None
 
 
+def test_a_custom_operator_may_use_a_placeholder_that_it_was_not_given():
+    def make():
+        x, SCALE[0] = torch.ones(4), torch.rand(4)
+        scaled_(x)
+        SCALE[0] = 2.0
+        return x
+
+    assert_exact(holding(make))
+
+
 def test_a_custom_operator_sees_the_state_of_its_own_moment():
     def make():
         x = torch.ones(4)
