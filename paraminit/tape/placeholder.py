@@ -328,6 +328,8 @@ def settle(tensor: torch.Tensor, why: str) -> torch.Tensor:
 def become(tensor: Placeholder, other: torch.Tensor) -> None:
     """`tensor.data = other`."""
     with lock:
+        if other is tensor:
+            return
         if not isinstance(tensor, Placeholder):  # another thread has just filled it
             tensor.data = other
             return

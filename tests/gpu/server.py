@@ -1,6 +1,7 @@
 """The process that forks the ranks of `run_on_gpus`. It ends with the process that started it."""
 
 import contextlib
+import gc
 import importlib
 import multiprocessing.connection
 import os
@@ -11,6 +12,7 @@ import traceback
 import torch
 import torch.distributed as dist
 
+import paraminit
 from tests.gpu import SIMULATED, own_gpu, simulator
 
 SETTINGS = {
@@ -36,6 +38,8 @@ def serve(connection):
         importlib.import_module(name)
     from tests.ranks import run_ranks  # only now, since it looks for a GPU
 
+    warm_up()
+
     context = multiprocessing.get_context("fork" if SIMULATED or forks_work() else "spawn")
     while True:
         sys.path[:], folder, environment, world_size, timeout, call, *options = connection.recv()
@@ -51,6 +55,14 @@ def serve(connection):
         except Exception:
             answer = False, traceback.format_exc()
         connection.send_bytes(pickle.dumps(answer))
+
+
+def warm_up():
+    """Pay for first uses once, on the host, and spare the ranks from collecting the imports."""
+    with paraminit.InitContext(lazy=True):
+        model = torch.nn.Linear(64, 64)
+    paraminit.materialize(model, threads=1)
+    gc.freeze()
 
 
 def adopt(environment):

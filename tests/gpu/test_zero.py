@@ -74,3 +74,11 @@ def test_offloaded_partitions_are_pinned():
     materialize(model := lazy(), deepspeed=config)
     assert all(parameter.ds_tensor.is_pinned() for parameter in model.parameters())
     assert fingerprint(model) == fingerprint(llama())
+
+
+@launched
+def test_stage_3_trains_with_offloaded_activations():
+    config, model = zero_config(3), lazy()
+    paraminit.apply_block_checkpointing(model, {"offload": [0], "full": [1]})
+    materialize(model, deepspeed=config)
+    assert_trains(model, config, llama())

@@ -3,12 +3,10 @@ import copy
 import pytest
 import torch
 from torch import nn
-from torch._subclasses import FakeTensorMode
 
 import paraminit
 from paraminit import NoEffectWarning, apply_low_precision_groupnorm, apply_low_precision_norms
 from tests.norms.common import (
-    SHAPE,
     STOCK,
     mixed_model,
     output_and_gradients,
@@ -48,37 +46,30 @@ def test_under_autocast_it_is_the_stock_layer_in_that_dtype(build, dtype):
     torch.testing.assert_close(gradients, [g.float() for g in expected_gradients], rtol=0, atol=0)
 
 
-@pytest.fixture
-def cuda_autocast(dtype):
-    """Without a GPU, `torch.autocast("cuda")` turns itself off."""
-    before = torch.get_autocast_dtype("cuda")
-    torch.set_autocast_enabled("cuda", True)
-    torch.set_autocast_dtype("cuda", dtype)
-    yield
-    torch.set_autocast_enabled("cuda", False)
-    torch.set_autocast_dtype("cuda", before)
-
-
-@each_norm
+@pytest.mark.cuda
 @each_half
-def test_cuda_autocast_raises_stock_norms_to_fp32_but_not_these(build, dtype, cuda_autocast):
-    with FakeTensorMode(), torch.no_grad():
-        stock, low, fast = (build(device="cuda") for _ in range(3))
-        apply_low_precision_norms(low)
-        paraminit.apply_fast_norms(fast)
-        x = torch.empty(SHAPE, dtype=dtype, device="cuda")
-        assert low(x).dtype == low(x.float()).dtype == dtype
-        assert fast(x).dtype == stock(x).dtype
+def test_cuda_autocast_raises_stock_norms_to_fp32_but_not_these(dtype):
+    for build in STOCK.values():
+        stock, low = (norm.cuda() for norm in pair(build))
+        paraminit.apply_fast_norms(fast := copy.deepcopy(stock))
+        x = sample().to("cuda", dtype)
+        with torch.autocast("cuda", dtype):
+            expected = stock(x)
+            assert low(x).dtype == low(x.float()).dtype == dtype
+            torch.testing.assert_close(low(x).float(), expected.float(), rtol=0.05, atol=0.05)
+            torch.testing.assert_close(fast(x), expected)
         # CUDA's autocast took up RMSNorm later than the others.
         if not isinstance(stock, nn.RMSNorm) or torch.__version__ >= "2.13":
-            assert stock(x).dtype == torch.float32
+            assert expected.dtype == torch.float32
 
 
+@pytest.mark.cuda
 @each_half
-def test_autocast_for_another_device_has_no_effect(dtype, cuda_autocast):
+def test_autocast_for_another_device_has_no_effect(dtype):
     stock, low = pair(STOCK["layer"])
-    assert torch.equal(low(sample()), stock(sample()))
-    assert low.to("meta")(sample().to("meta")).dtype == torch.float32
+    with torch.autocast("cuda", dtype):
+        assert torch.equal(low(sample()), stock(sample()))
+        assert low.to("meta")(sample().to("meta")).dtype == torch.float32
 
 
 def test_doubles_stay_doubles_as_autocast_has_it():

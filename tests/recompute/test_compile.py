@@ -5,7 +5,6 @@ import torch
 from torch import nn
 
 from paraminit import apply_block_checkpointing
-from paraminit.recompute import offload
 from paraminit.recompute.policy import MODES
 from tests.recompute.models import Layer, Toy, allocated_by_forward, build, gradients
 
@@ -65,8 +64,7 @@ def test_blocks_that_are_compiled_one_by_one_share_a_graph():
 
 
 @pytest.mark.parametrize("mode", MODES)
-def test_a_graph_break_in_a_block_updates_nothing_twice(mode, monkeypatch):
-    monkeypatch.setattr(offload, "is_on_host", lambda tensor: False)
+def test_a_graph_break_in_a_block_updates_nothing_twice(mode):
     assert_compiled_alike(Toy(2, Breaking), BATCH, {mode: "all"})
 
 

@@ -9,7 +9,6 @@ import torch.distributed as dist
 from paraminit import apply_block_checkpointing
 from paraminit.modules.matcher import plain_name
 from paraminit.modules.selector import find_blocks
-from paraminit.recompute import offload
 from paraminit.recompute.apply import choose_policy
 from tests.ranks import run_ranks
 from tests.recompute.models import allocated_by_forward, build, loss_of
@@ -177,7 +176,6 @@ def train(engine_class, kind, budget, expected):
 
 
 def train_each(engine_class, budgets):
-    offload.is_on_host = lambda tensor: False
     for kind, (budget, expected) in budgets.items():
         train(engine_class, kind, budget, expected)
 

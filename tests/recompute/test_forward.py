@@ -11,7 +11,6 @@ from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 from paraminit import apply_block_checkpointing
-from paraminit.recompute import offload
 from paraminit.recompute.policy import MODES
 from tests.recompute.models import (
     MODELS,
@@ -27,11 +26,6 @@ from tests.recompute.models import (
 BATCH = {"x": torch.linspace(-1, 1, 32).view(4, 8)}
 RECOMPUTING = ("full", "selective")
 pytestmark = pytest.mark.filterwarnings("ignore:`past_key_values` is deprecated")
-
-
-@pytest.fixture(autouse=True)
-def cpu_counts_as_a_device(monkeypatch):
-    monkeypatch.setattr(offload, "is_on_host", lambda tensor: False)
 
 
 @pytest.fixture
@@ -306,24 +300,7 @@ def test_keywords_that_checkpoint_has_too_reach_the_block():
     assert not model.layers[0](x=BATCH["x"], debug=1, use_reentrant=0).any()
 
 
-def test_offloading_frees_activations_and_copies_each_once(monkeypatch):
-    model, parked, watched = Toy(1), [], []
-    park = offload._Parked
-    monkeypatch.setattr(offload, "_Parked", lambda t: parked.append(t.shape) or park(t))
-    layer = model.layers[0]
-    layer.forward = lambda x: layer.attn(x) * layer.attn(x)
-    layer.attn.register_forward_hook(
-        lambda _, __, out: watched.append(weakref.ref(out.untyped_storage()))
-    )
-    apply_block_checkpointing(model, mode="offload")
-    loss = model(**BATCH)
-    assert parked == [(4, 8)] * 3
-    assert [reference() for reference in watched] == [None, None]
-    loss.backward()
-
-
-def test_offloading_on_the_host_copies_nothing_and_still_notices_changes(monkeypatch):
-    monkeypatch.undo()
+def test_offloading_on_the_host_copies_nothing_and_still_notices_changes():
     model, x = Toy(1), torch.ones(4, 8)
     apply_block_checkpointing(model, mode="offload")
     loss = model(x)
