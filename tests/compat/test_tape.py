@@ -75,7 +75,7 @@ def test_distribute_tensor_sends_through_the_functions_that_we_look_for():
 
 def test_each_setting_can_be_changed_and_put_back():
     before = torch_settings.current()
-    others = {torch.float32: torch.float64, "ieee": "tf32"}
+    others = {torch.float32: torch.float64, "ieee": "tf32", "tf32": "ieee"}
     flipped = tuple(
         not v if type(v) is bool else v + 1 if type(v) is int else others[v] for v in before
     )
