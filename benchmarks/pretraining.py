@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import nn
 
 from benchmarks import methods, models
-from benchmarks.harness import Method, Run, best, table
+from benchmarks.harness import Method, Run, best, measure, table
 from benchmarks.startup import OURS, by_model
 from paraminit._compat.torch_trace import import_dynamo
 
@@ -50,8 +50,9 @@ def recorded_together(model: methods.Model) -> Callable[[], nn.Module]:
 
 def shared_search(repeats: int) -> str:
     """By CPU time, since the ranks may have to share cores."""
+    weights = partial(models.truncated, 64, 4096)
     alone, together = (
-        _best(repeats, method, partial(models.truncated, 64, 4096), ranks=4).cpu
+        min(measure(on_one_core, method, weights, ranks=4).cpu for _ in range(repeats))
         for method in (methods.recorded, recorded_together)
     )
     row = [f"{alone:.2f}", f"{together:.2f}", f"{alone / together:.2f}×"]
