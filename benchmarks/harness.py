@@ -118,7 +118,7 @@ def _rank(method: Method, args: Any, place: _Place, touch: float) -> Run:
         digest.update(part.cpu().flatten().view(torch.uint8).numpy().data)
     if ranks > 1:
         dist.barrier()
-    shard = sum(part.nbytes for part in parts) / MIB
+    shard = sum(local(part).nbytes for part in (*parts, *model.buffers())) / MIB
     return Run(seconds, peak, shard, digest.hexdigest(), system, cpu)
 
 

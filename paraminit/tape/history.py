@@ -3,7 +3,7 @@
 import dataclasses
 import hashlib
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -114,6 +114,17 @@ class History:
                 with torch_ops.plain_torch():
                     digest.update(node.values.view(torch.uint8).numpy().data)
         return digest.digest()
+
+    def formula(self) -> Hashable | None:
+        """Equal in one process only for equal values. None with a draw or a source in them."""
+        if self.root.is_random or any(isinstance(node, External) for node in self._nodes):
+            return None
+        calls = [node for node in self._nodes if isinstance(node, Call)]
+        conditions = (
+            (call.settings, call.device, *call.layouts, *(each.device for each in call.arguments))
+            for call in calls
+        )
+        return self.digest(), *conditions
 
     def origin(self) -> Origin:
         """The steps in words, and the line that asked for the main one."""

@@ -1,14 +1,14 @@
 """What the owner of placeholders does with them: keep them lazy, move them, fill them."""
 
 import copy
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 
 import torch
 
-from paraminit._compat import torch_tensor
+from paraminit._compat import torch_ops, torch_tensor
 from paraminit.tape.cell import CPU, Cell, State, Tape
 from paraminit.tape.geometry import View
-from paraminit.tape.history import Recording
+from paraminit.tape.history import History, Recording
 from paraminit.tape.nodes import Blank, External, Source
 from paraminit.tape.placeholder import (
     Placeholder,
@@ -19,7 +19,10 @@ from paraminit.tape.placeholder import (
     settle,
 )
 from paraminit.tape.planning import Planner
-from paraminit.tape.replay import ALIGNMENT, Findings, Session
+from paraminit.tape.replay import ALIGNMENT, Findings, Session, allocate_host
+
+# In elements. A smaller tensor is computed about as quickly as its recording is compared.
+_MIN_COPIED = 1 << 14
 
 
 def from_source(
@@ -128,25 +131,46 @@ class Staging:
         self._session = session
         self._cells: dict[Cell, tuple[torch.Tensor, Findings]] = {}
         self._tensors: list[torch.Tensor] = []
+        self._by_formula: dict[Hashable, tuple[torch.Tensor, Findings]] = {}
 
     def add(self, tensor: torch.Tensor, device: torch.device | None = None) -> Findings:
         """Tensors that share a storage go on sharing it."""
         assert isinstance(tensor, Placeholder)
         cell = tensor._cell
         if cell not in self._cells:
-            memory = cell.compute(device or cell.device, defer=True)
-            self._cells[cell] = memory, self._session.take_findings()
+            self._cells[cell] = self._compute(tensor, device or cell.device)
         self._tensors.append(tensor)
         _, findings = self._cells[cell]
         if findings.unwritten and tensor._view.numel < cell.node.numel:
             return Findings(findings.slow_paths, _shows_blank(tensor))
         return findings
 
+    def _compute(self, tensor: Placeholder, device: torch.device) -> tuple[torch.Tensor, Findings]:
+        """A table that each layer makes for itself, such as RoPE's, is computed once and copied."""
+        formula = _costly_formula(tensor)
+        if formula is None or (formula, device) not in self._by_formula:
+            made = tensor._cell.compute(device, defer=True), self._session.take_findings()
+            return made if formula is None else self._by_formula.setdefault((formula, device), made)
+        first, findings = self._by_formula[formula, device]
+        with torch_ops.plain_torch():
+            if first.is_cpu:
+                return allocate_host(View.of(first), first.dtype).copy_(first), findings
+            self._session.upload.flush()
+            return first.clone(), findings
+
     def commit(self) -> None:
         for cell, (memory, _) in self._cells.items():
             cell.install(memory)
         for tensor in self._tensors:
             settle(tensor, "")
+
+
+def _costly_formula(tensor: Placeholder) -> Hashable | None:
+    cell = tensor._cell
+    if cell.whole or cell.is_page_locked or cell.node.is_random or cell.node.numel < _MIN_COPIED:
+        return None
+    history = History(tensor)
+    return history.formula() if history.results() else None
 
 
 def _shows_blank(tensor: Placeholder) -> bool:
