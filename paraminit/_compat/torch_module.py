@@ -34,6 +34,12 @@ def parameters_of(module: nn.Module) -> dict[str, Any]:
     return vars(module).get("_parameters", {})
 
 
+def parameter_items(module: nn.Module) -> list[tuple[str, Any]]:
+    """Past ZeRO-3's subclass of dict, which gathers a parameter that is looked up in it."""
+    table: Any = parameters_of(module)  # TorchScript's is no dict
+    return list(dict.items(table) if isinstance(table, dict) else table.items())
+
+
 def buffers_of(module: nn.Module) -> dict[str, torch.Tensor | None]:
     return vars(module).get("_buffers", {})
 

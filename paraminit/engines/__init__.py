@@ -6,7 +6,7 @@ from collections.abc import Iterable
 import torch
 from torch import nn
 
-from paraminit._compat.torch_module import parameters_of
+from paraminit._compat.torch_module import parameter_items
 from paraminit.engines.deepspeed.engine import DeepSpeed
 from paraminit.engines.fsdp1.engine import Fsdp1
 from paraminit.engines.fsdp2.engine import Fsdp2
@@ -45,10 +45,9 @@ def whole_parameters(model: nn.Module) -> dict[nn.Module, dict[str, WholeTensor 
     """Each module's parameters by key, also where an engine has taken them off it."""
     added = {key for engine in ENGINES for key in engine.added_parameters}
     found = {
-        # As a plain dict: ZeRO-3's gathers the parameter that is looked up in it.
         module: {
             key: None if p is None else whole_tensor(p)
-            for key, p in dict.items(parameters_of(module))
+            for key, p in parameter_items(module)
             if key not in added
         }
         for module in model.modules()

@@ -37,7 +37,10 @@ class Attributes:
         self._containers: dict[int, tuple[Any, Any]] = {}
         modules, seen = [root], {id(root)}
         for module in modules:
-            self._note_module(module)
+            if isinstance(module, torch.jit.ScriptModule):  # whose other state is not Python's
+                self.tensors += [(module, *each) for each in module.named_buffers(recurse=False)]
+            else:
+                self._note_module(module)
             for child in torch_module.children_of(module).values():
                 if child is not None and id(child) not in seen:
                     seen.add(id(child))
@@ -51,8 +54,8 @@ class Attributes:
             table = state[name]
             self._containers[id(table)] = table, _contents(table) if table else ()
         if parameters := torch_module.parameters_of(module):
-            # As a plain dict: ZeRO-3's gathers the parameter that is looked up in it.
-            self.parameters += [(module, *p) for p in dict.items(parameters) if p[1] is not None]
+            items = torch_module.parameter_items(module)
+            self.parameters += [(module, key, p) for key, p in items if p is not None]
             if not engines.is_managed(module):  # an engine swaps them as it gathers
                 self._containers[id(parameters)] = parameters, _contents(parameters)
         for key, buffer in torch_module.buffers_of(module).items():

@@ -95,3 +95,8 @@ def test_the_native_kernel_gives_the_sum_that_torch_does(dtype, shape, monkeypat
     digest, without = fingerprint(model), native.kernel()._replace(library=None)
     monkeypatch.setattr(native, "kernel", lambda: without)
     assert fingerprint(model) == digest
+
+
+def test_a_scripted_module_has_the_fingerprint_of_its_original():
+    model = nn.Sequential(nn.Linear(2, 3), nn.BatchNorm1d(3))
+    assert fingerprint(torch.jit.script(model)) == fingerprint(model)
