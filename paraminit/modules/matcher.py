@@ -116,9 +116,10 @@ def class_name(module: nn.Module) -> str:
 
 def unwrap(name: str, module: nn.Module) -> tuple[str, nn.Module]:
     """The module inside any FSDP1, `checkpoint_wrapper` and `torch.compile` wrappers."""
+    children = children_of(module)
     for attribute in WRAPPED_CHILDREN:
-        if (inner := children_of(module).get(attribute)) is not None:
-            return unwrap(f"{name}.{attribute}" if name else attribute, inner)
+        if attribute in children:  # TorchScript's table has no `get`
+            return unwrap(f"{name}.{attribute}" if name else attribute, children[attribute])
     return name, module
 
 
