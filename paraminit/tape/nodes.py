@@ -25,7 +25,7 @@ class Source(Protocol):
     """Anything that can give a region of a tensor.
 
     It may name other sources as `inputs`; one without may be read by several threads at once.
-    If its values are on a device already, it names that as `device`.
+    If its values are on a device already, it names that as `device`, and `out` may be on one too.
     """
 
     @property
@@ -35,7 +35,7 @@ class Source(Protocol):
     def dtype(self) -> torch.dtype: ...
 
     def read(self, region: Region, out: torch.Tensor) -> None:
-        """Write the box `region` into `out`, which may have any strides, dtype and device."""
+        """Write the box `region` into `out`, which may have any strides and dtype."""
 
 
 class Node:

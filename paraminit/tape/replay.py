@@ -140,8 +140,8 @@ class _Job(NamedTuple):
     chunks: list[tuple[Segment, Program]]
     overlapping: bool
     calls: set[Call]
-    # A source that it reads has inputs, which replay within this session.
-    is_nested: bool = False
+    # A source that it reads replays inputs in this session, or is ordered by this thread's stream.
+    needs_caller: bool = False
 
 
 class _Replay:
@@ -216,8 +216,9 @@ class _Replay:
         self.uses.update(calls)
         if self.memo:
             self.memo.note_effort(task for _, tasks in chunks for task in tasks)
-        is_nested = any(isinstance(node, External) and node.has_inputs for node in nodes)
-        return _Job(chunks, overlapping, calls, is_nested)
+        sources = (node for node in nodes if isinstance(node, External))
+        needs_caller = any(node.has_inputs or not node.is_on_host for node in sources)
+        return _Job(chunks, overlapping, calls, needs_caller)
 
     def _chunk_size(self, segment: Segment, dtype: torch.dtype, on_host: bool) -> int:
         source, target = segment.piece
@@ -325,8 +326,9 @@ class _Replay:
                 self.executor.make(segment, program, staged)
 
         # Work that waits for a thread would keep the calls' whole tensors alive.
-        now = job.is_nested or bool(job.calls)
+        now = job.needs_caller or bool(job.calls)
         for segment, program in job.chunks:
+            interrupts.check()
             target = segment.piece.target.on(out)
             if _is_on_device(segment.node):
                 upload.flush()  # earlier segments may overlap this one

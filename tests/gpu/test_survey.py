@@ -74,7 +74,6 @@ def test_outcomes_survive_a_missing_library_and_a_hang(tmp_path, monkeypatch):
     def wait_for_the_hang(workers, deadline):
         while not (tmp_path / "hanging").exists() and time.monotonic() < deadline:
             time.sleep(0.05)
-        monkeypatch.undo()
 
     files = [tmp_path / "test_missing.py", tmp_path / "test_outcomes.py"]
     files[0].write_text("import a_library_that_is_missing")

@@ -1,6 +1,7 @@
 """Run the tests that use a device, until a deadline, and collect their outcomes."""
 
 import contextlib
+import json
 import os
 import re
 import signal
@@ -9,13 +10,10 @@ import sys
 import tempfile
 import time
 from pathlib import Path
-from xml.etree import ElementTree
 
 ROOT = Path(__file__).parents[3]
 CORES_EACH, MAX_WORKERS = 2, 8
-GRACE_SECONDS = 10
 _USES_A_DEVICE = re.compile(r"run_on_gpus|mark\.cuda")
-_OUTCOMES = {"failure": "failed", "error": "failed", "skipped": "skipped"}
 
 
 def device_files():
@@ -43,14 +41,14 @@ def run(deadline, log, files=None):
         for number, worker in enumerate(workers):
             if worker.poll() is None:
                 failures[f"tests, part {number + 1}"] = "Time ran out before all had run."
-                worker.send_signal(signal.SIGINT)  # pytest then reports on those that did
             elif worker.returncode not in (0, 1, 5):  # passed, failed, none chosen
                 failures[f"tests, part {number + 1}"] = f"pytest ended with {worker.returncode}."
-        _wait(workers, time.monotonic() + GRACE_SECONDS)
+        stack.close()
         log.write_bytes(b"\n".join(place.with_suffix(".log").read_bytes() for place in places))
-        for report in sorted(Path(folder).glob("*.xml")):
+        for report in sorted(Path(folder).glob("*.json")):
             # Every worker reports the same files that could not be collected.
-            outcomes |= {each["name"]: each for each in _read(report)}
+            *lines, _ = report.read_text(encoding="utf-8").split("\n")
+            outcomes |= {each["name"]: each for each in map(json.loads, lines)}
     outcomes = list(outcomes.values())
     failures |= {each["name"]: each["message"] for each in outcomes if each["outcome"] == "failed"}
     if not failures and not any(each["outcome"] == "passed" for each in outcomes):
@@ -62,7 +60,7 @@ def run(deadline, log, files=None):
 def _pytest(files, share, place):
     command = [sys.executable, "-m", "pytest", "-v", "-p", "tests.gpu.share", f"--share={share}"]
     command += ["--continue-on-collection-errors", "-p", "no:cacheprovider", f"--basetemp={place}"]
-    command += ["--tb=short", f"--junitxml={place}.xml", *map(str, files)]
+    command += ["--tb=short", f"--outcomes={place}.json", *map(str, files)]
     environment = os.environ | {"OMP_NUM_THREADS": "1", "PYTHONUNBUFFERED": "1"}
     with open(place.with_suffix(".log"), "wb") as log:
         worker = subprocess.Popen(
@@ -80,16 +78,3 @@ def _wait(workers, deadline):
     for worker in workers:
         with contextlib.suppress(subprocess.TimeoutExpired):
             worker.wait(max(deadline - time.monotonic(), 0))
-
-
-def _read(report):
-    for case in ElementTree.parse(report).iter("testcase"):
-        if case.get("name") is None:  # the one that was interrupted
-            continue
-        detail = next((child for child in case if child.tag in _OUTCOMES), None)
-        yield {
-            "name": f"{case.get('classname')}::{case.get('name')}".removeprefix("::"),
-            "outcome": "passed" if detail is None else _OUTCOMES[detail.tag],
-            "seconds": float(case.get("time", 0)),
-            "message": "" if detail is None else detail.text or detail.get("message", ""),
-        }
