@@ -18,16 +18,15 @@ from paraminit._compat.torch_trace import import_dynamo
 WEIGHTS = partial(models.truncated, 8, 4096)
 
 
-def on_one_core(method: Method, *args: Any) -> Callable[[], nn.Module]:
-    cores = sorted(os.sched_getaffinity(0))
-    os.sched_setaffinity(0, {cores[int(os.environ.get("LOCAL_RANK", 0)) % len(cores)]})
+def on_one_thread(method: Method, *args: Any) -> Callable[[], nn.Module]:
+    os.environ["LOCAL_WORLD_SIZE"] = str(os.cpu_count())  # as if each core had a rank
     torch.set_num_threads(1)
     import_dynamo()  # as an optimizer or transformers would have, and a first block does
     return method(*args)
 
 
 def _best(repeats: int, method: Method, *args: Any, **options: Any) -> Run:
-    return best(repeats, on_one_core, method, *args, **options)
+    return best(repeats, on_one_thread, method, *args, **options)
 
 
 def truncated(repeats: int) -> str:
@@ -52,7 +51,7 @@ def shared_search(repeats: int) -> str:
     """By CPU time, since the ranks may have to share cores."""
     weights = partial(models.truncated, 64, 4096)
     alone, together = (
-        min(measure(on_one_core, method, weights, ranks=4).cpu for _ in range(repeats))
+        min(measure(on_one_thread, method, weights, ranks=4).cpu for _ in range(repeats))
         for method in (methods.recorded, recorded_together)
     )
     row = [f"{alone:.2f}", f"{together:.2f}", f"{alone / together:.2f}×"]
