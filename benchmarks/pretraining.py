@@ -49,13 +49,16 @@ def recorded_together(model: methods.Model) -> Callable[[], nn.Module]:
 
 def shared_search(repeats: int) -> str:
     """By CPU time, since the ranks may have to share cores."""
-    weights = partial(models.truncated, 64, 4096)
-    alone, together = (
-        min(measure(on_one_thread, method, weights, ranks=4).cpu for _ in range(repeats))
-        for method in (methods.recorded, recorded_together)
-    )
-    row = [f"{alone:.2f}", f"{together:.2f}", f"{alone / together:.2f}×"]
-    return table(["A rank alone, CPU s", "With `group=` of 4", "Ratio"], [row])
+    rows = []
+    for count, width in ((32, 4096), (2, 32_768)):
+        weights = partial(models.truncated, count, width)
+        alone, together = (
+            min(measure(on_one_thread, method, weights, ranks=4).cpu for _ in range(repeats))
+            for method in (methods.recorded, recorded_together)
+        )
+        figures = f"{alone:.2f}", f"{together:.2f}", f"{alone / together:.2f}×"
+        rows.append([f"{count} of {width}²", *figures])
+    return table(["Weights", "A rank alone, CPU s", "With `group=` of 4", "Ratio"], rows)
 
 
 def torchtitan(repeats: int) -> str:
