@@ -1,0 +1,175 @@
+"""What scripts do between loading and training, on two GPUs, with and without the line."""
+
+import pytest
+import torch
+import torch.distributed as dist
+from peft import LoraConfig, get_peft_model
+from torch import nn
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForSequenceClassification,
+    Trainer,
+    TrainerState,
+)
+
+import paraminit
+from paraminit.integrations.trainers.wrappers import State
+from paraminit.tape import early
+from tests.gpu import run_on_gpus
+from tests.integrations.trainers.common import (
+    TOKENS,
+    assert_each_rank_paid_for_its_part,
+    be_script,
+    rank,
+    size_of,
+    with_and_without,
+)
+from tests.integrations.trainers.scripts import (
+    ROWS,
+    accelerate_loop,
+    arguments_for,
+    causal_lm,
+    train,
+)
+
+slow = pytest.mark.slow
+SHARDED = {"state_dict_type": "SHARDED_STATE_DICT"}
+
+
+def new_head_with_a_seed_for_each_rank(folder, dtype):
+    torch.manual_seed(rank())
+    model = AutoModelForSequenceClassification.from_pretrained(folder, dtype=dtype, pad_token_id=0)
+    model.model.norm = nn.LayerNorm(64)  # has its values at once
+    nn.init.normal_(model.model.norm.weight)
+    return model
+
+
+def from_config(folder, dtype):
+    return AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(folder), dtype=dtype)
+
+
+def resized_with_dora(folder, dtype):
+    model = causal_lm(folder, dtype)
+    model.resize_token_embeddings(140, mean_resizing=False)
+    return get_peft_model(model, LoraConfig(r=4, use_dora=True, init_lora_weights="gaussian"))
+
+
+def with_lora(folder, dtype):
+    return get_peft_model(causal_lm(folder, dtype), LoraConfig(r=4))
+
+
+def tried_on_rank_0(folder, dtype):
+    early.LARGE = 1000
+    model = causal_lm(folder, dtype)
+    if rank() == 0:
+        model.generate(TOKENS[:1], max_new_tokens=2, do_sample=False)
+    return model
+
+
+def changed_on_rank_0(folder, dtype):
+    model = causal_lm(folder, dtype)
+    if rank() == 0:
+        model.model.norm.weight.data.fill_(0.5)
+    return model
+
+
+def in_a_lazy_block(folder, dtype):
+    if not State.is_enabled:  # the oracle
+        return from_config(folder, dtype)
+    with paraminit.InitContext(lazy=True):
+        return from_config(folder, dtype)
+
+
+@pytest.mark.parametrize(
+    ("load", "engine"),
+    [
+        (new_head_with_a_seed_for_each_rank, "fsdp2"),
+        (new_head_with_a_seed_for_each_rank, "fsdp2-efficient"),
+        pytest.param(new_head_with_a_seed_for_each_rank, "fsdp1", marks=slow),
+        pytest.param(new_head_with_a_seed_for_each_rank, "fsdp1-efficient", marks=slow),
+        pytest.param(new_head_with_a_seed_for_each_rank, "ddp", marks=slow),
+        pytest.param(new_head_with_a_seed_for_each_rank, "zero2", marks=slow),
+        pytest.param(from_config, "fsdp2-efficient", marks=slow),
+        (in_a_lazy_block, "fsdp2-efficient"),
+        pytest.param(in_a_lazy_block, "fsdp1", marks=slow),
+        pytest.param(resized_with_dora, "fsdp2", marks=slow),
+        pytest.param(resized_with_dora, "fsdp1-efficient", marks=slow),
+        (changed_on_rank_0, "fsdp2-efficient"),
+        pytest.param(changed_on_rank_0, "fsdp1-efficient", marks=slow),
+        pytest.param(changed_on_rank_0, "ddp", marks=slow),
+    ],
+)
+def test_the_result_is_the_scripts_own(load, engine, tied_llama):
+    first, _ = with_and_without(accelerate_loop, tied_llama, None, engine, load=load)
+    assert any(line.startswith("Filled") for line in first.lines) or load is changed_on_rank_0
+
+
+@pytest.mark.parametrize(
+    "engine",
+    ["fsdp2-efficient", *(pytest.param(name, marks=slow) for name in ("fsdp2", "fsdp1", "ddp"))],
+)
+def test_a_model_that_one_rank_has_run_trains_and_warns_with_the_line(engine, llama):
+    first, second = with_and_without(accelerate_loop, llama, None, engine, load=tried_on_rank_0)
+    (warning,) = [text for text in first.warnings if "whole" in text]
+    assert f"{__file__}:{tried_on_rank_0.__code__.co_firstlineno + 4}" in warning
+    assert second.read <= size_of(llama) * (1 if engine == "ddp" else 0.55)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"engine": "fsdp2-efficient", "mixed": "bf16", "activation_checkpointing": True},
+        pytest.param({"engine": "fsdp2", "cpu_offload": True}, marks=slow),
+        pytest.param(
+            {"engine": "fsdp2", "ignored_modules": "model.layers.0.mlp.up_proj"}, marks=slow
+        ),
+        pytest.param(
+            {"engine": "fsdp1", "mixed": "bf16", "activation_checkpointing": True}, marks=slow
+        ),
+        pytest.param({"engine": "fsdp1", "cpu_offload": True}, marks=slow),
+    ],
+    ids=lambda options: "-".join([options["engine"], *list(options)[1:]]),
+)
+def test_the_trainers_own_settings_hold(options, tied_llama):
+    outcomes = with_and_without(accelerate_loop, tied_llama, None, dtype=torch.bfloat16, **options)
+    parts = 1.8 if "ignored_modules" in options else 2
+    peak = options["engine"] != "fsdp1"
+    assert_each_rank_paid_for_its_part(outcomes, size_of(tied_llama), parts=parts, peak=peak)
+
+
+@slow
+def test_zero3_keeps_an_adapter_in_float32_as_zero_init_does(llama):
+    with_and_without(accelerate_loop, llama, None, "zero3", torch.bfloat16, load=with_lora)
+
+
+def loaded_before_its_arguments(watch, folder, output, engine):
+    model = causal_lm(folder, torch.float32)
+    arguments = arguments_for(watch, output, engine, torch.bfloat16)
+    trainer = Trainer(model, arguments, train_dataset=ROWS, eval_dataset=ROWS)
+    if engine != "zero3":  # DeepSpeed cannot train after it has evaluated
+        watch.losses.append(trainer.evaluate()["eval_loss"])
+    train(watch, trainer)
+
+
+@slow
+@pytest.mark.parametrize("engine", ["zero3", "fsdp2", "ddp"])
+def test_a_model_may_be_loaded_first_and_evaluated_first(engine, llama, tmp_path):
+    outcomes = with_and_without(loaded_before_its_arguments, llama, tmp_path, engine)
+    assert outcomes[0].read <= size_of(llama) * (1 if engine == "ddp" else 0.55)
+
+
+def resume_from_a_broken_checkpoint(watch, folder, output):
+    arguments = arguments_for(watch, output, "fsdp2", torch.float32, fsdp=SHARDED)
+    trainer = Trainer(causal_lm(folder, torch.float32), arguments, train_dataset=ROWS)
+    with pytest.raises(BaseException, match=r"metadata|No such file|pickle|Unpickl"):
+        trainer.train(f"{output}/checkpoint-2")
+    dist.barrier()
+    with pytest.raises(paraminit.NotMaterializedError, match="resuming failed"):
+        trainer.model(TOKENS[:1].cuda())
+
+
+def test_a_failed_resume_cannot_go_on_without_the_base_weights(llama, tmp_path):
+    (saved := tmp_path / "checkpoint-2" / "pytorch_model_fsdp_0").mkdir(parents=True)
+    TrainerState(train_batch_size=2).save_to_json(saved.parent / "trainer_state.json")
+    run_on_gpus(2, be_script, resume_from_a_broken_checkpoint, True, llama, tmp_path)
