@@ -12,7 +12,13 @@ from tests.databases.comparison import difference, lazy_twin
 DTYPES = (torch.float32, torch.bfloat16)
 ENTRIES = {entry.full_name: entry for entry in op_db}
 # Only their values are not compared: shapes, strides and the generator are.
-UNDEFINED_VALUES = {name: "returns uninitialised memory" for name in ENTRIES if "empty" in name}
+UNDEFINED_VALUES = {
+    **{name: "returns uninitialised memory" for name in ENTRIES if "empty" in name},
+    **dict.fromkeys(
+        ("linalg.lstsq", "linalg.lstsq.grad_oriented"),
+        "with the default driver, gelsy, two plain calls give different bits",
+    ),
+}
 
 
 def cases(name):
