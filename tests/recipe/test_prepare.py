@@ -134,9 +134,10 @@ def test_weights_that_do_not_fit_change_nothing(tmp_path):
     assert torch.equal(model[0].up.weight[:3], torch.ones(3, 8))
 
 
-def with_scalar():
+def with_transposed_tie():
     model = build()
-    model.scale = nn.Parameter(torch.tensor(1.0))
+    model.square = nn.Parameter(torch.ones(2, 2))
+    model.mirror = nn.Parameter(model.square.detach().t())
     return model
 
 
@@ -162,7 +163,7 @@ REFUSED = [
     (build, {"sharding": {"replicas": 3}}, "sharding.replicas: 3 does not divide the 2"),
     (build, {"sharding": {"deepspeed": "absent.json"}}, "sharding.deepspeed: There is no"),
     (build, {"sharding": {"deepspeed": {"bf16": {"enabled": "auto"}}}}, "sharding.deepspeed: bf16"),
-    (with_scalar, {"sharding": None}, "sharding.engine: scale is 0-d"),
+    (with_transposed_tie, {"sharding": None}, "sharding.engine: mirror is a view"),
     (
         lambda: build().requires_grad_(False),
         {"sharding": {"engine": "ddp"}},
