@@ -5,6 +5,7 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
+from torch._compile import _disable_dynamo
 from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicOutputShapeException
 from torch._subclasses.fake_tensor import FakeTensor as FakeTensor
 from torch._subclasses.fake_tensor import FakeTensorMode as FakeTensorMode
@@ -47,3 +48,8 @@ def with_side_effects(function: Callable[..., Any], *args: Any) -> Any:
     from torch._dynamo.utils import _disable_side_effect_safety_checks_for_current_subtracer
 
     return _disable_side_effect_safety_checks_for_current_subtracer(function, *args)
+
+
+def untraced(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`torch.compiler.disable`, but dynamo is imported only when the function is called."""
+    return _disable_dynamo(function)

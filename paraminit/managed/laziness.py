@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from paraminit import tape
-from paraminit._compat import torch_module
+from paraminit._compat import torch_module, torch_trace
 from paraminit._compat.frames import calling_module
 from paraminit.errors import NotMaterializedError
 from paraminit.modules.holdings import Holding, Kind, registered, walk
@@ -69,6 +69,7 @@ def some_of(names: list[str], shown: int = 3) -> str:
     return ", ".join(names[:shown]) + (", ..." if len(names) > shown else "")
 
 
+@torch_trace.untraced
 def refuse_to_run(module: nn.Module, args: Any) -> None:
     if tape.is_recording():
         return
