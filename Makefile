@@ -85,7 +85,8 @@ test-torchtitan: .venv-torchtitan/ready
 .PHONY: test-swift test-trainers
 test-swift: .venv-swift/ready
 	.venv-swift/bin/python -c "import swift"
-	HF_HUB_OFFLINE=1 OMP_NUM_THREADS=1 .venv-swift/bin/python -m pytest tests/integrations/trainers/test_swift.py
+	SIMGPU_COUNT=2 CUDA_VISIBLE_DEVICES=0,1 HF_HUB_OFFLINE=1 OMP_NUM_THREADS=1 \
+		.venv-swift/bin/python -m pytest tests/integrations/trainers/test_swift.py
 
 .venv-swift/ready:
 	$(PYTHON) -m venv .venv-swift

@@ -29,8 +29,8 @@ def parallelize(model, mesh):
         else:
             fully_shard(layer, mesh=mesh["data_parallel"])
     if mesh["data_parallel"].size() > 1:
-        fully_shard(model, mesh=mesh["data_parallel"])
-    return model
+        return fully_shard(model, mesh=mesh["data_parallel"])
+    return model.to(mesh.device_type)  # Fabric leaves the layers that are not split where they are
 
 
 def strategy_for(strategies, name, *parallelize):
