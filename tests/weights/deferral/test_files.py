@@ -72,6 +72,8 @@ READERS = {
     "dict": lambda folder: torch.load(folder / "a.bin", {"cuda:0": "cpu"}),
     "trainer's": lambda folder: torch.load(folder / "run.pt", weights_only=False)["model"],
 }
+if torch.__version__ < "2.13":  # its own torch.load cannot read safetensors
+    del READERS["torch.load of safetensors"]
 
 
 @pytest.mark.parametrize("assign", [False, True])
