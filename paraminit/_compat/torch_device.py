@@ -27,6 +27,11 @@ def generators(kind: str) -> tuple[torch.Generator, ...]:
     return tuple(getattr(torch.get_device_module(kind), "default_generators", ()))
 
 
+def seed_of(state: bytes) -> int:
+    """The state of an accelerator's generator is its seed, and then its offset."""
+    return int.from_bytes(state[:8], "little")
+
+
 @contextlib.contextmanager
 def forked_generators(kind: str) -> Iterator[None]:
     """Like `fork_rng` for all devices, which would start the accelerator."""

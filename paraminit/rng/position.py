@@ -5,7 +5,7 @@ import hashlib
 
 import torch
 
-from paraminit._compat import torch_rng
+from paraminit._compat import torch_device, torch_rng
 from paraminit.rng.native import kernel
 
 
@@ -60,7 +60,14 @@ class DevicePosition(Position):
 
     @classmethod
     def of(cls, generator: torch.Generator) -> "DevicePosition":
-        return cls(torch_rng.state_bytes(generator.get_state()))
+        state = torch_rng.state_bytes(generator.get_state())
+        defaults = torch_device.generators(generator.device.type)
+        is_default = any(torch_rng.state_bytes(each.get_state()) == state for each in defaults)
+        return cls(state, 0, not is_default)
+
+    @property
+    def seed(self) -> int:
+        return torch_device.seed_of(self.anchor)
 
     def _state(self) -> torch.Tensor:
         return torch.frombuffer(bytearray(self.anchor), dtype=torch.uint8)

@@ -23,3 +23,9 @@ def test_a_seed_that_was_queued_before_a_fork_is_put_back(starts):
             assert torch.cuda.initial_seed() == 6
     assert torch.cuda.is_initialized() == starts
     assert torch.cuda.initial_seed() == 5
+
+
+@pytest.mark.cuda
+def test_a_generators_state_begins_with_its_seed():
+    state = torch.Generator("cuda").manual_seed(2**40 + 3).get_state()
+    assert torch_device.seed_of(bytes(state.tolist())) == 2**40 + 3

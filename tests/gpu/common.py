@@ -40,7 +40,8 @@ def mesh(kind="cuda"):
 
 
 def llama(seed=0, **options):
-    torch.manual_seed(seed)
+    if seed is not None:
+        torch.manual_seed(seed)
     sizes = {"hidden_size": 64, "intermediate_size": 96, "num_attention_heads": 4}
     fixed = {"num_hidden_layers": 2, "vocab_size": VOCABULARY, "use_cache": False}
     return LlamaForCausalLM(LlamaConfig(**sizes | fixed | options))

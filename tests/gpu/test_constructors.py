@@ -118,15 +118,13 @@ def test_the_peak_is_the_shard_and_one_tensor_and_the_report_says_so():
 
 @joined
 def test_ranks_with_different_seeds_draw_what_the_first_ranks_gpu_would():
-    def build(seed):
-        torch.manual_seed(seed)
-        return named_device()
-
-    model = lazy(lambda: build(rank()))
+    torch.manual_seed(rank())
+    model = lazy(named_device)
     states = generator_states()
     materialize(model, group=dist.group.WORLD)
     assert generator_states() == states
-    assert_holds(model, build(0))
+    torch.manual_seed(0)
+    assert_holds(model, named_device())
 
 
 @pytest.mark.cuda

@@ -148,7 +148,8 @@ def test_an_explicit_index_wins(given_to):
 @pytest.mark.parametrize("device", [None, "explicit"])
 def test_ddp_needs_no_selected_gpu_even_if_seeds_differ(device):
     dist.init_process_group("nccl")
-    model = lazy(lambda: llama(rank()), device and own_gpu())
+    torch.manual_seed(rank())
+    model = lazy(lambda: llama(seed=None), device and own_gpu())
     materialize(model, group=dist.group.WORLD)
     assert_trains(DistributedDataParallel(model, [rank()], init_sync=False), llama())
 

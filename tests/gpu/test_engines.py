@@ -99,7 +99,8 @@ def test_tensor_parallel():
 
 @joined
 def test_ranks_with_different_seeds_follow_the_first():
-    materialize(model := shard(lazy(lambda: llama(rank()))))
+    torch.manual_seed(rank())
+    materialize(model := shard(lazy(lambda: llama(seed=None))))
     assert_trains(model, llama())
 
 
