@@ -86,7 +86,7 @@ def note_built(module: nn.Module) -> None:
     now = _put_notes(module, notes_of(module)).built_at = reads.now()
     for inner in _below(module):
         # As a plain dict: ZeRO-3's gathers the parameter that is looked up in it.
-        tensors = [*parameter_items(inner), *buffers_of(inner).items()]
+        tensors: list[Any] = [*parameter_items(inner), *buffers_of(inner).items()]
         if values := {k: tape.recording(t) if tape.is_pending(t) else None for k, t in tensors}:
             notes = _put_notes(inner, notes_of(inner))
             if _refs(values) != _refs(notes.values_at(now)):

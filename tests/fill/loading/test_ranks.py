@@ -162,6 +162,7 @@ def test_a_distributed_checkpoint_of_three_ranks_loads_under_fsdp_and_tensor_par
 def wide_mixtral():
     config = mixtral().config
     config.hidden_size, config.intermediate_size, config.num_local_experts = 128, 256, 16
+    config.vocab_size = 96  # `shard` would cut 101 rows by columns, and short rows are read whole
     return type(mixtral())(config)
 
 
