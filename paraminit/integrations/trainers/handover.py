@@ -28,7 +28,7 @@ from paraminit.managed.laziness import is_lazy
 from paraminit.managed.targets import Target, find_targets
 from paraminit.modules.classes import own_class
 from paraminit.modules.holdings import Kind, holder_of
-from paraminit.ranks import launcher
+from paraminit.ranks import devices, launcher
 from paraminit.ranks.dtensor import is_dtensor
 from paraminit.ranks.peers import Peers
 from paraminit.sizes import format_size
@@ -112,7 +112,7 @@ def follow_first_rank(model: nn.Module, groups: Groups) -> bool:
     ranks did different things to their models, as when only one of them has run it.
     """
     peers = Peers(groups)
-    with timed(model):
+    with timed(model), _on_its_device(model):
         with peers.together() as ballot:
             targets = [t for t in find_targets([model]) if t.kind is not Kind.ATTRIBUTE]
             ballot.number = _outline(targets)
@@ -135,7 +135,11 @@ def announce(model: nn.Module, groups: Groups) -> None:
     if _postponed:
         _postponed[0].append((model, groups))
         return
-    costs = Peers(groups).gather(_take_cost(model))
+    with _on_its_device(model):
+        _announce(model, Peers(groups).gather(_take_cost(model)))
+
+
+def _announce(model: nn.Module, costs: dict[int, Cost]) -> None:
     sizes = [cost.bytes for cost in costs.values()]
     if not any(sizes):
         return
@@ -168,6 +172,11 @@ def announcing_afterwards() -> Iterator[None]:
 
 def world() -> Groups:
     return [dist.group.WORLD] if dist.group.WORLD is not None else []
+
+
+def _on_its_device(model: nn.Module) -> contextlib.AbstractContextManager[object]:
+    """For collectives. A script may move its model to a GPU without ever selecting that one."""
+    return devices.current(devices.device_of(model))
 
 
 def _outline(targets: list[Target]) -> int:

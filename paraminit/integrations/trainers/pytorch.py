@@ -11,6 +11,7 @@ from paraminit.engines.fsdp1.in_place import flatten_in_place
 from paraminit.integrations.trainers import handover
 from paraminit.integrations.trainers.wrappers import Stock, around, named
 from paraminit.managed.laziness import is_lazy
+from paraminit.ranks import devices
 from paraminit.ranks.dtensor import is_dtensor
 
 _this_thread = threading.local()
@@ -43,7 +44,10 @@ def _fill_fsdp1(stock: Stock, *args: Any, **kwargs: Any) -> None:
     if options["sync_module_states"]:
         # The broadcast leaves out what is ignored, and the units that are wrapped already.
         is_partial = wrapping.ignored_in(options) or any(map(wrapping.is_wrapper, model.modules()))
-        if not is_partial and handover.follow_first_rank(model, groups):
+        given = options["device_id"]
+        with devices.current(None if given is None else devices.resolve_device(given)):
+            follows = not is_partial and handover.follow_first_rank(model, groups)
+        if follows:
             options["sync_module_states"] = False
         else:
             handover.fill_whole(model, "FSDP1 has to broadcast it")

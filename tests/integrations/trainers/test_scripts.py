@@ -159,6 +159,20 @@ def test_a_model_may_be_loaded_first_and_evaluated_first(engine, llama, tmp_path
     assert outcomes[0].read <= size_of(llama) * (1 if engine == "ddp" else 0.55)
 
 
+def loop_that_selects_no_gpu(watch, folder):
+    dist.init_process_group("nccl")
+    torch.cuda.init()
+    model = causal_lm(folder, torch.float32).to(rank())
+    model = nn.parallel.DistributedDataParallel(model, device_ids=[rank()])
+    watch.losses.append(model(TOKENS.to(rank()), labels=TOKENS.to(rank())).loss.item())
+    watch.done(model)
+
+
+def test_a_loop_may_call_ddp_itself_without_selecting_a_gpu(llama):
+    first, _ = with_and_without(loop_that_selects_no_gpu, llama)
+    assert len(first.lines) == 1
+
+
 def resume_from_a_broken_checkpoint(watch, folder, output):
     arguments = arguments_for(watch, output, "fsdp2", torch.float32, fsdp=SHARDED)
     trainer = Trainer(causal_lm(folder, torch.float32), arguments, train_dataset=ROWS)
