@@ -64,7 +64,7 @@ def convert_model(
     """Load `source` into the lazy model, merge the adapter, and save. `home` has its config."""
     (checkpoint,) = open_as_stored(source)
     with InitContext("cpu", lazy=True):
-        model = build()
+        model: Any = build()
         if home == source and not checkpoint.quantization:
             model = _from_pretrained(type(model), source, dtype)
         else:
@@ -76,7 +76,7 @@ def convert_model(
     files = _companions(home) if home else []
     vars(getattr(model, "config", model)).pop("quantization_config", None)
     if generation := [path for path in files if path.name == "generation_config.json"]:
-        model.generation_config = model.generation_config.from_pretrained(generation[0].parent)  # type: ignore[union-attr]
+        model.generation_config = model.generation_config.from_pretrained(generation[0].parent)
     save(model, folder)
     _copy((path for path in files if not Path(folder, path.name).exists()), Path(folder))
 

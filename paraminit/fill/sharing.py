@@ -42,7 +42,9 @@ class Declarations:
         meshes = () if replicas is None else (replicas,)
         if not is_dtensor(tensor) or tensor.device_mesh.get_coordinate() is None:
             return self._for_layout(meshes, (), ())
-        mesh, own, sent = tensor.device_mesh, (), ()
+        own: Groups = ()
+        sent: Groups = ()
+        mesh = tensor.device_mesh
         if target.is_pending:
             history = tape.History(target.local)
             sent = history.sent_over

@@ -49,7 +49,8 @@ def reduced(tensor: "DTensor") -> "DTensor":
     from torch.distributed.tensor import Replicate
 
     placements = [Replicate() if each.is_partial() else each for each in tensor.placements]
-    return tensor.detach().redistribute(placements=placements)
+    with torch.no_grad():
+        return tensor.redistribute(placements=placements)
 
 
 def owned_boxes(tensor: torch.Tensor) -> list[tuple[Region, Region]]:

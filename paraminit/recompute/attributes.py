@@ -66,7 +66,7 @@ class Attributes:
 
     def _note(self, module: nn.Module, key: str, value: Any, depth: int) -> Any:
         """Returns what to keep in place of `value`."""
-        kind = type(value)
+        kind: Any = type(value)
         if isinstance(value, Tensor):
             if value.grad_fn is not None:
                 # A value from the last step would chain each step's graph to the one before.

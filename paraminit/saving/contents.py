@@ -11,6 +11,7 @@ from torch import nn
 
 from paraminit import tape
 from paraminit._compat import hf_saving
+from paraminit._compat.torch_module import buffers_of, parameters_of
 from paraminit.optional import is_instance
 
 StateDict = dict[str, torch.Tensor]
@@ -65,6 +66,12 @@ def _transformers(model: Any, state: StateDict) -> Contents:
         for name in {"config", "generation_config"} & set(vars(model)):
             vars(model)[name] = copy.deepcopy(vars(model)[name])  # saving edits them
         vars(model.config).pop("distributed_config", None)  # or it would wait for the other ranks
+        # Under `enable()`, a lazy model would fill itself for the call.
+        for module in model.modules():
+            tables: tuple[Any, ...] = parameters_of(module), buffers_of(module)
+            for table in tables:
+                for key in [key for key, tensor in table.items() if tape.is_pending(tensor)]:
+                    table[key] = torch.empty(0, dtype=table[key].dtype, device="meta")
         model.save_pretrained(folder, state_dict={}, save_original_format=False)
 
     return Contents({"model": state}, write_configs, {"total_parameters": model.num_parameters()})

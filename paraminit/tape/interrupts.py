@@ -62,7 +62,7 @@ def deferred() -> Iterator[None]:
     finally:
         try:
             for number, handler in ours.items():
-                if signal.getsignal(number) is handler:
+                if signal.getsignal(number) == handler:
                     signal.signal(number, handler.original)
         finally:
             _depth = depth

@@ -1,15 +1,18 @@
 """In one process, `save` writes what the library's own `save_pretrained` does."""
 
 import copy
+from unittest import mock
 
 import diffusers
 import peft
 import pytest
 import torch
+import transformers
 from safetensors.torch import load_file
 from torch import nn
 
 import paraminit
+from paraminit import tape
 from tests.oracle import MODELS, assert_same, lazily, llama, plainly
 from tests.saving.common import assert_same_folder, mixtral
 
@@ -97,6 +100,15 @@ def test_stored_weights_are_saved_as_their_state_dict_shows_them(storage, make, 
         paraminit.apply_layerwise_upcasting(model.requires_grad_(False), storage, torch.float32)
     models[0].save_pretrained(tmp_path / "theirs")
     paraminit.save(models[1], tmp_path / "ours")
+    assert_same_folder(tmp_path / "ours", tmp_path / "theirs")
+
+
+def test_under_enable_nothing_is_filled_for_a_save(tmp_path):
+    plainly(llama).save_pretrained(tmp_path / "theirs")
+    with paraminit.enable():
+        model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "theirs")
+        with mock.patch.object(tape.Staging, "add", side_effect=AssertionError):
+            paraminit.save(model, tmp_path / "ours")
     assert_same_folder(tmp_path / "ours", tmp_path / "theirs")
 
 

@@ -75,6 +75,12 @@ def untied():
     return jobs.llama(tied=False)
 
 
+class Irregular(nn.Linear):
+    def __init__(self):
+        super().__init__(9, 2)
+        self.scalar, self.transposed = map(nn.Parameter, (torch.rand(()), torch.rand(4, 7).t()))
+
+
 PLAIN = {
     "experts": lambda: jobs.plain(mixtral),
     "lora": lambda: jobs.plain(lora),
@@ -94,6 +100,7 @@ def save_on_uneven_shards(root):
         for name, model in models.items():
             paraminit.save(prepared(model, engine), root / f"{name}-{engine}")
     paraminit.save(paraminit.shard(jobs.lazy(mixtral)), root / "experts-lazy")
+    paraminit.save(prepared(jobs.lazy(Irregular), "fsdp2"), root / "irregular")
 
 
 def test_experts_adapters_and_stored_weights_on_uneven_shards(tmp_path):
@@ -104,6 +111,8 @@ def test_experts_adapters_and_stored_weights_on_uneven_shards(tmp_path):
         assert len(folders) >= 2
         for folder in folders:
             assert_same_folder(folder, tmp_path / name)
+    saved = load_file(tmp_path / "irregular" / "model.safetensors")
+    torch.testing.assert_close(saved, dict(jobs.plain(Irregular).state_dict()), rtol=0, atol=0)
 
 
 def save_from_two_dimensions(root):

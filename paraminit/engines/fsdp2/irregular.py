@@ -39,7 +39,7 @@ def check_strided(names: Names) -> None:
 
 def make_contiguous(model: nn.Module, names: Names) -> dict[nn.Parameter, nn.Parameter]:
     """Returns the new objects of those that could not be changed in place."""
-    new = {}
+    new: dict[nn.Parameter, nn.Parameter] = {}
     for parameter in names:
         if parameter.is_contiguous():
             continue
