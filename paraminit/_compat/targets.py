@@ -12,6 +12,8 @@ class Target(NamedTuple):
     module: str
     name: str
     parameters: tuple[str, ...] = ()
+    in_blocks: bool = False
+    """Whether the wrapper also runs inside an `InitContext`."""
 
     @property
     def library(self) -> str:
@@ -49,6 +51,7 @@ DEEPSPEED_BROADCAST = Target("deepspeed.runtime.engine", "DeepSpeedEngine._broad
 _MODELING = "transformers.modeling_utils"
 FROM_PRETRAINED = Target(_MODELING, "PreTrainedModel.from_pretrained")
 FROM_CONFIG = Target(_MODELING, "PreTrainedModel._from_config")
+ONLY_RANK_0_LOADS = Target(_MODELING, "is_fsdp_enabled", in_blocks=True)
 RESIZE = Target(_MODELING, "PreTrainedModel.resize_token_embeddings")
 SAVE_PRETRAINED = Target(_MODELING, "PreTrainedModel.save_pretrained")
 TRAINER_PREPARE = Target(

@@ -37,6 +37,12 @@ def _from_pretrained(stock: Stock, *args: Any, **kwargs: Any) -> Any:
         return _load(stock, *args, **kwargs)
 
 
+@around(targets.ONLY_RANK_0_LOADS)
+def _only_rank_0_loads(stock: Stock) -> bool:
+    """Has every rank record the whole model, also with RAM-efficient loading."""
+    return not tape.is_recording() and stock()
+
+
 @around(targets.FROM_CONFIG)
 def _load(stock: Stock, /, *args: Any, **kwargs: Any) -> Any:
     """Gives a lazy model."""

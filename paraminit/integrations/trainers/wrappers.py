@@ -58,7 +58,7 @@ def patch_for(target: Target) -> tape.Patch:
     @functools.wraps(stock)
     def patched(*args: Any, **kwargs: Any) -> Any:
         # Another tool may have wrapped this one, and so keep it alive past `disable()`.
-        if not State.is_enabled or tape.is_recording():
+        if not State.is_enabled or (tape.is_recording() and not target.in_blocks):
             return stock(*args, **kwargs)
         return TABLE[target](stock, *args, **kwargs)
 

@@ -102,7 +102,9 @@ def in_a_lazy_block(folder, dtype):
 )
 def test_the_result_is_the_scripts_own(load, engine, tied_llama):
     first, _ = with_and_without(accelerate_loop, tied_llama, None, engine, load=load)
-    assert any(line.startswith("Filled") for line in first.lines) or load is changed_on_rank_0
+    if load is not changed_on_rank_0:  # which has to be broadcast
+        (line,) = first.lines
+        assert line.startswith("Filled")
 
 
 @pytest.mark.parametrize(
