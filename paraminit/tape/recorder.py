@@ -28,6 +28,7 @@ class _Recorder(torch_ops.DispatchMode):
     def __init__(self, tape: Tape) -> None:
         super().__init__()
         self.tape = tape
+        self.at_first_draw: rng.Position | None = None
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
@@ -40,6 +41,8 @@ class _Recorder(torch_ops.DispatchMode):
         if traits(op).is_composite:
             with self:
                 return torch_ops.decompose(op, args, kwargs or {})
+        if self.at_first_draw is None and traits(op).is_random:
+            self.at_first_draw = rng.Position.of(torch.default_generator)
         block = None if outsiders.this_thread.in_compiled_call else self.tape
         return dispatch(op, types, args, kwargs or {}, block)
 
@@ -50,8 +53,12 @@ def record() -> Iterator[Tape]:
     tape = Tape(is_open=True, memo=Memo(), entry=rng.Position.of(torch.default_generator))
     was_recording, _this_thread.is_recording = is_recording(), True
     try:
-        with parameter_subclasses, _hooks, _Recorder(tape):
+        with parameter_subclasses, _hooks, _Recorder(tape) as recorder:
             yield tape
+        # One seed for the whole block counts the same on its first line as on the line before it.
+        first = recorder.at_first_draw
+        if first and tape.entry and tape.entry.seed != first.seed == torch.initial_seed():
+            tape.entry = first
     finally:
         _this_thread.is_recording = was_recording
         outsiders.this_thread.in_compiled_call = False  # an interrupt may have skipped its reset

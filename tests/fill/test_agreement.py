@@ -253,3 +253,16 @@ def test_the_fake_backend_plays_any_rank():
 def test_a_group_must_be_a_group():
     with pytest.raises(TypeError, match="not a process group"):
         paraminit.materialize(jobs.lazy(jobs.mlp), group=[0, 1])
+
+
+def seeded_inside_the_block():
+    torch.manual_seed(9)
+    with paraminit.InitContext(lazy=True):
+        model = jobs.plain(jobs.mlp, seed=dist.get_rank())
+    paraminit.materialize(paraminit.shard(model))
+    return paraminit.fingerprint(model)
+
+
+def test_one_seed_for_the_whole_block_may_be_set_inside_it():
+    expected = paraminit.fingerprint(jobs.plain(jobs.mlp))
+    assert run_ranks(2, seeded_inside_the_block) == [expected] * 2
