@@ -86,7 +86,8 @@ def test_it_runs_under_each_launcher(launcher, script):
 
 @pytest.mark.slow
 def test_the_ranks_that_lightning_starts_run_under_it_too(script):
-    launch = "import lightning\nfabric = lightning.Fabric('cpu', 'ddp', 2)\nfabric.launch()\n"
+    options = "accelerator='cpu', strategy='ddp', devices=2"
+    launch = f"import lightning\nfabric = lightning.Fabric({options})\nfabric.launch()\n"
     script.write_text(f"{launch}{SCRIPT}fabric.barrier()")
     subprocess.run([sys.executable, "-m", "paraminit", "run", script, "--x"], check=True)
     assert seen(script, 0) == seen(script, 1) == ["__main__", True, ["--x"]]
