@@ -62,7 +62,8 @@ def deferred() -> Iterator[None]:
     finally:
         try:
             for number, handler in ours.items():
-                if signal.getsignal(number) == handler:
+                current: object = signal.getsignal(number)
+                if current is handler:
                     signal.signal(number, handler.original)
         finally:
             _depth = depth

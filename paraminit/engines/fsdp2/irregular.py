@@ -37,9 +37,9 @@ def check_strided(names: Names) -> None:
                     )
 
 
-def make_contiguous(model: nn.Module, names: Names) -> dict[nn.Parameter, nn.Parameter]:
+def make_contiguous(model: nn.Module, names: Names) -> dict[torch.Tensor, nn.Parameter]:
     """Returns the new objects of those that could not be changed in place."""
-    new: dict[nn.Parameter, nn.Parameter] = {}
+    new: dict[torch.Tensor, nn.Parameter] = {}
     for parameter in names:
         if parameter.is_contiguous():
             continue
