@@ -102,6 +102,8 @@ def replay(ref: Ref, out: torch.Tensor, memo: Memo | None = None, *, defer: bool
         return
     interrupts.check()
     session = _session.get() or Session(1)
+    if not session.depth:
+        session.reuse.recent.clear()
     session.depth += 1
     try:
         with torch_ops.plain_torch(), torch_settings.keeping_denormals():
@@ -176,8 +178,8 @@ class _Replay:
             self.memo.remember(ref, out)
 
     def _make_room(self) -> None:
-        if self.session.depth == 1:  # a source may read its inputs in turn, chunk by chunk
-            self.reuse.drop_large()
+        # A source may read its inputs in turn, chunk by chunk.
+        self.reuse.drop_large(spare_recent=self.session.depth > 1)
 
     def _compute_whole(self, storage: Write) -> None:
         """Compute a storage whose parts depend on one another, and start planning afresh."""

@@ -22,6 +22,7 @@ class Reuse:
         self.kept: dict[Node | Ref, Any] = {}
         self._small: dict[Node | Ref, int] = {}
         self._large: set[Node] = set()
+        self.recent: set[Node] = set()  # the large values that the outermost replay has kept
         self._bytes = 0
         self._seen: set[Call] = set()
         self._shared: set[Call] = set()
@@ -43,6 +44,7 @@ class Reuse:
                 self._bytes += self._small[key]
             elif isinstance(key, Node):
                 self._large.add(key)
+                self.recent.add(key)
             else:
                 return
             self.kept[key] = value
@@ -51,9 +53,10 @@ class Reuse:
                 self._bytes -= self._small.pop(oldest)
                 del self.kept[oldest]
 
-    def drop_large(self) -> None:
-        while self._large:
-            del self.kept[self._large.pop()]
+    def drop_large(self, spare_recent: bool) -> None:
+        for node in self._large - (self.recent if spare_recent else set()):
+            self._large.remove(node)
+            del self.kept[node]
 
 
 def _is_small(tensors: list[torch.Tensor]) -> bool:

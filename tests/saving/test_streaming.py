@@ -1,0 +1,29 @@
+import torch
+from safetensors.torch import load_file
+from torch import nn
+
+from paraminit import InitContext, save
+from paraminit.tape import reuse
+
+
+def merged_layers():
+    torch.manual_seed(0)
+    model = nn.Sequential(*(nn.Linear(64, 64, bias=False) for _ in range(12)))
+    for layer in model:
+        layer.weight.data += torch.randn(64, 2) @ torch.randn(2, 64)
+    return model
+
+
+def test_one_layers_large_results_are_freed_before_the_next_ones(tmp_path, monkeypatch):
+    counts, keep = [], reuse.Reuse.keep
+
+    def counting(self, key, value):
+        keep(self, key, value)
+        counts.append(len(self._large))
+
+    monkeypatch.setattr(reuse, "MAX_BYTES", 16 << 10)  # so that each product counts as large
+    monkeypatch.setattr(reuse.Reuse, "keep", counting)
+    save(InitContext(lazy=True)(merged_layers)(), tmp_path)
+    assert max(counts) == 1
+    saved = load_file(tmp_path / "model.safetensors")
+    torch.testing.assert_close(saved, merged_layers().state_dict(), rtol=0, atol=0)
