@@ -139,9 +139,8 @@ def test_a_shared_result_is_not_computed_for_each_user(limit, finish):
 def test_scaled_noise_is_added_by_region_where_that_is_exact(dtype):
     def build():
         w = torch.randn(67, 131, dtype=dtype)
-        return nn.Sequential(
-            holding([w.add_(torch.randn_like(w), alpha=0.01).sub(w[0, 0], alpha=3)])
-        )
+        w.add_(torch.randn_like(w), alpha=0.01)
+        return nn.Sequential(holding([w.sub(torch.full_like(w, 0.7), alpha=0.3)]))
 
     model = lazily(build)
     with playing(1, 3) as mesh:

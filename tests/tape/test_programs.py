@@ -30,8 +30,20 @@ def one_tensor_as_input_and_output(self):
     values.addcmul_(values, values)
 
 
+def scaled_operands_that_are_broadcast_or_constant(self):
+    for width in range(1, 40):
+        rows = torch.randn(9, width).add_(torch.randn(9, 1), alpha=0.3)
+        same = torch.randn(9, 1).expand(9, width).contiguous()
+        self.register_buffer(f"rows{width}", torch.cat([rows, rows.sub(same, alpha=0.3)], 1))
+
+
 @pytest.mark.parametrize(
-    "constructor", [defaults_that_a_schema_gives_as_integers, one_tensor_as_input_and_output]
+    "constructor",
+    [
+        defaults_that_a_schema_gives_as_integers,
+        one_tensor_as_input_and_output,
+        scaled_operands_that_are_broadcast_or_constant,
+    ],
 )
 def test_what_long_runs_found(constructor):
     assert verify(module(constructor)).difference is None

@@ -5,6 +5,8 @@ torch computes the body of a tensor with vector code and its tail with scalar co
 """
 
 import functools
+import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -13,6 +15,7 @@ from paraminit._compat import torch_ops
 from paraminit._compat.frames import user_site
 from paraminit.tape.cell import CPU
 from paraminit.tape.geometry import View
+from paraminit.tape.nodes import Invocation
 from paraminit.tape.operation import (
     CannotDefer,
     Operation,
@@ -55,7 +58,8 @@ def _elementwise(call: Operation) -> Any:
     views = [view_of(tensor) for tensor in call.tensors]
     shape = broadcast_shape([view.shape for view in views])
     dtype = _try_on_one_element(call)
-    if not _is_position_free(call, dtype):
+    is_scaled = call["alpha"] not in (None, 1)
+    if not _is_position_free(call, dtype) or (is_scaled and not _scales_alike(call, shape, dtype)):
         return NotImplemented
     operands = [value_of(tensor) for tensor in call.tensors]
     if call.op in _OUT_OF_PLACE:
@@ -70,6 +74,7 @@ def _elementwise(call: Operation) -> Any:
     scalars = ", ".join(f"{arg:g}" for arg in call.args if isinstance(arg, int | float))
     label = f"{call.traits.name}({scalars})" if scalars else call.traits.name
     function = call.invocation(_OUT_OF_PLACE.get(call.op))
+    function = _OnDenseOperands(*function) if is_scaled else function
     assign(out._cell, out._view, operands, function, label, user_site())
     return out
 
@@ -84,7 +89,7 @@ def _try_on_one_element(call: Operation) -> torch.dtype:
 
 
 def _is_position_free(call: Operation, result: torch.dtype) -> bool:
-    if result.is_complex or not (call["alpha"] in (None, 1) or _scales_alike(result)):
+    if result.is_complex:
         return False
     if "clamp" in call.traits.name and 0 in (call["min"], call["max"]):
         return False  # vector and scalar code disagree on the sign of a clamped zero
@@ -103,13 +108,29 @@ def _is_position_free(call: Operation, result: torch.dtype) -> bool:
     return len(wide) <= 1 and all(tensor.is_floating_point() for tensor in numeric)
 
 
-@functools.cache
-def _scales_alike(dtype: torch.dtype) -> bool:
-    """Whether vector and scalar code round `a + alpha * b` alike. The compiler decided that."""
-    if not dtype.is_floating_point:
+def _scales_alike(call: Operation, shape: tuple[int, ...], dtype: torch.dtype) -> bool:
+    """Whether `a + alpha * b` rounds alike at every position.
+
+    If `b` is broadcast, the product is moved out of the scalar loop, and no longer fused there.
+    """
+    if not (isinstance(other := call["other"], torch.Tensor) and dtype.is_floating_point):
         return False
+    return view_of(other).unexpanded().numel == math.prod(shape) and _fuses_alike(dtype)
+
+
+@functools.cache
+def _fuses_alike(dtype: torch.dtype) -> bool:
+    """Whether vector code, its tails and scalar code agree. The compiler decided that."""
     with torch_ops.plain_torch():
         generator = torch.Generator().manual_seed(0)
-        a, b = torch.randn(2, 4096, generator=generator, dtype=dtype, device=CPU)
-        strided = a.repeat_interleave(2)[::2]  # which takes the scalar code
-        return all(torch.equal(a.add(x, alpha=0.37), strided.add(x, alpha=0.37)) for x in (b, b[0]))
+        a, b = torch.randn(2, 64, 128, generator=generator, dtype=dtype, device=CPU)
+        scalar = a.repeat_interleave(2, 1)[:, ::2].add(b, alpha=0.37)
+        widths = range(1, a.size(1) + 1)
+        return all(torch.equal(a[:, :n].add(b[:, :n], alpha=0.37), scalar[:, :n]) for n in widths)
+
+
+class _OnDenseOperands(Invocation):
+    """A replay broadcasts operands that repeat a value, also where plain code stored each copy."""
+
+    def __call__(self, tensors: Sequence[torch.Tensor], **more: Any) -> Any:
+        return super().__call__([tensor.contiguous() for tensor in tensors], **more)
