@@ -19,8 +19,8 @@ no_subclass_function = torch._C.DisableTorchFunctionSubclass
 no_dispatch = torch._C._DisableTorchDispatch
 COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 # Composite operators that take other steps under a dispatch mode or on a subclass. The first three
-# compute vectors too, in case of a gradient, by a method that rounds otherwise. The others lose
-# track of `out`. `make databases` finds such operators.
+# compute vectors too, in case of a gradient, by a method that rounds otherwise. The next two lose
+# track of `out`, and the last sums in another order. `make databases` finds such operators.
 MODE_DEPENDENT = frozenset(
     getattr(getattr(torch.ops.aten, packet), overload)
     for packet, overloads in {
@@ -29,9 +29,12 @@ MODE_DEPENDENT = frozenset(
         "linalg_eigvals": "default",
         "linalg_matrix_rank": "out out_tol_tensor atol_rtol_tensor_out atol_rtol_float_out",
         "matmul": "out",
+        "cross_entropy_loss": "default",
     }.items()
     for overload in overloads.split()
 )
+# The others take plain code's steps once there is a gradient to record.
+_MODE_DEPENDENT_WITH_GRADIENT = frozenset({torch.ops.aten.cross_entropy_loss.default})
 GROUPED_MM = torch.ops.aten._grouped_mm.default
 
 
@@ -141,10 +144,14 @@ def keep_in_one_piece(op: Op, wanted: Callable[[list[Tensor]], bool]) -> object:
             tensors = tensors_in((args, kwargs))
             needs_graph = torch.is_grad_enabled() and any(t.requires_grad for t in tensors)
             transformed = in_func_transform() or torch.autograd.forward_ad._current_level >= 0
-        if needs_graph or transformed or not wanted(tensors):
+        if transformed or not wanted(tensors):
             return stock.call_boxed(keys, *args, **kwargs)
-        keys = keys.remove(torch._C.DispatchKey.AutogradFunctionality)
-        return stock.call_boxed(keys, *args, **kwargs)
+        without_autograd = keys.remove(torch._C.DispatchKey.AutogradFunctionality)
+        result = stock.call_boxed(keys if needs_graph else without_autograd, *args, **kwargs)
+        if needs_graph and op in _MODE_DEPENDENT_WITH_GRADIENT:
+            with torch.no_grad():
+                result.data.copy_(stock.call_boxed(without_autograd, *args, **kwargs))
+        return result
 
     library = torch.library.Library("aten", "IMPL")
     library.impl(op, kernel, key, with_keyset=True)

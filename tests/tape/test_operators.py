@@ -108,6 +108,19 @@ def test_spectra_come_from_the_routine_that_plain_torch_picks(source):
     assert_exact(holding(make))
 
 
+@pytest.mark.parametrize("with_gradient", [False, True])
+def test_a_smoothed_loss_sums_its_weights_in_the_order_of_plain_torch(with_gradient):
+    def make():
+        logits, labels = torch.randn(50, 7, requires_grad=with_gradient), torch.randint(7, (50,))
+        options = {"ignore_index": 1, "label_smoothing": 0.1}
+        weights = torch.rand(20, 7)
+        losses = [nn.functional.cross_entropy(logits, labels, w, **options) for w in weights]
+        assert losses[0].requires_grad == with_gradient
+        return torch.stack(losses).detach()
+
+    assert_exact(holding(make))
+
+
 def test_a_spectrum_of_a_lazy_model_stays_lazy_after_the_block():
     models = [builder(lambda: nn.Linear(64, 64)) for builder in (lazily, plainly)]
     norms = [torch.linalg.matrix_norm(model.weight.data, 2) for model in models]
