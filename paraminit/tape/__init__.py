@@ -32,15 +32,12 @@ from paraminit.tape.lifecycle import (
     was_sharded,
 )
 from paraminit.tape.nodes import Source
-from paraminit.tape.patches import Patch, SharedPatches
-from paraminit.tape.placeholder import (
+from paraminit.tape.parameters import (
     PLAIN_PARAMETERS,
-    Placeholder,
-    attributes,
-    is_pending,
     parameter_class_being_made,
     parameter_subclasses,
-    settle,
 )
+from paraminit.tape.patches import Patch, SharedPatches
+from paraminit.tape.placeholder import Placeholder, attributes, is_pending, settle
 from paraminit.tape.recorder import is_recording, record
 from paraminit.tape.replay import Findings, Session, read_source, replaying

@@ -3,27 +3,23 @@
 import contextlib
 import copy
 import functools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any, ClassVar
 
 import torch
 from torch import nn
 
-from paraminit._compat import frames, hf, torch_ops, torch_tensor, torch_trace
+from paraminit._compat import frames, hf, torch_ops, torch_tensor
 from paraminit.errors import NotMaterializedError
 from paraminit.tape.cell import Cell, State, lock, note_early
 from paraminit.tape.geometry import View
 from paraminit.tape.lengths import retrying
 from paraminit.tape.metadata import Metadata
 from paraminit.tape.nodes import Ref
-from paraminit.tape.patches import Patch, SharedPatches
 
 _SEQUENCES = (list, tuple)
 _INDICES = (torch.int64, torch.int32)
-_OWN_ATTRIBUTES = ("_cell", "_view", "_has_grad_dtype")
-_stock_new_parameter = nn.Parameter.__new__
-# Subclasses that add no behaviour, and so may be the data of another parameter.
-PLAIN_PARAMETERS: set[type] = set()
+OWN_ATTRIBUTES = ("_cell", "_view", "_has_grad_dtype")
 # These reach for memory without passing through an operator that could be recorded.
 _BELOW_DISPATCH = "_sobol_engine"
 # These wait for autograd's threads, which may need the lock.
@@ -42,12 +38,6 @@ class Placeholder(Metadata):
     # What handles an operator. It makes placeholders itself, so the recorder supplies it.
     _dispatch: ClassVar[Callable[..., Any]]
     _has_grad_dtype = False  # one that was set stays when the tensor is cast
-
-    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
-        # For `type(parameter)(data)`, to which Accelerate adds `**parameter.__dict__`.
-        kwargs = {name: value for name, value in kwargs.items() if name not in _OWN_ATTRIBUTES}
-        with parameter_subclasses:
-            return cls.real_class(*args, **kwargs)
 
     @classmethod
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
@@ -130,12 +120,6 @@ class Placeholder(Metadata):
                 # Equal just where real addresses would be, and never that of any memory.
                 return -((id(self._cell) << 64) + self._view.offset)
         return settle(self, "data_ptr()").data_ptr()
-
-    def detach(self) -> Any:
-        with lock:
-            if parameter_class_being_made() is None or not is_pending(self):
-                return super().detach() if isinstance(self, Placeholder) else self.detach()
-            return as_class(self, type(self), requires_grad=False)
 
     def __deepcopy__(self, memo: dict[Any, Any]) -> Any:
         if not self._cell.stays_lazy:
@@ -232,45 +216,6 @@ def as_class(data: Placeholder, cls: type[Placeholder], requires_grad: bool) -> 
         return make_placeholder(cell, data._view, cls).requires_grad_(requires_grad)  # type: ignore[return-value]
 
 
-def _make_subclass(
-    cls: type[torch.Tensor], data: torch.Tensor, require_grad: bool = False, **options: Any
-) -> Any:
-    cls = getattr(cls, "real_class", cls)
-    if isinstance(data, Placeholder):
-        is_plain = issubclass(cls, nn.Parameter) and not torch_tensor.has_own_hooks(cls)
-        if is_plain and data._cell.stays_lazy:
-            return as_class(data, placeholder_class(cls), require_grad)
-        settle(data, f"conversion to {cls.__name__}")
-    return torch_tensor.make_subclass(cls, data, require_grad, **options)
-
-
-def _new_parameter(cls: type[nn.Parameter], data: Any = None, requires_grad: bool = True) -> Any:
-    if isinstance(data, Placeholder) or type(data) in PLAIN_PARAMETERS:
-        return _make_subclass(cls, data, requires_grad)
-    return _stock_new_parameter(cls, data, requires_grad)
-
-
-def _subclass_patches() -> Iterator[Patch]:
-    torch_trace.import_dynamo()
-    yield Patch(nn.Parameter, "__new__", staticmethod(_new_parameter))
-    yield Patch(torch.Tensor, torch_tensor.MAKE_SUBCLASS, staticmethod(_make_subclass))
-
-
-# Inside this block, parameter subclasses made from placeholders keep their class.
-parameter_subclasses = SharedPatches(_subclass_patches)
-
-
-def parameter_class_being_made() -> type | None:
-    """The class that `nn.Parameter.__new__` is making, if it called the `detach` that asks."""
-    if (arguments := frames.arguments_of_new_parameter(2)) is None:
-        return None
-    cls, data = arguments
-    if not issubclass(type(data), cls) and cls is not nn.Parameter:
-        fix = "do it under InitContext(lazy=True)" if is_pending(data) else "pass its .data"
-        raise TypeError(f"torch cannot make a {cls.__name__} of a {type(data).__name__}: {fix}.")
-    return cls
-
-
 def is_pending(tensor: object) -> bool:
     """Whether `tensor` is a placeholder whose values are yet to be computed."""
     return isinstance(tensor, Placeholder) and tensor._cell.state is not State.FILLED
@@ -288,7 +233,7 @@ def read(tensor: Placeholder) -> torch.Tensor:
 
 def attributes(tensor: torch.Tensor) -> dict[str, Any]:
     """What user code has put on a tensor."""
-    ours = (*_OWN_ATTRIBUTES, "_is_param")
+    ours = (*OWN_ATTRIBUTES, "_is_param")
     return {name: value for name, value in vars(tensor).items() if name not in ours}
 
 
@@ -369,7 +314,7 @@ def _replace(tensor: Placeholder, real: torch.Tensor, keep_history: bool = True)
             new = torch_tensor.make_subclass(cls, real, tensor.requires_grad)
         _swap(tensor, new)
     # `new` is now the old tensor, which lives on as the base of any views that were taken of it.
-    own = {name: vars(tensor).pop(name, False) for name in _OWN_ATTRIBUTES}
+    own = {name: vars(tensor).pop(name, False) for name in OWN_ATTRIBUTES}
     vars(new).update(own, successor=tensor)
     torch_tensor.forget_parameter_flag(tensor)
     if grad is not None and grad.shape == tensor.shape and tensor.grad_dtype in (grad.dtype, None):

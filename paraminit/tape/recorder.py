@@ -14,8 +14,9 @@ from paraminit.tape.cell import Tape
 from paraminit.tape.dispatch import dispatch
 from paraminit.tape.memo import Memo
 from paraminit.tape.operation import traits
+from paraminit.tape.parameters import parameter_subclasses
 from paraminit.tape.patches import Patch, SharedPatches
-from paraminit.tape.placeholder import Placeholder, parameter_subclasses
+from paraminit.tape.placeholder import Placeholder
 
 _this_thread = threading.local()
 # Operators reach `dispatch` by two ways: the mode below in a block, and a placeholder outside one.
