@@ -30,3 +30,15 @@ def conversion_tables(model: nn.Module) -> tuple[Any, list[Any], list[Any]]:
     renamings = [step for step in steps if isinstance(step, core_model_loading.WeightRenaming)]
     converters = [step for step in steps if isinstance(step, core_model_loading.WeightConverter)]
     return core_model_loading, renamings, converters
+
+
+def parallel_styles() -> Any:
+    """What each name in a `tp_plan` or an `ep_plan` stands for."""
+    from transformers.distributed import expert_parallel, tensor_parallel  # noqa: F401 (registers)
+
+    return tensor_parallel.ALL_PARALLEL_STYLES
+
+
+def mark_as_split(module: nn.Module) -> None:
+    """Some of transformers' layers ask whether a style is installed on them."""
+    vars(module)["_is_hooked"] = True

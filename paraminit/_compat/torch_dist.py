@@ -1,9 +1,9 @@
 """DTensor, FSDP and distributed checkpoints."""
 
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
 from typing import Any, NamedTuple
 
 import torch
@@ -39,11 +39,37 @@ def is_sharded_by_fsdp2(module: nn.Module) -> bool:
     return vars(module).get("_is_fsdp_managed_module", False)
 
 
+def forget_fsdp2_state(module: nn.Module) -> None:
+    """FSDP2 lists the modules that it was applied to, and refuses a second time."""
+    from torch.distributed._composable_state import _module_state_mapping
+
+    _module_state_mapping.pop(module, None)
+
+
+def root_mesh(mesh: Any) -> Any:
+    """The mesh that this one was sliced from, or else itself."""
+    return mesh._get_root_mesh()
+
+
+@contextlib.contextmanager
+def with_dimension_names(mesh: Any) -> Iterator[None]:
+    """FSDP2 joins its mesh with a parameter's by their names, which DTensor does not ask for."""
+    names = mesh._mesh_dim_names
+    hash(mesh)  # which is kept, and must not depend on the names lent here
+    mesh._mesh_dim_names = names or tuple(f"split_{axis}" for axis in range(mesh.ndim))
+    try:
+        yield
+    finally:
+        mesh._mesh_dim_names = names
+
+
 def fsdp2_param_dtype(module: Any) -> torch.dtype | None:
     return module._get_fsdp_state()._mp_policy.param_dtype
 
 
-def tie_in_fsdp2(wrapper: Any, kept: torch.Tensor, dropped: torch.Tensor, undo: ExitStack) -> bool:
+def tie_in_fsdp2(
+    wrapper: Any, kept: torch.Tensor, dropped: torch.Tensor, undo: contextlib.ExitStack
+) -> bool:
     """Have FSDP2 gather `kept` for the modules of `dropped` too, if one group holds both."""
     state = wrapper._get_fsdp_state()
     groups = getattr(state, "_fsdp_param_groups", None)  # torch 2.11 has one group at most

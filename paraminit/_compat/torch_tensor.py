@@ -89,6 +89,12 @@ def swap(tensor: torch.Tensor, other: torch.Tensor) -> None:
             tensor._post_accumulate_grad_hooks = hooks[1]
 
 
+def gradient_hooks(tensor: torch.Tensor) -> dict[int, Any]:
+    """The table that `register_hook` adds to."""
+    with no_torch_function():
+        return tensor._backward_hooks or {}
+
+
 def base_of(tensor: torch.Tensor) -> torch.Tensor | None:
     return tensor._base
 

@@ -76,6 +76,11 @@ def reshard(modules: Iterable[nn.Module]) -> None:
         maker_of(module).reshard(module)
 
 
+def forget(module: nn.Module) -> None:
+    for engine in ENGINES:
+        engine.forget(module)
+
+
 def is_engine_code(thing: object) -> bool:
     """Whether a class or a function is defined by an engine."""
     origin = getattr(thing, "__module__", None) or ""

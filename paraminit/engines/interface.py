@@ -1,5 +1,6 @@
 """What the rest of paraminit asks of an engine. The defaults are those of using none."""
 
+import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass
@@ -56,7 +57,7 @@ class Filler(Protocol):
     targets: list[Target]
     undo: ExitStack
     """What to run if the call fails, on this rank or another."""
-    on_commit: list[Callable[[], None]]
+    on_commit: list[Callable[[], object]]
     differing: list[str]
     """The names of the tensors that are not the same on all ranks. All have the same list."""
 
@@ -77,6 +78,8 @@ class Setup:
 
     blocks: Any
     replicas: int
+    tensor_parallel: int
+    expert_parallel: int
     param_dtype: torch.dtype | None
     reduce_dtype: torch.dtype | None
     reshard_after_forward: bool
@@ -85,8 +88,12 @@ class Setup:
     compiles: bool
     stores: bool
     mesh: "DeviceMesh | None"
+    """The ranks that take different batches."""
     blaming: Callable[[str], AbstractContextManager[None]]
     model: nn.Module | None = None
+    tensor_mesh: "DeviceMesh | None" = None
+    expert_mesh: "DeviceMesh | None" = None
+    """With `tensor_mesh`, what the model has yet to be split over."""
 
     def job_device(self) -> torch.device:
         if self.device is None:
@@ -94,14 +101,15 @@ class Setup:
         with self.blaming("materialize.device"):
             return devices.job_device(self.device, self.model)
 
-    def data_parallel_mesh(self) -> "DeviceMesh":
+    def new_mesh(self, **inner: int) -> "DeviceMesh":
+        """All ranks: replicas if there are any, then shards, then neighbours along `inner`."""
         from torch.distributed.device_mesh import init_device_mesh
 
-        kind, ranks = self.job_device().type, dist.get_world_size()
-        if self.replicas == 1:
-            return init_device_mesh(kind, (ranks,))
-        shape = (self.replicas, ranks // self.replicas)
-        return init_device_mesh(kind, shape, mesh_dim_names=("replicate", "shard"))
+        shards = dist.get_world_size() // self.replicas // math.prod(inner.values())
+        sizes = {"replicate": self.replicas} if self.replicas > 1 else {}
+        sizes |= {"shard": shards, **inner}
+        names = tuple(sizes) if len(sizes) > 1 else None
+        return init_device_mesh(self.job_device().type, (*sizes.values(),), mesh_dim_names=names)
 
 
 class Refusal(NamedTuple):
@@ -189,6 +197,9 @@ class Engine:
     def reshard(self, wrapper: nn.Module) -> None:
         """Show the shards again, if a forward pass has left parameters gathered."""
 
+    def forget(self, module: nn.Module) -> None:
+        """Drop what the engine keeps about `module` outside it, so that it can be taken again."""
+
     def retie(self, modules: list[Named], undo: ExitStack) -> list[str]:
         """Mend the ties that splitting a lazy model broke. Returns a warning for each other one."""
         return []
@@ -219,6 +230,10 @@ class Engine:
         """Start the process group. Returns the ranks that share the model."""
         launcher.ensure_process_group(setup.job_device())
         return [peers.world()]
+
+    def lay_out(self, model: nn.Module, setup: Setup) -> Setup:
+        """`setup` with its meshes. Making one waits for all ranks, so it precedes the steps."""
+        return setup
 
     def distribute(self, model: nn.Module, setup: Setup, fill: Fill) -> nn.Module:
         """Spread `model` over the ranks, give it values by `fill`, and return what to train."""

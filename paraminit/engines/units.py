@@ -2,6 +2,7 @@
 
 import warnings
 from collections import Counter, defaultdict
+from collections.abc import Collection, Iterator
 
 import torch
 from torch import nn
@@ -14,11 +15,12 @@ Names = dict[nn.Parameter, str]
 
 
 def plan_units(
-    model: nn.Module, blocks: list[nn.Module], names: Names
+    model: nn.Module, blocks: list[nn.Module], names: Names, experts: Collection[nn.Parameter] = ()
 ) -> list[tuple[nn.Module, set[nn.Parameter]]]:
     """The modules to shard, innermost first, each with the parameters that it leaves to the root.
 
     FSDP2 needs a tied parameter to be in one group, and a group's trainable ones in one dtype.
+    `experts` are sharded over another mesh, so their modules are groups of their own.
     """
     holders: dict[nn.Parameter, set[nn.Module]] = defaultdict(set)
     stops = set(blocks)
@@ -37,13 +39,15 @@ def plan_units(
             "with the root and gathered all at once. Choose blocks= that hold whole ties.",
             stacklevel=depth_of_caller(),
         )
-        return plan_units(model, [block for block in blocks if block not in joined], names)
+        return plan_units(model, [block for block in blocks if block not in joined], names, experts)
     planned: list[tuple[nn.Module, set[nn.Parameter]]] = []
     for unit, modules in members.items():
         own = {p for p in held[unit] if p in names}
         tied = {p for p in own if len(holders[p]) > 1 and unit is not model}
-        odd = _odd_dtype_modules(unit, modules, own - tied, names)
-        planned += [(module, tied) for module in (*odd, unit)]
+        dense = {p for p in own - tied if p not in experts}
+        apart = {unit, *_odd_dtype_modules(unit, modules, dense, names)}
+        apart.update(_around_experts(modules, experts, names) if experts else ())
+        planned += [(module, tied) for module in reversed(modules) if module in apart]
     return planned
 
 
@@ -110,4 +114,21 @@ def _odd_dtype_modules(
                 "one dtype among those that it trains together. Keep whole, untied modules in "
                 "one dtype, or build in float32 and pass mp_policy=."
             )
-    return odd[::-1]
+    return odd
+
+
+def _around_experts(
+    modules: list[nn.Module], experts: Collection[nn.Parameter], names: Names
+) -> Iterator[nn.Module]:
+    """Each module that holds experts, and its children that hold other parameters."""
+    for module in modules:
+        own = [p for p in _parameters([module]) if p in names]
+        if (expert := next((p for p in own if p in experts), None)) is None:
+            continue
+        children = [c for c in module.children() if any(p in names for p in c.parameters())]
+        if not (all(p in experts for p in own) and all(map(is_called, [module, *children]))):
+            raise ValueError(
+                f"{names[expert]} is split among experts, so FSDP2 must shard it apart from the "
+                "parameters beside it. Put the experts alone in a module that has a forward()."
+            )
+        yield from (module, *children)

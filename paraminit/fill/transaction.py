@@ -143,7 +143,7 @@ class Filler:
         differing: list[str],
     ) -> None:
         self.targets, self.undo, self.differing = targets, undo, differing
-        self.on_commit: list[Callable[[], None]] = []
+        self.on_commit: list[Callable[[], object]] = []
         self._session, self._progress = session, progress
         self._staging = tape.Staging(session)
         self._entries: dict[int, TensorReport] = {}

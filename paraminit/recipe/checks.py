@@ -14,7 +14,7 @@ from paraminit.managed import laziness
 from paraminit.modules.matcher import find_modules, no_match_error, suggestion
 from paraminit.modules.selector import find_blocks
 from paraminit.ranks import devices
-from paraminit.recipe import distribution, steps
+from paraminit.recipe import distribution, layout, steps
 from paraminit.recipe.config import Config
 from paraminit.recompute.apply import choose_policy
 from paraminit.recompute.policy import BlockPolicy
@@ -33,6 +33,7 @@ def check(
     *,
     example_inputs: Any = None,
     mesh: "DeviceMesh | None" = None,
+    plans: layout.Plans = layout.Plans(),  # noqa: B008
     world_size: int | None = None,
     read_weights: bool = True,
 ) -> Config:
@@ -55,7 +56,9 @@ def check(
         find_blocks(model, config.blocks)
     stored = _check_storage(model, config)
     _check_compile(config)
-    _check_ranks(config, mesh, world_size)
+    _check_mesh(model, config, mesh)
+    ranks = world_size or (dist.get_world_size() if dist.is_initialized() else 1)
+    layout.check(model, config, plans, ranks)
     with config._blaming("sharding.engine"):
         for other in engines.ENGINES:
             if other is not engine:
@@ -119,15 +122,18 @@ def _check_compile(config: Config) -> None:
                 raise ValueError(f"{error}{suggestion(options[key], known)}") from None
 
 
-def _check_ranks(config: Config, mesh: "DeviceMesh | None", world_size: int | None) -> None:
+def _check_mesh(model: nn.Module, config: Config, mesh: "DeviceMesh | None") -> None:
+    if mesh is None:
+        return
     sharding = config.sharding
-    if mesh is not None and (sharding.engine != "fsdp2" or sharding.replicas > 1):
-        with config._blaming("sharding"):
+    with config._blaming("sharding"):
+        if sharding.engine != "fsdp2" or sharding.replicas > 1:
             raise ValueError("mesh= is for the engine fsdp2, and takes the place of replicas.")
-    ranks = world_size or (dist.get_world_size() if dist.is_initialized() else 1)
-    if ranks % sharding.replicas:
-        with config._blaming("sharding.replicas"):
-            raise ValueError(f"{sharding.replicas} does not divide the {ranks} rank(s).")
+        if sharding.tensor_parallel * sharding.expert_parallel > 1 and not layout.is_split(model):
+            raise ValueError(
+                "With tensor_parallel or expert_parallel, prepare() makes the meshes. Leave mesh= "
+                "out, or split the model yourself before the call."
+            )
 
 
 def _check_weights(model: nn.Module, config: Config, stored: list[str]) -> None:

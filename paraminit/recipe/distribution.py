@@ -1,12 +1,16 @@
 """The last step under each engine: spread the model over the ranks, and give it values."""
 
-import functools
+import dataclasses
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+import torch.distributed as dist
 from torch import nn
 
 from paraminit import engines
-from paraminit.engines.interface import Groups, Setup
+from paraminit.engines.fsdp2.meshes import ranks_of, splits_of
+from paraminit.engines.interface import Filler, Groups, Setup
+from paraminit.fill.report import Report
 from paraminit.fill.transaction import Options, fill
 from paraminit.ranks import peers
 from paraminit.recipe.config import Config
@@ -22,33 +26,52 @@ def join_job(model: nn.Module, config: Config, mesh: "DeviceMesh | None") -> pee
     if mesh is not None:
         if not isinstance(mesh, DeviceMesh):
             raise TypeError(f"mesh={mesh!r} is not a DeviceMesh. Make one with init_device_mesh().")
-        return peers.Peers(peers.groups_of(mesh))
+        return peers.Peers(_groups_with(mesh, model))
     return peers.Peers(engines.named(config.sharding.engine).join(setup_of(config, model=model)))
 
 
-def groups_that_wait(config: object, mesh: object) -> Groups:
+def groups_that_wait(model: object, config: object, mesh: object) -> Groups:
     """The groups of a call that has failed, perhaps before `config` could be read."""
     from torch.distributed.device_mesh import DeviceMesh
 
     if isinstance(config, Config) and config.sharding.engine == engines.NONE.name:
         return []
     if mesh is not None:
-        return peers.groups_of(mesh) if isinstance(mesh, DeviceMesh) else []
+        return _groups_with(mesh, model) if isinstance(mesh, DeviceMesh) else []
     return peers.launched_job(peers.join_on_any_device)
 
 
-def shard_and_materialize(model: nn.Module, config: Config, mesh: "DeviceMesh | None") -> nn.Module:
-    filling = functools.partial(fill, [model], Options(**loading_options(config)))
-    return engines.named(config.sharding.engine).distribute(
-        model, setup_of(config, mesh, model), filling
-    )
+def _groups_with(mesh: "DeviceMesh", model: object) -> Groups:
+    """Those that the filling will use: the ranks that split a layer share the model too."""
+    splits = splits_of(model.named_parameters()) if isinstance(model, nn.Module) else {}
+    groups = [group for each in (mesh, *splits) for group in peers.groups_of(each)]
+    spans = (mesh.size() * each.size() // len(ranks_of(mesh) & ranks_of(each)) for each in splits)
+    return [peers.world()] if dist.get_world_size() in spans else groups
+
+
+def lay_out(model: nn.Module, config: Config, mesh: "DeviceMesh | None") -> Setup:
+    return engines.named(config.sharding.engine).lay_out(model, setup_of(config, mesh, model))
+
+
+def shard_and_materialize(
+    model: nn.Module, config: Config, setup: Setup, on_commit: Callable[[], object]
+) -> nn.Module:
+    def filling(stage: Callable[[Filler], None], groups: Groups) -> Report:
+        def stage_and_note(filler: Filler) -> None:
+            filler.on_commit.append(on_commit)
+            stage(filler)
+
+        return fill([model], Options(**loading_options(config)), stage_and_note, groups)
+
+    return engines.named(config.sharding.engine).distribute(model, setup, filling)
 
 
 def setup_of(
     config: Config, mesh: "DeviceMesh | None" = None, model: nn.Module | None = None
 ) -> Setup:
+    keys = dataclasses.fields(config.sharding)  # a pickled section may lack the later ones
     return Setup(
-        **{key: value for key, value in vars(config.sharding).items() if key != "engine"},
+        **{key.name: getattr(config.sharding, key.name) for key in keys if key.name != "engine"},
         blocks=config.blocks,
         device=config.materialize.device,
         compiles=config.compile is not None,

@@ -1,12 +1,15 @@
 """`prepare`: every step of a recipe, in the one order in which they all work."""
 
+from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
+from paraminit.parallel.plans import Patterns
 from paraminit.ranks.peers import failing_together
-from paraminit.recipe import checks, distribution, steps
+from paraminit.recipe import checks, distribution, layout, steps
 from paraminit.recipe.config import Config, ConfigLike
+from paraminit.recipe.rollback import all_or_nothing
 
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
@@ -18,32 +21,49 @@ def prepare(
     *,
     example_inputs: Any = None,
     mesh: "DeviceMesh | None" = None,
+    tp_plan: Patterns | None = None,
+    ep_plan: Patterns | None = None,
 ) -> nn.Module:
     """Apply `config` to a lazy or a real model. Call it on every rank.
 
     The whole config is checked against the model first. If that fails on any rank, all raise and
-    the model is as it was.
+    the model is as it was. So is a lazy model if a later step fails.
 
     Args:
-        model: A model that is not sharded yet. Freeze it and add adapters before the call.
+        model: A model that no engine has yet. Freeze it and add adapters before the call. Tensor
+            or expert parallelism may have split it.
         config: A `Config`, a dict, or the path of a YAML, JSON or TOML file.
         example_inputs: One rank's largest batch, which `checkpointing.budget` needs.
-        mesh: FSDP2's data-parallel mesh, if that is not all ranks, as over tensor parallelism.
+        mesh: FSDP2's data-parallel mesh: the ranks that take different batches. By default, all
+            but those that split the model's layers between them.
+        tp_plan: For `sharding.tensor_parallel`, in place of the model's own: a `ParallelStyle`,
+            or the name of one of transformers' styles, for each pattern of module names.
+        ep_plan: The same for `sharding.expert_parallel`.
 
     Returns:
         The model, ready for an optimizer or `deepspeed.initialize`. FSDP1 and DDP wrap it.
     """
-    with failing_together(lambda: distribution.groups_that_wait(config, mesh)):
+    plans = layout.Plans(tp_plan, ep_plan)
+
+    def on_all_ranks() -> AbstractContextManager[None]:
+        return failing_together(lambda: distribution.groups_that_wait(model, config, mesh))
+
+    with on_all_ranks():
         config = Config.load(config)
         with distribution.join_job(model, config, mesh).together():
-            config = checks.check(model, config, example_inputs=example_inputs, mesh=mesh)
+            config = checks.check(
+                model, config, example_inputs=example_inputs, mesh=mesh, plans=plans
+            )
 
-    with failing_together(lambda: distribution.groups_that_wait(config, mesh)):
+    with all_or_nothing(model) as keep, on_all_ranks():
+        setup = distribution.lay_out(model, config, mesh)
         steps.apply_norms(model, config)
-        # It replaces parameters, so it comes before an engine takes stock of them.
+        # These two replace parameters, so they come before an engine takes stock of them.
         steps.apply_storage(model, config)
+        layout.apply(model, config, plans, setup)
+        # A recomputed layer repeats its collectives.
         steps.apply_checkpointing(model, config)
-        # The compiler sees what to recompute, and collectives stay outside its graphs.
+        # The compiler sees what to recompute, and FSDP's collectives stay outside its graphs.
         steps.apply_compile(model, config)
         # Values come last, when each rank knows which of them are its own.
-        return distribution.shard_and_materialize(model, config, mesh)
+        return distribution.shard_and_materialize(model, config, setup, on_commit=keep)

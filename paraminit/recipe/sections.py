@@ -140,6 +140,8 @@ class Sharding(Section):
     reduce_dtype: torch.dtype | None = _key(_compute_dtype)
     reshard_after_forward: bool = _key(values.flag, True)
     deepspeed: str | dict[str, Any] | None = _key(_path_or_table)
+    tensor_parallel: int = _key(values.count, 1)
+    expert_parallel: int = _key(values.count, 1)
 
     def _check(self) -> None:
         if self.engine is None:

@@ -111,12 +111,19 @@ def storage_of(tensor: torch.Tensor) -> tuple[object, int]:
 
 
 def snapshot(tensors: Iterable[torch.Tensor]) -> Callable[[], None]:
-    """A function that forgets whatever is written to these placeholders from now on."""
-    saved = [(_cell(tensor), _cell(tensor).node) for tensor in tensors if is_pending(tensor)]
+    """A function that forgets how these placeholders are written, moved or cut from now on."""
+    saved = [
+        (tensor, tensor._view, cell, cell.node, cell.is_sharded)
+        for tensor in tensors
+        if isinstance(tensor, Placeholder) and (cell := tensor._cell).state is not State.FILLED
+    ]
 
     def restore() -> None:
-        for cell, node in saved:
-            cell.node = node
+        for tensor, view, cell, node, is_sharded in saved:
+            if cell.state is not State.FILLED and is_pending(tensor):
+                cell.node, cell.is_sharded = node, is_sharded
+                if tensor._cell is not cell:
+                    tensor.data = make_placeholder(cell, view)
 
     return restore
 

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from paraminit._compat import hf
+from paraminit.parallel import styles
 
 transformers = pytest.importorskip("transformers")
 
@@ -56,3 +57,17 @@ def test_peft_only_compares_the_addresses_that_it_asks_for():
     source = inspect.getsource(module)
     compared = re.findall(r"\.data_ptr\(\) [!=]= \w+\.data_ptr\(\)", source)
     assert source.count("data_ptr") == 2 * len(compared) > 0
+
+
+def test_the_styles_that_plans_name_are_registered_and_have_known_cuts():
+    names = {*hf.parallel_styles()} - {*styles.ALIASES}
+    assert {"colwise", styles.DISPATCH} < names
+    assert {name for name in names if not styles.cut_of(name, None)} == {"sequence_parallel"}
+
+
+def test_transformers_marks_split_modules_as_we_do():
+    from transformers.distributed.tensor_parallel import apply_tensor_parallelism
+
+    hf.mark_as_split(module := torch.nn.Identity())
+    (mark,) = vars(module).keys() - vars(torch.nn.Identity()).keys()
+    assert f"module.{mark} = True" in inspect.getsource(apply_tensor_parallelism)

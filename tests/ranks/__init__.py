@@ -59,6 +59,34 @@ def run_ranks(world_size, function, *args, backend="gloo", timeout=300, context=
             process.join()
 
 
+def run_cases(world_size, make_cases, *args, run=run_ranks, **options):
+    """Run the functions of the dict `make_cases(*args)` on one set of ranks, to share their start.
+
+    Returns each one's error, or None. The ranks are started anew after an error.
+    """
+    outcomes = dict.fromkeys(names := list(make_cases(*args)))
+    while names:
+        try:
+            run(world_size, _run_cases, names, make_cases, args, **options)
+            break
+        except AssertionError as error:
+            failed = next((name for name in names if f"in case {name!r}" in str(error)), None)
+            if failed is None:
+                raise
+            outcomes[failed], names = str(error), names[names.index(failed) + 1 :]
+    return outcomes
+
+
+def _run_cases(names, make_cases, args):
+    cases = make_cases(*args)
+    for name in names:
+        try:
+            cases[name]()
+            dist.barrier()
+        except BaseException as error:
+            raise AssertionError(f"in case {name!r}") from error
+
+
 def _collect(pipes, timeout):
     results, deadline = {}, time.monotonic() + timeout
     while waiting := [pipe for rank, pipe in enumerate(pipes) if rank not in results]:

@@ -153,6 +153,7 @@ REFUSED = [
         },
         "sharding.reshard_after_forward: FSDP1",
     ),
+    (build, {"sharding": {"tensor_parallel": 2}}, "storage: Tensor parallelism"),
     (build, {"sharding": ZERO3}, "compile: ZeRO-3"),
     (
         build,
@@ -224,7 +225,7 @@ def over_tensor_parallelism():
 
     mesh, model = init_device_mesh("cpu", (1, 2), mesh_dim_names=("data", "tensor")), lazily(build)
     parallelize_module(model, mesh["tensor"], {"*.up": ColwiseParallel()})
-    told = [refusal(model, {}), refusal(model, {"storage": True}, mesh=mesh["data"])]
+    told = [refusal(model, {"storage": True}, mesh=mesh["data"])]
     told.append(refusal(model, {"sharding": {"engine": "ddp"}}, mesh=mesh["data"]))
     assert_same(prepare(model, {}, mesh=mesh["data"]), plainly(build))
     return told
@@ -269,8 +270,7 @@ def test_the_sharding_keys_reach_the_engine(engine, ranks):
     assert seen[engine, "kept"] == plain | {"stays": True}
 
 
-def test_tensor_parallelism_needs_its_mesh_and_refuses_lazy_storage(ranks):
-    no_mesh, storage, ddp = ranks[0]["tensor"]
-    assert "Pass the data-parallel part of its mesh" in no_mesh
+def test_a_split_model_refuses_lazy_storage_and_other_engines(ranks):
+    storage, ddp = ranks[0]["tensor"]
     assert "is sharded and has no values yet" in storage
     assert "mesh= is for the engine fsdp2" in ddp

@@ -1,6 +1,7 @@
 """FSDP1 as an engine."""
 
 import contextlib
+import dataclasses
 import functools
 from collections.abc import Iterator
 from typing import Any
@@ -62,6 +63,9 @@ class Fsdp1(Engine):
     def check(self, model: nn.Module, setup: Setup) -> None:
         wrapping.check_model(model)
 
+    def lay_out(self, model: nn.Module, setup: Setup) -> Setup:
+        return dataclasses.replace(setup, mesh=setup.new_mesh()) if setup.replicas > 1 else setup
+
     def distribute(self, model: nn.Module, setup: Setup, fill: Fill) -> nn.Module:
         from torch.distributed.fsdp import MixedPrecision, ShardingStrategy
 
@@ -72,7 +76,7 @@ class Fsdp1(Engine):
         }
         if setup.replicas > 1:
             options["sharding_strategy"] = ShardingStrategy.HYBRID_SHARD
-            options["device_mesh"] = setup.data_parallel_mesh()
+            options["device_mesh"] = setup.mesh
         elif not setup.reshard_after_forward:
             options["sharding_strategy"] = ShardingStrategy.SHARD_GRAD_OP
         return wrapping.wrap(model, setup.blocks, options, fill)

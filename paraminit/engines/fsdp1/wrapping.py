@@ -22,6 +22,7 @@ from paraminit.managed.targets import Target
 from paraminit.modules.holdings import Kind, registered, walk
 from paraminit.modules.repeats import is_called
 from paraminit.modules.selector import Selector, find_blocks
+from paraminit.modules.snapshot import snapshot
 from paraminit.modules.stored import stored_weights
 from paraminit.optional import is_instance
 from paraminit.ranks import devices, launcher, peers
@@ -119,7 +120,8 @@ def _swap_in_stand_ins(
 ) -> dict[tuple[int, str], Target]:
     """FSDP1 flattens memory, which placeholders lack. Returns the targets by module and key."""
     modules = [module for _, module in walk(model)]
-    _restore_on(filler.undo, modules)
+    # Wrapping takes parameters off modules, swaps their children and adds hooks.
+    filler.undo.callback(snapshot(modules))
     for record in filter(None, map(record_of, modules)):
         filler.undo.callback(setattr, record, "tape", record.tape)
         record.tape = None  # which lets FSDP1 list the parameters
@@ -176,17 +178,3 @@ def stand_ins_for(parameters: list[torch.Tensor], device: torch.device) -> list[
         nn.Parameter(view.data, parameter.requires_grad)
         for view, parameter in zip(views, parameters, strict=True)
     ]
-
-
-def _restore_on(undo: contextlib.ExitStack, modules: list[nn.Module]) -> None:
-    """Wrapping takes parameters off modules, swaps their children and adds hooks."""
-    for module in modules:
-        state = vars(module)
-        for table in (state, *(value for value in state.values() if isinstance(value, dict))):
-            undo.callback(_restore, table, dict(table))
-
-
-def _restore(table: dict[Any, Any], contents: dict[Any, Any]) -> None:
-    if list(table) != list(contents):
-        table.clear()
-    table.update(contents)

@@ -7,18 +7,30 @@ import torch
 from torch import nn
 
 from paraminit._compat import torch_dist
-from paraminit.engines.fsdp2 import sharding, ties
-from paraminit.engines.interface import Engine, Fill, LocalShard, Setup
+from paraminit.engines.fsdp2 import meshes, sharding, ties
+from paraminit.engines.interface import Engine, Fill, LocalShard, Refusal, Setup
 from paraminit.modules.repeats import Named
 from paraminit.optional import is_instance
+from paraminit.ranks import peers
 from paraminit.ranks.dtensor import is_dtensor, local, owned_boxes, reduced
 from paraminit.tape import Region
 
 
 class Fsdp2(Engine):
     name = "fsdp2"
-    keys = ("replicas", "param_dtype", "reduce_dtype", "reshard_after_forward")
+    keys = (
+        *("replicas", "tensor_parallel", "expert_parallel"),
+        *("param_dtype", "reduce_dtype", "reshard_after_forward"),
+    )
     packages = ("torch.distributed",)
+    refusals = (
+        Refusal(
+            "storage",
+            lambda setup: setup.stores and setup.tensor_parallel > 1,
+            "Tensor parallelism splits a layer's weight, and a stored one has become codes and "
+            "scales. Leave out this section, or sharding.tensor_parallel.",
+        ),
+    )
 
     def owns(self, tensor: torch.Tensor) -> bool:
         return is_dtensor(tensor)
@@ -45,11 +57,17 @@ class Fsdp2(Engine):
     def reshard(self, wrapper: Any) -> None:
         wrapper.reshard()
 
+    def forget(self, module: nn.Module) -> None:
+        torch_dist.forget_fsdp2_state(module)
+
     def retie(self, modules: list[Named], undo: ExitStack) -> list[str]:
         return ties.retie(modules, undo)
 
     def check(self, model: nn.Module, setup: Setup) -> None:
         sharding.check(model, setup.blocks, setup.mesh)
+
+    def lay_out(self, model: nn.Module, setup: Setup) -> Setup:
+        return meshes.lay_out(model, setup)
 
     def distribute(self, model: nn.Module, setup: Setup, fill: Fill) -> nn.Module:
         from torch.distributed.fsdp import MixedPrecisionPolicy
@@ -57,10 +75,12 @@ class Fsdp2(Engine):
         sharding.shard(
             model,
             blocks=setup.blocks,
-            mesh=setup.mesh or setup.data_parallel_mesh(),
+            mesh=setup.mesh,
             mp_policy=MixedPrecisionPolicy(setup.param_dtype, setup.reduce_dtype),
             # Left out, the option keeps the root gathered, which backward needs first.
             **({} if setup.reshard_after_forward else {"reshard_after_forward": False}),
         )
-        fill(lambda filler: filler.fill_the_rest(None), [])
+        # What a plan leaves whole is one tensor on all ranks too, though no mesh says so.
+        is_split = setup.tensor_mesh is not None
+        fill(lambda filler: filler.fill_the_rest(None), [peers.world()] if is_split else [])
         return model

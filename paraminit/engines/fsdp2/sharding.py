@@ -10,15 +10,16 @@ import torch.distributed as dist
 from torch import nn
 
 from paraminit import tape
+from paraminit._compat.torch_dist import with_dimension_names
+from paraminit._compat.torch_module import parameters_of
 from paraminit.collector import no_full_collections
-from paraminit.engines.fsdp2 import irregular
+from paraminit.engines.fsdp2 import irregular, meshes
 from paraminit.engines.fsdp2.placement import least_padded
 from paraminit.engines.fsdp2.ties import retie
 from paraminit.engines.units import Names, plan_units
 from paraminit.modules.repeats import is_called
 from paraminit.modules.selector import Selector, find_blocks
 from paraminit.ranks import devices, launcher
-from paraminit.ranks.dtensor import is_dtensor
 
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
@@ -43,11 +44,10 @@ def shard(
         model: A lazy or a real model. Create its optimizer afterwards.
         blocks: The units that are gathered together; by default, the model's repeated ones.
         mesh: A 1-D mesh for FSDP or a 2-D one for HSDP; by default, all ranks. The process
-            group is started if there is none.
+            group is started if there is none. Experts that are split over some of these ranks
+            are sharded over the rest.
         **fully_shard_options: Passed to every `fully_shard` call.
     """
-    from torch.distributed.fsdp import fully_shard
-
     _check_options(fully_shard_options)
     ignored = set(fully_shard_options.pop("ignored_params", None) or ())
     _check_model(model)
@@ -57,25 +57,30 @@ def shard(
         _check_parameters(names, fully_shard_options)
         scalars = {parameter for parameter in names if parameter.dim() == 0}
         names = {p: name for p, name in names.items() if p not in scalars}
-        units = plan_units(model, [block.module for block in find_blocks(model, blocks)], names)
-        _check_mesh(mesh, names, fully_shard_options)
-        mesh = mesh or _default_mesh(model)
-        _check_placements(names, mesh, fully_shard_options)
+        found = [block.module for block in find_blocks(model, blocks)]
+        _check_mesh(mesh, fully_shard_options)
+        splits = meshes.splits_of((name, p) for p, name in names.items())
+        mesh = mesh or _default_mesh(model, splits)
+        is_spmd = fully_shard_options.get("dp_mesh_dims")
+        experts = {} if is_spmd else meshes.expert_meshes(splits, mesh)
+        units = plan_units(model, found, names, experts)
+        _check_placements(names, mesh, experts, fully_shard_options)
         undo.pop_all()
 
-    attributes = {name: found for p, name in names.items() if (found := tape.attributes(p))}
+    attributes = {name: given for p, name in names.items() if (given := tape.attributes(p))}
+    homes = {m: experts[p] for m, _ in units for p in parameters_of(m).values() if p in experts}
     new = irregular.make_contiguous(model, names)
     units = [(unit, {new.get(p, p) for p in left_to_root}) for unit, left_to_root in units]
-    del names, new  # real parameters should be freed block by block
-    for scalar in scalars:
-        irregular.replicate(scalar, mesh)
-    ignored |= scalars
-    if _leaves_placement_open(fully_shard_options):
-        ranks = mesh.size(mesh.ndim - 1)
-        fully_shard_options["shard_placement_fn"] = functools.partial(least_padded, ranks)
-    while units:
-        unit, left_to_root = units.pop(0)
-        fully_shard(unit, mesh=mesh, ignored_params=ignored | left_to_root, **fully_shard_options)
+    with contextlib.ExitStack() as stack:
+        for each in splits:
+            stack.enter_context(with_dimension_names(each))
+        del names, new, splits, experts  # real parameters should be freed block by block
+        for scalar in scalars:
+            irregular.replicate(scalar, mesh)
+        while units:
+            unit, left_to_root = units.pop(0)
+            options = fully_shard_options | {"ignored_params": ignored | scalars | left_to_root}
+            _shard_unit(unit, homes.get(unit, mesh), mesh.size(), options)
     for name, parameter in model.named_parameters() if attributes else ():
         vars(parameter).update(attributes.get(name, {}) | vars(parameter))
     return model
@@ -87,10 +92,22 @@ def check(model: nn.Module, blocks: "Selector | None", mesh: "DeviceMesh | None"
     names = {p: name for name, p in model.named_parameters()}
     _check_parameters(names, {})
     names = {p: name for p, name in names.items() if p.dim()}
-    _check_mesh(mesh, names, {})
+    _check_mesh(mesh, {})
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # `shard` will give them
         plan_units(model, [block.module for block in find_blocks(model, blocks)], names)
+
+
+def _shard_unit(unit: Any, mesh: "DeviceMesh", batches: int, options: dict[str, Any]) -> None:
+    from torch.distributed.fsdp import fully_shard
+
+    if _leaves_placement_open(options):
+        options["shard_placement_fn"] = functools.partial(least_padded, mesh.shape[-1])
+    fully_shard(unit, mesh=mesh, **options)
+    # An expert's gradient is a sum over more batches than its mesh has ranks to average over.
+    # `set_gradient_divide_factor` would divide twice on a mesh of one rank in float16.
+    if (share := mesh.size() / batches) != 1:
+        unit.set_all_reduce_hook(lambda gradients: gradients.mul_(share))
 
 
 def _leaves_placement_open(options: dict[str, Any]) -> bool:
@@ -130,38 +147,38 @@ def _check_parameters(names: Names, options: dict[str, Any]) -> None:
     irregular.check_strided(names)
 
 
-def _check_mesh(mesh: "DeviceMesh | None", names: Names, options: dict[str, Any]) -> None:
+def _check_mesh(mesh: "DeviceMesh | None", options: dict[str, Any]) -> None:
     from torch.distributed.device_mesh import DeviceMesh
 
     if mesh is None:
-        if split := next((name for p, name in names.items() if is_dtensor(p)), None):
-            raise ValueError(
-                f"{split} is already distributed. Pass the data-parallel part of its mesh, as in "
-                "mesh=mesh['dp']."
-            )
-    elif not isinstance(mesh, DeviceMesh):
+        return
+    if not isinstance(mesh, DeviceMesh):
         raise TypeError(f"mesh={mesh!r} is not a DeviceMesh. Make one with init_device_mesh().")
-    elif mesh.get_coordinate() is None:
+    if mesh.get_coordinate() is None:
         raise ValueError(f"Rank {dist.get_rank()} is not in {mesh}. Pass the mesh that holds it.")
-    elif mesh.ndim > 2 and not options.get("dp_mesh_dims"):
+    if mesh.ndim > 2 and not options.get("dp_mesh_dims"):
         raise ValueError(
             f"The mesh has {mesh.ndim} dimensions. Pass its data-parallel part: one dimension "
             "for FSDP or two for HSDP, as in mesh['replicate', 'shard']."
         )
-    elif mesh.ndim == 2 and mesh.mesh_dim_names is None:
+    if mesh.ndim == 2 and mesh.mesh_dim_names is None:
         raise ValueError("A 2-D mesh needs mesh_dim_names, such as ('replicate', 'shard').")
 
 
-def _check_placements(names: Names, mesh: "DeviceMesh", options: dict[str, Any]) -> None:
+def _check_placements(
+    names: Names,
+    mesh: "DeviceMesh",
+    experts: dict[nn.Parameter, "DeviceMesh"],
+    options: dict[str, Any],
+) -> None:
     """FSDP2 would find these out with half of the blocks sharded."""
     from torch.distributed.tensor import Shard
 
     choose = options.get("shard_placement_fn")
     if choose is None or options.get("dp_mesh_dims"):
         return
-    ranks = mesh.size(mesh.ndim - 1)
     for parameter, name in names.items():
-        placement = choose(parameter)
+        placement, ranks = choose(parameter), experts.get(parameter, mesh).shape[-1]
         if isinstance(placement, Shard) and placement.dim not in (0, -parameter.dim()):
             dim = placement.dim
             if not -parameter.dim() <= dim < parameter.dim() or parameter.size(dim) % ranks:
@@ -172,9 +189,14 @@ def _check_placements(names: Names, mesh: "DeviceMesh", options: dict[str, Any])
                 )
 
 
-def _default_mesh(model: nn.Module) -> "DeviceMesh":
+def _default_mesh(model: nn.Module, splits: meshes.Splits) -> "DeviceMesh":
     from torch.distributed.device_mesh import init_device_mesh
 
+    if split := next((name for parameters in splits.values() for name in parameters), None):
+        raise ValueError(
+            f"{split} is already distributed. Pass the data-parallel part of its mesh, as in "
+            "mesh=mesh['dp']."
+        )
     device = devices.job_device(model=model)
     launcher.ensure_process_group(device)
     return init_device_mesh(device.type, (dist.get_world_size(),))

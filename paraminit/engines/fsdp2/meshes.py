@@ -1,0 +1,121 @@
+"""The meshes that FSDP2 shards over, beside those of tensor and expert parallelism.
+
+The ranks that split a layer share a batch, and FSDP2 shards their parts over the data-parallel
+mesh. Experts are split over ranks that take different batches, so fewer are left to shard each.
+"""
+
+import dataclasses
+import re
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
+import torch.distributed as dist
+from torch import nn
+
+from paraminit._compat.torch_dist import root_mesh
+from paraminit.engines.interface import Setup
+from paraminit.ranks.dtensor import is_dtensor
+
+if TYPE_CHECKING:
+    from torch.distributed.device_mesh import DeviceMesh
+
+Splits = dict["DeviceMesh", dict[str, nn.Parameter]]
+"""The parameters that are on each mesh, by name."""
+
+_EXPERT_DIMENSION = re.compile(r"(^|_)ep($|_)|expert", re.IGNORECASE)
+_PASS_A_MESH = "Pass the ranks that take different batches, as in mesh=mesh['dp']."
+
+
+def splits_of(named: Iterable[tuple[str, nn.Parameter]]) -> Splits:
+    splits: Splits = {}
+    for name, parameter in named:
+        if is_dtensor(parameter):
+            splits.setdefault(parameter.device_mesh, {})[name] = parameter
+    return splits
+
+
+def lay_out(model: nn.Module, setup: Setup) -> Setup:
+    if splits := splits_of(model.named_parameters()):
+        mesh = setup.mesh or _data_parallel_mesh(splits, setup)
+        _check_degrees(splits, mesh, setup)
+        return dataclasses.replace(setup, mesh=mesh)
+    if setup.tensor_parallel == setup.expert_parallel == 1:
+        return dataclasses.replace(setup, mesh=setup.mesh or setup.new_mesh())
+    dense = setup.new_mesh(tp=setup.tensor_parallel)
+    experts = setup.new_mesh(ep=setup.expert_parallel)["ep"] if setup.expert_parallel > 1 else None
+    data = dense[(dense.mesh_dim_names or ())[:-1]]
+    return dataclasses.replace(setup, mesh=data, tensor_mesh=dense["tp"], expert_mesh=experts)
+
+
+def expert_meshes(splits: Splits, data: "DeviceMesh") -> dict[nn.Parameter, "DeviceMesh"]:
+    """For each parameter that is split over ranks of `data`, the ranks that hold the same part."""
+    found = {}
+    for mesh, parameters in splits.items():
+        if (batches := len(ranks_of(mesh) & ranks_of(data))) > 1:
+            rest = _beside(mesh, ranks_of(data))
+            if rest is None or rest.size() * batches != data.size():
+                raise ValueError(
+                    f"{next(iter(parameters))} is split over {mesh}, and the other dimensions of "
+                    "its mesh do not hold the ranks that have the same part. Slice it from a mesh "
+                    "such as init_device_mesh(device, (n, ep), mesh_dim_names=('shard', 'ep'))."
+                )
+            found |= dict.fromkeys(parameters.values(), rest)
+    return found
+
+
+def _data_parallel_mesh(splits: Splits, setup: Setup) -> "DeviceMesh":
+    """For a model that its user has split. All ranks share it."""
+    for mesh, parameters in splits.items():
+        if any(map(_EXPERT_DIMENSION.search, mesh.mesh_dim_names or ())):
+            continue
+        name = next(iter(parameters))
+        if all(parameter.dim() > 2 for parameter in parameters.values()):
+            raise ValueError(
+                f"{name} may be a stack of experts, and the ranks that split it may or may not "
+                f"share a batch. {_PASS_A_MESH} Or name that dimension of its mesh 'ep'."
+            )
+        rest = _beside(mesh, set(range(dist.get_world_size())))
+        if rest is None or rest.size() * mesh.size() != dist.get_world_size():
+            raise ValueError(f"{name} is split over {mesh}, which says too little. {_PASS_A_MESH}")
+        return rest
+    return setup.new_mesh()
+
+
+def _check_degrees(splits: Splits, data: "DeviceMesh", setup: Setup) -> None:
+    sizes = {mesh.size() for mesh in splits}
+    for key, found in (
+        ("tensor_parallel", sizes),
+        ("expert_parallel", sizes),
+        ("replicas", {data.size(0) if data.ndim > 1 else 1}),
+    ):
+        if getattr(setup, key) not in {1, *found}:
+            with setup.blaming(f"sharding.{key}"):
+                raise ValueError(
+                    f"The model is already split over {' and '.join(map(str, splits))}, which "
+                    "decides the layout. Leave this key out."
+                )
+
+
+def _beside(mesh: "DeviceMesh", within: set[int]) -> "DeviceMesh | None":
+    """The other dimensions of the mesh that `mesh` is part of. None if there are more than two."""
+    root, own = root_mesh(mesh), ranks_of(mesh)
+    dimensions = {name: ranks_of(root[name]) for name in root.mesh_dim_names or ()}
+    others = [name for name, ranks in dimensions.items() if len(ranks & own) == 1]
+    others = [name for name in others if dimensions[name] <= within]
+    others = [name for name in others if name not in (mesh.mesh_dim_names or ())]
+    if len(others) > 2:
+        others = [name for name in others if len(dimensions[name]) > 1] or others[-1:]
+    if others:
+        return root[tuple(others)] if len(others) <= 2 else None
+    return _alone_in(root) if root.size() == dist.get_world_size() else None
+
+
+def _alone_in(root: "DeviceMesh") -> "DeviceMesh":
+    """A mesh of this rank alone, which FSDP2 can join with `root`."""
+    groups = [dist.new_subgroups(1)[0], dist.group.WORLD]
+    ranks, names = root.mesh.reshape(1, -1), ("alone", "all")
+    return type(root).from_group(groups, root.device_type, ranks, mesh_dim_names=names)["alone"]
+
+
+def ranks_of(mesh: "DeviceMesh") -> set[int]:
+    return set(mesh.mesh.flatten().tolist())

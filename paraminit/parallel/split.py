@@ -1,0 +1,50 @@
+"""Apply a plan's rules, with torch's and transformers' own styles."""
+
+from typing import TYPE_CHECKING, Any
+
+from torch import nn
+
+from paraminit import tape
+from paraminit._compat import hf
+from paraminit._compat.torch_module import parameters_of
+from paraminit.parallel import styles
+from paraminit.parallel.plans import Rule
+
+if TYPE_CHECKING:
+    from torch.distributed.device_mesh import DeviceMesh
+
+
+def split(
+    model: nn.Module, rules: list[Rule], mesh: "DeviceMesh", tensor_mesh: "DeviceMesh"
+) -> None:
+    """Over `mesh`. The ranks of `tensor_mesh` share a batch, so each sends experts a part of it."""
+    from torch.distributed.tensor.parallel import parallelize_module
+
+    configs = (getattr(module, "config", None) for module in model.modules())
+    config = next((c.get_text_config() for c in configs if hasattr(c, "get_text_config")), None)
+    # By id: a real parameter must be freed once it is split, and all of them exist now.
+    ids = [{key: id(parameters_of(r.module)[key]) for key in r.parameters} for r in rules]
+    replaced: dict[int, nn.Parameter] = {}
+    for rule, before in zip(rules, ids, strict=True):
+        held = parameters_of(rule.module)
+        attributes = {key: tape.attributes(held[key]) for key in before}
+        if rule.style is None or isinstance(rule.style, str):
+            _apply_names(rule, mesh, tensor_mesh, config)
+        else:
+            parallelize_module(rule.module, mesh, rule.style)
+        for key, original in before.items():
+            vars(held[key]).update(attributes[key] | vars(held[key]))
+            held[key] = replaced.setdefault(original, held[key])  # each style unties its weight
+
+
+def _apply_names(rule: Rule, mesh: "DeviceMesh", tensor_mesh: "DeviceMesh", config: Any) -> None:
+    """transformers' own loop cannot take a model whose weights are already tied."""
+    known = hf.parallel_styles()
+    for key, name in rule.parameters.items():
+        known[name].validate_param(rule.module, key, mesh, parameter_name=f"{rule.name}.{key}")
+        known[name].shard_param(rule.module, key, mesh)
+    if rule.style == styles.DISPATCH:
+        known[rule.style].install_forward(rule.module, mesh, tp_mesh=tensor_mesh)
+    elif rule.style is not None:
+        known[rule.style].install_forward(rule.module, mesh, config=config)
+    hf.mark_as_split(rule.module)

@@ -1,0 +1,61 @@
+"""What each style of a plan does to the shapes of a layer's weight, input and output."""
+
+from typing import Any, NamedTuple
+
+from torch import nn
+
+from paraminit.optional import is_instance
+
+ROWS, COLUMNS = -2, -1
+DISPATCH = "ep_dispatch_experts"
+TORCH_STYLES = "torch.distributed.tensor.parallel"
+
+
+class Cut(NamedTuple):
+    """The dimension along which each of these is split over the ranks. None is whole."""
+
+    weight: int | None = None
+    input: int | None = None
+    output: int | None = None
+
+    @property
+    def is_self_contained(self) -> bool:
+        """Whether the layers around it cannot tell that it is split."""
+        return self.input is None and self.output is None
+
+    def dim_of(self, key: str, parameter: nn.Parameter) -> int | None:
+        """Where the layer's weight, or its bias, is split."""
+        if self.weight is None or (key == "bias" and self.weight == COLUMNS):
+            return None
+        return self.weight % parameter.dim()
+
+
+# Torch's names count a weight's columns as those of its transpose.
+COLWISE, ROWWISE = Cut(ROWS, output=-1), Cut(COLUMNS, input=-1)
+_BY_NAME = {
+    **dict.fromkeys(("colwise", "packed_colwise"), COLWISE),
+    **dict.fromkeys(("rowwise", "packed_rowwise"), ROWWISE),
+    **dict.fromkeys(("colwise_gather_output", "colwise_rep", "embedding_rowwise"), Cut(ROWS)),
+    **dict.fromkeys(("rowwise_split_input", "rowwise_rep", "embedding_colwise"), Cut(COLUMNS)),
+    "grouped_gemm": Cut(0),
+    **dict.fromkeys(("replicate", "replicated_with_grad_allreduce", "local_params"), Cut()),
+    **dict.fromkeys(("all_reduce", "mla_kv_a_proj", "moe_tp_experts", DISPATCH), Cut()),
+}
+# These repeat heads for a degree that does not divide them, on a mesh that FSDP2 cannot join.
+ALIASES = {"unit_colwise": "colwise", "unit_rowwise": "rowwise"}
+
+
+def cut_of(style: Any, module: nn.Module) -> Cut | None:
+    """For one of transformers' names or of torch's `ParallelStyle`s. None if it is not known."""
+    if isinstance(style, str):
+        return _BY_NAME.get(style)
+    for name, weight in (("ColwiseParallel", ROWS), ("RowwiseParallel", COLUMNS)):
+        if is_instance(style, TORCH_STYLES, name):
+            weight = ROWS + COLUMNS - weight if isinstance(module, nn.Embedding) else weight
+            return Cut(weight, dim_in(style.input_layouts[0]), dim_in(style.output_layouts[0]))
+    others = ("SequenceParallel", "PrepareModuleInput")
+    return Cut() if any(is_instance(style, TORCH_STYLES, name) for name in others) else None
+
+
+def dim_in(placement: Any) -> int | None:
+    return getattr(placement, "dim", None)

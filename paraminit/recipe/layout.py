@@ -1,0 +1,66 @@
+"""A config's degrees of tensor and expert parallelism, matched with a model's plans."""
+
+from typing import NamedTuple
+
+from torch import nn
+
+from paraminit.engines.interface import Setup
+from paraminit.parallel import degrees, plans
+from paraminit.parallel.degrees import Count
+from paraminit.parallel.plans import Patterns, Rule
+from paraminit.parallel.split import split
+from paraminit.ranks.dtensor import is_dtensor
+from paraminit.recipe.config import Config
+
+
+class Plans(NamedTuple):
+    """What the caller gives in place of the model's own plans."""
+
+    tp_plan: Patterns | None = None
+    ep_plan: Patterns | None = None
+
+
+class Rules(NamedTuple):
+    layers: list[Rule]
+    experts: list[Rule]
+
+
+def is_split(model: nn.Module) -> bool:
+    return any(map(is_dtensor, model.parameters()))
+
+
+def rules_for(model: nn.Module, config: Config, given: Plans) -> Rules:
+    """Empty for a degree of 1, and for a model that is split already."""
+    found = []
+    for key, (attribute, plan) in zip(
+        ("tensor_parallel", "expert_parallel"), given._asdict().items(), strict=True
+    ):
+        with config._blaming(f"sharding.{key}"):
+            if plan is not None and is_split(model):
+                raise ValueError(f"The model is already split. Leave out {attribute}=.")
+            is_wanted = getattr(config.sharding, key) > 1 and not is_split(model)
+            found.append(plans.resolve(model, attribute, plan) if is_wanted else [])
+    layers, experts = found
+    taken = {inner for rule in experts for inner in rule.module.modules()}
+    return Rules([rule for rule in layers if rule.module not in taken], experts)
+
+
+def check(model: nn.Module, config: Config, given: Plans, ranks: int) -> None:
+    sharding, rules = config.sharding, rules_for(model, config, given)
+    with config._blaming("sharding.replicas"):
+        degrees.check(sharding.replicas, Count(ranks, "rank(s)"), [])
+    where = " of each replica" if sharding.replicas > 1 else ""
+    shared = Count(ranks // sharding.replicas, f"rank(s){where}")
+    with config._blaming("sharding.tensor_parallel"):
+        degrees.check(sharding.tensor_parallel, shared, degrees.heads(model, rules.layers))
+    with config._blaming("sharding.expert_parallel"):
+        counts = degrees.experts(rules.experts)
+        degrees.check(sharding.expert_parallel, shared, counts, sharding.tensor_parallel)
+
+
+def apply(model: nn.Module, config: Config, given: Plans, setup: Setup) -> None:
+    if setup.tensor_mesh is not None:
+        rules = rules_for(model, config, given)
+        split(model, rules.layers, setup.tensor_mesh, setup.tensor_mesh)
+        if setup.expert_mesh is not None:
+            split(model, rules.experts, setup.expert_mesh, setup.tensor_mesh)
