@@ -1,4 +1,4 @@
-"""This process's place in the job: its device, its process group and its meshes."""
+"""This process's place in the job: its device, its process group and its share of the data."""
 
 import dataclasses
 import os
@@ -7,24 +7,22 @@ from argparse import Namespace
 
 import torch
 import torch.distributed as dist
-from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 
 @dataclasses.dataclass(frozen=True)
 class Job:
-    """The ranks of a `tensor_mesh` see the same data, and those of a `data_mesh` share it out."""
+    """Each run of `tensor_parallel` neighbouring ranks sees the same data."""
 
     device: torch.device
-    data_mesh: DeviceMesh
-    tensor_mesh: DeviceMesh | None = None
+    tensor_parallel: int
 
     @property
     def data_ranks(self) -> int:
-        return self.data_mesh.size()
+        return -(-dist.get_world_size() // self.tensor_parallel)
 
     @property
     def data_rank(self) -> int:
-        return self.data_mesh.mesh.flatten().tolist().index(dist.get_rank())
+        return dist.get_rank() // self.tensor_parallel
 
     def mean(self, value: torch.Tensor) -> float:
         total = value.detach().float().clone()
@@ -47,7 +45,7 @@ def join_job(options: Namespace) -> Job | None:
     backend = dist.get_default_backend_for_device(device)
     # Checkpoints and offloaded shards are exchanged on the host.
     dist.init_process_group(f"cpu:gloo,{device.type}:{backend}" if gpus else backend)
-    job = _lay_out(device, options)
+    job = Job(device, options.recipe.sharding.tensor_parallel)
     if options.batch_size < job.data_ranks:
         sys.exit(f"--batch-size {options.batch_size} is less than the {job.data_ranks} data ranks.")
     return job
@@ -79,21 +77,3 @@ def _select_device(gpus: int) -> torch.device:
     index = int(os.environ["LOCAL_RANK"]) if gpus > 1 else 0
     torch.accelerator.set_device_index(index)
     return torch.device(torch.accelerator.current_accelerator().type, index)
-
-
-def _lay_out(device: torch.device, options: Namespace) -> Job:
-    """The last dimension joins neighbouring ranks, so its heavy traffic stays within a node."""
-    if options.engine == "hsdp":
-        shape = _split_ranks(options.replicas or 2, "--replicas")
-        return Job(device, init_device_mesh(device.type, shape, mesh_dim_names=("copy", "shard")))
-    if options.engine == "fsdp2-tp":
-        shape = _split_ranks(options.tp or 2, "--tp")[::-1]
-        mesh = init_device_mesh(device.type, shape, mesh_dim_names=("shard", "tensor"))
-        return Job(device, mesh["shard"], mesh["tensor"])
-    return Job(device, init_device_mesh(device.type, (dist.get_world_size(),)))
-
-
-def _split_ranks(size: int, flag: str) -> tuple[int, int]:
-    if dist.get_world_size() % size:
-        sys.exit(f"{flag} {size} does not divide the {dist.get_world_size()} rank(s).")
-    return size, dist.get_world_size() // size

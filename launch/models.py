@@ -1,18 +1,10 @@
-"""What train.py knows of transformers: configs, construction and tensor parallelism."""
+"""What train.py knows of transformers: configs and construction."""
 
 import sys
 
 import torch
 from safetensors import SafetensorError
-from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
-from transformers import (
-    AutoConfig,
-    AutoModelForCausalLM,
-    LlamaConfig,
-    PreTrainedConfig,
-    PreTrainedModel,
-)
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
 
 SIZES = (
     "vocab_size",
@@ -22,24 +14,27 @@ SIZES = (
     "num_attention_heads",
     "num_key_value_heads",
 )
-LLAMAS = {
-    "tiny": (256, 32, 64, 2, 4, 2),
-    "100m": (256, 768, 2048, 14, 12, 12),
-    "1b": (32000, 2048, 5632, 22, 32, 4),
-    "8b": (128256, 4096, 14336, 32, 32, 8),
+MODELS = {
+    "tiny": ("llama", 256, 32, 64, 2, 4, 2),
+    "100m": ("llama", 256, 768, 2048, 14, 12, 12),
+    "1b": ("llama", 32000, 2048, 5632, 22, 32, 4),
+    "8b": ("llama", 128256, 4096, 14336, 32, 32, 8),
+    # Each token goes to 2 of 8 experts.
+    "moe-tiny": ("mixtral", 256, 32, 64, 2, 4, 2),
+    "moe-1b": ("mixtral", 32000, 1024, 2816, 14, 16, 4),
 }
-STYLES = {"colwise": ColwiseParallel, "rowwise": RowwiseParallel}
 
 
 def load_config(name: str) -> PreTrainedConfig:
-    if name in LLAMAS:
-        return LlamaConfig(**dict(zip(SIZES, LLAMAS[name], strict=True)))
+    if name in MODELS:
+        kind, *sizes = MODELS[name]
+        return AutoConfig.for_model(kind, **dict(zip(SIZES, sizes, strict=True)))
     try:
         return AutoConfig.from_pretrained(name)
     except (OSError, ValueError) as error:
         sys.exit(
             f"{name} gives no transformers config. Pass --model with a config file, a folder, a "
-            f"Hub id or one of {', '.join(LLAMAS)}.\n{error}"
+            f"Hub id or one of {', '.join(MODELS)}.\n{error}"
         )
 
 
@@ -80,15 +75,3 @@ def _from_pretrained(name: str, strict: bool) -> PreTrainedModel:
 def count_parameters(config: PreTrainedConfig, lora: int | None) -> int:
     with torch.device("meta"):
         return construct(config, lora).num_parameters()
-
-
-def split_for_tensor_parallel(model: PreTrainedModel, mesh: DeviceMesh) -> None:
-    """Split attention and MLPs by the plan that the model's config carries."""
-    config = model.config
-    plan = config.base_model_tp_plan or {}
-    if not plan or not set(plan.values()) <= set(STYLES):
-        sys.exit(f"{config.model_type} has no plan of row and column splits. Use another --engine.")
-    heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
-    if heads % mesh.size():
-        sys.exit(f"--tp {mesh.size()} does not divide the model's {heads} key-value heads.")
-    parallelize_module(model.base_model, mesh, {key: STYLES[plan[key]]() for key in plan})

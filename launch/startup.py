@@ -47,8 +47,7 @@ def compare_with_plain_build(
     ours = paraminit.fingerprint(model)
     count = count_parameters(config, options.lora)
     job.say(f"{count / 1e6:,.1f}M parameters, fingerprint {ours}")
-    is_rounded = options.recipe and options.recipe.storage
-    if options.weights or is_rounded or count > MOST_PARAMETERS_TO_COMPARE:
+    if options.weights or options.recipe.storage or count > MOST_PARAMETERS_TO_COMPARE:
         return
     began, plain = time.perf_counter(), [None]
     if dist.get_rank() == 0:

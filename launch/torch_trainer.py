@@ -1,4 +1,4 @@
-"""Steps and checkpoints under FSDP2, HSDP, tensor parallelism, FSDP1 and DDP."""
+"""Steps and checkpoints under FSDP2 in any layout, FSDP1 and DDP."""
 
 from argparse import Namespace
 from collections import defaultdict
@@ -24,7 +24,7 @@ class TorchTrainer:
     def __init__(self, model: nn.Module, job: Job, options: Namespace, save: Save | None) -> None:
         self._model, self._device, self._clip = model, job.device, options.clip
         self._autocast = torch.autocast(job.device.type, torch.bfloat16, enabled=options.bf16)
-        # One kernel call cannot mix meshes, and tensor parallelism leaves the norms on another.
+        # One kernel call cannot mix meshes, and split layers, experts and the rest each have one.
         by_mesh = defaultdict(list)
         for parameter in model.parameters():
             if parameter.requires_grad:

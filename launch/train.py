@@ -11,16 +11,14 @@ from argparse import Namespace
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.distributed.fsdp import MixedPrecision, MixedPrecisionPolicy
-from torch.nn.parallel import DistributedDataParallel
 from transformers import PreTrainedConfig
 
 import paraminit
 import startup
 from corpus import Corpus
 from jobs import Job, join_job
-from models import construct, load_config, split_for_tensor_parallel
-from options import parse_options
+from models import construct, load_config
+from options import in_terms_of_flags, parse_options
 from saves import Saves, require_writable
 from torch_trainer import TorchTrainer
 from zero_trainer import ZeroTrainer
@@ -29,32 +27,12 @@ from zero_trainer import ZeroTrainer
 def build_model(config: PreTrainedConfig, job: Job, options: Namespace) -> nn.Module:
     """Every engine gets the same weights from the same seed."""
     torch.manual_seed(options.seed)
-    strict = bool(options.recipe and options.recipe.materialize.strict)
     with paraminit.InitContext(job.device, lazy=True):
+        strict = options.recipe.materialize.strict
         model = construct(config, options.lora, options.pretrained, strict)
-    if options.recipe:
-        batch = torch.zeros(-(-options.batch_size // job.data_ranks), options.length).long()
-        inputs = {"input_ids": batch, "labels": batch, "use_cache": False}
-        return paraminit.prepare(model, options.recipe, example_inputs=inputs)
-
-    compute_dtype = torch.bfloat16 if options.bf16 else None
-    if options.engine == "deepspeed":
-        paraminit.materialize(model, deepspeed=options.deepspeed, weights=options.weights)
-        return model
-    if options.engine == "ddp":
-        paraminit.materialize(model, group=dist.group.WORLD, weights=options.weights)
-        return DistributedDataParallel(model, init_sync=False)
-    if options.engine == "fsdp1":
-        precision = MixedPrecision(compute_dtype, reduce_dtype=torch.float32)
-        return paraminit.shard_fsdp1(
-            model, mixed_precision=precision, use_orig_params=True, weights=options.weights
-        )
-    if options.engine == "fsdp2-tp":
-        split_for_tensor_parallel(model, job.tensor_mesh)
-    policy = MixedPrecisionPolicy(compute_dtype, reduce_dtype=torch.float32)
-    paraminit.shard(model, mesh=job.data_mesh, mp_policy=policy)
-    paraminit.materialize(model, weights=options.weights)
-    return model
+    batch = torch.zeros(-(-options.batch_size // job.data_ranks), options.length).long()
+    inputs = {"input_ids": batch, "labels": batch, "use_cache": False}
+    return paraminit.prepare(model, options.recipe, example_inputs=inputs)
 
 
 def train(job: Job, options: Namespace) -> None:
@@ -95,7 +73,7 @@ def main(arguments: list[str] | None = None) -> None:
         try:
             train(job, options)
         except (paraminit.ConfigError, paraminit.WeightsError) as error:
-            sys.exit(str(error))
+            sys.exit(in_terms_of_flags(str(error), options))
         dist.barrier()
         dist.destroy_process_group()
 

@@ -34,7 +34,18 @@ def written(folder, config):
 
 
 def test_every_example_has_a_test_here():
-    assert sorted(os.listdir(CONFIGS)) == ["finetune.toml", "lora-fp8.yaml", "pretrain.yaml"]
+    examples = ["experts.yaml", "finetune.toml", "lora-fp8.yaml", "pretrain.yaml"]
+    assert sorted(os.listdir(CONFIGS)) == examples
+
+
+def test_the_experts_example_trains_as_one_process_would_and_resumes_in_another_layout(tmp_path):
+    flags = ["--model", "moe-tiny", "--lr", "1e-2"]
+    alone, saves = train(1, *flags, "--steps", 4), ["--checkpoints", tmp_path]
+    first = train(2, *flags, *saves, "--config", CONFIGS / "experts.yaml", "--steps", 2)
+    assert printed_fingerprint(first) == printed_fingerprint(alone)
+    both = written(tmp_path, {"sharding": {"tensor_parallel": 2, "expert_parallel": 2}})
+    second = train(2, *flags, *saves, "--config", both, "--steps", 4)
+    assert losses(first) | losses(second) == pytest.approx(losses(alone), abs=0.01)
 
 
 def test_the_pretraining_example_trains_as_one_process_would_in_bf16(plain):

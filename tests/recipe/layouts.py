@@ -1,4 +1,4 @@
-"""Models for tensor and expert parallelism, and training on ranks beside training in one process."""
+"""Models for tensor and expert parallelism, and their training on ranks and in one process."""
 
 import torch
 import torch.distributed as dist
