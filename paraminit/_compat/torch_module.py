@@ -3,6 +3,8 @@
 The public iterators skip what is None or held twice, and subclasses override them.
 """
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -15,6 +17,7 @@ WRAPPED_CHILDREN = ("_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_orig
 STOCK_ATTRIBUTES = frozenset(vars(nn.Module()))
 HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 PARAMETER_TABLE = "_parameters"
+TENSOR_TABLES = (PARAMETER_TABLE, "_buffers")
 EXTRA_STATE_KEY = "_extra_state"
 # What a call of a module goes by, beside its own attributes and its parameters.
 FORWARD_TABLES = (
@@ -90,3 +93,14 @@ def allow_foreach(cls: type[nn.Parameter]) -> None:
     optimizer_types.append(cls)
     if nn.Parameter in utility_types:
         utility_types.append(cls)
+
+
+def checkpoint_function(module: nn.Module) -> Callable[..., Any] | None:
+    """What a `checkpoint_wrapper` at or just inside `module` calls its forward through."""
+    children = children_of(module)
+    if (function := vars(module).get("checkpoint_fn")) and WRAPPED_CHILDREN[1] in children:
+        is_reentrant = getattr(function, "keywords", {}).get("use_reentrant")
+        # The two kinds keep the same tensors, and a reentrant one takes no keyword arguments.
+        return functools.partial(function, use_reentrant=False) if is_reentrant else function
+    inner = (children[key] for key in WRAPPED_CHILDREN if key in children)
+    return next(map(checkpoint_function, inner), None)

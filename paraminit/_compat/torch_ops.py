@@ -10,7 +10,7 @@ from torch import Tensor
 from torch._ops import HigherOrderOperator as HigherOrderOperator
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 from torch.utils._python_dispatch import _disable_current_modes
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves as tree_leaves
 from torch.utils._pytree import tree_map_only as tree_map_only
 
 Op = Any

@@ -1,10 +1,12 @@
 """Fake tensors and the compiler."""
 
+import contextlib
 import importlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import Any
 
+import torch
 from torch._compile import _disable_dynamo
 from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicOutputShapeException
 from torch._subclasses.fake_tensor import FakeTensor as FakeTensor
@@ -53,3 +55,27 @@ def with_side_effects(function: Callable[..., Any], *args: Any) -> Any:
 def untraced(function: Callable[..., Any]) -> Callable[..., Any]:
     """`torch.compiler.disable`, but dynamo is imported only when the function is called."""
     return _disable_dynamo(function)
+
+
+@contextlib.contextmanager
+def replaced_on_the_cpu(kernels: dict[Any, Callable[..., Any]]) -> Iterator[None]:
+    """Run other code for composite operators on the CPU, also where C++ or autograd calls them."""
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        for op, kernel in kernels.items():
+            library.impl(op, kernel, "AutogradCPU")
+        yield
+
+
+def flash_attention(*arguments: Any, scale: float | None) -> torch.Tensor:
+    """Takes the query, key, value, dropout probability and whether it is causal."""
+    return torch.ops.aten._scaled_dot_product_flash_attention(*arguments, scale=scale)[0]
+
+
+def efficient_attention(*arguments: Any, scale: float | None) -> torch.Tensor:
+    """Also takes a bias, and whether to keep what a backward pass needs, after the value."""
+    return torch.ops.aten._scaled_dot_product_efficient_attention(*arguments, scale=scale)[0]
+
+
+def math_attention(*arguments: Any, **options: Any) -> torch.Tensor:
+    """Takes what `scaled_dot_product_attention` does, with a mask that is added."""
+    return torch.ops.aten._scaled_dot_product_attention_math(*arguments, **options)[0]

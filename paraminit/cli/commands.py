@@ -80,6 +80,10 @@ def _parser() -> argparse.ArgumentParser:
     add("model", metavar="MODEL", help=f"{_FUNCTION}, or a transformers folder or Hub id")
     add("--world-size", type=_count, required=True, metavar="N", help="the number of ranks")
     add("--config", metavar="FILE", help="the recipe, in YAML, JSON or TOML (default: FSDP2)")
+    add("--tp", type=_count, metavar="N", help="the ranks that split each layer")
+    add("--ep", type=_count, metavar="N", help="the ranks that share out the experts")
+    add("--pp", type=_count, default=1, metavar="N", help="the stages of a pipeline")
+    add("--lora", type=_count, metavar="RANK", help="freeze the model, and train LoRA adapters")
     add("--batch", type=_count, metavar="B", help="the samples in one rank's batch")
     add("--seq", type=_count, metavar="S", help="the tokens in one sample")
     add("--inputs", metavar=_FUNCTION, help="returns one rank's batch, in place of those two")
@@ -164,11 +168,15 @@ def _plan(options: argparse.Namespace) -> Answer:
     from paraminit.planner.result import blank_figure
     from paraminit.recipe.config import Config
 
-    config = None if options.config is None else Config.load(options.config)
+    config = Config.load({} if options.config is None else options.config)
+    degrees = {"tensor_parallel": options.tp, "expert_parallel": options.ep}
+    if given := {key: degree for key, degree in degrees.items() if degree}:
+        config = config.replace(sharding=given)
     dtype = _dtype(options.dtype)
     if options.plot is not None:
         blank_figure(options.plot)  # to fail now, and not after the trace
-    model = build_lazily(_builder(options.model), dtype)
+    build = _builder(options.model)
+    model = build_lazily(models.with_lora(build, options.lora) if options.lora else build, dtype)
     inputs = load_function(options.inputs)() if options.inputs else None
     if options.batch or options.seq:
         inputs = models.example_batch(model, options.batch or 1, options.seq)
@@ -180,6 +188,7 @@ def _plan(options: argparse.Namespace) -> Answer:
         memory=options.memory,
         optimizer=options.optimizer,
         device=options.device,
+        pipeline_parallel=options.pp,
     )
     if options.plot is not None:
         result.plot(options.plot)

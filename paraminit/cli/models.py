@@ -31,7 +31,19 @@ def transformers_builder(name: str) -> Callable[[], nn.Module]:
     config = transformers.AutoConfig.from_pretrained(
         repository, revision=revision or None, trust_remote_code=False
     )
+    stored = config.dtype
     _forget_dtype(config)
+    make = _constructor(transformers, config)
+
+    def build() -> nn.Module:
+        model = make()
+        model.config.dtype = stored  # from which a plan knows how much a rank reads
+        return model
+
+    return build
+
+
+def _constructor(transformers: Any, config: Any) -> Callable[[], Any]:
     for architecture in config.architectures or ():
         if hasattr(transformers, architecture):
             return functools.partial(getattr(transformers, architecture), config)
@@ -52,6 +64,15 @@ def _forget_dtype(config: Any) -> None:
     for key in config.sub_configs:
         if (inner := getattr(config, key, None)) is not None:
             _forget_dtype(inner)
+
+
+def with_lora(build: Callable[[], nn.Module], rank: int) -> Callable[[], nn.Module]:
+    """On every linear layer but the head."""
+    try:
+        from peft import LoraConfig, get_peft_model
+    except ImportError:
+        raise ImportError("--lora needs `pip install peft`.") from None
+    return lambda: get_peft_model(build(), LoraConfig(r=rank, target_modules="all-linear"))
 
 
 def example_batch(model: nn.Module, batch: int, seq: int | None) -> Any:

@@ -1,11 +1,14 @@
 """The cheapest change that makes a job fit."""
 
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Iterator
 
 from paraminit.engines.deepspeed.config import read_config
 from paraminit.modules.selector import find_blocks
 from paraminit.planner.estimator import Estimator, engine_of
 from paraminit.planner.result import Suggestion
+from paraminit.planner.startup import NODE_RANKS
+from paraminit.recipe import layout
 from paraminit.recipe.config import Config
 
 MOST_RANKS = 2**20
@@ -15,7 +18,7 @@ Change = tuple[Config, tuple[str, ...]]
 def suggest(
     estimator: Estimator, config: Config, world_size: int, memory: int
 ) -> Suggestion | None:
-    """Sharding is tried first, then recomputation, then rounding frozen weights, then hardware.
+    """Sharding is tried first, then recomputation, rounding frozen weights, splitting, hardware.
 
     Whatever is returned has been planned in full, and fits.
     """
@@ -23,9 +26,10 @@ def suggest(
     bases = [_sharded(config)]
     if stored := search.stored(bases[0]):
         bases.append(stored)
-    for base in bases:
+    for base in itertools.chain(bases, search.splits(bases[0])):
         if found := search.least_recomputation(base):
             return search.suggestion(found, world_size)
+    bases += list(search.splits(bases[0]))[-1:]
     changes = [change for base in bases for change in (base, search.checkpointed(base)) if change]
     sized = [(ranks, change) for change in changes if (ranks := search.fewest_ranks(change[0]))]
     if not sized:
@@ -65,7 +69,8 @@ class _Search:
         """With fp8 storage, if that shrinks anything."""
         config, words = base
         weights = self.estimator.step(config).inventory.weights
-        if engine_of(config) == "fsdp1" or all(weight.trained for weight in weights):
+        cannot_store = engine_of(config) == "fsdp1" or config.sharding.tensor_parallel > 1
+        if cannot_store or all(weight.trained for weight in weights):
             return None
         changed = config.replace(storage={"dtype": "fp8"})
         try:
@@ -73,6 +78,26 @@ class _Search:
         except ValueError:  # The model has frozen weights that cannot be stored.
             return None
         return (changed, (*words, "store frozen weights in fp8")) if is_smaller else None
+
+    def splits(self, base: Change) -> Iterator[Change]:
+        """Higher degrees that the model allows. Experts come first: they leave the batch alone."""
+        config, words = base
+        if engine_of(config) != "fsdp2":
+            return
+        ranks = self.world_size // self.estimator.stages
+        for key, most in (("expert_parallel", ranks), ("tensor_parallel", NODE_RANKS)):
+            start, degree = config, getattr(config.sharding, key)
+            most = 0 if key == "tensor_parallel" and config.storage else most
+            while (degree := 2 * degree) <= most:
+                changed = start.replace(sharding={key: degree})
+                try:
+                    layout.check(self.estimator.model, changed, self.estimator.plans, ranks)
+                    self.estimator.step(changed)
+                except ValueError:
+                    break
+                config, added = changed, f"use {key.replace('_', ' ')}ism of degree {degree}"
+                yield config, (*words, added)
+            words = words if config is start else (*words, added)
 
     def depth(self, config: Config) -> int:
         """The blocks in the longest stack, if there are activations for checkpointing to save."""
@@ -108,10 +133,15 @@ class _Search:
         return self.checkpointed(base, count)
 
     def fewest_ranks(self, config: Config) -> int | None:
-        low = self.world_size
-        while (high := 2 * low) <= MOST_RANKS:
-            if self.excess(config, high) <= 0:
-                return least(lambda n: self.excess(config, n), low, self.excess(config, low), high)
+        unit = self.estimator.smallest_world(config)
+
+        def excess(units: int) -> int:
+            return self.excess(config, units * unit)
+
+        low = self.world_size // unit
+        while (high := 2 * low) * unit <= MOST_RANKS:
+            if excess(high) <= 0:
+                return unit * least(excess, low, excess(low), high)
             low = high
         return None
 

@@ -1,6 +1,9 @@
 """The cost of one model under any config, engine and world size."""
 
+import copy
+import math
 import warnings
+from contextlib import nullcontext
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -8,12 +11,15 @@ import torch
 from torch import nn
 
 from paraminit import engines, tape
+from paraminit.collector import no_full_collections
 from paraminit.engines.deepspeed.config import read_config
 from paraminit.modules.selector import find_blocks
-from paraminit.planner import fsdp, replicated, timeline, zero3
+from paraminit.planner import fsdp, kernels, pipeline, replicated, timeline, zero3
 from paraminit.planner.inventory import Inventory, inventory_of
 from paraminit.planner.ledger import Job, Ledger
-from paraminit.recipe import steps
+from paraminit.planner.repeats import EqualBlocks
+from paraminit.ranks import devices
+from paraminit.recipe import layout, steps
 from paraminit.recipe.config import Config
 from paraminit.recipe.distribution import setup_of
 from paraminit.recompute.fake import FakeRun, NeedsValuesError, measure_on_fakes
@@ -34,6 +40,7 @@ ENGINES: dict[str, type[Ledger]] = {
 class Step(NamedTuple):
     inventory: Inventory
     timeline: timeline.Timeline
+    notes: tuple[str, ...] = ()
 
 
 def engine_of(config: Config) -> str:
@@ -45,18 +52,53 @@ def engine_of(config: Config) -> str:
 class Estimator:
     """Traces a step once for each config that changes it. The model is only ever copied."""
 
-    def __init__(self, model: nn.Module, example_inputs: Any, optimizer: str, on_cpu: bool) -> None:
-        self.model, self.example_inputs = model, example_inputs
-        self.optimizer, self.on_cpu = optimizer, on_cpu
+    # A plan from an earlier release is unpickled without these.
+    plans, stages = layout.Plans(), 1
+    accelerator: torch.device | None = None
+
+    def __init__(
+        self,
+        model: nn.Module,
+        plans: layout.Plans,
+        example_inputs: Any,
+        optimizer: str,
+        device: str,
+        stages: int,
+    ) -> None:
+        self.model, self.plans, self.example_inputs = model, plans, example_inputs
+        self.optimizer, self.on_cpu, self.stages = optimizer, device == "cpu", stages
+        present = torch.accelerator.current_accelerator(check_available=True)
+        if present is not None and present.type == device:
+            self.accelerator = devices.resolve_device(device)
         self._steps: dict[str, Step] = {}
 
     def cost(self, config: Config, world_size: int, engine: str | None = None) -> Ledger:
-        engine = engine or engine_of(config)
-        return ENGINES[engine](*self.step(config), self._job(config, world_size, engine)).replay()
+        """That of the fullest stage."""
+        return max(self.costs(config, world_size, engine), key=lambda ledger: ledger.peak)
+
+    def costs(self, config: Config, world_size: int, engine: str | None = None) -> list[Ledger]:
+        return [ledger.replay() for ledger in self.ledgers(config, world_size, engine)]
+
+    def ledgers(self, config: Config, world_size: int, engine: str | None = None) -> list[Ledger]:
+        """One for each stage."""
+        engine, step = engine or engine_of(config), self.step(config)
+        job = self._job(config, world_size // self.stages, engine)
+        if self.stages == 1:
+            return [ENGINES[engine](step.inventory, step.timeline, job)]
+        stages = pipeline.stages(step.inventory, step.timeline, self.stages)
+        return [pipeline.Stage(*stage, job) for stage in stages]
+
+    def smallest_world(self, config: Config) -> int:
+        """Every world size that the layout allows is a multiple of this."""
+        sharding = config.sharding
+        split = math.lcm(sharding.tensor_parallel, sharding.expert_parallel)
+        return self.stages * sharding.replicas * split
 
     def step(self, config: Config) -> Step:
         dtype = self._compute_dtype(config)
+        degrees = config.sharding.tensor_parallel, config.sharding.expert_parallel
         key = repr((config.blocks, config.norms, config.storage, config.checkpointing, dtype))
+        key += "" if degrees == (1, 1) else repr(degrees)
         if key not in self._steps:
             with warnings.catch_warnings():
                 if self._steps:  # They would repeat, or be about a config that is only tried.
@@ -64,21 +106,43 @@ class Estimator:
                 self._steps[key] = self._trace(config, dtype)
         return self._steps[key]
 
+    def without_inputs(self) -> "Estimator":
+        other = copy.copy(self)
+        other.example_inputs, other._steps = None, {}
+        return other
+
+    @no_full_collections()
     def _trace(self, config: Config, dtype: torch.dtype | None) -> Step:
         model = _lazy_copy(self.model)
         steps.apply_norms(model, config)
         steps.apply_storage(model, config)
+        layers, experts = layout.shrink(model, config, self.plans)
         steps.apply_checkpointing(model, config)
-        inventory = inventory_of(
-            model, [block.module for block in find_blocks(model, config.blocks)]
-        )
+        blocks = [block.module for block in find_blocks(model, config.blocks)]
+        inventory = inventory_of(model, blocks, layers, experts)
         if self.example_inputs is None:
-            return Step(
-                inventory, timeline.assume(inventory, [n for n, _ in model.named_modules()])
-            )
+            names = [name for name, _ in model.named_modules()]
+            return Step(inventory, timeline.assume(inventory, names))
+        notes: set[str] = set()
+        is_imagined = not self.on_cpu and self.accelerator is None
+        with kernels.as_on_a_gpu(notes) if is_imagined else nullcontext():
+            return Step(inventory, self._timeline(model, inventory, dtype), tuple(notes))
+
+    def _timeline(
+        self, model: nn.Module, inventory: Inventory, dtype: torch.dtype | None
+    ) -> timeline.Timeline:
+        def traced(skips: bool) -> timeline.Timeline:
+            trace = partial(_trace_step, inventory, dtype, skips)
+            device = self.accelerator or devices.CPU
+            return measure_on_fakes(model, self.example_inputs, trace, device)
+
         try:
-            trace = partial(_trace_step, inventory, dtype)
-            return Step(inventory, measure_on_fakes(model, self.example_inputs, trace))
+            try:
+                return traced(skips=True)
+            except NeedsValuesError:
+                raise
+            except Exception:  # A block may need what one that was left out would have stored.
+                return traced(skips=False)
         except NeedsValuesError as error:
             raise ValueError(
                 f"{type(model).__name__}.forward depends on the values of its tensors "
@@ -89,36 +153,41 @@ class Estimator:
     def _compute_dtype(self, config: Config) -> torch.dtype | None:
         return engines.named(config.sharding.engine).param_dtype(self.model, setup_of(config))
 
-    def _job(self, config: Config, world_size: int, engine: str) -> Job:
+    def _job(self, config: Config, ranks: int, engine: str) -> Job:
         sharding, dtype = config.sharding, self._compute_dtype(config)
         zero: Any = None
         if engine.startswith("zero") and sharding.deepspeed is not None:
             zero = read_config(sharding.deepspeed).values.get("zero_optimization")
         zero = zero if isinstance(zero, dict) else {}
+        ranks //= sharding.replicas if engine.startswith("fsdp") else 1
         return Job(
-            world_size // sharding.replicas if engine.startswith("fsdp") else world_size,
+            ranks // sharding.tensor_parallel,
             self.optimizer,
             self.on_cpu,
             dtype.itemsize if dtype else None,
             sharding.reduce_dtype.itemsize if sharding.reduce_dtype else None,
             sharding.reshard_after_forward,
             zero,
-            _offloaded(zero, engine),
+            _offloaded(zero, engine, ("cpu", "nvme")),
+            _offloaded(zero, engine, ("nvme",)),
+            ranks // sharding.expert_parallel,
         )
 
 
-def _trace_step(inventory: Inventory, dtype: torch.dtype | None, run: FakeRun) -> timeline.Timeline:
+def _trace_step(
+    inventory: Inventory, dtype: torch.dtype | None, skips: bool, run: FakeRun
+) -> timeline.Timeline:
     if dtype is not None:
         cast_parameters(run.model, dtype)
         for name in inventory.units:
             hook = partial(cast_inputs, dtype)
             run.model.get_submodule(name).register_forward_pre_hook(hook, with_kwargs=True)
-    return timeline.trace(run, inventory)
+    return timeline.trace(run, inventory, EqualBlocks(run.model, inventory) if skips else None)
 
 
-def _offloaded(zero: dict[str, Any], engine: str) -> frozenset[str]:
+def _offloaded(zero: dict[str, Any], engine: str, places: tuple[str, ...]) -> frozenset[str]:
     def is_on(key: str) -> bool:
-        return (zero.get(key) or {}).get("device", "none") != "none"
+        return (zero.get(key) or {}).get("device") in places
 
     parts = set()
     if is_on("offload_param") and engine == "zero3":

@@ -96,25 +96,31 @@ class Fsdp2(_Units):
         self.add("parameters", sum(self.shard(w) * w.itemsize for w in self.inventory.weights))
         self.add_state(self.updated)
 
+    def ranks(self, weight: Weight) -> int:
+        return self.job.expert_ranks if weight.is_expert else self.job.ranks
+
+    def part_of(self, weight: Weight) -> tuple[int, ...]:
+        shape, ranks = list(weight.shape or (1,)), self.ranks(weight)
+        taken = [dim for dim, size in enumerate(weight.whole or ()) if size != shape[dim]]
+        dim = shard_dim(shape, ranks, taken)
+        shape[dim] = ceil_div(shape[dim], ranks)
+        return tuple(shape)
+
     def shard(self, weight: Weight) -> int:
-        if not weight.shape or shard_dim(weight.shape, self.job.ranks):
-            return ceil_div(weight.numel, self.job.ranks)
-        rows, *rest = weight.shape
-        return ceil_div(rows, self.job.ranks) * math.prod(rest)
+        return math.prod(self.part_of(weight))
 
     def gathered_bytes(self, name: str) -> int:
-        cast = self.job.compute_size
-        return self.job.ranks * sum(
-            self.shard(w) * w.itemsize_under(cast) for w in self.members(name)
-        )
+        cast, members = self.job.compute_size, self.members(name)
+        return sum(self.ranks(w) * self.shard(w) * w.itemsize_under(cast) for w in members)
 
     def prefetch(self, name: str) -> None:
         if name in self.whole or name in self.staged:
             return
-        self.staged[name] = size = self.gathered_bytes(name) if self.job.ranks > 1 else 0
+        ranks = self.ranks(self.members(name)[0])
+        self.staged[name] = size = self.gathered_bytes(name) if ranks > 1 else 0
         self.add("gathered", size)
         if any(w.itemsize_under(self.job.compute_size) != w.itemsize for w in self.members(name)):
-            self.borrow("gathered", size // self.job.ranks)
+            self.borrow("gathered", size // ranks)
 
     def gather(self, name: str) -> None:
         if name in self.whole:
@@ -143,7 +149,7 @@ class Fsdp2(_Units):
             return
         numel, kept = sum(map(self.shard, weights)), weights[0].itemsize
         sent = self.job.reduce_size or weights[0].itemsize_under(self.job.compute_size)
-        self.last_reduce = numel * self.job.ranks * sent
+        self.last_reduce = numel * self.ranks(weights[0]) * sent
         self.add("gathered", self.last_reduce)
         self.add("gathered", -self.gradient_bytes(weights))
         self.add("gradients", numel * kept)
@@ -163,6 +169,9 @@ class Fsdp1(_Units):
             if trained:  # They may all lie in one rank's part.
                 self.updated.append(min(size, trained))
         self.add_state(self.updated)
+
+    def part_of(self, weight: Weight) -> tuple[int, ...]:
+        return (ceil_div(weight.numel, self.job.ranks),)  # on average
 
     def shard(self, name: str) -> int:
         return ceil_div(sum(weight.numel for weight in self.members(name)), self.job.ranks)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from paraminit.planner.inventory import Inventory
+from paraminit.planner.inventory import Inventory, Weight
 from paraminit.planner.timeline import Kind, Timeline
 
 PARTS = ("parameters", "gradients", "optimizer", "gathered", "activations", "other")
@@ -16,7 +16,7 @@ class Job:
     """All that an engine's allocations depend on, beside the model. Dtypes are item sizes."""
 
     ranks: int
-    """How many share one copy of the model."""
+    """How many share one copy of the model, or of one rank's part of a split or a pipeline."""
     optimizer: str = "adamw"
     on_cpu: bool = True
     compute_size: int | None = None
@@ -26,7 +26,11 @@ class Job:
     zero: dict[str, Any] = field(default_factory=dict)
     """DeepSpeed's `zero_optimization` section."""
     offloaded: frozenset[str] = frozenset()
-    """The parts that are in host memory."""
+    """The parts that are not in the device's memory."""
+    on_disk: frozenset[str] = frozenset()
+    """Those of them that are not in the host's either."""
+    expert_ranks: int = 1
+    """How many of the ranks hold the same experts, under expert parallelism."""
 
 
 class Ledger:
@@ -80,6 +84,10 @@ class Ledger:
             self.borrow("other", max(last + 2 * size for last, size in pairs))
         elif "optimizer" not in self.job.offloaded:  # foreach makes all denominators at once.
             self.borrow("other", sum(sizes))
+
+    def part_of(self, weight: Weight) -> tuple[int, ...]:
+        """The shape of what the first rank holds. A run of the flattened weight is 1-D."""
+        return weight.shape
 
     def begin(self) -> None: ...
     def enter(self, name: str) -> None: ...

@@ -10,11 +10,15 @@ from torch import nn
 
 from paraminit import tape
 from paraminit.build.context import InitContext
+from paraminit.modules.selector import find_blocks
+from paraminit.parallel.plans import Patterns
 from paraminit.planner.advice import suggest
 from paraminit.planner.estimator import Estimator, engine_of
 from paraminit.planner.ledger import OPTIMIZERS, Ledger
+from paraminit.planner.pipeline import MICROBATCHES_PER_STAGE
 from paraminit.planner.result import Bytes, Plan
-from paraminit.recipe import checks, values
+from paraminit.planner.startup import startup_of
+from paraminit.recipe import checks, layout, values
 from paraminit.recipe.config import Config, ConfigLike
 from paraminit.sizes import parse_size
 
@@ -30,6 +34,9 @@ def plan(
     memory: int | str | None = None,
     optimizer: str = "adamw",
     device: str | torch.device | None = None,
+    pipeline_parallel: int = 1,
+    tp_plan: Patterns | None = None,
+    ep_plan: Patterns | None = None,
 ) -> Plan:
     """The fullest rank's memory in a training step of `prepare(model, config)`.
 
@@ -47,25 +54,45 @@ def plan(
         optimizer: `"adamw"`, `"adamw-fused"`, `"sgd-momentum"` or `"sgd"`.
         device: The kind of device that the job will run on, which this machine need not have. The
             default is the config's, or else this machine's.
+        pipeline_parallel: The stages that the blocks and the ranks are shared out over. The
+            example inputs are then one microbatch.
+        tp_plan, ep_plan: As for `prepare`.
     """
     config = Config() if config is None else Config.load(config)
-    world_size = _read_world_size(world_size)
+    world_size = _read_count("world_size", world_size)
+    stages = _read_count("pipeline_parallel", pipeline_parallel)
     limit = None if memory is None else parse_size(memory)
     optimizer = values.choice(*OPTIMIZERS)(optimizer)
     device = _device_type(device or config.materialize.device or "auto")
     if tape.is_recording():
         raise RuntimeError("plan() cannot run inside InitContext. Call it after the block.")
     model = model if isinstance(model, nn.Module) else build_lazily(model)
+    plans = layout.Plans(tp_plan, ep_plan)
+    _check_layout(model, config, world_size, stages)
     config = checks.check(
-        model, config, example_inputs=example_inputs, world_size=world_size, read_weights=False
+        model,
+        config,
+        example_inputs=example_inputs,
+        plans=plans,
+        world_size=world_size // stages,
+        read_weights=False,
     )
 
-    estimator = Estimator(model, example_inputs, optimizer, on_cpu=device == "cpu")
-    engine = engine_of(config)
-    others = [name for name in _COMPARED if not (name == "fsdp1" and config.storage)]
-    costs = {
-        name: estimator.cost(config, world_size, name) for name in dict.fromkeys([engine, *others])
+    estimator = Estimator(model, plans, example_inputs, optimizer, device, stages)
+    engine, sharding = engine_of(config), config.sharding
+    degrees = {
+        "tensor_parallel": sharding.tensor_parallel,
+        "expert_parallel": sharding.expert_parallel,
+        "pipeline_parallel": stages,
     }
+    others = [name for name in _COMPARED if not (name == "fsdp1" and config.storage)]
+    others = others if max(degrees.values()) == 1 else []
+    own = estimator.costs(config, world_size)
+    costs = {engine: max(own, key=lambda ledger: ledger.peak)}
+    costs |= {name: estimator.cost(config, world_size, name) for name in others if name != engine}
+    unstored = own
+    if config.storage:
+        unstored = estimator.without_inputs().ledgers(config.replace(storage=None), world_size)
     is_over = limit is not None and costs[engine].peak > limit
     return Plan(
         type(model).__name__,
@@ -78,8 +105,10 @@ def plan(
         costs[engine].peak_phase,
         limit,
         suggest(estimator, config, world_size, limit or 0) if is_over else None,
-        _notes(config, costs[engine]),
+        (*estimator.step(config).notes, *_notes(config, own)),
         functools.partial(_peak_at, estimator, config),
+        degrees,
+        startup_of(model, world_size, own, unstored),
     )
 
 
@@ -93,10 +122,29 @@ def build_lazily(build: Callable[[], nn.Module], dtype: torch.dtype | None = Non
     return model
 
 
-def _read_world_size(world_size: Any) -> int:
-    if isinstance(world_size, bool) or not hasattr(world_size, "__index__") or world_size < 1:
-        raise ValueError(f"world_size={world_size!r} is not a whole number from 1 up.")
-    return operator.index(world_size)
+def _read_count(name: str, count: Any) -> int:
+    if isinstance(count, bool) or not hasattr(count, "__index__") or count < 1:
+        raise ValueError(f"{name}={count!r} is not a whole number from 1 up.")
+    return operator.index(count)
+
+
+def _check_layout(model: nn.Module, config: Config, world_size: int, stages: int) -> None:
+    if layout.is_split(model):
+        raise ValueError(
+            f"{type(model).__name__} is already split or sharded. Plan it as it was built, with "
+            "the degrees in the config."
+        )
+    if stages == 1:
+        return
+    if config.sharding.engine != "fsdp2":
+        raise ValueError("Pipeline stages are planned under the engine fsdp2 only.")
+    blocks = len(find_blocks(model, config.blocks))
+    if world_size % stages or stages > blocks:
+        working = [n for n in range(1, max(blocks, 1) + 1) if world_size % n == 0]
+        raise ValueError(
+            f"{stages} pipeline stages cannot share {world_size} rank(s) evenly and each have one "
+            f"of the {blocks} blocks. These would work: {', '.join(map(str, working))}."
+        )
 
 
 def _device_type(device: str | torch.device) -> str:
@@ -111,19 +159,27 @@ def _bytes(cost: Ledger) -> Bytes:
 
 
 def _peak_at(estimator: Estimator, config: Config, engine: str, world_size: int) -> int | None:
-    if world_size % config.sharding.replicas:
+    if world_size % estimator.smallest_world(config):
         return None
     return estimator.cost(config, world_size, engine).peak
 
 
-def _notes(config: Config, cost: Ledger) -> tuple[str, ...]:
+def _notes(config: Config, stages: list[Ledger]) -> tuple[str, ...]:
+    number, cost = max(enumerate(stages), key=lambda pair: pair[1].peak)
     is_traced, job = cost.timeline.activation_bytes is not None, cost.job
     offloaded = " and ".join(sorted(job.offloaded))
     notes = {
         "Activations are left out, since there are no example inputs (--batch and --seq).": (
             not is_traced
         ),
-        "The optimizer's temporaries are the CPU's. For a GPU's, give --device cuda.": job.on_cpu,
+        "The kernels and the optimizer are the CPU's. For a GPU's, give --device cuda.": job.on_cpu,
+        f"This is stage {number + 1} of {len(stages)}, the fullest, with {len(stages) - number} "
+        f"of {MICROBATCHES_PER_STAGE * len(stages)} microbatches in flight under 1F1B.": (
+            len(stages) > 1
+        ),
+        "Each rank's experts are taken to get an equal share of the tokens.": (
+            is_traced and config.sharding.expert_parallel > 1
+        ),
         "The activations are those of eager mode. Compiled code usually keeps fewer.": (
             is_traced and config.compile is not None
         ),

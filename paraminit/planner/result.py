@@ -36,6 +36,9 @@ class Plan:
         peak_phase: Where the peak is: `"forward"`, `"backward"` or `"optimizer"`.
         suggestion: If the job does not fit `memory`, the cheapest change that does, if any.
         notes: What the figures leave out.
+        layout: The degrees of `"tensor_parallel"`, `"expert_parallel"` and `"pipeline_parallel"`.
+        startup: `node_host_bytes` for a node of `node_ranks`, and `rank_read_bytes` from a
+            checkpoint in `checkpoint_dtype`.
     """
 
     model: str
@@ -50,6 +53,9 @@ class Plan:
     suggestion: Suggestion | None
     notes: tuple[str, ...]
     _peak_at: Callable[[str, int], int | None] = field(compare=False)
+    # Both are None in a plan that an earlier release has pickled.
+    layout: dict[str, int] | None = None
+    startup: dict[str, Any] | None = None
 
     @property
     def per_rank_bytes(self) -> Bytes:
@@ -93,15 +99,16 @@ class Plan:
             "fits": self.fits,
             "suggestion": suggestion,
             "notes": list(self.notes),
+            "layout": self.layout and dict(self.layout),
+            "startup": self.startup and dict(self.startup),
         }
 
     def plot(self, path: str | os.PathLike[str]) -> None:
         """Draw each engine's peak against the world size. It needs matplotlib."""
         figure = blank_figure(path)
         axes = figure.add_subplot()
-        sizes = sorted(
-            {self.world_size, *(2**n for n in range(max(self.world_size, 8).bit_length() + 2))}
-        )
+        powers = range(max(self.world_size, 8).bit_length() + 2)
+        sizes = sorted({*(self.world_size * 2**n for n in range(3)), *(2**n for n in powers)})
         for engine in self.engines:
             peaks = {size: peak / _GIB for size in sizes if (peak := self._peak_at(engine, size))}
             width = 2.5 if engine == self.engine else 1
@@ -120,11 +127,13 @@ class Plan:
 
     def __repr__(self) -> str:
         ranks = f"{self.world_size:,} rank{'s' * (self.world_size > 1)}"
+        ranks += "".join(f", {key} {n}" for key, n in (self.layout or {}).items() if n > 1)
         title = (
             f"{self.model}, {self.parameter_count:,} parameters: {self.engine} on {ranks}, "
             f"{self.optimizer}, {self.device}"
         )
-        sections = [[title], self._bars(), self._comparison(), self._verdict(), self.notes]
+        tables = [self._bars(), self._comparison() if len(self.engines) > 1 else []]
+        sections = [[title], *tables, self._startup(), self._verdict(), self.notes]
         return "\n\n".join("\n".join(lines) for lines in sections if lines)
 
     def _bars(self) -> list[str]:
@@ -148,6 +157,15 @@ class Plan:
             rows.append(("fits", ["yes" if peak <= self.memory else "no" for peak in peaks]))
         return [f"{name:11}" + "".join(f"{cell:>11}" for cell in cells) for name, cells in rows]
 
+    def _startup(self) -> list[str]:
+        if (figures := self.startup) is None:
+            return []
+        host, read = (format_size(figures[key]) for key in ("node_host_bytes", "rank_read_bytes"))
+        return [
+            f"At start-up, a node of {figures['node_ranks']} rank(s) needs {host} of host memory.",
+            f"From a checkpoint in {figures['checkpoint_dtype']}, each rank reads {read}.",
+        ]
+
     def _verdict(self) -> list[str]:
         if self.memory is None:
             return []
@@ -159,8 +177,8 @@ class Plan:
         if self.suggestion is None:
             return [
                 verdict,
-                "No checkpointing, storage or number of ranks changes that. Use a smaller batch, "
-                "a smaller dtype or smaller blocks, or tensor parallelism.",
+                "No checkpointing, storage, layout or number of ranks changes that. Use a smaller "
+                "batch, a smaller dtype or smaller blocks.",
             ]
         changes, peak = ", and ".join(self.suggestion.changes), format_size(self.suggestion.peak)
         config = json.dumps(

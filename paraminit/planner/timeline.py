@@ -1,9 +1,10 @@
 """One training step as the moments at which an engine acts, with the activations at each."""
 
 import enum
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -33,34 +34,58 @@ class Event(NamedTuple):
     held: int = 0
 
 
+def changes(events: list[Event]) -> list[Event]:
+    """The same events, with their bytes counted from what the event before held."""
+    levels = [0, *(event.held for event in events)]
+    return [
+        event._replace(high=event.high - level, held=event.held - level)
+        for event, level in zip(events, levels, strict=False)
+    ]
+
+
+def levels(steps: Iterable[Event], level: int = 0) -> list[Event]:
+    """The inverse of `changes`."""
+    events = []
+    for step in steps:
+        events.append(step._replace(high=level + step.high, held=level + step.held))
+        level += step.held
+    return events
+
+
 @dataclass(frozen=True)
 class Timeline:
     events: list[Event]
     activation_bytes: int | None = None
     """What the forward pass leaves allocated. None if it was not run."""
     input_bytes: int = 0
+    passed_bytes: dict[str, int] | None = None
+    """What each block hands to the next."""
 
 
-def trace(run: FakeRun, inventory: Inventory) -> Timeline:
+def trace(run: FakeRun, inventory: Inventory, shortcut: "Shortcut | None" = None) -> Timeline:
     """Run the twin forward and backward, which uses it up."""
-    recorder = _Recorder(run, inventory)
+    recorder = _Recorder(run, inventory, shortcut)
     with recorder.meter:
         output = run.forward()
-        activations = recorder.meter.bytes
+        returned = recorder.meter.bytes
         # As in `model(...).loss.backward()`, only the loss outlives the call.
         output = [t for t in tensors_in(output) if t.ndim == 0 and t.requires_grad] or output
+        dropped = returned - recorder.meter.bytes
         recorder.note(Kind.TURN)
         run.backward(output)
         recorder.note(Kind.END)
+    events = shortcut.completed(recorder.events) if shortcut else recorder.events
+    activations = dropped + next(event.held for event in events if event.kind is Kind.TURN)
     inputs = {id(t): t.numel() * t.itemsize for t in tensors_in((run.args, run.kwargs))}
-    return Timeline(recorder.events, activations, sum(inputs.values()))
+    return Timeline(events, activations, sum(inputs.values()), recorder.passed_bytes)
 
 
 def assume(inventory: Inventory, names: list[str]) -> Timeline:
     """A step without activations, in which the modules `names` run once each and in order."""
     forward: list[Event] = []
     running: list[str] = []
-    for name in (name for name in names if name in inventory.own or name in inventory.units):
+    watched = {*inventory.own, *inventory.units, *inventory.blocks}
+    for name in (name for name in names if name in watched):
         while running and running[-1] and not name.startswith(f"{running[-1]}."):
             forward.append(Event(Kind.LEAVE, running.pop()))
         running.append(name)
@@ -80,14 +105,23 @@ def assume(inventory: Inventory, names: list[str]) -> Timeline:
     return Timeline([*forward, Event(Kind.TURN), *backward, Event(Kind.END)])
 
 
+class Shortcut(Protocol):
+    """Leaves blocks out of a trace, and afterwards puts in the events that they would have had."""
+
+    def skips(self, name: str, inputs: Any, meter: Meter) -> bool: ...
+    def has_run(self, name: str, output: Any, meter: Meter) -> bool: ...
+    def completed(self, events: list[Event]) -> list[Event]: ...
+
+
 class _Recorder:
     """Hooks the twin where FSDP and DeepSpeed hook a model."""
 
-    def __init__(self, run: FakeRun, inventory: Inventory) -> None:
-        self.meter = Meter(run.device)
+    def __init__(self, run: FakeRun, inventory: Inventory, shortcut: Shortcut | None) -> None:
+        self.meter, self.shortcut = Meter(run.device), shortcut
+        self.passed_bytes = dict.fromkeys(inventory.blocks, 0)
         self.events: list[Event] = []
         for name, module in run.model.named_modules():
-            if name in inventory.own or name in inventory.units:
+            if name in inventory.own or name in inventory.units or name in self.passed_bytes:
                 enter = partial(self._enter, name, name in inventory.units)
                 module.register_forward_pre_hook(enter, with_kwargs=True)
                 # A recomputation stops early, by raising.
@@ -102,6 +136,8 @@ class _Recorder:
         meter.peak = meter.bytes
 
     def _enter(self, name: str, is_unit: bool, module: nn.Module, args: Any, kwargs: Any) -> Any:
+        if self.shortcut and self.shortcut.skips(name, (args, kwargs), self.meter):
+            return None
         self.note(Kind.ENTER, name)
         inputs = [t for t in tensors_in((args, kwargs)) if t.requires_grad]
         if not (is_unit and inputs and torch.is_grad_enabled()):
@@ -112,6 +148,10 @@ class _Recorder:
         )
 
     def _leave(self, name: str, module: nn.Module, args: Any, output: Any) -> None:
+        if name in self.passed_bytes and output is not None:
+            self.passed_bytes[name] = sum(t.numel() * t.itemsize for t in tensors_in(output))
+        if self.shortcut and not self.shortcut.has_run(name, output, self.meter):
+            return
         self.note(Kind.LEAVE, name)
         waiting = [name]
 

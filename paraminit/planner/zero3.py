@@ -3,6 +3,7 @@
 from collections import deque
 from dataclasses import dataclass
 
+from paraminit.planner.inventory import Weight
 from paraminit.planner.ledger import Job, Ledger, ceil_div
 from paraminit.planner.timeline import Kind
 
@@ -51,6 +52,7 @@ class Zero3(Ledger):
         self.is_contiguous = bool(job.zero.get("contiguous_gradients", True))
         self.add("gathered", self.capacity * self.itemsize * self.is_contiguous)
         self.bucket: list[int] = []
+        self.bucket_numel = 0
 
         self.whole: set[int] = set()
         self.live = 0
@@ -79,6 +81,9 @@ class Zero3(Ledger):
             self.distance.append(self.distance[-1] + self._numel(own))
             for place in own:
                 self.turns.setdefault(place, deque()).append(turn)
+
+    def part_of(self, weight: Weight) -> tuple[int, ...]:
+        return (ceil_div(weight.numel, self.job.ranks),)
 
     def _numel(self, places: list[int]) -> int:
         return sum(self.inventory.weights[place].numel for place in places)
@@ -158,23 +163,24 @@ class Zero3(Ledger):
     def gradient(self, place: int) -> None:
         numel = self._numel([place])
         self.add("gathered", numel * self.sizes[place])
-        if self.bucket and self._numel(self.bucket) + numel > self.capacity:
+        if self.bucket and self.bucket_numel + numel > self.capacity:
             self._reduce()
         self.bucket.append(place)
+        self.bucket_numel += numel
         if self._is_in_buffer():
             self.add("gathered", -numel * self.sizes[place])
 
     def _is_in_buffer(self) -> bool:
-        return self.is_contiguous and self._numel(self.bucket) <= self.capacity
+        return self.is_contiguous and self.bucket_numel <= self.capacity
 
     def _reduce(self) -> None:
         """The gradients are interleaved by rank in a new buffer, unless there is only one."""
-        numel = self._numel(self.bucket)
+        numel = self.bucket_numel
         if len(self.bucket) > 1 or numel % self.job.ranks:
             self.borrow("gathered", sum(map(self._shard_bytes, self.bucket)) * self.job.ranks)
         if not self._is_in_buffer():
             self.add("gathered", -sum(self._numel([p]) * self.sizes[p] for p in self.bucket))
-        self.bucket = []
+        self.bucket, self.bucket_numel = [], 0
 
     def end(self, _: None) -> None:
         self._reduce()

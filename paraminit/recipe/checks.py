@@ -73,7 +73,7 @@ def check(
     if world_size is None and example_inputs is not None:
         device = engine.device(model, setup) or devices.device_of(model) or devices.CPU
         example_inputs = copy_structure(example_inputs, lambda leaf: _moved(leaf, device), {})
-    return _settle_checkpointing(model, config, example_inputs, dtype)
+    return _settle_checkpointing(model, config, plans, example_inputs, dtype)
 
 
 def _check_model(model: nn.Module) -> None:
@@ -151,7 +151,11 @@ def _check_weights(model: nn.Module, config: Config, stored: list[str]) -> None:
 
 
 def _settle_checkpointing(
-    model: nn.Module, config: Config, example_inputs: Any, dtype: torch.dtype | None
+    model: nn.Module,
+    config: Config,
+    plans: layout.Plans,
+    example_inputs: Any,
+    dtype: torch.dtype | None,
 ) -> Config:
     section = config.checkpointing
     if section is None:
@@ -166,7 +170,7 @@ def _settle_checkpointing(
     with config._blaming("checkpointing.budget"):
         if example_inputs is None:
             raise ValueError("Activations depend on the batch. Pass example_inputs= to prepare().")
-        policy = _fit_budget(model, config, example_inputs, dtype)
+        policy = _fit_budget(model, config, plans, example_inputs, dtype)
     return config.replace(checkpointing={"budget": None, "target": policy.target or "none"})
 
 
@@ -178,7 +182,11 @@ def _moved(leaf: Any, device: torch.device) -> Any:
 
 
 def _fit_budget(
-    model: nn.Module, config: Config, example_inputs: Any, dtype: torch.dtype | None
+    model: nn.Module,
+    config: Config,
+    plans: layout.Plans,
+    example_inputs: Any,
+    dtype: torch.dtype | None,
 ) -> BlockPolicy:
     """On a twin that has had the other steps, since each of them changes the activations."""
     assert config.checkpointing is not None
@@ -187,6 +195,8 @@ def _fit_budget(
         warnings.simplefilter("ignore")  # The steps warn again when they run on the model.
         steps.apply_norms(twin, config)
         steps.apply_storage(twin, config)
+    if not layout.is_split(model):
+        layout.shrink(twin, config, plans)
     cast_parameters(twin, dtype)
     budget = config.checkpointing.budget
     return choose_policy(twin, blocks=config.blocks, budget=budget, example_inputs=example_inputs)

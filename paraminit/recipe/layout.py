@@ -5,8 +5,9 @@ from typing import NamedTuple
 from torch import nn
 
 from paraminit.engines.interface import Setup
-from paraminit.parallel import degrees, plans
+from paraminit.parallel import degrees, one_rank, plans
 from paraminit.parallel.degrees import Count
+from paraminit.parallel.one_rank import WholeShapes
 from paraminit.parallel.plans import Patterns, Rule
 from paraminit.parallel.split import split
 from paraminit.ranks.dtensor import is_dtensor
@@ -64,3 +65,12 @@ def apply(model: nn.Module, config: Config, given: Plans, setup: Setup) -> None:
         split(model, rules.layers, setup.tensor_mesh, setup.tensor_mesh)
         if setup.expert_mesh is not None:
             split(model, rules.experts, setup.expert_mesh, setup.tensor_mesh)
+
+
+def shrink(twin: nn.Module, config: Config, given: Plans) -> tuple[WholeShapes, WholeShapes]:
+    """`apply` for a twin, with no process group. Returns the split layers' and experts' weights."""
+    rules, sharding = rules_for(twin, config, given), config.sharding
+    layers = one_rank.shrink(rules.layers, sharding.tensor_parallel, sharding.tensor_parallel)
+    return layers, one_rank.shrink(
+        rules.experts, sharding.expert_parallel, sharding.tensor_parallel
+    )

@@ -74,7 +74,11 @@ class FakeRun:
 
 @contextmanager
 def fake_run(
-    model: nn.Module, example_inputs: Any, *, read_inputs: bool = False
+    model: nn.Module,
+    example_inputs: Any,
+    *,
+    read_inputs: bool = False,
+    device: torch.device | None = None,
 ) -> Iterator[FakeRun]:
     """Enter fake mode, with a twin of `model` in training mode and with whole parameters.
 
@@ -82,11 +86,12 @@ def fake_run(
     inputs' shapes count, unless `read_inputs` asks for the values of the integer ones.
     """
     args, kwargs = _arguments(example_inputs)
-    device = _training_device(model, tensors_in((args, kwargs)))
+    moves_all = device is not None
+    device = device or _training_device(model, tensors_in((args, kwargs)))
 
     def blank(like: Tensor, shape: torch.Size, dtype: torch.dtype) -> Tensor:
         # Meta and offloaded parameters are on the device by the time that they are used.
-        moves = like.is_meta or isinstance(like, nn.Parameter)
+        moves = moves_all or like.is_meta or isinstance(like, nn.Parameter)
         return torch.empty(shape, dtype=dtype, device=device if moves else like.device)
 
     def fake_input(value: Any) -> Any:
@@ -124,11 +129,16 @@ def _training_device(model: nn.Module, inputs: list[Tensor]) -> torch.device:
     return found[-1] if found else devices.CPU
 
 
-def measure_on_fakes(model: nn.Module, example_inputs: Any, measure: Callable[[FakeRun], T]) -> T:
+def measure_on_fakes(
+    model: nn.Module,
+    example_inputs: Any,
+    measure: Callable[[FakeRun], T],
+    device: torch.device | None = None,
+) -> T:
     """The inputs' values differ between ranks, so they are read only if the model needs them."""
-    with suppress(NeedsValuesError), fake_run(model, example_inputs) as run:
+    with suppress(NeedsValuesError), fake_run(model, example_inputs, device=device) as run:
         return measure(run)
-    with fake_run(model, example_inputs, read_inputs=True) as run:
+    with fake_run(model, example_inputs, read_inputs=True, device=device) as run:
         return measure(run)
 
 

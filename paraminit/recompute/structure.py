@@ -27,6 +27,8 @@ def copy_structure(
         return value
     if id(value) in memo:
         return memo[id(value)]
+    if kind in (dict, OrderedDict, set) and not value:  # as most of a module's tables are
+        return memo.setdefault(id(value), kind())
     inner = partial(copy_structure, leaf=leaf, memo=memo, depth=depth - 1)
     new: Any
     if depth == 0:

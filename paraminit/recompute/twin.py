@@ -22,7 +22,7 @@ Blank = Callable[[Tensor, torch.Size, torch.dtype], Tensor]
 def make_twin(model: nn.Module, blank: Blank) -> nn.Module:
     """Copy `model` with whole, blank tensors. Of its own, only shapes, dtypes and flags are read.
 
-    The twin has the model's ties, hooks and checkpoint policy. It lacks the wrappers and hooks of
+    The twin has the model's ties, hooks and checkpoints. It lacks the wrappers and hooks of
     FSDP, DeepSpeed and torch.compile, and has the dtypes that FSDP's mixed precision would give.
     """
     return _Copier(model, blank).copy(model, None)
@@ -61,6 +61,8 @@ class _Copier:
             for key, hook in list(hooks.items()):
                 if engines.is_engine_hook(hook):
                     del hooks[key]
+        if checkpoint := torch_module.checkpoint_function(module):
+            vars(twin)["forward"] = partial(checkpoint, twin.forward)
         if dtype not in (None, outer):
             twin.register_forward_pre_hook(partial(cast_inputs, dtype), with_kwargs=True)
         return twin

@@ -129,7 +129,7 @@ class FileTensor:
         """Whether it is short rows with long gaps between them."""
         shape, strides, _ = piece.source
         is_short = shape[-1] * self.dtype.itemsize <= STAGED_BYTES
-        return strides[1:] == (1,) and is_short and self._has_gap(piece)
+        return strides[1:] == (1,) and is_short and _has_gap(piece.source, self.dtype.itemsize)
 
     def _read_rows(self, stream: io.FileIO, piece: Piece, out: torch.Tensor) -> None:
         """Tensor parallelism asks for thousands of rows, so each gets one call and no more."""
@@ -148,19 +148,11 @@ class FileTensor:
 
     def _spans(self, piece: Piece, dim: int = 0) -> Iterator[Piece]:
         """Cut a piece at the long gaps between its elements."""
-        if not self._has_gap(piece):
+        if not _has_gap(piece.source, self.dtype.itemsize):
             yield piece
             return
         for index in range(piece.source.shape[dim]):
             yield from self._spans(piece.narrow(dim, index, index + 1), dim + 1)
-
-    def _has_gap(self, piece: Piece) -> bool:
-        reach = 1
-        for size, stride in zip(piece.source.shape[::-1], piece.source.strides[::-1], strict=True):
-            if size > 1 and (stride - reach) * self.dtype.itemsize >= GAP_BYTES:
-                return True
-            reach += (size - 1) * stride
-        return False
 
     def _read_staged(self, stream: io.FileIO, piece: Piece, out: torch.Tensor) -> None:
         limit = STAGED_BYTES // self.dtype.itemsize
@@ -180,6 +172,22 @@ class FileTensor:
             if not (done := stream.readinto(memory)):
                 raise refuse(self._file.path, "the file is truncated.")
             memory = memory[done:]
+
+
+def bytes_to_read(view: View, itemsize: int) -> int:
+    """For the elements of a stored tensor that `view` shows, with the short gaps between them."""
+    if not _has_gap(view, itemsize):
+        return (view.end - view.offset) * itemsize
+    return view.shape[0] * bytes_to_read(View(view.shape[1:], view.strides[1:]), itemsize)
+
+
+def _has_gap(view: View, itemsize: int) -> bool:
+    reach = 1
+    for size, stride in zip(view.shape[::-1], view.strides[::-1], strict=True):
+        if size > 1 and (stride - reach) * itemsize >= GAP_BYTES:
+            return True
+        reach += (size - 1) * stride
+    return False
 
 
 def _within(piece: Piece, limit: int, dim: int = 0) -> Iterator[Piece]:

@@ -8,6 +8,7 @@ It cannot catch races between streams, which are all one queue. Its kernels are 
 has neither CUDA's numerics nor its random values, and says nothing of speed.
 """
 
+import contextlib
 import ctypes
 import faulthandler
 import hashlib
@@ -52,6 +53,26 @@ def install():
     runtime.install(library)
     nccl.install()
     faulthandler.enable()  # following a device pointer is a segmentation fault: say where
+
+
+@contextlib.contextmanager
+def fused_attention():
+    """Attention allocates what CUDA's fused kernels do, where they apply. It drops nothing out."""
+    aten = torch.ops.aten
+
+    def attention(query, key, value, mask=None, dropout_p=0.0, is_causal=False, **options):
+        is_flash = query.itemsize == 2 and mask is None
+        if not (is_flash or query.size(1) == key.size(1)):
+            arguments = query, key, value, mask, dropout_p, is_causal
+            return aten.scaled_dot_product_attention.default.decompose(*arguments, **options)
+        if mask is not None and mask.dtype == torch.bool:
+            mask = torch.where(mask, 0.0, -torch.inf).to(query.dtype)
+        fused = aten._scaled_dot_product_flash_attention_for_cpu
+        return fused(query, key, value, 0.0, is_causal, attn_mask=mask, scale=options.get("scale"))[0]
+
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        library.impl("scaled_dot_product_attention", attention, "AutogradCUDA")
+        yield
 
 
 def build():

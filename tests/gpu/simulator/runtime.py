@@ -41,6 +41,7 @@ def _exchange_device(index):
 
 def _properties(index):
     sizes = {"total_memory": _C._accelerator_getMemoryInfo(index)[1], "multi_processor_count": 108}
+    sizes |= {"memory_clock_rate": 1_593_000, "memory_bus_width": 5120}
     return SimpleNamespace(name="Simulated GPU", major=8, minor=0, **sizes)
 
 

@@ -1,0 +1,155 @@
+"""Trace one of each run of equal blocks, and copy its events for the others.
+
+Two blocks are equal if their modules, settings and inputs are, and those of the blocks before
+them. A block that is left out hands on what the one before returned. The last block of a stack is
+always traced, since the backward pass enters it from elsewhere.
+"""
+
+import re
+import weakref
+from collections import Counter
+from collections.abc import Callable, Hashable
+from functools import partial
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+
+from paraminit._compat import torch_module
+from paraminit._compat.torch_ops import tensors_in, tree_leaves, tree_map_only
+from paraminit.planner.inventory import Inventory
+from paraminit.planner.timeline import Event, Kind, changes, levels
+from paraminit.recompute.meter import Meter
+
+# Blocks know their own number, to find their place in a cache, and adapters their own name.
+_NUMBER = re.compile(r"(layer|block)_?(id|idx|index|number|num)$")
+_NUMBER_IN_A_NAME = re.compile(r"\.\d+(?=\.|$)")
+
+
+class IrregularError(Exception):
+    """Leaving blocks out has changed more than their own events. Trace all of them."""
+
+
+class _Last(NamedTuple):
+    """The block that has just ended."""
+
+    kind: Hashable
+    output: Any
+    """With weak references for its tensors, so that they die when they would have."""
+    held: int
+
+
+class EqualBlocks:
+    """A `Shortcut` for one trace of `twin`."""
+
+    def __init__(self, twin: nn.Module, inventory: Inventory) -> None:
+        holders = Counter(place for own in inventory.own.values() for place in own)
+        stacks = {name.rpartition(".")[0]: name for name in inventory.blocks}
+        self._kept = set(stacks.values())
+        self._subjects: dict[str, list[Any]] = {}
+        """The names and weights that a block's events can be about."""
+        self._structures: dict[str, Hashable] = {}
+        for name in inventory.blocks:
+            modules = dict(twin.get_submodule(name).named_modules(prefix=name))
+            places = [place for inner in modules for place in inventory.own.get(inner, ())]
+            is_tied = any(holders[place] > 1 for place in places)
+            self._subjects[name] = [*modules, *places]
+            settings = tuple(_settings(module) for module in modules.values())
+            self._structures[name] = name if is_tied else settings
+            vars(modules[name])["forward"] = partial(self._forward, name, modules[name].forward)
+        self._last: _Last | None = None
+        self._kinds: dict[str, Hashable] = {}
+        self._traced: dict[Hashable, str] = {}
+        self._copies: dict[str, str] = {}
+        """Each block that was left out, and the one whose events it gets."""
+
+    def skips(self, name: str, inputs: Any, meter: Meter) -> bool:
+        if name not in self._structures:
+            return False
+        if name in self._kinds:  # a recomputation, or a second call
+            if name in self._copies:
+                raise IrregularError
+            return False
+        kind = self._kinds[name] = self._structures[name], _form(inputs)
+        last = self._last
+        if last is None or name in self._kept or meter.bytes > last.held:
+            return False
+        given = {id(tensor) for tensor in tensors_in(inputs)}
+        if not all(id(tensor) in given for tensor in _tensors_of(last.output)):
+            return False
+        if (model := self._traced.setdefault((last.kind, kind), name)) != name:
+            self._copies[name] = model
+        return name in self._copies
+
+    def has_run(self, name: str, output: Any, meter: Meter) -> bool:
+        if name in self._structures:
+            is_first = self._last is None
+            weak = tree_map_only(Tensor, weakref.ref, output)
+            self._last = _Last((self._kinds[name], is_first), weak, meter.bytes)
+        return name not in self._copies
+
+    def _forward(self, name: str, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if name not in self._copies:
+            return forward(*args, **kwargs)
+        assert self._last is not None
+        return tree_map_only(weakref.ref, lambda tensor: tensor(), self._last.output)
+
+    def completed(self, events: list[Event]) -> list[Event]:
+        steps = changes(events)
+        turn = next(place for place, step in enumerate(steps) if step.kind is Kind.TURN)
+        forward = self._with_copies(steps[:turn])
+        backward = self._with_copies(steps[turn:][::-1])[::-1]
+        whole = levels([*forward, *backward])
+        if whole[-1].held != events[-1].held:  # as when a cache outlives the blocks' graphs
+            raise IrregularError
+        return whole
+
+    def _with_copies(self, steps: list[Event]) -> list[Event]:
+        """Put the copies before the first step of the next block that was traced."""
+        order = list(self._kinds)
+        blocks = {subject: name for name in order for subject in self._subjects[name]}
+        own: dict[str, list[Event]] = {name: [] for name in order}
+        for step in steps:
+            if step.subject in blocks:
+                own[blocks[step.subject]].append(step)
+        before: dict[str, list[Event]] = {}
+        waiting: list[Event] = []
+        for name in order:
+            if (model := self._copies.get(name)) is None:
+                before[name], waiting = waiting, []
+                continue
+            renamed = dict(zip(self._subjects[model], self._subjects[name], strict=True))
+            waiting += [step._replace(subject=renamed[step.subject]) for step in own[model]]
+        result = []
+        for step in steps:
+            result += [*before.pop(blocks.get(step.subject, ""), ()), step]
+        if waiting or any(before.values()):
+            raise IrregularError
+        return result
+
+
+def _tensors_of(weak: Any) -> list[Tensor | None]:
+    return [leaf() for leaf in tree_leaves(weak) if isinstance(leaf, weakref.ref)]
+
+
+def _settings(module: nn.Module) -> Hashable:
+    """All that a module holds itself, as far as it can decide what its forward allocates."""
+    state = {key: value for key, value in vars(module).items() if not _NUMBER.search(key)}
+    hooks = [len(state.pop(table)) for table in torch_module.HOOK_TABLES]
+    for table in torch_module.STOCK_ATTRIBUTES - {"training", *torch_module.TENSOR_TABLES}:
+        state.pop(table, None)
+    mode = getattr(state.get("forward"), "mode", None)
+    return type(module), *hooks, mode, _form(state)
+
+
+def _form(value: Any) -> Hashable:
+    if isinstance(value, str):
+        return _NUMBER_IN_A_NAME.sub("", value)
+    if value is None or isinstance(value, bool | int | float):
+        return value
+    if isinstance(value, Tensor):
+        return value.shape, value.dtype, value.requires_grad
+    if isinstance(value, dict):
+        return tuple((key, _form(item)) for key, item in value.items())
+    if isinstance(value, list | tuple):
+        return tuple(_form(item) for item in value)
+    return type(value)

@@ -1,0 +1,53 @@
+"""What a job asks of a node's memory and of its file system before the first step."""
+
+import math
+from typing import Any
+
+import torch
+from torch import nn
+
+from paraminit.planner.ledger import Ledger
+from paraminit.tape.geometry import View
+from paraminit.tape.upload import BUFFER_BYTES, MAX_BUFFERS
+from paraminit.weights.files import bytes_to_read
+
+NODE_RANKS = 8
+
+
+def startup_of(
+    model: nn.Module, world_size: int, costs: list[Ledger], unstored: list[Ledger]
+) -> dict[str, Any]:
+    """Each list has a ledger for each stage. `unstored` has the weights as checkpoints do."""
+    ranks, dtype = min(world_size, NODE_RANKS), _checkpoint_dtype(model)
+    return {
+        "node_ranks": ranks,
+        "node_host_bytes": ranks * max(map(_host_bytes, costs)),
+        "checkpoint_dtype": str(dtype).removeprefix("torch."),
+        "rank_read_bytes": max(_read_bytes(ledger, dtype.itemsize) for ledger in unstored),
+    }
+
+
+def _checkpoint_dtype(model: nn.Module) -> torch.dtype:
+    if isinstance(dtype := getattr(getattr(model, "config", None), "dtype", None), torch.dtype):
+        return dtype
+    floating = (parameter for parameter in model.parameters() if parameter.is_floating_point())
+    return max(floating, key=torch.numel, default=torch.empty(0)).dtype
+
+
+def _read_bytes(ledger: Ledger, itemsize: int) -> int:
+    total = 0
+    for weight in ledger.inventory.weights:
+        part, whole = ledger.part_of(weight), weight.whole or weight.shape
+        if math.prod(part):
+            strides = View.contiguous(whole if len(part) == len(whole) else part).strides
+            size = itemsize if weight.floating else weight.itemsize
+            total += bytes_to_read(View(part, strides), size)
+    return total
+
+
+def _host_bytes(ledger: Ledger) -> int:
+    held = ledger.most["parameters"] + ledger.inventory.buffer_bytes
+    if ledger.job.on_cpu:
+        return held
+    pinned = min(MAX_BUFFERS, -(-held // BUFFER_BYTES)) * BUFFER_BYTES
+    return pinned + sum(ledger.most[part] for part in ledger.job.offloaded - ledger.job.on_disk)
