@@ -107,3 +107,13 @@ test-pretrained: .venv-pretrained/ready
 	$(PYTHON) -m venv .venv-pretrained
 	.venv-pretrained/bin/pip install -c constraints.txt torch==$(TORCH) $(LOADERS) -e ".[dev]"
 	touch $@
+
+# The release of torchtitan that is nearest to its published runs.
+.PHONY: benchmark-published
+benchmark-published: .venv-published/ready
+	.venv-published/bin/python -m benchmarks.published
+
+.venv-published/ready:
+	$(PYTHON) -m venv .venv-published
+	.venv-published/bin/pip install torch==$(TORCH) torchtitan==0.1.0 tensorboard tyro -e .
+	touch $@

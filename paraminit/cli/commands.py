@@ -176,7 +176,9 @@ def _plan(options: argparse.Namespace) -> Answer:
     if options.plot is not None:
         blank_figure(options.plot)  # to fail now, and not after the trace
     build = _builder(options.model)
-    model = build_lazily(models.with_lora(build, options.lora) if options.lora else build, dtype)
+    if options.lora:
+        build = models.with_lora(build, options.lora, config.sharding.expert_parallel == 1)
+    model = build_lazily(build, dtype)
     inputs = load_function(options.inputs)() if options.inputs else None
     if options.batch or options.seq:
         inputs = models.example_batch(model, options.batch or 1, options.seq)

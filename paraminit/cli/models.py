@@ -66,13 +66,23 @@ def _forget_dtype(config: Any) -> None:
             _forget_dtype(inner)
 
 
-def with_lora(build: Callable[[], nn.Module], rank: int) -> Callable[[], nn.Module]:
-    """On every linear layer but the head."""
+def with_lora(build: Callable[[], Any], rank: int, on_experts: bool) -> Callable[[], nn.Module]:
+    """On every linear layer but the head. To PEFT, a stack of experts is one too."""
     try:
         from peft import LoraConfig, get_peft_model
     except ImportError:
         raise ImportError("--lora needs `pip install peft`.") from None
-    return lambda: get_peft_model(build(), LoraConfig(r=rank, target_modules="all-linear"))
+
+    def adapted() -> nn.Module:
+        model = build()
+        targets: str | list[str] = "all-linear"
+        if not on_experts:
+            head = getattr(model, "get_output_embeddings", lambda: None)()
+            layers = (name for name, m in model.named_modules() if isinstance(m, nn.Linear))
+            targets = [name for name in layers if model.get_submodule(name) is not head]
+        return get_peft_model(model, LoraConfig(r=rank, target_modules=targets))
+
+    return adapted
 
 
 def example_batch(model: nn.Module, batch: int, seq: int | None) -> Any:

@@ -20,7 +20,7 @@ def split(
     """Over `mesh`. The ranks of `tensor_mesh` share a batch, so each sends experts a part of it."""
     from torch.distributed.tensor.parallel import parallelize_module
 
-    configs = (getattr(module, "config", None) for module in model.modules())
+    configs: list[Any] = [getattr(module, "config", None) for module in model.modules()]
     config = next((c.get_text_config() for c in configs if hasattr(c, "get_text_config")), None)
     # By id: a real parameter must be freed once it is split, and all of them exist now.
     ids = [{key: id(parameters_of(r.module)[key]) for key in r.parameters} for r in rules]

@@ -113,7 +113,7 @@ class Estimator:
 
     @no_full_collections()
     def _trace(self, config: Config, dtype: torch.dtype | None) -> Step:
-        model = _lazy_copy(self.model)
+        model = lazy_copy(self.model)
         steps.apply_norms(model, config)
         steps.apply_storage(model, config)
         layers, experts = layout.shrink(model, config, self.plans)
@@ -197,7 +197,7 @@ def _offloaded(zero: dict[str, Any], engine: str, places: tuple[str, ...]) -> fr
     return frozenset(parts)
 
 
-def _lazy_copy(model: nn.Module) -> nn.Module:
+def lazy_copy(model: nn.Module) -> nn.Module:
     """A copy on placeholders, which the steps of a recipe change without computing anything."""
     with tape.record():
         return make_twin(

@@ -13,7 +13,7 @@ from paraminit.build.context import InitContext
 from paraminit.modules.selector import find_blocks
 from paraminit.parallel.plans import Patterns
 from paraminit.planner.advice import suggest
-from paraminit.planner.estimator import Estimator, engine_of
+from paraminit.planner.estimator import Estimator, engine_of, lazy_copy
 from paraminit.planner.ledger import OPTIMIZERS, Ledger
 from paraminit.planner.pipeline import MICROBATCHES_PER_STAGE
 from paraminit.planner.result import Bytes, Plan
@@ -69,6 +69,8 @@ def plan(
     model = model if isinstance(model, nn.Module) else build_lazily(model)
     plans = layout.Plans(tp_plan, ep_plan)
     _check_layout(model, config, world_size, stages)
+    if any(parameter.is_meta for parameter in model.parameters()):
+        model = lazy_copy(model)  # which every engine would take
     config = checks.check(
         model,
         config,

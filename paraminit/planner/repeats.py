@@ -131,7 +131,7 @@ def _tensors_of(weak: Any) -> list[Tensor | None]:
     return [leaf() for leaf in tree_leaves(weak) if isinstance(leaf, weakref.ref)]
 
 
-def _settings(module: nn.Module) -> Hashable:
+def _settings(module: nn.Module) -> Any:
     """All that a module holds itself, as far as it can decide what its forward allocates."""
     state = {key: value for key, value in vars(module).items() if not _NUMBER.search(key)}
     hooks = [len(state.pop(table)) for table in torch_module.HOOK_TABLES]
@@ -141,7 +141,7 @@ def _settings(module: nn.Module) -> Hashable:
     return type(module), *hooks, mode, _form(state)
 
 
-def _form(value: Any) -> Hashable:
+def _form(value: Any) -> Any:
     if isinstance(value, str):
         return _NUMBER_IN_A_NAME.sub("", value)
     if value is None or isinstance(value, bool | int | float):

@@ -12,6 +12,7 @@ from benchmarks.planning import plan_in_new_process
 from paraminit.cli import doctor
 from paraminit.cli.commands import main
 from tests import oracle
+from tests.recipe import layouts
 
 HERE = "tests.cli.test_cli"
 PLAN = ["plan", "--world-size", "4"]
@@ -87,6 +88,25 @@ def test_a_folder_needs_only_its_config(capsys, tmp_path, build):
     assert data["engines"]["ddp"]["gradients"] == data["engines"]["ddp"]["parameters"]
 
 
+def test_layouts_and_lora_are_planned_from_a_config_file_alone(capsys, tmp_path):
+    config = layouts.deepseek().config
+    config.dtype = "bfloat16"
+    config.save_pretrained(tmp_path)
+    whole = planned(capsys, str(tmp_path))
+    assert whole["startup"]["rank_read_bytes"] == whole["per_rank_bytes"]["parameters"] // 2
+
+    split = planned(capsys, str(tmp_path), "--tp", "2", "--ep", "2", "--pp", "2")
+    assert set(split["layout"].values()) == {2} and list(split["engines"]) == ["fsdp2"]
+
+    def adapters(*flags):
+        data = planned(capsys, str(tmp_path), "--lora", "4", *flags)
+        added = data["parameter_count"] - whole["parameter_count"]
+        assert data["per_rank_bytes"]["gradients"] == pytest.approx(added, rel=0.05)
+        return added
+
+    assert 0 < adapters("--ep", "2") < adapters()
+
+
 def test_a_config_a_dtype_and_a_plot(capsys, tmp_path):
     (tmp_path / "recipe.yaml").write_text("sharding: {engine: ddp}")
     flags = ["--config", str(tmp_path / "recipe.yaml"), "--plot", str(tmp_path / "plot.svg")]
@@ -104,6 +124,7 @@ def test_a_config_a_dtype_and_a_plot(capsys, tmp_path):
         ([*PLAN, "tests.oracle:llama", "--memory", "80"], "Add a unit"),
         ([*PLAN, "tests.oracle:llama", "--memory", "big"], "not a size"),
         ([*PLAN, "tests.oracle:llama", "--batch", "2"], "--seq"),
+        ([*PLAN, "tests.oracle:llama", "--tp", "3"], "These would work: 1, 2, 4."),
         ([*PLAN, "tests.oracle:llama", "--config", "absent.yaml"], "no config file"),
         ([*PLAN, "tests.oracle:llama", "--dtype", "bf61"], "bfloat16"),
         ([*PLAN, "tests.oracle:llama", "--plot", "memory.doc"], ".png"),

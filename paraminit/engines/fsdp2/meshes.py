@@ -7,19 +7,20 @@ mesh. Experts are split over ranks that take different batches, so fewer are lef
 import dataclasses
 import re
 from collections.abc import Iterable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch.distributed as dist
 from torch import nn
 
 from paraminit._compat.torch_dist import root_mesh
 from paraminit.engines.interface import Setup
+from paraminit.ranks import peers
 from paraminit.ranks.dtensor import is_dtensor
 
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
 
-Splits = dict["DeviceMesh", dict[str, nn.Parameter]]
+Splits = dict["DeviceMesh", dict[str, Any]]
 """The parameters that are on each mesh, by name."""
 
 _EXPERT_DIMENSION = re.compile(r"(^|_)ep($|_)|expert", re.IGNORECASE)
@@ -49,7 +50,7 @@ def lay_out(model: nn.Module, setup: Setup) -> Setup:
 
 def expert_meshes(splits: Splits, data: "DeviceMesh") -> dict[nn.Parameter, "DeviceMesh"]:
     """For each parameter that is split over ranks of `data`, the ranks that hold the same part."""
-    found = {}
+    found: dict[nn.Parameter, DeviceMesh] = {}
     for mesh, parameters in splits.items():
         if (batches := len(ranks_of(mesh) & ranks_of(data))) > 1:
             rest = _beside(mesh, ranks_of(data))
@@ -112,7 +113,7 @@ def _beside(mesh: "DeviceMesh", within: set[int]) -> "DeviceMesh | None":
 
 def _alone_in(root: "DeviceMesh") -> "DeviceMesh":
     """A mesh of this rank alone, which FSDP2 can join with `root`."""
-    groups = [dist.new_subgroups(1)[0], dist.group.WORLD]
+    groups = [dist.new_subgroups(1)[0], peers.world()]
     ranks, names = root.mesh.reshape(1, -1), ("alone", "all")
     return type(root).from_group(groups, root.device_type, ranks, mesh_dim_names=names)["alone"]
 

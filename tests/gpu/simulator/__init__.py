@@ -68,7 +68,9 @@ def fused_attention():
         if mask is not None and mask.dtype == torch.bool:
             mask = torch.where(mask, 0.0, -torch.inf).to(query.dtype)
         fused = aten._scaled_dot_product_flash_attention_for_cpu
-        return fused(query, key, value, 0.0, is_causal, attn_mask=mask, scale=options.get("scale"))[0]
+        return fused(query, key, value, 0.0, is_causal, attn_mask=mask, scale=options.get("scale"))[
+            0
+        ]
 
     with torch.library._scoped_library("aten", "IMPL") as library:
         library.impl("scaled_dot_product_attention", attention, "AutogradCUDA")

@@ -1,6 +1,7 @@
 """The bindings that a CPU-only build lacks. Above them, `torch.cuda` runs as it is written."""
 
 import ctypes
+import warnings
 from types import SimpleNamespace
 
 import torch
@@ -72,6 +73,12 @@ def _addmm_into_wider(tensor, first, second, out_dtype, *, out, **scales):
     return torch.addmm(tensor, first.to(out_dtype), second.to(out_dtype), out=out, **scales)
 
 
+def _histogram(tensor, bins=100, min=0, max=0):
+    """The CPU's kernel takes no integers."""
+    counts = torch.empty(bins, dtype=torch.float64, device=tensor.device)
+    return torch.histc(tensor.double(), bins, min, max, out=counts).to(tensor.dtype)
+
+
 def install(library):
     generators = tuple(torch.ops.simgpu.generators())
     bindings = {
@@ -106,3 +113,6 @@ def install(library):
     torch.backends.cuda.is_built = lambda: True
     _mend_storages(library)
     _kernels.impl("addmm.dtype_out", _addmm_into_wider, "CUDA")
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # about taking the place of the CPU's kernel
+        _kernels.impl("histc", _histogram, "CUDA")
