@@ -170,6 +170,11 @@ def _settle_checkpointing(
     with config._blaming("checkpointing.budget"):
         if example_inputs is None:
             raise ValueError("Activations depend on the batch. Pass example_inputs= to prepare().")
+        if any("forward" in vars(m) and layout.is_split(m) for m in model.modules()):
+            raise ValueError(
+                "The model's layers are split and have forwards of their own, which cannot run on "
+                "fake tensors. Let sharding.tensor_parallel split it, or give a target."
+            )
         policy = _fit_budget(model, config, plans, example_inputs, dtype)
     return config.replace(checkpointing={"budget": None, "target": policy.target or "none"})
 

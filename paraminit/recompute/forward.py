@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from paraminit._compat.torch_trace import with_side_effects
+from paraminit.ranks.dtensor import is_dtensor
 from paraminit.recompute.offload import offloading
 from paraminit.recompute.selective import KeptOutputs, compiled_contexts
 from paraminit.recompute.state import Place, Snapshot
@@ -67,8 +68,11 @@ class CheckpointedForward:
         selective = self.mode == "selective"
         call = RecomputedCall(module, forward, args, kwargs, selective, self.written)
         options: dict[str, Any] = {}
-        if selective and torch.compiler.is_compiling():
-            options["context_fn"] = compiled_contexts
+        if torch.compiler.is_compiling():
+            # On the CPU, torch 2.13 cannot save both a generator's state and a mesh for backward.
+            keeps_random = any(is_dtensor(p) and p.is_cpu for p in module.parameters())
+            if selective or keeps_random:
+                options["context_fn"] = partial(compiled_contexts, selective, keeps_random)
         # Tensors given by keyword are passed too: torch finds the device's generator from them.
         return checkpoint(call.run, *call.tensors(), use_reentrant=False, **options)
 

@@ -89,15 +89,17 @@ class KeptOutputs(TorchDispatchMode):
         return found & self.outputs.keys()
 
 
-def compiled_contexts() -> tuple[Any, Any]:
+def compiled_contexts(keeps_expensive: bool, keeps_random: bool) -> tuple[Any, Any]:
     """The `context_fn` under torch.compile, which falls back to `KeptOutputs` at a graph break."""
+
+    def policy(context: Any, op: Any, *args: Any, **kwargs: Any) -> CheckpointPolicy:
+        is_random = torch.Tag.nondeterministic_seeded in op.tags
+        is_kept = (keeps_expensive and is_expensive(op)) or (keeps_random and is_random)
+        return CheckpointPolicy.MUST_SAVE if is_kept else CheckpointPolicy.PREFER_RECOMPUTE
+
     if is_being_traced():
-        return create_selective_checkpoint_contexts(_compiled_policy)
+        return create_selective_checkpoint_contexts(policy)
     return nullcontext(), nullcontext()
-
-
-def _compiled_policy(context: Any, op: Any, *args: Any, **kwargs: Any) -> CheckpointPolicy:
-    return CheckpointPolicy.MUST_SAVE if is_expensive(op) else CheckpointPolicy.PREFER_RECOMPUTE
 
 
 def _draws(op: Any, args: Any, kwargs: Any) -> bool:

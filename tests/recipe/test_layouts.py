@@ -12,7 +12,7 @@ import paraminit
 from paraminit import ConfigError, fingerprint, prepare
 from paraminit.recipe import checks, layout
 from tests.oracle import lazily, plainly
-from tests.ranks import run_cases
+from tests.ranks import run_cases, run_ranks
 from tests.recipe import layouts
 from tests.recipe.layouts import Own, assert_trains_as, deepseek, llama, lora_llama, mixtral
 
@@ -60,6 +60,26 @@ def split_first(shape, names, plan, tp=1, given=None, config=None):
     parallelize_module(model, mesh[names[-1]] if names else mesh, plan())
     model = prepare(model, config or {}, mesh=given and init_device_mesh("cpu", given))
     assert_trains_as(model, plainly(Own), tp)
+
+
+def split_by_transformers(folder):
+    if dist.get_rank() == 0:
+        plainly(mixtral).save_pretrained(folder / "plain")
+    dist.barrier()
+    load = functools.partial(transformers.MixtralForCausalLM.from_pretrained, folder / "plain")
+    model = lazily(lambda: load(distributed_config={"tp_size": 2, "ep_size": 2}))
+    budget = {"checkpointing": {"budget": "1MB"}}
+    refused(model, budget, "give a target", example_inputs=torch.zeros(1, 4).long())
+    assert_trains_as(prepare(model, {"checkpointing": True}), load(), 2)
+
+
+def test_a_model_that_transformers_has_split_is_accepted(tmp_path):
+    run_ranks(2, split_by_transformers, tmp_path)
+
+
+def test_split_blocks_are_compiled_and_checkpointed():
+    config = degrees(tp=2) | {"compile": {"backend": "aot_eager", "fullgraph": True}}
+    run_ranks(2, recipe, llama, config | {"checkpointing": True})
 
 
 def state_of(model):

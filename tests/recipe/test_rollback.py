@@ -2,11 +2,11 @@
 
 import contextlib
 import functools
+import os
 from unittest import mock
 
 import pytest
 import torch
-import torch.distributed as dist
 from torch import nn
 
 from paraminit import NotMaterializedError, fingerprint, is_lazy, materialize, prepare
@@ -46,14 +46,15 @@ def state_of(model):
             return {key: described(item) for key, item in value.items()}
         if isinstance(value, torch.Tensor):
             hooks = len(value._backward_hooks or ())
-            return id(value), value.dtype, value.stride(), is_lazy(value), set(vars(value)), hooks
+            form = value.dtype, value.device, value.stride(), is_lazy(value)
+            return id(value), *form, set(vars(value)), hooks
         return id(value)
 
     return [(type(module), described(vars(module))) for module in model.modules()]
 
 
 def fail_at(place, model, config, error=MemoryError, rank=0):
-    is_here = not dist.is_initialized() or dist.get_rank() == rank
+    is_here = int(os.environ.get("RANK", 0)) == rank
     before = state_of(model)
     with mock.patch(place, side_effect=error("no room")) if is_here else contextlib.nullcontext():
         with pytest.raises(error if is_here else RuntimeError, match="no room"):
