@@ -7,6 +7,7 @@ from torch import nn
 from paraminit.engines.interface import Setup
 from paraminit.parallel import degrees, one_rank, plans
 from paraminit.parallel.degrees import Count
+from paraminit.parallel.drift import FirstStep
 from paraminit.parallel.one_rank import WholeShapes
 from paraminit.parallel.plans import Patterns, Rule
 from paraminit.parallel.split import split
@@ -65,6 +66,16 @@ def apply(model: nn.Module, config: Config, given: Plans, setup: Setup) -> None:
         split(model, rules.layers, setup.tensor_mesh, setup.tensor_mesh)
         if setup.expert_mesh is not None:
             split(model, rules.experts, setup.expert_mesh, setup.tensor_mesh)
+
+
+def watch(model: nn.Module, setup: Setup) -> None:
+    """After sharding, for the trained parameters that `apply` left whole."""
+    if setup.tensor_mesh is not None and setup.tensor_parallel > 1:
+        trained = {name: p for name, p in model.named_parameters() if p.requires_grad}
+        whole = {
+            n: p for n, p in trained.items() if not is_dtensor(p) or p.device_mesh == setup.mesh
+        }
+        FirstStep(model, whole, setup.tensor_mesh)
 
 
 def shrink(twin: nn.Module, config: Config, given: Plans) -> tuple[WholeShapes, WholeShapes]:

@@ -66,4 +66,6 @@ def prepare(
         # The compiler sees what to recompute, and FSDP's collectives stay outside its graphs.
         steps.apply_compile(model, config)
         # Values come last, when each rank knows which of them are its own.
-        return distribution.shard_and_materialize(model, config, setup, on_commit=keep)
+        ready = distribution.shard_and_materialize(model, config, setup, on_commit=keep)
+    layout.watch(model, setup)
+    return ready

@@ -104,6 +104,29 @@ def doubtful_splits():
     refused(lazily(llama), degrees(tp=2), "Leave mesh= out", mesh=mesh["a"])
 
 
+def other_batches_within_a_split():
+    model = prepare(lazily(llama), degrees(tp=2))
+    with pytest.raises(paraminit.RankMismatchError, match="They share a batch"):
+        layouts.train(model, dist.get_rank(), 4)
+
+
+class Scaled(Own):
+    """It has a parameter between a split layer and the one that joins the parts."""
+
+    def __init__(self):
+        super().__init__()
+        for block in self.blocks:
+            block.down = nn.Sequential(nn.PReLU(), block.down)
+
+
+def a_plan_that_lacks_a_style():
+    plan = {"blocks.*.up": "colwise", "blocks.*.down.1": "rowwise"}
+    with pytest.raises(paraminit.RankMismatchError, match=r"\(blocks.0.down.0.weight, blocks.1"):
+        recipe(Scaled, degrees(tp=2), tp_plan=plan)
+    plan["blocks.*.down.0"] = "replicated_with_grad_allreduce"
+    recipe(Scaled, degrees(tp=2), tp_plan=plan)
+
+
 def cases(folder):
     both, checkpointed = degrees(tp=2, ep=2), {"checkpointing": True, "norms": {"fast": True}}
     selective = {"checkpointing": {"mode": "selective"}}
@@ -129,6 +152,8 @@ def cases(folder):
         "split experts": part(split_first, (2, 2), ("rest", "ep"), layouts.ep_plan),
         "split experts and a mesh": part(split_first, (4,), None, layouts.ep_plan, given=(4,)),
         "doubtful splits": doubtful_splits,
+        "other batches within a split": other_batches_within_a_split,
+        "a plan that lacks a style": a_plan_that_lacks_a_style,
     }
 
 
