@@ -1,6 +1,6 @@
-"""How close `plan` comes to real ranks, and what planning Llama-405B costs.
+"""How close `plan` comes to real ranks, and what planning costs.
 
-python -m benchmarks.planning [accuracy | cost]
+python -m benchmarks.planning [accuracy | gpus | cost]
 """
 
 import json
@@ -25,6 +25,15 @@ def accuracy() -> None:
         print(f"{name:32}", *ratios, sep="  ")
 
 
+def gpus() -> None:
+    from tests.planner import on_gpus
+
+    print("Planned over allocated bytes at the peak, on GPUs")
+    for cases in (on_gpus.ENGINES, on_gpus.LAYOUTS):
+        for name, ratio in on_gpus.planned_over_measured(list(cases)).items():
+            print(f"{name:32}{ratio:.3f}", flush=True)
+
+
 def plan_in_new_process(*arguments: Any) -> tuple[dict[str, Any], float]:
     """The command's JSON, and its peak MiB. `ru_maxrss` would begin at this process's."""
     code = (
@@ -38,20 +47,29 @@ def plan_in_new_process(*arguments: Any) -> tuple[dict[str, Any], float]:
 
 
 def cost() -> None:
-    with tempfile.TemporaryDirectory() as folder:
-        llama_config("405B").save_pretrained(folder)
-        batch = ["--batch", "1", "--seq", "8192"]
-        for flags in ([], batch, [*batch, "--memory", "141GB"]):
+    from transformers import DeepseekV3Config
+
+    batch = "--batch 1 --seq 4096 --device cuda --dtype bf16"
+    for name, flags in [
+        ("70B", f"--world-size 8 --lora 16 {batch}"),
+        ("70B", f"--world-size 8 --lora 16 {batch} --memory 80GB"),
+        ("405B", f"--world-size 1024 {batch}"),
+        ("DeepSeek-V3", f"--world-size 2048 --ep 64 --pp 4 {batch}"),
+    ]:
+        with tempfile.TemporaryDirectory() as folder:
+            config = llama_config(name) if name.endswith("B") else DeepseekV3Config()
+            config.save_pretrained(folder)
             began = time.perf_counter()
-            plan, peak = plan_in_new_process(folder, "--world-size", "1024", *flags, "--json")
-            print(
-                f"{' '.join(flags) or 'no inputs':38} {time.perf_counter() - began:5.1f} s,",
-                f"{peak:.0f} MiB; planned peak {plan['per_rank_bytes']['peak'] / 2**30:.0f} GiB",
-                *(plan["suggestion"] or {}).get("changes", ()),
-                flush=True,
-            )
+            plan, peak = plan_in_new_process(folder, *flags.split(), "--json")
+        print(
+            f"{name} {flags}: {time.perf_counter() - began:.1f} s, {peak:.0f} MiB;",
+            f"planned peak {plan['per_rank_bytes']['peak'] / 2**30:.0f} GiB",
+            *(plan["suggestion"] or {}).get("changes", ()),
+            flush=True,
+        )
 
 
 if __name__ == "__main__":
-    for part in sys.argv[1:] or ["accuracy", "cost"]:
-        {"accuracy": accuracy, "cost": cost}[part]()
+    parts = {"accuracy": accuracy, "gpus": gpus, "cost": cost}
+    for part in sys.argv[1:] or parts:
+        parts[part]()

@@ -3,7 +3,7 @@
 import copy
 import math
 import warnings
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -106,6 +106,10 @@ class Estimator:
                 self._steps[key] = self._trace(config, dtype)
         return self._steps[key]
 
+    def with_the_devices_kernels(self, notes: set[str]) -> AbstractContextManager[None]:
+        is_absent = not self.on_cpu and self.accelerator is None
+        return kernels.as_on_a_gpu(notes) if is_absent else nullcontext()
+
     def without_inputs(self) -> "Estimator":
         other = copy.copy(self)
         other.example_inputs, other._steps = None, {}
@@ -124,8 +128,7 @@ class Estimator:
             names = [name for name, _ in model.named_modules()]
             return Step(inventory, timeline.assume(inventory, names))
         notes: set[str] = set()
-        is_imagined = not self.on_cpu and self.accelerator is None
-        with kernels.as_on_a_gpu(notes) if is_imagined else nullcontext():
+        with self.with_the_devices_kernels(notes):
             return Step(inventory, self._timeline(model, inventory, dtype), tuple(notes))
 
     def _timeline(

@@ -71,16 +71,17 @@ def plan(
     _check_layout(model, config, world_size, stages)
     if any(parameter.is_meta for parameter in model.parameters()):
         model = lazy_copy(model)  # which every engine would take
-    config = checks.check(
-        model,
-        config,
-        example_inputs=example_inputs,
-        plans=plans,
-        world_size=world_size // stages,
-        read_weights=False,
-    )
-
     estimator = Estimator(model, plans, example_inputs, optimizer, device, stages)
+    with estimator.with_the_devices_kernels(set()):  # which decide what fits a budget
+        config = checks.check(
+            model,
+            config,
+            example_inputs=example_inputs,
+            plans=plans,
+            world_size=world_size // stages,
+            read_weights=False,
+        )
+
     engine, sharding = engine_of(config), config.sharding
     degrees = {
         "tensor_parallel": sharding.tensor_parallel,

@@ -8,6 +8,7 @@ import torch
 
 from paraminit import engines, tape
 from paraminit.engines.interface import LocalShard, WholeTensor
+from paraminit.ranks.checksum import Placed, checksum
 from paraminit.tape import Region, Source
 from paraminit.upcasting import sources
 from paraminit.upcasting.stored import Format
@@ -15,7 +16,6 @@ from paraminit.weights.boxes import overlap, relative, shape_of
 from paraminit.weights.checkpoint import MemoryTensor, is_dense
 
 Parts = list[tuple[Region, Source]]
-_SAMPLE = 64
 
 
 class Held:
@@ -67,14 +67,12 @@ class Held:
         history = tape.History(self._lazy[0])
         return history.digest(), [(place.anchor, place.offset) for place in history.positions]
 
-    def sample(self) -> bytes:
-        """A few of this rank's values, which tell replicas that differ."""
-        if self._lazy or not self.boxes:
-            return b""
-        *outer, last = self.boxes[0] or [None]
-        box = [slice(part.start, part.start + 1) for part in outer if part]
-        box += [slice(last.start, min(last.stop, last.start + _SAMPLE))] if last else []
-        return self.values(tuple(box)).flatten().view(torch.uint8).numpy().tobytes()
+    def checksums(self) -> list[int]:
+        """Of this rank's values, to tell replicas that differ."""
+        if self._lazy:
+            return []
+        with self._whole.local_shard(self.name) as shard:
+            return [checksum(Placed.whole(memory)) for _, memory in shard.boxes]
 
     @contextlib.contextmanager
     def _opened(self) -> Iterator[Parts]:

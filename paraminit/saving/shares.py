@@ -88,12 +88,12 @@ class Shares:
         before, count = np.zeros((2, len(self._held)), np.int64)
         drifted, clashes = np.zeros((2, len(self._held)), bool)
         for rank, theirs in told.items():
-            name, recipe, boxes, sample = (
+            name, recipe, boxes, values = (
                 np.isin(self._keys[:, n], theirs[:, n]) for n in range(4)
             )
             count += boxes
             before += boxes & (rank < launcher.rank())
-            drifted |= boxes & ~sample
+            drifted |= boxes & ~values
             clashes |= name & ~recipe
         if names := [held.name for held, clash in zip(self._held, clashes, strict=True) if clash]:
             raise RankMismatchError(
@@ -143,7 +143,7 @@ def _keys(held: Held) -> list[int]:
     place = held.name, held.boxes
     recipe = held.recipe() if held.boxes else None
     name = held.name if held.boxes else place
-    return [_hash(name), _hash((name, recipe)), _hash(place), _hash((place, held.sample()))]
+    return [_hash(name), _hash((name, recipe)), _hash(place), _hash((place, held.checksums()))]
 
 
 def _hash(value: object) -> int:

@@ -193,6 +193,14 @@ def test_the_stages_of_a_pipeline_share_out_the_blocks_and_the_first_has_most_in
     assert json.loads(json.dumps(staged.to_dict()))["layout"]["pipeline_parallel"] == 3
 
 
+def test_both_ends_of_a_pipeline_hold_a_tied_weight_and_its_gradient():
+    model = lazily(on_gpus.tied_llama)
+    blocks = sum(p.nbytes for p in model.model.layers.parameters())
+    ends = model.lm_head.weight.nbytes + model.model.norm.weight.nbytes
+    sizes = plan(model, world_size=2, pipeline_parallel=2, example_inputs=BATCH).per_rank_bytes
+    assert sizes["gradients"] == sizes["parameters"] == pytest.approx(blocks / 2 + ends, abs=512)
+
+
 def test_a_split_is_suggested_when_checkpointing_is_not_enough_and_more_ranks_keep_it_whole():
     def peak(config, ranks=4):
         return plan(wide, config, world_size=ranks).per_rank_bytes["peak"]

@@ -99,6 +99,7 @@ def doubtful_splits():
     refused(model, {}, "may or may not share a batch")
     model = lazily(Own)
     parallelize_module(model, mesh["b"], layouts.tp_plan())
+    refused(model, {}, "in mesh= too, though it is no stack", mesh=mesh)
     refused(model, degrees(tp=4), "sharding.tensor_parallel: The model is already split")
     refused(model, degrees(tp=2), "Leave out tp_plan=", tp_plan=layouts.tp_plan())
     refused(lazily(llama), degrees(tp=2), "Leave mesh= out", mesh=mesh["a"])

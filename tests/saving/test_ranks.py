@@ -165,6 +165,18 @@ def test_of_replicas_that_differ_the_first_is_saved_with_a_warning(tmp_path):
     torch.testing.assert_close(saved, first, rtol=0, atol=0)
 
 
+def save_with_one_other_element(folder):
+    model = torch.nn.Linear(300, 200, bias=False).requires_grad_(False)
+    model.weight.zero_()[150, 200] = dist.get_rank()
+    with pytest.warns(UserWarning, match="different values of 1 parameter"):
+        paraminit.save(model, folder)
+
+
+def test_replicas_that_differ_in_one_element_are_noticed(tmp_path):
+    run_ranks(2, save_with_one_other_element, tmp_path)
+    assert not load_file(tmp_path / "model.safetensors")["weight"].any()
+
+
 def save_a_prefix(folder):
     config = peft.PrefixTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=4)
     model = paraminit.shard(peft.get_peft_model(jobs.plain(), config))

@@ -53,6 +53,11 @@ def expert_meshes(splits: Splits, data: "DeviceMesh") -> dict[nn.Parameter, "Dev
     found: dict[nn.Parameter, DeviceMesh] = {}
     for mesh, parameters in splits.items():
         if (batches := len(ranks_of(mesh) & ranks_of(data))) > 1:
+            if not (_is_named_for_experts(mesh) or _holds_stacks_only(parameters)):
+                raise ValueError(
+                    f"{next(iter(parameters))} is split over ranks that are in mesh= too, though "
+                    f"it is no stack of experts. {_PASS_A_MESH}"
+                )
             rest = _beside(mesh, ranks_of(data))
             if rest is None or rest.size() * batches != data.size():
                 raise ValueError(
@@ -67,10 +72,10 @@ def expert_meshes(splits: Splits, data: "DeviceMesh") -> dict[nn.Parameter, "Dev
 def _data_parallel_mesh(splits: Splits, setup: Setup) -> "DeviceMesh":
     """For a model that its user has split. All ranks share it."""
     for mesh, parameters in splits.items():
-        if any(map(_EXPERT_DIMENSION.search, mesh.mesh_dim_names or ())):
+        if _is_named_for_experts(mesh):
             continue
         name = next(iter(parameters))
-        if all(parameter.dim() > 2 for parameter in parameters.values()):
+        if _holds_stacks_only(parameters):
             raise ValueError(
                 f"{name} may be a stack of experts, and the ranks that split it may or may not "
                 f"share a batch. {_PASS_A_MESH} Or name that dimension of its mesh 'ep'."
@@ -80,6 +85,14 @@ def _data_parallel_mesh(splits: Splits, setup: Setup) -> "DeviceMesh":
             raise ValueError(f"{name} is split over {mesh}, which says too little. {_PASS_A_MESH}")
         return rest
     return setup.new_mesh()
+
+
+def _is_named_for_experts(mesh: "DeviceMesh") -> bool:
+    return any(map(_EXPERT_DIMENSION.search, mesh.mesh_dim_names or ()))
+
+
+def _holds_stacks_only(parameters: dict[str, Any]) -> bool:
+    return all(parameter.dim() > 2 for parameter in parameters.values())
 
 
 def _check_degrees(splits: Splits, data: "DeviceMesh", setup: Setup) -> None:
