@@ -13,8 +13,9 @@ CORE_TESTS := tests/rng tests/tape tests/build tests/managed tests/fill/test_*.p
 demo: $(VENV)/demo-ready
 	$(RUN) torchrun --standalone --nproc-per-node 2 launch/train.py
 
+# By file, since the tests of one often share a run on ranks.
 test: $(VENV)/dev-ready
-	$(RUN) OMP_NUM_THREADS=1 pytest -q -n 2 --dist worksteal
+	$(RUN) OMP_NUM_THREADS=1 pytest -q -n 2 --dist loadfile
 
 test-slow: $(VENV)/dev-ready
 	$(RUN) pytest -q -m slow

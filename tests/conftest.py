@@ -1,4 +1,5 @@
 import functools
+import gc
 import inspect
 
 import pytest
@@ -14,6 +15,10 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every full collection would walk all the imported libraries
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -19,14 +19,6 @@ SETTINGS = {
     "PYTORCH_NVML_BASED_CUDA_CHECK": "1",  # or else asking for a GPU spoils later forks
     "USE_HUB_KERNELS": "NO",  # or else transformers downloads CUDA kernels
 }
-PRELOAD = [
-    "torch._dynamo",
-    "torch.distributed.checkpoint",
-    "torch.distributed.fsdp",
-    "torch.distributed.tensor.parallel",
-    "transformers.models.llama.modeling_llama",
-    "paraminit.recipe.prepare",
-]
 
 
 def serve(connection):
@@ -34,8 +26,7 @@ def serve(connection):
     torch.set_num_threads(1)  # a thread pool would not survive the forks
     if SIMULATED:
         simulator.install()
-    for name in PRELOAD:
-        importlib.import_module(name)
+    importlib.import_module("tests.preload")
     from tests.ranks import run_ranks  # only now, since it looks for a GPU
 
     warm_up()

@@ -15,17 +15,9 @@ import traceback
 import torch
 import torch.distributed as dist
 
-PRELOAD = [
-    "torch._dynamo",
-    "torch.distributed.checkpoint",
-    "torch.distributed.fsdp",
-    "torch.distributed.tensor.parallel",
-    "transformers.models.llama.modeling_llama",
-    "deepspeed",
-]
 # CUDA does not survive a fork.
 CONTEXT = multiprocessing.get_context("spawn" if torch.cuda.is_available() else "forkserver")
-multiprocessing.set_forkserver_preload(PRELOAD)
+multiprocessing.set_forkserver_preload(["deepspeed", "tests.preload"])
 
 
 def free_port():
