@@ -11,7 +11,6 @@ import torch
 from torch import nn
 
 from paraminit import engines, tape
-from paraminit.collector import no_full_collections
 from paraminit.engines.deepspeed.config import read_config
 from paraminit.modules.selector import find_blocks
 from paraminit.planner import fsdp, kernels, pipeline, replicated, timeline, zero3
@@ -115,7 +114,6 @@ class Estimator:
         other.example_inputs, other._steps = None, {}
         return other
 
-    @no_full_collections()
     def _trace(self, config: Config, dtype: torch.dtype | None) -> Step:
         model = lazy_copy(self.model)
         steps.apply_norms(model, config)

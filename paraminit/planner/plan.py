@@ -10,6 +10,7 @@ from torch import nn
 
 from paraminit import tape
 from paraminit.build.context import InitContext
+from paraminit.collector import no_full_collections
 from paraminit.modules.selector import find_blocks
 from paraminit.parallel.plans import Patterns
 from paraminit.planner.advice import suggest
@@ -25,6 +26,7 @@ from paraminit.sizes import parse_size
 _COMPARED = ("fsdp2", "fsdp1", "zero3", "zero2", "zero1", "ddp")
 
 
+@no_full_collections()
 def plan(
     model: nn.Module | Callable[[], nn.Module],
     config: "ConfigLike | None" = None,

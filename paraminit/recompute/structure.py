@@ -13,6 +13,7 @@ from paraminit import engines
 
 # Deep enough for an encoder-decoder's cache. It stops a walk into, say, a trainer.
 _DEPTH = 7
+_SCALARS = frozenset({type(None), bool, int, float, str})
 
 
 def copy_structure(
@@ -23,12 +24,12 @@ def copy_structure(
     `memo` maps an original's id to its copy, so the originals must outlive it.
     """
     kind: Any = type(value)
-    if value is None or kind in (bool, int, float, str):
+    if kind in _SCALARS:
         return value
     if id(value) in memo:
         return memo[id(value)]
-    if kind in (dict, OrderedDict, set) and not value:  # as most of a module's tables are
-        return memo.setdefault(id(value), kind())
+    if kind is dict and not value:
+        return memo.setdefault(id(value), {})
     inner = partial(copy_structure, leaf=leaf, memo=memo, depth=depth - 1)
     new: Any
     if depth == 0:
@@ -43,7 +44,7 @@ def copy_structure(
         new.extend(map(inner, value))
     elif kind in (dict, OrderedDict, defaultdict):
         memo[id(value)] = new = value.copy()
-        new.update({key: inner(item) for key, item in value.items()})
+        new.update({key: inner(item) for key, item in value.items() if type(item) not in _SCALARS})
     elif kind is set:
         new = value.copy()
     elif kind is MethodType:

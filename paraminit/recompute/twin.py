@@ -45,19 +45,24 @@ class _Copier:
             return twin
         self.done.add(inner)
         dtype = outer
-        for unit in (module, inner):
+        for unit in dict.fromkeys((module, inner)):
             dtype = engines.maker_of(unit).compute_dtype(unit, dtype)
         parameters = {name: self._parameter(p, dtype) for name, p in self.wholes[inner].items()}
         for child in torch_module.children_of(inner).values():
             if child is not None:
                 self.copy(child, dtype)
         left_out = {*parameters, torch_module.PARAMETER_TABLE, torch_module.COMPILED_CALL}
+        state = vars(twin)
         for name, value in vars(inner).items():
-            if name not in left_out:
-                vars(twin)[name] = copy_structure(value, self._leaf, self.memo)
+            if name in left_out:
+                continue
+            if name in torch_module.STOCK_ATTRIBUTES and not value:  # as most of those tables are
+                state[name] = type(value)()
+            else:
+                state[name] = copy_structure(value, self._leaf, self.memo)
         torch_module.set_parameters(twin, parameters)
         for table in torch_module.HOOK_TABLES:
-            hooks = vars(twin)[table]
+            hooks = state[table]
             for key, hook in list(hooks.items()):
                 if engines.is_engine_hook(hook):
                     del hooks[key]
