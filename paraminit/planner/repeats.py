@@ -10,7 +10,7 @@ import weakref
 from collections import Counter
 from collections.abc import Callable, Hashable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 from torch import Tensor, nn
 
@@ -27,6 +27,16 @@ _NUMBER_IN_A_NAME = re.compile(r"\.\d+(?=\.|$)")
 
 class IrregularError(Exception):
     """Leaving blocks out has changed more than their own events. Trace all of them."""
+
+
+class _HiddenNumber:
+    """Stands for a block's own number. Blocks that use it may differ in nothing else."""
+
+    def _refuse(self, *_: Any) -> NoReturn:
+        raise IrregularError
+
+    # What any object would answer. Arithmetic and indexing fail anyway.
+    __bool__ = __eq__ = __hash__ = __str__ = _refuse
 
 
 class _Last(NamedTuple):
@@ -53,6 +63,8 @@ class EqualBlocks:
             places = [place for inner in modules for place in inventory.own.get(inner, ())]
             is_tied = any(holders[place] > 1 for place in places)
             self._subjects[name] = [*modules, *places]
+            for state in map(vars, modules.values()):
+                state.update(dict.fromkeys(_numbers(state), _HiddenNumber()))
             settings = tuple(_settings(module) for module in modules.values())
             self._structures[name] = name if is_tied else settings
             vars(modules[name])["forward"] = partial(self._forward, name, modules[name].forward)
@@ -131,9 +143,13 @@ def _tensors_of(weak: Any) -> list[Tensor | None]:
     return [leaf() for leaf in tree_leaves(weak) if isinstance(leaf, weakref.ref)]
 
 
+def _numbers(state: dict[str, Any]) -> list[str]:
+    return [key for key, value in state.items() if type(value) is int and _NUMBER.search(key)]
+
+
 def _settings(module: nn.Module) -> Any:
     """All that a module holds itself, as far as it can decide what its forward allocates."""
-    state = {key: value for key, value in vars(module).items() if not _NUMBER.search(key)}
+    state = dict(vars(module))
     hooks = [len(state.pop(table)) for table in torch_module.HOOK_TABLES]
     for table in torch_module.STOCK_ATTRIBUTES - {"training", *torch_module.TENSOR_TABLES}:
         state.pop(table, None)

@@ -56,7 +56,7 @@ def t5():
         (deep("gemma2", head_dim=8, sliding_window=4), {"sharding": {"param_dtype": "bf16"}}, 3),
         (deep("mixtral", intermediate_size=48), {"sharding": {"expert_parallel": 2}}, 4),
         (deep("llama", use_cache=True), {}, 0),
-        pytest.param(t5, {}, 4, marks=pytest.mark.slow),
+        pytest.param(t5, {}, 0, marks=pytest.mark.slow),  # its copies do not add up
     ],
 )
 def test_transformers_models(build, config, count):
@@ -105,3 +105,30 @@ class Looped(nn.Module):
 @pytest.mark.parametrize("between", ["twice", "residual", "collected"])
 def test_a_loop_that_does_more_than_hand_on_is_traced_whole(between):
     assert blocks_left_out(lambda: Looped(between), {}, torch.zeros(16, 8)) == 0
+
+
+class Numbered(Block):
+    def __init__(self, number, is_wide):
+        super().__init__(32, nn.GELU, True)
+        self.layer_idx, self.is_wide = number, is_wide
+
+    def forward(self, x):
+        return super().forward(x.repeat(4, 1))[:16] if self.is_wide(self) else super().forward(x)
+
+
+@pytest.mark.parametrize(
+    "is_wide",
+    [
+        lambda block: block.layer_idx == 4,
+        lambda block: block.layer_idx != 4,
+        lambda block: block.layer_idx in {3, 4},
+        lambda block: block.layer_idx % 4 == 0,
+        lambda block: "fffftfff"[getattr(block, "layer_idx", 0)] == "t",
+        lambda block: f"{block.layer_idx}" == "4",
+    ],
+)
+def test_blocks_that_branch_on_their_number_are_traced_whole(is_wide):
+    def build():
+        return nn.Sequential(*(Numbered(number, is_wide) for number in range(DEPTH)))
+
+    assert blocks_left_out(build, {}, torch.zeros(16, 8)) == 0
