@@ -1,6 +1,7 @@
 """The cost of one model under any config, engine and world size."""
 
 import copy
+import gc
 import math
 import warnings
 from contextlib import AbstractContextManager, nullcontext
@@ -99,6 +100,8 @@ class Estimator:
         key = repr((config.blocks, config.norms, config.storage, config.checkpointing, dtype))
         key += "" if degrees == (1, 1) else repr(degrees)
         if key not in self._steps:
+            if self._steps:
+                gc.collect()  # the last trace's copies, which `plan` keeps the collector from
             with warnings.catch_warnings():
                 if self._steps:  # They would repeat, or be about a config that is only tried.
                     warnings.simplefilter("ignore")
