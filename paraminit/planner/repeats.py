@@ -63,8 +63,8 @@ class EqualBlocks:
             places = [place for inner in modules for place in inventory.own.get(inner, ())]
             is_tied = any(holders[place] > 1 for place in places)
             self._subjects[name] = [*modules, *places]
-            for state in map(vars, modules.values()):
-                state.update(dict.fromkeys(_numbers(state), _HiddenNumber()))
+            for module in modules.values():
+                vars(module).update(dict.fromkeys(_numbers(vars(module)), _HiddenNumber()))
             settings = tuple(_settings(module) for module in modules.values())
             self._structures[name] = name if is_tied else settings
             vars(modules[name])["forward"] = partial(self._forward, name, modules[name].forward)
