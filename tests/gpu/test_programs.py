@@ -47,7 +47,10 @@ def outcome(program):
 @pytest.mark.cuda(backend="nccl")
 @pytest.mark.parametrize("kind", [MadeThere, Bound])
 @pytest.mark.parametrize(
-    "seeds", [range(40), pytest.param(range(40, 2000), marks=pytest.mark.slow)], ids=["few", "many"]
+    "seeds",
+    # The last two stack a host tensor with a GPU's.
+    [[*range(40), 498, 620], pytest.param(range(40, 2000), marks=pytest.mark.slow)],
+    ids=["few", "many"],
 )
 def test_a_program_gives_what_it_gives_plainly(kind, seeds):
     wrong = []

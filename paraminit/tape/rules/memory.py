@@ -118,6 +118,8 @@ def _output_of(call: Operation) -> Placeholder:
 
 @rule("cat stack", device_neutral=True)
 def _join(call: Operation) -> Placeholder:
+    if call.runs_on.type != "cpu" and any(part.device != call.device for part in call["tensors"]):
+        raise CannotDefer  # for torch to raise
     out = _output_of(call)
     dim, start = call["dim"] % out.dim(), 0
     for part in call["tensors"]:
