@@ -82,6 +82,20 @@ def test_split_blocks_are_compiled_and_checkpointed():
     run_ranks(2, recipe, llama, config | {"checkpointing": True})
 
 
+def rescale_experts():
+    model = prepare(lazily(mixtral), degrees(ep=2))
+    experts = model.model.layers[0].mlp.experts
+    with pytest.raises(RuntimeError, match="wrong scale"):
+        experts.set_all_reduce_hook(lambda gradients: None)
+    with pytest.raises(RuntimeError, match="wrong scale"):
+        experts.set_gradient_divide_factor(2.0)
+    assert_trains_as(model, plainly(mixtral))
+
+
+def test_the_scale_of_experts_gradients_cannot_be_replaced():
+    run_ranks(2, rescale_experts)
+
+
 def state_of(model):
     return [(type(m), set(vars(m)), [*map(id, m.parameters())]) for m in model.modules()]
 

@@ -108,6 +108,15 @@ def _shard_unit(unit: Any, mesh: "DeviceMesh", batches: int, options: dict[str, 
     # `set_gradient_divide_factor` would divide twice on a mesh of one rank in float16.
     if (share := mesh.size() / batches) != 1:
         unit.set_all_reduce_hook(lambda gradients: gradients.mul_(share))
+        for method in ("set_all_reduce_hook", "set_gradient_divide_factor"):
+            vars(unit)[method] = functools.partial(_refuse_rescaling, type(unit).__name__, method)
+
+
+def _refuse_rescaling(unit: str, method: str, *args: Any, **kwargs: Any) -> None:
+    raise RuntimeError(
+        f"{unit} holds split experts, whose gradients a hook scales to the mean over all batches. "
+        f"{method}() would leave them at a wrong scale. Skip this module, or scale the loss."
+    )
 
 
 def _leaves_placement_open(options: dict[str, Any]) -> bool:
