@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from paraminit.optional import is_instance
+
 FLAT_PARAMETER = "_flat_param"
 # The classes in a distributed checkpoint's `.metadata` that have no public name.
 DCP_GLOBALS = {
@@ -95,6 +97,28 @@ def tie_in_fsdp2(
             undo.callback(vars(second).pop, "reset_sharded_param")
             return True
     return False
+
+
+def ddp_of(module: nn.Module) -> Any:
+    """`module` if it is DDP, or the DDP that the composable `replicate` keeps for it, or None."""
+    if isinstance(module, nn.parallel.DistributedDataParallel):
+        return module
+    if is_instance(module, "torch.distributed._composable.replicate", "DDP"):
+        from torch.distributed._composable import replicate
+
+        return getattr(replicate.state(module), "_ddp", None)  # made by the first forward pass
+    return None
+
+
+def parameters_of_ddp(ddp: Any) -> list[nn.Parameter]:
+    """Those that it was not told to ignore."""
+    return ddp._module_parameters
+
+
+def fsdp1_groups(wrapper: Any) -> list[Any]:
+    """The group that an FSDP1 wrapper shards or replicates over, and HSDP's group of replicas."""
+    groups = wrapper.process_group, getattr(wrapper, "_inter_node_pg", None)
+    return [group for group in groups if group is not None]
 
 
 def is_flattened(tensor: torch.Tensor) -> bool:

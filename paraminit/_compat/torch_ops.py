@@ -48,13 +48,20 @@ class plain_torch:
     """A block in which operators do what they say: no modes, subclasses, autocast or autograd."""
 
     def __enter__(self) -> None:
-        self._guards: list[Any] = [no_torch_function(), no_dispatch(), torch._C._DisableAutocast()]
-        if torch.is_inference_mode_enabled():
-            self._guards.insert(0, torch.inference_mode(False))
         self._had_grad = torch.is_grad_enabled()
-        for guard in self._guards:
-            guard.__enter__()
+        self._guards: list[Any] = []
+        if torch.is_inference_mode_enabled():
+            self._enter(torch.inference_mode(False))
+        # Some guards take effect when they are created. Each is created only now, or the end of
+        # the guard above would restore a state in which they still apply.
+        self._enter(no_torch_function())
+        self._enter(no_dispatch())
+        self._enter(torch._C._DisableAutocast())
         torch._C._set_grad_enabled(False)
+
+    def _enter(self, guard: Any) -> None:
+        guard.__enter__()
+        self._guards.append(guard)
 
     def __exit__(self, *error: Any) -> None:
         while self._guards:

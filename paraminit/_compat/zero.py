@@ -83,6 +83,15 @@ def is_local_expert(tensor: torch.Tensor) -> bool:
     return vars(tensor).get("allreduce") is False
 
 
+def replica_group(engine: Any, parameter: Any) -> dist.ProcessGroup | None:
+    """The ranks that `engine` keeps this parameter equal on, as its first broadcast does."""
+    if hasattr(parameter, "ds_optim_param"):  # each rank has its own shard of an OptimizedLinear
+        return None
+    if is_local_expert(parameter):
+        return engine.expert_data_parallel_group[parameter.group_name]
+    return engine.seq_data_parallel_group
+
+
 def is_on_disk(parameter: Any) -> bool:
     return parameter.ds_tensor.final_location is not None
 

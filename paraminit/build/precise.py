@@ -1,4 +1,4 @@
-"""The warning for a cast that rounds what a model says must stay in float32."""
+"""What a model says must stay in float32, and the warning for a cast that rounds it."""
 
 import re
 import warnings
@@ -20,7 +20,7 @@ def warn_of_rounding(roots: list[nn.Module], casts: dict[int, torch.dtype]) -> N
     patterns: dict[str, None] = {}
     for _, model in (named for root in roots if casts for named in walk(root)):
         for dtype in (torch.float16, torch.bfloat16):
-            if not (declared := list(_declared(model, dtype))):
+            if not (declared := list(float32_patterns(model, dtype))):
                 continue
             for held in registered(walk(model)):
                 if held.kind is not Kind.PARAMETER:
@@ -39,7 +39,7 @@ def warn_of_rounding(roots: list[nn.Module], casts: dict[int, torch.dtype]) -> N
         )
 
 
-def _declared(model: nn.Module, dtype: torch.dtype) -> Iterator[str]:
+def float32_patterns(model: nn.Module, dtype: torch.dtype) -> Iterator[str]:
     """Regular expressions for the names that the model's library would keep out of this cast."""
     usual, strict = hf.PRECISE_LISTS[:2]
     if is_instance(model, "transformers.modeling_utils", "PreTrainedModel"):

@@ -16,8 +16,8 @@ from paraminit.build.load import load
 from paraminit.errors import WeightsError
 from paraminit.fill.loading.matching import HOLDERS, OPTIMIZER
 from paraminit.managed.laziness import some_of
+from paraminit.saving.casting import cast
 from paraminit.saving.contents import ADAPTER, Contents
-from paraminit.saving.held import cast_dtype
 from paraminit.saving.writer import save, write_folder
 from paraminit.weights import Checkpoint, hub, open_weights
 from paraminit.weights.folders import INDEX
@@ -32,10 +32,7 @@ def convert_tensors(source: str, folder: str, dtype: torch.dtype | None) -> None
     """With no model to go by, the keys stay as they are."""
     (checkpoint,) = open_weights(source, dtype)
     tensors = _without_optimizer(checkpoint)
-    state = {
-        key: tape.from_source(values).to(cast_dtype(values.dtype, dtype))
-        for key, values in tensors.items()
-    }
+    state = {key: tape.from_source(cast(key, values, dtype)) for key, values in tensors.items()}
     files = {path.name: path for path in _companions(source)}
     stem, config = ADAPTER if "adapter_config.json" in files else "model", {}
     if "config.json" in files:
@@ -50,7 +47,7 @@ def convert_tensors(source: str, folder: str, dtype: torch.dtype | None) -> None
         if config:
             (side / "config.json").write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
 
-    write_folder(lambda: (Contents({stem: state}, write_configs), None), folder, "5GB")
+    write_folder(lambda: Contents({stem: state}, write_configs), folder, "5GB")
 
 
 def convert_model(
@@ -68,7 +65,7 @@ def convert_model(
         if home == source and not checkpoint.quantization:
             model = _from_pretrained(type(model), source, dtype)
         else:
-            load(model.to(dtype or _widest_dtype(checkpoint)), source, strict=True)
+            load(model.to(_widest_dtype(checkpoint, dtype)), source, strict=True)
         if adapter:
             from peft import PeftModel
 
@@ -77,7 +74,7 @@ def convert_model(
     vars(getattr(model, "config", model)).pop("quantization_config", None)
     if generation := [path for path in files if path.name == "generation_config.json"]:
         model.generation_config = model.generation_config.from_pretrained(generation[0].parent)
-    save(model, folder)
+    save(model, folder, dtype=dtype)
     _copy((path for path in files if not Path(folder, path.name).exists()), Path(folder))
 
 
@@ -91,13 +88,15 @@ def _from_pretrained(cls: Any, source: str, dtype: torch.dtype | None) -> nn.Mod
     return model
 
 
-def _widest_dtype(checkpoint: Checkpoint) -> torch.dtype:
+def _widest_dtype(checkpoint: Checkpoint, wanted: torch.dtype | None) -> torch.dtype:
     """One that loses no digit of any weight."""
-    tensors = _without_optimizer(dequantized(checkpoint)).values()
+    tensors = _without_optimizer(dequantized(checkpoint, wanted)).values()
     dtypes = {each.dtype for each in tensors if each.dtype.is_floating_point}
     if len(dtypes) == 1:
         return dtypes.pop()
-    warnings.warn("The weights' dtypes differ, so all become float32. See --dtype.", stacklevel=1)
+    if wanted is None:
+        message = "The weights' dtypes differ, so all become float32. See --dtype."
+        warnings.warn(message, stacklevel=1)
     return torch.float32
 
 

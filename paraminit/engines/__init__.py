@@ -1,7 +1,8 @@
 """Engines say which part of each tensor this rank holds. This is their table."""
 
 import functools
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Hashable, Iterable
 
 import torch
 from torch import nn
@@ -56,6 +57,15 @@ def whole_parameters(model: nn.Module) -> dict[nn.Module, dict[str, WholeTensor 
         for module, key, parameter in maker_of(wrapper).taken_by(wrapper):
             found[module][key] = parameter
     return found
+
+
+def declared_replicas(model: nn.Module) -> dict[Hashable, list[tuple[int, ...]]]:
+    """By a tensor's `identity`, each set of ranks that an engine or a mesh keeps it equal on."""
+    found = defaultdict(list)
+    for engine in ENGINES:
+        for identity, ranks in engine.replicas_in(model):
+            found[identity].append(tuple(ranks))
+    return dict(found)
 
 
 def inner_model(model: nn.Module) -> nn.Module:

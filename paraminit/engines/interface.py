@@ -190,6 +190,13 @@ class Engine:
         """The parameters that `wrapper` has moved into its own memory, by module and key."""
         return iter(())
 
+    def replicas_in(self, model: nn.Module) -> Iterator[tuple[Hashable, Sequence[int]]]:
+        """For a tensor's `identity`, ranks that this engine keeps in step. The first one leads.
+
+        Those of them that hold the same part of the tensor are meant to hold the same values.
+        """
+        return iter(())
+
     def compute_dtype(self, wrapper: nn.Module, outer: torch.dtype | None) -> torch.dtype | None:
         """What the parameters in `wrapper` are cast to for forward, given that for its parent."""
         return outer

@@ -1,8 +1,12 @@
 """The engines under which every rank holds the whole model."""
 
+from collections.abc import Hashable, Iterator, Sequence
+
 import torch
+import torch.distributed as dist
 from torch import nn
 
+from paraminit._compat import torch_dist
 from paraminit.engines.interface import Engine, Fill, Filler, Groups, Setup
 from paraminit.managed.targets import is_placed
 from paraminit.ranks import devices, peers
@@ -34,6 +38,12 @@ class Ddp(Engine):
     def unwrap(self, module: nn.Module) -> nn.Module | None:
         wrappers = (nn.parallel.DistributedDataParallel, nn.DataParallel)
         return module.module if isinstance(module, wrappers) else None
+
+    def replicas_in(self, model: nn.Module) -> Iterator[tuple[Hashable, Sequence[int]]]:
+        for module in model.modules():
+            if (ddp := torch_dist.ddp_of(module)) is not None:
+                ranks = tuple(dist.get_process_group_ranks(ddp.process_group))
+                yield from ((id(each), ranks) for each in torch_dist.parameters_of_ddp(ddp))
 
     def check(self, model: nn.Module, setup: Setup) -> None:
         if not any(parameter.requires_grad for parameter in model.parameters()):

@@ -42,6 +42,13 @@ def replicated_over(tensor: torch.Tensor) -> "DeviceMesh | None":
     return vars(tensor).get(_REPLICATED_OVER)
 
 
+def ranks_along_axes(mesh: "DeviceMesh") -> list[tuple[int, ...]]:
+    """For each axis, the line of the mesh that this rank is on, in the mesh's own order."""
+    place = list(mesh.get_coordinate() or ())
+    lines = ((*place[:axis], slice(None), *place[axis + 1 :]) for axis in range(len(place)))
+    return [tuple(mesh.mesh[line].tolist()) for line in lines]
+
+
 def reduced(tensor: "DTensor") -> "DTensor":
     """`tensor` with its `Partial` terms combined. A collective if it has any."""
     if not any(placement.is_partial() for placement in tensor.placements):

@@ -91,6 +91,13 @@ class Peers:
             )
         ballot.is_over = False
 
+    @contextlib.contextmanager
+    def collectives(self, ballot: Ballot) -> Iterator[None]:
+        """Inside `together`: a block for collectives, which all ranks enter or none does."""
+        with self.uninterrupted():
+            self.count(ballot)
+            yield
+
     def uninterrupted(self) -> contextlib.AbstractContextManager[None]:
         """Hold Ctrl-C back until the block ends, so that no rank skips one of its collectives."""
         return _between_checks() if self else contextlib.nullcontext()

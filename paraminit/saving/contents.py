@@ -2,7 +2,7 @@
 
 import copy
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,6 +13,7 @@ from paraminit import tape
 from paraminit._compat import hf_saving
 from paraminit._compat.torch_module import buffers_of, parameters_of
 from paraminit.optional import is_instance
+from paraminit.saving.held import HeldStored
 
 StateDict = dict[str, torch.Tensor]
 # PEFT reads one file, and no index.
@@ -25,6 +26,8 @@ class Contents(NamedTuple):
     write_configs: Callable[[Path], None] = lambda folder: None
     metadata: dict[str, int] | None = None
     """For the index."""
+    stored: Sequence[HeldStored] = ()
+    """The weights in low-precision storage that `weights` read from."""
 
 
 def contents_of(model: Any) -> Contents:

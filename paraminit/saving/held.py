@@ -1,14 +1,17 @@
 """A model's tensors as sources, of which each rank can read the boxes that it holds."""
 
 import contextlib
+import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import torch
 
 from paraminit import engines, tape
 from paraminit.engines.interface import LocalShard, WholeTensor
-from paraminit.ranks.checksum import Placed, checksum
+from paraminit.fill.descriptions import describe
+from paraminit.managed.targets import Target
+from paraminit.ranks.dtensor import is_dtensor
 from paraminit.tape import Region, Source
 from paraminit.upcasting import sources
 from paraminit.upcasting.stored import Format
@@ -16,6 +19,7 @@ from paraminit.weights.boxes import overlap, relative, shape_of
 from paraminit.weights.checkpoint import MemoryTensor, is_dense
 
 Parts = list[tuple[Region, Source]]
+Lent = list[tuple[str, Region, torch.Tensor]]
 
 
 class Held:
@@ -24,22 +28,31 @@ class Held:
     Attributes:
         boxes: What this rank holds of it.
         is_split: Whether other ranks hold the rest.
-        replica: Among the ranks that write these very boxes, this one's number and their count.
-            None if another rank writes them alone.
+        replicas: Each set of ranks that an engine or a mesh keeps it equal on.
         borrowed: Small parts from other ranks, which a stored weight needs in order to be decoded.
     """
 
-    def __init__(self, name: str, whole: WholeTensor, dtype: torch.dtype | None = None) -> None:
+    def __init__(
+        self,
+        name: str,
+        whole: WholeTensor,
+        is_parameter: bool,
+        replicas: Sequence[tuple[int, ...]],
+        lazy: Target | None,
+    ) -> None:
         self.name, self.shape, self._whole = name, whole.shape, whole
-        self.replica: tuple[int, int] | None = (0, 1)
+        self.is_parameter, self.replicas, self._lazy = is_parameter, replicas, lazy
         self.borrowed: Parts = []
         with whole.local_shard(name) as shard:
             self.boxes, self.is_split = [box for box, _ in shard.boxes], bool(shard.groups)
-            self.dtype = cast_dtype(shard.dtype, dtype)
-            self._lazy = [memory for _, memory in shard.boxes if tape.is_pending(memory)]
+            self.dtype = shard.dtype
             # An engine may lend such memory for the length of this block only.
             is_lent = engines.owner_of(whole.like).is_released(whole.like)
             self._own = None if is_lent else self._parts(shard)
+
+    @property
+    def tensors(self) -> list["Held"]:
+        return [self]
 
     def read(self, region: Region, out: torch.Tensor) -> None:
         missing = out.numel()
@@ -60,19 +73,27 @@ class Held:
         self.read(box, out)
         return out
 
-    def recipe(self) -> object:
-        """For a lazy tensor, what decides its values. Every rank must have the same."""
-        if not self._lazy:
+    @functools.cached_property
+    def origin(self) -> object:
+        """What decides a lazy tensor's values, and must be the same on all ranks. Or else None."""
+        if self._lazy is None:
             return None
-        history = tape.History(self._lazy[0])
-        return history.digest(), [(place.anchor, place.offset) for place in history.positions]
+        description = describe(self._lazy)
+        checkpoint = description.stored.identity and description.stored.identity.digest
+        if tape.History(self._lazy.local).is_part:  # each rank has recorded only its own part
+            return checkpoint if description.stored.is_cut else None
+        draws = [(position.anchor, position.offset) for position in description.positions]
+        return description.steps, draws, checkpoint
 
-    def checksums(self) -> list[int]:
-        """Of this rank's values, to tell replicas that differ."""
-        if self._lazy:
-            return []
-        with self._whole.local_shard(self.name) as shard:
-            return [checksum(Placed.whole(memory)) for _, memory in shard.boxes]
+    @property
+    def origin_is_proof(self) -> bool:
+        """A shard's recording ends where it was cut, and says nothing of later writes."""
+        return self._lazy is not None and not is_dtensor(self._lazy.tensor)
+
+    @property
+    def is_costly_in_parts(self) -> bool:
+        """Whether it is a lazy shard, each part of which takes the whole tensor's computation."""
+        return self.is_split and bool(self._lazy and tape.History(self._lazy.local).results())
 
     @contextlib.contextmanager
     def _opened(self) -> Iterator[Parts]:
@@ -89,19 +110,13 @@ class Held:
 class HeldStored:
     """A weight in low-precision storage, with the values that its state_dict shows."""
 
-    def __init__(
-        self, format: Format, scales: Held, codes: Held, dtype: torch.dtype | None
-    ) -> None:
-        self.shape, self.dtype = format.shape, cast_dtype(scales.dtype, dtype)
+    def __init__(self, format: Format, scales: Held, codes: Held) -> None:
+        self.shape, self.dtype, self.tensors = format.shape, scales.dtype, [scales, codes]
         self._format, self._scales, self._codes = format, scales, codes
         # A flat partition may end inside a 16-bit code. The rank with its first byte writes it.
         ndim = len(self.shape)
         self.boxes = [box[:ndim] for box in codes.boxes if not any(p.start for p in box[ndim:])]
         self._second_bytes = [box for box in codes.boxes if any(p.start for p in box[ndim:])]
-
-    @property
-    def replica(self) -> tuple[int, int] | None:
-        return self._codes.replica
 
     def to_lend(self) -> Iterator[tuple[Held, Region]]:
         """What other ranks may need of this one's: scales, and the ends of codes."""
@@ -117,9 +132,22 @@ class HeldStored:
         sources.Decoded(self._codes, scales, format.storage, self._scales.dtype).read(region, out)
 
 
-def cast_dtype(own: torch.dtype, wanted: torch.dtype | None) -> torch.dtype:
-    """8-bit floats are codes that go with a scale, so they stay as they are."""
-    return wanted if wanted and own.is_floating_point and own.itemsize > 1 else own
+class Borrowing:
+    """The exchange of small parts that lets each rank decode its share of the stored weights."""
+
+    def __init__(self, weights: Sequence[HeldStored]) -> None:
+        self._weights = weights
+
+    def to_lend(self) -> Lent:
+        pairs = (pair for weight in self._weights for pair in weight.to_lend())
+        return [(held.name, box, held.values(box)) for held, box in pairs]
+
+    def borrow(self, by_rank: list[Lent]) -> None:
+        by_name = {held.name: held for weight in self._weights for held in weight.tensors}
+        for name, box, values in (part for lent in by_rank for part in lent):
+            if (held := by_name.get(name)) is not None:
+                if box not in held.boxes and all(box != other for other, _ in held.borrowed):
+                    held.borrowed.append((box, MemoryTensor(values, name)))
 
 
 def _source(name: str, memory: torch.Tensor) -> Source:

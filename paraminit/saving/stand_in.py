@@ -11,11 +11,14 @@ from torch import nn
 
 from paraminit import engines, tape
 from paraminit._compat import torch_module
+from paraminit.engines.interface import WholeTensor
 from paraminit.managed.laziness import unguard
 from paraminit.managed.record import Record
+from paraminit.managed.targets import Target, find_targets
 from paraminit.modules.classes import own_class
-from paraminit.modules.holdings import join
+from paraminit.modules.holdings import join, registered, walk
 from paraminit.modules.stored import STORED
+from paraminit.saving.casting import cast, kept_in_float32
 from paraminit.saving.held import Held, HeldStored
 from paraminit.upcasting.layer import stored_weights
 from paraminit.upcasting.stored import Format
@@ -24,27 +27,59 @@ from paraminit.upcasting.stored import Format
 class StandIn:
     """`model` is a shallow copy without wrappers, engines or low-precision storage.
 
-    Its placeholders read from `parameters`, `buffers` and `stored`.
+    Its placeholders read from what this rank holds. `stored` lists the weights in such storage.
     """
 
     def __init__(self, model: nn.Module, dtype: torch.dtype | None) -> None:
-        self.parameters: list[Held] = []
-        self.buffers: list[Held] = []
         self.stored: list[HeldStored] = []
-        self._dtype, self._wholes = dtype, engines.whole_parameters(model)
+        self._wholes = engines.whole_parameters(model)
+        self._replicas = engines.declared_replicas(model)
+        self._lazy: dict[Hashable, Target] = {
+            id(target.tensor): target for target in find_targets([model]) if target.is_pending
+        }
         self._made: dict[Hashable, torch.Tensor] = {}
+        self._sources: dict[int, tuple[str, tape.Source]] = {}
         self._copies: dict[int, nn.Module] = {}
         self.model = self._copy("", model)
+        self._cast(dtype)
+
+    def _cast(self, dtype: torch.dtype | None) -> None:
+        """This comes last, since a model names the tensors to keep as it has them unwrapped."""
+        kept = kept_in_float32(self.model, dtype)
+        for held in registered(walk(self.model)):
+            if (found := self._sources.pop(id(held.tensor), None)) is not None:
+                name, source = found
+                result = cast(name, source, torch.float32 if id(held.tensor) in kept else dtype)
+                if result is not source:
+                    held.tensor.data = tape.from_source(result)
 
     def _copy(self, prefix: str, module: nn.Module) -> nn.Module:
         module = engines.without_wrappers(module)
         if id(module) in self._copies:
             return self._copies[id(module)]
+        copy = self._copies[id(module)] = self._empty_copy(module)
+        torch_module.set_parameters(copy, self._parameters(prefix, module))
+        buffers = {
+            key: buffer if buffer is None else self._buffer(join(prefix, key), buffer)
+            for key, buffer in torch_module.buffers_of(module).items()
+            if torch_module.is_persistent(copy, key)
+        }
+        torch_module.set_buffers(copy, dict(torch_module.buffers_of(module).items()) | buffers)
+        children = {
+            key: child if child is None else self._copy(join(prefix, key), child)
+            for key, child in torch_module.children_of(module).items()
+        }
+        torch_module.set_children(copy, children)
+        return copy
+
+    def _empty_copy(self, module: nn.Module) -> nn.Module:
+        """With the module's class, attributes and hooks, but none of an engine's or of ours."""
+        if isinstance(module, torch.jit.ScriptModule):
+            return nn.Module()  # its state lives in C++, and its state dict is its tensors
         copy: nn.Module = object.__new__(own_class(module))
-        self._copies[id(module)] = copy
-        wholes = self._wholes[module]
         # FSDP1 leaves views of its flat parameter as plain attributes.
-        vars(copy).update({k: v for k, v in vars(module).items() if k not in (*wholes, STORED)})
+        left_out = (*self._wholes[module], STORED)
+        vars(copy).update({k: v for k, v in vars(module).items() if k not in left_out})
         for key, value in vars(module).items():
             if isinstance(getattr(value, "__self__", value), Record):
                 del vars(copy)[key]  # it would answer for the original
@@ -52,18 +87,6 @@ class StandIn:
             hooks = vars(module)[table].items()
             vars(copy)[table] = {k: hook for k, hook in hooks if not engines.is_engine_hook(hook)}
         unguard(copy)
-        torch_module.set_parameters(copy, self._parameters(prefix, module))
-        buffers = {
-            key: buffer if buffer is None else self._buffer(join(prefix, key), buffer)
-            for key, buffer in torch_module.buffers_of(module).items()
-            if torch_module.is_persistent(module, key)
-        }
-        torch_module.set_buffers(copy, torch_module.buffers_of(module) | buffers)
-        children = {
-            key: child if child is None else self._copy(join(prefix, key), child)
-            for key, child in torch_module.children_of(module).items()
-        }
-        torch_module.set_children(copy, children)
         return copy
 
     def _parameters(self, prefix: str, module: nn.Module) -> dict[str, torch.Tensor | None]:
@@ -80,18 +103,23 @@ class StandIn:
 
     def _parameter(self, parts: dict[str, Any], format: Format | None = None) -> torch.Tensor:
         """`parts` are one parameter, or the scales and codes of a weight in that `format`."""
-        first = next(iter(parts.values()))
+        name, first = next(iter(parts.items()))
         if first.identity not in self._made:
-            held = [Held(*part, None if format else self._dtype) for part in parts.items()]
-            self.parameters += held
+            held = [self._held(*part, is_parameter=True) for part in parts.items()]
             if format:
-                self.stored.append(HeldStored(format, held[0], held[1], self._dtype))
-            placeholder = tape.from_source(self.stored[-1] if format else held[0])
-            self._made[first.identity] = nn.Parameter(placeholder, first.like.requires_grad)
+                self.stored.append(HeldStored(format, held[0], held[1]))
+            source = self.stored[-1] if format else held[0]
+            parameter = nn.Parameter(tape.from_source(source), first.like.requires_grad)
+            self._made[first.identity], self._sources[id(parameter)] = parameter, (name, source)
         return self._made[first.identity]
 
     def _buffer(self, name: str, buffer: torch.Tensor) -> torch.Tensor:
         if id(buffer) not in self._made:
-            self.buffers.append(Held(name, engines.whole_tensor(buffer), self._dtype))
-            self._made[id(buffer)] = tape.from_source(self.buffers[-1])
+            source = self._held(name, engines.whole_tensor(buffer), is_parameter=False)
+            placeholder = self._made[id(buffer)] = tape.from_source(source)
+            self._sources[id(placeholder)] = name, source
         return self._made[id(buffer)]
+
+    def _held(self, name: str, whole: WholeTensor, is_parameter: bool) -> Held:
+        replicas, lazy = self._replicas.get(whole.identity, ()), self._lazy.get(whole.identity)
+        return Held(name, whole, is_parameter, replicas, lazy)

@@ -1,12 +1,14 @@
-"""`save`, and the transaction that it shares with `paraminit convert`."""
+"""`save`, and the steps that it shares with `paraminit convert`."""
 
 import contextlib
+import functools
 import logging
 import os
-import shutil
+import tempfile
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -14,18 +16,19 @@ from torch import nn
 
 from paraminit import engines, tape
 from paraminit.errors import RankMismatchError
-from paraminit.fill.progress import Progress
 from paraminit.managed import laziness
-from paraminit.ranks import launcher, peers
-from paraminit.saving import files, staging
+from paraminit.ranks import launcher
+from paraminit.ranks.peers import Peers, world
+from paraminit.saving import casting, streaming
+from paraminit.saving.agreement import Agreement
 from paraminit.saving.contents import Contents, contents_of
-from paraminit.saving.held import check_dense
-from paraminit.saving.shares import CHUNK_BYTES, Shares
+from paraminit.saving.files import TensorFile, indexes_of, split_into_files
+from paraminit.saving.held import Borrowing
+from paraminit.saving.shares import Share, listing_of, shares_of
 from paraminit.saving.stand_in import StandIn
+from paraminit.saving.transaction import Destination, Transaction, staged
 from paraminit.sizes import parse_size
-from paraminit.weights.boxes import whole
 
-DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 _WAITING_SECONDS = 60
 logger = logging.getLogger("paraminit")
 
@@ -39,109 +42,131 @@ def save(
 ) -> None:
     """Write the folder that `save_pretrained` would for the whole model. Call it on all ranks.
 
-    Each rank writes its own part into the files, and nothing is gathered. A lazy model is streamed,
-    and stays lazy. If the call fails on any rank, all raise and an earlier save is as it was.
+    Each file has one writer, to which the other ranks send their parts in small chunks. A lazy
+    model is streamed, and stays lazy. If the call fails on any rank, all ranks raise, and an
+    earlier save is as it was.
 
     Args:
         model: Sharded, wrapped or neither; or this rank's pipeline stage. A PEFT model gives its
             adapters, and a plain module its state dict.
-        folder: On a file system that all ranks share. Its other files are kept.
-        dtype: What floating tensors are cast to; by default each keeps its own.
+        folder: As rank 0 sees it. Its other files are kept.
+        dtype: What floating tensors are cast to, except those that the model keeps in float32.
+            By default each keeps its own.
         max_shard_size: The most that one file holds, unless a single tensor is larger.
     """
 
-    def describe() -> tuple[Contents, StandIn]:
+    def describe() -> Contents:
         laziness.check_model("save", model)
-        if dtype not in (None, *DTYPES):
-            raise ValueError(f"dtype={dtype!r} is not one of {', '.join(map(str, DTYPES))}.")
+        if dtype not in (None, *casting.DTYPES):
+            raise ValueError(
+                f"dtype={dtype!r} is not one of {', '.join(map(str, casting.DTYPES))}."
+            )
         engines.reshard(model.modules())  # gathered copies may be in the dtype of mixed precision
         stand_in = StandIn(model, dtype)
-        return contents_of(stand_in.model), stand_in
+        return contents_of(stand_in.model)._replace(stored=stand_in.stored)
 
-    write_folder(describe, folder, max_shard_size)
+    write_folder(describe, folder, max_shard_size, {"dtype": dtype})
 
 
+@tape.interrupts.deferred()
+@torch.inference_mode(False)
 @torch.no_grad()
 def write_folder(
-    describe: Callable[[], tuple[Contents, StandIn | None]],
+    describe: Callable[[], Contents],
     folder: str | os.PathLike[str],
     max_shard_size: int | str,
+    arguments: Mapping[str, object] | None = None,
 ) -> None:
-    ranks = peers.Peers([peers.world()] if dist.is_initialized() else [])
-    is_first = not ranks or dist.get_rank() == 0
-    name = None
-    with contextlib.ExitStack() as cleanup:
-        with _saying_why_it_waits(), ranks.together():
-            path, limit = _resolved(folder), parse_size(max_shard_size)
-            contents, stand_in = describe()
-            shares = Shares(stand_in, _listing(contents), ranks)
-            if is_first:
-                name = staging.begin(path)
-                cleanup.callback(shutil.rmtree, path.parent / name, ignore_errors=True)
-        name = ranks.first_object(name)
-        shares.agree()
-        with ranks.together():
-            shards = files.split_into_shards(shares.listing, limit)
-            assert name is not None
-            side = staging.find(path, name)
-            if is_first:
-                contents.write_configs(side)
-                files.write_indexes(side, shards, contents.metadata or {})
-                for shard in shards:
-                    shard.create(side)
-        with ranks.together():
-            written = _write_own_parts(side, shards, contents, shares)
-        total = int(ranks.reduce(torch.tensor([written], device="cpu"), dist.ReduceOp.SUM))
-        with _same_working_directory(), ranks.together():
-            if total != (size := sum(shard.nbytes for shard in shards)):
-                raise RankMismatchError(
-                    f"The ranks' shards come to {total} bytes, and the model has {size}. Tensors "
-                    "of one name must be sharded in the same way on every rank that has them."
-                )
-            if is_first:
-                staging.commit(side, path, shares.listing)
+    """Write what `describe` gives, all of it or nothing. `arguments` must be equal on all ranks."""
+    peers = Peers([world()] if dist.is_initialized() else [])
+    is_first = not peers or dist.get_rank() == 0
+    # After a failure, the ranks meet once more at the end of `together`. So all writers have closed
+    # their files before `folder_held` deletes them.
+    with contextlib.ExitStack() as folder_held, peers.together() as ballot, _replaying():
+        with _saying_why_it_waits(), peers.together():
+            given, limit = _expanded(folder), parse_size(max_shard_size)
+            contents = describe()
+            listing, shares = listing_of(contents), shares_of(contents)
+            agreement = Agreement(listing, shares, Borrowing(contents.stored), peers)
+        with peers.collectives(ballot):
+            agreement.reach({"max_shard_size": limit, **(arguments or {})})
+
+        files = split_into_files(agreement.listing, limit)
+        transaction = destination = None
+        if is_first:
+            companions = _companions(contents) | indexes_of(files, contents.metadata or {})
+            sizes = {file.name: file.size for file in files}
+            stage = folder_held.enter_context(staged(given.resolve()))
+            transaction = Transaction(stage, list(agreement.listing), sizes, companions)
+            destination = transaction.begin()
+        with peers.collectives(ballot):
+            destination = peers.first_object(destination)
+        assert destination is not None
+
+        own = _Standpoint.of(given, destination, shares)
+        with peers.collectives(ballot):
+            waves = _plan_waves(files, peers.gather(own) if peers else {0: own})
+        create = functools.partial(destination.create, own.folder or given)
+        streaming.Streams(peers, agreement.supplied_to, create).write(waves)
+
+        if transaction is not None:
+            with tape.interrupts.held():
+                transaction.commit(destination)
+                folder_held.close()  # so that no rank returns before the folder is unlocked
 
 
-def _resolved(folder: str | os.PathLike[str]) -> Path:
+def _replaying() -> contextlib.AbstractContextManager[object]:
+    return tape.replaying(launcher.default_threads())
+
+
+def _expanded(folder: str | os.PathLike[str]) -> Path:
     if not os.fspath(folder):
         raise ValueError("folder='' names no folder. For the working directory, pass '.'.")
-    return Path(folder).expanduser().resolve()
+    return Path(folder).expanduser()
 
 
-def _listing(contents: Contents) -> dict[str, dict[str, tuple[tuple[int, ...], torch.dtype]]]:
-    return {
-        stem: {
-            key: (tuple((t if tape.is_pending(t) else check_dense(key, t)).shape), t.dtype)
-            for key, t in state.items()
-        }
-        for stem, state in contents.weights.items()
-    }
+def _companions(contents: Contents) -> dict[str, bytes]:
+    """Libraries write these on a local disk, since the folder may not allow what they do."""
+    with tempfile.TemporaryDirectory() as name:
+        contents.write_configs(root := Path(name))
+        paths = (path for path in root.rglob("*") if path.is_file())
+        return {path.relative_to(root).as_posix(): path.read_bytes() for path in paths}
 
 
-def _write_own_parts(
-    folder: Path, shards: list[files.Shard], contents: Contents, shares: Shares
-) -> int:
-    """Returns the number of bytes."""
-    written = 0
-    buffer = torch.empty(CHUNK_BYTES, dtype=torch.uint8, device="cpu")
-    progress = Progress("Saving", sum(shard.nbytes for shard in shards))
-    with progress, tape.replaying(launcher.default_threads()):
-        for shard in shards:
-            state = contents.weights.get(shard.stem, {})
-            with shard.opened(folder) as descriptor:
-                for key in (key for key in shard.starts if key in state and state[key].numel()):
-                    flat = state[key].detach().contiguous().view(-1)
-                    for view in shares.chunks(shard.stem, key, flat):
-                        part = view.on(flat)
-                        values = buffer.view(flat.dtype)[: view.numel].view(view.shape)
-                        if tape.is_pending(part):
-                            tape.recording(part).read(whole(view.shape), values)
-                        else:
-                            values.copy_(part)
-                        files.write(descriptor, shard.starts[key], view, values)
-                        written += values.nbytes
-                    progress.advance(flat.numel() * flat.element_size())
-    return written
+class _Standpoint(NamedTuple):
+    """What the choice of writers needs to know of a rank."""
+
+    folder: Path | None
+    """Its path to the first rank's folder, if it sees that."""
+    names: list[str]
+    """The folder as it was given, and as an absolute path."""
+    needs_one_file_at_a_time: bool
+
+    @staticmethod
+    def of(given: Path, destination: Destination, shares: list[Share]) -> "_Standpoint":
+        names = [str(given)]
+        with contextlib.suppress(FileNotFoundError):  # the working directory is gone
+            names.append(os.path.abspath(given))
+        # Turning to another file would push such a tensor's whole result out of replay's cache.
+        is_costly = any(held.is_costly_in_parts for share in shares for held in share.made_from)
+        return _Standpoint(given.resolve() if destination.is_in(given) else None, names, is_costly)
+
+
+def _plan_waves(
+    files: list[TensorFile], ranks: dict[int, _Standpoint]
+) -> list[dict[int, TensorFile]]:
+    """The files to write at a time, each by its writer."""
+    for rank, own in sorted(ranks.items()):
+        if own.folder is None and set(own.names).isdisjoint(ranks[0].names):
+            raise RankMismatchError(
+                f"folder is {ranks[0].names[0]} on rank 0, but {own.names[0]} on rank {rank}, "
+                "which is another folder. Pass the same one on every rank."
+            )
+    candidates = [rank for rank, own in sorted(ranks.items()) if own.folder or rank == 0]
+    writers = streaming.choose_writers(len(files), candidates)
+    assigned = [(writers[number % len(writers)], file) for number, file in enumerate(files)]
+    step = 1 if any(own.needs_one_file_at_a_time for own in ranks.values()) else len(writers)
+    return [dict(assigned[start : start + step]) for start in range(0, len(files), step)]
 
 
 @contextlib.contextmanager
@@ -155,11 +180,3 @@ def _saying_why_it_waits() -> Iterator[None]:
         yield
     finally:
         timer.cancel()
-
-
-@contextlib.contextmanager
-def _same_working_directory() -> Iterator[None]:
-    """A process that stands in the old folder would be left in a deleted one."""
-    here = os.getcwd()
-    yield
-    os.chdir(here)

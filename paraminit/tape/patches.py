@@ -23,6 +23,10 @@ class SharedPatches:
         self._users = 0
         self._undo: list[tuple[Patch, Any]] = []
 
+    @property
+    def is_applied(self) -> bool:
+        return self._users > 0
+
     def __enter__(self) -> None:
         with self._lock:
             self._users += 1

@@ -6,10 +6,7 @@ process, and a file that shrinks meanwhile gives an error rather than a SIGBUS.
 
 import contextlib
 import ctypes
-import io
-import os
 import re
-import weakref
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -19,6 +16,7 @@ from paraminit.tape import Region
 from paraminit.tape.geometry import Piece, View, coalesce
 from paraminit.weights.checkpoint import refuse
 from paraminit.weights.identity import read_sample, sampled_ranges
+from paraminit.weights.pinning import Pin, Stream, Version
 
 # What passes through a temporary, to be cast or strided, should stay in the cache.
 STAGED_BYTES = 1 << 20
@@ -31,16 +29,16 @@ _IN_HUB_CACHE = re.compile(r"/snapshots/([0-9a-f]{40})/")
 
 
 class File:
-    """A file as it was when first seen. It is open only while it is read."""
+    """A file as it was when first seen. What happens to its name afterwards does not matter."""
 
     def __init__(self, path: Path) -> None:
         if not path.is_file():
             raise refuse(path, "the file is missing." if not path.exists() else "it is not a file.")
-        self.path = self._opened_by = path
+        self.path = path
         self.commit = cached[1] if (cached := _IN_HUB_CACHE.search(path.as_posix())) else None
-        _files.add(self)
-        self._version = _version(path.stat())
-        self.size = self._version[0]
+        with _refusing(path):
+            self._pin = Pin.of(path)
+        self.size = self._pin.version.size
         with self.open() as stream:
             self.head = stream.read(64)
         if not self.head:
@@ -50,39 +48,22 @@ class File:
         if self.head.lstrip().lower().startswith((b"<!doctype", b"<html")):
             raise refuse(path, "it is a web page, not the weights. Download the file itself.")
 
+    def is_at_its_path(self) -> bool:
+        return self.path.exists() and Version.of(self.path.stat()) == self._pin.version
+
     @contextlib.contextmanager
-    def open(self) -> Iterator[io.FileIO]:
-        try:
-            with io.FileIO(self._opened_by) as stream:
-                _allow_read_ahead(stream, False)
-                yield stream
-                if _version(os.fstat(stream.fileno())) != self._version:
-                    raise refuse(self.path, "the file changed while it was being read.")
-        except OSError as error:
-            raise refuse(self.path, f"{error.strerror or error}.") from error
+    def open(self) -> Iterator[Stream]:
+        with _refusing(self.path), self._pin.open() as stream:
+            stream.allow_read_ahead(False)
+            yield stream
 
 
-_files: "weakref.WeakSet[File]" = weakref.WeakSet()
-
-
-def keep_open(folder: Path) -> None:
-    """Let lazy tensors go on reading their files in `folder`, though those are to be replaced."""
-    for file in list(_files):
-        is_inside = file.path.parent.resolve().is_relative_to(folder)
-        if is_inside and file._opened_by == file.path and file.path.is_file():
-            descriptor = os.open(file.path, os.O_RDONLY)
-            weakref.finalize(file, os.close, descriptor)
-            file._opened_by = Path(f"/dev/fd/{descriptor}")
-
-
-def _allow_read_ahead(stream: io.FileIO, allowed: bool) -> None:
-    if hasattr(os, "posix_fadvise"):
-        advice = os.POSIX_FADV_NORMAL if allowed else os.POSIX_FADV_RANDOM
-        os.posix_fadvise(stream.fileno(), 0, 0, advice)
-
-
-def _version(status: os.stat_result) -> tuple[int, int]:
-    return status.st_size, status.st_mtime_ns
+@contextlib.contextmanager
+def _refusing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise refuse(path, f"{error.strerror or error}.") from error
 
 
 class FileTensor:
@@ -118,7 +99,7 @@ class FileTensor:
                 return
             for source, target in self._spans(piece):
                 length = (source.end - source.offset) * self.dtype.itemsize
-                _allow_read_ahead(stream, length >= READ_AHEAD_BYTES)
+                stream.allow_read_ahead(length >= READ_AHEAD_BYTES)
                 if is_raw and source.is_contiguous and target.is_contiguous:
                     address = out.data_ptr() + target.offset * self.dtype.itemsize
                     self._read_bytes(stream, source, address)
@@ -131,18 +112,17 @@ class FileTensor:
         is_short = shape[-1] * self.dtype.itemsize <= STAGED_BYTES
         return strides[1:] == (1,) and is_short and _has_gap(piece.source, self.dtype.itemsize)
 
-    def _read_rows(self, stream: io.FileIO, piece: Piece, out: torch.Tensor) -> None:
+    def _read_rows(self, stream: Stream, piece: Piece, out: torch.Tensor) -> None:
         """Tensor parallelism asks for thousands of rows, so each gets one call and no more."""
         size = self.dtype.itemsize
         width, stride = piece.source.shape[1] * size, piece.source.strides[0] * size
         memory = memoryview(bytearray(min(piece.source.numel * size, STAGED_BYTES)))
         buffer = torch.frombuffer(memory, dtype=self.dtype, count=len(memory) // size)
-        slots = [[memory[at : at + width]] for at in range(0, len(memory) - width + 1, width)]
-        descriptor = stream.fileno()
+        slots = [memory[at : at + width] for at in range(0, len(memory) - width + 1, width)]
         for source, target in piece.chunks(len(buffer)):
             first = self.start + source.offset * size
             for row, slot in enumerate(slots[: source.shape[0]]):
-                if os.preadv(descriptor, slot, first + row * stride) != width:
+                if stream.read_at(slot, first + row * stride) != width:
                     raise refuse(self._file.path, "the file is truncated.")
             target.on(out).copy_(View.contiguous(source.shape).on(buffer))
 
@@ -154,7 +134,7 @@ class FileTensor:
         for index in range(piece.source.shape[dim]):
             yield from self._spans(piece.narrow(dim, index, index + 1), dim + 1)
 
-    def _read_staged(self, stream: io.FileIO, piece: Piece, out: torch.Tensor) -> None:
+    def _read_staged(self, stream: Stream, piece: Piece, out: torch.Tensor) -> None:
         limit = STAGED_BYTES // self.dtype.itemsize
         span = piece.source.end - piece.source.offset
         buffer = torch.empty(min(span, limit), dtype=self.dtype, device="cpu")
@@ -162,16 +142,13 @@ class FileTensor:
             self._read_bytes(stream, source, buffer.data_ptr())
             target.on(out).copy_(source._replace(offset=0).on(buffer))
 
-    def _read_bytes(self, stream: io.FileIO, view: View, address: int) -> None:
+    def _read_bytes(self, stream: Stream, view: View, address: int) -> None:
         """Copy all from the view's first element to its last."""
         count = (view.end - view.offset) * self.dtype.itemsize
         # Going through numpy would make the storage unresizable for good.
         memory = memoryview((ctypes.c_ubyte * count).from_address(address)).cast("B")
-        stream.seek(self.start + view.offset * self.dtype.itemsize)
-        while memory:
-            if not (done := stream.readinto(memory)):
-                raise refuse(self._file.path, "the file is truncated.")
-            memory = memory[done:]
+        if stream.read_at(memory, self.start + view.offset * self.dtype.itemsize) != count:
+            raise refuse(self._file.path, "the file is truncated.")
 
 
 def bytes_to_read(view: View, itemsize: int) -> int:

@@ -17,6 +17,7 @@ from paraminit.tape.geometry import View
 from paraminit.weights.checkpoint import refuse
 from paraminit.weights.files import File, FileTensor
 from paraminit.weights.pickles import data_offset
+from paraminit.weights.pinning import Stream
 
 _STORAGES = {
     "DoubleStorage": torch.float64,
@@ -66,7 +67,7 @@ def load_inert(file: File) -> Any:
 
 
 class _Unpickler(pickle.Unpickler):
-    def __init__(self, file: File, stream: io.FileIO) -> None:
+    def __init__(self, file: File, stream: Stream) -> None:
         self._file, self._stream = file, stream
         with zipfile.ZipFile(stream) as archive:
             self._records = {each.filename.partition("/")[2]: each for each in archive.infolist()}

@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 
 import torch
 
+from paraminit.disk.journal import recover_before_load
 from paraminit.weights import hub, zero
 from paraminit.weights.checkpoint import Checkpoint, from_state_dict, refuse
 from paraminit.weights.distributed import METADATA, open_distributed
@@ -42,11 +43,14 @@ def _open(item: object) -> Checkpoint:
             f"not {type(item).__name__}."
         )
     path = Path(item).expanduser()
+    for folder in (path, path.parent):  # a file, or an adapter in a subfolder, is its parent's
+        recover_before_load(folder)
     if is_on_hub := not os.path.lexists(path):
         if not (isinstance(item, str) and hub.is_model_id(item)):
             raise FileNotFoundError(f"Cannot load {item}: there is no such file or folder.")
         path = hub.download(item)
-    path = path.absolute()  # it is read later, perhaps after a change of directory
+    # A link such as `latest` may be pointed elsewhere while the shards are being opened.
+    path = path.resolve() if path.is_dir() else path.parent.resolve() / path.name
     checkpoint = _open_folder(path) if path.is_dir() else _open_file(path)
     checkpoint.label = os.fspath(item)
     if may_be_quantized(checkpoint):
@@ -96,7 +100,7 @@ def _open_tensors(file: File) -> Checkpoint:
 
 
 def _open_index(index: Path) -> Checkpoint:
-    merged = Checkpoint(str(index), {})
+    merged, pinned = Checkpoint(str(index), {}), File(index)
     for name, keys in read_index(index).items():
         if not (index.parent / name).exists():
             raise refuse(index, f"its shard {name} is missing.")
@@ -108,4 +112,7 @@ def _open_index(index: Path) -> Checkpoint:
             merged.tensors.setdefault(key, source)
         merged.tensors.update({key: shard.tensors[key] for key in keys})
         merged.notes += shard.notes
+    # A save removes the index before it touches a shard, so these are all of one save.
+    if not pinned.is_at_its_path():
+        raise refuse(index, "it was saved over while it was being opened. Load it again.")
     return merged

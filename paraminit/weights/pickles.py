@@ -15,6 +15,7 @@ from paraminit._compat import torch_tensor
 from paraminit.tape.geometry import View
 from paraminit.weights.checkpoint import Checkpoint, flatten, from_state_dict, is_dense, refuse
 from paraminit.weights.files import File, FileTensor
+from paraminit.weights.pinning import Stream
 
 ZIP_MAGIC = b"PK\x03\x04"
 # Of a zip record's own header, only the lengths of the two fields that precede its data.
@@ -114,7 +115,7 @@ def _as_state_dict(file: File, loaded: Any) -> Mapping[Any, Any]:
     return loaded
 
 
-def _window(stream: io.FileIO, start: int, length: int) -> IO[bytes]:
+def _window(stream: Stream, start: int, length: int) -> IO[bytes]:
     stream.seek(start)
     return io.BufferedReader(_Window(stream, start, length), buffer_size=1024)
 
@@ -122,7 +123,7 @@ def _window(stream: io.FileIO, start: int, length: int) -> IO[bytes]:
 class _Window(io.RawIOBase):
     """A stretch of a file, as a file."""
 
-    def __init__(self, stream: io.FileIO, start: int, length: int) -> None:
+    def __init__(self, stream: Stream, start: int, length: int) -> None:
         self._stream, self._start, self._length = stream, start, length
 
     def readable(self) -> bool:

@@ -1,10 +1,12 @@
 """DeepSpeed as an engine."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+import functools
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 
 from paraminit._compat import zero
@@ -87,6 +89,13 @@ class DeepSpeed(Engine):
 
     def managing_call(self, module: nn.Module) -> str | None:
         return "deepspeed.initialize" if zero.is_in_engine(module) else None
+
+    def replicas_in(self, model: nn.Module) -> Iterator[tuple[Hashable, Sequence[int]]]:
+        ranks_of = functools.cache(lambda group: tuple(dist.get_process_group_ranks(group)))
+        for engine in filter(self.is_wrapper, model.modules()):
+            for parameter in engine.parameters():
+                if (group := zero.replica_group(engine, parameter)) is not None:
+                    yield id(parameter), ranks_of(group)
 
     def check_rival(self, model: nn.Module, engine: str) -> None:
         if filling.config_of([model]) or any(map(self.owns, model.parameters())):

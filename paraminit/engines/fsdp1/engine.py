@@ -3,10 +3,11 @@
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import nn
 
 from paraminit._compat import torch_dist
@@ -47,6 +48,13 @@ class Fsdp1(Engine):
             shard = functools.partial(_local_shard, part)
             whole = WholeTensor(part.places[0], part.shape, part.like, shard)
             yield from ((module, key, whole) for module, key in part.places)
+
+    def replicas_in(self, model: nn.Module) -> Iterator[tuple[Hashable, Sequence[int]]]:
+        for wrapper in filter(self.is_wrapper, model.modules()):
+            identities = {whole.identity for _, _, whole in self.taken_by(wrapper)}
+            for group in torch_dist.fsdp1_groups(wrapper):
+                ranks = tuple(dist.get_process_group_ranks(group))
+                yield from ((identity, ranks) for identity in identities)
 
     def compute_dtype(self, wrapper: Any, outer: torch.dtype | None) -> torch.dtype | None:
         return wrapper.mixed_precision.param_dtype

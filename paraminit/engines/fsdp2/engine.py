@@ -1,5 +1,7 @@
 """DTensors as an engine. Their cuts are recorded like any operation, so filling needs no code."""
 
+import functools
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import Any
 
@@ -9,10 +11,18 @@ from torch import nn
 from paraminit._compat import torch_dist
 from paraminit.engines.fsdp2 import meshes, sharding, ties
 from paraminit.engines.interface import Engine, Fill, LocalShard, Refusal, Setup
+from paraminit.modules.holdings import registered, walk
 from paraminit.modules.repeats import Named
 from paraminit.optional import is_instance
 from paraminit.ranks import peers
-from paraminit.ranks.dtensor import is_dtensor, local, owned_boxes, reduced
+from paraminit.ranks.dtensor import (
+    is_dtensor,
+    local,
+    owned_boxes,
+    ranks_along_axes,
+    reduced,
+    replicated_over,
+)
 from paraminit.tape import Region
 
 
@@ -50,6 +60,14 @@ class Fsdp2(Engine):
 
     def managing_call(self, module: nn.Module) -> str | None:
         return "fully_shard" if torch_dist.is_sharded_by_fsdp2(module) else None
+
+    def replicas_in(self, model: nn.Module) -> Iterator[tuple[Hashable, Sequence[int]]]:
+        along = functools.cache(ranks_along_axes)
+        for tensor in {held.tensor: None for held in registered(walk(model))}:
+            own = tensor.device_mesh if is_dtensor(tensor) else None
+            for mesh in (own, replicated_over(tensor)):
+                if mesh is not None:
+                    yield from ((id(tensor), ranks) for ranks in along(mesh))
 
     def compute_dtype(self, wrapper: nn.Module, outer: torch.dtype | None) -> torch.dtype | None:
         return torch_dist.fsdp2_param_dtype(wrapper)

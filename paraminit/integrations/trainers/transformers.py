@@ -9,13 +9,14 @@ import torch
 from torch import nn
 
 from paraminit import tape
-from paraminit._compat import targets, torch_module
+from paraminit._compat import config_readers, targets, torch_module
 from paraminit.engines.deepspeed.config import read_config
 from paraminit.errors import NotMaterializedError
 from paraminit.integrations.trainers import deepspeed, handover, loaders
 from paraminit.integrations.trainers.wrappers import Stock, around, named
 from paraminit.managed.laziness import is_lazy
 from paraminit.optional import is_instance
+from paraminit.weights.deferral.recovery import recover_folder
 
 # With these, transformers shards the model as it loads, and each rank reads only its part.
 _SHARDED_AT_LOAD = ("distributed_config", "tp_plan", "tp_size", "device_mesh")
@@ -35,6 +36,14 @@ def _from_pretrained(stock: Stock, *args: Any, **kwargs: Any) -> Any:
     would_not_draw = is_fsdp_enabled() and int(os.environ.get("LOCAL_RANK", -1)) != 0
     with torch.random.fork_rng(devices=[], enabled=bool(would_not_draw)):
         return _load(stock, *args, **kwargs)
+
+
+@around(config_readers.TRANSFORMERS)
+def _find_files(stock: Stock, *args: Any, **kwargs: Any) -> Any:
+    """Completes an interrupted save first. The auto classes read the config before any load."""
+    arguments = named(stock, *args, **kwargs).arguments
+    recover_folder(arguments["path_or_repo_id"], arguments)
+    return stock(*args, **kwargs)
 
 
 @around(targets.ONLY_RANK_0_LOADS)

@@ -9,10 +9,12 @@ import itertools
 from collections.abc import Iterator
 
 from paraminit import tape
-from paraminit.weights.deferral import safetensors, torch_load
+from paraminit.weights.deferral import recovery, safetensors, torch_load
 from paraminit.weights.deferral.block import reading_into
 
-_readers = tape.SharedPatches(lambda: itertools.chain(safetensors.patches(), torch_load.patches()))
+_readers = tape.SharedPatches(
+    lambda: itertools.chain(safetensors.patches(), torch_load.patches(), recovery.patches())
+)
 
 
 @contextlib.contextmanager

@@ -1,0 +1,20 @@
+"""Where libraries overwrite a file from native code, which Python's audit hooks do not see."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+# From this release on, safetensors writes a new file and renames it.
+_SAFETENSORS_RENAMES = (0, 8)
+
+
+def native_writers() -> Iterator[tuple[Any, str]]:
+    """The owner and name of each function that rewrites the path in its second argument."""
+    yield torch.serialization._open_zipfile_writer_file, "__init__"
+    try:
+        import safetensors.torch
+    except ImportError:
+        return
+    if tuple(map(int, safetensors.__version__.split(".")[:2])) < _SAFETENSORS_RENAMES:
+        yield safetensors.torch, "serialize_file"

@@ -1,0 +1,220 @@
+"""Exchange a folder's old files for new ones, in steps that can be resumed after a kill.
+
+A save is written into `new/` of its own stage, `<folder>/.paraminit-save/<name>/`. When all of it
+is on the disk, a journal lists the moves to come, and the files move in two phases:
+
+1. Each old file moves from the folder to the stage's `old/`.
+2. Each new file moves from `new/` to the folder.
+
+So the folder never holds files of two saves. Loaders start from the config or the index, which
+leave first and arrive last, so a folder that is half way does not load.
+
+Which moves were made can be told from where the files are. Recovery undoes a save that stopped in
+phase 1, and finishes one that stopped in phase 2. Either way it only moves files to names that
+should be free, so it notices what someone has written there since, and never overwrites that.
+
+`old/` is emptied only when all new files are in place, and the journal is deleted only when `old/`
+is empty. A stage without a journal therefore holds nothing of value.
+"""
+
+import contextlib
+import filecmp
+import json
+import os
+import re
+import secrets
+import shutil
+from collections.abc import Collection
+from pathlib import Path, PurePosixPath
+from typing import NamedTuple
+
+from paraminit.disk.lock import WORK_AREA, locked
+from paraminit.disk.writing import Access, flush_folders, make_folders, write_file
+
+_JOURNAL = "journal.json"
+_STAGE_NAME = re.compile(r"[0-9a-f]{16}")
+
+
+class Journal(NamedTuple):
+    """All names are relative to the folder."""
+
+    outgoing: list[str]
+    incoming: list[str]
+    weights: list[str]
+    """Every name that a loader could take for these weights, whether or not it is used."""
+
+
+class Stage:
+    """The files of one save that are not in its folder."""
+
+    def __init__(self, folder: Path, name: str | None = None) -> None:
+        self.folder, self.path = folder, folder / WORK_AREA / (name or secrets.token_hex(8))
+        self.new, self.old = self.path / "new", self.path / "old"
+
+    @staticmethod
+    def all_in(folder: Path) -> list["Stage"]:
+        try:
+            with os.scandir(folder / WORK_AREA) as entries:
+                names = [entry.name for entry in entries if entry.is_dir(follow_symlinks=False)]
+        except (FileNotFoundError, NotADirectoryError):
+            return []
+        return [Stage(folder, name) for name in sorted(names) if _STAGE_NAME.fullmatch(name)]
+
+    def commit(self, journal: Journal) -> None:
+        """Make the moves. If that fails, the old files are put back."""
+        is_phase_2 = False
+        try:
+            text = json.dumps({"format": 1, **journal._asdict()})
+            write_file(self.path / _JOURNAL, text.encode())
+            flush_folders(*_parents(self.new, journal.incoming), self.path, self.path.parent)
+            self._move(journal.outgoing, self.folder, self.old)
+            is_phase_2 = True
+            self._move(journal.incoming, self.new, self.folder)
+        except BaseException as error:
+            try:
+                if self.path.is_dir():  # or another process has taken over
+                    arrived = self._arrived(journal) if is_phase_2 else []
+                    self._move(arrived[::-1], self.folder, self.new)
+                    self._undo_phase_1(journal)
+            except OSError:
+                raise OSError(
+                    f"Saving to {self.folder} failed ({error}), and so did putting the earlier "
+                    f"files back. Do not delete {self.path}: the next paraminit save or load "
+                    "completes the folder from it."
+                ) from error
+            raise
+
+    def recover(self) -> None:
+        """Finish or undo the moves of a save that was stopped. The caller holds the lock."""
+        if (journal := self.journal()) is None:
+            return
+        if all(exists(self.old / name) for name in journal.outgoing):
+            for name in journal.incoming:
+                if self._is_also_in(self.new, name):
+                    os.unlink(self.new / name)
+        if not (arrived := self._arrived(journal)):
+            self._undo_phase_1(journal)
+        elif waiting := [name for name in journal.incoming if exists(self.new / name)]:
+            self._check_weights(journal, arrived, self.new)
+            self._move_unless_taken(waiting, self.new)
+
+    def discard(self) -> None:
+        """Delete what is no longer needed. The next save tries again if that fails."""
+        with contextlib.suppress(OSError):
+            if (journal := self.journal()) is not None:
+                if self.is_half_way(journal):
+                    return
+                if self._arrived(journal) == journal.incoming:
+                    shutil.rmtree(self.old, ignore_errors=True)
+            if any(files for _, _, files in os.walk(self.old)):
+                return  # NFS keeps a deleted file, under another name, for as long as it is open
+            self._delete_journal()
+            shutil.rmtree(self.path)
+
+    def taken_over(self) -> "Stage":
+        """This stage under a new name.
+
+        Where locks do not reach across machines, the save that made the stage may still be running.
+        Its paths now lead nowhere, so it fails, and cannot move a file behind our back.
+        """
+        renamed = Stage(self.folder)
+        try:
+            os.rename(self.path, renamed.path)
+        except OSError:
+            return self
+        return renamed
+
+    def journal(self) -> Journal | None:
+        """None if it was never completed, in which case no file has moved."""
+        try:
+            fields = json.loads((self.path / _JOURNAL).read_bytes())
+        except (FileNotFoundError, ValueError):
+            return None
+        journal = Journal(*(fields[field] for field in Journal._fields))
+        if not all(is_inside(name) for names in journal for name in names):
+            raise OSError(f"{self.path / _JOURNAL} names files outside its folder. Remove it.")
+        return journal
+
+    def is_half_way(self, journal: Journal) -> bool:
+        if self._arrived(journal):
+            return any(exists(self.new / name) for name in journal.incoming)
+        return any(exists(self.old / name) for name in journal.outgoing)
+
+    def _arrived(self, journal: Journal) -> list[str]:
+        left_the_stage = (name for name in journal.incoming if not exists(self.new / name))
+        return [name for name in left_the_stage if exists(self.folder / name)]
+
+    def _undo_phase_1(self, journal: Journal) -> None:
+        if moved := [name for name in reversed(journal.outgoing) if exists(self.old / name)]:
+            self._check_weights(journal, set(journal.outgoing).difference(moved), self.old)
+            self._move_unless_taken(moved, self.old)
+        self._delete_journal()
+
+    def _delete_journal(self) -> None:
+        """This comes before `new/` is deleted, whose files would then seem to have arrived."""
+        (self.path / _JOURNAL).unlink(missing_ok=True)
+        flush_folders(self.path)
+
+    def _move_unless_taken(self, names: list[str], source: Path) -> None:
+        """A config or tokenizer that was written after the kill is the newer one, so it stays."""
+        for name in names:
+            if exists(self.folder / name):
+                os.unlink(source / name)
+            else:
+                self._move([name], source, self.folder)
+
+    def _check_weights(self, journal: Journal, expected: Collection[str], source: Path) -> None:
+        """Raise if the folder has other weights than the `expected` ones."""
+        for name in set(journal.weights).difference(expected):
+            if exists(self.folder / name) and not self._is_also_in(source, name):
+                raise FileExistsError(
+                    f"A save to {self.folder} was interrupted, and {name} has been written there "
+                    f"since. To keep that, delete {self.path}. To get the interrupted save's "
+                    "weights instead, remove the newer weight files."
+                )
+
+    def _is_also_in(self, source: Path, name: str) -> bool:
+        """Object stores rename by copying, so a kill can leave a file in both places."""
+        paths = self.folder / name, source / name
+        return all(map(os.path.isfile, paths)) and filecmp.cmp(*paths, shallow=False)
+
+    def _move(self, names: list[str], source: Path, target: Path) -> None:
+        for name in names:
+            if target != self.folder and not self.path.is_dir():
+                raise FileNotFoundError(f"Another process has taken over the save to {self.folder}")
+            make_folders((target / name).parent, Access.of(self.folder))
+            os.rename(source / name, target / name)
+        flush_folders(*_parents(target, names), *_parents(source, names))
+
+
+def recover_before_load(folder: Path) -> None:
+    """If a save to `folder` is moving its files, wait for it. If one was stopped there, recover."""
+
+    def interrupted() -> list[Stage]:
+        stages = Stage.all_in(folder)
+        return [each for each in stages if (moves := each.journal()) and each.is_half_way(moves)]
+
+    if not os.access(folder / WORK_AREA, os.R_OK) or not interrupted():
+        return
+    with locked(folder.resolve()):
+        for stage in map(Stage.taken_over, interrupted()):
+            stage.recover()
+            stage.discard()
+
+
+def exists(path: Path) -> bool:
+    """Unlike `os.path.lexists`, this does not take a failing disk for a missing file."""
+    try:
+        os.lstat(path)
+    except (FileNotFoundError, NotADirectoryError):
+        return False
+    return True
+
+
+def is_inside(name: str) -> bool:
+    path = PurePosixPath(name)
+    return bool(path.parts) and not path.is_absolute() and ".." not in path.parts
+
+
+def _parents(root: Path, names: list[str]) -> list[Path]:
+    return [root / parent for name in names for parent in PurePosixPath(name).parents]

@@ -1,0 +1,104 @@
+"""Create a file and write it from start to end, which is all that object-store mounts allow."""
+
+import contextlib
+import errno
+import os
+import stat
+from pathlib import Path
+from typing import NamedTuple
+
+
+class Access(NamedTuple):
+    """Who may use a file or a folder."""
+
+    mode: int
+    user: int
+    group: int
+
+    @staticmethod
+    def of(path: Path) -> "Access | None":
+        try:
+            status = os.stat(path)
+        except OSError:
+            return None
+        return Access(stat.S_IMODE(status.st_mode), status.st_uid, status.st_gid)
+
+    def grant(self, target: Path | int) -> None:
+        """As far as this user and file system can. Only root can give a file to another user."""
+        for user, group in ((-1, self.group), (self.user, -1)):
+            with contextlib.suppress(OSError):
+                os.chown(target, user, group)
+        with contextlib.suppress(OSError):
+            os.chmod(target, self.mode)
+
+
+class NewFile:
+    """A file that does not exist yet. It is on the disk once `finish` has returned."""
+
+    def __init__(self, path: Path, access: Access | None = None) -> None:
+        flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
+        self._descriptor: int | None = os.open(path, flags, access.mode if access else 0o666)
+        self.path, self.size = path, 0
+        if access:
+            access.grant(self._descriptor)
+
+    def append(self, data: bytes | memoryview) -> None:
+        assert self._descriptor is not None
+        start, rest = self.size, memoryview(data)
+        while rest:
+            done = os.pwrite(self._descriptor, rest, self.size)
+            rest, self.size = rest[done:], self.size + done
+        if hasattr(os, "posix_fadvise"):
+            # This starts the write-back, so that the disk works while the next data is made.
+            os.posix_fadvise(self._descriptor, start, len(data), os.POSIX_FADV_DONTNEED)
+
+    def finish(self) -> None:
+        """Network file systems may report a failed write only here."""
+        assert self._descriptor is not None
+        os.fsync(self._descriptor)
+        descriptor, self._descriptor = self._descriptor, None
+        os.close(descriptor)
+
+    def close(self) -> None:
+        """Give up on the file, unless it is finished."""
+        descriptor, self._descriptor = self._descriptor, None
+        if descriptor is not None:
+            with contextlib.suppress(OSError):
+                os.close(descriptor)
+
+
+def write_file(path: Path, data: bytes) -> None:
+    with contextlib.closing(NewFile(path)) as file:
+        file.append(data)
+        file.finish()
+
+
+def make_folders(path: Path, access: Access | None = None) -> list[Path]:
+    """Create `path` and its missing parents. Returns those that were created, outermost first."""
+    if path.is_dir():
+        return []
+    created = make_folders(path.parent, access)
+    try:
+        path.mkdir()
+    except FileExistsError:
+        if not path.is_dir():
+            raise NotADirectoryError(f"Cannot save to {path}, which is a file.") from None
+        return created
+    if access:
+        access.grant(path)
+    return [*created, path]
+
+
+def flush_folders(*folders: Path) -> None:
+    """Put the folders' lists of names on the disk, or a power cut could reorder their changes."""
+    for folder in dict.fromkeys(folders):
+        try:
+            descriptor = os.open(folder, os.O_RDONLY)
+            try:
+                os.fsync(descriptor)
+            finally:
+                os.close(descriptor)
+        except OSError as error:
+            # The other errors say that this folder cannot be read, or cannot be flushed at all.
+            if error.errno in (errno.EIO, errno.ENOSPC, errno.EDQUOT):
+                raise

@@ -1,0 +1,223 @@
+"""Before anything is written, the ranks prove that they hold one model, or all of them raise.
+
+Several ranks may hold the same part of a tensor. If an engine or a mesh declares them replicas, the
+first one speaks for all. Otherwise their values must be equal: lazy tensors are compared by how
+they were recorded, and real ones by a checksum. Each rank left with a part then claims it, and the
+claims must add up to each tensor exactly once.
+
+Ranks exchange hashes in arrays, since a job may have thousands of ranks and of tensors.
+"""
+
+import hashlib
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from paraminit.errors import RankMismatchError
+from paraminit.managed.laziness import some_of
+from paraminit.ranks import launcher
+from paraminit.ranks.checksum import MODULUS, Placed, checksum, signed
+from paraminit.ranks.peers import Peers
+from paraminit.saving.files import Listing
+from paraminit.saving.held import Borrowing
+from paraminit.saving.shares import Share
+from paraminit.tape.geometry import Piece
+
+_CHECKED_BYTES = 8 << 20
+_CLAIM = np.dtype(
+    [
+        ("rank", np.int32),
+        ("tensor", np.int32),  # its number in the listing of all ranks
+        ("piece", np.int64),  # a hash of the key and the piece
+        ("part", np.int64),  # a hash of those and of this rank's views
+        ("numel", np.int64),
+        ("origin", np.int64),  # a hash of a lazy tensor's recording, or 0
+        ("origin_is_proof", np.bool_),  # whether an equal origin means equal values
+    ]
+)
+
+
+class _Summary(NamedTuple):
+    arguments: Mapping[str, object]
+    listing: int
+    parts: np.ndarray
+    lent: Any
+
+
+class Agreement:
+    """Made on each rank alone. `reach` is the collective.
+
+    Attributes:
+        listing: After `reach`, the tensors of all ranks. Pipeline stages each have their own.
+    """
+
+    def __init__(
+        self, listing: Listing, shares: list[Share], borrowing: Borrowing, peers: Peers
+    ) -> None:
+        self.listing, self._shares, self._borrowing, self._peers = listing, shares, borrowing, peers
+        self._own = np.array([_claim(share) for share in shares] if peers else [], _CLAIM)
+        self._lent = borrowing.to_lend() if peers else []
+        self._claims = self._own[:0]
+        self._first_claims = self._own[:0]
+
+    def reach(self, arguments: Mapping[str, object]) -> None:
+        if not self._peers:
+            return
+        own = _Summary(arguments, _hash(self.listing), self._own["part"].copy(), self._lent)
+        summaries = dict(sorted(self._peers.gather(own).items()))
+        _check_arguments({rank: summary.arguments for rank, summary in summaries.items()})
+        first = min(rank for rank, summary in summaries.items() if summary.listing == own.listing)
+        listings = self._peers.gather(self.listing if first == launcher.rank() else None)
+        self.listing = _merged(dict(sorted(listings.items())))
+        with self._peers.together():
+            self._borrowing.borrow([summary.lent for summary in summaries.values()])
+            numbers = {name: number for number, name in enumerate(self._names())}
+            self._own["tensor"] = [numbers[share.stem, share.key] for share in self._shares]
+            leads = ~self._follows({rank: summary.parts for rank, summary in summaries.items()})
+        del summaries
+        self._claims = _joined(self._peers.gather(self._own[leads]))
+        self._first_claims = self._claims[np.unique(self._claims["part"], return_index=True)[1]]
+        self._check_origins()
+        self._check_values(leads)
+        self._check_coverage()
+
+    def supplied_to(self, writer: int) -> list[Share]:
+        """The shares that this rank supplies to `writer`. A writer uses its own where it can."""
+        if not self._peers:
+            return self._shares
+        rank, claims = launcher.rank(), self._claims
+        supplied = np.isin(self._own["part"], claims["part"][claims["rank"] == writer])
+        if rank != writer:
+            firsts = self._first_claims["part"][self._first_claims["rank"] == rank]
+            supplied = ~supplied & np.isin(self._own["part"], firsts)
+        return [self._shares[index] for index in supplied.nonzero()[0]]
+
+    def _follows(self, parts: dict[int, np.ndarray]) -> np.ndarray:
+        """For each share, whether a declared replica that comes before this rank has it too."""
+        rank, follows = launcher.rank(), np.zeros(len(self._shares), bool)
+        shares_by_replicas: dict[tuple[int, ...] | None, list[int]] = {}
+        for index, share in enumerate(self._shares):
+            for ranks in _declared_replicas(share):
+                shares_by_replicas.setdefault(ranks, []).append(index)
+        for ranks, indices in shares_by_replicas.items():
+            ranks = tuple(parts) if ranks is None else ranks
+            if earlier := [parts[other] for other in ranks[: ranks.index(rank)]]:
+                follows[indices] |= np.isin(self._own["part"][indices], np.concatenate(earlier))
+        return follows
+
+    def _check_origins(self) -> None:
+        lazy = self._claims[self._claims["origin"] != 0]
+        if (differing := lazy[_differs_within(lazy["piece"], lazy["origin"])]).size:
+            raise RankMismatchError(
+                f"{self._describe(differing)} are lazy, and ranks would give them different "
+                "values. Use one seed and one checkpoint on every rank, or call "
+                "paraminit.materialize first. Pipeline stages need the names that their modules "
+                "have in the whole model."
+            )
+
+    def _check_values(self, leads: np.ndarray) -> None:
+        parts, counts = np.unique(self._claims["part"], return_counts=True)
+        unproved = self._claims["part"][~self._claims["origin_is_proof"]]
+        if not (contested := np.intersect1d(parts[counts > 1], unproved)).size:
+            return
+        with self._peers.together():
+            indices = (leads & np.isin(self._own["part"], contested)).nonzero()[0]
+            own = np.array([_checksum(self._shares[index]) for index in indices], np.int64)
+        sums, claims = _joined(self._peers.gather(own)), self._claims
+        claims = claims[np.isin(claims["part"], contested)]
+        if (differing := claims[_differs_within(claims["part"], sums)]).size:
+            raise RankMismatchError(
+                f"Ranks hold different values under one name: {self._describe(differing)}. Nothing "
+                "was saved. If those are different tensors, such as each rank's own experts or "
+                "pipeline stage, give them the names that they have in the whole model, or make "
+                "them DTensors. If they are copies, pass the DDP or DeepSpeed wrapper, or "
+                "broadcast the ones to keep before saving."
+            )
+
+    def _check_coverage(self) -> None:
+        forms = [form for forms in self.listing.values() for form in forms.values()]
+        claimed = np.zeros(len(forms), np.int64)
+        np.add.at(claimed, self._first_claims["tensor"], self._first_claims["numel"])
+        wrong = (claimed != [torch.Size(shape).numel() for shape, _ in forms]).nonzero()[0]
+        if wrong.size:
+            names = self._names()
+            raise RankMismatchError(
+                f"The ranks' shards of {some_of([names[number][1] for number in wrong])} do not "
+                "add up to one tensor. Tensors of one name must be sharded in the same way on "
+                "every rank that has them."
+            )
+
+    def _names(self) -> list[tuple[str, str]]:
+        return [(stem, key) for stem, forms in self.listing.items() for key in forms]
+
+    def _describe(self, claims: np.ndarray) -> str:
+        names, rank = self._names(), claims["rank"][0]
+        keys = [names[number][1] for number in dict.fromkeys(claims["tensor"].tolist())]
+        return f"{some_of(keys)} ({len(keys)} in all, as on rank {rank})"
+
+
+def _claim(share: Share) -> tuple[int, int, int, int, int, int, bool]:
+    piece = share.stem, share.key, share.piece
+    origins = [held.origin for held in share.made_from]
+    origin = _hash(origins) if origins and None not in origins else 0
+    is_proof = bool(origin) and all(held.origin_is_proof for held in share.made_from)
+    numel = sum(view.numel for view in share.views)
+    return launcher.rank(), 0, _hash(piece), _hash((piece, share.views)), numel, origin, is_proof
+
+
+def _declared_replicas(share: Share) -> set[tuple[int, ...] | None]:
+    """None stands for all ranks: buffers such as running statistics are expected to differ."""
+    if parameters := [held for held in share.made_from if held.is_parameter]:
+        return set(parameters[0].replicas).intersection(*(each.replicas for each in parameters))
+    return {None}
+
+
+def _checksum(share: Share) -> int:
+    total, dtype = 0, share.flat.dtype
+    for view in share.views:
+        for part, _ in Piece(view, view).chunks(_CHECKED_BYTES // dtype.itemsize):
+            share.read(part, values := torch.empty(part.shape, dtype=dtype, device="cpu"))
+            total += checksum(Placed(values, part))
+    return signed(total % MODULUS)
+
+
+def _check_arguments(arguments: dict[int, Mapping[str, object]]) -> None:
+    (first, expected), *others = arguments.items()
+    for rank, given in others:
+        for name in (name for name in expected if given[name] != expected[name]):
+            raise RankMismatchError(
+                f"{name} is {expected[name]} on rank {first}, but {given[name]} on rank {rank}. "
+                "Pass the same arguments on every rank."
+            )
+
+
+def _merged(listings: dict[int, Listing]) -> Listing:
+    merged: Listing = {}
+    first_ranks: dict[tuple[str, str], int] = {}
+    for rank, listing in listings.items():
+        for stem, forms in listing.items():
+            known = merged.setdefault(stem, {})
+            for key, form in forms.items():
+                first = first_ranks.setdefault((stem, key), rank)
+                if known.setdefault(key, form) != form:
+                    raise RankMismatchError(
+                        f"{key} is {known[key]} on rank {first}, but {form} on rank {rank}. Give "
+                        "pipeline stages the names that they have in the whole model."
+                    )
+    return merged
+
+
+def _joined(by_rank: dict[int, np.ndarray]) -> np.ndarray:
+    return np.concatenate([by_rank[rank] for rank in sorted(by_rank)])
+
+
+def _differs_within(groups: np.ndarray, values: np.ndarray) -> np.ndarray:
+    """For each value, whether it differs from the first one of its group."""
+    _, first, group = np.unique(groups, return_index=True, return_inverse=True)
+    return values != values[first][group]
+
+
+def _hash(value: object) -> int:
+    return int.from_bytes(hashlib.sha256(repr(value).encode()).digest()[:7], "little")

@@ -1,0 +1,58 @@
+"""What `dtype=` does to the tensors that are saved."""
+
+import re
+
+import torch
+from torch import nn
+
+from paraminit.build.precise import float32_patterns
+from paraminit.modules.holdings import registered, walk
+from paraminit.tape import Region, Source
+
+DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+
+
+class Cast:
+    """The values of `source` in another dtype. A value that would become infinite is an error."""
+
+    def __init__(self, name: str, source: Source, dtype: torch.dtype) -> None:
+        self.name, self.source, self.shape, self.dtype = name, source, source.shape, dtype
+        self._may_overflow = torch.finfo(dtype).max < torch.finfo(source.dtype).max
+
+    def read(self, region: Region, out: torch.Tensor) -> None:
+        values = out if out.dtype == self.dtype else torch.empty_like(out, dtype=self.dtype)
+        self.source.read(region, values)
+        if self._may_overflow and values.numel() and not _is_finite(values):
+            self.source.read(region, before := torch.empty_like(out, dtype=self.source.dtype))
+            if (lost := before[values.isinf() & before.isfinite()]).numel():
+                raise ValueError(
+                    f"{self.name} holds {lost[0].item():g}, which {self.dtype} would turn into "
+                    "infinity. Save it in a dtype with a wider range, or in its own."
+                )
+        if values is not out:
+            out.copy_(values)
+
+
+def cast(name: str, source: Source, dtype: torch.dtype | None) -> Source:
+    """Only floats are cast. Those of 8 bits are codes that go with a scale, so they stay too."""
+    own = source.dtype
+    if dtype is None or dtype == own or not own.is_floating_point or own.itemsize == 1:
+        return source
+    return Cast(name, source, dtype)
+
+
+def kept_in_float32(model: nn.Module, dtype: torch.dtype | None) -> set[int]:
+    """The ids of the tensors that `from_pretrained(dtype=dtype)` would load in float32."""
+    kept: set[int] = set()
+    if dtype is None or dtype.itemsize >= 4:
+        return kept
+    for _, module in walk(model):
+        if patterns := "|".join(float32_patterns(module, dtype)):
+            tensors = registered(walk(module, every_name=True))
+            kept.update(id(held.tensor) for held in tensors if re.search(patterns, held.name))
+    return kept
+
+
+def _is_finite(values: torch.Tensor) -> bool:
+    """In one pass, and with no temporary of the size of `values`."""
+    return all(end.isfinite() for end in values.aminmax())

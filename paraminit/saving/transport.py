@@ -1,0 +1,189 @@
+"""One round of a save: carry the parts of each chunk from the ranks that hold them to its writer.
+
+Where the process group can send from the host, each part goes straight to the writer. NCCL would
+open a connection, with buffers on the GPU, for each such pair of ranks. So there each rank puts its
+parts into a chunk of zeros, and a reduce adds the chunks up over connections that are already open.
+"""
+
+import contextlib
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+
+from paraminit.ranks import devices
+from paraminit.ranks.peers import STOPS, Peers, world
+from paraminit.saving.shares import Share
+from paraminit.tape.geometry import View
+
+_ALIGNMENT = 16
+_TAG = 0x5A7E  # which keeps our messages apart from those that a pipeline has under way
+
+
+class Place(NamedTuple):
+    """Some elements of a chunk."""
+
+    view: View
+    dtype: torch.dtype
+
+    @property
+    def nbytes(self) -> int:
+        return self.view.numel * self.dtype.itemsize
+
+    def within(self, chunk: torch.Tensor) -> torch.Tensor:
+        return self.view.on(chunk.view(self.dtype))
+
+    def packed_in(self, memory: torch.Tensor) -> torch.Tensor:
+        """The same shape without gaps, in exactly `nbytes` of memory."""
+        return memory.view(self.dtype).view(self.view.shape)
+
+
+class Part(NamedTuple):
+    """The values at `view` of a share, and where they go."""
+
+    place: Place
+    share: Share
+    view: View
+
+    def read(self, out: torch.Tensor) -> None:
+        self.share.read(self.view, out)
+
+
+class Delivery(NamedTuple):
+    """One chunk of `size` bytes, as this rank sees it. Only its writer has the last two fields."""
+
+    writer: int
+    size: int
+    parts: list[Part]
+    has_senders: bool
+    chunk: torch.Tensor | None = None
+    expected: Mapping[int, list[Place]] = {}
+    """Where the parts of each other rank go."""
+
+
+class Transport:
+    """For a rank that is alone. Subclasses add the other ranks."""
+
+    def __init__(self) -> None:
+        self._errors: list[BaseException] = []
+
+    def deliver(self, deliveries: list[Delivery]) -> list[BaseException]:
+        """Fill the writer's chunk of each delivery. Errors are returned, and not raised."""
+        self._errors = []
+        self._deliver(deliveries)
+        return self._errors
+
+    def _deliver(self, deliveries: list[Delivery]) -> None:
+        for delivery in deliveries:
+            self._read_own(delivery)
+
+    def _read_own(self, delivery: Delivery) -> None:
+        if delivery.chunk is not None:
+            with self._going_on():
+                for part in delivery.parts:
+                    part.read(part.place.within(delivery.chunk))
+
+    @contextlib.contextmanager
+    def _going_on(self) -> Iterator[None]:
+        try:
+            yield
+        except STOPS as error:
+            self._errors.append(error)
+
+
+class _Direct(Transport):
+    def __init__(self, chunk_bytes: int) -> None:
+        super().__init__()
+        self._inbox, self._outbox = allocate(chunk_bytes), allocate(chunk_bytes)
+
+    def _deliver(self, deliveries: list[Delivery]) -> None:
+        # A writer asks for its parts before it sends any, so two writers cannot block each other.
+        own = [delivery for delivery in deliveries if delivery.chunk is not None]
+        arrivals = [arrival for delivery in own for arrival in self._ask_for_parts(delivery)]
+        for delivery in deliveries:
+            if delivery.chunk is None:
+                self._send_parts(delivery)
+        super()._deliver(own)
+        for work, packed, target in arrivals:
+            with self._going_on():
+                work.wait()
+                if packed is not None:
+                    target.copy_(packed)
+
+    def _ask_for_parts(self, delivery: Delivery) -> Iterator[tuple[Any, Any, torch.Tensor]]:
+        assert delivery.chunk is not None
+        inbox = _Slots(self._inbox)
+        for sender, places in delivery.expected.items():
+            for place in places:
+                target = place.within(delivery.chunk)
+                packed = None if place.view.is_contiguous else inbox.take(place)
+                with self._going_on():
+                    message = _bytes_of(target if packed is None else packed)
+                    yield dist.irecv(message, sender, tag=_TAG), packed, target
+
+    def _send_parts(self, delivery: Delivery) -> None:
+        outbox, sent = _Slots(self._outbox), list[Any]()
+        for part in delivery.parts:
+            packed = outbox.take(part.place)
+            with self._going_on():
+                part.read(packed)
+            with self._going_on():
+                sent.append(dist.isend(_bytes_of(packed), delivery.writer, tag=_TAG))
+        for work in sent:
+            with self._going_on():
+                work.wait()
+
+
+class _Summed(Transport):
+    def __init__(self, chunk_bytes: int, device: torch.device) -> None:
+        super().__init__()
+        self._outbox = allocate(chunk_bytes)
+        self._sum = torch.empty(chunk_bytes, dtype=torch.uint8, device=device)
+
+    def _deliver(self, deliveries: list[Delivery]) -> None:
+        for delivery in deliveries:
+            if delivery.has_senders:
+                self._add_up(delivery)
+            self._read_own(delivery)
+
+    def _add_up(self, delivery: Delivery) -> None:
+        total = self._sum[: delivery.size].zero_()
+        if delivery.chunk is None:
+            with self._going_on():
+                for part in delivery.parts:
+                    part.read(packed := _Slots(self._outbox).take(part.place))
+                    part.place.within(self._sum).copy_(packed)
+        dist.reduce(total, delivery.writer)
+        if delivery.chunk is not None:
+            delivery.chunk[: delivery.size].copy_(total)
+
+
+class _Slots:
+    """Hands out consecutive stretches of a buffer, each aligned for its dtype."""
+
+    def __init__(self, buffer: torch.Tensor) -> None:
+        self._buffer, self._used = buffer, 0
+
+    def take(self, place: Place) -> torch.Tensor:
+        start = self._used + -self._used % place.dtype.itemsize
+        if start + place.nbytes > len(self._buffer):  # the padding has used up the last bytes
+            self._buffer, start = allocate(place.nbytes), 0
+        self._used = start + place.nbytes
+        return place.packed_in(self._buffer[start : self._used])
+
+
+def for_peers(peers: Peers, chunk_bytes: int) -> Transport:
+    if not peers:
+        return Transport()
+    device = devices.collective_device(world())
+    return _Direct(chunk_bytes) if device.type == "cpu" else _Summed(chunk_bytes, device)
+
+
+def allocate(size: int) -> torch.Tensor:
+    """At least `size` bytes on the host, which can be viewed in any dtype."""
+    return torch.empty(size + -size % _ALIGNMENT, dtype=torch.uint8, device="cpu")
+
+
+def _bytes_of(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.view(-1).view(torch.uint8)

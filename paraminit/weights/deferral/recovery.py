@@ -1,0 +1,41 @@
+"""Have `from_pretrained` finish or undo an interrupted save, before it looks for the config."""
+
+import functools
+import inspect
+import os
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from paraminit import tape
+from paraminit._compat.config_readers import CONFIG_READERS
+from paraminit.disk.journal import recover_before_load
+
+
+def patches() -> Iterator[tape.Patch]:
+    for target in CONFIG_READERS:
+        *path, name = target.name.split(".")
+        owner: Any = sys.modules.get(target.module)
+        owner = functools.reduce(lambda inner, part: getattr(inner, part, None), path, owner)
+        if (found := vars(owner).get(name) if owner else None) is not None:
+            is_method = isinstance(found, classmethod)
+            patched = _recovering(found.__func__ if is_method else found, target.parameters[0])
+            yield tape.Patch(owner, name, classmethod(patched) if is_method else patched)
+
+
+def recover_folder(name: object, options: Mapping[str, Any]) -> None:
+    """`name` and the `subfolder` option are those of a `from_pretrained` call."""
+    if isinstance(name, str | os.PathLike) and os.path.isdir(name):
+        for folder in {Path(name), Path(name, options.get("subfolder") or "")}:
+            recover_before_load(folder)
+
+
+def _recovering(stock: Callable[..., Any], parameter: str) -> Callable[..., Any]:
+    @functools.wraps(stock)
+    def read_config(*args: Any, **kwargs: Any) -> Any:
+        given = dict(zip(inspect.signature(stock).parameters, args, strict=False)) | kwargs
+        recover_folder(given.get(parameter), given)
+        return stock(*args, **kwargs)
+
+    return read_config

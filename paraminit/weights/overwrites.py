@@ -1,0 +1,52 @@
+"""Learn that this process is about to write to an existing file, before it does.
+
+Python announces every `open` and `truncate` to audit hooks. `torch.save` and older releases of
+safetensors open their files in native code, so those two are wrapped while anyone is watching.
+"""
+
+import functools
+import os
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from paraminit import tape
+from paraminit._compat import file_writers
+
+Listener = Callable[[Any], None]
+
+
+def watch_overwrites(listener: Listener) -> Callable[[], None]:
+    """Call `listener(path)` before each such write. Returns a function that ends this watch."""
+    patches = _patches_for(listener)
+    patches.__enter__()
+    return patches.__exit__
+
+
+@functools.cache
+def _patches_for(listener: Listener) -> tape.SharedPatches:
+    writing = os.O_WRONLY | os.O_RDWR | os.O_TRUNC
+
+    # Python cannot remove an audit hook. It calls the hook for many other events, and also after it
+    # has cleared this module's globals at exit, so the hook is quick and uses no global.
+    def on_event(event: str, arguments: tuple[Any, ...]) -> None:
+        if event in {"open", "os.truncate"} and patches.is_applied:
+            if event != "open" or arguments[2] & writing:
+                listener(arguments[0])
+
+    def wrap_native_writers() -> Iterator[tape.Patch]:
+        for owner, name in file_writers.native_writers():
+            yield tape.Patch(owner, name, _announcing(getattr(owner, name), listener))
+
+    patches = tape.SharedPatches(wrap_native_writers)
+    sys.addaudithook(on_event)
+    return patches
+
+
+def _announcing(stock: Callable[..., Any], listener: Listener) -> Callable[..., Any]:
+    @functools.wraps(stock)
+    def write(first: Any, path: Any, *args: Any, **kwargs: Any) -> Any:
+        listener(path)
+        return stock(first, path, *args, **kwargs)
+
+    return write

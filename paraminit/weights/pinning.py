@@ -1,0 +1,233 @@
+"""Keep a file's bytes readable for as long as a lazy tensor needs them.
+
+Plain code is done with a file when its load returns, so scripts feel free to delete it, save over
+it, or point a link elsewhere. A `Pin` therefore holds on to the file itself, and not to its name:
+
+- It keeps a descriptor open, which outlasts removing, renaming and replacing the file.
+- When descriptors run short, it maps the file instead. A mapping holds the file just as well, and
+  does not count towards `ulimit -n`. It is read only if the name no longer leads to the file.
+- Before this process rewrites the file in place, the pin moves to a nameless copy.
+
+Only another process that rewrites the file in place can change the bytes. Each read checks that.
+"""
+
+import contextlib
+import ctypes
+import functools
+import io
+import mmap
+import os
+import shutil
+import tempfile
+import weakref
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO, Any, NamedTuple
+
+from paraminit.weights.overwrites import watch_overwrites
+
+# `select` fails on descriptors from 1,024 on, so the script's own must stay well below that.
+MAX_DESCRIPTOR = 512
+_COPY_BYTES = 8 << 20
+
+
+class FileChanged(OSError):
+    def __init__(self) -> None:
+        super().__init__(
+            "another process changed the file after it was opened, and before it was read. Load it "
+            "again, or have that process write a new file and rename it"
+        )
+
+
+class Version(NamedTuple):
+    """Tells one file, as it was at one time, from any other on this machine."""
+
+    device: int
+    inode: int
+    size: int
+    modified_ns: int
+
+    @staticmethod
+    def of(status: os.stat_result) -> "Version":
+        return Version(status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns)
+
+
+class Stream(io.RawIOBase):
+    """The `size` bytes of a descriptor from `start` on. Threads may share the descriptor."""
+
+    def __init__(self, descriptor: int, size: int, start: int = 0) -> None:
+        self._descriptor, self._size, self._start, self._position = descriptor, size, start, 0
+
+    def read_at(self, memory: memoryview, position: int) -> int:
+        """Fill `memory`, or as much of it as the file has. Returns the number of bytes."""
+        done, wanted = 0, min(len(memory), self._size - position)
+        while done < wanted:
+            count = os.preadv(
+                self._descriptor, [memory[done:wanted]], self._start + position + done
+            )
+            if not count:
+                break
+            done += count
+        return done
+
+    def allow_read_ahead(self, is_allowed: bool) -> None:
+        if hasattr(os, "posix_fadvise"):
+            advice = os.POSIX_FADV_NORMAL if is_allowed else os.POSIX_FADV_RANDOM
+            os.posix_fadvise(self._descriptor, 0, 0, advice)
+
+    def readinto(self, buffer: Any) -> int:
+        done = self.read_at(memoryview(buffer).cast("B"), self._position)
+        self._position += done
+        return done
+
+    def readall(self) -> bytes:
+        return self.read(max(self._size - self._position, 0)) or b""
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        position = offset + (0, self._position, self._size)[whence]
+        if position < 0:
+            raise OSError("it is truncated or damaged")
+        self._position = position
+        return position
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+
+class Pin:
+    """One version of one file. `Pin.of` gives all readers of that version the same pin."""
+
+    def __init__(self, path: Path, file: IO[bytes]) -> None:
+        self.version = Version.of(os.fstat(file.fileno()))
+        self._path, self._hold = path, _hold(file, path)
+        weakref.finalize(self, watch_overwrites(_before_overwrite)).atexit = False  # type: ignore[misc]
+
+    @staticmethod
+    def of(path: Path) -> "Pin":
+        with io.FileIO(path) as file:
+            version = Version.of(os.fstat(file.fileno()))
+            return _pins.get(version) or _pins.setdefault(version, Pin(path.resolve(), file))
+
+    def open(self) -> contextlib.AbstractContextManager[Stream]:
+        return self._hold.open()
+
+    def move_to_copy(self) -> None:
+        # The copy goes beside the file, since the temporary folder may be too small for it.
+        folder = self._path.parent if os.access(self._path.parent, os.W_OK) else None
+        with self.open() as stream, tempfile.TemporaryFile(dir=folder) as copy:
+            stream.allow_read_ahead(True)
+            shutil.copyfileobj(stream, copy, _COPY_BYTES)
+            copy.flush()
+            hold = _hold(copy, None)
+        self._hold = hold
+
+
+_pins: "weakref.WeakValueDictionary[Version, Pin]" = weakref.WeakValueDictionary()
+
+
+def _before_overwrite(path: Any) -> None:
+    try:
+        version = Version.of(os.stat(path))
+    except (OSError, ValueError, TypeError):  # a new file, or an argument that the caller rejects
+        return
+    if (pin := _pins.get(version)) is None:
+        return
+    try:
+        pin.move_to_copy()
+    except OSError as error:
+        raise OSError(
+            error.errno,
+            f"Lazy tensors still read from {path}, and it could not be copied before being "
+            f"overwritten ({error.strerror or error}). Save under another name",
+        ) from error
+    _pins.pop(version, None)
+
+
+def _hold(file: IO[bytes], path: Path | None) -> "_ByDescriptor | _ByMapping":
+    """`path` leads to `file`, unless that has no name."""
+    # A new descriptor gets the lowest free number, so its number tells how many are in use.
+    opened = _ByDescriptor(file)
+    if opened.descriptor < min(os.sysconf("SC_OPEN_MAX") // 2, MAX_DESCRIPTOR):
+        return opened
+    mapped = _ByMapping(file, path)
+    return mapped if mapped.address or path else opened
+
+
+class _ByDescriptor:
+    def __init__(self, file: IO[bytes]) -> None:
+        self._version = Version.of(os.fstat(file.fileno()))
+        self.descriptor = os.dup(file.fileno())
+        weakref.finalize(self, os.close, self.descriptor).atexit = False  # type: ignore[misc]
+
+    @contextlib.contextmanager
+    def open(self) -> Iterator[Stream]:
+        with _unchanged(self.descriptor, self._version) as stream:
+            yield stream
+
+
+class _ByMapping:
+    """`address` is None if the file could not be mapped. Only its name then leads to it."""
+
+    def __init__(self, file: IO[bytes], path: Path | None) -> None:
+        self._version, self._path = Version.of(os.fstat(file.fileno())), path
+        self.address = _map(file.fileno(), self._version.size)
+        if self.address:
+            unmap = weakref.finalize(self, _libc().munmap, self.address, self._version.size)
+            unmap.atexit = False  # type: ignore[misc]
+
+    @contextlib.contextmanager
+    def open(self) -> Iterator[Stream]:
+        with contextlib.ExitStack() as stack:
+            if (descriptor := self._open_by_name(stack)) is not None:
+                yield stack.enter_context(_unchanged(descriptor, self._version))
+                return
+            if not self.address:
+                raise OSError(
+                    "the file was removed or replaced before it was read, and the limit on open "
+                    "files left no way to keep it. Raise `ulimit -n`, or leave the file in place"
+                )
+            # Reading the mapping as a file gives an error where a plain access would crash.
+            memory = stack.enter_context(io.FileIO("/proc/self/mem"))
+            stack.callback(_libc().madvise, self.address, self._version.size, mmap.MADV_DONTNEED)
+            yield Stream(memory.fileno(), self._version.size, self.address)
+
+    def _open_by_name(self, stack: contextlib.ExitStack) -> int | None:
+        """None if the name no longer leads to this file."""
+        if self._path is None:
+            return None
+        try:
+            descriptor = stack.enter_context(io.FileIO(self._path)).fileno()
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+        found, own = Version.of(os.fstat(descriptor)), self._version
+        return descriptor if (found.device, found.inode) == (own.device, own.inode) else None
+
+
+@contextlib.contextmanager
+def _unchanged(descriptor: int, version: Version) -> Iterator[Stream]:
+    yield Stream(descriptor, version.size)
+    status = os.fstat(descriptor)
+    if (status.st_size, status.st_mtime_ns) != (version.size, version.modified_ns):
+        raise FileChanged
+
+
+def _map(descriptor: int, size: int) -> int | None:
+    """Python's `mmap` would keep a descriptor of its own, so this calls the C library."""
+    import resource
+
+    if resource.getrlimit(resource.RLIMIT_AS)[0] != resource.RLIM_INFINITY:
+        return None  # under `ulimit -v`, a mapping would take the room that the model needs
+    address = _libc().mmap(None, size, mmap.PROT_READ, mmap.MAP_SHARED, descriptor, 0)
+    return None if address == ctypes.c_void_p(-1).value else address
+
+
+@functools.cache
+def _libc() -> ctypes.CDLL:
+    libc, region = ctypes.CDLL(None), (ctypes.c_void_p, ctypes.c_size_t)
+    libc.mmap.argtypes = (*region, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_long)
+    libc.mmap.restype = ctypes.c_void_p
+    libc.munmap.argtypes, libc.madvise.argtypes = region, (*region, ctypes.c_int)
+    return libc
