@@ -18,6 +18,30 @@ DCP_GLOBALS = {
     ("torch.distributed.checkpoint.metadata", "_MEM_FORMAT_ENCODING"),
     ("torch.serialization", "_get_layout"),
 }
+# DTensor's name in pickles, which changed when it became public in torch 2.5.
+PICKLED_DTENSOR = ("torch.distributed.tensor.DTensor", "torch.distributed._tensor.api.DTensor")
+
+
+class PickledDTensor(NamedTuple):
+    local: Any
+    shape: tuple[int, ...]
+    splits: tuple[tuple[int, int] | None, ...]
+    """For each axis of the mesh: the dimension that it splits and `pieces_of` that, or None."""
+    coordinate: tuple[int, ...]
+
+
+def read_pickled_dtensor(value: Any, attributes: Callable[[Any], dict[str, Any]]) -> PickledDTensor:
+    """From stand-ins for the pickled objects, which have a class's `name` and their `parts`."""
+    spec = attributes(attributes(value)["_spec"])
+    splits = []
+    for placement in spec["placements"]:
+        state, kind = attributes(placement), placement.name.rpartition(".")[2]
+        if kind not in ("Shard", "_StridedShard", "Replicate"):
+            raise ValueError(f"it is placed as {kind}")
+        splits.append(None if kind == "Replicate" else (state["dim"], state.get("split_factor", 1)))
+    shape, coordinate = spec["tensor_meta"].parts[0], attributes(spec["mesh"])["_coordinate_on_dim"]
+    local = attributes(value)["_local_tensor"]
+    return PickledDTensor(local, tuple(shape), tuple(splits), tuple(coordinate))
 
 
 def local_tensor(dtensor: torch.Tensor) -> torch.Tensor:

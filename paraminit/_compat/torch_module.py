@@ -4,6 +4,7 @@ The public iterators skip what is None or held twice, and subclasses override th
 """
 
 import functools
+from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any
 
@@ -25,6 +26,9 @@ FORWARD_TABLES = (
     *("_forward_hooks_with_kwargs", "_modules", "_buffers"),
 )
 STATE_DICT_HOOK_TABLES = ("_state_dict_pre_hooks", "_state_dict_hooks")
+LOAD_HOOK_TABLES = ("_load_state_dict_pre_hooks", "_load_state_dict_post_hooks")
+# The methods by which a class changes how it is loaded.
+LOAD_METHODS = ("_load_from_state_dict", "set_extra_state")
 COMPILED_CALL = "_compiled_call_impl"
 REPLICATE = "_replicate_for_data_parallel"
 
@@ -45,6 +49,35 @@ def parameter_items(module: nn.Module) -> list[tuple[str, Any]]:
 
 def buffers_of(module: nn.Module) -> dict[str, torch.Tensor | None]:
     return vars(module).get("_buffers", {})
+
+
+def versions_in(state: object) -> dict[str, Any]:
+    """What `state_dict()` noted on its result about each module, by the module's name."""
+    noted = getattr(state, "_metadata", None)
+    return noted if isinstance(noted, dict) else {}
+
+
+def with_versions(state: dict[str, Any], versions: dict[str, Any]) -> dict[str, Any]:
+    """A state dict whose `versions_in` are these."""
+    state = OrderedDict(state)
+    vars(state)["_metadata"] = versions
+    return state
+
+
+def version_of(module: nn.Module) -> dict[str, Any]:
+    """What `state_dict()` would note about `module`."""
+    return {"version": module._version}
+
+
+class Loader(nn.Module):
+    """Its `load_state_dict` loads just the given modules, each under its full dotted name."""
+
+    def __init__(self, modules: dict[str, nn.Module]) -> None:
+        super().__init__()
+        self._modules.update(modules)
+
+    def _load_from_state_dict(self, *_: Any, **__: Any) -> None:
+        pass  # or it would take every key for an unexpected one
 
 
 def set_children(module: nn.Module, children: dict[str, Any]) -> None:

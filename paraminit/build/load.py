@@ -28,7 +28,7 @@ def load(
     *,
     rename: Rename | None = None,
     on_mismatch: Mismatch = "error",
-    strict: bool = False,
+    strict: bool | None = None,
 ) -> Report:
     """Load a checkpoint now, as `load_state_dict` would, and leave lazy tensors lazy.
 
@@ -44,8 +44,9 @@ def load(
         rename: A mapping or a function from the checkpoint's names to the model's.
         on_mismatch: For a tensor of another shape: `"error"`, `"init"` to leave it unloaded, or
             `"overlap"` to load the leading corner that both shapes have.
-        strict: Raise, rather than warn, if `weights` has missing or unused tensors, or if it comes
-            after a step that needed it.
+        strict: By default, a whole head or adapter may be new and a whole head may be left out.
+            Any other missing or unused tensor is an error, and so are weights that come after a
+            step that needed them. With True nothing may differ, and with False anything may.
 
     Returns:
         A report whose `loaded`, `initialized` and `unused` say what matched.

@@ -30,7 +30,7 @@ def materialize(
     deepspeed: "ConfigLike | None" = None,
     group: dist.ProcessGroup | None = None,
     threads: int | None = None,
-    strict: bool = False,
+    strict: bool | None = None,
 ) -> Report:
     """Compute this rank's part of every tensor of `model` that has no values yet.
 
@@ -44,7 +44,7 @@ def materialize(
             those, a `group` that takes no host tensors, as NCCL's, means this rank's GPU.
         weights: A checkpoint file or folder, a Hub model id, a state dict, or a list of these in
             which later ones win. It is loaded into lazy and real tensors alike, and each rank
-            reads its own part. What it lacks comes from the constructor.
+            reads its own part. A new head or adapter keeps its constructor's values.
         rename: A mapping or a function from the checkpoint's names to the model's.
         on_mismatch: For a tensor of another shape: `"error"`, `"init"` to leave it unloaded, or
             `"overlap"` to load the leading corner that both shapes have.
@@ -53,8 +53,8 @@ def materialize(
         group: Ranks that must end up with the same model, such as DDP's. With `deepspeed`, its
             data-parallel group, by default all ranks.
         threads: How many threads fill; by default this rank's share of the node's cores.
-        strict: Raise, rather than warn, if nothing ever wrote a parameter's values, or if
-            `weights` has missing or unused tensors.
+        strict: For `weights`, as in `load`. True also raises, rather than warns, if nothing ever
+            wrote a parameter's values.
     """
     with peers.failing_together(lambda: _groups_that_wait(model, group, deepspeed)):
         laziness.check_model("materialize", model)

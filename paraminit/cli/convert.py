@@ -14,13 +14,13 @@ from paraminit import tape
 from paraminit.build.context import InitContext
 from paraminit.build.load import load
 from paraminit.errors import WeightsError
-from paraminit.fill.loading.matching import HOLDERS, OPTIMIZER
 from paraminit.managed.laziness import some_of
 from paraminit.saving.casting import cast
 from paraminit.saving.contents import ADAPTER, Contents
 from paraminit.saving.writer import save, write_folder
 from paraminit.weights import Checkpoint, hub, open_weights
 from paraminit.weights.folders import INDEX
+from paraminit.weights.nesting import HOLDERS
 from paraminit.weights.opening import open_as_stored
 from paraminit.weights.quantized import dequantized
 
@@ -32,7 +32,9 @@ def convert_tensors(source: str, folder: str, dtype: torch.dtype | None) -> None
     """With no model to go by, the keys stay as they are."""
     (checkpoint,) = open_weights(source, dtype)
     tensors = _without_optimizer(checkpoint)
-    state = {key: tape.from_source(cast(key, values, dtype)) for key, values in tensors.items()}
+    state: dict[str, torch.Tensor] = {
+        key: tape.from_source(cast(key, values, dtype)) for key, values in tensors.items()
+    }
     files = {path.name: path for path in _companions(source)}
     stem, config = ADAPTER if "adapter_config.json" in files else "model", {}
     if "config.json" in files:
@@ -102,7 +104,7 @@ def _widest_dtype(checkpoint: Checkpoint, wanted: torch.dtype | None) -> torch.d
 
 def _without_optimizer(checkpoint: Checkpoint) -> dict[str, tape.Source]:
     """A trainer's save holds the model under a name of its own, beside the optimizer."""
-    tensors = {key: each for key, each in checkpoint.tensors.items() if not OPTIMIZER.search(key)}
+    tensors = checkpoint.weights()
     holders = {key.partition(".")[0] for key in tensors}
     if len(tensors) < len(checkpoint.tensors) and len(holders) == 1 and holders <= HOLDERS:
         return {key.partition(".")[2]: each for key, each in tensors.items()}

@@ -44,7 +44,7 @@ class Options:
     """The arguments of `materialize` that hold under every engine, `shard_fsdp1` included."""
 
     threads: int | None = None
-    strict: bool = False
+    strict: bool | None = None
     weights: Weights | None = None
     rename: Rename | None = None
     on_mismatch: Mismatch = "error"
@@ -92,6 +92,7 @@ def fill(
             if load := options.load_for(roots):
                 load.apply(undo, threads)
                 problems += load.warnings
+                targets = find_targets(roots)  # load hooks may have replaced buffers
             elif not groups and not any(target.is_new for target in targets):
                 targets = []
             recordings, results = Recordings(targets, peers, groups), WholeResults(peers)
@@ -237,7 +238,7 @@ def _size(target: Target) -> int:
     return target.tensor.numel() * target.tensor.element_size()
 
 
-def _unwritten(entries: Sequence[TensorReport], strict: bool) -> list[str]:
+def _unwritten(entries: Sequence[TensorReport], strict: bool | None) -> list[str]:
     names = [entry.name for entry in entries if entry.unwritten and entry.kind == "parameter"]
     if not names:
         return []

@@ -9,7 +9,7 @@ from torch import nn
 
 from paraminit import tape
 from paraminit._compat.torch_module import buffers_of, children_of, parameter_items
-from paraminit.tape import reads
+from paraminit.tape import provenance
 from paraminit.weights.identity import Identity
 
 _NOTES = "_paraminit_notes"
@@ -46,7 +46,7 @@ class Notes:
     def __deepcopy__(self, memo: dict[int, Any]) -> "Notes":
         """A copy of a module counts as built now, so that it is seen to come from the original."""
         twin = copy.copy(self)
-        twin.built_at = reads.now()
+        twin.built_at = provenance.now()
         twin.values = {twin.built_at: self.values_at(twin.built_at)}
         return twin
 
@@ -83,7 +83,7 @@ def drop_notes(module: nn.Module) -> None:
 
 def note_built(module: nn.Module) -> None:
     """Remember the values that a constructor has left in `module` and in all below it."""
-    now = _put_notes(module, notes_of(module)).built_at = reads.now()
+    now = _put_notes(module, notes_of(module)).built_at = provenance.now()
     for inner in _below(module):
         # As a plain dict: ZeRO-3's gathers the parameter that is looked up in it.
         tensors: list[Any] = [*parameter_items(inner), *buffers_of(inner).items()]

@@ -172,10 +172,19 @@ class Materialize(Section):
     weights: tuple[str, ...] = _key(values.texts, ())
     rename: dict[str, str] | None = _key(values.text_table)
     on_mismatch: str = _key(values.choice("error", "init", "overlap"), "error")
-    strict: bool = _key(values.flag, False)
+    strict: bool | None = _key(values.flag)
     device: str | None = _key(values.device)
 
     def _check(self) -> None:
         for key in ("rename", "on_mismatch"):
             if key in self.changed() and not self.weights:
                 self._refuse(key, "It has no effect without materialize.weights.")
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"strict_may_be_unset": True}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Release 0.1.0 pickled `strict=False` for a key that was not set."""
+        if not state.pop("strict_may_be_unset", False):
+            state["strict"] = state["strict"] or None
+        vars(self).update(state)

@@ -16,7 +16,6 @@ from paraminit.tape.early import LARGE, warn_if_large
 from paraminit.tape.geometry import View
 from paraminit.tape.memo import Memo
 from paraminit.tape.nodes import CPU, Node, Ref, Write, as_whole
-from paraminit.tape.reads import Reads
 from paraminit.tape.replay import allocate_host, evaluate, replay
 
 MAX_DEPTH = 2048
@@ -36,7 +35,6 @@ class Tape:
     entry: rng.Position | None = None
     # Where a random value first reached Python. It cannot be redrawn from another seed.
     random_read: Site | None = None
-    reads: Reads = field(default_factory=Reads)
     # Counts the rejected elements of a whole draw, and says how many ranks shared the work.
     search: Callable[[rng.Rounds], tuple[list[int], int]] | None = None
     # Of the tensors that a model was waiting with, and that took whole memory after all.
@@ -120,7 +118,6 @@ class Cell:
                 f"{user_site()} needs the values of a sharded parameter that has none yet. "
                 "Call paraminit.materialize(model) after sharding it."
             )
-        self.tape.reads.note(self.node)
         if self.node.is_random:
             self.tape.note_random_read()
 

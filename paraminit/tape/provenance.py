@@ -6,9 +6,14 @@ import torch
 
 from paraminit.tape.geometry import Piece, Region, View, coalesce
 from paraminit.tape.history import Recording
-from paraminit.tape.nodes import External, Node, Ref, Source, Write
+from paraminit.tape.nodes import Blank, External, Node, Ref, Source, Write
 from paraminit.tape.placeholder import Placeholder, ref_of
 from paraminit.tape.planning import Planner
+
+
+def now() -> int:
+    """The tape's clock: later than every node so far, and earlier than any that follows."""
+    return Blank(torch.uint8, 0).time
 
 
 def whole_value(tensor: torch.Tensor, shape: torch.Size, earlier: Recording | None) -> Ref | None:

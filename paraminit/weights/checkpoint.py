@@ -1,7 +1,8 @@
 """What every format is read into."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -9,20 +10,51 @@ import torch
 from paraminit import tape
 from paraminit._compat import torch_tensor
 from paraminit.errors import WeightsError
+from paraminit.weights import nesting
 from paraminit.weights.identity import read_sample
 
 
 @dataclass
 class Checkpoint:
-    """Sources by name. `label` names it in messages, and `notes` go into the report.
+    """Sources by name.
 
-    `quantization` is the `quantization_config` that was saved with it, while it holds codes.
+    Attributes:
+        label: Names it in messages.
+        notes: What the report should say about it.
+        quantization: The `quantization_config` that was saved with it, while it holds codes.
+        sections: For a key that was in nested dicts, the prefix that those gave it.
+        optimizer: The keys that are an optimizer's state.
+        extra_state: Modules' extra state, where that is more than one tensor.
+        versions: What `state_dict()` noted for each module's load hooks, by the module's prefix.
+            None for a format that is loaded into the model's own state dict, and so has its notes.
+        folder: The folder that it was found in, where its config would be.
+        adapter: The file of an adapter that lies beside these weights.
     """
 
     label: str
     tensors: dict[str, tape.Source]
     notes: list[str] = field(default_factory=list)
     quantization: Mapping[str, Any] = field(default_factory=dict)
+    sections: dict[str, str] = field(default_factory=dict)
+    optimizer: set[str] = field(default_factory=set)
+    extra_state: dict[str, Any] = field(default_factory=dict)
+    versions: dict[str, Any] | None = field(default_factory=dict)
+    folder: Path | None = None
+    adapter: Path | None = None
+
+    def weights(self) -> dict[str, tape.Source]:
+        """The tensors that are not an optimizer's."""
+        return {key: source for key, source in self.tensors.items() if key not in self.optimizer}
+
+    def add(self, shard: "Checkpoint") -> None:
+        """Take in another file of the same save. A key that both have keeps its source."""
+        for key, source in shard.tensors.items():
+            self.tensors.setdefault(key, source)
+        self.notes += shard.notes
+        self.sections |= shard.sections
+        self.optimizer |= shard.optimizer
+        self.extra_state |= shard.extra_state
+        self.versions = (self.versions or {}) | (shard.versions or {})
 
 
 def refuse(name: object, cause: str) -> WeightsError:
@@ -59,16 +91,37 @@ class MemoryTensor:
 
 
 def from_state_dict(state: Mapping[Any, Any], label: str = "the state dict") -> Checkpoint:
-    return Checkpoint(label, {key: _source(key, value, label) for key, value in flatten(state)})
+    def source_of(key: str, value: Any) -> tape.Source | None:
+        return _source(key, value, label) if isinstance(value, torch.Tensor) else None
+
+    checkpoint = from_leaves(label, nesting.leaves(state), source_of)
+    checkpoint.versions = nesting.versions(state)
+    return checkpoint
 
 
-def flatten(state: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, torch.Tensor]]:
-    """The tensors of nested dicts, such as a trainer saves, under dotted names."""
-    for key, value in state.items():
-        if isinstance(value, torch.Tensor):
-            yield f"{prefix}{key}", value
-        elif isinstance(value, Mapping):
-            yield from flatten(value, f"{prefix}{key}.")
+def from_leaves(
+    label: str,
+    leaves: Mapping[nesting.Place, Any],
+    source_of: Callable[[str, Any], tape.Source | None],
+) -> Checkpoint:
+    """The tensors of nested dicts, such as a trainer saves, under dotted names.
+
+    `source_of(key, value)` gives None for a value that is not a tensor.
+    """
+    checkpoint, of_optimizers = Checkpoint(label, {}), nesting.of_optimizers(leaves)
+    for place, value in leaves.items():
+        key = ".".join(place)
+        if (source := source_of(key, value)) is not None:
+            checkpoint.tensors[key] = source
+            if place in of_optimizers:
+                checkpoint.optimizer.add(key)
+        elif nesting.is_extra_state(key):
+            checkpoint.extra_state[key] = value
+        else:
+            continue
+        if len(place) > 1:
+            checkpoint.sections[key] = nesting.prefix_of(place[:-1])
+    return checkpoint
 
 
 def is_dense(tensor: torch.Tensor) -> bool:

@@ -7,22 +7,26 @@ without limits. Here each chunk is read by region like any other `torch.save` ar
 import functools
 import io
 import pickle
-from collections.abc import Sequence
-from math import prod
+import re
 from pathlib import Path, PurePath
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 
 from paraminit._compat import torch_dist
 from paraminit.tape import Region, Source
-from paraminit.weights.boxes import box_at, overlap, relative, shape_of
-from paraminit.weights.checkpoint import Checkpoint, MemoryTensor, refuse
+from paraminit.weights.boxes import box_at, shape_of
+from paraminit.weights.checkpoint import Checkpoint, MemoryTensor, from_leaves, refuse
+from paraminit.weights.chunks import Chunked
 from paraminit.weights.files import File
 from paraminit.weights.folders import inside
-from paraminit.weights.pickles import Archive
+from paraminit.weights.nesting import Place
+from paraminit.weights.pickles import ZIP_MAGIC, Archive
+from paraminit.weights.safetensors import read_safetensors
 
 METADATA = ".metadata"
+# With `use_collectives=False`, each rank describes its own chunks.
+_RANK_METADATA = re.compile(r"__\d+\.metadata")
 _CLASSES = (
     "BytesStorageMetadata ChunkStorageMetadata Metadata MetadataIndex StorageMeta TensorProperties "
     "TensorStorageMetadata"
@@ -35,76 +39,89 @@ _ALLOWED = {
 }
 
 
-def open_distributed(folder: Path) -> Checkpoint:
+def metadata_files(folder: Path, names: list[str]) -> list[list[Path]]:
+    """For each save among these files of `folder`, the files that describe it."""
+    of_ranks = sorted(filter(_RANK_METADATA.fullmatch, names), key=lambda name: (len(name), name))
+    saves = [[METADATA] if METADATA in names else [], of_ranks]
+    return [[folder / name for name in save] for save in saves if save]
+
+
+def open_distributed(metadata_files: list[Path]) -> Checkpoint:
     from torch.distributed.checkpoint import TensorStorageMetadata
 
-    metadata = _read_metadata(File(folder / METADATA))
-    open_file = functools.cache(lambda name: File(folder / inside(folder / METADATA, name)))
-    places = {}
-    for index, place in metadata.storage_data.items():
-        file = open_file(place.relative_path)
-        if place.offset + place.length > file.size:
-            raise refuse(file.path, f"it is truncated: {index.fqn} lies past its end.")
-        if place.transform_descriptors:
-            raise refuse(file.path, "it is compressed. Save it without extensions.")
-        places[index.fqn, index.offset] = file, place.offset, place.length
-    checkpoint = Checkpoint(str(folder), {})
-    for key, entry in metadata.state_dict_metadata.items():
-        if isinstance(entry, TensorStorageMetadata):
-            chunks = [
-                _Chunk(box_at(chunk.offsets, chunk.sizes), *places[key, chunk.offsets])
-                for chunk in entry.chunks
-                if torch.Size(chunk.sizes).numel() and (key, chunk.offsets) in places
-            ]
-            shape, dtype = torch.Size(entry.size), entry.properties.dtype
-            checkpoint.tensors[key] = Chunked(folder, key, shape, dtype, chunks)
+    folder = metadata_files[0].parent
+    data_file = functools.cache(lambda name: _DataFile(folder / inside(folder / METADATA, name)))
+    entries: dict[Place, Any] = {}
+    chunks: dict[str, dict[torch.Size, _Chunk]] = {}
+    for metadata in (_read_metadata(File(path)) for path in metadata_files):
+        stored = {(at.fqn, at.offset): place for at, place in metadata.storage_data.items()}
+        # The default planner notes the keys of the nested dicts that it has flattened.
+        nested = metadata.planner_data if isinstance(metadata.planner_data, dict) else {}
+        for key, entry in metadata.state_dict_metadata.items():
+            place = tuple(map(str, nested.get(key, [key])))
+            entries.setdefault(place if ".".join(place) == key else (key,), entry)
+            found = chunks.setdefault(key, {})
+            for chunk in entry.chunks if isinstance(entry, TensorStorageMetadata) else ():
+                if at := stored.get((key, chunk.offsets)):
+                    box = box_at(chunk.offsets, chunk.sizes)
+                    saved = _Chunk(key, box, data_file(at.relative_path), at)
+                    if torch.Size(chunk.sizes).numel():
+                        found.setdefault(chunk.offsets, saved)
+
+    def source_of(key: str, entry: Any) -> Source | None:
+        if not isinstance(entry, TensorStorageMetadata):
+            return None
+        shape, dtype = torch.Size(entry.size), entry.properties.dtype
+        return Chunked(folder, key, shape, dtype, list(chunks[key].values()))
+
+    checkpoint = from_leaves(str(folder), entries, source_of)
+    checkpoint.extra_state, checkpoint.versions = {}, None
     return checkpoint
+
+
+class _DataFile(File):
+    """What one rank wrote: an archive for each chunk, or all its tensors as safetensors."""
+
+    def safetensors_from(self, start: int) -> dict[str, Source] | None:
+        """None if an archive begins at `start`."""
+        with self.open() as stream:
+            stream.seek(start)
+            if stream.read(len(ZIP_MAGIC)) == ZIP_MAGIC:
+                return None
+        # torch gives all of them the offset of the header, which follows what is not a tensor.
+        if "_tensors" not in vars(self):
+            self._tensors = read_safetensors(self, start).tensors
+        return self._tensors
 
 
 class _Chunk:
     """What one rank saved of a tensor. It is opened only if some region needs it."""
 
-    def __init__(self, box: Region, file: File, start: int, length: int) -> None:
-        self.box, self.file, self._start, self._length = box, file, start, length
-        self.shape = torch.Size(shape_of(box))
+    def __init__(self, key: str, box: Region, file: _DataFile, place: Any) -> None:
+        if place.offset + place.length > file.size:
+            raise refuse(file.path, f"it is truncated: {key} lies past its end.")
+        if place.transform_descriptors:
+            raise refuse(file.path, "it is compressed. Save it without extensions.")
+        self.box, self._key, self._file, self._place = box, key, file, place
+        self._source: Source | None = None
 
-    @functools.cached_property
+    @property
     def source(self) -> Source:
-        archive = Archive(self.file, self._start, self._length)
+        # Not `cached_property`, which before Python 3.12 lets one thread at a time open any chunk.
+        if self._source is None:
+            source = self._open()
+            if source is None or source.shape != shape_of(self.box):
+                raise refuse(self._file.path, f"it does not hold what {METADATA} says it does.")
+            self._source = source
+        return self._source
+
+    def _open(self) -> Source | None:
+        if (tensors := self._file.safetensors_from(self._place.offset)) is not None:
+            return tensors.get(self._key)
+        archive = Archive(self._file, self._place.offset, self._place.length)
         tensor = archive.load("meta") if archive.is_plain else None
         located = archive.locate(tensor) if isinstance(tensor, torch.Tensor) else None
-        source = located or MemoryTensor(archive.load("cpu"), self.file.path.name)
-        if source.shape != self.shape:
-            raise refuse(self.file.path, f"it does not hold what {METADATA} says it does.")
-        return source
-
-
-class Chunk(Protocol):
-    @property
-    def box(self) -> Region: ...
-
-    @property
-    def source(self) -> Source: ...
-
-
-class Chunked:
-    """A tensor of which several ranks each saved a box."""
-
-    def __init__(
-        self, folder: Path, key: str, shape: torch.Size, dtype: torch.dtype, chunks: Sequence[Chunk]
-    ) -> None:
-        self.shape, self.dtype, self.label, self._chunks = shape, dtype, folder.name, chunks
-        if sum(prod(shape_of(chunk.box)) for chunk in chunks) != shape.numel():
-            raise refuse(
-                folder,
-                f"the saved chunks of {key} do not add up to the whole tensor. A rank's file is "
-                "missing, or is from another save.",
-            )
-
-    def read(self, region: Region, out: torch.Tensor) -> None:
-        for chunk in self._chunks:
-            if (shared := overlap(region, chunk.box)) is not None:
-                chunk.source.read(relative(shared, chunk.box), out[relative(shared, region)])
+        return located or MemoryTensor(archive.load("cpu"), self._file.path.name)
 
 
 def _read_metadata(file: File) -> Any:

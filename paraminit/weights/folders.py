@@ -7,13 +7,14 @@ from functools import partial
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
+from paraminit.errors import WeightsError
 from paraminit.json_keys import unique_keys
 from paraminit.weights.checkpoint import refuse
 from paraminit.weights.files import File
 
 INDEX = ".index.json"
 # In the order in which `from_pretrained` prefers them.
-USUAL_NAMES = [
+MODEL_NAMES = [
     name + ending
     for name in (
         "model.safetensors",
@@ -22,7 +23,8 @@ USUAL_NAMES = [
         "diffusion_pytorch_model.bin",
     )
     for ending in ("", INDEX)
-] + ["adapter_model.safetensors", "adapter_model.bin"]
+]
+ADAPTER_NAMES = ["adapter_model.safetensors", "adapter_model.bin"]
 PICKLE_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt")
 CONFIG = "config.json"
 GGUF = (
@@ -30,29 +32,48 @@ GGUF = (
     "release, or convert it with from_pretrained(gguf_file=...) and save_pretrained."
 )
 _NUMBERED = re.compile(r"(.*)-(\d+)-of-(\d+)(.*)")
+# What `Trainer`, Accelerate, Lightning and verl write beside a model, for resuming.
+TRAINER_STATE = re.compile(
+    r"(optimizer|scheduler|scaler|sampler|rng_state|random_states|custom_checkpoint|dl_state_dict)"
+    r"(_\d+)?\.(pt|pth|bin|pkl)|training_args\.bin|trainer_state\.json|meta\.pt"
+    r"|(optim|extra_state)_world_size_\d+_rank_\d+\.pt"
+)
+# The index of a model with a million tensors is smaller.
+_MAX_JSON_BYTES = 256 << 20
 
 
-def weight_files(folder: Path) -> list[Path]:
-    """One index, or else the files that together hold each tensor once."""
-    names = sorted(path.name for path in folder.iterdir() if not path.name.startswith("."))
-    indexes = [name for name in names if name.endswith(".json") and ".index." in name]
+def loose_files(names: list[str]) -> list[list[str]]:
+    """Of files with no usual name, each set that may be a save: by index, or else by format."""
+    names = [name for name in names if not (name[0] == "." or TRAINER_STATE.fullmatch(name))]
+    if indexes := [name for name in names if name.endswith(".json") and ".index." in name]:
+        return [indexes]
     tensors = [name for name in names if name.endswith(".safetensors")]
     pickles = [name for name in names if name.endswith(PICKLE_SUFFIXES)]
     shards = [name for name in pickles if _NUMBERED.fullmatch(name)]
-    if usual := [name for name in USUAL_NAMES if name in names]:
-        return [folder / usual[0]]
-    if not indexes and (tensors or shards):
-        _check_series(folder, tensors or shards)
-        return [folder / name for name in tensors or shards]
-    if len(choices := indexes or pickles) == 1:
-        return [folder / choices[0]]
-    if choices:
-        raise refuse(folder, f"it holds several checkpoints ({', '.join(choices)}). Name one.")
+    return [group for group in (tensors, shards or pickles) if group]
+
+
+def check_is_one_save(folder: Path, names: list[str]) -> None:
+    """Without an index, only the files' numbers can show that one is missing."""
+    are_parts = all(name.endswith(".safetensors") or _NUMBERED.fullmatch(name) for name in names)
+    if len(names) > 1 and not are_parts:
+        raise refuse(folder, f"it holds several checkpoints ({', '.join(names)}). Name one.")
+    series = defaultdict(set)
+    for match in filter(None, map(_NUMBERED.fullmatch, names)):
+        series[match[1], len(match[2]), match[3], match[4]].add(int(match[2]))
+    for (stem, width, total, ending), numbers in series.items():
+        if len(numbers) < int(total):
+            absent = next(n for n in range(1, int(total) + 1) if n not in numbers)
+            name = f"{stem}-{absent:0{width}}-of-{total}{ending}"
+            raise refuse(folder, f"the shard {name} is missing.")
+
+
+def no_weights(folder: Path, names: list[str]) -> WeightsError:
     if gguf := [name for name in names if name.endswith(".gguf")]:
-        raise refuse(folder / gguf[0], GGUF)
+        return refuse(folder / gguf[0], GGUF)
     if any(name.endswith(".distcp") for name in names):
-        raise refuse(folder, "it has no .metadata, so the save that wrote it never finished.")
-    raise refuse(
+        return refuse(folder, "it has no .metadata, so the save that wrote it never finished.")
+    return refuse(
         folder,
         f"it holds no weights, only: {', '.join(names[:12]) or 'nothing'}. Name the folder that "
         "has the safetensors, .bin or .pt files.",
@@ -61,7 +82,7 @@ def weight_files(folder: Path) -> list[Path]:
 
 def read_index(path: Path) -> dict[str, list[str]]:
     """The keys that each shard should have, by the shard's name."""
-    places = _read_json(path).get("weight_map")
+    places = read_json(path).get("weight_map")
     if not isinstance(places, dict) or not places:
         raise refuse(path, 'it has no "weight_map" from tensor names to files.')
     shards = defaultdict(list)
@@ -74,14 +95,16 @@ def read_index(path: Path) -> dict[str, list[str]]:
 
 def read_quantization(folder: Path) -> dict[str, Any]:
     """The `quantization_config` of the model in `folder`, or of its language model."""
-    config = _read_json(folder / CONFIG) if (folder / CONFIG).exists() else {}
+    config = read_json(folder / CONFIG) if (folder / CONFIG).exists() else {}
     parts = (part for part in (config, config.get("text_config")) if isinstance(part, dict))
     found = (part.get("quantization_config") or part.get("compression_config") for part in parts)
     return next((each for each in found if isinstance(each, dict)), {})
 
 
-def _read_json(path: Path) -> dict[str, Any]:
-    with File(path).open() as stream:
+def read_json(path: Path) -> dict[str, Any]:
+    if (file := File(path)).size > _MAX_JSON_BYTES:
+        raise refuse(path, f"it has {file.size} bytes, which is too many for a config or an index.")
+    with file.open() as stream:
         text = stream.readall()
     try:
         found = json.loads(text, object_pairs_hook=partial(unique_keys, allow_equal=True))
@@ -96,15 +119,3 @@ def inside(index: Path, name: str) -> str:
     if parsed.anchor or ".." in parsed.parts or "\0" in name:
         raise refuse(index, f"it points outside its folder, to {name!r}.")
     return name
-
-
-def _check_series(folder: Path, names: list[str]) -> None:
-    """Without an index, only the files' numbers can show that one is missing."""
-    series = defaultdict(set)
-    for match in filter(None, map(_NUMBERED.fullmatch, names)):
-        series[match[1], len(match[2]), match[3], match[4]].add(int(match[2]))
-    for (stem, width, total, ending), numbers in series.items():
-        if len(numbers) < int(total):
-            absent = next(n for n in range(1, int(total) + 1) if n not in numbers)
-            name = f"{stem}-{absent:0{width}}-of-{total}{ending}"
-            raise refuse(folder, f"the shard {name} is missing.")

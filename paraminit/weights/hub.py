@@ -1,13 +1,20 @@
 """Fetch a model's weights from the Hugging Face Hub, and its config only if they need it."""
 
-import contextlib
 import re
 from collections.abc import Iterable
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
 from paraminit.weights.checkpoint import refuse
-from paraminit.weights.folders import CONFIG, INDEX, PICKLE_SUFFIXES, USUAL_NAMES, read_index
+from paraminit.weights.folders import (
+    ADAPTER_NAMES,
+    CONFIG,
+    INDEX,
+    MODEL_NAMES,
+    PICKLE_SUFFIXES,
+    read_index,
+)
 
+_NOT_LOCAL = "there is no such file or folder, and"
 _PART = r"\w[\w.-]*"
 _ID = re.compile(rf"(?P<repo>{_PART}(/{_PART})?)(/(?P<folder>[\w./-]+))?(@(?P<revision>\S+))?")
 
@@ -20,49 +27,47 @@ def is_model_id(text: str) -> bool:
 
 def download(model_id: str) -> Path:
     """The cached weights file or index."""
-    problem = "there is no such file or folder, and"
-    try:
-        from huggingface_hub import errors, hf_hub_download
-    except ImportError as error:
-        cause = f"{problem} a Hub model id needs `pip install huggingface_hub`."
-        raise refuse(model_id, cause) from error
-    match = _ID.fullmatch(model_id)
-    assert match is not None
-    repo, folder = match["repo"], match["folder"]
-
-    def fetch(name: str, revision: str | None) -> Path:
-        return Path(hf_hub_download(repo, name, subfolder=folder, revision=revision))
-
-    for name in USUAL_NAMES:
-        try:
-            path = fetch(name, match["revision"])
-        except errors.EntryNotFoundError as error:
-            absent = error
-            continue
-        except (OSError, ValueError) as error:
-            raise refuse(model_id, f"{problem} the Hub says: {error}") from error
-        commit = _commit(path, folder)  # keeps all shards of one version
-        for shard in read_index(path) if name.endswith(INDEX) else ():
-            try:
-                fetch(shard, commit)
-            except (errors.EntryNotFoundError, OSError) as error:
-                raise refuse(model_id, f"its shard {shard} cannot be fetched: {error}") from error
-        return path
-    raise refuse(model_id, f"{problem} no weights were found on the Hub: {absent}")
+    for name in (*MODEL_NAMES, *ADAPTER_NAMES):
+        if (path := _fetch(model_id, name)) is not None:
+            for shard in read_index(path) if name.endswith(INDEX) else ():
+                if _fetch(model_id, shard, beside=path) is None:
+                    raise refuse(model_id, f"its shard {shard} is missing.")
+            return path
+    raise refuse(model_id, f"{_NOT_LOCAL} no weights were found on the Hub or in its cache.")
 
 
 def download_config(model_id: str, weights: Path) -> None:
     """Put the config of the same commit, if it has one, beside the downloaded `weights`."""
-    from huggingface_hub import errors, hf_hub_download
+    _fetch(model_id, CONFIG, beside=weights)
 
+
+def _fetch(model_id: str, name: str, beside: Path | None = None) -> Path | None:
+    """None only if the file is known not to exist. With `beside`, from that file's commit."""
+    try:
+        from huggingface_hub import constants, errors, hf_hub_download, try_to_load_from_cache
+    except ImportError as error:
+        cause = f"{_NOT_LOCAL} a Hub model id needs `pip install huggingface_hub`."
+        raise refuse(model_id, cause) from error
     match = _ID.fullmatch(model_id)
     assert match is not None
     repo, folder = match["repo"], match["folder"]
+    revision = _commit(beside, folder) if beside else match["revision"]
     try:
-        with contextlib.suppress(errors.EntryNotFoundError):
-            hf_hub_download(repo, CONFIG, subfolder=folder, revision=_commit(weights, folder))
-    except OSError as error:
-        raise refuse(model_id, f"its {CONFIG} cannot be fetched: {error}") from error
+        return Path(hf_hub_download(repo, name, subfolder=folder, revision=revision))
+    except errors.LocalEntryNotFoundError as error:
+        # The Hub gave no answer. The cache may remember that it has no such file.
+        in_repo = PurePosixPath(folder or "", name).as_posix()
+        if constants.HF_HUB_OFFLINE or try_to_load_from_cache(repo, in_repo, revision=revision):
+            return None
+        raise refuse(
+            model_id,
+            f"{_NOT_LOCAL} the Hub did not say whether it has {name}: {error.__cause__ or error} "
+            "Try again, or set HF_HUB_OFFLINE=1 to use only what is in the cache.",
+        ) from error
+    except errors.EntryNotFoundError:
+        return None
+    except (OSError, ValueError) as error:
+        raise refuse(model_id, f"{_NOT_LOCAL} the Hub says of {name}: {error}") from error
 
 
 def download_matching(model_id: str, patterns: Iterable[str]) -> Path:

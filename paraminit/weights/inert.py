@@ -1,6 +1,6 @@
 """Read the dicts, lists and tensors of a `torch.save` archive, whatever else its pickle names.
 
-`weights_only` refuses a whole file for one unknown class, and DeepSpeed stores several beside its
+`weights_only` refuses a whole file for one unknown class, and trainers store several beside their
 tensors. Here nothing that a pickle names is imported or called: each such object becomes `Inert`.
 """
 
@@ -37,12 +37,29 @@ _STORAGES = {
 
 
 class Inert:
-    """Takes whatever a pickle does to an object, and keeps none of it."""
+    """Stands for an object of the class, or the result of the function, called `name`.
 
-    def _ignore(self, *arguments: Any, **options: Any) -> None:
-        pass
+    `parts` has all that the pickle gave it: its arguments, then its state and its items.
+    """
 
-    __init__ = __setstate__ = __setitem__ = __call__ = append = extend = add = _ignore
+    name = ""
+    parts: list[Any]
+
+    def __new__(cls, *arguments: Any, **options: Any) -> "Inert":
+        self = super().__new__(cls)
+        self.parts = [*arguments, *options.values()]
+        return self
+
+    def _keep(self, *values: Any) -> None:
+        self.parts += values
+
+    def attributes(self) -> dict[str, Any]:
+        """Those of its state: a dict, or one dict for `__dict__` and one for `__slots__`."""
+        state = self.parts[-1] if self.parts else None
+        tables = state if isinstance(state, tuple) else (state,)
+        return {k: v for table in tables if isinstance(table, dict) for k, v in table.items()}
+
+    __setstate__ = __setitem__ = __call__ = append = extend = add = _keep
 
 
 class Stored(NamedTuple):
@@ -55,6 +72,21 @@ class Stored(NamedTuple):
 
     def source(self) -> FileTensor:
         return FileTensor(*self)
+
+
+def find_inside(value: Any, kind: type) -> Any:
+    """The first instance of `kind` in a loaded value, at any depth, or None."""
+    seen, todo = set(), [value]
+    while todo:
+        if isinstance(value := todo.pop(), kind):
+            return value
+        if id(value) not in seen and not isinstance(value, Stored):
+            seen.add(id(value))
+            if isinstance(value, Inert):
+                todo += value.parts
+            elif isinstance(value, dict | list | tuple):
+                todo += value.values() if isinstance(value, dict) else value
+    return None
 
 
 def load_inert(file: File) -> Any:
@@ -92,8 +124,8 @@ class _Unpickler(pickle.Unpickler):
             if name.startswith("_rebuild_parameter"):
                 return lambda tensor, *_: tensor
             if name == "_rebuild_from_type_v2":  # a tensor with attributes
-                return lambda rebuild, cls, arguments, state: rebuild(*arguments)
-        return type("Inert", (Inert,), {})
+                return lambda *arguments: _with_attributes(*arguments)
+        return type("Inert", (Inert,), {"name": f"{module}.{name}"})
 
     def persistent_load(self, saved: Any) -> tuple[zipfile.ZipInfo, torch.dtype]:
         _, dtype, key, *_ = saved
@@ -102,8 +134,16 @@ class _Unpickler(pickle.Unpickler):
     def _tensor(self, storage: Any, offset: int, shape: Any, strides: Any, *rest: Any) -> Stored:
         record, dtype = storage
         dtype = next((each for each in rest if isinstance(each, torch.dtype)), dtype)
+        if any(isinstance(each, dict) and each for each in rest):
+            raise ValueError("a tensor is stored negated or conjugated")
         view = View(tuple(shape), tuple(strides), offset)
         is_inside = not view.numel or view.end * dtype.itemsize <= record.file_size
         if min((offset, *shape, *strides)) < 0 or not is_inside:
             raise ValueError("a tensor lies outside its storage")
         return Stored(self._file, data_offset(self._stream, record), view, dtype)
+
+
+def _with_attributes(rebuild: Any, cls: Any, arguments: Any, state: Any) -> Any:
+    """A subclass without memory of its own, such as DTensor, has its values in its attributes."""
+    made = rebuild(*arguments)
+    return made if isinstance(made, Stored) else cls(made, state)

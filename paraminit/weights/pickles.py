@@ -7,13 +7,13 @@ import struct
 import sys
 import zipfile
 from collections.abc import Mapping
-from typing import IO, Any, cast
+from typing import IO, Any
 
 import torch
 
 from paraminit._compat import torch_tensor
 from paraminit.tape.geometry import View
-from paraminit.weights.checkpoint import Checkpoint, flatten, from_state_dict, is_dense, refuse
+from paraminit.weights.checkpoint import Checkpoint, from_state_dict, is_dense, refuse
 from paraminit.weights.files import File, FileTensor
 from paraminit.weights.pinning import Stream
 
@@ -22,16 +22,14 @@ ZIP_MAGIC = b"PK\x03\x04"
 _RECORD_HEADER = struct.Struct("<26xHH")
 
 
-def open_pickle(file: File) -> Checkpoint:
-    label = str(file.path)
+def read_whole(file: File) -> Checkpoint:
+    """With torch's own loader, for what cannot be read in place."""
     if file.head.startswith(ZIP_MAGIC):
-        archive = Archive(file, 0, file.size)
-        if archive.is_plain:
-            state = _as_state_dict(file, archive.load("meta"))
-            found = {key: archive.locate(tensor) for key, tensor in flatten(state)}
-            if all(found.values()):
-                return Checkpoint(label, cast(dict[str, Any], found))
-    checkpoint = from_state_dict(_as_state_dict(file, _load(file, 0, file.size, "cpu")), label)
+        Archive(file, 0, file.size)  # it names the cause if the archive is damaged
+    state = _load(file, 0, file.size, "cpu")
+    if not isinstance(state, Mapping):
+        raise refuse(file.path, f"it holds a {type(state).__name__}, not a state dict.")
+    checkpoint = from_state_dict(state, str(file.path))
     checkpoint.notes.append(
         f"{file.path.name} was read whole, because it is compressed or in an old format; "
         "save it again with torch.save."
@@ -86,7 +84,7 @@ def _raw_records(stream: IO[bytes]) -> dict[int, int]:
     return sizes
 
 
-def data_offset(stream: IO[bytes], record: zipfile.ZipInfo) -> int:
+def data_offset(stream: IO[bytes] | Stream, record: zipfile.ZipInfo) -> int:
     stream.seek(record.header_offset)
     names = sum(_RECORD_HEADER.unpack(stream.read(_RECORD_HEADER.size)))
     return record.header_offset + _RECORD_HEADER.size + names
@@ -107,12 +105,6 @@ def _load(file: File, start: int, length: int, device: str) -> Any:
             else:
                 cause = "it is truncated, damaged, or neither safetensors nor torch.save's weights."
             raise refuse(file.path, cause) from error
-
-
-def _as_state_dict(file: File, loaded: Any) -> Mapping[Any, Any]:
-    if not isinstance(loaded, Mapping):
-        raise refuse(file.path, f"it holds a {type(loaded).__name__}, not a state dict.")
-    return loaded
 
 
 def _window(stream: Stream, start: int, length: int) -> IO[bytes]:

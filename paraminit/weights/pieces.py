@@ -8,23 +8,16 @@ import json
 import re
 from collections import defaultdict
 from pathlib import Path
-from typing import NamedTuple
 
 import torch
 
-from paraminit.tape import Region, Source
 from paraminit.weights.boxes import box_at
 from paraminit.weights.checkpoint import Checkpoint, refuse
-from paraminit.weights.distributed import Chunked
+from paraminit.weights.chunks import Chunked, Piece
 from paraminit.weights.files import File
-from paraminit.weights.safetensors import open_safetensors
+from paraminit.weights.safetensors import read_safetensors
 
 PIECE = re.compile(r"shard-(\d+)-model-(\d+)-of-(\d+)\.safetensors")
-
-
-class _Piece(NamedTuple):
-    box: Region
-    source: Source
 
 
 def open_pieces(folder: Path) -> Checkpoint:
@@ -47,16 +40,12 @@ def open_pieces(folder: Path) -> Checkpoint:
     return checkpoint
 
 
-def _pieces_in(file: File) -> dict[str, _Piece]:
-    tensors = open_safetensors(file).tensors
-    from safetensors import safe_open  # whose absence the line above has explained
-
-    with safe_open(file.path, framework="numpy") as handle:
-        metadata = handle.metadata()
+def _pieces_in(file: File) -> dict[str, Piece]:
+    tensors, metadata = read_safetensors(file)
     try:
         places = json.loads(metadata["DCP_SHARDING_INFO"])
         return {
-            key: _Piece(box_at(places[key]["saved_offsets"], source.shape), source)
+            key: Piece(box_at(places[key]["saved_offsets"], source.shape), source)
             for key, source in tensors.items()
         }
     except (KeyError, TypeError, ValueError) as error:

@@ -27,6 +27,7 @@ _OF_ACTIVATIONS = re.compile(
     r"(.*_)?(input|output|activation)_(scale|scale_ub|zero_point)|[kv]_scale"
     r"|scale_input|qscale_act|comfy_quant|scaled_fp8"
 )
+_OF_4_BITS = re.compile(r"weight\.(absmax|quant_map|quant_state\.)")
 _OF_CACHE = re.compile(r"[qkv]_(scale|zero_point)")
 _COMFY_MARKER = "scaled_fp8"
 # Only to name the method in an error, where no config does.
@@ -49,8 +50,9 @@ def holds_codes(source: Source) -> bool:
 def may_be_quantized(checkpoint: Checkpoint) -> bool:
     """Not for a vector of bytes, such as a generator's state, unless that is about a weight."""
     return any(
-        holds_codes(source) and (len(source.shape) > 1 or "weight" in key)
-        for key, source in checkpoint.tensors.items()
+        (holds_codes(source) and (len(source.shape) > 1 or "weight" in key))
+        or key.endswith("weight.absmax")
+        for key, source in checkpoint.weights().items()
     )
 
 
@@ -61,7 +63,7 @@ def quantized_layers(checkpoint: Checkpoint) -> list[list[str]]:
     return [
         [layer.stem + name for name in layer if not _OF_ACTIVATIONS.fullmatch(name)]
         for layer in _layers(checkpoint)
-        if any(map(holds_codes, layer.values()))
+        if any(map(holds_codes, layer.values())) or any(map(_OF_4_BITS.match, layer))
     ]
 
 
@@ -72,7 +74,7 @@ def dequantized(checkpoint: Checkpoint, dtype: torch.dtype | None = None) -> Che
     config = checkpoint.quantization
     if config and (_method(config) not in _METHODS or config.get("transform_config")):
         codes = (key for key, source in checkpoint.tensors.items() if holds_codes(source))
-        raise cannot_dequantize(checkpoint, next(codes))
+        raise cannot_dequantize(checkpoint, next(codes, next(iter(checkpoint.tensors))))
     dtype = dtype or _usual_dtype(checkpoint)
     tensors, count = {}, 0
     for layer in _layers(checkpoint):
@@ -84,6 +86,7 @@ def dequantized(checkpoint: Checkpoint, dtype: torch.dtype | None = None) -> Che
                 tensors[layer.stem + name] = source
     if not count:
         return checkpoint
+    tensors |= {key: checkpoint.tensors[key] for key in sorted(checkpoint.optimizer)}
     notes = [*checkpoint.notes, f"{count} quantized tensor(s) were dequantized."]
     return dataclasses.replace(checkpoint, tensors=tensors, notes=notes, quantization={})
 
@@ -117,6 +120,9 @@ class _Layer(dict[str, Source]):
     def dequantize(self, dtype: torch.dtype) -> int:
         """In place. Returns the number of weights that had scales."""
         count = 0
+        # bitsandbytes may store its packed codes in a floating dtype, so only these give it away.
+        if "weight" in self and (state := next(filter(_OF_4_BITS.match, self), None)):
+            raise self._refuse("weight", f", with {self.stem}{state}")
         for name in [name for name, source in self.items() if holds_codes(source)]:
             if name in self:
                 count += self._mxfp4(name, dtype) or self._scaled(name, dtype)
@@ -195,7 +201,7 @@ class _Layer(dict[str, Source]):
 
 def _layers(checkpoint: Checkpoint) -> Iterator[_Layer]:
     stems = defaultdict(list)
-    for key in checkpoint.tensors:
+    for key in checkpoint.weights():
         # bitsandbytes and torchao put a weight's companions under the weight's own name.
         head = re.sub(r"(?<![^.])weight\..*|[^.]*$", "", key)
         stems[head].append(key)
@@ -248,7 +254,7 @@ def _comfy_format(note: Source) -> str:
 
 def _usual_dtype(checkpoint: Checkpoint) -> torch.dtype:
     sizes: Counter[torch.dtype] = Counter()
-    for key, source in checkpoint.tensors.items():
+    for key, source in checkpoint.weights().items():
         if source.dtype.is_floating_point and not holds_codes(source) and "scale" not in key:
             sizes[source.dtype] += source.shape.numel()
     return max(sizes, key=sizes.__getitem__, default=torch.float32)

@@ -1,14 +1,23 @@
-"""A safetensors file."""
+"""A safetensors file: the length of a JSON header, the header, and the tensors back to back.
+
+The library does not tell the offsets that are in the header, and maps the whole file to check it,
+which a limit on the address space forbids. So the header is parsed and checked here.
+"""
 
 import json
+import math
 import sys
+from typing import Any, NamedTuple
 
 import torch
 
+from paraminit.json_keys import unique_keys
+from paraminit.tape import Source
 from paraminit.tape.geometry import View
 from paraminit.weights.checkpoint import Checkpoint, refuse
 from paraminit.weights.files import File, FileTensor
 
+_MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 _LENGTH_BYTES = 8
 DTYPES = {
     "BOOL": torch.bool,
@@ -37,37 +46,60 @@ def is_safetensors(file: File) -> bool:
     return file.head[_LENGTH_BYTES:].startswith(b'{"')
 
 
+class Contents(NamedTuple):
+    tensors: dict[str, Source]
+    metadata: Any
+
+
 def open_safetensors(file: File) -> Checkpoint:
-    """The library vouches for the header, but does not tell the offsets that are in it."""
-    _validate(file)
-    length = int.from_bytes(file.head[:_LENGTH_BYTES], "little")
-    with file.open() as stream:
-        stream.seek(_LENGTH_BYTES)
-        header = json.loads(stream.read(length))
-    header.pop("__metadata__", None)
-    checkpoint = Checkpoint(str(file.path), {})
-    for key, entry in header.items():
-        if entry["dtype"] not in DTYPES:
-            raise refuse(file.path, f"{key} has the packed dtype {entry['dtype']}.")
-        start = _LENGTH_BYTES + length + entry["data_offsets"][0]
-        view = View.contiguous(entry["shape"])
-        checkpoint.tensors[key] = FileTensor(file, start, view, DTYPES[entry["dtype"]])
-    return checkpoint
+    return Checkpoint(str(file.path), read_safetensors(file).tensors)
 
 
-def _validate(file: File) -> None:
-    try:
-        from safetensors import SafetensorError, safe_open
-    except ImportError as error:
-        raise ImportError(f"Reading {file.path} needs `pip install safetensors`.") from error
+def read_safetensors(file: File, start: int = 0) -> Contents:
+    """Of the bytes from `start` to the end of `file`."""
     if sys.byteorder != "little":
         raise refuse(file.path, "this machine is big-endian. Pass a state dict instead.")
     try:
-        with safe_open(file.path, framework="numpy"):
-            pass
-    except SafetensorError as error:
+        header, data = _read_header(file, start)
+        metadata = header.pop("__metadata__", None)
+        tensors = {key: _tensor(file, data, key, entry) for key, entry in header.items()}
+        _check_back_to_back([entry["data_offsets"] for entry in header.values()], file.size - data)
+    except (ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
         raise refuse(
             file.path,
             f"its {file.size} bytes are truncated, or its header is damaged ({error}). "
             "Download or save it again.",
         ) from error
+    return Contents(tensors, metadata)
+
+
+def _read_header(file: File, start: int) -> tuple[dict[str, Any], int]:
+    """Also returns where the tensors begin."""
+    with file.open() as stream:
+        stream.seek(start)
+        length = int.from_bytes(stream.read(_LENGTH_BYTES), "little")
+        data = start + _LENGTH_BYTES + length
+        if length > _MAX_HEADER_BYTES or data > file.size:
+            raise ValueError(f"it claims a header of {length} bytes")
+        return json.loads(stream.read(length), object_pairs_hook=unique_keys), data
+
+
+def _tensor(file: File, data: int, key: str, entry: dict[str, Any]) -> Source:
+    name, shape, (begin, end) = entry["dtype"], entry["shape"], entry["data_offsets"]
+    if name not in DTYPES:
+        raise refuse(file.path, f"{key} has the dtype {name}, which is packed or unknown.")
+    if any(type(number) is not int or not 0 <= number < 2**63 for number in (*shape, begin, end)):
+        raise ValueError(f"{key} has a size that is not a whole number")
+    if end - begin != math.prod(shape) * DTYPES[name].itemsize:
+        raise ValueError(f"the bytes of {key} do not fit its shape")
+    return FileTensor(file, data + begin, View.contiguous(shape), DTYPES[name])
+
+
+def _check_back_to_back(spans: list[list[int]], size: int) -> None:
+    reached = 0
+    for begin, end in sorted(spans):
+        if begin != reached:
+            raise ValueError("its tensors overlap or leave a gap")
+        reached = end
+    if reached != size:
+        raise ValueError(f"its tensors take {reached} bytes, and it has {size} for them")

@@ -19,13 +19,16 @@ import torch
 from paraminit.errors import WeightsError
 from paraminit.tape import Region, Source
 from paraminit.tape.geometry import View
+from paraminit.weights import nesting
 from paraminit.weights.boxes import boxes_of_range, overlap, relative
 from paraminit.weights.checkpoint import Checkpoint, refuse
 from paraminit.weights.files import File
 from paraminit.weights.folders import inside
 from paraminit.weights.inert import Stored, load_inert
+from paraminit.weights.torch_files import from_inert
 
 LATEST = "latest"
+_MAX_TAG = 255
 _MODEL, _OPTIMIZER = "_model_states.pt", "_optim_states.pt"
 _NAME = re.compile(r"(?:(?:bf16_)?zero_pp_rank_(\d+)_?)?mp_rank_00_(model|optim)_states\.pt")
 _Part = Callable[[int], Stored]
@@ -35,9 +38,18 @@ def is_zero_folder(folder: Path) -> bool:
     return any(folder.glob(f"*{_MODEL}")) or any(folder.glob(f"*{_OPTIMIZER}"))
 
 
+def is_zero_file(name: str) -> bool:
+    return name.endswith((_MODEL, _OPTIMIZER))
+
+
+def latest_tag(folder: Path) -> str:
+    """The name of the save that DeepSpeed wrote last, from its file `latest`."""
+    with open(folder / LATEST, encoding="utf-8-sig", errors="replace") as file:
+        return file.read(_MAX_TAG).strip()
+
+
 def latest_save(folder: Path) -> Path:
-    """The folder that DeepSpeed's file `latest` names."""
-    tag = (folder / LATEST).read_text(encoding="utf-8-sig", errors="replace").strip()
+    tag = latest_tag(folder)
     save = folder / inside(folder / LATEST, tag)
     if not tag or not save.is_dir():
         raise refuse(folder, f"its file {LATEST} names {tag!r}, which is missing. Name a save.")
@@ -64,10 +76,14 @@ class _Save:
 
     def checkpoint(self) -> Checkpoint:
         checkpoint = Checkpoint(str(self._folder), {})
+        checkpoint.versions = nesting.versions(self._model["module"])
+        if own := from_inert(checkpoint.label, self._model["module"]):
+            checkpoint.extra_state = own.extra_state
         is_stage_3 = self._file("model", 0).path.name.startswith("zero_pp_rank")
         tensors, buffers = checkpoint.tensors, set(self._model["buffer_names"])
         for name, value in self._model["module"].items():
-            if isinstance(value, Stored) and (name in buffers or not is_stage_3):
+            is_whole = name in buffers or nesting.is_extra_state(name) or not is_stage_3
+            if isinstance(value, Stored) and is_whole:
                 tensors[name] = value.source()
         if not (self._files["optim"] or is_stage_3):
             if self._model.get("param_shapes"):

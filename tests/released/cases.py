@@ -172,7 +172,7 @@ def counted():
 
 def materialize_report():
     weights = {"embed.weight": torch.ones(16, WIDTH), "extra": torch.ones(1)}
-    return paraminit.materialize(build_lazily(), weights=weights, threads=1)
+    return paraminit.materialize(build_lazily(), weights=weights, threads=1, strict=False)
 
 
 def plan():

@@ -110,7 +110,7 @@ def test_a_folder_without_one_clear_checkpoint_is_refused(tmp_path):
 @pytest.mark.parametrize(
     ("saved", "cause"),
     [
-        ({"w": torch.ones(1), "args": argparse.Namespace()}, "argparse.Namespace"),
+        ({"model": argparse.Namespace(w=torch.ones(1))}, "argparse.Namespace"),
         (torch.nn.Linear(1, 1), "not plain weights"),
         ([torch.ones(1)], "not a state dict"),
         ({"w": torch.ones(1, device="meta")}, "meta device"),
@@ -120,6 +120,11 @@ def test_a_folder_without_one_clear_checkpoint_is_refused(tmp_path):
 def test_a_pickle_that_is_not_plain_weights_is_refused(saved, cause, tmp_path):
     torch.save(saved, tmp_path / "model.pt")
     refused(tmp_path, "model.pt", cause)
+
+
+def test_a_trainers_objects_beside_the_weights_are_passed_over(tmp_path):
+    torch.save({"w": torch.ones(1), "args": argparse.Namespace()}, tmp_path / "model.pt")
+    assert list(open_weights(tmp_path)[0].tensors) == ["w"]
 
 
 def test_a_damaged_distributed_checkpoint_is_refused(tmp_path):

@@ -79,7 +79,7 @@ def test_views_and_parameters_in_a_pickle_keep_their_values(tmp_path):
 
 
 @pytest.mark.parametrize("kind", ["legacy", "deflated", "stored", "conjugate"])
-def test_a_pickle_that_cannot_be_read_in_place_is_read_whole_and_says_so(kind, tmp_path):
+def test_only_a_pickle_that_cannot_be_read_in_place_is_read_whole_and_says_so(kind, tmp_path):
     state, path = sample(), tmp_path / "old.pt"
     if kind == "conjugate":
         state["z"] = torch.tensor([1 + 2j]).conj()
@@ -91,7 +91,7 @@ def test_a_pickle_that_cannot_be_read_in_place_is_read_whole_and_says_so(kind, t
             for name, data in records.items():
                 archive.writestr(name, data)
     assert_same(contents(path), state)
-    assert "read whole" in open_weights(path)[0].notes[0]
+    assert any("read whole" in note for note in open_weights(path)[0].notes) == (kind != "stored")
 
 
 @pytest.fixture(scope="module")

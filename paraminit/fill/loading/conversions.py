@@ -41,6 +41,16 @@ def is_obsolete(module: nn.Module, key: str) -> bool:
     return any(re.search(pattern, key) for pattern in (*patterns, *_OBSOLETE))
 
 
+def may_be_missing(networks: dict[str, nn.Module], name: str) -> bool:
+    """Whether `from_pretrained` would leave this tensor at its initial values in silence."""
+    return any(
+        re.search(pattern, name.removeprefix(path))
+        for path, network in networks.items()
+        if name.startswith(path) and is_pretrained(network)
+        for pattern in getattr(network, hf.OPTIONAL_KEYS, None) or ()
+    )
+
+
 class Conversions:
     """For one reading of one checkpoint: some renames remember the keys that they have seen."""
 

@@ -1,7 +1,5 @@
 """The entries of a model's state_dict, found without computing or gathering any."""
 
-import re
-from collections import defaultdict
 from dataclasses import dataclass
 
 import torch
@@ -59,38 +57,3 @@ def _shape_of(held: Holding) -> torch.Size:
             "layer inside the block."
         )
     return engines.whole_shape(held.tensor)
-
-
-class Aliases:
-    """The names under which a checkpoint may hold each entry.
-
-    PEFT moves a layer's own weights under `base_layer`, and saves an adapter without its name.
-    """
-
-    def __init__(self, model: nn.Module, entries: dict[str, Entry]) -> None:
-        self._entries = entries
-        layers = [m for _, m in walk(model) if hasattr(type(m), "adapter_layer_names")]
-        kinds = {kind for layer in layers for kind in layer.adapter_layer_names}  # type: ignore[union-attr]
-        active = [name for layer in layers for name in layer.active_adapters]  # type: ignore[union-attr]
-        self._has_adapters = bool(layers)
-        self._kinds = "|".join(map(re.escape, kinds - {"modules_to_save"})) or "(?!)"
-        self._active = re.escape(active[0]) if active else "(?!)"
-
-    def for_keys(self, keys: list[str]) -> dict[str, list[Entry]]:
-        is_adapter = any(map(re.compile(rf"\.({self._kinds})(\.|$)").search, keys))
-        aliases = defaultdict(list)
-        for name, entry in self._entries.items() if self._has_adapters else ():
-            for alias in self._in_adapter(name) if is_adapter else self._in_base(name):
-                aliases[alias].append(entry)
-        return {**aliases, **{name: [entry] for name, entry in self._entries.items()}}
-
-    def _in_base(self, name: str) -> set[str]:
-        """A module that an adapter trains whole begins as a copy of the original."""
-        moved = r"(token_adapter\.)?base_layer|original_module|modules_to_save\.[^.]+"
-        return {re.sub(rf"(?<![^.])({moved})\.", "", name)}
-
-    def _in_adapter(self, name: str) -> set[str]:
-        name = re.sub(rf"modules_to_save\.{self._active}\.", "", name)
-        name = re.sub(rf"\.({self._kinds})\.{self._active}(?![^.])", r".\1", name)
-        name = re.sub(r"(?<=lora_magnitude_vector)\.weight$", "", name)
-        return {name, re.sub(r"(?<![^.])base_layer\.", "", name)}

@@ -8,20 +8,22 @@ from torch import nn
 
 from paraminit import tape
 from paraminit._compat import torch_ops
-from paraminit._compat.torch_module import EXTRA_STATE_KEY
 from paraminit.errors import WeightsError
+from paraminit.fill.loading.accounting import NAMES_SHOWN, Books, check
+from paraminit.fill.loading.adapters import Adapters
 from paraminit.fill.loading.entries import Entry, find_entries
+from paraminit.fill.loading.hooks import Hooks
 from paraminit.fill.loading.matching import Found, Match
 from paraminit.fill.loading.order import Overwritten, too_late
 from paraminit.fill.loading.outcome import is_from_checkpoint
 from paraminit.fill.loading.quantization import match_quantized
-from paraminit.fill.loading.rename import Rename
+from paraminit.fill.loading.rename import Rename, nothing_matches
 from paraminit.fill.loading.ties import tied
 from paraminit.fill.loading.transfers import Transfer, overwrite
 from paraminit.managed.laziness import some_of
 from paraminit.managed.notes import Loaded, change_notes
 from paraminit.managed.targets import Target, find_targets
-from paraminit.modules.holdings import Kind, join, walk
+from paraminit.modules.holdings import Kind
 from paraminit.ranks.dtensor import local
 from paraminit.tape.provenance import sources_in
 from paraminit.weights import Checkpoint, Weights
@@ -31,7 +33,6 @@ from paraminit.weights.identity import identify
 from paraminit.weights.opening import open_as_stored
 
 Mismatch: TypeAlias = Literal["error", "init", "overlap"]
-_NAMES_SHOWN = 20
 
 
 def check_options(weights: Weights | None, rename: Rename | None, on_mismatch: Mismatch) -> None:
@@ -58,34 +59,40 @@ class Load:
         weights: Weights,
         rename: Rename | None,
         on_mismatch: Mismatch,
-        strict: bool,
+        strict: bool | None,
     ) -> None:
         self.unused: list[str] = []
         self.notes: list[str] = []
         self.warnings: list[str] = []
         self._on_mismatch = on_mismatch
         self._transfers: list[Transfer] = []
-        self._stray: list[str] = []
-        self._model, self._overwritten = model, list[Overwritten]()
+        self._overwritten: list[Overwritten] = []
         # By the id of a tensor: where its values are from, and whether all or none of them are.
         self._found: dict[int, list[Found]] = {}
         self._settled: set[int] = set()
         self._skipped: set[int] = set()
-        self._entries = entries = find_entries(model)
+        self._model, self._entries = model, (entries := find_entries(model))
+        self._hooks = Hooks(model, entries)
+        with self._hooks.trying():
+            matches = [self._match(stored, rename) for stored in open_as_stored(weights)]
         # Later checkpoints win, so go backwards and skip tensors that already have a source.
-        for stored in reversed(open_as_stored(weights)):
-            self._add(entries, *match_quantized(model, entries, stored, rename))
+        for checkpoint, matched in reversed(matches):
+            self._add(checkpoint, matched)
         self._transfers.reverse()
-        self.loaded = [name for name, entry in entries.items() if _id(entry) in self._found]
-        self.missing = [name for name, entry in entries.items() if _id(entry) not in self._found]
-        self._check_complete(model, [entries[name] for name in self.missing], strict)
+        is_loaded = {
+            n: _id(e) in self._found or n in self._hooks.replaced for n, e in entries.items()
+        }
+        self.loaded = [name for name in entries if is_loaded[name]]
+        self.missing = [name for name in entries if not is_loaded[name]]
         if problem := too_late(self._overwritten, find_targets([model])):
-            if strict:
-                raise WeightsError(problem)
+            if strict is not False:
+                raise WeightsError(f"{problem} To load them all the same, pass strict=False.")
             self.warnings.append(problem)
+        self._account(matches, strict)
 
     def apply(self, undo: contextlib.ExitStack, threads: int) -> None:
         """Lazy tensors only take note, which a `tape.snapshot` undoes; real ones are read now."""
+        self._hooks.apply(undo)
         self._take_notes(undo)
         real = [transfer for transfer in self._transfers if not transfer.is_lazy]
         for transfer in self._transfers:
@@ -95,7 +102,8 @@ class Load:
 
     def _take_notes(self, undo: contextlib.ExitStack) -> None:
         """For `materialize`, which reports what was loaded and compares it between ranks."""
-        for entry in map(self._entries.__getitem__, self.loaded):
+        entries = [entry for entry in self._entries.values() if _id(entry) in self._found]
+        for entry in entries:
             found = self._found[_id(entry)]
             label = f"{getattr(found[0].source, 'label', 'converted')}: {some_of(found[0].keys, 1)}"
             label += "" if _id(entry) in self._settled else ", in part"
@@ -108,10 +116,25 @@ class Load:
         notes.unused += tuple(self.unused)
         notes.remarks += tuple(self.notes)
 
-    def _add(self, entries: dict[str, Entry], checkpoint: Checkpoint, matched: Match) -> None:
+    def _match(self, stored: Checkpoint, rename: Rename | None) -> tuple[Checkpoint, Match]:
+        if stored.adapter and Adapters(self._model).has_layers:
+            raise refuse(
+                stored.label,
+                f"it holds both a model and the adapter {stored.adapter.name}. Name the file that "
+                "you mean, or both files in a list with the adapter last.",
+            )
+        checkpoint, matched = match_quantized(self._model, self._entries, stored, rename)
+        matched = self._hooks.run(checkpoint, matched)
+        if len(matched.unused) >= len(checkpoint.tensors) and not matched.found:
+            raise nothing_matches(checkpoint, rename, list(self._entries))
+        if stored.adapter:
+            self.notes.append(f"The adapter {stored.adapter.name} beside the model was not loaded.")
+        return checkpoint, matched
+
+    def _add(self, checkpoint: Checkpoint, matched: Match) -> None:
         misfits: dict[Entry, Found] = {}
         chosen: dict[int, tuple[Entry, Found]] = {}
-        for entry in entries.values():
+        for entry in self._entries.values():
             found = matched.found.get(entry)
             if found is None or _id(entry) in self._settled:
                 continue
@@ -132,7 +155,6 @@ class Load:
             for entry, found in chosen.values()
         ]
         self.unused[:0] = matched.unused
-        self._stray[:0] = [key for key in matched.unused if key not in matched.harmless]
         self.notes += checkpoint.notes
         if misfits:
             self._note_misfits(checkpoint, misfits)
@@ -161,30 +183,27 @@ class Load:
         outcome = "Not loaded" if self._on_mismatch == "init" else "Loaded in part"
         self.notes.append(f"{outcome}: {some_of(shapes, 10)}.")
 
-    def _check_complete(self, model: nn.Module, missing: list[Entry], strict: bool) -> None:
-        extra = [
-            join(name, EXTRA_STATE_KEY)
-            for name, module in walk(model)
-            if type(module).set_extra_state is not nn.Module.set_extra_state
+    def _account(self, matches: list[tuple[Checkpoint, Match]], strict: bool | None) -> None:
+        entries = (self._entries[name] for name in self.missing)
+        new = {each.name: each for each in entries if not is_from_checkpoint(Target(each.holdings))}
+        missing = [
+            name
+            for name in self.missing
+            if _id(self._entries[name]) not in self._skipped and name not in self._hooks.excused
         ]
-        lacking = [entry.name for entry in missing if _id(entry) not in self._skipped] + extra
-        if strict and (lacking or self._stray):
-            problems = [
-                f"{len(names)} {what}: {some_of(names, _NAMES_SHOWN)}."
-                for what, names in (("missing", lacking), ("unused", self._stray))
-                if names
-            ]
-            raise WeightsError(
-                f"The weights and the model differ. {' '.join(problems)} Match them with rename=, "
-                "or pass strict=False."
-            )
-        parameters = (each for each in missing if each.holdings[0].kind is Kind.PARAMETER)
-        names = [each.name for each in parameters if not is_from_checkpoint(Target(each.holdings))]
-        if names := names + extra:
-            unused = f" Unused in the weights: {some_of(self._stray)}." if self._stray else ""
+        given = {entry.name for _, matched in matches for entry in matched.found}
+        earlier = set(self.missing) - new.keys()
+        missing = [name for name in missing if strict or name not in earlier]
+        extra_state = self._hooks.missing_extra_state()
+        given |= self._hooks.replaced
+        books = Books(self._model, self._entries, matches, given, earlier, missing + extra_state)
+        check(books, strict)
+        names = [name for name, each in new.items() if each.holdings[0].kind is Kind.PARAMETER]
+        if names := names + extra_state:
+            unused = f" Unused in the weights: {some_of(books.stray)}." if books.stray else ""
             self.warnings.append(
                 f"{len(names)} parameter(s) were not loaded, and keep their initial values: "
-                f"{some_of(names, _NAMES_SHOWN)}.{unused}"
+                f"{some_of(names, NAMES_SHOWN)}.{unused}"
             )
 
 

@@ -13,19 +13,17 @@ from typing import NamedTuple
 from torch import nn
 
 from paraminit import tape
-from paraminit.errors import WeightsError
+from paraminit.fill.loading.adapters import Adapters
 from paraminit.fill.loading.conversions import Conversions, Route, is_obsolete, is_pretrained
-from paraminit.fill.loading.entries import Aliases, Entry
+from paraminit.fill.loading.entries import Entry
 from paraminit.fill.loading.rename import Rename, renamed
 from paraminit.managed.laziness import some_of
 from paraminit.modules.holdings import walk
 from paraminit.modules.matcher import plain_name
 from paraminit.weights import Checkpoint
 from paraminit.weights.checkpoint import refuse
+from paraminit.weights.nesting import HOLDERS
 
-# What DDP, PEFT, trainers and their checkpoints call the network that they hold.
-HOLDERS = {"module", "model", "base_model", "state_dict", "model_state_dict", "app", "state"}
-OPTIMIZER = re.compile(r"(^|\.)optim(izer)?s?(_states?|_state_dict)?\.")
 _OLD_NAMES = {
     "LayerNorm.gamma": "LayerNorm.weight",
     "LayerNorm.beta": "LayerNorm.bias",
@@ -40,15 +38,28 @@ class Found(NamedTuple):
 
 
 class Match(NamedTuple):
-    """`harmless` are the unused keys that `strict` overlooks.
+    """Where one checkpoint's tensors go.
 
-    `network` is the module that the checkpoint was saved from: the model, or one inside it.
+    Attributes:
+        unused: The keys that have no place in the model.
+        harmless: Those of them that are no weights, or that the caller or transformers drops.
+        beside: Those of them that a trainer saved beside the model's state dict, and not in it.
+        names: What each key would be called in the model, whether or not it has that name.
+        path: The prefix of `network` in the model.
+        network: The module that the checkpoint was saved from: the model, or one inside it.
     """
 
     found: dict[Entry, Found]
     unused: list[str]
     harmless: set[str]
+    beside: set[str]
+    names: dict[str, str]
+    path: str
     network: nn.Module
+
+    @property
+    def stray(self) -> list[str]:
+        return [key for key in self.unused if key not in self.harmless]
 
 
 @dataclass
@@ -90,10 +101,8 @@ def match(
     model: nn.Module, entries: dict[str, Entry], checkpoint: Checkpoint, rename: Rename | None
 ) -> Match:
     new_names = renamed(checkpoint, rename)
-    keys = {plain_name(name): key for name, key in new_names.items()}
-    reading = _best(model, Aliases(model, entries).for_keys(list(keys)), keys, checkpoint)
-    if not reading.routes:
-        raise _nothing_matches(checkpoint.label, list(keys), list(entries))
+    keys = {plain_name(name): k for name, k in new_names.items() if k not in checkpoint.optimizer}
+    reading = _best(model, Adapters(model).aliases(entries, list(keys)), keys, checkpoint)
     found = {
         entry: item
         for name, item in _gather(reading, checkpoint).items()
@@ -105,21 +114,45 @@ def match(
             found[entries[name]] = Found(checkpoint.tensors[key], [key])
             used.add(key)
     unused = [key for key in checkpoint.tensors if key not in used]
-    kept = set(new_names.values())
+    kept, beside = set(keys.values()), _beside(checkpoint, used or set(reading.keys.values()))
     harmless = {
         key
         for key in unused
-        if key not in kept or OPTIMIZER.search(key) or is_obsolete(reading.module, key)
+        if key not in kept
+        or is_obsolete(reading.module, key)
+        or (key in beside and len(checkpoint.tensors[key].shape) < 2)
     }
-    return Match(found, unused, harmless, _saved_from(model, reading))
+    names = _names_in_model(reading)
+    return Match(found, unused, harmless, beside, names, *_saved_from(model, reading))
 
 
-def _saved_from(model: nn.Module, reading: _Reading) -> nn.Module:
+def _beside(checkpoint: Checkpoint, used: set[str]) -> set[str]:
+    """The keys outside the one dict that has all the `used` ones, if that is not one of a list."""
+    sections = {checkpoint.sections.get(key, "") for key in used}
+    if len(sections) != 1 or re.search(r"(^|\.)\d+\.", section := sections.pop()):
+        return set()
+    if not section:
+        return set(checkpoint.sections)
+    return {key for key in checkpoint.tensors if not key.startswith(section)}
+
+
+def _names_in_model(reading: _Reading) -> dict[str, str]:
+    """Every key gains or loses a base model's prefix as the first key with a place does."""
+    name, route = next(iter(reading.routes.items()), ("", Route("")))
+    gained = route.name.removesuffix(name) if route.name.endswith(name) else ""
+    lost = name.removesuffix(route.name) if name.endswith(route.name) else ""
+    return {
+        key: reading.path + gained + name.removeprefix(lost) for name, key in reading.keys.items()
+    }
+
+
+def _saved_from(model: nn.Module, reading: _Reading) -> tuple[str, nn.Module]:
     """A reading may reach into a wrapper by adding a prefix, which is then the network's path."""
-    name, route = next(iter(reading.routes.items()))
+    name, route = next(iter(reading.routes.items()), ("", Route("")))
     path = reading.path + (route.name.removesuffix(name) if route.name.endswith(name) else "")
-    networks = _networks(model)
-    return networks[max(filter(path.startswith, networks), key=len)]
+    networks = networks_in(model)
+    path = max(filter(path.startswith, networks), key=len)
+    return path, networks[path]
 
 
 def _best(
@@ -132,22 +165,34 @@ def _best(
         if scored[-1][0][0] == len(keys) and not reading.path:
             return reading
     top, best = max(scored, key=lambda pair: pair[0])
+    if not best.routes:
+        return _for_hooks(model, entries, keys, checkpoint)
     for score, other in scored:
-        if score == top and best.routes and not other.path.startswith(best.path):
+        if score == top and not other.path.startswith(best.path):
             if not best.path.startswith(other.path):
                 raise refuse(
                     checkpoint.label,
-                    f"it fits both {best.path[:-1]} and {other.path[:-1]}. Choose with "
-                    f"rename={{'': {best.path!r}}}, or materialize that part alone.",
+                    f"it fits both {best.path[:-1]} and {other.path[:-1]}. Choose one, as in "
+                    f"paraminit.load(model.{best.path[:-1]}, weights).",
                 )
     return best
+
+
+def _for_hooks(
+    model: nn.Module, entries: dict[str, list[Entry]], keys: dict[str, str], checkpoint: Checkpoint
+) -> _Reading:
+    """No name fits, but the model's load hooks may change that. They get the largest state dict."""
+    sections = Counter(checkpoint.sections.get(key, "") for key in keys.values())
+    section = max(sections, key=sections.__getitem__, default="")
+    under = {n.removeprefix(section): key for n, key in keys.items() if n.startswith(section)}
+    return _Reading("", model, entries, under)
 
 
 def _readings(
     model: nn.Module, entries: dict[str, list[Entry]], keys: dict[str, str]
 ) -> Iterator[_Reading]:
     prefixes = sorted({prefix for name in keys for prefix in _holder_prefixes(name)}, key=len)
-    for path, module in _networks(model).items():
+    for path, module in networks_in(model).items():
         inner = {n.removeprefix(path): found for n, found in entries.items() if n.startswith(path)}
         for prefix in dict.fromkeys([*prefixes, *(prefix + path for prefix in prefixes), path]):
             under = {n.removeprefix(prefix): key for n, key in keys.items() if n.startswith(prefix)}
@@ -165,7 +210,7 @@ def _holder_prefixes(name: str) -> Iterator[str]:
         prefix += f"{part}."
 
 
-def _networks(model: nn.Module) -> dict[str, nn.Module]:
+def networks_in(model: nn.Module) -> dict[str, nn.Module]:
     """The modules that a checkpoint may be of: the model, what it wraps, and libraries' models."""
     found: dict[str, nn.Module] = {}
     for name, module in walk(model):
@@ -196,30 +241,3 @@ def _gather(reading: _Reading, checkpoint: Checkpoint) -> dict[str, Found]:
             raise refuse(checkpoint.label, cause) from error
         found.update({name: Found(source, keys) for name, source in made.items()})
     return found
-
-
-def _nothing_matches(label: str, keys: list[str], names: list[str]) -> WeightsError:
-    return refuse(
-        label,
-        f"none of its {len(keys)} tensors has a place in the model.\n"
-        f"  The checkpoint has: {some_of(keys, 6)}\n"
-        f"  The model has: {some_of(names, 6)}\n"
-        f"If they are the same tensors, pass {_suggestion(keys, names)}.",
-    )
-
-
-def _suggestion(keys: list[str], names: list[str]) -> str:
-    """The change of prefix that would match the most keys."""
-    heads = defaultdict(list)
-    for head, tail in (cut for name in names for cut in _cuts(name)):
-        heads[tail].append(head)
-    cuts = (cut for key in keys[:1000] for cut in _cuts(key))
-    changes = Counter((old, new) for old, tail in cuts for new in heads[tail][:4])
-    if not changes or (best := changes.most_common(1)[0])[1] * 2 <= min(len(keys), 1000):
-        return "rename= with a mapping or a function"
-    return f"rename={dict([best[0]])}"
-
-
-def _cuts(name: str) -> Iterator[tuple[str, str]]:
-    starts = [0, *(dot.end() for dot in re.finditer(r"\.", name))]
-    return ((name[:start], name[start:]) for start in starts)

@@ -1,11 +1,15 @@
 """Find the steps that should have come after the checkpoint, and came before it.
 
 Plain code loads a model straight after building it. What is done to a lazy model in between starts
-from the constructor's values: an edit is lost, and a tensor computed from them is wrong.
+from the constructor's values: an edit is lost, and a tensor computed from them is wrong. The tape
+shows both, and only what it shows is reported.
+
+`model.apply(init)` is no edit: it is the initialisation that a checkpoint is meant to overwrite. It
+is recognised by what it does. It gives a tensor values that owe nothing to the old ones, and does
+so in every layer of a class. New values for only some of those layers are an edit.
 """
 
 import math
-import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -15,9 +19,11 @@ from torch import nn
 from paraminit import engines, tape
 from paraminit._compat import torch_ops
 from paraminit.fill.loading.entries import Entry
+from paraminit.fill.loading.outcome import is_from_checkpoint
 from paraminit.managed.laziness import some_of
 from paraminit.managed.notes import notes_of
 from paraminit.managed.targets import Target
+from paraminit.modules.classes import own_class
 from paraminit.modules.holdings import Kind
 from paraminit.modules.matcher import plain_name
 from paraminit.ranks.dtensor import local
@@ -25,6 +31,8 @@ from paraminit.tape import provenance
 from paraminit.tape.nodes import External, Node, Ref
 from paraminit.weights.boxes import overlap, relative, steps, whole
 from paraminit.weights.codes import read_box
+
+_DORA_MAGNITUDE = "lora_magnitude_vector."
 
 
 class Overwritten:
@@ -43,6 +51,11 @@ class Overwritten:
     def nodes(self) -> list[Node]:
         return [ref.node for ref in (self.built and self.built.ref, self.now) if ref]
 
+    @property
+    def kind(self) -> tuple[type, str]:
+        """Such as the weight of an `nn.Linear`."""
+        return own_class(self.entry.holdings[0].module), self.entry.key
+
     def edit(self) -> "_Edit | None":
         """What was done, after the constructor, to the part that is overwritten."""
         built, shape = self.built, self.entry.shape
@@ -56,10 +69,14 @@ class Overwritten:
             is_same = self.entry.stored or _has_values(self.tensor, built, box)
             return None if is_same else _Edit(self, [], is_fresh=False)
         made = provenance.changes(built.ref, self.now, box) if self.now else []
-        made += provenance.changes_after_sharding(local(self.tensor))
-        nodes = list(provenance.ancestors(made))
-        is_fresh = all(node.time > built.ref.node.time for node in nodes)
-        return _Edit(self, nodes, is_fresh) if made else None
+        made_in_shard = provenance.changes_after_sharding(local(self.tensor))
+        if not (made or made_in_shard):
+            return None
+        value = self.now if made and not made_in_shard else None
+        steps_now = provenance.steps_of(value or tape.recording(local(self.tensor)).ref)
+        since = built.ref.node.time if self.built_at == math.inf else self.built_at
+        is_fresh = all(node.time > since for node in provenance.ancestors(steps_now))
+        return _Edit(self, list(provenance.ancestors(made + made_in_shard)), is_fresh)
 
 
 class _Edit(NamedTuple):
@@ -78,14 +95,14 @@ def too_late(overwritten: list[Overwritten], targets: list[Target]) -> str | Non
     """What goes wrong if these tensors are only loaded now, if anything does."""
     entries = (each.entry for each in overwritten if each.shape == each.entry.shape)
     complete = {id(held.tensor) for entry in entries for held in entry.holdings}
+    others = [target for target in targets if id(target.tensor) not in complete]
+    stale = dict(_magnitudes(overwritten, others))
     overwritten = [each for each in overwritten if each.nodes]
     problems = []
     if edits := [str(edit) for edit in _lost_edits(overwritten)]:
         problems.append(
             f"They overwrite what was done to {some_of(edits, 2)} after the constructor."
         )
-    others = [target for target in targets if id(target.tensor) not in complete]
-    stale: dict[str, str] = {}
     for built_at in {each.built_at for each in overwritten}:
         stale.update(_computed([o for o in overwritten if o.built_at == built_at], others))
     if stale:
@@ -100,16 +117,21 @@ def too_late(overwritten: list[Overwritten], targets: list[Target]) -> str | Non
 
 
 def _lost_edits(overwritten: list[Overwritten]) -> list[_Edit]:
-    """Drawing most of a model anew, as `model.apply(init)` does, is still its initialisation."""
-    edits = [edit for each in overwritten if (edit := each.edit())]
-    redrawn = [e.of for e in edits if e.is_fresh and any(node.is_random for node in e.nodes)]
-    if 2 * _matrices(redrawn) > _matrices(overwritten):
-        return [edit for edit in edits if not edit.is_fresh]
-    return edits
+    edits = [(each, each.edit()) for each in overwritten]
+    as_built = {
+        each.kind for each, edit in edits if each.built and not edit and local(each.tensor).numel()
+    }
+    return [edit for each, edit in edits if edit and (not edit.is_fresh or each.kind in as_built)]
 
 
-def _matrices(tensors: list[Overwritten]) -> int:
-    return sum(len(each.shape) > 1 for each in tensors)
+def _magnitudes(overwritten: list[Overwritten], others: list[Target]) -> Iterator[tuple[str, str]]:
+    """DoRA's magnitudes are their layer's norms, also where they were computed off the tape."""
+    loaded = {each.entry.name for each in overwritten}
+    for target in others:
+        layer, is_magnitude, _ = (name := plain_name(target.name)).partition(_DORA_MAGNITUDE)
+        weight = f"{layer}base_layer.weight"
+        if is_magnitude and weight in loaded and not is_from_checkpoint(target):
+            yield name, f"{name} was computed from the initial {weight}"
 
 
 def _computed(overwritten: list[Overwritten], others: list[Target]) -> Iterator[tuple[str, str]]:
@@ -117,15 +139,12 @@ def _computed(overwritten: list[Overwritten], others: list[Target]) -> Iterator[
     built_at = overwritten[0].built_at
     owners = {node: each.entry.name for each in overwritten for node in each.nodes}
     in_part = {id(each.tensor): each for each in overwritten if each.shape != each.entry.shape}
-    new = []
     for target in others:
         held, name = target.holdings[0], plain_name(target.name)
-        values = notes_of(held.module).values_at(built_at)
-        built = values.get(held.key)
-        if not target.is_pending:
-            new += [name] if built or held.key not in values else []
-            continue
+        built = notes_of(held.module).values_at(built_at).get(held.key)
         if (now := _value(target.tensor, built)) is None:
+            if id(target.tensor) in in_part and built and built.shape != target.tensor.shape:
+                yield name, f"{name} was resized while it had its initial values"
             continue
         if id(target.tensor) in in_part:
             made = [node for node in provenance.steps_of(now) if node.time > built_at]
@@ -138,34 +157,11 @@ def _computed(overwritten: list[Overwritten], others: list[Target]) -> Iterator[
             used = provenance.ancestors(made)
         else:
             used = provenance.ancestors(made := [now.node])
-        new += [name] if made else []
         if owner := next((owners[node] for node in used if node in owners), None):
             yield (
                 name,
                 f"{name} was computed from the initial {'values' if owner == name else owner}",
             )
-    # What is done with values that have left the tape cannot be followed, so name what is near.
-    reads = ((each.entry.name, _read_at(each)) for each in overwritten if new)
-    for number, (name, site) in enumerate(read for read in reads if read[1]):
-        use = "" if number else f", perhaps to compute {_nearest(new, name)}"  # one is shown
-        yield name, f"The initial {name} was read at {site}{use}"
-
-
-def _nearest(names: list[str], name: str) -> str:
-    """Those of `names` in the innermost module around `name` that has any."""
-    if name in names:
-        return "its part that is not loaded"
-    while not (found := [other for other in names if other.startswith(name)]):
-        name = re.sub(r"[^.]*\.?$", "", name, count=1)
-    return " or ".join(found[-3:])
-
-
-def _read_at(each: Overwritten) -> object:
-    """Where its values reached Python after the constructor, if they did."""
-    if each.built is None:
-        return None
-    reads = (each.built.tape.reads.last(node) for node in each.nodes)
-    return next((read.site for read in reads if read and read.time > each.built_at), None)
 
 
 def _value(tensor: torch.Tensor, built: tape.Recording | None) -> Ref | None:

@@ -10,6 +10,7 @@ from paraminit.fill.loading.entries import Entry
 from paraminit.fill.loading.matching import Match, match
 from paraminit.fill.loading.rename import Rename, renamed
 from paraminit.modules.holdings import Kind
+from paraminit.tape import Source
 from paraminit.weights import Checkpoint
 from paraminit.weights.quantized import (
     cannot_dequantize,
@@ -29,7 +30,7 @@ def match_quantized(
     if any(_last_part(new_names.get(key, "")) in places for layer in layers for key in layer):
         with contextlib.suppress(WeightsError):
             matched = match(model, entries, stored, rename)
-            unused = set(matched.unused) - matched.harmless
+            unused = set(matched.stray)
             placed = [layer for layer in layers if not unused.issuperset(layer)]
             if placed and all(map(unused.isdisjoint, placed)):
                 _check_no_codes_are_left(stored, entries, matched)
@@ -54,10 +55,18 @@ def _check_no_codes_are_left(
             elif len(found.source.shape) > 1 and holds_codes(found.source):
                 if not found.source.dtype.is_floating_point:
                     raise cannot_dequantize(checkpoint, found.keys[0], f" for {entry.name}")
+            elif _is_packed(found.source, entry.shape):
+                raise cannot_dequantize(checkpoint, found.keys[0], ", packed two to a byte")
     for key in matched.unused:
         source, name = checkpoint.tensors[key], lacking.get(_layer(key))
         if name and key not in matched.harmless and len(source.shape) > 1 and holds_codes(source):
             raise cannot_dequantize(checkpoint, key, f" in place of {name}")
+
+
+def _is_packed(source: Source, shape: torch.Size) -> bool:
+    """bitsandbytes stores a matrix of 4-bit codes as one column, perhaps of a floating dtype."""
+    is_column = len(shape) == 2 and source.shape[1:] == (1,) and shape[1] > 1
+    return is_column and source.shape[0] * source.dtype.itemsize == (shape.numel() + 1) // 2
 
 
 def _last_part(name: str) -> str:

@@ -1,9 +1,13 @@
 """`rename=`: the caller's own changes to a checkpoint's names."""
 
 import re
-from collections.abc import Callable, Collection, Mapping
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any, TypeAlias
 
+from paraminit.errors import WeightsError
+from paraminit.managed.laziness import some_of
+from paraminit.modules.matcher import plain_name
 from paraminit.weights import Checkpoint
 from paraminit.weights.checkpoint import refuse
 
@@ -67,3 +71,33 @@ def _replace_parts(rest: list[str], changes: dict[str, str | None]) -> str | Non
     if None in done:
         return None
     return ".".join(part.strip(".") for part in done if part)
+
+
+def nothing_matches(
+    checkpoint: Checkpoint, rename: Rename | None, names: list[str]
+) -> WeightsError:
+    keys = [plain_name(name) for name in renamed(checkpoint, rename)]
+    return refuse(
+        checkpoint.label,
+        f"none of its {len(keys)} tensors has a place in the model.\n"
+        f"  The checkpoint has: {some_of(keys, 6)}\n"
+        f"  The model has: {some_of(names, 6)}\n"
+        f"If they are the same tensors, pass {_suggestion(keys, names)}.",
+    )
+
+
+def _suggestion(keys: list[str], names: list[str]) -> str:
+    """The change of prefix that would match the most keys."""
+    heads = defaultdict(list)
+    for head, tail in (cut for name in names for cut in _cuts(name)):
+        heads[tail].append(head)
+    cuts = (cut for key in keys[:1000] for cut in _cuts(key))
+    changes = Counter((old, new) for old, tail in cuts for new in heads[tail][:4])
+    if not changes or (best := changes.most_common(1)[0])[1] * 2 <= min(len(keys), 1000):
+        return "rename= with a mapping or a function"
+    return f"rename={dict([best[0]])}"
+
+
+def _cuts(name: str) -> Iterator[tuple[str, str]]:
+    starts = [0, *(dot.end() for dot in re.finditer(r"\.", name))]
+    return ((name[:start], name[start:]) for start in starts)

@@ -1,7 +1,5 @@
 """Ranks must have been given the same checkpoint, wherever each keeps its copy."""
 
-import warnings
-
 import pytest
 import torch
 import torch.distributed as dist
@@ -11,9 +9,17 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
-from paraminit import InitContext, RankMismatchError, is_lazy, load, materialize, shard
+from paraminit import (
+    InitContext,
+    RankMismatchError,
+    WeightsError,
+    is_lazy,
+    load,
+    materialize,
+    shard,
+)
 from tests.fill.loading.common import Net, state_of, trained
-from tests.fill.loading.test_order import NEEDING_WEIGHTS, tied
+from tests.fill.loading.test_order import NEEDING_WEIGHTS, redraw, tied
 from tests.fill.loading.test_ranks import ZERO3, assert_partitions_same
 from tests.oracle import assert_same, lazily, llama, module
 from tests.ranks import run_ranks
@@ -107,15 +113,17 @@ def after_the_cut(folder):
     state = state_of(trained(llama))
     for name in ("dora", "resize"):
         step = NEEDING_WEIGHTS[name][0]
-        with pytest.warns(UserWarning, match="too late"):
+        with pytest.raises(WeightsError, match="too late"):
             materialize(
                 shard(lazily(lambda s=step: s(llama()))), weights=state, on_mismatch="overlap"
             )
     model = shard(lazily(llama, dtype=torch.bfloat16))
     with torch.no_grad():
         model.model.norm.weight.mul_(2)
-    with pytest.warns(UserWarning, match=r"too late.* done to model.norm.weight \(mul_"):
+    with pytest.raises(WeightsError, match=r"too late.* done to model.norm.weight \(mul_"):
         load(model, state)
+
+    materialize(shard(lazily(llama)).apply(redraw), weights=state)
 
     # Only the second rank's rows differ, and not in the sample.
     state = state_of(trained(tied))
@@ -131,7 +139,6 @@ def after_the_cut(folder):
 
 def on_ranks(folder):
     quick_deepspeed()
-    warnings.filterwarnings("error", ".*too late")
     different_checkpoints(folder)
     pretrained_and_parts(folder)
     after_the_cut(folder)

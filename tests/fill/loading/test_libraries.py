@@ -68,7 +68,9 @@ def test_a_backbone_is_found_inside_a_users_model_unless_there_are_two(tmp_path)
     pair = lazily(lambda: nn.ModuleDict({"student": vit(), "teacher": vit()}))
     with pytest.raises(WeightsError, match="both student and teacher"):
         materialize(pair, weights=tmp_path)
-    materialize(pair, weights=tmp_path, rename={"": "teacher."})
+    with pytest.raises(WeightsError, match=r"missing: student\."):
+        materialize(pair, weights=tmp_path, rename={"": "teacher."})
+    materialize(pair.teacher, weights=tmp_path)
     assert_same(pair.teacher, trained(vit))
 
 

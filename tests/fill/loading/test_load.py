@@ -40,7 +40,7 @@ def test_any_layers_of_weights_equal_a_plain_build_then_load_state_dict(layers, 
             state["decoder.weight"] = state["embed.weight"].clone()
     model = lazily(Net, dtype=dtype) if lazy else cast(plainly(Net), dtype)
     generator = torch.get_rng_state()
-    materialize(model, weights=states)
+    materialize(model, weights=states, strict=False)
     assert torch.equal(torch.get_rng_state(), generator)
     assert_same(model, loaded_plainly(lambda: cast(Net(), dtype), *states))
 
@@ -201,13 +201,16 @@ def test_quantized_codes_are_not_taken_for_weights():
         materialize(lazily(Net), weights=state)
 
 
-def test_extra_state_is_reported_as_not_loaded():
+def test_extra_state_that_the_weights_lack_is_missing():
     class Counted(nn.Linear):
         def set_extra_state(self, state):
             self.count = state
 
+    model, state = lazily(lambda: Counted(2, 2)), nn.Linear(2, 2).state_dict()
+    with pytest.raises(WeightsError, match="1 missing: _extra_state"):
+        materialize(model, weights=state)
     with pytest.warns(UserWarning, match="_extra_state"):
-        materialize(lazily(lambda: Counted(2, 2)), weights=nn.Linear(2, 2).state_dict())
+        materialize(model, weights=state, strict=False)
 
 
 def test_a_meta_model_is_refused():

@@ -48,7 +48,7 @@ def permute(model):
 
 
 def add_gain(model):
-    model.gain = nn.Parameter(torch.full((1,), model.lm_head.weight.std().item()))
+    model.gain = nn.Parameter(model.lm_head.weight.std().reshape(1))
 
 
 def store(model):
@@ -62,10 +62,10 @@ def redraw(part):
         nn.init.ones_(part.weight)
 
 
-# Each step, and what the warning names.
+# Each step, and what the error names.
 NEEDING_WEIGHTS = {
     "dora": (adapting(use_dora=True), "(?=.*lora_magnitude_vector).*q_proj.base_layer.weight"),
-    "olora": (adapting(init_lora_weights="olora"), "(?=.*lora_[AB]).*q_proj.base_layer.weight"),
+    "olora": (adapting(init_lora_weights="olora"), "q_proj.base_layer.weight"),
     "merge": (lambda m: adapting(init_lora_weights=False)(m).merge_and_unload(), "q_proj.weight"),
     "resize": (changing(lambda m: m.resize_token_embeddings(104)), "embed_tokens|lm_head"),
     "scale": (changing(lambda m: m.model.norm.weight.mul_(2)), r"norm.weight \(mul_.*test_order"),
@@ -80,7 +80,8 @@ NEEDING_WEIGHTS = {
         changing(lambda m: setattr(m, "teacher", copy.deepcopy(attention(m)))),
         "teacher.q_proj.weight was computed from the initial model.layers.0",
     ),
-    "statistic": (changing(add_gain), "(?=.*gain).*embed_tokens.weight"),
+    "statistic": (changing(add_gain), "gain was computed from .*embed_tokens.weight"),
+    "a row of zeros": (changing(lambda m: m.lm_head.weight[5].zero_()), "embed_tokens"),
     "scale, then store": (
         changing(lambda m: (attention(m).q_proj.weight.mul_(2), store(m))),
         "q_proj.weight",
@@ -123,7 +124,7 @@ def test_steps_after_load_start_from_the_checkpoint_and_before_it_are_named(step
     assert torch.equal(torch.get_rng_state(), generator)
     materialize(model)
     assert_same(model, plain)
-    with pytest.warns(UserWarning, match=f"too late.*({names}).*paraminit.load"):
+    with pytest.raises(WeightsError, match=f"too late.*({names}).*paraminit.load"):
         load(built(step, inside), folder, on_mismatch="overlap")
 
 
@@ -133,12 +134,15 @@ def test_steps_that_do_not_need_the_weights_may_come_first(step, inside, folder)
     assert materialize(built(HARMLESS[step], inside), weights=folder).loaded
 
 
-def test_strict_refuses_weights_that_come_too_late_and_changes_nothing(folder):
+def test_weights_that_come_too_late_change_nothing_unless_strict_is_false(folder):
     step = NEEDING_WEIGHTS["scale"][0]
     with pytest.raises(WeightsError, match="too late"):
-        load(model := built(step, True), folder, strict=True)
+        load(model := built(step, True), folder)
     assert not materialize(model).loaded
     assert_same(model, step(plainly(llama)))
+    with pytest.warns(UserWarning, match="too late"):
+        materialize(model := built(step, True), weights=folder, strict=False)
+    assert_same(model, trained(llama))
 
 
 @pytest.mark.parametrize("step", ["dora", "olora", "resize"])
@@ -163,7 +167,7 @@ def test_a_failed_load_leaves_no_trace_on_a_real_model():
     before = [set(vars(part)) for part in model.modules()]
     with pytest.raises(UserWarning), warnings.catch_warnings():
         warnings.simplefilter("error")
-        load(model, {"head.bias": state["head.bias"]})
+        load(model, {"head.bias": state["head.bias"]}, strict=False)
     assert [set(vars(part)) for part in model.modules()] == before
     assert not torch.equal(model.head.bias, state["head.bias"])
 

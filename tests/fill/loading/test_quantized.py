@@ -241,7 +241,7 @@ def test_a_model_that_holds_codes_gets_them_as_they_are(tmp_path):
 
 def test_a_plain_cast_to_fp8_and_a_config_that_outlived_its_codes_both_load(tmp_path):
     state = {"0.weight": CODES, "0.bias": CODES[0], "0.mask.bias": NIBBLES}
-    materialize(model := lazily(layer), weights=state)
+    materialize(model := lazily(layer), weights=state, strict=False)
     assert (model[0].weight == 1).all()
     save_file(model.state_dict(), tmp_path / "model.safetensors")
     (tmp_path / "config.json").write_text('{"quantization_config": {"quant_method": "gptq"}}')

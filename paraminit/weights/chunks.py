@@ -1,0 +1,46 @@
+"""A tensor of which several ranks each saved a box."""
+
+from collections.abc import Sequence
+from math import prod
+from pathlib import Path
+from typing import NamedTuple, Protocol
+
+import torch
+
+from paraminit.tape import Region, Source
+from paraminit.weights.boxes import overlap, relative, shape_of
+from paraminit.weights.checkpoint import refuse
+
+
+class Chunk(Protocol):
+    @property
+    def box(self) -> Region: ...
+
+    @property
+    def source(self) -> Source: ...
+
+
+class Piece(NamedTuple):
+    """A chunk whose source is open already."""
+
+    box: Region
+    source: Source
+
+
+class Chunked:
+    def __init__(
+        self, path: Path, key: str, shape: torch.Size, dtype: torch.dtype, chunks: Sequence[Chunk]
+    ) -> None:
+        self.shape, self.dtype, self.label, self._chunks = shape, dtype, path.name, chunks
+        if sum(prod(shape_of(chunk.box)) for chunk in chunks) != shape.numel():
+            cause = "A rank's file is missing, or is from another save."
+            if path.is_file():
+                cause = "It is one rank's file. Name the folder that has those of all ranks."
+            raise refuse(
+                path, f"the saved chunks of {key} do not add up to the whole tensor. {cause}"
+            )
+
+    def read(self, region: Region, out: torch.Tensor) -> None:
+        for chunk in self._chunks:
+            if (shared := overlap(region, chunk.box)) is not None:
+                chunk.source.read(relative(shared, chunk.box), out[relative(shared, region)])

@@ -1,0 +1,63 @@
+"""Open a file, an index or a set of files, each as the format that its first bytes show."""
+
+from pathlib import Path
+
+from paraminit.weights import distributed, folders
+from paraminit.weights.checkpoint import Checkpoint, refuse
+from paraminit.weights.files import File
+from paraminit.weights.pickles import ZIP_MAGIC
+from paraminit.weights.pieces import PIECE
+from paraminit.weights.safetensors import is_safetensors, open_safetensors
+from paraminit.weights.torch_files import open_torch_file
+
+
+def open_file(path: Path) -> Checkpoint:
+    if PIECE.fullmatch(path.name):
+        raise refuse(path, "it holds one rank's pieces of the tensors. Name its folder.")
+    if path.name.endswith(distributed.METADATA):
+        names = sorted(each.name for each in path.parent.iterdir())
+        saves = distributed.metadata_files(path.parent, names)
+        return distributed.open_distributed(next((s for s in saves if path in s), [path]))
+    return _open_index(path) if path.suffix == ".json" else _open_tensors(File(path))
+
+
+def open_files(folder: Path, names: list[str]) -> Checkpoint:
+    """Files that should together hold each tensor once, though no index says so."""
+    folders.check_is_one_save(folder, names)
+    merged = Checkpoint(str(folder), {})
+    homes: dict[str, str] = {}
+    for name in names:
+        part = open_file(folder / name)
+        for key in part.tensors:
+            if homes.setdefault(key, name) != name:
+                raise refuse(
+                    folder,
+                    f"{key} is in both {homes[key]} and {name}, and no index says which to use. "
+                    "Name one file.",
+                )
+        merged.add(part)
+    return merged
+
+
+def _open_tensors(file: File) -> Checkpoint:
+    if file.head.startswith(b"GGUF"):
+        raise refuse(file.path, folders.GGUF)
+    is_named_so = file.path.suffix == ".safetensors" and not file.head.startswith(ZIP_MAGIC)
+    return open_safetensors(file) if is_named_so or is_safetensors(file) else open_torch_file(file)
+
+
+def _open_index(index: Path) -> Checkpoint:
+    merged, pinned = Checkpoint(str(index), {}), File(index)
+    for name, keys in folders.read_index(index).items():
+        if not (index.parent / name).exists():
+            raise refuse(index, f"its shard {name} is missing.")
+        shard = _open_tensors(File(index.parent / name))
+        held = {*shard.tensors, *shard.extra_state}
+        if absent := [key for key in keys if key not in held]:
+            raise refuse(index, f"it places {absent[0]} in {name}, which has no such tensor.")
+        merged.add(shard)  # as in `from_pretrained`, a tensor that the index leaves out counts
+        merged.tensors.update({key: shard.tensors[key] for key in keys if key in shard.tensors})
+    # A save removes the index before it touches a shard, so these are all of one save.
+    if not pinned.is_at_its_path():
+        raise refuse(index, "it was saved over while it was being opened. Load it again.")
+    return merged

@@ -1,0 +1,112 @@
+"""One `torch.save` file of DTensors for each rank, as RL frameworks write under FSDP2.
+
+Each DTensor was pickled with its placements and with its rank's place in the mesh, which say where
+its values belong. Nothing is unpickled for real, so no process group is needed.
+"""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from paraminit._compat import torch_dist
+from paraminit.tape import Source
+from paraminit.weights import nesting
+from paraminit.weights.checkpoint import Checkpoint, from_leaves, refuse
+from paraminit.weights.chunks import Chunked, Piece
+from paraminit.weights.files import File
+from paraminit.weights.identity import sample
+from paraminit.weights.inert import Inert, Stored, find_inside, load_inert
+from paraminit.weights.splits import Split, held_boxes
+
+_RANK = re.compile(r"(?<=rank)[_-]?\d+", re.IGNORECASE)
+_LAST_NUMBER = re.compile(r"\d+(?=\D*$)")
+
+
+def series_of_ranks(names: Iterable[str]) -> dict[str, list[str]]:
+    """The names that differ only in what may be a rank's number, by their pattern."""
+    series = defaultdict(list)
+    for name in sorted(names, key=lambda name: (len(name), name)):
+        if number := _RANK.search(name) or _LAST_NUMBER.search(name):
+            series[f"{name[: number.start()]}*{name[number.end() :]}"].append(name)
+    return series
+
+
+def is_dtensor(value: object) -> bool:
+    return isinstance(value, Inert) and value.name in torch_dist.PICKLED_DTENSOR
+
+
+def holds_sharded_weights(file: File) -> bool:
+    state = load_inert(file)
+    leaves = nesting.leaves(state) if isinstance(state, dict) else {}
+    weights = leaves.keys() - nesting.of_optimizers(leaves)
+    return any(is_dtensor(leaves[place]) for place in weights)
+
+
+def open_rank_files(path: Path, files: Sequence[File]) -> Checkpoint:
+    """`path` names them in errors. The ranks of a pipeline's stages may have different keys."""
+    states = [load_inert(file) for file in files]
+    saved: dict[nesting.Place, list[Any]] = defaultdict(list)
+    for state in states:
+        for place, value in nesting.leaves(state).items():
+            saved[place].append(value)
+    # Files that are only numbered may as well be the same rank's at different steps.
+    has_replicas = all(_RANK.search(file.path.name) for file in files)
+
+    def source_of(key: str, values: list[Any]) -> Source | None:
+        if all(map(is_dtensor, values)):
+            return _joined(path, key, values, has_replicas)
+        if all(isinstance(value, Stored) for value in values):
+            return _replicated(path, key, [value.source() for value in values])
+        if find_inside(values, Stored):
+            raise refuse(path, f"{key} is neither a plain tensor nor a DTensor on every rank.")
+        return None
+
+    checkpoint = from_leaves(str(path), saved, source_of)
+    checkpoint.extra_state = {key: values[0] for key, values in checkpoint.extra_state.items()}
+    checkpoint.versions = nesting.versions(states[0])
+    return checkpoint
+
+
+def _joined(path: Path, key: str, values: list[Inert], has_replicas: bool) -> Source:
+    try:
+        parts = [torch_dist.read_pickled_dtensor(value, Inert.attributes) for value in values]
+    except (LookupError, TypeError, ValueError) as error:
+        raise refuse(path, f"{key} is a DTensor that cannot be joined ({error}).") from error
+    if not all(isinstance(part.local, Stored) for part in parts):
+        raise refuse(path, f"the shards of {key} are not plain tensors.")
+    if len({(part.shape, part.local.dtype, part.splits) for part in parts}) > 1:
+        raise refuse(path, f"the shards of {key} are from different saves.")
+    by_place = {part.coordinate: part for part in reversed(parts)}
+    if len(by_place) < len(parts) and not has_replicas:
+        raise refuse(path, f"several of its files hold the same shard of {key}. Keep one save.")
+    sizes = [1 + max(numbers) for numbers in zip(*by_place, strict=True)]
+    pieces = {}
+    for part in by_place.values():
+        axes = zip(part.splits, sizes, part.coordinate, strict=True)
+        splits = [Split(cut[0], cut[1], ranks, rank) for cut, ranks, rank in axes if cut]
+        try:
+            boxes = held_boxes(part.shape, part.local.view.shape, splits)
+        except ValueError:
+            boxes = []  # the last ranks are missing, which `Chunked` reports
+        for box, place in boxes if part.local.view.numel else ():
+            local = part.local._replace(view=part.local.view.box(place))
+            pieces[tuple(side.start for side in box)] = Piece(box, local.source())
+    shape, dtype = torch.Size(parts[0].shape), parts[0].local.dtype
+    return Chunked(path, key, shape, dtype, list(pieces.values()))
+
+
+def _replicated(path: Path, key: str, copies: list[Source]) -> Source:
+    """Running statistics may differ between ranks, and are the first one's. Matrices may not."""
+    first = copies[0]
+    for other in copies[1:]:
+        if other.shape != first.shape or (len(first.shape) > 1 and sample(other) != sample(first)):
+            raise refuse(
+                path,
+                f"its ranks hold different values for {key}, which is not a DTensor, so nothing "
+                "says how they join. Join them with the framework that saved them.",
+            )
+    return first

@@ -1,0 +1,175 @@
+"""Find the save in a folder.
+
+A folder may hold several: `Trainer` writes one model in two formats, and people save a final model
+beside an earlier checkpoint. File names and dates cannot tell these cases apart, so all saves are
+opened, and a few values of each tensor are compared. If they are the same weights, the first in the
+order of `_saves_in` is taken. If not, the caller has to name one.
+"""
+
+import re
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+from paraminit.errors import WeightsError
+from paraminit.tape import Source
+from paraminit.weights import distributed, folders, rank_files, zero
+from paraminit.weights.checkpoint import Checkpoint, refuse
+from paraminit.weights.files import File
+from paraminit.weights.formats import open_file, open_files
+from paraminit.weights.identity import read_sample
+from paraminit.weights.nesting import HOLDERS
+from paraminit.weights.pickles import ZIP_MAGIC
+from paraminit.weights.pieces import PIECE, open_pieces
+
+# What Accelerate, and so `Trainer`, calls the first model under FSDP: whole, and sharded.
+_FSDP_FILE, _FSDP_FOLDER = "pytorch_model_fsdp.bin", "pytorch_model_fsdp_0"
+_OTHER_MODELS = re.compile(r"(pytorch_)?model(_fsdp)?_[1-9]\d*(\.\w+)?")
+# PEFT leaves these parts out of a name when it saves an adapter.
+_NOT_IN_EVERY_FORMAT = HOLDERS | {"default", "modules_to_save", "base_layer"}
+
+
+class _Save(NamedTuple):
+    name: str
+    open: Callable[[], Checkpoint]
+
+
+def open_folder(folder: Path) -> Checkpoint:
+    names = sorted(path.name for path in folder.iterdir())
+    if not (saves := list(_saves_in(folder, names))):
+        raise folders.no_weights(folder, names)
+    name, checkpoint = saves[0].name, saves[0].open()
+    for other_name, other in _others(saves[1:], checkpoint.notes):
+        if not _has_weights(checkpoint) or _has_emptied(checkpoint, other):
+            name, checkpoint = other_name, other
+        elif cause := _difference(checkpoint, other):
+            raise refuse(
+                folder,
+                f"it holds two saves, {name} and {other_name}, and {cause}. Name the one that you "
+                "mean, or move the other away.",
+            )
+        elif _is_more_precise(other, checkpoint):
+            checkpoint.notes.append(f"{name} was read. {other_name} has more precise weights.")
+    if others := [each for each in names if _OTHER_MODELS.fullmatch(each)]:
+        if name in (*folders.MODEL_NAMES, _FSDP_FILE, _FSDP_FOLDER):
+            checkpoint.notes.append(f"{name} was read, and not the models {', '.join(others)}.")
+    adapters = [each for each in folders.ADAPTER_NAMES if each in names]
+    if adapters and name in folders.MODEL_NAMES:
+        checkpoint.adapter = folder / adapters[0]
+    return checkpoint
+
+
+def _saves_in(folder: Path, names: list[str]) -> Iterator[_Save]:
+    def file(name: str) -> _Save:
+        return _Save(name, partial(open_file, folder / name))
+
+    for metadata in distributed.metadata_files(folder, names):
+        yield _Save(metadata[0].name, partial(distributed.open_distributed, metadata))
+    usual = [name for name in folders.MODEL_NAMES if name in names]
+    usual = usual or [name for name in folders.ADAPTER_NAMES if name in names]
+    # A pickle from before 2020 would be read whole, only to find that it was converted since.
+    yield from map(file, [*usual[:1], *(name for name in usual[1:] if not _is_old(folder / name))])
+    if _FSDP_FILE in names:
+        yield file(_FSDP_FILE)
+    if _FSDP_FOLDER in names:
+        yield _Save(_FSDP_FOLDER, partial(open_folder, folder / _FSDP_FOLDER))
+    if (folder / zero.LATEST).is_file():
+        yield _Save(zero.latest_tag(folder), lambda: zero.open_zero(zero.latest_save(folder)))
+    if zero.is_zero_folder(folder):
+        yield _Save("*_states.pt", partial(zero.open_zero, folder))
+    if any(map(PIECE.fullmatch, names)):
+        yield _Save("shard-*.safetensors", partial(open_pieces, folder))
+    loose = [name for name in names if not (_is_of_a_format(name) or name in usual)]
+    pickles = [name for name in loose if name.endswith(folders.PICKLE_SUFFIXES)]
+    for pattern, series in rank_files.series_of_ranks(pickles).items():
+        if _holds_sharded_weights(folder / series[0]):
+            loose = [name for name in loose if name not in series]
+            yield _Save(pattern, partial(_open_rank_files, folder, series))
+    if not usual:
+        for group in folders.loose_files(loose):
+            yield _Save(group[0], partial(open_files, folder, group))
+
+
+def _is_of_a_format(name: str) -> bool:
+    is_known = name == _FSDP_FILE or zero.is_zero_file(name) or PIECE.fullmatch(name)
+    return bool(is_known) or name.startswith("pytorch_model_fsdp_")
+
+
+def _is_old(path: Path) -> bool:
+    try:
+        return path.suffix == ".bin" and not File(path).head.startswith(ZIP_MAGIC)
+    except WeightsError:
+        return False
+
+
+def _holds_sharded_weights(path: Path) -> bool:
+    try:
+        return rank_files.holds_sharded_weights(File(path))
+    except WeightsError:
+        return False
+
+
+def _open_rank_files(folder: Path, names: list[str]) -> Checkpoint:
+    return rank_files.open_rank_files(folder, [File(folder / name) for name in names])
+
+
+def _others(saves: list[_Save], notes: list[str]) -> Iterator[tuple[str, Checkpoint]]:
+    """Those that hold weights. People delete a save's large files, and leave its small ones."""
+    for save in saves:
+        try:
+            checkpoint = save.open()
+        except WeightsError as error:
+            notes.append(f"{save.name} was not compared with these weights. {error}")
+            continue
+        if _has_weights(checkpoint):
+            yield save.name, checkpoint
+
+
+def _has_weights(checkpoint: Checkpoint) -> bool:
+    return any(
+        each.dtype.is_floating_point and each.shape for each in checkpoint.weights().values()
+    )
+
+
+def _pairs(first: Checkpoint, second: Checkpoint) -> Iterator[tuple[str, Source, Source]]:
+    """The tensors that both have, whatever wraps the model in each."""
+
+    def by_name(checkpoint: Checkpoint) -> dict[tuple[str, ...], str]:
+        return {
+            tuple(part for part in key.split(".") if part not in _NOT_IN_EVERY_FORMAT): key
+            for key in checkpoint.weights()
+        }
+
+    others = by_name(second)
+    for name, key in by_name(first).items():
+        if name in others:
+            yield key, first.tensors[key], second.tensors[others[name]]
+
+
+def _has_emptied(first: Checkpoint, second: Checkpoint) -> bool:
+    """Under ZeRO-3, a model that is saved without a gather has empty tensors for its weights."""
+    pairs = _pairs(first, second)
+    return any(one.shape == (0,) and other.shape.numel() for _, one, other in pairs)
+
+
+def _difference(first: Checkpoint, second: Checkpoint) -> str | None:
+    if not (pairs := list(_pairs(first, second))):
+        return "they have no tensor in common"
+    for key, one, other in pairs:
+        if one.shape != other.shape:
+            # transformers transposes some weights when it saves them.
+            if one.shape.numel() != other.shape.numel():
+                return f"{key} has different shapes in them"
+            continue
+        dtype = min(one.dtype, other.dtype, key=lambda each: each.itemsize)
+        if read_sample(one.shape, dtype, one.read) != read_sample(one.shape, dtype, other.read):
+            return f"{key} has different values in them"
+    return None
+
+
+def _is_more_precise(first: Checkpoint, second: Checkpoint) -> bool:
+    dtypes = {(one.dtype, other.dtype) for _, one, other in _pairs(first, second)}
+    return any(one == torch.float32 and other.itemsize == 2 for one, other in dtypes)

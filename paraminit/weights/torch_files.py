@@ -1,0 +1,71 @@
+"""A file from `torch.save`, read in place wherever that gives what `torch.load` would."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from paraminit._compat import torch_ops
+from paraminit.errors import WeightsError
+from paraminit.weights import nesting
+from paraminit.weights.boxes import whole
+from paraminit.weights.checkpoint import Checkpoint, from_leaves
+from paraminit.weights.codes import read_box
+from paraminit.weights.files import File
+from paraminit.weights.inert import Inert, Stored, find_inside, load_inert
+from paraminit.weights.pickles import ZIP_MAGIC, read_whole
+from paraminit.weights.rank_files import is_dtensor, open_rank_files
+
+
+def open_torch_file(file: File) -> Checkpoint:
+    try:
+        state = load_inert(file) if file.head.startswith(ZIP_MAGIC) else None
+    except WeightsError:
+        state = None  # torch may be able to read it, and otherwise `read_whole` says why not
+    if not isinstance(state, Mapping):
+        return read_whole(file)
+    leaves = nesting.leaves(state)
+    if any(map(is_dtensor, leaves.values())):
+        return open_rank_files(file.path, [file])
+    return from_inert(str(file.path), state) or read_whole(file)
+
+
+def from_inert(label: str, state: Mapping[Any, Any]) -> Checkpoint | None:
+    """None if some of the model may be inside an object that only its class can rebuild."""
+    leaves = nesting.leaves(state)
+    checkpoint = from_leaves(label, leaves, _source_of)
+    held = {place[0] for place, value in leaves.items() if place[1:] and isinstance(value, Stored)}
+    held &= nesting.HOLDERS
+    for place, value in leaves.items():
+        is_extra_state = nesting.is_extra_state(place[-1])
+        if is_extra_state and find_inside(value, Inert):
+            return None
+        if isinstance(value, Inert) and _hides_tensors(value):
+            # Beside the model's own dict it is the trainer's, as Lightning's hyperparameters are.
+            if not held or place[0] in held:
+                return None
+            checkpoint.notes.append(f"{'.'.join(place)} is a {value.name}, and was not read.")
+    with torch_ops.plain_torch():
+        checkpoint.extra_state = _with_values(checkpoint.extra_state)
+    checkpoint.versions = nesting.versions(state)
+    return checkpoint
+
+
+def _source_of(key: str, value: Any) -> Any:
+    return value.source() if isinstance(value, Stored) else None
+
+
+def _hides_tensors(value: Inert) -> bool:
+    """Sparse, quantized and meta tensors each have a function of their own to rebuild them."""
+    return value.name.startswith("torch._utils._rebuild") or bool(find_inside(value, Stored))
+
+
+def _with_values(value: Any) -> Any:
+    """Extra state is small, and modules keep it as it is, so its tensors are read now."""
+    if isinstance(value, Stored):
+        return read_box(value.source(), whole(value.view.shape), value.dtype)
+    if isinstance(value, dict):
+        return type(value)((key, _with_values(item)) for key, item in value.items())
+    if isinstance(value, list | tuple) and not isinstance(value, torch.Size):
+        return type(value)(map(_with_values, value))
+    return value
