@@ -2,7 +2,7 @@
 
 import copy
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -28,6 +28,10 @@ class Contents(NamedTuple):
     """For the index."""
     stored: Sequence[HeldStored] = ()
     """The weights in low-precision storage that `weights` read from."""
+    header: Mapping[str, str] | None = None
+    """More metadata for the header of each weights file."""
+    outdated: Callable[[Path], Collection[str]] = lambda folder: ()
+    """Names the other files to remove with the old weights. It is called with the folder locked."""
 
 
 def contents_of(model: Any) -> Contents:

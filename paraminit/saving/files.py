@@ -22,9 +22,11 @@ _DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 class TensorFile:
     """A `header`, followed by `nbytes` of data. `starts` has each tensor's first byte in that."""
 
-    def __init__(self, name: str, stem: str, forms: dict[str, Form]) -> None:
+    def __init__(
+        self, name: str, stem: str, forms: dict[str, Form], header: Mapping[str, str] | None = None
+    ) -> None:
         self.name, self.stem = name, stem
-        entries: dict[str, object] = {"__metadata__": {"format": "pt"}}
+        entries: dict[str, object] = {"__metadata__": {"format": "pt", **(header or {})}}
         self.starts: dict[str, int] = {}
         self.nbytes = 0
         # Wider dtypes come first, which aligns every tensor.
@@ -48,7 +50,9 @@ def size_of(form: Form) -> int:
     return math.prod(form[0]) * form[1].itemsize
 
 
-def split_into_files(listing: Listing, max_bytes: int) -> list[TensorFile]:
+def split_into_files(
+    listing: Listing, max_bytes: int, header: Mapping[str, str] | None = None
+) -> list[TensorFile]:
     try:
         from huggingface_hub import split_state_dict_into_shards_factory as split
     except ImportError as error:
@@ -61,7 +65,7 @@ def split_into_files(listing: Listing, max_bytes: int) -> list[TensorFile]:
             forms, get_storage_size=size_of, filename_pattern=pattern, max_shard_size=limit
         )
         for ending, keys in (found.filename_to_tensors or {SUFFIX: []}).items():
-            files.append(TensorFile(stem + ending, stem, {key: forms[key] for key in keys}))
+            files.append(TensorFile(stem + ending, stem, {key: forms[key] for key in keys}, header))
     return files
 
 

@@ -45,7 +45,10 @@ class Destination(NamedTuple):
 
 
 class Transaction:
-    """`sizes` names the weight files, which the ranks write. `companions` are all other files."""
+    """`sizes` names the weight files, which the ranks write. `companions` are all other files.
+
+    The files named in `outdated` leave the folder together with the old weights.
+    """
 
     def __init__(
         self,
@@ -53,10 +56,12 @@ class Transaction:
         stems: Collection[str],
         sizes: Mapping[str, int],
         companions: Mapping[str, bytes],
+        outdated: Collection[str] = (),
     ) -> None:
         self._stage, self._folder, self._stems = stage, stage.folder, stems
         self._companions = dict(companions)
         self._sizes = {**sizes, **{name: len(data) for name, data in companions.items()}}
+        self._outdated = [name for name in outdated if name not in self._sizes]
         self._is_in_place = False
 
     def begin(self) -> Destination:
@@ -68,7 +73,7 @@ class Transaction:
         try:
             marker = marker.rename(marker.with_suffix(".renamed"))
         except OSError as error:
-            self._write_in_place(old, error)
+            self._write_in_place([*old, *self._outdated], error)
         # A new file is as private as the one that it replaces, even if that had another name.
         like_old_weights = Access.of(self._folder / old[0]) if old else None
         access = {
@@ -90,7 +95,8 @@ class Transaction:
             flush_folders(*((self._folder / name).parent for name in self._sizes))
             return
         old = self._old_weights()
-        replaced = {*old, *(name for name in self._sizes if exists(self._folder / name))}
+        others = (*self._sizes, *self._outdated)
+        replaced = {*old, *(name for name in others if exists(self._folder / name))}
         weights = {*old, *self._entries(), *(n for n in self._sizes if n.endswith(SUFFIX))}
         outgoing = sorted(replaced, key=self._arrival, reverse=True)
         incoming = sorted(self._sizes, key=self._arrival)

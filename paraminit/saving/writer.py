@@ -91,13 +91,14 @@ def write_folder(
         with peers.collectives(ballot):
             agreement.reach({"max_shard_size": limit, **(arguments or {})})
 
-        files = split_into_files(agreement.listing, limit)
+        files = split_into_files(agreement.listing, limit, contents.header)
         transaction = destination = None
         if is_first:
             companions = _companions(contents) | indexes_of(files, contents.metadata or {})
             sizes = {file.name: file.size for file in files}
             stage = folder_held.enter_context(staged(given.resolve()))
-            transaction = Transaction(stage, list(agreement.listing), sizes, companions)
+            outdated = contents.outdated(stage.folder)
+            transaction = Transaction(stage, list(agreement.listing), sizes, companions, outdated)
             destination = transaction.begin()
         with peers.collectives(ballot):
             destination = peers.first_object(destination)
