@@ -104,13 +104,14 @@ def _new_parts(books: Books) -> list[tuple[Part, tuple[Shape, ...]]]:
             has_values = entry and not tape.is_pending(local(entry.holdings[0].tensor))
             missing += [] if is_only_adapter and has_values else [name]
     entries = {name: e for name, e in books.entries.items() if not adapters.owner(name)}
-    shapes = dict.fromkeys(missing, ()) | {name: tuple(e.shape) for name, e in entries.items()}
-    bases = (
-        f"{path}{network.base_model_prefix}."
+    shapes = {name: tuple(entry.shape) for name, entry in entries.items()}
+    shapes |= {name: () for name in missing if name not in shapes}  # extra state
+    bases = [
+        path if network.base_model is network else f"{path}{network.base_model_prefix}."
         for path, network in networks.items()
-        if is_pretrained(network) and network.base_model is not network
-    )
-    side = Side(shapes, known & shapes.keys(), next(bases, None), is_ordered=True)
+        if is_pretrained(network)
+    ]
+    side = Side(shapes, known & shapes.keys(), list(filter(None, bases)), is_ordered=True)
     parts = [*side.parts(missing), Part("", of_adapters, is_head=False)]
     return [(part, _shapes_of(part, side)) for part in parts]
 
@@ -120,20 +121,19 @@ def _left_parts(checkpoint: Checkpoint, matched: Match) -> list[tuple[Part, tupl
         return []
     shapes = dict.fromkeys(stray, ()) | {k: tuple(s.shape) for k, s in checkpoint.tensors.items()}
     used = checkpoint.tensors.keys() - set(matched.unused)
-    side = Side(shapes, used, _base_prefix(used, matched.network))
+    side = Side(shapes, used, _base_prefixes(used, matched.network))
     of_adapters = list(filter(Adapters.is_named_so, stray))
     others = [k for k in stray if not (Adapters.is_named_so(k) or _is_counter(checkpoint, k))]
     parts = [*side.parts(others), Part("", of_adapters, is_head=False)]
     return [(part, _shapes_of(part, side)) for part in parts]
 
 
-def _base_prefix(keys: Set[str], network: nn.Module) -> str | None:
-    """The prefix that puts all of `keys` inside a transformers model's base, if they have one."""
-    base = f".{getattr(network, 'base_model_prefix', '')}."
-    first = f".{min(keys, default='')}"
-    ends = (found.start() + len(base) for found in re.finditer(f"(?={re.escape(base)})", first))
-    shared = [first[1:end] for end in ends if all(key.startswith(first[1:end]) for key in keys)]
-    return shared[-1] if shared else None
+def _base_prefixes(keys: Set[str], network: nn.Module) -> list[str]:
+    """Where a transformers model's base lies among `keys`. A wrapper may have its name too."""
+    if not is_pretrained(network):
+        return []
+    pattern = re.compile(rf"(.*\.)?{re.escape(str(network.base_model_prefix))}\.")
+    return list({found[0] for key in keys if (found := pattern.match(key))})
 
 
 def _is_counter(checkpoint: Checkpoint, key: str) -> bool:

@@ -60,7 +60,7 @@ class Adapters:
 
     def _in_adapter(self, name: str) -> set[str]:
         name = re.sub(rf"modules_to_save\.{self._active}\.", "", name)
-        name = re.sub(rf"\.({self._kinds})\.{self._active}(?![^.])", r".\1", name)
+        name = re.sub(rf"\.({self._kinds}|{self._others})\.{self._active}(?![^.])", r".\1", name)
         name = re.sub(r"(?<=lora_magnitude_vector)\.weight$", "", name)
         return {name, re.sub(r"(?<![^.])base_layer\.", "", name)}
 

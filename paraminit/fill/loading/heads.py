@@ -4,14 +4,18 @@ Fine-tuning swaps heads, so a head may be new or left out. Any other difference 
 same rules serve for both sides, so they go by names and shapes alone.
 
 The tensors without a partner are grouped into parts: the outermost modules in which nothing has
-one. A part is a head if it is a whole module outside the network's repeated blocks, and is named
-like a head, or lies outside a transformers model's base, or comes last. In doubt it is not one,
-since the caller then gets an error that can be overruled.
+one. A head is such a module, outside the network's repeated blocks, for which one of these holds:
+
+- It is named like one.
+- It lies beside a transformers model's base, and has no blocks of its own.
+- It is the network's last layer, and changes the width, which a hidden layer need not.
+
+In doubt a part is no head, since the caller then gets an error that can be overruled.
 """
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Set
+from collections.abc import Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
@@ -19,8 +23,14 @@ from paraminit.weights.nesting import HOLDERS
 
 Shape: TypeAlias = tuple[int, ...]
 _Path: TypeAlias = tuple[str, ...]
-_HEAD = re.compile(r"head|classif|pooler|probe|predict|logits|^(score|cls|fc|output)$", re.I)
-_INPUT = re.compile(r"emb|stem|^w[tp]e$", re.I)
+_HEAD = re.compile(
+    r"head(s|_.*)?$|classifier|pooler|probe|logits|predictions$|^(score|cls|seq_relationship)$",
+    re.IGNORECASE,
+)
+_GROUP_OF_HEADS = re.compile(r"(heads|classifiers|probes)$", re.IGNORECASE)
+# Files sort their keys, so there only such a name shows that a layer was the last.
+_LAST_LAYER = re.compile(r"fc|out|linear|proj|final|last|regress|predict|class", re.IGNORECASE)
+_BODY = re.compile(r"emb|stem|^w[tp]e$|attn|attention|coder|backbone|trunk|body", re.IGNORECASE)
 
 
 class Part(NamedTuple):
@@ -35,13 +45,13 @@ class Side:
 
     Attributes:
         matched: The names that have a partner on the other side.
-        base: The prefix of a transformers model's base, such as `bert.`, if there is one.
+        bases: The prefixes of the transformers models without a head in it, such as `bert.`.
         is_ordered: Whether `shapes` is in the order in which the modules were made.
     """
 
     shapes: Mapping[str, Shape]
     matched: Set[str]
-    base: str | None = None
+    bases: Sequence[str] = ()
     is_ordered: bool = False
 
     def __post_init__(self) -> None:
@@ -57,67 +67,77 @@ class Side:
                     self._has_match.add(path[:depth])
 
     def parts(self, left_over: list[str]) -> list[Part]:
-        """The heads outside a transformers model's base count as one."""
+        """The modules beside a transformers model's base count as one head."""
         groups: dict[_Path, list[str]] = defaultdict(list)
         for name in left_over:
             path = _path(name)
-            depth = next(n for n in range(len(path) + 1) if path[:n] not in self._has_match)
-            groups[path[:depth]].append(name)
-        parts, outside = [], {}
-        for path, names in groups.items():
-            if self._is_outside_base(path) and self._is_head(path):
-                outside[".".join(path)] = names
-            else:
-                parts.append(Part(".".join(path), names, self._is_head(path)))
-        if names := [name for each in outside.values() for name in each]:
-            has_matrix = any(len(self.shapes[name]) > 1 for name in names)
-            parts.append(Part(", ".join(outside), names, is_head=has_matrix))
-        return parts
+            depths = (n for n in range(len(path)) if path[:n] not in self._has_match)
+            groups[path[: next(depths, len(path))]].append(name)
+        beside = [path for path in groups if self._is_beside_base(path)]
+        if not any(self._has_matrix(path) or self._is_tied_decoder(path) for path in beside):
+            beside = []
+        names = [name for path in beside for name in groups.pop(path)]
+        parts = [Part(".".join(path), each, self._is_head(path)) for path, each in groups.items()]
+        return [*parts, Part(", ".join(map(".".join, beside)), names, True)] if names else parts
+
+    def _is_beside_base(self, path: _Path) -> bool:
+        bases = (_path(base.removesuffix(".")) for base in self.bases)
+        if not any(base in self._has_match and path[:-1] == base[:-1] for base in bases):
+            return False
+        if self._is_named_head(path):
+            return True
+        is_layer_of_series = self._is_numbered(path) and not self._has_match.isdisjoint(
+            self._series(path)
+        )
+        return not (is_layer_of_series or self._has_blocks(path) or "emb" in path[-1])
 
     def _is_head(self, path: _Path) -> bool:
         if any(self._is_numbered(path[:depth]) for depth in range(1, len(path))):
             return False  # it is a piece of a block
-        if self._is_numbered(path):
-            return self._is_last_of_its_kind(path)
+        return self._is_named_head(path) or self._is_last_layer(path)
+
+    def _is_named_head(self, path: _Path) -> bool:
+        is_named = _HEAD.search(path[-1]) or any(map(_GROUP_OF_HEADS.search, path[-2:-1]))
+        is_of_attention = any("attn" in part or "attention" in part for part in path)
         is_module = path in self._children
-        has_matrix = any(len(self.shapes[name]) > 1 for name in self._below[path])
-        if is_module and has_matrix and any(map(_HEAD.search, path)):
-            return True
-        stacks = list(self._stacks(path))
-        if any(self._is_composite(member) for stack in stacks for member in stack):
-            return False  # it has blocks of its own, as a decoder or a vision tower does
-        if self._is_outside_base(path):
-            return True
-        repeats = any(len(set(map(self._signature, stack))) < len(stack) for stack in stacks)
-        if repeats or not (is_module and has_matrix) or _INPUT.search(path[-1]):
+        return bool(is_named) and not is_of_attention and is_module and self._has_matrix(path)
+
+    def _is_last_layer(self, path: _Path) -> bool:
+        is_layer = path in self._children and not self._is_composite(path)
+        # A ResNet's `fc` is its head also when a wrapper holds the ResNet.
+        is_outermost = HOLDERS.issuperset(path[:-1]) or path[-1] == "fc"
+        if not (is_layer and is_outermost) or _BODY.search(path[-1]):
             return False
-        return self._comes_last(path)
-
-    def _is_outside_base(self, path: _Path) -> bool:
-        if self.base is None:
+        matrices = (shape for _, shape in self._signature(path) if len(shape) > 1)
+        if not any(shape[0] != shape[1] or path[-1] == "fc" for shape in matrices):
             return False
-        base = _path(self.base.removesuffix("."))
-        return base in self._has_match and path[:-1] == base[:-1]
+        if self._is_numbered(path):
+            others = [each for each in self._series(path) if each != path]
+            is_highest = all(_number(each) < _number(path) for each in others)
+            return is_highest and self._signature(path) not in map(self._signature, others)
+        siblings = ((*path[:-1], each) for each in self._children[path[:-1]])
+        if any(each in self._has_match and self._is_named_head(each) for each in siblings):
+            return False
+        if not self.is_ordered:
+            return bool(_LAST_LAYER.search(path[-1]))
+        names = list(self.shapes)
+        return self.matched.isdisjoint(names[names.index(self._below[path][0]) :])
 
-    def _comes_last(self, path: _Path) -> bool:
-        if self.is_ordered:
-            names = list(self.shapes)
-            return self.matched.isdisjoint(names[names.index(self._below[path][0]) :])
-        # Files sort their names. All that can be seen is whether a head was found already.
-        siblings = (each for each in self._children[path[:-1]] if _HEAD.search(each))
-        return not any((*path[:-1], each) in self._has_match for each in siblings)
+    def _has_matrix(self, path: _Path) -> bool:
+        return any(len(self.shapes[name]) > 1 for name in self._below[path])
 
-    def _is_last_of_its_kind(self, path: _Path) -> bool:
-        """As the last layer of an `nn.Sequential` is, when no other has its shapes."""
-        others = [each for each in self._series(path) if each != path]
-        return (
-            HOLDERS.issuperset(path[:-1])
-            and path in self._children
-            and not self._is_composite(path)
-            and any(len(shape) > 1 for _, shape in self._signature(path))
-            and all(_number(each) < _number(path) for each in others)
-            and self._signature(path) not in map(self._signature, others)
-        )
+    def _is_tied_decoder(self, path: _Path) -> bool:
+        """A head that shares its matrix with the embedding is saved as a bias alone."""
+        return self._children.get(path) == {"bias"}
+
+    def _has_blocks(self, path: _Path) -> bool:
+        """As a decoder or a vision tower does."""
+        return any(self._is_numbered(each) and self._is_composite(each) for each in self._all(path))
+
+    def _all(self, path: _Path) -> Iterator[_Path]:
+        for child in self._children.get(path, ()):
+            yield (*path, child)
+            yield from self._all((*path, child))
 
     def _is_numbered(self, path: _Path) -> bool:
         """Like `layers.3`, or `block3` beside `block2`, but not like `wav2vec2`."""
@@ -127,14 +147,6 @@ class Side:
         """`path` and its siblings that differ from it only in a number at the end."""
         stem, siblings = _stem(path[-1]), self._children[path[:-1]]
         return [(*path[:-1], each) for each in siblings if _stem(each) == stem != each]
-
-    def _stacks(self, path: _Path) -> Iterator[list[_Path]]:
-        """Each series of numbered modules at any depth below `path`."""
-        inner = [(*path, child) for child in self._children.get(path, ())]
-        numbered = {_stem(each[-1]): each for each in inner if self._is_numbered(each)}
-        yield from map(self._series, numbered.values())
-        for each in inner:
-            yield from self._stacks(each)
 
     def _is_composite(self, path: _Path) -> bool:
         return any((*path, child) in self._children for child in self._children.get(path, ()))

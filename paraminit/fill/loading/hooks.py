@@ -78,8 +78,8 @@ class Hooks:
 
     def run(self, checkpoint: Checkpoint, matched: Match) -> Match:
         """`matched`, as the hooks inside the checkpoint's network change it."""
-        inside = sorted(name for name in self._hooked if f"{name}.".startswith(matched.path))
-        roots = {n: self._modules[n] for n in inside if self._hooked_around(n, inside) is None}
+        inside = {name for name in self._hooked if f"{name}.".startswith(matched.path)}
+        roots = {n: m for n, m in self._modules.items() if n in inside and _is_outermost(n, inside)}
         if roots:
             matched = self._run(checkpoint, matched, roots)
         fitting = (pair for pair in matched.found.items() if pair[0].shape == pair[1].source.shape)
@@ -122,13 +122,6 @@ class Hooks:
             unused += given[name].keys if name in given else [name]
         return matched._replace(found=found, unused=unused)
 
-    @staticmethod
-    def _hooked_around(name: str, hooked: list[str]) -> str | None:
-        while name:
-            if (name := name.rpartition(".")[0]) in hooked:
-                return name
-        return None
-
     def _snapshot(self) -> Callable[[], None]:
         if not self._hooked:
             return lambda: None
@@ -141,6 +134,13 @@ class Hooks:
                 torch.set_rng_state(generator)
 
         return restore_all
+
+
+def _is_outermost(name: str, names: set[str]) -> bool:
+    while name:
+        if (name := name.rpartition(".")[0]) in names:
+            return False
+    return True
 
 
 def _has_hooks(module: nn.Module) -> bool:

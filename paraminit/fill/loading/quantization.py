@@ -24,7 +24,9 @@ def match_quantized(
     model: nn.Module, entries: dict[str, Entry], stored: Checkpoint, rename: Rename | None
 ) -> tuple[Checkpoint, Match]:
     if not (layers := quantized_layers(stored)):
-        return stored, match(model, entries, stored, rename)
+        matched = match(model, entries, stored, rename)
+        _check_no_codes_are_left(stored, entries, matched)
+        return stored, matched
     new_names = {key: name for name, key in renamed(stored, rename).items()}
     places = set(map(_last_part, entries)) - {"weight", "bias"}
     if any(_last_part(new_names.get(key, "")) in places for layer in layers for key in layer):
