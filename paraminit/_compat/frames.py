@@ -152,6 +152,15 @@ def compiled_call() -> tuple[Any, list[Any]] | None:
     return (names["fn"], names["args"], names["kwargs"]), names["cleanups"]
 
 
+def is_zero3_export() -> bool:
+    """Whether ZeRO-3 called the method that asks, for the keys that `save_16bit_model` writes."""
+    frame = sys._getframe(2)
+    is_of_engine = frame.f_globals.get("__name__") == "deepspeed.runtime.engine"
+    is_walk = is_of_engine and frame.f_code.co_name == "get_layer_state_dict"
+    # `save_checkpoint` has an inner function of the same name, without this option.
+    return is_walk and "exclude_frozen_parameters" in frame.f_code.co_freevars
+
+
 def is_shallow_copy() -> bool:
     """Whether `copy.copy` called the function that asks."""
     return sys._getframe(2).f_code is copy.copy.__code__

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -18,6 +19,8 @@ DCP_GLOBALS = {
     ("torch.distributed.checkpoint.metadata", "_MEM_FORMAT_ENCODING"),
     ("torch.serialization", "_get_layout"),
 }
+# The function of `dcp_loader()` in which `torch.distributed.checkpoint.load` fills its tensors.
+DCP_LOAD = "_load_state_dict"
 # DTensor's name in pickles, which changed when it became public in torch 2.5.
 PICKLED_DTENSOR = ("torch.distributed.tensor.DTensor", "torch.distributed._tensor.api.DTensor")
 
@@ -42,6 +45,11 @@ def read_pickled_dtensor(value: Any, attributes: Callable[[Any], dict[str, Any]]
     shape, coordinate = spec["tensor_meta"].parts[0], attributes(spec["mesh"])["_coordinate_on_dim"]
     local = attributes(value)["_local_tensor"]
     return PickledDTensor(local, tuple(shape), tuple(splits), tuple(coordinate))
+
+
+def dcp_loader() -> Any:
+    """The module of `torch.distributed.checkpoint.load`, or None if nothing has imported it."""
+    return sys.modules.get("torch.distributed.checkpoint.state_dict_loader")
 
 
 def local_tensor(dtensor: torch.Tensor) -> torch.Tensor:

@@ -139,6 +139,16 @@ def version(tensor: Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
+def version_counter(tensor: Tensor) -> Tensor:
+    """A tensor with no memory, whose `version` goes on counting the writes to `tensor`."""
+    alias = tensor.detach()
+    if "_local_tensor" in dir(alias):  # a DTensor
+        alias._local_tensor = alias._local_tensor.new_empty(0)  # type: ignore[attr-defined]
+    else:
+        alias.data = alias.new_empty(0)
+    return alias
+
+
 def keeping_versions(tensors: list[Tensor]) -> Any:
     """A block whose writes to `tensors` autograd does not count."""
     return torch.autograd._unsafe_preserve_version_counter(tuple(tensors))

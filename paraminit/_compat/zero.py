@@ -74,6 +74,11 @@ def partition_like(parameter: Any, others: list[nn.Parameter]) -> None:
     parameter.convert_to_zero_parameters(param_list=others)
 
 
+def mark_as_export_of(values: torch.Tensor, parameter: Any) -> None:
+    """`save_16bit_model` finds tied weights by this number."""
+    vars(values)["ds_id"] = parameter.ds_id
+
+
 def is_in_engine(module: nn.Module) -> bool:
     return type(module._parameters).__name__ == "ZeROOrderedDict"
 

@@ -70,6 +70,7 @@ def load(
         for problem in loading.warnings:
             warnings.warn(problem, stacklevel=depth_of_caller())
         undo.pop_all()
+    loading.commit()
     for _, module in () if is_lazy(model) else walk(model):
         drop_notes(module)  # no `materialize` may ever come for them
     report = Report((), "none", threads, time.perf_counter() - began)

@@ -172,6 +172,9 @@ class Engine:
         """Whether each rank is meant to have its own values for `tensor`."""
         return False
 
+    def after_load(self, tensors: Sequence[Tensor]) -> None:
+        """Update any copies that it keeps of these tensors, which were loaded in place."""
+
     # Modules
 
     def is_wrapper(self, module: nn.Module) -> bool:

@@ -117,6 +117,8 @@ def fill(
 
     with tape.interrupts.held():
         filler.commit()
+        if load:
+            load.commit()
         tapes = {record.tape for _, module in modules if (record := record_of(module))}
         seconds, notes = time.perf_counter() - began, (*recordings.notes, *problems)
         recorded, kernel = (

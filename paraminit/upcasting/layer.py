@@ -6,13 +6,13 @@ parametrizations do, keeps `module.weight` and the state_dict as they were.
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 
-from paraminit._compat import frames, torch_module
+from paraminit._compat import frames, torch_module, zero
 from paraminit.engines.fsdp1.engine import CANNOT_STORE
 from paraminit.modules import stored
 from paraminit.modules.classes import Overlay
@@ -57,6 +57,22 @@ def _new_stored(make: Callable[..., nn.Module], *args: Any) -> nn.Module:
     return module
 
 
+def _with_stock_weights(
+    module: nn.Module, named: Iterator[tuple[str, nn.Parameter]]
+) -> Iterator[tuple[str, nn.Parameter]]:
+    """A module's own gathered parameters, with each weight in place of its scales and codes."""
+    weights = stored_weights(module).values()
+    owners = {name: weight for weight in weights for name in weight.parameter_names}
+    for name, parameter in named:
+        if name not in owners:
+            yield name, parameter
+        elif name == owners[name].parameter_names[0]:
+            held = owners[name].bytes_in(module)
+            values = nn.Parameter(held.decode(held.compute), requires_grad=False)
+            zero.mark_as_export_of(values, held.codes)
+            yield owners[name].name, values
+
+
 class StoredLayer(Overlay):
     def __getattr__(self, name: str) -> Any:
         weights = self.__dict__.get(STORED, ())
@@ -80,6 +96,15 @@ class StoredLayer(Overlay):
             return reduced
         make, args, *rest = reduced
         return _new_stored, (make, *(bases[1] if a is type(self) else a for a in args)), *rest
+
+    def named_parameters(
+        self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True
+    ) -> Iterator[tuple[str, nn.Parameter]]:
+        """ZeRO-3 makes a state_dict from these, without calling `state_dict`."""
+        named = super().named_parameters(prefix, recurse, remove_duplicate)
+        if recurse or torch.compiler.is_compiling() or not frames.is_zero3_export():
+            return named
+        return _with_stock_weights(self, named)
 
     def extra_repr(self) -> str:
         dtypes = sorted({str(weight.format.storage) for weight in stored_weights(self).values()})

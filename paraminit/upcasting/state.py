@@ -1,5 +1,6 @@
 """Stored weights in a state_dict: values of the compute dtype, under the keys of a stock layer."""
 
+import functools
 import weakref
 from dataclasses import dataclass, field
 from typing import Any
@@ -9,7 +10,7 @@ from torch import Tensor, nn
 
 from paraminit.managed.laziness import is_lazy
 from paraminit.ranks.dtensor import is_dtensor
-from paraminit.upcasting import sharded
+from paraminit.upcasting import copies, sharded
 from paraminit.upcasting.stored import Bytes, Format, StoredWeight
 
 # Where each weight was last written, so that its tied names get the same memory.
@@ -29,6 +30,15 @@ def save(stored: Bytes, destination: dict[str, Any], key: str) -> None:
     else:
         destination[key] = stored.decode(stored.compute)
         _saved[format] = key, weakref.ref(destination[key])
+    copies.watch(destination[key], key, format, functools.partial(_store, stored, key))
+
+
+@torch.no_grad()
+def _store(stored: Bytes, key: str, values: Tensor) -> None:
+    if problem := _problem(values, stored):
+        raise RuntimeError(f"Cannot load {key}: {problem}")
+    for own, new in zip(stored.tensors, _encoded(values, stored), strict=True):
+        own.copy_(new)
 
 
 @dataclass
@@ -69,11 +79,16 @@ class Loader:
         if problem := _problem(values, stored):
             self.errors.append(f"cannot load {key}: {problem}")
             return []
-        if _is_unchanged(values, stored):
-            # Rounded values may fit a smaller scale, which would give the same weight other bytes.
-            return [tensor.detach() for tensor in stored.tensors]
-        new = Bytes.encode(stored.format, values, stored.compute)
-        return [_laid_out(*pair) for pair in zip(new.tensors, stored.tensors, strict=True)]
+        return _encoded(values, stored)
+
+
+def _encoded(values: Tensor, stored: Bytes) -> list[Tensor]:
+    copies.accept_writes(stored.format)
+    if _is_unchanged(values, stored):
+        # Rounded values may fit a smaller scale, which would give the same weight other bytes.
+        return [tensor.detach() for tensor in stored.tensors]
+    new = Bytes.encode(stored.format, values, stored.compute)
+    return [_laid_out(*pair) for pair in zip(new.tensors, stored.tensors, strict=True)]
 
 
 def _problem(values: Any, stored: Bytes) -> str | None:

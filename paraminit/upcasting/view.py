@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from paraminit._compat import torch_ops, torch_tensor
 from paraminit.ranks.dtensor import is_dtensor
-from paraminit.upcasting import codec, sharded
+from paraminit.upcasting import codec, copies, sharded
 from paraminit.upcasting.kinds import is_autocast, is_matmul
 from paraminit.upcasting.stored import Bytes
 
@@ -104,6 +104,7 @@ class UpcastWeight(Tensor):
                 "ZeRO-3 has partitioned this stored weight. Read it inside "
                 "`deepspeed.zero.GatheredParameters(layer.parameters())`."
             )
+        copies.check_no_write_is_lost(self._stored.format)
         return self._stored
 
     def _values(self) -> Tensor:

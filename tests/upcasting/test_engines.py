@@ -131,6 +131,15 @@ def _load(path):
             assert_same_state(whole(model.state_dict()), expected.state_dict())
             assert torch.equal(model(batch()), expected(batch()))
 
+        model = shard(stored(1, storage))
+        dcp.load(model.state_dict(), checkpoint_id=path / str(storage))
+        assert torch.equal(model(batch()), expected(batch()))
+
+    for write in (lambda t: t.mul_(2), lambda t: t.to_local().mul_(2)):
+        write((model := shard(stored())).state_dict()["embed.weight"])
+        with pytest.raises(RuntimeError, match=r"embed\.weight was changed in a state_dict"):
+            model(batch())
+
     # Values that were never rounded, in shards and whole.
     model, expected = shard(stored(1)), stored().state_dict()
     model.load_state_dict(shard(net()).state_dict())
@@ -179,6 +188,12 @@ def _zero3(path, dtype):
     assert torch.equal(losses(engine), losses(engine_for(twin, dtype)))
     expected = gathered_state(twin)
     assert list(model.state_dict()) == list(expected)
+
+    assert engine.save_16bit_model(path)
+    if torch.distributed.get_rank() == 0:
+        saved = torch.load(path / "pytorch_model.bin")
+        assert_same_state(saved, expected)
+        assert saved["embed.weight"].data_ptr() == saved["head.weight"].data_ptr()
 
     engine.save_checkpoint(path)
     other = engine_for(stored(1), dtype)

@@ -1,9 +1,14 @@
+import gc
+import weakref
+
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 from torch import nn
 
 from paraminit import apply_layerwise_upcasting, fingerprint
-from tests.upcasting.common import E4M3, E5M2, assert_same_state, cast_with_twin, net
+from paraminit._compat import torch_dist
+from tests.upcasting.common import E4M3, E5M2, assert_same_state, batch, cast_with_twin, net
 
 
 def stored(seed=0, storage=E4M3, dtype=torch.float32, **options):
@@ -47,6 +52,30 @@ def test_loading_precise_weights_equals_casting_a_model_that_has_them():
     model = stored(1, dtype=torch.bfloat16)
     model.load_state_dict(net().state_dict())
     assert_same_state(model.state_dict(), stored(dtype=torch.bfloat16).state_dict())
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+@pytest.mark.parametrize("wrap", [lambda m: m, lambda m: m.state_dict()], ids=["module", "state"])
+def test_a_distributed_checkpoint_loads_in_place(wrap, tmp_path):
+    dcp.save({"model": net().state_dict()}, checkpoint_id=tmp_path)
+    dcp.load({"model": wrap(model := stored(1))}, checkpoint_id=tmp_path)
+    assert torch.equal(model(batch()), stored()(batch()))
+    assert fingerprint(model) == fingerprint(stored())
+    gc.collect()
+    assert not hasattr(getattr(torch_dist.dcp_loader(), torch_dist.DCP_LOAD), "__wrapped__")
+
+
+def test_any_other_write_to_the_state_dict_must_be_loaded_before_the_weight_is_used():
+    state = (model := stored()).state_dict()
+    state["head.weight"][2:].zero_()
+    model.load_state_dict(state)
+    model(batch())
+    state["head.weight"][:2].zero_()
+    memory = weakref.ref(state["head.weight"].untyped_storage())
+    del state
+    assert memory() is None
+    with pytest.raises(RuntimeError, match=r"weight was changed in a state_dict.*load_state_dict"):
+        model(batch())
 
 
 def test_a_meta_model_takes_its_weights_by_assignment():

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from paraminit._compat import zero
+from paraminit._compat import zero, zero_copies
 from paraminit.engines.deepspeed import filling
 from paraminit.engines.deepspeed.config import read_config
 from paraminit.engines.interface import Engine, Fill, Groups, LocalShard, Refusal, Setup
@@ -80,6 +80,9 @@ class DeepSpeed(Engine):
 
     def is_per_rank(self, tensor: Tensor) -> bool:
         return zero.is_local_expert(tensor)
+
+    def after_load(self, tensors: Sequence[Tensor]) -> None:
+        zero_copies.refresh([tensor for tensor in tensors if isinstance(tensor, nn.Parameter)])
 
     def is_wrapper(self, module: nn.Module) -> bool:
         return is_instance(module, "deepspeed", "DeepSpeedEngine")

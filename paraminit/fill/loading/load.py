@@ -4,9 +4,10 @@ import contextlib
 from collections.abc import Mapping
 from typing import Literal, TypeAlias, get_args
 
+import torch
 from torch import nn
 
-from paraminit import tape
+from paraminit import engines, tape
 from paraminit._compat import torch_ops
 from paraminit.errors import WeightsError
 from paraminit.fill.loading.accounting import NAMES_SHOWN, Books, check
@@ -66,6 +67,7 @@ class Load:
         self.warnings: list[str] = []
         self._on_mismatch = on_mismatch
         self._transfers: list[Transfer] = []
+        self._loaded_in_place: list[torch.Tensor] = []
         self._overwritten: list[Overwritten] = []
         # By the id of a tensor: where its values are from, and whether all or none of them are.
         self._found: dict[int, list[Found]] = {}
@@ -99,6 +101,12 @@ class Load:
             if transfer.is_lazy:
                 transfer.record()
         overwrite(real, undo, threads)
+        self._loaded_in_place = [transfer.tensor for transfer in real]
+
+    def commit(self) -> None:
+        """Once no rank can fail any more, let running engines follow what `apply` wrote."""
+        for engine in engines.ENGINES:
+            engine.after_load(self._loaded_in_place)
 
     def _take_notes(self, undo: contextlib.ExitStack) -> None:
         """For `materialize`, which reports what was loaded and compares it between ranks."""
