@@ -13,7 +13,7 @@ from torch import nn
 
 import paraminit
 from paraminit import tape
-from tests.oracle import MODELS, assert_same, lazily, llama, plainly
+from tests.oracle import ENCODER, MODELS, assert_same, lazily, llama, plainly, t5
 from tests.saving.common import assert_same_folder, mixtral
 
 
@@ -131,3 +131,67 @@ def test_what_cannot_be_saved_is_refused_by_name(model, options, message, tmp_pa
     with pytest.raises(ValueError, match=message):
         paraminit.save(model(), tmp_path / "out", **options)
     assert list(tmp_path.iterdir()) == []
+
+
+def test_a_lazy_model_is_saved_over_its_own_checkpoint_and_still_has_its_values(tmp_path):
+    (plain := llama()).save_pretrained(tmp_path, max_shard_size="20KB")
+    with paraminit.InitContext(lazy=True):
+        model = transformers.LlamaForCausalLM.from_pretrained(tmp_path)
+    for _ in range(2):
+        paraminit.save(model, tmp_path, dtype=torch.bfloat16, max_shard_size="20KB")
+    paraminit.materialize(model)
+    assert_same(model, plain)
+    saved = transformers.LlamaForCausalLM.from_pretrained(tmp_path)
+    assert torch.equal(saved.lm_head.weight, plain.lm_head.weight.bfloat16())
+
+
+def deepseek():
+    sizes = {"vocab_size": 67, "num_key_value_heads": 4, "moe_intermediate_size": 16}
+    experts = {"n_routed_experts": 4, "num_experts_per_tok": 2, "n_group": 1, "topk_group": 1}
+    ranks = {"kv_lora_rank": 8, "q_lora_rank": 8, "first_k_dense_replace": 1}
+    config = transformers.DeepseekV3Config(**ENCODER, **sizes, **experts, **ranks)
+    model = transformers.DeepseekV3ForCausalLM(config)
+    model.model.layers[1].mlp.gate.e_score_correction_bias.copy_(7 + torch.arange(4) / 500)
+    return model
+
+
+@pytest.mark.parametrize("build", [deepseek, t5])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_a_cast_keeps_in_float32_what_from_pretrained_does(build, dtype, tmp_path):
+    (model := plainly(build)).save_pretrained(tmp_path / "wide")
+    type(model).from_pretrained(tmp_path / "wide", dtype=dtype).save_pretrained(tmp_path / "theirs")
+    paraminit.save(lazily(build), tmp_path / "ours", dtype=dtype)
+    ours, theirs = (load_file(tmp_path / name / "model.safetensors") for name in ("ours", "theirs"))
+    torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
+    is_mixed = {tensor.dtype for tensor in ours.values()} == {dtype, torch.float32}
+    assert is_mixed == (build is deepseek or dtype is torch.float16)
+
+
+@pytest.mark.parametrize("make", [plainly, lazily])
+def test_a_cast_that_overflows_is_refused_and_an_infinity_is_kept(make, tmp_path):
+    def build(value):
+        return make(lambda: nn.ParameterDict({"mask": torch.full([3], value)}))
+
+    with pytest.raises(ValueError, match=r"mask holds -70000, which torch\.float16 would turn"):
+        paraminit.save(build(-7e4), tmp_path, dtype=torch.float16)
+    assert list(tmp_path.iterdir()) == []
+    paraminit.save(build(-torch.inf), tmp_path, dtype=torch.float16)
+    assert load_file(tmp_path / "model.safetensors")["mask"].isneginf().all()
+
+
+@pytest.mark.parametrize("make", [plainly, lazily, torch.inference_mode()(plainly)])
+def test_a_save_works_in_inference_mode(make, tmp_path):
+    plainly(llama).bfloat16().save_pretrained(tmp_path / "theirs")
+    model = make(llama)
+    with torch.inference_mode():
+        paraminit.save(model, tmp_path / "ours", dtype=torch.bfloat16)
+    assert_same_folder(tmp_path / "ours", tmp_path / "theirs")
+
+
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_a_scripted_module_gives_its_state_dict(tmp_path):
+    model = nn.Sequential(nn.Linear(2, 3), torch.jit.script(nn.Sequential(nn.BatchNorm1d(3))))
+    paraminit.save(model, tmp_path)
+    saved = load_file(tmp_path / "model.safetensors")
+    torch.testing.assert_close(saved, dict(model.state_dict()), rtol=0, atol=0)

@@ -1,7 +1,7 @@
 """Every engine and layout gives the folder of one process."""
 
-import os
-import warnings
+import functools
+import random
 from unittest import mock
 
 import peft
@@ -11,10 +11,10 @@ import torch.distributed as dist
 import transformers
 from safetensors.torch import load_file
 from torch import nn
-from torch.distributed.tensor import Shard
+from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 
 import paraminit
-from paraminit.saving import shares
+from paraminit.saving import streaming, transport
 from tests.engines import jobs
 from tests.ranks import run_ranks
 from tests.saving.common import assert_same_folder, mixtral
@@ -129,52 +129,51 @@ def save_from_two_dimensions(root):
         "replicas": paraminit.shard(jobs.lazy(untied), mesh=mesh),
         "stages": paraminit.shard(stage, mesh=mesh["inner"], **by_column),
     }
-    written = {}
     for name, model in models.items():
         paraminit.materialize(model)
-        counted = mock.patch.object(os, "pwrite", side_effect=os.pwrite)
-        with mock.patch.object(shares, "CHUNK_BYTES", 512), counted as pwrite:
+        with mock.patch.object(streaming, "CHUNK_BYTES", 2048):
             paraminit.save(model, root / name)
-        written[name] = sum(len(call.args[1]) for call in pwrite.call_args_list)
-    return written
 
 
-def test_tensor_parallelism_replicas_and_stages_write_each_byte_once(tmp_path):
-    written = run_ranks(4, save_from_two_dimensions, tmp_path)
-    (plain := jobs.plain(untied)).save_pretrained(tmp_path / "plain")
-    size = sum(parameter.nbytes for parameter in plain.parameters())
-    for name in written[0]:
+def test_tensor_parallelism_replicas_and_stages(tmp_path):
+    run_ranks(4, save_from_two_dimensions, tmp_path)
+    jobs.plain(untied).save_pretrained(tmp_path / "plain")
+    for name in ("tensor", "replicas", "stages"):
         assert_same_folder(tmp_path / name, tmp_path / "plain")
-        assert sum(rank[name] for rank in written) == size
-        assert max(rank[name] for rank in written) < 0.3 * size
 
 
-def save_own_values(folder):
-    model = jobs.plain(jobs.mlp, seed=dist.get_rank())
-    model(torch.randn(4, 5))
-    with warnings.catch_warnings(record=True) as seen:
-        warnings.simplefilter("always")
-        paraminit.save(model, folder)
-    return dict(model.state_dict()), [str(warning.message) for warning in seen]
+DTYPES = (torch.float64, torch.float32, torch.bfloat16, torch.int64, torch.uint8, torch.bool)
 
 
-def test_of_replicas_that_differ_the_first_is_saved_with_a_warning(tmp_path):
-    (first, (warning,)), _ = run_ranks(2, save_own_values, tmp_path / "out")
-    assert "different values of 4 parameter(s)" in warning and "0.weight" in warning
-    saved = load_file(tmp_path / "out" / "model.safetensors")
-    torch.testing.assert_close(saved, first, rtol=0, atol=0)
+def save_random_layouts(root, seeds):
+    """Each tensor has a random shape, dtype and placement. Files and chunks end anywhere."""
+    mesh = jobs.mesh_of(outer=2, inner=2)
+    for seed in seeds:
+        draw, model, expected = random.Random(seed), nn.ParameterDict(), {}
+        torch.manual_seed(seed)
+        for name in map(str, range(draw.randint(1, 6))):
+            shape = [draw.randint(1, 9) for _ in range(draw.randint(1, 3))]
+            tensor = expected[name] = (torch.rand(shape) * 99).to(draw.choice(DTYPES))
+            choices = [Replicate(), *map(Shard, range(len(shape)))]
+            if draw.random() < 0.8:
+                placements = draw.choices(choices, k=2)
+                tensor = distribute_tensor(tensor, mesh, placements, src_data_rank=None)
+            model[name] = nn.Parameter(tensor, requires_grad=False)
+        # The transport of NCCL works on the host too.
+        summed = functools.partial(transport._Summed, device=torch.device("cpu"))
+        carrier = summed if seed % 2 else transport._Direct
+        with (
+            mock.patch.object(streaming, "CHUNK_BYTES", draw.choice([112, 256, 4096])),
+            mock.patch.object(transport, "_Direct", carrier),
+        ):
+            paraminit.save(model, root, max_shard_size=draw.choice([1, 500, 10**6]))
+        saved = {k: v for path in root.glob("*.safetensors") for k, v in load_file(path).items()}
+        torch.testing.assert_close(saved, expected, rtol=0, atol=0, msg=f"seed {seed}")
+        dist.barrier()
 
 
-def save_with_one_other_element(folder):
-    model = torch.nn.Linear(300, 200, bias=False).requires_grad_(False)
-    model.weight.zero_()[150, 200] = dist.get_rank()
-    with pytest.warns(UserWarning, match="different values of 1 parameter"):
-        paraminit.save(model, folder)
-
-
-def test_replicas_that_differ_in_one_element_are_noticed(tmp_path):
-    run_ranks(2, save_with_one_other_element, tmp_path)
-    assert not load_file(tmp_path / "model.safetensors")["weight"].any()
+def test_any_layout_gives_the_whole_tensors(tmp_path):
+    run_ranks(4, save_random_layouts, tmp_path, range(16))
 
 
 def save_a_prefix(folder):

@@ -1,0 +1,248 @@
+"""Whenever a save is killed, fails or meets another, one whole save is on the disk."""
+
+import contextlib
+import errno
+import fcntl
+import functools
+import itertools
+import os
+import shutil
+import tempfile
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
+
+import peft
+import pytest
+import torch
+import transformers
+from safetensors.torch import save_file
+from torch import nn
+
+import paraminit
+from paraminit.disk import lock
+from tests.oracle import assert_same, llama, plainly
+from tests.ranks import run_ranks
+from tests.saving.bad_luck import (
+    KEYS,
+    before_call,
+    contents,
+    failing,
+    is_killed_before_call,
+    is_tidy,
+    save_version,
+    version_in,
+)
+
+
+def loaded_version(folder):
+    model = nn.ParameterDict({key: torch.zeros(4) for key in KEYS})
+    paraminit.load(model, folder, strict=True)
+    (version,) = {int(value) for tensor in model.values() for value in tensor}
+    return version
+
+
+def fail_to_save(folder):
+    with mock.patch.object(os, "pwrite", failing(errno.ENOSPC)), pytest.raises(OSError):
+        save_version(folder, 3)
+
+
+def earlier_save(folder, files):
+    folder.mkdir(parents=True)
+    (folder / "notes.txt").write_text("mine")
+    if files:
+        save_version(folder, 1, files)
+    return folder
+
+
+def killed_copies(start, work):
+    """Copies of the folder `start`, in which `work` was killed before each call in turn."""
+    for number in itertools.count():
+        folder = shutil.copytree(start, start.with_name(f"{start.name}-{number}"))
+        if not is_killed_before_call(number, functools.partial(work, folder)):
+            return
+        yield folder
+
+
+def kill_before_each_call(root, old_files, new_files):
+    tempfile.tempdir = str(root)  # a killed save cannot remove its temporary folder
+    save_version(root / "imports", 0)
+    start, seen = earlier_save(root / "out", old_files), []
+    for folder in killed_copies(start, lambda folder: save_version(folder, 2, new_files)):
+        after_kill = version_in(folder)
+        retried = shutil.copytree(folder, root / f"retried-{folder.name}")
+        fail_to_save(retried)
+        recovered = version_in(retried)
+        assert after_kill in (None, recovered)
+        if recovered is not None:
+            assert loaded_version(folder) == version_in(folder) == recovered
+        save_version(folder, 3, 2)
+        assert version_in(folder) == 3
+        for each in (folder, retried):
+            assert is_tidy(each) and (each / "notes.txt").read_text() == "mine"
+        seen.append((after_kill, recovered))
+    return [outcome for outcome, _ in itertools.groupby(seen)]
+
+
+@pytest.mark.parametrize(("old_files", "new_files"), [(1, 1), (3, 3), (3, 1), (0, 2)])
+def test_a_kill_before_any_call_leaves_one_whole_save(old_files, new_files, tmp_path):
+    (seen,) = run_ranks(1, kill_before_each_call, tmp_path, old_files, new_files, backend=None)
+    before = [(1, 1), (None, 1)] if old_files else [(None, None)]
+    assert seen == [*before, (None, 2), (2, 2)]
+
+
+def stop_at_move(count, work):
+    """As if `work` had been killed after it had moved that many files into or out of its folder."""
+
+    def rename(source, target):
+        if os.path.basename(source).endswith((".safetensors", ".json")) and next(moves) == count:
+            os._exit(0)
+        stock(source, target)
+
+    stock, moves = os.rename, itertools.count()
+    if not (child := os.fork()):
+        with contextlib.suppress(BaseException), mock.patch.object(os, "rename", rename):
+            work()
+        os._exit(1)
+    assert os.waitpid(child, 0)[1] == 0
+
+
+def kill_recovery_before_each_call(root, moves):
+    start = earlier_save(root / "out", 2)
+    loaded_version(start)  # so that no child has to import anything
+    stop_at_move(moves, lambda: save_version(start, 2, 2))
+    assert version_in(start) is None
+    versions = []
+    for folder in killed_copies(start, loaded_version):
+        assert version_in(folder) in (None, loaded_version(folder))
+        versions.append(version_in(folder))
+    return versions
+
+
+@pytest.mark.parametrize(("moves", "version"), [(3, 1), (5, 2)])
+def test_a_kill_during_recovery_changes_nothing(moves, version, tmp_path):
+    (versions,) = run_ranks(1, kill_recovery_before_each_call, tmp_path, moves, backend=None)
+    assert len(versions) > 10 and set(versions) == {version}
+
+
+def write_over_an_interrupted_save(root):
+    for moves in (3, 5):
+        folder = earlier_save(root / str(moves), 2)
+        stop_at_move(moves, functools.partial(save_version, folder, 2, 2))
+        save_file({key: torch.full([4], 9.0) for key in KEYS}, folder / "model.safetensors")
+        before = sorted(filter(None, contents(folder).values()))
+        for call in (loaded_version, functools.partial(save_version, version=3)):
+            with pytest.raises(FileExistsError, match=r"model\.safetensors has been written there"):
+                call(folder)
+        assert sorted(filter(None, contents(folder).values())) == before
+
+
+def test_recovery_never_overwrites_weights_that_were_written_since(tmp_path):
+    run_ranks(1, write_over_an_interrupted_save, tmp_path, backend=None)
+
+
+def lora():
+    config = peft.LoraConfig(target_modules=["q_proj"], init_lora_weights=False)
+    return peft.get_peft_model(llama(), config)
+
+
+def load_with_libraries_after_a_kill(root):
+    def interrupted(name, model, moves):
+        paraminit.save(model, root / name)
+        stop_at_move(moves, lambda: paraminit.save(model, root / name))
+        assert not list((root / name).glob("*config.json"))
+        return root / name
+
+    model, adapted = plainly(llama), plainly(lora)
+    folders = [interrupted(name, model, 3) for name in ("block", "line")]
+    adapter = interrupted("adapter", adapted, 2)
+    with paraminit.InitContext():
+        in_block = transformers.AutoModelForCausalLM.from_pretrained(folders[0])
+        with_adapter = peft.PeftModel.from_pretrained(plainly(llama), adapter, is_trainable=True)
+    with paraminit.enable():
+        with_line = transformers.AutoModelForCausalLM.from_pretrained(folders[1])
+    paraminit.materialize(with_line)
+    for loaded, expected in ((in_block, model), (with_line, model), (with_adapter, adapted)):
+        assert_same(loaded, expected)
+
+
+def test_from_pretrained_recovers_too(tmp_path):
+    run_ranks(1, load_with_libraries_after_a_kill, tmp_path, backend=None)
+
+
+def test_an_error_in_any_call_leaves_the_earlier_save_or_is_harmless(tmp_path):
+    before, outcomes = contents(start := earlier_save(tmp_path / "out", 2)), set()
+    for number in itertools.count():
+        folder = shutil.copytree(start, tmp_path / str(number))
+        try:
+            with before_call(number, failing()) as calls:
+                save_version(folder, 2, 3)
+        except OSError:
+            assert before.items() <= contents(folder).items() and version_in(folder) == 1, calls
+        else:
+            assert version_in(folder) == 2, calls
+        outcomes.add(version_in(folder))
+        if len(calls) <= number:
+            break
+    assert outcomes == {1, 2}
+
+
+@pytest.mark.parametrize("error", [OSError(errno.ENOSPC, "No space left"), KeyboardInterrupt()])
+def test_a_failed_write_leaves_no_trace(error, tmp_path):
+    earlier_save(tmp_path / "out", 2)
+    before = contents(tmp_path)
+    for folder in (tmp_path / "out", tmp_path / "new" / "deeper"):
+        with mock.patch.object(os, "pwrite", side_effect=error), pytest.raises(type(error)):
+            save_version(folder, 2)
+    assert contents(tmp_path) == before
+
+
+@pytest.mark.parametrize(("renames", "version"), [(3, 1), (7, 2)])
+def test_a_failed_rollback_deletes_nothing(renames, version, tmp_path):
+    folder, stock = earlier_save(tmp_path / "out", 2), os.rename
+    calls = itertools.chain([stock] * renames, itertools.repeat(failing()))
+    with mock.patch.object(os, "rename", lambda *paths: next(calls)(*paths)):
+        with pytest.raises(OSError, match="Do not delete"):
+            save_version(folder, 2, 2)
+        with pytest.raises(OSError, match="Input/output"):
+            save_version(folder, 3)
+    assert version_in(folder) is None
+    assert loaded_version(folder) == version
+
+
+def test_a_second_save_waits_for_the_first_and_gives_up_in_the_end(tmp_path, monkeypatch):
+    is_waiting = threading.Event()
+    monkeypatch.setattr(lock.logger, "warning", lambda message: is_waiting.set())
+    with ThreadPoolExecutor(1) as other, lock.locked(tmp_path):
+        with mock.patch.object(lock, "PATIENCE_SECONDS", -1), pytest.raises(TimeoutError):
+            other.submit(save_version, tmp_path, 1).result()
+        with pytest.raises(RuntimeError, match="This thread is saving"):
+            save_version(tmp_path, 1)
+    with ThreadPoolExecutor(1) as other:
+        with lock.locked(tmp_path):
+            second = other.submit(save_version, tmp_path, 2)
+            assert is_waiting.wait(60) and version_in(tmp_path) is None
+        second.result()
+    assert version_in(tmp_path) == 2 and is_tidy(tmp_path)
+
+
+def test_without_locks_a_save_that_begins_during_another_is_whole(tmp_path, monkeypatch):
+    monkeypatch.setattr(fcntl, "flock", failing(errno.ENOLCK))
+    start = earlier_save(tmp_path / "out", 2)
+    with ThreadPoolExecutor(1) as other_job:
+        other_job.submit(int).result()  # started now, so that its calls are not counted
+
+        def second_save(folder):
+            threading.setprofile(None)
+            other_job.submit(save_version, folder, 3, 2).result()
+
+        for number in itertools.count():
+            folder, returned = shutil.copytree(start, tmp_path / str(number)), False
+            disturbed = before_call(number, functools.partial(second_save, folder))
+            with contextlib.suppress(OSError), disturbed as calls:
+                save_version(folder, 2, 2)
+                returned = True
+            if len(calls) <= number:
+                break
+            assert version_in(folder) in ((2, 3) if returned else (3,)), calls
+    assert number > 40
