@@ -24,12 +24,12 @@ import os
 import re
 import secrets
 import shutil
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
 from paraminit.disk.lock import WORK_AREA, locked
-from paraminit.disk.writing import Access, flush_folders, make_folders, write_file
+from paraminit.disk.writing import Access, flush_folders, make_subfolders, write_file
 
 _JOURNAL = "journal.json"
 _STAGE_NAME = re.compile(r"[0-9a-f]{16}")
@@ -50,6 +50,8 @@ class Stage:
     def __init__(self, folder: Path, name: str | None = None) -> None:
         self.folder, self.path = folder, folder / WORK_AREA / (name or secrets.token_hex(8))
         self.new, self.old = self.path / "new", self.path / "old"
+        self.marker = self.path / "marker"
+        """It exists while the save may go on. A rank that sees it sees the first rank's folder."""
 
     @staticmethod
     def all_in(folder: Path) -> list["Stage"]:
@@ -59,6 +61,26 @@ class Stage:
         except (FileNotFoundError, NotADirectoryError):
             return []
         return [Stage(folder, name) for name in sorted(names) if _STAGE_NAME.fullmatch(name)]
+
+    @staticmethod
+    def take_over_all_in(folder: Path, spared: "Stage | None" = None) -> Iterator["Stage"]:
+        """This looks again at the end, since another process may be renaming the stages too."""
+        done = {spared.path} if spared else set()
+        while stages := [stage for stage in Stage.all_in(folder) if stage.path not in done]:
+            taken = stages[0].taken_over()
+            done |= {stages[0].path, taken.path}
+            yield taken
+
+    def create(self) -> None:
+        access = Access.of(self.folder)
+        for path in (self.path, self.new, self.old):
+            path.mkdir()
+            if access:
+                access.grant(path)
+
+    def revoke(self) -> None:
+        """Make the save fail if it is still running. This is for stages that cannot be renamed."""
+        self.marker.unlink(missing_ok=True)
 
     def commit(self, journal: Journal) -> None:
         """Make the moves. If that fails, the old files are put back."""
@@ -152,8 +174,9 @@ class Stage:
 
     def _delete_journal(self) -> None:
         """This comes before `new/` is deleted, whose files would then seem to have arrived."""
-        (self.path / _JOURNAL).unlink(missing_ok=True)
-        flush_folders(self.path)
+        if exists(self.path / _JOURNAL):
+            (self.path / _JOURNAL).unlink(missing_ok=True)
+            flush_folders(self.path)
 
     def _move_unless_taken(self, names: list[str], source: Path) -> None:
         """A config or tokenizer that was written after the kill is the newer one, so it stays."""
@@ -180,10 +203,7 @@ class Stage:
 
     def _move(self, names: list[str], source: Path, target: Path) -> None:
         for name in names:
-            if target != self.folder and not self.path.is_dir():
-                raise FileNotFoundError(f"Another process has taken over the save to {self.folder}")
-            make_folders((target / name).parent, Access.of(self.folder))
-            os.rename(source / name, target / name)
+            os.rename(source / name, make_subfolders(target, name))
         flush_folders(*_parents(target, names), *_parents(source, names))
 
 

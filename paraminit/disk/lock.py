@@ -77,7 +77,10 @@ def _lock(path: Path) -> int | None:
     except FileNotFoundError:
         raise
     except OSError:  # an object-store mount cannot open an existing file for writing
-        return None
+        try:
+            descriptor = os.open(path, os.O_RDONLY | os.O_NOFOLLOW)
+        except OSError:
+            return None
     try:
         if access := Access.of(path.parent):
             access._replace(mode=access.mode & 0o666).grant(descriptor)

@@ -89,6 +89,19 @@ def make_folders(path: Path, access: Access | None = None) -> list[Path]:
     return [*created, path]
 
 
+def make_subfolders(root: Path, name: str) -> Path:
+    """The path of the file `name` in `root`, with the folders between them.
+
+    `root` itself is never created: if it is gone, another process has taken over the save.
+    """
+    for parent in reversed(Path(name).parents[:-1]):
+        with contextlib.suppress(FileExistsError):
+            (root / parent).mkdir()
+            if access := Access.of(root):
+                access.grant(root / parent)
+    return root / name
+
+
 def flush_folders(*folders: Path) -> None:
     """Put the folders' lists of names on the disk, or a power cut could reorder their changes."""
     for folder in dict.fromkeys(folders):

@@ -2,8 +2,8 @@
 
 Several ranks may hold the same part of a tensor. If an engine or a mesh declares them replicas, the
 first one speaks for all. Otherwise their values must be equal: lazy tensors are compared by how
-they were recorded, and real ones by a checksum. Each rank left with a part then claims it, and the
-claims must add up to each tensor exactly once.
+they were recorded and by the checkpoints that they read, and real ones by a checksum. Each rank
+left with a part then claims it, and the claims must add up to each tensor exactly once.
 
 Ranks exchange hashes in arrays, since a job may have thousands of ranks and of tensors.
 """
@@ -16,6 +16,7 @@ import numpy as np
 import torch
 
 from paraminit.errors import RankMismatchError
+from paraminit.fill.copies import partial_sum, place_of
 from paraminit.managed.laziness import some_of
 from paraminit.ranks import launcher
 from paraminit.ranks.checksum import MODULUS, Placed, checksum, signed
@@ -23,6 +24,7 @@ from paraminit.ranks.peers import Peers
 from paraminit.saving.files import Listing
 from paraminit.saving.held import Borrowing
 from paraminit.saving.shares import Share
+from paraminit.tape import Source
 from paraminit.tape.geometry import Piece
 
 _CHECKED_BYTES = 8 << 20
@@ -35,6 +37,7 @@ _CLAIM = np.dtype(
         ("numel", np.int64),
         ("origin", np.int64),  # a hash of a lazy tensor's recording, or 0
         ("origin_is_proof", np.bool_),  # whether an equal origin means equal values
+        ("place", np.int64),  # a hash of where its checkpoint lies, or 0
     ]
 )
 
@@ -80,6 +83,7 @@ class Agreement:
         self._claims = _joined(self._peers.gather(self._own[leads]))
         self._first_claims = self._claims[np.unique(self._claims["part"], return_index=True)[1]]
         self._check_origins()
+        self._check_checkpoints(leads)
         self._check_values(leads)
         self._check_coverage()
 
@@ -115,6 +119,33 @@ class Agreement:
                 "values. Use one seed and one checkpoint on every rank, or call "
                 "paraminit.materialize first. Pipeline stages need the names that their modules "
                 "have in the whole model."
+            )
+
+    def _check_checkpoints(self, leads: np.ndarray) -> None:
+        """An origin has only a sample of a checkpoint, so copies are compared as a whole."""
+        reading = self._claims[self._claims["place"] != 0]
+        in_doubt = reading["piece"][_differs_within(reading["piece"], reading["place"])]
+        if not (claims := reading[np.isin(reading["piece"], in_doubt)]).size:
+            return
+        # A copy is one piece in one place. The ranks that read it each sum up a part of it.
+        _, first, copy, readers = np.unique(
+            claims[["piece", "place"]], return_index=True, return_inverse=True, return_counts=True
+        )
+        order, turn = np.argsort(copy, kind="stable"), np.empty(len(claims), np.int64)
+        turn[order] = np.arange(len(claims)) - (np.cumsum(readers) - readers)[copy[order]]
+        with self._peers.together():
+            is_own = leads & (self._own["place"] != 0) & np.isin(self._own["piece"], in_doubt)
+            rows, summed = (claims["rank"] == launcher.rank()).nonzero()[0], _SumCache()
+            own = [
+                summed.of(_stored_in(self._shares[index]), int(turn[row]), int(readers[copy[row]]))
+                for index, row in zip(is_own.nonzero()[0], rows, strict=True)
+            ]
+        totals = np.zeros(len(first), np.uint64)
+        np.add.at(totals, copy, _joined(self._peers.gather(np.array(own, np.uint64))))
+        if (differing := claims[first][_differs_within(claims["piece"][first], totals)]).size:
+            raise RankMismatchError(
+                f"{self._describe(differing)} come from checkpoints that differ between the ranks. "
+                "Nothing was saved. Give every rank the same weights."
             )
 
     def _check_values(self, leads: np.ndarray) -> None:
@@ -158,19 +189,40 @@ class Agreement:
         return f"{some_of(keys)} ({len(keys)} in all, as on rank {rank})"
 
 
-def _claim(share: Share) -> tuple[int, int, int, int, int, int, bool]:
+class _SumCache:
+    """Many pieces may come from one stored tensor, as experts do."""
+
+    def __init__(self) -> None:
+        self._sums: dict[tuple[int, int, int], int] = {}
+
+    def of(self, sources: list[Source], part: int, parts: int) -> int:
+        total = 0
+        for number, source in enumerate(sources):
+            if (key := (id(source), part, parts)) not in self._sums:
+                self._sums[key] = partial_sum(source, part, parts)
+            total += (2 * number + 1) * self._sums[key]  # so that the order counts
+        return total % MODULUS
+
+
+def _stored_in(share: Share) -> list[Source]:
+    return [source for held in share.made_from for source in held.stored_tensors]
+
+
+def _claim(share: Share) -> tuple[int, int, int, int, int, int, bool, int]:
     piece = share.stem, share.key, share.piece
     origins = [held.origin for held in share.made_from]
     origin = _hash(origins) if origins and None not in origins else 0
     is_proof = bool(origin) and all(held.origin_is_proof for held in share.made_from)
     numel = sum(view.numel for view in share.views)
-    return launcher.rank(), 0, _hash(piece), _hash((piece, share.views)), numel, origin, is_proof
+    place = _hash(place_of(sources)) if (sources := _stored_in(share)) else 0
+    part = _hash((piece, share.views))
+    return launcher.rank(), 0, _hash(piece), part, numel, origin, is_proof, place
 
 
 def _declared_replicas(share: Share) -> set[tuple[int, ...] | None]:
     """None stands for all ranks: buffers such as running statistics are expected to differ."""
     if parameters := [held for held in share.made_from if held.is_parameter]:
-        return set(parameters[0].replicas).intersection(*(each.replicas for each in parameters))
+        return {r for r in parameters[0].replicas if all(r in p.replicas for p in parameters)}
     return {None}
 
 

@@ -13,10 +13,12 @@ from paraminit.fill.descriptions import describe
 from paraminit.managed.targets import Target
 from paraminit.ranks.dtensor import is_dtensor
 from paraminit.tape import Region, Source
+from paraminit.tape.provenance import sources_in
 from paraminit.upcasting import sources
 from paraminit.upcasting.stored import Format
 from paraminit.weights.boxes import overlap, relative, shape_of
 from paraminit.weights.checkpoint import MemoryTensor, is_dense
+from paraminit.weights.identity import stored
 
 Parts = list[tuple[Region, Source]]
 Lent = list[tuple[str, Region, torch.Tensor]]
@@ -84,6 +86,17 @@ class Held:
             return checkpoint if description.stored.is_cut else None
         draws = [(position.anchor, position.offset) for position in description.positions]
         return description.steps, draws, checkpoint
+
+    @functools.cached_property
+    def stored_tensors(self) -> list[Source]:
+        """What a lazy tensor reads from checkpoints, if all ranks should read the same ones."""
+        if self._lazy is None or self.origin is None:
+            return []
+        found = list(stored(sources_in(self._lazy.local)))
+        if tape.History(self._lazy.local).is_part:
+            # Each rank may have stored tensors of its own, such as its experts.
+            return found if sum(each.shape.numel() for each in found) >= self.shape.numel() else []
+        return found
 
     @property
     def origin_is_proof(self) -> bool:

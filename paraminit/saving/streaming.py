@@ -71,7 +71,7 @@ class Streams:
                             raise errors[0]
                         for delivery in deliveries:
                             if output and delivery.chunk is not None:
-                                output.append(delivery.chunk[: delivery.size])
+                                output.append(delivery.chunk[: delivery.size].numpy().data)
                             progress.advance(delivery.size)
 
     def _routes(self, wave: dict[int, TensorFile], ballot: Ballot) -> list["_Route"]:
@@ -98,7 +98,8 @@ class Streams:
         if (file := wave.get(self._rank)) is None:
             yield None
             return
-        with contextlib.closing(_Output(self._create(file.name), file.header)) as output:
+        with contextlib.closing(_Output(self._create(file.name))) as output:
+            output.append(file.header)
             yield output
             output.finish()
 
@@ -129,10 +130,11 @@ def _deliveries(routes: list[_Route], start: int, output: "_Output | None") -> l
 class _Output:
     """Appends chunks to a file on a thread, while the next ones are put together."""
 
-    def __init__(self, file: NewFile, header: bytes) -> None:
+    def __init__(self, file: NewFile) -> None:
         self._file, self._thread = file, ThreadPoolExecutor(1, "paraminit-save")
-        self._pending: deque[Future[None]] = deque([self._thread.submit(file.append, header)])
+        self._pending: deque[Future[None]] = deque()
         self._buffers: deque[torch.Tensor] = deque()
+        self._is_threaded = True
 
     def close(self) -> None:
         self._thread.shutdown(cancel_futures=True)
@@ -147,8 +149,17 @@ class _Output:
             self._buffers.rotate(-1)
         return self._buffers[-1]
 
-    def append(self, chunk: torch.Tensor) -> None:
-        self._pending.append(self._thread.submit(self._file.append, chunk.numpy().data))
+    def append(self, data: bytes | memoryview) -> None:
+        if not self._is_threaded:
+            self._file.append(data)
+            return
+        try:
+            self._pending.append(self._thread.submit(self._file.append, data))
+        except RuntimeError:  # Python is exiting, and this save comes from `atexit` or a thread
+            self._wait(0)
+            self._thread.shutdown(cancel_futures=True)
+            self._is_threaded = False
+            self._file.append(data)
 
     def finish(self) -> None:
         self._wait(0)

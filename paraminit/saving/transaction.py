@@ -3,26 +3,24 @@
 Only the files of this save and the shards that the old index names are touched, and the folder is
 never listed. `disk/journal.py` says how the files are exchanged.
 
-Where files cannot be renamed, as on mountpoint-s3, they are written under their final names. That
-is allowed only if none of them exists yet. A list of their sizes tells the next save whether they
-are the remains of a killed one.
+Where files cannot be renamed, a folder without an earlier save is written by `disk/in_place.py`.
 """
 
 import contextlib
-import json
 import os
+import stat
 from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
-from paraminit.disk.journal import Journal, Stage, exists, is_inside
+from paraminit.disk import in_place
+from paraminit.disk.journal import Journal, Stage, exists
 from paraminit.disk.lock import locked
-from paraminit.disk.writing import Access, NewFile, flush_folders, make_folders, write_file
+from paraminit.disk.writing import Access, NewFile, make_subfolders, write_file
 from paraminit.errors import WeightsError
-from paraminit.saving.files import SUFFIX
+from paraminit.saving.files import SUFFIX, TensorFile
 from paraminit.weights.folders import INDEX, read_index
 
-_MARKER, _IN_PLACE = "begun", "in-place.json"
 # A library's loader opens one of these first, and gives up without it.
 _CONFIGS = ("config.json", "adapter_config.json")
 
@@ -39,13 +37,11 @@ class Destination(NamedTuple):
         return os.path.exists(folder / self.marker)
 
     def create(self, folder: Path, name: str) -> NewFile:
-        path = folder / self.directory / name
-        make_folders(path.parent, Access.of(folder))
-        return NewFile(path, self.access[name])
+        return NewFile(make_subfolders(folder / self.directory, name), self.access[name])
 
 
 class Transaction:
-    """`sizes` names the weight files, which the ranks write. `companions` are all other files.
+    """The ranks write the weight `files`. `companions` are all other files.
 
     The files named in `outdated` leave the folder together with the old weights.
     """
@@ -54,73 +50,87 @@ class Transaction:
         self,
         stage: Stage,
         stems: Collection[str],
-        sizes: Mapping[str, int],
+        files: Collection[TensorFile],
         companions: Mapping[str, bytes],
         outdated: Collection[str] = (),
     ) -> None:
         self._stage, self._folder, self._stems = stage, stage.folder, stems
-        self._companions = dict(companions)
-        self._sizes = {**sizes, **{name: len(data) for name, data in companions.items()}}
-        self._outdated = [name for name in outdated if name not in self._sizes]
+        self._files = {file.name: file for file in files}
+        self._companions = {
+            name: companions[name] for name in sorted(companions, key=self._arrival)
+        }
+        self._names = [*self._files, *companions]
+        self._outdated = [name for name in outdated if name not in self._names]
         self._is_in_place = False
 
     def begin(self) -> Destination:
         stage, old = self._stage, self._old_weights()
-        if folders := [name for name in self._sizes if (self._folder / name).is_dir()]:
-            raise IsADirectoryError(f"Cannot save {self._folder / folders[0]}: it is a folder.")
-        make_folders(stage.new, Access.of(self._folder))
-        write_file(marker := stage.path / _MARKER, b"")
+        for name in (*old, *self._names, *self._outdated):
+            _check_may_replace(self._folder / name)
+        write_file(probe := stage.marker.with_suffix(".new"), b"")
         try:
-            marker = marker.rename(marker.with_suffix(".renamed"))
+            probe.rename(stage.marker)
+        except FileNotFoundError:
+            raise
         except OSError as error:
-            self._write_in_place([*old, *self._outdated], error)
+            write_file(stage.marker, b"")
+            self._begin_in_place([*old, *self._outdated], error)
         # A new file is as private as the one that it replaces, even if that had another name.
-        like_old_weights = Access.of(self._folder / old[0]) if old else None
+        like_old_weights = _access_after(self._folder / old[0]) if old else None
         access = {
-            name: Access.of(self._folder / name)
-            or (like_old_weights if name.endswith(SUFFIX) else None)
-            for name in self._sizes
+            name: _access_after(self._folder / name)
+            or (like_old_weights if name in self._files else None)
+            for name in self._names
         }
-        directory = self._folder if self._is_in_place else stage.new
-        return Destination(*(p.relative_to(self._folder) for p in (marker, directory)), access)
+        paths = stage.marker, self._folder if self._is_in_place else stage.new
+        marker, directory = (path.relative_to(self._folder) for path in paths)
+        return Destination(marker, directory, access)
 
     def commit(self, destination: Destination) -> None:
         """Call it when all weight files are finished."""
-        self._check_sizes(destination, self._sizes.keys() - self._companions.keys())
-        for name in sorted(self._companions, key=self._arrival):
-            with contextlib.closing(destination.create(self._folder, name)) as file:
-                file.append(self._companions[name])
-                file.finish()
+        self._check_files(destination)
         if self._is_in_place:
-            flush_folders(*((self._folder / name).parent for name in self._sizes))
+            in_place.finish(self._stage)
             return
+        for name, data in self._companions.items():
+            with contextlib.closing(destination.create(self._folder, name)) as file:
+                file.append(data)
+                file.finish()
         old = self._old_weights()
-        others = (*self._sizes, *self._outdated)
+        others = (*self._names, *self._outdated)
         replaced = {*old, *(name for name in others if exists(self._folder / name))}
-        weights = {*old, *self._entries(), *(n for n in self._sizes if n.endswith(SUFFIX))}
         outgoing = sorted(replaced, key=self._arrival, reverse=True)
-        incoming = sorted(self._sizes, key=self._arrival)
-        self._stage.commit(Journal(outgoing, incoming, sorted(weights)))
+        incoming = sorted(self._names, key=self._arrival)
+        weights = sorted({*old, *self._entries(), *self._files})
+        self._stage.commit(Journal(outgoing, incoming, weights))
 
-    def _write_in_place(self, old: list[str], cause: OSError) -> None:
-        for name, data in list(self._companions.items()):
-            if (path := self._folder / name).is_file() and path.read_bytes() == data:
-                del self._companions[name], self._sizes[name]
-        if taken := [*old, *(name for name in self._sizes if exists(self._folder / name))]:
+    def _begin_in_place(self, old: list[str], cause: OSError) -> None:
+        companions = {
+            name: data
+            for name, data in self._companions.items()
+            if not ((path := self._folder / name).is_file() and path.read_bytes() == data)
+        }
+        if taken := [*old, *(n for n in (*self._files, *companions) if exists(self._folder / n))]:
             raise FileExistsError(
                 f"Cannot replace {self._folder / taken[0]} safely, because files cannot be renamed "
                 f"there ({cause.strerror or cause}). Save to a new folder."
             ) from cause
-        write_file(self._stage.path / _IN_PLACE, json.dumps(self._sizes).encode())
+        weights = {
+            n: in_place.Weights.of(file.header, file.size) for n, file in self._files.items()
+        }
+        in_place.begin(self._stage, weights, companions, set(self._entries()) - set(self._names))
         self._is_in_place = True
 
-    def _check_sizes(self, destination: Destination, names: Collection[str]) -> None:
-        for name in names:
-            if _size_of(self._folder / destination.directory / name) != self._sizes[name]:
+    def _check_files(self, destination: Destination) -> None:
+        if not destination.is_in(self._folder):
+            raise FileNotFoundError(f"Another process has taken over the save to {self._folder}")
+        for name, file in self._files.items():
+            path = self._folder / destination.directory / name
+            if not exists(path) or path.stat().st_size != file.size:
                 raise OSError(
                     f"{name} was written for {self._folder}, but the first rank does not find all "
-                    "of it. Another job is saving there, or the mount uploads files some time "
-                    "after they are closed. Nothing was replaced."
+                    "of it. The mount may upload files some time after they are closed. Nothing "
+                    "was replaced."
                 )
 
     def _entries(self) -> list[str]:
@@ -131,10 +141,8 @@ class Transaction:
         """The files of the earlier save that exist, shards first."""
         shards = []
         for index in (name for name in self._entries() if name.endswith(INDEX)):
-            with contextlib.suppress(WeightsError):  # it is missing, or names no shards
-                home = PurePosixPath(index).parent
-                named = (name for name in read_index(self._folder / index) if "/" not in name)
-                shards += [str(home / name) for name in named if name.endswith(SUFFIX)]
+            home = PurePosixPath(index).parent
+            shards += [str(home / name) for name in _shards_named_by(self._folder / index)]
         paths = {name: self._folder / name for name in (*shards, *self._entries())}
         return [name for name, path in paths.items() if exists(path) and not path.is_dir()]
 
@@ -148,29 +156,48 @@ class Transaction:
 def staged(folder: Path) -> Iterator[Stage]:
     """An empty stage in the locked folder, after any interrupted save there has been cleared up."""
     with locked(folder):
-        for stage in map(Stage.taken_over, Stage.all_in(folder)):
-            stage.recover()
-            _clear_away(stage)
+        _clear_up(folder)  # first, since what a kill left may fill the disk
         stage = Stage(folder)
         try:
+            stage.create()
+            # Without locks, another save may be starting too. At least one now sees the other.
+            _clear_up(folder, spared=stage)
             yield stage
         finally:
             with contextlib.suppress(OSError):
-                _clear_away(stage)
+                if exists(stage.marker):
+                    in_place.undo(stage)
+                stage.discard()
 
 
-def _clear_away(stage: Stage) -> None:
-    """Delete the stage, and what its save wrote under final names if that is not whole."""
+def _clear_up(folder: Path, spared: Stage | None = None) -> None:
+    for stage in Stage.take_over_all_in(folder, spared):
+        stage.recover()
+        in_place.recover(stage)
+        stage.discard()
+
+
+def _shards_named_by(index: Path) -> list[str]:
     try:
-        sizes = json.loads((stage.path / _IN_PLACE).read_bytes())
-    except (FileNotFoundError, ValueError):
-        sizes = {}
-    paths = {stage.folder / name: size for name, size in sizes.items() if is_inside(name)}
-    if any(_size_of(path) != size for path, size in paths.items()):
-        for path in filter(exists, paths):
-            path.unlink()
-    stage.discard()
+        names = read_index(index) if exists(index) else {}
+    except WeightsError as error:
+        if isinstance(error.__cause__, OSError):
+            raise error.__cause__ from None
+        return []  # a damaged index is replaced, and the files that it may have meant stay
+    return [name for name in names if "/" not in name and name.endswith(SUFFIX)]
 
 
-def _size_of(path: Path) -> int | None:
-    return path.stat().st_size if exists(path) else None
+def _check_may_replace(path: Path) -> None:
+    """Moving a file needs no right to write to it, so this refuses what writing would."""
+    if path.is_dir():
+        raise IsADirectoryError(f"Cannot save {path}: it is a folder.")
+    if exists(path) and not (os.lstat(path).st_mode & 0o222 or os.access(path, os.W_OK)):
+        raise PermissionError(f"Cannot replace {path}: it is write-protected.")
+
+
+def _access_after(path: Path) -> Access | None:
+    """That of the file which takes this one's place. A link may lead to a read-only cache."""
+    access = Access.of(path)
+    if access and path.is_symlink():
+        return access._replace(mode=access.mode | stat.S_IWUSR)
+    return access

@@ -95,10 +95,9 @@ def write_folder(
         transaction = destination = None
         if is_first:
             companions = _companions(contents) | indexes_of(files, contents.metadata or {})
-            sizes = {file.name: file.size for file in files}
             stage = folder_held.enter_context(staged(given.resolve()))
             outdated = contents.outdated(stage.folder)
-            transaction = Transaction(stage, list(agreement.listing), sizes, companions, outdated)
+            transaction = Transaction(stage, list(agreement.listing), files, companions, outdated)
             destination = transaction.begin()
         with peers.collectives(ballot):
             destination = peers.first_object(destination)
@@ -176,7 +175,8 @@ def _saying_why_it_waits() -> Iterator[None]:
     message = "paraminit.save() is waiting for other ranks. It must be called on every rank."
     timer = threading.Timer(_WAITING_SECONDS, logger.warning, [message])
     if dist.is_initialized():
-        timer.start()
+        with contextlib.suppress(RuntimeError):  # no thread can start once Python is exiting
+            timer.start()
     try:
         yield
     finally:

@@ -17,6 +17,7 @@ from paraminit.tape.geometry import Piece, View, coalesce
 from paraminit.weights.checkpoint import refuse
 from paraminit.weights.identity import read_sample, sampled_ranges
 from paraminit.weights.pinning import Pin, Stream, Version
+from paraminit.weights.places import place_of_file
 
 # What passes through a temporary, to be cast or strided, should stay in the cache.
 STAGED_BYTES = 1 << 20
@@ -38,7 +39,7 @@ class File:
         self.commit = cached[1] if (cached := _IN_HUB_CACHE.search(path.as_posix())) else None
         with _refusing(path):
             self._pin = Pin.of(path)
-        self.size = self._pin.version.size
+        self.size, self.place = self._pin.version.size, place_of_file(path, self._pin.version)
         with self.open() as stream:
             self.head = stream.read(64)
         if not self.head:
@@ -73,6 +74,11 @@ class FileTensor:
         self.shape, self.dtype, self.label = torch.Size(view.shape), dtype, file.path.name
         self._file, self.start, self._view = file, start, view
         self.commit = file.commit
+
+    @property
+    def place(self) -> object:
+        """Equal in two processes only if both read the same bytes."""
+        return self._file.place, self.start, self._view, self.dtype
 
     def has_place_of(self, other: object) -> bool:
         """Whether both are the same bytes, as tied tensors are in a file from `torch.save`."""

@@ -1,7 +1,8 @@
 """Learn that this process is about to write to an existing file, before it does.
 
-Python announces every `open` and `truncate` to audit hooks. `torch.save` and older releases of
-safetensors open their files in native code, so those two are wrapped while anyone is watching.
+Python announces every `open`, `truncate` and `utime` to audit hooks. The last counts as a write,
+since a file's time is how a write is noticed. `torch.save` and older releases of safetensors open
+their files in native code, so those two are wrapped while anyone is watching.
 """
 
 import functools
@@ -30,7 +31,7 @@ def _patches_for(listener: Listener) -> tape.SharedPatches:
     # Python cannot remove an audit hook. It calls the hook for many other events, and also after it
     # has cleared this module's globals at exit, so the hook is quick and uses no global.
     def on_event(event: str, arguments: tuple[Any, ...]) -> None:
-        if event in {"open", "os.truncate"} and patches.is_applied:
+        if event in {"open", "os.truncate", "os.utime"} and patches.is_applied:
             if event != "open" or arguments[2] & writing:
                 listener(arguments[0])
 

@@ -14,6 +14,7 @@ Only another process that rewrites the file in place can change the bytes. Each 
 import contextlib
 import ctypes
 import functools
+import gc
 import io
 import mmap
 import os
@@ -133,17 +134,24 @@ def _before_overwrite(path: Any) -> None:
         version = Version.of(os.stat(path))
     except (OSError, ValueError, TypeError):  # a new file, or an argument that the caller rejects
         return
-    if (pin := _pins.get(version)) is None:
+    if not _pins_of(version):
         return
-    try:
-        pin.move_to_copy()
-    except OSError as error:
-        raise OSError(
-            error.errno,
-            f"Lazy tensors still read from {path}, and it could not be copied before being "
-            f"overwritten ({error.strerror or error}). Save under another name",
-        ) from error
-    _pins.pop(version, None)
+    gc.collect()  # which costs less than a copy for tensors that nobody can reach
+    for pin in _pins_of(version):
+        try:
+            pin.move_to_copy()
+        except OSError as error:
+            raise OSError(
+                f"Lazy tensors still read from {path}, and it could not be copied before being "
+                f"overwritten ({error.strerror or error}). Save under another name."
+            ) from error
+        _pins.pop(pin.version, None)
+
+
+def _pins_of(file: Version) -> list[Pin]:
+    """Those of older versions count too: their tensors may be about to be saved over it."""
+    pins = [ref() for ref in _pins.valuerefs()]
+    return [pin for pin in pins if pin and pin.version[:2] == file[:2]]
 
 
 def _hold(file: IO[bytes], path: Path | None) -> "_ByDescriptor | _ByMapping":

@@ -40,11 +40,16 @@ def interrupted_at(moment):
             sys.setprofile(None)
             signal.getsignal(signal.SIGINT)(signal.SIGINT, frame)
 
+    # Python swallows an exception in a callback or a finalizer that the garbage collector runs.
+    callbacks, gc.callbacks[:] = list(gc.callbacks), []
+    gc.disable()
     sys.setprofile(profile)
     try:
         yield count
     finally:
         sys.setprofile(None)
+        gc.enable()
+        gc.callbacks[:] = callbacks
 
 
 @pytest.fixture(autouse=True)

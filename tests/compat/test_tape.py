@@ -99,3 +99,14 @@ def test_a_fake_mode_inside_a_block_draws_nothing():
     with tape.record(), FakeTensorMode():
         assert isinstance(torch.empty(32).normal_(), FakeTensor)
     assert torch.equal(torch.get_rng_state(), state)
+
+
+def test_plain_torch_leaves_inference_mode_as_it_found_it():
+    def keys():
+        return repr(torch._C._dispatch_tls_local_exclude_set())
+
+    with torch.inference_mode():
+        before = keys()
+        with torch_ops.plain_torch():
+            assert not torch.is_inference_mode_enabled()
+        assert keys() == before and torch.is_inference_mode_enabled()

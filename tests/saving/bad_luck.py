@@ -9,6 +9,7 @@ import signal
 import sys
 import threading
 import traceback
+from unittest import mock
 
 import torch
 from safetensors.torch import load_file
@@ -71,11 +72,10 @@ def before_call(number, action):
     calls, count = [], itertools.count()
 
     def profile(frame, event, function):
-        if event == "c_call" and function.__module__ in ("posix", "fcntl", "io", "_io"):
-            if function.__name__ not in _READ_ONLY and not _is_in_tempfile(frame):
-                calls.append(function.__name__)
-                if next(count) == number:
-                    action()
+        if is_system_call(frame, event, function):
+            calls.append(function.__name__)
+            if next(count) == number:
+                action()
 
     threading.setprofile(profile)
     sys.setprofile(profile)
@@ -86,8 +86,12 @@ def before_call(number, action):
         threading.setprofile(None)
 
 
-def _is_in_tempfile(frame):
-    return any(each.f_globals["__name__"] == "tempfile" for each, _ in traceback.walk_stack(frame))
+def is_system_call(frame, event, function):
+    """Takes the arguments of a profiler. Calls for temporary files and finalizers do not count."""
+    if event != "c_call" or function.__module__ not in ("posix", "fcntl", "io", "_io"):
+        return False
+    callers = (each.f_globals["__name__"] for each, _ in traceback.walk_stack(frame))
+    return function.__name__ not in _READ_ONLY and {"tempfile", "weakref"}.isdisjoint(callers)
 
 
 def is_killed_before_call(number, work):
@@ -110,3 +114,17 @@ def failing(number=errno.EIO):
         raise OSError(number, os.strerror(number))
 
     return fail
+
+
+@contextlib.contextmanager
+def object_store():
+    """Like mountpoint-s3: no renames, links or owners, and an existing file cannot be changed."""
+
+    def open_(path, flags, *args, **kwargs):
+        if flags & (os.O_WRONLY | os.O_RDWR) and os.path.exists(path):
+            failing(errno.EEXIST if flags & os.O_EXCL else errno.EPERM)()
+        return stock(path, flags, *args, **kwargs)
+
+    stock, refused = os.open, ("rename", "replace", "link", "symlink", "chmod", "chown")
+    with mock.patch.multiple(os, open=open_, **dict.fromkeys(refused, failing(errno.ENOSYS))):
+        yield

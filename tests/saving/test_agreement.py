@@ -15,6 +15,7 @@ from torch.distributed.tensor import DTensor, Replicate, Shard
 
 import paraminit
 from paraminit import RankMismatchError
+from paraminit.fill import copies
 from paraminit.saving import streaming
 from paraminit.saving.shares import Share
 from tests.engines import jobs
@@ -42,12 +43,37 @@ def filled(model):
     return model
 
 
-def loaded_from_own_copy(root):
+def loaded_from_own_copy(root, after_sharding=False):
     path = root / f"copy-{dist.get_rank()}.safetensors"
     save_file(with_one_other_element().state_dict(), path)
+    if after_sharding:
+        paraminit.load(model := paraminit.shard(jobs.lazy(linear)), path)
+        return model
     with paraminit.InitContext(lazy=True):
         (model := linear()).load_state_dict(load_file(path))
     return model
+
+
+def equal_copies_are_each_read_once(root):
+    rank, path = dist.get_rank(), root / f"node-{dist.get_rank() // 2}.safetensors"
+    if rank % 2 == 0:
+        save_file(jobs.plain(linear).state_dict(), path)
+    dist.barrier()
+    with paraminit.InitContext(lazy=True):
+        (model := linear()).load_state_dict(load_file(path))
+    with mock.patch.object(copies, "checksum", side_effect=copies.checksum) as summed:
+        paraminit.save(paraminit.shard(model), root / "out")
+        with paraminit.InitContext(lazy=True):
+            paraminit.load(model := linear(), root / "out")
+        paraminit.save(paraminit.shard(model), root / "again")  # one file needs no comparing
+    return sum(call.args[0].values.numel() for call in summed.call_args_list)
+
+
+def test_copies_of_a_checkpoint_on_each_node_are_compared_by_that_nodes_ranks(tmp_path):
+    weight = jobs.plain(linear).weight
+    counts = run_ranks(3, equal_copies_are_each_read_once, tmp_path)
+    assert counts == [weight.numel() // 2, weight.numel() // 2, weight.numel()]
+    assert torch.equal(load_file(tmp_path / "again" / "model.safetensors")["weight"], weight)
 
 
 def sharded_on_rank_0_only():
@@ -75,6 +101,7 @@ def refusals(root):
         return lambda: make(jobs.mlp, seed=dist.get_rank())
 
     lazy, real = "ranks would give them different values", "different values under one name"
+    files = "weight .* checkpoints that differ"
     return {
         "own values": refused(by_rank(jobs.plain), rf"{real}: 0\.weight.*broadcast"),
         "one element": refused(with_one_other_element, f"{real}: weight"),
@@ -82,10 +109,11 @@ def refusals(root):
         "own seeds, sharded": refused(lambda: paraminit.shard(by_rank(jobs.lazy)()), lazy),
         "lazy stages": refused(renumbered_stage, "names that their modules have"),
         "stages": refused(lambda: filled(renumbered_stage()), real),
-        "own checkpoints": refused(lambda: loaded_from_own_copy(root), "weight"),
+        "own checkpoints": refused(lambda: loaded_from_own_copy(root), files),
         "own checkpoints, sharded": refused(
-            lambda: paraminit.shard(loaded_from_own_copy(root)), "weight"
+            lambda: paraminit.shard(loaded_from_own_copy(root)), files
         ),
+        "own checkpoints, into shards": refused(lambda: loaded_from_own_copy(root, True), files),
         "shapes": refused(lambda: nn.Linear(2, 2 + dist.get_rank()), "weight is .* on rank 1"),
         "layouts": refused(sharded_on_rank_0_only, "shards of weight do not add up"),
         "dtype": refused(jobs.lazy, "dtype is None on rank 0", dtype=[None, torch.float16]),

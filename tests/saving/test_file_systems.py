@@ -1,7 +1,6 @@
 """A save asks little of the file system, and leaves the rest of its folder alone."""
 
 import contextlib
-import errno
 import functools
 import itertools
 import os
@@ -28,9 +27,9 @@ from tests.ranks import run_ranks
 from tests.saving.bad_luck import (
     before_call,
     contents,
-    failing,
     is_killed_before_call,
     is_tidy,
+    object_store,
     save_version,
     version_in,
 )
@@ -77,14 +76,14 @@ def test_the_shards_that_the_old_index_names_go_whatever_they_are_called(tmp_pat
     assert sorted(os.listdir(tmp_path)) == ["config.json", "model.safetensors"]
 
 
-def test_a_file_that_appears_during_the_save_is_kept(tmp_path):
+def test_a_file_that_appears_during_the_save_is_kept(in_memory):
     for number in itertools.count():
-        save_version(tmp_path, 1, 2)
-        with before_call(number, (tmp_path / f"log-{number}").touch) as calls:
-            save_version(tmp_path, 2, 2)
+        save_version(in_memory, 1, 2)
+        with before_call(number, (in_memory / f"log-{number}").touch) as calls:
+            save_version(in_memory, 2, 2)
         if len(calls) <= number:
             break
-    assert len(list(tmp_path.glob("log-*"))) == number > 40
+    assert len(list(in_memory.glob("log-*"))) == number > 40
 
 
 def test_the_folders_other_files_cost_no_call(tmp_path):
@@ -144,36 +143,24 @@ def test_a_teams_folder_keeps_its_owner_and_passes_on_its_group(folder):
 
 
 def save_as_a_user(root):
-    for name in ("mine", "protected"):
+    for name in ("mine", "protected", "protected file"):
         save_version(root / name, 1)
         os.chown(root / name, 12345, 12345)
     (root / "protected").chmod(0o555)
+    (root / "protected file" / "model.safetensors").chmod(0o444)
     root.chmod(0o711)
     os.setuid(12345)
     save_version(root / "mine", 2)
-    with pytest.raises(PermissionError):
-        save_version(root / "protected", 2)
-    return version_in(root / "mine"), version_in(root / "protected")
+    for name in ("protected", "protected file"):
+        with pytest.raises(PermissionError):
+            save_version(root / name, 2)
+    return [version_in(root / name) for name in ("mine", "protected", "protected file")]
 
 
 @as_root
 def test_a_save_needs_the_right_to_write_to_its_folder_and_no_other():
     with tempfile.TemporaryDirectory() as root:  # other users cannot enter pytest's folders
-        assert run_ranks(1, save_as_a_user, Path(root), backend=None) == [(2, 1)]
-
-
-@contextlib.contextmanager
-def object_store():
-    """Like mountpoint-s3: no renames, links or owners, and an existing file cannot be changed."""
-
-    def open_(path, flags, *args, **kwargs):
-        if flags & (os.O_WRONLY | os.O_RDWR) and os.path.exists(path):
-            failing(errno.EPERM)()
-        return stock(path, flags, *args, **kwargs)
-
-    stock, refused = os.open, ("rename", "replace", "link", "symlink", "chmod", "chown")
-    with mock.patch.multiple(os, open=open_, **dict.fromkeys(refused, failing(errno.ENOSYS))):
-        yield
+        assert run_ranks(1, save_as_a_user, Path(root), backend=None) == [[2, 1, 1]]
 
 
 def test_without_renames_a_new_folder_is_saved_and_an_old_one_is_kept(tmp_path):
@@ -187,22 +174,45 @@ def test_without_renames_a_new_folder_is_saved_and_an_old_one_is_kept(tmp_path):
 
 def kill_on_an_object_store(root):
     tempfile.tempdir = str(root)
-    save_version(root / "imports", 0)
+    save_version(root / "whole", 1, 2)
+    whole = {path.name: path.stat().st_size for path in root.glob("whole/*.safetensors")}
     outcomes = set()
     with object_store():
         for number in itertools.count():
             folder = root / str(number)
             if not is_killed_before_call(number, functools.partial(save_version, folder, 1, 2)):
                 return outcomes
-            is_whole = (folder / "config.json").exists() and (folder / "config.json").read_text()
+            sizes = {path.name: path.stat().st_size for path in folder.glob("*.safetensors")}
+            is_whole = sizes == whole
             with contextlib.suppress(FileExistsError):
                 save_version(folder, 2, 3)
             assert version_in(folder) == (1 if is_whole else 2) and is_tidy(folder)
             outcomes.add(version_in(folder))
 
 
-def test_without_renames_the_retry_clears_a_killed_save_unless_it_was_whole(tmp_path):
-    assert run_ranks(1, kill_on_an_object_store, tmp_path, backend=None) == [{1, 2}]
+def test_without_renames_the_retry_clears_a_killed_save_or_finishes_it(in_memory):
+    assert run_ranks(1, kill_on_an_object_store, in_memory, backend=None) == [{1, 2}]
+
+
+def write_after_a_kill_on_an_object_store(folder):
+    def die_at_the_second_shard():
+        def pwrite(*args):
+            return os._exit(0) if len(list(folder.glob("*.safetensors"))) == 2 else stock(*args)
+
+        stock = os.pwrite
+        with object_store(), mock.patch.object(os, "pwrite", pwrite):
+            paraminit.save(jobs.plain(), folder, max_shard_size="20KB")
+
+    assert not is_killed_before_call(None, die_at_the_second_shard) and not is_tidy(folder)
+    jobs.plain().bfloat16().save_pretrained(folder, max_shard_size="10KB")
+    before = {path: path.read_bytes() for path in folder.glob("*.*") if path.is_file()}
+    with object_store(), pytest.raises(FileExistsError):
+        paraminit.save(jobs.plain(), folder)
+    assert {path: path.read_bytes() for path in folder.iterdir()} == before
+
+
+def test_without_renames_a_checkpoint_that_was_written_after_a_kill_is_kept(tmp_path):
+    run_ranks(1, write_after_a_kill_on_an_object_store, tmp_path, backend=None)
 
 
 def watch_writes(folder):

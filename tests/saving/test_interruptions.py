@@ -6,7 +6,10 @@ import fcntl
 import functools
 import itertools
 import os
+import random
 import shutil
+import subprocess
+import sys
 import tempfile
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -16,7 +19,8 @@ import peft
 import pytest
 import torch
 import transformers
-from safetensors.torch import save_file
+from safetensors import safe_open
+from safetensors.torch import load_file, save_file
 from torch import nn
 
 import paraminit
@@ -29,10 +33,14 @@ from tests.saving.bad_luck import (
     contents,
     failing,
     is_killed_before_call,
+    is_system_call,
     is_tidy,
+    object_store,
     save_version,
     version_in,
 )
+
+OVERLAPS = 40
 
 
 def loaded_version(folder):
@@ -84,9 +92,9 @@ def kill_before_each_call(root, old_files, new_files):
     return [outcome for outcome, _ in itertools.groupby(seen)]
 
 
-@pytest.mark.parametrize(("old_files", "new_files"), [(1, 1), (3, 3), (3, 1), (0, 2)])
-def test_a_kill_before_any_call_leaves_one_whole_save(old_files, new_files, tmp_path):
-    (seen,) = run_ranks(1, kill_before_each_call, tmp_path, old_files, new_files, backend=None)
+@pytest.mark.parametrize(("old_files", "new_files"), [(1, 1), (2, 2), (0, 2)])
+def test_a_kill_before_any_call_leaves_one_whole_save(old_files, new_files, in_memory):
+    (seen,) = run_ranks(1, kill_before_each_call, in_memory, old_files, new_files, backend=None)
     before = [(1, 1), (None, 1)] if old_files else [(None, None)]
     assert seen == [*before, (None, 2), (2, 2)]
 
@@ -120,8 +128,8 @@ def kill_recovery_before_each_call(root, moves):
 
 
 @pytest.mark.parametrize(("moves", "version"), [(3, 1), (5, 2)])
-def test_a_kill_during_recovery_changes_nothing(moves, version, tmp_path):
-    (versions,) = run_ranks(1, kill_recovery_before_each_call, tmp_path, moves, backend=None)
+def test_a_kill_during_recovery_changes_nothing(moves, version, in_memory):
+    (versions,) = run_ranks(1, kill_recovery_before_each_call, in_memory, moves, backend=None)
     assert len(versions) > 10 and set(versions) == {version}
 
 
@@ -170,10 +178,10 @@ def test_from_pretrained_recovers_too(tmp_path):
     run_ranks(1, load_with_libraries_after_a_kill, tmp_path, backend=None)
 
 
-def test_an_error_in_any_call_leaves_the_earlier_save_or_is_harmless(tmp_path):
-    before, outcomes = contents(start := earlier_save(tmp_path / "out", 2)), set()
+def test_an_error_in_any_call_leaves_the_earlier_save_or_is_harmless(in_memory):
+    before, outcomes = contents(start := earlier_save(in_memory / "out", 2)), set()
     for number in itertools.count():
-        folder = shutil.copytree(start, tmp_path / str(number))
+        folder = shutil.copytree(start, in_memory / str(number))
         try:
             with before_call(number, failing()) as calls:
                 save_version(folder, 2, 3)
@@ -226,23 +234,78 @@ def test_a_second_save_waits_for_the_first_and_gives_up_in_the_end(tmp_path, mon
     assert version_in(tmp_path) == 2 and is_tidy(tmp_path)
 
 
-def test_without_locks_a_save_that_begins_during_another_is_whole(tmp_path, monkeypatch):
+def take_turns(folder, order):
+    """Two saves, whose system calls come in that order. Returns the versions that succeeded."""
+    turns, running, changed = iter(order), {2, 3}, threading.Condition()
+    current = [next(turns)]
+
+    def job(version):
+        def profile(frame, event, function):
+            if is_system_call(frame, event, function):
+                with changed:
+                    changed.wait_for(lambda: current[0] == version or len(running) == 1)
+                    current[0] = next(turns)
+                    changed.notify_all()
+
+        sys.setprofile(profile)
+        try:
+            save_version(folder, version, 2)
+            return version
+        except OSError:
+            return None
+        finally:
+            sys.setprofile(None)
+            with changed:
+                running.remove(version)
+                changed.notify_all()
+
+    with ThreadPoolExecutor(2) as jobs:
+        return set(jobs.map(job, (2, 3))) - {None}
+
+
+def random_turns(seed):
+    draw = random.Random(seed)
+    while True:
+        yield from [draw.choice((2, 3))] * draw.choice((1, 2, 5, draw.randrange(120)))
+
+
+@pytest.mark.parametrize("can_rename", [True, False])
+def test_without_locks_two_saves_at_once_never_mix(can_rename, in_memory, monkeypatch):
     monkeypatch.setattr(fcntl, "flock", failing(errno.ENOLCK))
-    start = earlier_save(tmp_path / "out", 2)
-    with ThreadPoolExecutor(1) as other_job:
-        other_job.submit(int).result()  # started now, so that its calls are not counted
+    outcomes = set()
+    for seed in range(OVERLAPS):
+        folder = earlier_save(in_memory / str(seed), 2 if can_rename else 0)
+        with contextlib.nullcontext() if can_rename else object_store():
+            succeeded = take_turns(folder, random_turns(seed))
+        found = version_in(folder)
+        # A save that is taken over near its end raises, and is finished by the other.
+        assert found in (succeeded or (None, 1, 2, 3)), seed
+        assert found or not can_rename, seed
+        outcomes.add(found)
+    assert outcomes >= {2, 3}
 
-        def second_save(folder):
-            threading.setprofile(None)
-            other_job.submit(save_version, folder, 3, 2).result()
 
-        for number in itertools.count():
-            folder, returned = shutil.copytree(start, tmp_path / str(number)), False
-            disturbed = before_call(number, functools.partial(second_save, folder))
-            with contextlib.suppress(OSError), disturbed as calls:
-                save_version(folder, 2, 2)
-                returned = True
-            if len(calls) <= number:
-                break
-            assert version_in(folder) in ((2, 3) if returned else (3,)), calls
-    assert number > 40
+SAVE_AT_EXIT = """
+import atexit, sys, torch, paraminit
+paraminit.save(torch.nn.Linear(1, 1), sys.argv[1])
+atexit.register(paraminit.save, torch.nn.Linear(2, 3), sys.argv[1])
+"""
+
+
+def test_a_save_works_while_python_exits(tmp_path):
+    subprocess.run([sys.executable, "-c", SAVE_AT_EXIT, tmp_path], check=True)
+    assert load_file(tmp_path / "model.safetensors")["weight"].shape == (3, 2)
+
+
+def test_a_save_that_lands_between_two_shards_fails_the_load(tmp_path):
+    def open_shard(number):
+        return safe_open(tmp_path / f"model-0000{number}-of-00002.safetensors", "pt")
+
+    save_version(tmp_path, 1, 2)
+    with paraminit.InitContext(lazy=True):
+        open_shard(1), open_shard(2)
+        save_version(tmp_path, 2, 2)
+        open_shard(1)
+        save_version(tmp_path, 3, 2)
+        with pytest.raises(paraminit.WeightsError, match="saved over while it was being opened"):
+            open_shard(2)

@@ -17,6 +17,7 @@ from paraminit import tape
 from paraminit._compat import hf, torch_ops
 from paraminit.errors import WeightsError
 from paraminit.tape.geometry import View
+from paraminit.weights.deferral import shards
 from paraminit.weights.deferral.block import ReadWhole, current_block, deferred
 from paraminit.weights.files import File
 from paraminit.weights.safetensors import open_safetensors
@@ -74,6 +75,7 @@ def _handle_patches(safe_open: type) -> Iterator[tape.Patch]:
     ) -> None:
         handles.pop(id(self), None)
         if (block := current_block()) and framework in _TORCH:
+            shards.note_opened(block, Path(os.fsdecode(filename)).absolute())
             device = torch.device("cpu" if device is None else device)
             is_mapped = options.get("backend", "mmap") == "mmap"
             handles[id(self)] = _Opened(block, _sources(filename), device, is_mapped)

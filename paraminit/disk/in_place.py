@@ -1,0 +1,119 @@
+"""Save a new folder where files cannot be renamed, as on mountpoint-s3.
+
+The files are written under their final names, weights first, and none of them may exist yet. The
+stage holds a plan that describes them, and a copy of each small file. After a kill, the next save
+finishes the folder if all its weights are whole, and otherwise deletes what was written. If anyone
+has written other files under those names since, it touches nothing.
+"""
+
+import contextlib
+import hashlib
+import json
+from collections.abc import Collection, Mapping
+from typing import NamedTuple
+
+from paraminit.disk.journal import Stage, exists, is_inside
+from paraminit.disk.writing import flush_folders, make_subfolders, write_file
+
+_PLAN = "in-place.json"
+
+
+class Weights(NamedTuple):
+    """What tells a planned weight file, or the start of it, from other files."""
+
+    size: int
+    header_size: int
+    header_digest: str
+
+    @staticmethod
+    def of(header: bytes, size: int) -> "Weights":
+        return Weights(size, len(header), hashlib.sha256(header).hexdigest())
+
+
+class Plan(NamedTuple):
+    """All names are relative to the folder."""
+
+    weights: Mapping[str, Weights]
+    companions: list[str]
+    """The other files, in the order in which they are written."""
+    rivals: list[str]
+    """Names that this save does not use, and under which a loader would find other weights."""
+
+
+def begin(
+    stage: Stage,
+    weights: Mapping[str, Weights],
+    companions: Mapping[str, bytes],
+    rivals: Collection[str],
+) -> None:
+    for name, data in companions.items():
+        write_file(make_subfolders(stage.new, name), data)
+    plan = Plan(weights, list(companions), sorted(rivals))
+    write_file(stage.path / _PLAN, json.dumps(plan._asdict()).encode())
+
+
+def finish(stage: Stage) -> None:
+    """Add the small files to the whole weights."""
+    if (plan := _plan_of(stage)) is None:
+        raise FileNotFoundError(f"Another process has taken over the save to {stage.folder}")
+    _add_companions(stage, plan)
+    (stage.path / _PLAN).unlink()
+
+
+def undo(stage: Stage) -> None:
+    """Delete what this process has written, unless it has finished or another has taken over."""
+    if (plan := _plan_of(stage)) is not None:
+        _delete(stage, plan)
+        (stage.path / _PLAN).unlink()
+
+
+def recover(stage: Stage) -> None:
+    if (plan := _plan_of(stage)) is None:
+        return
+    stage.revoke()
+    if _is_untouched(stage, plan):
+        sizes = {stage.folder / name: weights.size for name, weights in plan.weights.items()}
+        if all(exists(path) and path.stat().st_size == size for path, size in sizes.items()):
+            _add_companions(stage, plan)
+        else:
+            _delete(stage, plan)
+    (stage.path / _PLAN).unlink(missing_ok=True)
+
+
+def _plan_of(stage: Stage) -> Plan | None:
+    try:
+        plan = Plan(**json.loads((stage.path / _PLAN).read_bytes()))
+    except (FileNotFoundError, ValueError):  # no file was written before the plan was whole
+        return None
+    if not all(is_inside(name) for names in plan for name in names):
+        raise OSError(f"{stage.path / _PLAN} names files outside its folder. Remove it.")
+    return plan._replace(weights={name: Weights(*each) for name, each in plan.weights.items()})
+
+
+def _is_untouched(stage: Stage, plan: Plan) -> bool:
+    """Whether each of the files that exist is what the plan says, or the start of that."""
+    for name, weights in plan.weights.items():
+        with contextlib.suppress(FileNotFoundError), open(stage.folder / name, "rb") as file:
+            header = file.read(weights.header_size)
+            if len(header) == weights.header_size and Weights.of(header, weights.size) != weights:
+                return False
+    for name in plan.companions:
+        with contextlib.suppress(FileNotFoundError):
+            if not (stage.new / name).read_bytes().startswith((stage.folder / name).read_bytes()):
+                return False
+    return not any(exists(stage.folder / name) for name in plan.rivals)
+
+
+def _add_companions(stage: Stage, plan: Plan) -> None:
+    for name in plan.companions:
+        data, path = (stage.new / name).read_bytes(), make_subfolders(stage.folder, name)
+        if exists(path) and path.stat().st_size < len(data):
+            path.unlink()
+        if not exists(path):
+            write_file(path, data)
+    flush_folders(*((stage.folder / name).parent for name in (*plan.weights, *plan.companions)))
+
+
+def _delete(stage: Stage, plan: Plan) -> None:
+    for name in (*reversed(plan.companions), *plan.weights):
+        (stage.folder / name).unlink(missing_ok=True)

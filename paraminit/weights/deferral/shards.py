@@ -1,0 +1,30 @@
+"""Notice a save that lands while a library is between two shards of the checkpoint."""
+
+import os
+import re
+import weakref
+from pathlib import Path
+
+from paraminit import tape
+from paraminit.weights.checkpoint import refuse
+from paraminit.weights.pinning import Version
+
+_NUMBER = re.compile(r"-\d+(?=-of-\d+\.)")
+_Series = dict[Path, Version]
+_opened: "weakref.WeakKeyDictionary[tape.Tape, dict[Path, _Series]]" = weakref.WeakKeyDictionary()
+
+
+def note_opened(block: tape.Tape, path: Path) -> None:
+    """Raise if the shard that `block` opened before this one has been replaced since."""
+    if not _NUMBER.search(path.name):
+        return
+    series = _opened.setdefault(block, {}).setdefault(
+        path.with_name(_NUMBER.sub("", path.name)), {}
+    )
+    if path in series:  # the checkpoint is being loaded once more
+        series.clear()
+    for earlier, version in list(series.items())[-1:]:
+        if earlier.exists() and Version.of(os.stat(earlier)) != version:
+            series.clear()
+            raise refuse(path.parent, "it was saved over while it was being opened. Load it again.")
+    series[path] = Version.of(os.stat(path))
