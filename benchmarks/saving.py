@@ -106,14 +106,19 @@ def converting(source: Path, flags: list[str], folder: Path) -> Work:
     return _timed(write, folder)
 
 
-def _best(
-    root: Path, repeats: int, method: Callable[..., Work], *args: object, ranks: int = 1
-) -> Run:
-    runs = []
-    for _ in range(repeats):
-        runs.append(measure(method, *args, root / "out", ranks=ranks, touch=5000 / ranks))
-        shutil.rmtree(root / "out")
-    return min(runs)._replace(peak=max(run.peak for run in runs))
+def _once(root: Path, method: Callable[..., Work], *args: object, ranks: int = 1) -> Run:
+    run = measure(method, *args, root / "out", ranks=ranks, touch=5000 / ranks)
+    shutil.rmtree(root / "out")
+    return run
+
+
+def _medians(methods: dict[str, Callable[[], Run]], repeats: int) -> dict[str, Run]:
+    """The methods take turns, since a disk's speed drifts. The peak is the highest of all runs."""
+    rounds = [[method() for method in methods.values()] for _ in range(repeats)]
+    return {
+        name: sorted(runs)[repeats // 2]._replace(peak=max(run.peak for run in runs))
+        for name, runs in zip(methods, zip(*rounds, strict=True), strict=True)
+    }
 
 
 def _table(runs: dict[str, Run]) -> str:
@@ -132,17 +137,17 @@ def save(root: Path) -> str:
         "A plain write of the same bytes": plain_write,
         "**`paraminit.save`**": paraminit.save,
     }
-    return _table({name: _best(root, 2, from_shards, how, ranks=2) for name, how in ways.items()})
+    once = functools.partial(_once, root, from_shards, ranks=2)
+    return _table(_medians({name: functools.partial(once, how) for name, how in ways.items()}, 5))
 
 
 def zero(root: Path) -> str:
     measure(write_zero3, root / "zero", ranks=2)
-    return _table(
-        {
-            "`zero_to_fp32.py`": _best(root, 2, zero_to_fp32, root / "zero"),
-            "**`paraminit convert`**": _best(root, 2, converting, root / "zero", []),
-        }
-    )
+    methods: dict[str, Callable[[], Run]] = {
+        "`zero_to_fp32.py`": lambda: _once(root, zero_to_fp32, root / "zero"),
+        "**`paraminit convert`**": lambda: _once(root, converting, root / "zero", []),
+    }
+    return _table(_medians(methods, 3))
 
 
 def merge(root: Path) -> str:
@@ -153,7 +158,7 @@ def merge(root: Path) -> str:
         paraminit.save(model := _lazy(layers), root / "base")
         config = LoraConfig(r=16, target_modules="all-linear", init_lora_weights=False)
         paraminit.save(get_peft_model(model, config), root / "adapter")
-        run = _best(root, 1, converting, root / "base", ["--adapter", str(root / "adapter")])
+        run = _once(root, converting, root / "base", ["--adapter", str(root / "adapter")])
         rows.append([layers, f"{run.seconds:.1f}", f"{run.peak:,.0f}"])
     return table(["Layers", "Seconds", "Added MiB"], rows)
 

@@ -10,8 +10,10 @@ import subprocess
 import sys
 from pathlib import Path
 
+import peft
 import pytest
 import torch
+import transformers
 
 import paraminit
 from paraminit import _released
@@ -19,29 +21,30 @@ from tests.launch.running import losses, train
 from tests.released import cases
 
 ROOT = Path(__file__).parents[1]
-FILES = ROOT / "tests" / "released" / "1"
+RELEASED = ROOT / "tests" / "released"
+FOLDERS = RELEASED / "2" / "folders"
 each_kind = pytest.mark.parametrize("kind", cases.KINDS)
 
 
-def read_json(name):
-    return json.loads((FILES / name).read_text(encoding="utf-8"))
+def read_json(path):
+    return json.loads(path.read_text(encoding="utf-8"))
 
 
-def unpickle(name):
-    return torch.load(FILES / name, weights_only=False)
+def unpickle(path):
+    return torch.load(path, weights_only=False)
 
 
-def read_tensors(name):
-    return torch.load(FILES / name, weights_only=True)
+def read_tensors(path):
+    return torch.load(path, weights_only=True)
 
 
-def assert_is_the_released_model(model, kind):
-    state = read_tensors(f"{kind}.state.pt")
+def assert_is_the_released_model(files, model, kind):
+    state = read_tensors(files / f"{kind}.state.pt")
     assert list(model.state_dict()) == list(state)
     torch.testing.assert_close(model.state_dict(), state, rtol=0, atol=0)
-    assert paraminit.fingerprint(model) == read_json("fingerprints.json")[kind]
-    assert cases.describe(model) == read_json("models.json")[kind]
-    expected = read_tensors("steps.pt")[kind]
+    assert paraminit.fingerprint(model) == read_json(files / "fingerprints.json")[kind]
+    assert cases.describe(model) == read_json(files / "models.json")[kind]
+    expected = read_tensors(files / "steps.pt")[kind]
     torch.testing.assert_close(cases.step(model), expected, rtol=1e-4, atol=1e-4)
 
 
@@ -51,14 +54,19 @@ def keys_and_types(data, path=()):
     return {item for key, value in data.items() for item in keys_and_types(value, (*path, key))}
 
 
+@pytest.fixture(scope="module", params=["1", "2"])
+def files(request):
+    return RELEASED / request.param
+
+
 @pytest.fixture(scope="module")
-def results():
-    return unpickle("results.pt")
+def results(files):
+    return unpickle(files / "results.pt")
 
 
 @pytest.mark.parametrize("syntax", ["json", "toml", "yaml"])
-def test_a_recipe_means_the_same(syntax):
-    config = paraminit.Config.load(FILES / f"recipe.{syntax}")
+def test_a_recipe_means_the_same(syntax, files):
+    config = paraminit.Config.load(files / f"recipe.{syntax}")
     assert config.to_dict() == cases.RECIPE
     assert config.norms.low_precision and config.norms.fast
     assert config.storage.dtype is torch.float8_e4m3fn
@@ -68,60 +76,60 @@ def test_a_recipe_means_the_same(syntax):
 
 
 @each_kind
-def test_a_state_dict_loads_into_a_new_model(kind):
+def test_a_state_dict_loads_into_a_new_model(kind, files):
     model = cases.build(kind, seed=1)
-    model.load_state_dict(read_tensors(f"{kind}.state.pt"))
-    assert_is_the_released_model(model, kind)
+    model.load_state_dict(read_tensors(files / f"{kind}.state.pt"))
+    assert_is_the_released_model(files, model, kind)
 
 
-def test_a_state_dict_serves_as_weights():
+def test_a_state_dict_serves_as_weights(files):
     model = cases.build_lazily()
-    paraminit.materialize(model, weights=FILES / "managed.state.pt", strict=True)
-    assert_is_the_released_model(model, "managed")
+    paraminit.materialize(model, weights=files / "managed.state.pt", strict=True)
+    assert_is_the_released_model(files, model, "managed")
 
 
 @each_kind
-def test_a_pickled_model_trains_as_it_did(kind):
-    assert_is_the_released_model(unpickle(f"{kind}.model.pt"), kind)
+def test_a_pickled_model_trains_as_it_did(kind, files):
+    assert_is_the_released_model(files, unpickle(files / f"{kind}.model.pt"), kind)
 
 
 @each_kind
-def test_a_pickled_model_can_be_pickled_again(kind, tmp_path):
-    torch.save(unpickle(f"{kind}.model.pt"), tmp_path / "again.pt")
-    assert_is_the_released_model(torch.load(tmp_path / "again.pt", weights_only=False), kind)
+def test_a_pickled_model_can_be_pickled_again(kind, tmp_path, files):
+    torch.save(unpickle(files / f"{kind}.model.pt"), tmp_path / "again.pt")
+    assert_is_the_released_model(files, torch.load(tmp_path / "again.pt", weights_only=False), kind)
 
 
-def test_a_model_that_was_pickled_while_lazy_has_its_values():
-    model = unpickle("lazy.model.pt")
+def test_a_model_that_was_pickled_while_lazy_has_its_values(files):
+    model = unpickle(files / "lazy.model.pt")
     assert not paraminit.is_lazy(model)
-    assert_is_the_released_model(model, "managed")
+    assert_is_the_released_model(files, model, "managed")
 
 
-def test_a_pickled_model_keeps_its_parameter_filters():
-    model = unpickle("combined.model.pt")
+def test_a_pickled_model_keeps_its_parameter_filters(files):
+    model = unpickle(files / "combined.model.pt")
     assert [name for name, _ in model.named_parameters(pattern="linear.bias")] == [
         f"layers.{number}.linear.bias" for number in range(3)
     ]
-    managed = unpickle("managed.model.pt")
+    managed = unpickle(files / "managed.model.pt")
     assert len(list(managed.managed_parameters())) == len(list(managed.parameters())) == 15
 
 
-def test_the_changes_to_a_pickled_model_can_be_removed():
-    model = unpickle("combined.model.pt")
+def test_the_changes_to_a_pickled_model_can_be_removed(files):
+    model = unpickle(files / "combined.model.pt")
     paraminit.HookRegistry(model).remove("layerwise_upcasting", recurse=True)
     paraminit.HookRegistry(model).remove("scale", recurse=True)
     paraminit.apply_block_checkpointing(model, "none")
     paraminit.unpatch(model)
 
     plain = cases.Net()
-    plain.load_state_dict(read_tensors("combined.state.pt"))
+    plain.load_state_dict(read_tensors(files / "combined.state.pt"))
     assert model.head.weight is model.embed.weight
     assert cases.describe(model)["runs of each block"] == [1, 1, 1]
     torch.testing.assert_close(model(cases.tokens()), plain(cases.tokens()))
 
 
-def test_a_pickled_fast_norm_still_runs_on_its_kernel():
-    fast = unpickle("fast-norms.model.pt").layers[2].norms[0]
+def test_a_pickled_fast_norm_still_runs_on_its_kernel(files):
+    fast = unpickle(files / "fast-norms.model.pt").layers[2].norms[0]
     plain = cases.HandRMSNorm()
     plain.load_state_dict(fast.state_dict())
     batch = torch.randn(2**16, cases.WIDTH, requires_grad=True)  # small inputs skip the kernel
@@ -129,13 +137,15 @@ def test_a_pickled_fast_norm_still_runs_on_its_kernel():
     assert fast(batch).grad_fn.name() != plain(batch).grad_fn.name()
 
 
-def test_the_fingerprint_of_given_values_is_the_same():
-    assert paraminit.fingerprint(cases.counted()) == read_json("fingerprints.json")["counted"]
+def test_the_fingerprint_of_given_values_is_the_same(files):
+    assert (
+        paraminit.fingerprint(cases.counted()) == read_json(files / "fingerprints.json")["counted"]
+    )
 
 
-def test_a_pickled_config_equals_its_file(results):
+def test_a_pickled_config_equals_its_file(results, files):
     config = results["config"]
-    assert config == paraminit.Config.load(FILES / "recipe.yaml")
+    assert config == paraminit.Config.load(files / "recipe.yaml")
     assert config.to_dict() == cases.RECIPE
     assert config.replace(storage=None).storage is None
 
@@ -149,8 +159,8 @@ def test_pickled_reports_equal_those_of_today(results):
 
 
 @pytest.mark.parametrize("name", ["report", "plan"])
-def test_a_pickled_result_gives_its_json(name, results):
-    old, now = read_json(f"{name}.json"), json.loads(json.dumps(results[name].to_dict()))
+def test_a_pickled_result_gives_its_json(name, results, files):
+    old, now = read_json(files / f"{name}.json"), json.loads(json.dumps(results[name].to_dict()))
     assert {key: now[key] for key in old} == old
 
 
@@ -169,19 +179,47 @@ def test_pickled_errors_keep_their_classes(results):
 @pytest.mark.parametrize(
     ("name", "make"), [("report", cases.materialize_report), ("plan", cases.plan)]
 )
-def test_todays_json_has_every_released_key(name, make):
-    old, now = read_json(f"{name}.json"), json.loads(json.dumps(make().to_dict()))
+def test_todays_json_has_every_released_key(name, make, files):
+    old, now = read_json(files / f"{name}.json"), json.loads(json.dumps(make().to_dict()))
     assert keys_and_types(old) - keys_and_types(now) == set()
     assert now["format"] == old["format"]
 
 
 @pytest.mark.parametrize("ranks", [2, 1])
 def test_training_resumes_from_a_released_save(ranks, tmp_path):
-    folder = shutil.copytree(FILES / "train", tmp_path / "train")
+    folder = shutil.copytree(RELEASED / "1" / "train", tmp_path / "train")
     flags = ["--model", folder / "config.json", "--text", folder / "text.txt", *cases.TRAINING]
     output = train(ranks, *flags, "--checkpoints", folder / "saves")
-    released = read_json("train/losses.json")
+    released = read_json(folder / "losses.json")
     assert losses(output) == pytest.approx({3: released["3"], 4: released["4"]}, abs=1e-4)
+
+
+@pytest.mark.parametrize("name", ["whole", "sharded", "converted", "merged"])
+def test_a_saved_or_converted_folder_loads_and_can_be_saved_over(name, tmp_path):
+    folder = shutil.copytree(FOLDERS / name, tmp_path / name)
+    state = read_tensors(FOLDERS / "states.pt")[name]
+    with paraminit.InitContext(lazy=True):
+        pretrained = transformers.AutoModelForCausalLM.from_pretrained(folder)
+        loaded = transformers.AutoModelForCausalLM.from_config(pretrained.config)
+    paraminit.load(loaded, folder, strict=True)
+    paraminit.save(loaded, folder)
+    assert [path.name for path in folder.glob("model*")] == ["model.safetensors"]
+    for model in (pretrained, loaded, type(loaded).from_pretrained(folder)):
+        paraminit.materialize(model)
+        torch.testing.assert_close(model.state_dict(), state, rtol=0, atol=0)
+
+
+def test_a_saved_adapter_loads():
+    with paraminit.InitContext():
+        base = transformers.AutoModelForCausalLM.from_pretrained(FOLDERS / "whole")
+        model = peft.PeftModel.from_pretrained(base, FOLDERS / "adapter")
+    state = read_tensors(FOLDERS / "states.pt")["adapter"]
+    torch.testing.assert_close(model.state_dict(), state, rtol=0, atol=0)
+
+
+def test_a_saved_module_with_stored_weights_loads():
+    paraminit.load(model := cases.build("fp8", seed=1), FOLDERS / "plain", strict=True)
+    assert_is_the_released_model(RELEASED / "2", model, "fp8")
 
 
 def run_in_a_new_process(code):

@@ -10,8 +10,10 @@ _SAFETENSORS_RENAMES = (0, 8)
 
 
 def native_writers() -> Iterator[tuple[Any, str]]:
-    """The owner and name of each function that rewrites the path in its second argument."""
+    """The owner and name of each function that rewrites a path that it is given."""
     yield torch.serialization._open_zipfile_writer_file, "__init__"
+    if scripted := getattr(torch.jit, "RecursiveScriptModule", None):
+        yield scripted, "save"
     try:
         import safetensors.torch
     except ImportError:

@@ -13,8 +13,9 @@ Which moves were made can be told from where the files are. Recovery undoes a sa
 phase 1, and finishes one that stopped in phase 2. Either way it only moves files to names that
 should be free, so it notices what someone has written there since, and never overwrites that.
 
-`old/` is emptied only when all new files are in place, and the journal is deleted only when `old/`
-is empty. A stage without a journal therefore holds nothing of value.
+When all new files are in place, `old/` is renamed to `trash/`, and then the journal is deleted.
+A stage without a journal therefore holds nothing of value. A save of a single file needs none of
+this, since one rename replaces it.
 """
 
 import contextlib
@@ -84,6 +85,9 @@ class Stage:
 
     def commit(self, journal: Journal) -> None:
         """Make the moves. If that fails, the old files are put back."""
+        if len(journal.incoming) == 1 and journal.outgoing == journal.incoming:
+            self._replace(journal.incoming[0])
+            return
         is_phase_2 = False
         try:
             text = json.dumps({"format": 1, **journal._asdict()})
@@ -126,10 +130,10 @@ class Stage:
             if (journal := self.journal()) is not None:
                 if self.is_half_way(journal):
                     return
-                if self._arrived(journal) == journal.incoming:
-                    shutil.rmtree(self.old, ignore_errors=True)
+                if journal.incoming[-1] in self._arrived(journal) and exists(self.old):
+                    self._drop_old_files()
             if any(files for _, _, files in os.walk(self.old)):
-                return  # NFS keeps a deleted file, under another name, for as long as it is open
+                return
             self._delete_journal()
             shutil.rmtree(self.path)
 
@@ -161,6 +165,18 @@ class Stage:
         if self._arrived(journal):
             return any(exists(self.new / name) for name in journal.incoming)
         return any(exists(self.old / name) for name in journal.outgoing)
+
+    def _replace(self, name: str) -> None:
+        os.rename(self.new / name, self.folder / name)
+        with contextlib.suppress(OSError):  # it is too late to fail, and either file is whole
+            flush_folders((self.folder / name).parent)
+
+    def _drop_old_files(self) -> None:
+        """Deleting takes long, and a kill meanwhile must not leave them looking worth restoring."""
+        try:
+            os.rename(self.old, self.path / "trash")
+        except OSError:  # some mounts rename files only
+            shutil.rmtree(self.old)
 
     def _arrived(self, journal: Journal) -> list[str]:
         left_the_stage = (name for name in journal.incoming if not exists(self.new / name))

@@ -28,8 +28,11 @@ class Access(NamedTuple):
         for user, group in ((-1, self.group), (self.user, -1)):
             with contextlib.suppress(OSError):
                 os.chown(target, user, group)
-        with contextlib.suppress(OSError):
-            os.chmod(target, self.mode)
+        # An outsider's chmod would clear the bit that passes the folder's group on to new files.
+        is_outsider = os.geteuid() != 0 and self.group not in (os.getegid(), *os.getgroups())
+        if not (is_outsider and self.mode & stat.S_ISGID):
+            with contextlib.suppress(OSError):
+                os.chmod(target, self.mode)
 
 
 class NewFile:

@@ -21,9 +21,10 @@ from paraminit.managed.laziness import some_of
 from paraminit.ranks import launcher
 from paraminit.ranks.checksum import MODULUS, Placed, checksum, signed
 from paraminit.ranks.peers import Peers
+from paraminit.saving.contents import Contents, PipelineStage
 from paraminit.saving.files import Listing
 from paraminit.saving.held import Borrowing
-from paraminit.saving.shares import Share
+from paraminit.saving.shares import Share, listing_of, shares_of
 from paraminit.tape import Source
 from paraminit.tape.geometry import Piece
 
@@ -37,7 +38,8 @@ _CLAIM = np.dtype(
         ("numel", np.int64),
         ("origin", np.int64),  # a hash of a lazy tensor's recording, or 0
         ("origin_is_proof", np.bool_),  # whether an equal origin means equal values
-        ("place", np.int64),  # a hash of where its checkpoint lies, or 0
+        ("stored", np.int64),  # a hash of the piece, and the forms of the stored tensors it reads
+        ("place", np.int64),  # a hash of where those lie, or 0 if there are none
     ]
 )
 
@@ -54,14 +56,15 @@ class Agreement:
 
     Attributes:
         listing: After `reach`, the tensors of all ranks. Pipeline stages each have their own.
+        metadata: After `reach`, what the index says of them.
     """
 
-    def __init__(
-        self, listing: Listing, shares: list[Share], borrowing: Borrowing, peers: Peers
-    ) -> None:
-        self.listing, self._shares, self._borrowing, self._peers = listing, shares, borrowing, peers
-        self._own = np.array([_claim(share) for share in shares] if peers else [], _CLAIM)
-        self._lent = borrowing.to_lend() if peers else []
+    def __init__(self, contents: Contents, peers: Peers) -> None:
+        self.listing, self.metadata = listing_of(contents), dict(contents.metadata or {})
+        self.shares, self._stage, self._peers = shares_of(contents), contents.stage, peers
+        self._borrowing = Borrowing(contents.stored)
+        self._own = np.array([_claim(share) for share in self.shares] if peers else [], _CLAIM)
+        self._lent = self._borrowing.to_lend() if peers else []
         self._claims = self._own[:0]
         self._first_claims = self._own[:0]
 
@@ -72,12 +75,15 @@ class Agreement:
         summaries = dict(sorted(self._peers.gather(own).items()))
         _check_arguments({rank: summary.arguments for rank, summary in summaries.items()})
         first = min(rank for rank, summary in summaries.items() if summary.listing == own.listing)
-        listings = self._peers.gather(self.listing if first == launcher.rank() else None)
-        self.listing = _merged(dict(sorted(listings.items())))
+        is_first = first == launcher.rank()
+        stages = self._peers.gather((self.listing, self._stage) if is_first else None)
+        self.listing = _merged({rank: stages[rank][0] for rank in sorted(stages)})
+        if len(stages) > 1:
+            self._join_stages({rank: stages[rank][1] for rank in sorted(stages)})
         with self._peers.together():
             self._borrowing.borrow([summary.lent for summary in summaries.values()])
             numbers = {name: number for number, name in enumerate(self._names())}
-            self._own["tensor"] = [numbers[share.stem, share.key] for share in self._shares]
+            self._own["tensor"] = [numbers[share.stem, share.key] for share in self.shares]
             leads = ~self._follows({rank: summary.parts for rank, summary in summaries.items()})
         del summaries
         self._claims = _joined(self._peers.gather(self._own[leads]))
@@ -90,19 +96,30 @@ class Agreement:
     def supplied_to(self, writer: int) -> list[Share]:
         """The shares that this rank supplies to `writer`. A writer uses its own where it can."""
         if not self._peers:
-            return self._shares
+            return self.shares
         rank, claims = launcher.rank(), self._claims
         supplied = np.isin(self._own["part"], claims["part"][claims["rank"] == writer])
         if rank != writer:
             firsts = self._first_claims["part"][self._first_claims["rank"] == rank]
             supplied = ~supplied & np.isin(self._own["part"], firsts)
-        return [self._shares[index] for index in supplied.nonzero()[0]]
+        return [self.shares[index] for index in supplied.nonzero()[0]]
+
+    def _join_stages(self, stages: dict[int, PipelineStage]) -> None:
+        (first, expected), *others = stages.items()
+        for rank in (rank for rank, stage in others if stage.config != expected.config):
+            raise RankMismatchError(
+                f"Ranks {first} and {rank} have different tensors and different configs, so they "
+                "do not hold one model. Give every pipeline stage the config of the whole model."
+            )
+        sizes = {k: size for stage in stages.values() for k, size in stage.parameter_sizes.items()}
+        if sizes:
+            self.metadata["total_parameters"] = sum(sizes.values())
 
     def _follows(self, parts: dict[int, np.ndarray]) -> np.ndarray:
         """For each share, whether a declared replica that comes before this rank has it too."""
-        rank, follows = launcher.rank(), np.zeros(len(self._shares), bool)
+        rank, follows = launcher.rank(), np.zeros(len(self.shares), bool)
         shares_by_replicas: dict[tuple[int, ...] | None, list[int]] = {}
-        for index, share in enumerate(self._shares):
+        for index, share in enumerate(self.shares):
             for ranks in _declared_replicas(share):
                 shares_by_replicas.setdefault(ranks, []).append(index)
         for ranks, indices in shares_by_replicas.items():
@@ -124,25 +141,25 @@ class Agreement:
     def _check_checkpoints(self, leads: np.ndarray) -> None:
         """An origin has only a sample of a checkpoint, so copies are compared as a whole."""
         reading = self._claims[self._claims["place"] != 0]
-        in_doubt = reading["piece"][_differs_within(reading["piece"], reading["place"])]
-        if not (claims := reading[np.isin(reading["piece"], in_doubt)]).size:
+        in_doubt = reading["stored"][_differs_within(reading["stored"], reading["place"])]
+        if not (claims := reading[np.isin(reading["stored"], in_doubt)]).size:
             return
         # A copy is one piece in one place. The ranks that read it each sum up a part of it.
         _, first, copy, readers = np.unique(
-            claims[["piece", "place"]], return_index=True, return_inverse=True, return_counts=True
+            claims[["stored", "place"]], return_index=True, return_inverse=True, return_counts=True
         )
         order, turn = np.argsort(copy, kind="stable"), np.empty(len(claims), np.int64)
         turn[order] = np.arange(len(claims)) - (np.cumsum(readers) - readers)[copy[order]]
         with self._peers.together():
-            is_own = leads & (self._own["place"] != 0) & np.isin(self._own["piece"], in_doubt)
+            is_own = leads & (self._own["place"] != 0) & np.isin(self._own["stored"], in_doubt)
             rows, summed = (claims["rank"] == launcher.rank()).nonzero()[0], _SumCache()
             own = [
-                summed.of(_stored_in(self._shares[index]), int(turn[row]), int(readers[copy[row]]))
+                summed.of(_stored_in(self.shares[index]), int(turn[row]), int(readers[copy[row]]))
                 for index, row in zip(is_own.nonzero()[0], rows, strict=True)
             ]
         totals = np.zeros(len(first), np.uint64)
         np.add.at(totals, copy, _joined(self._peers.gather(np.array(own, np.uint64))))
-        if (differing := claims[first][_differs_within(claims["piece"][first], totals)]).size:
+        if (differing := claims[first][_differs_within(claims["stored"][first], totals)]).size:
             raise RankMismatchError(
                 f"{self._describe(differing)} come from checkpoints that differ between the ranks. "
                 "Nothing was saved. Give every rank the same weights."
@@ -155,7 +172,7 @@ class Agreement:
             return
         with self._peers.together():
             indices = (leads & np.isin(self._own["part"], contested)).nonzero()[0]
-            own = np.array([_checksum(self._shares[index]) for index in indices], np.int64)
+            own = np.array([_checksum(self.shares[index]) for index in indices], np.int64)
         sums, claims = _joined(self._peers.gather(own)), self._claims
         claims = claims[np.isin(claims["part"], contested)]
         if (differing := claims[_differs_within(claims["part"], sums)]).size:
@@ -208,15 +225,16 @@ def _stored_in(share: Share) -> list[Source]:
     return [source for held in share.made_from for source in held.stored_tensors]
 
 
-def _claim(share: Share) -> tuple[int, int, int, int, int, int, bool, int]:
+def _claim(share: Share) -> tuple[int, ...]:
     piece = share.stem, share.key, share.piece
     origins = [held.origin for held in share.made_from]
     origin = _hash(origins) if origins and None not in origins else 0
     is_proof = bool(origin) and all(held.origin_is_proof for held in share.made_from)
     numel = sum(view.numel for view in share.views)
     place = _hash(place_of(sources)) if (sources := _stored_in(share)) else 0
+    stored = _hash((piece, [(tuple(each.shape), each.dtype) for each in sources]))
     part = _hash((piece, share.views))
-    return launcher.rank(), 0, _hash(piece), part, numel, origin, is_proof, place
+    return launcher.rank(), 0, _hash(piece), part, numel, origin, is_proof, stored, place
 
 
 def _declared_replicas(share: Share) -> set[tuple[int, ...] | None]:

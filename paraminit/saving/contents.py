@@ -20,6 +20,13 @@ StateDict = dict[str, torch.Tensor]
 ADAPTER = "adapter_model"
 
 
+class PipelineStage(NamedTuple):
+    """What pipeline stages must put together, besides their tensors."""
+
+    config: str = ""
+    parameter_sizes: Mapping[str, int] = {}
+
+
 class Contents(NamedTuple):
     weights: dict[str, StateDict]
     """By the path of their file, without `.safetensors`."""
@@ -32,6 +39,7 @@ class Contents(NamedTuple):
     """More metadata for the header of each weights file."""
     outdated: Callable[[Path], Collection[str]] = lambda folder: ()
     """Names the other files to remove with the old weights. It is called with the folder locked."""
+    stage: PipelineStage = PipelineStage()
 
 
 def contents_of(model: Any) -> Contents:
@@ -81,7 +89,11 @@ def _transformers(model: Any, state: StateDict) -> Contents:
                     table[key] = torch.empty(0, dtype=table[key].dtype, device="meta")
         model.save_pretrained(folder, state_dict={}, save_original_format=False)
 
-    return Contents({"model": state}, write_configs, {"total_parameters": model.num_parameters()})
+    stage = PipelineStage(
+        model.config.to_json_string(), {k: p.numel() for k, p in model.named_parameters()}
+    )
+    metadata = {"total_parameters": model.num_parameters()}
+    return Contents({"model": state}, write_configs, metadata, stage=stage)
 
 
 def _memory_of(tensor: torch.Tensor) -> object:

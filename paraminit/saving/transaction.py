@@ -67,6 +67,12 @@ class Transaction:
         stage, old = self._stage, self._old_weights()
         for name in (*old, *self._names, *self._outdated):
             _check_may_replace(self._folder / name)
+        for home in {(self._folder / name).parent for name in self._names}:
+            if home.is_dir() and home.stat().st_dev != self._folder.stat().st_dev:
+                raise OSError(
+                    f"Cannot save to {home} together with {self._folder}, because it is on another "
+                    "volume. Save to a folder that lies on one volume."
+                )
         write_file(probe := stage.marker.with_suffix(".new"), b"")
         try:
             probe.rename(stage.marker)

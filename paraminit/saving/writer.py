@@ -23,8 +23,7 @@ from paraminit.saving import casting, streaming
 from paraminit.saving.agreement import Agreement
 from paraminit.saving.contents import Contents, contents_of
 from paraminit.saving.files import TensorFile, indexes_of, split_into_files
-from paraminit.saving.held import Borrowing
-from paraminit.saving.shares import Share, listing_of, shares_of
+from paraminit.saving.shares import Share
 from paraminit.saving.stand_in import StandIn
 from paraminit.saving.transaction import Destination, Transaction, staged
 from paraminit.sizes import parse_size
@@ -86,15 +85,14 @@ def write_folder(
         with _saying_why_it_waits(), peers.together():
             given, limit = _expanded(folder), parse_size(max_shard_size)
             contents = describe()
-            listing, shares = listing_of(contents), shares_of(contents)
-            agreement = Agreement(listing, shares, Borrowing(contents.stored), peers)
+            agreement = Agreement(contents, peers)
         with peers.collectives(ballot):
             agreement.reach({"max_shard_size": limit, **(arguments or {})})
 
         files = split_into_files(agreement.listing, limit, contents.header)
         transaction = destination = None
         if is_first:
-            companions = _companions(contents) | indexes_of(files, contents.metadata or {})
+            companions = _companions(contents) | indexes_of(files, agreement.metadata)
             stage = folder_held.enter_context(staged(given.resolve()))
             outdated = contents.outdated(stage.folder)
             transaction = Transaction(stage, list(agreement.listing), files, companions, outdated)
@@ -103,7 +101,7 @@ def write_folder(
             destination = peers.first_object(destination)
         assert destination is not None
 
-        own = _Standpoint.of(given, destination, shares)
+        own = _Standpoint.of(given, destination, agreement.shares)
         with peers.collectives(ballot):
             waves = _plan_waves(files, peers.gather(own) if peers else {0: own})
         create = functools.partial(destination.create, own.folder or given)

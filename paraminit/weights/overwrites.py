@@ -1,8 +1,8 @@
 """Learn that this process is about to write to an existing file, before it does.
 
 Python announces every `open`, `truncate` and `utime` to audit hooks. The last counts as a write,
-since a file's time is how a write is noticed. `torch.save` and older releases of safetensors open
-their files in native code, so those two are wrapped while anyone is watching.
+since a file's time is how a write is noticed. torch and older releases of safetensors open their
+files in native code, so their writers are wrapped while anyone is watching.
 """
 
 import functools
@@ -46,8 +46,10 @@ def _patches_for(listener: Listener) -> tape.SharedPatches:
 
 def _announcing(stock: Callable[..., Any], listener: Listener) -> Callable[..., Any]:
     @functools.wraps(stock)
-    def write(first: Any, path: Any, *args: Any, **kwargs: Any) -> Any:
-        listener(path)
-        return stock(first, path, *args, **kwargs)
+    def write(*args: Any, **kwargs: Any) -> Any:
+        for path in (*args, *kwargs.values()):
+            if isinstance(path, str | os.PathLike):
+                listener(path)
+        return stock(*args, **kwargs)
 
     return write

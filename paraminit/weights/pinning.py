@@ -5,7 +5,7 @@ it, or point a link elsewhere. A `Pin` therefore holds on to the file itself, an
 
 - It keeps a descriptor open, which outlasts removing, renaming and replacing the file.
 - When descriptors run short, it maps the file instead. A mapping holds the file just as well, and
-  does not count towards `ulimit -n`. It is read only if the name no longer leads to the file.
+  does not count towards `ulimit -n`. It is read only if the file has been removed.
 - Before this process rewrites the file in place, the pin moves to a nameless copy.
 
 Only another process that rewrites the file in place can change the bytes. Each read checks that.
@@ -35,8 +35,8 @@ _COPY_BYTES = 8 << 20
 class FileChanged(OSError):
     def __init__(self) -> None:
         super().__init__(
-            "another process changed the file after it was opened, and before it was read. Load it "
-            "again, or have that process write a new file and rename it"
+            "another process, or native code, changed the file after it was opened and before it "
+            "was read. Load it again, or have the writer make a new file and rename it"
         )
 
 
@@ -203,15 +203,23 @@ class _ByMapping:
             yield Stream(memory.fileno(), self._version.size, self.address)
 
     def _open_by_name(self, stack: contextlib.ExitStack) -> int | None:
-        """None if the name no longer leads to this file."""
+        """None if no name leads to this file any more."""
+        for name in self._names():
+            with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+                descriptor = stack.enter_context(io.FileIO(name)).fileno()
+                if Version.of(os.fstat(descriptor))[:2] == self._version[:2]:
+                    return descriptor
+        return None
+
+    def _names(self) -> Iterator[Path]:
+        """The name that the file had, and then the one that Linux says it has now."""
         if self._path is None:
-            return None
-        try:
-            descriptor = stack.enter_context(io.FileIO(self._path)).fileno()
-        except (FileNotFoundError, NotADirectoryError):
-            return None
-        found, own = Version.of(os.fstat(descriptor)), self._version
-        return descriptor if (found.device, found.inode) == (own.device, own.inode) else None
+            return
+        yield self._path
+        if self.address:
+            end = self.address + self._version.size + -self._version.size % mmap.PAGESIZE
+            with contextlib.suppress(OSError):
+                yield Path(os.readlink(f"/proc/self/map_files/{self.address:x}-{end:x}"))
 
 
 @contextlib.contextmanager

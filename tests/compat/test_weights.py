@@ -32,7 +32,7 @@ def test_safetensors_is_watched_unless_it_renames_a_new_file(tmp_path):
     with path.open("rb") as old:
         save_file({"x": torch.zeros(1)}, path)
         is_in_place = old.read() == path.read_bytes()
-    assert is_in_place == (len(list(file_writers.native_writers())) == 2)
+    assert is_in_place == ("serialize_file" in dict(file_writers.native_writers()).values())
 
 
 @pytest.mark.parametrize("target", config_readers.CONFIG_READERS, ids=str)

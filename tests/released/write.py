@@ -1,10 +1,14 @@
 """Have a release write the files that all later code must open.
 
-    PYTHONPATH=RELEASE python tests/released/write.py tests/released/NUMBER
+    PYTHONPATH=RELEASE python tests/released/write.py tests/released/NUMBER [PART ...]
 
-RELEASE is a checkout of that release. Folder 1 is from commit 56a5a34. Never rewrite a folder.
+RELEASE is a checkout of that release. Never rewrite a folder.
+
+- Folder 1 is from commit 56a5a34: recipes, models, results and training.
+- Folder 2 is from commit 02c7c89: recipes, models, results and folders.
 """
 
+import copy
 import dataclasses
 import json
 import os
@@ -12,6 +16,7 @@ import re
 import shutil
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import torch
@@ -112,11 +117,37 @@ def write_training():
     write_json("train/losses.json", {step: float(loss) for step, loss in losses})
 
 
+def write_folders():
+    """What `save` and `convert` write, and the values that it must give."""
+    import peft
+    import torch.distributed.checkpoint as dcp
+    import transformers
+
+    from paraminit.cli.commands import main
+
+    torch.manual_seed(0)
+    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**LLAMA))
+    states = {"whole": model.state_dict(), "sharded": model.state_dict()}
+    paraminit.save(model, "folders/whole")
+    paraminit.save(model, "folders/sharded", max_shard_size="4KB")
+    paraminit.save(cases.build("fp8"), "folders/plain")
+    with tempfile.TemporaryDirectory() as source:
+        dcp.save(model.state_dict(), checkpoint_id=source)
+        assert not main(["convert", source, "folders/converted", "--model", "folders/whole"])
+    states["converted"] = model.state_dict()
+    states = copy.deepcopy(states)
+    config = peft.LoraConfig(r=2, target_modules=["q_proj"], init_lora_weights=False)
+    paraminit.save(adapted := peft.get_peft_model(model, config), "folders/adapter")
+    states["adapter"] = copy.deepcopy(adapted.state_dict())
+    assert not main(["convert", "folders/whole", "folders/merged", "--adapter", "folders/adapter"])
+    states["merged"] = adapted.merge_and_unload().state_dict()
+    torch.save(states, "folders/states.pt")
+
+
 if __name__ == "__main__":
     print(f"Writing with the paraminit in {RELEASE}")
     os.mkdir(sys.argv[1])
     os.chdir(sys.argv[1])
-    write_recipes()
-    write_models()
-    write_results()
-    write_training()
+    for part in (write_recipes, write_models, write_results, write_training, write_folders):
+        if part.__name__.removeprefix("write_") in sys.argv[2:] or not sys.argv[2:]:
+            part()

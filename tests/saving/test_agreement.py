@@ -19,6 +19,7 @@ from paraminit.fill import copies
 from paraminit.saving import streaming
 from paraminit.saving.shares import Share
 from tests.engines import jobs
+from tests.oracle import llama
 from tests.ranks import run_cases, run_ranks
 from tests.saving.bad_luck import contents, failing, is_tidy
 from tests.zero import start_engine, zero_config
@@ -115,6 +116,7 @@ def refusals(root):
         ),
         "own checkpoints, into shards": refused(lambda: loaded_from_own_copy(root, True), files),
         "shapes": refused(lambda: nn.Linear(2, 2 + dist.get_rank()), "weight is .* on rank 1"),
+        "configs": refused(lambda: llama(num_hidden_layers=1 + dist.get_rank()), "configs"),
         "layouts": refused(sharded_on_rank_0_only, "shards of weight do not add up"),
         "dtype": refused(jobs.lazy, "dtype is None on rank 0", dtype=[None, torch.float16]),
         "size": refused(jobs.lazy, "max_shard_size is 1000 ", max_shard_size=["1KB", "2KB"]),

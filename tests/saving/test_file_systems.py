@@ -12,6 +12,7 @@ import tempfile
 from pathlib import Path
 from unittest import mock
 
+import peft
 import pytest
 import torch
 import torch.distributed as dist
@@ -118,6 +119,15 @@ def test_a_link_to_a_blob_is_replaced_and_the_blob_is_kept(tmp_path):
     assert (version_in(tmp_path / "blobs"), version_in(folder)) == (1, 2)
 
 
+def test_an_adapters_subfolder_on_another_volume_is_refused(tmp_path, in_memory):
+    if tmp_path.stat().st_dev == in_memory.stat().st_dev:
+        pytest.skip("there is only one volume")
+    model = peft.get_peft_model(llama(), peft.LoraConfig(), adapter_name="other")
+    (tmp_path / "other").symlink_to(in_memory)
+    with pytest.raises(OSError, match="on another volume"):
+        paraminit.save(model, tmp_path)
+
+
 def test_a_file_is_refused(tmp_path):
     (tmp_path / "file").touch()
     with pytest.raises(NotADirectoryError, match="which is a file"):
@@ -148,8 +158,13 @@ def save_as_a_user(root):
         os.chown(root / name, 12345, 12345)
     (root / "protected").chmod(0o555)
     (root / "protected file" / "model.safetensors").chmod(0o444)
+    (root / "team").mkdir()
+    os.chown(root / "team", 0, 4321)
+    (root / "team").chmod(0o2777)
     root.chmod(0o711)
     os.setuid(12345)
+    save_version(root / "team", 1)
+    assert (root / "team" / "model.safetensors").stat().st_gid == 4321
     save_version(root / "mine", 2)
     for name in ("protected", "protected file"):
         with pytest.raises(PermissionError):

@@ -149,6 +149,26 @@ def test_recovery_never_overwrites_weights_that_were_written_since(tmp_path):
     run_ranks(1, write_over_an_interrupted_save, tmp_path, backend=None)
 
 
+def kill_before_each_call_of_one_file(root):
+    paraminit.save(nn.Linear(1, 1), start := root / "out")
+    copies = killed_copies(start, functools.partial(paraminit.save, nn.Linear(1, 2)))
+    return {len(load_file(folder / "model.safetensors")["bias"]) for folder in copies}
+
+
+def test_a_single_file_is_never_missing(in_memory):
+    assert run_ranks(1, kill_before_each_call_of_one_file, in_memory, backend=None) == [{1, 2}]
+
+
+def test_old_files_that_were_being_deleted_never_come_back(tmp_path):
+    save_version(tmp_path, 1, 2)
+    with mock.patch.object(shutil, "rmtree"):
+        save_version(tmp_path, 2, 2)
+    for path in tmp_path.glob("[!.]*"):
+        path.unlink()
+    fail_to_save(tmp_path)
+    assert contents(tmp_path) == {}
+
+
 def lora():
     config = peft.LoraConfig(target_modules=["q_proj"], init_lora_weights=False)
     return peft.get_peft_model(llama(), config)
@@ -162,10 +182,11 @@ def load_with_libraries_after_a_kill(root):
         return root / name
 
     model, adapted = plainly(llama), plainly(lora)
-    folders = [interrupted(name, model, 3) for name in ("block", "line")]
+    folders = [interrupted(name, model, 3) for name in ("block", "line", "file")]
     adapter = interrupted("adapter", adapted, 2)
     with paraminit.InitContext():
         in_block = transformers.AutoModelForCausalLM.from_pretrained(folders[0])
+        assert "model.norm.weight" in load_file(folders[2] / "model.safetensors")
         with_adapter = peft.PeftModel.from_pretrained(plainly(llama), adapter, is_trainable=True)
     with paraminit.enable():
         with_line = transformers.AutoModelForCausalLM.from_pretrained(folders[1])

@@ -132,12 +132,12 @@ def save_from_two_dimensions(root):
     for name, model in models.items():
         paraminit.materialize(model)
         with mock.patch.object(streaming, "CHUNK_BYTES", 2048):
-            paraminit.save(model, root / name)
+            paraminit.save(model, root / name, max_shard_size="10KB")
 
 
 def test_tensor_parallelism_replicas_and_stages(tmp_path):
     run_ranks(4, save_from_two_dimensions, tmp_path)
-    jobs.plain(untied).save_pretrained(tmp_path / "plain")
+    jobs.plain(untied).save_pretrained(tmp_path / "plain", max_shard_size="10KB")
     for name in ("tensor", "replicas", "stages"):
         assert_same_folder(tmp_path / name, tmp_path / "plain")
 

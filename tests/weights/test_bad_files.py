@@ -2,6 +2,7 @@ import argparse
 import json
 import pickle
 import re
+import subprocess
 
 import pytest
 import torch
@@ -140,11 +141,11 @@ def test_a_damaged_distributed_checkpoint_is_refused(tmp_path):
     refused(tmp_path, "never finished")
 
 
-def test_a_file_that_changes_after_its_header_was_read_is_refused(tmp_path):
+def test_a_file_that_another_process_rewrites_is_refused(tmp_path):
     save_file(sample(), tmp_path / "model.safetensors")
     source = open_weights(tmp_path)[0].tensors["a.weight"]
-    save_file({"other": torch.ones(999)}, tmp_path / "model.safetensors")
-    with pytest.raises(WeightsError, match="changed while"):
+    subprocess.run(["cp", __file__, tmp_path / "model.safetensors"], check=True)
+    with pytest.raises(WeightsError, match=r"changed the file|truncated"):
         read(source)
 
 

@@ -62,6 +62,8 @@ CHANGES = {
     "copy over": lambda path: shutil.copyfile(__file__, path),
     "touch": touch_and_save_over,
 }
+if hasattr(torch.jit, "script"):
+    CHANGES["torch.jit.save"] = lambda path: torch.jit.script(build()).save(f=str(path))
 
 
 @pytest.mark.parametrize("change", CHANGES)
@@ -109,10 +111,12 @@ def test_a_checkpoint_that_another_process_has_changed_is_not_destroyed(tmp_path
     assert path.read_bytes() == before
 
 
-def test_a_file_that_another_process_rewrites_in_place_is_an_error(tmp_path):
-    model = loaded_from(path := tmp_path / "last.pt")
+@pytest.mark.parametrize("name", ["last.pt", "renamed.pt"])
+def test_a_file_that_another_process_rewrites_in_place_is_an_error(name, tmp_path):
+    model = loaded_from(tmp_path / "last.pt")
+    path = (tmp_path / "last.pt").rename(tmp_path / name)
     subprocess.run([sys.executable, "-Sc", "import sys; open(sys.argv[1], 'a').write(' ')", path])
-    with pytest.raises(paraminit.WeightsError, match="another process changed the file"):
+    with pytest.raises(paraminit.WeightsError, match="changed the file after it was opened"):
         paraminit.materialize(model)
 
 

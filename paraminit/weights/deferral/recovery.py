@@ -1,4 +1,4 @@
-"""Have `from_pretrained` finish or undo an interrupted save, before it looks for the config."""
+"""Have `from_pretrained` and `load_file` finish or undo an interrupted save before they look."""
 
 import functools
 import inspect
@@ -14,6 +14,8 @@ from paraminit.disk.journal import recover_before_load
 
 
 def patches() -> Iterator[tape.Patch]:
+    if library := sys.modules.get("safetensors.torch"):
+        yield tape.Patch(library, "safe_open", _recovering_file(library.safe_open))
     for target in CONFIG_READERS:
         *path, name = target.name.split(".")
         owner: Any = sys.modules.get(target.module)
@@ -29,6 +31,14 @@ def recover_folder(name: object, options: Mapping[str, Any]) -> None:
     if isinstance(name, str | os.PathLike) and os.path.isdir(name):
         for folder in {Path(name), Path(name, options.get("subfolder") or "")}:
             recover_before_load(folder)
+
+
+def _recovering_file(stock: Callable[..., Any]) -> Callable[..., Any]:
+    def safe_open(filename: Any, *args: Any, **kwargs: Any) -> Any:
+        recover_before_load(Path(os.fsdecode(filename)).parent)
+        return stock(filename, *args, **kwargs)
+
+    return safe_open
 
 
 def _recovering(stock: Callable[..., Any], parameter: str) -> Callable[..., Any]:

@@ -18,7 +18,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, load_model, save_file, save_model
 from torch import nn
 
-from paraminit import InitContext, WeightsError, is_lazy, materialize
+from paraminit import InitContext, is_lazy, materialize
 from tests.oracle import assert_same, lazily
 from tests.weights.deferral.common import assert_loads_lazily, counting_reads, slow_parameters
 
@@ -206,19 +206,14 @@ def test_errors_are_the_librarys_own(files):
             file.get_tensor("0.weight")
 
 
-def overwrite(path):
-    path.write_bytes(path.read_bytes()[:-1] + b"x")
-    os.utime(path, ns=(0, 0))
-
-
-@pytest.mark.parametrize("spoil", [overwrite, os.remove])
+@pytest.mark.parametrize("spoil", [lambda path: path.write_bytes(b"x"), os.remove])
 @pytest.mark.parametrize(("reader", "name"), [("load_file", "a.safetensors"), ("mmap", "a.bin")])
-def test_a_file_that_changes_or_vanishes_is_refused(files, reader, name, spoil):
+def test_a_file_may_be_overwritten_or_removed_after_the_block(files, reader, name, spoil):
+    plain = filled(READERS[reader](files))
     model = lazily(lambda: filled(READERS[reader](files)))
     spoil(files / name)
-    with pytest.raises(WeightsError, match=name):
-        materialize(model)
-    assert all(map(is_lazy, model.parameters()))
+    materialize(model)
+    assert_same(model, plain)
 
 
 def test_a_relative_path_survives_a_change_of_folder(files, monkeypatch):

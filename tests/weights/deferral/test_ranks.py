@@ -1,7 +1,10 @@
 """Pretrained models on real ranks, against the same lines run plainly."""
 
+import errno
+import os
 import random
 import shutil
+from unittest import mock
 
 import pytest
 import torch
@@ -119,13 +122,12 @@ def a_file_that_one_rank_has_lost_raises_on_all(folder):
     own = folder / f"copy-{dist.get_rank()}"
     shutil.copytree(folder / "base", own)
     model = shard(lazily(lambda: base(folder, own.name)))
-    stored = own / "model.safetensors"
-    if dist.get_rank() == 1:
-        stored.rename(own / "aside")
-    with pytest.raises(WeightsError if dist.get_rank() else RuntimeError, match="safetensors"):
+    lost = OSError(errno.ESTALE, "Stale file handle")
+    with (
+        mock.patch.object(os, "preadv", side_effect=lost if dist.get_rank() else os.preadv),
+        pytest.raises(WeightsError if dist.get_rank() else RuntimeError, match="safetensors"),
+    ):
         materialize(model)
-    if dist.get_rank() == 1:
-        (own / "aside").rename(stored)
     materialize(model)
     assert_same(model, base(folder))
 
