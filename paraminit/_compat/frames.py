@@ -155,6 +155,8 @@ def compiled_call() -> tuple[Any, list[Any]] | None:
 def is_zero3_export() -> bool:
     """Whether ZeRO-3 called the method that asks, for the keys that `save_16bit_model` writes."""
     frame = sys._getframe(2)
+    while frame.f_back and frame.f_code.co_name == "named_parameters":  # wrappers of the method
+        frame = frame.f_back
     is_of_engine = frame.f_globals.get("__name__") == "deepspeed.runtime.engine"
     is_walk = is_of_engine and frame.f_code.co_name == "get_layer_state_dict"
     # `save_checkpoint` has an inner function of the same name, without this option.

@@ -17,7 +17,7 @@ from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecisionPolic
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.utils.checkpoint import checkpoint
 
-from paraminit import HookRegistry, apply_layerwise_upcasting
+from paraminit import HookRegistry, InitContext, apply_layerwise_upcasting
 from tests.ranks import run_ranks
 from tests.upcasting.common import (
     E4M3,
@@ -177,7 +177,8 @@ def test_channels_that_tensor_parallelism_splits_share_a_scale():
 def _zero3(path, dtype):
     import deepspeed
 
-    model = net().to(dtype).float()  # The engine casts it.
+    with InitContext():  # which puts its own `named_parameters` on each module
+        model = net().to(dtype).float()  # The engine casts it.
     twin = cast_with_twin(model)
     engine = engine_for(model, dtype)
     codes = model.blocks[0].down.weight_codes
