@@ -22,8 +22,8 @@ from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_
 import paraminit
 from benchmarks.harness import Run, measure, table
 from benchmarks.models import llama
-from paraminit.cli import convert
 from paraminit.cli.commands import main as command
+from paraminit.converting import conversion
 
 Work = Callable[[], nn.Module]
 
@@ -97,7 +97,7 @@ def zero_to_fp32(source: Path, folder: Path) -> Work:
 def converting(source: Path, flags: list[str], folder: Path) -> Work:
     import peft  # imports come before the clock
 
-    assert peft and convert
+    assert peft and conversion
 
     def write() -> None:
         if command(["convert", str(source), str(folder), *flags]):

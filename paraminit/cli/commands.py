@@ -5,6 +5,7 @@ import contextlib
 import importlib
 import json
 import os
+import re
 import sys
 import traceback
 import warnings
@@ -105,6 +106,15 @@ def _parser() -> argparse.ArgumentParser:
     add("--model", help=f"whose checkpoint it is: {_FUNCTION}, or a transformers folder or Hub id")
     add("--adapter", help="a PEFT adapter to merge into the weights")
     add("--dtype", help="what floating tensors are cast to, such as bf16 (default: as stored)")
+    add(
+        "--rename",
+        type=_rule,
+        action="append",
+        default=[],
+        metavar="OLD=NEW",
+        help="change a part of the tensors' names; OLD= removes it, and OLD=None leaves them out",
+    )
+    add("--trust-remote-code", action="store_true", help="run the code that the config names")
 
     command("doctor", _doctor, "show versions, devices, the fill kernel, self-checks and patches")
     return parser
@@ -124,6 +134,16 @@ def _size(text: str) -> int:
     if size < 1024:
         raise argparse.ArgumentTypeError(f"{text!r} is {size} bytes. Add a unit, as in 80GB")
     return size
+
+
+def _rule(text: str) -> tuple[str | re.Pattern[str], str | None]:
+    old, equals, new = text.rpartition("=")
+    if not equals or not (old or new):
+        raise argparse.ArgumentTypeError(f"{text!r} is not of the form OLD=NEW")
+    try:
+        return re.compile(old) if old.startswith("^") else old, None if new == "None" else new
+    except re.error as error:
+        raise argparse.ArgumentTypeError(f"{old!r} is no regular expression: {error}") from None
 
 
 def load_function(spec: str) -> Callable[..., Any]:
@@ -199,16 +219,19 @@ def _plan(options: argparse.Namespace) -> Answer:
 
 
 def _convert(options: argparse.Namespace) -> Answer:
-    from paraminit.cli import convert
+    from paraminit.converting.conversion import Options, convert
 
-    source, folder, dtype = options.source, options.folder, _dtype(options.dtype)
-    if options.model or options.adapter:
-        name = options.model or source
-        home = None if _is_function(name) else name
-        convert.convert_model(source, folder, dtype, _builder(name), home, options.adapter)
-    else:
-        convert.convert_tensors(source, folder, dtype)
-    return f"Wrote {folder}", True
+    if len(rename := dict(options.rename)) < len(options.rename):
+        raise ValueError("--rename has two rules for one name.")
+    model = options.model
+    flags = Options(
+        model=load_function(model) if model and _is_function(model) else model,
+        adapter=options.adapter,
+        dtype=_dtype(options.dtype),
+        rename=rename,
+        trust_remote_code=options.trust_remote_code,
+    )
+    return str(convert(options.source, options.folder, flags)), True
 
 
 def _verify(options: argparse.Namespace) -> Answer:

@@ -1,6 +1,5 @@
 """The command line's models, and batches for them."""
 
-import functools
 import inspect
 import os
 from collections.abc import Callable
@@ -9,6 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from paraminit.converting.models import constructor, forget_dtype
 from paraminit.weights.hub import is_model_id
 
 _ONE_LABEL = ("ForSequenceClassification", "ForImageClassification")
@@ -32,8 +32,8 @@ def transformers_builder(name: str) -> Callable[[], nn.Module]:
         repository, revision=revision or None, trust_remote_code=False
     )
     stored = config.dtype
-    _forget_dtype(config)
-    make = _constructor(transformers, config)
+    forget_dtype(config)
+    make: Callable[[], Any] = constructor(config)
 
     def build() -> nn.Module:
         model = make()
@@ -41,29 +41,6 @@ def transformers_builder(name: str) -> Callable[[], nn.Module]:
         return model
 
     return build
-
-
-def _constructor(transformers: Any, config: Any) -> Callable[[], Any]:
-    for architecture in config.architectures or ():
-        if hasattr(transformers, architecture):
-            return functools.partial(getattr(transformers, architecture), config)
-    heads = [transformers.MODEL_FOR_CAUSAL_LM_MAPPING, transformers.MODEL_FOR_MASKED_LM_MAPPING]
-    if getattr(config, "is_encoder_decoder", False):
-        heads.insert(0, transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING)
-    if not getattr(config, "is_decoder", True):
-        heads.insert(-2, transformers.MODEL_FOR_MASKED_LM_MAPPING)
-    for mapping in heads:
-        if type(config) in mapping:
-            return functools.partial(mapping[type(config)], config)
-    return functools.partial(transformers.AutoModel.from_config, config)
-
-
-def _forget_dtype(config: Any) -> None:
-    """It tells how the checkpoint is stored, and not how it will be trained."""
-    config.dtype = None
-    for key in config.sub_configs:
-        if (inner := getattr(config, key, None)) is not None:
-            _forget_dtype(inner)
 
 
 def with_lora(build: Callable[[], Any], rank: int, on_experts: bool) -> Callable[[], nn.Module]:

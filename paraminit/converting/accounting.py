@@ -1,0 +1,108 @@
+"""Decide about every tensor that only one of the checkpoint and the model has.
+
+A stored tensor without a place is carried over if it is a part of its own: a head, prediction
+layers, or what the model's class says to ignore. If it would add to the model's blocks or to one of
+its layers, the config is wrong for these weights, and that is an error.
+
+A tensor of the model without values stays absent if the published checkpoint lacks it too, and the
+model can do without it. Otherwise that is an error as well.
+"""
+
+from collections.abc import Callable, Collection, Iterator
+
+import torch
+from torch import nn
+
+from paraminit._compat import hf_saving
+from paraminit.converting.filling import Filled, Unfilled
+from paraminit.converting.report import listed
+from paraminit.converting.ties import tensor_of
+from paraminit.errors import WeightsError
+from paraminit.fill.loading.conversions import is_pretrained, may_be_missing
+from paraminit.fill.loading.entries import Entry, find_entries
+from paraminit.modules.holdings import Kind
+from paraminit.weights.nesting import is_extra_state
+
+
+def unfilled_in(model: nn.Module) -> dict[str, Unfilled]:
+    found = {name: Unfilled.behind(tensor_of(each)) for name, each in find_entries(model).items()}
+    return {name: each for name, each in found.items() if each is not None}
+
+
+def check(
+    filled: Filled,
+    label: str,
+    outside: list[str],
+    lacked_when_published: Callable[[], Collection[str]],
+) -> list[str]:
+    """Returns the model's names that stay absent. `outside` are keys outside the model's prefix."""
+    model, entries = filled.model, find_entries(filled.model)
+    unfilled = unfilled_in(model)
+    if misfits := [each for each in dict.fromkeys(unfilled.values()) if each.misfit is not None]:
+        shapes = (
+            f"{each.name} is {tuple(each.misfit or ())} there and {tuple(each.shape)} in the model"
+            for each in misfits
+        )
+        raise WeightsError(
+            f"{label} does not fit {type(model).__name__}: {listed(shapes)}. A rank's file is "
+            "missing, or the config is another model's. Name the right one with --model."
+        )
+    missing = [name for name in unfilled if not _is_optional(model, name)]
+    with_values = {path for name in entries.keys() - unfilled.keys() for path in _modules(name)}
+    needless = {name for name in missing if _can_do_without(entries[name], with_values)}
+    if needless and len(needless) == len(missing):
+        needless &= set(lacked_when_published())
+    missing = [name for name in missing if name not in needless]
+    unused = [*outside, *(filled.unused if missing else _surplus(filled))]
+    if missing or unused:
+        problems = [
+            f"{len(names)} {what}: {listed(names)}."
+            for what, names in (("missing", missing), ("unused", unused))
+            if names
+        ]
+        raise WeightsError(
+            f"{label} does not fit {type(model).__name__}. {' '.join(problems)} Name the right "
+            "config with --model, match the names with --rename OLD=NEW, or leave tensors out with "
+            "--rename NAME=None."
+        )
+    return list(unfilled)
+
+
+def _is_optional(model: nn.Module, name: str) -> bool:
+    """Whether the model's class says that checkpoints need not have it."""
+    if not is_pretrained(model):
+        return False
+    return may_be_missing({"": model}, name) or not hf_saving.kept(model, {name: torch.empty(1)})
+
+
+def _can_do_without(entry: Entry, with_values: set[str]) -> bool:
+    """A buffer, a loose parameter such as a mask token, or a whole module such as a pooler."""
+    held = entry.holdings[0]
+    if held.kind is Kind.BUFFER:
+        return True
+    if _is_in_block(entry.name):
+        return False
+    is_loose = next(held.module.children(), None) is not None
+    return is_loose or any(path not in with_values for path in list(_modules(entry.name))[:-1])
+
+
+def _surplus(filled: Filled) -> list[str]:
+    used = {key for keys in filled.keys.values() for key in keys}
+    with_place = {path for key in used for path in _modules(key)}
+
+    def is_surplus(key: str) -> bool:
+        if new := next((path for path in _modules(key) if path not in with_place), None):
+            return _is_in_block(new)
+        return f"{key.rpartition('.')[0]}.weight" in used and not is_extra_state(key)
+
+    return [key for key in filled.unused if key not in filled.ignored and is_surplus(key)]
+
+
+def _modules(name: str) -> Iterator[str]:
+    """The paths of the modules that hold a tensor, outermost first, without the root."""
+    parts = name.split(".")
+    return (".".join(parts[:depth]) for depth in range(1, len(parts)))
+
+
+def _is_in_block(path: str) -> bool:
+    return any(part.isdecimal() for part in path.split("."))

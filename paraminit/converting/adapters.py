@@ -1,0 +1,129 @@
+"""Recognise a PEFT adapter, and give its tensors the names that `save_pretrained` would.
+
+An engine saves the state dict of the whole PEFT model. There each tensor has the adapter's name in
+its key, and the frozen base model may lie between them.
+"""
+
+import contextlib
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from paraminit.converting import homes
+from paraminit.converting.report import Report, listed
+from paraminit.converting.sources import Opened, Tensors, with_names
+from paraminit.errors import WeightsError
+from paraminit.weights.checkpoint import refuse
+from paraminit.weights.folders import ADAPTER_NAMES, CONFIG, MODEL_NAMES, read_json
+
+PREFIX = "base_model.model."
+_UNDER_PREFIX = re.compile(rf"(.*\.)?{re.escape(PREFIX)}")
+# The tables in which a PEFT layer keeps one entry for each adapter.
+_TABLES = r"lora_\w+|ia3_l|hada_\w+|lokr_\w+|modules_to_save|trainable_tokens_delta"
+_ADAPTER_NAME = re.compile(rf"\.(?:{_TABLES})\.(?!(?:weight|bias)$)([^.]+)")
+_EMBEDDING = re.compile(
+    r"\.(embed_tokens|lm_head|wte|embed_in|embed_out|word_embeddings|shared)"
+    r"\.(token_adapter\.)?(base_layer\.)?(weight|bias)$"
+)
+
+
+def is_adapter(source: Opened, has_adapter_config: bool) -> bool:
+    if source.adapter_beside:
+        return False
+    if any(re.search(rf"\.({_TABLES})(\.|$)", key) for key in source.tensors):
+        return has_adapter_config or any(map(_UNDER_PREFIX.match, source.tensors))
+    # Other methods have other tables. Their folder, or the file that was named, tells.
+    if source.label.endswith(tuple(ADAPTER_NAMES)):
+        return True
+    has_model = any((source.folder / name).exists() for name in MODEL_NAMES)
+    return has_adapter_config and not has_model
+
+
+def no_config(label: str) -> WeightsError:
+    return refuse(
+        label,
+        "it is a PEFT adapter, but no adapter_config.json says how it applies. Write that file "
+        "beside it with model.peft_config['default'].save_pretrained(folder).",
+    )
+
+
+def as_saved_by_peft(source: Opened, config: Mapping[str, Any], report: Report) -> Tensors:
+    tensors = _under_one_prefix(source, config)
+    names = sorted({found[1] for key in tensors if (found := _ADAPTER_NAME.search(key))})
+    if not names:
+        if any("default" in key.split(".") for key in tensors):
+            raise refuse(
+                source.label,
+                f"it is the state dict of a model with a {config.get('peft_type')} adapter, which "
+                "only PEFT can pick out. Load it, and save the adapter with save_pretrained.",
+            )
+        return tensors
+    if len(names) > 1:
+        raise refuse(
+            source.label,
+            f"it holds the adapters {listed(names)}. Leave all but one out, as with "
+            f"--rename {names[-1]}=None.",
+        )
+    frozen = _of_base_model(tensors, config)
+    report.add("Left out, as the base model's", frozen)
+    own = {key: each for key, each in tensors.items() if key not in frozen}
+    return with_names(source.label, own, _without_adapter_name)
+
+
+def _under_one_prefix(source: Opened, config: Mapping[str, Any]) -> Tensors:
+    """DDP and Lightning add to PEFT's prefix, and transformers' `add_adapter` has none."""
+    prefixes = {key: (m[0] if (m := _UNDER_PREFIX.match(key)) else "") for key in source.tensors}
+    if not any(prefixes.values()):
+        is_of_layers = any(re.search(rf"\.({_TABLES})(\.|$)", key) for key in source.tensors)
+        return {PREFIX * is_of_layers + key: each for key, each in source.tensors.items()}
+    prefix = next(filter(None, prefixes.values()))
+    outer = prefix.removesuffix(PREFIX)
+    if outer and (others := [key for key, found in prefixes.items() if found != prefix]):
+        raise refuse(
+            source.label,
+            f"the adapter is under {prefix}, and these tensors are not: {listed(others)}. Leave "
+            "them out with --rename NAME=None.",
+        )
+    return {key.removeprefix(outer): each for key, each in source.tensors.items()}
+
+
+def _without_adapter_name(key: str) -> str:
+    if found := _ADAPTER_NAME.search(key):
+        key = key[: found.start(1) - 1] + key[found.end(1) :]
+    key = key.replace(".modules_to_save.", ".")
+    return re.sub(r"(?<=lora_magnitude_vector)\.weight$", "", key)
+
+
+def _of_base_model(tensors: Tensors, config: Mapping[str, Any]) -> dict[str, None]:
+    """The keys that PEFT would not save. An engine that skips frozen weights has none of them."""
+    others = [key for key in tensors if not _ADAPTER_NAME.search(key)]
+    if not any(key.endswith(".base_layer.weight") and not _EMBEDDING.search(key) for key in others):
+        return dict.fromkeys(key for key in others if _is_never_saved(key))
+    embeddings = [key for key in others if _EMBEDDING.search(key)]
+    rows = {tensors[key].shape[0] for key in embeddings}
+    is_resized = bool(rows) and _vocab_size_of_base(config) not in (None, *rows)
+    bias = config.get("bias") or "none"
+
+    def is_saved(key: str) -> bool:
+        if key in embeddings and (
+            is_resized or re.search(r"(?<!token_adapter)\.base_layer\.", key)
+        ):
+            return True
+        if key.endswith("bias") and not _is_never_saved(key):
+            return bias == "all" or (bias.endswith("_only") and key.endswith(".base_layer.bias"))
+        return False
+
+    return dict.fromkeys(key for key in others if not is_saved(key))
+
+
+def _is_never_saved(key: str) -> bool:
+    return ".original_module." in key or ".trainable_tokens_original." in key
+
+
+def _vocab_size_of_base(config: Mapping[str, Any]) -> int | None:
+    """None if the base model cannot be found. PEFT then takes the vocabulary to be unchanged."""
+    with contextlib.suppress(OSError, ValueError, WeightsError):
+        if name := config.get("base_model_name_or_path"):
+            base = read_json(homes.folder_of(name, [CONFIG]) / CONFIG)
+            return (base.get("text_config") or base).get("vocab_size")
+    return None

@@ -1,0 +1,110 @@
+"""The files that go beside the weights: configs, tokenizers, processors and a model's own code.
+
+They may come from several folders: the named model's, the checkpoint's, and the adapter's. A later
+one was nearer to the training, and wins. A tokenizer is several files that only work together, so
+it wins as a whole.
+"""
+
+import enum
+import re
+from collections.abc import Collection, Iterable, Iterator
+from pathlib import Path, PurePosixPath
+
+from paraminit.converting.homes import ADAPTER_CONFIG
+from paraminit.converting.report import Report
+from paraminit.weights.folders import ADAPTER_NAMES, CONFIG, INDEX, MODEL_NAMES
+
+GENERATION_CONFIG = "generation_config.json"
+# What to fetch of a model on the Hub.
+_ENDINGS = "json txt jinja py model model.v* spm tiktoken codes tokenizer vocab bpe"
+PATTERNS = [f"*.{ending}" for ending in _ENDINGS.split()]
+# Companions are held in memory. A larger file with an unknown name is data, and not a setting.
+_MAX_OTHER_BYTES = 64 << 20
+
+
+class Kind(enum.Enum):
+    """A file is of the first kind whose pattern its path matches."""
+
+    NOT_A_COMPANION = (
+        r"(.*/)?\..*|.*\.index(\.\w+)?\.json|trainer_state\.json|\w+_results\.json|zero_to_fp32\.py"
+        r"|(ds|deepspeed|fsdp|quant|quantize|quantization|hf_quant)_config\.json"
+        r"|(training_)?args\.json"
+    )
+    CONFIG = r"(adapter_|generation_)?config\.json"
+    TEMPLATE = r"chat_template\.jinja|additional_chat_templates/.*\.jinja"
+    PROCESSOR_TEMPLATE = r"chat_template\.json"
+    PROCESSOR = r"\w*processor_config\.json|audio_tokenizer_config\.json|\w+_tokenizer/.*"
+    TOKENIZER = (
+        r"(tokenizer(_config|\.[\d.]+)?|special_tokens_map|added_tokens|tekken|normalizer|emoji"
+        r"|byte_maps|word_shape|word_pronunciation|\w*vocab[\w-]*)\.json|(vocab|merges|dict)\.txt"
+        r"|[^/]*\.(model(\.v\d+)?|spm|tiktoken|codes|tokenizer|vocab|bpe)"
+    )
+    # The numbered folders are sentence-transformers' layers after the model.
+    OTHER = r"[^/]*\.(json|txt|jinja|py)|\d+_[A-Z]\w+/.*"
+
+
+_REPLACES = {
+    Kind.TOKENIZER: {Kind.TOKENIZER, Kind.TEMPLATE},
+    Kind.TEMPLATE: {Kind.TEMPLATE, Kind.PROCESSOR_TEMPLATE},
+    Kind.PROCESSOR_TEMPLATE: {Kind.PROCESSOR_TEMPLATE},
+    Kind.PROCESSOR: {Kind.PROCESSOR},
+}
+_SUBFOLDER = re.compile(r"additional_chat_templates|\w+_tokenizer|\d+_[A-Z]\w+")
+
+
+def kind_of(name: str) -> Kind:
+    return next((kind for kind in Kind if re.fullmatch(kind.value, name)), Kind.NOT_A_COMPANION)
+
+
+def files_in(folder: Path) -> Iterator[str]:
+    """The paths of its files, and of those in the subfolders that libraries read."""
+    for path in sorted(folder.iterdir()):
+        inner = sorted(path.rglob("*")) if _SUBFOLDER.fullmatch(path.name) else []
+        yield from (p.relative_to(folder).as_posix() for p in (path, *inner) if p.is_file())
+
+
+def superseded(old: Iterable[str], new: Collection[str]) -> list[str]:
+    """The `old` files that would mix with a tokenizer or a processor among the `new` ones."""
+    kinds = {kind for name in new for kind in _REPLACES.get(kind_of(name), ())}
+    return [name for name in old if name not in new and kind_of(name) in kinds]
+
+
+class Companions:
+    """`paths` has each file by its name in the new folder."""
+
+    def __init__(self, report: Report) -> None:
+        self.paths: dict[str, Path] = {}
+        self._report = report
+
+    def add(self, folder: Path, without: Collection[str] = ()) -> None:
+        """Take a folder's files, in the place of those that were added before."""
+        kinds = {name: kind_of(name) for name in files_in(folder)}
+        # Without a config, it is not a model's folder, and may hold anything.
+        is_model = CONFIG in kinds or ADAPTER_CONFIG in kinds
+        if not (is_model or "tokenizer_config.json" in kinds or "trainer_state.json" in kinds):
+            kinds = {name: kind for name, kind in kinds.items() if _is_unmistakable(name)}
+        new = {
+            name: folder / name
+            for name, kind in kinds.items()
+            if kind is not Kind.NOT_A_COMPANION and name not in without
+            if kind is not Kind.OTHER or (is_model and _is_small(folder / name))
+        }
+        skipped = (name for name in kinds if name not in new and not _is_weights(name))
+        self._report.add(f"Not copied from {folder}", skipped)
+        mixed = superseded(self.paths, new)
+        self._report.add(f"Not copied, as {folder} has its own tokenizer or processor", mixed)
+        self.paths = {name: path for name, path in self.paths.items() if name not in mixed} | new
+
+
+def _is_unmistakable(name: str) -> bool:
+    return name.startswith(("tokenizer.", "chat_template.")) or kind_of(name) is Kind.PROCESSOR
+
+
+def _is_small(path: Path) -> bool:
+    return path.stat().st_size <= _MAX_OTHER_BYTES
+
+
+def _is_weights(name: str) -> bool:
+    is_hidden = PurePosixPath(name).name.startswith(".")
+    is_named_so = name in (*MODEL_NAMES, *ADAPTER_NAMES) or name.startswith("pytorch_model")
+    return is_hidden or is_named_so or name.endswith((".safetensors", ".distcp", INDEX))

@@ -1,0 +1,273 @@
+"""The one path of `paraminit convert`: open, account, and write.
+
+Nothing is read but headers and a few values until the last step, which streams every tensor
+through `save`'s transaction. So an error at any point leaves the target folder as it was.
+"""
+
+import contextlib
+import tempfile
+import warnings
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from paraminit import tape
+from paraminit.build.context import InitContext
+from paraminit.converting import accounting, adapters, configs, homes, models
+from paraminit.converting.companions import GENERATION_CONFIG, PATTERNS, Companions
+from paraminit.converting.filling import Filled, fill, find_prefix, under
+from paraminit.converting.homes import ADAPTER_CONFIG
+from paraminit.converting.merging import Adapter, Merge
+from paraminit.converting.publishing import published
+from paraminit.converting.report import Report, listed
+from paraminit.converting.sources import Opened, Rules, Tensors, open_source, usual_dtype
+from paraminit.converting.target import Target
+from paraminit.errors import WeightsError
+from paraminit.fill.loading.conversions import is_pretrained
+from paraminit.saving.casting import cast
+from paraminit.saving.contents import ADAPTER, Contents, StateDict, contents_of
+from paraminit.saving.stand_in import StandIn
+from paraminit.saving.writer import write_folder
+from paraminit.weights.checkpoint import refuse
+from paraminit.weights.folders import ADAPTER_NAMES, CONFIG, read_json
+from paraminit.weights.pieces import PIECE
+
+_MAX_SHARD_SIZE = "5GB"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """The command's flags. `model` is a folder, a config file, a Hub id or a function."""
+
+    model: str | models.Build | None = None
+    adapter: str | None = None
+    dtype: torch.dtype | None = None
+    rename: Rules = field(default_factory=dict)
+    trust_remote_code: bool = False
+
+
+def convert(source: str, folder: str, options: Options) -> Report:
+    """Write all of the folder, or raise and leave it as it was."""
+    if not source or options.model == "" or options.adapter == "":
+        raise ValueError("SOURCE, --model and --adapter must not be empty.")
+    with tempfile.TemporaryDirectory() as scratch, torch.no_grad():
+        conversion = _Conversion(source, options, Path(scratch))
+        stem, state = conversion.account()
+        conversion.write(stem, state, folder)
+    return conversion.report
+
+
+class _Conversion:
+    def __init__(self, source: str, options: Options, scratch: Path) -> None:
+        """Open the checkpoints, and find their companion files."""
+        self.report = Report()
+        self._options, self._companions = options, Companions(self.report)
+        self._edited: dict[str, configs.Json] = {}
+        self._source = self._open(source)
+        self._home = _home_of(self._source)
+        self._add_companions(scratch)
+        has_config = ADAPTER_CONFIG in self._companions.paths
+        self._is_adapter = adapters.is_adapter(self._source, has_config)
+        if self._source.adapter_beside and options.adapter is None:
+            raise refuse(
+                source,
+                f"it holds both a model and the adapter {self._source.adapter_beside.name}. Name "
+                f"the file that you mean, or merge them with --adapter {source}.",
+            )
+        if self._is_adapter and options.adapter is not None:
+            raise refuse(source, "it is an adapter. With --adapter, SOURCE is the base model.")
+        used = set(self._source.rules_used)
+        self._adapter = (
+            None if options.adapter is None else self._open_adapter(options.adapter, used)
+        )
+        if idle := [getattr(old, "pattern", old) for old in options.rename if old not in used]:
+            raise ValueError(
+                f"--rename finds no {idle[0]} among the names {listed(self._source.tensors)}."
+            )
+
+    def account(self) -> tuple[str, StateDict]:
+        """The name of the weights' file, without its ending, and all that goes into it."""
+        paths, source = self._companions.paths, self._source
+        if self._is_adapter:
+            if ADAPTER_CONFIG not in paths:
+                raise adapters.no_config(source.label)
+            paths.pop(CONFIG, None)  # transformers would look for the base model's weights here
+            config = self._edited[ADAPTER_CONFIG] = read_json(paths[ADAPTER_CONFIG])
+            return ADAPTER, self._cast(adapters.as_saved_by_peft(source, config, self.report))
+
+        paths.pop(ADAPTER_CONFIG, None)
+        if CONFIG in paths:
+            self._edited[CONFIG] = configs.without_quantization(read_json(paths[CONFIG]))
+        try:
+            state = self._through_model(self._builder())
+        except models.UnknownModel as cause:
+            state = self._unchecked(cause)
+        if CONFIG in self._edited:
+            dtypes = {tensor.dtype for tensor in state.values()}
+            usual = usual_dtype(state.values())
+            present = {self._options.dtype} if self._options.dtype in dtypes else dtypes
+            self._edited[CONFIG] = configs.with_dtype(self._edited[CONFIG], usual, present)
+        is_diffusers = "_diffusers_version" in self._edited.get(CONFIG, ())
+        return "diffusion_pytorch_model" if is_diffusers else "model", state
+
+    def write(self, stem: str, state: StateDict, folder: str) -> None:
+        paths, place = self._companions.paths, Path(folder).expanduser().resolve()
+        files = {name: path.read_bytes() for name, path in paths.items()}
+        files |= {name: configs.to_bytes(config) for name, config in self._edited.items()}
+        own = {name for name, path in paths.items() if _folder_of(path, name) == place}
+        is_in_place = place in (self._source.folder.resolve(), self._home.resolve())
+        target = Target(stem, files, own, is_in_place, self.report)
+
+        def write_files(root: Path) -> None:
+            for name, data in files.items():
+                (root / name).parent.mkdir(parents=True, exist_ok=True)
+                (root / name).write_bytes(data)
+
+        contents = Contents(
+            {stem: state}, write_files, header=target.header(), outdated=target.outdated
+        )
+        write_folder(lambda: contents, folder, _MAX_SHARD_SIZE)
+        dtypes = sorted({str(tensor.dtype).removeprefix("torch.") for tensor in state.values()})
+        what = f"{'an adapter of ' * (stem == ADAPTER)}{len(state)} tensors in {', '.join(dtypes)}"
+        beside = f", and {listed(sorted(files))}" if files else ""
+        self.report.lines.append(f"Wrote {folder}: {what}{beside}")
+
+    def _open(self, name: str) -> Opened:
+        return open_source(name, self._options.rename, self._options.dtype, self.report)
+
+    def _add_companions(self, scratch: Path) -> None:
+        """The config is the named model's. For the tokenizer, the checkpoint's own comes first."""
+        model, companions = self._options.model, self._companions
+        if callable(model):
+            with InitContext("cpu", lazy=True):
+                built = model()
+            contents_of(StandIn(built, None).model).write_configs(scratch)
+        home = homes.folder_of(model, PATTERNS) if isinstance(model, str) else model and scratch
+        if not isinstance(home, Path) or home.resolve() == self._home.resolve():
+            companions.add(self._home)
+        else:
+            companions.add(home)
+            of_model = [name for name in companions.paths if name.endswith(".py")]
+            companions.add(self._home, without=[CONFIG, *of_model])
+            if (home / ADAPTER_CONFIG).is_file():
+                companions.paths[ADAPTER_CONFIG] = home / ADAPTER_CONFIG
+        if isinstance(model, str) and (path := Path(model).expanduser()).is_file():
+            if path.suffix != ".json":
+                raise ValueError(f"--model {model} is a file, but not a config. Name its folder.")
+            companions.paths[ADAPTER_CONFIG if path.name == ADAPTER_CONFIG else CONFIG] = path
+
+    def _open_adapter(self, name: str, rules_used: set[Any]) -> Adapter:
+        # Its folder may hold the base model too.
+        opened = open_source(name, self._options.rename, None, report := Report())
+        if opened.adapter_beside:
+            opened = open_source(
+                str(opened.adapter_beside), self._options.rename, None, report := Report()
+            )
+        self.report.lines += report.lines
+        rules_used |= opened.rules_used
+        home = _home_of(opened)
+        if not adapters.is_adapter(opened, (home / ADAPTER_CONFIG).is_file()):
+            raise refuse(name, f"--adapter needs a PEFT adapter, such as {ADAPTER_NAMES[0]}.")
+        if not (home / ADAPTER_CONFIG).is_file():
+            raise adapters.no_config(name)
+        config = read_json(home / ADAPTER_CONFIG)
+        if home.resolve() != self._home.resolve():
+            self._companions.add(home, without=[CONFIG])
+        labels = read_json(home / CONFIG).get("id2label") if (home / CONFIG).is_file() else None
+        tensors = adapters.as_saved_by_peft(opened, config, self.report)
+        return Adapter(name, tensors, config, labels or {})
+
+    def _builder(self) -> models.Build:
+        options = self._options
+        if callable(options.model):
+            return options.model
+        if CONFIG not in self._edited:
+            raise models.UnknownModel(f"{options.model or self._source.label} has no {CONFIG}")
+        is_asked_for = options.model is not None or self._adapter is not None
+        path = self._companions.paths[CONFIG]
+        return models.builder(self._edited[CONFIG], path, options.trust_remote_code, is_asked_for)
+
+    def _unchecked(self, cause: models.UnknownModel) -> StateDict:
+        """With no model to go by, the keys stay as they are."""
+        if self._options.model is not None or self._adapter is not None:
+            advice = "" if self._options.model else " Or else name the model with --model."
+            raise ValueError(f"The model is not known: {cause}.{advice}") from cause
+        if any(PIECE.fullmatch(path.name) for path in self._source.folder.iterdir()):
+            warnings.warn(
+                f"{self._source.label} does not record its tensors' whole shapes, so nothing shows "
+                "whether the last rank's file is missing. To check that, name it with --model.",
+                stacklevel=1,
+            )
+        self.report.lines.append(f"The tensors were not checked against a model: {cause}.")
+        return self._cast(self._source.tensors)
+
+    def _through_model(self, build: models.Build) -> StateDict:
+        source, options = self._source, self._options
+        with InitContext("cpu", lazy=True):
+            own: Any = build()
+            before = configs.values_of(own.config) if is_pretrained(own) else {}
+            prefix = find_prefix(own, source.label, source.tensors)
+            tensors = under(prefix, source.tensors)
+            if self._adapter is None:
+                filled = fill(own, source.label, tensors, options.dtype)
+            else:
+                filled = Merge(
+                    build,
+                    source.label,
+                    tensors,
+                    self._adapter,
+                    options.dtype,
+                    may_choose_class=not callable(options.model),
+                    trust_remote_code=options.trust_remote_code,
+                ).run(own)
+        outside = [key for key in source.tensors if not key.startswith(prefix)]
+        absent = accounting.check(
+            filled, source.label, outside, lambda: self._lacked_when_published(build, filled)
+        )
+        state, config = published(filled, absent, self._edited.get(CONFIG), before)
+        carried = self._cast({key: tensors[key] for key in filled.unused})
+        if taken := sorted(carried.keys() & state.keys()):
+            raise refuse(source.label, f"it has {taken[0]} twice. Leave one out with --rename.")
+
+        model: Any = filled.model
+        if config is not None and is_pretrained(model):
+            self._edited[CONFIG] = configs.stating_dtype(config, usual_dtype(state.values()))
+            if own.can_generate() and not model.can_generate():
+                self._companions.paths.pop(GENERATION_CONFIG, None)
+        name = type(model).__name__
+        if self._adapter is not None:
+            self.report.lines.append(f"Merged {self._adapter.label} into {name}.")
+        self.report.add(f"Carried over, though {name} does not use them", carried)
+        self.report.add(f"Left out, as the adapter is for {name}", filled.left_out)
+        self.report.add("Absent, as in the published checkpoint", absent)
+        return state | carried
+
+    def _lacked_when_published(self, build: models.Build, filled: Filled) -> Collection[str]:
+        """The model's names for which the checkpoint beside its config has no tensor."""
+        model = self._options.model
+        if callable(model):
+            return ()
+        if model is None or self._companions.paths[CONFIG].parent.resolve() == self._home.resolve():
+            return accounting.unfilled_in(filled.model)
+        with contextlib.suppress(WeightsError), InitContext("cpu", lazy=True):
+            tensors = open_source(model, {}, None, Report()).tensors
+            return accounting.unfilled_in(fill(build(), model, tensors, None).model)
+        return ()
+
+    def _cast(self, tensors: Tensors) -> StateDict:
+        dtype = self._options.dtype
+        return {key: tape.from_source(cast(key, each, dtype)) for key, each in tensors.items()}
+
+
+def _home_of(source: Opened) -> Path:
+    if Path(source.label).expanduser().exists():
+        return homes.home_of_weights(source.folder)
+    return homes.folder_of(source.label, PATTERNS)
+
+
+def _folder_of(path: Path, name: str) -> Path:
+    """The folder in which `path` has the relative `name`."""
+    return path.parents[name.count("/")].resolve()

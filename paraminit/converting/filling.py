@@ -1,0 +1,154 @@
+"""Put a checkpoint's tensors into a lazy model, and keep the books on both.
+
+Each of the model's tensors is replaced by a placeholder for the stored one, in its stored dtype. No
+load hook runs, since the values go into a file again. A tensor that the checkpoint does not have
+becomes a placeholder that cannot be read, so an initial value can never reach the new folder.
+"""
+
+from collections import Counter
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, field
+
+import torch
+from torch import nn
+
+from paraminit import tape
+from paraminit.converting import ties
+from paraminit.converting.sources import Tensors, usual_dtype
+from paraminit.errors import WeightsError
+from paraminit.fill.loading.conversions import is_pretrained
+from paraminit.fill.loading.entries import Entry, find_entries
+from paraminit.fill.loading.matching import Match, match
+from paraminit.saving.casting import cast, kept_in_float32
+from paraminit.weights import Checkpoint
+
+# How many attributes deep a trainer's module may hold the model.
+_MAX_DEPTH = 4
+
+
+class Unfilled:
+    """The values of a tensor that has none. `misfit` is the shape of a stored one, if there is."""
+
+    def __init__(self, entry: Entry, dtype: torch.dtype, misfit: torch.Size | None) -> None:
+        self.name, self.shape, self.dtype, self.misfit = entry.name, entry.shape, dtype, misfit
+
+    def read(self, region: tape.Region, out: torch.Tensor) -> None:
+        raise WeightsError(
+            f"The adapter changes {self.name}, but neither it nor the base model has that tensor "
+            f"in the shape {tuple(self.shape)}."
+        )
+
+    @staticmethod
+    def behind(tensor: torch.Tensor) -> "Unfilled | None":
+        copies = tape.copies_of(tensor) if tape.is_pending(tensor) else None
+        return next((each for each, _ in copies or () if isinstance(each, Unfilled)), None)
+
+
+@dataclass
+class Filled:
+    """A lazy model with a checkpoint's tensors.
+
+    Attributes:
+        groups: The names that the model's constructor gave one tensor.
+        keys: For each of the model's names, the stored keys that it was made from.
+        unused: The stored keys that have no place in the model.
+        ignored: Those of them that the model's class says it does not need.
+        left_out: Stored keys that an adapter has made needless.
+    """
+
+    model: nn.Module
+    groups: list[list[str]]
+    keys: dict[str, list[str]]
+    unused: list[str]
+    ignored: set[str]
+    left_out: list[str] = field(default_factory=list)
+
+
+def find_prefix(model: nn.Module, label: str, tensors: Tensors) -> str:
+    """The attributes under which a wrapper or a Lightning module held the model, as a prefix."""
+    entries = find_entries(model)
+    is_base = is_pretrained(model) and model.base_model is model
+    base = f"{model.base_model_prefix}." if is_base else ""
+
+    def score(prefix: str) -> tuple[int, int]:
+        """How many keys have a place, and how many have it under their very name."""
+        inner = under(prefix, tensors)
+        exact = sum(key in entries or key.removeprefix(base) in entries for key in inner)
+        if exact == len(inner):
+            return exact, exact
+        return len(inner) - len(_match(model, entries, label, inner).unused), exact
+
+    if all(key in entries for key in tensors):
+        return ""
+    sizes = Counter(prefix for key in tensors for prefix in _prefixes(key))
+    large = [prefix for prefix, size in sizes.items() if size * 5 >= len(tensors)]
+    return max(sorted(large, key=len), key=score)
+
+
+def under(prefix: str, tensors: Tensors) -> Tensors:
+    return {k.removeprefix(prefix): each for k, each in tensors.items() if k.startswith(prefix)}
+
+
+def fill(
+    model: nn.Module,
+    label: str,
+    tensors: Tensors,
+    dtype: torch.dtype | None,
+    resized: Collection[str] = (),
+) -> Filled:
+    """The buffers among the `resized` names are padded with zeros, as transformers pads them."""
+    entries = find_entries(model)
+    if stored := [name for name, entry in entries.items() if entry.stored]:
+        raise ValueError(f"--model keeps {stored[0]} in low-precision storage. Build it plainly.")
+    matched, groups = _match(model, entries, label, tensors), ties.groups_of(entries)
+    precise, usual = kept_in_float32(model, dtype), dtype or usual_dtype(tensors.values())
+    for names in groups:
+        group = [entries[name] for name in names]
+        initial = ties.tensor_of(group[0])
+        wanted = torch.float32 if id(initial) in precise else dtype
+        values: dict[str, torch.Tensor] = {}
+        misfit = None
+        for entry in group:
+            if (found := matched.found.get(entry)) is not None:
+                tensor = tape.from_source(cast(entry.name, found.source, wanted))
+                if tensor.shape == entry.shape or (tensor.shape, entry.shape) == ((1,), ()):
+                    values[entry.name] = tensor
+                elif entry.name in resized and not isinstance(initial, nn.Parameter):
+                    values[entry.name] = _padded(tensor, entry.shape)
+                else:
+                    misfit = tensor.shape
+        if misfit is not None or not values:
+            own = (wanted or usual) if initial.is_floating_point() else initial.dtype
+            values = {names[0]: tape.from_source(Unfilled(group[0], own, misfit))}
+        for name, tensor in values.items():
+            ties.put(entries[name], tensor)
+        for name in (name for name in names if name not in values):
+            ties.put(entries[name], ties.tensor_of(entries[next(iter(values))]))
+    groups = [names for names in groups if len(names) > 1]
+    ties.tie_equal(model, groups)
+    keys = {entry.name: found.keys for entry, found in matched.found.items()}
+    return Filled(model, groups, keys, matched.unused, matched.harmless)
+
+
+def _match(model: nn.Module, entries: dict[str, Entry], label: str, tensors: Tensors) -> Match:
+    try:
+        return match(model, entries, Checkpoint(label, tensors), None)
+    except WeightsError as error:
+        if "rename=" not in str(error):
+            raise
+        problem = str(error).partition(" Choose with")[0]
+        raise WeightsError(f"{problem} Give it the prefix of one with --rename =PREFIX.") from None
+
+
+def _prefixes(key: str) -> Iterator[str]:
+    prefix = ""
+    for part in key.split(".")[: _MAX_DEPTH + 1]:
+        yield prefix
+        if part.isdecimal():
+            return
+        prefix += f"{part}."
+
+
+def _padded(tensor: torch.Tensor, shape: torch.Size) -> torch.Tensor:
+    growth = [size - old for size, old in zip(shape, tensor.shape, strict=True)]
+    return nn.functional.pad(tensor, [end for each in growth[::-1] for end in (0, each)])

@@ -1,0 +1,269 @@
+"""Merge a PEFT adapter into a lazy model, with PEFT's own code.
+
+The adapter may have been trained on another class than the checkpoint's: a reward model on a
+language model's weights, or the text part of a vision-language model. Its config tells which, but
+loosely, so each class that it allows is tried, and the first that takes all its tensors is used.
+
+PEFT merges in place, which would change both names of a tied weight. So each adapted weight is
+first given a tensor of its own, and the names are tied again where the results are equal.
+"""
+
+import copy
+import functools
+import re
+import tempfile
+import warnings
+from collections import Counter
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from paraminit import tape
+from paraminit.converting import configs, ties
+from paraminit.converting.adapters import PREFIX
+from paraminit.converting.filling import Filled, fill
+from paraminit.converting.homes import ADAPTER_CONFIG
+from paraminit.converting.models import Build, remote_auto_class
+from paraminit.converting.report import listed
+from paraminit.converting.sources import Tensors
+from paraminit.errors import WeightsError
+from paraminit.fill.loading.conversions import is_pretrained
+from paraminit.fill.loading.entries import find_entries
+
+_AUTO_CLASSES = {
+    "CAUSAL_LM": "AutoModelForCausalLM",
+    "SEQ_2_SEQ_LM": "AutoModelForSeq2SeqLM",
+    "SEQ_CLS": "AutoModelForSequenceClassification",
+    "TOKEN_CLS": "AutoModelForTokenClassification",
+    "QUESTION_ANS": "AutoModelForQuestionAnswering",
+    "FEATURE_EXTRACTION": "AutoModel",
+}
+_Make = Callable[[Any], nn.Module]
+
+
+class Adapter(NamedTuple):
+    """`labels` are those of a model config that was saved with it, if one was."""
+
+    label: str
+    tensors: Tensors
+    config: configs.Json
+    labels: dict[str, str]
+
+
+class _Misfit(WeightsError):
+    """The adapter was not made for this class."""
+
+
+class Merge:
+    """Call `run` inside a lazy block. Without `may_choose_class`, `build` has the last word."""
+
+    def __init__(
+        self,
+        build: Build,
+        label: str,
+        tensors: Tensors,
+        adapter: Adapter,
+        dtype: torch.dtype | None,
+        *,
+        may_choose_class: bool,
+        trust_remote_code: bool,
+    ) -> None:
+        self._build, self._adapter, self._config = build, adapter, _peft_config(adapter)
+        self._may_choose_class, self._trust = may_choose_class, trust_remote_code
+        self._fill = functools.partial(fill, label=label, tensors=tensors, dtype=dtype)
+        # The shapes of the modules that the adapter holds whole, by their names in a plain model.
+        self._shapes = {
+            re.sub(r"(token_adapter\.)?base_layer\.", "", key.removeprefix(PREFIX)): each.shape
+            for key, each in adapter.tensors.items()
+        }
+
+    def run(self, own: nn.Module) -> Filled:
+        """`own` is a model from `build`, which is only looked at."""
+        errors = []
+        for make in self._classes(own):
+            try:
+                return self._merge_as(make)
+            except _Misfit as error:
+                errors.append(error)
+        raise WeightsError(str(errors[0])) from errors[0].__cause__
+
+    def _classes(self, own: Any) -> Iterator[_Make | None]:
+        """What makes each class from a config, likeliest first. None is the checkpoint's own."""
+        if not (self._may_choose_class and is_pretrained(own)):
+            yield None
+            return
+        import transformers
+
+        task = getattr(self._config.task_type, "value", self._config.task_type)
+        name = (self._config.auto_mapping or {}).get("base_model_class", "")
+        # People give these two tasks to any model that generates, such as one that also sees.
+        is_own = own.can_generate() if task in ("CAUSAL_LM", "SEQ_2_SEQ_LM") else not task
+        is_own = is_own and (task or name in ("", type(own).__name__))
+        if is_own:
+            yield None
+        auto = getattr(transformers, _AUTO_CLASSES[task]) if task in _AUTO_CLASSES else None
+        if auto := auto or (self._trust and remote_auto_class(own.config, name)):
+            yield functools.partial(auto.from_config, trust_remote_code=self._trust)
+        elif name != type(own).__name__ and (named := getattr(transformers, name, None)):
+            yield lambda config: named(_config_for(named, config))
+        if not is_own:
+            yield None
+
+    def _merge_as(self, make: _Make | None) -> Filled:
+        own: Any = self._build()
+        model = own if make is None else self._made(make, own.config)
+        if is_pretrained(model) and self._may_choose_class and self._set_labels(model):
+            model = self._made(make or type(own), own.config)
+        before = {name: entry.shape for name, entry in find_entries(model).items()}
+        self._resize_embeddings(model)
+        resized = [name for name, each in find_entries(model).items() if each.shape != before[name]]
+        filled = self._fill(model, resized=resized)
+        self._apply(filled)
+        if model is own:
+            return filled
+        of_own = self._fill(own)
+        if model.config is not own.config and model.config is own.config.get_text_config():
+            if _put_back(filled, of_own):
+                return of_own
+        filled.left_out = [key for key in filled.unused if key not in set(of_own.unused)]
+        filled.unused = [key for key in filled.unused if key not in set(filled.left_out)]
+        filled.ignored |= of_own.ignored
+        return filled
+
+    def _made(self, make: _Make, config: Any) -> Any:
+        try:
+            return make(config)
+        except (ValueError, TypeError, AttributeError) as error:
+            raise _Misfit(
+                f"{self._adapter.label} was trained on a class that transformers does not have for "
+                f"{type(config).__name__}: {str(error).partition(chr(10))[0]}"
+            ) from error
+
+    def _set_labels(self, model: Any) -> bool:
+        """Only a saved head's shape says how many labels it has. Returns whether that is new."""
+        config, count = model.config, model.config.num_labels
+        for name, entry in find_entries(model).items():
+            if (shape := self._shapes.get(name)) and shape[1:] == entry.shape[1:]:
+                if entry.shape[0] == count != shape[0]:
+                    config.num_labels = shape[0]
+        if not model.can_generate() and len(labels := self._adapter.labels) == config.num_labels:
+            config.id2label = {int(number): label for number, label in labels.items()}
+            config.label2id = {label: number for number, label in config.id2label.items()}
+        return config.num_labels != count
+
+    def _resize_embeddings(self, model: Any) -> None:
+        """To the rows of those that the adapter holds, if tokens were added for it."""
+        try:
+            layers = model.get_input_embeddings(), model.get_output_embeddings()
+        except (AttributeError, NotImplementedError):
+            return
+        for name, entry in find_entries(model).items():
+            shape = self._shapes.get(name)
+            if shape and entry.holdings[0].module in layers and shape[0] != entry.shape[0]:
+                model.resize_token_embeddings(shape[0], mean_resizing=False)
+                return
+
+    def _apply(self, filled: Filled) -> None:
+        from peft import get_peft_model
+        from peft.tuners.tuners_utils import BaseTunerLayer
+
+        model: Any = filled.model
+        is_tied = getattr(getattr(model, "config", None), "tie_word_embeddings", None)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", r"(?s).*\btie")  # they are taken care of here
+            try:
+                adapted = get_peft_model(model, copy.deepcopy(self._config))
+            except ValueError as error:
+                raise self._misfit(model, str(error)) from error
+            self._load(adapted)
+            holders = Counter(id(p) for _, p in adapted.named_parameters(remove_duplicate=False))
+            for layer in [m for m in adapted.modules() if isinstance(m, BaseTunerLayer)]:
+                base = layer.get_base_layer()
+                for key, parameter in list(base.named_parameters(recurse=False)):
+                    if holders[id(parameter)] > 1:
+                        setattr(base, key, nn.Parameter(parameter.detach().clone(), False))
+            filled.model = adapted.merge_and_unload()
+        if is_tied:
+            model.config.tie_word_embeddings = is_tied  # the values decide, when they are written
+        ties.tie_equal(filled.model, filled.groups)
+
+    def _load(self, adapted: Any) -> None:
+        from peft import set_peft_model_state_dict
+
+        model = adapted.get_base_model()
+        state = {key: tape.from_source(each) for key, each in self._adapter.tensors.items()}
+        try:
+            result = set_peft_model_state_dict(adapted, state)
+        except KeyError as error:
+            raise self._misfit(model, f"It lacks {error.args[0]}.") from error
+        except RuntimeError as error:
+            raise self._misfit(
+                model, ". ".join(str(error).split("\n\t")[1:4]) or str(error)
+            ) from error
+        if result.unexpected_keys:
+            keys = (key.replace(".default", "") for key in result.unexpected_keys)
+            raise self._misfit(model, f"These tensors have no place: {listed(keys)}.")
+        # A tensor that several layers share is saved once.
+        parameters, absent = (
+            dict(adapted.named_parameters(remove_duplicate=False)),
+            set(result.missing_keys),
+        )
+        loaded = {id(tensor) for name, tensor in parameters.items() if name not in absent}
+        if missing := [
+            name.replace(".default", "")
+            for name, tensor in parameters.items()
+            if "default" in name.split(".") and id(tensor) not in loaded
+        ]:
+            raise self._misfit(model, f"It lacks {listed(missing)}.")
+
+    def _misfit(self, model: nn.Module, cause: str) -> _Misfit:
+        return _Misfit(
+            f"The adapter {self._adapter.label} does not fit {type(model).__name__}. {cause} If "
+            "this is the model that it was trained on, match the names with --rename OLD=NEW."
+        )
+
+
+def _peft_config(adapter: Adapter) -> Any:
+    try:
+        import peft
+    except ImportError:
+        raise ImportError("--adapter needs `pip install peft`.") from None
+    path, kind = f"{ADAPTER_CONFIG} of {adapter.label}", adapter.config.get("peft_type")
+    if not isinstance(kind, str) or kind not in peft.PEFT_TYPE_TO_CONFIG_MAPPING:
+        raise ValueError(f"The peft_type in {path} is {kind!r}, which PEFT does not know.")
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, ADAPTER_CONFIG).write_bytes(configs.to_bytes(adapter.config))
+        try:
+            config = peft.PEFT_TYPE_TO_CONFIG_MAPPING[kind].from_pretrained(folder)
+        except (ValueError, TypeError) as error:
+            raise ValueError(f"PEFT cannot read {path}: {error}") from error
+    if config.is_prompt_learning or config.is_adaption_prompt:
+        raise ValueError(
+            f"{adapter.label} is a {kind} adapter. It adds to the model's input, and cannot be "
+            "merged into its weights."
+        )
+    config.inference_mode, config.base_model_name_or_path = True, None
+    return config
+
+
+def _config_for(model_class: Any, config: Any) -> Any:
+    text = config.get_text_config()
+    return text if type(text) is model_class.config_class else config
+
+
+def _put_back(part: Filled, whole: Filled) -> bool:
+    """Give the whole model the merged tensors of its text part, unless that has a new head."""
+    entries, of_part = find_entries(whole.model), find_entries(part.model)
+    by_origin = {(*keys, entries[name].key): name for name, keys in whole.keys.items()}
+    names = {
+        name: by_origin.get((*part.keys.get(name, ()), entry.key), name)
+        for name, entry in of_part.items()
+    }
+    if not entries.keys() >= set(names.values()):
+        return False
+    for name, name_in_whole in names.items():
+        ties.put(entries[name_in_whole], ties.tensor_of(of_part[name]))
+    return True

@@ -1,0 +1,47 @@
+"""A filled model's tensors and config, as `save_pretrained` would write them."""
+
+import functools
+from collections.abc import Collection
+from typing import Any
+
+import torch
+
+from paraminit._compat import hf_saving
+from paraminit.converting import configs
+from paraminit.converting.filling import Filled
+from paraminit.converting.ties import tensor_of
+from paraminit.fill.loading.conversions import is_pretrained
+from paraminit.fill.loading.entries import find_entries
+from paraminit.saving.contents import StateDict
+
+
+def published(
+    filled: Filled, absent: Collection[str], config: configs.Json | None, before: configs.Json
+) -> tuple[StateDict, configs.Json | None]:
+    """`config` is the file's, and `before` has the model's settings as it was first built."""
+    model: Any = filled.model
+    entries = find_entries(model)
+    state = {name: tensor_of(entry) for name, entry in entries.items() if name not in absent}
+    if config is None or not is_pretrained(model):
+        return state, config
+    after = configs.values_of(model.config)
+    if after.get("model_type") == before.get("model_type"):
+        config = configs.with_changes(config, before, after)
+    else:  # it is a part of the checkpoint's model
+        config = model.config.to_diff_dict()
+    config["architectures"] = [type(model).__name__]
+    has_parted = any(len({id(state.get(name)) for name in names}) > 1 for names in filled.groups)
+    if has_parted and (untied := configs.untied(config, type(model.config))):
+        config = untied  # that undoes all of the model's ties, so each name needs its tensor
+    else:
+        state = _each_tie_once(model, state)
+    return hf_saving.as_published(model, state), config
+
+
+def _each_tie_once(model: Any, state: StateDict) -> StateDict:
+    # transformers finds ties by address, so each tensor is shown as one element of real memory.
+    memory = functools.cache(lambda _: torch.empty(1, device="cpu"))
+    kept = hf_saving.kept(model, {name: memory(id(tensor)) for name, tensor in state.items()})
+    # It also leaves out what the class can compute again, but the source had that.
+    saved = {id(state[name]) for name in kept}
+    return {name: state[name] for name in (*kept, *(n for n in state if id(state[n]) not in saved))}

@@ -1,0 +1,149 @@
+"""Open a checkpoint, and reduce it to the model's tensors under the names that the user wants.
+
+A trainer's save has the model's state dict in a dict of its own, beside the optimizer's state and
+some counters. The dicts on the way to a tensor are its section. Sections tell these apart, and the
+tensors' names do not.
+"""
+
+import dataclasses
+import re
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple, TypeAlias
+
+import torch
+
+from paraminit.converting.report import Report, listed
+from paraminit.errors import WeightsError
+from paraminit.fill.loading.rename import renamed
+from paraminit.modules.matcher import plain_name
+from paraminit.tape import Source
+from paraminit.weights import Checkpoint
+from paraminit.weights.checkpoint import refuse
+from paraminit.weights.nesting import HOLDERS
+from paraminit.weights.opening import open_as_stored
+from paraminit.weights.quantized import dequantized
+
+Tensors: TypeAlias = dict[str, Source]
+# A name or a compiled pattern, and what takes its place. None leaves the tensors out.
+Rules: TypeAlias = Mapping[Any, str | None]
+# The entries of a Lightning checkpoint that may have tensors, but never weights.
+_OF_LIGHTNING = ("loops.", "lr_schedulers.", "hyper_parameters.", "datamodule_hyper_parameters.")
+
+
+class Opened(NamedTuple):
+    """A checkpoint's weights.
+
+    Attributes:
+        folder: Where its files are.
+        adapter_beside: The file of an adapter that lies beside a model's weights.
+        rules_used: The rename rules that applied to some tensor.
+    """
+
+    label: str
+    tensors: Tensors
+    folder: Path
+    adapter_beside: Path | None
+    rules_used: set[Any]
+
+
+def open_source(name: str, rules: Rules, dtype: torch.dtype | None, report: Report) -> Opened:
+    """Quantized weights come as their values, in `dtype` or else that of the other weights."""
+    (stored,) = open_as_stored(name)
+    assert stored.folder is not None
+    report.add("Left out, as optimizer state", sorted(stored.optimizer))
+    report.add("Left out, as extra state that is not a tensor", stored.extra_state)
+    of_trainer = _trainer_state(stored)
+    report.add("Left out, as trainer state", of_trainer)
+    weights = {key: each for key, each in stored.weights().items() if key not in of_trainer}
+    plain = dequantized(dataclasses.replace(stored, tensors=weights, optimizer=set()), dtype)
+    report.lines += plain.notes
+    report.add(
+        "Left out, as part of the quantization", (k for k in weights if k not in plain.tensors)
+    )
+
+    section = _only_section(stored, weights)
+    tensors = with_names(name, plain.tensors, lambda key: plain_name(key.removeprefix(section)))
+    rules_used = {old for old in rules if any(_applies(old, key) for key in tensors)}
+    new_names = _new_names(Checkpoint(name, tensors), rules)
+    report.add("Left out, as --rename asks", (key for key in tensors if key not in new_names))
+    # Leaving out the other dicts, such as an average of the weights, also chooses a section.
+    chosen = "" if section else _only_section(stored, new_names)
+    tensors = {new.removeprefix(chosen): tensors[key] for key, new in new_names.items()}
+    _check_has_values(name, tensors)
+    return Opened(name, tensors, stored.folder, stored.adapter, rules_used)
+
+
+def with_names(label: str, tensors: Tensors, name_of: Callable[[str], str]) -> Tensors:
+    keys: dict[str, str] = {}
+    for key in tensors:
+        if (other := keys.setdefault(name := name_of(key), key)) != key:
+            raise refuse(
+                label, f"{other} and {key} would both be {name}. Change one with --rename."
+            )
+    return {name: tensors[key] for name, key in keys.items()}
+
+
+def usual_dtype(tensors: Iterable[Source | torch.Tensor]) -> torch.dtype:
+    """The floating dtype of the most elements. Those of 8 bits are no dtype for a model."""
+    sizes: Counter[torch.dtype] = Counter()
+    for tensor in tensors:
+        if tensor.dtype.is_floating_point and tensor.dtype.itemsize > 1:
+            sizes[tensor.dtype] += tensor.shape.numel()
+    return max(sizes, key=sizes.__getitem__, default=torch.float32)
+
+
+def _trainer_state(stored: Checkpoint) -> dict[str, None]:
+    """The keys in sections that have only scalars and integers: steps, scores and random states."""
+    sections = {key: stored.sections.get(key, "") for key in stored.weights()}
+    is_lightning = "state_dict." in sections.values()
+    with_weights = {
+        section
+        for key, section in sections.items()
+        if _may_be_weight(stored.tensors[key])
+        and not (is_lightning and section.startswith(_OF_LIGHTNING))
+    }
+    has_holder = any(each and HOLDERS.issuperset(each.split(".")[:-1]) for each in with_weights)
+    if not with_weights or not (len(with_weights) == 1 or has_holder or stored.optimizer):
+        return {}
+    return dict.fromkeys(key for key, section in sections.items() if section not in with_weights)
+
+
+def _may_be_weight(source: Source) -> bool:
+    return len(source.shape) > 1 or (source.dtype.is_floating_point and source.shape.numel() > 1)
+
+
+def _only_section(stored: Checkpoint, keys: Collection[str]) -> str:
+    sections = {stored.sections.get(key, "") for key in keys}
+    return sections.pop() if len(sections) == 1 else ""
+
+
+def _applies(old: str | re.Pattern[str], key: str) -> bool:
+    if isinstance(old, re.Pattern):
+        return bool(old.search(key))
+    return not old.strip(".") or f".{old.strip('.')}." in f".{key}."
+
+
+def _new_names(checkpoint: Checkpoint, rules: Rules) -> dict[str, str]:
+    try:
+        return {key: name for name, key in renamed(checkpoint, rules).items()}
+    except WeightsError as error:
+        raise WeightsError(str(error).replace("rename=", "--rename")) from None
+
+
+def _check_has_values(label: str, tensors: Tensors) -> None:
+    if not tensors:
+        raise refuse(label, "it has no weights to write.")
+    if flat := [key for key in tensors if key.endswith("_flat_param")]:
+        raise refuse(
+            label,
+            f"{flat[0]} is one rank's part of FSDP1's flat parameter, and nothing says which "
+            "weights it holds. Load it under FSDP1, and save a full or a sharded state dict.",
+        )
+    if emptied := [k for k, each in tensors.items() if each.shape == (0,) and k.endswith("weight")]:
+        raise refuse(
+            label,
+            f"these weights are empty, as ZeRO-3 leaves them in a state dict that is not gathered: "
+            f"{listed(emptied)}. Convert the folder that save_checkpoint wrote.",
+        )

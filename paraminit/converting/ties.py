@@ -1,0 +1,76 @@
+"""Names that share one tensor in a model stay tied exactly if their values are equal."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+
+import torch
+from torch import nn
+
+from paraminit import tape
+from paraminit._compat import torch_ops
+from paraminit.fill.loading.entries import Entry, find_entries
+from paraminit.modules.holdings import Kind
+from paraminit.ranks import launcher
+from paraminit.weights.boxes import steps, whole
+from paraminit.weights.codes import read_box
+from paraminit.weights.files import FileTensor
+
+
+def tensor_of(entry: Entry) -> torch.Tensor:
+    held = entry.holdings[0]
+    return getattr(held.module, held.key)
+
+
+def put(entry: Entry, tensor: torch.Tensor) -> None:
+    """Make `tensor` the entry's, whatever its shape and dtype."""
+    held = entry.holdings[0]
+    if held.kind is Kind.PARAMETER and not isinstance(tensor, nn.Parameter):
+        tensor = nn.Parameter(tensor, requires_grad=False)
+    setattr(held.module, held.key, tensor)
+
+
+def groups_of(entries: Mapping[str, Entry]) -> list[list[str]]:
+    """The names of each tensor."""
+    groups = defaultdict(list)
+    for name, entry in entries.items():
+        groups[id(tensor_of(entry))].append(name)
+    return list(groups.values())
+
+
+def tie_equal(model: nn.Module, groups: list[list[str]]) -> None:
+    """Within each group, give the names that have equal values one tensor."""
+    entries = find_entries(model)
+    for names in groups:
+        distinct: list[torch.Tensor] = []
+        for entry in (entries[name] for name in names if name in entries):
+            tensor = tensor_of(entry)
+            equal = next((each for each in distinct if _are_equal(each, tensor)), None)
+            if equal is None:
+                distinct.append(tensor)
+            else:
+                put(entry, equal)
+
+
+def _are_equal(first: torch.Tensor, second: torch.Tensor) -> bool:
+    if first is second or first.shape != second.shape or first.dtype != second.dtype:
+        return first is second
+    if _are_one_in_their_file(first, second):
+        return True
+    sources = tape.recording(first), tape.recording(second)
+    with torch_ops.plain_torch(), tape.replaying(launcher.default_threads()):
+        for box in steps(whole(first.shape)):
+            parts = (read_box(source, box, first.dtype) for source in sources)
+            if not torch.equal(*(part.flatten().view(torch.uint8) for part in parts)):
+                return False
+    return True
+
+
+def _are_one_in_their_file(first: torch.Tensor, second: torch.Tensor) -> bool:
+    ones, others = tape.copies_of(first), tape.copies_of(second)
+    if not (ones and others and len(ones) == len(others)):
+        return False
+    return all(
+        place == other_place
+        and (one is other or (isinstance(one, FileTensor) and one.has_place_of(other)))
+        for (one, place), (other, other_place) in zip(ones, others, strict=True)
+    )
