@@ -21,6 +21,7 @@ _UNDER_PREFIX = re.compile(rf"(.*\.)?{re.escape(PREFIX)}")
 # The tables in which a PEFT layer keeps one entry for each adapter.
 _TABLES = r"lora_\w+|ia3_l|hada_\w+|lokr_\w+|modules_to_save|trainable_tokens_delta"
 _ADAPTER_NAME = re.compile(rf"\.(?:{_TABLES})\.(?!(?:weight|bias)$)([^.]+)")
+_TOKENS_OF_HEAD = ".lm_head.token_adapter.trainable_tokens_delta."
 _EMBEDDING = re.compile(
     r"\.(embed_tokens|lm_head|wte|embed_in|embed_out|word_embeddings|shared)"
     r"\.(token_adapter\.)?(base_layer\.)?(weight|bias)$"
@@ -65,6 +66,8 @@ def as_saved_by_peft(source: Opened, config: Mapping[str, Any], report: Report) 
             f"--rename {names[-1]}=None.",
         )
     frozen = _of_base_model(tensors, config)
+    if isinstance(config.get("trainable_token_indices"), list):  # a head has them only by its tie
+        frozen |= dict.fromkeys(key for key in tensors if _TOKENS_OF_HEAD in key)
     report.add("Left out, as the base model's", frozen)
     own = {key: each for key, each in tensors.items() if key not in frozen}
     return with_names(source.label, own, _without_adapter_name)

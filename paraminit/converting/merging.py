@@ -194,7 +194,11 @@ class Merge:
         from peft import set_peft_model_state_dict
 
         model = adapted.get_base_model()
-        state = {key: tape.from_source(each) for key, each in self._adapter.tensors.items()}
+        tensors = self._adapter.tensors
+        # PEFT stores a trained embedding a second time if it was resized, and never reads that.
+        repeated = {key for key in tensors if ".modules_to_save." in key}
+        repeated = {key for key in repeated if key.replace(".modules_to_save.", ".") in tensors}
+        state = {k: tape.from_source(each) for k, each in tensors.items() if k not in repeated}
         try:
             result = set_peft_model_state_dict(adapted, state)
         except KeyError as error:
@@ -203,15 +207,16 @@ class Merge:
             raise self._misfit(
                 model, ". ".join(str(error).split("\n\t")[1:4]) or str(error)
             ) from error
-        if result.unexpected_keys:
-            keys = (key.replace(".default", "") for key in result.unexpected_keys)
-            raise self._misfit(model, f"These tensors have no place: {listed(keys)}.")
-        # A tensor that several layers share is saved once.
-        parameters, absent = (
-            dict(adapted.named_parameters(remove_duplicate=False)),
-            set(result.missing_keys),
-        )
+        parameters = dict(adapted.named_parameters(remove_duplicate=False))
+        absent = set(result.missing_keys)
+        # A tensor that several layers share is read under one of its names only.
         loaded = {id(tensor) for name, tensor in parameters.items() if name not in absent}
+        if stray := [
+            key.replace(".default", "")
+            for key in result.unexpected_keys
+            if id(parameters.get(f"{key}.default")) not in loaded
+        ]:
+            raise self._misfit(model, f"These tensors have no place: {listed(stray)}.")
         if missing := [
             name.replace(".default", "")
             for name, tensor in parameters.items()

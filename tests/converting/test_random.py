@@ -1,0 +1,136 @@
+"""A random checkpoint gives what the stock libraries give, or an error and no folder."""
+
+import contextlib
+import copy
+import tempfile
+import warnings
+from pathlib import Path
+
+import peft
+import pytest
+import torch
+import torch.distributed.checkpoint as dcp
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from safetensors.torch import save_file
+
+from tests.converting.common import AUTO, run, trained, weights
+from tests.oracle import llama
+
+LAYER = "model.layers.0.mlp.up_proj"
+# What is done to the state dict, and whether the conversion must still succeed.
+EDITS = {
+    "none": ({}, None, True),
+    "prediction layer": ({"mtp.fc.weight": (4, 32)}, None, True),
+    "surplus block": ({"model.layers.1.mlp.up_proj.weight": (50, 32)}, None, False),
+    "surplus bias": ({f"{LAYER}.bias": (50,)}, None, False),
+    "missing layer": ({}, f"{LAYER}.weight", False),
+    "missing norm": ({}, "model.norm.weight", False),
+    "half a tensor": ({f"{LAYER}.weight": (25, 32)}, None, False),
+}
+ADAPTERS = [
+    None,
+    {"target_modules": "all-linear"},
+    {"use_dora": True},
+    {"modules_to_save": ["norm"], "use_rslora": True},
+    {"target_modules": ["lm_head"]},
+]
+
+
+def write_safetensors(state, ranks):
+    for rank in range(ranks):
+        part = {key: state[key].clone() for key in list(state)[rank::ranks]}
+        save_file(part, f"in/model-{rank + 1:05}-of-{ranks:05}.safetensors")
+
+
+def write_pickle(state, ranks):
+    optimizer = {"state": {0: {"exp_avg": torch.ones(3, 3)}}, "param_groups": [{"lr": 1}]}
+    torch.save({"state_dict": state, "optimizer": optimizer, "step": torch.tensor(3)}, "in/last.pt")
+
+
+def write_distributed(state, ranks):
+    dcp.save({"app": {"model": state}}, checkpoint_id="in")
+
+
+def write_pieces(state, ranks):
+    """As `HuggingFaceStorageWriter(save_distributed=True)` does on each rank."""
+    for rank in range(ranks):
+        parts = {key: value.chunk(ranks)[rank].clone() for key, value in state.items()}
+        places = ",".join(
+            f'"{key}": {{"saved_offsets": {[rank * len(value.chunk(ranks)[0]), 0][: value.ndim]}}}'
+            for key, value in state.items()
+        )
+        name = f"in/shard-{rank + 1:05}-model-00001-of-00001.safetensors"
+        save_file(parts, name, {"DCP_SHARDING_INFO": f"{{{places}}}"})
+
+
+def write_zero3(state, ranks):
+    """The entries of DeepSpeed's files that `zero_to_fp32.py` reads."""
+    shapes = {key: value.shape for key, value in state.items()}
+    flat = [torch.cat([v.flatten(), v.new_zeros(-v.numel() % ranks)]) for v in state.values()]
+    for rank in range(ranks):
+        name = f"in/zero_pp_rank_{rank}_mp_rank_00"
+        model = {"module": {}, "buffer_names": [], "param_shapes": [shapes]}
+        torch.save(model, f"{name}_model_states.pt")
+        groups = [torch.cat([each.chunk(ranks)[rank] for each in flat])]
+        optimizer = {"partition_count": ranks, "fp32_flat_groups": groups}
+        torch.save({"optimizer_state_dict": optimizer}, f"{name}_optim_states.pt")
+
+
+def stock(model, dtype, adapter):
+    """The tensors from `from_pretrained`, PEFT's merge and `save_pretrained`."""
+    model.save_pretrained("plain")
+    model = AUTO.from_pretrained("plain", dtype=dtype)
+    if adapter:
+        if adapter.get("target_modules") == ["lm_head"]:  # as PEFT's warning advises
+            model.lm_head.weight = torch.nn.Parameter(model.lm_head.weight.clone())
+        model = peft.PeftModel.from_pretrained(model, "adapter").merge_and_unload()
+    model.save_pretrained("expected")
+    return weights("expected")
+
+
+@settings(max_examples=50)
+@given(
+    seed=st.integers(0, 99),
+    write=st.sampled_from(
+        [write_safetensors, write_pickle, write_distributed, write_pieces, write_zero3]
+    ),
+    ranks=st.integers(1, 3),
+    prefix=st.sampled_from(["", "module.", "_orig_mod.", "model.", "policy.net."]),
+    tie=st.sampled_from(["untied", "stored once", "stored twice"]),
+    adapter=st.sampled_from(ADAPTERS),
+    stored=st.sampled_from([torch.float32, torch.bfloat16, torch.float16]),
+    asked=st.sampled_from([None, "float32", "bfloat16"]),
+    edit=st.sampled_from([*EDITS, "none", "none", "prediction layer", "missing file"]),
+)
+def test_the_result_is_the_stock_libraries_or_an_error(
+    seed, write, ranks, prefix, tie, adapter, stored, asked, edit
+):
+    with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
+        stack.enter_context(pytest.MonkeyPatch.context()).chdir(folder)
+        stack.enter_context(warnings.catch_warnings())
+        warnings.simplefilter("ignore")
+        torch.manual_seed(seed)
+        model = llama(num_hidden_layers=1, tie_word_embeddings=tie != "untied").to(stored)
+        model.config.save_pretrained("in")
+        added, removed, must_succeed = EDITS.get(edit, ({}, None, False))
+        added = {key: torch.randn(shape, dtype=stored) for key, shape in added.items()}
+        left_out = (removed, "lm_head.weight" if tie == "stored once" else None)
+        state = {k: v for k, v in model.state_dict().items() if k not in left_out} | added
+        write({prefix + key: value for key, value in state.items()}, ranks)
+        if edit == "missing file":
+            max(path for path in Path("in").iterdir() if path.name != "config.json").unlink()
+        flags = ["--dtype", asked] if asked else []
+        if adapter:
+            trained(copy.deepcopy(model), "adapter", **adapter)
+            flags += ["--adapter", "adapter"]
+
+        status, said = run("in", "out", *flags)
+
+        assert status == (0 if must_succeed else 2), said
+        if must_succeed:
+            dtype = getattr(torch, asked) if asked else stored
+            expected = stock(model, dtype, adapter) | {k: v.to(dtype) for k, v in added.items()}
+            torch.testing.assert_close(weights("out"), expected, rtol=0, atol=0)
+        else:
+            assert not Path("out").exists()
