@@ -33,11 +33,17 @@ def is_adapter(source: Opened, has_adapter_config: bool) -> bool:
         return False
     if any(re.search(rf"\.({_TABLES})(\.|$)", key) for key in source.tensors):
         return has_adapter_config or any(map(_UNDER_PREFIX.match, source.tensors))
-    # Other methods have other tables. Their folder, or the file that was named, tells.
-    if source.label.endswith(tuple(ADAPTER_NAMES)):
+    # Other methods have other tables. The file's name tells, or else the config and PEFT's prefix.
+    if source.label.endswith(tuple(ADAPTER_NAMES)) or _is_adapters_folder(source):
         return True
-    has_model = any((source.folder / name).exists() for name in MODEL_NAMES)
-    return has_adapter_config and not has_model
+    return has_adapter_config and all(map(_UNDER_PREFIX.match, source.tensors))
+
+
+def _is_adapters_folder(source: Opened) -> bool:
+    def has(names: list[str]) -> bool:
+        return any((source.folder / name).exists() for name in names)
+
+    return not source.is_one_file and has(ADAPTER_NAMES) and not has(MODEL_NAMES)
 
 
 def no_config(label: str) -> WeightsError:

@@ -8,11 +8,11 @@ it wins as a whole.
 import enum
 import re
 from collections.abc import Collection, Iterable, Iterator
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 
 from paraminit.converting.homes import ADAPTER_CONFIG
 from paraminit.converting.report import Report
-from paraminit.weights.folders import ADAPTER_NAMES, CONFIG, INDEX, MODEL_NAMES
+from paraminit.weights.folders import CONFIG
 
 GENERATION_CONFIG = "generation_config.json"
 # What to fetch of a model on the Hub.
@@ -105,6 +105,14 @@ def _is_small(path: Path) -> bool:
 
 
 def _is_weights(name: str) -> bool:
-    is_hidden = PurePosixPath(name).name.startswith(".")
-    is_named_so = name in (*MODEL_NAMES, *ADAPTER_NAMES) or name.startswith("pytorch_model")
-    return is_hidden or is_named_so or name.endswith((".safetensors", ".distcp", INDEX))
+    """Whether it is among the files that were read as the source, or is hidden."""
+    usual = (
+        "model",
+        "adapter_model",
+        "pytorch_model",
+        "diffusion_pytorch_model",
+        "shard-",
+        "_",
+        ".",
+    )
+    return name.startswith(usual) and not name.endswith((".py", ".md"))

@@ -32,7 +32,7 @@ from paraminit.saving.contents import ADAPTER, Contents, StateDict, contents_of
 from paraminit.saving.stand_in import StandIn
 from paraminit.saving.writer import write_folder
 from paraminit.weights.checkpoint import refuse
-from paraminit.weights.folders import ADAPTER_NAMES, CONFIG, read_json
+from paraminit.weights.folders import ADAPTER_NAMES, CONFIG, MODEL_NAMES, read_json
 from paraminit.weights.pieces import PIECE
 
 _MAX_SHARD_SIZE = "5GB"
@@ -223,6 +223,10 @@ class _Conversion:
                     may_choose_class=not callable(options.model),
                     trust_remote_code=options.trust_remote_code,
                 ).run(own)
+        if not filled.keys and options.model is None and _may_be_unrelated(source):
+            self._companions.paths.clear()
+            self._edited.clear()
+            raise models.UnknownModel(f"none of them belongs to the {CONFIG} beside {source.label}")
         outside = [key for key in source.tensors if not key.startswith(prefix)]
         absent = accounting.check(
             filled, source.label, outside, lambda: self._lacked_when_published(build, filled)
@@ -266,6 +270,11 @@ def _home_of(source: Opened) -> Path:
     if Path(source.label).expanduser().exists():
         return homes.home_of_weights(source.folder)
     return homes.folder_of(source.label, PATTERNS)
+
+
+def _may_be_unrelated(source: Opened) -> bool:
+    """To the config in its folder, as a projector's or a discriminator's own file is."""
+    return source.is_one_file and Path(source.label).name not in MODEL_NAMES
 
 
 def _folder_of(path: Path, name: str) -> Path:

@@ -120,8 +120,8 @@ def fill(
         if misfit is not None or not values:
             own = (wanted or usual) if initial.is_floating_point() else initial.dtype
             values = {names[0]: tape.from_source(Unfilled(group[0], own, misfit))}
-        for name, tensor in values.items():
-            ties.put(entries[name], tensor)
+        for name, value in values.items():
+            ties.put(entries[name], value)
         for name in (name for name in names if name not in values):
             ties.put(entries[name], ties.tensor_of(entries[next(iter(values))]))
     groups = [names for names in groups if len(names) > 1]

@@ -47,6 +47,10 @@ class Opened(NamedTuple):
     adapter_beside: Path | None
     rules_used: set[Any]
 
+    @property
+    def is_one_file(self) -> bool:
+        return Path(self.label).expanduser().is_file()
+
 
 def open_source(name: str, rules: Rules, dtype: torch.dtype | None, report: Report) -> Opened:
     """Quantized weights come as their values, in `dtype` or else that of the other weights."""

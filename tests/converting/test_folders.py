@@ -129,3 +129,19 @@ def test_a_diffusers_model_gets_its_librarys_file_name():
     save_file(state := {"weight": torch.ones(2)}, "in/diffusion_pytorch_model.safetensors")
     convert("in", "out")
     assert_holds("out", state, "diffusion_pytorch_model")
+
+
+def test_other_weights_in_a_models_folder_are_named_and_can_be_converted_alone():
+    saved("m", ["tokenizer.json"])
+    torch.save(state := {"v_head.weight": torch.ones(1, 32)}, "m/value_head.bin")
+    assert "Not copied from" in (said := convert("m", "model")) and "value_head.bin" in said
+    convert("m/value_head.bin", "head")
+    assert_holds("head", state)
+    assert os.listdir("head") == ["model.safetensors"]
+
+
+def test_a_whole_model_beside_an_adapters_config_is_no_adapter():
+    trained(llama(), "run")
+    torch.save(llama().state_dict(), "run/merged.pt")
+    convert("run/merged.pt", "out")
+    assert os.listdir("out") == ["model.safetensors"]

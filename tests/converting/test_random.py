@@ -1,17 +1,13 @@
 """A random checkpoint gives what the stock libraries give, or an error and no folder."""
 
-import contextlib
 import copy
-import tempfile
-import warnings
+import random
 from pathlib import Path
 
 import peft
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from safetensors.torch import save_file
 
 from tests.converting.common import AUTO, run, trained, weights
@@ -21,7 +17,7 @@ LAYER = "model.layers.0.mlp.up_proj"
 # What is done to the state dict, and whether the conversion must still succeed.
 EDITS = {
     "none": ({}, None, True),
-    "prediction layer": ({"mtp.fc.weight": (4, 32)}, None, True),
+    "prediction layer": ({"mtp.fc.weight": (6, 32)}, None, True),
     "surplus block": ({"model.layers.1.mlp.up_proj.weight": (50, 32)}, None, False),
     "surplus bias": ({f"{LAYER}.bias": (50,)}, None, False),
     "missing layer": ({}, f"{LAYER}.weight", False),
@@ -89,48 +85,41 @@ def stock(model, dtype, adapter):
     return weights("expected")
 
 
-@settings(max_examples=50)
-@given(
-    seed=st.integers(0, 99),
-    write=st.sampled_from(
-        [write_safetensors, write_pickle, write_distributed, write_pieces, write_zero3]
-    ),
-    ranks=st.integers(1, 3),
-    prefix=st.sampled_from(["", "module.", "_orig_mod.", "model.", "policy.net."]),
-    tie=st.sampled_from(["untied", "stored once", "stored twice"]),
-    adapter=st.sampled_from(ADAPTERS),
-    stored=st.sampled_from([torch.float32, torch.bfloat16, torch.float16]),
-    asked=st.sampled_from([None, "float32", "bfloat16"]),
-    edit=st.sampled_from([*EDITS, "none", "none", "prediction layer", "missing file"]),
-)
-def test_the_result_is_the_stock_libraries_or_an_error(
-    seed, write, ranks, prefix, tie, adapter, stored, asked, edit
-):
-    with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
-        stack.enter_context(pytest.MonkeyPatch.context()).chdir(folder)
-        stack.enter_context(warnings.catch_warnings())
-        warnings.simplefilter("ignore")
-        torch.manual_seed(seed)
-        model = llama(num_hidden_layers=1, tie_word_embeddings=tie != "untied").to(stored)
-        model.config.save_pretrained("in")
-        added, removed, must_succeed = EDITS.get(edit, ({}, None, False))
-        added = {key: torch.randn(shape, dtype=stored) for key, shape in added.items()}
-        left_out = (removed, "lm_head.weight" if tie == "stored once" else None)
-        state = {k: v for k, v in model.state_dict().items() if k not in left_out} | added
-        write({prefix + key: value for key, value in state.items()}, ranks)
-        if edit == "missing file":
-            max(path for path in Path("in").iterdir() if path.name != "config.json").unlink()
-        flags = ["--dtype", asked] if asked else []
-        if adapter:
-            trained(copy.deepcopy(model), "adapter", **adapter)
-            flags += ["--adapter", "adapter"]
+WRITERS = [write_safetensors, write_pickle, write_distributed, write_pieces, write_zero3]
+SEEDS = [*range(25), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(25, 400))]
 
-        status, said = run("in", "out", *flags)
 
-        assert status == (0 if must_succeed else 2), said
-        if must_succeed:
-            dtype = getattr(torch, asked) if asked else stored
-            expected = stock(model, dtype, adapter) | {k: v.to(dtype) for k, v in added.items()}
-            torch.testing.assert_close(weights("out"), expected, rtol=0, atol=0)
-        else:
-            assert not Path("out").exists()
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("seed", SEEDS)
+def test_the_result_is_the_stock_libraries_or_an_error(seed):
+    torch.manual_seed(seed)
+    choose = random.Random(seed).choice
+    tie = choose(["untied", "stored once", "stored twice"])
+    stored = choose([torch.float32, torch.bfloat16, torch.float16])
+    model = llama(num_hidden_layers=1, tie_word_embeddings=tie != "untied").to(stored)
+    model.config.save_pretrained("in")
+
+    edit = choose([*EDITS, "missing file", *["none", "prediction layer"] * 3])
+    shapes, removed, must_succeed = EDITS.get(edit, ({}, None, False))
+    added = {key: torch.randn(shape, dtype=stored) for key, shape in shapes.items()}
+    left_out = (removed, "lm_head.weight" if tie == "stored once" else None)
+    state = {key: each for key, each in model.state_dict().items() if key not in left_out} | added
+    prefix = choose(["", "module.", "_orig_mod.", "model.", "policy.net."])
+    choose(WRITERS)({prefix + key: each for key, each in state.items()}, choose([1, 2, 3]))
+    if edit == "missing file":
+        max(path for path in Path("in").iterdir() if path.name != "config.json").unlink()
+
+    asked, adapter = choose([None, "float32", "bfloat16"]), choose(ADAPTERS)
+    flags = ["--dtype", asked] if asked else []
+    if adapter:
+        trained(copy.deepcopy(model), "adapter", **adapter)
+        flags += ["--adapter", "adapter"]
+    status, said = run("in", "out", *flags)
+
+    assert status == (0 if must_succeed else 2), said
+    if must_succeed:
+        dtype = getattr(torch, asked) if asked else stored
+        expected = stock(model, dtype, adapter) | {key: t.to(dtype) for key, t in added.items()}
+        torch.testing.assert_close(weights("out"), expected, rtol=0, atol=0)
+    else:
+        assert not Path("out").exists()
