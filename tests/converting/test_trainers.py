@@ -18,10 +18,10 @@ ROWS = [{"input_ids": TOKENS[0] + shift, "labels": TOKENS[0] + shift} for shift 
 FSDP = [f"fsdp{version}-{kind}" for version in (1, 2) for kind in ("full", "sharded")]
 
 
-def model_for(is_lora):
+def model_for(is_lora, saved=("norm",)):
     torch.manual_seed(0)
     model = AUTO.from_pretrained("base")
-    return trained(model, modules_to_save=["norm"]).train() if is_lora else model
+    return trained(model, modules_to_save=list(saved)).train() if is_lora else model
 
 
 def state_dict_type(engine):
@@ -45,7 +45,9 @@ def with_trainer(engine, is_lora):
     args = transformers.TrainingArguments(
         "run", report_to=[], learning_rate=0.01, **steps, **options
     )
-    trainer = transformers.Trainer(model_for(is_lora), args, train_dataset=ROWS)
+    # Under FSDP1, PEFT gathers a saved module on the first rank alone, which hangs.
+    model = model_for(is_lora, saved=[] if engine == "fsdp1-full" else ["norm"])
+    trainer = transformers.Trainer(model, args, train_dataset=ROWS)
     trainer.train()
     paraminit.save(trainer.model_wrapped, "expected")
 
