@@ -25,13 +25,17 @@ import os
 import re
 import secrets
 import shutil
+import socket
+import time
 from collections.abc import Collection, Iterator
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
-from paraminit.disk.lock import WORK_AREA, locked
+from paraminit.disk.lock import PATIENCE_SECONDS, WORK_AREA, locked
 from paraminit.disk.writing import Access, flush_folders, make_subfolders, write_file
 
+# A save whose files have not moved for this long is taken for killed.
+QUIET_SECONDS = 60
 _JOURNAL = "journal.json"
 _STAGE_NAME = re.compile(r"[0-9a-f]{16}")
 
@@ -90,7 +94,7 @@ class Stage:
             return
         is_phase_2 = False
         try:
-            text = json.dumps({"format": 1, **journal._asdict()})
+            text = json.dumps({"format": 1, "host": socket.gethostname(), **journal._asdict()})
             write_file(self.path / _JOURNAL, text.encode())
             flush_folders(*_parents(self.new, journal.incoming), self.path, self.path.parent)
             self._move(journal.outgoing, self.folder, self.old)
@@ -160,6 +164,16 @@ class Stage:
         if not all(is_inside(name) for names in journal for name in names):
             raise OSError(f"{self.path / _JOURNAL} names files outside its folder. Remove it.")
         return journal
+
+    def may_be_running(self, is_locked: bool) -> bool:
+        """That the caller has the lock proves the end of a save on the same machine only."""
+        try:
+            host = json.loads((self.path / _JOURNAL).read_bytes()).get("host")
+            moved = max(os.stat(path).st_mtime for path in (self.path, self.new, self.old))
+        except FileNotFoundError:
+            return False
+        is_over = is_locked and host == socket.gethostname()
+        return not is_over and time.time() - moved < QUIET_SECONDS
 
     def is_half_way(self, journal: Journal) -> bool:
         if self._arrived(journal):
@@ -232,7 +246,12 @@ def recover_before_load(folder: Path) -> None:
 
     if not os.access(folder / WORK_AREA, os.R_OK) or not interrupted():
         return
-    with locked(folder.resolve()):
+    with locked(folder.resolve()) as is_locked:
+        deadline = time.monotonic() + PATIENCE_SECONDS
+        while any(stage.may_be_running(is_locked) for stage in interrupted()):
+            if time.monotonic() > deadline:  # the machines' clocks disagree
+                break
+            time.sleep(0.1)
         for stage in map(Stage.taken_over, interrupted()):
             stage.recover()
             stage.discard()

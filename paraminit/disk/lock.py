@@ -26,8 +26,11 @@ _held: set[tuple[Path, int]] = set()
 
 
 @contextlib.contextmanager
-def locked(folder: Path) -> Iterator[Path]:
-    """Gives the work area. Creates `folder` if it is missing, and removes it if it stays empty."""
+def locked(folder: Path) -> Iterator[bool]:
+    """Creates `folder` if it is missing, and removes it if it stays empty.
+
+    Gives False if the file system has no locks. True may still mean one for this machine alone.
+    """
     if (holder := (folder, threading.get_ident())) in _held:
         raise RuntimeError(
             f"This thread is saving to {folder} already. In a signal handler, set a flag or save "
@@ -36,14 +39,15 @@ def locked(folder: Path) -> Iterator[Path]:
     area, created = folder / WORK_AREA, list[Path]()
     with contextlib.ExitStack() as stack:
         stack.callback(_remove_if_empty, area, created)
-        if (descriptor := _wait_for_lock(area, created)) is not None:
+        descriptor, is_locked = _wait_for_lock(area, created)
+        if descriptor is not None:
             stack.callback(_release, area / "lock", descriptor)
         _held.add(holder)
         stack.callback(_held.remove, holder)
-        yield area
+        yield is_locked
 
 
-def _wait_for_lock(area: Path, created: list[Path]) -> int | None:
+def _wait_for_lock(area: Path, created: list[Path]) -> tuple[int | None, bool]:
     deadline, has_said_so, misses = time.monotonic() + PATIENCE_SECONDS, False, 0
     while True:
         try:
@@ -68,8 +72,8 @@ def _wait_for_lock(area: Path, created: list[Path]) -> int | None:
         interrupts.check()
 
 
-def _lock(path: Path) -> int | None:
-    """Raises `BlockingIOError` if the lock is taken. Returns None if no lock can be had here."""
+def _lock(path: Path) -> tuple[int | None, bool]:
+    """The open file, and whether it is locked. Raises `BlockingIOError` if the lock is taken."""
     import fcntl
 
     try:
@@ -80,7 +84,7 @@ def _lock(path: Path) -> int | None:
         try:
             descriptor = os.open(path, os.O_RDONLY | os.O_NOFOLLOW)
         except OSError:
-            return None
+            return None, False
     try:
         if access := Access.of(path.parent):
             access._replace(mode=access.mode & 0o666).grant(descriptor)
@@ -91,8 +95,8 @@ def _lock(path: Path) -> int | None:
         os.close(descriptor)
         raise
     except OSError:  # Lustre has no locks unless it is mounted with them
-        pass
-    return descriptor
+        return descriptor, False
+    return descriptor, True
 
 
 def _release(path: Path, descriptor: int) -> None:

@@ -1,6 +1,9 @@
 """What `dtype=` does to the tensors that are saved."""
 
+import contextlib
+import math
 import re
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import nn
@@ -8,8 +11,11 @@ from torch import nn
 from paraminit.build.precise import float32_patterns
 from paraminit.modules.holdings import registered, walk
 from paraminit.tape import Region, Source
+from paraminit.weights.boxes import boxes_of_range, shape_of
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+_BUFFER_BYTES = 4 << 20
+_spare_buffers: list[torch.Tensor] = []
 
 
 class Cast:
@@ -20,10 +26,18 @@ class Cast:
         self._may_overflow = torch.finfo(dtype).max < torch.finfo(source.dtype).max
 
     def read(self, region: Region, out: torch.Tensor) -> None:
-        values = out if out.dtype == self.dtype else torch.empty_like(out, dtype=self.dtype)
-        self.source.read(region, values)
-        if self._may_overflow and values.numel() and not _is_finite(values):
-            self.source.read(region, before := torch.empty_like(out, dtype=self.source.dtype))
+        shape, step = torch.Size(shape_of(region)), _BUFFER_BYTES // self.source.dtype.itemsize
+        for start in range(0, shape.numel(), step):
+            for box in boxes_of_range(shape, start, min(start + step, shape.numel())):
+                starts = (outer.start for outer in region)
+                part = (slice(at + b.start, at + b.stop) for at, b in zip(starts, box, strict=True))
+                with _buffer(shape_of(box), self.source.dtype) as before:
+                    self.source.read(tuple(part), before)
+                    self._convert(before, out[box])
+
+    def _convert(self, before: torch.Tensor, out: torch.Tensor) -> None:
+        values = out.copy_(before) if out.dtype == self.dtype else before.to(self.dtype)
+        if self._may_overflow and not _is_finite(values):
             if (lost := before[values.isinf() & before.isfinite()]).numel():
                 raise ValueError(
                     f"{self.name} holds {lost[0].item():g}, which {self.dtype} would turn into "
@@ -31,6 +45,17 @@ class Cast:
                 )
         if values is not out:
             out.copy_(values)
+
+
+@contextlib.contextmanager
+def _buffer(shape: Sequence[int], dtype: torch.dtype) -> Iterator[torch.Tensor]:
+    """Memory that is used again. Thousands of short-lived tensors would fragment the heap."""
+    try:
+        memory = _spare_buffers.pop()
+    except IndexError:
+        memory = torch.empty(_BUFFER_BYTES, dtype=torch.uint8, device="cpu")
+    yield memory.view(dtype)[: math.prod(shape)].view(shape)
+    _spare_buffers.append(memory)
 
 
 def cast(name: str, source: Source, dtype: torch.dtype | None) -> Source:

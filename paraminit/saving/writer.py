@@ -67,7 +67,7 @@ def save(
     write_folder(describe, folder, max_shard_size, {"dtype": dtype})
 
 
-@tape.interrupts.deferred()
+@tape.interrupts.handlers_postponed()
 @torch.inference_mode(False)
 @torch.no_grad()
 def write_folder(

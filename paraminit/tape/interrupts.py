@@ -20,7 +20,7 @@ _PATIENCE_SECONDS = 5
 
 # Handlers run on the main thread alone, so this is its state.
 _waiting: dict[int, tuple[Any, float]] = {}
-_depth = _holds = 0
+_depth = _holds = _postponements = 0
 
 
 class _Handler:
@@ -31,7 +31,8 @@ class _Handler:
         now = time.monotonic()
         _, since = _waiting.setdefault(number, (self.original, now))
         is_patient = now - since < _PATIENCE_SECONDS
-        if not (_holds or (_depth and is_patient and frames.is_in_our_code(frame))):
+        waits = _is_postponed(self.original) or (_depth and frames.is_in_our_code(frame))
+        if not (_holds or (waits and is_patient)):
             del _waiting[number]
             self.original(number, frame)
 
@@ -39,8 +40,11 @@ class _Handler:
 def check() -> None:
     """Run the handlers of the signals that are waiting."""
     while _waiting and not _holds and _is_main_thread():
-        number, (handler, _) = _waiting.popitem()
-        handler(number, frames.current())
+        due = [number for number in list(_waiting) if not _is_postponed(_waiting[number][0])]
+        if not due:
+            return
+        handler, _ = _waiting.pop(due[-1])
+        handler(due[-1], frames.current())
 
 
 @contextlib.contextmanager
@@ -82,6 +86,28 @@ def held() -> Iterator[None]:
             yield
         finally:
             _holds -= step
+
+
+@contextlib.contextmanager
+def handlers_postponed() -> Iterator[None]:
+    """The script's own handlers wait for the end of this block, as they would for native code.
+
+    Such a handler may start the same work again, as one that saves on SIGTERM does. Python's
+    default Ctrl-C only raises, so it still gets through at `check`.
+    """
+    global _postponements
+    step = int(_is_main_thread())
+    with deferred():
+        _postponements += step
+        try:
+            yield
+        finally:
+            _postponements -= step
+    check()
+
+
+def _is_postponed(handler: Any) -> bool:
+    return _postponements > 0 and handler is not signal.default_int_handler
 
 
 def _is_main_thread() -> bool:

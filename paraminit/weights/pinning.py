@@ -4,8 +4,9 @@ Plain code is done with a file when its load returns, so scripts feel free to de
 it, or point a link elsewhere. A `Pin` therefore holds on to the file itself, and not to its name:
 
 - It keeps a descriptor open, which outlasts removing, renaming and replacing the file.
-- When descriptors run short, it maps the file instead. A mapping holds the file just as well, and
-  does not count towards `ulimit -n`. It is read only if the file has been removed.
+- When descriptors run short, it maps one page of the file instead. That holds the file just as
+  well, and does not count towards `ulimit -n`. If the file is removed, it is read through a longer
+  duplicate of the mapping.
 - Before this process rewrites the file in place, the pin moves to a nameless copy.
 
 Only another process that rewrites the file in place can change the bytes. Each read checks that.
@@ -19,6 +20,7 @@ import io
 import mmap
 import os
 import shutil
+import sys
 import tempfile
 import weakref
 from collections.abc import Iterator
@@ -30,6 +32,7 @@ from paraminit.weights.overwrites import watch_overwrites
 # `select` fails on descriptors from 1,024 on, so the script's own must stay well below that.
 MAX_DESCRIPTOR = 512
 _COPY_BYTES = 8 << 20
+_MREMAP_MAYMOVE, _MAP_FAILED = 1, ctypes.c_void_p(-1).value
 
 
 class FileChanged(OSError):
@@ -181,9 +184,9 @@ class _ByMapping:
 
     def __init__(self, file: IO[bytes], path: Path | None) -> None:
         self._version, self._path = Version.of(os.fstat(file.fileno())), path
-        self.address = _map(file.fileno(), self._version.size)
+        self.address = _map_one_page(file.fileno())
         if self.address:
-            unmap = weakref.finalize(self, _libc().munmap, self.address, self._version.size)
+            unmap = weakref.finalize(self, _libc().munmap, self.address, mmap.PAGESIZE)
             unmap.atexit = False  # type: ignore[misc]
 
     @contextlib.contextmanager
@@ -192,15 +195,17 @@ class _ByMapping:
             if (descriptor := self._open_by_name(stack)) is not None:
                 yield stack.enter_context(_unchanged(descriptor, self._version))
                 return
-            if not self.address:
+            size = self._version.size
+            address = self.address and _libc().mremap(self.address, 0, size, _MREMAP_MAYMOVE)
+            if not address or address == _MAP_FAILED:
                 raise OSError(
-                    "the file was removed or replaced before it was read, and the limit on open "
-                    "files left no way to keep it. Raise `ulimit -n`, or leave the file in place"
+                    "the file was removed or replaced before it was read, and could neither be "
+                    "kept open nor mapped. Raise `ulimit -n`, or leave the file in place"
                 )
+            stack.callback(_libc().munmap, address, size)
             # Reading the mapping as a file gives an error where a plain access would crash.
             memory = stack.enter_context(io.FileIO("/proc/self/mem"))
-            stack.callback(_libc().madvise, self.address, self._version.size, mmap.MADV_DONTNEED)
-            yield Stream(memory.fileno(), self._version.size, self.address)
+            yield Stream(memory.fileno(), size, address)
 
     def _open_by_name(self, stack: contextlib.ExitStack) -> int | None:
         """None if no name leads to this file any more."""
@@ -217,7 +222,7 @@ class _ByMapping:
             return
         yield self._path
         if self.address:
-            end = self.address + self._version.size + -self._version.size % mmap.PAGESIZE
+            end = self.address + mmap.PAGESIZE
             with contextlib.suppress(OSError):
                 yield Path(os.readlink(f"/proc/self/map_files/{self.address:x}-{end:x}"))
 
@@ -230,20 +235,18 @@ def _unchanged(descriptor: int, version: Version) -> Iterator[Stream]:
         raise FileChanged
 
 
-def _map(descriptor: int, size: int) -> int | None:
+def _map_one_page(descriptor: int) -> int | None:
     """Python's `mmap` would keep a descriptor of its own, so this calls the C library."""
-    import resource
-
-    if resource.getrlimit(resource.RLIMIT_AS)[0] != resource.RLIM_INFINITY:
-        return None  # under `ulimit -v`, a mapping would take the room that the model needs
-    address = _libc().mmap(None, size, mmap.PROT_READ, mmap.MAP_SHARED, descriptor, 0)
-    return None if address == ctypes.c_void_p(-1).value else address
+    if sys.platform != "linux":
+        return None
+    address = _libc().mmap(None, mmap.PAGESIZE, mmap.PROT_READ, mmap.MAP_SHARED, descriptor, 0)
+    return None if address == _MAP_FAILED else address
 
 
 @functools.cache
 def _libc() -> ctypes.CDLL:
     libc, region = ctypes.CDLL(None), (ctypes.c_void_p, ctypes.c_size_t)
     libc.mmap.argtypes = (*region, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_long)
-    libc.mmap.restype = ctypes.c_void_p
-    libc.munmap.argtypes, libc.madvise.argtypes = region, (*region, ctypes.c_int)
+    libc.munmap.argtypes, libc.mremap.argtypes = region, (*region, ctypes.c_size_t, ctypes.c_int)
+    libc.mmap.restype = libc.mremap.restype = ctypes.c_void_p
     return libc

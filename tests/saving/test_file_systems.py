@@ -292,6 +292,7 @@ def save_over_many_shards(folder):
     paraminit.save(build(), folder, max_shard_size=16)
     limit = len(os.listdir("/proc/self/fd")) + 30
     resource.setrlimit(resource.RLIMIT_NOFILE, (limit, limit))
+    resource.setrlimit(resource.RLIMIT_AS, (1 << 40, 1 << 40))
     with paraminit.InitContext(lazy=True):
         paraminit.load(model := build(), folder)
     paraminit.save(model, folder)

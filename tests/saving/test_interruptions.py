@@ -8,10 +8,13 @@ import itertools
 import os
 import random
 import shutil
+import signal
+import socket
 import subprocess
 import sys
 import tempfile
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
@@ -171,14 +174,14 @@ def test_old_files_that_were_being_deleted_never_come_back(tmp_path):
 
 def lora():
     config = peft.LoraConfig(target_modules=["q_proj"], init_lora_weights=False)
-    return peft.get_peft_model(llama(), config)
+    return peft.get_peft_model(llama(), config, adapter_name="named")
 
 
 def load_with_libraries_after_a_kill(root):
     def interrupted(name, model, moves):
         paraminit.save(model, root / name)
         stop_at_move(moves, lambda: paraminit.save(model, root / name))
-        assert not list((root / name).glob("*config.json"))
+        assert not list((root / name).rglob("[ac]*.json"))
         return root / name
 
     model, adapted = plainly(llama), plainly(lora)
@@ -187,7 +190,9 @@ def load_with_libraries_after_a_kill(root):
     with paraminit.InitContext():
         in_block = transformers.AutoModelForCausalLM.from_pretrained(folders[0])
         assert "model.norm.weight" in load_file(folders[2] / "model.safetensors")
-        with_adapter = peft.PeftModel.from_pretrained(plainly(llama), adapter, is_trainable=True)
+        with_adapter = peft.PeftModel.from_pretrained(
+            plainly(llama), adapter / "named", "named", is_trainable=True
+        )
     with paraminit.enable():
         with_line = transformers.AutoModelForCausalLM.from_pretrained(folders[1])
     paraminit.materialize(with_line)
@@ -304,6 +309,38 @@ def test_without_locks_two_saves_at_once_never_mix(can_rename, in_memory, monkey
         assert found or not can_rename, seed
         outcomes.add(found)
     assert outcomes >= {2, 3}
+
+
+@pytest.mark.parametrize("locks", ["none", "each machine's own"])
+def test_a_load_waits_for_a_save_that_another_machine_is_finishing(locks, tmp_path, monkeypatch):
+    def rename(source, target):
+        stock(source, target)
+        if "/old/" in str(target) and not loads:
+            monkeypatch.setattr(socket, "gethostname", lambda: "another")
+            loads.append(reader.submit(loaded_version, tmp_path))
+            assert is_waiting.wait(60)
+
+    save_version(tmp_path, 1, 2)
+    stock, loads, is_waiting = os.rename, [], threading.Event()
+    monkeypatch.setattr(fcntl, "flock", failing() if locks == "none" else mock.Mock())
+    monkeypatch.setattr(time, "sleep", lambda seconds: is_waiting.set())
+    with ThreadPoolExecutor(1) as reader, mock.patch.object(os, "rename", rename):
+        save_version(tmp_path, 2, 2)
+    assert loads[0].result() == 2
+
+
+def test_a_signal_handler_that_saves_runs_after_the_save_that_it_lands_in(tmp_path):
+    def on_signal(*_):
+        found.append(version_in(tmp_path))
+        save_version(tmp_path, 2)
+
+    found, before = [], signal.signal(signal.SIGTERM, on_signal)
+    try:
+        with before_call(20, lambda: os.kill(os.getpid(), signal.SIGTERM)):
+            save_version(tmp_path, 1)
+    finally:
+        signal.signal(signal.SIGTERM, before)
+    assert (found, version_in(tmp_path)) == ([1], 2)
 
 
 SAVE_AT_EXIT = """

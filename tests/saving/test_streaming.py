@@ -3,7 +3,9 @@ from safetensors.torch import load_file
 from torch import nn
 
 from paraminit import InitContext, save
+from paraminit.saving import casting
 from paraminit.tape import reuse
+from paraminit.weights.checkpoint import MemoryTensor
 
 
 def merged_layers():
@@ -27,3 +29,14 @@ def test_one_layers_large_results_are_freed_before_the_next_ones(tmp_path, monke
     assert max(counts) == 1
     saved = load_file(tmp_path / "model.safetensors")
     torch.testing.assert_close(saved, merged_layers().state_dict(), rtol=0, atol=0)
+
+
+def test_a_cast_of_a_cast_is_read_in_parts(monkeypatch):
+    monkeypatch.setattr(casting, "_BUFFER_BYTES", 64)
+    monkeypatch.setattr(casting, "_spare_buffers", [])
+    values = torch.randn(5, 7, 3, dtype=torch.float64)
+    source = MemoryTensor(values, "values")
+    for dtype in (torch.float32, torch.bfloat16):
+        source = casting.cast("values", source, dtype)
+    source.read(region := (slice(1, 5), slice(2, 7), slice(0, 3)), out := torch.empty(4, 5, 3))
+    assert torch.equal(out, values[region].float().bfloat16().float())

@@ -28,8 +28,9 @@ def patches() -> Iterator[tape.Patch]:
 
 def recover_folder(name: object, options: Mapping[str, Any]) -> None:
     """`name` and the `subfolder` option are those of a `from_pretrained` call."""
-    if isinstance(name, str | os.PathLike) and os.path.isdir(name):
-        for folder in {Path(name), Path(name, options.get("subfolder") or "")}:
+    if isinstance(name, str | os.PathLike):
+        # A named adapter lies in a subfolder of its save.
+        for folder in {Path(name).parent, Path(name), Path(name, options.get("subfolder") or "")}:
             recover_before_load(folder)
 
 
