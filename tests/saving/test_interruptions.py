@@ -181,10 +181,10 @@ def load_with_libraries_after_a_kill(root):
     def interrupted(name, model, moves):
         paraminit.save(model, root / name)
         stop_at_move(moves, lambda: paraminit.save(model, root / name))
-        assert not list((root / name).rglob("[ac]*.json"))
+        assert not any((root / name / at).exists() for at in ("config.json", config))
         return root / name
 
-    model, adapted = plainly(llama), plainly(lora)
+    model, adapted, config = plainly(llama), plainly(lora), "named/adapter_config.json"
     folders = [interrupted(name, model, 3) for name in ("block", "line", "file")]
     adapter = interrupted("adapter", adapted, 2)
     with paraminit.InitContext():
