@@ -49,7 +49,9 @@ def check(
         )
     missing = [name for name in unfilled if not _is_optional(model, name)]
     with_values = {path for name in entries.keys() - unfilled.keys() for path in _modules(name)}
-    needless = {name for name in missing if _can_do_without(entries[name], with_values)}
+    needless = {name for name in missing if _is_loose(entries[name])}
+    if not filled.has_new_head:  # which may have been trained on a random pooler that nobody saved
+        needless |= {name for name in missing if _is_of_absent_module(name, with_values)}
     if needless and len(needless) == len(missing):
         needless &= set(lacked_when_published())
     missing = [name for name in missing if name not in needless]
@@ -75,15 +77,16 @@ def _is_optional(model: nn.Module, name: str) -> bool:
     return may_be_missing({"": model}, name) or not hf_saving.kept(model, {name: torch.empty(1)})
 
 
-def _can_do_without(entry: Entry, with_values: set[str]) -> bool:
-    """A buffer, a loose parameter such as a mask token, or a whole module such as a pooler."""
+def _is_loose(entry: Entry) -> bool:
+    """A buffer, or a parameter that is in no layer and no block, such as a mask token."""
     held = entry.holdings[0]
-    if held.kind is Kind.BUFFER:
-        return True
-    if _is_in_block(entry.name):
-        return False
-    is_loose = next(held.module.children(), None) is not None
-    return is_loose or any(path not in with_values for path in list(_modules(entry.name))[:-1])
+    is_in_layer = next(held.module.children(), None) is None
+    return held.kind is Kind.BUFFER or not (is_in_layer or _is_in_block(entry.name))
+
+
+def _is_of_absent_module(name: str, with_values: set[str]) -> bool:
+    """Of one that is more than a layer and is outside the blocks, such as a pooler."""
+    return not _is_in_block(name) and not with_values.issuperset(list(_modules(name))[:-1])
 
 
 def _surplus(filled: Filled) -> list[str]:

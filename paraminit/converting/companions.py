@@ -5,6 +5,7 @@ one was nearer to the training, and wins. A tokenizer is several files that only
 it wins as a whole.
 """
 
+import contextlib
 import enum
 import re
 from collections.abc import Collection, Iterable, Iterator
@@ -12,7 +13,8 @@ from pathlib import Path
 
 from paraminit.converting.homes import ADAPTER_CONFIG
 from paraminit.converting.report import Report
-from paraminit.weights.folders import CONFIG
+from paraminit.errors import WeightsError
+from paraminit.weights.folders import CONFIG, read_json
 
 GENERATION_CONFIG = "generation_config.json"
 # What to fetch of a model on the Hub.
@@ -33,7 +35,10 @@ class Kind(enum.Enum):
     CONFIG = r"(adapter_|generation_)?config\.json"
     TEMPLATE = r"chat_template\.jinja|additional_chat_templates/.*\.jinja"
     PROCESSOR_TEMPLATE = r"chat_template\.json"
-    PROCESSOR = r"\w*processor_config\.json|audio_tokenizer_config\.json|\w+_tokenizer/.*"
+    PROCESSOR = r"processor_config\.json"
+    PART_OF_PROCESSOR = (
+        r"\w*preprocessor_config\.json|audio_tokenizer_config\.json|\w+_tokenizer/.*"
+    )
     TOKENIZER = (
         r"(tokenizer(_config|\.[\d.]+)?|special_tokens_map|added_tokens|tekken|normalizer|emoji"
         r"|byte_maps|word_shape|word_pronunciation|\w*vocab[\w-]*)\.json|(vocab|merges|dict)\.txt"
@@ -46,8 +51,7 @@ class Kind(enum.Enum):
 _REPLACES = {
     Kind.TOKENIZER: {Kind.TOKENIZER, Kind.TEMPLATE},
     Kind.TEMPLATE: {Kind.TEMPLATE, Kind.PROCESSOR_TEMPLATE},
-    Kind.PROCESSOR_TEMPLATE: {Kind.PROCESSOR_TEMPLATE},
-    Kind.PROCESSOR: {Kind.PROCESSOR},
+    Kind.PROCESSOR: {Kind.PART_OF_PROCESSOR},
 }
 _SUBFOLDER = re.compile(r"additional_chat_templates|\w+_tokenizer|\d+_[A-Z]\w+")
 
@@ -67,6 +71,16 @@ def superseded(old: Iterable[str], new: Collection[str]) -> list[str]:
     """The `old` files that would mix with a tokenizer or a processor among the `new` ones."""
     kinds = {kind for name in new for kind in _REPLACES.get(kind_of(name), ())}
     return [name for name in old if name not in new and kind_of(name) in kinds]
+
+
+def added_token_ids(folder: Path) -> set[int]:
+    """Those that the folder's tokenizer lists, if it has one that says."""
+    ids: set[int] = set()
+    with contextlib.suppress(WeightsError, LookupError, TypeError):
+        ids.update(each["id"] for each in read_json(folder / "tokenizer.json")["added_tokens"])
+    with contextlib.suppress(WeightsError):
+        ids.update(read_json(folder / "added_tokens.json").values())
+    return ids
 
 
 class Companions:
@@ -97,7 +111,7 @@ class Companions:
 
 
 def _is_unmistakable(name: str) -> bool:
-    return name.startswith(("tokenizer.", "chat_template.")) or kind_of(name) is Kind.PROCESSOR
+    return name.startswith(("tokenizer.", "chat_template.")) or "processor_config." in name
 
 
 def _is_small(path: Path) -> bool:

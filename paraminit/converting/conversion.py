@@ -17,7 +17,7 @@ import torch
 from paraminit import tape
 from paraminit.build.context import InitContext
 from paraminit.converting import accounting, adapters, configs, homes, models
-from paraminit.converting.companions import GENERATION_CONFIG, PATTERNS, Companions
+from paraminit.converting.companions import GENERATION_CONFIG, PATTERNS, Companions, added_token_ids
 from paraminit.converting.filling import Filled, fill, find_prefix, under
 from paraminit.converting.homes import ADAPTER_CONFIG
 from paraminit.converting.merging import Adapter, Merge
@@ -119,7 +119,7 @@ class _Conversion:
         files |= {name: configs.to_bytes(config) for name, config in self._edited.items()}
         own = {name for name, path in paths.items() if _folder_of(path, name) == place}
         is_in_place = place in (self._source.folder.resolve(), self._home.resolve())
-        target = Target(stem, files, own, is_in_place, self.report)
+        target = Target(stem, state.keys(), files, own, is_in_place, self.report)
 
         def write_files(root: Path) -> None:
             for name, data in files.items():
@@ -174,11 +174,13 @@ class _Conversion:
         if not (home / ADAPTER_CONFIG).is_file():
             raise adapters.no_config(name)
         config = read_json(home / ADAPTER_CONFIG)
+        known = {path.parent for path in self._companions.paths.values()}
+        new_tokens = added_token_ids(home).difference(*map(added_token_ids, known))
         if home.resolve() != self._home.resolve():
             self._companions.add(home, without=[CONFIG])
         labels = read_json(home / CONFIG).get("id2label") if (home / CONFIG).is_file() else None
         tensors = adapters.as_saved_by_peft(opened, config, self.report)
-        return Adapter(name, tensors, config, labels or {})
+        return Adapter(name, tensors, config, labels or {}, new_tokens)
 
     def _builder(self) -> models.Build:
         options = self._options

@@ -54,6 +54,7 @@ class Filled:
         unused: The stored keys that have no place in the model.
         ignored: Those of them that the model's class says it does not need.
         left_out: Stored keys that an adapter has made needless.
+        has_new_head: Whether an adapter has given the checkpoint's model another head.
     """
 
     model: nn.Module
@@ -62,6 +63,7 @@ class Filled:
     unused: list[str]
     ignored: set[str]
     left_out: list[str] = field(default_factory=list)
+    has_new_head: bool = False
 
 
 def find_prefix(model: nn.Module, label: str, tensors: Tensors) -> str:
@@ -94,9 +96,9 @@ def fill(
     label: str,
     tensors: Tensors,
     dtype: torch.dtype | None,
-    resized: Collection[str] = (),
+    padded: Collection[str] = (),
 ) -> Filled:
-    """The buffers among the `resized` names are padded with zeros, as transformers pads them."""
+    """The `padded` names may be larger in the model. Their stored values get zeros at the end."""
     entries = find_entries(model)
     if stored := [name for name, entry in entries.items() if entry.stored]:
         raise ValueError(f"--model keeps {stored[0]} in low-precision storage. Build it plainly.")
@@ -113,7 +115,7 @@ def fill(
                 tensor = tape.from_source(cast(entry.name, found.source, wanted))
                 if tensor.shape == entry.shape or (tensor.shape, entry.shape) == ((1,), ()):
                     values[entry.name] = tensor
-                elif entry.name in resized and not isinstance(initial, nn.Parameter):
+                elif entry.name in padded:
                     values[entry.name] = _padded(tensor, entry.shape)
                 else:
                     misfit = tensor.shape

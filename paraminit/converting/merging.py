@@ -32,6 +32,7 @@ from paraminit.converting.sources import Tensors
 from paraminit.errors import WeightsError
 from paraminit.fill.loading.conversions import is_pretrained
 from paraminit.fill.loading.entries import find_entries
+from paraminit.modules.holdings import Kind
 
 _AUTO_CLASSES = {
     "CAUSAL_LM": "AutoModelForCausalLM",
@@ -45,12 +46,18 @@ _Make = Callable[[Any], nn.Module]
 
 
 class Adapter(NamedTuple):
-    """`labels` are those of a model config that was saved with it, if one was."""
+    """An adapter, under the names that PEFT saves it with.
+
+    Attributes:
+        labels: Those of a model config that was saved with it, if one was.
+        new_tokens: The ids that its tokenizer has added, and the base model's has not.
+    """
 
     label: str
     tensors: Tensors
     config: configs.Json
     labels: dict[str, str]
+    new_tokens: set[int]
 
 
 class _Misfit(WeightsError):
@@ -117,10 +124,8 @@ class Merge:
         model = own if make is None else self._made(make, own.config)
         if is_pretrained(model) and self._may_choose_class and self._set_labels(model):
             model = self._made(make or type(own), own.config)
-        before = {name: entry.shape for name, entry in find_entries(model).items()}
-        self._resize_embeddings(model)
-        resized = [name for name, each in find_entries(model).items() if each.shape != before[name]]
-        filled = self._fill(model, resized=resized)
+        filled = self._fill(model, padded=self._resize_embeddings(model))
+        self._check_added_tokens(model)
         self._apply(filled)
         if model is own:
             return filled
@@ -128,9 +133,11 @@ class Merge:
         if model.config is not own.config and model.config is own.config.get_text_config():
             if _put_back(filled, of_own):
                 return of_own
-        filled.left_out = [key for key in filled.unused if key not in set(of_own.unused)]
-        filled.unused = [key for key in filled.unused if key not in set(filled.left_out)]
+        unused_by_both = set(of_own.unused)
+        filled.left_out = [key for key in filled.unused if key not in unused_by_both]
+        filled.unused = [key for key in filled.unused if key in unused_by_both]
         filled.ignored |= of_own.ignored
+        filled.has_new_head = type(model) is not type(own) and model.base_model is not model
         return filled
 
     def _made(self, make: _Make, config: Any) -> Any:
@@ -154,17 +161,51 @@ class Merge:
             config.label2id = {label: number for number, label in config.id2label.items()}
         return config.num_labels != count
 
-    def _resize_embeddings(self, model: Any) -> None:
-        """To the rows of those that the adapter holds, if tokens were added for it."""
-        try:
-            layers = model.get_input_embeddings(), model.get_output_embeddings()
-        except (AttributeError, NotImplementedError):
-            return
-        for name, entry in find_entries(model).items():
-            shape = self._shapes.get(name)
-            if shape and entry.holdings[0].module in layers and shape[0] != entry.shape[0]:
-                model.resize_token_embeddings(shape[0], mean_resizing=False)
-                return
+    def _resize_embeddings(self, model: Any) -> list[str]:
+        """Make room for added tokens. Returns the names whose new rows may start as zeros."""
+        if not (layers := _embeddings_of(model)):
+            return []
+        before = find_entries(model)
+        weights = {n: e for n, e in before.items() if e.holdings[0].module in layers and e.shape}
+        rows = len(layers[0].weight)
+        saved = [self._shapes[name][0] for name in weights if self._shapes.get(name)]
+        # An adapter that trains single tokens need not hold the embedding, if it has all new rows.
+        tokens = {name: self._trained_tokens(name, model) for name in weights}
+        size = next(iter(saved), max(rows, *(1 + max(ids, default=0) for ids in tokens.values())))
+        if size == rows or size in (entry.shape[0] for entry in weights.values()):
+            return []
+        model.resize_token_embeddings(size, mean_resizing=False)
+        after = find_entries(model)
+        covered = {name for name, ids in tokens.items() if ids.issuperset(range(rows, size))}
+        return [
+            name
+            for names in ties.groups_of(after)
+            for name in names
+            if after[name].shape != before[name].shape
+            # transformers pads a buffer, such as BART's bias of the logits, with zeros.
+            if covered.intersection(names) or after[name].holdings[0].kind is Kind.BUFFER
+        ]
+
+    def _trained_tokens(self, name: str, model: Any) -> set[int]:
+        """The rows of this weight that the adapter replaces."""
+        path, _, key = name.rpartition(".")
+        indices = getattr(self._config, "trainable_token_indices", None)
+        indices = indices or getattr(self._config, "token_indices", None) or {}
+        if isinstance(indices, dict):
+            indices = next((ids for end, ids in indices.items() if path.endswith(end)), [])
+        elif model.get_submodule(path) is not model.get_input_embeddings():
+            return set()
+        return set(indices) if key == "weight" else set()
+
+    def _check_added_tokens(self, model: nn.Module) -> None:
+        if (layers := _embeddings_of(model)) and self._adapter.new_tokens:
+            if (last := max(self._adapter.new_tokens)) >= (rows := len(layers[0].weight)):
+                raise WeightsError(
+                    f"The tokenizer of {self._adapter.label} adds the token {last}, but the "
+                    f"embedding has {rows} rows, and the adapter does not hold a larger one. Save "
+                    "it again with save_embedding_layers=True. To merge it without the new "
+                    "tokens, take the tokenizer's files out of its folder."
+                )
 
     def _apply(self, filled: Filled) -> None:
         from peft import get_peft_model
@@ -217,10 +258,13 @@ class Merge:
             if id(parameters.get(f"{key}.default")) not in loaded
         ]:
             raise self._misfit(model, f"These tensors have no place: {listed(stray)}.")
+        # The layers name what they make anew from the config, such as AdaLoRA's `ranknum`.
+        remade = {name for m in adapted.modules() for name in getattr(m, "other_param_names", ())}
         if missing := [
             name.replace(".default", "")
             for name, tensor in parameters.items()
             if "default" in name.split(".") and id(tensor) not in loaded
+            if remade.isdisjoint(name.split("."))
         ]:
             raise self._misfit(model, f"It lacks {listed(missing)}.")
 
@@ -252,6 +296,15 @@ def _peft_config(adapter: Adapter) -> Any:
         )
     config.inference_mode, config.base_model_name_or_path = True, None
     return config
+
+
+def _embeddings_of(model: Any) -> list[Any]:
+    """The table of tokens and the head that predicts them, or nothing if it takes no tokens."""
+    try:
+        layers = [model.get_input_embeddings(), model.get_output_embeddings()]
+    except (AttributeError, NotImplementedError):
+        return []
+    return layers if isinstance(layers[0], nn.Embedding) else []
 
 
 def _config_for(model_class: Any, config: Any) -> Any:

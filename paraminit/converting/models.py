@@ -48,18 +48,16 @@ def builder(config: configs.Json, path: Path, trust_remote_code: bool, may_guess
                 attn_implementation="eager",  # the model never runs, and needs no kernels
             )
         except Exception as error:
-            raise ValueError(f"transformers cannot read {path}: {error}") from error
+            raise UnknownModel(f"transformers cannot read {path} ({_cause(error)})") from error
     forget_dtype(parsed)
 
     def build() -> nn.Module:
         own = copy.deepcopy(parsed)
         try:
             return ((runs_own_code and _remote_constructor(own)) or constructor(own))()
-        except ImportError as error:
-            raise UnknownModel(f"the model of {path} cannot be built: {error}") from error
         except Exception as error:
-            cause = f"{type(error).__name__}: {error}"
-            raise ValueError(f"transformers cannot build the model of {path} ({cause}).") from error
+            cause = f"transformers cannot build the model of {path} ({_cause(error)})"
+            raise UnknownModel(cause) from error
 
     return build
 
@@ -98,6 +96,10 @@ def remote_auto_class(config: Any, architecture: str) -> Any:
         if auto.startswith("AutoModel") and str(target).endswith(f".{architecture}"):
             return getattr(transformers, auto, None)
     return None
+
+
+def _cause(error: Exception) -> str:
+    return f"{type(error).__name__}: {' '.join(str(error).split())}"
 
 
 def _remote_constructor(config: Any) -> Build | None:

@@ -9,7 +9,7 @@ import contextlib
 import json
 import warnings
 import zlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 from pathlib import Path
 
 from paraminit.converting import configs
@@ -39,12 +39,13 @@ class Target:
     def __init__(
         self,
         stem: str,
+        keys: Set[str],
         files: Mapping[str, bytes],
         own: set[str],
         is_in_place: bool,
         report: Report,
     ) -> None:
-        self._stem, self._files, self._own = stem, files, own
+        self._stem, self._keys, self._files, self._own = stem, keys, files, own
         self._is_in_place, self._report = is_in_place, report
 
     def header(self) -> dict[str, str]:
@@ -56,15 +57,13 @@ class Target:
     def outdated(self, folder: Path) -> list[str]:
         """The files to remove. Raises if the folder would be a mixture all the same."""
         present = [name for name in files_in(folder) if name not in self._files]
-        sums = self._earlier_conversion(folder)
-        removed = {
-            *superseded(present, self._files),
-            *(n for n in present if n in sums and zlib.crc32((folder / n).read_bytes()) == sums[n]),
-        }
-        if self._is_in_place:  # what else is there belongs to the source
-            removed = set(superseded(present, self._files))
-        else:
-            self._check_is_one_model(folder, [name for name in present if name not in removed])
+        removed = set(superseded(present, self._files))
+        if not self._is_in_place:  # or else the other files are the source's
+            sums = self._earlier_conversion(folder)
+            written = (name for name in present if name in sums)
+            removed |= {n for n in written if zlib.crc32((folder / n).read_bytes()) == sums[n]}
+            self._check_other_weights(folder, [name for name in present if name not in removed])
+        self._check_other_companions(folder, [name for name in present if name not in removed])
         self._report.add("Removed, as the earlier model's", sorted(removed))
         return sorted(removed)
 
@@ -76,7 +75,7 @@ class Target:
             return dict(json.loads(read_safetensors(File(folder / name)).metadata[_HEADER_KEY]))
         return {}
 
-    def _check_is_one_model(self, folder: Path, staying: list[str]) -> None:
+    def _check_other_weights(self, folder: Path, staying: list[str]) -> None:
         ours = (self._stem + SUFFIX, self._stem + SUFFIX + INDEX)
         weights = (*MODEL_NAMES, *ADAPTER_NAMES, ADAPTER_CONFIG)
         others = [name for name in staying if name in weights and name not in ours]
@@ -88,25 +87,32 @@ class Target:
                 f"{folder} has {listed(others)}, which would be loaded together with the new "
                 "weights, or in their place. Convert into another folder."
             )
-        kept = [name for name in staying if kind_of(name) not in (Kind.OTHER, Kind.NOT_A_COMPANION)]
-        if kept and any((folder / name).exists() for name in ours):
-            if self._replaces_another_model(folder):
-                raise FileExistsError(
-                    f"{folder} holds another model, and nothing would replace its {listed(kept)}. "
-                    "Remove these files, or convert into another folder."
-                )
-            warnings.warn(
-                f"{folder} keeps {listed(kept)}, which did not come with the new weights.",
-                stacklevel=1,
-            )
-        else:
-            self._report.add("Kept, from before", kept)
 
-    def _replaces_another_model(self, folder: Path) -> bool:
+    def _check_other_companions(self, folder: Path, staying: list[str]) -> None:
+        kept = [name for name in staying if kind_of(name) not in (Kind.OTHER, Kind.NOT_A_COMPANION)]
+        if not (kept and (old_keys := self._old_keys(folder))):
+            self._report.add("Kept, from before", kept)
+        elif self._is_another_model(folder, old_keys):
+            raise FileExistsError(
+                f"{folder} holds another model, and nothing would replace its {listed(kept)}. "
+                "Remove these files, or convert into another folder."
+            )
+        elif not self._is_in_place:
+            message = f"{folder} keeps {listed(kept)}, which did not come with the new weights."
+            warnings.warn(message, stacklevel=1)
+
+    def _old_keys(self, folder: Path) -> set[str]:
+        with contextlib.suppress(WeightsError):
+            if (path := folder / (self._stem + SUFFIX)).exists():
+                return set(read_safetensors(File(path)).tensors)
+            return {key for keys in read_index(Path(f"{path}{INDEX}")).values() for key in keys}
+        return set()
+
+    def _is_another_model(self, folder: Path, old_keys: set[str]) -> bool:
         if CONFIG not in self._files or not (folder / CONFIG).is_file():
-            return False
+            return old_keys.isdisjoint(self._keys) and not self._own
         try:
             old = read_json(folder / CONFIG)
         except WeightsError:
             return True
-        return not configs.are_of_one_model(old, json.loads(self._files[CONFIG]))
+        return not (self._own or configs.are_of_one_model(old, json.loads(self._files[CONFIG])))

@@ -138,6 +138,7 @@ def test_other_weights_in_a_models_folder_are_named_and_can_be_converted_alone()
     convert("m/value_head.bin", "head")
     assert_holds("head", state)
     assert os.listdir("head") == ["model.safetensors"]
+    assert "holds another model" in refused("m/value_head.bin", "m")
 
 
 def test_a_whole_model_beside_an_adapters_config_is_no_adapter():

@@ -102,6 +102,27 @@ def test_added_tokens_are_merged(is_tied, options):
     assert config_of("out")["vocab_size"] == 104
 
 
+@pytest.mark.parametrize(
+    ("is_tied", "indices"),
+    [(True, [5, 101, 102]), (False, {"embed_tokens": [101, 102], "lm_head": [101, 102]})],
+)
+def test_added_tokens_need_no_saved_embedding_if_all_their_rows_were_trained(is_tied, indices):
+    model = base(llama(tie_word_embeddings=is_tied))
+    model.resize_token_embeddings(103, mean_resizing=False)
+    adapted = trained(model, trainable_token_indices=indices)
+    adapted.save_pretrained("adapter", save_embedding_layers=False)
+    convert(*MERGE)
+    assert_same_logits(adapted)
+
+
+def test_a_tokenizer_with_more_tokens_than_the_embedding_has_rows_is_refused():
+    trained(base(llama()), "adapter")
+    write_files("adapter", tokenizer := {"tokenizer.json": '{"added_tokens": [{"id": 101}]}'})
+    assert "adds the token 101" in refused(*MERGE)
+    write_files("base", tokenizer)  # some published models have such a token
+    convert(*MERGE)
+
+
 def test_rows_that_nobody_saved_are_never_made_up():
     model = base(llama(tie_word_embeddings=False))
     model.resize_token_embeddings(104, mean_resizing=False)
@@ -122,6 +143,26 @@ def test_the_adapters_config_chooses_the_class(build, labels):
     assert_same_logits(adapted, auto)
     assert config_of("out")["architectures"] == [type(model).__name__]
     assert not Path("out/generation_config.json").exists()
+
+
+def test_a_head_that_was_trained_on_an_unsaved_random_pooler_is_refused():
+    trained(base(bert(), AutoModelForSequenceClassification), "adapter", task_type="SEQ_CLS")
+    assert "2 missing: bert.pooler.dense" in refused(*MERGE)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    "config",
+    [peft.AdaLoraConfig(total_step=5), peft.IA3Config(), peft.VeraConfig(r=4)],
+    ids=lambda config: type(config).__name__,
+)
+def test_other_methods_than_lora_are_merged(config):
+    adapted = peft.get_peft_model(base(llama()), config).eval()
+    for parameter in adapted.parameters():
+        parameter.data.add_(0.1 * parameter.requires_grad * torch.randn_like(parameter))
+    adapted.save_pretrained("adapter")
+    convert(*MERGE)
+    assert_same_logits(adapted)
 
 
 def vision_language_model():
