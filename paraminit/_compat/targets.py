@@ -54,9 +54,7 @@ FROM_CONFIG = Target(_MODELING, "PreTrainedModel._from_config")
 ONLY_RANK_0_LOADS = Target(_MODELING, "is_fsdp_enabled", in_blocks=True)
 RESIZE = Target(_MODELING, "PreTrainedModel.resize_token_embeddings")
 SAVE_PRETRAINED = Target(_MODELING, "PreTrainedModel.save_pretrained")
-TRAINER_PREPARE = Target(
-    "transformers.trainer", "Trainer._prepare_for_training", ("resume_from_checkpoint",)
-)
+TRAINER_PREPARE = Target("transformers.trainer", "Trainer._prepare_for_training")
 
 DIFFUSERS_FROM_PRETRAINED = Target("diffusers.models.modeling_utils", "ModelMixin.from_pretrained")
 DIFFUSERS_FROM_CONFIG = Target("diffusers.configuration_utils", "ConfigMixin.from_config")

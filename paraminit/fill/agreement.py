@@ -4,6 +4,9 @@ When all is well that costs one number. Only when the numbers differ does the fi
 descriptions. A rank then takes over the first rank's draws for a tensor if two things hold: the
 ranks entered the block with other seeds, and something declares that tensor to be one across them.
 Every other tensor keeps the values of a plain build.
+
+The number also covers where each checkpoint lies, so ranks that read separate copies go on to
+compare those as a whole.
 """
 
 import contextlib
@@ -17,6 +20,7 @@ import torch.distributed as dist
 
 from paraminit import engines, rng, tape
 from paraminit.errors import RankMismatchError
+from paraminit.fill.copies import place_of, stored_tensors, unequal_keys
 from paraminit.fill.descriptions import (
     Description,
     describe,
@@ -33,7 +37,7 @@ from paraminit.managed.targets import Target
 from paraminit.modules.holdings import Kind
 from paraminit.ranks.checksum import Placed, checksum, signed
 from paraminit.ranks.dtensor import is_dtensor
-from paraminit.ranks.peers import Peers, name_ranks
+from paraminit.ranks.peers import Ballot, Peers, name_ranks
 
 _SEED_ALIKE = "Call torch.manual_seed with the same seed on every rank before building the model."
 _LOAD_ALIKE = "Give every rank the same weights: each reads its own part of them."
@@ -71,6 +75,9 @@ class Recordings:
                 is_taken = target.name in self._targets  # by another model of the same block
                 self._targets[target.name + f" (tensor {number})" * is_taken] = target
         self._tensors = {name: describe(target) for name, target in self._targets.items()}
+        # A whole tensor that has its values is compared by those.
+        unsummed = (name for name, described in self._tensors.items() if described.values is None)
+        self._stored = {name: stored_tensors(self._targets[name]) for name in unsummed}
         is_random = any(described.positions for described in self._tensors.values())
         self._kernels = rng.kernel_status().fingerprint if is_random else None
         self._carried_along: set[str] = set()
@@ -83,7 +90,8 @@ class Recordings:
     def number(self) -> int:
         """Equal on ranks that would make the same model."""
         seeds = functools.cache(lambda anchor: hashlib.sha256(anchor).digest())
-        digest = hashlib.sha256(repr(self._kernels).encode())
+        places = list(map(place_of, self._stored.values()))
+        digest = hashlib.sha256(repr((self._kernels, places)).encode())
         for *fixed, positions, _ in self._tensors.values():
             digest.update(repr((fixed, [(seeds(p.anchor), p.offset) for p in positions])).encode())
         return int.from_bytes(digest.digest()[:7], "little")
@@ -108,6 +116,29 @@ class Recordings:
         if errors := self._peers.gather(error):
             raise RankMismatchError(errors[min(errors)])
         self._warn_of_the_rest(first, sharing)
+
+    def check_checkpoints(self, ballot: Ballot) -> None:
+        """Descriptions have only a sample of each checkpoint. A collective, after `reconcile`."""
+        readings = {
+            (name, ranks): sources
+            for name, sources in self._stored.items()
+            for ranks in (self._sharers(name) if sources else ())
+        }
+        if names := list({name: None for name, _ in unequal_keys(readings, self._peers, ballot)}):
+            raise RankMismatchError(
+                f"{len(names)} tensor(s) come from checkpoints that differ between the ranks "
+                f"({some_of(names)}). {_LOAD_ALIKE}"
+            )
+
+    def _sharers(self, name: str) -> list[tuple[int, ...]]:
+        """Each set of ranks that must read the same values for a tensor. Empty means all peers."""
+        target = self._targets[name]
+        sharing = self._declarations.of(target)
+        if target.kind is Kind.ATTRIBUTE:
+            return []
+        if sharing.is_common or self._tensors[name].stored.is_cut:
+            return [()]
+        return [tuple(sorted(ranks)) for ranks in sharing.groups]
 
     def check_replicas(self) -> None:
         """Shards that were cut from real tensors cannot be made again. A collective if any are."""

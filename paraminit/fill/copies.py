@@ -5,26 +5,133 @@ such as a copy on each node, the ranks of each place share the work of summing i
 must be equal. So each copy is read once.
 """
 
+import hashlib
 import secrets
-from collections.abc import Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
+from typing import TypeVar
 
+import numpy as np
 import torch
 
 from paraminit._compat import torch_ops
+from paraminit.fill.loading.outcome import loaded_note
+from paraminit.managed.targets import Target
+from paraminit.ranks import launcher
 from paraminit.ranks.checksum import MODULUS, Placed, checksum
+from paraminit.ranks.peers import Ballot, Peers
 from paraminit.tape import Source
 from paraminit.tape.geometry import View
+from paraminit.tape.provenance import sources_in
 from paraminit.weights.boxes import boxes_of_range, shape_of
+from paraminit.weights.identity import stored
 
+Key = TypeVar("Key", bound=Hashable)
 _CHUNK_BYTES = 8 << 20
+# One rank's statement that it reads some stored tensors.
+_CLAIM = np.dtype([("rank", np.int32), ("stored", np.int64), ("place", np.int64)])
 
 
-def place_of(sources: Sequence[Source]) -> object:
-    """A source that cannot say where it lies, such as one in memory, is in a place of its own."""
-    return [getattr(source, "place", None) or secrets.token_hex(16) for source in sources]
+def stored_tensors(target: Target) -> list[Source]:
+    """What `target` reads from checkpoints, or was loaded from since the last `materialize`."""
+    note = loaded_note(target)
+    recorded = stored(sources_in(target.local)) if target.is_pending else ()
+    return list({id(each): each for each in (*recorded, *(note.stored if note else ()))}.values())
 
 
-def partial_sum(source: Source, part: int, parts: int) -> int:
+def place_of(sources: Sequence[Source]) -> int:
+    """Equal on two ranks only if they read the same bytes, and 0 if there are no sources.
+
+    A source that cannot say where it lies, such as one in memory, is in a place of its own.
+    """
+    places = [getattr(source, "place", None) or secrets.token_hex(16) for source in sources]
+    return short_hash(places) if places else 0
+
+
+def unequal_keys(
+    readings: Mapping[Key, Sequence[Source]], peers: Peers, ballot: Ballot
+) -> Collection[Key]:
+    """The keys under which some ranks read other values than others. All ranks get the same ones.
+
+    It is a collective, inside the `peers.together()` that gave `ballot`.
+    """
+    keys = {short_hash(key): key for key in readings}
+    own = [(launcher.rank(), short_hash(key), place_of(each)) for key, each in readings.items()]
+    with peers.collectives(ballot):
+        claims = joined(peers.gather(np.array(own, _CLAIM)))
+    if not (unequal := unequal_copies(claims, list(readings.values()), peers, ballot)).size:
+        return ()
+    known = [keys[number] for number in unequal["stored"].tolist() if number in keys]
+    with peers.collectives(ballot):
+        everyone = peers.gather(known)
+    return dict.fromkeys(key for rank in sorted(everyone) for key in everyone[rank])
+
+
+def unequal_copies(
+    claims: np.ndarray, own: Sequence[Sequence[Source]], peers: Peers, ballot: Ballot
+) -> np.ndarray:
+    """One claim for each copy that differs from the first of its kind. Called like `unequal_keys`.
+
+    Args:
+        claims: Those of all ranks, in order of `rank`. Claims with the same `stored` should read
+            the same values, and `place` comes from `place_of`.
+        own: The sources of each of this rank's claims.
+    """
+    is_reading = claims["place"] != 0
+    reading = claims[is_reading]
+    kinds = reading["stored"][differs_within(reading["stored"], reading["place"])]
+    in_doubt = is_reading & np.isin(claims["stored"], kinds)
+    if not in_doubt.any():
+        return claims[:0]
+    own = [own[index] for index in in_doubt[claims["rank"] == launcher.rank()].nonzero()[0]]
+    claims = claims[in_doubt]
+    # A copy is one kind in one place. The ranks that read it each sum up a part of it.
+    _, first, copy, readers = np.unique(
+        claims[["stored", "place"]], return_index=True, return_inverse=True, return_counts=True
+    )
+    order, turn = np.argsort(copy, kind="stable"), np.empty(len(claims), np.int64)
+    turn[order] = np.arange(len(claims)) - (np.cumsum(readers) - readers)[copy[order]]
+    rows, summed = (claims["rank"] == launcher.rank()).nonzero()[0], _SumCache()
+    sums = [
+        summed.of(sources, int(turn[row]), int(readers[copy[row]]))
+        for sources, row in zip(own, rows, strict=True)
+    ]
+    totals = np.zeros(len(first), np.uint64)
+    with peers.collectives(ballot):
+        np.add.at(totals, copy, joined(peers.gather(np.array(sums, np.uint64))))
+    return claims[first][differs_within(claims["stored"][first], totals)]
+
+
+def joined(by_rank: dict[int, np.ndarray]) -> np.ndarray:
+    return np.concatenate([by_rank[rank] for rank in sorted(by_rank)])
+
+
+def differs_within(groups: np.ndarray, values: np.ndarray) -> np.ndarray:
+    """For each value, whether it differs from the first one of its group."""
+    _, first, group = np.unique(groups, return_index=True, return_inverse=True)
+    return values != values[first][group]
+
+
+def short_hash(value: object) -> int:
+    """Of the value's `repr`. It fits an int64, and a `Ballot`."""
+    return int.from_bytes(hashlib.sha256(repr(value).encode()).digest()[:7], "little")
+
+
+class _SumCache:
+    """Many claims may read one stored tensor, as those of experts do."""
+
+    def __init__(self) -> None:
+        self._sums: dict[tuple[int, int, int], int] = {}
+
+    def of(self, sources: Sequence[Source], part: int, parts: int) -> int:
+        total = 0
+        for number, source in enumerate(sources):
+            if (key := (id(source), part, parts)) not in self._sums:
+                self._sums[key] = _partial_sum(source, part, parts)
+            total += (2 * number + 1) * self._sums[key]  # so that the order counts
+        return total % MODULUS
+
+
+def _partial_sum(source: Source, part: int, parts: int) -> int:
     """A checksum of one of `parts` stretches. Those of all stretches add up, modulo 2**64."""
     numel, step = source.shape.numel(), _CHUNK_BYTES // source.dtype.itemsize
     first, end, total = numel * part // parts, numel * (part + 1) // parts, 0

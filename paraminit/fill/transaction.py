@@ -99,10 +99,12 @@ def fill(
             ballot.number = recordings.number()
             with peers.uninterrupted():
                 peers.count(ballot)
-                if not ballot.is_unanimous:
+                if is_in_doubt := not ballot.is_unanimous:
                     recordings.reconcile(undo)
                 if not alone:
                     recordings.check_replicas()
+            if is_in_doubt:
+                recordings.check_checkpoints(ballot)
 
             total = sum(_size(target) for target in targets if target.is_pending)
             progress = Progress("Loading" if load else "Initializing", total)

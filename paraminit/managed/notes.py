@@ -24,6 +24,7 @@ class Loaded(NamedTuple):
     key: str
     label: str
     identity: Identity | None
+    stored: tuple[tape.Source, ...]
 
 
 class Notes:

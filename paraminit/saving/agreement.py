@@ -8,7 +8,6 @@ left with a part then claims it, and the claims must add up to each tensor exact
 Ranks exchange hashes in arrays, since a job may have thousands of ranks and of tensors.
 """
 
-import hashlib
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -16,7 +15,7 @@ import numpy as np
 import torch
 
 from paraminit.errors import RankMismatchError
-from paraminit.fill.copies import partial_sum, place_of
+from paraminit.fill.copies import differs_within, joined, place_of, short_hash, unequal_copies
 from paraminit.managed.laziness import some_of
 from paraminit.ranks import launcher
 from paraminit.ranks.checksum import MODULUS, Placed, checksum, signed
@@ -71,7 +70,7 @@ class Agreement:
     def reach(self, arguments: Mapping[str, object]) -> None:
         if not self._peers:
             return
-        own = _Summary(arguments, _hash(self.listing), self._own["part"].copy(), self._lent)
+        own = _Summary(arguments, short_hash(self.listing), self._own["part"].copy(), self._lent)
         summaries = dict(sorted(self._peers.gather(own).items()))
         _check_arguments({rank: summary.arguments for rank, summary in summaries.items()})
         first = min(rank for rank, summary in summaries.items() if summary.listing == own.listing)
@@ -86,7 +85,7 @@ class Agreement:
             self._own["tensor"] = [numbers[share.stem, share.key] for share in self.shares]
             leads = ~self._follows({rank: summary.parts for rank, summary in summaries.items()})
         del summaries
-        self._claims = _joined(self._peers.gather(self._own[leads]))
+        self._claims = joined(self._peers.gather(self._own[leads]))
         self._first_claims = self._claims[np.unique(self._claims["part"], return_index=True)[1]]
         self._check_origins()
         self._check_checkpoints(leads)
@@ -130,7 +129,7 @@ class Agreement:
 
     def _check_origins(self) -> None:
         lazy = self._claims[self._claims["origin"] != 0]
-        if (differing := lazy[_differs_within(lazy["piece"], lazy["origin"])]).size:
+        if (differing := lazy[differs_within(lazy["piece"], lazy["origin"])]).size:
             raise RankMismatchError(
                 f"{self._describe(differing)} are lazy, and ranks would give them different "
                 "values. Use one seed and one checkpoint on every rank, or call "
@@ -140,26 +139,10 @@ class Agreement:
 
     def _check_checkpoints(self, leads: np.ndarray) -> None:
         """An origin has only a sample of a checkpoint, so copies are compared as a whole."""
-        reading = self._claims[self._claims["place"] != 0]
-        in_doubt = reading["stored"][_differs_within(reading["stored"], reading["place"])]
-        if not (claims := reading[np.isin(reading["stored"], in_doubt)]).size:
-            return
-        # A copy is one piece in one place. The ranks that read it each sum up a part of it.
-        _, first, copy, readers = np.unique(
-            claims[["stored", "place"]], return_index=True, return_inverse=True, return_counts=True
-        )
-        order, turn = np.argsort(copy, kind="stable"), np.empty(len(claims), np.int64)
-        turn[order] = np.arange(len(claims)) - (np.cumsum(readers) - readers)[copy[order]]
-        with self._peers.together():
-            is_own = leads & (self._own["place"] != 0) & np.isin(self._own["stored"], in_doubt)
-            rows, summed = (claims["rank"] == launcher.rank()).nonzero()[0], _SumCache()
-            own = [
-                summed.of(_stored_in(self.shares[index]), int(turn[row]), int(readers[copy[row]]))
-                for index, row in zip(is_own.nonzero()[0], rows, strict=True)
-            ]
-        totals = np.zeros(len(first), np.uint64)
-        np.add.at(totals, copy, _joined(self._peers.gather(np.array(own, np.uint64))))
-        if (differing := claims[first][_differs_within(claims["stored"][first], totals)]).size:
+        with self._peers.together() as ballot:
+            own = [_stored_in(self.shares[index]) for index in leads.nonzero()[0]]
+            differing = unequal_copies(self._claims, own, self._peers, ballot)
+        if differing.size:
             raise RankMismatchError(
                 f"{self._describe(differing)} come from checkpoints that differ between the ranks. "
                 "Nothing was saved. Give every rank the same weights."
@@ -173,9 +156,9 @@ class Agreement:
         with self._peers.together():
             indices = (leads & np.isin(self._own["part"], contested)).nonzero()[0]
             own = np.array([_checksum(self.shares[index]) for index in indices], np.int64)
-        sums, claims = _joined(self._peers.gather(own)), self._claims
+        sums, claims = joined(self._peers.gather(own)), self._claims
         claims = claims[np.isin(claims["part"], contested)]
-        if (differing := claims[_differs_within(claims["part"], sums)]).size:
+        if (differing := claims[differs_within(claims["part"], sums)]).size:
             raise RankMismatchError(
                 f"Ranks hold different values under one name: {self._describe(differing)}. Nothing "
                 "was saved. If those are different tensors, such as each rank's own experts or "
@@ -206,21 +189,6 @@ class Agreement:
         return f"{some_of(keys)} ({len(keys)} in all, as on rank {rank})"
 
 
-class _SumCache:
-    """Many pieces may come from one stored tensor, as experts do."""
-
-    def __init__(self) -> None:
-        self._sums: dict[tuple[int, int, int], int] = {}
-
-    def of(self, sources: list[Source], part: int, parts: int) -> int:
-        total = 0
-        for number, source in enumerate(sources):
-            if (key := (id(source), part, parts)) not in self._sums:
-                self._sums[key] = partial_sum(source, part, parts)
-            total += (2 * number + 1) * self._sums[key]  # so that the order counts
-        return total % MODULUS
-
-
 def _stored_in(share: Share) -> list[Source]:
     return [source for held in share.made_from for source in held.stored_tensors]
 
@@ -228,13 +196,13 @@ def _stored_in(share: Share) -> list[Source]:
 def _claim(share: Share) -> tuple[int, ...]:
     piece = share.stem, share.key, share.piece
     origins = [held.origin for held in share.made_from]
-    origin = _hash(origins) if origins and None not in origins else 0
+    origin = short_hash(origins) if origins and None not in origins else 0
     is_proof = bool(origin) and all(held.origin_is_proof for held in share.made_from)
     numel = sum(view.numel for view in share.views)
-    place = _hash(place_of(sources)) if (sources := _stored_in(share)) else 0
-    stored = _hash((piece, [(tuple(each.shape), each.dtype) for each in sources]))
-    part = _hash((piece, share.views))
-    return launcher.rank(), 0, _hash(piece), part, numel, origin, is_proof, stored, place
+    place = place_of(sources := _stored_in(share))
+    stored = short_hash((piece, [(tuple(each.shape), each.dtype) for each in sources]))
+    part = short_hash((piece, share.views))
+    return launcher.rank(), 0, short_hash(piece), part, numel, origin, is_proof, stored, place
 
 
 def _declared_replicas(share: Share) -> set[tuple[int, ...] | None]:
@@ -277,17 +245,3 @@ def _merged(listings: dict[int, Listing]) -> Listing:
                         "pipeline stages the names that they have in the whole model."
                     )
     return merged
-
-
-def _joined(by_rank: dict[int, np.ndarray]) -> np.ndarray:
-    return np.concatenate([by_rank[rank] for rank in sorted(by_rank)])
-
-
-def _differs_within(groups: np.ndarray, values: np.ndarray) -> np.ndarray:
-    """For each value, whether it differs from the first one of its group."""
-    _, first, group = np.unique(groups, return_index=True, return_inverse=True)
-    return values != values[first][group]
-
-
-def _hash(value: object) -> int:
-    return int.from_bytes(hashlib.sha256(repr(value).encode()).digest()[:7], "little")

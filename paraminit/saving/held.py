@@ -9,17 +9,15 @@ import torch
 
 from paraminit import engines, tape
 from paraminit.engines.interface import LocalShard, WholeTensor
+from paraminit.fill.copies import stored_tensors
 from paraminit.fill.descriptions import describe
-from paraminit.fill.loading.outcome import loaded_note
 from paraminit.managed.targets import Target
 from paraminit.ranks.dtensor import is_dtensor
 from paraminit.tape import Region, Source
-from paraminit.tape.provenance import sources_in, sources_of_shard
 from paraminit.upcasting import sources
 from paraminit.upcasting.stored import Format
 from paraminit.weights.boxes import overlap, relative, shape_of
 from paraminit.weights.checkpoint import MemoryTensor, is_dense
-from paraminit.weights.identity import stored
 
 Parts = list[tuple[Region, Source]]
 Lent = list[tuple[str, Region, torch.Tensor]]
@@ -91,16 +89,7 @@ class Held:
     @functools.cached_property
     def stored_tensors(self) -> list[Source]:
         """What a lazy tensor reads from checkpoints, if all ranks should read the same ones."""
-        if self._lazy is None or self.origin is None:
-            return []
-        local = self._lazy.local
-        if loaded_note(self._lazy) and (loaded := list(stored(sources_of_shard(local)))):
-            return loaded
-        found = list(stored(sources_in(local)))
-        if tape.History(local).is_part:
-            # Each rank may have stored tensors of its own, such as its experts.
-            return found if sum(each.shape.numel() for each in found) >= self.shape.numel() else []
-        return found
+        return [] if self._lazy is None or self.origin is None else stored_tensors(self._lazy)
 
     @property
     def origin_is_proof(self) -> bool:

@@ -72,12 +72,6 @@ def sources_in(value: torch.Tensor | Source) -> list[Source]:
     return [node.source for node in ancestors([root]) if isinstance(node, External)]
 
 
-def sources_of_shard(shard: torch.Tensor) -> list[Source]:
-    """The sources that were written into a placeholder since it was cut from a whole tensor."""
-    assert isinstance(shard, Placeholder)
-    return [node.source for node in ancestors([shard._cell.node]) if isinstance(node, External)]
-
-
 def _parts(ref: Ref) -> Iterator[tuple[Node, Piece]]:
     """Follow each part of a value back through copies and casts, to the step that made it."""
     target = View.contiguous(ref.view.shape)

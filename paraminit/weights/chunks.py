@@ -19,12 +19,19 @@ class Chunk(Protocol):
     @property
     def source(self) -> Source: ...
 
+    @property
+    def place(self) -> object: ...
+
 
 class Piece(NamedTuple):
     """A chunk whose source is open already."""
 
     box: Region
     source: Source
+
+    @property
+    def place(self) -> object:
+        return getattr(self.source, "place", None)
 
 
 class Chunked:
@@ -39,6 +46,12 @@ class Chunked:
             raise refuse(
                 path, f"the saved chunks of {key} do not add up to the whole tensor. {cause}"
             )
+
+    @property
+    def place(self) -> object:
+        """Equal in two processes only if both read the same bytes."""
+        places = [(chunk.box, chunk.place) for chunk in self._chunks]
+        return places if all(place for _, place in places) else None
 
     def read(self, region: Region, out: torch.Tensor) -> None:
         for chunk in self._chunks:

@@ -115,6 +115,10 @@ class _Chunk:
             self._source = source
         return self._source
 
+    @property
+    def place(self) -> object:
+        return self._file.place, self._place.offset, self._key
+
     def _open(self) -> Source | None:
         if (tensors := self._file.safetensors_from(self._place.offset)) is not None:
             return tensors.get(self._key)

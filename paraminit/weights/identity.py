@@ -1,6 +1,7 @@
 """What tells one checkpoint's tensor from another's without reading it: never a path.
 
 It is the tensor's shape, its dtype and a few of its values, and the Hub commit where one is known.
+Equal identities are no proof of equal values: fill/copies.py has that.
 """
 
 import hashlib

@@ -7,6 +7,7 @@ first rank's files are parsed at once, and another's when a region needs them.
 
 import contextlib
 import functools
+import hashlib
 import itertools
 import re
 from bisect import bisect_right
@@ -17,7 +18,7 @@ from typing import Any
 import torch
 
 from paraminit.errors import WeightsError
-from paraminit.tape import Region, Source
+from paraminit.tape import Region
 from paraminit.tape.geometry import View
 from paraminit.weights import nesting
 from paraminit.weights.boxes import boxes_of_range, overlap, relative
@@ -99,13 +100,16 @@ class _Save:
         if len(self._files["optim"]) > ranks:
             cause = f"{ranks} ranks saved it, but it has the files of {len(self._files['optim'])}"
             raise refuse(self._folder, f"{cause}. Remove those of the older save.")
-        tensors.update(self._stage_3(ranks) if is_stage_3 else self._stages_1_and_2(ranks))
+        files = [file.place for kind in self._files.values() for file in kind.values()]
+        folder = hashlib.sha256(repr(files).encode()).digest()
+        for name, source in self._stage_3(ranks) if is_stage_3 else self._stages_1_and_2(ranks):
+            tensors[name], source.place = source, (folder, name)
         for name, other in self._model.get("shared_params", {}).items():
             if other in tensors:
                 tensors[name] = tensors[other]
         return checkpoint
 
-    def _stages_1_and_2(self, ranks: int) -> Iterator[tuple[str, Source]]:
+    def _stages_1_and_2(self, ranks: int) -> Iterator[tuple[str, "_Partitioned"]]:
         paddings = self._optimizer(0).get("param_alignment_paddings")
         for group, shapes in enumerate(self._model["param_shapes"]):
             part = functools.partial(self._flat, "single_partition_of_fp32_groups", group)
@@ -116,7 +120,7 @@ class _Save:
             if not start <= size * ranks < start + 2 * ranks:
                 raise self._does_not_add_up()
 
-    def _stage_3(self, ranks: int) -> Iterator[tuple[str, Source]]:
+    def _stage_3(self, ranks: int) -> Iterator[tuple[str, "_Partitioned"]]:
         for name, shape in (self._model.get("frozen_param_shapes") or {}).items():
             self._file("model", ranks - 1)
             part = functools.partial(self._frozen, name)
@@ -187,6 +191,7 @@ class _Partitioned:
     ) -> None:
         self.shape, self.dtype, self.label = shape, part(0).dtype, folder.name
         self._folder, self._part = folder, part
+        self.place: object = None  # equal in two processes only if both read the same bytes
         self._size, self._start, self._skipped = size, start, skipped
 
     def read(self, region: Region, out: torch.Tensor) -> None:

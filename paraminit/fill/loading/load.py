@@ -30,7 +30,7 @@ from paraminit.tape.provenance import sources_in
 from paraminit.weights import Checkpoint, Weights
 from paraminit.weights.checkpoint import MemoryTensor, refuse
 from paraminit.weights.codes import read_box
-from paraminit.weights.identity import identify
+from paraminit.weights.identity import identify, stored
 from paraminit.weights.opening import open_as_stored
 
 Mismatch: TypeAlias = Literal["error", "init", "overlap"]
@@ -115,10 +115,11 @@ class Load:
             found = self._found[_id(entry)]
             label = f"{getattr(found[0].source, 'label', 'converted')}: {some_of(found[0].keys, 1)}"
             label += "" if _id(entry) in self._settled else ", in part"
-            identity = identify(source for each in found for source in sources_in(each.source))
+            sources = tuple(stored(one for each in found for one in sources_in(each.source)))
+            identity = identify(sources)
             for held in entry.holdings:
                 change_notes(held.module, undo).loaded[held.key] = Loaded(
-                    entry.key, label, identity
+                    entry.key, label, identity, sources
                 )
         notes = change_notes(self._model, undo)
         notes.unused += tuple(self.unused)

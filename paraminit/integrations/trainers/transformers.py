@@ -2,20 +2,17 @@
 
 import functools
 import os
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 
 from paraminit import tape
-from paraminit._compat import config_readers, targets, torch_module
+from paraminit._compat import config_readers, targets
 from paraminit.engines.deepspeed.config import read_config
-from paraminit.errors import NotMaterializedError
 from paraminit.integrations.trainers import deepspeed, handover, loaders
 from paraminit.integrations.trainers.wrappers import Stock, around, named
 from paraminit.managed.laziness import is_lazy
-from paraminit.optional import is_instance
 from paraminit.weights.deferral.recovery import recover_folder
 
 # With these, transformers shards the model as it loads, and each rank reads only its part.
@@ -83,40 +80,7 @@ def _resize(stock: Stock, model: nn.Module, *args: Any, **kwargs: Any) -> Any:
 
 
 @around(targets.TRAINER_PREPARE)
-def _prepare_for_training(stock: Stock, trainer: Any, *args: Any, **kwargs: Any) -> Any:
-    """Does not read the base weights that a resume will replace."""
-    folder = named(stock, trainer, *args, **kwargs).arguments["resume_from_checkpoint"]
-    model = trainer.model
-    will_replace = folder is not None and _replaces_all_that_trains(trainer, Path(folder))
-    if will_replace:
-        if unread := [p for p in model.parameters() if p.requires_grad and is_lazy(p)]:
-            for parameter in unread:
-                parameter.detach().zero_()
-            model.register_forward_pre_hook(_refuse_to_run_on_zeros)
+def _prepare_for_training(stock: Stock, *args: Any, **kwargs: Any) -> Any:
+    """Logs the line once the trainer has cast the model, and loaded what it resumes from."""
     with handover.announcing_afterwards():
-        result = stock(trainer, *args, **kwargs)
-    if will_replace:
-        torch_module.remove_forward_pre_hook(model, _refuse_to_run_on_zeros)
-    return result
-
-
-def _replaces_all_that_trains(trainer: Any, folder: Path) -> bool:
-    """These loads come after sharding, and are strict. An adapter's checkpoint has no base."""
-    if any(
-        is_instance(m, "peft.tuners.tuners_utils", "BaseTunerLayer")
-        for m in trainer.model.modules()
-    ):
-        return False
-    if is_instance(trainer.model, "peft.peft_model", "PeftModel"):
-        return False
-    if trainer.is_deepspeed_enabled:
-        return any(folder.glob("global_step*"))
-    return trainer.is_fsdp_enabled and any(folder.glob("pytorch_model_fsdp*"))
-
-
-def _refuse_to_run_on_zeros(model: nn.Module, args: Any) -> None:
-    raise NotMaterializedError(
-        f"{type(model).__name__} was to get its weights from a checkpoint, so its base weights "
-        "were never read, and then resuming failed. Resume from another checkpoint, or load the "
-        "model again."
-    )
+        return stock(*args, **kwargs)

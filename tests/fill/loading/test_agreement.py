@@ -18,6 +18,7 @@ from paraminit import (
     materialize,
     shard,
 )
+from paraminit.weights import identity
 from tests.fill.loading.common import Net, state_of, trained
 from tests.fill.loading.test_order import NEEDING_WEIGHTS, redraw, tied
 from tests.fill.loading.test_ranks import ZERO3, assert_partitions_same
@@ -62,6 +63,11 @@ def different_checkpoints(folder):
     rank, same = dist.get_rank(), state_of(trained())
     other = same | {"head.bias": same["head.bias"] + rank}
 
+    identity.SAMPLE = 1  # in this rank's process: the first, the middle and the last value
+    name = "blocks.0.0.weight"
+    slightly_other = same | {name: same[name].clone()}
+    slightly_other[name].view(-1)[1] += rank
+
     def saved(state, place):
         (folder / place).mkdir(parents=True)
         save_file(state, folder / place / "model.safetensors")
@@ -70,6 +76,8 @@ def different_checkpoints(folder):
     refused = [
         (saved(other, f"other{rank}"), "head.bias comes from another checkpoint on rank 1"),
         (other, "head.bias comes from another checkpoint on rank 1"),
+        (saved(slightly_other, f"slightly{rank}"), rf"differ between the ranks \({name}\)"),
+        (slightly_other, rf"differ between the ranks \({name}\)"),
         (None if rank else same, "comes from a checkpoint on rank 0 only"),
         (saved(same, f"snapshots/{str(rank) * 40}"), "commit 1{40} on rank 1, but from 0{40}"),
     ]

@@ -43,5 +43,3 @@ def test_training_saving_and_resuming_are_the_scripts_own(script, engine, dtype,
     # The checkpoint is the one that the run with the line wrote.
     resumed = with_and_without(script, llama, tmp_path, engine, dtype, resume=True)
     assert resumed[0].watch.losses[-1] == first[0].watch.losses[-1]
-    if script is with_trainer:
-        assert [outcome.read for outcome in resumed] == [0, 0]

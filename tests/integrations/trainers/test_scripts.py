@@ -10,7 +10,6 @@ from transformers import (
     AutoModelForCausalLM,
     AutoModelForSequenceClassification,
     Trainer,
-    TrainerState,
 )
 
 import paraminit
@@ -34,7 +33,6 @@ from tests.integrations.trainers.scripts import (
 )
 
 slow = pytest.mark.slow
-SHARDED = {"state_dict_type": "SHARDED_STATE_DICT"}
 
 
 def new_head_with_a_seed_for_each_rank(folder, dtype):
@@ -175,17 +173,21 @@ def test_a_loop_may_call_ddp_itself_without_selecting_a_gpu(llama):
     assert len(first.lines) == 1
 
 
-def resume_from_a_broken_checkpoint(watch, folder, output):
-    arguments = arguments_for(watch, output, "fsdp2", torch.float32, fsdp=SHARDED)
-    trainer = Trainer(causal_lm(folder, torch.float32), arguments, train_dataset=ROWS)
-    with pytest.raises(BaseException, match=r"metadata|No such file|pickle|Unpickl"):
-        trainer.train(f"{output}/checkpoint-2")
-    dist.barrier()
-    with pytest.raises(paraminit.NotMaterializedError, match="resuming failed"):
-        trainer.model(TOKENS[:1].cuda())
+class TopOnly(Trainer):
+    """It trains a part of the model and does not freeze the rest, which ZeRO-3 then never saves."""
+
+    def create_optimizer(self, model=None):
+        self.optimizer = torch.optim.AdamW(self.model.model.layers[-1].parameters(), lr=1e-2)
+        return self.optimizer
 
 
-def test_a_failed_resume_cannot_go_on_without_the_base_weights(llama, tmp_path):
-    (saved := tmp_path / "checkpoint-2" / "pytorch_model_fsdp_0").mkdir(parents=True)
-    TrainerState(train_batch_size=2).save_to_json(saved.parent / "trainer_state.json")
-    run_on_gpus(2, be_script, resume_from_a_broken_checkpoint, True, llama, tmp_path)
+def top_only(watch, folder, output, resume):
+    arguments = arguments_for(watch, output, "zero3", torch.bfloat16)
+    trainer = TopOnly(causal_lm(folder, torch.bfloat16), arguments, train_dataset=ROWS)
+    train(watch, trainer, resume)
+
+
+def test_a_resume_keeps_the_base_weights_that_the_checkpoint_lacks(llama, tmp_path):
+    run_on_gpus(2, be_script, top_only, False, llama, tmp_path, resume=False)
+    first, _ = with_and_without(top_only, llama, tmp_path, resume=True)
+    assert first.watch.weights["model.embed_tokens.weight"].any()
