@@ -9,6 +9,7 @@ first given a tensor of its own, and the names are tied again where the results 
 """
 
 import copy
+import dataclasses
 import functools
 import re
 import tempfile
@@ -283,6 +284,7 @@ def _peft_config(adapter: Adapter) -> Any:
     path, kind = f"{ADAPTER_CONFIG} of {adapter.label}", adapter.config.get("peft_type")
     if not isinstance(kind, str) or kind not in peft.PEFT_TYPE_TO_CONFIG_MAPPING:
         raise ValueError(f"The peft_type in {path} is {kind!r}, which PEFT does not know.")
+    _check_types(peft.PEFT_TYPE_TO_CONFIG_MAPPING[kind], adapter.config, path)
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, ADAPTER_CONFIG).write_bytes(configs.to_bytes(adapter.config))
         try:
@@ -296,6 +298,21 @@ def _peft_config(adapter: Adapter) -> Any:
         )
     config.inference_mode, config.base_model_name_or_path = True, None
     return config
+
+
+def _check_types(config_class: Any, config: configs.Json, path: str) -> None:
+    """PEFT takes the text "false" for a yes, and fails on other wrong types without a name."""
+    for field in dataclasses.fields(config_class):
+        kind, value = getattr(field.type, "__name__", field.type), config.get(field.name)
+        if kind == "bool":
+            is_wrong, wanted = isinstance(value, str), "true or false"
+        elif field.name == "r":
+            is_wrong, wanted = not isinstance(value, int), "a whole number"
+        else:
+            is_wrong, wanted = not isinstance(value, int | float), "a number"
+        if kind in ("bool", "int", "float") and is_wrong:
+            if field.name in config and field.default is not None:
+                raise ValueError(f"{field.name} in {path} is {value!r}, and must be {wanted}.")
 
 
 def _embeddings_of(model: Any) -> list[Any]:

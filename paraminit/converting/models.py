@@ -48,7 +48,7 @@ def builder(config: configs.Json, path: Path, trust_remote_code: bool, may_guess
                 attn_implementation="eager",  # the model never runs, and needs no kernels
             )
         except Exception as error:
-            raise UnknownModel(f"transformers cannot read {path} ({_cause(error)})") from error
+            raise ValueError(f"transformers cannot read {path} ({_cause(error)}).") from error
     forget_dtype(parsed)
 
     def build() -> nn.Module:
@@ -57,7 +57,8 @@ def builder(config: configs.Json, path: Path, trust_remote_code: bool, may_guess
             return ((runs_own_code and _remote_constructor(own)) or constructor(own))()
         except Exception as error:
             cause = f"transformers cannot build the model of {path} ({_cause(error)})"
-            raise UnknownModel(cause) from error
+            # Only a missing package says nothing against the config.
+            raise (UnknownModel if isinstance(error, ImportError) else ValueError)(cause) from error
 
     return build
 

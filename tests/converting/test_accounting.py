@@ -88,6 +88,13 @@ def test_what_is_left_over_is_an_error(add, remove, cause):
     assert cause in refused("in", "out")
 
 
+@pytest.mark.parametrize("setting", [{"hidden_size": "32"}, {"hidden_act": "Silu"}], ids=str)
+def test_a_config_that_transformers_rejects_is_an_error(setting):
+    llama().save_pretrained("in")
+    edit_config("in", **setting)
+    assert "config.json" in refused("in", "out")
+
+
 def test_rename_matches_names_and_must_find_them():
     llama().save_pretrained("in")
     state = weights("in")

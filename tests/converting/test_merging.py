@@ -213,6 +213,16 @@ def test_what_cannot_be_merged_is_refused():
     assert "SOURCE is the base model" in refused("adapter", "out", "--adapter", "adapter")
 
 
+@pytest.mark.parametrize(
+    ("key", "value"),
+    [("r", 2.0), ("lora_alpha", "8"), ("lora_dropout", None), ("use_rslora", "false")],
+)
+def test_a_setting_of_the_wrong_type_is_named(key, value):
+    trained(base(llama()), "adapter")
+    edit_config("adapter", "adapter_config.json", **{key: value})
+    assert f"{key} in adapter_config.json of adapter is {value!r}" in refused(*MERGE)
+
+
 def test_a_tensor_that_the_published_base_lacks_stays_absent():
     sizes = {"conv_dim": [8], "conv_kernel": [4], "conv_stride": [2], "vocab_size": 9}
     sizes |= {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
