@@ -100,7 +100,7 @@ def compare(case: Case, root: Path, repeats: int) -> tuple[Run, Run]:
     small = folder / "small"
     if not folder.exists():
         in_new_process(save, case.build, folder)
-        _shrunk(case.build)().save_pretrained(small)
+        shrunk(case.build)().save_pretrained(small)
     options = folder, small, case.dtype, case.step
     own, peer = (
         best(repeats, loading, load, *options, ranks=RANKS, start=START) for load in (ours, theirs)
@@ -109,7 +109,7 @@ def compare(case: Case, root: Path, repeats: int) -> tuple[Run, Run]:
     return own, peer
 
 
-def _shrunk(build: Build) -> Build:
+def shrunk(build: Build) -> Build:
     cls, config = build.func, build.args[0]  # type: ignore[attr-defined]
     sizes = {"vocab_size": 256, "hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1}
     return functools.partial(
@@ -127,7 +127,7 @@ def opening(build: Build, folder: Path | None, small: Path) -> Work:
         return model
 
     transformers.logging.disable_progress_bar()
-    work(_shrunk(build), folder and small)
+    work(shrunk(build), folder and small)
     return work
 
 
@@ -162,7 +162,7 @@ def one_of_512(repeats: int) -> str:
     with tempfile.TemporaryDirectory() as name:
         folder, small = Path(name, "model"), Path(name, "small")
         save_without_values(build, folder)
-        _shrunk(build)().save_pretrained(small)
+        shrunk(build)().save_pretrained(small)
         loaded, built = (
             best(repeats, opening, build, source, small, playing=512, start=START)
             for source in (folder, None)
@@ -174,11 +174,8 @@ def one_of_512(repeats: int) -> str:
     return table([f"70B, a shard of {built.shard:.0f} MiB", "Seconds", "Ratio", "Peak MiB"], rows)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser("python -m benchmarks.pretrained", description=__doc__)
-    parser.add_argument("cases", nargs="*", default=[*CASES, "70B"])
-    parser.add_argument("--repeats", type=int, default=2)
-    options = parser.parse_args()
+def preload() -> None:
+    """Have the server that starts each run do the imports."""
     multiprocessing.set_forkserver_preload(
         [
             "benchmarks.weights",
@@ -187,6 +184,14 @@ def main() -> None:
             "torch._dynamo",
         ]
     )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser("python -m benchmarks.pretrained", description=__doc__)
+    parser.add_argument("cases", nargs="*", default=[*CASES, "70B"])
+    parser.add_argument("--repeats", type=int, default=2)
+    options = parser.parse_args()
+    preload()
     header = ["Case", "Shard MiB", "paraminit, s", "transformers, s", "Ratio", "Peak MiB", "Theirs"]
     print(table(header, []))
     with tempfile.TemporaryDirectory() as root:

@@ -44,7 +44,7 @@ def ours(build: Build, folder: Path, dtype: torch.dtype) -> Work:
 
 
 def storage_reader(build: Build, folder: Path, dtype: torch.dtype) -> Work:
-    model = _meta_shards(build, dtype)
+    model = meta_shards(build, dtype)
 
     def work() -> nn.Module:
         state = model.to_empty(device="cpu").state_dict()
@@ -56,7 +56,7 @@ def storage_reader(build: Build, folder: Path, dtype: torch.dtype) -> Work:
 
 
 def broadcast(build: Build, folder: Path, dtype: torch.dtype) -> Work:
-    model = _meta_shards(build, dtype)
+    model = meta_shards(build, dtype)
 
     def work() -> nn.Module:
         state = load_file(folder / FILE) if dist.get_rank() == 0 else {}
@@ -89,7 +89,7 @@ def figures(
         }
 
 
-def _meta_shards(build: Build, dtype: torch.dtype) -> nn.Module:
+def meta_shards(build: Build, dtype: torch.dtype) -> nn.Module:
     with torch.device("meta"):
         model = build().to(dtype)
     return paraminit.shard(model)

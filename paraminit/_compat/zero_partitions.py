@@ -59,16 +59,16 @@ class Partitions:
         name: str,
         parameter: torch.Tensor,
         dtype: torch.dtype,
-        write: Callable[[int, torch.Tensor], None],
+        write: Callable[..., None],
     ) -> None:
-        """`write(start, out)` fills `out` from the flattened parameter, from `start` on."""
+        """`write` is the filler's `cut` for this parameter."""
         size = -(-parameter.numel() // self._group.size())
         start = min(size * self._group.rank(), parameter.numel())
         used = min(parameter.numel() - start, size)
         # The swapper needs only these two attributes of a parameter.
         entry = types.SimpleNamespace(ds_id=self._deepspeed.Init.param_id + len(self._ready))
         partition = entry.ds_tensor = self._allocate(name, entry, size, dtype)
-        write(start, partition[:used])
+        write(start, partition[:used], later=partition.final_location is None)
         partition[used:].zero_()
         if partition.final_location is not None:
             self._init.param_swapper.swap_out_and_release([entry])

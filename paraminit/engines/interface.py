@@ -61,8 +61,11 @@ class Filler(Protocol):
     differing: list[str]
     """The names of the tensors that are not the same on all ranks. All have the same list."""
 
-    def cut(self, target: Target, start: int, out: Tensor) -> None:
-        """Write the flattened target, from `start` on, into the flat `out`, in its dtype."""
+    def cut(self, target: Target, start: int, out: Tensor, *, later: bool = False) -> None:
+        """Write the flattened target, from `start` on, into the flat `out`, in its dtype.
+
+        With `later`, the values may arrive at any time before `on_commit`, so reads can overlap.
+        """
 
     def fill_the_rest(self, device: torch.device | None) -> None:
         """Give every target that was not `cut` all that it holds: a DTensor its local part."""

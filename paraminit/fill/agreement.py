@@ -38,6 +38,8 @@ from paraminit.modules.holdings import Kind
 from paraminit.ranks.checksum import Placed, checksum, signed
 from paraminit.ranks.dtensor import is_dtensor
 from paraminit.ranks.peers import Ballot, Peers, name_ranks
+from paraminit.tape.provenance import sources_in
+from paraminit.weights.identity import sample_ahead
 
 _SEED_ALIKE = "Call torch.manual_seed with the same seed on every rank before building the model."
 _LOAD_ALIKE = "Give every rank the same weights: each reads its own part of them."
@@ -74,6 +76,8 @@ class Recordings:
             if not any(engine.is_per_rank(target.tensor) for engine in engines.ENGINES):
                 is_taken = target.name in self._targets  # by another model of the same block
                 self._targets[target.name + f" (tensor {number})" * is_taken] = target
+        pending = (target.local for target in self._targets.values() if target.is_pending)
+        sample_ahead(source for tensor in pending for source in sources_in(tensor))
         self._tensors = {name: describe(target) for name, target in self._targets.items()}
         # A whole tensor that has its values is compared by those.
         unsummed = (name for name, described in self._tensors.items() if described.values is None)

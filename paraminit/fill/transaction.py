@@ -166,12 +166,14 @@ class Filler:
                 stays = is_dtensor(target.tensor) or target.kind is Kind.ATTRIBUTE
                 self._fill(target, None if stays else device)
 
-    def cut(self, target: Target, start: int, out: torch.Tensor) -> None:
+    def cut(self, target: Target, start: int, out: torch.Tensor, *, later: bool = False) -> None:
         region = (slice(start, start + len(out)),)
         flat = target.tensor.detach().reshape(-1)
         if target.is_pending:
             self._cut.add(tape.storage_of(target.tensor))
             self._compute(target, lambda: self._read(flat, region, out))
+            if not later:
+                self._session.finish_reads()
         else:
             out.copy_(flat[region])
             self._entries[id(target)] = entry_for_real(target)

@@ -32,6 +32,7 @@ from paraminit.tape.nodes import (
     Write,
 )
 from paraminit.tape.planning import Planner, Segment, Tangled
+from paraminit.tape.readers import PLAIN_CHUNK, READ_CHUNK, READERS, Readers, has_slow_files
 from paraminit.tape.reuse import Reuse
 from paraminit.tape.stepwise import Stepwise
 from paraminit.tape.upload import BUFFER_BYTES, Upload
@@ -42,6 +43,7 @@ DIRECT_CHUNK = 1 << 24
 STAGED_CHUNK = 1 << 19
 MIN_SHARED_CHUNK = 1 << 17
 ALIGNMENT = 64
+Blaming = Callable[[], contextlib.AbstractContextManager[None]]
 
 
 @dataclass
@@ -59,17 +61,22 @@ class Findings:
 class Session:
     """The threads and findings of the replays inside a `replaying` block."""
 
-    def __init__(self, threads: int) -> None:
-        self.threads = threads
+    def __init__(self, threads: int, readers: Readers | None = None) -> None:
+        self.threads, self.readers = threads, readers
         self.pool = ThreadPoolExecutor(threads, "paraminit") if threads > 1 else None
-        self.upload = Upload(self.pool, threads)
+        self.upload = Upload(readers.pool, READERS) if readers else Upload(self.pool, threads)
         self.findings = Findings()
         # Sees the outputs of each call that is run on whole tensors.
         self.on_call: Callable[[Call, list[torch.Tensor]], None] = lambda call, outputs: None
         # Entered around deferred work, so that its errors can name the tensor that it was for.
-        self.blaming: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext
+        self.blaming: Blaming = contextlib.nullcontext
         self.reuse = Reuse()
         self.depth = 0
+
+    def finish_reads(self) -> None:
+        """Wait until host memory has the values that were deferred."""
+        if self.readers:
+            self.readers.finish()
 
     def take_findings(self) -> Findings:
         findings, self.findings = self.findings, Findings()
@@ -81,22 +88,25 @@ _session: ContextVar[Session | None] = ContextVar("paraminit_replay", default=No
 
 @contextlib.contextmanager
 def replaying(threads: int) -> Iterator[Session]:
-    session = Session(threads)
+    session = Session(threads, Readers() if has_slow_files() else None)
     token = _session.set(session)
     try:
         yield session
+        session.finish_reads()
         session.upload.finish()
     finally:
         _session.reset(token)
         session.reuse = Reuse()
         if session.pool:
             session.pool.shutdown(cancel_futures=True)
+        if session.readers:
+            session.readers.pool.shutdown(cancel_futures=True)
 
 
 def replay(ref: Ref, out: torch.Tensor, memo: Memo | None = None, *, defer: bool = False) -> None:
     """Write the values of `ref` into `out`, which has its shape.
 
-    With `defer`, a device's `out` may lack them until the `replaying` block ends.
+    With `defer`, `out` may lack them until the `replaying` block ends.
     """
     if not ref.view.numel:
         return
@@ -107,7 +117,7 @@ def replay(ref: Ref, out: torch.Tensor, memo: Memo | None = None, *, defer: bool
     session.depth += 1
     try:
         with torch_ops.plain_torch(), torch_settings.keeping_denormals():
-            _Replay(session, memo).run(ref, out)
+            _Replay(session, memo).run(ref, out, defer)
             if memo and (node := memo.take_wanted()):
                 evaluate(Ref(node, View.flat(node.numel)), memo)
         if session is not _session.get():
@@ -119,7 +129,7 @@ def replay(ref: Ref, out: torch.Tensor, memo: Memo | None = None, *, defer: bool
 
 
 def read_source(source: Source, region: Region, out: torch.Tensor) -> None:
-    """Like `source.read`, but a device's `out` may lack the values until `replaying` ends."""
+    """Like `source.read`, but `out` may lack the values until `replaying` ends."""
     replay(Ref(External(source), View.contiguous(source.shape).box(region)), out, defer=True)
 
 
@@ -156,7 +166,7 @@ class _Replay:
         self.executor = Executor(self.results, self.reuse, memo.remember if memo else None)
         self.uses: Counter[Node] = Counter()
 
-    def run(self, ref: Ref, out: torch.Tensor) -> None:
+    def run(self, ref: Ref, out: torch.Tensor, defer: bool) -> None:
         while True:
             try:
                 job = self._plan(ref, out.stride(), out.dtype, out.is_cpu)
@@ -171,7 +181,10 @@ class _Replay:
             if self.memo and not self.session.findings.unwritten:
                 keep_if_summary(call, tensors, self.results[call])
             del tensors
-        (self._fill if out.is_cpu else self._upload)(job, out)
+        if out.is_cpu:
+            self._fill(job, out, defer=defer and not (self.memo or job.calls))
+        else:
+            self._upload(job, out)
         for call in job.calls:
             self.reuse.keep(call, self.results[call])
         if self.memo:
@@ -297,7 +310,26 @@ class _Replay:
                     self.reuse.keep(call, outputs)
         return tensor
 
-    def _fill(self, job: _Job, out: torch.Tensor) -> None:
+    def _fill(self, job: _Job, out: torch.Tensor, *, defer: bool = False) -> None:
+        readers = None if job.overlapping or job.needs_caller else self.session.readers
+        reads = [s for s, _ in job.chunks if isinstance(s.node, External)] if readers else []
+        if readers is None or not reads or (not defer and out.numel() <= READ_CHUNK):
+            self._fill_now(job, out)
+            return
+        for segment in reads:
+            is_plain = segment.piece.source.is_contiguous and segment.node.dtype == out.dtype
+            for chunk in segment.chunks(PLAIN_CHUNK if is_plain else READ_CHUNK):
+                readers.submit(functools.partial(self._read, self.session.blaming, chunk, out))
+        others = [chunk for chunk in job.chunks if not isinstance(chunk[0].node, External)]
+        self._fill_now(job._replace(chunks=others), out)
+        if not defer:
+            readers.finish()
+
+    def _read(self, blaming: Blaming, segment: Segment, out: torch.Tensor) -> None:
+        with blaming():
+            self._write_on_worker(segment, {}, out)
+
+    def _fill_now(self, job: _Job, out: torch.Tensor) -> None:
         pool = self.session.pool
         # Only this thread's stream is ordered with a device's results.
         is_serial = job.overlapping or any(call.device != CPU for call in job.calls)

@@ -6,7 +6,10 @@ process, and a file that shrinks meanwhile gives an error rather than a SIGBUS.
 
 import contextlib
 import ctypes
+import random
 import re
+import statistics
+import time
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -14,6 +17,7 @@ import torch
 
 from paraminit.tape import Region
 from paraminit.tape.geometry import Piece, View, coalesce
+from paraminit.tape.readers import note_slow_file
 from paraminit.weights.checkpoint import refuse
 from paraminit.weights.identity import read_sample, sampled_ranges
 from paraminit.weights.pinning import Pin, Stream, Version
@@ -23,6 +27,11 @@ from paraminit.weights.places import place_of_file
 STAGED_BYTES = 1 << 20
 # Reading through a shorter gap costs less than another call.
 GAP_BYTES = 1 << 14
+# A read that takes longer did not come from the page cache.
+CACHED_SECONDS = 20e-6
+# With round trips this long, as on shared storage, a gap of many rows costs less than another call.
+REMOTE_SECONDS = 1e-3
+REMOTE_GAP_BYTES = STAGED_BYTES // 2
 # Read-ahead also fetches other ranks' slices, so it only pays for reads of at least this size.
 READ_AHEAD_BYTES = 8 << 20
 _LFS_POINTER = b"version https://git-lfs"
@@ -42,6 +51,10 @@ class File:
         self.size, self.place = self._pin.version.size, place_of_file(path, self._pin.version)
         with self.open() as stream:
             self.head = stream.read(64)
+            latency = _latency(stream, self.size)
+        self.is_remote = latency >= REMOTE_SECONDS
+        if latency > CACHED_SECONDS:
+            note_slow_file(self)
         if not self.head:
             raise refuse(path, "the file is empty. Download or save it again.")
         if self.head.startswith(_LFS_POINTER):
@@ -57,6 +70,16 @@ class File:
         with _refusing(self.path), self._pin.open() as stream:
             stream.allow_read_ahead(False)
             yield stream
+
+
+def _latency(stream: Stream, size: int) -> float:
+    """The seconds that it takes to read a byte, at places that no other rank has just cached."""
+    seconds, byte, places = [], memoryview(bytearray(1)), random.SystemRandom()
+    for place in [places.randrange(size or 1) for _ in range(3)]:
+        began = time.perf_counter()
+        stream.read_at(byte, place)
+        seconds.append(time.perf_counter() - began)
+    return statistics.median(seconds)
 
 
 @contextlib.contextmanager
@@ -116,7 +139,11 @@ class FileTensor:
         """Whether it is short rows with long gaps between them."""
         shape, strides, _ = piece.source
         is_short = shape[-1] * self.dtype.itemsize <= STAGED_BYTES
-        return strides[1:] == (1,) and is_short and _has_gap(piece.source, self.dtype.itemsize)
+        return strides[1:] == (1,) and is_short and self._has_gap(piece.source)
+
+    def _has_gap(self, view: View) -> bool:
+        gap = REMOTE_GAP_BYTES if self._file.is_remote else GAP_BYTES
+        return _has_gap(view, self.dtype.itemsize, gap)
 
     def _read_rows(self, stream: Stream, piece: Piece, out: torch.Tensor) -> None:
         """Tensor parallelism asks for thousands of rows, so each gets one call and no more."""
@@ -134,7 +161,7 @@ class FileTensor:
 
     def _spans(self, piece: Piece, dim: int = 0) -> Iterator[Piece]:
         """Cut a piece at the long gaps between its elements."""
-        if not _has_gap(piece.source, self.dtype.itemsize):
+        if not self._has_gap(piece.source):
             yield piece
             return
         for index in range(piece.source.shape[dim]):
@@ -159,15 +186,15 @@ class FileTensor:
 
 def bytes_to_read(view: View, itemsize: int) -> int:
     """For the elements of a stored tensor that `view` shows, with the short gaps between them."""
-    if not _has_gap(view, itemsize):
+    if not _has_gap(view, itemsize, GAP_BYTES):
         return (view.end - view.offset) * itemsize
     return view.shape[0] * bytes_to_read(View(view.shape[1:], view.strides[1:]), itemsize)
 
 
-def _has_gap(view: View, itemsize: int) -> bool:
+def _has_gap(view: View, itemsize: int, gap: int) -> bool:
     reach = 1
     for size, stride in zip(view.shape[::-1], view.strides[::-1], strict=True):
-        if size > 1 and (stride - reach) * itemsize >= GAP_BYTES:
+        if size > 1 and (stride - reach) * itemsize >= gap:
             return True
         reach += (size - 1) * stride
     return False

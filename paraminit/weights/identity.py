@@ -6,17 +6,20 @@ Equal identities are no proof of equal values: fill/copies.py has that.
 
 import hashlib
 from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 import torch
+from torch.utils.weak import WeakIdKeyDictionary
 
 from paraminit._compat import torch_ops
-from paraminit.tape import Region, Source
+from paraminit.tape import Region, Source, readers
 from paraminit.weights.boxes import boxes_of_range, shape_of
 
 # Elements in each of a tensor's three samples. Its end shares a page of the file with the start of
 # the next tensor, so the samples cost two pages for each tensor.
 SAMPLE = 32
+_sampled_ahead = WeakIdKeyDictionary()
 
 
 class Identity(NamedTuple):
@@ -52,9 +55,19 @@ def sampled_ranges(numel: int) -> list[range]:
 
 def sample(source: Source) -> bytes:
     """The same for equal tensors in any format. A source may have a quicker `sample` of its own."""
+    if source in _sampled_ahead:
+        return _sampled_ahead[source]
     if hasattr(source, "sample"):
         return source.sample()
     return read_sample(source.shape, source.dtype, source.read)
+
+
+def sample_ahead(sources: Iterable[Source]) -> None:
+    """On slow storage, take at once the samples that `identify` will ask for one by one."""
+    if readers.has_slow_files():
+        todo = {each: None for each in stored(sources) if not hasattr(each, "device")}
+        with ThreadPoolExecutor(readers.READERS, "paraminit-read") as pool:
+            _sampled_ahead.update(zip(todo, list(pool.map(sample, todo)), strict=True))
 
 
 def read_sample(

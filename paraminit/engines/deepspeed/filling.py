@@ -158,7 +158,7 @@ def _cast(target: Target, dtype: torch.dtype, device: torch.device | None, fille
     """The engine would cast it too, but only after the whole model had been made in float32."""
     parameter = target.tensor
     flat = _new_flat(parameter.numel(), dtype, device or parameter.device)
-    filler.cut(target, 0, flat)
+    filler.cut(target, 0, flat, later=True)
     filler.on_commit.append(lambda: setattr(parameter, "data", flat.view(parameter.shape)))
 
 

@@ -42,7 +42,7 @@ def flatten_in_place(
         for unit in type(wrapper).fsdp_modules(wrapper):
             for part in torch_dist.flat_parameter_parts(unit):
                 if name := names.get(part.places[0]):
-                    filler.cut(targets[name], part.start, part.values())
+                    filler.cut(targets[name], part.start, part.values(), later=True)
 
     try:
         if lazy and device is not None:

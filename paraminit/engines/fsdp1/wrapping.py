@@ -57,7 +57,7 @@ def wrap(model: nn.Module, blocks: "Selector | None", options: dict[str, Any], f
         for wrapper in FullyShardedDataParallel.fsdp_modules(wrappers[0]):
             for part in torch_dist.flat_parameter_parts(wrapper):
                 module, key = part.places[0]
-                filler.cut(flattened[id(module), key], part.start, part.values())
+                filler.cut(flattened[id(module), key], part.start, part.values(), later=True)
         filler.fill_the_rest(device)
 
     fill(stage, groups_in(options))

@@ -30,7 +30,7 @@ from paraminit.tape.provenance import sources_in
 from paraminit.weights import Checkpoint, Weights
 from paraminit.weights.checkpoint import MemoryTensor, refuse
 from paraminit.weights.codes import read_box
-from paraminit.weights.identity import identify, stored
+from paraminit.weights.identity import identify, sample_ahead, stored
 from paraminit.weights.opening import open_as_stored
 
 Mismatch: TypeAlias = Literal["error", "init", "overlap"]
@@ -111,6 +111,8 @@ class Load:
     def _take_notes(self, undo: contextlib.ExitStack) -> None:
         """For `materialize`, which reports what was loaded and compares it between ranks."""
         entries = [entry for entry in self._entries.values() if _id(entry) in self._found]
+        given = (each.source for found in self._found.values() for each in found)
+        sample_ahead(source for each in given for source in sources_in(each))
         for entry in entries:
             found = self._found[_id(entry)]
             label = f"{getattr(found[0].source, 'label', 'converted')}: {some_of(found[0].keys, 1)}"
