@@ -42,7 +42,7 @@ def construct(
     config: PreTrainedConfig,
     lora: int | None = None,
     pretrained: str | None = None,
-    strict: bool = False,
+    strict: bool | None = None,
 ) -> PreTrainedModel:
     """Stock transformers, in float32 whatever the config's checkpoint was saved in."""
     if pretrained:
@@ -57,14 +57,17 @@ def construct(
     return get_peft_model(model, adapters)
 
 
-def _from_pretrained(name: str, strict: bool) -> PreTrainedModel:
+def _from_pretrained(name: str, strict: bool | None) -> PreTrainedModel:
     try:
         model, found = AutoModelForCausalLM.from_pretrained(
             name, dtype=torch.float32, output_loading_info=True
         )
     except (OSError, RuntimeError, SafetensorError) as error:
         sys.exit(f"Cannot load {name}: {error}")
-    if strict and (unmatched := sorted({*found["missing_keys"], *found["unexpected_keys"]})):
+    unmatched = sorted({*found["missing_keys"], *found["unexpected_keys"]})
+    if strict is None:  # as in `paraminit.load`, only heads may differ
+        unmatched = [key for key in unmatched if key.startswith(f"{model.base_model_prefix}.")]
+    if unmatched and strict is not False:
         sys.exit(
             f"Only one of {name} and its model has {', '.join(unmatched[:5])}. To train it "
             "anyway, set materialize.strict to false."

@@ -61,7 +61,7 @@ def compare_with_plain_build(
 
 def _build_plainly(config: PreTrainedConfig, options: Namespace, dtype: torch.dtype) -> nn.Module:
     torch.manual_seed(options.seed)
-    model = construct(config, options.lora, options.pretrained)
+    model = construct(config, options.lora, options.pretrained, options.recipe.materialize.strict)
     for parameter in model.parameters():
         parameter.data = parameter.data.to(dtype)
     return model

@@ -109,7 +109,7 @@ def _a_failure_on_a_thread():
     assert all(is_lazy(parameter) for parameter in model.parameters())
     weights = {"layers.0.weight": plainly(varied).layers[0].weight}
     with pytest.warns(UserWarning, match="not loaded"):
-        materialize(model, device=own_gpu(), weights=weights, threads=8)
+        materialize(model, device=own_gpu(), weights=weights, threads=8, strict=False)
     assert_same(model, plainly(varied))
 
 

@@ -91,11 +91,10 @@ def test_a_pretrained_model_is_the_one_that_from_pretrained_gives(tmp_path):
     assert printed_fingerprint(output) == fingerprint(source)
 
 
-def test_a_strict_config_refuses_a_pretrained_model_that_lacks_a_layer(tmp_path):
+def test_a_pretrained_model_that_lacks_a_layer_is_refused(tmp_path):
     llama(vocab_size=257).save_pretrained(tmp_path)
     llama(vocab_size=257, num_hidden_layers=3).config.save_pretrained(tmp_path)
-    (tmp_path / "strict.json").write_text('{"materialize": {"strict": true}}')
-    message = refusal(1, "--weights", tmp_path, "--config", tmp_path / "strict.json")
+    message = refusal(1, "--weights", tmp_path)
     assert "has model.layers.2." in message
 
 
