@@ -11,6 +11,7 @@ there, such as extra state, is undone at once, and done again when the load is a
 
 import contextlib
 import functools
+import inspect
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -51,6 +52,7 @@ class Hooks:
         self._hooked = {name for name, module in self._modules.items() if _has_hooks(module)}
         self._loaded: dict[str, tape.Source] = {}
         self._extra_state: set[str] = set()
+        self._requires_grad: dict[Entry, bool] = {}
         self._redo: Callable[[], None] | None = None
 
     @contextlib.contextmanager
@@ -67,6 +69,10 @@ class Hooks:
         if self._redo:
             undo.callback(self._snapshot())
             self._redo()
+        for entry, flag in self._requires_grad.items():
+            tensor = entry.holdings[0].tensor
+            undo.callback(tensor.requires_grad_, tensor.requires_grad)
+            tensor.requires_grad_(flag)
 
     def missing_extra_state(self) -> list[str]:
         names = (
@@ -104,11 +110,16 @@ class Hooks:
 
         stand_ins = StandIns(modules, self._entries, self._loaded)
         with stand_ins.installed():
-            missing, unexpected = _load(checkpoint, roots, state, versions)
+            told = _load(checkpoint, roots, state, versions)
         self.replaced |= stand_ins.replaced
+        self._requires_grad |= stand_ins.requires_grad
         names = [name for name in self._entries if name.startswith(prefixes)]
+        extra_state = [join(name, torch_module.EXTRA_STATE_KEY) for name in modules]
+        missing, unexpected = told or (
+            {*(set(names) - stand_ins.sources.keys()), *(set(extra_state) - state.keys())},
+            _never_read(given, stand_ins),
+        )
         self.excused.update(set(names) - missing - stand_ins.sources.keys())
-        extra_state = (join(name, torch_module.EXTRA_STATE_KEY) for name in modules)
         self._extra_state.update(name for name in extra_state if name not in missing)
 
         found = {e: each for e, each in matched.found.items() if not e.name.startswith(prefixes)}
@@ -136,6 +147,13 @@ class Hooks:
         return restore_all
 
 
+def _never_read(given: dict[str, Found], stand_ins: StandIns) -> list[str]:
+    """The names of the given tensors that nothing was loaded from."""
+    read = {id(each) for source in stand_ins.sources.values() for each in sources_in(source)}
+    unread = (name for name, found in given.items() if id(found.source) not in read)
+    return [name for name in unread if name not in stand_ins.replaced and not is_extra_state(name)]
+
+
 def _is_outermost(name: str, names: set[str]) -> bool:
     while name:
         if (name := name.rpartition(".")[0]) in names:
@@ -145,11 +163,9 @@ def _is_outermost(name: str, names: set[str]) -> bool:
 
 def _has_hooks(module: nn.Module) -> bool:
     cls = own_class(module)
-    methods = (
-        getattr(cls, name)
-        for name in (*torch_module.LOAD_METHODS, "load_state_dict")
-        if getattr(cls, name) is not getattr(nn.Module, name)
-    )
+    names = (*torch_module.LOAD_METHODS, "load_state_dict")
+    found = ((vars(module).get(name, getattr(cls, name)), name) for name in names)
+    methods = (method for method, name in found if method is not getattr(nn.Module, name))
     hooks = (hook for table in torch_module.LOAD_HOOK_TABLES for hook in _table(module, table))
     return not all(map(engines.is_engine_hook, (*methods, *hooks)))
 
@@ -203,16 +219,21 @@ def _load(
     roots: dict[str, nn.Module],
     state: dict[str, Any],
     versions: dict[str, Any],
-) -> tuple[set[str], list[str]]:
-    """Returns the missing and the unexpected names."""
-    loader = roots.get("") or torch_module.Loader(roots)
+) -> tuple[set[str], list[str]] | None:
+    """Returns the missing and the unexpected names, unless the model's own method drops them."""
+    loader = roots[""] if "" in roots else torch_module.Loader(roots)
+    parameters = inspect.signature(loader.load_state_dict).parameters.values()
+    has_strict = any(each.name == "strict" or each.kind is each.VAR_KEYWORD for each in parameters)
+    options = {"strict": False} if has_strict else {}
     try:
-        result = loader.load_state_dict(torch_module.with_versions(state, versions), strict=False)
+        result = loader.load_state_dict(torch_module.with_versions(state, versions), **options)
     except WeightsError:
         raise
     except Exception as error:
         owners = ", ".join(sorted({own_class(module).__name__ for module in roots.values()}))
         cause = f"the loading code of {owners} raised {type(error).__name__}: {error}"
         raise refuse(checkpoint.label, cause) from error
+    if not (isinstance(result, tuple) and len(result) == 2):
+        return None
     missing, unexpected = result
     return set(map(plain_name, missing)), list(dict.fromkeys(map(plain_name, unexpected)))

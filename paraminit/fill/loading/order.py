@@ -9,6 +9,7 @@ is recognised by what it does. It gives a tensor values that owe nothing to the 
 so in every layer of a class. New values for only some of those layers are an edit.
 """
 
+import functools
 import math
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -31,6 +32,7 @@ from paraminit.tape import provenance
 from paraminit.tape.nodes import External, Node, Ref
 from paraminit.weights.boxes import overlap, relative, steps, whole
 from paraminit.weights.codes import read_box
+from paraminit.weights.identity import stored
 
 _DORA_MAGNITUDE = "lora_magnitude_vector."
 
@@ -47,9 +49,12 @@ class Overwritten:
         if entry.stored:  # its codes are made from the values that it had
             self.now = self.now and _value_behind(self.now.node)
 
-    @property
+    @functools.cached_property
     def nodes(self) -> list[Node]:
-        return [ref.node for ref in (self.built and self.built.ref, self.now) if ref]
+        """Its values as built, as an earlier checkpoint gave them, and now."""
+        nodes = [ref.node for ref in (self.built and self.built.ref, self.now) if ref]
+        earlier = provenance.ancestors([self.now.node] if self.now else [])
+        return nodes + [node for node in earlier if _is_checkpoint(node)]
 
     @property
     def kind(self) -> tuple[type, str]:
@@ -75,7 +80,8 @@ class Overwritten:
         value = self.now if made and not made_in_shard else None
         steps_now = provenance.steps_of(value or tape.recording(local(self.tensor)).ref)
         since = built.ref.node.time if self.built_at == math.inf else self.built_at
-        is_fresh = all(node.time > since for node in provenance.ancestors(steps_now))
+        origins = list(provenance.ancestors(steps_now))
+        is_fresh = all(node.time > since and not _is_checkpoint(node) for node in origins)
         return _Edit(self, list(provenance.ancestors(made + made_in_shard)), is_fresh)
 
 
@@ -83,7 +89,7 @@ class _Edit(NamedTuple):
     of: Overwritten
     nodes: list[Node]
     is_fresh: bool
-    """Whether it has nothing of the constructor's values in it."""
+    """Whether it has nothing of the constructor's values in it, nor of a checkpoint's."""
 
     def __str__(self) -> str:
         later = (node for node in self.nodes if node.site and node.time > self.of.built_at)
@@ -162,6 +168,10 @@ def _computed(overwritten: list[Overwritten], others: list[Target]) -> Iterator[
                 name,
                 f"{name} was computed from the initial {'values' if owner == name else owner}",
             )
+
+
+def _is_checkpoint(node: Node) -> bool:
+    return isinstance(node, External) and any(stored([node.source]))
 
 
 def _value(tensor: torch.Tensor, built: tape.Recording | None) -> Ref | None:

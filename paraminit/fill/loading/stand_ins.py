@@ -26,6 +26,7 @@ class StandIns:
     Attributes:
         sources: For each entry that was written to, its new values.
         replaced: The names of the buffers that were replaced with others of another shape.
+        requires_grad: The new flag of each entry that was frozen or unfrozen.
     """
 
     def __init__(
@@ -37,6 +38,7 @@ class StandIns:
         """`loaded` has the values that earlier checkpoints of the same call give."""
         self.sources: dict[str, tape.Source] = {}
         self.replaced: set[str] = set()
+        self.requires_grad: dict[Entry, bool] = {}
         self._entries, self._loaded = entries, loaded
         # A module that is held twice is loaded under each name, and into the same tensors.
         self._modules = {id(m): (name, m) for name, m in reversed(modules.items())}.values()
@@ -120,6 +122,8 @@ class StandIns:
                     f"parameter {name}. Build the model with the checkpoint's shapes, or call "
                     "load_state_dict inside the block."
                 )
+            if parameter.requires_grad != self._initial[name][0].requires_grad:
+                self.requires_grad[entry] = parameter.requires_grad
             if (source := _source_of(parameter)) is not self._initial[name][1]:
                 self.sources[name] = source
 

@@ -66,6 +66,16 @@ def clamped():
     return layer
 
 
+def patched():
+    def method(*arguments):
+        nn.Linear._load_from_state_dict(layer, *arguments)
+        layer.bias.requires_grad_(False).neg_()
+
+    layer = nn.Linear(4, 3)
+    layer._load_from_state_dict = method
+    return layer
+
+
 def old_weight_norm():
     return {"weight_g": values(3, 1), "weight_v": values(3, 4), "bias": values(3)}
 
@@ -85,6 +95,7 @@ CASES = {
     "rename": (lambda: Transposed(4, 3), lambda: {"kernel": values(4, 3), "bias": values(3)}),
     "split": (split, lambda: {"qk": values(6, 4)}),
     "post-hook": (clamped, linear),
+    "method of the instance": (patched, linear),
     "old version": (lambda: Versioned(4, 3), linear),
     "weight norm": (
         lambda: nn.utils.parametrizations.weight_norm(nn.Linear(4, 3)),
@@ -164,6 +175,18 @@ def test_a_load_that_fails_undoes_what_hooks_did():
     with pytest.raises(WeightsError, match=r"missing: 1\.bias"):
         materialize(model := lazily(build), weights=state)
     assert model[0].steps is None
+
+
+def test_a_models_own_load_state_dict_need_not_say_what_differs():
+    class Doubling(nn.Linear):
+        def load_state_dict(self, state):
+            super().load_state_dict({key: 2 * value for key, value in state.items()}, strict=False)
+
+    model = lazily(lambda: Doubling(4, 3))
+    with pytest.raises(WeightsError, match=r"1 missing: bias\. 1 unused: offset"):
+        materialize(model, weights={"weight": values(3, 4), "offset": values(3)})
+    materialize(model, weights=linear())
+    assert torch.equal(model.weight, 2 * values(3, 4))
 
 
 def test_a_hook_that_raises_is_named():

@@ -153,6 +153,26 @@ def test_a_checkpoint_of_the_changed_model_resumes_it(step):
     assert_same(model, saved)
 
 
+@pytest.mark.parametrize("options", [{"use_dora": True}, {"init_lora_weights": "pissa"}])
+def test_an_adapter_made_from_other_pretrained_weights_is_refused_unless_loaded_too(
+    options, folder
+):
+    def build():
+        return adapting(**options)(transformers.LlamaForCausalLM.from_pretrained(folder))
+
+    with pytest.raises(WeightsError, match=r"too late.*lora_.* was computed from"):
+        materialize(lazily(build), weights=state_of(trained(llama, seed=1)))
+    materialize(model := lazily(build), weights=(saved := trained(build)).state_dict())
+    assert_same(model, saved)
+
+
+def test_an_edit_of_loaded_values_is_no_initialisation():
+    load(layer := lazily(lambda: nn.Linear(3, 3)), state := nn.Linear(3, 3).state_dict())
+    layer.weight.data.mul_(2)
+    with pytest.raises(WeightsError, match=r"too late.*weight \(mul_"):
+        load(layer, state)
+
+
 def test_what_is_done_to_a_layer_before_its_container_is_built_is_part_of_building():
     def build():
         nn.init.zeros_((layer := nn.Linear(3, 3)).bias)

@@ -64,6 +64,15 @@ def load_between_steps():
         assert torch.equal(outputs(engine), expected), name
     assert model[1].weight.ds_secondary_tensor is not None
 
+    # At stage 0 an engine puts this around FusedAdam, which takes a minute to compile.
+    from deepspeed.runtime.fp16.fused_optimizer import FP16_Optimizer
+
+    model = plainly(build).half()
+    fused = FP16_Optimizer(torch.optim.SGD(model.parameters()), engine)
+    load(model, state)
+    weights = [each.flatten() for each in model.parameters() if each.requires_grad]
+    assert torch.equal(fused.fp32_groups_flat[0], torch.cat(weights).float())
+
 
 def test_training_goes_on_from_the_loaded_weights():
     run_ranks(2, load_between_steps)
