@@ -5,6 +5,7 @@ python -m benchmarks.saving [save] [zero] [merge]
 Every method's time includes flushing its files to the disk of the temporary folder.
 """
 
+import contextlib
 import functools
 import os
 import shutil
@@ -100,8 +101,27 @@ def converting(source: Path, flags: list[str], folder: Path) -> Work:
     assert peft and conversion
 
     def write() -> None:
-        if command(["convert", str(source), str(folder), *flags]):
+        with contextlib.redirect_stdout(sys.stderr):
+            status = command(["convert", str(source), str(folder), *flags])
+        if status:
             raise RuntimeError("convert failed")
+
+    return _timed(write, folder)
+
+
+def as_many_bytes(folder: Path) -> Work:
+    """The disk's limit for a conversion to float32, which also has to read its source."""
+    size, chunk = (
+        sum(4 * tensor.numel() for tensor in _lazy().state_dict().values()),
+        os.urandom(8 << 20),
+    )
+    folder.mkdir(exist_ok=True)
+
+    def write() -> None:
+        with open(folder / "bytes.raw", "wb", buffering=0) as file:
+            for start in range(0, size, len(chunk)):
+                file.write(chunk)
+                os.posix_fadvise(file.fileno(), start, len(chunk), os.POSIX_FADV_DONTNEED)
 
     return _timed(write, folder)
 
@@ -145,6 +165,7 @@ def zero(root: Path) -> str:
     measure(write_zero3, root / "zero", ranks=2)
     methods: dict[str, Callable[[], Run]] = {
         "`zero_to_fp32.py`": lambda: _once(root, zero_to_fp32, root / "zero"),
+        "A plain write of as many bytes": lambda: _once(root, as_many_bytes),
         "**`paraminit convert`**": lambda: _once(root, converting, root / "zero", []),
     }
     return _table(_medians(methods, 3))

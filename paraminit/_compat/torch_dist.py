@@ -23,6 +23,8 @@ DCP_GLOBALS = {
 DCP_LOAD = "_load_state_dict"
 # DTensor's name in pickles, which changed when it became public in torch 2.5.
 PICKLED_DTENSOR = ("torch.distributed.tensor.DTensor", "torch.distributed._tensor.api.DTensor")
+# What FSDP1 makes its sharded state dict of, unless it was given a mesh.
+PICKLED_SHARDED_TENSOR = "torch.distributed._shard.sharded_tensor.api.ShardedTensor"
 
 
 class PickledDTensor(NamedTuple):
@@ -45,6 +47,16 @@ def read_pickled_dtensor(value: Any, attributes: Callable[[Any], dict[str, Any]]
     shape, coordinate = spec["tensor_meta"].parts[0], attributes(spec["mesh"])["_coordinate_on_dim"]
     local = attributes(value)["_local_tensor"]
     return PickledDTensor(local, tuple(shape), tuple(splits), tuple(coordinate))
+
+
+def read_pickled_sharded_tensor(
+    value: Any, attributes: Callable[[Any], dict[str, Any]]
+) -> tuple[tuple[int, ...], list[tuple[Any, Any]]]:
+    """Its whole shape, and the first index and the tensor of each of this rank's shards."""
+    shards, metadata, *_ = value.parts[-1]
+    corners = (attributes(attributes(shard)["metadata"])["shard_offsets"] for shard in shards)
+    tensors = (attributes(shard)["tensor"] for shard in shards)
+    return tuple(attributes(metadata)["size"]), list(zip(corners, tensors, strict=True))
 
 
 def dcp_loader() -> Any:

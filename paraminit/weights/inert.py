@@ -125,7 +125,9 @@ class _Unpickler(pickle.Unpickler):
                 return lambda tensor, *_: tensor
             if name == "_rebuild_from_type_v2":  # a tensor with attributes
                 return lambda *arguments: _with_attributes(*arguments)
-        return type("Inert", (Inert,), {"name": f"{module}.{name}"})
+        if module in ("builtins", "__builtin__") and name == "getattr":  # as for a nested class
+            return lambda owner, inner: _inert_class(f"{getattr(owner, 'name', '')}.{inner}")
+        return _inert_class(f"{module}.{name}")
 
     def persistent_load(self, saved: Any) -> tuple[zipfile.ZipInfo, torch.dtype]:
         _, dtype, key, *_ = saved
@@ -141,6 +143,10 @@ class _Unpickler(pickle.Unpickler):
         if min((offset, *shape, *strides)) < 0 or not is_inside:
             raise ValueError("a tensor lies outside its storage")
         return Stored(self._file, data_offset(self._stream, record), view, dtype)
+
+
+def _inert_class(name: str) -> type:
+    return type("Inert", (Inert,), {"name": name})
 
 
 def _with_attributes(rebuild: Any, cls: Any, arguments: Any, state: Any) -> Any:

@@ -1,7 +1,8 @@
 """One `torch.save` file of DTensors for each rank, as RL frameworks write under FSDP2.
 
 Each DTensor was pickled with its placements and with its rank's place in the mesh, which say where
-its values belong. Nothing is unpickled for real, so no process group is needed.
+its values belong. FSDP1's ShardedTensors have their shards' offsets instead. Nothing is
+unpickled for real, so no process group is needed.
 """
 
 import re
@@ -15,6 +16,7 @@ import torch
 from paraminit._compat import torch_dist
 from paraminit.tape import Source
 from paraminit.weights import nesting
+from paraminit.weights.boxes import box_at
 from paraminit.weights.checkpoint import Checkpoint, from_leaves, refuse
 from paraminit.weights.chunks import Chunked, Piece
 from paraminit.weights.files import File
@@ -35,15 +37,20 @@ def series_of_ranks(names: Iterable[str]) -> dict[str, list[str]]:
     return series
 
 
-def is_dtensor(value: object) -> bool:
+def _is_dtensor(value: object) -> bool:
     return isinstance(value, Inert) and value.name in torch_dist.PICKLED_DTENSOR
+
+
+def is_sharded(value: object) -> bool:
+    is_of_fsdp1 = isinstance(value, Inert) and value.name == torch_dist.PICKLED_SHARDED_TENSOR
+    return is_of_fsdp1 or _is_dtensor(value)
 
 
 def holds_sharded_weights(file: File) -> bool:
     state = load_inert(file)
     leaves = nesting.leaves(state) if isinstance(state, dict) else {}
     weights = leaves.keys() - nesting.of_optimizers(leaves)
-    return any(is_dtensor(leaves[place]) for place in weights)
+    return any(is_sharded(leaves[place]) for place in weights)
 
 
 def open_rank_files(path: Path, files: Sequence[File]) -> Checkpoint:
@@ -57,8 +64,10 @@ def open_rank_files(path: Path, files: Sequence[File]) -> Checkpoint:
     has_replicas = all(_RANK.search(file.path.name) for file in files)
 
     def source_of(key: str, values: list[Any]) -> Source | None:
-        if all(map(is_dtensor, values)):
+        if all(map(_is_dtensor, values)):
             return _joined(path, key, values, has_replicas)
+        if all(map(is_sharded, values)):
+            return _joined_by_offsets(path, key, values, has_replicas)
         if all(isinstance(value, Stored) for value in values):
             return _replicated(path, key, [value.source() for value in values])
         if find_inside(values, Stored):
@@ -97,6 +106,27 @@ def _joined(path: Path, key: str, values: list[Inert], has_replicas: bool) -> So
             pieces[tuple(side.start for side in box)] = Piece(box, local.source())
     shape, dtype = torch.Size(parts[0].shape), parts[0].local.dtype
     return Chunked(path, key, shape, dtype, list(pieces.values()))
+
+
+def _joined_by_offsets(path: Path, key: str, values: list[Inert], has_replicas: bool) -> Source:
+    try:
+        parts = [torch_dist.read_pickled_sharded_tensor(each, Inert.attributes) for each in values]
+        pieces = [
+            Piece(box_at(corner, local.view.shape), local.source())
+            for _, shards in parts
+            for corner, local in shards
+        ]
+    except (LookupError, TypeError, ValueError, AttributeError) as error:
+        raise refuse(path, f"{key} is a ShardedTensor that cannot be joined ({error}).") from error
+    shapes, dtypes = {shape for shape, _ in parts}, {piece.source.dtype for piece in pieces}
+    if len(shapes) > 1 or len(dtypes) > 1:
+        raise refuse(path, f"the shards of {key} are from different saves.")
+    pieces = [piece for piece in pieces if piece.source.shape.numel()]
+    by_corner = {tuple(side.start for side in piece.box): piece for piece in reversed(pieces)}
+    if len(by_corner) < len(pieces) and not has_replicas:
+        raise refuse(path, f"several of its files hold the same shard of {key}. Keep one save.")
+    dtype = dtypes.pop() if dtypes else torch.float32
+    return Chunked(path, key, torch.Size(shapes.pop()), dtype, list(by_corner.values()))
 
 
 def _replicated(path: Path, key: str, copies: list[Source]) -> Source:

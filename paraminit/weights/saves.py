@@ -25,9 +25,10 @@ from paraminit.weights.nesting import HOLDERS
 from paraminit.weights.pickles import ZIP_MAGIC
 from paraminit.weights.pieces import PIECE, open_pieces
 
-# What Accelerate, and so `Trainer`, calls the first model under FSDP: whole, and sharded.
+# What Accelerate, and so `Trainer`, calls the first model under FSDP: whole, sharded, and by rank.
 _FSDP_FILE, _FSDP_FOLDER = "pytorch_model_fsdp.bin", "pytorch_model_fsdp_0"
-_OTHER_MODELS = re.compile(r"(pytorch_)?model(_fsdp)?_[1-9]\d*(\.\w+)?")
+_FSDP_RANK = re.compile(r"pytorch_model_fsdp(_0)?_rank\d+\.bin")
+_OTHER_MODELS = re.compile(r"(pytorch_)?model(_fsdp)?_[1-9]\d*(_rank\d+)?(\.\w+)?")
 # PEFT leaves these parts out of a name when it saves an adapter.
 _NOT_IN_EVERY_FORMAT = HOLDERS | {"default", "modules_to_save", "base_layer"}
 
@@ -54,7 +55,7 @@ def open_folder(folder: Path) -> Checkpoint:
         elif _is_more_precise(other, checkpoint):
             checkpoint.notes.append(f"{name} was read. {other_name} has more precise weights.")
     if others := [each for each in names if _OTHER_MODELS.fullmatch(each)]:
-        if name in (*folders.MODEL_NAMES, _FSDP_FILE, _FSDP_FOLDER):
+        if name in folders.MODEL_NAMES or name.startswith("pytorch_model_fsdp"):
             checkpoint.notes.append(f"{name} was read, and not the models {', '.join(others)}.")
     adapters = [each for each in folders.ADAPTER_NAMES if each in names]
     if adapters and name in folders.MODEL_NAMES:
@@ -95,7 +96,7 @@ def _saves_in(folder: Path, names: list[str]) -> Iterator[_Save]:
 
 def _is_of_a_format(name: str) -> bool:
     is_known = name == _FSDP_FILE or zero.is_zero_file(name) or PIECE.fullmatch(name)
-    return bool(is_known) or name.startswith("pytorch_model_fsdp_")
+    return bool(is_known) or (name.startswith("pytorch_model_fsdp_") and not _FSDP_RANK.match(name))
 
 
 def _is_old(path: Path) -> bool:

@@ -14,7 +14,7 @@ from paraminit.weights.codes import read_box
 from paraminit.weights.files import File
 from paraminit.weights.inert import Inert, Stored, find_inside, load_inert
 from paraminit.weights.pickles import ZIP_MAGIC, read_whole
-from paraminit.weights.rank_files import is_dtensor, open_rank_files
+from paraminit.weights.rank_files import is_sharded, open_rank_files
 
 
 def open_torch_file(file: File) -> Checkpoint:
@@ -25,7 +25,7 @@ def open_torch_file(file: File) -> Checkpoint:
     if not isinstance(state, Mapping):
         return read_whole(file)
     leaves = nesting.leaves(state)
-    if any(map(is_dtensor, leaves.values())):
+    if any(map(is_sharded, leaves.values())):
         return open_rank_files(file.path, [file])
     return from_inert(str(file.path), state) or read_whole(file)
 

@@ -88,6 +88,35 @@ def test_the_shards_of_fsdp2_are_joined_and_a_missing_one_is_noticed(tmp_path):
     assert "do not add up" in refused("actor", "half")
 
 
+def save_each_ranks_file(root):
+    from torch.distributed.fsdp import FullyShardedDataParallel, StateDictType, fully_shard
+    from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
+
+    def save(model, folder, name="pytorch_model_fsdp_0"):
+        (root / folder).mkdir(exist_ok=True)
+        torch.save(model.state_dict(), root / folder / f"{name}_rank{dist.get_rank()}.bin")
+
+    mesh = dist.init_device_mesh("cpu", (2, 2), mesh_dim_names=("data", "tensor"))
+    save(fully_shard(jobs.plain(jobs.mlp), mesh=mesh), "replicated")
+    parallelize_module((model := jobs.plain(jobs.mlp))[0], mesh["tensor"], ColwiseParallel())
+    save(fully_shard(model, mesh=mesh["data"]), "split")
+    model = FullyShardedDataParallel(jobs.plain(jobs.mlp), device_id=torch.device("cpu"))
+    with model.state_dict_type(model, StateDictType.SHARDED_STATE_DICT):
+        save(model, "fsdp1")
+    with model.state_dict_type(model, StateDictType.LOCAL_STATE_DICT):
+        save(model, "local", "pytorch_model_fsdp")
+
+
+def test_a_file_for_each_rank_is_joined_in_any_layout(tmp_path):
+    run_ranks(4, save_each_ranks_file, tmp_path)
+    for layout in ("replicated", "split", "fsdp1"):
+        convert(layout, "out")
+        assert_holds("out", jobs.plain(jobs.mlp).state_dict())
+    assert "flat parameter" in refused("local", "out")
+    os.remove("fsdp1/pytorch_model_fsdp_0_rank1.bin")
+    assert "do not add up" in refused("fsdp1", "out")
+
+
 def test_a_trainers_save_loses_its_optimizer():
     state = jobs.plain(jobs.mlp).state_dict()
     optimizer = {"state": {"0.weight": {"exp_avg": torch.ones(7, 5)}}}
