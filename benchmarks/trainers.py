@@ -70,6 +70,8 @@ class _Stop(TrainerCallback):
 
 def start_up(folder: str, settings: dict[str, Any], enabled: bool, optimizer: bool) -> Run:
     """Runs on each rank."""
+    if SIMULATED:
+        simulator.stop_checking_copies()
     if "fsdp" in settings:
         os.environ["ACCELERATE_USE_FSDP"] = "true"  # as `accelerate launch` does
     arguments = TrainingArguments(f"{folder}/output", report_to="none", max_steps=1, **settings)

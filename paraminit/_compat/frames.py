@@ -163,6 +163,18 @@ def is_zero3_export() -> bool:
     return is_walk and "exclude_frozen_parameters" in frame.f_code.co_freevars
 
 
+def is_marking_for_ddp() -> bool:
+    """Whether a script is telling DDP which tensors to ignore. That only sets attributes."""
+    names = (frame.f_code.co_name for frame in _stack())
+    return "_set_params_and_buffers_to_ignore_for_model" in names
+
+
+def is_trl_loading() -> bool:
+    """Whether one of TRL's trainers is loading a model that it was given by name."""
+    callers = ((frame.f_globals.get("__name__"), frame.f_code.co_name) for frame in _stack())
+    return ("trl.trainer.utils", "create_model_from_path") in callers
+
+
 def is_shallow_copy() -> bool:
     """Whether `copy.copy` called the function that asks."""
     return sys._getframe(2).f_code is copy.copy.__code__

@@ -3,7 +3,6 @@
 from typing import Any, NamedTuple
 
 import torch
-from torch import nn
 
 
 class Target(NamedTuple):
@@ -41,12 +40,22 @@ DDP = Target(
     "DistributedDataParallel.__init__",
     ("module", "process_group", "init_sync"),
 )
+DDP_BROADCAST = Target(
+    "torch.nn.parallel.distributed",
+    "_sync_module_states",
+    ("module", "params_and_buffers_to_ignore"),
+)
 DATA_PARALLEL = Target("torch.nn.parallel.data_parallel", "DataParallel.__init__", ("module",))
 
 DEEPSPEED_ENGINE = Target(
     "deepspeed.runtime.engine", "DeepSpeedEngine.__init__", ("model", "config", "mpu")
 )
 DEEPSPEED_BROADCAST = Target("deepspeed.runtime.engine", "DeepSpeedEngine._broadcast_model")
+GATHERED_PARAMETERS = Target(
+    "deepspeed.runtime.zero.partition_parameters",
+    "GatheredParameters.__init__",
+    ("params", "enabled"),
+)
 
 _MODELING = "transformers.modeling_utils"
 FROM_PRETRAINED = Target(_MODELING, "PreTrainedModel.from_pretrained")
@@ -92,7 +101,10 @@ def has_dispatch_mode() -> bool:
     return torch._C._len_torch_dispatch_stack() > 0
 
 
-def ddp_skips_tensors(module: nn.Module) -> bool:
-    """Whether DDP was told that some tensors of `module` differ between ranks."""
-    ignored: Any = getattr(module, "_ddp_params_and_buffers_to_ignore", None)
-    return bool(ignored) or any(hasattr(p, "_ddp_ignored") for p in module.parameters())
+def fsdp1_has_sent(buffer: torch.Tensor) -> bool:
+    """FSDP1 sends a buffer with the first unit that has it, and leaves this mark."""
+    return getattr(buffer, "_fsdp_synced", False)
+
+
+def mark_as_sent_by_fsdp1(buffer: Any) -> None:
+    buffer._fsdp_synced = True

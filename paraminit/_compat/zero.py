@@ -17,6 +17,12 @@ MODULE_ATTRIBUTES = ("ds_", "applied_pre_backward", "pre_bwd_fn", "post_bwd_fn",
 # How many `zero.Init` blocks are open, and transformers' weak reference to a ZeRO config.
 INIT_HOME, INIT_DEPTH = "deepspeed.runtime.zero.partition_parameters", "zero_init_context"
 SETTING_HOME, SETTING = "transformers.integrations.deepspeed", "_hf_deepspeed_config_weak_ref"
+# What a partitioned parameter has, besides the sizes of `set_sizes`.
+PARTITION_ATTRIBUTES = (
+    *("ds_id", "ds_tensor", "ds_status", "ds_persist", "ds_process_group", "ds_param_type"),
+    *("ds_active_sub_modules", "ds_numel_aligned", "ds_summary", "convert_to_zero_parameters"),
+    *("all_gather", "all_gather_coalesced", "partition", "partition_numel"),
+)
 _INTERNALS = {
     INIT_HOME: (
         *("Init", "Init.param_id", "Init._convert_to_deepspeed_param"),
@@ -63,6 +69,11 @@ def kept_in_float32(model: nn.Module, setting: Any, dtype: torch.dtype) -> set[i
 
 def has_partition(tensor: torch.Tensor) -> bool:
     return "ds_id" in vars(tensor)
+
+
+def set_sizes(parameter: Any) -> None:
+    """Scripts count a partitioned parameter by these, since it is empty itself."""
+    parameter.ds_shape, parameter.ds_numel = parameter.shape, parameter.numel()
 
 
 def is_released(parameter: Any) -> bool:

@@ -54,25 +54,31 @@ class Partitions:
             if missing := [name for name in names if not hasattr(owner, name)]:
                 raise moved(f"{type(owner).__name__}.{missing[0]}")
 
+    def reserve_id(self) -> int:
+        """The `ds_id` that `zero.Init` would give to the next parameter."""
+        self._deepspeed.Init.param_id += 1
+        return self._deepspeed.Init.param_id - 1
+
     def add(
         self,
         name: str,
         parameter: torch.Tensor,
         dtype: torch.dtype,
         write: Callable[..., None],
+        number: int | None = None,
     ) -> None:
-        """`write` is the filler's `cut` for this parameter."""
+        """`write` is the filler's `cut` for this parameter. `number` is from `reserve_id`."""
         size = -(-parameter.numel() // self._group.size())
         start = min(size * self._group.rank(), parameter.numel())
         used = min(parameter.numel() - start, size)
         # The swapper needs only these two attributes of a parameter.
-        entry = types.SimpleNamespace(ds_id=self._deepspeed.Init.param_id + len(self._ready))
+        entry = types.SimpleNamespace(ds_id=self.reserve_id() if number is None else number)
         partition = entry.ds_tensor = self._allocate(name, entry, size, dtype)
         write(start, partition[:used], later=partition.final_location is None)
         partition[used:].zero_()
         if partition.final_location is not None:
             self._init.param_swapper.swap_out_and_release([entry])
-        self._ready.append((parameter, dtype, partition))
+        self._ready.append((parameter, dtype, entry))
 
     def _allocate(self, name: str, entry: Any, size: int, dtype: torch.dtype) -> Any:
         swapper = self._init.param_swapper
@@ -95,14 +101,19 @@ class Partitions:
         partition.final_location = self._deepspeed.OffloadDeviceEnum.nvme if is_swapped else None
         return partition
 
+    def discard(self) -> None:
+        self._ready = []
+
     def commit(self) -> None:
         deepspeed, init = self._deepspeed, self._init
-        for parameter, dtype, partition in self._ready:
+        ready, self._ready, next_id = self._ready, [], deepspeed.Init.param_id
+        for parameter, dtype, entry in ready:
             # DeepSpeed reads the shape from the parameter, and no values.
             nothing = torch.empty((), dtype=dtype, device=self.device)
             parameter.data = nothing.expand(parameter.shape)
             init._convert_to_deepspeed_param(parameter)
-            parameter.ds_tensor = partition
+            parameter.ds_id, deepspeed.Init.param_id = entry.ds_id, next_id
+            parameter.ds_tensor = partition = entry.ds_tensor
             parameter.ds_numel_aligned = partition.ds_numel * self._group.size()
             parameter.data = nothing.new_empty(0)
             parameter.ds_status = deepspeed.ZeroParamStatus.NOT_AVAILABLE

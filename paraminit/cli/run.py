@@ -28,6 +28,7 @@ def run(options: argparse.Namespace) -> int:
     if not (options.is_module or os.path.exists(program)):
         print(f"paraminit: error: There is no script at {program!r}.", file=sys.stderr)
         return 2
+    from paraminit.integrations.trainers.handover import tell_if_idle
     from paraminit.integrations.trainers.switch import enable
     from paraminit.integrations.trainers.wrappers import State
 
@@ -41,4 +42,5 @@ def run(options: argparse.Namespace) -> int:
     else:
         sys.path[0] = os.path.dirname(os.path.realpath(program))
         runpy.run_path(program, run_name="__main__")
+    tell_if_idle()
     return 0

@@ -93,7 +93,7 @@ def fill(
                 load.apply(undo, threads)
                 problems += load.warnings
                 targets = find_targets(roots)  # load hooks may have replaced buffers
-            elif not groups and not any(target.is_new for target in targets):
+            elif not (groups or alone) and not any(target.is_new for target in targets):
                 targets = []
             recordings, results = Recordings(targets, peers, groups), WholeResults(peers)
             ballot.number = recordings.number()

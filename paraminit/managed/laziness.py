@@ -8,7 +8,7 @@ from torch import nn
 
 from paraminit import tape
 from paraminit._compat import torch_module, torch_trace
-from paraminit._compat.frames import calling_module
+from paraminit._compat.frames import calling_module, is_marking_for_ddp
 from paraminit.errors import NotMaterializedError
 from paraminit.modules.holdings import Holding, Kind, registered, walk
 from paraminit.ranks.dtensor import local
@@ -56,7 +56,7 @@ def unguard(module: nn.Module) -> None:
 def refuse_stock_wrappers(module: nn.Module) -> None:
     """For `parameters()`: DDP and FSDP1 would hold on to memory that the values never reach."""
     caller = calling_module(2)
-    if caller in _STOCK_WRAPPERS:
+    if caller in _STOCK_WRAPPERS and not is_marking_for_ddp():
         wrapper, fix = _STOCK_WRAPPERS[caller]
         if names := [held.name for held in registered(walk(module)) if is_lazy(held.tensor)]:
             raise NotMaterializedError(

@@ -86,8 +86,8 @@ class History:
         self.tape = cell.tape
         self.root = cell.whole or cell.node
         self.is_part, self.sent_over = cell.is_part, cell.sent_over
-        self._nodes = list(itertools.islice(_ancestry(self.root), steps))
-        self._random = [node for node in self._nodes if node.position]
+        self.nodes = list(itertools.islice(_ancestry(self.root), steps))
+        self._random = [node for node in self.nodes if node.position]
 
     @property
     def positions(self) -> list[rng.Position]:
@@ -101,13 +101,13 @@ class History:
 
     def results(self) -> list[Result]:
         """The outputs of calls on whole tensors, in an order that only the graph decides."""
-        return [node for node in self._nodes if isinstance(node, Result)]
+        return [node for node in self.nodes if isinstance(node, Result)]
 
     def digest(self) -> bytes:
         """Equal wherever the same steps were recorded, whatever the `positions`."""
-        numbers = {node: number for number, node in enumerate(self._nodes)}
+        numbers = {node: number for number, node in enumerate(self.nodes)}
         digest = hashlib.blake2b(digest_size=16)
-        for node in self._nodes:
+        for node in self.nodes:
             parents = [numbers[parent] for parent in node.parents()]
             digest.update(repr((node.dtype, node.numel, parents, _details(node))).encode())
             if isinstance(node, Literal):
@@ -117,9 +117,9 @@ class History:
 
     def formula(self) -> Hashable | None:
         """Equal in one process only for equal values. None with a draw or a source in them."""
-        if self.root.is_random or any(isinstance(node, External) for node in self._nodes):
+        if self.root.is_random or any(isinstance(node, External) for node in self.nodes):
             return None
-        calls = [node for node in self._nodes if isinstance(node, Call)]
+        calls = [node for node in self.nodes if isinstance(node, Call)]
         conditions = (
             (call.settings, call.device, *call.layouts, *(each.device for each in call.arguments))
             for call in calls
@@ -128,9 +128,9 @@ class History:
 
     def origin(self) -> Origin:
         """The steps in words, and the line that asked for the main one."""
-        steps = sorted((node for node in self._nodes if node.label), key=lambda node: node.time)
+        steps = sorted((node for node in self.nodes if node.label), key=lambda node: node.time)
         if not steps:
-            return Origin(_unlabelled(self._nodes), None)
+            return Origin(_unlabelled(self.nodes), None)
         labels = list(dict.fromkeys(node.label for node in steps))
         if len(labels) > MAX_STEPS_SHOWN:
             labels[MAX_STEPS_SHOWN - 1 : -1] = ["..."]

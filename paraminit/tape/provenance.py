@@ -39,6 +39,12 @@ def changes(before: Ref, after: Ref, box: Region) -> list[Node]:
     return [node for node, piece in parts if (node, piece) not in kept and _is_computed(node)]
 
 
+def is_cast_of(before: Ref, after: Ref) -> bool:
+    """Whether only copies and casts lie between the two, and every element is in its old place."""
+    is_alike = before.view.shape == after.view.shape
+    return is_alike and (before == after or set(_parts(before)) == set(_parts(after)))
+
+
 def steps_of(value: Ref) -> list[Node]:
     """The last steps, other than copies and casts, that made the parts of a value."""
     return [node for node, _ in _parts(value)]

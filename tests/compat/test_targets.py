@@ -4,7 +4,6 @@ import importlib
 import types
 
 import pytest
-import torch
 from torch import nn
 from torch._subclasses import FakeTensorMode
 
@@ -26,13 +25,24 @@ def test_a_dispatch_mode_is_seen():
     assert not targets.has_dispatch_mode()
 
 
-def test_what_ddp_is_told_to_ignore_is_seen():
-    model = nn.Linear(1, 1)
-    assert not targets.ddp_skips_tensors(model)
-    torch.nn.parallel.DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(
-        model, ["bias"]
-    )
-    assert targets.ddp_skips_tensors(model)
+def test_the_buffers_that_fsdp1_has_sent_are_seen(monkeypatch):
+    from torch.distributed.fsdp import _init_utils
+
+    for name in ("_sync_params_and_buffers", "_check_module_states_for_sync_module_states"):
+        monkeypatch.setattr(_init_utils, name, lambda *args, **kwargs: None)
+    model = nn.BatchNorm1d(1)
+    assert not targets.fsdp1_has_sent(model.running_mean)
+    _init_utils._sync_module_params_and_buffers(model, [], None)
+    assert targets.fsdp1_has_sent(model.running_mean)
+
+
+def test_a_load_by_trl_is_seen(monkeypatch):
+    utils = pytest.importorskip("trl.trainer.utils")
+    config = types.SimpleNamespace(to_dict=dict)
+    monkeypatch.setattr(utils.AutoConfig, "from_pretrained", lambda *args, **kwargs: config)
+    asking = types.SimpleNamespace(from_pretrained=lambda *_, **__: frames.is_trl_loading())
+    assert utils.create_model_from_path("name", asking, device_map=None)
+    assert not asking.from_pretrained()
 
 
 def test_the_scripts_line_is_found_through_an_installed_library():

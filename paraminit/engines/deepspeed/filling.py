@@ -63,6 +63,13 @@ def fill_for_deepspeed(
     return fill(functools.partial(_stage, roots, config, group, device, cast), [group])
 
 
+def new_partitions(
+    config: ZeroConfig, dtype: torch.dtype, group: dist.ProcessGroup, earlier: list[torch.Tensor]
+) -> Partitions:
+    settings = config.for_partitioning()
+    return Partitions(settings, bool(config.offload), dtype, group, earlier, _new_flat)
+
+
 def kept_in_float32(model: nn.Module, config: ZeroConfig, dtype: torch.dtype) -> set[int]:
     """The ids of the parameters that the engine would take back to float32."""
     if config.stage < 3 or config.offload:
@@ -92,9 +99,7 @@ def _stage(
             if wanted != target.tensor.dtype:
                 _cast(target, wanted, device, filler)
     elif parameters:
-        partitions = Partitions(
-            config.for_partitioning(), bool(config.offload), dtype, group, earlier, _new_flat
-        )
+        partitions = new_partitions(config, dtype, group, earlier)
         if device is not None and device.type != partitions.device.type:
             raise ValueError(
                 f"ZeRO-3 computes on {partitions.device}, not on device={str(device)!r}. Leave "

@@ -34,6 +34,7 @@ def flatten_in_place(
     values = {target.name: target.tensor.detach() for target in lazy}
     names = {(held.module, held.key): target.name for target in lazy for held in target.holdings}
     device = parameters[0].tensor.device if parameters else None
+    del parameters  # FSDP1 moves the real ones unit by unit, and counts on each being freed
     if options["device_id"] is not None:
         device = devices.use_device(options["device_id"])
 
@@ -50,8 +51,6 @@ def flatten_in_place(
             for target, stand_in in zip(lazy, stand_ins, strict=True):
                 target.tensor.data = stand_in.data
             del stand_ins, stand_in
-            for tensor in (t.tensor for t in parameters if not torch_dist.is_flattened(t.tensor)):
-                tensor.data = tensor.data.to(device)  # FSDP1 takes a module on one device only
         fill(model, lambda filler: filler.fill_the_rest(None))
         construct()
         fill(holder_of(values), cut)

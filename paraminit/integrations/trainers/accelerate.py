@@ -7,10 +7,15 @@ from typing import Any
 import torch
 from torch import nn
 
+from paraminit import tape
 from paraminit._compat import targets
+from paraminit._compat.torch_module import is_persistent
 from paraminit.integrations.trainers import handover
+from paraminit.integrations.trainers.broadcast import Broadcast
 from paraminit.integrations.trainers.wrappers import Stock, around
 from paraminit.managed.laziness import is_lazy
+from paraminit.managed.targets import Target, find_targets
+from paraminit.modules.holdings import Kind
 
 
 @around(targets.PREPARE)
@@ -22,7 +27,7 @@ def _prepare(stock: Stock, accelerator: Any, *args: Any, **kwargs: Any) -> Any:
             return stock(accelerator, *args, **kwargs)
         with _without_broadcast(accelerator, models[0]):
             result = stock(accelerator, *args, **kwargs)
-        handover.fill_the_rest(models[0])
+            handover.fill_the_rest(models[0])
         handover.announce(models[0], handover.world())
         return result
 
@@ -32,8 +37,7 @@ def _prepare_model(stock: Stock, accelerator: Any, *args: Any, **kwargs: Any) ->
     """Fills a model that no engine takes: in one process, or for evaluation."""
     model = stock(accelerator, *args, **kwargs)
     if not accelerator.is_fsdp2:  # it may still go to `prepare`
-        is_sharded = accelerator.distributed_type in ("FSDP", "DEEPSPEED")
-        handover.fill_whole(model, "Accelerate does not shard it", is_expected=not is_sharded)
+        handover.fill_whole(model, "Accelerate does not shard it")
     return model
 
 
@@ -46,12 +50,33 @@ def _parameter_id(stock: Stock, parameter: torch.Tensor) -> int:
 @contextlib.contextmanager
 def _without_broadcast(accelerator: Any, model: nn.Module) -> Iterator[None]:
     plugin = accelerator.state.fsdp_plugin
-    broadcasts = plugin.cpu_ram_efficient_loading
-    if broadcasts and handover.follow_first_rank(model, handover.world()):
-        plugin.cpu_ram_efficient_loading = False
-    elif broadcasts and accelerator.is_main_process:  # the others move theirs to the meta device
-        handover.fill_whole(model, "the ranks did different things to it")
+    if not plugin.cpu_ram_efficient_loading or any(map(_is_4_bit, model.parameters())):
+        yield  # Accelerate sends nothing
+        return
+    broadcast = Broadcast(list(filter(_is_in_state_dict, find_targets([model]))), handover.world())
+    if not (broadcast.is_possible and broadcast.has_lazy):
+        if accelerator.is_main_process or not is_lazy(model):  # others move to the meta device
+            handover.fill_whole(model, "the ranks did different things to it")
+        yield
+        return
+    broadcast.keep_values()
+    plugin.cpu_ram_efficient_loading = False
     try:
         yield
     finally:
-        plugin.cpu_ram_efficient_loading = broadcasts
+        plugin.cpu_ram_efficient_loading = True
+    broadcast.finish(model)
+    if hasattr(model, "tie_weights"):  # as Accelerate does after its broadcast
+        model.tie_weights()  # type: ignore[operator]
+
+
+def _is_4_bit(parameter: torch.Tensor) -> bool:
+    return tape.real_class(parameter).__name__ == "Params4bit"
+
+
+def _is_in_state_dict(target: Target) -> bool:
+    return any(
+        held.kind is Kind.PARAMETER
+        or (held.kind is Kind.BUFFER and is_persistent(held.module, held.key))
+        for held in target.holdings
+    )

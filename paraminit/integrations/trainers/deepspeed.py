@@ -7,16 +7,18 @@ from typing import Any
 import torch
 from torch import nn
 
-from paraminit import engines
-from paraminit._compat import targets
+from paraminit._compat import targets, zero
 from paraminit.engines.deepspeed.config import ZeroConfig, read_config
 from paraminit.engines.deepspeed.filling import fill_for_deepspeed
-from paraminit.integrations.trainers import handover
+from paraminit.integrations.trainers import handover, zero3
+from paraminit.integrations.trainers.broadcast import Broadcast
 from paraminit.integrations.trainers.wrappers import Stock, around, named
+from paraminit.managed.binding import bind
+from paraminit.managed.laziness import is_lazy
+from paraminit.managed.targets import Target, find_targets
+from paraminit.modules.holdings import Kind, registered, unregistered, walk
 from paraminit.optional import is_instance
 
-# Without us, transformers would have built these under `zero.Init`.
-built_for_zero3: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 _same_on_all_ranks: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
 
@@ -24,46 +26,87 @@ _same_on_all_ranks: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 def _fill_for_engine(stock: Stock, *args: Any, **kwargs: Any) -> None:
     """Fills this rank's ZeRO-3 partitions, or under other stages the model."""
     given = named(stock, *args, **kwargs).arguments
-    model, config, groups = given["model"], read_config(given["config"]), handover.world()
-    # The engine leaves the dtypes of a partitioned model as they are.
-    is_partitioned = config.stage == 3 and (
-        any(module in built_for_zero3 for module in model.modules())
-        or any(map(engines.named("deepspeed").owns, model.parameters()))
-    )
-    if not is_partitioned and _splits_in_other_ways(given, config):
+    model, config = given["model"], read_config(given["config"])
+    if config.stage == 3 and zero3.is_adopted(model):
+        _fill_partitioned(model, config)
+    elif _splits_in_other_ways(given, config):
         handover.fill_whole(model, "DeepSpeed splits it by more than ZeRO")
-        return stock(*args, **kwargs)
-    if handover.follow_first_rank(model, groups):
-        accelerator = torch.accelerator.current_accelerator(check_available=True)
-        moves = config.stage < 3 and not given.get("dont_change_device")
-        fill_for_deepspeed(
-            [model],
-            config,
-            lambda stage, _: handover.fill_here([model], stage),
-            device=_engine_device() if moves and accelerator else None,
-            cast=any(config.enabled.values()) and not is_partitioned,
-        )
-        _same_on_all_ranks.add(model)
+    elif config.stage == 3:
+        _partition(model, config)
     else:
-        why = "the ranks did different things to it"
-        handover.fill_whole(model, why, is_expected=config.stage < 3)
+        _fill_replica(model, config, None if given.get("dont_change_device") else _engine_device())
+    handover.note_engine([model], is_sharding=config.stage == 3)
     try:
         stock(*args, **kwargs)
     finally:
         _same_on_all_ranks.discard(model)
-    handover.announce(model, groups)
+    handover.announce(model, handover.world())
 
 
 @around(targets.DEEPSPEED_BROADCAST)
 def _skip_broadcast(stock: Stock, engine: Any) -> None:
-    """Skips the broadcast of a model that each rank has filled."""
+    """Skips the broadcast if all parameters are proved equal."""
     if engine.module not in _same_on_all_ranks:
         stock(engine)
 
 
-def _engine_device() -> torch.device:
+def _fill_partitioned(model: nn.Module, config: ZeroConfig) -> None:
+    """As after `zero.Init`, the engine casts nothing, and partitions what the script has added."""
+    zero3.partition(model.parameters())
+    if _fill_partitions(model, config, cast=False):
+        return
+    if is_lazy(model) or handover.is_recorded([model]):
+        if device := _engine_device():  # `zero.Init` makes buffers there, and the engine moves none
+            buffers = (held for held in registered(walk(model)) if held.kind is Kind.BUFFER)
+            bind(((held, device) for held in buffers), unregistered(walk(model)))
+        handover.fill_the_rest(model)
+
+
+def _partition(model: nn.Module, config: ZeroConfig) -> None:
+    if not _fill_partitions(model, config, cast=any(config.enabled.values())):
+        handover.fill_whole(model, "the ranks did different things to it")
+
+
+def _fill_partitions(model: nn.Module, config: ZeroConfig, *, cast: bool) -> bool:
+    """Returns False if the engine has to partition the whole parameters itself."""
+    broadcast = Broadcast(_whole_parameters(model), handover.world())
+    if not (broadcast.is_possible and broadcast.has_lazy):
+        return False
+    broadcast.keep_values()
+    _fill(model, config, None, cast)
+    broadcast.finish(model)
+    return True
+
+
+def _fill_replica(model: nn.Module, config: ZeroConfig, device: torch.device | None) -> None:
+    zero3.forget(model)
+    parameters = _whole_parameters(model)
+    broadcast = Broadcast(parameters, handover.world(), fixed={each.name for each in parameters})
+    if not (broadcast.is_possible and broadcast.has_lazy):
+        return handover.fill_the_rest(model)
+    _fill(model, config, device, any(config.enabled.values()))
+    if not broadcast.unproved:
+        _same_on_all_ranks.add(model)
+
+
+def _fill(model: nn.Module, config: ZeroConfig, device: torch.device | None, cast: bool) -> None:
+    def fill(stage: Any, groups: object) -> None:
+        handover.fill_here([model], stage)
+
+    fill_for_deepspeed([model], config, fill, device=device, cast=cast)
+
+
+def _whole_parameters(model: nn.Module) -> list[Target]:
+    """DeepSpeed never sends buffers."""
+    parameters = (each for each in find_targets([model]) if each.kind is Kind.PARAMETER)
+    return [each for each in parameters if not zero.has_partition(each.tensor)]
+
+
+def _engine_device() -> torch.device | None:
     import deepspeed
 
+    if torch.accelerator.current_accelerator(check_available=True) is None:
+        return None
     return torch.device(deepspeed.get_accelerator().device_name(int(os.environ["LOCAL_RANK"])))
 
 

@@ -1,14 +1,14 @@
 """What happens when an engine takes a lazy model.
 
 Each rank fills its own part alone, as it would have cut that part from its own copy of the model.
-Where the engine would first have broadcast rank 0's copy, `follow_first_rank` takes that place.
+Where the engine would first have broadcast rank 0's copy, broadcast.py takes that place.
 """
 
 import contextlib
 import dataclasses
-import hashlib
 import logging
 import sys
+import threading
 import time
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -18,16 +18,18 @@ import torch.distributed as dist
 from torch import nn
 
 from paraminit import engines
-from paraminit._compat.frames import script_site
+from paraminit._compat.frames import Site, script_site
 from paraminit.build.fingerprint import fingerprint
 from paraminit.engines.interface import Filler, Groups
-from paraminit.errors import NotMaterializedError, RankMismatchError
+from paraminit.errors import NotMaterializedError
 from paraminit.fill.report import Report
 from paraminit.fill.transaction import Options, fill
+from paraminit.integrations.trainers.wrappers import State
 from paraminit.managed.laziness import is_lazy
-from paraminit.managed.targets import Target, find_targets
+from paraminit.managed.record import record_of
+from paraminit.managed.targets import find_targets
 from paraminit.modules.classes import own_class
-from paraminit.modules.holdings import Kind, holder_of
+from paraminit.modules.holdings import walk
 from paraminit.ranks import devices, launcher
 from paraminit.ranks.dtensor import is_dtensor
 from paraminit.ranks.peers import Peers
@@ -38,6 +40,11 @@ logger = logging.getLogger("paraminit.trainers")
 # Shown by default, since the script was not written to configure it.
 logger.setLevel(logging.getLogger("paraminit").level or logging.INFO)
 _WORTH_TELLING = 1 << 20  # small buffers, such as rotary frequencies, are always computed whole
+_NOTHING_IS_LAZY = (
+    "No model has been lazy, so every rank builds its model whole. paraminit defers the "
+    "from_pretrained and from_config calls of transformers and diffusers that come after enable(). "
+    "Build any other model under `with paraminit.InitContext(lazy=True):`."
+)
 
 
 @dataclasses.dataclass
@@ -51,6 +58,9 @@ class Cost:
 
 
 _costs: weakref.WeakKeyDictionary[nn.Module, Cost] = weakref.WeakKeyDictionary()
+_warnings: weakref.WeakKeyDictionary[nn.Module, list[tuple[int, str, Site]]]
+_warnings = weakref.WeakKeyDictionary()
+_one_thread_fills = threading.RLock()  # a model's first use may come from several at once
 _postponed: list[list[tuple[nn.Module, Groups]]] = []
 
 
@@ -74,7 +84,7 @@ def fill_here(
 ) -> None:
     """Fill this rank's part of `roots`. Unless `alone`, the ranks of their meshes agree first."""
     lazy = {target.name for target in find_targets(list(roots)) if target.is_pending}
-    report = _fill_quietly(roots, stage, (), alone)
+    report = _fill_quietly(roots, stage, alone)
     cost = cost_of(roots[0] if charge is None else charge)
     cost.seconds += report.seconds
     cost.bytes += sum(entry.bytes for entry in report.tensors if entry.name in lazy)
@@ -82,52 +92,56 @@ def fill_here(
     cost.notes += report.notes
 
 
+def is_recorded(roots: Sequence[nn.Module]) -> bool:
+    """Whether a module still has its block's record, as it does if its tensors were filled early.
+
+    A record holds on to the parameters that sharding replaces, until a fill closes it.
+    """
+    records = (record_of(module) for root in roots for _, module in walk(root))
+    return any(record is not None and record.tape is not None for record in records)
+
+
 def fill_the_rest(model: nn.Module) -> None:
     """Fill what no engine has. Tensor parallelism scatters one rank's values, so ranks agree."""
-    if lazy := [target for target in find_targets([model]) if target.is_pending]:
+    lazy = [target for target in find_targets([model]) if target.is_pending]
+    if lazy or is_recorded([model]):
         fill_here([model], alone=not any(is_dtensor(target.tensor) for target in lazy))
 
 
-def fill_whole(model: nn.Module, why: str, *, is_expected: bool = False) -> None:
+def fill_whole(model: nn.Module, why: str) -> None:
     """Fill a model that nothing has sharded, and say so."""
-    if is_lazy(model):
+    with _one_thread_fills:
+        was_lazy = is_lazy(model)
         fill_the_rest(model)
-        cost = _take_cost(model)
-        what = f"was filled in {cost.seconds:.2f} s, because {why}"
-        tell_whole(model, what, is_expected=is_expected)
+        if was_lazy:
+            tell_whole(model, f"was filled in {_take_cost(model).seconds:.2f} s, because {why}")
 
 
-def tell_whole(model: nn.Module, what: str, *, is_expected: bool = False) -> None:
+def tell_whole(model: nn.Module, what: str) -> None:
+    """Log that `model` is whole. That is only worth a warning if an engine shards it later."""
     targets = [target for target in find_targets([model]) if not target.tensor.is_meta]
-    size = sum(target.local.nbytes for target in targets)
-    name = type(model).__name__
-    if is_expected or not warn_if_large(size, f"{name} {what}"):
-        _log(f"{name} ({format_size(size)}) {what}, at {script_site()}.", launcher.rank())
+    size, name = sum(target.local.nbytes for target in targets), type(model).__name__
+    _log(f"{name} ({format_size(size)}) {what}, at {(site := script_site())}.", launcher.rank())
+    unsaid = [(size, f"{name} {what}", site)]
+    _warnings.update((module, unsaid) for module in model.modules())
+    State.has_acted = True
 
 
-def follow_first_rank(model: nn.Module, groups: Groups) -> bool:
-    """Make this rank's lazy model that of the first rank, as a broadcast would. A collective.
+def note_engine(roots: Sequence[nn.Module], *, is_sharding: bool) -> None:
+    """Say what the script could have done better, now that an engine takes `roots`."""
+    modules = [module for root in roots for module in root.modules()]
+    for module in modules if is_sharding else ():
+        if unsaid := _warnings.pop(module, None):  # all modules of a model share one list
+            warn_if_large(*unsaid.pop())
+    State.has_acted |= any(map(record_of, modules))
+    tell_if_idle()
 
-    Returns False, on all ranks, if the engine has to broadcast after all: nothing is lazy, or the
-    ranks did different things to their models, as when only one of them has run it.
-    """
-    peers = Peers(groups)
-    with timed(model), _on_its_device(model):
-        with peers.together() as ballot:
-            targets = [t for t in find_targets([model]) if t.kind is not Kind.ATTRIBUTE]
-            ballot.number = _outline(targets)
-        lazy = {target.name: target.tensor for target in targets if target.is_pending}
-        if not (ballot.is_unanimous and lazy) or any(t.tensor.is_meta for t in targets):
-            return False
-        try:
-            report = _fill_quietly([holder_of(lazy)], lambda filler: None, groups, False)
-        except RankMismatchError:
-            return False
-        cost_of(model).notes += report.notes
-        for target in targets if peers else ():
-            if not target.is_pending and engines.owner_of(target.tensor) is engines.NONE:
-                target.tensor.detach().copy_(peers.first_tensor(target.tensor))
-    return True
+
+def tell_if_idle() -> None:
+    """Say, once, that no model has been lazy so far."""
+    if not State.has_acted:
+        State.has_acted = True
+        _log(_NOTHING_IS_LAZY, launcher.rank())
 
 
 def announce(model: nn.Module, groups: Groups) -> None:
@@ -179,16 +193,8 @@ def _on_its_device(model: nn.Module) -> contextlib.AbstractContextManager[object
     return devices.current(devices.device_of(model))
 
 
-def _outline(targets: list[Target]) -> int:
-    outline = [
-        (t.name, tuple(t.tensor.shape), t.tensor.dtype, t.is_pending, t.tensor.is_meta)
-        for t in targets
-    ]
-    return int.from_bytes(hashlib.sha256(repr(outline).encode()).digest()[:7], "little")
-
-
 def _fill_quietly(
-    roots: Sequence[nn.Module], stage: Callable[[Filler], None], groups: Groups, alone: bool
+    roots: Sequence[nn.Module], stage: Callable[[Filler], None], alone: bool
 ) -> Report:
     """A model is filled unit by unit, and gets one line for all of them."""
 
@@ -198,7 +204,7 @@ def _fill_quietly(
     logging.getLogger("paraminit").addFilter(silence)
     try:
         with torch.inference_mode(False):  # the first use may be an evaluation
-            return fill(list(roots), Options(), stage, groups, alone=alone)
+            return fill(list(roots), Options(), stage, alone=alone)
     finally:
         logging.getLogger("paraminit").removeFilter(silence)
 

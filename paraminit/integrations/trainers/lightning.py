@@ -29,7 +29,7 @@ def _setup_module(stock: Stock, *args: Any, **kwargs: Any) -> nn.Module:
 @around(*targets.LIGHTNING_SYNC)
 def _sync(stock: Stock, model: nn.Module) -> None:
     """Fills a model that is only evaluated, which DDP does not wrap."""
-    handover.fill_whole(model, "Lightning does not shard it", is_expected=True)
+    handover.fill_whole(model, "Lightning does not shard it")
     stock(model)
 
 

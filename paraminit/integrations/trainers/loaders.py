@@ -12,15 +12,17 @@ import torch
 from torch import nn
 
 from paraminit import tape
-from paraminit._compat import targets, zero
+from paraminit._compat import targets, torch_device, zero
 from paraminit.build.context import InitContext
-from paraminit.integrations.trainers import handover
+from paraminit.integrations.trainers import handover, zero3
 from paraminit.integrations.trainers.wrappers import State, Stock
 from paraminit.managed import laziness
 from paraminit.modules.holdings import registered, walk
+from paraminit.ranks import devices
 
-# With these, the call itself decides where the weights go, or needs their values.
-_NOT_DEFERRED = ("device_map", "quantization_config", "gguf_file")
+# With these, the call itself needs the values of the weights.
+_NOT_DEFERRED = ("quantization_config", "gguf_file")
+_SPREADS = ("auto", "balanced", "balanced_low_0", "sequential", "disk", "meta")
 
 _made: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 _this_thread = threading.local()
@@ -30,12 +32,15 @@ def load(call: Callable[[], Any], options: Mapping[str, Any]) -> Any:
     """What `call` returns, which is a model or starts with one. It is lazy if it can be."""
     if is_plain_call():
         return plainly(call)
-    given = (name for name in _NOT_DEFERRED if options.get(name) not in (None, "cpu", {"": "cpu"}))
-    if option := next(given, None):
+    if option := next((name for name in _NOT_DEFERRED if options.get(name) is not None), None):
         return _whole(call, f"{option}= is not deferred")
-    began, state = time.perf_counter(), torch.get_rng_state()
+    places = _places_in(options.get("device_map"))
+    if len(places) > 1 or not places.isdisjoint(_SPREADS):
+        return _whole(call, "device_map= is deferred only if it names one device")
+    home = "cpu" if places <= {"cpu"} else None
+    began, rewind = time.perf_counter(), _generators_now(with_accelerator=home is None)
     try:
-        with InitContext("cpu", lazy=True):
+        with InitContext(home, lazy=True):
             result = call()
     except Exception as error:  # if the call is at fault, it raises again in its own words
         obstacle = f"it failed in a lazy block ({type(error).__name__}: {error})"
@@ -44,14 +49,15 @@ def load(call: Callable[[], Any], options: Mapping[str, Any]) -> Any:
             return _keep(result, time.perf_counter() - began)
         obstacle = "its checkpoint is quantized"
         del result
-    torch.set_rng_state(state)
+    rewind()
     return _whole(call, obstacle)
 
 
 def change(model: nn.Module, call: Callable[[], Any]) -> Any:
     """Record what `call` does to a lazy model, and the layers that it adds."""
     on_host = all(held.tensor.is_cpu for held in registered(walk(model)))
-    if is_plain_call() or not (on_host and laziness.is_lazy(model)):
+    # Under ZeRO-3, libraries gather what they need, and compute with it on the GPU.
+    if is_plain_call() or not (on_host and laziness.is_lazy(model)) or zero3.is_adopted(model):
         return call()
     with handover.timed(model), InitContext("cpu", lazy=True):
         return call()
@@ -97,12 +103,29 @@ def _plain_calls() -> Iterator[None]:
         _this_thread.is_plain = outer
 
 
+def _places_in(device_map: Any) -> set[str]:
+    if device_map is None:
+        return set()
+    return set(map(str, device_map.values() if isinstance(device_map, Mapping) else [device_map]))
+
+
+def _generators_now(*, with_accelerator: bool) -> Callable[[], object]:
+    """A function that puts the default generators back, for a second try."""
+    generators = [torch.default_generator]
+    if with_accelerator and (kind := devices.accelerator()):
+        torch.get_device_module(kind).init()
+        generators += torch_device.generators(kind)
+    states = [(generator, generator.get_state()) for generator in generators]
+    return lambda: [generator.set_state(state) for generator, state in states]
+
+
 def _keep(result: Any, seconds: float) -> Any:
     model = model_in(result)
     if not any(map(laziness.is_lazy, model.parameters())):  # as under `init_empty_weights`
         handover.fill_here([model])
         return result
     _made.add(model)
+    State.has_acted = True
     for held in registered(walk(model)):
         if tape.is_pending(held.tensor):
             tape.recording(held.tensor).tape.fills_on_use = True
@@ -119,9 +142,10 @@ def _whole(call: Callable[[], Any], obstacle: str) -> Any:
 
 
 def _fill_at_first_use(module: nn.Module) -> None:
-    owners = (model for model in _made if any(module is each for each in model.modules()))
+    owners = (model for model in list(_made) if any(module is each for each in model.modules()))
     owner = next(owners, None)
     if owner is not None or State.is_enabled:
+        zero3.bring_home(module if owner is None else owner)
         handover.fill_whole(module if owner is None else owner, "it ran before a trainer took it")
 
 

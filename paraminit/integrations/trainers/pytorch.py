@@ -1,20 +1,27 @@
 """torch's own engines under `enable()`. Every trainer ends up calling one of them, or DeepSpeed."""
 
 import threading
+import weakref
 from typing import Any
 
 from torch import nn
 
-from paraminit._compat import targets
+from paraminit._compat import targets, torch_dist
 from paraminit.engines.fsdp1 import wrapping
 from paraminit.engines.fsdp1.in_place import flatten_in_place
+from paraminit.engines.interface import Groups
 from paraminit.integrations.trainers import handover
+from paraminit.integrations.trainers.broadcast import Broadcast
 from paraminit.integrations.trainers.wrappers import Stock, around, named
 from paraminit.managed.laziness import is_lazy
+from paraminit.managed.targets import Target, find_targets
+from paraminit.modules.holdings import Kind
+from paraminit.optional import is_instance
 from paraminit.ranks import devices
 from paraminit.ranks.dtensor import is_dtensor
 
 _this_thread = threading.local()
+_proved_equal: weakref.WeakKeyDictionary[nn.Module, set[str]] = weakref.WeakKeyDictionary()
 
 
 @around(targets.FSDP2_SHARD_UNIT)
@@ -24,7 +31,8 @@ def _fill_fsdp2_unit(stock: Stock, *args: Any, **kwargs: Any) -> Any:
     # Tensor parallelism scatters one rank's values, whereas FSDP2 cuts each rank's own.
     is_scattered = any(is_dtensor(p) and is_lazy(p) for p in given["params"])
     result = stock(*args, **kwargs)
-    if any(map(is_lazy, given["modules"])):
+    handover.note_engine(given["modules"], is_sharding=True)
+    if any(map(is_lazy, given["modules"])) or handover.is_recorded(given["modules"]):
         handover.fill_here(given["modules"], alone=not is_scattered)
     return result
 
@@ -41,16 +49,10 @@ def _fill_fsdp1(stock: Stock, *args: Any, **kwargs: Any) -> None:
     model, groups = options["module"], wrapping.groups_in(options)
     for name in ("ignored_modules", "ignored_states"):
         options[name] = options[name] and list(options[name])  # it may be a generator
-    if options["sync_module_states"]:
-        # The broadcast leaves out what is ignored, and the units that are wrapped already.
-        is_partial = wrapping.ignored_in(options) or any(map(wrapping.is_wrapper, model.modules()))
-        given = options["device_id"]
-        with devices.current(None if given is None else devices.resolve_device(given)):
-            follows = not is_partial and handover.follow_first_rank(model, groups)
-        if follows:
-            options["sync_module_states"] = False
-        else:
-            handover.fill_whole(model, "FSDP1 has to broadcast it")
+    broadcast = _instead_of_sync(model, options, groups) if options["sync_module_states"] else None
+    if broadcast:
+        options["sync_module_states"] = False
+    handover.note_engine([model], is_sharding=True)
 
     def construct() -> None:
         _this_thread.is_wrapping = True
@@ -65,28 +67,69 @@ def _fill_fsdp1(stock: Stock, *args: Any, **kwargs: Any) -> None:
     if is_lazy(model):
         flatten_in_place(options["self"], model, options, construct, fill)
     else:
+        handover.fill_the_rest(model)
         construct()
+    if broadcast:
+        broadcast.finish(options["self"])
+        for buffer in model.buffers():
+            targets.mark_as_sent_by_fsdp1(buffer)
     handover.announce(options["self"], groups)
+
+
+def _instead_of_sync(model: nn.Module, options: dict[str, Any], groups: Groups) -> Broadcast | None:
+    """None if FSDP1 has to broadcast after all."""
+    ignored = wrapping.ignored_in(options)
+
+    def is_sent(target: Target) -> bool:
+        if target.kind is Kind.PARAMETER:
+            return id(target.tensor) not in ignored and not torch_dist.is_flattened(target.tensor)
+        return target.kind is Kind.BUFFER and not targets.fsdp1_has_sent(target.tensor)
+
+    # Such a policy may give each unit other ranks, or other options.
+    if not is_instance(options["auto_wrap_policy"], "torch.distributed.fsdp.wrap", "CustomPolicy"):
+        given = options["device_id"]
+        with devices.current(None if given is None else devices.resolve_device(given)):
+            broadcast = Broadcast(list(filter(is_sent, find_targets([model]))), groups)
+        if broadcast.is_possible and broadcast.has_lazy:
+            broadcast.keep_values()
+            return broadcast
+    handover.fill_whole(model, "FSDP1 has to broadcast it")
+    return None
 
 
 @around(targets.DDP)
 def _fill_for_ddp(stock: Stock, *args: Any, **kwargs: Any) -> None:
-    """Fills the model, and skips the broadcast."""
-    call = named(stock, *args, **kwargs)
-    options = call.arguments
+    """Fills the model."""
+    options = named(stock, *args, **kwargs).arguments
     model, group, mesh = options["module"], options["process_group"], options.get("device_mesh")
     groups = [mesh.get_group()] if mesh is not None else [group] if group else handover.world()
-    can_follow = options["init_sync"] and not targets.ddp_skips_tensors(model)
-    if can_follow and handover.follow_first_rank(model, groups):
-        options["init_sync"] = False
+    if options["init_sync"]:
+        registered = [each for each in find_targets([model]) if each.kind is not Kind.ATTRIBUTE]
+        names = {each.name for each in registered}
+        broadcast = Broadcast(registered, groups, fixed=names)
+        _proved_equal[model] = names.difference(each.name for each in broadcast.unproved)
+    handover.note_engine([model], is_sharding=False)
     handover.fill_the_rest(model)
-    stock(*call.args, **call.kwargs)
+    try:
+        stock(*args, **kwargs)
+    finally:
+        _proved_equal.pop(model, None)
     handover.announce(model, groups)
+
+
+@around(targets.DDP_BROADCAST)
+def _send_the_unproved(stock: Stock, *args: Any, **kwargs: Any) -> None:
+    """Leaves the tensors that are proved equal out of DDP's first broadcast."""
+    call = named(stock, *args, **kwargs)
+    if proved := _proved_equal.pop(call.arguments["module"], None):
+        ignored = call.arguments["params_and_buffers_to_ignore"]
+        call.arguments["params_and_buffers_to_ignore"] = {*ignored, *proved}
+    stock(*call.args, **call.kwargs)
 
 
 @around(targets.DATA_PARALLEL)
 def _fill_for_data_parallel(stock: Stock, *args: Any, **kwargs: Any) -> None:
     """Fills the model."""
     model = named(stock, *args, **kwargs).arguments["module"]
-    handover.fill_whole(model, "DataParallel took it", is_expected=True)
+    handover.fill_whole(model, "DataParallel took it")
     stock(*args, **kwargs)

@@ -20,6 +20,7 @@ from paraminit.integrations.trainers import (  # noqa: F401  # each adds its wra
     peft,
     pytorch,
     transformers,
+    zero3,
 )
 from paraminit.integrations.trainers.wrappers import TABLE, Moved, State, patch_for
 
@@ -38,7 +39,7 @@ def enable() -> contextlib.AbstractContextManager[None]:
     """
     if State.is_enabled:
         return contextlib.nullcontext()
-    State.is_enabled = True
+    State.is_enabled, State.has_acted = True, False
     _undo.callback(setattr, State, "is_enabled", False)
     _undo.enter_context(_patches)
     names = dict.fromkeys(name for target in TABLE for name in (target.library, target.module))

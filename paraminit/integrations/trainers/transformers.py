@@ -8,16 +8,15 @@ import torch
 from torch import nn
 
 from paraminit import tape
-from paraminit._compat import config_readers, targets
+from paraminit._compat import config_readers, frames, targets
 from paraminit.engines.deepspeed.config import read_config
-from paraminit.integrations.trainers import deepspeed, handover, loaders
+from paraminit.integrations.trainers import handover, loaders, zero3
 from paraminit.integrations.trainers.wrappers import Stock, around, named
 from paraminit.managed.laziness import is_lazy
 from paraminit.weights.deferral.recovery import recover_folder
 
 # With these, transformers shards the model as it loads, and each rank reads only its part.
 _SHARDED_AT_LOAD = ("distributed_config", "tp_plan", "tp_size", "device_mesh")
-_NOT_AS_ZERO_INIT = "Random values are those of a plain build on the CPU, and not zero.Init's."
 
 around(targets.SAVE_PRETRAINED)(loaders.use)
 
@@ -29,10 +28,24 @@ def _from_pretrained(stock: Stock, *args: Any, **kwargs: Any) -> Any:
 
     if any(kwargs.get(name) is not None for name in _SHARDED_AT_LOAD):
         return loaders.plainly(functools.partial(stock, *args, **kwargs))
+    if kwargs.get("device_map") == "auto" and (own := _device_for_trl()):
+        kwargs["device_map"] = {"": own}
     # With RAM-efficient loading, only a node's first rank would have drawn a new head.
     would_not_draw = is_fsdp_enabled() and int(os.environ.get("LOCAL_RANK", -1)) != 0
     with torch.random.fork_rng(devices=[], enabled=bool(would_not_draw)):
         return _load(stock, *args, **kwargs)
+
+
+def _device_for_trl() -> torch.device | None:
+    """Under FSDP, TRL asks for its reference model to be spread over all GPUs, and then shards it.
+
+    The shards are the same wherever the model was, so it may as well wait on this rank's GPU.
+    """
+    if not frames.is_trl_loading():
+        return None
+    from accelerate import PartialState
+
+    return state.device if (state := PartialState()).distributed_type == "FSDP" else None
 
 
 @around(config_readers.TRANSFORMERS)
@@ -67,9 +80,7 @@ def _load(stock: Stock, /, *args: Any, **kwargs: Any) -> Any:
 
     result = loaders.load(call, kwargs)
     if is_lazy(model := loaders.model_in(result)):
-        deepspeed.built_for_zero3.add(model)
-        if any(tape.is_pending(p) and tape.History(p).positions for p in model.parameters()):
-            handover.cost_of(model).notes.append(_NOT_AS_ZERO_INIT)
+        zero3.adopt(model, config)
     return result
 
 

@@ -17,6 +17,8 @@ TABLE: dict[Target, Callable[..., Any]] = {}
 
 class State:
     is_enabled = False
+    # Whether a model has been lazy since `enable()`, or the log has said why not.
+    has_acted = False
     # How `paraminit run` was started, for trainers that start the other ranks themselves.
     command: tuple[str, ...] = ()
 

@@ -43,6 +43,11 @@ def counts():
     return Counts(*numbers)
 
 
+def stop_checking_copies():
+    """For timings. The check duplicates each asynchronous copy, which a real GPU does not."""
+    ctypes.CDLL(str(build())).stop_checking_copies()
+
+
 def install():
     """Give this process $SIMGPU_COUNT devices (default 4), for good.
 

@@ -155,6 +155,7 @@ struct Flight {
 };
 auto& flights = *new std::deque<Flight>;
 int64_t issued = 0;
+bool checks_copies = true;  // if not, every copy lands at once
 
 Tensor bytes_of(const Tensor& tensor) {
   return tensor.resolve_conj().resolve_neg().clone(MemoryFormat::Contiguous).view(-1).view(kByte);
@@ -186,7 +187,7 @@ Tensor& copy(Tensor& target, const Tensor& source, bool non_blocking) {
   if (!source.is_cpu() && !target.is_cpu()) return to.copy_(from), target;
   const Tensor& host = source.is_cpu() ? from : to;
   if (!non_blocking) land();
-  if (!non_blocking || !to.numel() || !is_pinned(host.storage().data())) return to.copy_(from), target;
+  if (!checks_copies || !non_blocking || !to.numel() || !is_pinned(host.storage().data())) return to.copy_(from), target;
   Lock lock(mutex);
   if (target.is_cpu()) {
     std::erase_if(flights, [&](auto& upload) { return !upload.arriving.defined() && upload.host.is_alias_of(to); });
@@ -423,6 +424,8 @@ extern "C" void resize_storage(StorageImpl* target, size_t size) {
   Storage storage(intrusive_ptr<StorageImpl>::reclaim_copy(target));
   refill(storage, size, storage);
 }
+
+extern "C" void stop_checking_copies() { land(), checks_copies = false; }
 
 extern "C" void read_counts(void* into) { std::memcpy(into, &counts, sizeof counts); }
 

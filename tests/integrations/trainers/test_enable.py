@@ -1,8 +1,12 @@
 """`enable()` in one process: the switch, the loaders, and models that no trainer takes."""
 
+import contextlib
 import importlib
 import inspect
 import sys
+import threading
+import warnings
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -14,7 +18,7 @@ from paraminit import is_lazy
 from paraminit._compat.targets import Target
 from paraminit.integrations.trainers.wrappers import TABLE
 from paraminit.tape import cell, early
-from tests.integrations.trainers.common import TOKENS
+from tests.integrations.trainers.common import TOKENS, be_script
 from tests.oracle import assert_same
 from tests.ranks import run_ranks
 
@@ -90,6 +94,47 @@ def test_a_model_that_is_used_fills_itself_with_one_line(use, llama, tmp_path, c
     model(TOKENS, labels=TOKENS).loss.backward()
     optimizer.step()
     assert not torch.equal(model.lm_head.weight, plain.lm_head.weight)
+
+
+def test_a_first_use_may_come_from_several_threads(llama, caplog):
+    expected = load(llama)(TOKENS).logits
+    paraminit.enable()
+    model, together = load(llama), threading.Barrier(4)
+
+    def run(_):
+        together.wait()
+        return model(TOKENS).logits
+
+    with ThreadPoolExecutor(4) as pool:
+        assert all(torch.equal(logits, expected) for logits in pool.map(run, range(4)))
+    assert len(lines(caplog)) == 1
+
+
+def test_a_model_that_is_never_sharded_is_no_cause_for_a_warning(llama, monkeypatch, caplog):
+    monkeypatch.setattr(early, "LARGE", 1000)
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    paraminit.enable()
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", UserWarning)
+        load(llama).requires_grad_(False)(TOKENS)
+    assert len(lines(caplog)) == 1
+
+
+def sharding_plain_models(watch, is_lazy):
+    for _ in range(2):
+        with paraminit.InitContext(lazy=True) if is_lazy else contextlib.nullcontext():
+            model = torch.nn.Linear(4, 4)
+        torch.nn.parallel.DistributedDataParallel(model)
+
+
+def lines_about_plain_models():
+    return [be_script(sharding_plain_models, True, is_lazy).lines for is_lazy in (False, True)]
+
+
+def test_a_job_without_a_lazy_model_is_told_the_fix_once():
+    (((line,), others),) = run_ranks(1, lines_about_plain_models)
+    assert "InitContext(lazy=True)" in line
+    assert [each.split()[0] for each in others] == ["Filled"] * 2
 
 
 def test_diffusers_models_are_lazy_and_schedulers_are_left_alone(tmp_path):

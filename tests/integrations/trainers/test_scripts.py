@@ -1,10 +1,17 @@
 """What scripts do between loading and training, on two GPUs, with and without the line."""
 
+import gc
+import io
+import itertools
+import pickle
+
 import pytest
 import torch
 import torch.distributed as dist
 from peft import LoraConfig, get_peft_model
 from torch import nn
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 from transformers import (
     AutoConfig,
     AutoModelForCausalLM,
@@ -15,7 +22,7 @@ from transformers import (
 import paraminit
 from paraminit.integrations.trainers.wrappers import State
 from paraminit.tape import early
-from tests.gpu import run_on_gpus
+from tests.gpu import own_gpu, run_on_gpus
 from tests.integrations.trainers.common import (
     TOKENS,
     assert_each_rank_paid_for_its_part,
@@ -100,9 +107,8 @@ def in_a_lazy_block(folder, dtype):
 )
 def test_the_result_is_the_scripts_own(load, engine, tied_llama):
     first, _ = with_and_without(accelerate_loop, tied_llama, None, engine, load=load)
-    if load is not changed_on_rank_0:  # which has to be broadcast
-        (line,) = first.lines
-        assert line.startswith("Filled")
+    (line,) = first.lines
+    assert line.startswith("Filled")
 
 
 @pytest.mark.parametrize(
@@ -111,8 +117,9 @@ def test_the_result_is_the_scripts_own(load, engine, tied_llama):
 )
 def test_a_model_that_one_rank_has_run_trains_and_warns_with_the_line(engine, llama):
     first, second = with_and_without(accelerate_loop, llama, None, engine, load=tried_on_rank_0)
-    (warning,) = [text for text in first.warnings if "whole" in text]
-    assert f"{__file__}:{tried_on_rank_0.__code__.co_firstlineno + 4}" in warning
+    site = f"{__file__}:{tried_on_rank_0.__code__.co_firstlineno + 4}"
+    warned = [site in text for text in first.warnings if "whole" in text]
+    assert warned == ([] if engine == "ddp" else [True])  # DDP needs it whole anyway
     assert second.read <= size_of(llama) * (1 if engine == "ddp" else 0.55)
 
 
@@ -171,6 +178,67 @@ def loop_that_selects_no_gpu(watch, folder):
 def test_a_loop_may_call_ddp_itself_without_selecting_a_gpu(llama):
     first, _ = with_and_without(loop_that_selects_no_gpu, llama)
     assert len(first.lines) == 1
+
+
+def filled_early(folder, use, shard):
+    """The GPU's bytes once the model is sharded, and their peak."""
+    gc.collect()
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()  # FSDP1 never frees a shard
+    use(model := causal_lm(folder, torch.float32))
+    assert all(parameter.is_cpu for parameter in model.parameters())
+    model = shard(model)
+    gc.collect()
+    return torch.cuda.memory_allocated() - before, torch.cuda.max_memory_allocated() - before
+
+
+def fully_sharded(model):
+    for module in (*model.model.layers, model):
+        fully_shard(module)
+    return model
+
+
+def flattened(model):
+    policy = ModuleWrapPolicy({type(model.model.layers[0])})
+    return FullyShardedDataParallel(model, auto_wrap_policy=policy, device_id=rank())
+
+
+def early_uses(folder):
+    uses = [
+        lambda model: torch.save(model.state_dict(), io.BytesIO()),
+        lambda model: [parameter.detach().numpy() for parameter in model.parameters()],
+        pickle.dumps,  # as datasets does to hash a function that mentions the model
+    ]
+    for use, shard in itertools.product(uses, (fully_sharded, flattened)):
+        plain = filled_early(folder, use, shard)
+        with paraminit.enable():
+            ours = filled_early(folder, use, shard)
+        assert ours[0] <= plain[0] and ours[1] <= plain[1], (ours, plain)
+
+
+def test_a_model_that_is_filled_early_leaves_no_copy_on_the_gpu(llama):
+    run_on_gpus(2, early_uses, llama, backend="nccl")
+
+
+def with_a_device_map(folder):
+    def loaded(device_map):
+        torch.manual_seed(rank())
+        gc.collect()
+        torch.cuda.reset_peak_memory_stats()
+        model = AutoModelForSequenceClassification.from_pretrained(folder, device_map=device_map)
+        assert model.device == own_gpu()
+        fingerprint = paraminit.fingerprint(fully_sharded(model))
+        return fingerprint, torch.rand(1, device=own_gpu()).item(), torch.rand(1).item()
+
+    for device_map in ({"": rank()}, rank(), "cuda", own_gpu()):
+        plain = loaded(device_map)
+        with paraminit.enable():
+            assert loaded(device_map) == plain
+        assert torch.cuda.max_memory_allocated() < 0.7 * size_of(folder)
+
+
+def test_a_device_map_of_one_gpu_puts_only_the_shard_there(llama):
+    run_on_gpus(2, with_a_device_map, llama, backend="nccl")
 
 
 class TopOnly(Trainer):

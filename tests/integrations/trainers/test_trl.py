@@ -4,9 +4,13 @@ import pytest
 import torch
 from transformers import set_seed
 
+import paraminit
+from tests.gpu import run_on_gpus
 from tests.integrations.trainers.common import (
+    SLACK,
     TOKENS,
     assert_each_rank_paid_for_its_part,
+    be_script,
     size_of,
     with_and_without,
 )
@@ -38,6 +42,20 @@ def dpo(watch, folder, output, engine, dtype, resume=False):
         causal_lm(folder, dtype), causal_lm(folder, dtype), arguments, train_dataset=data
     )
     train(watch, trainer, resume, second=[trainer.ref_model])
+
+
+def dpo_with_trls_reference(watch, folder, output):
+    arguments = arguments_for(watch, output, "fsdp2", torch.float32, DPOConfig)
+    data = Dataset.from_dict(dict.fromkeys(("prompt", "chosen", "rejected"), TEXTS))
+    trainer = DPOTrainer(causal_lm(folder, torch.float32), None, arguments, train_dataset=data)
+    watch.ready(trainer.ref_model)
+
+
+def test_the_reference_model_that_trl_loads_is_never_whole(llama, tmp_path):
+    expected = paraminit.fingerprint(causal_lm(llama, torch.float32))
+    for outcome in run_on_gpus(2, be_script, dpo_with_trls_reference, True, llama, tmp_path):
+        assert outcome.watch.fingerprints == [expected]
+        assert outcome.watch.peak <= 1.05 * outcome.watch.shard + SLACK
 
 
 def case(script, engine, dtype, marks=pytest.mark.slow):

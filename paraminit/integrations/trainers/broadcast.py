@@ -1,0 +1,185 @@
+"""Take the place of an engine's broadcast of the first rank's model, tensor by tensor.
+
+A lazy tensor need not be sent if every rank would compute the same values. That is proved when the
+ranks recorded the same elementwise steps, on equal checkpoints (fill/copies.py). If only their
+random draws differ, each rank takes over the first rank's. Any other tensor is sent, one at a time,
+once the engine has cut the model up, and each rank keeps its own part of it.
+"""
+
+import functools
+import hashlib
+from collections.abc import Collection, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from paraminit import engines, rng, tape
+from paraminit._compat import zero
+from paraminit._compat.torch_module import buffers_of
+from paraminit.engines.interface import Groups
+from paraminit.fill.copies import place_of, short_hash, stored_tensors, unequal_keys
+from paraminit.managed.targets import Target
+from paraminit.modules.holdings import Kind
+from paraminit.ranks import devices
+from paraminit.ranks.peers import Ballot, Peers
+from paraminit.tape.redrawing import can_redraw, redraw
+from paraminit.weights.boxes import whole
+
+
+class _Claim(NamedTuple):
+    """What a rank says of one tensor."""
+
+    form: tuple[Any, ...] | None
+    """None if only the engine can send it: it is on the meta device, or sharded already."""
+    is_lazy: bool
+    steps: tuple[Any, ...] | None
+    """None if equal steps would not prove equal values."""
+    positions: Sequence[rng.Position]
+
+
+class Broadcast:
+    """Making one is a collective, which compares `targets` across the ranks of `groups`.
+
+    Those that are not named in `fixed` may get the first rank's draws, so the engine must be one
+    that would send them.
+
+    Attributes:
+        is_possible: Whether the ranks have the same whole tensors. If not, the engine must act.
+        has_lazy: Whether any rank has a lazy one among them.
+        unproved: The targets that have to be sent. All ranks have the same list.
+    """
+
+    def __init__(self, targets: list[Target], groups: Groups, fixed: Collection[str] = ()) -> None:
+        self._peers, self._is_first = Peers(groups), all(g.rank() == 0 for g in groups)
+        self._targets = {target.name: target for target in targets}
+        # A script may move its model to a GPU without ever selecting that one.
+        self._device = next((t.tensor.device for t in targets if _is_on_gpu(t.tensor)), None)
+        with devices.current(self._device), self._peers.together() as ballot:
+            claims = {name: _claim(target) for name, target in self._targets.items()}
+            self.is_possible = all(claim.form for claim in claims.values())
+            self.has_lazy = any(claim.is_lazy for claim in claims.values())
+            names = self._compare(claims, fixed, ballot) if self._peers else set()
+        self.unproved = [target for target in targets if target.name in names]
+        self._values: dict[str, torch.Tensor] = {}
+
+    def keep_values(self) -> None:
+        """Call it before the engine takes the tensors, if `finish` or `send` will follow."""
+        for target in self.unproved:
+            tensor = target.tensor
+            if not self._is_first:
+                kept = torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
+            elif target.is_pending:
+                kept = tape.destined_for(tensor, tensor.device)
+            else:
+                kept = tensor.data
+            self._values[target.name] = kept
+
+    def finish(self, model: nn.Module) -> None:
+        """Send the unproved tensors to where they are in `model` now. A collective."""
+        parameters = engines.whole_parameters(model) if self.unproved else {}
+        for target in self.unproved:
+            _, module, key, kind, tensor = target.holdings[0]
+            if kind is Kind.BUFFER:
+                self.send(target.name, buffers_of(module)[key])
+            elif zero.has_partition(tensor):
+                self.send(target.name, tensor)
+            else:
+                self._send_to_shard(target.name, parameters[module][key])
+
+    def send(self, name: str, destination: Any) -> None:
+        """Write the first rank's value of an unproved target into `destination`. A collective."""
+        if not zero.has_partition(destination):
+            return self._send_to_shard(name, engines.whole_tensor(destination))
+        import deepspeed
+
+        # DeepSpeed knows how to write to a partition that is on NVMe, or quantized.
+        with deepspeed.zero.GatheredParameters([destination], modifier_rank=0):
+            value = self._take(name)
+            if self._is_first:
+                destination.data.copy_(value)
+
+    @torch.no_grad()
+    def _send_to_shard(self, name: str, destination: Any) -> None:
+        with devices.current(self._device):
+            value = self._peers.first_tensor(self._take(name))
+        with destination.local_shard(name) as shard:
+            for box, memory in shard.boxes:
+                memory.copy_(value[box])
+
+    def _take(self, name: str) -> torch.Tensor:
+        kept = self._values.pop(name)
+        if not (kept.is_meta or tape.is_pending(kept)):
+            return kept
+        value = torch.empty(kept.shape, dtype=kept.dtype, device="cpu")
+        if self._is_first:
+            tape.recording(kept).read(whole(kept.shape), value)
+        return value
+
+    def _compare(
+        self, claims: dict[str, _Claim], fixed: Collection[str], ballot: Ballot
+    ) -> set[str]:
+        """The names of the unproved tensors. When all ranks did the same, it costs one number."""
+        stored = {n: stored_tensors(self._targets[n]) for n, claim in claims.items() if claim.steps}
+        seeds = functools.cache(lambda anchor: hashlib.sha256(anchor).digest())
+        summary = [
+            (name, *rest, [(seeds(each.anchor), each.offset) for each in positions])
+            for name, (*rest, positions) in claims.items()
+        ]
+        ballot.number = short_hash((summary, list(map(place_of, stored.values()))))
+        with self._peers.collectives(ballot):
+            if ballot.is_unanimous:
+                return claims.keys() - stored.keys()
+            first = self._peers.first_object(claims)
+            is_alike = self.is_possible and _forms(claims) == _forms(first)
+            own = [n for n in claims if is_alike and not self._can_follow(claims, first, n, fixed)]
+            everyone = self._peers.gather((is_alike, self.has_lazy, own)).values()
+        self.is_possible = all(is_alike for is_alike, _, _ in everyone)
+        self.has_lazy = any(has_lazy for _, has_lazy, _ in everyone)
+        if not self.is_possible:
+            return set(claims)
+        unproved = {name for _, _, names in everyone for name in names}
+        readings = {name: sources for name, sources in stored.items() if name not in unproved}
+        unproved.update(unequal_keys(readings, self._peers, ballot))
+        for name, claim in claims.items():
+            if name not in unproved and _has_other_draws(claim, first[name]):
+                redraw(self._targets[name].tensor, first[name].positions)
+        return unproved
+
+    def _can_follow(
+        self, own: dict[str, _Claim], first: dict[str, _Claim], name: str, fixed: Collection[str]
+    ) -> bool:
+        if own[name].steps is None or own[name].steps != first[name].steps:
+            return False
+        if not _has_other_draws(own[name], first[name]):
+            return True
+        return name not in fixed and can_redraw(self._targets[name].tensor)
+
+
+def _claim(target: Target) -> _Claim:
+    tensor = target.tensor
+    has_no_values = nn.parameter.is_lazy(tensor) or tensor.is_meta
+    if has_no_values or engines.owner_of(tensor) is not engines.NONE:
+        return _Claim(None, target.is_pending, None, ())
+    form = tuple(tensor.shape), tensor.dtype
+    # An operator on whole tensors, such as a matrix product, may round differently on each rank.
+    if not target.is_pending or (history := tape.History(tensor)).results():
+        return _Claim(form, target.is_pending, None, ())
+    kernels = torch.backends.cpu.get_cpu_capability()
+    samplers = rng.kernel_status().fingerprint if history.positions else None
+    sources = [(tuple(each.shape), each.dtype) for each in stored_tensors(target)]
+    steps = history.digest(), tape.recording(tensor).ref.view, sources, kernels, samplers
+    return _Claim(form, True, steps, history.positions)
+
+
+def _forms(claims: dict[str, _Claim]) -> list[tuple[str, object]]:
+    return [(name, claim.form) for name, claim in claims.items()]
+
+
+def _has_other_draws(own: _Claim, first: _Claim) -> bool:
+    pairs = zip(own.positions, first.positions, strict=True)
+    return any((mine.anchor, mine.offset) != (its.anchor, its.offset) for mine, its in pairs)
+
+
+def _is_on_gpu(tensor: torch.Tensor) -> bool:
+    return tensor.device.type not in ("cpu", "meta")

@@ -1,0 +1,150 @@
+"""Scripts that were written for `zero.Init`, on two GPUs, with and without the line."""
+
+import copy
+import io
+
+import pytest
+import torch
+from peft import LoraConfig, get_peft_model, prepare_model_for_kbit_training
+from torch import nn
+from transformers.integrations import HfDeepSpeedConfig
+from transformers.integrations.deepspeed import unset_hf_deepspeed_config
+
+import paraminit
+from paraminit._compat import zero
+from tests.gpu import own_gpu, run_on_gpus
+from tests.integrations.trainers.common import TOKENS, Watch, rank
+from tests.integrations.trainers.scripts import causal_lm, deepspeed
+from tests.zero import start_engine, zero_config
+
+CONFIG = zero_config(3, "bf16", stage3_param_persistence_threshold=0)
+Gathered = deepspeed.zero.GatheredParameters
+
+
+def prepared_for_kbit(model, seen):
+    return get_peft_model(prepare_model_for_kbit_training(model), LoraConfig(r=4))
+
+
+def cast_and_back(model, seen):
+    return model.to(torch.float16).to(torch.bfloat16)
+
+
+def counted(model, seen):
+    seen += [(p.ds_numel, p.ds_shape) for p in model.parameters()]
+    if rank() == 1:  # which must not change the order in which the ranks gather
+        head = model.lm_head.weight
+        seen += [head.ds_tensor.float().sum().item(), head.ds_status.name]
+        seen += [name for name in zero.PARTITION_ATTRIBUTES if not hasattr(head, name)]
+    return model
+
+
+def gathered(model, seen):
+    torch.manual_seed(rank())
+    with Gathered(model.lm_head.parameters(), modifier_rank=1):
+        model.lm_head.weight.data.normal_(0, 0.02)
+    with Gathered(model.model.norm.weight):  # with no modifier, a write is lost
+        seen.append(model.model.norm.weight.data.mul_(2).sum().item())
+    return model
+
+
+def resized(model, seen):
+    model.resize_token_embeddings(140, mean_resizing=False)
+    return model
+
+
+def with_dora(model, seen):
+    return get_peft_model(model, LoraConfig(r=4, use_dora=True))
+
+
+def with_pissa(model, seen):
+    return get_peft_model(model, LoraConfig(r=4, init_lora_weights="pissa_niter_2"))
+
+
+def pickled(model, seen):
+    torch.save(model.state_dict(), io.BytesIO())
+    return prepared_for_kbit(model, seen)
+
+
+def with_a_new_layer(model, seen):
+    torch.manual_seed(rank())
+    model.lm_head = nn.Linear(64, 131, dtype=torch.bfloat16)
+    model.register_buffer("own", torch.tensor(float(rank()), device=own_gpu()))
+    return model
+
+
+def train(folder, script):
+    alive, seen, watch = HfDeepSpeedConfig(CONFIG), [], Watch()
+    torch.manual_seed(0)
+    model = script(causal_lm(folder, torch.bfloat16), seen)
+    engine, tokens = start_engine(model, CONFIG), TOKENS[2 * rank() :][:2].to(own_gpu())
+    for _ in range(2):
+        engine.backward(loss := engine(tokens, labels=tokens).loss)
+        engine.step()
+        seen.append(loss.item())
+    watch.done(model)
+    del alive
+    return seen, watch.weights | {name: each.cpu() for name, each in model.named_buffers()}
+
+
+def as_under_zero_init(folder, scripts):
+    for script in scripts:
+        plain_seen, plain = train(folder, script)
+        with paraminit.enable():
+            seen, ours = train(folder, script)
+        assert seen == plain_seen, script.__name__
+        torch.testing.assert_close(
+            ours, plain, rtol=0, atol=0, msg=f"{script.__name__}: {{}}".format
+        )
+
+
+@pytest.mark.parametrize(
+    "scripts",
+    [
+        [prepared_for_kbit, counted, gathered, resized],
+        pytest.param(
+            [cast_and_back, with_dora, with_pissa, pickled, with_a_new_layer],
+            marks=pytest.mark.slow,
+        ),
+    ],
+    ids=["quick", "more"],
+)
+def test_a_script_trains_as_it_does_under_zero_init(scripts, llama):
+    run_on_gpus(2, as_under_zero_init, llama, scripts, backend="nccl")
+
+
+def run_first(model):
+    model(TOKENS[:1])
+    return model
+
+
+def resized_and_run(model):
+    model.resize_token_embeddings(120)
+    model(TOKENS[:1] % 120)
+    return model
+
+
+def merged(model):
+    torch.manual_seed(1)
+    adapted = get_peft_model(model, LoraConfig(r=4, init_lora_weights=False))
+    return adapted.merge_and_unload().requires_grad_()
+
+
+def written_whole(model):
+    model.lm_head.weight.data.copy_(model.model.embed_tokens.weight.data[:, :64])
+    return model
+
+
+def needing_whole_tensors(folder):
+    for script in (run_first, resized_and_run, merged, written_whole, copy.deepcopy):
+        unset_hf_deepspeed_config()
+        expected = paraminit.fingerprint(script(causal_lm(folder, torch.bfloat16)))
+        alive = HfDeepSpeedConfig(CONFIG)
+        with paraminit.enable():
+            engine = start_engine(script(causal_lm(folder, torch.bfloat16)), CONFIG)
+        assert paraminit.fingerprint(engine) == expected, script.__name__
+        assert engine(TOKENS[:1].to(own_gpu()) % 120).logits.isfinite().all()
+        del alive
+
+
+def test_a_script_that_needs_whole_tensors_gets_the_values_of_a_plain_build(llama):
+    run_on_gpus(2, needing_whole_tensors, llama, backend="nccl")
