@@ -114,6 +114,7 @@ def test_the_result_is_the_stock_libraries_or_an_error(seed):
     if adapter:
         trained(copy.deepcopy(model), "adapter", **adapter)
         flags += ["--adapter", "adapter"]
+        must_succeed |= edit == "missing norm" and "modules_to_save" in adapter  # it has the norm
     status, said = run("in", "out", *flags)
 
     assert status == (0 if must_succeed else 2), said
