@@ -11,7 +11,7 @@ from torch import nn
 from paraminit.build.precise import float32_patterns
 from paraminit.modules.holdings import registered, walk
 from paraminit.tape import Region, Source
-from paraminit.weights.boxes import boxes_of_range, shape_of
+from paraminit.weights.boxes import parts_of, shape_of
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 _BUFFER_BYTES = 4 << 20
@@ -26,14 +26,10 @@ class Cast:
         self._may_overflow = torch.finfo(dtype).max < torch.finfo(source.dtype).max
 
     def read(self, region: Region, out: torch.Tensor) -> None:
-        shape, step = torch.Size(shape_of(region)), _BUFFER_BYTES // self.source.dtype.itemsize
-        for start in range(0, shape.numel(), step):
-            for box in boxes_of_range(shape, start, min(start + step, shape.numel())):
-                starts = (outer.start for outer in region)
-                part = (slice(at + b.start, at + b.stop) for at, b in zip(starts, box, strict=True))
-                with _buffer(shape_of(box), self.source.dtype) as before:
-                    self.source.read(tuple(part), before)
-                    self._convert(before, out[box])
+        for part, within in parts_of(region, _BUFFER_BYTES // self.source.dtype.itemsize):
+            with _buffer(shape_of(part), self.source.dtype) as before:
+                self.source.read(part, before)
+                self._convert(before, out[within])
 
     def _convert(self, before: torch.Tensor, out: torch.Tensor) -> None:
         values = out.copy_(before) if out.dtype == self.dtype else before.to(self.dtype)

@@ -60,3 +60,12 @@ def steps(box: Region, dim: int = 0) -> Iterator[Region]:
     for start in range(box[dim].start, box[dim].stop, rows):
         part = slice(start, min(start + rows, box[dim].stop))
         yield from steps((*box[:dim], part, *box[dim + 1 :]), dim + 1)
+
+
+def parts_of(region: Region, limit: int) -> Iterator[tuple[Region, Region]]:
+    """Boxes of at most `limit` elements that fill `region`: in the tensor, and within `region`."""
+    shape = shape_of(region)
+    for start in range(0, prod(shape), limit):
+        for box in boxes_of_range(shape, start, min(start + limit, prod(shape))):
+            pairs = zip(region, box, strict=True)
+            yield tuple(slice(at.start + b.start, at.start + b.stop) for at, b in pairs), box

@@ -2,8 +2,8 @@
 
 A folder may hold several: `Trainer` writes one model in two formats, and people save a final model
 beside an earlier checkpoint. File names and dates cannot tell these cases apart, so all saves are
-opened, and a few values of each tensor are compared. If they are the same weights, the first in the
-order of `_saves_in` is taken. If not, the caller has to name one.
+opened, and a few values of each tensor are compared. If they differ, the caller has to name one. If
+not, the first in the order of `_saves_in` is taken, and the rest is compared as it is read.
 """
 
 import re
@@ -18,6 +18,7 @@ from paraminit.errors import WeightsError
 from paraminit.tape import Source
 from paraminit.weights import distributed, folders, rank_files, zero
 from paraminit.weights.checkpoint import Checkpoint, refuse
+from paraminit.weights.compared import Compared, common_dtype
 from paraminit.weights.files import File
 from paraminit.weights.formats import open_file, open_files
 from paraminit.weights.identity import read_sample
@@ -31,6 +32,7 @@ _FSDP_RANK = re.compile(r"pytorch_model_fsdp(_0)?_rank\d+\.bin")
 _OTHER_MODELS = re.compile(r"(pytorch_)?model(_fsdp)?_[1-9]\d*(_rank\d+)?(\.\w+)?")
 # PEFT leaves these parts out of a name when it saves an adapter.
 _NOT_IN_EVERY_FORMAT = HOLDERS | {"default", "modules_to_save", "base_layer"}
+_DIFFERS = "{} has different values in them"
 
 
 class _Save(NamedTuple):
@@ -46,14 +48,17 @@ def open_folder(folder: Path) -> Checkpoint:
     for other_name, other in _others(saves[1:], checkpoint.notes):
         if not _has_weights(checkpoint) or _has_emptied(checkpoint, other):
             name, checkpoint = other_name, other
-        elif cause := _difference(checkpoint, other):
-            raise refuse(
-                folder,
-                f"it holds two saves, {name} and {other_name}, and {cause}. Name the one that you "
-                "mean, or move the other away.",
-            )
-        elif _is_more_precise(other, checkpoint):
+            continue
+        if cause := _difference(checkpoint, other):
+            raise _two_saves(folder, name, other_name, cause)
+        if _is_more_precise(other, checkpoint):
             checkpoint.notes.append(f"{name} was read. {other_name} has more precise weights.")
+        # Between the usual names, `from_pretrained` chooses as we do, and reads only one.
+        if not {name, other_name} <= {*folders.MODEL_NAMES, *folders.ADAPTER_NAMES}:
+            for key, one, twin in _pairs(checkpoint, other):
+                if one.shape == twin.shape:
+                    error = _two_saves(folder, name, other_name, _DIFFERS.format(key))
+                    checkpoint.tensors[key] = Compared(one, twin, str(error))
     if others := [each for each in names if _OTHER_MODELS.fullmatch(each)]:
         if name in folders.MODEL_NAMES or name.startswith("pytorch_model_fsdp"):
             checkpoint.notes.append(f"{name} was read, and not the models {', '.join(others)}.")
@@ -61,6 +66,14 @@ def open_folder(folder: Path) -> Checkpoint:
     if adapters and name in folders.MODEL_NAMES:
         checkpoint.adapter = folder / adapters[0]
     return checkpoint
+
+
+def _two_saves(folder: Path, first: str, second: str, cause: str) -> WeightsError:
+    return refuse(
+        folder,
+        f"it holds two saves, {first} and {second}, and {cause}. Name the one that you mean, or "
+        "move the other away.",
+    )
 
 
 def _saves_in(folder: Path, names: list[str]) -> Iterator[_Save]:
@@ -165,9 +178,9 @@ def _difference(first: Checkpoint, second: Checkpoint) -> str | None:
             if one.shape.numel() != other.shape.numel():
                 return f"{key} has different shapes in them"
             continue
-        dtype = min(one.dtype, other.dtype, key=lambda each: each.itemsize)
+        dtype = common_dtype(one, other)
         if read_sample(one.shape, dtype, one.read) != read_sample(one.shape, dtype, other.read):
-            return f"{key} has different values in them"
+            return _DIFFERS.format(key)
     return None
 
 

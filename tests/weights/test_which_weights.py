@@ -45,6 +45,17 @@ def test_a_folder_with_two_saves_loads_only_if_they_agree(kinds, tmp_path):
     assert loaded(tmp_path).all()
 
 
+def test_two_saves_that_differ_in_one_value_are_refused(tmp_path):
+    WRITERS["dcp"](state := {"weight": torch.rand(30, 40)}, tmp_path)
+    WRITERS["safetensors"](rounded := {"weight": state["weight"].bfloat16()}, tmp_path)
+    load(layer := nn.Linear(40, 30, bias=False), tmp_path)
+    assert torch.equal(layer.weight, state["weight"])
+    rounded["weight"][7, 7] += 1
+    WRITERS["safetensors"](rounded, tmp_path)
+    with pytest.raises(WeightsError, match=r"two saves.*weight has different values"):
+        load(layer, tmp_path)
+
+
 def save_in_other_layouts(folder):
     dcp.save(NEW, checkpoint_id=folder / "alone", use_collectives=False)
     kind = SerializationFormat.SAFETENSORS
