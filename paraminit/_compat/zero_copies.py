@@ -14,13 +14,16 @@ import torch
 # The optimizers of stage 0 in half precision, whose parameters do not lead to them.
 FUSED = "deepspeed.runtime.fp16.fused_optimizer", "FP16_Optimizer"
 UNFUSED = "deepspeed.runtime.fp16.unfused_optimizer", "FP16_UnfusedOptimizer"
+STAGES_1_AND_2 = "deepspeed.runtime.zero.stage_1_and_2", "DeepSpeedZeroOptimizer"
 
 
 @torch.no_grad()
 def refresh(parameters: Sequence[Any]) -> None:
     """Make all copies of `parameters` equal to them. Other parameters' keep their precision."""
     unlinked, of_stage_3 = set(), dict[Any, list[Any]]()
-    for parameter in parameters:
+    linked = {id(parameter) for parameter in parameters if "_hp_mapping" in vars(parameter)}
+    done = _refresh_flat_partitions(linked) if linked else set()
+    for parameter in (parameter for parameter in parameters if id(parameter) not in done):
         attributes = vars(parameter)
         if "ds_secondary_tensor" in attributes:
             parameter.ds_secondary_tensor = None  # as after a step: it is cut anew when needed
@@ -36,6 +39,30 @@ def refresh(parameters: Sequence[Any]) -> None:
     for parameter, master in _masters_of_stage_0() if unlinked else ():
         if id(parameter) in unlinked:
             master.copy_(parameter.view_as(master))
+
+
+def _refresh_flat_partitions(wanted: set[int]) -> set[int]:
+    """For stages 1 and 2. Returns the ids of the parameters that it found.
+
+    With `round_robin_gradients`, DeepSpeed's own map from a parameter to its master weights points
+    at other parameters'. So this goes by where the parameter lies in its group's flat buffer.
+    """
+    found = set()
+    for optimizer in _instances(*STAGES_1_AND_2):
+        for number, group in enumerate(optimizer.bit16_groups):
+            rank = optimizer.real_dp_process_group[number].rank()
+            own = optimizer.parallel_partitioned_bit16_groups[number][rank]
+            master, memory = (
+                optimizer.single_partition_of_fp32_groups[number],
+                own.untyped_storage(),
+            )
+            for parameter in group:
+                if id(parameter) in wanted and parameter.untyped_storage() is memory:
+                    start = parameter.storage_offset() - own.storage_offset()
+                    part = slice(max(start, 0), max(min(start + parameter.numel(), len(master)), 0))
+                    master[part].copy_(own[part])
+                    found.add(id(parameter))
+    return found
 
 
 def _refresh_partitions(optimizer: Any, parameters: list[Any]) -> None:

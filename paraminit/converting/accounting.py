@@ -20,6 +20,7 @@ from paraminit.converting.ties import tensor_of
 from paraminit.errors import WeightsError
 from paraminit.fill.loading.conversions import is_pretrained, may_be_missing
 from paraminit.fill.loading.entries import Entry, find_entries
+from paraminit.fill.loading.heads import HEAD_NAME
 from paraminit.modules.holdings import Kind
 from paraminit.weights.nesting import is_extra_state
 
@@ -68,6 +69,19 @@ def check(
             "--rename NAME=None."
         )
     return list(unfilled)
+
+
+def dispensable(model: nn.Module, names: Collection[str]) -> list[str]:
+    """Those of `names` that a model works without: heads, counters and loose tensors."""
+    entries = find_entries(model)
+
+    def is_dispensable(name: str) -> bool:
+        held = entries[name].holdings[0]
+        is_in_layer = next(held.module.children(), None) is None
+        is_of_head = any(map(HEAD_NAME.search, name.split(".")[:-1]))
+        return is_of_head or not (is_in_layer and held.tensor.is_floating_point())
+
+    return list(filter(is_dispensable, names))
 
 
 def _is_optional(model: nn.Module, name: str) -> bool:

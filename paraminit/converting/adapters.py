@@ -4,13 +4,12 @@ An engine saves the state dict of the whole PEFT model. There each tensor has th
 its key, and the frozen base model may lie between them.
 """
 
-import contextlib
 import re
 from collections.abc import Mapping
 from typing import Any
 
 from paraminit.converting import homes
-from paraminit.converting.report import Report, listed
+from paraminit.converting.report import listed
 from paraminit.converting.sources import Opened, Tensors, with_names
 from paraminit.errors import WeightsError
 from paraminit.weights.checkpoint import refuse
@@ -54,7 +53,8 @@ def no_config(label: str) -> WeightsError:
     )
 
 
-def as_saved_by_peft(source: Opened, config: Mapping[str, Any], report: Report) -> Tensors:
+def split(source: Opened, config: Mapping[str, Any]) -> tuple[Tensors, Tensors]:
+    """What PEFT would save, under its names, and the rest, which is the base model's."""
     tensors = _under_one_prefix(source, config)
     names = sorted({found[1] for key in tensors if (found := _ADAPTER_NAME.search(key))})
     if not names:
@@ -64,7 +64,7 @@ def as_saved_by_peft(source: Opened, config: Mapping[str, Any], report: Report) 
                 f"it is the state dict of a model with a {config.get('peft_type')} adapter, which "
                 "only PEFT can pick out. Load it, and save the adapter with save_pretrained.",
             )
-        return tensors
+        return tensors, {}
     if len(names) > 1:
         raise refuse(
             source.label,
@@ -74,9 +74,8 @@ def as_saved_by_peft(source: Opened, config: Mapping[str, Any], report: Report) 
     frozen = _of_base_model(tensors, config)
     if isinstance(config.get("trainable_token_indices"), list):  # a head has them only by its tie
         frozen |= dict.fromkeys(key for key in tensors if _TOKENS_OF_HEAD in key)
-    report.add("Left out, as the base model's", frozen)
     own = {key: each for key, each in tensors.items() if key not in frozen}
-    return with_names(source.label, own, _without_adapter_name)
+    return with_names(source.label, own, _without_adapter_name), {k: tensors[k] for k in frozen}
 
 
 def _under_one_prefix(source: Opened, config: Mapping[str, Any]) -> Tensors:
@@ -106,11 +105,14 @@ def _without_adapter_name(key: str) -> str:
 def _of_base_model(tensors: Tensors, config: Mapping[str, Any]) -> dict[str, None]:
     """The keys that PEFT would not save. An engine that skips frozen weights has none of them."""
     others = [key for key in tensors if not _ADAPTER_NAME.search(key)]
-    if not any(key.endswith(".base_layer.weight") and not _EMBEDDING.search(key) for key in others):
+    wrapped = (key for key in others if ".base_layer." in key and not key.endswith("bias"))
+    if all(map(_EMBEDDING.search, wrapped)):
         return dict.fromkeys(key for key in others if _is_never_saved(key))
     embeddings = [key for key in others if _EMBEDDING.search(key)]
     rows = {tensors[key].shape[0] for key in embeddings}
-    is_resized = bool(rows) and _vocab_size_of_base(config) not in (None, *rows)
+    is_resized = bool(rows) and _may_be_resized(config, rows)
+    if is_resized:  # the layer that predicts the tokens may have any name
+        embeddings += [key for key in others if set(tensors[key].shape[:1]) & rows]
     bias = config.get("bias") or "none"
 
     def is_saved(key: str) -> bool:
@@ -129,10 +131,12 @@ def _is_never_saved(key: str) -> bool:
     return ".original_module." in key or ".trainable_tokens_original." in key
 
 
-def _vocab_size_of_base(config: Mapping[str, Any]) -> int | None:
-    """None if the base model cannot be found. PEFT then takes the vocabulary to be unchanged."""
-    with contextlib.suppress(OSError, ValueError, WeightsError):
-        if name := config.get("base_model_name_or_path"):
-            base = read_json(homes.folder_of(name, [CONFIG]) / CONFIG)
-            return (base.get("text_config") or base).get("vocab_size")
-    return None
+def _may_be_resized(config: Mapping[str, Any], rows: set[int]) -> bool:
+    """If the base model is gone, an embedding too many does less harm than one too few."""
+    if not (name := config.get("base_model_name_or_path")):
+        return False
+    try:
+        base = read_json(homes.folder_of(name, [CONFIG]) / CONFIG)
+    except (OSError, ValueError, WeightsError):
+        return True
+    return (base.get("text_config") or base).get("vocab_size") not in (None, *rows)

@@ -10,6 +10,7 @@ import enum
 import re
 from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
+from typing import Any
 
 from paraminit.converting.homes import ADAPTER_CONFIG
 from paraminit.converting.report import Report
@@ -48,10 +49,23 @@ class Kind(enum.Enum):
     OTHER = r"[^/]*\.(json|txt|jinja|py)|\d+_[A-Z]\w+/.*"
 
 
+# Names that only a tokenizer has. A `label_vocab.json` or an `xgboost.model` alone is none.
+_OF_EVERY_TOKENIZER = {"tokenizer.json", "tokenizer_config.json", "tokenizer.model", "tekken.json"}
+# Those that transformers would read together with another tokenizer's files.
+_READ_WITH_A_TOKENIZER = re.compile(
+    r"(tokenizer(_config|\.[\d.]+)?|special_tokens_map|added_tokens|tekken|vocab)\.json"
+    r"|(vocab|merges)\.txt|(tokenizer|spiece|spm|sentencepiece\.bpe)\.model(\.v\d+)?"
+)
 _REPLACES = {
     Kind.TOKENIZER: {Kind.TOKENIZER, Kind.TEMPLATE},
     Kind.TEMPLATE: {Kind.TEMPLATE, Kind.PROCESSOR_TEMPLATE},
     Kind.PROCESSOR: {Kind.PART_OF_PROCESSOR},
+}
+PROCESSOR = "processor_config.json"
+# A processor's config may hold these parts itself, and then their own files are not read.
+_PARTS_OF_PROCESSOR = {
+    "preprocessor_config.json": ("image_processor", "feature_extractor"),
+    "video_preprocessor_config.json": ("video_processor",),
 }
 _SUBFOLDER = re.compile(r"additional_chat_templates|\w+_tokenizer|\d+_[A-Z]\w+")
 
@@ -69,8 +83,22 @@ def files_in(folder: Path) -> Iterator[str]:
 
 def superseded(old: Iterable[str], new: Collection[str]) -> list[str]:
     """The `old` files that would mix with a tokenizer or a processor among the `new` ones."""
-    kinds = {kind for name in new for kind in _REPLACES.get(kind_of(name), ())}
+    found = {kind_of(name) for name in new}
+    if _OF_EVERY_TOKENIZER.isdisjoint(new):
+        found.discard(Kind.TOKENIZER)
+    kinds = {kind for each in found for kind in _REPLACES.get(each, ())}
     return [name for name in old if name not in new and kind_of(name) in kinds]
+
+
+def superseded_in_target(old: Collection[str], new: Collection[str]) -> list[str]:
+    """These are deleted, so a name that is merely like a tokenizer's is not enough."""
+    has_tokenizer = not _OF_EVERY_TOKENIZER.isdisjoint(old)
+    return [
+        name
+        for name in superseded(old, new)
+        if kind_of(name) is not Kind.TOKENIZER
+        or (has_tokenizer and _READ_WITH_A_TOKENIZER.fullmatch(name))
+    ]
 
 
 def added_token_ids(folder: Path) -> set[int]:
@@ -108,6 +136,15 @@ class Companions:
         mixed = superseded(self.paths, new)
         self._report.add(f"Not copied, as {folder} has its own tokenizer or processor", mixed)
         self.paths = {name: path for name, path in self.paths.items() if name not in mixed} | new
+
+    def processor_without_outdated_parts(self) -> dict[str, Any] | None:
+        """None unless a later folder has a file for one of the processor's parts."""
+        if (path := self.paths.get(PROCESSOR)) is None:
+            return None
+        newer = (n for n in _PARTS_OF_PROCESSOR if self.paths.get(n, path).parent != path.parent)
+        if not (keys := {key for name in newer for key in _PARTS_OF_PROCESSOR[name]}):
+            return None
+        return {key: value for key, value in read_json(path).items() if key not in keys}
 
 
 def _is_unmistakable(name: str) -> bool:

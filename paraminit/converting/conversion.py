@@ -17,7 +17,13 @@ import torch
 from paraminit import tape
 from paraminit.build.context import InitContext
 from paraminit.converting import accounting, adapters, configs, homes, models
-from paraminit.converting.companions import GENERATION_CONFIG, PATTERNS, Companions, added_token_ids
+from paraminit.converting.companions import (
+    GENERATION_CONFIG,
+    PATTERNS,
+    PROCESSOR,
+    Companions,
+    added_token_ids,
+)
 from paraminit.converting.filling import Filled, fill, find_prefix, under
 from paraminit.converting.homes import ADAPTER_CONFIG
 from paraminit.converting.merging import Adapter, Merge
@@ -96,7 +102,9 @@ class _Conversion:
                 raise adapters.no_config(source.label)
             paths.pop(CONFIG, None)  # transformers would look for the base model's weights here
             config = self._edited[ADAPTER_CONFIG] = read_json(paths[ADAPTER_CONFIG])
-            return ADAPTER, self._cast(adapters.as_saved_by_peft(source, config, self.report))
+            tensors, of_base = adapters.split(source, config)
+            self.report.add("Left out, as the base model's", of_base)
+            return ADAPTER, self._cast(tensors)
 
         paths.pop(ADAPTER_CONFIG, None)
         if CONFIG in paths:
@@ -115,11 +123,16 @@ class _Conversion:
 
     def write(self, stem: str, state: StateDict, folder: str) -> None:
         paths, place = self._companions.paths, Path(folder).expanduser().resolve()
+        if (processor := self._companions.processor_without_outdated_parts()) is not None:
+            self._edited[PROCESSOR] = processor
         files = {name: path.read_bytes() for name, path in paths.items()}
         files |= {name: configs.to_bytes(config) for name, config in self._edited.items()}
         own = {name for name, path in paths.items() if _folder_of(path, name) == place}
         is_in_place = place in (self._source.folder.resolve(), self._home.resolve())
-        target = Target(stem, state.keys(), files, own, is_in_place, self.report)
+        is_merge = self._adapter is not None
+        target = Target(stem, state.keys(), files, own, is_in_place, is_merge, self.report)
+        if is_in_place and _may_be_unrelated(self._source):
+            target.check_holds_no_other_model(place)
 
         def write_files(root: Path) -> None:
             for name, data in files.items():
@@ -178,9 +191,9 @@ class _Conversion:
         new_tokens = added_token_ids(home).difference(*map(added_token_ids, known))
         if home.resolve() != self._home.resolve():
             self._companions.add(home, without=[CONFIG])
-        labels = read_json(home / CONFIG).get("id2label") if (home / CONFIG).is_file() else None
-        tensors = adapters.as_saved_by_peft(opened, config, self.report)
-        return Adapter(name, tensors, config, labels or {}, new_tokens)
+        of_model = read_json(home / CONFIG) if (home / CONFIG).is_file() else {}
+        tensors, of_base = adapters.split(opened, config)
+        return Adapter(name, tensors, of_base, config, of_model, new_tokens)
 
     def _builder(self) -> models.Build:
         options = self._options
@@ -194,7 +207,8 @@ class _Conversion:
 
     def _unchecked(self, cause: models.UnknownModel) -> StateDict:
         """With no model to go by, the keys stay as they are."""
-        if self._options.model is not None or self._adapter is not None:
+        is_diffusers = "_diffusers_version" in self._edited.get(CONFIG, ())
+        if (self._options.model is not None and not is_diffusers) or self._adapter is not None:
             advice = "" if self._options.model else " Or else name the model with --model."
             raise ValueError(f"The model is not known: {cause}.{advice}") from cause
         if any(PIECE.fullmatch(path.name) for path in self._source.folder.iterdir()):
@@ -246,6 +260,9 @@ class _Conversion:
         name = type(model).__name__
         if self._adapter is not None:
             self.report.lines.append(f"Merged {self._adapter.label} into {name}.")
+        self.report.add(
+            "Taken from the adapter's run, as the base model's differ", filled.retrained
+        )
         self.report.add(f"Carried over, though {name} does not use them", carried)
         self.report.add(f"Left out, as the adapter is for {name}", filled.left_out)
         self.report.add("Absent, as in the published checkpoint", absent)
@@ -257,7 +274,10 @@ class _Conversion:
         if callable(model):
             return ()
         if model is None or self._companions.paths[CONFIG].parent.resolve() == self._home.resolve():
-            return accounting.unfilled_in(filled.model)
+            # A local folder may just as well be a training run that did not save everything.
+            is_published = not Path(self._source.label).expanduser().exists()
+            unfilled = accounting.unfilled_in(filled.model)
+            return unfilled if is_published else accounting.dispensable(filled.model, unfilled)
         with contextlib.suppress(WeightsError), InitContext("cpu", lazy=True):
             tensors = open_source(model, {}, None, Report()).tensors
             return accounting.unfilled_in(fill(build(), model, tensors, None).model)

@@ -54,6 +54,7 @@ class Filled:
         unused: The stored keys that have no place in the model.
         ignored: Those of them that the model's class says it does not need.
         left_out: Stored keys that an adapter has made needless.
+        retrained: The base model's tensors that an adapter's run has other values for.
         has_new_head: Whether an adapter has given the checkpoint's model another head.
     """
 
@@ -63,6 +64,7 @@ class Filled:
     unused: list[str]
     ignored: set[str]
     left_out: list[str] = field(default_factory=list)
+    retrained: list[str] = field(default_factory=list)
     has_new_head: bool = False
 
 

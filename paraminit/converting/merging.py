@@ -25,7 +25,7 @@ from torch import nn
 from paraminit import tape
 from paraminit.converting import configs, ties
 from paraminit.converting.adapters import PREFIX
-from paraminit.converting.filling import Filled, fill
+from paraminit.converting.filling import Filled, Unfilled, fill
 from paraminit.converting.homes import ADAPTER_CONFIG
 from paraminit.converting.models import Build, remote_auto_class
 from paraminit.converting.report import listed
@@ -43,6 +43,7 @@ _AUTO_CLASSES = {
     "QUESTION_ANS": "AutoModelForQuestionAnswering",
     "FEATURE_EXTRACTION": "AutoModel",
 }
+_SETTINGS_OF_A_RUN = ("pad_token_id", "bos_token_id", "eos_token_id", "problem_type")
 _Make = Callable[[Any], nn.Module]
 
 
@@ -50,14 +51,16 @@ class Adapter(NamedTuple):
     """An adapter, under the names that PEFT saves it with.
 
     Attributes:
-        labels: Those of a model config that was saved with it, if one was.
+        of_base: The base model's tensors, if it is a run's whole state dict.
+        model_config: The config of the model, if that was saved with it.
         new_tokens: The ids that its tokenizer has added, and the base model's has not.
     """
 
     label: str
     tensors: Tensors
+    of_base: Tensors
     config: configs.Json
-    labels: dict[str, str]
+    model_config: configs.Json
     new_tokens: set[int]
 
 
@@ -85,7 +88,7 @@ class Merge:
         # The shapes of the modules that the adapter holds whole, by their names in a plain model.
         self._shapes = {
             re.sub(r"(token_adapter\.)?base_layer\.", "", key.removeprefix(PREFIX)): each.shape
-            for key, each in adapter.tensors.items()
+            for key, each in (adapter.of_base | adapter.tensors).items()
         }
 
     def run(self, own: nn.Module) -> Filled:
@@ -128,11 +131,14 @@ class Merge:
         filled = self._fill(model, padded=self._resize_embeddings(model))
         self._check_added_tokens(model)
         self._apply(filled)
+        if is_pretrained(model):
+            self._take_settings(model.config)
         if model is own:
             return filled
         of_own = self._fill(own)
         if model.config is not own.config and model.config is own.config.get_text_config():
             if _put_back(filled, of_own):
+                of_own.retrained = filled.retrained
                 return of_own
         unused_by_both = set(of_own.unused)
         filled.left_out = [key for key in filled.unused if key not in unused_by_both]
@@ -140,6 +146,14 @@ class Merge:
         filled.ignored |= of_own.ignored
         filled.has_new_head = type(model) is not type(own) and model.base_model is not model
         return filled
+
+    def _take_settings(self, config: Any) -> None:
+        """A reward model reads its score at the last token that is not padding."""
+        saved = self._adapter.model_config
+        for own, given in ((config, saved), (config.get_text_config(), saved.get("text_config"))):
+            for key in _SETTINGS_OF_A_RUN:
+                if given and given.get(key) is not None:
+                    setattr(own, key, given[key])
 
     def _made(self, make: _Make, config: Any) -> Any:
         try:
@@ -157,7 +171,8 @@ class Merge:
             if (shape := self._shapes.get(name)) and shape[1:] == entry.shape[1:]:
                 if entry.shape[0] == count != shape[0]:
                     config.num_labels = shape[0]
-        if not model.can_generate() and len(labels := self._adapter.labels) == config.num_labels:
+        labels = self._adapter.model_config.get("id2label") or {}
+        if not model.can_generate() and len(labels) == config.num_labels:
             config.id2label = {int(number): label for number, label in labels.items()}
             config.label2id = {label: number for number, label in config.id2label.items()}
         return config.num_labels != count
@@ -217,9 +232,10 @@ class Merge:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", r"(?s).*\btie")  # they are taken care of here
             try:
-                adapted = get_peft_model(model, copy.deepcopy(self._config))
+                adapted = get_peft_model(model, copy.deepcopy(self._config)).eval()
             except ValueError as error:
                 raise self._misfit(model, str(error)) from error
+            filled.retrained = self._load_retrained(adapted)
             self._load(adapted)
             holders = Counter(id(p) for _, p in adapted.named_parameters(remove_duplicate=False))
             for layer in [m for m in adapted.modules() if isinstance(m, BaseTunerLayer)]:
@@ -231,6 +247,23 @@ class Merge:
         if is_tied:
             model.config.tie_word_embeddings = is_tied  # the values decide, when they are written
         ties.tie_equal(filled.model, filled.groups)
+
+    def _load_retrained(self, adapted: Any) -> list[str]:
+        """A run may have trained parts of the base model too, such as its norms."""
+        state, retrained = adapted.state_dict(), []
+        for key, source in self._adapter.of_base.items():
+            own, saved = state.get(key), tape.from_source(source)
+            # ZeRO-3 leaves empty tensors for frozen weights, and an original is never used.
+            if own is None or not saved.numel() or ".original_module." in key:
+                continue
+            if own.shape != saved.shape:
+                shapes = f"{tuple(saved.shape)} there and {tuple(own.shape)} in the model"
+                raise self._misfit(adapted.get_base_model(), f"{key} is {shapes}.")
+            dtype = min(own.dtype, saved.dtype, key=lambda each: each.itemsize)
+            if Unfilled.behind(own) or not ties.are_equal(own.to(dtype), saved.to(dtype)):
+                own.copy_(saved)
+                retrained.append(key.removeprefix(PREFIX))
+        return retrained
 
     def _load(self, adapted: Any) -> None:
         from peft import set_peft_model_state_dict

@@ -31,8 +31,9 @@ def published(
         config = model.config.to_diff_dict()
     config["architectures"] = [type(model).__name__]
     has_parted = any(len({id(state.get(name)) for name in names}) > 1 for names in filled.groups)
-    if has_parted and (untied := configs.untied(config, type(model.config))):
-        config = untied  # that undoes all of the model's ties, so each name needs its tensor
+    if has_parted:
+        # Each name keeps its tensor. If the class always ties, it still spares those that differ.
+        config = configs.untied(config, type(model.config)) or config
     else:
         state = _each_tie_once(model, state)
     return hf_saving.as_published(model, state), config

@@ -13,7 +13,7 @@ from collections.abc import Mapping, Set
 from pathlib import Path
 
 from paraminit.converting import configs
-from paraminit.converting.companions import Kind, files_in, kind_of, superseded
+from paraminit.converting.companions import Kind, files_in, kind_of, superseded_in_target
 from paraminit.converting.homes import ADAPTER_CONFIG
 from paraminit.converting.report import Report, listed
 from paraminit.errors import WeightsError
@@ -34,7 +34,10 @@ _HEADER_KEY = "paraminit.converted_files"
 
 
 class Target:
-    """`files` are to be written, and `own` are those that were read from the folder itself."""
+    """`files` are to be written, and `own` are those that were read from the folder itself.
+
+    The folder `is_in_place` if the source lies in it.
+    """
 
     def __init__(
         self,
@@ -43,10 +46,12 @@ class Target:
         files: Mapping[str, bytes],
         own: set[str],
         is_in_place: bool,
+        is_merge: bool,
         report: Report,
     ) -> None:
         self._stem, self._keys, self._files, self._own = stem, keys, files, own
         self._is_in_place, self._report = is_in_place, report
+        self._is_merge = is_merge
 
     def header(self) -> dict[str, str]:
         sums = {
@@ -57,15 +62,23 @@ class Target:
     def outdated(self, folder: Path) -> list[str]:
         """The files to remove. Raises if the folder would be a mixture all the same."""
         present = [name for name in files_in(folder) if name not in self._files]
-        removed = set(superseded(present, self._files))
+        removed = set(superseded_in_target(list(files_in(folder)), self._files))
         if not self._is_in_place:  # or else the other files are the source's
             sums = self._earlier_conversion(folder)
             written = (name for name in present if name in sums)
             removed |= {n for n in written if zlib.crc32((folder / n).read_bytes()) == sums[n]}
+        if not self._is_in_place or self._is_merge:  # a merged adapter must not apply again
             self._check_other_weights(folder, [name for name in present if name not in removed])
         self._check_other_companions(folder, [name for name in present if name not in removed])
         self._report.add("Removed, as the earlier model's", sorted(removed))
         return sorted(removed)
+
+    def check_holds_no_other_model(self, folder: Path) -> None:
+        if (old_keys := self._old_keys(folder)) and old_keys.isdisjoint(self._keys):
+            raise FileExistsError(
+                f"{folder} holds another model, whose weights would be replaced. Convert into "
+                "another folder."
+            )
 
     def _earlier_conversion(self, folder: Path) -> dict[str, int]:
         with contextlib.suppress(WeightsError, LookupError, TypeError, ValueError):

@@ -44,14 +44,14 @@ def tie_equal(model: nn.Module, groups: list[list[str]]) -> None:
         distinct: list[torch.Tensor] = []
         for entry in (entries[name] for name in names if name in entries):
             tensor = tensor_of(entry)
-            equal = next((each for each in distinct if _are_equal(each, tensor)), None)
+            equal = next((each for each in distinct if are_equal(each, tensor)), None)
             if equal is None:
                 distinct.append(tensor)
             else:
                 put(entry, equal)
 
 
-def _are_equal(first: torch.Tensor, second: torch.Tensor) -> bool:
+def are_equal(first: torch.Tensor, second: torch.Tensor) -> bool:
     if first is second or first.shape != second.shape or first.dtype != second.dtype:
         return first is second
     if _are_one_in_their_file(first, second):

@@ -159,3 +159,19 @@ def test_a_models_own_code_runs_only_if_it_is_trusted(monkeypatch, tmp_path):
     convert("in", "out", "--trust-remote-code")
     assert_holds("out", state)
     assert Path("out/own.py").read_text() == OWN_CODE
+
+
+def resnet():
+    sizes = {"embedding_size": 4, "hidden_sizes": [4], "depths": [1], "layer_type": "basic"}
+    return transformers.ResNetModel(transformers.ResNetConfig(**sizes))
+
+
+def encoder():
+    return transformers.BertModel(transformers.BertConfig(vocab_size=11, **ENCODER))
+
+
+@pytest.mark.parametrize(("build", "part"), [(encoder, "embeddings."), (resnet, "running_mean")])
+def test_a_run_beside_its_own_config_does_not_excuse_what_it_left_out(build, part):
+    build().save_pretrained("run")
+    edit_weights("run", remove=[key for key in weights("run") if part in key])
+    assert part in refused("run", "out")

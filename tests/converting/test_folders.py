@@ -10,6 +10,7 @@ from safetensors.torch import save_file
 from paraminit.saving import streaming
 from tests.converting.common import (
     assert_holds,
+    config_of,
     convert,
     refused,
     snapshot,
@@ -146,3 +147,41 @@ def test_a_whole_model_beside_an_adapters_config_is_no_adapter():
     torch.save(llama().state_dict(), "run/merged.pt")
     convert("run/merged.pt", "out")
     assert os.listdir("out") == ["model.safetensors"]
+
+
+def test_files_that_are_only_named_like_a_tokenizers_are_not_taken_for_one():
+    saved("m", ["tokenizer.json"])
+    write_files("out", mine := dict.fromkeys(["label_vocab.json", "x.model", "vocab.txt"], "mine"))
+    convert("m", "out")
+    assert set(os.listdir("out")) == {"tokenizer.json", *mine, *OF_MODEL}
+    saved("run", ["label_vocab.json"])
+    convert("run", "other", "--model", "m")
+    assert set(os.listdir("other")) == {"tokenizer.json", "label_vocab.json", *OF_MODEL}
+
+
+def test_a_merge_never_leaves_its_adapter_beside_it():
+    saved("m", [])
+    trained(llama(), "m")
+    assert "adapter_config.json" in refused("m", "m", "--adapter", "m")
+
+
+def test_another_file_does_not_replace_the_model_of_its_own_folder():
+    os.mkdir("run")
+    save_file({"weight": torch.ones(2)}, "run/model.safetensors")
+    torch.save({"projector": torch.ones(2)}, "run/projector.pt")
+    assert "holds another model" in refused("run/projector.pt", "run")
+
+
+def test_newer_image_settings_win_over_those_inside_a_processor():
+    saved("base", [])
+    write_files("base", {"processor_config.json": '{"patch_size": 4, "image_processor": {}}'})
+    saved("run", ["preprocessor_config.json"])
+    convert("run", "out", "--model", "base")
+    assert config_of("out", "processor_config.json") == {"patch_size": 4}
+
+
+def test_a_diffusers_folder_may_give_the_config():
+    write_files("base", {"config.json": '{"_diffusers_version": "0.43.0"}'})
+    torch.save(state := {"weight": torch.ones(2)}, "last.pt")
+    assert "not checked" in convert("last.pt", "out", "--model", "base")
+    assert_holds("out", state, "diffusion_pytorch_model")

@@ -253,3 +253,47 @@ def test_an_adapter_is_merged_into_a_plain_module():
     expected = trained(model, "adapter", target_modules=["0"]).merge_and_unload().state_dict()
     convert(*MERGE, "--model", "tests.engines.jobs:mlp")
     assert_holds("out", expected)
+
+
+def save_run(adapted):
+    """The whole state dict, as an engine saves it."""
+    adapted.peft_config["default"].save_pretrained("adapter")
+    torch.save(adapted.state_dict(), "adapter/pytorch_model.bin")
+
+
+def test_a_run_brings_what_it_trained_or_resized_of_the_base_model():
+    model = base(bert(), transformers.AutoModelForMaskedLM)
+    model.resize_token_embeddings(104, mean_resizing=False)
+    adapted = trained(model, target_modules=["query"])
+    model.bert.embeddings.LayerNorm.weight.data += 1
+    adapted.peft_config["default"].base_model_name_or_path = "./gone"
+    save_run(adapted)
+    said = convert(*MERGE)
+    assert "embeddings.LayerNorm.weight" in said and "intermediate" not in said
+    assert_same_logits(adapted, transformers.AutoModelForMaskedLM)
+    convert("adapter", "as-adapter")
+    convert("base", "out", "--adapter", "as-adapter")
+    assert reopened("out", transformers.AutoModelForMaskedLM).config.vocab_size == 104
+
+
+def test_a_run_on_experts_alone_gives_only_its_adapter():
+    options = {"target_modules": [], "target_parameters": ["mlp.experts.down_proj"]}
+    save_run(trained(mixtral(), "expected", **options))
+    convert("adapter", "out")
+    assert_holds("out", weights("expected", "adapter_model"), "adapter_model")
+
+
+def test_a_tie_parts_also_in_a_class_that_always_ties():
+    model = base(t5(), AutoModelForSeq2SeqLM)
+    adapted = trained(model, "adapter", target_modules=["q", "shared"], task_type="SEQ_2_SEQ_LM")
+    convert(*MERGE)
+    assert_same_logits(adapted, AutoModelForSeq2SeqLM, decoder_input_ids=TOKENS)
+
+
+def test_a_reward_model_keeps_its_padding_token():
+    options = {"num_labels": 1, "pad_token_id": int(TOKENS[0, -1])}
+    model = base(llama(pad_token_id=None), AutoModelForSequenceClassification, **options)
+    adapted = trained(model, "adapter", task_type="SEQ_CLS")
+    model.config.save_pretrained("adapter")
+    convert(*MERGE)
+    assert_same_logits(adapted, AutoModelForSequenceClassification)

@@ -23,7 +23,7 @@ from paraminit.weights.nesting import HOLDERS
 
 Shape: TypeAlias = tuple[int, ...]
 _Path: TypeAlias = tuple[str, ...]
-_HEAD = re.compile(
+HEAD_NAME = re.compile(
     r"head(s|_.*)?$|classifier|pooler|probe|logits|predictions$|^(score|cls|seq_relationship)$",
     re.IGNORECASE,
 )
@@ -97,10 +97,12 @@ class Side:
         return self._is_named_head(path) or self._is_last_layer(path)
 
     def _is_named_head(self, path: _Path) -> bool:
-        is_named = _HEAD.search(path[-1]) or any(map(_GROUP_OF_HEADS.search, path[-2:-1]))
+        is_named = HEAD_NAME.search(path[-1]) or any(map(_GROUP_OF_HEADS.search, path[-2:-1]))
         is_of_attention = any("attn" in part or "attention" in part for part in path)
         is_module = path in self._children
-        return bool(is_named) and not is_of_attention and is_module and self._has_matrix(path)
+        # A pooler that takes a mean has no more than a norm.
+        has_output = is_module and (self._has_matrix(path) or path[-1] == "pooler")
+        return bool(is_named) and not is_of_attention and has_output
 
     def _is_last_layer(self, path: _Path) -> bool:
         is_layer = path in self._children and not self._is_composite(path)

@@ -196,3 +196,11 @@ def test_a_random_checkpoint_loads_only_if_all_but_a_head_is_accounted_for(
     else:
         materialize(model, weights=path)
         assert_same(model, loaded_plainly(Net, state))
+
+
+def test_a_pooler_that_is_only_a_norm_is_a_head():
+    body = nn.Linear(3, 3)
+    model = nn.ModuleDict({"body": nn.Linear(3, 3), "pooler": nn.Sequential(nn.LayerNorm(3))})
+    with pytest.warns(UserWarning, match="pooler"):
+        paraminit.load(model, body.state_dict(prefix="body."))
+    assert torch.equal(model.body.weight, body.weight)

@@ -16,6 +16,7 @@ CONFIGS = {
     "stage 1": zero_config(1),
     "BF16_Optimizer": zero_config(1, "bf16") | {"data_types": {"grad_accum_dtype": "fp32"}},
     "stage 2": zero_config(2, "bf16"),
+    "stage 2, round robin": zero_config(2, "bf16", round_robin_gradients=True),
     "stage 2, offloaded": zero_config(2, "bf16", offload_optimizer={"device": "cpu"}),
     "stage 3, offloaded": zero_config(3, "bf16", offload_optimizer={"device": "cpu"}),
     "stage 3": zero_config(3),
