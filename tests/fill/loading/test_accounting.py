@@ -10,7 +10,7 @@ from safetensors.torch import save_file
 from torch import nn
 from torch.nn import Linear
 
-from paraminit import WeightsError, materialize, prepare
+from paraminit import WeightsError, load, materialize, prepare
 from tests.fill.loading.common import Net, loaded_plainly, state_of, trained
 from tests.oracle import assert_same, cast, lazily, llama, plainly
 
@@ -202,5 +202,5 @@ def test_a_pooler_that_is_only_a_norm_is_a_head():
     body = nn.Linear(3, 3)
     model = nn.ModuleDict({"body": nn.Linear(3, 3), "pooler": nn.Sequential(nn.LayerNorm(3))})
     with pytest.warns(UserWarning, match="pooler"):
-        paraminit.load(model, body.state_dict(prefix="body."))
+        load(model, body.state_dict(prefix="body."))
     assert torch.equal(model.body.weight, body.weight)
