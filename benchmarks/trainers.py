@@ -108,10 +108,7 @@ def start_up(folder: str, settings: dict[str, Any], enabled: bool, optimizer: bo
 
 
 def weigh(*args: Any) -> Run:
-    """A run in which malloc returns what is freed, so that the peak is of memory in use.
-
-    The simulator keeps a copy of each upload for a moment, which would riddle the heap with holes.
-    """
+    """A run in which malloc returns what is freed, so that the peak is of memory in use."""
     ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, MIB)
     return start_up(*args)
 

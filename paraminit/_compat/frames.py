@@ -169,6 +169,12 @@ def is_marking_for_ddp() -> bool:
     return "_set_params_and_buffers_to_ignore_for_model" in names
 
 
+def is_hashing_for_datasets() -> bool:
+    """Whether `datasets` is pickling a function only to name its cache file."""
+    callers = ((frame.f_globals.get("__name__"), frame.f_code.co_name) for frame in _stack())
+    return ("datasets.fingerprint", "hash") in callers
+
+
 def is_trl_loading() -> bool:
     """Whether one of TRL's trainers is loading a model that it was given by name."""
     callers = ((frame.f_globals.get("__name__"), frame.f_code.co_name) for frame in _stack())

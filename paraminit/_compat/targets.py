@@ -70,6 +70,7 @@ DIFFUSERS_FROM_CONFIG = Target("diffusers.configuration_utils", "ConfigMixin.fro
 DIFFUSERS_SAVE_PRETRAINED = Target("diffusers.models.modeling_utils", "ModelMixin.save_pretrained")
 
 INJECT_ADAPTER = Target("peft.tuners.tuners_utils", "BaseTuner.inject_adapter", ("model",))
+MERGE_ADAPTER = Target("peft.tuners.tuners_utils", "BaseTuner.merge_and_unload")
 
 PREPARE = Target("accelerate.accelerator", "Accelerator.prepare")
 PREPARE_MODEL = Target("accelerate.accelerator", "Accelerator.prepare_model", ("model",))

@@ -137,3 +137,8 @@ def checkpoint_function(module: nn.Module) -> Callable[..., Any] | None:
         return functools.partial(function, use_reentrant=False) if is_reentrant else function
     inner = (children[key] for key in WRAPPED_CHILDREN if key in children)
     return next(map(checkpoint_function, inner), None)
+
+
+def with_parameters(state: dict[str, Any], parameters: dict[str, Any]) -> dict[str, Any]:
+    """A module's pickled state, with some of its parameters replaced."""
+    return state | {"_parameters": {**state["_parameters"], **parameters}}

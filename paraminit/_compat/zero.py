@@ -76,6 +76,10 @@ def set_sizes(parameter: Any) -> None:
     parameter.ds_shape, parameter.ds_numel = parameter.shape, parameter.numel()
 
 
+def has_sizes(parameter: torch.Tensor) -> bool:
+    return "ds_numel" in vars(parameter)
+
+
 def is_released(parameter: Any) -> bool:
     return parameter.ds_status.name != "AVAILABLE"
 

@@ -12,13 +12,21 @@ import torch
 from torch import nn
 
 from paraminit import tape
-from paraminit._compat import frames
-from paraminit._compat.torch_module import REPLICATE, children_of, parameters_of
+from paraminit._compat import frames, zero
+from paraminit._compat.torch_module import (
+    REPLICATE,
+    children_of,
+    parameter_items,
+    parameters_of,
+    with_parameters,
+)
 from paraminit.managed.binding import on_the_host
 from paraminit.managed.laziness import is_lazy, refuse_stock_wrappers, unguard
 from paraminit.managed.parameter import ManagedParameter
 from paraminit.modules.holdings import join, unregistered, walk
 from paraminit.ranks.devices import CPU
+from paraminit.tape.provenance import sources_in
+from paraminit.weights.identity import identify
 
 NamedParameters = Iterator[tuple[str, nn.Parameter]]
 _RECORD = "_paraminit"
@@ -83,9 +91,11 @@ class Record:
         """A shallow copy shares all attributes, so ours would go on answering for the original."""
         module = self.module
         recipe: Any = type(module).__reduce_ex__(module, protocol)
-        if not frames.is_shallow_copy() or len(recipe) < 3 or not isinstance(recipe[2], dict):
+        if len(recipe) < 3 or not isinstance(recipe[2], dict):
             return recipe
         make, args, state, *rest = recipe
+        if not frames.is_shallow_copy():
+            return make, args, _without_zero3_values(module, state), *rest
         twin = make(*args)
         return (lambda: twin), (), state | self._rebound(twin, state), *rest
 
@@ -166,6 +176,22 @@ def unpatch(model: nn.Module) -> None:
         for parameter in (*parameters_of(module).values(), *loose):
             if type(parameter) is ManagedParameter:
                 tape.set_real_class(parameter, nn.Parameter)
+
+
+def _without_zero3_values(module: nn.Module, state: dict[str, Any]) -> dict[str, Any]:
+    """`datasets` hashes all that a `map` function mentions, which would fill a lazy model.
+
+    Under `zero.Init` it would find empty parameters, so a description of each does as well.
+    """
+    lazy = {
+        key: p for key, p in parameter_items(module) if tape.is_pending(p) and zero.has_sizes(p)
+    }
+    if not (lazy and frames.is_hashing_for_datasets()):
+        return state
+    described = {
+        key: (tape.History(p).digest(), identify(sources_in(p))) for key, p in lazy.items()
+    }
+    return with_parameters(state, described)
 
 
 def _remove_from(state: dict[str, Any]) -> None:

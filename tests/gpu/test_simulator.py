@@ -46,6 +46,19 @@ def test_it_refuses_what_a_gpu_refuses():
     run_on_gpus(2, _refusals, backend="nccl")
 
 
+def _what_only_cuda_takes():
+    own = torch.full((2, 3), dist.get_rank(), dtype=torch.bfloat16, device="cuda")
+    for shape in ((2, 2, 3), (12,), (3, 4)):
+        dist.all_gather_into_tensor(gathered := own.new_empty(shape), own)
+        assert gathered.flatten().tolist() == [0] * 6 + [1] * 6
+    row = torch.tensor([[256, 1]], dtype=torch.bfloat16, device="cuda")
+    assert torch.mm(row, row.T, out_dtype=torch.float32).item() == 256**2 + 1
+
+
+def test_it_takes_what_a_gpu_takes():
+    run_on_gpus(2, _what_only_cuda_takes, backend="nccl")
+
+
 def _copies():
     x, host = torch.ones(4, device=own_gpu()), torch.zeros(4, pin_memory=True)
     host.copy_(x, non_blocking=True)

@@ -13,10 +13,8 @@ from paraminit.engines.deepspeed.filling import fill_for_deepspeed
 from paraminit.integrations.trainers import handover, zero3
 from paraminit.integrations.trainers.broadcast import Broadcast
 from paraminit.integrations.trainers.wrappers import Stock, around, named
-from paraminit.managed.binding import bind
-from paraminit.managed.laziness import is_lazy
 from paraminit.managed.targets import Target, find_targets
-from paraminit.modules.holdings import Kind, registered, unregistered, walk
+from paraminit.modules.holdings import Kind
 from paraminit.optional import is_instance
 
 _same_on_all_ranks: weakref.WeakSet[nn.Module] = weakref.WeakSet()
@@ -53,13 +51,8 @@ def _skip_broadcast(stock: Stock, engine: Any) -> None:
 def _fill_partitioned(model: nn.Module, config: ZeroConfig) -> None:
     """As after `zero.Init`, the engine casts nothing, and partitions what the script has added."""
     zero3.partition(model.parameters())
-    if _fill_partitions(model, config, cast=False):
-        return
-    if is_lazy(model) or handover.is_recorded([model]):
-        if device := _engine_device():  # `zero.Init` makes buffers there, and the engine moves none
-            buffers = (held for held in registered(walk(model)) if held.kind is Kind.BUFFER)
-            bind(((held, device) for held in buffers), unregistered(walk(model)))
-        handover.fill_the_rest(model)
+    if not _fill_partitions(model, config, cast=False):
+        zero3.fill_beside_partitions(model)
 
 
 def _partition(model: nn.Module, config: ZeroConfig) -> None:

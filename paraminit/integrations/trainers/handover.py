@@ -40,6 +40,8 @@ logger = logging.getLogger("paraminit.trainers")
 # Shown by default, since the script was not written to configure it.
 logger.setLevel(logging.getLogger("paraminit").level or logging.INFO)
 _WORTH_TELLING = 1 << 20  # small buffers, such as rotary frequencies, are always computed whole
+# Bytes for each thread. A fingerprint of more would hold up the first step noticeably.
+_QUICK_TO_SUM = 256 << 20
 _NOTHING_IS_LAZY = (
     "No model has been lazy, so every rank builds its model whole. paraminit defers the "
     "from_pretrained and from_config calls of transformers and diffusers that come after enable(). "
@@ -150,24 +152,28 @@ def announce(model: nn.Module, groups: Groups) -> None:
         _postponed[0].append((model, groups))
         return
     with _on_its_device(model):
-        _announce(model, Peers(groups).gather(_take_cost(model)))
+        cost = _take_cost(model)
+        is_quick = cost.bytes <= _QUICK_TO_SUM * launcher.default_threads()
+        everyone = Peers(groups).gather((cost, is_quick, logger.isEnabledFor(logging.DEBUG)))
+        costs, are_quick, are_debugging = zip(*everyone.values(), strict=True)
+        _announce(model, costs, all(are_quick) or any(are_debugging))
 
 
-def _announce(model: nn.Module, costs: dict[int, Cost]) -> None:
-    sizes = [cost.bytes for cost in costs.values()]
+def _announce(model: nn.Module, costs: Sequence[Cost], with_fingerprint: bool) -> None:
+    sizes = [cost.bytes for cost in costs]
     if not any(sizes):
         return
-    try:
-        digest = f"fingerprint {fingerprint(model)}"
-    except (NotMaterializedError, ValueError):  # a tensor is on the meta device, or quantized
-        digest = "no fingerprint"
+    digest = ""
+    # It fails for a tensor that is on the meta device, or quantized.
+    with contextlib.suppress(NotMaterializedError, ValueError):
+        digest = f", fingerprint {fingerprint(model)}" if with_fingerprint else ""
     shown = " to ".join(dict.fromkeys(map(format_size, (min(sizes), max(sizes)))))
-    slow = max(cost.slow_bytes for cost in costs.values())
+    slow = max(cost.slow_bytes for cost in costs)
     notes = [f"{format_size(slow)} of that took a slow path."] if slow >= _WORTH_TELLING else []
-    notes += dict.fromkeys(note for cost in costs.values() for note in cost.notes)
+    notes += dict.fromkeys(note for cost in costs for note in cost.notes)
     name = own_class(engines.without_wrappers(model)).__name__
-    seconds = max(cost.seconds for cost in costs.values())
-    line = f"Filled {name} in {seconds:.2f} s: {shown} on each of {len(sizes)} rank(s), {digest}."
+    seconds = max(cost.seconds for cost in costs)
+    line = f"Filled {name} in {seconds:.2f} s: {shown} on each of {len(sizes)} rank(s){digest}."
     if launcher.rank() == 0:
         _log(" ".join([line, *notes]), 0)
 

@@ -142,11 +142,14 @@ def _whole(call: Callable[[], Any], obstacle: str) -> Any:
 
 
 def _fill_at_first_use(module: nn.Module) -> None:
+    parameters = list(module.parameters())
+    if any(map(zero.has_partition, parameters)) and not any(map(laziness.is_lazy, parameters)):
+        return zero3.fill_beside_partitions(module)  # it runs under `GatheredParameters`
     owners = (model for model in list(_made) if any(module is each for each in model.modules()))
     owner = next(owners, None)
     if owner is not None or State.is_enabled:
-        zero3.bring_home(module if owner is None else owner)
-        handover.fill_whole(module if owner is None else owner, "it ran before a trainer took it")
+        zero3.bring_home(model := module if owner is None else owner)
+        handover.fill_whole(model, "it ran before a trainer took it")
 
 
 laziness.AT_FIRST_USE.append(_fill_at_first_use)

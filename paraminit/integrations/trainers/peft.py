@@ -3,7 +3,9 @@
 import functools
 from typing import Any
 
-from paraminit._compat import targets
+from torch import nn
+
+from paraminit._compat import targets, zero
 from paraminit.integrations.trainers import loaders
 from paraminit.integrations.trainers.wrappers import Stock, around, named
 
@@ -13,3 +15,15 @@ def _inject_adapter(stock: Stock, *args: Any, **kwargs: Any) -> Any:
     """Records the adapters, and what they take from the base weights."""
     model = named(stock, *args, **kwargs).arguments["model"]
     return loaders.change(model, functools.partial(stock, *args, **kwargs))
+
+
+@around(targets.MERGE_ADAPTER)
+def _merge(stock: Stock, tuner: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    """Gathers the weights that an adapter such as DoRA has partitioned for ZeRO-3."""
+    released = [p for p in tuner.parameters() if zero.has_partition(p) and zero.is_released(p)]
+    if not released or zero.is_in_engine(tuner):
+        return stock(tuner, *args, **kwargs)
+    import deepspeed
+
+    with deepspeed.zero.GatheredParameters(released, modifier_rank=0):
+        return stock(tuner, *args, **kwargs)

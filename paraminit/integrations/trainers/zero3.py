@@ -30,10 +30,11 @@ from paraminit.fill.copies import stored_tensors
 from paraminit.integrations.trainers import handover
 from paraminit.integrations.trainers.broadcast import Broadcast
 from paraminit.integrations.trainers.wrappers import Stock, around, named
-from paraminit.managed.laziness import some_of
+from paraminit.managed.binding import bind
+from paraminit.managed.laziness import is_lazy, some_of
 from paraminit.managed.targets import find_targets
-from paraminit.modules.holdings import Kind, holder_of
-from paraminit.ranks import peers
+from paraminit.modules.holdings import Kind, holder_of, registered, unregistered, walk
+from paraminit.ranks import devices, peers
 from paraminit.tape.provenance import is_cast_of
 
 _NOT_AS_ZERO_INIT = "Random values are those of a plain build on the CPU, and not zero.Init's."
@@ -86,6 +87,16 @@ def forget(model: nn.Module) -> None:
     """For a model that will stay whole."""
     for parameter in model.parameters():
         _notes.pop(parameter, None)
+
+
+def fill_beside_partitions(module: nn.Module) -> None:
+    """Fill the buffers of a partitioned module on the GPU, where `zero.Init` makes them."""
+    if is_lazy(module) or handover.is_recorded([module]):
+        if devices.accelerator():
+            device = torch.device(zero.internals().get_accelerator().current_device_name())
+            buffers = (held for held in registered(walk(module)) if held.kind is Kind.BUFFER)
+            bind(((held, device) for held in buffers), unregistered(walk(module)))
+        handover.fill_the_rest(module)
 
 
 def bring_home(model: nn.Module) -> None:

@@ -352,7 +352,14 @@ struct Collective final : OperatorKernel {
       mapped(*argument, [&](const Tensor& t) { return tensors.push_back(t), t; });
     Stack call{op.schema().name(), arguments[*op.schema().argumentIndexWithName("process_group")], tensors};
     check.redispatchBoxed(DispatchKeySet(KEY), &call);
+    // NCCL takes any shapes of the right sizes here, and gloo only those that join along dimension 0.
+    bool is_flat = op.schema().name() == "c10d::_allgather_base_" && tensors.get(0).is_contiguous() && tensors.get(1).is_contiguous();
+    if (is_flat) {
+      impl::ExcludeDispatchKeyGuard plain(autograd_dispatch_keyset_with_ADInplaceOrView | python_ks);
+      for (int i : {0, 1}) arguments[i] = tensors.get(i).view(-1);
+    }
     run_on_host(op, stack, &original);
+    if (is_flat) *(stack->end() - op.schema().returns().size()) = tensors.get(0);
   }
 };
 

@@ -73,6 +73,10 @@ def _addmm_into_wider(tensor, first, second, out_dtype, *, out, **scales):
     return torch.addmm(tensor, first.to(out_dtype), second.to(out_dtype), out=out, **scales)
 
 
+def _mm_into_wider(first, second, out_dtype, *, out=None):
+    return torch.mm(first.to(out_dtype), second.to(out_dtype), out=out)
+
+
 def _histogram(tensor, bins=100, min=0, max=0):
     """The CPU's kernel takes no integers."""
     counts = torch.empty(bins, dtype=torch.float64, device=tensor.device)
@@ -113,6 +117,8 @@ def install(library):
     torch.backends.cuda.is_built = lambda: True
     _mend_storages(library)
     _kernels.impl("addmm.dtype_out", _addmm_into_wider, "CUDA")
+    _kernels.impl("mm.dtype", _mm_into_wider, "CUDA")
+    _kernels.impl("mm.dtype_out", _mm_into_wider, "CUDA")
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # about taking the place of the CPU's kernel
         _kernels.impl("histc", _histogram, "CUDA")

@@ -65,7 +65,9 @@ def accelerate_loop(
     set_seed(0)
     model = load(folder, dtype).train()
     trainable = [p for p in model.parameters() if p.requires_grad]
-    model, optimizer = accelerator.prepare(model, torch.optim.AdamW(trainable, lr=1e-2))
+    foreach = False if "ignored_modules" in options else None  # it takes all DTensors or none
+    optimizer = torch.optim.AdamW(trainable, lr=1e-2, foreach=foreach)
+    model, optimizer = accelerator.prepare(model, optimizer)
     watch.ready(model)
     if resume:
         accelerator.load_state(output)

@@ -16,7 +16,9 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel
 import paraminit
 from paraminit import is_lazy
 from paraminit._compat.targets import Target
+from paraminit.integrations.trainers import handover
 from paraminit.integrations.trainers.wrappers import TABLE
+from paraminit.ranks.peers import Peers
 from paraminit.tape import cell, early
 from tests.integrations.trainers.common import TOKENS, be_script
 from tests.oracle import assert_same
@@ -135,6 +137,22 @@ def test_a_job_without_a_lazy_model_is_told_the_fix_once():
     (((line,), others),) = run_ranks(1, lines_about_plain_models)
     assert "InitContext(lazy=True)" in line
     assert [each.split()[0] for each in others] == ["Filled"] * 2
+
+
+@pytest.mark.parametrize(
+    ("limit", "level", "is_shown"),
+    [(1 << 20, "INFO", True), (1, "INFO", False), (1, "DEBUG", True)],
+)
+def test_a_slow_fingerprint_is_logged_on_request(
+    limit, level, is_shown, llama, caplog, monkeypatch
+):
+    monkeypatch.setattr(handover, "_QUICK_TO_SUM", limit)
+    caplog.set_level(level, "paraminit.trainers")
+    paraminit.enable()
+    handover.fill_the_rest(model := load(llama))
+    monkeypatch.setattr(Peers, "gather", lambda self, value: {0: value})  # with no process group
+    handover.announce(model, [])
+    assert (paraminit.fingerprint(model) in lines(caplog)[0]) == is_shown
 
 
 def test_diffusers_models_are_lazy_and_schedulers_are_left_alone(tmp_path):

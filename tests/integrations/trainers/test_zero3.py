@@ -47,6 +47,13 @@ def gathered(model, seen):
     return model
 
 
+def run_while_gathered(model, seen):
+    with Gathered(model.parameters()):
+        seen.append(model(TOKENS[:1].to(own_gpu())).logits.sum().item())
+        seen.append(model.model.rotary_emb.inv_freq.device)
+    return model
+
+
 def resized(model, seen):
     model.resize_token_embeddings(140, mean_resizing=False)
     return model
@@ -102,7 +109,7 @@ def as_under_zero_init(folder, scripts):
     [
         [prepared_for_kbit, counted, gathered, resized],
         pytest.param(
-            [cast_and_back, with_dora, with_pissa, pickled, with_a_new_layer],
+            [run_while_gathered, cast_and_back, with_dora, with_pissa, pickled, with_a_new_layer],
             marks=pytest.mark.slow,
         ),
     ],
@@ -123,10 +130,14 @@ def resized_and_run(model):
     return model
 
 
-def merged(model):
+def merged(model, **options):
     torch.manual_seed(1)
-    adapted = get_peft_model(model, LoraConfig(r=4, init_lora_weights=False))
+    adapted = get_peft_model(model, LoraConfig(r=4, init_lora_weights=False, **options))
     return adapted.merge_and_unload().requires_grad_()
+
+
+def merged_with_dora(model):
+    return merged(model, use_dora=True)
 
 
 def written_whole(model):
@@ -134,8 +145,17 @@ def written_whole(model):
     return model
 
 
-def needing_whole_tensors(folder):
-    for script in (run_first, resized_and_run, merged, written_whole, copy.deepcopy):
+def mentioned_in_a_map(model):
+    from datasets import Dataset
+
+    was_lazy = paraminit.is_lazy(model)
+    Dataset.from_dict({"a": [1]}).map(lambda row: {"b": model.config.eos_token_id})
+    assert all(paraminit.is_lazy(each) == was_lazy for each in model.parameters())
+    return model
+
+
+def needing_whole_tensors(folder, scripts):
+    for script in scripts:
         unset_hf_deepspeed_config()
         expected = paraminit.fingerprint(script(causal_lm(folder, torch.bfloat16)))
         alive = HfDeepSpeedConfig(CONFIG)
@@ -146,5 +166,15 @@ def needing_whole_tensors(folder):
         del alive
 
 
-def test_a_script_that_needs_whole_tensors_gets_the_values_of_a_plain_build(llama):
-    run_on_gpus(2, needing_whole_tensors, llama, backend="nccl")
+@pytest.mark.parametrize(
+    "scripts",
+    [
+        [resized_and_run, merged, mentioned_in_a_map],
+        pytest.param(
+            [run_first, merged_with_dora, written_whole, copy.deepcopy], marks=pytest.mark.slow
+        ),
+    ],
+    ids=["quick", "more"],
+)
+def test_a_script_that_needs_whole_tensors_gets_the_values_of_a_plain_build(scripts, llama):
+    run_on_gpus(2, needing_whole_tensors, llama, scripts, backend="nccl")
