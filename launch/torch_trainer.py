@@ -13,9 +13,8 @@ from torch.distributed.checkpoint.state_dict import (
     set_model_state_dict,
     set_optimizer_state_dict,
 )
-from torch.distributed.fsdp import FullyShardedDataParallel
-from torch.distributed.tensor import DTensor
 
+import paraminit
 from jobs import Job
 from saves import Save
 
@@ -39,7 +38,7 @@ class TorchTrainer:
             loss = self._model(input_ids=tokens, labels=tokens, use_cache=False).loss * weight
         loss.backward()
         if self._clip:
-            self._clip_gradients()
+            paraminit.clip_grad_norm_(self._model, self._clip)
         self.optimizer.step()
         self.optimizer.zero_grad()
         return loss
@@ -61,17 +60,3 @@ class TorchTrainer:
     def _states(self) -> dict[str, dict[str, Any]]:
         model, optimizer = get_state_dict(self._model, self.optimizer)
         return {"model": model, "optimizer": optimizer}
-
-    def _clip_gradients(self) -> None:
-        if isinstance(self._model, FullyShardedDataParallel):
-            self._model.clip_grad_norm_(self._clip)
-            return
-        groups = [group["params"] for group in self.optimizer.param_groups]
-        total = torch.stack([_gradient_norm(parameters) for parameters in groups]).norm()
-        for parameters in groups:
-            nn.utils.clip_grads_with_norm_(parameters, self._clip, total)
-
-
-def _gradient_norm(parameters: list[nn.Parameter]) -> torch.Tensor:
-    norm = nn.utils.get_total_norm([p.grad for p in parameters if p.grad is not None])
-    return norm.full_tensor() if isinstance(norm, DTensor) else norm

@@ -28,6 +28,7 @@ from .norms.apply import apply_low_precision_norms as apply_low_precision_norms
 from .norms.layers import LPGroupNorm as LPGroupNorm
 from .norms.layers import LPLayerNorm as LPLayerNorm
 from .norms.layers import LPRMSNorm as LPRMSNorm
+from .parallel.clipping import clip_grad_norm_ as clip_grad_norm_
 from .planner.plan import plan as plan
 from .planner.result import Plan as Plan
 from .planner.result import Suggestion as Suggestion

@@ -1,5 +1,6 @@
 """What is private in Hugging Face's libraries. tests/compat/test_hf.py notices when it moves."""
 
+import inspect
 from typing import Any
 
 from torch import nn
@@ -38,6 +39,16 @@ def parallel_styles() -> Any:
     from transformers.distributed import expert_parallel, tensor_parallel  # noqa: F401 (registers)
 
     return tensor_parallel.ALL_PARALLEL_STYLES
+
+
+def remove_gradient_all_reduce(module: nn.Module) -> Any:
+    """Undo the style "replicated_with_grad_allreduce". Returns its mesh, or None without one."""
+    for key, hook in module._forward_pre_hooks.items():
+        if getattr(hook, "__qualname__", "").startswith("ReplicatedWithGradAllReduce."):
+            all_reduce = inspect.getclosurevars(hook).nonlocals["_all_reduce_grad"]
+            del module._forward_pre_hooks[key]
+            return inspect.getclosurevars(all_reduce).nonlocals["mesh"]
+    return None
 
 
 def mark_as_split(module: nn.Module) -> None:

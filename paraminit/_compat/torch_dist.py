@@ -13,6 +13,8 @@ from torch import nn
 from paraminit.optional import is_instance
 
 FLAT_PARAMETER = "_flat_param"
+# The function of `torch.nn.init` that `trunc_normal_` hands a DTensor to.
+TRUNCATED_NORMAL = "_no_grad_trunc_normal_"
 # The classes in a distributed checkpoint's `.metadata` that have no public name.
 DCP_GLOBALS = {
     ("torch.distributed.checkpoint.filesystem", "_StorageInfo"),
@@ -168,6 +170,15 @@ def fsdp1_groups(wrapper: Any) -> list[Any]:
 def is_flattened(tensor: torch.Tensor) -> bool:
     """Whether this parameter shows a slice of FSDP1's flat shard, and so not its own shape."""
     return isinstance(tensor, nn.Parameter) and getattr(tensor, "_fsdp_flattened", False)
+
+
+def holders_of_flat_gradients(wrapper: Any) -> list[tuple[nn.Parameter, tuple[Any, ...]]]:
+    """The parameters that show one FSDP1 wrapper's gradients, with the groups that shard those."""
+    if (handle := wrapper._handle) is None:
+        return []
+    groups = (handle.process_group,) if handle.uses_sharded_strategy else ()
+    flat = handle.flat_param
+    return [(each, groups) for each in ([flat] if flat._params is None else flat._params)]
 
 
 class FlatPart(NamedTuple):

@@ -112,6 +112,25 @@ def replica_group(engine: Any, parameter: Any) -> dist.ProcessGroup | None:
     return engine.seq_data_parallel_group
 
 
+def is_partitioned_by_an_optimizer(parameter: torch.Tensor) -> bool:
+    """Whether its gradient is in a DeepSpeed optimizer's buffers, and not in `.grad`."""
+    return hasattr(parameter, "_hp_mapping") or hasattr(parameter, "_z3_optimizer")
+
+
+def has_own_model_parallelism(engine: Any) -> bool:
+    """Whether the ranks hold different parameters, apart from ZeRO's partitions."""
+    has_fewer_replicas = engine.seq_data_parallel_group.size() < dist.get_world_size()
+    return has_fewer_replicas or engine.has_moe_layers or engine.autotp_size() > 1
+
+
+def loss_scale(engine: Any) -> float:
+    """What the gradients are multiplied by until the step."""
+    optimizer = engine.optimizer
+    if getattr(optimizer, "custom_loss_scaler", False):
+        return optimizer.external_loss_scale
+    return getattr(optimizer, "loss_scale", 1.0)
+
+
 def is_on_disk(parameter: Any) -> bool:
     return parameter.ds_tensor.final_location is not None
 

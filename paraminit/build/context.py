@@ -14,6 +14,7 @@ import torch.distributed as dist
 from torch import nn
 
 from paraminit import tape
+from paraminit.build import sharded_init  # noqa: F401 (it registers its patches)
 from paraminit.build.adoption import Settings, adopt
 from paraminit.build.materialize import materialize_all
 from paraminit.build.meta import watching

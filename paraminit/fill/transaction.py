@@ -259,7 +259,7 @@ def _drawn_after_sharding(targets: list[Target]) -> list[str]:
     problem = (
         f"{len(names)} tensor(s) got random values after sharding ({some_of(names)}). Each rank "
         "drew its shard alone, so ranks with one seed hold the same numbers, and replicas with two "
-        "differ. Initialise the model before sharding it."
+        "differ. Fill the parameter itself, and not its local shard."
     )
     return [problem] if names else []
 

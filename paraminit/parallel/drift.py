@@ -1,87 +1,179 @@
-"""Notice when the ranks that split a model's layers would silently train it wrongly.
+"""Keep the copies of whole parameters equal under tensor parallelism, or raise.
 
-They must have one batch. And each has a copy of the parameters that are left whole, whose gradients
-nothing reduces: those are equal only if the plan has a style for all that sees a part of an output.
+Each rank that splits a layer has its own copy of the parameters that the plan leaves whole, and
+nothing reduces their gradients. So they are compared at two points of every step:
+
+- Before an optimizer steps, the gradients. Copies that differ by rounding, as after a kernel that
+  adds in any order, get the first rank's gradient. A larger difference is a mistake, and raises.
+- Before the next forward pass, the values and the inputs. This finds what an update without an
+  optimizer, or an edit on one rank, has done.
+
+Both compare one checksum for each tensor. Only gradients whose checksums differ are sent.
 """
 
-from functools import partial
+import weakref
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.distributed as dist
-from torch import nn
+from torch import Tensor, nn
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from paraminit._compat.torch_ops import tensors_in
 from paraminit._compat.torch_trace import untraced
 from paraminit.errors import RankMismatchError
 from paraminit.managed.laziness import some_of
 from paraminit.ranks.checksum import Placed, checksum, signed
-from paraminit.ranks.dtensor import is_dtensor, local
-from paraminit.ranks.peers import Peers, world
+from paraminit.ranks.dtensor import is_dtensor, local, ranks_along_axes
+from paraminit.ranks.peers import Peers, groups_of
 
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
 
 # Of a gradient's norm. Kernels that add in any order stay far below it.
 _TOLERANCE = 0.02
+# Of the largest gradient's norm. One that is zero but for rounding has no digits to compare.
+_NOISE = 1e-5
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_CHUNK = 1 << 22  # elements; a sum first widens them to 64 bits
+_UNUSED_HOOKS: list[Any] = []
 
 
-class FirstStep:
-    """Compares inputs and gradients over `mesh` before the first two steps, and is then gone."""
+class Copies:
+    """Watches a sharded model for as long as it lives.
+
+    The ranks of `split` hold the copies. Those of `data` take other batches, and raise with them.
+    """
 
     def __init__(
-        self, model: nn.Module, copies: dict[str, nn.Parameter], mesh: "DeviceMesh"
+        self, model: nn.Module, split: "DeviceMesh", data: "DeviceMesh", *, compare_inputs: bool
     ) -> None:
-        self._names, self._peers, self._ranks = list(copies), Peers([mesh.get_group()]), mesh.size()
-        self._has_run = False
-        self._gradients: dict[str, torch.Tensor] = {}
-        self._handles = [
-            model.register_forward_pre_hook(self._check, prepend=True, with_kwargs=True)
-        ]
-        for name, parameter in copies.items():
-            hook = partial(self._note, name)
-            self._handles.append(parameter.register_post_accumulate_grad_hook(hook))
+        self._ranks, self._compares_inputs = split.size(), compare_inputs
+        self._split = Peers(groups_of(split))
+        self._everyone = Peers([*groups_of(split), *groups_of(data)])
+        self._parameters = dict(model.named_parameters())
+        neighbours = set(split.mesh.flatten().tolist())
+        self._whole = {n: p for n, p in self._parameters.items() if _is_whole(p, neighbours)}
+        self._has_run = self._may_have_changed = False
 
-    def _note(self, name: str, parameter: Any) -> None:
-        gradient = local(parameter.grad).float()
-        self._gradients[name] = torch.stack([gradient.norm(), gradient.sum()])
+        model.register_forward_pre_hook(self._before_forward, prepend=True, with_kwargs=True)
+        for parameter in self._parameters.values():
+            if parameter.requires_grad:
+                parameter.register_post_accumulate_grad_hook(_weakly(self._note_gradient))
+        handle = register_optimizer_step_pre_hook(_weakly(self._before_step))
+        # Not removed at once: the collector may run while an optimizer is looping over its hooks.
+        while _UNUSED_HOOKS:
+            _UNUSED_HOOKS.pop().remove()
+        weakref.finalize(self, _UNUSED_HOOKS.append, handle)
+
+    def _note_gradient(self, parameter: Tensor) -> None:
+        self._may_have_changed = True
 
     @untraced
-    def _check(self, model: nn.Module, args: Any, kwargs: Any) -> None:
-        if self._gradients or not self._has_run:
-            self._compare_inputs(tensors_in((args, kwargs)))
-            self._has_run = True
-        if self._gradients:
-            for handle in self._handles:
-                handle.remove()
-            self._compare_gradients()
-
-    def _compare_inputs(self, inputs: list[torch.Tensor]) -> None:
-        total = sum(
-            checksum(Placed.whole(each.detach())) for each in inputs if not is_dtensor(each)
-        )
-        own = torch.tensor([signed(total)], device="cpu")
-        highest, flipped = self._peers.reduce(torch.stack([own, ~own]), dist.ReduceOp.MAX)
-        if any(_on_any_rank(highest != ~flipped)):
+    def _before_forward(self, model: nn.Module, args: Any, kwargs: Any) -> None:
+        if self._has_run and not (self._may_have_changed and torch.is_grad_enabled()):
+            return
+        self._has_run, self._may_have_changed = True, False
+        inputs = tensors_in((*args, *kwargs.values())) if self._compares_inputs else []
+        total = sum(checksum(Placed.whole(x.detach())) for x in inputs if not is_dtensor(x))
+        trained = {name: p for name, p in self._whole.items() if p.requires_grad}
+        differs = self._differ([*trained.values()], signed(total))
+        *values_differ, inputs_differ = self._on_any_rank(differs)
+        if inputs_differ:
             raise RankMismatchError(
                 f"The {self._ranks} neighbouring ranks that split each layer were given different "
                 f"inputs. They share a batch: choose it by rank // {self._ranks}."
             )
+        self._refuse(list(trained), values_differ, "values")
 
-    def _compare_gradients(self) -> None:
-        absent = torch.zeros_like(next(iter(self._gradients.values())))
-        own = torch.stack([self._gradients.get(name, absent) for name in self._names])
-        highest, negated = self._peers.reduce(torch.stack([own, -own]), dist.ReduceOp.MAX)
-        differs = _on_any_rank(((highest + negated) > _TOLERANCE * highest[:, :1]).any(1))
-        if names := [name for name, flag in zip(self._names, differs, strict=True) if flag]:
+    @untraced
+    def _before_step(self, optimizer: Any, args: Any, kwargs: Any) -> Any:
+        stepped = {id(p) for group in optimizer.param_groups for p in group["params"]}
+        if stepped.isdisjoint(map(id, self._parameters.values())):
+            return None
+        self._may_have_changed = True
+        copies = {name: p for name, p in self._whole.items() if id(p) in stepped}
+        # `args` begins with the optimizer. A closure computes the gradients inside the step.
+        closure = args[1] if len(args) > 1 else kwargs.get("closure")
+        if not callable(closure):
+            self._equalize_gradients(copies)
+            return None
+
+        def closure_then_equalize() -> Any:
+            loss = closure()
+            self._equalize_gradients(copies)
+            return loss
+
+        if len(args) > 1:
+            return (args[0], closure_then_equalize, *args[2:]), kwargs
+        return args, kwargs | {"closure": closure_then_equalize}
+
+    @torch.no_grad()
+    def _equalize_gradients(self, copies: dict[str, nn.Parameter]) -> None:
+        if not copies:
+            return
+        gradients = [None if p.grad is None else local(p.grad) for p in copies.values()]
+        is_wrong = torch.zeros(len(copies), dtype=torch.bool, device="cpu")
+        if unequal := self._differ(gradients).nonzero().flatten().tolist():
+            floor = _NOISE * max((_norm(each) for each in gradients if each is not None), default=0)
+            parameters = list(copies.values())
+            for index in unequal:
+                own = gradients[index]
+                own = torch.zeros_like(local(parameters[index])) if own is None else own
+                first = self._split.first_tensor(own).to(own.device)
+                if _norm(own - first) > _TOLERANCE * _norm(first) + floor:
+                    is_wrong[index] = True
+                else:
+                    own.copy_(first)
+        self._refuse(list(copies), self._on_any_rank(is_wrong), "gradients")
+
+    def _differ(self, tensors: Sequence[Tensor | None], *numbers: int) -> Tensor:
+        """For each tensor, and then each number, whether the ranks of the split differ in it."""
+        own = torch.tensor([0] * len(tensors) + list(numbers), dtype=torch.int64, device="cpu")
+        if sums := {i: _sum_of_bits(local(t)) for i, t in enumerate(tensors) if t is not None}:
+            device = next(iter(sums.values())).device
+            own[list(sums)] = torch.stack([each.to(device) for each in sums.values()]).cpu()
+        highest, flipped = self._split.reduce(torch.stack([own, ~own]), dist.ReduceOp.MAX)
+        return highest != ~flipped
+
+    def _on_any_rank(self, flags: Tensor) -> list[int]:
+        """Each split sees its own batch and shards only, and all ranks must stop together."""
+        return self._everyone.reduce(flags.int(), dist.ReduceOp.MAX).tolist()
+
+    def _refuse(self, names: list[str], flags: list[int], what: str) -> None:
+        if wrong := [name for name, flag in zip(names, flags, strict=True) if flag]:
             raise RankMismatchError(
-                f"The first step gave {len(names)} parameter(s) ({some_of(names)}) other gradients "
-                f"on each of the {self._ranks} neighbouring ranks that split a layer. Give those "
-                "ranks one seed for dropout. If they have that, the plan lacks a style: pass it "
-                "as tp_plan=, with 'replicated_with_grad_allreduce' for these modules."
+                f"{len(wrong)} whole parameter(s) ({some_of(wrong)}) have different {what} on the "
+                f"{self._ranks} ranks that split a layer. Give those ranks one batch and one seed "
+                "for dropout, and update their copies alike, with a torch.optim.Optimizer. If "
+                "that is so, the plan lacks a style: pass it as tp_plan=, with "
+                "'replicated_with_grad_allreduce' for these modules."
             )
 
 
-def _on_any_rank(flags: torch.Tensor) -> list[int]:
-    """Each split sees its own batch and shards only, and all ranks must stop together."""
-    return Peers([world()]).reduce(flags.int(), dist.ReduceOp.MAX).tolist()
+def _is_whole(parameter: Any, neighbours: set[int]) -> bool:
+    """Whether all of `neighbours` hold the same part of it."""
+    if not is_dtensor(parameter):
+        return True
+    axes = zip(parameter.placements, ranks_along_axes(parameter.device_mesh), strict=True)
+    return all(each.is_replicate() or len(neighbours & set(ranks)) < 2 for each, ranks in axes)
+
+
+def _weakly(method: Callable[..., Any]) -> Callable[..., Any]:
+    """A hook that does not keep the model alive."""
+    reference = weakref.WeakMethod(method)
+    return lambda *args: alive(*args) if (alive := reference()) else None
+
+
+def _sum_of_bits(tensor: Tensor) -> Tensor:
+    """An exact checksum, computed where the tensor is."""
+    bits = tensor.detach().reshape(-1)
+    bits = bits.view(_INTEGERS.get(bits.element_size(), torch.int64)) if len(bits) else bits.long()
+    first, *rest = (chunk.sum() for chunk in bits.split(_CHUNK))
+    return sum(rest, first)
+
+
+def _norm(tensor: Tensor) -> float:
+    dtype = torch.promote_types(tensor.dtype, torch.float32)
+    return torch.linalg.vector_norm(tensor, dtype=dtype).item()

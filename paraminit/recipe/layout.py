@@ -1,18 +1,23 @@
 """A config's degrees of tensor and expert parallelism, matched with a model's plans."""
 
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from torch import nn
 
+from paraminit.engines.fsdp2.meshes import ranks_of, splits_of
 from paraminit.engines.interface import Setup
 from paraminit.parallel import degrees, one_rank, plans
 from paraminit.parallel.degrees import Count
-from paraminit.parallel.drift import FirstStep
+from paraminit.parallel.drift import Copies
 from paraminit.parallel.one_rank import WholeShapes
 from paraminit.parallel.plans import Patterns, Rule
 from paraminit.parallel.split import split
+from paraminit.parallel.summed import sum_each_gradient_once
 from paraminit.ranks.dtensor import is_dtensor
 from paraminit.recipe.config import Config
+
+if TYPE_CHECKING:
+    from torch.distributed.device_mesh import DeviceMesh
 
 
 class Plans(NamedTuple):
@@ -68,14 +73,25 @@ def apply(model: nn.Module, config: Config, given: Plans, setup: Setup) -> None:
             split(model, rules.experts, setup.expert_mesh, setup.tensor_mesh)
 
 
-def watch(model: nn.Module, setup: Setup) -> None:
-    """After sharding, for the trained parameters that `apply` left whole."""
+def watch(model: nn.Module, setup: Setup, split_before: "list[DeviceMesh]") -> None:
+    """After sharding, for the parameters that tensor parallelism has left whole.
+
+    `split_before` has the meshes that the model's user had split it over.
+    """
+    if setup.mesh is None or (setup.tensor_mesh is None and not split_before):
+        return
+    sum_each_gradient_once(model)
     if setup.tensor_mesh is not None and setup.tensor_parallel > 1:
-        trained = {name: p for name, p in model.named_parameters() if p.requires_grad}
-        whole = {
-            n: p for n, p in trained.items() if not is_dtensor(p) or p.device_mesh == setup.mesh
-        }
-        FirstStep(model, whole, setup.tensor_mesh)
+        Copies(model, setup.tensor_mesh, setup.mesh, compare_inputs=True)
+    for mesh in split_before:
+        if mesh.size() > 1 and len(ranks_of(mesh) & ranks_of(setup.mesh)) == 1:
+            # The user's own styles may take a different part of the input on each rank.
+            Copies(model, mesh, setup.mesh, compare_inputs=False)
+            break
+
+
+def meshes_of(model: nn.Module) -> "list[DeviceMesh]":
+    return list(splits_of(model.named_parameters()))
 
 
 def shrink(twin: nn.Module, config: Config, given: Plans) -> tuple[WholeShapes, WholeShapes]:

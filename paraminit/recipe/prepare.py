@@ -56,6 +56,7 @@ def prepare(
             )
 
     with all_or_nothing(model) as keep, on_all_ranks():
+        split_before = layout.meshes_of(model)
         setup = distribution.lay_out(model, config, mesh)
         steps.apply_norms(model, config)
         # These two replace parameters, so they come before an engine takes stock of them.
@@ -67,5 +68,5 @@ def prepare(
         steps.apply_compile(model, config)
         # Values come last, when each rank knows which of them are its own.
         ready = distribution.shard_and_materialize(model, config, setup, on_commit=keep)
-    layout.watch(model, setup)
+    layout.watch(model, setup, split_before)
     return ready

@@ -16,6 +16,7 @@ from paraminit.tape.history import (
     is_drawn_after_sharding,
     recording,
 )
+from paraminit.tape.lease import Lease
 from paraminit.tape.lifecycle import (
     Staging,
     destined_for,
@@ -40,4 +41,5 @@ from paraminit.tape.parameters import (
 from paraminit.tape.patches import Patch, SharedPatches
 from paraminit.tape.placeholder import Placeholder, attributes, is_pending, settle
 from paraminit.tape.recorder import is_recording, record
+from paraminit.tape.recutting import is_shard_of, recut
 from paraminit.tape.replay import Findings, Session, read_source, replaying

@@ -14,6 +14,7 @@ from paraminit._compat.frames import Site, user_site
 from paraminit.errors import NotMaterializedError
 from paraminit.tape.early import LARGE, warn_if_large
 from paraminit.tape.geometry import View
+from paraminit.tape.lease import Lease
 from paraminit.tape.memo import Memo
 from paraminit.tape.nodes import CPU, Node, Ref, Write, as_whole
 from paraminit.tape.replay import allocate_host, evaluate, replay
@@ -68,6 +69,7 @@ class Cell:
     parent: "Cell | None" = None
     # For a shard: the tensor it was cut from.
     whole: Node | None = None
+    lease: Lease | None = None
     # It comes from `DTensor.from_local`, so each rank recorded only its own part of the tensor.
     is_part: bool = False
     # The process groups over which a plain `distribute_tensor` would have sent the first rank's.
@@ -136,7 +138,7 @@ class Cell:
     def install(self, real: torch.Tensor) -> None:
         self.real, self.device = real, real.device
         self.state, self.parent, self.whole = State.FILLED, None, None
-        self.moved_from = None
+        self.moved_from = self.lease = None
         del self.node
 
     def fill_now(self, why: str) -> torch.Tensor:

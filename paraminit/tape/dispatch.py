@@ -63,6 +63,8 @@ def _record(call: Operation) -> Any:
         raise CannotDefer
     if call.traits.is_collective:
         return _collective(call)
+    if call.traits.is_random and any(tensor._cell.whole for tensor in pending):
+        _refuse_draw_by_dtensor(call)
     if call["layout"] not in (None, torch.strided) or call.device.type == "meta":
         raise CannotDefer
     if call["dtype"] in _QUANTIZED:
@@ -80,6 +82,15 @@ def _record(call: Operation) -> Any:
         return record_whole(call)  # regions are replayed without flushing
     result = RULES.get(call.op, record_whole)(call)
     return record_whole(call) if result is NotImplemented else result
+
+
+def _refuse_draw_by_dtensor(call: Operation) -> None:
+    if frames.called_by_torch_distributed():
+        raise NotMaterializedError(
+            f"{call.traits.name} at {frames.user_site()} would give every shard of a lazy tensor "
+            "the same random values. Call it before sharding, or fill the whole parameter in "
+            "place, as nn.init.normal_ does."
+        )
 
 
 def _may_meet_denormals(call: Operation) -> bool:

@@ -10,6 +10,7 @@ from paraminit._compat import torch_ops
 from paraminit._compat.frames import Site, called_by_torch_distributed
 from paraminit.tape.cell import CPU, Cell, State, Tape, why_early
 from paraminit.tape.geometry import View, coalesce, overlaps
+from paraminit.tape.lease import Lease
 from paraminit.tape.nodes import Blank, Invocation, Literal, Ref, TensorIndex, Write
 from paraminit.tape.placeholder import Placeholder, is_pending, make_placeholder, ref_of, tensors_in
 
@@ -165,7 +166,7 @@ class Operation:
         elif cell.device != source.device and self._is_move_to_mesh:
             cell.moved_from = source.moved_from or source
         if cell.whole is not None:
-            cell.state = State.HELD
+            cell.state, cell.lease = State.HELD, Lease.take()
 
 
 def _mapped(value: Any, convert: Callable[[torch.Tensor], Any]) -> Any:

@@ -71,3 +71,11 @@ def test_transformers_marks_split_modules_as_we_do():
     hf.mark_as_split(module := torch.nn.Identity())
     (mark,) = vars(module).keys() - vars(torch.nn.Identity()).keys()
     assert f"module.{mark} = True" in inspect.getsource(apply_tensor_parallelism)
+
+
+def test_transformers_all_reduce_of_whole_gradients_is_found_and_removed():
+    module, mesh = torch.nn.RMSNorm(2), object()
+    hf.parallel_styles()["replicated_with_grad_allreduce"].install_forward(module, mesh)
+    assert hf.remove_gradient_all_reduce(module) is mesh
+    assert hf.remove_gradient_all_reduce(module) is None
+    module(torch.ones(2)).sum().backward()  # a hook that was left would ask `mesh` for its group

@@ -178,9 +178,9 @@ def test_a_partial_buffer_counts_as_its_sum_in_a_fingerprint():
 
 
 @on_ranks(2)
-def test_random_values_drawn_after_sharding_are_a_warning():
+def test_random_values_drawn_into_a_local_shard_are_a_warning():
     model = paraminit.shard(jobs.lazy(jobs.mlp))
-    nn.init.normal_(model[0].weight)
+    nn.init.normal_(local(model[0].weight))
     nn.init.zeros_(model[0].bias)
     with pytest.warns(UserWarning, match=r"random values after sharding \(0.weight\)"):
         paraminit.materialize(model)

@@ -1,14 +1,17 @@
 """Tensor and expert parallelism through `prepare`."""
 
 import pytest
+import torch
 import transformers
 
 import paraminit
+from tests.build import test_sharded_init as sharded_init
 from tests.gpu import SIMULATED, own_gpu
 from tests.gpu.common import devices_of
 from tests.oracle import lazily, plainly
 from tests.recipe import layouts
 from tests.recipe.test_rollback import FILLING, fail_at
+from tests.zero import start_engine, zero_config
 
 
 @pytest.mark.cuda(ranks=2)
@@ -22,3 +25,25 @@ def test_a_split_model_trains_on_its_gpus_and_is_saved_whole(build, tp, ep, tmp_
     paraminit.save(model, tmp_path)
     saved = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
     assert paraminit.fingerprint(saved) == paraminit.fingerprint(model)
+
+
+@pytest.mark.cuda(ranks=2)
+def test_a_model_that_is_initialised_after_sharding_gets_the_plain_values():
+    def initialised(model):
+        return sharded_init.initialised(model, sharded_init.INITIALISERS[:4])
+
+    model = initialised(paraminit.shard(lazily(sharded_init.build)))
+    paraminit.materialize(model)
+    assert devices_of(model.parameters()) == {own_gpu()}
+    expected = initialised(plainly(sharded_init.build))
+    assert paraminit.fingerprint(model) == paraminit.fingerprint(expected)
+
+
+@pytest.mark.cuda(ranks=2)
+@pytest.mark.parametrize("stage", [pytest.param(2, marks=pytest.mark.slow), 3])
+def test_clipping_takes_out_deepspeeds_loss_scale(stage):
+    config = zero_config(stage) | {"fp16": {"enabled": True, "loss_scale": 64}}
+    engine = start_engine(torch.nn.Linear(4, 1, bias=False), config)
+    engine.backward(engine(torch.ones(4, dtype=torch.float16, device=own_gpu())).sum())
+    assert paraminit.clip_grad_norm_(engine, 0.5).item() == pytest.approx(2)
+    assert paraminit.clip_grad_norm_(engine, 0.5).item() == pytest.approx(0.5, rel=1e-3)

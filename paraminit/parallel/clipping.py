@@ -1,0 +1,185 @@
+"""`clip_grad_norm_`: the gradient norm of the whole model, however it is spread over ranks.
+
+Each rank takes the norm of the parts that it holds. Parts are combined over the groups that split
+a tensor, and never over those that only replicate it, so each element counts once.
+"""
+
+import functools
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from paraminit import engines
+from paraminit._compat import zero
+from paraminit._compat.torch_dist import holders_of_flat_gradients, is_flattened, root_mesh
+from paraminit.optional import is_instance
+from paraminit.ranks import devices, peers
+from paraminit.ranks.dtensor import is_dtensor, local, reduced
+
+Groups = tuple[dist.ProcessGroup, ...]
+_PIPELINE_DIMENSION = re.compile(r"(^|_)pp($|_)|pipe|stage", re.IGNORECASE)
+
+
+class _Gradients(NamedTuple):
+    norms: dict[Groups, list[Tensor]]
+    """The norms of this rank's parts, by the groups that hold the other parts."""
+    multiply: Callable[[Tensor], None]
+
+
+@torch.no_grad()
+def clip_grad_norm_(
+    model: nn.Module | Sequence[nn.Module],
+    max_norm: float,
+    norm_type: float = 2.0,
+    *,
+    pipeline_group: dist.ProcessGroup | None = None,
+) -> Tensor:
+    """Clip gradients as `torch.nn.utils.clip_grad_norm_` would in one process.
+
+    Call it on every rank, between the step's last backward pass and the optimizer's step.
+
+    Args:
+        model: What you train: the model, its DDP or FSDP1 wrapper, or the DeepSpeed engine. In a
+            pipeline, this rank's stage, or a list of its stages.
+        max_norm: The norm to scale the gradients down to, if theirs is larger.
+        norm_type: A positive number, or `inf`.
+        pipeline_group: One rank of each stage. By default, the dimension of the parameters' mesh
+            that is named `pp`, `pipeline` or `stage`, if there is one.
+
+    Returns:
+        The norm before clipping, as a plain 0-d tensor on every rank.
+    """
+    roots = list(model) if isinstance(model, list | tuple) else [model]
+    if not roots or not all(isinstance(root, nn.Module) for root in roots):
+        raise TypeError("clip_grad_norm_() takes the model itself, and not its parameters.")
+    if not (order := float(norm_type)) > 0:
+        raise ValueError(f"norm_type={norm_type} is not a norm. Pass a positive number, or inf.")
+    if not max_norm >= 0:
+        raise ValueError(f"max_norm={max_norm} would reverse the gradients. Pass 0 or more.")
+    if pipeline_group is not None:
+        peers.check_group(pipeline_group)
+
+    modules = nn.ModuleList(roots)
+    if engine := next(filter(engines.named("deepspeed").is_wrapper, roots), None):
+        gradients = _of_deepspeed(engine, order)
+    else:
+        gradients = _of_torch(modules, order)
+    stages = (pipeline_group,) if pipeline_group is not None else _stages_of(modules.parameters())
+
+    device = next((local(p).device for p in modules.parameters()), torch.device("cpu"))
+    parts = [_combined(norms, groups, order, device) for groups, norms in gradients.norms.items()]
+    total = _combined(parts, stages, order, device)
+    gradients.multiply((max_norm / (total + 1e-6)).clamp(max=1.0))
+    return total
+
+
+def _of_torch(model: nn.Module, order: float) -> _Gradients:
+    flat_groups = {
+        parameter: groups
+        for module in model.modules()
+        if is_instance(module, "torch.distributed.fsdp", "FullyShardedDataParallel")
+        for parameter, groups in holders_of_flat_gradients(module)
+    }
+    norms: dict[Groups, list[Tensor]] = defaultdict(list)
+    held = []
+    for parameter in dict.fromkeys([*model.parameters(), *flat_groups]):
+        if zero.is_partitioned_by_an_optimizer(parameter):
+            raise ValueError(
+                "DeepSpeed holds this model's gradients. Pass the engine that "
+                "deepspeed.initialize returned, and not its module."
+            )
+        if is_flattened(parameter) and parameter not in flat_groups:
+            raise ValueError("FSDP1 has flattened this model. Pass its outermost wrapper.")
+        gradient = parameter.grad
+        if gradient is not None and is_dtensor(gradient):
+            gradient = parameter.grad = reduced(gradient)
+        # Listed even without a gradient, which other ranks may have: all must join the all-reduce.
+        found = norms[
+            flat_groups.get(parameter) or _splitting(parameter if gradient is None else gradient)
+        ]
+        if gradient is not None and local(gradient).numel():
+            held.append(local(gradient))
+            found.append(_norm(held[-1], order))
+
+    def multiply(factor: Tensor) -> None:
+        on = functools.cache(factor.to)
+        for gradient in held:
+            gradient.mul_(on(gradient.device))
+
+    return _Gradients(norms, multiply)
+
+
+def _of_deepspeed(engine: Any, order: float) -> _Gradients:
+    """Through DeepSpeed's accessors. Below stage 3, they gather one whole gradient at a time."""
+    from deepspeed import utils
+
+    if zero.has_own_model_parallelism(engine):
+        raise ValueError(
+            "DeepSpeed has split this model's layers, experts or stages itself, and only it knows "
+            'which ranks hold copies. Set "gradient_clipping" in its config instead.'
+        )
+    if not engine.is_gradient_accumulation_boundary():
+        raise RuntimeError(
+            "DeepSpeed is still accumulating this step's gradients. Clip only if "
+            "engine.is_gradient_accumulation_boundary(), between backward() and step()."
+        )
+    is_stage_3 = engine.zero_optimization_stage() == 3
+    read = utils.safe_get_local_grad if is_stage_3 else utils.safe_get_full_grad
+    write = utils.safe_set_local_grad if is_stage_3 else utils.safe_set_full_grad
+    trained = [parameter for parameter in engine.parameters() if parameter.requires_grad]
+    loss_scale = zero.loss_scale(engine)
+    norms: dict[Groups, list[Tensor]] = defaultdict(list)
+    for parameter in trained:
+        found = norms[(zero.group_of(parameter),) if is_stage_3 else ()]
+        if (gradient := read(parameter)) is not None and gradient.numel():
+            found.append(_norm(gradient, order) / loss_scale)
+
+    def multiply(factor: Tensor) -> None:
+        # An overflow is still one afterwards (inf times 0 is NaN), so DeepSpeed skips that step.
+        if (number := factor.item()) < 1:
+            for parameter in trained:
+                if (gradient := read(parameter)) is not None:
+                    write(parameter, gradient * number)
+
+    return _Gradients(norms, multiply)
+
+
+def _splitting(tensor: Tensor) -> Groups:
+    if not is_dtensor(tensor):
+        return ()
+    axes = (axis for axis, each in enumerate(tensor.placements) if not each.is_replicate())
+    return tuple(map(tensor.device_mesh.get_group, axes))
+
+
+def _stages_of(parameters: Iterable[Tensor]) -> Groups:
+    for mesh in dict.fromkeys(p.device_mesh for p in parameters if is_dtensor(p)):
+        root = root_mesh(mesh)
+        for name in root.mesh_dim_names or ():
+            if _PIPELINE_DIMENSION.search(name) and name not in (mesh.mesh_dim_names or ()):
+                return (root.get_group(name),)
+    return ()
+
+
+def _norm(tensor: Tensor, order: float) -> Tensor:
+    values = tensor.coalesce().values() if tensor.is_sparse else tensor
+    dtype = torch.promote_types(values.dtype, torch.float32)
+    return torch.linalg.vector_norm(values, order, dtype=dtype)
+
+
+def _combined(norms: list[Tensor], groups: Groups, order: float, device: torch.device) -> Tensor:
+    """The norm of all ranks' `norms`. They are gathered, since a maximum may drop a NaN."""
+    own = [norm.to(device, torch.float32) for norm in norms] or [torch.zeros((), device=device)]
+    total = _norm(torch.stack(own), order)
+    for group in groups:
+        parts = torch.zeros(
+            group.size(), device=devices.collective_device(group), dtype=total.dtype
+        )
+        parts[group.rank()] = total
+        dist.all_reduce(parts, group=group)
+        total = _norm(parts, order).to(device)
+    return total

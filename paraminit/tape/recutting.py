@@ -1,0 +1,37 @@
+"""Replace the whole tensor that a lazy shard was cut from."""
+
+from collections.abc import Callable, Iterable
+
+import torch
+
+from paraminit.tape.cell import CPU, lock
+from paraminit.tape.geometry import Region
+from paraminit.tape.nodes import Ref
+from paraminit.tape.operation import assign, value_of
+from paraminit.tape.placeholder import Placeholder, is_pending
+from paraminit.tape.recorder import record
+
+
+def is_shard_of(local: torch.Tensor, numel: int) -> bool:
+    """Whether `local` is a lazy shard of a tensor of `numel` elements, and not of a larger one."""
+    if not (isinstance(local, Placeholder) and is_pending(local)):
+        return False
+    return local._cell.whole is not None and local._cell.whole.numel <= numel
+
+
+def recut(
+    local: torch.Tensor,
+    boxes: Iterable[tuple[Region, Region]],
+    make_whole: Callable[[torch.device], torch.Tensor],
+) -> None:
+    """Record `make_whole(device)`, and copy each box of its result to a place in `local`."""
+    assert isinstance(local, Placeholder)
+    cell = local._cell
+    with lock:
+        with record() as tape:
+            node, view = value_of(make_whole(CPU if cell.on_host else cell.device))
+        for box, place in boxes:
+            assign(cell, local._view.box(place), [Ref(node, view.box(box))])
+        # Ranks compare the whole tensor's history, and agree on its random stream.
+        cell.whole, cell.is_part, cell.sent_over = node, False, ()
+        cell.tape.random_read = cell.tape.random_read or tape.random_read
