@@ -54,7 +54,7 @@ def clip_grad_norm_(
     Returns:
         The norm before clipping, as a plain 0-d tensor on every rank.
     """
-    roots = list(model) if isinstance(model, list | tuple) else [model]
+    roots: list[Any] = list(model) if isinstance(model, list | tuple) else [model]
     if not roots or not all(isinstance(root, nn.Module) for root in roots):
         raise TypeError("clip_grad_norm_() takes the model itself, and not its parameters.")
     if not (order := float(norm_type)) > 0:
