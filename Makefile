@@ -98,6 +98,12 @@ test-swift: .venv-swift/ready
 test-trainers: $(VENV)/dev-ready
 	$(RUN) OMP_NUM_THREADS=1 pytest -q -m "" tests/integrations/trainers tests/cli/test_run.py
 
+# Random training scripts, with and without paraminit.enable(): make fuzz-trainers SEEDS="200 1000"
+SEEDS ?= 0 210
+.PHONY: fuzz-trainers
+fuzz-trainers: $(VENV)/dev-ready
+	$(RUN) OMP_NUM_THREADS=1 python -m tests.integrations.trainers.drawn $(SEEDS)
+
 # transformers imports these libraries if it finds them, which would slow every other test.
 LOADERS := timm==1.0.32 sentence-transformers==6.3.0 bitsandbytes==0.50.2 torchao==0.18.0
 .PHONY: test-pretrained
