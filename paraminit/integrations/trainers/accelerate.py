@@ -54,17 +54,21 @@ def _without_broadcast(accelerator: Any, model: nn.Module) -> Iterator[None]:
         yield  # Accelerate sends nothing
         return
     broadcast = Broadcast(list(filter(_is_in_state_dict, find_targets([model]))), handover.world())
-    if not (broadcast.is_possible and broadcast.has_lazy):
+    # `fully_shard` moves a parameter that has its values to the GPU whole. Accelerate avoids that.
+    if not (broadcast.is_possible and broadcast.is_mostly_lazy):
         if accelerator.is_main_process or not is_lazy(model):  # others move to the meta device
-            handover.fill_whole(model, "the ranks did different things to it")
+            handover.fill_whole(model, "the ranks differ, or one has most of its values already")
         yield
         return
     broadcast.keep_values()
+    on_host = {each: each.data for each in model.parameters() if each.is_cpu and not is_lazy(each)}
     plugin.cpu_ram_efficient_loading = False
     try:
         yield
     finally:
         plugin.cpu_ram_efficient_loading = True
+    for replaced in on_host.keys() - set(model.parameters()):  # the script may still refer to it
+        replaced.data = on_host[replaced]
     broadcast.finish(model)
     if hasattr(model, "tie_weights"):  # as Accelerate does after its broadcast
         model.tie_weights()  # type: ignore[operator]

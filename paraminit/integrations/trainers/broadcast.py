@@ -47,6 +47,7 @@ class Broadcast:
     Attributes:
         is_possible: Whether the ranks have the same whole tensors. If not, the engine must act.
         has_lazy: Whether any rank has a lazy one among them.
+        is_mostly_lazy: Whether on every rank the lazy ones have most of the elements.
         unproved: The targets that have to be sent. All ranks have the same list.
     """
 
@@ -59,6 +60,8 @@ class Broadcast:
             claims = {name: _claim(target) for name, target in self._targets.items()}
             self.is_possible = all(claim.form for claim in claims.values())
             self.has_lazy = any(claim.is_lazy for claim in claims.values())
+            sizes = [(each.tensor.numel(), each.is_pending) for each in targets if self.is_possible]
+            self.is_mostly_lazy = sum(size if is_lazy else -size for size, is_lazy in sizes) > 0
             names = self._compare(claims, fixed, ballot) if self._peers else set()
         self.unproved = [target for target in targets if target.name in names]
         self._values: dict[str, torch.Tensor] = {}
@@ -133,12 +136,14 @@ class Broadcast:
             first = self._peers.first_object(claims)
             is_alike = self.is_possible and _forms(claims) == _forms(first)
             own = [n for n in claims if is_alike and not self._can_follow(claims, first, n, fixed)]
-            everyone = self._peers.gather((is_alike, self.has_lazy, own)).values()
-        self.is_possible = all(is_alike for is_alike, _, _ in everyone)
-        self.has_lazy = any(has_lazy for _, has_lazy, _ in everyone)
+            answer = is_alike, self.has_lazy, self.is_mostly_lazy, own
+            everyone = self._peers.gather(answer).values()
+        alike, has_lazy, mostly_lazy, unproved_by_rank = zip(*everyone, strict=True)
+        self.is_possible, self.has_lazy = all(alike), any(has_lazy)
+        self.is_mostly_lazy = all(mostly_lazy)
         if not self.is_possible:
             return set(claims)
-        unproved = {name for _, _, names in everyone for name in names}
+        unproved = {name for names in unproved_by_rank for name in names}
         readings = {name: sources for name, sources in stored.items() if name not in unproved}
         unproved.update(unequal_keys(readings, self._peers, ballot))
         for name, claim in claims.items():

@@ -22,3 +22,18 @@ def test_a_script_that_acts_otherwise_with_the_line_is_caught(llama):
     found = "\n".join(differences(Script("ddp", steps), llama))
     assert "differ: losses" in found
     assert "GPU memory, peak before the first step" in found
+
+
+LOAD = "model = AutoModelForCausalLM.from_pretrained(folder)"
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        "if rank == 0: model(torch.tensor([[3, 4]]))",
+        pytest.param("if rank == 1: model(torch.tensor([[3, 4]]))", marks=pytest.mark.slow),
+        pytest.param("model.lm_head.weight.detach().numpy()", marks=pytest.mark.slow),
+    ],
+)
+def test_ram_efficient_loading_keeps_what_was_filled_early_off_the_gpu(step, llama):
+    assert differences(Script("fsdp2-efficient", ("set_seed(0)", LOAD, step)), llama) == []
