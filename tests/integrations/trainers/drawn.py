@@ -74,7 +74,7 @@ class Author:
 
     def __init__(self, chance, engine):
         self.pick, self.is_zero3 = chance.choice, engine == "zero3"
-        self.has_adapter = False
+        self.has_adapter, self.task = False, "CAUSAL_LM"
 
     def gathered(self, weight, source):
         if not self.is_zero3:
@@ -99,7 +99,9 @@ class Author:
         )
         # `zero.Init` refuses a device map, and its random weights are documented to be others.
         calls = [usual, dropout] if self.is_zero3 else [usual, dropout, on_gpu, new, new_head]
-        return f"model = {self.pick(calls)}\nbody = model.model"
+        if (call := self.pick(calls)) == new_head:
+            self.task = "SEQ_CLS"
+        return f"model = {call}\nbody = model.model"
 
     def reinitialise(self):
         weight = self.pick(WEIGHTS)
@@ -171,14 +173,15 @@ class Author:
         self.has_adapter = True
         config = self.pick(
             [
-                "LoraConfig(r=4)",
-                "LoraConfig(r=4, init_lora_weights=False, target_modules='all-linear')",
-                "LoraConfig(r=4, init_lora_weights='gaussian', modules_to_save=['norm'])",
-                "LoraConfig(r=4, use_dora=True)",
-                "LoraConfig(r=4, init_lora_weights='pissa')",
-                "IA3Config()",
+                "LoraConfig(r=4, {})",
+                "LoraConfig(r=4, init_lora_weights=False, target_modules='all-linear', {})",
+                "LoraConfig(r=4, init_lora_weights='gaussian', modules_to_save=['norm'], {})",
+                "LoraConfig(r=4, use_dora=True, {})",
+                "LoraConfig(r=4, init_lora_weights='pissa', {})",
+                "IA3Config({})",
             ]
         )
+        config = config.format(f"task_type={self.task!r}")
         base = self.pick(["model", "model", "prepare_model_for_kbit_training(model)"])
         return f"model = get_peft_model({base}, {config})"
 
