@@ -108,7 +108,9 @@ def assert_each_rank_paid_for_its_part(outcomes, stored, *, parts=2, peak=True):
         assert not peak or outcome.watch.peak <= 1.05 * outcome.watch.shard + SLACK
     first, second = outcomes
     assert second.lines == []
-    logged = [re.fullmatch(LINE, line)["fingerprint"] for line in first.lines]
+    # Under DDP, a reference model goes to no engine.
+    lines = [line for line in first.lines if parts > 1 or "does not shard it" not in line]
+    logged = [re.fullmatch(LINE, line)["fingerprint"] for line in lines]
     assert sorted(logged) == sorted(first.watch.fingerprints[: len(logged)]) != []
 
 

@@ -81,5 +81,6 @@ def test_training_saving_and_resuming_are_the_scripts_own(script, engine, dtype,
     assert_each_rank_paid_for_its_part(
         first, stored, parts=parts, peak=engine not in ("ddp", "fsdp1")
     )
-    resumed = with_and_without(script, llama, tmp_path, engine, dtype, resume=True)
+    strays = (script, engine) == (sft, "ddp")  # PEFT reads a saved adapter onto the first GPU
+    resumed = with_and_without(script, llama, tmp_path, engine, dtype, resume=True, strays=strays)
     assert resumed[0].watch.losses[-1] == first[0].watch.losses[-1]

@@ -79,6 +79,10 @@ def with_a_new_layer(model, seen):
     return model
 
 
+def counted_gathered_and_resized(model, seen):
+    return resized(gathered(counted(model, seen), seen), seen)
+
+
 def train(folder, script):
     alive, seen, watch = HfDeepSpeedConfig(CONFIG), [], Watch()
     torch.manual_seed(0)
@@ -107,9 +111,18 @@ def as_under_zero_init(folder, scripts):
 @pytest.mark.parametrize(
     "scripts",
     [
-        [prepared_for_kbit, counted, gathered, resized],
+        [prepared_for_kbit, counted_gathered_and_resized],
         pytest.param(
-            [run_while_gathered, cast_and_back, with_dora, with_pissa, pickled, with_a_new_layer],
+            [
+                counted,
+                gathered,
+                run_while_gathered,
+                cast_and_back,
+                with_dora,
+                with_pissa,
+                pickled,
+                with_a_new_layer,
+            ],
             marks=pytest.mark.slow,
         ),
     ],
