@@ -34,9 +34,14 @@ def flatten_in_place(
     values = {target.name: target.tensor.detach() for target in lazy}
     names = {(held.module, held.key): target.name for target in lazy for held in target.holdings}
     device = parameters[0].tensor.device if parameters else None
+    real_bytes = sum(target.tensor.nbytes for target in parameters if not target.is_pending)
     del parameters  # FSDP1 moves the real ones unit by unit, and counts on each being freed
     if options["device_id"] is not None:
-        device = devices.use_device(options["device_id"])
+        gpu = devices.use_device(options["device_id"])
+        # Stand-ins on the GPU hold memory while any unit is flattened, also a unit of real
+        # parameters. If those are many, FSDP1 is left to move the stand-ins unit by unit too.
+        if real_bytes <= max((target.tensor.nbytes for target in lazy), default=0):
+            device = gpu
 
     def cut(filler: Filler) -> None:
         targets = {target.name: target for target in filler.targets}

@@ -37,3 +37,10 @@ LOAD = "model = AutoModelForCausalLM.from_pretrained(folder)"
 )
 def test_ram_efficient_loading_keeps_what_was_filled_early_off_the_gpu(step, llama):
     assert differences(Script("fsdp2-efficient", ("set_seed(0)", LOAD, step)), llama) == []
+
+
+@pytest.mark.slow
+def test_fsdp1_needs_no_more_memory_for_a_model_that_is_partly_filled(tied_llama):
+    saved = "torch.save(model.state_dict(), scratch / 'early.pt')"
+    steps = "set_seed(0)", LOAD, saved, "model.resize_token_embeddings(140, mean_resizing=False)"
+    assert differences(Script("fsdp1", steps), tied_llama) == []
