@@ -20,8 +20,8 @@ FIND_TIES = "_remove_duplicate_names"
 
 
 def only_compares_addresses(module: str | None) -> bool:
-    """Whether this module calls `data_ptr()` just to see if two tensors are tied."""
-    return module == "peft.tuners.tuners_utils"
+    """Whether this module calls `data_ptr()` just to see if two tensors are the same."""
+    return module in ("peft.tuners.tuners_utils", "accelerate.accelerator")
 
 
 def conversion_tables(model: nn.Module) -> tuple[Any, list[Any], list[Any]]:

@@ -1,5 +1,7 @@
 """All that `enable()` wraps in other libraries. tests/compat/test_targets.py checks each one."""
 
+import re
+import sys
 from typing import Any, NamedTuple
 
 import torch
@@ -13,6 +15,15 @@ class Target(NamedTuple):
     parameters: tuple[str, ...] = ()
     in_blocks: bool = False
     """Whether the wrapper also runs inside an `InitContext`."""
+    since: tuple[int, ...] = ()
+    """The first release of the library that needs the wrapper."""
+
+    @property
+    def is_needed(self) -> bool:
+        """By the release that is imported."""
+        version = getattr(sys.modules[self.library], "__version__", "")
+        numbers = tuple(map(int, re.findall(r"\d+", version)))
+        return not numbers or numbers >= self.since
 
     @property
     def library(self) -> str:
@@ -74,7 +85,8 @@ MERGE_ADAPTER = Target("peft.tuners.tuners_utils", "BaseTuner.merge_and_unload")
 
 PREPARE = Target("accelerate.accelerator", "Accelerator.prepare")
 PREPARE_MODEL = Target("accelerate.accelerator", "Accelerator.prepare_model", ("model",))
-PARAMETER_ID = Target("accelerate.accelerator", "_get_parameter_id")
+# Earlier releases call `data_ptr()` in its place: see `hf.only_compares_addresses`.
+PARAMETER_ID = Target("accelerate.accelerator", "_get_parameter_id", since=(1, 16))
 
 
 def _in_trainer(module: str, name: str) -> list[Target]:

@@ -229,7 +229,8 @@ def other_kinds_of_tensor(self):
 
 @constructor
 def transforms(self):
-    self.scripted = torch.jit.script(nn.Sequential(nn.Linear(20, 4), nn.BatchNorm1d(4)))
+    if hasattr(torch.jit, "script"):
+        self.scripted = torch.jit.script(nn.Sequential(nn.Linear(20, 4), nn.BatchNorm1d(4)))
     self.mapped = nn.Parameter(torch.vmap(torch.dot)(torch.rand(3, 4), torch.rand(3, 4)))
     self.pruned = prune.l1_unstructured(nn.Linear(20, 20), "weight", 0.3)
     self.flat = nn.Linear(20, 20)

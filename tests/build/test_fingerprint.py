@@ -97,6 +97,7 @@ def test_the_native_kernel_gives_the_sum_that_torch_does(dtype, shape, monkeypat
     assert fingerprint(model) == digest
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
 def test_a_scripted_module_has_the_fingerprint_of_its_original():
     model = nn.Sequential(nn.Linear(2, 3), nn.BatchNorm1d(3))
     assert fingerprint(torch.jit.script(model)) == fingerprint(model)

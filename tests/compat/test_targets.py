@@ -15,6 +15,8 @@ from paraminit.integrations.trainers.wrappers import patch_for
 @pytest.mark.parametrize("target", switch.TABLE, ids=str)
 def test_the_target_is_there_and_takes_its_parameters(target):
     pytest.importorskip(target.library)
+    if not target.is_needed:
+        pytest.skip("this release does not need the patch")
     importlib.import_module(target.module)
     assert patch_for(target).name == target.name.rpartition(".")[2]
 

@@ -176,7 +176,8 @@ def test_compile_traces_the_whole_model():
 def test_export_and_script_accept_the_model():
     model, x = InitContext()(lambda: nn.Sequential(nn.Linear(4, 4)))(), torch.randn(2, 4)
     assert torch.equal(torch.export.export(model, (x,)).module()(x), model(x))
-    assert torch.equal(torch.jit.script(model)(x), model(x))
+    if hasattr(torch.jit, "script"):
+        assert torch.equal(torch.jit.script(model)(x), model(x))
 
 
 @pytest.mark.parametrize("swap", [False, True])

@@ -152,7 +152,8 @@ def draws_twice(graph, inputs):
 def fused_attention():
     with torch.no_grad():
         layer = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True).eval()
-        return layer(x := torch.randn(2, 5, 8)) + torch.jit.script(layer)(x)
+        scripted = torch.jit.script(layer) if hasattr(torch.jit, "script") else layer
+        return layer(x := torch.randn(2, 5, 8)) + scripted(x)
 
 
 def self_attention():

@@ -63,6 +63,8 @@ def survey() -> dict[str, str]:
         if importlib.util.find_spec(target.library) is not None:
             try:
                 importlib.import_module(target.library)
+                if not target.is_needed:
+                    continue
                 _check_module(target)
                 importlib.import_module(target.module)
                 patch_for(target)
@@ -86,9 +88,11 @@ def _on_import(name: str) -> None:
         return
     try:
         for target in TABLE:
+            if name not in (target.library, target.module) or not target.is_needed:
+                continue
             if target.library == name:
                 _check_module(target)
-            elif target.module == name:
+            else:
                 _patches.extend([patch_for(target)])
     except Moved as moved:
         # With one patch missing, a lazy model might reach code that cannot handle it.

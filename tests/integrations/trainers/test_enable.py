@@ -252,6 +252,13 @@ def test_a_library_is_patched_when_it_is_imported(library):
     assert part.function(1) == kept(1) == 1
 
 
+def test_a_patch_for_a_later_release_is_not_required(library, llama):
+    library("late.part", "gone", (), False, (10,))
+    with paraminit.enable():
+        importlib.import_module("late.part")
+        assert is_lazy(load(llama))
+
+
 @pytest.mark.parametrize("is_imported", [False, True])
 @pytest.mark.parametrize(
     "target",
