@@ -59,6 +59,32 @@ $(VENV)/dev-ready: pyproject.toml constraints.txt | $(BIN)/pip
 	$(INSTALL) --editable ".[dev]"
 	touch $@
 
+# The ends of the range in docs/trainers.md. TESTS=... runs other files in the same environment.
+.PHONY: test-oldest test-newest
+OLDEST_TORCH := 2.11.0
+OLDEST_VENV ?= .venv-oldest
+NEWEST_VENV ?= .venv-newest
+TRAINER_TESTS := tests/compat/test_targets.py tests/integrations/trainers/test_accelerate.py
+
+# The trainers' tests need the simulated GPUs of $(TORCH), so the oldest torch is run on its own.
+test-oldest: test-oldest-libraries
+	$(MAKE) test-torch TORCH=$(OLDEST_TORCH)
+
+.PHONY: test-oldest-libraries
+test-oldest-libraries: $(OLDEST_VENV)/ready
+	OMP_NUM_THREADS=1 $(OLDEST_VENV)/bin/python -m pytest -q $(or $(TESTS),$(TRAINER_TESTS))
+
+$(OLDEST_VENV)/ready:
+	$(PYTHON) -m venv $(OLDEST_VENV)
+	$(OLDEST_VENV)/bin/pip install --quiet torch==$(TORCH) transformers==5.6.0 accelerate==1.11.0 \
+		peft hypothesis pytest -e ".[config,deepspeed,weights]"
+	touch $@
+
+test-newest:
+	$(PYTHON) -m venv $(NEWEST_VENV)
+	$(NEWEST_VENV)/bin/pip install --quiet --upgrade --upgrade-strategy eager -e ".[dev]"
+	PATH="$(abspath $(NEWEST_VENV))/bin:$$PATH" OMP_NUM_THREADS=1 pytest -q -n 2 --dist loadfile $(TESTS)
+
 # Composer pins a torch older than paraminit's minimum, so it gets an environment of its own, and
 # paraminit is imported from the checkout.
 .PHONY: test-composer

@@ -36,7 +36,13 @@ def conversion_tables(model: nn.Module) -> tuple[Any, list[Any], list[Any]]:
 
 def parallel_styles() -> Any:
     """What each name in a `tp_plan` or an `ep_plan` stands for."""
-    from transformers.distributed import expert_parallel, tensor_parallel  # noqa: F401 (registers)
+    try:
+        from transformers.distributed import expert_parallel, tensor_parallel  # noqa: F401
+    except ImportError as error:
+        raise ValueError(
+            "Styles given by name need the DTensor styles of a recent transformers, such as 5.27. "
+            "Upgrade it, or pass a plan of torch's ParallelStyles."
+        ) from error
 
     return tensor_parallel.ALL_PARALLEL_STYLES
 

@@ -115,6 +115,13 @@ def fsdp2_param_dtype(module: Any) -> torch.dtype | None:
     return module._get_fsdp_state()._mp_policy.param_dtype
 
 
+def fsdp2_reduces_in_place_on_one_rank() -> bool:
+    """As in torch 2.16: with no other rank, a copy of each gradient replaces the staging buffer."""
+    from torch.distributed.fsdp._fully_shard import _fsdp_collectives
+
+    return hasattr(_fsdp_collectives, "_reduce_single_rank")
+
+
 def tie_in_fsdp2(
     wrapper: Any, kept: torch.Tensor, dropped: torch.Tensor, undo: contextlib.ExitStack
 ) -> bool:

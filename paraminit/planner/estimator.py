@@ -175,6 +175,7 @@ class Estimator:
             _offloaded(zero, engine, ("cpu", "nvme")),
             _offloaded(zero, engine, ("nvme",)),
             ranks // sharding.expert_parallel,
+            sharding.replicas > 1,
         )
 
 

@@ -2,6 +2,7 @@
 
 import math
 
+from paraminit._compat.torch_dist import fsdp2_reduces_in_place_on_one_rank
 from paraminit.engines.fsdp2.placement import shard_dim
 from paraminit.planner.inventory import Weight
 from paraminit.planner.ledger import Ledger, ceil_div
@@ -149,6 +150,11 @@ class Fsdp2(_Units):
             return
         numel, kept = sum(map(self.shard, weights)), weights[0].itemsize
         sent = self.job.reduce_size or weights[0].itemsize_under(self.job.compute_size)
+        is_alone = self.job.ranks == self.ranks(weights[0]) == 1 and not self.job.has_replicas
+        if is_alone and sent == kept and fsdp2_reduces_in_place_on_one_rank():
+            self.add("gradients", numel * kept)
+            self.add("gathered", -self.gradient_bytes(weights))
+            return
         self.last_reduce = numel * self.ranks(weights[0]) * sent
         self.add("gathered", self.last_reduce)
         self.add("gathered", -self.gradient_bytes(weights))

@@ -31,6 +31,7 @@ class Job:
     """Those of them that are not in the host's either."""
     expert_ranks: int = 1
     """How many of the ranks hold the same experts, under expert parallelism."""
+    has_replicas: bool = False
 
 
 class Ledger:

@@ -102,9 +102,21 @@ def _load(file: File, start: int, length: int, device: str) -> Any:
                     "could run code. Save the state_dict() alone or, if you trust the file, allow "
                     "it with torch.serialization.add_safe_globals."
                 )
+            elif "not in the zipfile format" in str(error) and _has_old_format(stream, start):
+                cause = (
+                    "it has the format from before torch 1.6, which this torch cannot load "
+                    "safely. If you trust the file, load it with weights_only=False and save it "
+                    "again."
+                )
             else:
                 cause = "it is truncated, damaged, or neither safetensors nor torch.save's weights."
             raise refuse(file.path, cause) from error
+
+
+def _has_old_format(stream: Stream, start: int) -> bool:
+    magic = pickle.dumps(torch.serialization.MAGIC_NUMBER, protocol=2)
+    stream.seek(start)
+    return stream.read(len(magic)) == magic
 
 
 def _window(stream: Stream, start: int, length: int) -> IO[bytes]:

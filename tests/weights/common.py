@@ -6,6 +6,8 @@ from safetensors.torch import save_file
 from paraminit.weights import open_weights
 from paraminit.weights.boxes import shape_of, whole
 
+READS_OLD_FORMAT = torch.__version__ < "2.16"  # with weights_only=True
+
 
 def sample():
     generator = torch.Generator().manual_seed(0)

@@ -14,7 +14,15 @@ from safetensors.torch import save_file
 from paraminit import WeightsError
 from paraminit.weights import files, hub, open_weights
 from paraminit.weights.boxes import boxes_of_range, shape_of, whole
-from tests.weights.common import assert_same, bytes_read, contents, read, sample, save_shards
+from tests.weights.common import (
+    READS_OLD_FORMAT,
+    assert_same,
+    bytes_read,
+    contents,
+    read,
+    sample,
+    save_shards,
+)
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 
@@ -84,6 +92,10 @@ def test_only_a_pickle_that_cannot_be_read_in_place_is_read_whole_and_says_so(ki
     if kind == "conjugate":
         state["z"] = torch.tensor([1 + 2j]).conj()
     torch.save(state, path, _use_new_zipfile_serialization=kind != "legacy")
+    if kind == "legacy" and not READS_OLD_FORMAT:
+        with pytest.raises(WeightsError, match=r"before torch 1\.6"):
+            contents(path)
+        return
     if kind in ("deflated", "stored"):
         with zipfile.ZipFile(path) as archive:
             records = {name: archive.read(name) for name in archive.namelist()}

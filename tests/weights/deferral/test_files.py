@@ -20,6 +20,7 @@ from torch import nn
 
 from paraminit import InitContext, is_lazy, materialize
 from tests.oracle import assert_same, lazily
+from tests.weights.common import READS_OLD_FORMAT
 from tests.weights.deferral.common import assert_loads_lazily, counting_reads, slow_parameters
 
 COUNT = 8  # bytes of the batch norm's counter, which is never lazy
@@ -99,7 +100,10 @@ def test_load_model_finds_ties_without_filling_them(tmp_path, tied):
 @pytest.mark.parametrize(
     ("read", "cause"),
     [
-        (lambda folder: torch.load(folder / "old.bin"), "old.bin was read whole, because .* old"),
+        (
+            lambda folder: torch.load(folder / "old.bin", weights_only=READS_OLD_FORMAT),
+            "old.bin was read whole, because .* old",
+        ),
         (
             lambda folder: safetensors.torch.load((folder / "a.safetensors").read_bytes()),
             "read into memory",
