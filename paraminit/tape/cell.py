@@ -128,11 +128,19 @@ class Cell:
         numel = self.node.numel
         with torch_ops.plain_torch():
             if device.type == "cpu" and not self.is_page_locked:
-                flat = allocate_host(View.flat(numel), self.dtype)
+                flat = self._allocate_on_host(numel)
             else:
                 locked = self.is_page_locked and device.type == "cpu"
                 flat = torch.empty(numel, dtype=self.dtype, device=device, pin_memory=locked)
             replay(Ref(self.node, View.flat(numel)), flat, defer=defer)
+        return flat
+
+    def _allocate_on_host(self, numel: int) -> torch.Tensor:
+        """Aligned as the plain tensor would be, since a forward pass on the CPU depends on that."""
+        flat = allocate_host(View.flat(self.misalignment + numel), self.dtype)
+        if self.misalignment:
+            storage = flat.untyped_storage()[self.misalignment * self.dtype.itemsize :]
+            flat = flat.new_empty(0).set_(storage, 0, (numel,), (1,))
         return flat
 
     def install(self, real: torch.Tensor) -> None:

@@ -98,6 +98,16 @@ def test_a_model_that_is_used_fills_itself_with_one_line(use, llama, tmp_path, c
     assert not torch.equal(model.lm_head.weight, plain.lm_head.weight)
 
 
+def test_filled_weights_are_aligned_as_the_mapped_files_are(llama):
+    """Some CPUs round a product with one row differently at each alignment."""
+    plain = load(llama)
+    paraminit.enable()
+    model = load(llama)
+    assert torch.equal(model(TOKENS[:1, :1]).logits, plain(TOKENS[:1, :1]).logits)
+    ours, theirs = ([p.data_ptr() % 64 for p in each.parameters()] for each in (model, plain))
+    assert ours == theirs
+
+
 def test_a_first_use_may_come_from_several_threads(llama, caplog):
     expected = load(llama)(TOKENS).logits
     paraminit.enable()
