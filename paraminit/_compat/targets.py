@@ -82,6 +82,7 @@ DIFFUSERS_SAVE_PRETRAINED = Target("diffusers.models.modeling_utils", "ModelMixi
 
 INJECT_ADAPTER = Target("peft.tuners.tuners_utils", "BaseTuner.inject_adapter", ("model",))
 MERGE_ADAPTER = Target("peft.tuners.tuners_utils", "BaseTuner.merge_and_unload")
+COPY_MODULE_TO_SAVE = Target("peft.utils.other", "ModulesToSaveWrapper.update")
 
 PREPARE = Target("accelerate.accelerator", "Accelerator.prepare")
 PREPARE_MODEL = Target("accelerate.accelerator", "Accelerator.prepare_model", ("model",))

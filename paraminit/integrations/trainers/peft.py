@@ -6,7 +6,7 @@ from typing import Any
 from torch import nn
 
 from paraminit._compat import targets, zero
-from paraminit.integrations.trainers import loaders
+from paraminit.integrations.trainers import loaders, zero3
 from paraminit.integrations.trainers.wrappers import Stock, around, named
 
 
@@ -15,6 +15,13 @@ def _inject_adapter(stock: Stock, *args: Any, **kwargs: Any) -> Any:
     """Records the adapters, and what they take from the base weights."""
     model = named(stock, *args, **kwargs).arguments["model"]
     return loaders.change(model, functools.partial(stock, *args, **kwargs))
+
+
+@around(targets.COPY_MODULE_TO_SAVE)
+def _copy_module_to_save(stock: Stock, wrapper: Any, *args: Any, **kwargs: Any) -> Any:
+    """Under ZeRO-3, PEFT copies what it gathers from the partitions, which no cast has changed."""
+    zero3.undo_casts(wrapper.original_module.parameters())
+    return stock(wrapper, *args, **kwargs)
 
 
 @around(targets.MERGE_ADAPTER)

@@ -108,6 +108,15 @@ def bring_home(model: nn.Module) -> None:
                 parameter.data = parameter.data.cpu()
 
 
+def undo_casts(parameters: Iterable[torch.Tensor]) -> None:
+    """Give the adopted ones among `parameters` what gathering would, with no partition made."""
+    for parameter in parameters:
+        if parameter in _notes and not zero.has_partition(parameter):
+            value = _value_of(parameter)
+            is_pending = tape.is_pending(value)
+            parameter.data = tape.destined_for(value, value.device) if is_pending else value
+
+
 def partition(parameters: Iterable[torch.Tensor]) -> None:
     """Give the adopted ones among `parameters` partitions of the first rank's values.
 

@@ -44,3 +44,11 @@ def test_fsdp1_needs_no_more_memory_for_a_model_that_is_partly_filled(tied_llama
     saved = "torch.save(model.state_dict(), scratch / 'early.pt')"
     steps = "set_seed(0)", LOAD, saved, "model.resize_token_embeddings(140, mean_resizing=False)"
     assert differences(Script("fsdp1", steps), tied_llama) == []
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", [186, 242])
+def test_zero3_resumes_with_modules_to_save_after_a_cast(seed, llama):
+    script = draw(seed)
+    assert all(word in str(script) for word in ("zero3", "kbit", "modules_to_save", "resumes=True"))
+    assert differences(script, llama) == []

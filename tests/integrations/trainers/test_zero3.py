@@ -22,7 +22,8 @@ Gathered = deepspeed.zero.GatheredParameters
 
 
 def prepared_for_kbit(model, seen):
-    return get_peft_model(prepare_model_for_kbit_training(model), LoraConfig(r=4))
+    config = LoraConfig(r=4, modules_to_save=["lm_head"])
+    return get_peft_model(prepare_model_for_kbit_training(model), config)
 
 
 def cast_and_back(model, seen):
