@@ -17,6 +17,8 @@ from paraminit.managed.laziness import is_lazy
 from paraminit.managed.targets import Target, find_targets
 from paraminit.modules.holdings import Kind
 
+_WHY_WHOLE = "the ranks differ, one has most of its values already, or it has ties of its own"
+
 
 @around(targets.PREPARE)
 def _prepare(stock: Stock, accelerator: Any, *args: Any, **kwargs: Any) -> Any:
@@ -55,9 +57,9 @@ def _without_broadcast(accelerator: Any, model: nn.Module) -> Iterator[None]:
         return
     broadcast = Broadcast(list(filter(_is_in_state_dict, find_targets([model]))), handover.world())
     # `fully_shard` moves a parameter that has its values to the GPU whole. Accelerate avoids that.
-    if not (broadcast.is_possible and broadcast.is_mostly_lazy):
+    if not (broadcast.is_possible and broadcast.is_mostly_lazy) or _has_ties_of_its_own(model):
         if accelerator.is_main_process or not is_lazy(model):  # others move to the meta device
-            handover.fill_whole(model, "the ranks differ, or one has most of its values already")
+            handover.fill_whole(model, _WHY_WHOLE)
         yield
         return
     broadcast.keep_values()
@@ -72,6 +74,17 @@ def _without_broadcast(accelerator: Any, model: nn.Module) -> Iterator[None]:
     broadcast.finish(model)
     if hasattr(model, "tie_weights"):  # as Accelerate does after its broadcast
         model.tie_weights()  # type: ignore[operator]
+
+
+def _has_ties_of_its_own(model: Any) -> bool:
+    """Accelerate's move to the meta device parts every tie that `tie_weights` does not restore."""
+    tied = [
+        each for each in find_targets([model]) if len({id(h.module) for h in each.holdings}) > 1
+    ]
+    if getattr(getattr(model, "config", None), "tie_word_embeddings", False):
+        embedding = getattr(model.get_input_embeddings(), "weight", None)
+        tied = [each for each in tied if each.tensor is not embedding]
+    return any(each.kind is Kind.PARAMETER for each in tied)
 
 
 def _is_4_bit(parameter: torch.Tensor) -> bool:

@@ -39,6 +39,11 @@ def test_ram_efficient_loading_keeps_what_was_filled_early_off_the_gpu(step, lla
     assert differences(Script("fsdp2-efficient", ("set_seed(0)", LOAD, step)), llama) == []
 
 
+def test_ram_efficient_loading_parts_a_scripts_own_tie_as_it_does_plainly(llama):
+    step = "model.model.layers[1].mlp.up_proj.weight = model.model.layers[1].mlp.gate_proj.weight"
+    assert differences(Script("fsdp2-efficient", ("set_seed(0)", LOAD, step)), llama) == []
+
+
 @pytest.mark.slow
 def test_fsdp1_needs_no_more_memory_for_a_model_that_is_partly_filled(tied_llama):
     saved = "torch.save(model.state_dict(), scratch / 'early.pt')"
