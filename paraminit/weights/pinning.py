@@ -175,8 +175,12 @@ class _ByDescriptor:
 
     @contextlib.contextmanager
     def open(self) -> Iterator[Stream]:
-        with _unchanged(self.descriptor, self._version) as stream:
-            yield stream
+        with contextlib.ExitStack() as stack:
+            descriptor = self.descriptor
+            # Read-ahead is kept for each opening of a file, so threads would disturb each other's.
+            with contextlib.suppress(OSError):
+                descriptor = stack.enter_context(io.FileIO(f"/proc/self/fd/{descriptor}")).fileno()
+            yield stack.enter_context(_unchanged(descriptor, self._version))
 
 
 class _ByMapping:
