@@ -60,3 +60,9 @@ def remove_gradient_all_reduce(module: nn.Module) -> Any:
 def mark_as_split(module: nn.Module) -> None:
     """Some of transformers' layers ask whether a style is installed on them."""
     vars(module)["_is_hooked"] = True
+
+
+def sources_of_ties(model: Any) -> dict[str, str]:
+    """For each name in a tie that the model declares, the name that the tie points to."""
+    declared = getattr(model, "all_tied_weights_keys", None) or {}
+    return {source: source for source in declared.values()} | declared

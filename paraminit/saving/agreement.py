@@ -20,7 +20,8 @@ from paraminit.managed.laziness import some_of
 from paraminit.ranks import launcher
 from paraminit.ranks.checksum import MODULUS, Placed, checksum, signed
 from paraminit.ranks.peers import Peers
-from paraminit.saving.contents import Contents, PipelineStage
+from paraminit.saving import stages
+from paraminit.saving.contents import Contents
 from paraminit.saving.files import Listing
 from paraminit.saving.held import Borrowing
 from paraminit.saving.shares import Share, listing_of, shares_of
@@ -75,10 +76,10 @@ class Agreement:
         _check_arguments({rank: summary.arguments for rank, summary in summaries.items()})
         first = min(rank for rank, summary in summaries.items() if summary.listing == own.listing)
         is_first = first == launcher.rank()
-        stages = self._peers.gather((self.listing, self._stage) if is_first else None)
-        self.listing = _merged({rank: stages[rank][0] for rank in sorted(stages)})
-        if len(stages) > 1:
-            self._join_stages({rank: stages[rank][1] for rank in sorted(stages)})
+        firsts = self._peers.gather((self.listing, self._stage) if is_first else None)
+        self.listing = _merged({rank: firsts[rank][0] for rank in sorted(firsts)})
+        pipeline = {rank: firsts[rank][1] for rank in sorted(firsts)}
+        stages.check_configs(pipeline)
         with self._peers.together():
             self._borrowing.borrow([summary.lent for summary in summaries.values()])
             numbers = {name: number for number, name in enumerate(self._names())}
@@ -91,6 +92,8 @@ class Agreement:
         self._check_checkpoints(leads)
         self._check_values(leads)
         self._check_coverage()
+        if len(pipeline) > 1 and (count := stages.count_parameters(pipeline)):
+            self.metadata["total_parameters"] = count - self._drop_repeated_ties(pipeline)
 
     def supplied_to(self, writer: int) -> list[Share]:
         """The shares that this rank supplies to `writer`. A writer uses its own where it can."""
@@ -103,16 +106,27 @@ class Agreement:
             supplied = ~supplied & np.isin(self._own["part"], firsts)
         return [self.shares[index] for index in supplied.nonzero()[0]]
 
-    def _join_stages(self, stages: dict[int, PipelineStage]) -> None:
-        (first, expected), *others = stages.items()
-        for rank in (rank for rank, stage in others if stage.config != expected.config):
-            raise RankMismatchError(
-                f"Ranks {first} and {rank} have different tensors and different configs, so they "
-                "do not hold one model. Give every pipeline stage the config of the whole model."
-            )
-        sizes = {k: size for stage in stages.values() for k, size in stage.parameter_sizes.items()}
-        if sizes:
-            self.metadata["total_parameters"] = sum(sizes.values())
+    def _drop_repeated_ties(self, pipeline: dict[int, stages.PipelineStage]) -> int:
+        """Returns the number of elements dropped. Copies that have trained apart are all kept."""
+        if not (ties := stages.ties_across(pipeline)):
+            return 0
+        sums = self._checksums({*ties, *ties.values()})
+        (forms,) = self.listing.values()
+        repeated = [
+            key for key, to in ties.items() if (forms[key], sums[key]) == (forms[to], sums[to])
+        ]
+        return sum(torch.Size(forms.pop(key)[0]).numel() for key in repeated)
+
+    def _checksums(self, keys: set[str]) -> dict[str, int]:
+        """Of whole tensors. Each part is summed by the first rank that has claimed it."""
+        parts = self._first_claims["part"][self._first_claims["rank"] == launcher.rank()]
+        own = dict.fromkeys(keys, 0)
+        with self._peers.together():
+            for share, is_first in zip(self.shares, np.isin(self._own["part"], parts), strict=True):
+                if is_first and share.key in keys:
+                    own[share.key] += _checksum(share)
+        everyone = self._peers.gather(own).values()
+        return {key: sum(sums[key] for sums in everyone) % MODULUS for key in keys}
 
     def _follows(self, parts: dict[int, np.ndarray]) -> np.ndarray:
         """For each share, whether a declared replica that comes before this rank has it too."""

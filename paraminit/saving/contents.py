@@ -10,21 +10,15 @@ import torch
 from torch import nn
 
 from paraminit import tape
-from paraminit._compat import hf_saving
+from paraminit._compat import hf, hf_saving
 from paraminit._compat.torch_module import buffers_of, parameters_of
 from paraminit.optional import is_instance
 from paraminit.saving.held import HeldStored
+from paraminit.saving.stages import PipelineStage, Tied
 
 StateDict = dict[str, torch.Tensor]
 # PEFT reads one file, and no index.
 ADAPTER = "adapter_model"
-
-
-class PipelineStage(NamedTuple):
-    """What pipeline stages must put together, besides their tensors."""
-
-    config: str = ""
-    parameter_sizes: Mapping[str, int] = {}
 
 
 class Contents(NamedTuple):
@@ -75,7 +69,14 @@ def _transformers(model: Any, state: StateDict) -> Contents:
     # Ties are found by address, so each storage is shown as one element of real memory.
     storages = functools.cache(lambda _: torch.empty(1, device="cpu"))
     shown = {key: storages(_memory_of(tensor)) for key, tensor in state.items()}
-    state = hf_saving.as_published(model, {key: state[key] for key in hf_saving.kept(model, shown)})
+    state = {key: state[key] for key in hf_saving.kept(model, shown)}
+    tied = {
+        published: Tied(source, key == source)
+        for key, source in hf.sources_of_ties(model).items()
+        if key in state
+        for published in hf_saving.as_published(model, {key: state[key]})
+    }
+    state = hf_saving.as_published(model, state)
 
     def write_configs(folder: Path) -> None:
         for name in {"config", "generation_config"} & set(vars(model)):
@@ -89,9 +90,8 @@ def _transformers(model: Any, state: StateDict) -> Contents:
                     table[key] = torch.empty(0, dtype=table[key].dtype, device="meta")
         model.save_pretrained(folder, state_dict={}, save_original_format=False)
 
-    stage = PipelineStage(
-        model.config.to_json_string(), {k: p.numel() for k, p in model.named_parameters()}
-    )
+    sizes = {name: parameter.numel() for name, parameter in model.named_parameters()}
+    stage = PipelineStage(model.config.to_json_string(), sizes, tied)
     metadata = {"total_parameters": model.num_parameters()}
     return Contents({"model": state}, write_configs, metadata, stage=stage)
 

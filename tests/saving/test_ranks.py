@@ -142,6 +142,37 @@ def test_tensor_parallelism_replicas_and_stages(tmp_path):
         assert_same_folder(tmp_path / name, tmp_path / "plain")
 
 
+def with_a_new_head():
+    model = jobs.llama()
+    model.lm_head.weight = nn.Parameter(model.lm_head.weight.detach() + 1)
+    return model
+
+
+def save_stages_of_a_tied_model(root):
+    mesh = jobs.mesh_of(outer=2, inner=2)
+    for name, build in {"tied": jobs.llama, "apart": with_a_new_head}.items():
+        stage = jobs.lazy(build)
+        if dist.get_rank() < 2:
+            stage.model.layers[1] = stage.model.norm = stage.lm_head = nn.Identity()
+        else:
+            stage.model.layers[0] = stage.model.embed_tokens = nn.Identity()
+        dimension = mesh["outer"].get_local_rank()
+        place = lambda p, dimension=dimension: Shard(min(dimension, p.dim() - 1))  # noqa: E731
+        paraminit.shard(stage, mesh=mesh["inner"], shard_placement_fn=place)
+        paraminit.save(stage, root / f"{name}-lazy", max_shard_size="10KB")
+        paraminit.materialize(stage)
+        paraminit.save(stage, root / f"{name}-filled", max_shard_size="10KB")
+
+
+def test_a_tie_across_stages_is_stored_once_unless_the_copies_differ(tmp_path):
+    run_ranks(4, save_stages_of_a_tied_model, tmp_path)
+    for name, build in {"tied": jobs.llama, "apart": with_a_new_head}.items():
+        jobs.plain(build).save_pretrained(tmp_path / name, max_shard_size="10KB")
+        assert_same_folder(tmp_path / f"{name}-lazy", tmp_path / name)
+        assert_same_folder(tmp_path / f"{name}-filled", tmp_path / name)
+    assert "lm_head" not in (tmp_path / "tied" / "model.safetensors.index.json").read_text()
+
+
 DTYPES = (torch.float64, torch.float32, torch.bfloat16, torch.int64, torch.uint8, torch.bool)
 
 
