@@ -7,7 +7,7 @@ a tensor, and never over those that only replicate it, so each element counts on
 import functools
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -18,6 +18,7 @@ from paraminit import engines
 from paraminit._compat import zero
 from paraminit._compat.torch_dist import holders_of_flat_gradients, is_flattened, root_mesh
 from paraminit.optional import is_instance
+from paraminit.parallel.ties import repeated_by_stages
 from paraminit.ranks import devices, peers
 from paraminit.ranks.dtensor import is_dtensor, local, reduced
 
@@ -65,20 +66,23 @@ def clip_grad_norm_(
         peers.check_group(pipeline_group)
 
     modules = nn.ModuleList(roots)
+    stages = (pipeline_group,) if pipeline_group is not None else _stages_of(modules.parameters())
+    device = next((local(p).device for p in modules.parameters()), torch.device("cpu"))
+    repeated: Collection[nn.Parameter] = ()
+    if stages or len(roots) > 1:
+        repeated = repeated_by_stages(roots, stages, functools.partial(_whole_norm, device))
     if engine := next(filter(engines.named("deepspeed").is_wrapper, roots), None):
         gradients = _of_deepspeed(engine, order)
     else:
-        gradients = _of_torch(modules, order)
-    stages = (pipeline_group,) if pipeline_group is not None else _stages_of(modules.parameters())
+        gradients = _of_torch(modules, order, repeated)
 
-    device = next((local(p).device for p in modules.parameters()), torch.device("cpu"))
     parts = [_combined(norms, groups, order, device) for groups, norms in gradients.norms.items()]
     total = _combined(parts, stages, order, device)
     gradients.multiply((max_norm / (total + 1e-6)).clamp(max=1.0))
     return total
 
 
-def _of_torch(model: nn.Module, order: float) -> _Gradients:
+def _of_torch(model: nn.Module, order: float, uncounted: Collection[nn.Parameter]) -> _Gradients:
     flat_groups = {
         parameter: groups
         for module in model.modules()
@@ -95,16 +99,15 @@ def _of_torch(model: nn.Module, order: float) -> _Gradients:
             )
         if is_flattened(parameter) and parameter not in flat_groups:
             raise ValueError("FSDP1 has flattened this model. Pass its outermost wrapper.")
-        gradient = parameter.grad
-        if gradient is not None and is_dtensor(gradient):
-            gradient = parameter.grad = reduced(gradient)
+        gradient = _reduced_gradient(parameter)
         # Listed even without a gradient, which other ranks may have: all must join the all-reduce.
         found = norms[
             flat_groups.get(parameter) or _splitting(parameter if gradient is None else gradient)
         ]
         if gradient is not None and local(gradient).numel():
             held.append(local(gradient))
-            found.append(_norm(held[-1], order))
+            if parameter not in uncounted:
+                found.append(_norm(held[-1], order))
 
     def multiply(factor: Tensor) -> None:
         on = functools.cache(factor.to)
@@ -147,6 +150,18 @@ def _of_deepspeed(engine: Any, order: float) -> _Gradients:
                     write(parameter, gradient * number)
 
     return _Gradients(norms, multiply)
+
+
+def _reduced_gradient(parameter: nn.Parameter) -> Tensor | None:
+    if parameter.grad is not None and is_dtensor(parameter.grad):
+        parameter.grad = reduced(parameter.grad)
+    return parameter.grad
+
+
+def _whole_norm(device: torch.device, parameter: nn.Parameter) -> float:
+    if (gradient := _reduced_gradient(parameter)) is None:
+        return _combined([], _splitting(parameter), 2, device).item()
+    return _combined([_norm(local(gradient), 2)], _splitting(gradient), 2, device).item()
 
 
 def _splitting(tensor: Tensor) -> Groups:

@@ -75,6 +75,27 @@ def in_a_pipeline(name):
     assert clip_grad_norm_(stage, 1.0, 1, pipeline_group=group) == pytest.approx(1)
 
 
+def with_a_tie_across_stages():
+    mesh, tokens = jobs.mesh_of(pp=2, dp=2), torch.arange(8)[None]
+    whole, stages = plainly(jobs.llama), [plainly(jobs.llama), plainly(jobs.llama)]
+    assert whole.lm_head.weight is whole.model.embed_tokens.weight
+    whole(tokens, labels=tokens).loss.backward()
+    gradients = {name: p.grad for name, p in whole.named_parameters(remove_duplicate=False)}
+    expected = nn.utils.get_total_norm([p.grad for p in whole.parameters()])
+    first, last = stages
+    first.model.layers[1] = first.model.norm = first.lm_head = nn.Identity()
+    last.model.layers[0] = last.model.embed_tokens = nn.Identity()
+    for stage in stages:
+        for name, parameter in stage.named_parameters():
+            parameter.grad = gradients[name].clone()
+    own, group = stages[mesh["pp"].get_local_rank()], mesh.get_group("pp")
+    torch.testing.assert_close(clip_grad_norm_(own, math.inf, pipeline_group=group), expected)
+    torch.testing.assert_close(clip_grad_norm_(stages, math.inf), expected)
+    last.lm_head.weight.grad.mul_(2)  # the copies now train apart
+    expected = nn.utils.get_total_norm([p.grad for stage in stages for p in stage.parameters()])
+    torch.testing.assert_close(clip_grad_norm_(own, math.inf, pipeline_group=group), expected)
+
+
 def with_a_nan_on_one_rank():
     model = paraminit.shard(nn.Linear(4, 4))
     model(torch.ones(4)).sum().backward()
@@ -97,6 +118,7 @@ def cases():
         "DeepSpeed accumulates": while_deepspeed_accumulates,
         "a pipeline by name": partial(in_a_pipeline, "pp"),
         "a pipeline by group": partial(in_a_pipeline, "outer"),
+        "a tie across stages": with_a_tie_across_stages,
         "NaN": with_a_nan_on_one_rank,
     }
 
