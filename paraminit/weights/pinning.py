@@ -6,7 +6,7 @@ it, or point a link elsewhere. A `Pin` therefore holds on to the file itself, an
 - It keeps a descriptor open, which outlasts removing, renaming and replacing the file.
 - When descriptors run short, it maps one page of the file instead. That holds the file just as
   well, and does not count towards `ulimit -n`. If the file is removed, it is read through a longer
-  duplicate of the mapping.
+  duplicate of the mapping, and a `Watch` says whether it was changed.
 - Before this process rewrites the file in place, the pin moves to a nameless copy.
 
 Only another process that rewrites the file in place can change the bytes. Each read checks that.
@@ -28,6 +28,7 @@ from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 from paraminit.weights.overwrites import watch_overwrites
+from paraminit.weights.watching import Watch
 
 # `select` fails on descriptors from 1,024 on, so the script's own must stay well below that.
 MAX_DESCRIPTOR = 512
@@ -40,6 +41,14 @@ class FileChanged(OSError):
         super().__init__(
             "another process, or native code, changed the file after it was opened and before it "
             "was read. Load it again, or have the writer make a new file and rename it"
+        )
+
+
+class FileLost(OSError):
+    def __init__(self) -> None:
+        super().__init__(
+            "the file was removed or replaced before it was read, and the system's limits did not "
+            "allow holding on to it. Raise `ulimit -n`, or leave the file in place"
         )
 
 
@@ -189,6 +198,7 @@ class _ByMapping:
     def __init__(self, file: IO[bytes], path: Path | None) -> None:
         self._version, self._path = Version.of(os.fstat(file.fileno())), path
         self.address = _map_one_page(file.fileno())
+        self._watch = Watch.of(file.fileno()) if self.address and path else None
         if self.address:
             unmap = weakref.finalize(self, _libc().munmap, self.address, mmap.PAGESIZE)
             unmap.atexit = False  # type: ignore[misc]
@@ -202,14 +212,17 @@ class _ByMapping:
             size = self._version.size
             address = self.address and _libc().mremap(self.address, 0, size, _MREMAP_MAYMOVE)
             if not address or address == _MAP_FAILED:
-                raise OSError(
-                    "the file was removed or replaced before it was read, and could neither be "
-                    "kept open nor mapped. Raise `ulimit -n`, or leave the file in place"
-                )
+                raise FileLost
             stack.callback(_libc().munmap, address, size)
             # Reading the mapping as a file gives an error where a plain access would crash.
             memory = stack.enter_context(io.FileIO("/proc/self/mem"))
             yield Stream(memory.fileno(), size, address)
+            if self._path is None:  # nobody else can reach a nameless copy
+                return
+            if self._watch is None:
+                raise FileLost
+            if not self._watch.proves_unchanged():
+                raise FileChanged
 
     def _open_by_name(self, stack: contextlib.ExitStack) -> int | None:
         """None if no name leads to this file any more."""

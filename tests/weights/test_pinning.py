@@ -111,12 +111,23 @@ def test_a_checkpoint_that_another_process_has_changed_is_not_destroyed(tmp_path
     assert path.read_bytes() == before
 
 
-@pytest.mark.parametrize("name", ["last.pt", "renamed.pt"])
+@pytest.mark.parametrize("name", ["last.pt", "renamed.pt", "removed.pt"])
 def test_a_file_that_another_process_rewrites_in_place_is_an_error(name, tmp_path):
     model = loaded_from(tmp_path / "last.pt")
     path = (tmp_path / "last.pt").rename(tmp_path / name)
     subprocess.run([sys.executable, "-Sc", "import sys; open(sys.argv[1], 'a').write(' ')", path])
+    if name == "removed.pt":
+        path.unlink()
     with pytest.raises(paraminit.WeightsError, match="changed the file after it was opened"):
+        paraminit.materialize(model)
+
+
+def test_a_removed_file_that_could_not_be_watched_is_never_read_unchecked(tmp_path, monkeypatch):
+    monkeypatch.setattr(pinning, "MAX_DESCRIPTOR", 0)
+    with mock.patch.object(pinning.Watch, "of", return_value=None):
+        model = loaded_from(path := tmp_path / "last.pt")
+    path.unlink()
+    with pytest.raises(paraminit.WeightsError, match="Raise `ulimit -n`"):
         paraminit.materialize(model)
 
 
