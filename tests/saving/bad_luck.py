@@ -13,7 +13,9 @@ from unittest import mock
 
 import torch
 from safetensors.torch import load_file
+from torch import nn
 
+import paraminit
 from paraminit.disk.lock import WORK_AREA
 from paraminit.saving.contents import Contents
 from paraminit.saving.writer import write_folder
@@ -52,6 +54,13 @@ def version_in(folder):
     assert sorted(state) == list(KEYS)
     assert index.exists() != (folder / "model.safetensors").exists()
     return versions.pop()
+
+
+def loaded_version(folder):
+    model = nn.ParameterDict({key: torch.zeros(4) for key in KEYS})
+    paraminit.load(model, folder, strict=True)
+    (version,) = {int(value) for tensor in model.values() for value in tensor}
+    return version
 
 
 def contents(folder):

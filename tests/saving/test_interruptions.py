@@ -38,19 +38,13 @@ from tests.saving.bad_luck import (
     is_killed_before_call,
     is_system_call,
     is_tidy,
+    loaded_version,
     object_store,
     save_version,
     version_in,
 )
 
 OVERLAPS = 40
-
-
-def loaded_version(folder):
-    model = nn.ParameterDict({key: torch.zeros(4) for key in KEYS})
-    paraminit.load(model, folder, strict=True)
-    (version,) = {int(value) for tensor in model.values() for value in tensor}
-    return version
 
 
 def fail_to_save(folder):
