@@ -2,17 +2,20 @@
 
 The files are written under their final names, weights first, and none of them may exist yet. The
 stage holds a plan that describes them, and a copy of each small file. After a kill, the next save
-finishes the folder if all its weights are whole, and otherwise deletes what was written. If anyone
-has written other files under those names since, it touches nothing.
+or load finishes the folder if all its weights are whole. Otherwise the next save deletes what was
+written. If anyone has written other files under those names since, nothing is touched.
 """
 
 import contextlib
 import hashlib
 import json
+import socket
 from collections.abc import Collection, Mapping
+from pathlib import Path
 from typing import NamedTuple
 
-from paraminit.disk.journal import Stage, exists, is_inside
+from paraminit.disk import journal
+from paraminit.disk.journal import Stage, exists, is_inside, taken_over_error
 from paraminit.disk.writing import flush_folders, make_subfolders, write_file
 
 _PLAN = "in-place.json"
@@ -49,13 +52,15 @@ def begin(
     for name, data in companions.items():
         write_file(make_subfolders(stage.new, name), data)
     plan = Plan(weights, list(companions), sorted(rivals))
-    write_file(stage.path / _PLAN, json.dumps(plan._asdict()).encode())
+    write_file(
+        stage.path / _PLAN, json.dumps({"host": socket.gethostname(), **plan._asdict()}).encode()
+    )
 
 
 def finish(stage: Stage) -> None:
     """Add the small files to the whole weights."""
     if (plan := _plan_of(stage)) is None:
-        raise FileNotFoundError(f"Another process has taken over the save to {stage.folder}")
+        raise taken_over_error(stage.folder)
     _add_companions(stage, plan)
     (stage.path / _PLAN).unlink()
 
@@ -72,19 +77,45 @@ def recover(stage: Stage) -> None:
         return
     stage.revoke()
     if _is_untouched(stage, plan):
-        sizes = {stage.folder / name: weights.size for name, weights in plan.weights.items()}
-        if all(exists(path) and path.stat().st_size == size for path, size in sizes.items()):
+        if _has_whole_weights(stage, plan):
             _add_companions(stage, plan)
         else:
             _delete(stage, plan)
     (stage.path / _PLAN).unlink(missing_ok=True)
 
 
+def lacks_only_companions(stage: Stage) -> bool:
+    if (plan := _plan_of(stage)) is None or not _has_whole_weights(stage, plan):
+        return False
+    return any(
+        _size_of(stage.folder / name) != _size_of(stage.new / name) for name in plan.companions
+    )
+
+
+def may_be_running(stage: Stage, is_locked: bool) -> bool:
+    if (plan := _plan_of(stage)) is None:
+        return False
+    weights = [stage.folder / name for name in plan.weights]
+    return journal.may_be_running(stage.path / _PLAN, [stage.path, *weights], is_locked)
+
+
+def _has_whole_weights(stage: Stage, plan: Plan) -> bool:
+    return all(_size_of(stage.folder / name) == each.size for name, each in plan.weights.items())
+
+
+def _size_of(path: Path) -> int | None:
+    try:
+        return path.stat().st_size
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+
+
 def _plan_of(stage: Stage) -> Plan | None:
     try:
-        plan = Plan(**json.loads((stage.path / _PLAN).read_bytes()))
+        fields = json.loads((stage.path / _PLAN).read_bytes())
     except (FileNotFoundError, ValueError):  # no file was written before the plan was whole
         return None
+    plan = Plan(*(fields[field] for field in Plan._fields))
     if not all(is_inside(name) for names in plan for name in names):
         raise OSError(f"{stage.path / _PLAN} names files outside its folder. Remove it.")
     return plan._replace(weights={name: Weights(*each) for name, each in plan.weights.items()})

@@ -31,7 +31,7 @@ from collections.abc import Collection, Iterator
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
-from paraminit.disk.lock import PATIENCE_SECONDS, WORK_AREA, locked
+from paraminit.disk.lock import WORK_AREA
 from paraminit.disk.writing import Access, flush_folders, make_subfolders, write_file
 
 # A save whose files have not moved for this long is taken for killed.
@@ -166,14 +166,7 @@ class Stage:
         return journal
 
     def may_be_running(self, is_locked: bool) -> bool:
-        """That the caller has the lock proves the end of a save on the same machine only."""
-        try:
-            host = json.loads((self.path / _JOURNAL).read_bytes()).get("host")
-            moved = max(os.stat(path).st_mtime for path in (self.path, self.new, self.old))
-        except FileNotFoundError:
-            return False
-        is_over = is_locked and host == socket.gethostname()
-        return not is_over and time.time() - moved < QUIET_SECONDS
+        return may_be_running(self.path / _JOURNAL, [self.path, self.new, self.old], is_locked)
 
     def is_half_way(self, journal: Journal) -> bool:
         if self._arrived(journal):
@@ -237,24 +230,22 @@ class Stage:
         flush_folders(*_parents(target, names), *_parents(source, names))
 
 
-def recover_before_load(folder: Path) -> None:
-    """If a save to `folder` is moving its files, wait for it. If one was stopped there, recover."""
+def may_be_running(record: Path, changing: list[Path], is_locked: bool) -> bool:
+    """Whether the save that wrote the JSON file `record` may still be at work on those paths.
 
-    def interrupted() -> list[Stage]:
-        stages = Stage.all_in(folder)
-        return [each for each in stages if (moves := each.journal()) and each.is_half_way(moves)]
+    That the caller has the lock proves the end of a save on the same machine only.
+    """
+    try:
+        host = json.loads(record.read_bytes()).get("host")
+        changed = max(os.stat(path).st_mtime for path in changing)
+    except FileNotFoundError:
+        return False
+    is_over = is_locked and host == socket.gethostname()
+    return not is_over and time.time() - changed < QUIET_SECONDS
 
-    if not os.access(folder / WORK_AREA, os.R_OK) or not interrupted():
-        return
-    with locked(folder.resolve()) as is_locked:
-        deadline = time.monotonic() + PATIENCE_SECONDS
-        while any(stage.may_be_running(is_locked) for stage in interrupted()):
-            if time.monotonic() > deadline:  # the machines' clocks disagree
-                break
-            time.sleep(0.1)
-        for stage in map(Stage.taken_over, interrupted()):
-            stage.recover()
-            stage.discard()
+
+def taken_over_error(folder: Path) -> FileNotFoundError:
+    return FileNotFoundError(f"Another process has taken over the save to {folder}")
 
 
 def exists(path: Path) -> bool:

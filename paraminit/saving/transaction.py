@@ -14,8 +14,9 @@ from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
 from paraminit.disk import in_place
-from paraminit.disk.journal import Journal, Stage, exists
+from paraminit.disk.journal import Journal, Stage, exists, taken_over_error
 from paraminit.disk.lock import locked
+from paraminit.disk.recovery import recover
 from paraminit.disk.writing import Access, NewFile, make_subfolders, write_file
 from paraminit.errors import WeightsError
 from paraminit.saving.files import SUFFIX, TensorFile
@@ -129,7 +130,7 @@ class Transaction:
 
     def _check_files(self, destination: Destination) -> None:
         if not destination.is_in(self._folder):
-            raise FileNotFoundError(f"Another process has taken over the save to {self._folder}")
+            raise taken_over_error(self._folder)
         for name, file in self._files.items():
             path = self._folder / destination.directory / name
             if not exists(path) or path.stat().st_size != file.size:
@@ -178,9 +179,7 @@ def staged(folder: Path) -> Iterator[Stage]:
 
 def _clear_up(folder: Path, spared: Stage | None = None) -> None:
     for stage in Stage.take_over_all_in(folder, spared):
-        stage.recover()
-        in_place.recover(stage)
-        stage.discard()
+        recover(stage)
 
 
 def _shards_named_by(index: Path) -> list[str]:

@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 
 import torch
 
-from paraminit.disk.journal import recover_before_load
+from paraminit.disk.recovery import recover_before_load
 from paraminit.weights import hub
 from paraminit.weights.checkpoint import Checkpoint, from_state_dict
 from paraminit.weights.folders import read_quantization

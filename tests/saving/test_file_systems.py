@@ -30,6 +30,7 @@ from tests.saving.bad_luck import (
     contents,
     is_killed_before_call,
     is_tidy,
+    loaded_version,
     object_store,
     save_version,
     version_in,
@@ -198,14 +199,18 @@ def kill_on_an_object_store(root):
             if not is_killed_before_call(number, functools.partial(save_version, folder, 1, 2)):
                 return outcomes
             sizes = {path.name: path.stat().st_size for path in folder.glob("*.safetensors")}
-            is_whole = sizes == whole
+            if is_whole := sizes == whole:
+                with mock.patch.object(shutil, "copystat"):
+                    copy = shutil.copytree(folder, root / "copy")
+                assert loaded_version(copy) == version_in(copy) == 1
+                shutil.rmtree(copy)
             with contextlib.suppress(FileExistsError):
                 save_version(folder, 2, 3)
             assert version_in(folder) == (1 if is_whole else 2) and is_tidy(folder)
             outcomes.add(version_in(folder))
 
 
-def test_without_renames_the_retry_clears_a_killed_save_or_finishes_it(in_memory):
+def test_without_renames_a_killed_save_is_finished_or_cleared(in_memory):
     assert run_ranks(1, kill_on_an_object_store, in_memory, backend=None) == [{1, 2}]
 
 

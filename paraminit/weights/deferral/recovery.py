@@ -10,7 +10,7 @@ from typing import Any
 
 from paraminit import tape
 from paraminit._compat.config_readers import CONFIG_READERS
-from paraminit.disk.journal import recover_before_load
+from paraminit.disk.recovery import recover_before_load
 
 
 def patches() -> Iterator[tape.Patch]:
