@@ -20,6 +20,7 @@ from paraminit.modules.holdings import join, registered, walk
 from paraminit.modules.stored import STORED
 from paraminit.saving.casting import cast, kept_in_float32
 from paraminit.saving.held import Held, HeldStored
+from paraminit.upcasting.copies import check_no_write_is_lost
 from paraminit.upcasting.layer import stored_weights
 from paraminit.upcasting.stored import Format
 
@@ -107,6 +108,7 @@ class StandIn:
         if first.identity not in self._made:
             held = [self._held(*part, is_parameter=True) for part in parts.items()]
             if format:
+                check_no_write_is_lost(format)
                 self.stored.append(HeldStored(format, held[0], held[1]))
             source = self.stored[-1] if format else held[0]
             parameter = nn.Parameter(tape.from_source(source), first.like.requires_grad)

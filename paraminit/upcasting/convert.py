@@ -7,7 +7,7 @@ from paraminit import engines, tape
 from paraminit._compat import old_fsdp2
 from paraminit._compat.torch_module import parameters_of
 from paraminit.ranks.dtensor import is_dtensor
-from paraminit.upcasting import layer, sharded
+from paraminit.upcasting import copies, layer, sharded
 from paraminit.upcasting.channels import Channels
 from paraminit.upcasting.choice import Choice, Holder, is_weight
 from paraminit.upcasting.stored import Bytes, Format, StoredWeight
@@ -65,6 +65,7 @@ def restore(module: nn.Module) -> None:
     for weight in list(layer.stored_weights(module).values()):
         format, stored = weight.format, weight.bytes_in(module)
         if format.restored is None:
+            copies.check_no_write_is_lost(format)
             engine = engines.owner_of(stored.codes)
             with engine.gathered(stored.tensors):
                 format.restored = _frozen(stored.decode(format.original), stored.codes)

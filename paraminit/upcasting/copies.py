@@ -5,8 +5,10 @@ stored weight has no memory of that dtype, and its entry is a copy.
 
 - `torch.distributed.checkpoint.load` works that way. While any copy is alive it is wrapped, so that
   it ends by storing the copies that it has filled. All ranks are there, as rounding may need.
-- Any other write shows in the copy's version counter. Unless `load_state_dict` follows, the next
-  use of the weight raises, since it would compute with the old values.
+- Any other write is lost unless `load_state_dict` follows. So the next use of the weight raises,
+  and so does saving it. Most writes show in the copy's version counter, on all ranks alike. Those
+  through `.data` or NumPy show only in its bytes, which are hashed at each use while the copy is
+  alive, and once more when it goes.
 """
 
 import functools
@@ -14,30 +16,52 @@ import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from paraminit import tape
-from paraminit._compat import torch_dist, torch_tensor
+from paraminit._compat import torch_dist, torch_ops, torch_tensor
 from paraminit.ranks.dtensor import local
-from paraminit.upcasting.stored import Format
+from paraminit.upcasting import sharded
+from paraminit.upcasting.hashing import hash_of
+from paraminit.upcasting.stored import Bytes, Format
 from paraminit.weights import nesting
 
 
 class _Watch:
-    """Counts the writes to a copy, also after it is gone, and keeps none of its memory."""
+    """Notices the writes to a copy. It lets go of the `memory` when the copy's last view goes."""
 
-    def __init__(self, key: str, copy: Tensor) -> None:
-        self.key, self.memory = key, weakref.ref(local(copy).untyped_storage())
+    _has_other_bytes: bool
+    _hash: Tensor
+
+    def __init__(self, key: str, copy: Tensor, memory: torch.UntypedStorage) -> None:
+        self.key = key
+        self._memory: torch.UntypedStorage | None = memory
         self._counters = [torch_tensor.version_counter(each) for each in (copy, local(copy))]
-        self._seen = self._versions()
+        self.accept()
+        weakref.finalize(local(copy).untyped_storage(), self._let_go).atexit = False  # type: ignore[misc]
+
+    @property
+    def is_alive(self) -> bool:
+        return self._memory is not None
 
     @property
     def is_written(self) -> bool:
-        return self._versions() != self._seen
+        if not self._has_other_bytes and (memory := self._memory) is not None:
+            with torch_ops.plain_torch():
+                self._has_other_bytes = not torch.equal(hash_of(memory), self._hash)
+        return self._has_other_bytes or self._versions() != self._seen
 
     def accept(self) -> None:
-        self._seen = self._versions()
+        self._seen, self._has_other_bytes = self._versions(), False
+        if (memory := self._memory) is not None:
+            with torch_ops.plain_torch():
+                self._hash = hash_of(memory)
+
+    def _let_go(self) -> None:
+        self._has_other_bytes, self._memory = self.is_written, None
+        del self._hash
 
     def _versions(self) -> list[int]:
         return list(map(torch_tensor.version, self._counters))
@@ -48,13 +72,23 @@ _watches: "weakref.WeakKeyDictionary[Format, list[_Watch]]" = weakref.WeakKeyDic
 _stores = WeakIdKeyDictionary()
 
 
-def watch(copy: Tensor, key: str, format: Format, store: Callable[[Tensor], None]) -> None:
+def watched_copy(stored: Bytes, key: str) -> Tensor:
+    format, values = stored.format, stored.decode_local(stored.compute)
+    if tape.is_recording() or type(values) is not Tensor or values.is_meta:
+        return sharded.wrap(values, stored.codes, format.shape)
+    # The copy gets a storage of its own on the same memory, which can still be read when that goes.
+    memory = values.untyped_storage()
+    values = values.new_empty(0).set_(memory[:], 0, values.shape, values.stride())
+    copy = sharded.wrap(values, stored.codes, format.shape)
+    _watches[format] = [*_of_interest(format), _Watch(key, copy, memory)]
+    return copy
+
+
+def store_after_dcp_load(copy: Tensor, store: Callable[[Tensor], None]) -> None:
     _stores[copy] = store
     if torch_dist.dcp_loader():
         _wrapped_loader.__enter__()
         weakref.finalize(copy, _wrapped_loader.__exit__).atexit = False  # type: ignore[misc]
-    if not (tape.is_recording() or isinstance(local(copy), tape.Placeholder)):
-        _watches[format] = [*_of_interest(format), _Watch(key, copy)]
 
 
 def accept_writes(format: Format) -> None:
@@ -79,7 +113,7 @@ def check_no_write_is_lost(format: Format) -> None:
 
 def _of_interest(format: Format) -> list[_Watch]:
     watches = _watches.get(format, ())
-    return [each for each in watches if each.memory() is not None or each.is_written]
+    return [each for each in watches if each.is_alive or each.is_written]
 
 
 def _wrap_loader() -> Iterator[tape.Patch]:

@@ -17,7 +17,7 @@ from paraminit.engines.fsdp1.engine import CANNOT_STORE
 from paraminit.modules import stored
 from paraminit.modules.classes import Overlay
 from paraminit.modules.stored import STORED
-from paraminit.upcasting import state, view
+from paraminit.upcasting import copies, state, view
 from paraminit.upcasting.stored import StoredWeight
 
 stored_weights = cast(Callable[[nn.Module], dict[str, StoredWeight]], stored.stored_weights)
@@ -68,6 +68,7 @@ def _with_stock_weights(
             yield name, parameter
         elif name == owners[name].parameter_names[0]:
             held = owners[name].bytes_in(module)
+            copies.check_no_write_is_lost(held.format)
             values = nn.Parameter(held.decode(held.compute), requires_grad=False)
             zero.mark_as_export_of(values, held.codes)
             yield owners[name].name, values

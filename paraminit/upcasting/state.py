@@ -19,7 +19,7 @@ _saved = weakref.WeakKeyDictionary()
 
 
 def save(stored: Bytes, destination: dict[str, Any], key: str) -> None:
-    format = stored.format
+    copies.check_no_write_is_lost(format := stored.format)
     if stored.is_released:
         # As for any ZeRO-3 parameter. The engine saves the partitions itself.
         destination[key] = torch.empty(0, dtype=stored.compute, device=stored.codes.device)
@@ -28,9 +28,9 @@ def save(stored: Bytes, destination: dict[str, Any], key: str) -> None:
     if first != key and first in destination and destination[first] is values():
         destination[key] = destination[first].detach()
     else:
-        destination[key] = stored.decode(stored.compute)
+        destination[key] = copies.watched_copy(stored, key)
         _saved[format] = key, weakref.ref(destination[key])
-    copies.watch(destination[key], key, format, functools.partial(_store, stored, key))
+    copies.store_after_dcp_load(destination[key], functools.partial(_store, stored, key))
 
 
 @torch.no_grad()

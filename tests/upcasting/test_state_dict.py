@@ -6,8 +6,9 @@ import torch
 import torch.distributed.checkpoint as dcp
 from torch import nn
 
-from paraminit import apply_layerwise_upcasting, fingerprint
+from paraminit import HookRegistry, apply_layerwise_upcasting, fingerprint, save
 from paraminit._compat import torch_dist
+from paraminit.upcasting.hashing import hash_of
 from tests.upcasting.common import E4M3, E5M2, assert_same_state, batch, cast_with_twin, net
 
 
@@ -76,6 +77,57 @@ def test_any_other_write_to_the_state_dict_must_be_loaded_before_the_weight_is_u
     assert memory() is None
     with pytest.raises(RuntimeError, match=r"weight was changed in a state_dict.*load_state_dict"):
         model(batch())
+
+
+NAME = "layerwise_upcasting"
+WRITES = {
+    "data": lambda tensor: tensor.data[-1, -1].neg_(),
+    "numpy": lambda tensor: tensor.numpy()[1].fill(0),
+    "swap": lambda tensor: tensor.data.copy_(tensor.flip(0)),
+}
+USES = {
+    "forward": lambda model, folder: model(batch()),
+    "save": lambda model, folder: save(model, folder / "out"),
+    "state_dict": lambda model, folder: model.state_dict(),
+    "removal": lambda model, folder: HookRegistry(model).remove(NAME, recurse=True),
+}
+
+
+@pytest.mark.parametrize("is_kept", [True, False])
+@pytest.mark.parametrize("write", WRITES)
+@pytest.mark.parametrize("use", USES)
+def test_a_write_that_torch_does_not_count_is_noticed_too(use, write, is_kept, tmp_path):
+    state = (model := stored()).state_dict()
+    expected = model(batch())
+    WRITES[write](state["head.weight"])
+    if not is_kept:
+        del state
+    with pytest.raises(RuntimeError, match="weight was changed in a state_dict"):
+        USES[use](model, tmp_path)
+    assert not (tmp_path / "out").exists() and torch.equal(model(batch()), expected)
+
+
+def test_reading_a_copy_through_numpy_or_loading_a_written_one_is_no_lost_write():
+    model = stored()
+    with torch.inference_mode():
+        state = model.state_dict()
+    assert state["head.weight"].numpy().any()
+    model(batch())
+    state["head.weight"].numpy().fill(0)
+    model.load_state_dict(state)
+    del state
+    assert not model.head.weight.any()
+
+
+@pytest.mark.parametrize("size", [2, 1 << 14, (1 << 19) + 6])
+def test_the_hash_of_a_copy_covers_every_byte(size):
+    data = torch.zeros(size, dtype=torch.uint8)
+    before = hash_of(data.untyped_storage())
+    for place in {0, size // 2, size - 1}:
+        data[place] = 128
+        assert not torch.equal(hash_of(data.untyped_storage()), before)
+        data[place] = 0
+    assert torch.equal(hash_of(data.untyped_storage()), before)
 
 
 def test_a_meta_model_takes_its_weights_by_assignment():
