@@ -10,7 +10,10 @@ from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 
+import torch
+
 from paraminit.tape import interrupts
+from paraminit.tape.planning import Segment
 
 READERS = 16
 # In elements: what one reader takes of a tensor. A plain copy is one call, which a disk likes long.
@@ -32,14 +35,25 @@ def has_slow_files() -> bool:
     return bool(_slow_files)
 
 
+def is_worth_handing_over(out: torch.Tensor, *, defer: bool) -> bool:
+    """A caller that waits for a single chunk may as well read it itself."""
+    return defer or out.numel() > READ_CHUNK
+
+
 class Readers:
     def __init__(self) -> None:
         self.pool = ThreadPoolExecutor(READERS, "paraminit-read")
         self._queued: deque[Future[None]] = deque()
 
-    def submit(self, read: Callable[[], None]) -> None:
-        self._wait_until(_MAX_QUEUED - 1)
-        self._queued.append(self.pool.submit(read))
+    def submit(
+        self, segments: list[Segment], dtype: torch.dtype, read: Callable[[Segment], None]
+    ) -> None:
+        """Have the readers `read` the segments of a tensor of `dtype`, in chunks."""
+        for segment in segments:
+            is_plain = segment.piece.source.is_contiguous and segment.node.dtype == dtype
+            for chunk in segment.chunks(PLAIN_CHUNK if is_plain else READ_CHUNK):
+                self._wait_until(_MAX_QUEUED - 1)
+                self._queued.append(self.pool.submit(read, chunk))
 
     def finish(self) -> None:
         self._wait_until(0)

@@ -32,7 +32,7 @@ from paraminit.tape.nodes import (
     Write,
 )
 from paraminit.tape.planning import Planner, Segment, Tangled
-from paraminit.tape.readers import PLAIN_CHUNK, READ_CHUNK, READERS, Readers, has_slow_files
+from paraminit.tape.readers import READERS, Readers, has_slow_files, is_worth_handing_over
 from paraminit.tape.reuse import Reuse
 from paraminit.tape.stepwise import Stepwise
 from paraminit.tape.upload import BUFFER_BYTES, Upload
@@ -313,19 +313,16 @@ class _Replay:
     def _fill(self, job: _Job, out: torch.Tensor, *, defer: bool = False) -> None:
         readers = None if job.overlapping or job.needs_caller else self.session.readers
         reads = [s for s, _ in job.chunks if isinstance(s.node, External)] if readers else []
-        if readers is None or not reads or (not defer and out.numel() <= READ_CHUNK):
+        if readers is None or not reads or not is_worth_handing_over(out, defer=defer):
             self._fill_now(job, out)
             return
-        for segment in reads:
-            is_plain = segment.piece.source.is_contiguous and segment.node.dtype == out.dtype
-            for chunk in segment.chunks(PLAIN_CHUNK if is_plain else READ_CHUNK):
-                readers.submit(functools.partial(self._read, self.session.blaming, chunk, out))
+        readers.submit(reads, out.dtype, functools.partial(self._read, self.session.blaming, out))
         others = [chunk for chunk in job.chunks if not isinstance(chunk[0].node, External)]
         self._fill_now(job._replace(chunks=others), out)
         if not defer:
             readers.finish()
 
-    def _read(self, blaming: Blaming, segment: Segment, out: torch.Tensor) -> None:
+    def _read(self, blaming: Blaming, out: torch.Tensor, segment: Segment) -> None:
         with blaming():
             self._write_on_worker(segment, {}, out)
 
