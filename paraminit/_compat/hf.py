@@ -8,6 +8,7 @@ from torch import nn
 BLOCK_CLASSES = "_no_split_modules"
 IGNORED_KEYS = "_keys_to_ignore_on_load_unexpected"
 OPTIONAL_KEYS = "_keys_to_ignore_on_load_missing"
+TIED_KEYS = "_tied_weights_keys"
 # The lists in which a model names the modules to keep in high precision.
 PRECISE_LISTS = (
     "_keep_in_fp32_modules",

@@ -136,11 +136,28 @@ def _wrap_constructor(cls: type[nn.Module]) -> Iterator[Patch]:
     yield Patch(cls, "__init__", functools.update_wrapper(_wrapper(init), shown))
 
 
+def _wrap_loader(cls: type[nn.Module]) -> Iterator[Patch]:
+    """`from_pretrained` constructs a model without values, so it is built only when that ends."""
+    if not isinstance(found := vars(cls).get("from_pretrained"), classmethod):
+        return
+
+    @functools.wraps(found.__func__)
+    def from_pretrained(*args: Any, **kwargs: Any) -> Any:
+        result = found.__func__(*args, **kwargs)
+        model = result[0] if isinstance(result, tuple) else result
+        if _current() and isinstance(model, nn.Module):
+            note_built(model)
+        return result
+
+    yield Patch(cls, "from_pretrained", classmethod(from_pretrained))
+
+
 def _patches() -> Iterator[Patch]:
     def __init_subclass__(cls: type[nn.Module], **kwargs: Any) -> None:
         super(nn.Module, cls).__init_subclass__(**kwargs)
         if "__init__" in vars(cls):  # else @dataclass may be about to add one
             _constructors.extend(_wrap_constructor(cls))
+        _constructors.extend(_wrap_loader(cls))
 
     def __setstate__(self: nn.Module, state: dict[str, Any]) -> None:
         set_state(self, state)
@@ -153,6 +170,7 @@ def _patches() -> Iterator[Patch]:
     classes, seen = [nn.Module], set()
     for cls in classes:
         yield from _wrap_constructor(cls)
+        yield from _wrap_loader(cls)
         new = [sub for sub in type.__subclasses__(cls) if sub not in seen]
         seen.update(new)
         classes += new

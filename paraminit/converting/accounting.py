@@ -2,12 +2,14 @@
 
 A stored tensor without a place is carried over if it is a part of its own: a head, prediction
 layers, or what the model's class says to ignore. If it would add to the model's blocks or to one of
-its layers, the config is wrong for these weights, and that is an error.
+its layers, the config is wrong for these weights, and that is an error. So is a head that
+was saved in place of the model's own: a tie can fill that one, but the weights are not its.
 
 A tensor of the model without values stays absent if the published checkpoint lacks it too, and the
 model can do without it. Otherwise that is an error as well.
 """
 
+import re
 from collections.abc import Callable, Collection, Iterator
 
 import torch
@@ -23,6 +25,9 @@ from paraminit.fill.loading.entries import Entry, find_entries
 from paraminit.fill.loading.heads import HEAD_NAME
 from paraminit.modules.holdings import Kind
 from paraminit.weights.nesting import is_extra_state
+
+# What transformers calls the heads of its classes for tasks.
+_TASK_HEAD = re.compile(r"score|classifier|qa_outputs")
 
 
 def unfilled_in(model: nn.Module) -> dict[str, Unfilled]:
@@ -69,6 +74,29 @@ def check(
             "--rename NAME=None."
         )
     return list(unfilled)
+
+
+def check_head(filled: Filled, label: str, is_named: bool) -> None:
+    """A model `is_named` by --model. A source's own config may mean a head of its own beside it."""
+    model = filled.model
+    if filled.has_new_head or not is_pretrained(model):
+        return
+    base = f"{model.base_model_prefix}."
+    if model.base_model is not model and any(not name.startswith(base) for name in filled.keys):
+        return
+
+    def is_head(part: str) -> bool:
+        is_any_head = HEAD_NAME.search(part) and part != "pooler"
+        return bool(_TASK_HEAD.fullmatch(part) or (is_named and is_any_head))
+
+    unused = (key for key in filled.unused if key not in filled.ignored)
+    if heads := [key for key in unused if is_head(key.partition(".")[0])]:
+        raise WeightsError(
+            f"{label} is not a checkpoint of {type(model).__name__}: it has the head "
+            f"{listed(heads)}, and none of that class. Name the config of the trained model with "
+            "--model: its `architectures` must have the class, and `id2label` the labels. To leave "
+            f"the head out, pass --rename {heads[0].partition('.')[0]}=None."
+        )
 
 
 def dispensable(model: nn.Module, names: Collection[str]) -> list[str]:

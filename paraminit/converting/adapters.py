@@ -6,9 +6,9 @@ its key, and the frozen base model may lie between them.
 
 import re
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
-from paraminit.converting import homes
+from paraminit.converting import configs, homes
 from paraminit.converting.report import listed
 from paraminit.converting.sources import Opened, Tensors, with_names
 from paraminit.errors import WeightsError
@@ -20,11 +20,28 @@ _UNDER_PREFIX = re.compile(rf"(.*\.)?{re.escape(PREFIX)}")
 # The tables in which a PEFT layer keeps one entry for each adapter.
 _TABLES = r"lora_\w+|ia3_l|hada_\w+|lokr_\w+|modules_to_save|trainable_tokens_delta"
 _ADAPTER_NAME = re.compile(rf"\.(?:{_TABLES})\.(?!(?:weight|bias)$)([^.]+)")
-_TOKENS_OF_HEAD = ".lm_head.token_adapter.trainable_tokens_delta."
+TOKENS_OF_HEAD = ".lm_head.token_adapter.trainable_tokens_delta."
 _EMBEDDING = re.compile(
     r"\.(embed_tokens|lm_head|wte|embed_in|embed_out|word_embeddings|shared)"
     r"\.(token_adapter\.)?(base_layer\.)?(weight|bias)$"
 )
+
+
+class Adapter(NamedTuple):
+    """An adapter, under the names that PEFT saves it with.
+
+    Attributes:
+        of_base: The base model's tensors, if it is a run's whole state dict.
+        model_config: The config of the model, if that was saved with it.
+        new_tokens: The ids that its tokenizer has added, and the base model's has not.
+    """
+
+    label: str
+    tensors: Tensors
+    of_base: Tensors
+    config: configs.Json
+    model_config: configs.Json
+    new_tokens: set[int]
 
 
 def is_adapter(source: Opened, has_adapter_config: bool) -> bool:
@@ -73,7 +90,7 @@ def split(source: Opened, config: Mapping[str, Any]) -> tuple[Tensors, Tensors]:
         )
     frozen = _of_base_model(tensors, config)
     if isinstance(config.get("trainable_token_indices"), list):  # a head has them only by its tie
-        frozen |= dict.fromkeys(key for key in tensors if _TOKENS_OF_HEAD in key)
+        frozen |= dict.fromkeys(key for key in tensors if TOKENS_OF_HEAD in key)
     own = {key: each for key, each in tensors.items() if key not in frozen}
     return with_names(source.label, own, _without_adapter_name), {k: tensors[k] for k in frozen}
 
@@ -107,7 +124,7 @@ def _of_base_model(tensors: Tensors, config: Mapping[str, Any]) -> dict[str, Non
     others = [key for key in tensors if not _ADAPTER_NAME.search(key)]
     wrapped = (key for key in others if ".base_layer." in key and not key.endswith("bias"))
     if all(map(_EMBEDDING.search, wrapped)):
-        return dict.fromkeys(key for key in others if _is_never_saved(key))
+        return dict.fromkeys(key for key in others if is_unused_original(key))
     embeddings = [key for key in others if _EMBEDDING.search(key)]
     rows = {tensors[key].shape[0] for key in embeddings}
     is_resized = bool(rows) and _may_be_resized(config, rows)
@@ -120,14 +137,15 @@ def _of_base_model(tensors: Tensors, config: Mapping[str, Any]) -> dict[str, Non
             is_resized or re.search(r"(?<!token_adapter)\.base_layer\.", key)
         ):
             return True
-        if key.endswith("bias") and not _is_never_saved(key):
+        if key.endswith("bias") and not is_unused_original(key):
             return bias == "all" or (bias.endswith("_only") and key.endswith(".base_layer.bias"))
         return False
 
     return dict.fromkeys(key for key in others if not is_saved(key))
 
 
-def _is_never_saved(key: str) -> bool:
+def is_unused_original(key: str) -> bool:
+    """Of a module or of rows that the adapter replaces with its own."""
     return ".original_module." in key or ".trainable_tokens_original." in key
 
 

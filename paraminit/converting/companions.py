@@ -12,10 +12,9 @@ from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from paraminit.converting.homes import ADAPTER_CONFIG
 from paraminit.converting.report import Report
 from paraminit.errors import WeightsError
-from paraminit.weights.folders import CONFIG, read_json
+from paraminit.weights.folders import ADAPTER_CONFIG, CONFIG, read_json
 
 GENERATION_CONFIG = "generation_config.json"
 # What to fetch of a model on the Hub.

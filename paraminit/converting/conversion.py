@@ -6,7 +6,6 @@ through `save`'s transaction. So an error at any point leaves the target folder 
 
 import contextlib
 import tempfile
-import warnings
 from collections.abc import Collection
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -16,7 +15,7 @@ import torch
 
 from paraminit import tape
 from paraminit.build.context import InitContext
-from paraminit.converting import accounting, adapters, configs, homes, models
+from paraminit.converting import accounting, adapters, bases, configs, homes, models
 from paraminit.converting.companions import (
     GENERATION_CONFIG,
     PATTERNS,
@@ -25,8 +24,7 @@ from paraminit.converting.companions import (
     added_token_ids,
 )
 from paraminit.converting.filling import Filled, fill, find_prefix, under
-from paraminit.converting.homes import ADAPTER_CONFIG
-from paraminit.converting.merging import Adapter, Merge
+from paraminit.converting.merging import Merge
 from paraminit.converting.publishing import published
 from paraminit.converting.report import Report, listed
 from paraminit.converting.sources import Opened, Rules, Tensors, open_source, usual_dtype
@@ -38,8 +36,7 @@ from paraminit.saving.contents import ADAPTER, Contents, StateDict, contents_of
 from paraminit.saving.stand_in import StandIn
 from paraminit.saving.writer import write_folder
 from paraminit.weights.checkpoint import refuse
-from paraminit.weights.folders import ADAPTER_NAMES, CONFIG, MODEL_NAMES, read_json
-from paraminit.weights.pieces import PIECE
+from paraminit.weights.folders import ADAPTER_CONFIG, ADAPTER_NAMES, CONFIG, MODEL_NAMES, read_json
 
 _MAX_SHARD_SIZE = "5GB"
 
@@ -102,9 +99,12 @@ class _Conversion:
                 raise adapters.no_config(source.label)
             paths.pop(CONFIG, None)  # transformers would look for the base model's weights here
             config = self._edited[ADAPTER_CONFIG] = read_json(paths[ADAPTER_CONFIG])
-            tensors, of_base = adapters.split(source, config)
-            self.report.add("Left out, as the base model's", of_base)
-            return ADAPTER, self._cast(tensors)
+            self._check_is_whole("Merge it into its base model, with --adapter.")
+            base, is_trusted = self._base_of_run(config), self._options.trust_remote_code
+            tensors, of_base = adapters.split(source, config | {"base_model_name_or_path": base})
+            kept = bases.not_in_base(of_base, base, is_trusted, self.report)
+            self.report.add("Left out, as the base model's", (k for k in of_base if k not in kept))
+            return ADAPTER, self._cast(tensors | kept)
 
         paths.pop(ADAPTER_CONFIG, None)
         if CONFIG in paths:
@@ -172,7 +172,7 @@ class _Conversion:
                 raise ValueError(f"--model {model} is a file, but not a config. Name its folder.")
             companions.paths[ADAPTER_CONFIG if path.name == ADAPTER_CONFIG else CONFIG] = path
 
-    def _open_adapter(self, name: str, rules_used: set[Any]) -> Adapter:
+    def _open_adapter(self, name: str, rules_used: set[Any]) -> adapters.Adapter:
         # Its folder may hold the base model too.
         opened = open_source(name, self._options.rename, None, report := Report())
         if opened.adapter_beside:
@@ -193,7 +193,7 @@ class _Conversion:
             self._companions.add(home, without=[CONFIG])
         of_model = read_json(home / CONFIG) if (home / CONFIG).is_file() else {}
         tensors, of_base = adapters.split(opened, config)
-        return Adapter(name, tensors, of_base, config, of_model, new_tokens)
+        return adapters.Adapter(name, tensors, of_base, config, of_model, new_tokens)
 
     def _builder(self) -> models.Build:
         options = self._options
@@ -211,14 +211,30 @@ class _Conversion:
         if (self._options.model is not None and not is_diffusers) or self._adapter is not None:
             advice = "" if self._options.model else " Or else name the model with --model."
             raise ValueError(f"The model is not known: {cause}.{advice}") from cause
-        if any(PIECE.fullmatch(path.name) for path in self._source.folder.iterdir()):
-            warnings.warn(
-                f"{self._source.label} does not record its tensors' whole shapes, so nothing shows "
-                "whether the last rank's file is missing. To check that, name it with --model.",
-                stacklevel=1,
-            )
+        self._check_is_whole(
+            f"There is no model to compare them with: {cause}. Name one with --model, as a folder "
+            "or as package.module:function."
+        )
         self.report.lines.append(f"The tensors were not checked against a model: {cause}.")
         return self._cast(self._source.tensors)
+
+    def _check_is_whole(self, advice: str) -> None:
+        if self._source.has_inferred_shapes:
+            raise refuse(
+                self._source.label,
+                f"its files do not record the whole shapes of {listed(self._source.tensors)}, so "
+                f"nothing shows whether the last rank's file is missing. {advice}",
+            )
+
+    def _base_of_run(self, config: configs.Json) -> str | None:
+        """The model that `--model` names, if that has weights, or else the adapter's base."""
+        if isinstance(model := self._options.model, str):
+            path = Path(model).expanduser()
+            is_other_folder = path.is_dir() and path.resolve() != self._home.resolve()
+            has_weights = any((path / name).exists() for name in MODEL_NAMES)
+            if (is_other_folder and has_weights) or not path.exists():
+                return model
+        return config.get("base_model_name_or_path")
 
     def _through_model(self, build: models.Build) -> StateDict:
         source, options = self._source, self._options
@@ -244,6 +260,8 @@ class _Conversion:
             self._edited.clear()
             raise models.UnknownModel(f"none of them belongs to the {CONFIG} beside {source.label}")
         outside = [key for key in source.tensors if not key.startswith(prefix)]
+        is_named = callable(options.model) or not self._has_own_config()
+        accounting.check_head(filled, source.label, is_named)
         absent = accounting.check(
             filled, source.label, outside, lambda: self._lacked_when_published(build, filled)
         )
@@ -273,7 +291,7 @@ class _Conversion:
         model = self._options.model
         if callable(model):
             return ()
-        if model is None or self._companions.paths[CONFIG].parent.resolve() == self._home.resolve():
+        if model is None or self._has_own_config():
             # A local folder may just as well be a training run that did not save everything.
             is_published = not Path(self._source.label).expanduser().exists()
             unfilled = accounting.unfilled_in(filled.model)
@@ -282,6 +300,9 @@ class _Conversion:
             tensors = open_source(model, {}, None, Report()).tensors
             return accounting.unfilled_in(fill(build(), model, tensors, None).model)
         return ()
+
+    def _has_own_config(self) -> bool:
+        return self._companions.paths[CONFIG].parent.resolve() == self._home.resolve()
 
     def _cast(self, tensors: Tensors) -> StateDict:
         dtype = self._options.dtype

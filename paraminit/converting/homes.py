@@ -5,9 +5,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from paraminit.weights import hub, zero
-from paraminit.weights.folders import CONFIG
-
-ADAPTER_CONFIG = "adapter_config.json"
+from paraminit.weights.folders import ADAPTER_CONFIG, CONFIG
 
 
 def folder_of(name: str, patterns: Iterable[str]) -> Path:

@@ -1,34 +1,23 @@
-"""Merge a PEFT adapter into a lazy model, with PEFT's own code.
+"""Build the lazy model that a PEFT adapter was trained on, and merge the adapter into it.
 
 The adapter may have been trained on another class than the checkpoint's: a reward model on a
 language model's weights, or the text part of a vision-language model. Its config tells which, but
 loosely, so each class that it allows is tried, and the first that takes all its tensors is used.
-
-PEFT merges in place, which would change both names of a tied weight. So each adapted weight is
-first given a tensor of its own, and the names are tied again where the results are equal.
 """
 
-import copy
-import dataclasses
 import functools
 import re
-import tempfile
-import warnings
-from collections import Counter
 from collections.abc import Callable, Iterator
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import nn
 
-from paraminit import tape
-from paraminit.converting import configs, ties
-from paraminit.converting.adapters import PREFIX
-from paraminit.converting.filling import Filled, Unfilled, fill
-from paraminit.converting.homes import ADAPTER_CONFIG
+from paraminit.converting import ties
+from paraminit.converting.adapters import PREFIX, Adapter
+from paraminit.converting.applying import Misfit, apply, peft_config
+from paraminit.converting.filling import Filled, fill
 from paraminit.converting.models import Build, remote_auto_class
-from paraminit.converting.report import listed
 from paraminit.converting.sources import Tensors
 from paraminit.errors import WeightsError
 from paraminit.fill.loading.conversions import is_pretrained
@@ -47,27 +36,6 @@ _SETTINGS_OF_A_RUN = ("pad_token_id", "bos_token_id", "eos_token_id", "problem_t
 _Make = Callable[[Any], nn.Module]
 
 
-class Adapter(NamedTuple):
-    """An adapter, under the names that PEFT saves it with.
-
-    Attributes:
-        of_base: The base model's tensors, if it is a run's whole state dict.
-        model_config: The config of the model, if that was saved with it.
-        new_tokens: The ids that its tokenizer has added, and the base model's has not.
-    """
-
-    label: str
-    tensors: Tensors
-    of_base: Tensors
-    config: configs.Json
-    model_config: configs.Json
-    new_tokens: set[int]
-
-
-class _Misfit(WeightsError):
-    """The adapter was not made for this class."""
-
-
 class Merge:
     """Call `run` inside a lazy block. Without `may_choose_class`, `build` has the last word."""
 
@@ -82,7 +50,7 @@ class Merge:
         may_choose_class: bool,
         trust_remote_code: bool,
     ) -> None:
-        self._build, self._adapter, self._config = build, adapter, _peft_config(adapter)
+        self._build, self._adapter, self._config = build, adapter, peft_config(adapter)
         self._may_choose_class, self._trust = may_choose_class, trust_remote_code
         self._fill = functools.partial(fill, label=label, tensors=tensors, dtype=dtype)
         # The shapes of the modules that the adapter holds whole, by their names in a plain model.
@@ -97,7 +65,7 @@ class Merge:
         for make in self._classes(own):
             try:
                 return self._merge_as(make)
-            except _Misfit as error:
+            except Misfit as error:
                 errors.append(error)
         raise WeightsError(str(errors[0])) from errors[0].__cause__
 
@@ -130,7 +98,7 @@ class Merge:
             model = self._made(make or type(own), own.config)
         filled = self._fill(model, padded=self._resize_embeddings(model))
         self._check_added_tokens(model)
-        self._apply(filled)
+        apply(self._adapter, self._config, filled)
         if is_pretrained(model):
             self._take_settings(model.config)
         if model is own:
@@ -159,7 +127,7 @@ class Merge:
         try:
             return make(config)
         except (ValueError, TypeError, AttributeError) as error:
-            raise _Misfit(
+            raise Misfit(
                 f"{self._adapter.label} was trained on a class that transformers does not have for "
                 f"{type(config).__name__}: {str(error).partition(chr(10))[0]}"
             ) from error
@@ -222,130 +190,6 @@ class Merge:
                     "it again with save_embedding_layers=True. To merge it without the new "
                     "tokens, take the tokenizer's files out of its folder."
                 )
-
-    def _apply(self, filled: Filled) -> None:
-        from peft import get_peft_model
-        from peft.tuners.tuners_utils import BaseTunerLayer
-
-        model: Any = filled.model
-        is_tied = getattr(getattr(model, "config", None), "tie_word_embeddings", None)
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", r"(?s).*\btie")  # they are taken care of here
-            try:
-                adapted = get_peft_model(model, copy.deepcopy(self._config)).eval()
-            except ValueError as error:
-                raise self._misfit(model, str(error)) from error
-            filled.retrained = self._load_retrained(adapted)
-            self._load(adapted)
-            holders = Counter(id(p) for _, p in adapted.named_parameters(remove_duplicate=False))
-            for layer in [m for m in adapted.modules() if isinstance(m, BaseTunerLayer)]:
-                base = layer.get_base_layer()
-                for key, parameter in list(base.named_parameters(recurse=False)):
-                    if holders[id(parameter)] > 1:
-                        setattr(base, key, nn.Parameter(parameter.detach().clone(), False))
-            filled.model = adapted.merge_and_unload()
-        if is_tied:
-            model.config.tie_word_embeddings = is_tied  # the values decide, when they are written
-        ties.tie_equal(filled.model, filled.groups)
-
-    def _load_retrained(self, adapted: Any) -> list[str]:
-        """A run may have trained parts of the base model too, such as its norms."""
-        state, retrained = adapted.state_dict(), []
-        for key, source in self._adapter.of_base.items():
-            own, saved = state.get(key), tape.from_source(source)
-            # ZeRO-3 leaves empty tensors for frozen weights, and an original is never used.
-            if own is None or not saved.numel() or ".original_module." in key:
-                continue
-            if own.shape != saved.shape:
-                shapes = f"{tuple(saved.shape)} there and {tuple(own.shape)} in the model"
-                raise self._misfit(adapted.get_base_model(), f"{key} is {shapes}.")
-            dtype = min(own.dtype, saved.dtype, key=lambda each: each.itemsize)
-            if Unfilled.behind(own) or not ties.are_equal(own.to(dtype), saved.to(dtype)):
-                own.copy_(saved)
-                retrained.append(key.removeprefix(PREFIX))
-        return retrained
-
-    def _load(self, adapted: Any) -> None:
-        from peft import set_peft_model_state_dict
-
-        model = adapted.get_base_model()
-        tensors = self._adapter.tensors
-        # PEFT stores a trained embedding a second time if it was resized, and never reads that.
-        repeated = {key for key in tensors if ".modules_to_save." in key}
-        repeated = {key for key in repeated if key.replace(".modules_to_save.", ".") in tensors}
-        state = {k: tape.from_source(each) for k, each in tensors.items() if k not in repeated}
-        try:
-            result = set_peft_model_state_dict(adapted, state)
-        except KeyError as error:
-            raise self._misfit(model, f"It lacks {error.args[0]}.") from error
-        except RuntimeError as error:
-            raise self._misfit(
-                model, ". ".join(str(error).split("\n\t")[1:4]) or str(error)
-            ) from error
-        parameters = dict(adapted.named_parameters(remove_duplicate=False))
-        absent = set(result.missing_keys)
-        # A tensor that several layers share is read under one of its names only.
-        loaded = {id(tensor) for name, tensor in parameters.items() if name not in absent}
-        if stray := [
-            key.replace(".default", "")
-            for key in result.unexpected_keys
-            if id(parameters.get(f"{key}.default")) not in loaded
-        ]:
-            raise self._misfit(model, f"These tensors have no place: {listed(stray)}.")
-        # The layers name what they make anew from the config, such as AdaLoRA's `ranknum`.
-        remade = {name for m in adapted.modules() for name in getattr(m, "other_param_names", ())}
-        if missing := [
-            name.replace(".default", "")
-            for name, tensor in parameters.items()
-            if "default" in name.split(".") and id(tensor) not in loaded
-            if remade.isdisjoint(name.split("."))
-        ]:
-            raise self._misfit(model, f"It lacks {listed(missing)}.")
-
-    def _misfit(self, model: nn.Module, cause: str) -> _Misfit:
-        return _Misfit(
-            f"The adapter {self._adapter.label} does not fit {type(model).__name__}. {cause} If "
-            "this is the model that it was trained on, match the names with --rename OLD=NEW."
-        )
-
-
-def _peft_config(adapter: Adapter) -> Any:
-    try:
-        import peft
-    except ImportError:
-        raise ImportError("--adapter needs `pip install peft`.") from None
-    path, kind = f"{ADAPTER_CONFIG} of {adapter.label}", adapter.config.get("peft_type")
-    if not isinstance(kind, str) or kind not in peft.PEFT_TYPE_TO_CONFIG_MAPPING:
-        raise ValueError(f"The peft_type in {path} is {kind!r}, which PEFT does not know.")
-    _check_types(peft.PEFT_TYPE_TO_CONFIG_MAPPING[kind], adapter.config, path)
-    with tempfile.TemporaryDirectory() as folder:
-        Path(folder, ADAPTER_CONFIG).write_bytes(configs.to_bytes(adapter.config))
-        try:
-            config = peft.PEFT_TYPE_TO_CONFIG_MAPPING[kind].from_pretrained(folder)
-        except (ValueError, TypeError) as error:
-            raise ValueError(f"PEFT cannot read {path}: {error}") from error
-    if config.is_prompt_learning or config.is_adaption_prompt:
-        raise ValueError(
-            f"{adapter.label} is a {kind} adapter. It adds to the model's input, and cannot be "
-            "merged into its weights."
-        )
-    config.inference_mode, config.base_model_name_or_path = True, None
-    return config
-
-
-def _check_types(config_class: Any, config: configs.Json, path: str) -> None:
-    """PEFT takes the text "false" for a yes, and fails on other wrong types without a name."""
-    for field in dataclasses.fields(config_class):
-        kind, value = getattr(field.type, "__name__", field.type), config.get(field.name)
-        if kind == "bool":
-            is_wrong, wanted = isinstance(value, str), "true or false"
-        elif field.name == "r":
-            is_wrong, wanted = not isinstance(value, int), "a whole number"
-        else:
-            is_wrong, wanted = not isinstance(value, int | float), "a number"
-        if kind in ("bool", "int", "float") and is_wrong:
-            if field.name in config and field.default is not None:
-                raise ValueError(f"{field.name} in {path} is {value!r}, and must be {wanted}.")
 
 
 def _embeddings_of(model: Any) -> list[Any]:

@@ -39,6 +39,7 @@ class Opened(NamedTuple):
         folder: Where its files are.
         adapter_beside: The file of an adapter that lies beside a model's weights.
         rules_used: The rename rules that applied to some tensor.
+        has_inferred_shapes: Whether a missing file would only make the tensors look smaller.
     """
 
     label: str
@@ -46,6 +47,7 @@ class Opened(NamedTuple):
     folder: Path
     adapter_beside: Path | None
     rules_used: set[Any]
+    has_inferred_shapes: bool
 
     @property
     def is_one_file(self) -> bool:
@@ -76,7 +78,9 @@ def open_source(name: str, rules: Rules, dtype: torch.dtype | None, report: Repo
     chosen = "" if section else _only_section(stored, new_names)
     tensors = {new.removeprefix(chosen): tensors[key] for key, new in new_names.items()}
     _check_has_values(name, tensors)
-    return Opened(name, tensors, stored.folder, stored.adapter, rules_used)
+    return Opened(
+        name, tensors, stored.folder, stored.adapter, rules_used, stored.has_inferred_shapes
+    )
 
 
 def with_names(label: str, tensors: Tensors, name_of: Callable[[str], str]) -> Tensors:

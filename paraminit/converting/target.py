@@ -14,13 +14,13 @@ from pathlib import Path
 
 from paraminit.converting import configs
 from paraminit.converting.companions import Kind, files_in, kind_of, superseded_in_target
-from paraminit.converting.homes import ADAPTER_CONFIG
 from paraminit.converting.report import Report, listed
 from paraminit.errors import WeightsError
 from paraminit.saving.contents import ADAPTER
 from paraminit.saving.files import SUFFIX
 from paraminit.weights.files import File
 from paraminit.weights.folders import (
+    ADAPTER_CONFIG,
     ADAPTER_NAMES,
     CONFIG,
     INDEX,

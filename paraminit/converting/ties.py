@@ -7,12 +7,10 @@ import torch
 from torch import nn
 
 from paraminit import tape
-from paraminit._compat import torch_ops
 from paraminit.fill.loading.entries import Entry, find_entries
 from paraminit.modules.holdings import Kind
 from paraminit.ranks import launcher
-from paraminit.weights.boxes import steps, whole
-from paraminit.weights.codes import read_box
+from paraminit.weights.compared import have_equal_values
 from paraminit.weights.files import FileTensor
 
 
@@ -57,12 +55,8 @@ def are_equal(first: torch.Tensor, second: torch.Tensor) -> bool:
     if _are_one_in_their_file(first, second):
         return True
     sources = tape.recording(first), tape.recording(second)
-    with torch_ops.plain_torch(), tape.replaying(launcher.default_threads()):
-        for box in steps(whole(first.shape)):
-            parts = (read_box(source, box, first.dtype) for source in sources)
-            if not torch.equal(*(part.flatten().view(torch.uint8) for part in parts)):
-                return False
-    return True
+    with tape.replaying(launcher.default_threads()):
+        return have_equal_values(*sources, first.dtype)
 
 
 def _are_one_in_their_file(first: torch.Tensor, second: torch.Tensor) -> bool:

@@ -1,6 +1,6 @@
 """Compare two recorded values without computing either, and find what a value is made from."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 
 import torch
 
@@ -27,16 +27,17 @@ def whole_value(tensor: torch.Tensor, shape: torch.Size, earlier: Recording | No
     return Ref(whole, View.contiguous(shape)) if whole.numel == shape.numel() else None
 
 
-def changes(before: Ref, after: Ref, box: Region) -> list[Node]:
+def changes(before: Ref, after: Ref, box: Region, own: Container[Node] = ()) -> list[Node]:
     """The steps that make `box` of `after` more than a copy or a cast of that of `before`.
 
-    Reading a checkpoint is not counted.
+    Reading a checkpoint is not counted, but moving the values of the `own` nodes is.
     """
     if before == after:
         return []
     kept = set(_parts(Ref(before.node, before.view.box(box))))
     parts = _parts(Ref(after.node, after.view.box(box)))
-    return [node for node, piece in parts if (node, piece) not in kept and _is_computed(node)]
+    new = (node for node, piece in parts if (node, piece) not in kept)
+    return [node for node in new if _is_computed(node) or node in own]
 
 
 def is_cast_of(before: Ref, after: Ref) -> bool:

@@ -29,6 +29,8 @@ class Checkpoint:
             None for a format that is loaded into the model's own state dict, and so has its notes.
         folder: The folder that it was found in, where its config would be.
         adapter: The file of an adapter that lies beside these weights.
+        tied: For each name that its file says was left out for a tie, the key that has its values.
+        has_inferred_shapes: Whether a missing file would only make its tensors look smaller.
     """
 
     label: str
@@ -41,6 +43,8 @@ class Checkpoint:
     versions: dict[str, Any] | None = field(default_factory=dict)
     folder: Path | None = None
     adapter: Path | None = None
+    tied: dict[str, str] = field(default_factory=dict)
+    has_inferred_shapes: bool = False
 
     def weights(self) -> dict[str, tape.Source]:
         """The tensors that are not an optimizer's."""
@@ -52,6 +56,7 @@ class Checkpoint:
             self.tensors.setdefault(key, source)
         self.notes += shard.notes
         self.sections |= shard.sections
+        self.tied |= shard.tied
         self.optimizer |= shard.optimizer
         self.extra_state |= shard.extra_state
         self.versions = (self.versions or {}) | (shard.versions or {})
@@ -59,6 +64,10 @@ class Checkpoint:
 
 def refuse(name: object, cause: str) -> WeightsError:
     return WeightsError(f"Cannot load {name}: {cause}")
+
+
+def saved_over(name: object) -> WeightsError:
+    return refuse(name, "it was saved over while it was being opened. Load it again.")
 
 
 class MemoryTensor:

@@ -1,38 +1,52 @@
-"""A tensor that two saves in one folder both hold, and that must be the same in both."""
+"""Compare stored tensors with one another, bit for bit and a few rows at a time."""
 
 import torch
 
+from paraminit._compat import torch_ops
 from paraminit.errors import WeightsError
 from paraminit.tape import Region, Source
-from paraminit.weights.boxes import parts_of, shape_of
+from paraminit.weights.boxes import relative, steps, whole
+from paraminit.weights.codes import read_box
 from paraminit.weights.identity import Derived
 
-_CHUNK = 1 << 20
 
-
-def common_dtype(first: Source, second: Source) -> torch.dtype:
+def common_dtype(first: Source | torch.Tensor, second: Source | torch.Tensor) -> torch.dtype:
     """One save may be the other's rounded copy, so they are compared in the narrower dtype."""
     return min(first.dtype, second.dtype, key=lambda each: each.itemsize)
 
 
-class Compared(Derived):
-    """The values of `source`. Whatever is read is checked, so a rank compares only its own part."""
+def have_equal_values(first: Source, second: Source, dtype: torch.dtype) -> bool:
+    """As values of `dtype`. It reads both whole, unless they differ."""
+    with torch_ops.plain_torch():
+        return first.shape == second.shape and all(
+            _have_equal_bits(read_box(first, box, dtype), read_box(second, box, dtype))
+            for box in steps(whole(first.shape))
+        )
 
-    def __init__(self, source: Source, other: Source, complaint: str) -> None:
-        super().__init__(source, other)
-        self.shape, self.dtype, self._complaint = source.shape, source.dtype, complaint
+
+class Compared(Derived):
+    """The values of the first of some `copies`, which the others must have too in `common` dtype.
+
+    Whatever is read is checked. So each rank compares its own part, and together they compare all.
+    """
+
+    def __init__(self, copies: list[Source], common: torch.dtype, complaint: str) -> None:
+        super().__init__(*copies)
+        self.shape, self.dtype = copies[0].shape, copies[0].dtype
+        self._common, self._complaint = common, complaint
 
     def read(self, region: Region, out: torch.Tensor) -> None:
-        source, other = self.parts
-        dtype = common_dtype(source, other)
-        for part, within in parts_of(region, _CHUNK):
-            source.read(part, values := torch.empty(shape_of(part), dtype=self.dtype, device="cpu"))
-            other.read(part, others := torch.empty_like(values, dtype=dtype))
-            if not _are_equal(values.to(dtype), others):
-                raise WeightsError(self._complaint)
-            out[within].copy_(values)
+        first, *others = self.parts
+        with torch_ops.plain_torch():
+            for box in steps(region):
+                values = read_box(first, box, self.dtype)
+                common = values.to(self._common)
+                for other in others:
+                    if not _have_equal_bits(common, read_box(other, box, self._common)):
+                        raise WeightsError(self._complaint)
+                out[relative(box, region)].copy_(values)
 
 
-def _are_equal(first: torch.Tensor, second: torch.Tensor) -> bool:
-    """Bit for bit, since NaN is not equal to itself."""
+def _have_equal_bits(first: torch.Tensor, second: torch.Tensor) -> bool:
+    """NaN is not equal to itself, but its bits are."""
     return torch.equal(first.flatten().view(torch.uint8), second.flatten().view(torch.uint8))

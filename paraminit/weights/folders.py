@@ -26,7 +26,7 @@ MODEL_NAMES = [
 ]
 ADAPTER_NAMES = ["adapter_model.safetensors", "adapter_model.bin"]
 PICKLE_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt")
-CONFIG = "config.json"
+CONFIG, ADAPTER_CONFIG = "config.json", "adapter_config.json"
 GGUF = (
     "it is in the GGUF format, which paraminit does not read. Load the model's safetensors "
     "release, or convert it with from_pretrained(gguf_file=...) and save_pretrained."

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from paraminit.weights import distributed, folders
-from paraminit.weights.checkpoint import Checkpoint, refuse
+from paraminit.weights.checkpoint import Checkpoint, refuse, saved_over
 from paraminit.weights.files import File
 from paraminit.weights.pickles import ZIP_MAGIC
 from paraminit.weights.pieces import PIECE
@@ -59,5 +59,5 @@ def _open_index(index: Path) -> Checkpoint:
         merged.tensors.update({key: shard.tensors[key] for key in keys if key in shard.tensors})
     # A save removes the index before it touches a shard, so these are all of one save.
     if not pinned.is_at_its_path():
-        raise refuse(index, "it was saved over while it was being opened. Load it again.")
+        raise saved_over(index)
     return merged

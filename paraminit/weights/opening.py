@@ -10,7 +10,7 @@ import torch
 from paraminit.disk.recovery import recover_before_load
 from paraminit.weights import hub
 from paraminit.weights.checkpoint import Checkpoint, from_state_dict
-from paraminit.weights.folders import read_quantization
+from paraminit.weights.folders import CONFIG, read_json, read_quantization
 from paraminit.weights.formats import open_file
 from paraminit.weights.quantized import dequantized, may_be_quantized
 from paraminit.weights.saves import open_folder
@@ -29,6 +29,16 @@ def open_as_stored(weights: Weights) -> list[Checkpoint]:
     if not items or "" in items:
         raise ValueError(f"weights={weights!r} names nothing. To load nothing, pass None.")
     return [_open(item) for item in items]
+
+
+def saved_config(checkpoint: Checkpoint) -> dict[str, Any] | None:
+    """The config that lies with its files. That of a Hub model is downloaded only now."""
+    if checkpoint.folder is None:
+        return None
+    if not os.path.lexists(Path(checkpoint.label).expanduser()):
+        hub.download_config(checkpoint.label, checkpoint.folder / CONFIG)
+    path = checkpoint.folder / CONFIG
+    return read_json(path) if path.is_file() else None
 
 
 def _open(item: object) -> Checkpoint:

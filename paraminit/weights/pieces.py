@@ -1,7 +1,8 @@
 """A folder from torch's `HuggingFaceStorageWriter(save_distributed=True)`.
 
 Each rank wrote its own piece of every tensor to safetensors files, whose metadata says where the
-piece begins. Nothing records a tensor's whole shape: it is the box around its pieces.
+piece begins. Nothing records a tensor's whole shape: it is the box around its pieces. Nor does
+anything record how many ranks there were, so only a model's shapes can show that all are here.
 """
 
 import json
@@ -29,7 +30,7 @@ def open_pieces(folder: Path) -> Checkpoint:
     for name in names:
         for key, piece in _pieces_in(File(folder / name[0])).items():
             pieces[key].append(piece)
-    checkpoint = Checkpoint(str(folder), {})
+    checkpoint = Checkpoint(str(folder), {}, has_inferred_shapes=True)
     for key, found in pieces.items():
         if len({(len(box), source.dtype) for box, source in found}) > 1:
             raise refuse(folder, f"the pieces of {key} are from different saves.")

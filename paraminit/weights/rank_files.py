@@ -19,12 +19,15 @@ from paraminit.weights import nesting
 from paraminit.weights.boxes import box_at
 from paraminit.weights.checkpoint import Checkpoint, from_leaves, refuse
 from paraminit.weights.chunks import Chunked, Piece
+from paraminit.weights.compared import Compared
 from paraminit.weights.files import File
 from paraminit.weights.identity import sample
 from paraminit.weights.inert import Inert, Stored, find_inside, load_inert
 from paraminit.weights.splits import Split, held_boxes
 
 _RANK = re.compile(r"(?<=rank)[_-]?\d+", re.IGNORECASE)
+_WORLD_SIZE = re.compile(r"world_size_(\d+)")
+_STATISTIC = re.compile(r"running_(mean|var)$")
 _LAST_NUMBER = re.compile(r"\d+(?=\D*$)")
 
 
@@ -75,9 +78,22 @@ def open_rank_files(path: Path, files: Sequence[File]) -> Checkpoint:
         return None
 
     checkpoint = from_leaves(str(path), saved, source_of)
+    if has_replicas:
+        _check_no_rank_is_missing(path, [file.path.name for file in files])
     checkpoint.extra_state = {key: values[0] for key, values in checkpoint.extra_state.items()}
     checkpoint.versions = nesting.versions(states[0])
     return checkpoint
+
+
+def _check_no_rank_is_missing(path: Path, names: list[str]) -> None:
+    """Without the file of a pipeline's stage, the other stages' tensors would still be whole."""
+    if not path.is_dir():
+        return
+    ranks = {int(found[0].lstrip("_-")) for name in names if (found := _RANK.search(name))}
+    stated = _WORLD_SIZE.search(names[0])
+    count = int(stated[1]) if stated else max(ranks) + 1
+    if (absent := next((rank for rank in range(count) if rank not in ranks), None)) is not None:
+        raise refuse(path, f"it has {names[0]}, but the file of rank {absent} is missing.")
 
 
 def _joined(path: Path, key: str, values: list[Inert], has_replicas: bool) -> Source:
@@ -130,13 +146,19 @@ def _joined_by_offsets(path: Path, key: str, values: list[Inert], has_replicas: 
 
 
 def _replicated(path: Path, key: str, copies: list[Source]) -> Source:
-    """Running statistics may differ between ranks, and are the first one's. Matrices may not."""
+    """Running statistics and counters may differ between ranks, and are the first one's."""
     first = copies[0]
-    for other in copies[1:]:
-        if other.shape != first.shape or (len(first.shape) > 1 and sample(other) != sample(first)):
-            raise refuse(
-                path,
-                f"its ranks hold different values for {key}, which is not a DTensor, so nothing "
-                "says how they join. Join them with the framework that saved them.",
-            )
-    return first
+    error = refuse(
+        path,
+        f"its ranks hold different values for {key}, which is not a DTensor, so nothing says how "
+        "they join. Join them with the framework that saved them.",
+    )
+    if any(other.shape != first.shape for other in copies):
+        raise error
+    is_vector_of_weights = first.dtype.is_floating_point and first.shape.numel() > 1
+    may_differ = len(first.shape) < 2 and (not is_vector_of_weights or _STATISTIC.search(key))
+    if len(copies) == 1 or may_differ:
+        return first
+    source = Compared(copies, first.dtype, str(error))
+    sample(source)  # most differences show before any other read
+    return source

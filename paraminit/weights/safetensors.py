@@ -52,7 +52,11 @@ class Contents(NamedTuple):
 
 
 def open_safetensors(file: File) -> Checkpoint:
-    return Checkpoint(str(file.path), read_safetensors(file).tensors)
+    tensors, metadata = read_safetensors(file)
+    # This is how safetensors' `save_model` notes the names that it leaves out.
+    noted = metadata.items() if isinstance(metadata, dict) else ()
+    tied = {name: key for name, key in noted if isinstance(key, str) and key in tensors}
+    return Checkpoint(str(file.path), tensors, tied=tied)
 
 
 def read_safetensors(file: File, start: int = 0) -> Contents:

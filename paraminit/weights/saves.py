@@ -4,6 +4,9 @@ A folder may hold several: `Trainer` writes one model in two formats, and people
 beside an earlier checkpoint. File names and dates cannot tell these cases apart, so all saves are
 opened, and a few values of each tensor are compared. If they differ, the caller has to name one. If
 not, the first in the order of `_saves_in` is taken, and the rest is compared as it is read.
+
+A published model often has safetensors and a pickle of an older date. Its libraries read only the
+former, so that is what the folder means, and the pickle's values are not read.
 """
 
 import re
@@ -53,12 +56,15 @@ def open_folder(folder: Path) -> Checkpoint:
             raise _two_saves(folder, name, other_name, cause)
         if _is_more_precise(other, checkpoint):
             checkpoint.notes.append(f"{name} was read. {other_name} has more precise weights.")
-        # Between the usual names, `from_pretrained` chooses as we do, and reads only one.
-        if not {name, other_name} <= {*folders.MODEL_NAMES, *folders.ADAPTER_NAMES}:
-            for key, one, twin in _pairs(checkpoint, other):
-                if one.shape == twin.shape:
-                    error = _two_saves(folder, name, other_name, _DIFFERS.format(key))
-                    checkpoint.tensors[key] = Compared(one, twin, str(error))
+        if _is_passed_over(name, other_name, names):
+            checkpoint.notes.append(
+                f"{name} was read, and not {other_name}, as by from_pretrained."
+            )
+            continue
+        for key, one, twin in _pairs(checkpoint, other):
+            if one.shape == twin.shape:
+                error = _two_saves(folder, name, other_name, _DIFFERS.format(key))
+                checkpoint.tensors[key] = Compared([one, twin], common_dtype(one, twin), str(error))
     if others := [each for each in names if _OTHER_MODELS.fullmatch(each)]:
         if name in folders.MODEL_NAMES or name.startswith("pytorch_model_fsdp"):
             checkpoint.notes.append(f"{name} was read, and not the models {', '.join(others)}.")
@@ -66,6 +72,13 @@ def open_folder(folder: Path) -> Checkpoint:
     if adapters and name in folders.MODEL_NAMES:
         checkpoint.adapter = folder / adapters[0]
     return checkpoint
+
+
+def _is_passed_over(name: str, other: str, names: list[str]) -> bool:
+    """Whether `from_pretrained` takes the safetensors `name`, and ignores the pickle `other`."""
+    is_usual = {name, other} <= {*folders.MODEL_NAMES, *folders.ADAPTER_NAMES}
+    has_config = folders.CONFIG in names or folders.ADAPTER_CONFIG in names
+    return is_usual and has_config and ".safetensors" in name and ".bin" in other
 
 
 def _two_saves(folder: Path, first: str, second: str, cause: str) -> WeightsError:

@@ -16,6 +16,8 @@ def test_transformers_models_declare_their_lists_where_we_look():
     assert "wo" in getattr(transformers.T5PreTrainedModel, hf.PRECISE_LISTS[0])
     assert hasattr(transformers.PreTrainedModel, hf.PRECISE_LISTS[1])
     assert getattr(transformers.T5ForConditionalGeneration, hf.IGNORED_KEYS)
+    ties = getattr(transformers.LlamaForCausalLM, hf.TIED_KEYS)
+    assert ties == {"lm_head.weight": "model.embed_tokens.weight"}
 
 
 def test_diffusers_models_declare_their_lists_where_we_look():

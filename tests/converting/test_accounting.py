@@ -117,6 +117,28 @@ def test_only_what_the_published_checkpoint_lacks_too_stays_absent():
     assert "2 missing: pooler.dense" in refused("trained.pt", "out", "--model", "whole")
 
 
+@pytest.mark.parametrize("task", ["SequenceClassification", "QuestionAnswering"])
+def test_a_model_with_another_head_does_not_pass_for_a_tied_language_model(task):
+    (base := llama()).save_pretrained("base")
+    model = getattr(transformers, f"LlamaFor{task}")(base.config)
+    model.save_pretrained("expected")
+    torch.save(model.state_dict(), "run.pt")
+    refused("run.pt", "out", "--model", "base")
+    convert("run.pt", "out", "--model", "expected")
+    assert_holds("out", weights("expected"))
+
+
+@pytest.mark.parametrize(("head", "flags"), [("score", []), ("value_head", ["--model", "base"])])
+def test_a_head_in_place_of_the_models_own_is_left_out_only_if_asked(head, flags):
+    for folder in ("base", "run"):
+        llama().save_pretrained(folder)
+    state = weights("run")
+    edit_weights("run", {f"{head}.weight": torch.ones(1, 32)})
+    assert f"it has the head {head}.weight" in refused("run", "out", *flags)
+    convert("run", "out", *flags, "--rename", f"{head}=None")
+    assert_holds("out", state)
+
+
 def test_tied_names_with_different_values_are_both_kept():
     llama().save_pretrained("in")
     head = weights("in")["model.embed_tokens.weight"].clone()

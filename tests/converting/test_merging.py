@@ -278,7 +278,7 @@ def test_a_run_brings_what_it_trained_or_resized_of_the_base_model():
 
 def test_a_run_on_experts_alone_gives_only_its_adapter():
     options = {"target_modules": [], "target_parameters": ["mlp.experts.down_proj"]}
-    save_run(trained(mixtral(), "expected", **options))
+    save_run(trained(base(mixtral()), "expected", **options))
     convert("adapter", "out")
     assert_holds("out", weights("expected", "adapter_model"), "adapter_model")
 

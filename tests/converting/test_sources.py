@@ -4,11 +4,13 @@ import argparse
 import os
 from pathlib import Path
 
+import peft
 import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from safetensors.torch import save_file
+from torch.distributed.tensor import Shard, distribute_tensor
 
 import paraminit
 from tests.converting.common import (
@@ -83,7 +85,12 @@ def test_the_shards_of_fsdp2_are_joined_and_a_missing_one_is_noticed(tmp_path):
     os.remove(max(Path("pieces").glob("shard-*")))
     assert "A rank's file is missing" in refused("pieces", "half")
     os.remove("pieces/config.json")
-    assert "whether the last rank's file is missing" in convert("pieces", "unchecked")
+    assert "whether the last rank's file is missing" in refused("pieces", "half")
+    for on_mismatch in ("init", "overlap"):
+        with pytest.raises(paraminit.WeightsError, match="a rank's file may be missing"):
+            paraminit.load(llama(), "pieces", on_mismatch=on_mismatch)
+    os.remove("checkpoint-1/pytorch_model_fsdp_0/__1_0.distcp")
+    assert "__1_0.distcp" in refused("checkpoint-1", "half")
     os.remove("actor/model_world_size_2_rank_1.pt")
     assert "do not add up" in refused("actor", "half")
 
@@ -115,6 +122,26 @@ def test_a_file_for_each_rank_is_joined_in_any_layout(tmp_path):
     assert "flat parameter" in refused("local", "out")
     os.remove("fsdp1/pytorch_model_fsdp_0_rank1.bin")
     assert "do not add up" in refused("fsdp1", "out")
+
+
+def save_with_plain_tensors(root):
+    rank, mesh = dist.get_rank(), dist.init_device_mesh("cpu", (2,))
+    sharded = {"sharded": distribute_tensor(torch.ones(4, 4), mesh, [Shard(0)])}
+    for key, shape in (("matrix", (30, 40)), ("bias", (400,)), ("running_mean", (400,))):
+        (plain := torch.zeros(shape)).view(-1)[77] = rank
+        (root / key).mkdir(exist_ok=True)
+        torch.save(sharded | {key: plain}, root / key / f"model_rank{rank}.pt")
+    (root / "stages").mkdir(exist_ok=True)
+    torch.save(sharded, root / f"stages/model_world_size_4_rank_{rank}.pt")
+
+
+def test_the_ranks_files_must_all_be_there_and_agree_in_every_plain_weight(tmp_path):
+    run_ranks(2, save_with_plain_tensors, tmp_path)
+    for key in ("matrix", "bias"):
+        assert f"different values for {key}" in refused(key, "out")
+    assert "the file of rank 2 is missing" in refused("stages", "out")
+    convert("running_mean", "out")
+    assert_holds("out", {"sharded": torch.ones(4, 4), "running_mean": torch.zeros(400)})
 
 
 def test_a_trainers_save_loses_its_optimizer():
@@ -208,7 +235,8 @@ def test_a_quantization_config_is_removed_at_any_depth():
     ids=lambda options: next(iter(options)),
 )
 def test_the_state_dict_of_a_lora_run_gives_the_adapter_that_peft_saves(options):
-    model = trained(llama(attention_bias=True), "expected", **options)
+    llama(attention_bias=True).save_pretrained("base")
+    model = trained(AUTO.from_pretrained("base"), "expected", **options)
     state = {f"module.{key}": value for key, value in model.state_dict().items()}
     os.mkdir("run")
     torch.save(state, "run/pytorch_model.bin")  # as Accelerate's save_state does
@@ -227,12 +255,35 @@ def test_a_lora_run_keeps_an_embedding_that_was_resized():
     assert_holds("out", weights("expected", "adapter_model"), "adapter_model")
 
 
+@pytest.mark.parametrize("base_is", ["named by the config", "named by the flag", "gone"])
+def test_a_lora_run_keeps_the_base_weights_that_it_trained(base_is):
+    llama().bfloat16().save_pretrained("base")
+    model = trained(AUTO.from_pretrained("base", dtype=torch.float32), "run")
+    keys = set(weights("run", "adapter_model"))
+    os.remove("run/adapter_model.safetensors")
+    changed = ["model.norm.weight", "model.layers.1.self_attn.q_proj.base_layer.weight"]
+    for name in changed:  # by less than the base's dtype can show
+        model.get_base_model().get_parameter(name).data.view(-1)[20] *= 1.001
+    torch.save(model.state_dict(), "run/pytorch_model.bin")
+    os.rename("base", base := "base" if base_is == "named by the config" else "moved")
+    said = convert("run", "out", *(["--model", base] if base_is == "named by the flag" else []))
+    if base_is == "gone":
+        assert "could not be compared" in said
+    else:
+        assert weights("out", "adapter_model").keys() - keys == {
+            f"base_model.model.{name}" for name in changed
+        }
+    again = peft.PeftModel.from_pretrained(AUTO.from_pretrained(base, dtype=torch.float32), "out")
+    torch.testing.assert_close(again.state_dict(), model.state_dict(), rtol=0, atol=0)
+
+
 def adapted_llama():
-    return trained(llama())
+    return trained(AUTO.from_pretrained("base"))
 
 
 def test_a_function_may_give_the_adapters_config():
-    torch.save(trained(llama(), "expected").state_dict(), "run.pt")
+    llama().save_pretrained("base")
+    torch.save(trained(AUTO.from_pretrained("base"), "expected").state_dict(), "run.pt")
     convert("run.pt", "out", "--model", f"{__name__}:adapted_llama")
     assert_holds("out", weights("expected", "adapter_model"), "adapter_model")
     assert config_of("out", "adapter_config.json")["r"] == 2

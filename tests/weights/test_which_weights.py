@@ -19,6 +19,7 @@ from torch.distributed.checkpoint.filesystem import SerializationFormat
 
 from paraminit import WeightsError, load
 from tests.ranks import run_ranks
+from tests.weights.common import save_shards
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 OLD, NEW = {"weight": torch.zeros(4, 4)}, {"weight": torch.ones(4, 4)}
@@ -53,6 +54,20 @@ def test_two_saves_that_differ_in_one_value_are_refused(tmp_path):
     rounded["weight"][7, 7] += 1
     WRITERS["safetensors"](rounded, tmp_path)
     with pytest.raises(WeightsError, match=r"two saves.*weight has different values"):
+        load(layer, tmp_path)
+
+
+def test_a_pickle_is_passed_over_only_where_from_pretrained_would_do_that(tmp_path):
+    WRITERS["safetensors"](state := {"weight": torch.rand(30, 40)}, tmp_path)
+    (other := state["weight"].clone())[7, 7] += 1
+    WRITERS["bin"]({"weight": other}, tmp_path)
+    with pytest.raises(WeightsError, match=r"two saves.*weight has different values"):
+        load(layer := nn.Linear(40, 30, bias=False), tmp_path)
+    (tmp_path / "config.json").write_text("{}")
+    assert "not pytorch_model.bin" in " ".join(load(layer, tmp_path).notes)
+    assert torch.equal(layer.weight, state["weight"])
+    save_shards(tmp_path, {"weight": other, "unused": torch.ones(1)})
+    with pytest.raises(WeightsError, match=r"two saves.*index.*weight has different values"):
         load(layer, tmp_path)
 
 

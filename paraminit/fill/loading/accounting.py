@@ -16,6 +16,7 @@ from paraminit.fill.loading.adapters import Adapters
 from paraminit.fill.loading.conversions import is_pretrained, may_be_missing
 from paraminit.fill.loading.entries import Entry
 from paraminit.fill.loading.heads import Part, Shape, Side
+from paraminit.fill.loading.lost_ties import check_no_tie_is_lost
 from paraminit.fill.loading.matching import Match, networks_in
 from paraminit.managed.laziness import some_of
 from paraminit.ranks.dtensor import local
@@ -50,6 +51,8 @@ def check(books: Books, strict: bool | None) -> None:
         _refuse(books.missing, books.stray, "Match them with rename=, or pass strict=False.")
     elif strict is None:
         _check_only_heads_and_adapters_differ(books)
+        for checkpoint, matched in books.matches:
+            check_no_tie_is_lost(checkpoint, matched, books.missing)
 
 
 def _check_only_heads_and_adapters_differ(books: Books) -> None:

@@ -23,7 +23,7 @@ from paraminit.fill.loading.ties import tied
 from paraminit.fill.loading.transfers import Transfer, overwrite
 from paraminit.managed.laziness import some_of
 from paraminit.managed.notes import Loaded, change_notes
-from paraminit.managed.targets import Target, find_targets
+from paraminit.managed.targets import Target
 from paraminit.modules.holdings import Kind
 from paraminit.ranks.dtensor import local
 from paraminit.tape.provenance import sources_in
@@ -86,7 +86,7 @@ class Load:
         }
         self.loaded = [name for name in entries if is_loaded[name]]
         self.missing = [name for name in entries if not is_loaded[name]]
-        if problem := too_late(self._overwritten, find_targets([model])):
+        if problem := too_late(model, self._overwritten):
             if strict is not False:
                 raise WeightsError(f"{problem} To load them all the same, pass strict=False.")
             self.warnings.append(problem)
@@ -162,8 +162,7 @@ class Load:
         for entry, found in reversed(chosen.values()):
             self._add_transfers(entry, found)
         self._overwritten += [
-            Overwritten(entry, found.source.shape, matched.network)
-            for entry, found in chosen.values()
+            Overwritten(entry, found.source.shape, matched) for entry, found in chosen.values()
         ]
         self.unused[:0] = matched.unused
         self.notes += checkpoint.notes
@@ -182,6 +181,12 @@ class Load:
             "in the model"
             for entry, found in misfits.items()
         ]
+        if checkpoint.has_inferred_shapes:
+            raise refuse(
+                checkpoint.label,
+                f"{some_of(shapes, 10)}. Its files do not record whole shapes, so a rank's file "
+                "may be missing. If none is, join them with `paraminit convert`, and load that.",
+            )
         if self._on_mismatch == "error":
             raise refuse(
                 checkpoint.label,

@@ -2,7 +2,8 @@
 
 Plain code loads a model straight after building it. What is done to a lazy model in between starts
 from the constructor's values: an edit is lost, and a tensor computed from them is wrong. The tape
-shows both, and only what it shows is reported.
+shows both, and only what it shows is reported. A tensor with values has no tape, so there only
+PEFT's names and configs can show that an adapter was made from the weights.
 
 `model.apply(init)` is no edit: it is the initialisation that a checkpoint is meant to overwrite. It
 is recognised by what it does. It gives a tensor values that owe nothing to the old ones, and does
@@ -19,13 +20,14 @@ from torch import nn
 
 from paraminit import engines, tape
 from paraminit._compat import torch_ops
-from paraminit.fill.loading.entries import Entry
+from paraminit.fill.loading.entries import Entry, find_entries
+from paraminit.fill.loading.matching import Match
 from paraminit.fill.loading.outcome import is_from_checkpoint
 from paraminit.managed.laziness import some_of
 from paraminit.managed.notes import notes_of
-from paraminit.managed.targets import Target
+from paraminit.managed.targets import Target, find_targets
 from paraminit.modules.classes import own_class
-from paraminit.modules.holdings import Kind
+from paraminit.modules.holdings import Kind, walk
 from paraminit.modules.matcher import plain_name
 from paraminit.ranks.dtensor import local
 from paraminit.tape import provenance
@@ -35,15 +37,17 @@ from paraminit.weights.codes import read_box
 from paraminit.weights.identity import stored
 
 _DORA_MAGNITUDE = "lora_magnitude_vector."
+# The values of PEFT's `init_lora_weights` that compute an adapter from its layer's weight.
+_FROM_THE_WEIGHT = ("pissa", "olora", "corda", "loftq", "lora_ga", "astra", "mica")
 
 
 class Overwritten:
-    """A tensor of `network`, and the shape of the corner of it that a checkpoint fills."""
+    """A tensor, and the shape of the corner of it that the `matched` checkpoint fills."""
 
-    def __init__(self, entry: Entry, shape: torch.Size, network: nn.Module) -> None:
+    def __init__(self, entry: Entry, shape: torch.Size, matched: Match) -> None:
         held = entry.holdings[-1]  # of a stored weight, its codes
-        self.entry, self.shape, self.tensor = entry, shape, held.tensor
-        self.built_at = notes_of(network).built_at or math.inf
+        self.entry, self.shape, self.tensor, self.matched = entry, shape, held.tensor, matched
+        self.built_at = notes_of(matched.network).built_at or math.inf
         self.built = notes_of(held.module).values_at(self.built_at).get(entry.key)
         self.now = _value(self.tensor, self.built)
         if entry.stored:  # its codes are made from the values that it had
@@ -61,8 +65,8 @@ class Overwritten:
         """Such as the weight of an `nn.Linear`."""
         return own_class(self.entry.holdings[0].module), self.entry.key
 
-    def edit(self) -> "_Edit | None":
-        """What was done, after the constructor, to the part that is overwritten."""
+    def edit(self, as_built: set[Node]) -> "_Edit | None":
+        """What was done to the overwritten part, since the model had the values `as_built`."""
         built, shape = self.built, self.entry.shape
         is_of_edited = built and self.shape == shape != built.shape  # as when a run is resumed
         if built is None or is_of_edited or len(built.shape) != len(shape):
@@ -73,7 +77,7 @@ class Overwritten:
         if not tape.is_pending(local(self.tensor)):
             is_same = self.entry.stored or _has_values(self.tensor, built, box)
             return None if is_same else _Edit(self, [], is_fresh=False)
-        made = provenance.changes(built.ref, self.now, box) if self.now else []
+        made = provenance.changes(built.ref, self.now, box, as_built) if self.now else []
         made_in_shard = provenance.changes_after_sharding(local(self.tensor))
         if not (made or made_in_shard):
             return None
@@ -97,12 +101,12 @@ class _Edit(NamedTuple):
         return self.of.entry.name + (f" ({last.label} at {last.site})" if last else "")
 
 
-def too_late(overwritten: list[Overwritten], targets: list[Target]) -> str | None:
+def too_late(model: nn.Module, overwritten: list[Overwritten]) -> str | None:
     """What goes wrong if these tensors are only loaded now, if anything does."""
     entries = (each.entry for each in overwritten if each.shape == each.entry.shape)
     complete = {id(held.tensor) for entry in entries for held in entry.holdings}
-    others = [target for target in targets if id(target.tensor) not in complete]
-    stale = dict(_magnitudes(overwritten, others))
+    others = [target for target in find_targets([model]) if id(target.tensor) not in complete]
+    stale = dict(_magnitudes(overwritten, others)) | dict(_decompositions(model, overwritten))
     overwritten = [each for each in overwritten if each.nodes]
     problems = []
     if edits := [str(edit) for edit in _lost_edits(overwritten)]:
@@ -123,7 +127,8 @@ def too_late(overwritten: list[Overwritten], targets: list[Target]) -> str | Non
 
 
 def _lost_edits(overwritten: list[Overwritten]) -> list[_Edit]:
-    edits = [(each, each.edit()) for each in overwritten]
+    nodes = set(provenance.ancestors(each.built.ref.node for each in overwritten if each.built))
+    edits = [(each, each.edit(nodes)) for each in overwritten]
     as_built = {
         each.kind for each, edit in edits if each.built and not edit and local(each.tensor).numel()
     }
@@ -138,6 +143,29 @@ def _magnitudes(overwritten: list[Overwritten], others: list[Target]) -> Iterato
         weight = f"{layer}base_layer.weight"
         if is_magnitude and weight in loaded and not is_from_checkpoint(target):
             yield name, f"{name} was computed from the initial {weight}"
+
+
+def _decompositions(model: nn.Module, overwritten: list[Overwritten]) -> Iterator[tuple[str, str]]:
+    """PiSSA and its like split a weight in two, so one checkpoint must have both parts."""
+    methods = {
+        adapter: str(getattr(config, "init_lora_weights", "")).lower()
+        for _, module in walk(model)
+        for adapter, config in _adapter_configs(module).items()
+    }
+    methods = {name: each for name, each in methods.items() if each.startswith(_FROM_THE_WEIGHT)}
+    if not methods:
+        return
+    origins = {each.entry.name: each.matched for each in overwritten}
+    for name in find_entries(model):
+        layer, is_factor, rest = name.partition("lora_B.")
+        weight, method = f"{layer}base_layer.weight", methods.get(rest.removesuffix(".weight"))
+        if is_factor and method and weight in origins and origins.get(name) is not origins[weight]:
+            yield name, f"{name} was computed from the initial {weight}, by {method}"
+
+
+def _adapter_configs(module: nn.Module) -> dict[str, object]:
+    configs = vars(module).get("peft_config")
+    return configs if isinstance(configs, dict) else {}
 
 
 def _computed(overwritten: list[Overwritten], others: list[Target]) -> Iterator[tuple[str, str]]:

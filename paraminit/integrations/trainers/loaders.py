@@ -17,6 +17,7 @@ from paraminit.build.context import InitContext
 from paraminit.integrations.trainers import handover, zero3
 from paraminit.integrations.trainers.wrappers import State, Stock
 from paraminit.managed import laziness
+from paraminit.managed.notes import note_built
 from paraminit.modules.holdings import registered, walk
 from paraminit.ranks import devices
 
@@ -41,7 +42,7 @@ def load(call: Callable[[], Any], options: Mapping[str, Any]) -> Any:
     began, rewind = time.perf_counter(), _generators_now(with_accelerator=home is None)
     try:
         with InitContext(home, lazy=True):
-            result = call()
+            note_built(model_in(result := call()))  # so that `load` can see later edits
     except Exception as error:  # if the call is at fault, it raises again in its own words
         obstacle = f"it failed in a lazy block ({type(error).__name__}: {error})"
     else:

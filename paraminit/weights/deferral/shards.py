@@ -6,7 +6,7 @@ import weakref
 from pathlib import Path
 
 from paraminit import tape
-from paraminit.weights.checkpoint import refuse
+from paraminit.weights.checkpoint import saved_over
 from paraminit.weights.pinning import Version
 
 _NUMBER = re.compile(r"-\d+(?=-of-\d+\.)")
@@ -26,5 +26,5 @@ def note_opened(block: tape.Tape, path: Path) -> None:
     for earlier, version in list(series.items())[-1:]:
         if earlier.exists() and Version.of(os.stat(earlier)) != version:
             series.clear()
-            raise refuse(path.parent, "it was saved over while it was being opened. Load it again.")
+            raise saved_over(path.parent)
     series[path] = Version.of(os.stat(path))

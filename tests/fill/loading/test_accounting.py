@@ -6,7 +6,7 @@ import torch
 import transformers
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file, save_model
 from torch import nn
 from torch.nn import Linear
 
@@ -204,3 +204,33 @@ def test_a_pooler_that_is_only_a_norm_is_a_head():
     with pytest.warns(UserWarning, match="pooler"):
         load(model, body.state_dict(prefix="body."))
     assert torch.equal(model.body.weight, body.weight)
+
+
+def untied_llama():
+    return llama(tie_word_embeddings=False)
+
+
+@pytest.mark.parametrize("saved", ["folder", "base model", "state dict"])
+def test_a_tied_checkpoint_does_not_leave_an_untied_head_random(saved, tmp_path):
+    tied, weights = trained(llama), tmp_path
+    (tied.model if saved == "base model" else tied).save_pretrained(tmp_path)
+    if saved == "state dict":
+        weights = load_file(tmp_path / "model.safetensors")
+    with pytest.raises(WeightsError, match=r"lm_head.weight.*tied to .*embed_tokens.*strict=False"):
+        load(model := lazily(untied_llama), weights)
+    assert materialize(model, weights=weights, strict=False).initialized[-1] == "lm_head.weight"
+
+
+def test_the_base_of_an_untied_model_gets_a_new_head(tmp_path):
+    (base := trained(untied_llama).model).save_pretrained(tmp_path)
+    for weights in (tmp_path, base.state_dict()):
+        assert load(lazily(untied_llama), weights).initialized == ("lm_head.weight",)
+
+
+def test_a_tie_that_safetensors_noted_is_not_lost(tmp_path):
+    build = net(embed=lambda: nn.Embedding(9, 4), head=lambda: Linear(4, 9, bias=False))
+    tied = build()
+    tied.head.weight = tied.embed.weight
+    save_model(tied, str(tmp_path / "model.safetensors"))
+    with pytest.raises(WeightsError, match=r"head.weight.*tied to embed.weight"):
+        load(build(), tmp_path)

@@ -166,6 +166,35 @@ def test_an_adapter_made_from_other_pretrained_weights_is_refused_unless_loaded_
     assert_same(model, saved)
 
 
+@pytest.mark.parametrize("step", ["scale", "new layer", "one row", "copy a layer", "merge"])
+def test_an_edit_after_from_pretrained_is_named(step, folder):
+    step, names = NEEDING_WEIGHTS[step]
+    model = lazily(lambda: step(transformers.AutoModelForCausalLM.from_pretrained(folder)))
+    with pytest.raises(WeightsError, match=f"too late.*({names})"):
+        materialize(model, weights=state_of(trained(llama, seed=1)))
+
+
+@pytest.mark.parametrize("step", ["lora", "casts", "new head"])
+def test_other_weights_may_replace_those_of_from_pretrained(step, folder):
+    model = lazily(lambda: HARMLESS[step](transformers.LlamaForCausalLM.from_pretrained(folder)))
+    materialize(model, weights=state_of(other := trained(llama, seed=1)))
+    assert torch.equal(model.lm_head.weight, other.lm_head.weight)
+
+
+@pytest.mark.parametrize("method", ["pissa", "pissa_niter_2", "olora"])
+def test_a_weight_that_was_split_outside_a_block_is_loaded_only_with_its_adapter(method, folder):
+    def build():
+        return adapting(init_lora_weights=method)(llama())
+
+    model, saved = plainly(build), trained(build)
+    for weights in (folder, [folder, peft.get_peft_model_state_dict(saved)]):
+        with pytest.raises(WeightsError, match=f"too late.*base_layer.weight, by {method}"):
+            load(model, weights)
+    assert_same(model, plainly(build))
+    load(model, saved.state_dict())
+    assert_same(model, saved)
+
+
 def test_an_edit_of_loaded_values_is_no_initialisation():
     load(layer := lazily(lambda: nn.Linear(3, 3)), state := nn.Linear(3, 3).state_dict())
     layer.weight.data.mul_(2)

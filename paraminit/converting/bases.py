@@ -1,0 +1,88 @@
+"""Which of the base model's weights a LoRA run has changed, as by unfreezing its norms.
+
+A state dict does not say what was frozen, so its values are compared with the base model's. Those
+that differ stay in the adapter's file: PEFT loads whatever it finds there under the model's names.
+"""
+
+import contextlib
+import re
+
+import torch
+
+from paraminit import tape
+from paraminit.build.context import InitContext
+from paraminit.converting import adapters, configs, homes, models
+from paraminit.converting.filling import Unfilled, fill
+from paraminit.converting.report import Report
+from paraminit.converting.sources import Tensors, open_source
+from paraminit.converting.ties import are_equal, tensor_of
+from paraminit.errors import WeightsError
+from paraminit.fill.loading.entries import find_entries
+from paraminit.weights.folders import CONFIG, read_json
+
+
+def not_in_base(
+    of_base: Tensors, base: str | None, trust_remote_code: bool, report: Report
+) -> Tensors:
+    """Those of a run's tensors `of_base` whose values the checkpoint `base` does not have."""
+    in_use = {key: each for key, each in of_base.items() if _is_in_use(key, each)}
+    if not in_use:
+        return {}
+    with InitContext("cpu", lazy=True):
+        try:
+            originals = _tensors_of(base, trust_remote_code)
+        except (OSError, ValueError, WeightsError) as error:
+            report.add(
+                f"Kept in the adapter, as they could not be compared with the base model ({error}) "
+                "To keep only what the run has changed, name that with --model. The tensors",
+                in_use,
+            )
+            return in_use
+        changed = {
+            key: each
+            for key, each in in_use.items()
+            if not _is_copy_of(originals.get(_plain_name(key)), tape.from_source(each))
+        }
+    report.add(f"Kept in the adapter, as {base} does not have the same values", changed)
+    return changed
+
+
+def _is_in_use(key: str, source: tape.Source) -> bool:
+    """ZeRO-3 leaves empty tensors for frozen weights."""
+    is_needless = adapters.is_unused_original(key) or adapters.TOKENS_OF_HEAD in key
+    return bool(source.shape.numel()) and not is_needless
+
+
+def _plain_name(key: str) -> str:
+    return re.sub(r"(token_adapter\.)?base_layer\.", "", key.removeprefix(adapters.PREFIX))
+
+
+def _tensors_of(base: str | None, trust_remote_code: bool) -> dict[str, torch.Tensor]:
+    """By the names that they have in a model, where experts may be fused, with any head or none."""
+    if not base:
+        raise ValueError("The adapter's config names none.")
+    stored = open_source(base, {}, None, Report()).tensors
+    tensors: dict[str, torch.Tensor] = {key: tape.from_source(each) for key, each in stored.items()}
+    if not (path := homes.folder_of(base, [CONFIG]) / CONFIG).is_file():
+        return tensors
+    with contextlib.suppress(models.UnknownModel):
+        config = configs.without_quantization(read_json(path))
+        model = models.builder(config, path, trust_remote_code, may_guess=True)()
+        entries = find_entries(fill(model, base, stored, None).model)
+        tensors |= {name: tensor_of(entry) for name, entry in entries.items()}
+        prefix = f"{model.base_model_prefix}."
+        bare = {name.removeprefix(prefix): each for name, each in tensors.items()}
+        tensors = bare | {prefix + name: each for name, each in bare.items()} | tensors
+    return {name: each for name, each in tensors.items() if not Unfilled.behind(each)}
+
+
+def _is_copy_of(original: torch.Tensor | None, saved: torch.Tensor) -> bool:
+    """The run may have loaded the base in 16 bits, and saved it in 32.
+
+    The saved values are never rounded for this, since that would hide small updates.
+    """
+    if original is None:
+        return False
+    passed_through = (torch.bfloat16, torch.float16) if saved.is_floating_point() else ()
+    dtypes = dict.fromkeys([saved.dtype, *passed_through])
+    return any(are_equal(original.to(dtype).to(saved.dtype), saved) for dtype in dtypes)
