@@ -55,9 +55,7 @@ def _without_broadcast(accelerator: Any, model: nn.Module) -> Iterator[None]:
     if not plugin.cpu_ram_efficient_loading or any(map(_is_4_bit, model.parameters())):
         yield  # Accelerate sends nothing
         return
-    broadcast = Broadcast(list(filter(_is_in_state_dict, find_targets([model]))), handover.world())
-    # `fully_shard` moves a parameter that has its values to the GPU whole. Accelerate avoids that.
-    if not (broadcast.is_possible and broadcast.is_mostly_lazy) or _has_ties_of_its_own(model):
+    if (broadcast := _instead_of_sending(model)) is None:
         if accelerator.is_main_process or not is_lazy(model):  # others move to the meta device
             handover.fill_whole(model, _WHY_WHOLE)
         yield
@@ -74,6 +72,17 @@ def _without_broadcast(accelerator: Any, model: nn.Module) -> Iterator[None]:
     broadcast.finish(model)
     if hasattr(model, "tie_weights"):  # as Accelerate does after its broadcast
         model.tie_weights()  # type: ignore[operator]
+
+
+def _instead_of_sending(model: nn.Module) -> Broadcast | None:
+    """None if Accelerate has to send the model after all.
+
+    Then nothing may go on referring to the parameters, or its move to the meta device frees none.
+    """
+    broadcast = Broadcast(list(filter(_is_in_state_dict, find_targets([model]))), handover.world())
+    # `fully_shard` moves a parameter that has its values to the GPU whole. Accelerate avoids that.
+    is_worth_it = broadcast.is_possible and broadcast.is_mostly_lazy
+    return broadcast if is_worth_it and not _has_ties_of_its_own(model) else None
 
 
 def _has_ties_of_its_own(model: Any) -> bool:
