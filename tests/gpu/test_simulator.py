@@ -83,3 +83,19 @@ def test_a_rank_must_keep_to_its_own_gpu():
     assert run_on_gpus(2, _allocate_on_the_current_gpu, backend="nccl") == [0, 1]
     with pytest.raises(AssertionError, match="16 bytes were allocated on cuda:0"):
         run_on_gpus(2, _allocate_on_the_current_gpu)
+
+
+def do_what_cuda_allows():
+    state = torch.cuda.get_rng_state()
+    torch.empty(0, device="cuda").normal_()
+    assert torch.equal(torch.cuda.get_rng_state(), state)
+    half = torch.ones(2, 2, dtype=torch.bfloat16, device="cuda")
+    assert torch.mm(half, half, out_dtype=torch.float32).dtype == torch.float32
+    for part, whole in (((2, 3), (12,)), ((6,), (2, 3, 2)), ((2, 3), (2, 2, 3)), ((), (2,))):
+        own = torch.full(part, dist.get_rank(), device="cuda")
+        dist.all_gather_into_tensor(gathered := own.new_empty(whole), own)
+        assert gathered.flatten().tolist() == [0] * own.numel() + [1] * own.numel()
+
+
+def test_it_allows_empty_draws_wider_products_and_gathers_into_any_shape():
+    run_on_gpus(2, do_what_cuda_allows, backend="nccl")

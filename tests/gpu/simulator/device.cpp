@@ -285,6 +285,8 @@ void run_on_host(const OperatorHandle& op, Stack* stack, const SafeKernelFunctio
     if (formals[i].name() == "generator") {
       if (arguments[i].isGenerator()) random = arguments[i].toGenerator();
       TORCH_CHECK(random.device().is_cuda(), "Expected a 'cuda' device type for generator but found 'cpu'");
+      // CUDA launches no kernel for an empty tensor, and so leaves the generator as it is.
+      if (arguments[0].isTensor() && !arguments[0].toTensor().numel()) random = random.clone();
       arguments[i] = random.get<Random>()->next(), takes_generator = true;
     }
     arguments[i] = mapped(arguments[i], [&](const Tensor& tensor) {
