@@ -1,5 +1,6 @@
 """What happens to the modules of a block when it ends: the cast, the move and the patch."""
 
+import collections
 import warnings
 from collections.abc import Callable
 from typing import NamedTuple
@@ -14,7 +15,8 @@ from paraminit.engines.deepspeed.config import ZeroConfig
 from paraminit.engines.deepspeed.filling import kept_in_float32
 from paraminit.errors import NoEffectWarning
 from paraminit.managed.binding import bind
-from paraminit.managed.laziness import guard
+from paraminit.managed.laziness import guard, is_lazy
+from paraminit.managed.notes import drop_notes
 from paraminit.managed.parameter import manage
 from paraminit.managed.record import patch
 from paraminit.modules.holdings import Holding, Kind, registered, unregistered, walk
@@ -36,6 +38,7 @@ def adopt(
     deepspeed: ZeroConfig | None = None,
 ) -> None:
     """Modules that `settings_of` does not know, such as copies, go by their parent's settings."""
+    roots = _with_tensors(roots)
     settings: dict[int, Settings] = {}
     modules: dict[int, tuple[str, nn.Module]] = {}
     for name, module in (named for root in roots for named in walk(root)):
@@ -64,6 +67,7 @@ def adopt(
     for held in unregistered(modules.values()):
         if isinstance(held.tensor, nn.Parameter):
             manage(held.tensor)
+    lazy = _with_lazy_tensors([module for _, module in modules.values()])
     for _, module in modules.values():
         if isinstance(module, torch.jit.ScriptModule):
             continue  # it takes neither hooks nor new methods
@@ -75,7 +79,35 @@ def adopt(
         record.device = settings[id(module)].device
         record.kept = tuple(key for key, p in record.originals.items() if id(p) in kept)
         record.patch_resizing()
-        guard(module)
+        if id(module) in lazy:
+            guard(module)
+
+
+def _with_tensors(roots: list[nn.Module]) -> list[nn.Module]:
+    """The others, such as a function that a library wraps in a module, are left as they are."""
+    found = []
+    for root in roots:
+        if any(registered(walk(root))) or any(unregistered(walk(root))):
+            found.append(root)
+        else:
+            for _, module in walk(root):
+                drop_notes(module)
+    return found
+
+
+def _with_lazy_tensors(modules: list[nn.Module]) -> set[int]:
+    """The ids of those that hold one, themselves or through a child."""
+    parents = collections.defaultdict(list)
+    for module in modules:
+        for child in children_of(module).values():
+            parents[id(child)].append(module)
+    found: set[int] = set()
+    todo = [held.module for held in registered(("", m) for m in modules) if is_lazy(held.tensor)]
+    while todo:
+        if id(module := todo.pop()) not in found:
+            found.add(id(module))
+            todo += parents[id(module)]
+    return found
 
 
 def _adopt_parameter(held: Holding, dtype: torch.dtype | None) -> None:

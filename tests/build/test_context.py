@@ -305,3 +305,20 @@ def test_a_model_for_the_gpu_has_the_cpu_values(lazy):
     materialize(model)
     assert all(tensor.is_cuda for tensor in (*model.parameters(), *model.buffers()))
     assert_same(model, cast(plainly(llama), torch.bfloat16))
+
+
+def test_a_module_without_tensors_outside_any_model_is_left_as_plain_code_leaves_it():
+    with InitContext(lazy=True):
+        function = nn.Sequential(nn.ReLU())
+    for ours, plain in zip(function.modules(), nn.Sequential(nn.ReLU()).modules(), strict=True):
+        assert vars(ours).keys() == vars(plain).keys() and not ours._forward_pre_hooks
+
+
+def test_only_modules_that_hold_a_lazy_tensor_refuse_to_run():
+    real = nn.Linear(2, 2)
+    with InitContext(lazy=True):
+        model = nn.Sequential(nn.Sequential(nn.Linear(2, 2)), nn.Sequential(nn.ReLU(), real))
+    refusing = [name for name, module in model.named_modules() if module._forward_pre_hooks]
+    assert refusing == ["", "0", "0.0"]
+    compiled = torch.compile(model[1], fullgraph=True, backend="eager")
+    assert torch.equal(compiled(torch.ones(2)), real(torch.ones(2)))
