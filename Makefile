@@ -120,6 +120,26 @@ test-swift: .venv-swift/ready
 	.venv-swift/bin/pip install torch==$(TORCH) ms-swift==4.6.0 accelerate==1.16.0 hypothesis pytest -e .
 	touch $@
 
+# LlamaFactory needs older releases too. PyPI's torchvision, and the compiled part of its torchaudio,
+# do not load beside a CPU build of torch, and training on text needs neither.
+.PHONY: test-llamafactory test-trl
+LLAMAFACTORY_VENV ?= .venv-llamafactory
+test-llamafactory: $(LLAMAFACTORY_VENV)/ready
+	$(LLAMAFACTORY_VENV)/bin/python -c "import llamafactory.train.tuner"
+	SIMGPU_COUNT=2 CUDA_VISIBLE_DEVICES=0,1 HF_HUB_OFFLINE=1 OMP_NUM_THREADS=1 \
+		$(LLAMAFACTORY_VENV)/bin/python -m pytest tests/integrations/trainers/test_llamafactory.py
+
+$(LLAMAFACTORY_VENV)/ready:
+	$(PYTHON) -m venv $(LLAMAFACTORY_VENV)
+	$(LLAMAFACTORY_VENV)/bin/pip install torch==$(TORCH) llamafactory==0.9.5 deepspeed==0.20.3 \
+		hypothesis pytest -e .
+	$(LLAMAFACTORY_VENV)/bin/pip uninstall --yes torchvision
+	rm -rf $(LLAMAFACTORY_VENV)/lib/python*/site-packages/torchaudio/lib
+	touch $@
+
+test-trl: $(VENV)/dev-ready
+	$(RUN) HF_HUB_OFFLINE=1 OMP_NUM_THREADS=1 pytest -m "" tests/integrations/trainers/test_trl_scripts.py
+
 # Every trainer under every engine, with and without paraminit.enable().
 test-trainers: $(VENV)/dev-ready
 	$(RUN) OMP_NUM_THREADS=1 pytest -q -m "" tests/integrations/trainers tests/cli/test_run.py
