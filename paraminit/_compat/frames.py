@@ -181,6 +181,11 @@ def is_trl_loading() -> bool:
     return ("trl.trainer.utils", "create_model_from_path") in callers
 
 
+def imports_under_way() -> int:
+    """How many Python modules this thread is in the middle of running, the script included."""
+    return sum(frame.f_code.co_name == "<module>" for frame in _stack())
+
+
 def is_shallow_copy() -> bool:
     """Whether `copy.copy` called the function that asks."""
     return sys._getframe(2).f_code is copy.copy.__code__

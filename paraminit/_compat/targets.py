@@ -67,6 +67,9 @@ GATHERED_PARAMETERS = Target(
     "GatheredParameters.__init__",
     ("params", "enabled"),
 )
+END_OF_GATHERING = Target(
+    "deepspeed.runtime.zero.partition_parameters", "GatheredParameters.__exit__"
+)
 
 _MODELING = "transformers.modeling_utils"
 FROM_PRETRAINED = Target(_MODELING, "PreTrainedModel.from_pretrained")

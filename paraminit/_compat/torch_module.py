@@ -114,11 +114,16 @@ def is_persistent(module: nn.Module, buffer: str) -> bool:
     return buffer not in module._non_persistent_buffers_set
 
 
+def has_forward_pre_hook(module: nn.Module, hook: object) -> bool:
+    return any(registered is hook for registered in module._forward_pre_hooks.values())
+
+
 def remove_forward_pre_hook(module: nn.Module, hook: object) -> None:
     """By value: a handle would not follow the module through deepcopy."""
     hooks = module._forward_pre_hooks
     for key in [key for key, registered in hooks.items() if registered is hook]:
         del hooks[key]
+        module._forward_pre_hooks_with_kwargs.pop(key, None)
 
 
 def allow_foreach(cls: type[nn.Parameter]) -> None:

@@ -17,6 +17,11 @@ _INIT_ATTRIBUTES = (
 _PARAMETER_ATTRIBUTES = ("ds_id", "ds_numel", "ds_shape", "ds_status", "ds_process_group")
 
 
+def gathered_by(block: Any) -> tuple[list[torch.Tensor], bool]:
+    """The parameters of a `GatheredParameters` block, and whether it keeps a rank's writes."""
+    return (block.params, block.src_rank is not None) if block.enabled else ([], False)
+
+
 class Partitions:
     """New partitions for parameters, which see nothing of them until `commit`."""
 
@@ -53,6 +58,7 @@ class Partitions:
         for owner, names in ((self._init, _INIT_ATTRIBUTES), (probe, _PARAMETER_ATTRIBUTES)):
             if missing := [name for name in names if not hasattr(owner, name)]:
                 raise moved(f"{type(owner).__name__}.{missing[0]}")
+        self._attributes = (*vars(probe), "ds_numel_aligned")
 
     def reserve_id(self) -> int:
         """The `ds_id` that `zero.Init` would give to the next parameter."""
@@ -100,6 +106,18 @@ class Partitions:
         partition.status = self._deepspeed.PartitionedParamStatus.AVAILABLE
         partition.final_location = self._deepspeed.OffloadDeviceEnum.nvme if is_swapped else None
         return partition
+
+    def gather(self, parameter: Any, device: torch.device) -> torch.Tensor:
+        """A copy of a released parameter's whole value. A collective."""
+        parameter.all_gather(param_list=[parameter])
+        value = parameter.data.to(device, copy=True)
+        parameter.partition(param_list=[parameter], has_been_updated=False)
+        return value
+
+    def remove(self, parameter: torch.Tensor) -> None:
+        """Take a parameter's partition away, and all else that DeepSpeed knows it by."""
+        for name in self._attributes:
+            vars(parameter).pop(name, None)
 
     def discard(self) -> None:
         self._ready = []

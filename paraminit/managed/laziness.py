@@ -12,9 +12,10 @@ from paraminit._compat.frames import calling_module, is_marking_for_ddp
 from paraminit.errors import NotMaterializedError
 from paraminit.modules.holdings import Holding, Kind, registered, walk
 from paraminit.ranks.dtensor import local
+from paraminit.tape.placeholder import tensors_in
 
-# Each may give values to a lazy module that is about to run.
-AT_FIRST_USE: list[Callable[[nn.Module], None]] = []
+# Each may give values to a lazy module that is about to run, and gets the tensors of the call.
+AT_FIRST_USE: list[Callable[[nn.Module, list[torch.Tensor]], None]] = []
 _STOCK_WRAPPERS = {
     "torch.nn.parallel.distributed": (
         "DistributedDataParallel",
@@ -46,7 +47,11 @@ def check_model(call: str, model: object) -> None:
 
 def guard(module: nn.Module) -> None:
     unguard(module)
-    module.register_forward_pre_hook(refuse_to_run, prepend=True)
+    module.register_forward_pre_hook(refuse_to_run, prepend=True, with_kwargs=True)
+
+
+def is_guarded(module: nn.Module) -> bool:
+    return torch_module.has_forward_pre_hook(module, refuse_to_run)
 
 
 def unguard(module: nn.Module) -> None:
@@ -70,11 +75,11 @@ def some_of(names: list[str], shown: int = 3) -> str:
 
 
 @torch_trace.untraced
-def refuse_to_run(module: nn.Module, args: Any) -> None:
+def refuse_to_run(module: nn.Module, args: Any, kwargs: dict[str, Any] | None = None) -> None:
     if tape.is_recording():
         return
     for fill in AT_FIRST_USE:
-        fill(module)
+        fill(module, tensors_in([*args, *(kwargs or {}).values()]))
     if _is_frozen_table(module):
         return
     lazy: dict[int, Holding] = {}

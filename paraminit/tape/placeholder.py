@@ -29,6 +29,8 @@ _QUERIES = frozenset(
     {"__get__", "__len__", "__hash__", "size", "stride", "dim", "numel", "storage_offset"}
     | {"element_size", "is_contiguous", "is_floating_point", "is_complex", "is_inference"}
 )
+# Each sees a torch function's call on placeholders first, and returns its result or NotImplemented.
+WATCHERS: list[Callable[[Any, Any, Any, dict[str, Any]], Any]] = []
 
 
 class Placeholder(Metadata):
@@ -45,6 +47,9 @@ class Placeholder(Metadata):
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        for watcher in WATCHERS:
+            if (result := watcher(func, types, args, kwargs or {})) is not NotImplemented:
+                return result
         # Fill arguments here: once an operator is dispatched, their class can no longer change.
         # The lock keeps other threads from doing that while torch's C++ code has borrowed them.
         name = getattr(func, "__name__", "")
@@ -147,6 +152,10 @@ class Placeholder(Metadata):
 
     def __format__(self, spec: str) -> str:
         return repr(self) if self._view.shape and not spec else format(read(self), spec)
+
+
+def is_query(func: Any) -> bool:
+    return getattr(func, "__name__", "") in _QUERIES
 
 
 def _settle_all_but_lazy(tensors: list[torch.Tensor]) -> list[Placeholder]:

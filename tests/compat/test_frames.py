@@ -159,3 +159,8 @@ def test_a_compiled_function_runs_compiled_and_the_recording_resumes_even_if_it_
         with pytest.raises(ZeroDivisionError):
             compiled(torch.ones(2))
         assert tape.is_pending(torch.ones(2))
+
+
+def test_a_module_that_is_being_run_counts_as_an_import():
+    exec("count = frames.imports_under_way()", inside := {"frames": frames})
+    assert inside["count"] == frames.imports_under_way() + 1

@@ -50,9 +50,10 @@ def _skip_broadcast(stock: Stock, engine: Any) -> None:
 
 def _fill_partitioned(model: nn.Module, config: ZeroConfig) -> None:
     """As after `zero.Init`, the engine casts nothing, and partitions what the script has added."""
-    zero3.partition(model.parameters())
+    zero3.partition(model.parameters(), for_engine=True)
     if not _fill_partitions(model, config, cast=False):
         zero3.fill_beside_partitions(model)
+    zero3.forget(model)
 
 
 def _partition(model: nn.Module, config: ZeroConfig) -> None:

@@ -62,7 +62,7 @@ class Cost:
 _costs: weakref.WeakKeyDictionary[nn.Module, Cost] = weakref.WeakKeyDictionary()
 _warnings: weakref.WeakKeyDictionary[nn.Module, list[tuple[int, str, Site]]]
 _warnings = weakref.WeakKeyDictionary()
-_one_thread_fills = threading.RLock()  # a model's first use may come from several at once
+one_thread_fills = threading.RLock()  # a model's first use may come from several at once
 _postponed: list[list[tuple[nn.Module, Groups]]] = []
 
 
@@ -112,7 +112,7 @@ def fill_the_rest(model: nn.Module) -> None:
 
 def fill_whole(model: nn.Module, why: str) -> None:
     """Fill a model that nothing has sharded, and say so."""
-    with _one_thread_fills:
+    with one_thread_fills:
         was_lazy = is_lazy(model)
         fill_the_rest(model)
         if was_lazy:

@@ -12,13 +12,14 @@ import torch
 from torch import nn
 
 from paraminit import tape
-from paraminit._compat import targets, torch_device, zero
+from paraminit._compat import frames, targets, torch_device, zero
 from paraminit.build.context import InitContext
-from paraminit.integrations.trainers import handover, zero3
+from paraminit.integrations.trainers import handover, zero3, zero3_running
 from paraminit.integrations.trainers.wrappers import State, Stock
 from paraminit.managed import laziness
 from paraminit.managed.notes import note_built
-from paraminit.modules.holdings import registered, walk
+from paraminit.managed.record import unpatch
+from paraminit.modules.holdings import registered, roots_of, walk
 from paraminit.ranks import devices
 
 # With these, the call itself needs the values of the weights.
@@ -27,6 +28,27 @@ _SPREADS = ("auto", "balanced", "balanced_low_0", "sequential", "disk", "meta")
 
 _made: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 _this_thread = threading.local()
+
+
+class _Loading(InitContext):
+    """The block of a loading call. It imports the model's code, whose globals may be modules."""
+
+    def __init__(self, device: str | None) -> None:
+        super().__init__(device, lazy=True)
+        self._imports = frames.imports_under_way()
+        self._made_by_imports: list[weakref.ref[nn.Module]] = []
+
+    def post_init(self, module: nn.Module) -> None:
+        if frames.imports_under_way() > self._imports:
+            self._made_by_imports.append(weakref.ref(module))
+
+    def leave_globals_plain(self, model: nn.Module) -> None:
+        """No engine will take those that are not in `model`."""
+        own = {id(module) for _, module in walk(model)}
+        alive = (ref() for ref in self._made_by_imports)
+        for root in roots_of([each for each in alive if each is not None and id(each) not in own]):
+            handover.fill_the_rest(root)
+            unpatch(root)
 
 
 def load(call: Callable[[], Any], options: Mapping[str, Any]) -> Any:
@@ -39,13 +61,15 @@ def load(call: Callable[[], Any], options: Mapping[str, Any]) -> Any:
     if len(places) > 1 or not places.isdisjoint(_SPREADS):
         return _whole(call, "device_map= is deferred only if it names one device")
     home = "cpu" if places <= {"cpu"} else None
+    block = _Loading(home)
     began, rewind = time.perf_counter(), _generators_now(with_accelerator=home is None)
     try:
-        with InitContext(home, lazy=True):
+        with block:
             note_built(model_in(result := call()))  # so that `load` can see later edits
     except Exception as error:  # if the call is at fault, it raises again in its own words
         obstacle = f"it failed in a lazy block ({type(error).__name__}: {error})"
     else:
+        block.leave_globals_plain(model_in(result))
         if getattr(model_in(result), "hf_quantizer", None) is None:
             return _keep(result, time.perf_counter() - began)
         obstacle = "its checkpoint is quantized"
@@ -142,14 +166,19 @@ def _whole(call: Callable[[], Any], obstacle: str) -> Any:
     return result
 
 
-def _fill_at_first_use(module: nn.Module) -> None:
-    parameters = list(module.parameters())
-    if any(map(zero.has_partition, parameters)) and not any(map(laziness.is_lazy, parameters)):
-        return zero3.fill_beside_partitions(module)  # it runs under `GatheredParameters`
+def _fill_at_first_use(module: nn.Module, inputs: list[torch.Tensor]) -> None:
     owners = (model for model in list(_made) if any(module is each for each in model.modules()))
     owner = next(owners, None)
-    if owner is not None or State.is_enabled:
-        zero3.bring_home(model := module if owner is None else owner)
+    model = module if owner is None else owner
+    if zero.is_in_engine(module):  # one that started after `disable()`
+        zero3.forget(model)
+    parameters = list(module.parameters())
+    if any(each in zero3.notes for each in model.parameters()):
+        with handover.one_thread_fills:
+            zero3_running.prepare_to_run(module, model, inputs)
+    elif any(map(zero.has_partition, parameters)) and not any(map(laziness.is_lazy, parameters)):
+        zero3.fill_beside_partitions(module)
+    elif owner is not None or State.is_enabled:
         handover.fill_whole(model, "it ran before a trainer took it")
 
 

@@ -5,69 +5,94 @@ stay whole and lazy until the script treats one as partitioned: it gathers it, a
 such as `ds_tensor`, or starts the engine. Then that parameter gets a real partition, and DeepSpeed
 does the rest. So code that needs a whole tensor, and fails under `zero.Init`, works too.
 
-A cast of an empty parameter leaves its partition as it was. So each parameter's value is noted when
-the model is loaded, and the partition is made from that unless the script has written to it.
+Neither a cast of an empty parameter nor a write to it changes its partition. So each parameter's
+value is noted when the model is loaded, and the partition is made from that. Only a script that
+would have failed under `zero.Init` (zero3_empty.py) gets the partitions of what it has written.
 """
 
+import contextlib
 import dataclasses
 import functools
+import itertools
 import weakref
 from collections.abc import Iterable
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from paraminit import tape
 from paraminit._compat import targets, zero
-from paraminit._compat.zero_partitions import Partitions
+from paraminit._compat.zero_partitions import Partitions, gathered_by
 from paraminit.engines.deepspeed.config import ZeroConfig
 from paraminit.engines.deepspeed.filling import join_job, new_partitions
 from paraminit.engines.interface import Filler
 from paraminit.errors import RankMismatchError
 from paraminit.fill.copies import stored_tensors
-from paraminit.integrations.trainers import handover
+from paraminit.integrations.trainers import handover, zero3_empty
 from paraminit.integrations.trainers.broadcast import Broadcast
 from paraminit.integrations.trainers.wrappers import Stock, around, named
 from paraminit.managed.binding import bind
-from paraminit.managed.laziness import is_lazy, some_of
+from paraminit.managed.laziness import guard, is_guarded, is_lazy, some_of, unguard
 from paraminit.managed.targets import find_targets
 from paraminit.modules.holdings import Kind, holder_of, registered, unregistered, walk
 from paraminit.ranks import devices, peers
+from paraminit.ranks.checksum import Placed, checksum
 from paraminit.tape.provenance import is_cast_of
+from paraminit.weights.boxes import whole
 
 _NOT_AS_ZERO_INIT = "Random values are those of a plain build on the CPU, and not zero.Init's."
-_WRITE_IS_KEPT = "Writes outside GatheredParameters took effect, which zero.Init would have lost."
+_WRITE_IS_KEPT = "Writes outside GatheredParameters took effect, since zero.Init would have failed."
+_WRITE_IS_LOST = (
+    "Writes to parameters such as {} are lost, as under zero.Init. "
+    "Make them under GatheredParameters, with a modifier_rank."
+)
 
 
 @dataclasses.dataclass
-class _Note:
-    """A parameter that `zero.Init` would have partitioned, until the ranks have agreed on it."""
+class Note:
+    """A parameter that `zero.Init` would have partitioned, until the engine has it."""
 
     name: str
     value: torch.Tensor
+    """What its partition is to hold. Only the dtype counts once that has been changed."""
     number: int
     """Its `ds_id`. Ranks gather in this order, whatever the order in which they partitioned."""
     partitions: Partitions
     model: weakref.ref[nn.Module]
+    trial: zero3_empty.Trial
+    checksum: int | None = None
+    """Of this rank's partition, as it was made from a lazy `value`."""
+    is_settled: bool = False
+    """Whether all ranks have partitions, and those are the only copy of its values."""
+
+    def describes(self, parameter: torch.Tensor) -> bool:
+        """Whether `value` is still what the partition holds, as far as this rank can tell."""
+        return self.checksum is not None and self.checksum == _checksum_of(parameter)
+
+    def settle(self) -> None:
+        self.value = torch.empty(0, dtype=self.value.dtype, device="cpu")
+        self.checksum, self.is_settled = None, True
 
 
-_notes = WeakIdKeyDictionary()
+notes = WeakIdKeyDictionary()
 
 
 def adopt(model: nn.Module, config: ZeroConfig) -> None:
     """For a lazy model that transformers would have built under `zero.Init`. A collective."""
     join_job()
     partitions = new_partitions(config, config.dtype(), peers.world(), [])
-    found = find_targets([model])
+    found, trial = find_targets([model]), zero3_empty.Trial()
     for target in (each for each in found if each.kind is Kind.PARAMETER):
         parameter = target.tensor
         value = parameter.data
         if target.is_pending:
             value = tape.destined_for(parameter, parameter.device)
         number = partitions.reserve_id()
-        _notes[parameter] = _Note(target.name, value, number, partitions, weakref.ref(model))
+        notes[parameter] = Note(target.name, value, number, partitions, weakref.ref(model), trial)
+        trial.watch(parameter)
         zero.set_sizes(parameter)
     if any(each.is_pending and tape.History(each.tensor).positions for each in found):
         handover.cost_of(model).notes.append(_NOT_AS_ZERO_INIT)
@@ -80,18 +105,35 @@ def adopt(model: nn.Module, config: ZeroConfig) -> None:
 
 def is_adopted(model: nn.Module) -> bool:
     """Whether `zero.Init` has partitioned any parameter of `model`, or would have."""
-    return any(each in _notes or zero.has_partition(each) for each in model.parameters())
+    return any(each in notes or zero.has_partition(each) for each in model.parameters())
 
 
 def forget(model: nn.Module) -> None:
-    """For a model that will stay whole."""
+    """For a model that an engine has taken."""
     for parameter in model.parameters():
-        _notes.pop(parameter, None)
+        notes.pop(parameter, None)
+        zero3_empty.unwatch(parameter)
+    for module in () if is_lazy(model) else model.modules():
+        unguard(module)
+
+
+def need_whole(model: nn.Module) -> None:
+    """For a script that has done to `model` what fails under `zero.Init`."""
+    for trial in _trials_of(model):
+        trial.fail()
+
+
+def guard_all(model: nn.Module) -> None:
+    """So that zero3_running.py hears of it if a model with partitions is about to run."""
+    for _, module in walk(model):
+        if not isinstance(module, torch.jit.ScriptModule):
+            guard(module)
 
 
 def fill_beside_partitions(module: nn.Module) -> None:
     """Fill the buffers of a partitioned module on the GPU, where `zero.Init` makes them."""
-    if is_lazy(module) or handover.is_recorded([module]):
+    may_have_run = any(trial.needs_whole for trial in _trials_of(module))
+    if is_lazy(module) or handover.is_recorded([module]) or may_have_run:
         if devices.accelerator():
             device = torch.device(zero.internals().get_accelerator().current_device_name())
             buffers = (held for held in registered(walk(module)) if held.kind is Kind.BUFFER)
@@ -99,31 +141,23 @@ def fill_beside_partitions(module: nn.Module) -> None:
         handover.fill_the_rest(module)
 
 
-def bring_home(model: nn.Module) -> None:
-    """Before a lazy model runs on the host. A resize has left its new weights on the GPU."""
-    parameters = list(model.parameters())
-    if any(each in _notes and each.is_cpu for each in parameters):
-        for parameter in parameters:
-            if not (parameter.is_cpu or zero.has_partition(parameter)):
-                parameter.data = parameter.data.cpu()
-
-
 def undo_casts(parameters: Iterable[torch.Tensor]) -> None:
     """Give the adopted ones among `parameters` what gathering would, with no partition made."""
     for parameter in parameters:
-        if parameter in _notes and not zero.has_partition(parameter):
+        if parameter in notes and not zero.has_partition(parameter):
             value = _value_of(parameter)
             is_pending = tape.is_pending(value)
             parameter.data = tape.destined_for(value, value.device) if is_pending else value
 
 
-def partition(parameters: Iterable[torch.Tensor]) -> None:
+def partition(parameters: Iterable[torch.Tensor], *, for_engine: bool = False) -> None:
     """Give the adopted ones among `parameters` partitions of the first rank's values.
 
     It is a collective, if there are any.
     """
-    adopted = {_key(_notes[each]): each for each in parameters if each in _notes}
-    if not (adopted := dict(sorted(adopted.items(), key=lambda item: _notes[item[1]].number))):
+    unsettled = (each for each in parameters if each in notes and not notes[each].is_settled)
+    adopted = {_key(notes[each]): each for each in unsettled}
+    if not (adopted := dict(sorted(adopted.items(), key=lambda item: notes[item[1]].number))):
         return
     done = {key for key, parameter in adopted.items() if zero.has_partition(parameter)}
     values = {key: _value_of(parameter) for key, parameter in adopted.items()}
@@ -134,9 +168,11 @@ def partition(parameters: Iterable[torch.Tensor]) -> None:
             "Load the same model on every rank, and gather the same parameters on each."
         )
     broadcast.keep_values()
-    _partition_here([parameter for key, parameter in adopted.items() if key not in done])
-    for parameter in adopted.values():
-        del _notes[parameter]
+    _partition_here([each for key, each in adopted.items() if key not in done], for_engine)
+    unproved = {target.name for target in broadcast.unproved}
+    for key, parameter in adopted.items():
+        if key in unproved or not tape.is_pending(values[key]):
+            notes[parameter].settle()
     for target in broadcast.unproved:
         broadcast.send(target.name, adopted[target.name])
 
@@ -153,20 +189,53 @@ def _gather(stock: Stock, *args: Any, **kwargs: Any) -> None:
     stock(*call.args, **call.kwargs)
 
 
-def _key(note: _Note) -> str:
+@around(targets.END_OF_GATHERING)
+def _end_gathering(stock: Stock, block: Any, *args: Any) -> Any:
+    """Notes which parameters the script has changed, before an engine has them."""
+    result = stock(block, *args)
+    parameters, keeps_writes = gathered_by(block)
+    adopted = [each for each in parameters if each in notes]
+    for model in {notes[each].model() for each in adopted}:
+        if model is not None and not is_guarded(model):
+            guard_all(model)
+    unsettled = [each for each in adopted if not notes[each].is_settled]
+    if keeps_writes and unsettled:
+        own = torch.tensor([int(not notes[each].describes(each)) for each in unsettled])
+        changed = peers.Peers(handover.world()).reduce(own, dist.ReduceOp.MAX).tolist()
+        for parameter in itertools.compress(unsettled, changed):
+            notes[parameter].settle()
+    return result
+
+
+def _trials_of(model: nn.Module) -> set[zero3_empty.Trial]:
+    return {notes[each].trial for each in model.parameters() if each in notes}
+
+
+def _checksum_of(parameter: torch.Tensor) -> int | None:
+    """None if the partition is quantized."""
+    with contextlib.suppress(ValueError), zero.own_values("", parameter) as (values, _, _):
+        return checksum(Placed.whole(values))
+    return None
+
+
+def _key(note: Note) -> str:
     return f"{note.name} (ds_id {note.number})"  # several models may have one name
 
 
 def _value_of(parameter: torch.Tensor) -> torch.Tensor:
     """What the partition is to hold. It becomes the noted value."""
-    note = _notes[parameter]
+    note = notes[parameter]
     if zero.has_partition(parameter):
         return note.value
     is_lazy = tape.is_pending(parameter) and tape.is_pending(note.value)
     if is_lazy and is_cast_of(tape.recording(note.value).ref, tape.recording(parameter).ref):
         return note.value
-    if is_lazy and (model := note.model()) is not None:
-        handover.cost_of(model).notes.append(_WRITE_IS_KEPT)
+    if not note.trial.needs_whole:
+        if is_lazy or not _holds(parameter, note.value):
+            _tell(note, _WRITE_IS_LOST)
+        return note.value
+    if is_lazy:
+        _tell(note, _WRITE_IS_KEPT)
     dtype = note.value.dtype if parameter.is_floating_point() else parameter.dtype
     value = parameter.data.to(dtype)
     note.value = tape.destined_for(value, value.device) if tape.is_pending(value) else value
@@ -174,19 +243,38 @@ def _value_of(parameter: torch.Tensor) -> torch.Tensor:
     return note.value
 
 
-def _partition_here(parameters: list[torch.Tensor]) -> None:
+def _holds(parameter: torch.Tensor, noted: torch.Tensor) -> bool:
+    """Whether a parameter that was filled early still has the noted values, or a cast of them."""
+    if tape.is_pending(noted):
+        recording, noted = tape.recording(noted), torch.empty(noted.shape, dtype=noted.dtype)
+        recording.read(whole(noted.shape), noted)
+    return torch.equal(parameter.data.cpu(), noted.to("cpu", parameter.dtype))
+
+
+def _tell(note: Note, remark: str) -> None:
+    """For the log line, which names one parameter of a model."""
+    if (model := note.model()) is not None:
+        remarks = handover.cost_of(model).notes
+        if not any(each.startswith(remark.partition("{}")[0]) for each in remarks):
+            remarks.append(remark.format(note.name))
+
+
+def _partition_here(parameters: list[torch.Tensor], for_engine: bool = False) -> None:
     """From this rank's noted values, and without asking the others."""
     by_model: dict[Partitions, dict[str, torch.Tensor]] = {}
     for parameter in parameters:
-        by_model.setdefault(_notes[parameter].partitions, {})[_notes[parameter].name] = parameter
+        by_model.setdefault(notes[parameter].partitions, {})[notes[parameter].name] = parameter
     for partitions, by_name in by_model.items():
         dtypes = [parameter.dtype for parameter in by_name.values()]
-        notes = [_notes[parameter] for parameter in by_name.values()]
-        holder = holder_of({note.name: note.value for note in notes})
+        noted = [notes[parameter] for parameter in by_name.values()]
+        holder = holder_of({note.name: note.value for note in noted})
         stage = functools.partial(_stage, partitions, by_name)
-        handover.fill_here([holder], stage, charge=notes[0].model())
-        for parameter, dtype in zip(by_name.values(), dtypes, strict=True):
+        handover.fill_here([holder], stage, charge=noted[0].model())
+        for parameter, note, dtype in zip(by_name.values(), noted, dtypes, strict=True):
+            zero3_empty.unwatch(parameter)
             parameter.data = parameter.data.to(dtype)  # what a cast leaves under `zero.Init`
+            if tape.is_pending(note.value) and not for_engine:
+                note.checksum = _checksum_of(parameter)
 
 
 def _stage(partitions: Partitions, by_name: dict[str, torch.Tensor], filler: Filler) -> None:
@@ -194,7 +282,9 @@ def _stage(partitions: Partitions, by_name: dict[str, torch.Tensor], filler: Fil
     filler.on_commit.append(partitions.commit)
     for target in filler.targets:
         parameter, write = by_name[target.name], functools.partial(filler.cut, target)
-        partitions.add(target.name, parameter, target.tensor.dtype, write, _notes[parameter].number)
+        if parameter.shape != target.tensor.shape:  # after an assignment to `.data` that is lost
+            parameter.data = torch.empty((), dtype=parameter.dtype).expand(target.tensor.shape)
+        partitions.add(target.name, parameter, target.tensor.dtype, write, notes[parameter].number)
 
 
 class _OfThePartition:
@@ -204,7 +294,7 @@ class _OfThePartition:
         self._name = name
 
     def __get__(self, tensor: torch.Tensor | None, owner: type) -> Any:
-        if tensor is None or tensor not in _notes or tape.is_recording():
+        if tensor is None or tensor not in notes or tape.is_recording():
             raise AttributeError(f"{owner.__name__!r} object has no attribute {self._name!r}")
         _value_of(tensor)
         _partition_here([tensor])

@@ -24,6 +24,7 @@ from typing import NamedTuple
 import torch
 import transformers
 
+from paraminit.integrations.trainers.wrappers import State
 from tests.gpu import run_on_gpus
 from tests.integrations.trainers import scripts
 from tests.integrations.trainers.common import SLACK, Watch, be_script, rank, save_llama
@@ -33,8 +34,8 @@ importlib.import_module("deepspeed.compile.backend")
 
 ENGINES = ("ddp", "fsdp1", "fsdp2", "zero2", "zero3", "fsdp1-efficient", "fsdp2-efficient")
 
-# A script also has `folder`, `dtype`, `rank`, a `scratch` folder, and `seen`: a list of tensors and
-# modules, whose values are compared after the training.
+# A script also has `folder`, `dtype`, `rank`, `has_the_line`, a `scratch` folder, and `seen`: a
+# list of tensors and modules, whose values are compared after the training.
 IMPORTS = """
 import copy, torch
 from deepspeed.runtime.zero import GatheredParameters
@@ -70,16 +71,28 @@ class Author:
     """Writes the steps of one script. Each method returns the source of one kind of step.
 
     Under ZeRO-3 it writes for `zero.Init`, and so gathers a weight before it touches the values.
+    Or it forgets to, and `zero.Init` loses the write.
     """
 
     def __init__(self, chance, engine):
         self.pick, self.is_zero3 = chance.choice, engine == "zero3"
         self.has_adapter, self.task = False, "CAUSAL_LM"
+        # A script that runs its model without gathering it keeps all its writes, so its plain twin
+        # would be no oracle for a write that `zero.Init` loses. A script does one or the other.
+        self.forgets_to_gather = self.is_zero3 and chance.choice(["to run", "to write"])
 
     def gathered(self, weight, source):
         if not self.is_zero3:
             return source
         return f"with GatheredParameters({weight}, modifier_rank=0):\n{indented(source)}"
+
+    def written(self, weight, source):
+        """Under ZeRO-3, only a write that is gathered with a `modifier_rank` takes effect."""
+        if not self.is_zero3:
+            return source
+        without_modifier = f"with GatheredParameters({weight}):\n{indented(source)}"
+        ways = [self.gathered(weight, source), without_modifier]
+        return self.pick(ways + [source, source] * (self.forgets_to_gather == "to write"))
 
     def on_some_ranks(self, source):
         condition = self.pick([None, None, "rank == 0", "rank == 1"])
@@ -115,12 +128,12 @@ class Author:
                 "{0}.data.add_(torch.randn_like({0}) * {0}.data.std())",
             ]
         )
-        return self.gathered(weight, self.on_some_ranks(write.format(weight)))
+        return self.written(weight, self.on_some_ranks(write.format(weight)))
 
     def reset_a_layer(self):
         call = self.pick(["mlp.down_proj.reset_parameters()", "apply(model._init_weights)"])
         layer = "body.layers[1]"
-        return self.gathered(f"{layer}.parameters()", self.on_some_ranks(f"{layer}.{call}"))
+        return self.written(f"{layer}.parameters()", self.on_some_ranks(f"{layer}.{call}"))
 
     def replace_a_layer(self):
         return self.pick(
@@ -224,8 +237,13 @@ class Author:
         return self.gathered(weight, self.on_some_ranks(source))
 
     def evaluate(self):
-        run = "seen.append(model(torch.tensor([[3, 4, 5]], device=model.device)).logits)"
-        return self.on_some_ranks(f"with torch.no_grad():\n{indented(run)}")
+        run = "model(torch.tensor([[3, 4, 5]], device=model.device)).logits"
+        if not self.is_zero3:
+            return self.on_some_ranks(f"with torch.no_grad():\n    seen.append({run})")
+        source = f"with GatheredParameters(model.parameters()):\n    seen.append({run})"
+        if self.forgets_to_gather == "to run":  # which fails plainly
+            source = f"if has_the_line:\n    seen.append({run})\nelse:\n{indented(source)}"
+        return f"model.to(rank, dtype)\nwith torch.no_grad():\n{indented(source)}"
 
 
 def indented(source):
@@ -239,7 +257,8 @@ def draw(seed):
     kinds = [author.seed, author.reinitialise, author.reset_a_layer, author.replace_a_layer]
     kinds += [author.resize, author.cast, author.freeze, author.buffer, author.adapter]
     kinds += [author.copy, author.save, author.look, author.reinitialise, author.adapter]
-    kinds += [] if author.is_zero3 else [author.evaluate]  # `zero.Init` leaves nothing to run
+    kinds += [author.evaluate]
+    kinds += [author.evaluate, author.reinitialise] if author.is_zero3 else []
     steps = [author.seed(), author.load()]
     steps += [kind() for kind in chance.choices(kinds, k=chance.randint(1, 4))]
     return Script(
@@ -287,7 +306,7 @@ def perform(watch, script, folder, output, resume):
         with tempfile.TemporaryDirectory(dir=output) as scratch:
             names = {"folder": folder, "dtype": dtype, "rank": rank(), "scratch": Path(scratch)}
             exec(IMPORTS, names)
-            names["seen"] = notes.seen
+            names |= {"seen": notes.seen, "has_the_line": State.is_enabled}
             exec(compile("\n".join(script.steps), "<script>", "exec"), names)
         model = names["model"]
         names.clear()

@@ -1,6 +1,7 @@
 """A few of the random scripts of drawn.py. `make fuzz-trainers` runs hundreds."""
 
 import pytest
+import torch
 
 from tests.integrations.trainers.drawn import Script, differences, draw
 
@@ -52,8 +53,17 @@ def test_fsdp1_needs_no_more_memory_for_a_model_that_is_partly_filled(tied_llama
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", [186, 242])
-def test_zero3_resumes_with_modules_to_save_after_a_cast(seed, llama):
-    script = draw(seed)
-    assert all(word in str(script) for word in ("zero3", "kbit", "modules_to_save", "resumes=True"))
-    assert differences(script, llama) == []
+def test_zero3_resumes_with_modules_to_save_after_a_cast(llama):
+    config = "LoraConfig(r=4, modules_to_save=['norm'], task_type='CAUSAL_LM')"
+    steps = LOAD, f"model = get_peft_model(prepare_model_for_kbit_training(model), {config})"
+    assert differences(Script("zero3", steps, dtype=torch.bfloat16, resumes=True), llama) == []
+
+
+@pytest.mark.slow
+def test_ram_efficient_loading_frees_a_model_that_was_filled_on_its_gpu(llama):
+    steps = (
+        "model = AutoModelForCausalLM.from_pretrained(folder, device_map={'': rank})",
+        "if rank == 1: model(torch.tensor([[3, 4]], device=rank))",
+        "model = get_peft_model(model, LoraConfig(r=4, task_type='CAUSAL_LM'))",
+    )
+    assert differences(Script("fsdp2-efficient", steps), llama) == []

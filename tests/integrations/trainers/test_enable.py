@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 import torch.distributed as dist
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel
+from transformers import AutoConfig, AutoModelForCausalLM, LlamaForCausalLM, PreTrainedModel
 
 import paraminit
 from paraminit import is_lazy
@@ -285,3 +285,26 @@ def test_a_target_that_has_moved_turns_all_patches_off(target, is_imported, libr
         importlib.import_module("late.part")
     assert not is_lazy(earlier) and not is_lazy(load(llama))
     assert installed().items() >= before.items()
+
+
+def test_modules_that_the_loading_call_imports_stay_plain(llama, tmp_path, monkeypatch):
+    source = "from torch import nn\nnorm, function = nn.LayerNorm(4), nn.ReLU()\n"
+    (tmp_path / "with_globals.py").write_text(source)
+    monkeypatch.syspath_prepend(tmp_path)
+
+    class Importing(LlamaForCausalLM):
+        def post_init(self):
+            with torch.device("cpu"):  # transformers builds on the meta device
+                importlib.import_module("with_globals")
+            super().post_init()
+
+    paraminit.enable()
+    assert is_lazy(Importing.from_pretrained(llama))
+    imported = sys.modules.pop("with_globals")
+    exec(source, plain := {})
+    for name in ("norm", "function"):
+        module = getattr(imported, name)
+        assert vars(module).keys() == vars(plain[name]).keys()
+        assert all(type(each) is torch.nn.Parameter for each in module.parameters())
+        compiled = torch.compile(module, fullgraph=True, backend="eager")
+        assert torch.equal(compiled(torch.arange(4.0)), plain[name](torch.arange(4.0)))

@@ -1,6 +1,7 @@
 """Scripts that were written for `zero.Init`, on two GPUs, with and without the line."""
 
 import copy
+import datetime
 import io
 
 import pytest
@@ -12,8 +13,9 @@ from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
 import paraminit
 from paraminit._compat import zero
+from paraminit.integrations.trainers import zero3_running
 from tests.gpu import own_gpu, run_on_gpus
-from tests.integrations.trainers.common import TOKENS, Watch, rank
+from tests.integrations.trainers.common import TOKENS, Watch, be_script, rank
 from tests.integrations.trainers.scripts import causal_lm, deepspeed
 from tests.zero import start_engine, zero_config
 
@@ -80,6 +82,33 @@ def with_a_new_layer(model, seen):
     return model
 
 
+def written_without_gathering(model, seen):
+    """All of these writes are lost, and draw no random numbers."""
+    mlp, norm = model.model.layers[0].mlp, model.model.norm
+    nn.init.normal_(model.lm_head.weight, std=0.02)
+    nn.init.trunc_normal_(mlp.up_proj.weight, std=0.02)
+    mlp.down_proj.reset_parameters()
+    rows = model.model.embed_tokens.weight.data
+    rows[-2:] = rows[:-2].mean(0) + torch.randn_like(rows[-2:])
+    mlp.gate_proj.weight.data.copy_(mlp.up_proj.weight.data)
+    norm.weight.data = torch.zeros(3, dtype=torch.bfloat16)
+    with Gathered(mlp.up_proj.weight):
+        mlp.up_proj.weight.data.zero_()
+    mlp.gate_proj.weight.data.copy_(mlp.up_proj.weight.data)
+    seen += [torch.rand(1).item(), torch.rand(1, device=own_gpu()).item()]
+    return model
+
+
+def written_on_the_gpu(model, seen):
+    return written_without_gathering(model.to(own_gpu()), seen)
+
+
+def pickled_and_written(model, seen):
+    torch.save(model.state_dict(), io.BytesIO())
+    model.lm_head.weight.data.mul_(0.5)
+    return model
+
+
 def counted_gathered_and_resized(model, seen):
     return resized(gathered(counted(model, seen), seen), seen)
 
@@ -103,7 +132,7 @@ def as_under_zero_init(folder, scripts):
         plain_seen, plain = train(folder, script)
         with paraminit.enable():
             seen, ours = train(folder, script)
-        assert seen == plain_seen, script.__name__
+        assert seen == plain_seen, f"{script.__name__}: {seen}, but plainly {plain_seen}"
         torch.testing.assert_close(
             ours, plain, rtol=0, atol=0, msg=f"{script.__name__}: {{}}".format
         )
@@ -112,7 +141,7 @@ def as_under_zero_init(folder, scripts):
 @pytest.mark.parametrize(
     "scripts",
     [
-        [prepared_for_kbit, counted_gathered_and_resized],
+        [prepared_for_kbit, counted_gathered_and_resized, written_without_gathering],
         pytest.param(
             [
                 counted,
@@ -123,6 +152,8 @@ def as_under_zero_init(folder, scripts):
                 with_pissa,
                 pickled,
                 with_a_new_layer,
+                written_on_the_gpu,
+                pickled_and_written,
             ],
             marks=pytest.mark.slow,
         ),
@@ -159,6 +190,28 @@ def written_whole(model):
     return model
 
 
+def redrawn_and_run(model):
+    torch.manual_seed(2)
+    for layer in model.model.layers:
+        nn.init.normal_(layer.mlp.up_proj.weight, std=0.02)
+    model(TOKENS[:1])
+    nn.init.normal_(model.lm_head.weight, std=0.02)
+    return model
+
+
+def pickled_and_merged(model):
+    torch.save(model.state_dict(), io.BytesIO())
+    return merged(model)
+
+
+def changed_run_and_changed(model):
+    for _ in range(2):
+        with Gathered(model.lm_head.weight, modifier_rank=0):
+            model.lm_head.weight.data.mul_(0.5)
+        model.generate(TOKENS[:1], max_new_tokens=2, synced_gpus=False)
+    return model
+
+
 def mentioned_in_a_map(model):
     from datasets import Dataset
 
@@ -183,12 +236,94 @@ def needing_whole_tensors(folder, scripts):
 @pytest.mark.parametrize(
     "scripts",
     [
-        [resized_and_run, merged, mentioned_in_a_map],
+        [resized_and_run, merged, mentioned_in_a_map, redrawn_and_run],
         pytest.param(
-            [run_first, merged_with_dora, written_whole, copy.deepcopy], marks=pytest.mark.slow
+            [
+                run_first,
+                merged_with_dora,
+                written_whole,
+                copy.deepcopy,
+                pickled_and_merged,
+                changed_run_and_changed,
+            ],
+            marks=pytest.mark.slow,
         ),
     ],
     ids=["quick", "more"],
 )
 def test_a_script_that_needs_whole_tensors_gets_the_values_of_a_plain_build(scripts, llama):
     run_on_gpus(2, needing_whole_tensors, llama, scripts, backend="nccl")
+
+
+def run_before_the_engine(folder, script, device, ranks):
+    """The plain script has to gather the model to run it."""
+    alive, tokens = HfDeepSpeedConfig(CONFIG), TOKENS[:1].to(device)
+    torch.manual_seed(0)
+    plain = script(causal_lm(folder, torch.bfloat16), [])
+    with Gathered(plain.parameters()), torch.no_grad():
+        expected = plain(tokens.to(own_gpu())).logits.cpu()
+    with paraminit.enable():
+        torch.manual_seed(0)
+        model = script(causal_lm(folder, torch.bfloat16), [])
+        for _ in range(2 if rank() in ranks else 0):
+            with torch.inference_mode():
+                logits = model(input_ids=tokens).logits
+            assert logits.device == tokens.device
+            torch.testing.assert_close(logits.cpu(), expected, rtol=0, atol=0.02)
+        engine = start_engine(model, CONFIG)
+    assert paraminit.fingerprint(engine) == paraminit.fingerprint(start_engine(plain, CONFIG))
+    assert all(buffer.is_cuda for buffer in model.buffers())
+    engine.backward(engine(tokens.to(own_gpu()), labels=tokens.to(own_gpu())).loss)
+    del alive
+
+
+def runs_before_the_engine(folder, cases):
+    for script, device, ranks in cases:
+        run_before_the_engine(folder, script, device, ranks)
+
+
+@pytest.mark.parametrize(
+    "cases",
+    [
+        [(with_dora, "cpu", [0]), (with_pissa, "cuda", [0, 1])],
+        pytest.param(
+            [(gathered, "cpu", [0, 1]), (run_while_gathered, "cpu", [1]), (counted, "cuda", [1])],
+            marks=pytest.mark.slow,
+        ),
+    ],
+    ids=["quick", "more"],
+)
+def test_a_model_with_partitions_runs_before_the_engine_has_it(cases, llama):
+    run_on_gpus(2, runs_before_the_engine, llama, cases, backend="nccl")
+
+
+def run_alone_after_a_change(watch, folder):
+    zero3_running.PATIENCE = datetime.timedelta(seconds=0.1)
+    alive = HfDeepSpeedConfig(CONFIG)
+    model = gathered(causal_lm(folder, torch.bfloat16), [])
+    if rank() == 0:
+        with pytest.raises(paraminit.RankMismatchError, match=r"lm_head.weight.*on all ranks"):
+            model(TOKENS[:1])
+    model.model.embed_tokens.weight.data.zero_()
+    start_engine(model, CONFIG)
+    del alive
+
+
+@pytest.mark.slow
+def test_what_cannot_be_done_is_told_by_the_parameters_name(llama):
+    first, _ = run_on_gpus(2, be_script, run_alone_after_a_change, True, llama, backend="nccl")
+    assert "such as model.embed_tokens.weight are lost" in first.lines[-1]
+
+
+def start_after_the_line_is_off(folder):
+    alive, tokens = HfDeepSpeedConfig(CONFIG), TOKENS[:1].to(own_gpu())
+    with paraminit.enable():
+        model = run_while_gathered(causal_lm(folder, torch.bfloat16), [])
+    start_engine(model, CONFIG)(tokens)
+    assert all(map(zero.has_partition, model.parameters()))
+    del alive
+
+
+@pytest.mark.slow
+def test_an_engine_that_starts_after_disable_keeps_its_partitions(llama):
+    run_on_gpus(2, start_after_the_line_is_off, llama, backend="nccl")
