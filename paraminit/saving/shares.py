@@ -17,7 +17,7 @@ from paraminit.saving.files import Listing
 from paraminit.saving.held import Held, HeldStored, check_dense
 from paraminit.tape import Source
 from paraminit.tape.geometry import IrregularOverlap, Piece, View, coalesce, intersect
-from paraminit.tape.provenance import sources_in
+from paraminit.tape.provenance import SourceFinder
 from paraminit.weights.boxes import whole
 
 
@@ -50,17 +50,19 @@ def listing_of(contents: Contents) -> Listing:
 
 
 def shares_of(contents: Contents) -> list[Share]:
+    # Thousands of experts may be cut from one tensor, with all of them in its history.
+    finder = SourceFinder(_held_behind)
     return [
         share
         for stem, state in contents.weights.items()
         for key, tensor in state.items()
         if tensor.numel()
-        for share in _shares(stem, key, tensor.detach().contiguous().view(-1))
+        for share in _shares(stem, key, tensor.detach().contiguous().view(-1), finder)
         if share.views
     ]
 
 
-def _shares(stem: str, key: str, flat: torch.Tensor) -> Iterator[Share]:
+def _shares(stem: str, key: str, flat: torch.Tensor, finder: SourceFinder) -> Iterator[Share]:
     is_recorded = tape.is_pending(flat)
     copies = tape.copies_of(flat) if is_recorded else None
     if copies is not None and all(_held_behind(source) for source, _ in copies):
@@ -71,7 +73,7 @@ def _shares(stem: str, key: str, flat: torch.Tensor) -> Iterator[Share]:
             yield Share(stem, key, flat, piece.target, views, held.tensors)
         return
     # It is computed, or it is not the model's, so one rank has to supply all of it.
-    inputs = filter(None, map(_held_behind, sources_in(flat) if is_recorded else ()))
+    inputs = filter(None, map(_held_behind, finder.sources_in(flat) if is_recorded else ()))
     everything = View.flat(len(flat))
     yield Share(stem, key, flat, everything, [everything], [t for i in inputs for t in i.tensors])
 

@@ -1,6 +1,6 @@
 """Compare two recorded values without computing either, and find what a value is made from."""
 
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 
 import torch
 
@@ -77,6 +77,32 @@ def sources_in(value: torch.Tensor | Source) -> list[Source]:
     else:
         root = External(value)
     return [node.source for node in ancestors([root]) if isinstance(node, External)]
+
+
+class SourceFinder:
+    """`sources_in` for many placeholders, which visits the history that they share only once.
+
+    It gives only the sources that are `wanted`, which should be few.
+    """
+
+    def __init__(self, wanted: Callable[[Source], object]) -> None:
+        self._wanted = wanted
+        self._found: dict[Node, tuple[External, ...]] = {}
+
+    def sources_in(self, tensor: torch.Tensor) -> list[Source]:
+        assert isinstance(tensor, Placeholder)
+        todo = [root := tensor._cell.whole or tensor._cell.node]
+        while todo:
+            if (node := todo.pop()) in self._found:
+                continue
+            parents = node.parents()
+            if unknown := [parent for parent in parents if parent not in self._found]:
+                todo += [node, *unknown]
+                continue
+            own = [node] if isinstance(node, External) and self._wanted(node.source) else []
+            inherited = (each for parent in parents for each in self._found[parent])
+            self._found[node] = tuple(dict.fromkeys([*own, *inherited]))
+        return [each.source for each in self._found[root]]
 
 
 def _parts(ref: Ref) -> Iterator[tuple[Node, Piece]]:

@@ -2,11 +2,13 @@
 
 import json
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
 import transformers
 
+from paraminit.tape.nodes import Write
 from tests.converting.common import (
     AUTO,
     TOKENS,
@@ -197,3 +199,16 @@ def test_a_run_beside_its_own_config_does_not_excuse_what_it_left_out(build, par
     build().save_pretrained("run")
     edit_weights("run", remove=[key for key in weights("run") if part in key])
     assert part in refused("run", "out")
+
+
+def test_the_history_that_experts_share_is_not_searched_again_for_each():
+    def visits(experts):
+        sizes = {"vocab_size": 9, "num_key_value_heads": 2, "num_local_experts": experts}
+        config = transformers.MixtralConfig(**ENCODER | sizes | {"num_hidden_layers": 1})
+        transformers.MixtralForCausalLM(config).save_pretrained("in")
+        with mock.patch.object(Write, "parents", autospec=True, side_effect=Write.parents) as spy:
+            convert("in", "out")
+        assert_holds("out", weights("in"))
+        return spy.call_count
+
+    assert visits(32) < 5 * visits(8)
