@@ -25,6 +25,7 @@ from benchmarks.harness import Run, measure, table
 from benchmarks.models import llama
 from paraminit.cli.commands import main as command
 from paraminit.converting import conversion
+from paraminit.disk.writing import NewFile
 
 Work = Callable[[], nn.Module]
 
@@ -118,10 +119,9 @@ def as_many_bytes(folder: Path) -> Work:
     folder.mkdir(exist_ok=True)
 
     def write() -> None:
-        with open(folder / "bytes.raw", "wb", buffering=0) as file:
-            for start in range(0, size, len(chunk)):
-                file.write(chunk)
-                os.posix_fadvise(file.fileno(), start, len(chunk), os.POSIX_FADV_DONTNEED)
+        with contextlib.closing(NewFile(folder / "bytes.raw")) as file:
+            for _ in range(0, size, len(chunk)):
+                file.append(chunk)
 
     return _timed(write, folder)
 

@@ -7,6 +7,10 @@ import stat
 from pathlib import Path
 from typing import NamedTuple
 
+# A half-filled page of the cache would go to the disk twice, and hold up the write that fills it.
+_LARGEST_PAGE = 2 << 20
+_FREED_BEHIND = 256 << 20
+
 
 class Access(NamedTuple):
     """Who may use a file or a folder."""
@@ -51,9 +55,12 @@ class NewFile:
         while rest:
             done = os.pwrite(self._descriptor, rest, self.size)
             rest, self.size = rest[done:], self.size + done
-        if hasattr(os, "posix_fadvise"):
-            # This starts the write-back, so that the disk works while the next data is made.
-            os.posix_fadvise(self._descriptor, start, len(data), os.POSIX_FADV_DONTNEED)
+        end = self.size - self.size % _LARGEST_PAGE
+        if end > start and hasattr(os, "posix_fadvise"):
+            # This starts the write-back, so that the disk works while the next data is made. It
+            # also frees the earlier pages that have reached the disk, for the next writes to reuse.
+            begin = max(start - start % _LARGEST_PAGE - _FREED_BEHIND, 0)
+            os.posix_fadvise(self._descriptor, begin, end - begin, os.POSIX_FADV_DONTNEED)
 
     def finish(self) -> None:
         """Network file systems may report a failed write only here."""
