@@ -67,6 +67,7 @@ def load(
         undo.callback(tape.snapshot(target.local for target in find_targets([model])))
         loading = Load(model, weights, rename, on_mismatch, strict)
         loading.apply(undo, threads)
+        loading.watch_state_dicts()
         for problem in loading.warnings:
             warnings.warn(problem, stacklevel=depth_of_caller())
         undo.pop_all()

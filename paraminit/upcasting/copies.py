@@ -24,9 +24,9 @@ from paraminit import tape
 from paraminit._compat import torch_dist, torch_ops, torch_tensor
 from paraminit.ranks.dtensor import local
 from paraminit.upcasting import sharded
-from paraminit.upcasting.hashing import hash_of
 from paraminit.upcasting.stored import Bytes, Format
 from paraminit.weights import nesting
+from paraminit.weights.hashing import bytes_of, hash_of
 
 
 class _Watch:
@@ -50,14 +50,14 @@ class _Watch:
     def is_written(self) -> bool:
         if not self._has_other_bytes and (memory := self._memory) is not None:
             with torch_ops.plain_torch():
-                self._has_other_bytes = not torch.equal(hash_of(memory), self._hash)
+                self._has_other_bytes = not torch.equal(hash_of(bytes_of(memory)), self._hash)
         return self._has_other_bytes or self._versions() != self._seen
 
     def accept(self) -> None:
         self._seen, self._has_other_bytes = self._versions(), False
         if (memory := self._memory) is not None:
             with torch_ops.plain_torch():
-                self._hash = hash_of(memory)
+                self._hash = hash_of(bytes_of(memory))
 
     def _let_go(self) -> None:
         self._has_other_bytes, self._memory = self.is_written, None

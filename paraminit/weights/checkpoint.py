@@ -8,9 +8,11 @@ from typing import Any
 import torch
 
 from paraminit import tape
-from paraminit._compat import torch_tensor
+from paraminit._compat import torch_ops, torch_tensor
 from paraminit.errors import WeightsError
+from paraminit.tape.geometry import View
 from paraminit.weights import nesting
+from paraminit.weights.hashing import BLOCK_BYTES, bytes_of, hash_of
 from paraminit.weights.identity import read_sample
 
 
@@ -77,20 +79,40 @@ class MemoryTensor:
         self.shape, self.dtype, self.label = tensor.shape, tensor.dtype, label
         self.device, self._tensor = tensor.device, tensor.detach()
         self._version, self._sample = torch_tensor.version(tensor), self._sample_now()
+        self._hash: torch.Tensor | None = None
+
+    def watch_all_values(self) -> None:
+        """For when the caller's code runs before it is read. That may write through `.data`."""
+        with torch_ops.plain_torch():
+            if self._hash is None and self._tensor.numel():
+                self._tensor = self._tensor.resolve_conj().resolve_neg().contiguous()
+                self._version = torch_tensor.version(self._tensor)
+                self._hash = hash_of(self._bytes())
 
     def sample(self) -> bytes:
         return self._sample
 
     def read(self, region: tape.Region, out: torch.Tensor) -> None:
-        # Writes through `.data` leave the version alone. On a device, a sample would stall copies.
-        is_changed = self._tensor.is_cpu and self._sample_now() != self._sample
-        if is_changed or torch_tensor.version(self._tensor) != self._version:
+        if torch_tensor.version(self._tensor) != self._version or self._has_other_bytes(region):
             raise refuse(
                 self.label,
                 "one of its tensors was changed after paraminit.load, and before it was read. "
                 "Call paraminit.materialize first, or load a copy.",
             )
         self._copy(region, out)
+
+    def _has_other_bytes(self, region: tape.Region) -> bool:
+        if self._hash is None:  # on a device, even a sample would stall the copies
+            return self._tensor.is_cpu and self._sample_now() != self._sample
+        view, size = View.contiguous(self.shape).box(region), self.dtype.itemsize
+        first, last = view.offset * size // BLOCK_BYTES, -(-view.end * size // BLOCK_BYTES)
+        with torch_ops.plain_torch():
+            now = hash_of(self._bytes()[first * BLOCK_BYTES : last * BLOCK_BYTES])
+            return not torch.equal(now, self._hash[first:last])
+
+    def _bytes(self) -> torch.Tensor:
+        start = self._tensor.storage_offset() * self.dtype.itemsize
+        return bytes_of(self._tensor.untyped_storage())[start : start + self._tensor.nbytes]
 
     def _sample_now(self) -> bytes:
         return read_sample(self.shape, self.dtype, self._copy)

@@ -8,7 +8,7 @@ from torch import nn
 
 from paraminit import HookRegistry, apply_layerwise_upcasting, fingerprint, save
 from paraminit._compat import torch_dist
-from paraminit.upcasting.hashing import hash_of
+from paraminit.weights.hashing import hash_of
 from tests.upcasting.common import E4M3, E5M2, assert_same_state, batch, cast_with_twin, net
 
 
@@ -121,13 +121,13 @@ def test_reading_a_copy_through_numpy_or_loading_a_written_one_is_no_lost_write(
 
 @pytest.mark.parametrize("size", [2, 1 << 14, (1 << 19) + 6])
 def test_the_hash_of_a_copy_covers_every_byte(size):
-    data = torch.zeros(size, dtype=torch.uint8)
-    before = hash_of(data.untyped_storage())
+    data = torch.zeros(size + 2, dtype=torch.uint8)[2:]
+    before = hash_of(data)
     for place in {0, size // 2, size - 1}:
         data[place] = 128
-        assert not torch.equal(hash_of(data.untyped_storage()), before)
+        assert not torch.equal(hash_of(data), before)
         data[place] = 0
-    assert torch.equal(hash_of(data.untyped_storage()), before)
+    assert torch.equal(hash_of(data), before)
 
 
 def test_a_meta_model_takes_its_weights_by_assignment():

@@ -103,6 +103,13 @@ class Load:
         overwrite(real, undo, threads)
         self._loaded_in_place = [transfer.tensor for transfer in real]
 
+    def watch_state_dicts(self) -> None:
+        """Lazy tensors read them only later, so until then they must not change."""
+        for transfer in (each for each in self._transfers if each.is_lazy):
+            for source in stored(sources_in(transfer.source)):
+                if isinstance(source, MemoryTensor):
+                    source.watch_all_values()
+
     def commit(self) -> None:
         """Once no rank can fail any more, let running engines follow what `apply` wrote."""
         for engine in engines.ENGINES:

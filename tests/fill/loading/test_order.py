@@ -266,6 +266,18 @@ def test_a_state_dict_that_changes_before_it_is_read_is_refused(change):
         materialize(model)
 
 
+@pytest.mark.parametrize("place", [7, 4500, 8000])
+def test_one_value_that_changes_through_numpy_before_it_is_read_is_refused(place):
+    layer, weight = lazily(lambda: nn.Linear(90, 100, bias=False)), torch.ones(9001)[1:]
+    load(layer, {"weight": weight.view(100, 90)})
+    weight.numpy()[place] = 0
+    with pytest.raises(WeightsError, match=r"changed after paraminit\.load"):
+        materialize(layer)
+    weight.numpy()[place] = 1
+    materialize(layer)
+    assert layer.weight.all()
+
+
 @module
 def tied(self):
     self.first, self.second = nn.Linear(40, 40), nn.Linear(40, 40)
