@@ -138,6 +138,9 @@ class Partitions:
             deepspeed._quantize_nontrainable_partition(
                 parameter, partition, init.quantized_nontrainable_weights
             )
-        if init.mem_efficient_linear:
-            # As `zero.Init` does. Without it, autograd keeps every gathered weight until backward.
-            init._enable_mem_efficient_linear()
+        self.replace_linear()
+
+    def replace_linear(self) -> None:
+        """As `zero.Init` does. Without it, autograd keeps every gathered weight until backward."""
+        if self._init.mem_efficient_linear:
+            self._init._enable_mem_efficient_linear()

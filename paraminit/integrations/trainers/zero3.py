@@ -84,6 +84,7 @@ def adopt(model: nn.Module, config: ZeroConfig) -> None:
     """For a lazy model that transformers would have built under `zero.Init`. A collective."""
     join_job()
     partitions = new_partitions(config, config.dtype(), peers.world(), [])
+    partitions.replace_linear()  # already, since DeepSpeed's rounds a sum with a bias differently
     found, trial = find_targets([model]), zero3_empty.Trial()
     for target in (each for each in found if each.kind is Kind.PARAMETER):
         parameter = target.tensor

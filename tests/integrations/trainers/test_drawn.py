@@ -67,3 +67,10 @@ def test_ram_efficient_loading_frees_a_model_that_was_filled_on_its_gpu(llama):
         "model = get_peft_model(model, LoraConfig(r=4, task_type='CAUSAL_LM'))",
     )
     assert differences(Script("fsdp2-efficient", steps), llama) == []
+
+
+@pytest.mark.slow
+def test_a_layer_that_runs_before_zero3_starts_rounds_as_it_does_after_zero_init(llama):
+    layer = "nn.Linear(64, 64, dtype=dtype)(torch.randn(1, 3, 64, dtype=dtype))"
+    steps = "set_seed(0)", LOAD, f"seen.append({layer})"
+    assert differences(Script("zero3", steps, dtype=torch.bfloat16), llama) == []
