@@ -9,6 +9,8 @@ stored weight has no memory of that dtype, and its entry is a copy.
   and so does saving it. Most writes show in the copy's version counter, on all ranks alike. Those
   through `.data` or NumPy show only in its bytes, which are hashed at each use while the copy is
   alive, and once more when it goes.
+- Compiled code cannot run that check itself. While a weight has such copies it has a ticket, which
+  makes the compiler add an operator that does.
 """
 
 import functools
@@ -35,8 +37,10 @@ class _Watch:
     _has_other_bytes: bool
     _hash: Tensor
 
-    def __init__(self, key: str, copy: Tensor, memory: torch.UntypedStorage) -> None:
-        self.key = key
+    def __init__(
+        self, key: str, format: Format, copy: Tensor, memory: torch.UntypedStorage
+    ) -> None:
+        self.key, self._format = key, weakref.ref(format)
         self._memory: torch.UntypedStorage | None = memory
         self._counters = [torch_tensor.version_counter(each) for each in (copy, local(copy))]
         self.accept()
@@ -62,12 +66,15 @@ class _Watch:
     def _let_go(self) -> None:
         self._has_other_bytes, self._memory = self.is_written, None
         del self._hash
+        if (format := self._format()) is not None:
+            _forget_if_done(format)
 
     def _versions(self) -> list[int]:
         return list(map(torch_tensor.version, self._counters))
 
 
 _watches: "weakref.WeakKeyDictionary[Format, list[_Watch]]" = weakref.WeakKeyDictionary()
+_by_ticket: "weakref.WeakValueDictionary[int, Format]" = weakref.WeakValueDictionary()
 # For each copy, the function that stores its values in the model.
 _stores = WeakIdKeyDictionary()
 
@@ -80,7 +87,9 @@ def watched_copy(stored: Bytes, key: str) -> Tensor:
     memory = values.untyped_storage()
     values = values.new_empty(0).set_(memory[:], 0, values.shape, values.stride())
     copy = sharded.wrap(values, stored.codes, format.shape)
-    _watches[format] = [*_of_interest(format), _Watch(key, copy, memory)]
+    _watches[format] = [*_of_interest(format), _Watch(key, format, copy, memory)]
+    with torch_ops.plain_torch():  # autograd could not save a tensor from inference mode
+        format.ticket, _by_ticket[id(format)] = torch.tensor(id(format), device="cpu"), format
     return copy
 
 
@@ -95,20 +104,34 @@ def accept_writes(format: Format) -> None:
     """The weight is being loaded, so earlier writes to its copies are not lost."""
     for each in _watches.get(format, ()):
         each.accept()
+    _forget_if_done(format)
 
 
 def check_no_write_is_lost(format: Format) -> None:
-    if format not in _watches:
-        return
-    if not (watches := _of_interest(format)):
-        _watches.pop(format, None)
-    if written := next((each for each in watches if each.is_written), None):
+    if written := next((each for each in _watches.get(format, ()) if each.is_written), None):
         accept_writes(format)
         raise RuntimeError(
             f"{written.key} was changed in a state_dict, which holds only a copy of a weight in "
             "low-precision storage, so the model still has the old values. Pass that state_dict "
             "to load_state_dict. To leave the model as it is, change a clone of the tensor."
         )
+
+
+@torch.library.custom_op("paraminit::checked_codes", mutates_args=())
+def checked_codes(codes: Tensor, ticket: Tensor) -> Tensor:
+    """`check_no_write_is_lost` in a graph, which keeps only operators whose result is used."""
+    if (format := _by_ticket.get(int(ticket))) is not None:
+        check_no_write_is_lost(format)
+    return codes.clone()
+
+
+checked_codes.register_fake(lambda codes, ticket: torch.empty_like(codes))
+
+
+def _forget_if_done(format: Format) -> None:
+    if not _of_interest(format):
+        _watches.pop(format, None)
+        format.ticket = None
 
 
 def _of_interest(format: Format) -> list[_Watch]:

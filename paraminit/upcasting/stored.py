@@ -37,6 +37,12 @@ class Format:
     """What others had put on the parameter."""
     restored: nn.Parameter | None = None
     """The parameter that took its place when the cast was removed."""
+    ticket: Tensor | None = None
+    """While copies of it are watched, the number by which compiled code has them checked."""
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy of the model has no state_dict yet."""
+        return {name: value for name, value in vars(self).items() if name != "ticket"}
 
     @property
     def shape(self) -> torch.Size:

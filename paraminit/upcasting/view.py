@@ -56,7 +56,9 @@ def read(stored: Bytes, layer: nn.Module) -> Tensor:
 def _read_in_graph(stored: Bytes, layer: nn.Module) -> Tensor:
     from torch.utils.checkpoint import checkpoint
 
-    def upcast(codes: Tensor, scales: Tensor | None) -> Tensor:
+    def upcast(codes: Tensor, scales: Tensor | None, ticket: Tensor | None) -> Tensor:
+        if ticket is not None:
+            codes = copies.checked_codes(codes, ticket)
         return codec.decode_traceably(codes, scales, format.storage, compute).to(dtype)
 
     format, device = stored.format, stored.codes.device.type
@@ -70,6 +72,7 @@ def _read_in_graph(stored: Bytes, layer: nn.Module) -> Tensor:
         upcast,
         sharded.local(stored.codes),
         stored.local_scales(),
+        format.ticket,
         use_reentrant=False,
         preserve_rng_state=False,
     )

@@ -107,6 +107,25 @@ def test_a_write_that_torch_does_not_count_is_noticed_too(use, write, is_kept, t
     assert not (tmp_path / "out").exists() and torch.equal(model(batch()), expected)
 
 
+@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
+def test_compiled_code_notices_a_lost_write(backend):
+    cast_with_twin(layer := nn.Linear(3, 2).requires_grad_(False))
+    compiled = torch.compile(layer, backend=backend, fullgraph=True)
+    expected = compiled(inputs := torch.ones(3, requires_grad=True))
+    with torch.compiler.set_stance("fail_on_recompile"):
+        layer.state_dict()  # one that is gone costs nothing
+        compiled(inputs)
+    with torch.inference_mode():
+        state = layer.state_dict()
+    (found := compiled(inputs)).sum().backward()
+    assert torch.equal(found, expected)
+    state["weight"].numpy().fill(0)
+    with pytest.raises(RuntimeError, match="weight was changed in a state_dict"):
+        compiled(inputs)
+    layer.load_state_dict(state)
+    assert torch.equal(compiled(inputs), layer.bias)
+
+
 def test_reading_a_copy_through_numpy_or_loading_a_written_one_is_no_lost_write():
     model = stored()
     with torch.inference_mode():
