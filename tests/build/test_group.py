@@ -12,6 +12,7 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from paraminit import InitContext, materialize, rng
 from tests.oracle import assert_same
 from tests.ranks import run_ranks
+from tests.truncation import trunc_normal_
 
 RANKS, SHAPE = 3, (700, 401)
 NUMEL = SHAPE[0] * SHAPE[1]
@@ -19,7 +20,7 @@ NUMEL = SHAPE[0] * SHAPE[1]
 
 def weights(count=2, generator=None):
     def one():
-        return nn.init.trunc_normal_(torch.empty(SHAPE), a=-2, b=2, generator=generator)
+        return trunc_normal_(torch.empty(SHAPE), a=-2, b=2, generator=generator)
 
     return nn.ParameterList(one() for _ in range(count))
 

@@ -13,6 +13,7 @@ from paraminit import InitContext, is_lazy, materialize, rng
 from paraminit.ranks.launcher import default_threads
 from paraminit.tape.nodes import Node
 from tests.oracle import assert_exact, assert_same, cast, lazily, llama, module, plainly
+from tests.truncation import trunc_normal_
 
 
 @pytest.fixture
@@ -65,7 +66,7 @@ def test_values_do_not_depend_on_threads_or_chunks(threads, dtype):
         self.scaled = nn.Parameter(
             torch.randn(1003, 1201).t().contiguous() * 0.1 + torch.rand(1003)
         )
-        self.rejecting = nn.Parameter(nn.init.trunc_normal_(torch.empty(1201, 1003)))
+        self.rejecting = nn.Parameter(trunc_normal_(torch.empty(1201, 1003)))
 
     model = lazily(large, dtype=dtype)
     report = materialize(model, threads=threads)

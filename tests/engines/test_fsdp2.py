@@ -150,7 +150,6 @@ def bad_input():
     cube = init_device_mesh("cpu", (1, 1, 2))
     first_only = DeviceMesh("cpu", [0])
     cases = [
-        (with_a_scalar, {"dp_mesh_dims": "dp"}, ValueError, r"temperature is 0-d.*\(1,\)"),
         (llama, {"blocks": "LlamaDecoder"}, ValueError, "Did you mean 'LlamaDecoderLayer'"),
         (llama, {"mesh": cube}, ValueError, "3 dimensions"),
         (llama, {"mesh": 2}, TypeError, "init_device_mesh"),
@@ -159,6 +158,10 @@ def bad_input():
         (lambda: nn.ModuleList([nn.Linear(2, 2)]), {}, TypeError, "forward"),
         (lambda: nn.LazyLinear(2), {}, ValueError, "weight has no shape"),
     ]
+    if torch.__version__ >= "2.13":  # which has this option
+        cases.append(
+            (with_a_scalar, {"dp_mesh_dims": "dp"}, ValueError, r"temperature is 0-d.*\(1,\)")
+        )
     if dist.get_rank():
         cases.append((llama, {"mesh": first_only}, ValueError, "Rank 1 is not in"))
     for build, options, error, message in cases:

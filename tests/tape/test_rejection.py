@@ -9,6 +9,7 @@ from torch import nn
 from paraminit import rng, tape
 from tests.oracle import assert_exact, module
 from tests.rng.conftest import either_kernel  # noqa: F401
+from tests.truncation import trunc_normal_
 
 pytestmark = pytest.mark.usefixtures("either_kernel")
 SHAPE = (301, 67)
@@ -19,7 +20,7 @@ def again(x):
 
 
 def torchs(x):
-    return nn.init.trunc_normal_(x, mean=0.1, std=0.02, a=0.07, b=0.14)
+    return trunc_normal_(x, mean=0.1, std=0.02, a=0.07, b=0.14)
 
 
 def by_magnitude(x):
