@@ -181,6 +181,15 @@ def is_trl_loading() -> bool:
     return ("trl.trainer.utils", "create_model_from_path") in callers
 
 
+def is_initializing_a_matrix() -> bool:
+    """Whether one of torch's initializers is running that raise on an empty vector."""
+    names = "xavier_uniform_", "xavier_normal_", "orthogonal_", "eye_", "dirac_", "sparse_"
+    return any(
+        frame.f_code.co_name in names and frame.f_globals is vars(torch.nn.init)
+        for frame in _stack()
+    )
+
+
 def imports_under_way() -> int:
     """How many Python modules this thread is in the middle of running, the script included."""
     return sum(frame.f_code.co_name == "<module>" for frame in _stack())

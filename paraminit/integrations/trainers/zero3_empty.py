@@ -17,7 +17,7 @@ import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
 from paraminit import tape
-from paraminit._compat import torch_device, torch_ops
+from paraminit._compat import frames, torch_device, torch_ops
 from paraminit.ranks import devices
 from paraminit.tape.placeholder import WATCHERS, is_query, tensors_in
 
@@ -86,6 +86,11 @@ def _try_on_empty_tensors(func: Any, types: Any, args: Any, kwargs: dict[str, An
     tensors = tensors_in((*args, *kwargs.values()))
     trials = [_empty[each].trial for each in tensors if each in _empty]
     if not (trials := [trial for trial in trials if not trial.needs_whole]):
+        return NotImplemented
+
+    if frames.is_initializing_a_matrix():  # its check of the shape is no torch call
+        for trial in trials:
+            trial.fail()
         return NotImplemented
 
     def call() -> Any:

@@ -199,6 +199,13 @@ def redrawn_and_run(model):
     return model
 
 
+def with_matrix_initializers(model):
+    torch.manual_seed(2)
+    nn.init.xavier_uniform_(model.lm_head.weight)
+    nn.init.eye_(model.model.layers[0].mlp.up_proj.weight.data)
+    return model
+
+
 def pickled_and_merged(model):
     torch.save(model.state_dict(), io.BytesIO())
     return merged(model)
@@ -236,7 +243,7 @@ def needing_whole_tensors(folder, scripts):
 @pytest.mark.parametrize(
     "scripts",
     [
-        [resized_and_run, merged, mentioned_in_a_map, redrawn_and_run],
+        [resized_and_run, merged, mentioned_in_a_map, redrawn_and_run, with_matrix_initializers],
         pytest.param(
             [
                 run_first,
