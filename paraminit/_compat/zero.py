@@ -125,10 +125,22 @@ def has_own_model_parallelism(engine: Any) -> bool:
 
 def loss_scale(engine: Any) -> float:
     """What the gradients are multiplied by until the step."""
+    if (scaler := getattr(engine, "torch_autocast_z0_gradscaler", None)) is not None:
+        return scaler.get_scale()
     optimizer = engine.optimizer
     if getattr(optimizer, "custom_loss_scaler", False):
         return optimizer.external_loss_scale
     return getattr(optimizer, "loss_scale", 1.0)
+
+
+def set_full_gradient(parameter: Any, value: torch.Tensor) -> None:
+    """`safe_set_full_grad` misses the float32 gradients that the bfloat16 optimizer steps with."""
+    from deepspeed.utils import safe_set_full_grad
+
+    if (accumulated := getattr(parameter, "_hp_grad", None)) is not None:
+        accumulated.copy_(value.view_as(accumulated))
+    else:
+        safe_set_full_grad(parameter, value)
 
 
 def is_on_disk(parameter: Any) -> bool:

@@ -66,6 +66,7 @@ def clip_grad_norm_(
         peers.check_group(pipeline_group)
 
     modules = nn.ModuleList(roots)
+    engines.reshard(modules.modules())  # a forward pass leaves gathered copies, without gradients
     stages = (pipeline_group,) if pipeline_group is not None else _stages_of(modules.parameters())
     device = next((local(p).device for p in modules.parameters()), torch.device("cpu"))
     repeated: Collection[nn.Parameter] = ()
@@ -133,7 +134,7 @@ def _of_deepspeed(engine: Any, order: float) -> _Gradients:
         )
     is_stage_3 = engine.zero_optimization_stage() == 3
     read = utils.safe_get_local_grad if is_stage_3 else utils.safe_get_full_grad
-    write = utils.safe_set_local_grad if is_stage_3 else utils.safe_set_full_grad
+    write = utils.safe_set_local_grad if is_stage_3 else zero.set_full_gradient
     trained = [parameter for parameter in engine.parameters() if parameter.requires_grad]
     loss_scale = zero.loss_scale(engine)
     norms: dict[Groups, list[Tensor]] = defaultdict(list)

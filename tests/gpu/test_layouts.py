@@ -47,3 +47,22 @@ def test_clipping_takes_out_deepspeeds_loss_scale(stage):
     engine.backward(engine(torch.ones(4, dtype=torch.float16, device=own_gpu())).sum())
     assert paraminit.clip_grad_norm_(engine, 0.5).item() == pytest.approx(2)
     assert paraminit.clip_grad_norm_(engine, 0.5).item() == pytest.approx(0.5, rel=1e-3)
+
+
+@pytest.mark.cuda(ranks=2)
+@pytest.mark.parametrize(
+    "config",
+    [
+        zero_config(1, "bf16") | {"data_types": {"grad_accum_dtype": "fp32"}},
+        zero_config(0) | {"torch_autocast": {"enabled": True, "dtype": "float16"}},
+    ],
+    ids=["float32 accumulation", "autocast"],
+)
+def test_deepspeed_steps_with_the_clipped_gradients(config):
+    layer = torch.nn.Linear(4, 1, bias=False)
+    torch.nn.init.zeros_(layer.weight)
+    engine = start_engine(layer, config, lr=1.0)
+    engine.backward(engine(torch.ones(4).to(layer.weight)).float().sum() / 4)
+    assert paraminit.clip_grad_norm_(engine, 0.25).item() == pytest.approx(0.5)
+    engine.step()
+    assert layer.weight.float().norm().item() == pytest.approx(0.25, rel=1e-2)

@@ -27,6 +27,9 @@ def norms_of_steps(model, clip, share=0, shares=1):
         tokens = torch.arange(28).view(4, 7).chunk(shares)[share]
         loss = model(tokens, labels=tokens).loss
         model.backward(loss) if is_engine else loss.backward()
+        if len(norms) == len(ORDERS) and not is_engine:  # this leaves FSDP's root gathered
+            with torch.no_grad():
+                model(tokens, labels=tokens)
         norms.append(clip(model, LIMIT, order))
         optimizer.step()
         optimizer.zero_grad()
