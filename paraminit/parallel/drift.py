@@ -11,6 +11,7 @@ nothing reduces their gradients. So they are compared at two points of every ste
 Both compare one checksum for each tensor. Only gradients whose checksums differ are sent.
 """
 
+import functools
 import weakref
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
@@ -24,9 +25,11 @@ from paraminit._compat.torch_ops import tensors_in
 from paraminit._compat.torch_trace import untraced
 from paraminit.errors import RankMismatchError
 from paraminit.managed.laziness import some_of
+from paraminit.modules.holdings import join
 from paraminit.ranks.checksum import Placed, checksum, signed
 from paraminit.ranks.dtensor import is_dtensor, local, ranks_along_axes
 from paraminit.ranks.peers import Peers, groups_of
+from paraminit.weights.hashing import hash_of
 
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
@@ -35,8 +38,6 @@ if TYPE_CHECKING:
 _TOLERANCE = 0.02
 # Of the largest gradient's norm. One that is zero but for rounding has no digits to compare.
 _NOISE = 1e-5
-_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-_CHUNK = 1 << 22  # elements; a sum first widens them to 64 bits
 _UNUSED_HOOKS: list[Any] = []
 
 
@@ -55,23 +56,40 @@ class Copies:
         self._parameters = dict(model.named_parameters())
         neighbours = set(split.mesh.flatten().tolist())
         self._whole = {n: p for n, p in self._parameters.items() if _is_whole(p, neighbours)}
+        self._unhooked = list(self._parameters.values())
         self._has_run = self._may_have_changed = False
 
         model.register_forward_pre_hook(self._before_forward, prepend=True, with_kwargs=True)
-        for parameter in self._parameters.values():
-            if parameter.requires_grad:
-                parameter.register_post_accumulate_grad_hook(_weakly(self._note_gradient))
+        for prefix, module in model.named_modules():
+            module.register_load_state_dict_post_hook(functools.partial(self._after_load, prefix))
         handle = register_optimizer_step_pre_hook(_weakly(self._before_step))
         # Not removed at once: the collector may run while an optimizer is looping over its hooks.
         while _UNUSED_HOOKS:
             _UNUSED_HOOKS.pop().remove()
         weakref.finalize(self, _UNUSED_HOOKS.append, handle)
 
+    def _after_load(self, prefix: str, module: nn.Module, _: object) -> None:
+        """`assign=True` replaces the parameters."""
+        self._may_have_changed = True
+        for key, parameter in module.named_parameters(recurse=False):
+            if self._parameters.get(name := join(prefix, key), parameter) is not parameter:
+                self._parameters[name] = parameter
+                self._unhooked.append(parameter)
+                if name in self._whole:
+                    self._whole[name] = parameter
+
+    def _hook_trained_parameters(self) -> None:
+        """A frozen parameter takes no hook, and may be unfrozen at any step."""
+        for parameter in (each for each in self._unhooked if each.requires_grad):
+            parameter.register_post_accumulate_grad_hook(_weakly(self._note_gradient))
+        self._unhooked = [each for each in self._unhooked if not each.requires_grad]
+
     def _note_gradient(self, parameter: Tensor) -> None:
         self._may_have_changed = True
 
     @untraced
     def _before_forward(self, model: nn.Module, args: Any, kwargs: Any) -> None:
+        self._hook_trained_parameters()
         if self._has_run and not (self._may_have_changed and torch.is_grad_enabled()):
             return
         self._has_run, self._may_have_changed = True, False
@@ -131,7 +149,7 @@ class Copies:
     def _differ(self, tensors: Sequence[Tensor | None], *numbers: int) -> Tensor:
         """For each tensor, and then each number, whether the ranks of the split differ in it."""
         own = torch.tensor([0] * len(tensors) + list(numbers), dtype=torch.int64, device="cpu")
-        if sums := {i: _sum_of_bits(local(t)) for i, t in enumerate(tensors) if t is not None}:
+        if sums := {i: _hash(local(t)) for i, t in enumerate(tensors) if t is not None}:
             device = next(iter(sums.values())).device
             own[list(sums)] = torch.stack([each.to(device) for each in sums.values()]).cpu()
         highest, flipped = self._split.reduce(torch.stack([own, ~own]), dist.ReduceOp.MAX)
@@ -166,12 +184,10 @@ def _weakly(method: Callable[..., Any]) -> Callable[..., Any]:
     return lambda *args: alive(*args) if (alive := reference()) else None
 
 
-def _sum_of_bits(tensor: Tensor) -> Tensor:
-    """An exact checksum, computed where the tensor is."""
-    bits = tensor.detach().reshape(-1)
-    bits = bits.view(_INTEGERS.get(bits.element_size(), torch.int64)) if len(bits) else bits.long()
-    first, *rest = (chunk.sum() for chunk in bits.split(_CHUNK))
-    return sum(rest, first)
+def _hash(tensor: Tensor) -> Tensor:
+    """Computed where the tensor is. Each bit counts by its place, so roundings do not cancel."""
+    blocks = hash_of(tensor.detach().reshape(-1).contiguous().view(torch.uint8))
+    return (blocks * (2 * torch.arange(len(blocks), device=blocks.device) + 1)).sum()
 
 
 def _norm(tensor: Tensor) -> float:

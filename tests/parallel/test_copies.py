@@ -131,8 +131,30 @@ def edit(model):
     return TOKENS
 
 
-def updated_without_an_optimizer():
+def rounded_both_ways():
+    weight = (model := own()).head.weight
+    backward(model)
+    if dist.get_rank() % 2:
+        weight.grad.to_local().view(torch.int32)[0, :2] += torch.tensor([1, -1])
+    adam(model).step()
+    assert_copies_are_equal(weight.grad)
+
+
+def with_assigned_parameters():
     model = own_split_by_its_user()
+    model.load_state_dict({k: v.clone() for k, v in model.state_dict().items()}, assign=True)
+    return model
+
+
+def unfrozen_later():
+    frozen = lazily(layouts.Own).requires_grad_(False)
+    mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp"))
+    model = prepare(parallelize_module(frozen, mesh["tp"], layouts.tp_plan()), {})
+    return model.requires_grad_()
+
+
+def updated_without_an_optimizer(make=own_split_by_its_user):
+    model = make()
     with pytest.raises(RankMismatchError, match="different values"):
         for _ in range(2):
             backward(model, TOKENS + dist.get_rank())
@@ -165,6 +187,9 @@ def cases():
         "another batch": partial(a_late_mistake, lambda _: TOKENS + 1, "They share a batch"),
         "an edit": partial(a_late_mistake, edit, r"\(head.bias\) have different values"),
         "no optimizer": updated_without_an_optimizer,
+        "rounding that cancels in a sum": rounded_both_ways,
+        "assigned parameters": partial(updated_without_an_optimizer, with_assigned_parameters),
+        "unfrozen later": partial(updated_without_an_optimizer, unfrozen_later),
         "other optimizers and dropped models": other_optimizers_and_dropped_models,
     }
 
