@@ -60,7 +60,8 @@ class NewFile:
             # This starts the write-back, so that the disk works while the next data is made. It
             # also frees the earlier pages that have reached the disk, for the next writes to reuse.
             begin = max(start - start % _LARGEST_PAGE - _FREED_BEHIND, 0)
-            os.posix_fadvise(self._descriptor, begin, end - begin, os.POSIX_FADV_DONTNEED)
+            with contextlib.suppress(OSError):  # it is only a hint
+                os.posix_fadvise(self._descriptor, begin, end - begin, os.POSIX_FADV_DONTNEED)
 
     def finish(self) -> None:
         """Network file systems may report a failed write only here."""

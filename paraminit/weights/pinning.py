@@ -146,9 +146,10 @@ def _before_overwrite(path: Any) -> None:
         version = Version.of(os.stat(path))
     except (OSError, ValueError, TypeError):  # a new file, or an argument that the caller rejects
         return
-    if not _pins_of(version):
-        return
-    gc.collect()  # which costs less than a copy for tensors that nobody can reach
+    versions = {pin.version for pin in _pins_of(version)}
+    # Tensors that nobody can reach need no copy. Finding them takes longer than a small copy does.
+    if versions and (version.size > _COPY_BYTES or versions != {version}):
+        gc.collect()
     for pin in _pins_of(version):
         try:
             pin.move_to_copy()

@@ -12,6 +12,7 @@ import os
 import struct
 import threading
 import weakref
+from pathlib import Path
 
 _IN_MODIFY, _IN_CLOSE_WRITE, _IN_ONESHOT = 0x2, 0x8, 0x80000000
 # A write through a mapping is reported only when the writer closes the file.
@@ -22,8 +23,8 @@ _EVENTS_WERE_LOST = -1
 
 
 class Watch:
-    def __init__(self, queue: "_Queue") -> None:
-        self._queue, self.has_fired = queue, False
+    def __init__(self, queue: "_Queue", number: int) -> None:
+        self._queue, self._number, self.has_fired = queue, number, False
 
     @staticmethod
     def of(descriptor: int) -> "Watch | None":
@@ -33,7 +34,7 @@ class Watch:
     def proves_unchanged(self) -> bool:
         # A forked process must not take the events that its parent is waiting for.
         if self._queue.process != os.getpid():
-            return False
+            return self._queue.has(self._number)
         self._queue.read_events()
         return not self.has_fired
 
@@ -51,9 +52,13 @@ class _Queue:
                 return None
             # A file that is watched already keeps its number.
             if (watch := self._watches.get(number)) is None:
-                watch = self._watches[number] = Watch(self)
+                watch = self._watches[number] = Watch(self, number)
                 weakref.finalize(watch, self._remove, number).atexit = False  # type: ignore[misc]
             return watch
+
+    def has(self, number: int) -> bool:
+        """A watch ends when it fires. This reads the list of all watches, so it is slower."""
+        return f" wd:{number:x} " in Path(f"/proc/self/fdinfo/{self._descriptor}").read_text()
 
     def read_events(self) -> None:
         with self._lock, contextlib.suppress(BlockingIOError):

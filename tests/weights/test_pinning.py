@@ -17,6 +17,7 @@ import paraminit
 from paraminit.weights import pinning, places
 from paraminit.weights.files import File
 from tests.oracle import assert_same, lazily, plainly
+from tests.ranks import run_ranks
 
 
 def build():
@@ -129,6 +130,31 @@ def test_a_removed_file_that_could_not_be_watched_is_never_read_unchecked(tmp_pa
     path.unlink()
     with pytest.raises(paraminit.WeightsError, match="Raise `ulimit -n`"):
         paraminit.materialize(model)
+
+
+@pytest.mark.parametrize("is_rewritten", [False, True])
+def test_a_forked_worker_reads_a_removed_file_as_its_parent_does(is_rewritten, tmp_path):
+    (code,) = run_ranks(
+        1, read_in_a_fork, tmp_path, pinning.MAX_DESCRIPTOR, is_rewritten, backend=None
+    )
+    assert code == is_rewritten
+
+
+def read_in_a_fork(folder, max_descriptor, is_rewritten):
+    with mock.patch.object(pinning, "MAX_DESCRIPTOR", max_descriptor):
+        (path := folder / "file").write_bytes(b"values")
+        pin = pinning.Pin.of(path)
+    if is_rewritten:
+        subprocess.run(["truncate", "--size", "7", path], check=True)
+    path.unlink()
+    if not (child := os.fork()):
+        try:
+            with pin.open() as stream:
+                values = stream.read()
+        except pinning.FileChanged:
+            os._exit(1)
+        os._exit(0 if values == b"values" else 2)
+    return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
 
 
 def holds(path):
