@@ -144,7 +144,7 @@ def set_full_gradient(parameter: Any, value: torch.Tensor) -> None:
 
 
 def is_on_disk(parameter: Any) -> bool:
-    return parameter.ds_tensor.final_location is not None
+    return parameter.ds_tensor.final_location == "nvme"  # it is "not-nvme" on the CPU
 
 
 def whole_shape(parameter: Any) -> torch.Size:
