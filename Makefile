@@ -144,6 +144,12 @@ test-trl: $(VENV)/dev-ready
 test-trainers: $(VENV)/dev-ready
 	$(RUN) OMP_NUM_THREADS=1 pytest -q -m "" tests/integrations/trainers tests/cli/test_run.py
 
+# A save under every engine, resumed under every other. STRIDE=7 runs every seventh pair.
+STRIDE ?= 1
+.PHONY: test-resuming
+test-resuming: $(VENV)/dev-ready
+	$(RUN) OMP_NUM_THREADS=1 python -m tests.resuming.pairs $(STRIDE)
+
 # Random training scripts, with and without paraminit.enable(): make fuzz-trainers SEEDS="200 1000"
 SEEDS ?= 0 210
 .PHONY: fuzz-trainers
@@ -154,7 +160,7 @@ fuzz-trainers: $(VENV)/dev-ready
 LOADERS := timm==1.0.32 sentence-transformers==6.3.0 bitsandbytes==0.50.2 torchao==0.18.0
 .PHONY: test-pretrained
 test-pretrained: .venv-pretrained/ready
-	OMP_NUM_THREADS=1 .venv-pretrained/bin/python -m pytest -q -m slow tests/weights/deferral
+	OMP_NUM_THREADS=1 .venv-pretrained/bin/python -m pytest -q -m slow tests/weights/deferral tests/resuming/test_own_format.py
 
 .venv-pretrained/ready:
 	$(PYTHON) -m venv .venv-pretrained

@@ -11,7 +11,9 @@ for name in (
     "transformers.models.llama.modeling_llama",
     "paraminit.build.context",
     "paraminit.build.materialize",
+    "paraminit.build.load",
     "paraminit.recipe.prepare",
+    "paraminit.saving.writer",
     "hypothesis",
     "pytest",
 ):

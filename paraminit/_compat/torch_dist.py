@@ -197,6 +197,8 @@ class FlatPart(NamedTuple):
     start: int
     values: Callable[[], torch.Tensor]
     groups: list[Any]
+    offset: int | None
+    """Where `values()` begin in `like`, if that is the flat parameter and not the original."""
 
 
 def flat_parameter_parts(wrapper: Any) -> Iterator[FlatPart]:
@@ -220,4 +222,14 @@ def flat_parameter_parts(wrapper: Any) -> Iterator[FlatPart]:
         like = flat if flat._params is None else flat._params[index]
         part = flat._shard_param_infos[index]
         start, shape = part.intra_param_start_idx or 0, flat._shapes[index]
-        yield FlatPart(places, shape, like, start, functools.partial(values, part), groups)
+        offset = (part.offset_in_shard or 0) if like is flat else None
+        yield FlatPart(places, shape, like, start, functools.partial(values, part), groups, offset)
+
+
+def free_gathered_flat_parameter(wrapper: Any) -> None:
+    """A forward pass with no backward leaves the root gathered, and the next one would reuse it."""
+    if (handle := wrapper._handle) is None or not handle.uses_sharded_strategy:
+        return
+    if hasattr(handle.flat_param, "_full_param_padded") and not handle.needs_unshard():
+        handle.reshard(free_unsharded_flat_param=True)
+        handle._prefetched = False

@@ -6,6 +6,7 @@ import time
 import warnings
 
 from torch import nn
+from torch.optim import Optimizer
 
 from paraminit import engines, tape
 from paraminit._compat.frames import depth_of_caller
@@ -18,6 +19,7 @@ from paraminit.managed.notes import drop_notes
 from paraminit.managed.targets import find_targets
 from paraminit.modules.holdings import walk
 from paraminit.ranks import launcher
+from paraminit.resuming.restore import restore
 from paraminit.weights import Weights
 
 
@@ -29,6 +31,7 @@ def load(
     rename: Rename | None = None,
     on_mismatch: Mismatch = "error",
     strict: bool | None = None,
+    optimizer: Optimizer | None = None,
 ) -> Report:
     """Load a checkpoint now, as `load_state_dict` would, and leave lazy tensors lazy.
 
@@ -47,6 +50,9 @@ def load(
         strict: By default, a whole head or adapter may be new and a whole head may be left out.
             Any other missing or unused tensor is an error, and so are weights that come after a
             step that needed them. With True nothing may differ, and with False anything may.
+        optimizer: Also restore this optimizer's state, whatever engine and number of ranks saved
+            it. The model must have its values, and all ranks must call. Under DeepSpeed, `model`
+            is the engine.
 
     Returns:
         A report whose `loaded`, `initialized` and `unused` say what matched.
@@ -55,6 +61,12 @@ def load(
         raise TypeError(f"load() takes an nn.Module, not {type(model).__name__}.")
     if weights is None:
         raise TypeError("load() takes a file, a folder, a Hub model id or a state dict, not None.")
+    if optimizer is not None:
+        if rename is not None or on_mismatch != "error":
+            raise ValueError(
+                "optimizer= resumes the same model, so it takes no rename= or on_mismatch=."
+            )
+        return restore(model, weights, optimizer, strict)
     if not (tape.is_recording() or is_lazy(model)):
         return materialize(
             model, weights=weights, rename=rename, on_mismatch=on_mismatch, strict=strict

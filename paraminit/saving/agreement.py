@@ -111,7 +111,7 @@ class Agreement:
         if not (ties := stages.ties_across(pipeline)):
             return 0
         sums = self._checksums({*ties, *ties.values()})
-        (forms,) = self.listing.values()
+        forms = self.listing["model"]
         repeated = [
             key for key, to in ties.items() if (forms[key], sums[key]) == (forms[to], sums[to])
         ]

@@ -13,6 +13,7 @@ from paraminit import tape
 from paraminit._compat import hf, hf_saving
 from paraminit._compat.torch_module import buffers_of, parameters_of
 from paraminit.optional import is_instance
+from paraminit.ranks.peers import Peers
 from paraminit.saving.held import HeldStored
 from paraminit.saving.stages import PipelineStage, Tied
 
@@ -34,6 +35,8 @@ class Contents(NamedTuple):
     outdated: Callable[[Path], Collection[str]] = lambda folder: ()
     """Names the other files to remove with the old weights. It is called with the folder locked."""
     stage: PipelineStage = PipelineStage()
+    complete: Callable[[Peers], "Contents"] | None = None
+    """A collective that gives the same weights, with the configs that take all ranks to write."""
 
 
 def contents_of(model: Any) -> Contents:

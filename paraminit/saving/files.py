@@ -4,6 +4,7 @@ import itertools
 import json
 import math
 from collections.abc import Mapping
+from posixpath import basename
 
 import torch
 
@@ -76,7 +77,9 @@ def indexes_of(files: list[TensorFile], metadata: Mapping[str, int]) -> dict[str
         if len(shards := list(group)) > 1:
             index = {
                 "metadata": {**metadata, "total_size": sum(shard.nbytes for shard in shards)},
-                "weight_map": {key: shard.name for shard in shards for key in shard.starts},
+                "weight_map": {
+                    key: basename(shard.name) for shard in shards for key in shard.starts
+                },
             }
             text = json.dumps(index, indent=2, sort_keys=True) + "\n"
             indexes[f"{stem}{SUFFIX}{INDEX}"] = text.encode()

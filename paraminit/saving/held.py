@@ -43,7 +43,7 @@ class Held:
     ) -> None:
         self.name, self.shape, self._whole = name, whole.shape, whole
         self.is_parameter, self.replicas, self._lazy = is_parameter, replicas, lazy
-        self.borrowed: Parts = []
+        self.identity, self.borrowed = whole.identity, Parts()
         with whole.local_shard(name) as shard:
             self.boxes, self.is_split = [box for box, _ in shard.boxes], bool(shard.groups)
             self.dtype = shard.dtype

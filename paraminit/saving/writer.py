@@ -19,10 +19,12 @@ from paraminit.errors import RankMismatchError
 from paraminit.managed import laziness
 from paraminit.ranks import launcher
 from paraminit.ranks.peers import Peers, world
+from paraminit.resuming import own_format
 from paraminit.saving import casting, streaming
 from paraminit.saving.agreement import Agreement
 from paraminit.saving.contents import Contents, contents_of
 from paraminit.saving.files import TensorFile, indexes_of, split_into_files
+from paraminit.saving.optimizer import with_optimizer
 from paraminit.saving.shares import Share
 from paraminit.saving.stand_in import StandIn
 from paraminit.saving.transaction import Destination, Transaction, staged
@@ -38,6 +40,7 @@ def save(
     *,
     dtype: torch.dtype | None = None,
     max_shard_size: int | str = "5GB",
+    optimizer: torch.optim.Optimizer | None = None,
 ) -> None:
     """Write the folder that `save_pretrained` would for the whole model. Call it on all ranks.
 
@@ -52,6 +55,8 @@ def save(
         dtype: What floating tensors are cast to, except those that the model keeps in float32.
             By default each keeps its own.
         max_shard_size: The most that one file holds, unless a single tensor is larger.
+        optimizer: Its state is written beside the weights, for `load` to resume on any layout.
+            Without it, the state that an earlier save left in the folder is removed.
     """
 
     def describe() -> Contents:
@@ -62,9 +67,12 @@ def save(
             )
         engines.reshard(model.modules())  # gathered copies may be in the dtype of mixed precision
         stand_in = StandIn(model, dtype)
-        return contents_of(stand_in.model)._replace(stored=stand_in.stored)
+        contents = contents_of(stand_in.model)
+        contents = contents._replace(stored=stand_in.stored, outdated=own_format.files_in)
+        return contents if optimizer is None else with_optimizer(contents, model, optimizer)
 
-    write_folder(describe, folder, max_shard_size, {"dtype": dtype})
+    given = None if optimizer is None else "given"
+    write_folder(describe, folder, max_shard_size, {"dtype": dtype, "optimizer": given})
 
 
 @tape.interrupts.handlers_postponed()
@@ -88,6 +96,7 @@ def write_folder(
             agreement = Agreement(contents, peers)
         with peers.collectives(ballot):
             agreement.reach({"max_shard_size": limit, **(arguments or {})})
+            contents = contents.complete(peers) if contents.complete else contents
 
         files = split_into_files(agreement.listing, limit, contents.header)
         transaction = destination = None

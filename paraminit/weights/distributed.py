@@ -20,7 +20,7 @@ from paraminit.weights.checkpoint import Checkpoint, MemoryTensor, from_leaves, 
 from paraminit.weights.chunks import Chunked
 from paraminit.weights.files import File
 from paraminit.weights.folders import inside
-from paraminit.weights.nesting import Place
+from paraminit.weights.nesting import Place, of_optimizers
 from paraminit.weights.pickles import ZIP_MAGIC, Archive
 from paraminit.weights.safetensors import read_safetensors
 
@@ -77,6 +77,31 @@ def open_distributed(metadata_files: list[Path]) -> Checkpoint:
     checkpoint = from_leaves(str(folder), entries, source_of)
     checkpoint.extra_state, checkpoint.versions = {}, None
     return checkpoint
+
+
+def optimizer_leaves(metadata_files: list[Path]) -> dict[Place, Any]:
+    """What belongs to an optimizer: a source for each tensor, and each other value itself."""
+    folder, tensors = metadata_files[0].parent, open_distributed(metadata_files).tensors
+    stored: dict[Place, Any] = {}
+    for metadata in (_read_metadata(File(path)) for path in metadata_files):
+        nested = metadata.planner_data if isinstance(metadata.planner_data, dict) else {}
+        for index, at in metadata.storage_data.items():
+            stored.setdefault(tuple(map(str, nested.get(index.fqn, [index.fqn]))), at)
+
+    def value_at(place: Place) -> Any:
+        if (key := ".".join(place)) in tensors:
+            return tensors[key]
+        file = File(folder / inside(folder / METADATA, stored[place].relative_path))
+        with file.open() as stream:
+            stream.seek(stored[place].offset)
+            data = stream.read(stored[place].length)
+        try:
+            return torch.load(io.BytesIO(data), "cpu", weights_only=True)
+        except Exception as error:
+            raise refuse(file.path, f"{key} is truncated, or is not a plain value.") from error
+
+    wanted = of_optimizers(stored)
+    return {place: value_at(place) for place in stored if place in wanted}
 
 
 class _DataFile(File):

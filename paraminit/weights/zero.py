@@ -58,11 +58,13 @@ def latest_save(folder: Path) -> Path:
 
 
 def open_zero(folder: Path) -> Checkpoint:
-    with _expecting_zero(folder):
-        return _Save(folder).checkpoint()
+    with expecting_zero(folder):
+        return ZeroSave(folder).checkpoint()
 
 
-class _Save:
+class ZeroSave:
+    """One tag's folder. `model` is the first rank's model file. Use it in `expecting_zero`."""
+
     def __init__(self, folder: Path) -> None:
         self._folder, self._load = folder, functools.cache(load_inert)
         self._files: dict[str, dict[int, File]] = {"model": {}, "optim": {}}
@@ -71,84 +73,101 @@ class _Save:
                 raise self._is_parallel(path.name)
             if self._files[match[2]].setdefault(int(match[1] or 0), file := File(path)) is not file:
                 raise refuse(folder, f"{path.name} is not its rank's only file. Keep one save.")
-        self._model = self._load(self._file("model", 0))
-        if self._model.get("ds_autoep_layers") or self._model.get("autoep_layers"):
+        self.model = self._load(self._file("model", 0))
+        if self.model.get("ds_autoep_layers") or self.model.get("autoep_layers"):
             raise self._is_parallel("AutoEP layers")
+        self.is_stage_3 = self._file("model", 0).path.name.startswith("zero_pp_rank")
+        self.has_optimizer_files = bool(self._files["optim"])
 
     def checkpoint(self) -> Checkpoint:
         checkpoint = Checkpoint(str(self._folder), {})
-        checkpoint.versions = nesting.versions(self._model["module"])
-        if own := from_inert(checkpoint.label, self._model["module"]):
+        checkpoint.versions = nesting.versions(self.model["module"])
+        if own := from_inert(checkpoint.label, self.model["module"]):
             checkpoint.extra_state = own.extra_state
-        is_stage_3 = self._file("model", 0).path.name.startswith("zero_pp_rank")
-        tensors, buffers = checkpoint.tensors, set(self._model["buffer_names"])
-        for name, value in self._model["module"].items():
-            is_whole = name in buffers or nesting.is_extra_state(name) or not is_stage_3
+        tensors, buffers = checkpoint.tensors, set(self.model["buffer_names"])
+        for name, value in self.model["module"].items():
+            is_whole = name in buffers or nesting.is_extra_state(name) or not self.is_stage_3
             if isinstance(value, Stored) and is_whole:
                 tensors[name] = value.source()
-        if not (self._files["optim"] or is_stage_3):
-            if self._model.get("param_shapes"):
+        if not (self.has_optimizer_files or self.is_stage_3):
+            if self.model.get("param_shapes"):
                 checkpoint.notes.append(
                     f"{self._folder.name} has no optimizer files, so its weights are the model's "
                     "own and not the float32 master copy."
                 )
             return checkpoint
-        ranks = self._optimizer(0)["partition_count"]
+        if self.is_stage_3:
+            tensors.update(self._frozen_at_stage_3(self._ranks()))
+        tensors.update({name: source for name, _, source in self.masters()})
+        for name, other in self.model.get("shared_params", {}).items():
+            if other in tensors:
+                tensors[name] = tensors[other]
+        return checkpoint
+
+    def masters(self) -> Iterator[tuple[str, int, "Partitioned"]]:
+        """Each trained parameter's name, the number of the flat tensor that has it, and itself."""
+        read = self._stage_3 if self.is_stage_3 else self._stages_1_and_2
+        for name, flat, source in read(self._ranks()):
+            source.place = self._place, name
+            yield name, flat, source
+
+    def optimizer(self, rank: int) -> dict[str, Any]:
+        return self._load(self._file("optim", rank))["optimizer_state_dict"]
+
+    @functools.cached_property
+    def _place(self) -> bytes:
+        files = [file.place for kind in self._files.values() for file in kind.values()]
+        return hashlib.sha256(repr(files).encode()).digest()
+
+    def _ranks(self) -> int:
+        ranks = self.optimizer(0)["partition_count"]
         ranks = max(ranks) if isinstance(ranks, list) else ranks
         for rank in range(ranks):
             self._file("optim", rank)
         if len(self._files["optim"]) > ranks:
             cause = f"{ranks} ranks saved it, but it has the files of {len(self._files['optim'])}"
             raise refuse(self._folder, f"{cause}. Remove those of the older save.")
-        files = [file.place for kind in self._files.values() for file in kind.values()]
-        folder = hashlib.sha256(repr(files).encode()).digest()
-        for name, source in self._stage_3(ranks) if is_stage_3 else self._stages_1_and_2(ranks):
-            tensors[name], source.place = source, (folder, name)
-        for name, other in self._model.get("shared_params", {}).items():
-            if other in tensors:
-                tensors[name] = tensors[other]
-        return checkpoint
+        return ranks
 
-    def _stages_1_and_2(self, ranks: int) -> Iterator[tuple[str, "_Partitioned"]]:
-        paddings = self._optimizer(0).get("param_alignment_paddings")
-        for group, shapes in enumerate(self._model["param_shapes"]):
+    def _stages_1_and_2(self, ranks: int) -> Iterator[tuple[str, int, "Partitioned"]]:
+        paddings = self.optimizer(0).get("param_alignment_paddings")
+        for group, shapes in enumerate(self.model["param_shapes"]):
             part = functools.partial(self._flat, "single_partition_of_fp32_groups", group)
             size, start = part(0).view.numel, 0
             for number, (name, shape) in enumerate(shapes.items()):
-                yield name, _Partitioned(self._folder, torch.Size(shape), part, size, start)
+                yield name, group, Partitioned(self._folder, torch.Size(shape), part, size, start)
                 start += torch.Size(shape).numel() + (paddings[group][number] if paddings else 0)
             if not start <= size * ranks < start + 2 * ranks:
                 raise self._does_not_add_up()
 
-    def _stage_3(self, ranks: int) -> Iterator[tuple[str, "_Partitioned"]]:
-        for name, shape in (self._model.get("frozen_param_shapes") or {}).items():
+    def _frozen_at_stage_3(self, ranks: int) -> Iterator[tuple[str, "Partitioned"]]:
+        for name, shape in (self.model.get("frozen_param_shapes") or {}).items():
             self._file("model", ranks - 1)
             part = functools.partial(self._frozen, name)
-            yield name, _Partitioned(self._folder, torch.Size(shape), part, part(0).view.numel)
-        sizes = (flat.view.numel for flat in self._optimizer(0)["fp32_flat_groups"])
+            source = Partitioned(self._folder, torch.Size(shape), part, part(0).view.numel)
+            source.place = self._place, name
+            yield name, source
+
+    def _stage_3(self, ranks: int) -> Iterator[tuple[str, int, "Partitioned"]]:
+        sizes = (flat.view.numel for flat in self.optimizer(0)["fp32_flat_groups"])
         starts, start = [0, *itertools.accumulate(sizes)], 0
-        for name, shape in (
-            item for group in self._model["param_shapes"] for item in group.items()
-        ):
+        for name, shape in (item for group in self.model["param_shapes"] for item in group.items()):
             size = -(-torch.Size(shape).numel() // ranks)
             group = min(bisect_right(starts, start), len(starts) - 1) - 1
             if start + size > starts[group + 1]:
                 raise self._does_not_add_up()
             part = functools.partial(self._flat, "fp32_flat_groups", group)
             place = {"size": size, "skipped": start - starts[group]}
-            yield name, _Partitioned(self._folder, torch.Size(shape), part, **place)
+            yield name, group, Partitioned(self._folder, torch.Size(shape), part, **place)
             start += size
         if start != starts[-1]:
             raise self._does_not_add_up()
 
     def _flat(self, key: str, group: int, rank: int) -> Stored:
-        return self._optimizer(rank)[key][group]
+        return self.optimizer(rank)[key][group]
 
     def _frozen(self, name: str, rank: int) -> Stored:
         return self._load(self._file("model", rank))["frozen_param_fragments"][name]
-
-    def _optimizer(self, rank: int) -> dict[str, Any]:
-        return self._load(self._file("optim", rank))["optimizer_state_dict"]
 
     def _file(self, kind: str, rank: int) -> File:
         if rank not in self._files[kind]:
@@ -174,7 +193,7 @@ class _Save:
         )
 
 
-class _Partitioned:
+class Partitioned:
     """A tensor that begins at element `start` of the ranks' partitions, joined.
 
     A partition is the `size` elements of `part(rank)` that follow the first `skipped`.
@@ -194,6 +213,17 @@ class _Partitioned:
         self.place: object = None  # equal in two processes only if both read the same bytes
         self._size, self._start, self._skipped = size, start, skipped
 
+    @property
+    def first_length(self) -> int:
+        """Of the first rank's flat tensor."""
+        return self._part(0).view.numel
+
+    def like(self, part: _Part, key: str) -> "Partitioned":
+        """The tensor that lies in other flat tensors as this one does, such as its moment `key`."""
+        other = Partitioned(self._folder, self.shape, part, self._size, self._start, self._skipped)
+        other.place = self.place, key
+        return other
+
     def read(self, region: Region, out: torch.Tensor) -> None:
         if not out.numel():
             return
@@ -203,7 +233,7 @@ class _Partitioned:
         for rank in range(first, last + 1):
             begin = rank * size - self._start  # where the partition lies in this tensor
             end = min(begin + size, whole.numel)
-            with _expecting_zero(self._folder):
+            with expecting_zero(self._folder):
                 flat = self._part(rank)
                 holds_it = (
                     flat.view.is_contiguous and flat.view.numel >= self._skipped + end - begin
@@ -219,7 +249,7 @@ class _Partitioned:
 
 
 @contextlib.contextmanager
-def _expecting_zero(folder: Path) -> Iterator[None]:
+def expecting_zero(folder: Path) -> Iterator[None]:
     try:
         yield
     except (LookupError, TypeError, AttributeError, ValueError) as error:

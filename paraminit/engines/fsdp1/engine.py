@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 from collections.abc import Hashable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from torch import nn
 
 from paraminit._compat import torch_dist
 from paraminit.engines.fsdp1 import wrapping
+from paraminit.engines.fsdp1.unflattened import part_behind
 from paraminit.engines.interface import Engine, Fill, LocalShard, Refusal, Setup, WholeTensor
 from paraminit.errors import WeightsError
 
@@ -39,6 +41,15 @@ class Fsdp1(Engine):
             "FSDP1 has no public strategy that keeps replicas gathered. Use the engine fsdp2.",
         ),
     )
+
+    def owns(self, tensor: torch.Tensor) -> bool:
+        return part_behind(tensor) is not None
+
+    def whole_shape(self, tensor: torch.Tensor) -> torch.Size:
+        return _part_of(tensor).shape
+
+    def local_shard(self, tensor: torch.Tensor, name: str) -> AbstractContextManager[LocalShard]:
+        return _local_shard(_part_of(tensor), name)
 
     def is_wrapper(self, module: nn.Module) -> bool:
         return wrapping.is_wrapper(module)
@@ -88,6 +99,12 @@ class Fsdp1(Engine):
         elif not setup.reshard_after_forward:
             options["sharding_strategy"] = ShardingStrategy.SHARD_GRAD_OP
         return wrapping.wrap(model, setup.blocks, options, fill)
+
+
+def _part_of(tensor: torch.Tensor) -> torch_dist.FlatPart:
+    part = part_behind(tensor)
+    assert part is not None
+    return part
 
 
 @contextlib.contextmanager

@@ -110,6 +110,10 @@ class Load:
                 if isinstance(source, MemoryTensor):
                     source.watch_all_values()
 
+    def sources(self) -> dict[int, tape.Source]:
+        """By the id of each tensor that gets values, those values in the checkpoint's dtype."""
+        return {id(transfer.tensor): transfer.source for transfer in self._transfers}
+
     def commit(self) -> None:
         """Once no rank can fail any more, let running engines follow what `apply` wrote."""
         for engine in engines.ENGINES:

@@ -1,0 +1,46 @@
+"""State that is a DTensor of another shape than its parameter, such as Adafactor's row averages."""
+
+from typing import Any
+
+import torch
+
+from paraminit.ranks.dtensor import local
+from paraminit.resuming.own_format import LocalPart
+
+_AS_PARAMETER, _REPLICATE = "as the parameter", "replicate"
+
+
+def as_local_part(name: str, tensor: Any, parameter: Any) -> LocalPart:
+    """A placement becomes a word, the dimension that it shards, or a list with its reduction."""
+    from torch.distributed.tensor import Partial, Replicate, Shard
+
+    if tensor.device_mesh != getattr(parameter, "device_mesh", None):
+        raise ValueError(f"{name} is on another mesh than its parameter, and cannot be saved.")
+    placements: list[Any] = []
+    for own, of_parameter in zip(tensor.placements, parameter.placements, strict=True):
+        if own == of_parameter:
+            placements.append(_AS_PARAMETER)
+        elif type(own) is Replicate:
+            placements.append(_REPLICATE)
+        elif type(own) is Shard:
+            placements.append(own.dim)
+        elif type(own) is Partial:
+            placements.append([own.reduce_op])
+        else:
+            raise ValueError(f"{name} is placed as {own}, and cannot be saved.")
+    return LocalPart(local(tensor), list(tensor.shape), placements)
+
+
+def as_dtensor(part: LocalPart, parameter: Any) -> torch.Tensor:
+    from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
+
+    placements = []
+    for saved, of_parameter in zip(part.placements, parameter.placements, strict=True):
+        if isinstance(saved, str):
+            placements.append(of_parameter if saved == _AS_PARAMETER else Replicate())
+        else:
+            placements.append(Shard(saved) if isinstance(saved, int) else Partial(*saved))
+    shape = torch.Size(part.shape)
+    stride = torch.empty(shape, device="meta").stride()
+    mesh = parameter.device_mesh
+    return DTensor.from_local(part.local, mesh, placements, shape=shape, stride=stride)

@@ -1,0 +1,136 @@
+"""What every format of optimizer state is read into."""
+
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, TypeGuard
+
+import torch
+
+from paraminit.tape import Source
+from paraminit.weights.boxes import whole
+from paraminit.weights.checkpoint import refuse
+from paraminit.weights.codes import read_box
+from paraminit.weights.inert import Inert, Stored
+
+# The single numbers in torch's optimizers that depend on the count of steps alone. They are the
+# same for every part of a parameter, which cannot be said of a norm such as Adafactor's `RMS`.
+COUNTERS = ("step", "mu_product", "eta", "mu")
+_NESTED = "__bnb_optimizer_quant_state__"
+State = dict[str, Any]
+
+
+@dataclass
+class SavedParameter:
+    """One parameter that the saved optimizer had.
+
+    Attributes:
+        group: Its index in `SavedOptimizer.groups`.
+        state: As in `optimizer.state`. Counters have their values, and other tensors are sources.
+        master: The weight as the optimizer stepped it, where the model's copy is rounded.
+        is_by_rank: Whether each rank had state of its own for it, which cannot be joined.
+    """
+
+    group: int
+    state: State = field(default_factory=dict)
+    master: Source | None = None
+    is_by_rank: bool = False
+
+    def shapes(self) -> set[torch.Size]:
+        """Of its tensors, without Adafactor's averages over rows and columns."""
+        state = (value for key, value in self.state.items() if not key.endswith(("_row", "_col")))
+        return {each.shape for each in (self.master, *state) if is_source(each)}
+
+
+@dataclass
+class SavedOptimizer:
+    """One optimizer's state. Only headers and counters have been read.
+
+    Attributes:
+        label: Names it in messages.
+        layout: What saved it, such as "ZeRO-3 on 2 ranks".
+        groups: Each group's settings.
+        parameters: By name. Where the format has no names, by number, until `numbering.py` has run.
+        kind: The name of the optimizer's class, if the format has it.
+        engine: DeepSpeed's counts of steps, its scheduler's state and its loss scale.
+        by_rank: State that is not element by element, by the rank and the slot that it was in.
+        is_flat: Whether each numbered parameter stands for a whole group, flattened and joined.
+        is_of_trainer: Whether transformers' `Trainer` wrote it.
+    """
+
+    label: str
+    layout: str
+    groups: list[dict[str, Any]]
+    parameters: dict[Any, SavedParameter]
+    kind: str | None = None
+    engine: dict[str, Any] = field(default_factory=dict)
+    by_rank: dict[tuple[int, str], State] = field(default_factory=dict)
+    is_flat: bool = False
+    is_of_trainer: bool = False
+
+
+def is_source(value: object) -> TypeGuard[Source]:
+    return hasattr(value, "read") and hasattr(value, "shape")
+
+
+def is_element_wise(state: State, has_own_elements: Callable[[Any], bool]) -> bool:
+    """Whether `state` can be cut anywhere: it has only counters, and floats for each element."""
+    if "variance" in state:  # Adafactor has this for a flat tensor, and two factors for a matrix
+        return False
+    return all(
+        key in COUNTERS or value is None or (has_own_elements(value) and _is_wide_float(value))
+        for key, value in state.items()
+    )
+
+
+def _is_wide_float(tensor: Any) -> bool:
+    """Narrower numbers are codes, which go with a scale for each block."""
+    return (tensor.dtype.is_floating_point or tensor.dtype.is_complex) and tensor.dtype.itemsize > 1
+
+
+def map_leaves(value: Any, change: Callable[[Any], Any]) -> Any:
+    """A copy of nested dicts, lists and tuples. Named tuples and `Counter`s count as leaves."""
+    if isinstance(value, dict) and not isinstance(value, Counter):
+        return {key: map_leaves(item, change) for key, item in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(map_leaves(item, change) for item in value)
+    return change(value)
+
+
+def as_state(label: str, state: State) -> State:
+    """One parameter's state, from what `load_inert` or a distributed checkpoint gave."""
+    return {
+        key: with_values(label, value) if key in COUNTERS else _with_sources(label, value)
+        for key, value in unnested(state).items()
+    }
+
+
+def unnested(state: State) -> State:
+    """In its state dict, bitsandbytes puts tensors one level down, where FSDP leaves them alone."""
+    return {k: v for k, v in state.items() if k != _NESTED} | state.get(_NESTED, {})
+
+
+def with_values(label: str, value: Any) -> Any:
+    """For settings and counters, whose tensors are small and are read at once."""
+
+    def read(leaf: Any) -> Any:
+        return read_box(leaf, whole(leaf.shape), leaf.dtype) if is_source(leaf) else leaf
+
+    return map_leaves(_with_sources(label, value), read)
+
+
+def _with_sources(label: str, value: Any) -> Any:
+    def convert(leaf: Any) -> Any:
+        if isinstance(leaf, Stored):
+            return leaf.source()
+        if not isinstance(leaf, Inert):
+            return leaf
+        if leaf.name == "collections.Counter":  # the milestones of MultiStepLR
+            return Counter(*leaf.parts)
+        raise refuse(
+            label,
+            f"its optimizer's state holds a {leaf.name}, and only plain values and tensors are "
+            "read. Resume it with the code that saved it.",
+        )
+
+    return map_leaves(value, convert)

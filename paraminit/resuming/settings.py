@@ -1,0 +1,125 @@
+"""Whether a saved optimizer is the live one's kind, and which of its groups' settings carry over.
+
+A state dict does not name its optimizer's class, so the kinds are told apart by the names of their
+settings. The Adams of torch and of DeepSpeed count as one kind.
+"""
+
+from typing import Any
+
+import torch
+
+from paraminit.resuming.saved import SavedOptimizer
+from paraminit.weights.checkpoint import refuse
+
+DEEPSPEED_ADAMS = ("FusedAdam", "DeepSpeedCPUAdam")
+_ADAMS = ("Adam", "AdamW", *DEEPSPEED_ADAMS)
+_ADAM_STATE = {"step", "exp_avg", "exp_avg_sq"}
+# Settings that make another algorithm of Adam, and their values where a class lacks them.
+_ADAM_VARIANTS = {"amsgrad": False, "maximize": False, "bias_correction": True}
+# The settings by which torch's optimizers, and the usual others, differ from each other.
+_TELLING = {"betas", "eps", "momentum", "nesterov", "alpha", "rho", "etas", "lambd", "lr_decay"}
+_TELLING |= {"momentum_decay", "amsgrad", "beta2_decay", "ns_steps", "max_coeff", "decay_rate"}
+_DECOUPLED = "decoupled_weight_decay"
+# These say how a step is computed or what is in a group, and stay as the script set them.
+_NOT_RESTORED = {"params", "param_names", "name", "foreach", "fused", "capturable"}
+_NOT_RESTORED |= {"differentiable", _DECOUPLED}
+
+
+def kind_of(optimizer: Any) -> str:
+    return type(optimizer).__name__
+
+
+def is_of_torch(optimizer: Any) -> bool:
+    """Whether it is one of torch's algorithms, or a subclass of one."""
+    homes = {cls.__module__ for cls in type(optimizer).__mro__} - {"torch.optim.optimizer"}
+    return any(home.startswith("torch.optim.") for home in homes)
+
+
+def is_deepspeed_adam(optimizer: Any) -> bool:
+    is_theirs = type(optimizer).__module__.startswith("deepspeed.")
+    return is_theirs and kind_of(optimizer) in DEEPSPEED_ADAMS
+
+
+def own_settings(optimizer: Any, group: dict[str, Any]) -> dict[str, Any]:
+    settings = {k: v for k, v in group.items() if k not in ("params", "param_names")}
+    if is_deepspeed_adam(optimizer):
+        settings[_DECOUPLED] = bool(optimizer.adam_w_mode)
+    return settings
+
+
+def check_kind(saved: SavedOptimizer, optimizer: Any) -> None:
+    kind, own = kind_of(optimizer), own_settings(optimizer, optimizer.param_groups[0])
+    is_adam = is_deepspeed_adam(optimizer) or (is_of_torch(optimizer) and kind in _ADAMS)
+    if saved.kind not in (None, kind, *(_ADAMS if is_adam else ())):
+        cause: str | None = f"it is of {saved.kind}"
+    elif is_adam:
+        cause = _unlike_adam(saved, own)
+    else:
+        either = {key for group in saved.groups for key in group.keys() ^ own.keys()}
+        differing = either & {*_TELLING, _DECOUPLED}
+        cause = f"only one of them has {', '.join(sorted(differing))}" if differing else None
+    if saved.kind is None and _has_own_format(optimizer):
+        raise refuse(
+            saved.label,
+            f"{kind} has a load_state_dict of its own, which may change the state as it reads it. "
+            "Load it with that, and save again with paraminit.save.",
+        )
+    for group in saved.groups:
+        if group.get("weight_decay") and _DECOUPLED in group.keys() & own.keys():
+            if group[_DECOUPLED] != own[_DECOUPLED]:
+                cause = cause or f"it has {_DECOUPLED}={group[_DECOUPLED]}"
+    if cause:
+        raise refuse(
+            saved.label,
+            f"its optimizer is not this {kind}: {cause}. Resume with the optimizer that saved it, "
+            "or leave out optimizer= to start a new one.",
+        )
+
+
+def _has_own_format(optimizer: Any) -> bool:
+    """That of bitsandbytes is known: see `saved.unnested`."""
+    home = type(optimizer).load_state_dict.__module__
+    return not home.startswith(("torch.optim.", "bitsandbytes."))
+
+
+def _unlike_adam(saved: SavedOptimizer, own: dict[str, Any]) -> str | None:
+    for parameter in saved.parameters.values():
+        if parameter.state and parameter.state.keys() - {"max_exp_avg_sq"} != _ADAM_STATE:
+            return f"its state is {', '.join(parameter.state)}"
+    for group in filter(None, saved.groups):
+        if group.keys() & _TELLING - {"amsgrad"} != {"betas", "eps"}:
+            return f"its settings are {', '.join(group)}"
+        if not group.keys() & {"amsgrad", "bias_correction"}:  # such as RAdam
+            return f"its settings are {', '.join(group)}"
+        for key, usual in _ADAM_VARIANTS.items():
+            if group.get(key, usual) != own.get(key, usual):
+                return f"it has {key}={group.get(key, usual)}"
+    return None
+
+
+def carried_over(saved_groups: list[dict[str, Any]]) -> tuple[dict[str, Any], list[str]]:
+    """For a group with parameters of all these: the settings that they share, and the others."""
+    first, *others = saved_groups
+    keys = [key for key in first if key not in _NOT_RESTORED]
+    differing = [k for k in keys if any(k not in o or not is_same(o[k], first[k]) for o in others)]
+    return {key: first[key] for key in keys if key not in differing}, differing
+
+
+def put_settings(group: dict[str, Any], settings: dict[str, Any]) -> None:
+    for key, value in settings.items():
+        if isinstance(group.get(key), torch.Tensor):  # a captured graph or a scheduler holds it
+            group[key].copy_(torch.as_tensor(value, dtype=group[key].dtype))
+        elif key in group and isinstance(value, torch.Tensor) and not value.ndim:
+            group[key] = value.item()
+        else:
+            group[key] = value
+
+
+def is_same(first: Any, second: Any) -> bool:
+    return _plain(first) == _plain(second)
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, torch.Tensor):
+        return value.tolist()
+    return [_plain(item) for item in value] if isinstance(value, list | tuple) else value

@@ -1,0 +1,218 @@
+"""A live optimizer, as the tensors that it steps and the regions of parameters that those hold.
+
+Plainly and under FSDP2, such a tensor is a parameter. FSDP1 and DeepSpeed join ranges of several
+parameters into one flat tensor. Either way a moment has that tensor's shape, and so its regions.
+"""
+
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from paraminit import engines
+from paraminit._compat import torch_dist, zero, zero_optimizers
+from paraminit.engines.interface import LocalShard, WholeTensor
+from paraminit.modules.holdings import join, walk
+from paraminit.modules.matcher import plain_name
+from paraminit.optional import is_instance
+from paraminit.ranks.dtensor import is_dtensor, local
+
+_NAMES = {"fsdp2": "FSDP2", "fsdp1": "FSDP1", "ddp": "DDP"}
+
+
+class Member(NamedTuple):
+    """A parameter in a slot. In a flat one, its elements `held` lie from `offset` on."""
+
+    name: str
+    whole: WholeTensor
+    held: range | None = None
+    offset: int = 0
+
+
+class Slot(NamedTuple):
+    """A key of `optimizer.state`. It `is_master` if the engine copies it to the parameters."""
+
+    tensor: torch.Tensor
+    members: list[Member]
+    optimizer: Any
+    group: dict[str, Any]
+    is_master: bool = False
+
+    @property
+    def state(self) -> dict[str, Any]:
+        return self.optimizer.state.get(self.tensor, {})
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether it is all of one parameter, in that one's shape."""
+        return self.members[0].held is None and not is_dtensor(self.tensor)
+
+    @property
+    def layout(self) -> str:
+        """Equal for two slots if they hold the same elements in the same places."""
+        parts = [
+            (m.name, m.offset, [box for box, _ in self.shard(m, self.tensor).boxes])
+            for m in self.members
+        ]
+        return f"{tuple(local(self.tensor).shape)} {parts}"
+
+    def is_laid_out_like(self, value: object) -> bool:
+        if not isinstance(value, torch.Tensor) or value.shape != self.tensor.shape:
+            return False
+        return getattr(value, "placements", None) == getattr(self.tensor, "placements", None)
+
+    def shard(self, member: Member, values: torch.Tensor) -> LocalShard:
+        """The member's regions in `values`, which is laid out like the slot's own tensor."""
+        values = values.detach()
+        if member.held is None:
+            return LocalShard(values.dtype, engines.owner_of(values).destinations(values))
+        flat = values[member.offset : member.offset + len(member.held)]
+        return LocalShard.of_range(member.whole.shape, member.held.start, flat, ())
+
+
+@dataclass
+class LiveOptimizer:
+    """`optimizer` is the one that steps, inside any wrappers.
+
+    Attributes:
+        engine: The DeepSpeed engine, or None.
+        parameters: All of the model's, by name and in its order. A tied one has several names.
+    """
+
+    optimizer: Any
+    engine: Any
+    slots: list[Slot]
+    parameters: dict[str, WholeTensor]
+    layout: str
+
+    def members(self) -> dict[str, Member]:
+        return {member.name: member for slot in self.slots for member in slot.members}
+
+
+def describe(model: nn.Module, optimizer: Any) -> LiveOptimizer:
+    """Nothing is communicated, and the optimizer is not changed."""
+    while is_instance(optimizer, "accelerate.optimizer", "AcceleratedOptimizer"):
+        optimizer = optimizer.optimizer
+    if not hasattr(optimizer, "param_groups"):
+        raise TypeError(f"optimizer= takes one optimizer, not a {type(optimizer).__name__}.")
+    engines.reshard(model.modules())
+    for wrapper in filter(engines.named("fsdp1").is_wrapper, model.modules()):
+        torch_dist.free_gathered_flat_parameter(wrapper)
+    engine = next(filter(engines.named("deepspeed").is_wrapper, model.modules()), None)
+    if engine is not None:
+        _check_engine(engine, optimizer)
+        optimizer = zero_optimizers.inner_optimizer(engine)
+    parameters = _named_parameters(model)
+    members = {w.identity: Member(name, w) for name, w in reversed(parameters.items())}
+    if engine is not None and zero_optimizers.is_wrapped(engine):
+        slots = list(_slots_of_deepspeed(engine, members))
+    else:
+        slots = list(_slots_of_torch(model, optimizer, members))
+    _check_state_is_by_parameter(optimizer, slots)
+    return LiveOptimizer(optimizer, engine, slots, parameters, _layout(model, engine))
+
+
+def _named_parameters(model: nn.Module) -> dict[str, WholeTensor]:
+    wholes = engines.whole_parameters(model)
+    return {
+        plain_name(join(prefix, key)): whole
+        for prefix, module in walk(engines.inner_model(model), every_name=True)
+        for key, whole in wholes[module].items()
+        if whole is not None
+    }
+
+
+def _slots_of_deepspeed(engine: Any, members: dict[Hashable, Member]) -> Iterator[Slot]:
+    for master in zero_optimizers.masters(engine):
+        held = [
+            _member_for(parameter, members)._replace(held=own, offset=offset)
+            for parameter, own, offset in master.parameters
+        ]
+        if held:
+            yield Slot(master.tensor, held, master.optimizer, master.group, is_master=True)
+
+
+def _slots_of_torch(
+    model: nn.Module, optimizer: Any, members: dict[Hashable, Member]
+) -> Iterator[Slot]:
+    flattened: dict[int, list[Member]] = {}
+    for wrapper in filter(engines.named("fsdp1").is_wrapper, model.modules()):
+        for part in torch_dist.flat_parameter_parts(wrapper):
+            member = members[part.places[0]]
+            if part.offset is not None or part.groups:
+                held = range(part.start, part.start + len(part.values()))
+                member = member._replace(held=held, offset=part.offset or 0)
+            flattened.setdefault(id(part.like), []).append(member)
+    for group in optimizer.param_groups:
+        for tensor in group["params"]:
+            found = flattened.get(id(tensor)) or [_member_for(tensor, members)]
+            if zero.is_partitioned_by_an_optimizer(tensor) or zero.has_partition(tensor):
+                raise ValueError("Under DeepSpeed, pass the engine as the model.")
+            yield Slot(tensor, found, optimizer, group)
+
+
+def _member_for(tensor: torch.Tensor, members: dict[Hashable, Member]) -> Member:
+    if id(tensor) not in members:
+        raise ValueError(
+            f"The optimizer steps a tensor of shape {tuple(tensor.shape)} that is no parameter of "
+            "this model. Make the optimizer after sharding, and pass a module that has all its "
+            "parameters. Under DeepSpeed, pass the engine as the model."
+        )
+    return members[id(tensor)]
+
+
+def _check_engine(engine: Any, optimizer: Any) -> None:
+    if not zero_optimizers.is_optimizer_of(engine, optimizer):
+        raise ValueError("optimizer= is not this DeepSpeed engine's. Pass engine.optimizer.")
+    if zero.has_own_model_parallelism(engine):
+        raise ValueError(
+            "This engine uses DeepSpeed's tensor, pipeline or expert parallelism, under which "
+            "paraminit cannot name the optimizer's state. Use the engine's save_checkpoint and "
+            "load_checkpoint."
+        )
+
+
+def _check_state_is_by_parameter(optimizer: Any, slots: list[Slot]) -> None:
+    """Otherwise a save would look whole, and a resume would start part of the optimizer anew."""
+    held = [
+        each
+        for value in vars(optimizer).values()
+        for each in (value if isinstance(value, list | tuple) else [value])
+    ]
+    stepped = {id(slot.tensor) for slot in slots}
+    if inner := next((each for each in held if isinstance(each, torch.optim.Optimizer)), None):
+        what = f"another optimizer, a {type(inner).__name__}"
+    elif keys := [k for k, state in optimizer.state.items() if id(k) not in stepped and state]:
+        what = "the state of a tensor that it no longer steps"
+        what = what if isinstance(keys[0], torch.Tensor) else repr(keys[0])
+    elif keys := [
+        key for key in _own_state_dict(optimizer) if key not in ("state", "param_groups")
+    ]:
+        what = repr(keys[0])
+    else:
+        return
+    raise ValueError(
+        f"{type(optimizer).__name__} holds {what}, and paraminit moves only state that belongs to "
+        "a parameter. Use its own state_dict() and load_state_dict()."
+    )
+
+
+def _own_state_dict(optimizer: Any) -> dict[str, Any]:
+    """Empty if that is torch's, which has nothing else, and which fails between ZeRO-3's steps."""
+    is_of_torch = type(optimizer).state_dict is torch.optim.Optimizer.state_dict
+    is_listed = any(group["params"] for group in optimizer.param_groups)
+    return optimizer.state_dict() if is_listed and not is_of_torch else {}
+
+
+def _layout(model: nn.Module, engine: Any) -> str:
+    makers = (engines.maker_of(module).name for module in model.modules())
+    name = next((_NAMES[maker] for maker in makers if maker in _NAMES), None)
+    if engine is not None:
+        name = f"ZeRO-{int(engine.zero_optimization_stage())}"
+    elif name is None:
+        name = "DTensors" if any(map(is_dtensor, model.parameters())) else "a plain model"
+    ranks = dist.get_world_size() if dist.is_initialized() else 1
+    return f"{name} on {ranks} rank{'s' * (ranks > 1)}"

@@ -1,0 +1,178 @@
+"""What `save(optimizer=)` adds to a folder, in the format of `resuming/own_format.py`.
+
+A moment is written as a parameter is: whole, from the regions that each rank holds. State that is
+not element by element cannot be joined, so unless its parameter is whole, each rank writes its own.
+"""
+
+import contextlib
+import secrets
+from collections.abc import Hashable
+from pathlib import Path
+from typing import Any, TypeGuard
+
+import torch
+from torch import nn
+
+from paraminit import engines, tape
+from paraminit.errors import RankMismatchError
+from paraminit.fill.copies import short_hash
+from paraminit.ranks import launcher
+from paraminit.ranks.dtensor import is_dtensor
+from paraminit.ranks.peers import Peers
+from paraminit.resuming import engine_state, own_format, settings, slots
+from paraminit.resuming.own_format import InFile, encode
+from paraminit.resuming.placements import as_local_part
+from paraminit.resuming.saved import COUNTERS, is_element_wise, map_leaves
+from paraminit.resuming.slots import Member, Slot
+from paraminit.saving.casting import Cast
+from paraminit.saving.contents import Contents
+from paraminit.saving.held import Held, check_dense
+from paraminit.tape.provenance import sources_in
+
+
+def with_optimizer(contents: Contents, model: nn.Module, optimizer: Any) -> Contents:
+    own = _Description(slots.describe(model, optimizer), model, contents)
+    both = contents._replace(weights=contents.weights | {own_format.STEM: own.tensors})
+
+    def complete(peers: Peers) -> Contents:
+        manifest = own.manifest(peers)
+
+        def write_configs(root: Path) -> None:
+            contents.write_configs(root)
+            (path := root / own_format.MANIFEST).parent.mkdir(exist_ok=True)
+            path.write_text(own_format.dumps(manifest), encoding="utf-8")
+
+        header = {own_format.ID_IN_HEADER: manifest["id"]}
+        return both._replace(write_configs=write_configs, header=header)
+
+    return both._replace(complete=complete)
+
+
+class _Description:
+    """This rank's view of the optimizer. `tensors` are placeholders that read from its slots."""
+
+    def __init__(self, live: slots.LiveOptimizer, model: nn.Module, of_model: Contents) -> None:
+        self.tensors: dict[str, torch.Tensor] = {}
+        self._live, self._stems = live, list(of_model.weights)
+        self._replicas, self._in_weights = engines.declared_replicas(model), _unrounded(of_model)
+        self._parameters: dict[str, dict[str, Any]] = {}
+        self._by_rank: list[Any] = []
+        self._engine = encode(engine_state.state_of(live.engine))
+        for slot in live.slots:
+            self._add(slot)
+
+    def manifest(self, peers: Peers) -> dict[str, Any]:
+        """A collective, since ranks know of different parameters under FSDP1 and in a pipeline."""
+        own = self._parameters, self._by_rank
+        described = {0: own}
+        if peers:
+            hashes = peers.gather(own_hash := short_hash(own))
+            first = min(rank for rank, each in hashes.items() if each == own_hash)
+            described = dict(
+                sorted(peers.gather(own if first == launcher.rank() else None).items())
+            )
+        parameters = _merged({rank: each[0] for rank, each in described.items()})
+        groups: dict[str, tuple[int, Any]] = {}
+        for entry in parameters.values():
+            entry["group"], _ = groups.setdefault(
+                repr(entry["group"]), (len(groups), entry["group"])
+            )
+        manifest = {
+            "format": own_format.FORMAT,
+            "kind": settings.kind_of(self._live.optimizer),
+            "layout": self._live.layout,
+            "weights": self._stems,
+            "engine": self._engine,
+            "groups": [group for _, group in groups.values()],
+            "parameters": parameters,
+            "by_rank": [each for _, by_rank in described.values() for each in by_rank],
+        }
+        # The first rank writes the manifest, and every writer needs its id.
+        return manifest | {"id": peers.first_object(secrets.token_hex(16))}
+
+    def _add(self, slot: Slot) -> None:
+        can_be_cut = is_element_wise(slot.state, slot.is_laid_out_like)
+        is_by_rank = not (can_be_cut or slot.is_whole)
+        if is_by_rank:
+            prefix = f"rank{launcher.rank()}.{slot.members[0].name}"
+            state = encode(self._as_it_is(prefix, slot))
+            self._by_rank.append({"rank": launcher.rank(), "slot": slot.layout, "state": state})
+        group = encode(settings.own_settings(self._live.optimizer, slot.group))
+        for member in slot.members:
+            entry = self._parameters[member.name] = {"group": group}
+            if is_by_rank:
+                entry["is_by_rank"] = True
+            elif slot.state:
+                state = self._cut(slot, member) if can_be_cut else self._as_it_is(member.name, slot)
+                entry["state"] = encode(state)
+            if self._needs_master(slot, member):
+                entry["master"] = encode(self._whole(slot, member, "master", slot.tensor))
+
+    def _needs_master(self, slot: Slot, member: Member) -> bool:
+        """Whether the model's files lack the weight as the optimizer steps it."""
+        if not member.whole.like.requires_grad:
+            return False
+        is_rounded = slot.tensor.dtype != member.whole.like.dtype
+        return is_rounded or member.whole.identity not in self._in_weights
+
+    def _cut(self, slot: Slot, member: Member) -> dict[str, Any]:
+        return {
+            key: value
+            if key in COUNTERS or value is None
+            else self._whole(slot, member, key, value)
+            for key, value in slot.state.items()
+        }
+
+    def _whole(self, slot: Slot, member: Member, key: str, values: torch.Tensor) -> InFile:
+        name, shard = f"{member.name}.{key}", slot.shard(member, values)
+        whole = member.whole._replace(
+            like=torch.empty(0), local_shard=lambda _: contextlib.nullcontext(shard)
+        )
+        replicas = self._replicas.get(whole.identity, ())
+        self.tensors[name] = tape.from_source(Held(name, whole, True, replicas, None))
+        return InFile(name)
+
+    def _as_it_is(self, prefix: str, slot: Slot) -> dict[str, Any]:
+        def put(key: str, leaf: Any) -> Any:
+            if key in COUNTERS or not isinstance(leaf, torch.Tensor):
+                return leaf
+            name = f"{prefix}.{key}"
+            if is_dtensor(leaf):
+                part = as_local_part(name, leaf, slot.tensor)
+                return part._replace(local=put(key, part.local))
+            while name in self.tensors:  # a list of tensors, such as Shampoo's factors
+                name += "+"
+            self.tensors[name] = check_dense(name, leaf)
+            return InFile(name)
+
+        return {
+            key: map_leaves(value, lambda leaf, key=key: put(key, leaf))  # type: ignore[misc]
+            for key, value in slot.state.items()
+        }
+
+
+def _unrounded(contents: Contents) -> set[Hashable]:
+    """The parameters that the model's files have exactly. An adapter's files have few."""
+    tensors = (t for state in contents.weights.values() for t in state.values())
+    sources = (source for t in tensors if tape.is_pending(t) for source in sources_in(t))
+    exact = (each.source if _is_widened(each) else each for each in sources)
+    return {source.identity for source in exact if isinstance(source, Held)}
+
+
+def _is_widened(source: object) -> TypeGuard[Cast]:
+    return isinstance(source, Cast) and source.dtype.itemsize > source.source.dtype.itemsize
+
+
+def _merged(by_rank: dict[int, dict[str, dict[str, Any]]]) -> dict[str, dict[str, Any]]:
+    merged: dict[str, dict[str, Any]] = {}
+    for rank, parameters in by_rank.items():
+        for name, entry in parameters.items():
+            known = merged.setdefault(name, {})
+            for key, value in entry.items():
+                if known.setdefault(key, value) != value:
+                    raise RankMismatchError(
+                        f"The optimizer's {key} for {name} is {value} on rank {rank}, but "
+                        f"{known[key]} on another. Nothing was saved. Step the optimizer and its "
+                        "scheduler on every rank."
+                    )
+    return merged
