@@ -8,19 +8,25 @@ import shutil
 import sys
 import tempfile
 from argparse import Namespace
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 import torch.distributed as dist
 from transformers import PreTrainedConfig
 
+import paraminit
 from corpus import Corpus
 from jobs import Job
 from models import count_parameters
 
 PROGRESS, SIZES = "progress.pt", "sizes.json"
+MODEL, DEEPSPEED = "model", "deepspeed"
+
+
+class Trainer(Protocol):
+    model: Any
+    optimizer: Any
 
 
 class Save(NamedTuple):
@@ -43,10 +49,14 @@ class Saves:
         # What a run must have in common with the one that it resumes.
         self._setup = {
             "model": f"{count_parameters(config, options.lora):,} parameters",
-            "format": _format_of(options),
             "data": corpus.description,
             "seed": f"seed {options.seed}",
         }
+        if options.lora:  # a save has the adapters only, so the base must come as it did
+            base = options.pretrained or ", ".join(map(str, options.weights or ()))
+            self._setup["base"] = f"adapters on {base or 'a new model'}"
+        # paraminit cannot reach state on NVMe, so there DeepSpeed saves and loads it.
+        self._is_on_nvme = options.engine == "deepspeed" and _offloads_to_nvme(options.deepspeed)
 
     def find_last(self) -> Save | None:
         """The last whole save, as rank 0 sees it."""
@@ -72,8 +82,14 @@ class Saves:
                 )
         return save
 
-    def restore(self, save: Save) -> int:
-        """Put back the data position and this rank's generators. Returns the steps done."""
+    def restore(self, save: Save, trainer: Trainer) -> int:
+        """With the data position and this rank's generators. Returns the steps done."""
+        if not self._is_on_nvme:
+            paraminit.load(trainer.model, _checkpoint_in(save.folder), optimizer=trainer.optimizer)
+        elif not (save.folder / DEEPSPEED).is_dir():
+            sys.exit(f"{save.folder} was saved without offload to NVMe. Resume it without.")
+        elif trainer.model.load_checkpoint(str(save.folder), DEEPSPEED)[0] is None:
+            sys.exit(f"DeepSpeed could not load {save.folder}. Use the config that saved it.")
         self._corpus.position = save.position
         states = save.generators.get(self._job.data_rank, {})  # a new rank keeps its own seed
         for kind in states.keys() & self._generators.keys():
@@ -81,7 +97,7 @@ class Saves:
         self._job.say(f"Resumed from {save.folder}")
         return save.step
 
-    def write(self, step: int, write_model_and_optimizer: Callable[[Path], None]) -> None:
+    def write(self, step: int, trainer: Trainer) -> None:
         unfinished, folder = self._root / "unfinished", self._root / f"step-{step}"
         progress = self._progress(step)
         if dist.get_rank() == 0:
@@ -91,7 +107,10 @@ class Saves:
             torch.save(progress, unfinished / PROGRESS)
         dist.barrier()
         _require_everywhere(unfinished / PROGRESS)
-        write_model_and_optimizer(unfinished)
+        if self._is_on_nvme:
+            trainer.model.save_checkpoint(str(unfinished), DEEPSPEED)
+        else:
+            paraminit.save(trainer.model, unfinished / MODEL, optimizer=trainer.optimizer)
         dist.barrier()
         if dist.get_rank() == 0:
             files = [path for path in unfinished.rglob("*") if path.is_file()]
@@ -140,10 +159,17 @@ def _check_sizes(folder: Path) -> None:
             raise ValueError(f"{name} has {found:,} bytes, and was saved with {size:,}.")
 
 
-def _format_of(options: Namespace) -> str:
-    if options.engine != "deepspeed":
-        return "torch's engines"
-    return f"ZeRO stage {options.deepspeed.get('zero_optimization', {}).get('stage', 0)}"
+def _checkpoint_in(folder: Path) -> Path:
+    """Earlier releases wrote DeepSpeed's own folder, or `model/` with `optimizer/` beside it."""
+    if (folder / DEEPSPEED).is_dir():
+        return folder / DEEPSPEED
+    return folder if (folder / "optimizer").is_dir() else folder / MODEL
+
+
+def _offloads_to_nvme(config: dict[str, Any]) -> bool:
+    zero = config.get("zero_optimization", {})
+    offloads = (zero.get(key) or {} for key in ("offload_optimizer", "offload_param"))
+    return any(offload.get("device") == "nvme" for offload in offloads)
 
 
 def _step_of(folder: Path) -> int:

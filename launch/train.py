@@ -49,9 +49,9 @@ def train(job: Job, options: Namespace) -> None:
         startup.compare_with_plain_build(model, config, job, options)
 
     kind = ZeroTrainer if options.engine == "deepspeed" else TorchTrainer
-    trainer = kind(model, job, options, last_save)
+    trainer = kind(model, job, options)
     torch.manual_seed(options.seed + 1 + job.data_rank)  # dropout differs where the data does
-    done = saves.restore(last_save) if last_save else 0
+    done = saves.restore(last_save, trainer) if last_save else 0
 
     for step in range(done + 1, options.steps + 1):
         tokens, weight = corpus.next_batch(job.data_rank, job.data_ranks)
@@ -60,7 +60,7 @@ def train(job: Job, options: Namespace) -> None:
         loss = trainer.step(tokens.to(job.device), weight)
         job.say(f"step {step:>3}  loss {job.mean(loss):.5f}")
         if options.checkpoints and (step % options.save_every == 0 or step == options.steps):
-            saves.write(step, trainer.save)
+            saves.write(step, trainer)
 
     if options.export:
         paraminit.save(model, options.export)

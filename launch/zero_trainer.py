@@ -1,7 +1,5 @@
-"""Steps and checkpoints under DeepSpeed, which is imported only if it is asked for."""
+"""Steps under DeepSpeed, which is imported only if it is asked for."""
 
-import os
-import shlex
 import sys
 from argparse import Namespace
 from pathlib import Path
@@ -11,9 +9,6 @@ import torch
 from torch import nn
 
 from jobs import Job
-from saves import Save
-
-TAG, UNIVERSAL_TAG = "deepspeed", "universal"
 
 
 def load_zero_config(source: Path | str | dict[str, Any], options: Namespace) -> dict[str, Any]:
@@ -48,7 +43,7 @@ def load_zero_config(source: Path | str | dict[str, Any], options: Namespace) ->
 
 
 class ZeroTrainer:
-    def __init__(self, model: nn.Module, job: Job, options: Namespace, save: Save | None) -> None:
+    def __init__(self, model: nn.Module, job: Job, options: Namespace) -> None:
         import deepspeed
 
         share = -(-options.batch_size // job.data_ranks)
@@ -56,36 +51,13 @@ class ZeroTrainer:
             "train_micro_batch_size_per_gpu": share,
             "train_batch_size": share * job.data_ranks,
         }
-        tag = _tag_to_load(save, job) if save else None
-        config["checkpoint"] = config.get("checkpoint", {}) | {
-            "load_universal": tag == UNIVERSAL_TAG
-        }
         trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
         optimizer = torch.optim.AdamW(trainable, options.lr, fused=True)
-        self._engine, *_ = deepspeed.initialize(model=model, optimizer=optimizer, config=config)
-        self.optimizer = self._engine.optimizer
-        if save and self._engine.load_checkpoint(str(save.folder), tag)[0] is None:
-            sys.exit(f"DeepSpeed could not load {save.folder}. Use the config that saved it.")
+        self.model, *_ = deepspeed.initialize(model=model, optimizer=optimizer, config=config)
+        self.optimizer = self.model.optimizer
 
     def step(self, tokens: torch.Tensor, weight: float) -> torch.Tensor:
-        loss = self._engine(input_ids=tokens, labels=tokens, use_cache=False).loss * weight
-        self._engine.backward(loss)
-        self._engine.step()
+        loss = self.model(input_ids=tokens, labels=tokens, use_cache=False).loss * weight
+        self.model.backward(loss)
+        self.model.step()
         return loss
-
-    def save(self, folder: Path) -> None:
-        self._engine.save_checkpoint(str(folder), TAG)
-
-
-def _tag_to_load(save: Save, job: Job) -> str:
-    """A ZeRO checkpoint fits only the ranks that wrote it, until DeepSpeed's tool converts it."""
-    if len(save.generators) == job.data_ranks:
-        return TAG
-    if (save.folder / "latest_universal").exists():  # the tool writes this last
-        return UNIVERSAL_TAG
-    source, target = (shlex.quote(os.fspath(save.folder / tag)) for tag in (TAG, UNIVERSAL_TAG))
-    sys.exit(
-        f"{save.folder} is partitioned for {len(save.generators)} rank(s), not {job.data_ranks}. "
-        "Convert it, and start again:\n  python -m deepspeed.checkpoint.ds_to_universal "
-        f"--inject_missing_state --input_folder {source} --output_folder {target}"
-    )

@@ -1,47 +1,37 @@
 import functools
-import io
 import os
-import shlex
 import signal
-import sys
 
 import pytest
-import torch
 import torch.distributed as dist
 import transformers
 
+from paraminit.disk.writing import NewFile
 from tests.launch.running import (
     STEPS,
     TINY,
     ZERO,
     assert_exported_plainly,
     losses,
-    output_of,
     refusal,
-    started,
     train,
 )
 
 
 def die_while_saving_step(step):
-    """The last rank gets SIGKILL with half of one of its files written."""
+    """The first rank gets SIGKILL with the header of one of its files written."""
     import saves
 
-    write, save = saves.Saves.write, torch.save
+    write, append = saves.Saves.write, NewFile.append
 
-    def save_half(value, file, *args, **kwargs):
-        if isinstance(file, io.BytesIO):  # a message to other ranks
-            return save(value, file, *args, **kwargs)
-        save(value, file, *args, **kwargs)
-        if isinstance(file, str):
-            os.truncate(file, os.path.getsize(file) // 2)
-        else:
-            file.flush()
-        os.kill(os.getpid(), signal.SIGKILL)
+    def append_and_die(self, data):
+        append(self, data)
+        if len(data):
+            os.kill(os.getpid(), signal.SIGKILL)
 
     def write_and_die(self, now, *arguments):
-        if now == step and dist.get_rank() == dist.get_world_size() - 1:
-            torch.save = save_half
+        if now == step and dist.get_rank() == 0:
+            NewFile.append = append_and_die
         write(self, now, *arguments)
 
     saves.Saves.write = write_and_die
@@ -51,8 +41,7 @@ def train_until_killed(ranks, flags, folder):
     with pytest.raises(AssertionError, match=r"died|Connection (closed|reset)"):
         train(ranks, *flags, prepare=functools.partial(die_while_saving_step, 4))
     assert sorted(path.name for path in folder.iterdir()) == ["step-2", "unfinished"]
-    written = [path for path in (folder / "unfinished").glob("*/*") if path.stat().st_size]
-    assert written, "the save had not begun"
+    assert list((folder / "unfinished").rglob("*.safetensors")), "the save had not begun"
 
 
 def assert_goes_on_from_step_2(output, plain):
@@ -63,7 +52,8 @@ def assert_goes_on_from_step_2(output, plain):
 @pytest.mark.parametrize(
     ("before", "ranks", "after"),
     [
-        ("fsdp2", 3, "fsdp2"),
+        ("deepspeed", 3, "fsdp2"),
+        pytest.param("fsdp2", 3, "deepspeed", marks=pytest.mark.slow),
         pytest.param("fsdp2-tp", 1, "ddp", marks=pytest.mark.slow),
         pytest.param("ddp", 4, "fsdp2-tp", marks=pytest.mark.slow),
         pytest.param("fsdp1", 3, "fsdp1", marks=pytest.mark.slow),
@@ -79,25 +69,36 @@ def test_a_run_killed_while_saving_resumes_on_other_ranks(before, ranks, after, 
     assert sorted(os.listdir(tmp_path)) == ["export", "step-2", "step-4", "step-6"]
 
 
+def save_as_on_nvme():
+    """Earlier releases saved so under every DeepSpeed config."""
+    import saves
+
+    saves._offloads_to_nvme = lambda config: True
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("stage", [1, 2, 3])
-def test_deepspeed_resumes_on_other_ranks_after_the_conversion_that_it_names(
-    stage, plain, tmp_path
-):
-    common = [*TINY, "--steps", STEPS, "--checkpoints", tmp_path, "--save-every", 2]
+def test_a_save_of_deepspeed_s_own_resumes_with_its_code_and_with_ours(stage, plain, tmp_path):
+    common = [*TINY, "--checkpoints", tmp_path, "--save-every", 2]
     flags = [*common, "--deepspeed", ZERO / f"stage{stage}.json"]
-    train_until_killed(2, flags, tmp_path)
-    assert f"is of ZeRO stage {stage}, but this run is of torch's" in refusal(1, *common)
-    other = ZERO / f"stage{stage % 3 + 1}.json"
-    assert f"is of ZeRO stage {stage}, but" in refusal(2, *common, "--deepspeed", other)
+    first = train(2, *flags, "--steps", 2, prepare=save_as_on_nvme)
+    second = train(2, *flags, "--steps", 4, prepare=save_as_on_nvme)
+    assert (tmp_path / "step-4" / "deepspeed").is_dir()
+    third = train(3, *common, "--steps", STEPS)
+    assert losses(first + second + third) == pytest.approx(plain.losses, abs=1e-4)
+    assert "saved without offload to NVMe" in refusal(2, *flags, prepare=save_as_on_nvme)
 
-    message = refusal(3, *flags)
-    assert "partitioned for 2 rank(s), not 3" in message
-    python, *command = shlex.split(message.strip().splitlines()[-1])
-    assert python == "python"
-    with started(sys.executable, *command) as conversion:
-        output_of(conversion)
-    assert_goes_on_from_step_2(train(3, *flags), plain)
+
+@pytest.mark.slow
+def test_adapters_resume_only_on_the_base_that_they_were_trained_on(tmp_path):
+    train(1, *TINY, "--steps", 1, "--export", tmp_path / "base")
+    flags = [*TINY, "--lora", 2, "--steps", 4, "--save-every", 2, "--checkpoints", tmp_path]
+    based = [*flags, "--weights", tmp_path / "base"]
+    unbroken = losses(train(2, *based))
+    (tmp_path / "step-4").rename(tmp_path / "step-4.old")
+    assert "but this run is of adapters on a new model" in refusal(1, *flags)
+    resumed = losses(train(3, *based, "--engine", "deepspeed"))
+    assert resumed == pytest.approx({3: unbroken[3], 4: unbroken[4]}, abs=1e-4)
 
 
 def test_dropout_goes_on_as_in_an_unbroken_run(tmp_path):
@@ -135,8 +136,8 @@ def test_another_seed_other_data_or_a_truncated_save_is_named(tmp_path):
     assert "is of seed 0, but this run is of seed 1" in refusal(1, *flags, "--seed", 1)
     (tmp_path / "text").write_text("other words " * 100)
     assert "this run is of 37 sequences" in refusal(1, *flags, "--text", tmp_path / "text")
-    os.truncate(next(tmp_path.glob("step-1/optimizer/*.distcp")), 100)
-    assert ".distcp has 100 bytes, and was saved with" in refusal(1, *flags)
+    os.truncate(tmp_path / "step-1/model/optimizer_state/state.safetensors", 100)
+    assert "state.safetensors has 100 bytes, and was saved with" in refusal(1, *flags)
 
 
 @pytest.mark.parametrize("flag", ["--export", "--checkpoints"])
