@@ -1,11 +1,13 @@
 """Who is calling: every use of stack frames. tests/compat/test_frames.py checks each one."""
 
 import copy
+import dis
 import functools
 import itertools
 import sys
 import sysconfig
 from collections.abc import Iterator, Mapping
+from types import CodeType
 from types import FrameType as Frame
 from typing import Any, NamedTuple
 
@@ -188,6 +190,27 @@ def is_initializing_a_matrix() -> bool:
         frame.f_code.co_name in names and frame.f_globals is vars(torch.nn.init)
         for frame in _stack()
     )
+
+
+def needs_other_length(depth: int, length: int) -> bool:
+    """Whether the code `depth` calls above the one who asks would raise on a result of `length`.
+
+    It sees a result that is unpacked or indexed by a literal at once: `a, b = f()` or `f()[1]`.
+    """
+    frame = sys._getframe(depth + 1)
+    first, second = _next_instructions(frame.f_code, frame.f_lasti)
+    if first.opname == "UNPACK_SEQUENCE":
+        return first.argval != length
+    is_literal = first.opname in ("LOAD_CONST", "LOAD_SMALL_INT") and type(first.argval) is int
+    is_index = second.opname == "BINARY_SUBSCR" or second.argrepr == "[]"
+    return is_literal and is_index and not -length <= first.argval < length
+
+
+@functools.lru_cache(maxsize=256)
+def _next_instructions(code: CodeType, offset: int) -> tuple[dis.Instruction, dis.Instruction]:
+    every = [each for each in dis.get_instructions(code) if each.opname != "EXTENDED_ARG"]
+    first, second, *_ = [each for each in every if each.offset > offset] + every[-1:] * 2
+    return first, second
 
 
 def imports_under_way() -> int:

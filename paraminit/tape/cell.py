@@ -80,6 +80,8 @@ class Cell:
     # Sharding put another parameter in this one's place, so asking for its gradient is an error.
     is_replaced: bool = False
     is_page_locked: bool = False
+    # Its device has room for a part of it only, so a fill before sharding uses the host's memory.
+    fills_early_on_host: bool = False
     # How many elements past an aligned address its memory would begin, as in a mapped file.
     misalignment: int = 0
     dtype: torch.dtype = field(init=False)
@@ -158,7 +160,7 @@ class Cell:
             if self.state is State.HELD and self.tape.early_bytes < LARGE:  # warn once
                 self.tape.early_bytes += self.node.numel * self.dtype.itemsize
                 warn_if_large(self.tape.early_bytes, f"A lazy model is being filled for {why}")
-            real = self.compute(self.device)
+            real = self.compute(CPU if self.fills_early_on_host else self.device)
             note_early(real, why)
             self.install(real)
             return real

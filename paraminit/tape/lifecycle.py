@@ -54,6 +54,11 @@ def hold(tensor: torch.Tensor) -> None:
         settle(tensor, "")  # another view of its storage may have filled it
 
 
+def fill_early_on_host(tensor: torch.Tensor) -> None:
+    """If code needs the memory of this placeholder or of a copy of it, keep that off the GPU."""
+    _cell(tensor).fills_early_on_host = True
+
+
 def retire(tensor: torch.Tensor) -> None:
     """Mark a parameter that sharding replaced, so that an optimizer holding it raises."""
     if is_pending(tensor):

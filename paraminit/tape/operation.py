@@ -165,6 +165,8 @@ class Operation:
             source.is_sharded = (source.moved_from or source).is_sharded = True
         elif cell.device != source.device and self._is_move_to_mesh:
             cell.moved_from = source.moved_from or source
+        if self.traits.name in ("_to_copy", "clone"):
+            cell.fills_early_on_host = source.fills_early_on_host
         if cell.whole is not None:
             cell.state, cell.lease = State.HELD, Lease.take()
 

@@ -14,8 +14,15 @@ class Patch(NamedTuple):
     value: Any
 
 
+# Patches that have ended while another one lay on top, each with the value that it replaced.
+_covered: dict[int, tuple[Patch, Any]] = {}
+
+
 class SharedPatches:
-    """A context manager that threads may enter and nest freely: the last one out restores."""
+    """A context manager that threads may enter and nest freely: the last one out restores.
+
+    Two of them may patch one attribute, and end in either order.
+    """
 
     def __init__(self, patches: Callable[[], Iterable[Patch]]) -> None:
         self._patches = patches
@@ -40,14 +47,10 @@ class SharedPatches:
     def __exit__(self, *_: object) -> None:
         with self._lock:
             self._users -= 1
-            while self._undo and not self._users:
-                (owner, name, value), original = self._undo.pop()
-                if vars(owner).get(name) is not value:
-                    continue  # someone has replaced ours since, and theirs should stay
-                if original is _ABSENT:
-                    _plain(owner).__delattr__(owner, name)
-                else:
-                    _plain(owner).__setattr__(owner, name, original)
+            if not self._users:
+                _covered.update({id(each): each for each in self._undo})
+                self._undo.clear()
+                _undo_those_on_top()
 
     def extend(self, patches: Iterable[Patch]) -> None:
         """Add patches for as long as the block lasts. Outside it, do nothing."""
@@ -55,6 +58,21 @@ class SharedPatches:
             for patch in patches if self._users else ():
                 self._undo.append((patch, vars(patch.owner).get(patch.name, _ABSENT)))
                 _plain(patch.owner).__setattr__(*patch)
+
+
+def _undo_those_on_top() -> None:
+    """A patch that someone has replaced since waits until they have put it back."""
+    is_done = False
+    while not is_done:
+        is_done = True
+        for key, ((owner, name, value), original) in reversed(_covered.copy().items()):
+            # Another thread, or a finalizer, may be here too. The one that pops it undoes it.
+            if vars(owner).get(name) is value and _covered.pop(key, None):
+                is_done = False
+                if original is _ABSENT:
+                    _plain(owner).__delattr__(owner, name)
+                else:
+                    _plain(owner).__setattr__(owner, name, original)
 
 
 def _plain(owner: type | ModuleType) -> Any:

@@ -142,6 +142,15 @@ class Placeholder(Metadata):
         vars(twin).update(copy.deepcopy(attributes(self), memo))
         return twin
 
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        cell = self._cell
+        if not (cell.stays_lazy and cell.fills_early_on_host and cell.device.type != "cpu"):
+            return settle(self, "__reduce_ex__()").__reduce_ex__(protocol)
+        # Filling it would take it off its device, so a copy is pickled.
+        twin = torch_tensor.make_subclass(_class_when_filled(self), read(self), self.requires_grad)
+        vars(twin).update(attributes(self))
+        return twin.__reduce_ex__(protocol)
+
     def __repr__(self, **_: Any) -> str:  # type: ignore[override]
         cell = self._cell
         if not cell.stays_lazy:
@@ -193,7 +202,7 @@ def _needs_memory(name: str) -> Callable[..., Any]:
 for _name in ("__bool__", "__int__", "__index__", "__float__", "__complex__", "item", "tolist"):
     setattr(Placeholder, _name, _reads(_name))
 for _name in (
-    *("numpy", "__array__", "__dlpack__", "const_data_ptr", "__reduce_ex__"),
+    *("numpy", "__array__", "__dlpack__", "const_data_ptr"),
     *("untyped_storage", "storage", "share_memory_", "as_subclass", "apply_", "map_", "map2_"),
 ):
     if hasattr(torch.Tensor, _name):
@@ -310,10 +319,13 @@ def _fill_assigned_data(tensor: torch.Tensor, other: torch.Tensor) -> None:
             bind(other, "assignment to the .data of a real tensor")
 
 
+def _class_when_filled(tensor: Placeholder) -> type[torch.Tensor]:
+    is_parameter = tensor.real_class is torch.Tensor and isinstance(tensor, nn.Parameter)
+    return nn.Parameter if is_parameter else tensor.real_class
+
+
 def _replace(tensor: Placeholder, real: torch.Tensor, keep_history: bool = True) -> None:
-    cls = tensor.real_class
-    if cls is torch.Tensor and isinstance(tensor, nn.Parameter):
-        cls = nn.Parameter
+    cls = _class_when_filled(tensor)
     with torch_ops.no_torch_function(), torch_ops.no_dispatch(), torch.inference_mode(False):
         grad = None
         if keep_history and tensor.requires_grad and not _is_leaf(tensor):

@@ -26,6 +26,19 @@ def mesh():
     dist.destroy_process_group()
 
 
+def test_a_result_that_is_unpacked_or_indexed_at_once_is_seen():
+    seen = []
+
+    def pair():
+        seen.append(frames.needs_other_length(1, 1))
+        return 1, 2
+
+    first, second = pair()
+    assert pair()[1] == second and pair()[-2] == first
+    assert pair()[0] == first and pair()[-1] == second and len(pair()) == 2
+    assert seen == [True] * 3 + [False] * 3
+
+
 def linear():
     return nn.Linear(4, 2 * WORLD_SIZE, bias=False)
 

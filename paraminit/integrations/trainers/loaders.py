@@ -90,12 +90,14 @@ def change(model: nn.Module, call: Callable[[], Any]) -> Any:
 
 def use(stock: Stock, model: nn.Module, *args: Any, **kwargs: Any) -> Any:
     """Fills the model whole first."""
+    zero3.keep_off_the_gpu(model)
     handover.fill_whole(model, f"{stock.__name__}() needs its values")
     return stock(model, *args, **kwargs)
 
 
 def fill_all() -> None:
     for model in () if tape.is_recording() else list(_made):
+        zero3.keep_off_the_gpu(model)
         handover.fill_whole(model, "paraminit was turned off")
 
 

@@ -40,6 +40,7 @@ from paraminit.managed.targets import find_targets
 from paraminit.modules.holdings import Kind, holder_of, registered, unregistered, walk
 from paraminit.ranks import devices, peers
 from paraminit.ranks.checksum import Placed, checksum
+from paraminit.tape.lifecycle import fill_early_on_host
 from paraminit.tape.provenance import is_cast_of
 from paraminit.weights.boxes import whole
 
@@ -85,11 +86,13 @@ def adopt(model: nn.Module, config: ZeroConfig) -> None:
     join_job()
     partitions = new_partitions(config, config.dtype(), peers.world(), [])
     partitions.replace_linear()  # already, since DeepSpeed's rounds a sum with a bias differently
+    _bind_lazy(model, partitions.device)
     found, trial = find_targets([model]), zero3_empty.Trial()
     for target in (each for each in found if each.kind is Kind.PARAMETER):
         parameter = target.tensor
         value = parameter.data
         if target.is_pending:
+            fill_early_on_host(parameter)
             value = tape.destined_for(parameter, parameter.device)
         number = partitions.reserve_id()
         notes[parameter] = Note(target.name, value, number, partitions, weakref.ref(model), trial)
@@ -116,6 +119,12 @@ def forget(model: nn.Module) -> None:
         zero3_empty.unwatch(parameter)
     for module in () if is_lazy(model) else model.modules():
         unguard(module)
+
+
+def keep_off_the_gpu(model: nn.Module) -> None:
+    """For a model that is about to be filled whole, where `zero.Init`'s would stay partitioned."""
+    if any(each in notes for each in model.parameters()):
+        _bind_lazy(model, devices.CPU)
 
 
 def need_whole(model: nn.Module) -> None:
@@ -208,6 +217,12 @@ def _end_gathering(stock: Stock, block: Any, *args: Any) -> Any:
     return result
 
 
+def _bind_lazy(model: nn.Module, device: torch.device) -> None:
+    lazy = (held for held in registered(walk(model)) if tape.is_pending(held.tensor))
+    place = devices.CPU if device.type == "cpu" else device
+    bind(((held, place) for held in lazy), unregistered(walk(model)))
+
+
 def _trials_of(model: nn.Module) -> set[zero3_empty.Trial]:
     return {notes[each].trial for each in model.parameters() if each in notes}
 
@@ -231,7 +246,7 @@ def _value_of(parameter: torch.Tensor) -> torch.Tensor:
     is_lazy = tape.is_pending(parameter) and tape.is_pending(note.value)
     if is_lazy and is_cast_of(tape.recording(note.value).ref, tape.recording(parameter).ref):
         return note.value
-    if not note.trial.needs_whole:
+    if not (note.trial.needs_whole and parameter.numel()):
         if is_lazy or not _holds(parameter, note.value):
             _tell(note, _WRITE_IS_LOST)
         return note.value

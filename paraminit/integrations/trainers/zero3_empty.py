@@ -5,10 +5,12 @@ There, `weight.data.normal_()` succeeds, draws no random numbers and changes not
 dropped when the partition is made. The second has no plain result, and gets all its writes.
 
 To tell them apart, each torch call on such a parameter, or on a tensor computed from it, is first
-tried on tensors of the shapes that `zero.Init` would have given.
+tried on tensors of the shapes that `zero.Init` would have given. A script that asks for such a
+shape gets it, and so branches as it does plainly, until it is known to need whole tensors.
 """
 
 import contextlib
+import inspect
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
@@ -18,10 +20,13 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from paraminit import tape
 from paraminit._compat import frames, torch_device, torch_ops
+from paraminit.integrations.trainers.wrappers import State
 from paraminit.ranks import devices
 from paraminit.tape.placeholder import WATCHERS, is_query, tensors_in
 
 _VIEW_PROPERTIES = ("data", "T", "mT", "real")
+_SIZES = ("shape", "size", "ndim", "dim", "ndimension", "numel", "nelement", "nbytes", "__len__")
+_FACTORIES = ("new_empty", "new_zeros", "new_ones", "new_full", "new_tensor")
 
 
 class Trial:
@@ -29,16 +34,20 @@ class Trial:
 
     Attributes:
         needs_whole: Whether the script has done something that fails under `zero.Init`.
+        has_shown_empty: Whether the script has been told the size of an empty tensor.
     """
 
     def __init__(self) -> None:
-        self.needs_whole = False
+        self.needs_whole = self.has_shown_empty = False
         # For each generator: its state, and where the draws on empty tensors would have left it.
         self._ahead: dict[torch.Generator, tuple[torch.Tensor, torch.Tensor]] = {}
 
     def watch(self, parameter: torch.Tensor) -> None:
         _empty[parameter] = _Empty((0,), self)
-        WATCHERS[:] = [_try_on_empty_tensors]
+        if not WATCHERS:  # no earlier, since it slows down every placeholder
+            WATCHERS.append(_try_on_empty_tensors)
+            for name in _SIZES:
+                setattr(tape.Placeholder, name, _Size(name))
 
     def fail(self) -> None:
         """From here on, the script runs as it would on a whole model."""
@@ -79,8 +88,51 @@ def unwatch(parameter: torch.Tensor) -> None:
     _empty.pop(parameter, None)
 
 
+class _Size:
+    """An attribute of placeholders that tells a size. torch and paraminit get the true one."""
+
+    def __init__(self, name: str) -> None:
+        self._name, self._true = name, inspect.getattr_static(tape.Placeholder, name)
+
+    def __get__(self, tensor: torch.Tensor | None, owner: type) -> Any:
+        true = self._true.__get__(tensor, owner)
+        if tensor is None or not _seems_empty(tensor, frames.calling_module(1)):
+            return true
+        shape, trial = _empty[tensor]
+        with torch_ops.plain_torch():
+            plain = getattr(torch.empty(shape, dtype=tensor.dtype, device="meta"), self._name)
+
+        def choose(plain: Any, true: Any) -> Any:
+            if isinstance(plain, torch.Size) and frames.needs_other_length(2, len(plain)):
+                trial.fail()  # as in `rows, columns = weight.shape`
+                return true
+            trial.has_shown_empty = True
+            return plain
+
+        def method(*args: Any, **kwargs: Any) -> Any:
+            whole_answer = true(*args, **kwargs)
+            try:
+                return choose(plain(*args, **kwargs), whole_answer)
+            except IndexError:
+                trial.fail()
+                return whole_answer
+
+        return method if callable(true) else choose(plain, true)
+
+
+def _seems_empty(tensor: torch.Tensor, caller: str | None) -> bool:
+    # DeepSpeed looks at a parameter that has no partition yet only in order to make one.
+    if frames.is_plumbing_module(caller) or str(caller).startswith("deepspeed.runtime."):
+        return False
+    if not State.is_enabled or getattr(_this_thread, "is_trying", False):
+        return False
+    return tensor in _empty and tape.is_pending(tensor) and not _empty[tensor].trial.needs_whole
+
+
 def _try_on_empty_tensors(func: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """Returns NotImplemented for a call that is of no interest."""
+    if func is torch.numel and args and _seems_empty(args[0], frames.calling_module(2)):
+        return torch.Size(_empty[args[0]].shape).numel()
     if not _empty or getattr(_this_thread, "is_trying", False) or _only_asks(func):
         return NotImplemented
     tensors = tensors_in((*args, *kwargs.values()))
@@ -92,6 +144,11 @@ def _try_on_empty_tensors(func: Any, types: Any, args: Any, kwargs: dict[str, An
         for trial in trials:
             trial.fail()
         return NotImplemented
+
+    if getattr(func, "__name__", "") in _FACTORIES and len(tensors) == 1:
+        # They use only its dtype and device. A real result draws from that device's generator.
+        like = torch.empty(0, dtype=args[0].dtype, device=args[0].device)
+        return func(like, *args[1:], **kwargs)
 
     def call() -> Any:
         return tape.Placeholder.__torch_function__(func, types, args, kwargs)
@@ -118,25 +175,42 @@ def _compare(
     try:
         with torch_ops.plain_torch():
             stand_ins = {id(tensor): _stand_in(tensor) for tensor in tensors}
-            options = {name: _replaced(value, stand_ins) for name, value in kwargs.items()}
-            plain = func(*_replaced(args, stand_ins), **options)
+            plain = _call_on(stand_ins, func, args, kwargs)
     except (RuntimeError, IndexError, ValueError):
         result = call()  # if it raises on whole tensors too, a script may be catching that
         for trial in trials:
             trial.fail()
         return result
-    try:
-        with trials[0].drawing_aside(generators):
-            result = call()
-    except RuntimeError:
-        if all(tensor.numel() for tensor in tensors):
-            raise
-        # A whole parameter has met one that is partitioned already. Plainly both are empty.
-        return next((each for each in tensors if stand_ins[id(each)] is plain), plain)
+    # The script may have passed an empty tensor or its shape, which no whole tensor fits.
+    may_not_fit = trials[0].has_shown_empty or not all(tensor.numel() for tensor in tensors)
+    if may_not_fit and not _fits_whole_shapes(func, args, kwargs):
+        if given := [each for each in tensors if stand_ins[id(each)] is plain]:
+            return given[0]
+        device = kwargs.get("device") or tensors[0].device
+        return torch_ops.tree_map_only(torch.Tensor, lambda each: each.to(device), plain)
+    with trials[0].drawing_aside(generators):
+        result = call()
     for ours, theirs in zip(tensors_in([result]), tensors_in([plain]), strict=False):
         if ours.shape != theirs.shape:
             _empty[ours] = _Empty(tuple(theirs.shape), trials[0])
     return result
+
+
+def _fits_whole_shapes(func: Any, args: Any, kwargs: dict[str, Any]) -> bool:
+    """Tried on the meta device, since a call that fails on a placeholder fills it first."""
+    with torch_ops.plain_torch(), torch.no_grad():
+        tensors = tensors_in((*args, *kwargs.values()))
+        twins = {id(t): torch.empty(t.shape, dtype=t.dtype, device="meta") for t in tensors}
+        try:
+            _call_on(twins, func, args, kwargs)
+        except (RuntimeError, IndexError, ValueError, TypeError) as error:
+            return isinstance(error, NotImplementedError) or "meta" in str(error).lower()
+    return True
+
+
+def _call_on(others: dict[int, torch.Tensor], func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    options = {name: _replaced(value, others) for name, value in kwargs.items()}
+    return func(*_replaced(args, others), **options)
 
 
 def _stand_in(tensor: torch.Tensor) -> torch.Tensor:

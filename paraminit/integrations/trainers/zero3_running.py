@@ -38,6 +38,7 @@ def prepare_to_run(module: nn.Module, model: nn.Module, inputs: Sequence[torch.T
         return
     device = inputs[0].device if inputs else devices.CPU
     _undo_partitions(released := list(filter(_is_released, model.parameters())), device)
+    zero3.undo_casts(each for each in model.parameters() if not each.numel())  # assigned as empty
     zero3.need_whole(model)
     movable = (held for held in registered(walk(model)) if not zero.has_partition(held.tensor))
     bind(((held, device) for held in movable), unregistered(walk(model)))

@@ -55,6 +55,17 @@ def test_disable_puts_back_every_attribute_and_blocks_may_nest():
     assert installed() == before and sys.meta_path == finders
 
 
+@pytest.mark.parametrize("line_first", [True, False])
+def test_the_line_and_a_block_may_end_in_either_order(line_first):
+    before, steps = installed(), [paraminit.enable, lambda: paraminit.InitContext(lazy=True)]
+    first, second = contextlib.ExitStack(), contextlib.ExitStack()
+    for stack, step in zip((first, second), steps if line_first else steps[::-1], strict=True):
+        stack.enter_context(step())
+    first.close()
+    second.close()
+    assert installed() == before
+
+
 def test_from_config_is_lazy_and_draws_what_it_would(llama):
     def build():
         torch.manual_seed(3)

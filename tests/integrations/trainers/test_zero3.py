@@ -3,10 +3,11 @@
 import copy
 import datetime
 import io
+import tempfile
 
 import pytest
 import torch
-from peft import LoraConfig, get_peft_model, prepare_model_for_kbit_training
+from peft import LoraConfig, PromptTuningConfig, get_peft_model, prepare_model_for_kbit_training
 from torch import nn
 from transformers.integrations import HfDeepSpeedConfig
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
@@ -105,8 +106,58 @@ def written_on_the_gpu(model, seen):
 
 def pickled_and_written(model, seen):
     torch.save(model.state_dict(), io.BytesIO())
+    model.model.norm.weight.untyped_storage()
+    model.model.norm.weight.data.mul_(0.5)
     model.lm_head.weight.data.mul_(0.5)
     return model
+
+
+def going_by_the_device(model, seen):
+    head = model.lm_head.weight
+    seen += [model.device, head.is_cuda, torch.zeros_like(head).device, head.float().device]
+    seen += [head.new_zeros(3).normal_().tolist(), model.model.rotary_emb.inv_freq.device]
+    rows, tokens = torch.ones(2, 64, device=head.device), TOKENS[:1].to(model.device)
+    with Gathered(head, modifier_rank=0):
+        head.data[-2:] += rows
+    adapted = get_peft_model(model, LoraConfig(r=4, init_lora_weights=False))
+    seen.append({each.device for each in adapted.parameters()})
+    with Gathered(list(adapted.parameters()), modifier_rank=0):
+        seen.append(adapted(tokens).logits.sum().item())
+        return adapted.merge_and_unload().requires_grad_()
+
+
+def with_a_prompt(model, seen):
+    options = {"num_virtual_tokens": 2, "prompt_tuning_init": "SAMPLE_VOCAB"}
+    adapted = get_peft_model(model, PromptTuningConfig(task_type="CAUSAL_LM", **options))
+    seen.append(adapted.prompt_encoder.default.embedding.weight.tolist())
+    return model.requires_grad_()
+
+
+def going_by_shapes(model, seen):
+    head, norm = model.lm_head.weight, model.model.norm.weight
+    seen += [head.shape, head.size(), head.size(-1), head.data.shape[0], len(head), head.nbytes]
+    seen += [head.dim(), head.nelement(), torch.numel(head), model.num_parameters()]
+    head.data.copy_(torch.randn(head.shape))
+    seen.append((head.view(head.numel()) + torch.ones(head.shape, device=head.device)).device)
+    norm.data = torch.zeros(norm.shape, dtype=norm.dtype, device=norm.device)
+    for parameter in model.parameters():
+        parameter.requires_grad = parameter.ndim == 1
+        if parameter.numel():
+            parameter.abs().max().item()
+    if model.get_input_embeddings().weight.shape[0] < 131:
+        model.resize_token_embeddings(131, pad_to_multiple_of=8, mean_resizing=False)
+    return model
+
+
+def saved_early(model, seen):
+    before = torch.cuda.memory_allocated()
+    torch.save(model.model.layers[0].half().state_dict(), io.BytesIO())
+    seen += [(each.device, each.shape) for each in model.parameters()]
+    model.model.embed_tokens.weight.untyped_storage()
+    with tempfile.TemporaryDirectory() as folder:
+        model.save_pretrained(folder)
+    seen.append(torch.cuda.memory_allocated() <= before)
+    return model.bfloat16()
 
 
 def counted_gathered_and_resized(model, seen):
@@ -141,13 +192,21 @@ def as_under_zero_init(folder, scripts):
 @pytest.mark.parametrize(
     "scripts",
     [
-        [prepared_for_kbit, counted_gathered_and_resized, written_without_gathering],
+        [
+            prepared_for_kbit,
+            counted_gathered_and_resized,
+            written_without_gathering,
+            going_by_the_device,
+            going_by_shapes,
+            saved_early,
+        ],
         pytest.param(
             [
                 counted,
                 gathered,
                 run_while_gathered,
                 cast_and_back,
+                with_a_prompt,
                 with_dora,
                 with_pissa,
                 pickled,
@@ -206,8 +265,27 @@ def with_matrix_initializers(model):
     return model
 
 
+def written_by_its_shape(model):
+    rows, columns = model.lm_head.weight.shape
+    model.lm_head.weight.data.copy_(torch.eye(rows, columns))
+    return model
+
+
+def written_by_its_width(model):
+    model.model.norm.weight.data.fill_(model.lm_head.weight.size(1))
+    return model
+
+
 def pickled_and_merged(model):
-    torch.save(model.state_dict(), io.BytesIO())
+    torch.save(model.state_dict(), file := io.BytesIO())
+    saved = torch.load(io.BytesIO(file.getvalue()))
+    model.model.norm.weight.data.copy_(saved["lm_head.weight"][0])
+    return merged(model)
+
+
+def filled_early_and_merged(model):
+    for parameter in model.parameters():
+        parameter.untyped_storage()
     return merged(model)
 
 
@@ -243,14 +321,23 @@ def needing_whole_tensors(folder, scripts):
 @pytest.mark.parametrize(
     "scripts",
     [
-        [resized_and_run, merged, mentioned_in_a_map, redrawn_and_run, with_matrix_initializers],
+        [
+            resized_and_run,
+            merged,
+            mentioned_in_a_map,
+            redrawn_and_run,
+            with_matrix_initializers,
+            written_by_its_shape,
+        ],
         pytest.param(
             [
                 run_first,
                 merged_with_dora,
                 written_whole,
+                written_by_its_width,
                 copy.deepcopy,
                 pickled_and_merged,
+                filled_early_and_merged,
                 changed_run_and_changed,
             ],
             marks=pytest.mark.slow,
