@@ -67,7 +67,7 @@ def _undo_those_on_top() -> None:
         is_done = True
         for key, ((owner, name, value), original) in reversed(_covered.copy().items()):
             # Another thread, or a finalizer, may be here too. The one that pops it undoes it.
-            if vars(owner).get(name) is value and _covered.pop(key, None):
+            if vars(owner).get(name) is value and _covered.pop(key, None) is not None:
                 is_done = False
                 if original is _ABSENT:
                     _plain(owner).__delattr__(owner, name)
