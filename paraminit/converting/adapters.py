@@ -8,6 +8,7 @@ import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from paraminit import tape
 from paraminit.converting import configs, homes
 from paraminit.converting.report import listed
 from paraminit.converting.sources import Opened, Tensors, with_names
@@ -52,7 +53,7 @@ def is_adapter(source: Opened, has_adapter_config: bool) -> bool:
     # Other methods have other tables. The file's name tells, or else the config and PEFT's prefix.
     if source.label.endswith(tuple(ADAPTER_NAMES)) or _is_adapters_folder(source):
         return True
-    return has_adapter_config and all(map(_UNDER_PREFIX.match, source.tensors))
+    return has_adapter_config and any(map(_UNDER_PREFIX.match, source.tensors))
 
 
 def _is_adapters_folder(source: Opened) -> bool:
@@ -72,7 +73,7 @@ def no_config(label: str) -> WeightsError:
 
 def split(source: Opened, config: Mapping[str, Any]) -> tuple[Tensors, Tensors]:
     """What PEFT would save, under its names, and the rest, which is the base model's."""
-    tensors = _under_one_prefix(source, config)
+    tensors = under_one_prefix(source)
     names = sorted({found[1] for key in tensors if (found := _ADAPTER_NAME.search(key))})
     if not names:
         if any("default" in key.split(".") for key in tensors):
@@ -95,7 +96,7 @@ def split(source: Opened, config: Mapping[str, Any]) -> tuple[Tensors, Tensors]:
     return with_names(source.label, own, _without_adapter_name), {k: tensors[k] for k in frozen}
 
 
-def _under_one_prefix(source: Opened, config: Mapping[str, Any]) -> Tensors:
+def under_one_prefix(source: Opened) -> Tensors:
     """DDP and Lightning add to PEFT's prefix, and transformers' `add_adapter` has none."""
     prefixes = {key: (m[0] if (m := _UNDER_PREFIX.match(key)) else "") for key in source.tensors}
     if not any(prefixes.values()):
@@ -122,8 +123,9 @@ def _without_adapter_name(key: str) -> str:
 def _of_base_model(tensors: Tensors, config: Mapping[str, Any]) -> dict[str, None]:
     """The keys that PEFT would not save. An engine that skips frozen weights has none of them."""
     others = [key for key in tensors if not _ADAPTER_NAME.search(key)]
-    wrapped = (key for key in others if ".base_layer." in key and not key.endswith("bias"))
-    if all(map(_EMBEDDING.search, wrapped)):
+    wrapped = [key for key in others if ".base_layer." in key and not key.endswith("bias")]
+    has_other_layers = any(len(tensors[k].shape) > 1 and not _EMBEDDING.search(k) for k in others)
+    if not (wrapped and has_other_layers) and all(map(_EMBEDDING.search, wrapped)):
         return dict.fromkeys(key for key in others if is_unused_original(key))
     embeddings = [key for key in others if _EMBEDDING.search(key)]
     rows = {tensors[key].shape[0] for key in embeddings}
@@ -142,6 +144,16 @@ def _of_base_model(tensors: Tensors, config: Mapping[str, Any]) -> dict[str, Non
         return False
 
     return dict.fromkeys(key for key in others if not is_saved(key))
+
+
+def plain_name(key: str) -> str:
+    """What the model without PEFT calls a tensor of the base model."""
+    return re.sub(r"(token_adapter\.)?base_layer\.", "", key.removeprefix(PREFIX))
+
+
+def is_in_use(key: str, source: tape.Source) -> bool:
+    """Whether a run's tensor affects its outputs. ZeRO-3 leaves empty ones for frozen weights."""
+    return bool(source.shape.numel()) and not (is_unused_original(key) or TOKENS_OF_HEAD in key)
 
 
 def is_unused_original(key: str) -> bool:

@@ -16,11 +16,10 @@ from torch import nn
 
 from paraminit import tape
 from paraminit.converting import configs, ties
-from paraminit.converting.adapters import PREFIX, Adapter
+from paraminit.converting.adapters import PREFIX, Adapter, is_in_use
 from paraminit.converting.filling import Filled, Unfilled
 from paraminit.converting.report import listed
 from paraminit.errors import WeightsError
-from paraminit.weights.compared import common_dtype
 from paraminit.weights.folders import ADAPTER_CONFIG
 
 
@@ -41,6 +40,7 @@ def apply(adapter: Adapter, config: Any, filled: Filled) -> None:
             adapted = get_peft_model(model, copy.deepcopy(config)).eval()
         except ValueError as error:
             raise _misfit(adapter, model, str(error)) from error
+        _untie_as_in_run(adapter, adapted)
         filled.retrained = _load_retrained(adapter, adapted)
         _load(adapter, adapted)
         holders = Counter(id(p) for _, p in adapted.named_parameters(remove_duplicate=False))
@@ -55,19 +55,37 @@ def apply(adapter: Adapter, config: Any, filled: Filled) -> None:
     ties.tie_equal(filled.model, filled.groups)
 
 
+def _untie_as_in_run(adapter: Adapter, adapted: Any) -> None:
+    """Otherwise the values of one name of a tied weight would overwrite those of the other."""
+    parameters = dict(adapted.named_parameters(remove_duplicate=False))
+    saved = {
+        k: each for k, each in (adapter.of_base | adapter.tensors).items() if is_in_use(k, each)
+    }
+    for _, name in ties.parted(parameters, saved):
+        path, _, key = name.rpartition(".")
+        own = nn.Parameter(parameters[name].detach().clone(), False)
+        setattr(adapted.get_submodule(path), key, own)
+
+
 def _load_retrained(adapter: Adapter, adapted: Any) -> list[str]:
     """A run may have trained parts of the base model too, such as its norms."""
     state, retrained = adapted.state_dict(), []
-    for key, source in adapter.of_base.items():
-        own, saved = state.get(key), tape.from_source(source)
-        # ZeRO-3 leaves empty tensors for frozen weights, and an original is never used.
-        if own is None or not saved.numel() or ".original_module." in key:
-            continue
+    in_use = {key: each for key, each in adapter.of_base.items() if is_in_use(key, each)}
+    # Older versions of a model saved buffers that it now computes.
+    places = state.keys() | dict(adapted.named_buffers(remove_duplicate=False)).keys()
+    if stray := [key for key in in_use if key not in places]:
+        raise Misfit(
+            f"The run {adapter.label} does not fit {type(adapted.get_base_model()).__name__}. "
+            f"These tensors have no place: {listed(stray)}. If they are another task's head, set "
+            f"task_type in {ADAPTER_CONFIG}. Otherwise name the base model that it was trained "
+            "on, or leave them out with --rename NAME=None."
+        )
+    for key in (key for key in in_use if key in state):
+        own, saved = state[key], tape.from_source(in_use[key])
         if own.shape != saved.shape:
             shapes = f"{tuple(saved.shape)} there and {tuple(own.shape)} in the model"
             raise _misfit(adapter, adapted.get_base_model(), f"{key} is {shapes}.")
-        dtype = common_dtype(own, saved)
-        if Unfilled.behind(own) or not ties.are_equal(own.to(dtype), saved.to(dtype)):
+        if Unfilled.behind(own) or not ties.are_equal_but_for_dtype(own, saved):
             own.copy_(saved)
             retrained.append(key.removeprefix(PREFIX))
     return retrained

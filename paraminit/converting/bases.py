@@ -5,7 +5,6 @@ that differ stay in the adapter's file: PEFT loads whatever it finds there under
 """
 
 import contextlib
-import re
 
 import torch
 
@@ -14,18 +13,19 @@ from paraminit.build.context import InitContext
 from paraminit.converting import adapters, configs, homes, models
 from paraminit.converting.filling import Unfilled, fill
 from paraminit.converting.report import Report
-from paraminit.converting.sources import Tensors, open_source
-from paraminit.converting.ties import are_equal, tensor_of
+from paraminit.converting.sources import Opened, Tensors, open_source
+from paraminit.converting.ties import are_equal, parted, tensor_of
 from paraminit.errors import WeightsError
 from paraminit.fill.loading.entries import find_entries
+from paraminit.weights.checkpoint import refuse
 from paraminit.weights.folders import CONFIG, read_json
 
 
 def not_in_base(
-    of_base: Tensors, base: str | None, trust_remote_code: bool, report: Report
+    run: Opened, of_base: Tensors, base: str | None, trust_remote_code: bool, report: Report
 ) -> Tensors:
     """Those of a run's tensors `of_base` whose values the checkpoint `base` does not have."""
-    in_use = {key: each for key, each in of_base.items() if _is_in_use(key, each)}
+    in_use = {key: each for key, each in of_base.items() if adapters.is_in_use(key, each)}
     if not in_use:
         return {}
     with InitContext("cpu", lazy=True):
@@ -38,23 +38,28 @@ def not_in_base(
                 in_use,
             )
             return in_use
+        _check_ties_hold(run, originals, base)
         changed = {
             key: each
             for key, each in in_use.items()
-            if not _is_copy_of(originals.get(_plain_name(key)), tape.from_source(each))
+            if not _is_copy_of(originals.get(adapters.plain_name(key)), tape.from_source(each))
         }
     report.add(f"Kept in the adapter, as {base} does not have the same values", changed)
     return changed
 
 
-def _is_in_use(key: str, source: tape.Source) -> bool:
-    """ZeRO-3 leaves empty tensors for frozen weights."""
-    is_needless = adapters.is_unused_original(key) or adapters.TOKENS_OF_HEAD in key
-    return bool(source.shape.numel()) and not is_needless
-
-
-def _plain_name(key: str) -> str:
-    return re.sub(r"(token_adapter\.)?base_layer\.", "", key.removeprefix(adapters.PREFIX))
+def _check_ties_hold(run: Opened, originals: dict[str, torch.Tensor], base: str | None) -> None:
+    """PEFT would load both sides of a tie that the run has undone into one tensor."""
+    tensors = adapters.under_one_prefix(run).items()
+    saved = {
+        adapters.plain_name(key): each for key, each in tensors if adapters.is_in_use(key, each)
+    }
+    for first, second in parted(originals, saved):
+        raise refuse(
+            run.label,
+            f"it has different values for {first} and {second}, which {base} ties, so PEFT could "
+            "not load it as an adapter. Merge it into its base model, with --adapter.",
+        )
 
 
 def _tensors_of(base: str | None, trust_remote_code: bool) -> dict[str, torch.Tensor]:

@@ -102,7 +102,7 @@ class _Conversion:
             self._check_is_whole("Merge it into its base model, with --adapter.")
             base, is_trusted = self._base_of_run(config), self._options.trust_remote_code
             tensors, of_base = adapters.split(source, config | {"base_model_name_or_path": base})
-            kept = bases.not_in_base(of_base, base, is_trusted, self.report)
+            kept = bases.not_in_base(source, of_base, base, is_trusted, self.report)
             self.report.add("Left out, as the base model's", (k for k in of_base if k not in kept))
             return ADAPTER, self._cast(tensors | kept)
 

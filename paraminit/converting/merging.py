@@ -5,8 +5,8 @@ language model's weights, or the text part of a vision-language model. Its confi
 loosely, so each class that it allows is tried, and the first that takes all its tensors is used.
 """
 
+import contextlib
 import functools
-import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -14,7 +14,7 @@ import torch
 from torch import nn
 
 from paraminit.converting import ties
-from paraminit.converting.adapters import PREFIX, Adapter
+from paraminit.converting.adapters import Adapter, is_in_use, plain_name
 from paraminit.converting.applying import Misfit, apply, peft_config
 from paraminit.converting.filling import Filled, fill
 from paraminit.converting.models import Build, remote_auto_class
@@ -55,8 +55,7 @@ class Merge:
         self._fill = functools.partial(fill, label=label, tensors=tensors, dtype=dtype)
         # The shapes of the modules that the adapter holds whole, by their names in a plain model.
         self._shapes = {
-            re.sub(r"(token_adapter\.)?base_layer\.", "", key.removeprefix(PREFIX)): each.shape
-            for key, each in (adapter.of_base | adapter.tensors).items()
+            plain_name(key): each.shape for key, each in (adapter.of_base | adapter.tensors).items()
         }
 
     def run(self, own: nn.Module) -> Filled:
@@ -90,6 +89,25 @@ class Merge:
             yield lambda config: named(_config_for(named, config))
         if not is_own:
             yield None
+        if not (task or name) and len(fitting := self._classes_with_tensors_of_run(own)) == 1:
+            yield fitting[0]
+
+    def _classes_with_tensors_of_run(self, own: Any) -> list[_Make]:
+        """A run's whole state dict shows its class, also where its config names no task."""
+        import transformers
+
+        of_base = self._adapter.of_base.items()
+        names = {plain_name(key) for key, each in of_base if is_in_use(key, each)}
+        fitting: list[_Make] = []
+        for auto in _AUTO_CLASSES.values() if names else ():
+            make = functools.partial(
+                getattr(transformers, auto).from_config, trust_remote_code=self._trust
+            )
+            with contextlib.suppress(Misfit):
+                entries = find_entries(self._made(make, own.config))
+                if names <= entries.keys() <= self._shapes.keys():
+                    fitting.append(make)
+        return fitting
 
     def _merge_as(self, make: _Make | None) -> Filled:
         own: Any = self._build()

@@ -1,7 +1,7 @@
 """Names that share one tensor in a model stay tied exactly if their values are equal."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 import torch
 from torch import nn
@@ -10,7 +10,7 @@ from paraminit import tape
 from paraminit.fill.loading.entries import Entry, find_entries
 from paraminit.modules.holdings import Kind
 from paraminit.ranks import launcher
-from paraminit.weights.compared import have_equal_values
+from paraminit.weights.compared import common_dtype, have_equal_values
 from paraminit.weights.files import FileTensor
 
 
@@ -47,6 +47,23 @@ def tie_equal(model: nn.Module, groups: list[list[str]]) -> None:
                 distinct.append(tensor)
             else:
                 put(entry, equal)
+
+
+def parted(
+    tensors: Mapping[str, torch.Tensor], saved: Mapping[str, tape.Source]
+) -> Iterator[tuple[str, str]]:
+    """Each pair of names that have one of the `tensors`, but different `saved` values."""
+    first_names: dict[int, str] = {}
+    for name in (name for name in tensors if name in saved):
+        if (first := first_names.setdefault(id(tensors[name]), name)) != name:
+            values = tape.from_source(saved[first]), tape.from_source(saved[name])
+            if not are_equal_but_for_dtype(*values):
+                yield first, name
+
+
+def are_equal_but_for_dtype(first: torch.Tensor, second: torch.Tensor) -> bool:
+    dtype = common_dtype(first, second)
+    return are_equal(first.to(dtype), second.to(dtype))
 
 
 def are_equal(first: torch.Tensor, second: torch.Tensor) -> bool:

@@ -276,6 +276,37 @@ def test_a_run_brings_what_it_trained_or_resized_of_the_base_model():
     assert reopened("out", transformers.AutoModelForMaskedLM).config.vocab_size == 104
 
 
+def test_a_runs_tensors_show_its_class_if_its_config_names_no_task():
+    auto = AutoModelForSequenceClassification
+    save_run(adapted := trained(base(llama(), auto, num_labels=3)))
+    convert(*MERGE)
+    assert_same_logits(adapted, auto)
+
+
+@pytest.mark.parametrize(
+    ("options", "name"),
+    [({"attention_bias": True}, "k_proj.bias"), ({"num_hidden_layers": 3}, "layers.2")],
+)
+def test_a_runs_tensor_without_a_place_is_an_error(options, name):
+    save_run(trained(base(llama(), **options), layers_to_transform=[0]))
+    assert name in refused(*MERGE).partition("have no place")[2]
+
+
+@pytest.mark.parametrize("targets", [["q_proj"], ["lm_head"]])
+def test_a_head_that_a_run_untied_is_merged_untied_and_gives_no_adapter(targets):
+    model = base(llama())
+    model.lm_head.weight = torch.nn.Parameter(model.lm_head.weight.detach() * 2)
+    save_run(adapted := trained(model, target_modules=targets))
+    convert(*MERGE)
+    assert_same_logits(adapted)
+    assert "which base ties" in refused("adapter", "as-adapter")
+
+
+def test_a_run_of_a_method_that_only_peft_can_pick_out_is_refused():
+    save_run(peft.get_peft_model(base(llama()), peft.VeraConfig(r=2)))
+    assert "only PEFT can pick out" in refused("adapter", "out")
+
+
 def test_a_run_on_experts_alone_gives_only_its_adapter():
     options = {"target_modules": [], "target_parameters": ["mlp.experts.down_proj"]}
     save_run(trained(base(mixtral()), "expected", **options))
