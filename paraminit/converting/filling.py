@@ -21,6 +21,7 @@ from paraminit.fill.loading.entries import Entry, find_entries
 from paraminit.fill.loading.matching import Match, match
 from paraminit.saving.casting import cast, kept_in_float32
 from paraminit.weights import Checkpoint
+from paraminit.weights.compared import check_sample
 
 # How many attributes deep a trainer's module may hold the model.
 _MAX_DEPTH = 4
@@ -114,6 +115,7 @@ def fill(
         misfit = None
         for entry in group:
             if (found := matched.found.get(entry)) is not None:
+                check_sample(found.source)
                 tensor = tape.from_source(cast(entry.name, found.source, wanted))
                 if tensor.shape == entry.shape or (tensor.shape, entry.shape) == ((1,), ()):
                     values[entry.name] = tensor

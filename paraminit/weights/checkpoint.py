@@ -86,14 +86,13 @@ class MemoryTensor:
         with torch_ops.plain_torch():
             if self._hash is None and self._tensor.numel():
                 self._tensor = self._tensor.resolve_conj().resolve_neg().contiguous()
-                self._version = torch_tensor.version(self._tensor)
                 self._hash = hash_of(self._bytes())
 
     def sample(self) -> bytes:
         return self._sample
 
     def read(self, region: tape.Region, out: torch.Tensor) -> None:
-        if torch_tensor.version(self._tensor) != self._version or self._has_other_bytes(region):
+        if self._has_changed(region):
             raise refuse(
                 self.label,
                 "one of its tensors was changed after paraminit.load, and before it was read. "
@@ -101,9 +100,12 @@ class MemoryTensor:
             )
         self._copy(region, out)
 
-    def _has_other_bytes(self, region: tape.Region) -> bool:
-        if self._hash is None:  # on a device, even a sample would stall the copies
-            return self._tensor.is_cpu and self._sample_now() != self._sample
+    def _has_changed(self, region: tape.Region) -> bool:
+        """A hash decides alone, since the version also counts writes to other views of a buffer."""
+        if self._hash is None:
+            is_written = torch_tensor.version(self._tensor) != self._version
+            # On a device, even a sample would stall the copies.
+            return is_written or (self._tensor.is_cpu and self._sample_now() != self._sample)
         view, size = View.contiguous(self.shape).box(region), self.dtype.itemsize
         first, last = view.offset * size // BLOCK_BYTES, -(-view.end * size // BLOCK_BYTES)
         with torch_ops.plain_torch():

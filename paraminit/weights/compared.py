@@ -7,7 +7,7 @@ from paraminit.errors import WeightsError
 from paraminit.tape import Region, Source
 from paraminit.weights.boxes import relative, steps, whole
 from paraminit.weights.codes import read_box
-from paraminit.weights.identity import Derived
+from paraminit.weights.identity import Derived, sample
 
 
 def common_dtype(first: Source | torch.Tensor, second: Source | torch.Tensor) -> torch.dtype:
@@ -45,6 +45,22 @@ class Compared(Derived):
                     if not _have_equal_bits(common, read_box(other, box, self._common)):
                         raise WeightsError(self._complaint)
                 out[relative(box, region)].copy_(values)
+
+
+class Unreadable:
+    """A tensor whose stored parts do not join. That is an error only if the tensor is used."""
+
+    def __init__(self, complaint: str) -> None:
+        self.shape, self.dtype, self._complaint = torch.Size([1]), torch.float32, complaint
+
+    def read(self, region: Region, out: torch.Tensor) -> None:
+        raise WeightsError(self._complaint)
+
+
+def check_sample(source: Source) -> None:
+    """Call it before judging a tensor's shape: copies that differ may be shards of a larger one."""
+    if isinstance(source, Compared | Unreadable):
+        sample(source)
 
 
 def _have_equal_bits(first: torch.Tensor, second: torch.Tensor) -> bool:

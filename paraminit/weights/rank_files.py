@@ -19,9 +19,8 @@ from paraminit.weights import nesting
 from paraminit.weights.boxes import box_at
 from paraminit.weights.checkpoint import Checkpoint, from_leaves, refuse
 from paraminit.weights.chunks import Chunked, Piece
-from paraminit.weights.compared import Compared
+from paraminit.weights.compared import Compared, Unreadable
 from paraminit.weights.files import File
-from paraminit.weights.identity import sample
 from paraminit.weights.inert import Inert, Stored, find_inside, load_inert
 from paraminit.weights.splits import Split, held_boxes
 
@@ -74,7 +73,8 @@ def open_rank_files(path: Path, files: Sequence[File]) -> Checkpoint:
         if all(isinstance(value, Stored) for value in values):
             return _replicated(path, key, [value.source() for value in values])
         if find_inside(values, Stored):
-            raise refuse(path, f"{key} is neither a plain tensor nor a DTensor on every rank.")
+            cause = f"{key} is neither a plain tensor nor a DTensor on every rank."
+            return Unreadable(str(refuse(path, cause)))
         return None
 
     checkpoint = from_leaves(str(path), saved, source_of)
@@ -154,11 +154,9 @@ def _replicated(path: Path, key: str, copies: list[Source]) -> Source:
         "they join. Join them with the framework that saved them.",
     )
     if any(other.shape != first.shape for other in copies):
-        raise error
+        return Unreadable(str(error))
     is_vector_of_weights = first.dtype.is_floating_point and first.shape.numel() > 1
     may_differ = len(first.shape) < 2 and (not is_vector_of_weights or _STATISTIC.search(key))
     if len(copies) == 1 or may_differ:
         return first
-    source = Compared(copies, first.dtype, str(error))
-    sample(source)  # most differences show before any other read
-    return source
+    return Compared(copies, first.dtype, str(error))

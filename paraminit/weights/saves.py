@@ -52,15 +52,15 @@ def open_folder(folder: Path) -> Checkpoint:
         if not _has_weights(checkpoint) or _has_emptied(checkpoint, other):
             name, checkpoint = other_name, other
             continue
-        if cause := _difference(checkpoint, other):
-            raise _two_saves(folder, name, other_name, cause)
-        if _is_more_precise(other, checkpoint):
-            checkpoint.notes.append(f"{name} was read. {other_name} has more precise weights.")
         if _is_passed_over(name, other_name, names):
             checkpoint.notes.append(
                 f"{name} was read, and not {other_name}, as by from_pretrained."
             )
             continue
+        if cause := _difference(checkpoint, other):
+            raise _two_saves(folder, name, other_name, cause)
+        if _is_more_precise(other, checkpoint):
+            checkpoint.notes.append(f"{name} was read. {other_name} has more precise weights.")
         for key, one, twin in _pairs(checkpoint, other):
             if one.shape == twin.shape:
                 error = _two_saves(folder, name, other_name, _DIFFERS.format(key))

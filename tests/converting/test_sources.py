@@ -131,6 +131,9 @@ def save_with_plain_tensors(root):
         (plain := torch.zeros(shape)).view(-1)[77] = rank
         (root / key).mkdir(exist_ok=True)
         torch.save(sharded | {key: plain}, root / key / f"model_rank{rank}.pt")
+    (root / "loader").mkdir(exist_ok=True)
+    loader = {"order": torch.arange(5 + rank), "last": torch.ones(1) if rank else None}
+    torch.save(sharded | {"loader": loader}, root / f"loader/rank{rank}.pt")
     (root / "stages").mkdir(exist_ok=True)
     torch.save(sharded, root / f"stages/model_world_size_4_rank_{rank}.pt")
 
@@ -140,6 +143,8 @@ def test_the_ranks_files_must_all_be_there_and_agree_in_every_plain_weight(tmp_p
     for key in ("matrix", "bias"):
         assert f"different values for {key}" in refused(key, "out")
     assert "the file of rank 2 is missing" in refused("stages", "out")
+    assert "loader.order" in convert("loader", "out")
+    assert_holds("out", {"sharded": torch.ones(4, 4)})
     convert("running_mean", "out")
     assert_holds("out", {"sharded": torch.ones(4, 4), "running_mean": torch.zeros(400)})
 

@@ -64,6 +64,7 @@ def test_a_pickle_is_passed_over_only_where_from_pretrained_would_do_that(tmp_pa
     with pytest.raises(WeightsError, match=r"two saves.*weight has different values"):
         load(layer := nn.Linear(40, 30, bias=False), tmp_path)
     (tmp_path / "config.json").write_text("{}")
+    WRITERS["bin"]({"weight": -other}, tmp_path)
     assert "not pytorch_model.bin" in " ".join(load(layer, tmp_path).notes)
     assert torch.equal(layer.weight, state["weight"])
     save_shards(tmp_path, {"weight": other, "unused": torch.ones(1)})

@@ -12,7 +12,7 @@ from torch import nn
 
 from paraminit import tape
 from paraminit.errors import WeightsError
-from paraminit.fill.loading.adapters import Adapters
+from paraminit.fill.loading.adapters import Adapters, name_in_base
 from paraminit.fill.loading.conversions import is_pretrained, may_be_missing
 from paraminit.fill.loading.entries import Entry
 from paraminit.fill.loading.heads import Part, Shape, Side
@@ -51,8 +51,11 @@ def check(books: Books, strict: bool | None) -> None:
         _refuse(books.missing, books.stray, "Match them with rename=, or pass strict=False.")
     elif strict is None:
         _check_only_heads_and_adapters_differ(books)
+        shapes = {
+            name: books.entries[name].shape for name in books.missing if name in books.entries
+        }
         for checkpoint, matched in books.matches:
-            check_no_tie_is_lost(checkpoint, matched, books.missing)
+            check_no_tie_is_lost(checkpoint, matched, shapes)
 
 
 def _check_only_heads_and_adapters_differ(books: Books) -> None:
@@ -107,7 +110,20 @@ def _new_parts(books: Books) -> list[tuple[Part, tuple[Shape, ...]]]:
             has_values = entry and not tape.is_pending(local(entry.holdings[0].tensor))
             missing += [] if is_only_adapter and has_values else [name]
     entries = {name: e for name, e in books.entries.items() if not adapters.owner(name)}
-    shapes = {name: tuple(entry.shape) for name, entry in entries.items()}
+    # An adapter's loaded copy of a module says nothing about the original, which may be a new head.
+    lacking = {name.partition(".modules_to_save.")[0] for name in missing}
+    copied = {name.partition(".modules_to_save.")[0] for name in entries if adapters.is_copy(name)}
+    copied -= lacking
+
+    def plain(name: str) -> str:
+        return name_in_base(name) if name.partition(".original_module.")[0] in copied else name
+
+    shapes = {
+        plain(name): tuple(entry.shape)
+        for name, entry in entries.items()
+        if name.partition(".modules_to_save.")[0] not in copied
+    }
+    missing, known = list(map(plain, missing)), set(map(plain, known))
     shapes |= {name: () for name in missing if name not in shapes}  # extra state
     bases = [
         path if network.base_model is network else f"{path}{network.base_model_prefix}."

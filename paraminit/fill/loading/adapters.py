@@ -49,20 +49,21 @@ class Adapters:
         is_adapter = any(map(re.compile(rf"\.({self._kinds})(\.|$)").search, keys))
         aliases = defaultdict(list)
         for name, entry in entries.items() if self.has_layers else ():
-            for alias in self._in_adapter(name) if is_adapter else self._in_base(name):
+            for alias in self._in_adapter(name) if is_adapter else [name_in_base(name)]:
                 aliases[alias].append(entry)
         return {**aliases, **{name: [entry] for name, entry in entries.items()}}
-
-    def _in_base(self, name: str) -> set[str]:
-        """A module that an adapter trains whole begins as a copy of the original."""
-        moved = r"(token_adapter\.)?base_layer|original_module|modules_to_save\.[^.]+"
-        return {re.sub(rf"(?<![^.])({moved})\.", "", name)}
 
     def _in_adapter(self, name: str) -> set[str]:
         name = re.sub(rf"modules_to_save\.{self._active}\.", "", name)
         name = re.sub(rf"\.({self._kinds}|{self._others})\.{self._active}(?![^.])", r".\1", name)
         name = re.sub(r"(?<=lora_magnitude_vector)\.weight$", "", name)
         return {name, re.sub(r"(?<![^.])base_layer\.", "", name)}
+
+
+def name_in_base(name: str) -> str:
+    """A module that an adapter trains whole begins as a copy of the original."""
+    moved = r"(token_adapter\.)?base_layer|original_module|modules_to_save\.[^.]+"
+    return re.sub(rf"(?<![^.])({moved})\.", "", name)
 
 
 def _any_of(names: Iterable[str]) -> str:

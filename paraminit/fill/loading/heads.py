@@ -10,6 +10,8 @@ one. A head is such a module, outside the network's repeated blocks, for which o
 - It lies beside a transformers model's base, and has no blocks of its own.
 - It is the network's last layer, and changes the width, which a hidden layer need not.
 
+A mask token counts as a head too, since only a head for pretraining needs it.
+
 In doubt a part is no head, since the caller then gets an error that can be overruled.
 """
 
@@ -27,6 +29,7 @@ HEAD_NAME = re.compile(
     r"head(s|_.*)?$|classifier|pooler|probe|logits|predictions$|^(score|cls|seq_relationship)$",
     re.IGNORECASE,
 )
+_MASK_TOKEN = re.compile(r"mask_token|mask_emb(ed|edding)?|masked_spec_embed")
 _GROUP_OF_HEADS = re.compile(r"(heads|classifiers|probes)$", re.IGNORECASE)
 # Files sort their keys, so there only such a name shows that a layer was the last.
 _LAST_LAYER = re.compile(r"fc|out|linear|proj|final|last|regress|predict|class", re.IGNORECASE)
@@ -94,7 +97,8 @@ class Side:
     def _is_head(self, path: _Path) -> bool:
         if any(self._is_numbered(path[:depth]) for depth in range(1, len(path))):
             return False  # it is a piece of a block
-        return self._is_named_head(path) or self._is_last_layer(path)
+        is_mask_token = bool(_MASK_TOKEN.fullmatch(path[-1]))
+        return is_mask_token or self._is_named_head(path) or self._is_last_layer(path)
 
     def _is_named_head(self, path: _Path) -> bool:
         is_named = HEAD_NAME.search(path[-1]) or any(map(_GROUP_OF_HEADS.search, path[-2:-1]))

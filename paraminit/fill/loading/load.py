@@ -20,6 +20,7 @@ from paraminit.fill.loading.outcome import is_from_checkpoint
 from paraminit.fill.loading.quantization import match_quantized
 from paraminit.fill.loading.rename import Rename, nothing_matches
 from paraminit.fill.loading.ties import tied
+from paraminit.fill.loading.token_rows import transfers_to_kept_rows
 from paraminit.fill.loading.transfers import Transfer, overwrite
 from paraminit.managed.laziness import some_of
 from paraminit.managed.notes import Loaded, change_notes
@@ -30,6 +31,7 @@ from paraminit.tape.provenance import sources_in
 from paraminit.weights import Checkpoint, Weights
 from paraminit.weights.checkpoint import MemoryTensor, refuse
 from paraminit.weights.codes import read_box
+from paraminit.weights.compared import check_sample
 from paraminit.weights.identity import identify, sample_ahead, stored
 from paraminit.weights.opening import open_as_stored
 
@@ -81,12 +83,17 @@ class Load:
         for checkpoint, matched in reversed(matches):
             self._add(checkpoint, matched)
         self._transfers.reverse()
+        sources = [
+            (each.entry, self._found[_id(each.entry)][0].source) for each in self._overwritten
+        ]
+        kept_rows = list(transfers_to_kept_rows(model, sources))
+        self._transfers += kept_rows
         is_loaded = {
             n: _id(e) in self._found or n in self._hooks.replaced for n, e in entries.items()
         }
         self.loaded = [name for name in entries if is_loaded[name]]
         self.missing = [name for name in entries if not is_loaded[name]]
-        if problem := too_late(model, self._overwritten):
+        if problem := too_late(model, self._overwritten, [each.tensor for each in kept_rows]):
             if strict is not False:
                 raise WeightsError(f"{problem} To load them all the same, pass strict=False.")
             self.warnings.append(problem)
@@ -160,6 +167,7 @@ class Load:
             found = matched.found.get(entry)
             if found is None or _id(entry) in self._settled:
                 continue
+            check_sample(found.source)
             found = found._replace(source=_as_scalar(found.source, entry))
             if found.source.shape != entry.shape:
                 misfits[entry] = found
@@ -173,7 +181,8 @@ class Load:
         for entry, found in reversed(chosen.values()):
             self._add_transfers(entry, found)
         self._overwritten += [
-            Overwritten(entry, found.source.shape, matched) for entry, found in chosen.values()
+            Overwritten(entry, found.source.shape, checkpoint, matched)
+            for entry, found in chosen.values()
         ]
         self.unused[:0] = matched.unused
         self.notes += checkpoint.notes

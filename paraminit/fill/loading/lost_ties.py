@@ -4,9 +4,12 @@ That head is not new: the checkpoint's model had it, with the values of the embe
 """
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+
+import torch
 
 from paraminit._compat import hf
+from paraminit.fill.loading.adapters import name_in_base
 from paraminit.fill.loading.conversions import is_pretrained
 from paraminit.fill.loading.matching import Match
 from paraminit.weights import Checkpoint
@@ -16,9 +19,16 @@ from paraminit.weights.opening import saved_config
 _TIE = "tie_word_embeddings"
 
 
-def check_no_tie_is_lost(checkpoint: Checkpoint, matched: Match, missing: list[str]) -> None:
-    """`missing` are the model's names that get no values."""
-    for name, key in _lost_ties(checkpoint, matched, missing):
+def check_no_tie_is_lost(
+    checkpoint: Checkpoint, matched: Match, missing: Mapping[str, torch.Size]
+) -> None:
+    """`missing` has the shapes of the model's tensors that get no values."""
+    for name, key in _lost_ties(checkpoint, matched, list(missing)):
+        # The embedding may be larger in the model, if it is loaded in part.
+        shapes = [entry.shape for entry, found in matched.found.items() if key in found.keys]
+        shapes += [checkpoint.tensors[key].shape] if key in checkpoint.tensors else []
+        if missing[name] not in shapes:
+            continue
         raise refuse(
             checkpoint.label,
             f"it has no {name}, as when that was tied to {key}, but the model does not tie them. "
@@ -48,7 +58,7 @@ def _lost_ties(
 
 
 def _in_network(name: str, matched: Match) -> str:
-    return name.removeprefix(matched.path).replace("base_layer.", "")
+    return name_in_base(name.removeprefix(matched.path))
 
 
 def _may_have_been_tied(checkpoint: Checkpoint, matched: Match, has_base_prefix: bool) -> bool:

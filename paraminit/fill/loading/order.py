@@ -7,7 +7,8 @@ PEFT's names and configs can show that an adapter was made from the weights.
 
 `model.apply(init)` is no edit: it is the initialisation that a checkpoint is meant to overwrite. It
 is recognised by what it does. It gives a tensor values that owe nothing to the old ones, and does
-so in every layer of a class. New values for only some of those layers are an edit.
+so in every layer of a class. New values for only some of those layers are an edit, except for a
+head's after an earlier checkpoint: that is a script which started a run, and now resumes it.
 """
 
 import functools
@@ -21,8 +22,10 @@ from torch import nn
 from paraminit import engines, tape
 from paraminit._compat import torch_ops
 from paraminit.fill.loading.entries import Entry, find_entries
+from paraminit.fill.loading.heads import HEAD_NAME
 from paraminit.fill.loading.matching import Match
 from paraminit.fill.loading.outcome import is_from_checkpoint
+from paraminit.fill.loading.residuals import SavedAdapter, splits_weights
 from paraminit.managed.laziness import some_of
 from paraminit.managed.notes import notes_of
 from paraminit.managed.targets import Target, find_targets
@@ -32,21 +35,23 @@ from paraminit.modules.matcher import plain_name
 from paraminit.ranks.dtensor import local
 from paraminit.tape import provenance
 from paraminit.tape.nodes import External, Node, Ref
+from paraminit.weights import Checkpoint
 from paraminit.weights.boxes import overlap, relative, steps, whole
 from paraminit.weights.codes import read_box
 from paraminit.weights.identity import stored
 
 _DORA_MAGNITUDE = "lora_magnitude_vector."
-# The values of PEFT's `init_lora_weights` that compute an adapter from its layer's weight.
-_FROM_THE_WEIGHT = ("pissa", "olora", "corda", "loftq", "lora_ga", "astra", "mica")
 
 
 class Overwritten:
-    """A tensor, and the shape of the corner of it that the `matched` checkpoint fills."""
+    """A tensor, and the shape of the corner of it that the `checkpoint` fills."""
 
-    def __init__(self, entry: Entry, shape: torch.Size, matched: Match) -> None:
+    def __init__(
+        self, entry: Entry, shape: torch.Size, checkpoint: Checkpoint, matched: Match
+    ) -> None:
         held = entry.holdings[-1]  # of a stored weight, its codes
         self.entry, self.shape, self.tensor, self.matched = entry, shape, held.tensor, matched
+        self.checkpoint = checkpoint
         self.built_at = notes_of(matched.network).built_at or math.inf
         self.built = notes_of(held.module).values_at(self.built_at).get(entry.key)
         self.now = _value(self.tensor, self.built)
@@ -64,6 +69,12 @@ class Overwritten:
     def kind(self) -> tuple[type, str]:
         """Such as the weight of an `nn.Linear`."""
         return own_class(self.entry.holdings[0].module), self.entry.key
+
+    @property
+    def is_whole_head(self) -> bool:
+        path = self.entry.name.split(".")[:-1]
+        is_head = any(map(HEAD_NAME.search, path)) and not any(map(str.isdecimal, path))
+        return is_head and self.shape == self.entry.shape
 
     def edit(self, as_built: set[Node]) -> "_Edit | None":
         """What was done to the overwritten part, since the model had the values `as_built`."""
@@ -101,15 +112,22 @@ class _Edit(NamedTuple):
         return self.of.entry.name + (f" ({last.label} at {last.site})" if last else "")
 
 
-def too_late(model: nn.Module, overwritten: list[Overwritten]) -> str | None:
-    """What goes wrong if these tensors are only loaded now, if anything does."""
+def too_late(
+    model: nn.Module, overwritten: list[Overwritten], refilled: list[torch.Tensor]
+) -> str | None:
+    """What goes wrong if these tensors are only loaded now, if anything does.
+
+    The `refilled` tensors are in no checkpoint, but are made anew from the loaded values.
+    """
     entries = (each.entry for each in overwritten if each.shape == each.entry.shape)
     complete = {id(held.tensor) for entry in entries for held in entry.holdings}
+    complete |= {id(tensor) for tensor in refilled}
     others = [target for target in find_targets([model]) if id(target.tensor) not in complete]
-    stale = dict(_magnitudes(overwritten, others)) | dict(_decompositions(model, overwritten))
+    residuals, unsplit = _decompositions(model, overwritten)
+    stale = dict(_magnitudes(overwritten, others)) | unsplit
     overwritten = [each for each in overwritten if each.nodes]
     problems = []
-    if edits := [str(edit) for edit in _lost_edits(overwritten)]:
+    if edits := [str(edit) for edit in _lost_edits(overwritten) if edit.of not in residuals]:
         problems.append(
             f"They overwrite what was done to {some_of(edits, 2)} after the constructor."
         )
@@ -132,7 +150,14 @@ def _lost_edits(overwritten: list[Overwritten]) -> list[_Edit]:
     as_built = {
         each.kind for each, edit in edits if each.built and not edit and local(each.tensor).numel()
     }
-    return [edit for each, edit in edits if edit and (not edit.is_fresh or each.kind in as_built)]
+    is_resumed = any(_is_checkpoint(node) for each in overwritten for node in each.nodes)
+
+    def may_be_initialised(each: Overwritten) -> bool:
+        return each.kind not in as_built or (is_resumed and each.is_whole_head)
+
+    return [
+        edit for each, edit in edits if edit and not (edit.is_fresh and may_be_initialised(each))
+    ]
 
 
 def _magnitudes(overwritten: list[Overwritten], others: list[Target]) -> Iterator[tuple[str, str]]:
@@ -145,22 +170,36 @@ def _magnitudes(overwritten: list[Overwritten], others: list[Target]) -> Iterato
             yield name, f"{name} was computed from the initial {weight}"
 
 
-def _decompositions(model: nn.Module, overwritten: list[Overwritten]) -> Iterator[tuple[str, str]]:
-    """PiSSA and its like split a weight in two, so one checkpoint must have both parts."""
+def _decompositions(
+    model: nn.Module, overwritten: list[Overwritten]
+) -> tuple[set[Overwritten], dict[str, str]]:
+    """PiSSA and its like split a weight in two, so both parts must come from one run.
+
+    Returns the weights for which they do, and the adapter's tensors for which they do not.
+    """
     methods = {
         adapter: str(getattr(config, "init_lora_weights", "")).lower()
         for _, module in walk(model)
         for adapter, config in _adapter_configs(module).items()
     }
-    methods = {name: each for name, each in methods.items() if each.startswith(_FROM_THE_WEIGHT)}
-    if not methods:
-        return
-    origins = {each.entry.name: each.matched for each in overwritten}
-    for name in find_entries(model):
+    methods = {name: each for name, each in methods.items() if splits_weights(each)}
+    loaded = {each.entry.name: each for each in overwritten}
+    checkpoints = {id(each.checkpoint): each.checkpoint for each in overwritten}
+    adapters = functools.cache(lambda key: SavedAdapter(checkpoints[key]))
+    residuals, unsplit = set(), {}
+    for name in find_entries(model) if methods else ():
         layer, is_factor, rest = name.partition("lora_B.")
-        weight, method = f"{layer}base_layer.weight", methods.get(rest.removesuffix(".weight"))
-        if is_factor and method and weight in origins and origins.get(name) is not origins[weight]:
-            yield name, f"{name} was computed from the initial {weight}, by {method}"
+        weight, factor = loaded.get(f"{layer}base_layer.weight"), loaded.get(name)
+        if not (is_factor and weight and (method := methods.get(rest.removesuffix(".weight")))):
+            continue
+        found = weight.matched.found
+        if factor and (
+            factor.entry in found or adapters(id(factor.checkpoint)).goes_with(found[weight.entry])
+        ):
+            residuals.add(weight)
+        else:
+            unsplit[name] = f"{name} was computed from the initial {weight.entry.name}, by {method}"
+    return residuals, unsplit
 
 
 def _adapter_configs(module: nn.Module) -> dict[str, object]:

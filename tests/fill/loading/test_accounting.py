@@ -142,6 +142,26 @@ def test_an_adapter_is_new_or_loaded_whole(tmp_path):
             materialize(lazily(build), weights=weights)
 
 
+@pytest.mark.parametrize(("saved", "family"), [("ForCausalLM", "Llama"), ("Model", "Bert")])
+def test_an_adapter_may_bring_a_head_that_the_base_lacks(saved, family, tmp_path):
+    def build():
+        model = transformer(f"{family}ForSequenceClassification")()
+        return peft.get_peft_model(model, peft.LoraConfig(r=2, task_type="SEQ_CLS"))
+
+    base, adapter = state_of(trained(transformer(family + saved))), trained(build)
+    adapter.save_pretrained(tmp_path)
+    materialize(model := lazily(build), weights=[base, tmp_path])
+    found, expected = map(peft.get_peft_model_state_dict, (model, adapter))
+    torch.testing.assert_close(found, expected, rtol=0, atol=0)
+
+
+def test_a_mask_token_may_be_new_or_left_out():
+    plain, masked = Linear(3, 3), Linear(3, 3)
+    masked.mask_token = nn.Parameter(torch.ones(1, 1, 3))
+    assert load(plain, masked.state_dict()).unused == ("mask_token",)
+    assert load(masked, plain.state_dict()).initialized == ("mask_token",)
+
+
 def test_the_projections_that_vera_saves_have_a_place(tmp_path):
     build = adapted("q_proj", config=peft.VeraConfig)
     plainly(build).save_pretrained(tmp_path)
@@ -219,6 +239,20 @@ def test_a_tied_checkpoint_does_not_leave_an_untied_head_random(saved, tmp_path)
     with pytest.raises(WeightsError, match=r"lm_head.weight.*tied to .*embed_tokens.*strict=False"):
         load(model := lazily(untied_llama), weights)
     assert materialize(model, weights=weights, strict=False).initialized[-1] == "lm_head.weight"
+
+
+@pytest.mark.parametrize("copied", [["lm_head"], ["embed_tokens"], ["lm_head", "embed_tokens"]])
+def test_an_adapters_copies_do_not_hide_a_lost_tie(copied, tmp_path):
+    trained(llama).save_pretrained(tmp_path)
+    config = peft.LoraConfig(r=2, modules_to_save=copied)
+    with pytest.raises(WeightsError, match=r"lm_head.*tied to .*embed_tokens"):
+        load(lazily(lambda: peft.get_peft_model(untied_llama(), config)), tmp_path)
+
+
+def test_a_head_of_another_shape_was_never_tied(tmp_path):
+    trained(llama).save_pretrained(tmp_path)
+    (model := llama()).lm_head = Linear(32, 5, bias=False)
+    assert "lm_head.weight" in load(model, tmp_path).initialized
 
 
 def test_the_base_of_an_untied_model_gets_a_new_head(tmp_path):

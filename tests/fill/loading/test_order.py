@@ -195,6 +195,61 @@ def test_a_weight_that_was_split_outside_a_block_is_loaded_only_with_its_adapter
     assert_same(model, saved)
 
 
+@pytest.mark.filterwarnings("ignore:PiSSA")
+@pytest.mark.parametrize("make", [lazily, plainly])
+def test_a_split_adapter_loads_on_its_residual_and_not_on_the_original(make, folder, tmp_path):
+    adapt = adapting(init_lora_weights="pissa")
+    saved = adapt(transformers.LlamaForCausalLM.from_pretrained(folder))
+    saved.save_pretrained(adapter := tmp_path / "adapter")
+    residual = copy.deepcopy(saved).unload().state_dict()
+    for original in (folder, state_of(trained(llama).bfloat16())):
+        with pytest.raises(WeightsError, match=r"too late.*by pissa"):
+            load(make(lambda: adapt(llama())), [original, adapter])
+    for base in (residual, saved.state_dict()):
+        materialize(model := make(lambda: adapt(llama())), weights=[base, adapter])
+        torch.testing.assert_close(model.state_dict(), saved.state_dict(), rtol=0, atol=0)
+
+
+def test_a_run_that_drew_its_head_anew_may_be_resumed(folder):
+    def start(change):
+        model = transformers.LlamaForSequenceClassification.from_pretrained(folder)
+        change(model.score.weight.data)
+        return model
+
+    state = state_of(trained(lambda: start(torch.Tensor.normal_)))
+    materialize(model := lazily(lambda: start(torch.Tensor.normal_)), weights=state)
+    torch.testing.assert_close(model.state_dict(), state, rtol=0, atol=0)
+    with pytest.raises(WeightsError, match=r"too late.*score"):
+        load(lazily(lambda: start(torch.Tensor.neg_)), state)
+
+
+@pytest.mark.parametrize("make", [lazily, plainly])
+def test_trainable_tokens_unmerge_to_the_loaded_rows(make, folder):
+    def build():
+        return adapting(trainable_token_indices=[7, 3])(llama())
+
+    materialize(
+        model := make(build),
+        weights=[
+            folder,
+            peft.get_peft_model_state_dict(trained(build), save_embedding_layers=False),
+        ],
+    )
+    loaded = (weight := model.get_input_embeddings().token_adapter.base_layer.weight).clone()
+    model.merge_adapter()
+    assert not torch.equal(weight, loaded)
+    model.unmerge_adapter()
+    assert torch.equal(weight, loaded)
+
+
+def test_a_write_to_another_part_of_a_state_dicts_buffer_does_no_harm():
+    layer, flat = lazily(lambda: nn.Linear(3, 3, bias=False)), torch.ones(10)
+    load(layer, {"weight": flat[:9].view(3, 3)})
+    flat[9] = 0
+    materialize(layer)
+    assert layer.weight.all()
+
+
 def test_an_edit_of_loaded_values_is_no_initialisation():
     load(layer := lazily(lambda: nn.Linear(3, 3)), state := nn.Linear(3, 3).state_dict())
     layer.weight.data.mul_(2)
