@@ -19,7 +19,6 @@ from paraminit.integrations.trainers import (  # noqa: F401  # each adds its wra
     loaders,
     peft,
     pytorch,
-    resuming,
     transformers,
     zero3,
 )
