@@ -149,6 +149,16 @@ def version_counter(tensor: Tensor) -> Tensor:
     return alias
 
 
+def users_of(memory: torch.UntypedStorage) -> int:
+    """How many tensors have this storage, including those that only C++ or NumPy holds."""
+    return torch._C._storage_Use_Count(memory._cdata) - 1
+
+
+def is_view(tensor: Tensor) -> bool:
+    """Whether it keeps another tensor with the same storage alive."""
+    return tensor._base is not None
+
+
 def keeping_versions(tensors: list[Tensor]) -> Any:
     """A block whose writes to `tensors` autograd does not count."""
     return torch.autograd._unsafe_preserve_version_counter(tuple(tensors))

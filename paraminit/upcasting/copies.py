@@ -5,10 +5,12 @@ stored weight has no memory of that dtype, and its entry is a copy.
 
 - `torch.distributed.checkpoint.load` works that way. While any copy is alive it is wrapped, so that
   it ends by storing the copies that it has filled. All ranks are there, as rounding may need.
-- Any other write is lost unless `load_state_dict` follows. So the next use of the weight raises,
-  and so does saving it. Most writes show in the copy's version counter, on all ranks alike. Those
-  through `.data` or NumPy show only in its bytes, which are hashed at each use while the copy is
-  alive, and once more when it goes.
+- Any other write is lost unless `load_state_dict` follows, so using or saving the weight raises.
+  Writes through `.data` or NumPy show only in a hash of the copy's bytes, which costs more than a
+  use. So it is taken after a write that torch has counted, before any save, when the copy goes, and
+  otherwise only at the weight's 1st, 2nd, 4th, 8th use and so on.
+- A counted write to a sharded copy raises even if it changed no byte here. It may have on another
+  rank, and all ranks must decide alike.
 - Compiled code cannot run that check itself. While a weight has such copies it has a ticket, which
   makes the compiler add an operator that does.
 """
@@ -24,7 +26,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from paraminit import tape
 from paraminit._compat import torch_dist, torch_ops, torch_tensor
-from paraminit.ranks.dtensor import local
+from paraminit.ranks.dtensor import is_dtensor, local
 from paraminit.upcasting import sharded
 from paraminit.upcasting.stored import Bytes, Format
 from paraminit.weights import nesting
@@ -32,42 +34,53 @@ from paraminit.weights.hashing import bytes_of, hash_of
 
 
 class _Watch:
-    """Notices the writes to a copy. It lets go of the `memory` when the copy's last view goes."""
+    """Notices the writes to a copy. It holds the copy's memory, to hash it once more at the end."""
 
-    _has_other_bytes: bool
-    _hash: Tensor
-
-    def __init__(
-        self, key: str, format: Format, copy: Tensor, memory: torch.UntypedStorage
-    ) -> None:
-        self.key, self._format = key, weakref.ref(format)
-        self._memory: torch.UntypedStorage | None = memory
+    def __init__(self, key: str, format: Format, copy: Tensor) -> None:
+        self.key, self._format, self._is_sharded = key, weakref.ref(format), is_dtensor(copy)
+        self.memory: torch.UntypedStorage | None = local(copy).untyped_storage()
         self._counters = [torch_tensor.version_counter(each) for each in (copy, local(copy))]
+        self._uses = 0
         self.accept()
-        weakref.finalize(local(copy).untyped_storage(), self._let_go).atexit = False  # type: ignore[misc]
+        self.follow(copy)
 
-    @property
-    def is_alive(self) -> bool:
-        return self._memory is not None
-
-    @property
-    def is_written(self) -> bool:
-        if not self._has_other_bytes and (memory := self._memory) is not None:
-            with torch_ops.plain_torch():
-                self._has_other_bytes = not torch.equal(hash_of(bytes_of(memory)), self._hash)
-        return self._has_other_bytes or self._versions() != self._seen
+    def follow(self, copy: Tensor) -> None:
+        """Let go of the memory with this tensor. If others still have it, a later `look` does."""
+        users = 1 + torch_tensor.is_view(local(copy))
+        weakref.finalize(local(copy), self._let_go, users).atexit = False  # type: ignore[misc]
 
     def accept(self) -> None:
-        self._seen, self._has_other_bytes = self._versions(), False
-        if (memory := self._memory) is not None:
-            with torch_ops.plain_torch():
-                self._hash = hash_of(bytes_of(memory))
+        self._seen, self._hash, self.is_written = self._versions(), self._hash_now(), False
 
-    def _let_go(self) -> None:
-        self._has_other_bytes, self._memory = self.is_written, None
-        del self._hash
-        if (format := self._format()) is not None:
-            _forget_if_done(format)
+    def look(self, is_use: bool) -> None:
+        self._let_go(users=0)
+        self._uses += is_use
+        if not is_use or self._uses.bit_count() == 1 or self._versions() != self._seen:
+            self._compare()
+
+    def _compare(self) -> None:
+        now, is_counted = self._hash_now(), self._versions() != self._seen
+        self._seen = self._versions()
+        if is_counted and (self._is_sharded or now is None):
+            self.is_written = True
+        elif now is not None and self._hash is not None:
+            with torch_ops.plain_torch():
+                self.is_written |= not torch.equal(now, self._hash)
+
+    def _hash_now(self) -> Tensor | None:
+        """None once the memory is gone. Offloading code frees it by resizing it to nothing."""
+        if (memory := self.memory) is None or not memory.nbytes():
+            return None
+        with torch_ops.plain_torch():
+            return hash_of(bytes_of(memory))
+
+    def _let_go(self, users: int) -> None:
+        """Unless the memory has more `users` than these, which are going."""
+        if (memory := self.memory) is not None and torch_tensor.users_of(memory) <= users:
+            self._compare()
+            self.memory = self._hash = None
+            if (format := self._format()) is not None:
+                _forget_if_done(format)
 
     def _versions(self) -> list[int]:
         return list(map(torch_tensor.version, self._counters))
@@ -83,14 +96,20 @@ def watched_copy(stored: Bytes, key: str) -> Tensor:
     format, values = stored.format, stored.decode_local(stored.compute)
     if tape.is_recording() or type(values) is not Tensor or values.is_meta:
         return sharded.wrap(values, stored.codes, format.shape)
-    # The copy gets a storage of its own on the same memory, which can still be read when that goes.
-    memory = values.untyped_storage()
-    values = values.new_empty(0).set_(memory[:], 0, values.shape, values.stride())
     copy = sharded.wrap(values, stored.codes, format.shape)
-    _watches[format] = [*_of_interest(format), _Watch(key, format, copy, memory)]
+    _watches[format] = [*_of_interest(format), _Watch(key, format, copy)]
     with torch_ops.plain_torch():  # autograd could not save a tensor from inference mode
         format.ticket, _by_ticket[id(format)] = torch.tensor(id(format), device="cpu"), format
     return copy
+
+
+def alias_of_last(format: Format, copy: Tensor) -> Tensor:
+    """For another name of a tied weight, whose newest copy is `copy`."""
+    alias = copy.detach()
+    for watch in _watches.get(format, ())[-1:]:
+        if not tape.is_pending(local(alias)) and watch.memory is local(alias).untyped_storage():
+            watch.follow(alias)
+    return alias
 
 
 def store_after_dcp_load(copy: Tensor, store: Callable[[Tensor], None]) -> None:
@@ -107,8 +126,11 @@ def accept_writes(format: Format) -> None:
     _forget_if_done(format)
 
 
-def check_no_write_is_lost(format: Format) -> None:
-    if written := next((each for each in _watches.get(format, ()) if each.is_written), None):
+def check_no_write_is_lost(format: Format, *, is_use: bool = False) -> None:
+    """With `is_use` the check is cheap, and may notice an uncounted write only at a later call."""
+    for each in (watches := _watches.get(format, ())):
+        each.look(is_use)
+    if written := next((each for each in watches if each.is_written), None):
         accept_writes(format)
         raise RuntimeError(
             f"{written.key} was changed in a state_dict, which holds only a copy of a weight in "
@@ -121,7 +143,7 @@ def check_no_write_is_lost(format: Format) -> None:
 def checked_codes(codes: Tensor, ticket: Tensor) -> Tensor:
     """`check_no_write_is_lost` in a graph, which keeps only operators whose result is used."""
     if (format := _by_ticket.get(int(ticket))) is not None:
-        check_no_write_is_lost(format)
+        check_no_write_is_lost(format, is_use=True)
     return codes.clone()
 
 
@@ -136,7 +158,7 @@ def _forget_if_done(format: Format) -> None:
 
 def _of_interest(format: Format) -> list[_Watch]:
     watches = _watches.get(format, ())
-    return [each for each in watches if each.is_alive or each.is_written]
+    return [each for each in watches if each.memory is not None or each.is_written]
 
 
 def _wrap_loader() -> Iterator[tape.Patch]:

@@ -26,7 +26,7 @@ def save(stored: Bytes, destination: dict[str, Any], key: str) -> None:
         return
     first, values = _saved.get(format, (key, lambda: None))
     if first != key and first in destination and destination[first] is values():
-        destination[key] = destination[first].detach()
+        destination[key] = copies.alias_of_last(format, destination[first])
     else:
         destination[key] = copies.watched_copy(stored, key)
         _saved[format] = key, weakref.ref(destination[key])

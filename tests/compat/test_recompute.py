@@ -1,5 +1,7 @@
 """What this folder assumes of torch's private parts. The engines' are tested on real ranks."""
 
+import weakref
+
 import torch
 from torch import nn
 
@@ -22,6 +24,14 @@ def test_views_share_a_storage_and_know_their_parameter():
     first, second = torch_tensor.storages([weight, weight.t()])
     assert first is second
     assert torch_tensor.is_weight(weight.t()) and not torch_tensor.is_weight(weight * 2)
+
+
+def test_the_tensors_of_a_storage_are_counted_until_after_their_finalizers():
+    memory, counts = (tensor := torch.ones(2)).untyped_storage(), []
+    assert torch_tensor.is_view(tensor[:1]) and not torch_tensor.is_view(tensor.data)
+    weakref.finalize(tensor, lambda: counts.append(torch_tensor.users_of(memory)))
+    del tensor
+    assert counts == [1] and torch_tensor.users_of(memory) == 0
 
 
 def test_a_module_keeps_its_hooks_and_compiled_call_where_expected():

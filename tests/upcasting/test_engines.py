@@ -1,6 +1,7 @@
 """Stored weights on real ranks, against one process."""
 
 import copy
+import weakref
 
 import pytest
 import torch
@@ -135,6 +136,10 @@ def _load(path):
         dcp.load(model.state_dict(), checkpoint_id=path / str(storage))
         assert torch.equal(model(batch()), expected(batch()))
 
+    state = (model := shard(stored())).state_dict()
+    memory = weakref.ref(state["embed.weight"].to_local().untyped_storage())
+    del state
+    assert memory() is None
     for write in (lambda t: t.mul_(2), lambda t: t.to_local().mul_(2)):
         write((model := shard(stored())).state_dict()["embed.weight"])
         with pytest.raises(RuntimeError, match=r"embed\.weight was changed in a state_dict"):

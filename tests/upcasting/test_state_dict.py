@@ -8,6 +8,7 @@ from torch import nn
 
 from paraminit import HookRegistry, apply_layerwise_upcasting, fingerprint, save
 from paraminit._compat import torch_dist
+from paraminit.upcasting import copies
 from paraminit.weights.hashing import hash_of
 from tests.upcasting.common import E4M3, E5M2, assert_same_state, batch, cast_with_twin, net
 
@@ -38,7 +39,7 @@ def test_it_loads_into_a_stock_model_and_back_unchanged(storage, dtype, scaling,
 @pytest.mark.parametrize("storage", [E4M3, E5M2])
 def test_loading_its_own_state_keeps_the_fingerprint(storage, assign):
     """A channel whose peak is rounded down to half the largest code would fit a smaller scale."""
-    model = nn.Sequential(nn.Linear(8, 2))
+    model = nn.Sequential(nn.Linear(8, 2)).requires_grad_(False)
     nn.init.constant_(model[0].weight, torch.finfo(storage).max * 0.505)
     apply_layerwise_upcasting(model, storage, torch.float32)
     before, state = fingerprint(model), model.state_dict()
@@ -83,6 +84,7 @@ NAME = "layerwise_upcasting"
 WRITES = {
     "data": lambda tensor: tensor.data[-1, -1].neg_(),
     "numpy": lambda tensor: tensor.numpy()[1].fill(0),
+    "shared": lambda tensor: tensor.share_memory_().data.zero_(),
     "swap": lambda tensor: tensor.data.copy_(tensor.flip(0)),
 }
 USES = {
@@ -97,14 +99,46 @@ USES = {
 @pytest.mark.parametrize("write", WRITES)
 @pytest.mark.parametrize("use", USES)
 def test_a_write_that_torch_does_not_count_is_noticed_too(use, write, is_kept, tmp_path):
-    state = (model := stored()).state_dict()
-    expected = model(batch())
+    expected = (model := stored())(batch())
+    state = model.state_dict()
     WRITES[write](state["head.weight"])
     if not is_kept:
         del state
     with pytest.raises(RuntimeError, match="weight was changed in a state_dict"):
         USES[use](model, tmp_path)
     assert not (tmp_path / "out").exists() and torch.equal(model(batch()), expected)
+
+
+@pytest.mark.parametrize("use", ["save", "state_dict", "removal"])
+def test_a_live_copy_is_seldom_hashed_but_always_before_a_save(use, tmp_path, monkeypatch):
+    state, hashed = (model := stored()).state_dict(), []
+    monkeypatch.setattr(copies, "hash_of", lambda data: hashed.append(1) or hash_of(data))
+    for _ in range(33):
+        model.head.weight.sum()
+    assert len(hashed) <= 7
+    state["head.weight"].data.zero_()
+    with pytest.raises(RuntimeError, match="weight was changed in a state_dict"):
+        USES[use](model, tmp_path)
+
+
+def test_a_write_through_an_alias_that_outlives_the_state_dict_is_noticed():
+    alias = (model := stored()).state_dict()["head.weight"].data
+    memory = weakref.ref(alias.zero_().untyped_storage())
+    del alias
+    with pytest.raises(RuntimeError, match="weight was changed in a state_dict"):
+        model(batch())
+    assert memory() is None
+
+
+@pytest.mark.parametrize(
+    "touch", [lambda t: t.lerp_(t.clone(), 0.1), lambda t: t.untyped_storage().resize_(0)]
+)
+def test_writing_the_same_values_or_freeing_a_copy_is_no_lost_write(touch):
+    state = (model := stored()).state_dict()
+    touch(state["head.weight"])
+    assert torch.equal(model(batch()), stored()(batch()))
+    del state
+    assert_same_state(model.state_dict(), stored().state_dict())
 
 
 @pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
@@ -121,7 +155,8 @@ def test_compiled_code_notices_a_lost_write(backend):
     assert torch.equal(found, expected)
     state["weight"].numpy().fill(0)
     with pytest.raises(RuntimeError, match="weight was changed in a state_dict"):
-        compiled(inputs)
+        for _ in range(2):  # the third use does not hash
+            compiled(inputs)
     layer.load_state_dict(state)
     assert torch.equal(compiled(inputs), layer.bias)
 
