@@ -3,7 +3,7 @@
 DTensor would draw each shard alone. It keeps them apart by moving the GPU generator's offset, but a
 lazy model draws from the CPU's generator, so all ranks would get the same numbers. While any shard
 is lazy, DTensor's random fills are therefore replaced: they are recorded on a whole placeholder,
-which costs no memory, and the shard is cut from that.
+which costs no memory, and the shard is cut from that. sharded_part.py does the same for rows.
 """
 
 import functools
@@ -16,31 +16,25 @@ import torch
 from paraminit import tape
 from paraminit._compat.torch_dist import TRUNCATED_NORMAL
 from paraminit._compat.torch_ops import tensors_in
-from paraminit.ranks.dtensor import is_dtensor, local, owned_boxes
+from paraminit.build.sharded_part import RANDOM_FILLS, Part, is_lazy_shard, part_of, whole_like
+from paraminit.ranks.dtensor import local, owned_boxes
 
-_FILLS = (
-    *("normal_", "uniform_", "bernoulli_", "random_"),
-    *("exponential_", "cauchy_", "log_normal_", "geometric_"),
-)
+# Each needs the whole tensor. The truncated normal draws again until all values are in bounds.
+_WHOLE_INITIALIZERS = (TRUNCATED_NORMAL, "orthogonal_", "sparse_", "eye_", "dirac_")
 
 
 def _on_the_whole(stock: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(stock)
-    def fill(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
-        is_lazy_shard = is_dtensor(tensor) and tape.is_shard_of(local(tensor), tensor.numel())
-        if not is_lazy_shard or tensors_in((*args, *kwargs.values())):
+    def fill(tensor: Any, *args: Any, **kwargs: Any) -> Any:
+        if isinstance(tensor, Part):
+            return tensor.draw(stock, *args, **kwargs)
+        arguments = [*args, *kwargs.values()]
+        if not is_lazy_shard(tensor) or tensors_in(arguments):
             return stock(tensor, *args, **kwargs)
-        given = (each for each in (*args, *kwargs.values()) if isinstance(each, torch.Generator))
-        generator = next(given, None)
 
         def make_whole(device: torch.device) -> torch.Tensor:
-            whole = torch.empty_strided(
-                tensor.shape,
-                tensor.stride(),
-                dtype=tensor.dtype,
-                device=device if generator is None else generator.device,
-                requires_grad=tensor.requires_grad,  # so that torch asks for no_grad as usual
-            )
+            whole = whole_like(tensor, device, arguments)
+            whole.requires_grad_(tensor.requires_grad)  # so that torch asks for no_grad as usual
             return stock(whole, *args, **kwargs)
 
         tape.recut(local(tensor), owned_boxes(tensor), make_whole)
@@ -49,13 +43,28 @@ def _on_the_whole(stock: Callable[..., Any]) -> Callable[..., Any]:
     return fill
 
 
+def _get_item(tensor: torch.Tensor, index: Any) -> Any:
+    part = part_of(tensor, index)
+    return torch.Tensor.__getitem__(tensor, index) if part is None else part
+
+
+def _set_item(tensor: torch.Tensor, index: Any, value: Any) -> None:
+    if (part := part_of(tensor, index)) is None:
+        torch.Tensor.__setitem__(tensor, index, value)
+    elif isinstance(value, torch.Tensor):
+        part.copy_(value)
+    else:
+        part.fill_(value)
+
+
 def _patches() -> Iterator[tape.Patch]:
     if (module := sys.modules.get("torch.distributed.tensor")) is not None:
-        for name in _FILLS:
+        for name in RANDOM_FILLS:
             yield tape.Patch(module.DTensor, name, _on_the_whole(getattr(torch.Tensor, name)))
-        # It draws again until all values are in bounds, which takes the whole tensor to tell.
-        stock = getattr(torch.nn.init, TRUNCATED_NORMAL)
-        yield tape.Patch(torch.nn.init, TRUNCATED_NORMAL, _on_the_whole(stock))
+        yield tape.Patch(module.DTensor, "__getitem__", _get_item)
+        yield tape.Patch(module.DTensor, "__setitem__", _set_item)
+        for name in _WHOLE_INITIALIZERS:
+            yield tape.Patch(torch.nn.init, name, _on_the_whole(getattr(torch.nn.init, name)))
 
 
 tape.Lease.while_lazy.append(tape.SharedPatches(_patches))

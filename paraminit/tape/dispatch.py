@@ -145,6 +145,12 @@ def _collective(call: Operation) -> Any:
     fills = any(tensor._cell.tape.fills_on_use for tensor in call.placeholders)
     if own is None and (call.block is not None or fills):
         raise CannotDefer
+    if own is None and (shards := [each for each in call.placeholders if each._cell.whole]):
+        raise NotMaterializedError(
+            f"{frames.user_site()} needs other ranks' parts of a sharded tensor that has no values "
+            f"yet. This rank's part has shape {tuple(shards[0].shape)}. Move that line before "
+            "sharding, or after paraminit.materialize(model)."
+        )
     if own is None:
         raise NotMaterializedError(
             f"{call.traits.name.strip('_')} was asked to send a tensor that has no values yet. "

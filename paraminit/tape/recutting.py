@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 import torch
 
 from paraminit.tape.cell import CPU, lock
-from paraminit.tape.geometry import Region
+from paraminit.tape.geometry import Region, View
 from paraminit.tape.nodes import Ref
 from paraminit.tape.operation import assign, value_of
 from paraminit.tape.placeholder import Placeholder, is_pending
@@ -23,15 +23,27 @@ def recut(
     local: torch.Tensor,
     boxes: Iterable[tuple[Region, Region]],
     make_whole: Callable[[torch.device], torch.Tensor],
+    edit: Callable[[torch.Tensor], object] | None = None,
 ) -> None:
-    """Record `make_whole(device)`, and copy each box of its result to a place in `local`."""
+    """Record `make_whole(device)`, and copy each box of its result to a place in `local`.
+
+    With `edit`, that result starts as the old whole tensor, and `edit` overwrites the boxes.
+    """
     assert isinstance(local, Placeholder)
     cell = local._cell
     with lock:
         with record() as tape:
-            node, view = value_of(make_whole(CPU if cell.on_host else cell.device))
+            whole = make_whole(CPU if cell.on_host else cell.device)
+            if edit is not None:
+                assert isinstance(whole, Placeholder) and cell.whole is not None
+                flat = View.flat(cell.whole.numel)
+                assign(whole._cell, flat, [Ref(cell.whole, flat)])
+                edit(whole)
+            node, view = value_of(whole)
         for box, place in boxes:
             assign(cell, local._view.box(place), [Ref(node, view.box(box))])
         # Ranks compare the whole tensor's history, and agree on its random stream.
-        cell.whole, cell.is_part, cell.sent_over = node, False, ()
+        cell.whole = node
+        if edit is None:
+            cell.is_part, cell.sent_over = False, ()
         cell.tape.random_read = cell.tape.random_read or tape.random_read

@@ -24,7 +24,25 @@ INITIALISERS = [
     lambda weight: weight.data.normal_(std=3).mul_(2),
     lambda weight: weight.detach().exponential_(),
     lambda weight: nn.init.uniform_(weight, generator=torch.Generator().manual_seed(5)),
+    lambda weight: nn.init.orthogonal_(weight, gain=2),
+    lambda weight: nn.init.sparse_(weight, 0.3),
+    lambda weight: nn.init.eye_(weight),
+    lambda weight: nn.init.trunc_normal_(weight.data[-1, 2:], std=0.02),
 ]
+
+
+@torch.no_grad()
+def by_rows_and_columns(weight):
+    weight[0].zero_()
+    weight.data[-1, 1:4].normal_()
+    if len(weight) == 1:  # a range of its rows would be all of them
+        return
+    weight[2:6] = 3
+    weight[1:, :5].mul_(0.5)
+    weight[:4, 2:] = torch.arange(weight.shape[1] - 2.0)
+    nn.init.uniform_(weight[3:5, :4])
+    nn.init.xavier_uniform_(weight[:2, :2])
+    nn.init.constant_(weight[..., 0, 5], 7)
 
 
 def build():
@@ -67,7 +85,51 @@ def each_initialiser():
 
 
 def seeded_apart():
-    assert_is_plain(shard_in_replicas, INITIALISERS[:2], seed=dist.get_rank())
+    assert_is_plain(
+        shard_in_replicas, [*INITIALISERS[:2], by_rows_and_columns], seed=dist.get_rank()
+    )
+
+
+def padded_embeddings():
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    def llama():
+        sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2}
+        config = LlamaConfig(vocab_size=9, pad_token_id=6, num_hidden_layers=1, **sizes)
+        return LlamaForCausalLM(config)
+
+    def reset(model):
+        model.model.embed_tokens.reset_parameters()
+        return model
+
+    def init_weights(model):
+        for each in (*model.modules(), *model.parameters()):
+            vars(each).pop("_is_hf_initialized", None)
+        model.init_weights()
+        return model
+
+    for initialise in reset, init_weights:
+        expected = initialise(jobs.plain(llama))
+        model = initialise(paraminit.shard(jobs.lazy(llama)))
+        paraminit.materialize(model)
+        jobs.assert_same_values(model, expected)
+
+
+def reads_of_other_ranks_values():
+    model = paraminit.shard(jobs.lazy(build))
+    weight = model[0].weight.detach()
+    for read in (
+        lambda: weight[0].sum(),
+        lambda: torch.sum(weight[0]),
+        lambda: weight[0] * 2,
+        lambda: weight[1].copy_(weight[0]),
+        lambda: weight[::2].zero_(),
+        lambda: weight.full_tensor(),
+    ):
+        with pytest.raises(paraminit.NotMaterializedError, match=r"init.py:\d+ .*before sharding"):
+            read()
+    paraminit.materialize(model)
+    jobs.assert_same_values(model, jobs.plain(build))
 
 
 def draws_that_cannot_be_whole():
@@ -95,6 +157,10 @@ def cases():
         "patches end": patches_end_with_the_last_lazy_shard,
         "each initialiser": each_initialiser,
         "split and sharded": partial(assert_is_plain, split_and_shard, INITIALISERS[:4]),
+        "by rows": partial(assert_is_plain, paraminit.shard, [by_rows_and_columns]),
+        "split, by rows": partial(assert_is_plain, split_and_shard, [by_rows_and_columns]),
+        "padded embeddings": padded_embeddings,
+        "reads of other ranks' values": reads_of_other_ranks_values,
         "seeded apart": seeded_apart,
         "draws that cannot be whole": draws_that_cannot_be_whole,
     }
