@@ -4,6 +4,7 @@ import contextlib
 import logging
 import time
 import warnings
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -34,6 +35,7 @@ from paraminit.tape import Source
 from paraminit.tape.provenance import sources_in
 from paraminit.weights import Weights
 from paraminit.weights.checkpoint import refuse
+from paraminit.weights.folders import ADAPTER_CONFIG
 from paraminit.weights.identity import stored
 
 logger = logging.getLogger("paraminit")
@@ -57,6 +59,8 @@ def restore(model: nn.Module, weights: Weights, optimizer: Any, strict: bool | N
 
             inner = shown.enter_context(unflattened(engines.inner_model(model)))
             loading = Load(inner, [*weights, *_masters(match, live)], None, "error", strict)
+            if strict is not False:
+                _check_no_adapter_is_skipped(inner, loading, weights[-1])
             values = _trained_values(inner, loading, saved, live)
             _check_ranks_agree(peers, ballot, saved, match, values)
 
@@ -104,6 +108,18 @@ def _check_all_is_claimed(peers: Peers, ballot: Ballot, match: Match) -> None:
         by_rank = list(peers.gather(set(match.unclaimed)).values()) if peers else []
     if names := [name for name in match.unclaimed if all(name in each for each in by_rank)]:
         raise match.other_parameters(names, "the saved optimizer trained, and this one does not")
+
+
+def _check_no_adapter_is_skipped(model: nn.Module, loading: Load, checkpoint: Path) -> None:
+    """PEFT saves further adapters, such as a frozen reference, in subfolders that are not read."""
+    for name in sorted(set(filter(None, map(Adapters(model).owner, loading.missing)))):
+        if (checkpoint / name / ADAPTER_CONFIG).is_file():
+            raise refuse(
+                checkpoint,
+                f"the frozen adapter {name!r} would keep its present values. Load it with "
+                f"model.load_adapter({str(checkpoint / name)!r}, {name!r}) before sharding, and "
+                "pass strict=False here.",
+            )
 
 
 def _masters(match: Match, live: slots.LiveOptimizer) -> list[dict[str, torch.Tensor]]:

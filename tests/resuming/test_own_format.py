@@ -144,6 +144,26 @@ def test_a_trained_weight_that_an_adapter_s_file_lacks_is_saved_with_the_state(t
     assert snapshot(model, optimizer) == snapshot(*before)
 
 
+def test_a_second_adapter_is_never_left_new_without_a_word(tmp_path):
+    def make():
+        model = jobs.plain(functools.partial(resumed.build, lora=True))
+        model.add_adapter("reference", model.peft_config["default"])
+        model.set_adapter("default")
+        return model, optim.AdamW(model.parameters())
+
+    before = make()
+    for name, parameter in before[0].named_parameters():
+        parameter.data.add_(0.01 if "reference" in name else 0)
+    step_llama(*before)
+    paraminit.save(before[0], tmp_path, optimizer=before[1])
+    model, optimizer = make()
+    with pytest.raises(paraminit.WeightsError, match="frozen adapter 'reference'"):
+        paraminit.load(model, tmp_path, optimizer=optimizer)
+    model.load_adapter(tmp_path / "reference", "reference")
+    paraminit.load(model, tmp_path, optimizer=optimizer, strict=False)
+    torch.testing.assert_close(model.state_dict(), before[0].state_dict(), rtol=0, atol=0)
+
+
 def files_in(folder):
     return sorted(path.relative_to(folder).as_posix() for path in folder.rglob("*.*"))
 
