@@ -61,6 +61,11 @@ DATA_PARALLEL = Target("torch.nn.parallel.data_parallel", "DataParallel.__init__
 DEEPSPEED_ENGINE = Target(
     "deepspeed.runtime.engine", "DeepSpeedEngine.__init__", ("model", "config", "mpu")
 )
+DEEPSPEED_LOAD = Target(
+    "deepspeed.runtime.engine",
+    "DeepSpeedEngine.load_checkpoint",
+    ("load_dir", "tag", "load_module_strict"),
+)
 DEEPSPEED_BROADCAST = Target("deepspeed.runtime.engine", "DeepSpeedEngine._broadcast_model")
 GATHERED_PARAMETERS = Target(
     "deepspeed.runtime.zero.partition_parameters",
@@ -77,7 +82,12 @@ FROM_CONFIG = Target(_MODELING, "PreTrainedModel._from_config")
 ONLY_RANK_0_LOADS = Target(_MODELING, "is_fsdp_enabled", in_blocks=True)
 RESIZE = Target(_MODELING, "PreTrainedModel.resize_token_embeddings")
 SAVE_PRETRAINED = Target(_MODELING, "PreTrainedModel.save_pretrained")
-TRAINER_PREPARE = Target("transformers.trainer", "Trainer._prepare_for_training")
+TRAINER_PREPARE = Target(
+    "transformers.trainer", "Trainer._prepare_for_training", ("resume_from_checkpoint",)
+)
+TRAINER_LOAD = Target(
+    "transformers.trainer", "Trainer._load_from_checkpoint", ("resume_from_checkpoint",)
+)
 
 DIFFUSERS_FROM_PRETRAINED = Target("diffusers.models.modeling_utils", "ModelMixin.from_pretrained")
 DIFFUSERS_FROM_CONFIG = Target("diffusers.configuration_utils", "ConfigMixin.from_config")
@@ -89,6 +99,7 @@ COPY_MODULE_TO_SAVE = Target("peft.utils.other", "ModulesToSaveWrapper.update")
 
 PREPARE = Target("accelerate.accelerator", "Accelerator.prepare")
 PREPARE_MODEL = Target("accelerate.accelerator", "Accelerator.prepare_model", ("model",))
+LOAD_STATE = Target("accelerate.accelerator", "Accelerator.load_state", ("input_dir",))
 # Earlier releases call `data_ptr()` in its place: see `hf.only_compares_addresses`.
 PARAMETER_ID = Target("accelerate.accelerator", "_get_parameter_id", since=(1, 16))
 

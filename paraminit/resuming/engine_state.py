@@ -1,12 +1,28 @@
-"""What a DeepSpeed engine keeps beside its optimizer: counts, a scheduler and the loss scale."""
+"""What goes with an optimizer: a scheduler, the loss scale, and DeepSpeed's counts of steps.
+
+A DeepSpeed engine holds all of these. Under the other engines a trainer holds the first two.
+"""
 
 import contextlib
 import copy
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 from paraminit._compat import zero_optimizers
+from paraminit.errors import WeightsError
 from paraminit.resuming.saved import SavedOptimizer
 from paraminit.weights.checkpoint import refuse
+
+_PARTS = {"lr_scheduler": "scheduler", "loss_scale": "loss scale"}
+
+
+class OfTrainer(NamedTuple):
+    """A trainer's scheduler and `GradScaler`, and the state dicts that its checkpoint has."""
+
+    scheduler: Any = None
+    scaler: Any = None
+    saved_scheduler: Mapping[str, Any] | None = None
+    saved_scaler: Mapping[str, Any] | None = None
 
 
 def state_of(engine: Any) -> dict[str, Any]:
@@ -19,40 +35,82 @@ def state_of(engine: Any) -> dict[str, Any]:
     }
 
 
-def check(saved: SavedOptimizer, engine: Any) -> list[str]:
-    """Returns a warning for each part that only one side has."""
-    own, problems = state_of(engine), []
-    if own.get("lr_scheduler") and (theirs := saved.engine.get("lr_scheduler")):
-        if lacking := [key for key in own["lr_scheduler"].keys() - theirs.keys() if key[0] != "_"]:
-            kind = type(engine.lr_scheduler).__name__
-            raise refuse(saved.label, f"its scheduler is no {kind}, since it has no {lacking[0]}.")
-    for key, what in (("lr_scheduler", "scheduler"), ("loss_scale", "loss scale")):
-        if own.get(key) and not saved.engine.get(key):
-            problems.append(f"{saved.layout} saved no {what}, so the engine's starts anew.")
-        elif saved.engine.get(key) and not own.get(key):
-            problems.append(f"The {what} of {saved.layout} has no place here, and was left out.")
-    return problems
+class EngineState:
+    """Making one checks the saved state, and changes nothing.
+
+    Attributes:
+        restored: The names of the parts that both sides have.
+        warnings: One for each part that only one side has.
+    """
+
+    def __init__(self, saved: SavedOptimizer, engine: Any, trainer: OfTrainer) -> None:
+        self._engine, self._saved = engine, dict(saved.engine)
+        if trainer.saved_scheduler:
+            self._saved["lr_scheduler"] = trainer.saved_scheduler
+        if trainer.saved_scaler:
+            self._saved["loss_scale"] = _as_dynamic_scale(trainer.saved_scaler)
+        self._scheduler = getattr(engine, "lr_scheduler", None) or trainer.scheduler
+        self._scaler = trainer.scaler if engine is None else zero_optimizers.dynamic_scaler(engine)
+        self.restored, self.warnings = list[str](), list[str]()
+        for (key, what), own in zip(_PARTS.items(), (self._scheduler, self._scaler), strict=True):
+            if own is not None and self._saved.get(key):
+                self.restored.append(f"the {what}")
+            elif own is not None:
+                self.warnings.append(f"{saved.layout} saved no {what}, so that starts anew.")
+            elif self._saved.get(key):
+                self.warnings.append(f"The {what} of {saved.layout} has no place here.")
+        if self._scheduler is not None and (theirs := self._saved.get("lr_scheduler")):
+            lacking = self._scheduler.state_dict().keys() - theirs.keys()
+            if public := sorted(key for key in lacking if not key.startswith("_")):
+                cause = f"its scheduler is of another kind than this one, and has no {public[0]}."
+                raise refuse(saved.label, f"{cause} Resume with the scheduler that saved it.")
+
+    def restore_scheduler(self, undo: contextlib.ExitStack) -> None:
+        """Apart from `commit`, since a scheduler's own code may fail."""
+        if self._scheduler is None or not (state := self._saved.get("lr_scheduler")):
+            return
+        own = copy.deepcopy(self._scheduler.state_dict())
+        undo.callback(self._scheduler.load_state_dict, own)
+        self._scheduler.load_state_dict({k: _regrouped(v, own.get(k)) for k, v in state.items()})
+
+    def commit(self, step: int | None) -> None:
+        """`step` is the optimizer's, which is all that another engine has counted."""
+        scale = self._saved.get("loss_scale")
+        if self._engine is None:
+            if scale and self._scaler is not None:
+                _put_into_grad_scaler(self._scaler, scale)
+            return
+        counts = {key: self._saved.get(key) for key in zero_optimizers.COUNTS}
+        if counts["global_steps"] is None and step is not None:
+            samples = step * self._engine.train_batch_size()
+            counts = {"global_steps": step, "global_samples": samples, "skipped_steps": 0}
+        for key, count in counts.items():
+            if count is not None:
+                setattr(self._engine, key, count)
+        if scale and self._scaler is not None:
+            vars(self._scaler).update(zero_optimizers.dynamic_scale(scale))
+        zero_optimizers.link_state(self._engine)
 
 
-def restore_scheduler(saved: SavedOptimizer, engine: Any, undo: contextlib.ExitStack) -> None:
-    """Apart from the rest, since a scheduler's own code may fail."""
-    scheduler = getattr(engine, "lr_scheduler", None)
-    if scheduler is not None and (state := saved.engine.get("lr_scheduler")):
-        undo.callback(scheduler.load_state_dict, copy.deepcopy(scheduler.state_dict()))
-        scheduler.load_state_dict(state)
+def _regrouped(saved: Any, own: Any) -> Any:
+    """A scheduler has lists with an item for each group, and engines drop or split groups."""
+    if not (isinstance(saved, list) and isinstance(own, list)) or len(saved) == len(own):
+        return saved
+    if not saved or any(item != saved[0] for item in saved):
+        raise WeightsError(
+            f"The saved scheduler has {saved} for its groups, and this one has {len(own)} groups. "
+            "Resume with the groups that saved it."
+        )
+    return saved[:1] * len(own)
 
 
-def restore(saved: SavedOptimizer, engine: Any, step: int | None) -> None:
-    """Another engine counted only the optimizer's `step`."""
-    if engine is None:
-        return
-    counts = {key: saved.engine.get(key) for key in zero_optimizers.COUNTS}
-    if counts["global_steps"] is None and step is not None:
-        samples = step * engine.train_batch_size()
-        counts = {"global_steps": step, "global_samples": samples, "skipped_steps": 0}
-    for key, count in counts.items():
-        if count is not None:
-            setattr(engine, key, count)
-    if (scaler := zero_optimizers.dynamic_scaler(engine)) and saved.engine.get("loss_scale"):
-        vars(scaler).update(zero_optimizers.dynamic_scale(saved.engine["loss_scale"]))
-    zero_optimizers.link_state(engine)
+def _as_dynamic_scale(state: Mapping[str, Any]) -> dict[str, Any]:
+    """A `GradScaler` counts the steps since it last changed, and DeepSpeed since an overflow."""
+    steps = state["_growth_tracker"]
+    return {"cur_scale": state["scale"], "cur_iter": steps, "last_overflow_iter": -1}
+
+
+def _put_into_grad_scaler(scaler: Any, scale: Mapping[str, Any]) -> None:
+    own, steps = scaler.state_dict(), scale["cur_iter"] - scale["last_overflow_iter"] - 1
+    new = {"scale": float(scale["cur_scale"]), "_growth_tracker": steps % own["growth_interval"]}
+    scaler.load_state_dict(own | new)

@@ -26,7 +26,8 @@ from paraminit.modules.holdings import join, walk
 from paraminit.modules.matcher import plain_name
 from paraminit.ranks import launcher
 from paraminit.ranks.peers import Ballot, Peers, world
-from paraminit.resuming import engine_state, settings, slots
+from paraminit.resuming import settings, slots
+from paraminit.resuming.engine_state import EngineState, OfTrainer
 from paraminit.resuming.finding import open_checkpoint
 from paraminit.resuming.matching import Match
 from paraminit.resuming.saved import SavedOptimizer, is_source
@@ -44,7 +45,13 @@ logger = logging.getLogger("paraminit")
 @tape.interrupts.deferred()
 @torch.inference_mode(False)
 @torch.no_grad()
-def restore(model: nn.Module, weights: Weights, optimizer: Any, strict: bool | None) -> Report:
+def restore(
+    model: nn.Module,
+    weights: Weights,
+    optimizer: Any,
+    strict: bool | None,
+    trainer: OfTrainer | None = None,
+) -> Report:
     """Check everything, then read everything, and only then let the optimizer see it."""
     began, threads = time.perf_counter(), launcher.default_threads()
     peers = Peers([world()] if dist.is_initialized() else [])
@@ -54,7 +61,8 @@ def restore(model: nn.Module, weights: Weights, optimizer: Any, strict: bool | N
             live = slots.describe(model, optimizer)
             weights, saved = open_checkpoint(weights)
             match = Match(saved, live)
-            problems = [*match.warnings, *engine_state.check(saved, live.engine)]
+            extras = EngineState(saved, live.engine, trainer or OfTrainer())
+            problems = [*match.warnings, *extras.warnings]
             _check_all_is_claimed(peers, ballot, match)
 
             inner = shown.enter_context(unflattened(engines.inner_model(model)))
@@ -68,7 +76,7 @@ def restore(model: nn.Module, weights: Weights, optimizer: Any, strict: bool | N
             loading.apply(undo, threads)
             with tape.replaying(threads):
                 staging = _stage(match, values)
-            engine_state.restore_scheduler(saved, live.engine, undo)
+            extras.restore_scheduler(undo)
             # An adapter's checkpoint is meant to lack the frozen base.
             (loading.notes if Adapters(inner).has_layers else problems).extend(loading.warnings)
             for problem in problems:
@@ -80,12 +88,12 @@ def restore(model: nn.Module, weights: Weights, optimizer: Any, strict: bool | N
             staging.commit()
             for group, carried in match.settings:
                 settings.put_settings(group, carried)
-            engine_state.restore(saved, live.engine, _step(match))
+            extras.commit(_step(match))
             for _, module in walk(inner):
                 drop_notes(module)
 
-    summary = _summary(saved, live, match)
-    if launcher.rank() == 0:
+    summary = _summary(saved, live, match, extras.restored)
+    if launcher.rank() == 0 and trainer is None:  # a trainer has a logger that is shown
         logger.info(summary)
     notes = (summary, *problems, *loading.notes)
     names = {"loaded": loading.loaded, "initialized": loading.missing, "unused": loading.unused}
@@ -185,19 +193,18 @@ def _step(match: Match) -> int | None:
     return max((int(step) for step in steps if step is not None), default=None)
 
 
-def _summary(saved: SavedOptimizer, live: slots.LiveOptimizer, match: Match) -> str:
+def _summary(
+    saved: SavedOptimizer, live: slots.LiveOptimizer, match: Match, extras: list[str]
+) -> str:
     own = [match.parameters[name] for name in live.members() if name in match.parameters]
     parts = dict.fromkeys(key for each in own for key in each.state)
     if any(each.is_by_rank for each in own):
         parts["each rank's own state"] = None
     if any(each.master is not None for each in own):
         parts["master weights"] = None
-    kept = engine_state.state_of(live.engine)
-    extras = {"lr_scheduler": "the scheduler", "loss_scale": "the loss scale"}
-    both = [what for key, what in extras.items() if kept.get(key) and saved.engine.get(key)]
     at_step = "" if (step := _step(match)) is None else f" at step {step}"
     return (
         f"Restored the weights and {settings.kind_of(live.optimizer)}{at_step} for {len(own)} "
-        f"parameters ({', '.join([*parts, 'group settings', *both])}), from {saved.layout} onto "
+        f"parameters ({', '.join([*parts, 'group settings', *extras])}), from {saved.layout} onto "
         f"{live.layout}."
     )

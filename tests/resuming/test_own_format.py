@@ -17,6 +17,8 @@ from torch import optim
 
 import paraminit
 from paraminit.resuming import own_format
+from paraminit.resuming.engine_state import OfTrainer
+from paraminit.resuming.restore import restore
 from paraminit.weights.files import FileTensor
 from tests.engines import jobs
 from tests.resuming import jobs as resumed
@@ -99,6 +101,24 @@ def test_a_group_of_parameters_that_were_saved_with_different_settings_says_so(t
         paraminit.load(model, tmp_path, optimizer=joined)
     assert joined.param_groups[0]["weight_decay"] == 0.125
     assert joined.param_groups[0]["lr"] is lr and lr == 0.25
+
+
+def test_a_trainer_s_scheduler_and_scaler_come_with_the_optimizer(tmp_path):
+    def schedule(optimizer):
+        return optim.lr_scheduler.LambdaLR(optimizer, lambda step: 0.5**step)
+
+    model, optimizer = started()
+    (scheduler := schedule(optimizer)).step()
+    paraminit.save(model, tmp_path, optimizer=optimizer)
+    scale = torch.amp.GradScaler("cpu", 64.0).state_dict() | {"_growth_tracker": 7}
+    regrouped = optim.AdamW([{"params": layer.parameters()} for layer in model])
+    own = schedule(regrouped), torch.amp.GradScaler("cpu")
+    restore(model, tmp_path, regrouped, None, OfTrainer(*own, scheduler.state_dict(), scale))
+    assert own[1].state_dict() == scale
+    assert own[0].get_last_lr() == scheduler.get_last_lr() * 3 and own[0].last_epoch == 1
+    other = OfTrainer(optim.lr_scheduler.StepLR(regrouped, 2), None, scheduler.state_dict())
+    with pytest.raises(paraminit.WeightsError, match="scheduler is of another kind"):
+        restore(model, tmp_path, regrouped, None, other)
 
 
 def step_llama(model, optimizer):

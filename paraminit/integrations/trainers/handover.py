@@ -123,7 +123,7 @@ def tell_whole(model: nn.Module, what: str) -> None:
     """Log that `model` is whole. That is only worth a warning if an engine shards it later."""
     targets = [target for target in find_targets([model]) if not target.tensor.is_meta]
     size, name = sum(target.local.nbytes for target in targets), type(model).__name__
-    _log(f"{name} ({format_size(size)}) {what}, at {(site := script_site())}.", launcher.rank())
+    log(f"{name} ({format_size(size)}) {what}, at {(site := script_site())}.", launcher.rank())
     unsaid = [(size, f"{name} {what}", site)]
     _warnings.update((module, unsaid) for module in model.modules())
     State.has_acted = True
@@ -143,7 +143,7 @@ def tell_if_idle() -> None:
     """Say, once, that no model has been lazy so far."""
     if not State.has_acted:
         State.has_acted = True
-        _log(_NOTHING_IS_LAZY, launcher.rank())
+        log(_NOTHING_IS_LAZY, launcher.rank())
 
 
 def announce(model: nn.Module, groups: Groups) -> None:
@@ -175,7 +175,7 @@ def _announce(model: nn.Module, costs: Sequence[Cost], with_fingerprint: bool) -
     seconds = max(cost.seconds for cost in costs)
     line = f"Filled {name} in {seconds:.2f} s: {shown} on each of {len(sizes)} rank(s){digest}."
     if launcher.rank() == 0:
-        _log(" ".join([line, *notes]), 0)
+        log(" ".join([line, *notes]), 0)
 
 
 @contextlib.contextmanager
@@ -225,7 +225,7 @@ def _take_cost(model: nn.Module) -> Cost:
     )
 
 
-def _log(line: str, rank: int) -> None:
+def log(line: str, rank: int) -> None:
     level = logging.INFO if rank == 0 else logging.DEBUG
     if logger.hasHandlers():
         logger.log(level, line)

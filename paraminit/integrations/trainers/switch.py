@@ -19,6 +19,7 @@ from paraminit.integrations.trainers import (  # noqa: F401  # each adds its wra
     loaders,
     peft,
     pytorch,
+    resuming,
     transformers,
     zero3,
 )

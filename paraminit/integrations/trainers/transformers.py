@@ -10,7 +10,7 @@ from torch import nn
 from paraminit import tape
 from paraminit._compat import config_readers, frames, targets
 from paraminit.engines.deepspeed.config import read_config
-from paraminit.integrations.trainers import handover, loaders, zero3
+from paraminit.integrations.trainers import handover, loaders, resuming, zero3
 from paraminit.integrations.trainers.wrappers import Stock, around, named
 from paraminit.managed.laziness import is_lazy
 from paraminit.weights.deferral.recovery import recover_folder
@@ -94,4 +94,4 @@ def _resize(stock: Stock, model: nn.Module, *args: Any, **kwargs: Any) -> Any:
 def _prepare_for_training(stock: Stock, *args: Any, **kwargs: Any) -> Any:
     """Logs the line once the trainer has cast the model, and loaded what it resumes from."""
     with handover.announcing_afterwards():
-        return stock(*args, **kwargs)
+        return resuming.prepare_trainer(stock, *args, **kwargs)
