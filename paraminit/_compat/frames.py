@@ -7,7 +7,6 @@ import itertools
 import sys
 import sysconfig
 from collections.abc import Iterator, Mapping
-from types import CodeType
 from types import FrameType as Frame
 from typing import Any, NamedTuple
 
@@ -192,25 +191,11 @@ def is_initializing_a_matrix() -> bool:
     )
 
 
-def needs_other_length(depth: int, length: int) -> bool:
-    """Whether the code `depth` calls above the one who asks would raise on a result of `length`.
-
-    It sees a result that is unpacked or indexed by a literal at once: `a, b = f()` or `f()[1]`.
-    """
-    frame = sys._getframe(depth + 1)
-    first, second = _next_instructions(frame.f_code, frame.f_lasti)
-    if first.opname == "UNPACK_SEQUENCE":
-        return first.argval != length
-    is_literal = first.opname in ("LOAD_CONST", "LOAD_SMALL_INT") and type(first.argval) is int
-    is_index = second.opname == "BINARY_SUBSCR" or second.argrepr == "[]"
-    return is_literal and is_index and not -length <= first.argval < length
-
-
-@functools.lru_cache(maxsize=256)
-def _next_instructions(code: CodeType, offset: int) -> tuple[dis.Instruction, dis.Instruction]:
-    every = [each for each in dis.get_instructions(code) if each.opname != "EXTENDED_ARG"]
-    first, second, *_ = [each for each in every if each.offset > offset] + every[-1:] * 2
-    return first, second
+def count_being_unpacked() -> int | None:
+    """If `a, b = x` called the `__iter__` that asks, the number of names on the left."""
+    frame = sys._getframe(2)
+    operation, count = frame.f_code.co_code[frame.f_lasti : frame.f_lasti + 2]
+    return count if operation == dis.opmap["UNPACK_SEQUENCE"] else None
 
 
 def imports_under_way() -> int:

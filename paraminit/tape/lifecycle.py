@@ -54,6 +54,11 @@ def hold(tensor: torch.Tensor) -> None:
         settle(tensor, "")  # another view of its storage may have filled it
 
 
+def is_held(tensor: torch.Tensor) -> bool:
+    """Whether a placeholder shows a storage of a lazy model, and not a result computed from one."""
+    return is_pending(tensor) and _cell(tensor).state is State.HELD
+
+
 def fill_early_on_host(tensor: torch.Tensor) -> None:
     """If code needs the memory of this placeholder or of a copy of it, keep that off the GPU."""
     _cell(tensor).fills_early_on_host = True

@@ -20,6 +20,7 @@ from paraminit.tape.nodes import Ref
 _SEQUENCES = (list, tuple)
 _INDICES = (torch.int64, torch.int32)
 OWN_ATTRIBUTES = ("_cell", "_view", "_has_grad_dtype")
+ASSIGNED = "an assignment to .data after the block"
 # These reach for memory without passing through an operator that could be recorded.
 _BELOW_DISPATCH = "_sobol_engine"
 # These wait for autograd's threads, which may need the lock.
@@ -143,10 +144,9 @@ class Placeholder(Metadata):
         return twin
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        cell = self._cell
-        if not (cell.stays_lazy and cell.fills_early_on_host and cell.device.type != "cpu"):
+        if not (self._cell.stays_lazy and self._cell.fills_early_on_host):
             return settle(self, "__reduce_ex__()").__reduce_ex__(protocol)
-        # Filling it would take it off its device, so a copy is pickled.
+        # It is to stay lazy until it is partitioned, so a copy is pickled.
         twin = torch_tensor.make_subclass(_class_when_filled(self), read(self), self.requires_grad)
         vars(twin).update(attributes(self))
         return twin.__reduce_ex__(protocol)
@@ -300,7 +300,7 @@ def become(tensor: Placeholder, other: torch.Tensor) -> None:
             was_held = tensor._cell.state is State.HELD
             _replace(tensor, settle(other, "").detach(), keep_history=False)
             if was_held and torch_tensor.is_plain(tensor.data):
-                note_early(tensor, "an assignment to .data after the block")
+                note_early(tensor, ASSIGNED)
             return
         assert isinstance(other, Placeholder)
         if tensor._cell.state is State.HELD:

@@ -26,17 +26,18 @@ def mesh():
     dist.destroy_process_group()
 
 
-def test_a_result_that_is_unpacked_or_indexed_at_once_is_seen():
+def test_the_number_of_names_that_unpack_a_tuple_is_seen():
     seen = []
 
-    def pair():
-        seen.append(frames.needs_other_length(1, 1))
-        return 1, 2
+    class Pair(tuple):
+        def __iter__(self):
+            seen.append(frames.count_being_unpacked())
+            return super().__iter__()
 
-    first, second = pair()
-    assert pair()[1] == second and pair()[-2] == first
-    assert pair()[0] == first and pair()[-1] == second and len(pair()) == 2
-    assert seen == [True] * 3 + [False] * 3
+    for _ in range(100):  # Python specializes code that it has run often
+        first, second = Pair((1, 2))
+        assert list(Pair((1, 2))) == [first, second]
+    assert seen == [2, None] * 100
 
 
 def linear():

@@ -41,6 +41,7 @@ from paraminit.modules.holdings import Kind, holder_of, registered, unregistered
 from paraminit.ranks import devices, peers
 from paraminit.ranks.checksum import Placed, checksum
 from paraminit.tape.lifecycle import fill_early_on_host
+from paraminit.tape.placeholder import ASSIGNED
 from paraminit.tape.provenance import is_cast_of
 from paraminit.weights.boxes import whole
 
@@ -170,7 +171,8 @@ def partition(parameters: Iterable[torch.Tensor], *, for_engine: bool = False) -
     if not (adopted := dict(sorted(adopted.items(), key=lambda item: notes[item[1]].number))):
         return
     done = {key for key, parameter in adopted.items() if zero.has_partition(parameter)}
-    values = {key: _value_of(parameter) for key, parameter in adopted.items()}
+    with peers.Peers(handover.world()).together():
+        values = {key: _value_of(parameter) for key, parameter in adopted.items()}
     broadcast = Broadcast(find_targets([holder_of(values)]), handover.world(), fixed=done)
     if not broadcast.is_possible:
         raise RankMismatchError(
@@ -248,6 +250,7 @@ def _value_of(parameter: torch.Tensor) -> torch.Tensor:
         return note.value
     if not (note.trial.needs_whole and parameter.numel()):
         if is_lazy or not _holds(parameter, note.value):
+            _refuse_unseen_write(parameter, note)
             _tell(note, _WRITE_IS_LOST)
         return note.value
     if is_lazy:
@@ -257,6 +260,17 @@ def _value_of(parameter: torch.Tensor) -> torch.Tensor:
     note.value = tape.destined_for(value, value.device) if tape.is_pending(value) else value
     tape.hold(note.value)
     return note.value
+
+
+def _refuse_unseen_write(parameter: torch.Tensor, note: Note) -> None:
+    """A write to a filled tensor is not tried on an empty one, so its plain effect is unknown."""
+    why = None if tape.is_pending(parameter) else tape.why_early(parameter)
+    if why is not None and not why.startswith(ASSIGNED):
+        raise RuntimeError(
+            f"{note.name} was filled for {why}, and then changed outside GatheredParameters. "
+            "Under ZeRO-3 such a write either fails or is lost. Remove it, or make it under "
+            "deepspeed.zero.GatheredParameters(parameter, modifier_rank=0)."
+        )
 
 
 def _holds(parameter: torch.Tensor, noted: torch.Tensor) -> bool:

@@ -7,25 +7,33 @@ dropped when the partition is made. The second has no plain result, and gets all
 To tell them apart, each torch call on such a parameter, or on a tensor computed from it, is first
 tried on tensors of the shapes that `zero.Init` would have given. A script that asks for such a
 shape gets it, and so branches as it does plainly, until it is known to need whole tensors.
+
+Only a lazy tensor can be watched in this way. So code that asks for a parameter's memory, such as
+`numpy()`, gets that of a copy, and the parameter stays lazy.
 """
 
 import contextlib
+import dataclasses
 import inspect
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
 from paraminit import tape
-from paraminit._compat import frames, torch_device, torch_ops
+from paraminit._compat import frames, hf, torch_device, torch_ops
 from paraminit.integrations.trainers.wrappers import State
+from paraminit.integrations.trainers.zero3_shape import EmptyShape, ShapeChoice
 from paraminit.ranks import devices
-from paraminit.tape.placeholder import WATCHERS, is_query, tensors_in
+from paraminit.tape.lifecycle import is_held
+from paraminit.tape.placeholder import WATCHERS, is_query, read, tensors_in
 
 _VIEW_PROPERTIES = ("data", "T", "mT", "real")
 _SIZES = ("shape", "size", "ndim", "dim", "ndimension", "numel", "nelement", "nbytes", "__len__")
+_STORAGES = ("untyped_storage", "storage")
+_MEMORY = ("numpy", "__array__", "__dlpack__", "data_ptr")
 _FACTORIES = ("new_empty", "new_zeros", "new_ones", "new_full", "new_tensor")
 
 
@@ -48,6 +56,8 @@ class Trial:
             WATCHERS.append(_try_on_empty_tensors)
             for name in _SIZES:
                 setattr(tape.Placeholder, name, _Size(name))
+            for name in (*_STORAGES, *_MEMORY):
+                setattr(tape.Placeholder, name, _Memory(name))
 
     def fail(self) -> None:
         """From here on, the script runs as it would on a whole model."""
@@ -75,9 +85,26 @@ class Trial:
                     generator.set_state(reached)
 
 
-class _Empty(NamedTuple):
+@dataclasses.dataclass
+class _Empty:
+    """What is known of a tensor that has another shape under `zero.Init`."""
+
     shape: tuple[int, ...]
     trial: Trial
+    choices: dict[str | None, ShapeChoice] = dataclasses.field(default_factory=dict)
+    """By the Python module that asks."""
+    lent: torch.Tensor | None = None
+    """The copy whose address the script has been given."""
+
+    def choice_for(self, caller: str | None) -> ShapeChoice:
+        trial = self.trial
+        new = ShapeChoice(torch.Size(self.shape), lambda: trial.needs_whole, trial.fail)
+        return self.choices.setdefault(caller, new)
+
+    def lend(self, values: torch.Tensor) -> torch.Tensor:
+        """`values`, in memory that keeps its address for as long as the tensor is watched."""
+        self.lent = values if self.lent is None else self.lent.copy_(values)
+        return self.lent
 
 
 _empty = WeakIdKeyDictionary()
@@ -96,37 +123,57 @@ class _Size:
 
     def __get__(self, tensor: torch.Tensor | None, owner: type) -> Any:
         true = self._true.__get__(tensor, owner)
-        if tensor is None or not _seems_empty(tensor, frames.calling_module(1)):
+        if tensor is None or not _seems_empty(tensor, caller := frames.calling_module(1)):
             return true
-        shape, trial = _empty[tensor]
+        empty, whole = _empty[tensor], tensor.shape
+        empty.trial.has_shown_empty = True
+        shape = EmptyShape(empty.choice_for(caller), whole)
+        if self._name == "shape":
+            return shape
+        if self._name == "size":
+            return lambda dim=None: shape if dim is None else shape[dim]
+        if self._name == "__len__":
+            return lambda: shape[0]
         with torch_ops.plain_torch():
-            plain = getattr(torch.empty(shape, dtype=tensor.dtype, device="meta"), self._name)
-
-        def choose(plain: Any, true: Any) -> Any:
-            if isinstance(plain, torch.Size) and frames.needs_other_length(2, len(plain)):
-                trial.fail()  # as in `rows, columns = weight.shape`
-                return true
-            trial.has_shown_empty = True
-            return plain
-
-        def method(*args: Any, **kwargs: Any) -> Any:
-            whole_answer = true(*args, **kwargs)
-            try:
-                return choose(plain(*args, **kwargs), whole_answer)
-            except IndexError:
-                trial.fail()
-                return whole_answer
-
-        return method if callable(true) else choose(plain, true)
+            return getattr(torch.empty(empty.shape, dtype=tensor.dtype, device="meta"), self._name)
 
 
-def _seems_empty(tensor: torch.Tensor, caller: str | None) -> bool:
+class _Memory:
+    """A method of placeholders that would fill one. It leaves a watched parameter lazy."""
+
+    def __init__(self, name: str) -> None:
+        self._name, self._true = name, inspect.getattr_static(tape.Placeholder, name)
+
+    def __get__(self, tensor: tape.Placeholder | None, owner: type) -> Any:
+        true, caller = self._true.__get__(tensor, owner), frames.calling_module(1)
+        if tensor is None or not (_is_watched(tensor, caller) and is_held(tensor)):
+            return true
+        if self._name == "data_ptr" and hf.only_compares_addresses(caller):
+            return true
+        if self._name in _STORAGES:  # libraries ask in order to find ties, and plainly find none
+            return getattr(torch.empty(0, dtype=tensor.dtype, device=tensor.device), self._name)
+
+        def of_a_copy(*args: Any, **kwargs: Any) -> Any:
+            copy = read(tensor)
+            if self._name == "data_ptr":  # an address does not keep its memory alive
+                copy = _empty[tensor].lend(copy)
+            return getattr(copy, self._name)(*args, **kwargs)
+
+        return of_a_copy
+
+
+def _is_watched(tensor: torch.Tensor, caller: str | None) -> bool:
     # DeepSpeed looks at a parameter that has no partition yet only in order to make one.
     if frames.is_plumbing_module(caller) or str(caller).startswith("deepspeed.runtime."):
         return False
     if not State.is_enabled or getattr(_this_thread, "is_trying", False):
         return False
     return tensor in _empty and tape.is_pending(tensor) and not _empty[tensor].trial.needs_whole
+
+
+def _seems_empty(tensor: torch.Tensor, caller: str | None) -> bool:
+    """safetensors is told the whole shape, since it is given the whole values to write."""
+    return _is_watched(tensor, caller) and caller != "safetensors.torch"
 
 
 def _try_on_empty_tensors(func: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:

@@ -6,6 +6,7 @@ import io
 import tempfile
 
 import pytest
+import safetensors.torch
 import torch
 from peft import LoraConfig, PromptTuningConfig, get_peft_model, prepare_model_for_kbit_training
 from torch import nn
@@ -153,7 +154,9 @@ def saved_early(model, seen):
     before = torch.cuda.memory_allocated()
     torch.save(model.model.layers[0].half().state_dict(), io.BytesIO())
     seen += [(each.device, each.shape) for each in model.parameters()]
-    model.model.embed_tokens.weight.untyped_storage()
+    seen.append(model.model.embed_tokens.weight.untyped_storage().nbytes())
+    safetensors.torch.save(model.state_dict())
+    seen += [(each.device, each.shape) for each in model.parameters()]
     with tempfile.TemporaryDirectory() as folder:
         model.save_pretrained(folder)
     seen.append(torch.cuda.memory_allocated() <= before)
@@ -271,6 +274,23 @@ def written_by_its_shape(model):
     return model
 
 
+def written_by_a_kept_shape(model):
+    shape = model.lm_head.weight.shape
+    assert isinstance(shape, torch.Size) and copy.deepcopy(shape) == shape
+    columns, rows = shape[1], shape[0]
+    model.lm_head.weight.data.copy_(torch.eye(rows, columns))
+    return model
+
+
+def exported_and_written(model):
+    saved = safetensors.torch.load(safetensors.torch.save(model.model.layers[0].state_dict()))
+    up = model.model.layers[0].mlp.up_proj.weight
+    assert up.data_ptr() == up.data_ptr() != 0
+    assert torch.equal(torch.from_dlpack(up.detach().__dlpack__()), saved["mlp.up_proj.weight"])
+    up.data.copy_(saved["mlp.gate_proj.weight"])
+    return model
+
+
 def written_by_its_width(model):
     model.model.norm.weight.data.fill_(model.lm_head.weight.size(1))
     return model
@@ -285,7 +305,7 @@ def pickled_and_merged(model):
 
 def filled_early_and_merged(model):
     for parameter in model.parameters():
-        parameter.untyped_storage()
+        parameter.share_memory_()
     return merged(model)
 
 
@@ -315,7 +335,16 @@ def needing_whole_tensors(folder, scripts):
             engine = start_engine(script(causal_lm(folder, torch.bfloat16)), CONFIG)
         assert paraminit.fingerprint(engine) == expected, script.__name__
         assert engine(TOKENS[:1].to(own_gpu()) % 120).logits.isfinite().all()
-        del alive
+    with paraminit.enable():
+        head = causal_lm(folder, torch.bfloat16).lm_head.weight
+        with pytest.raises(IndexError, match="ds_shape"):  # as plainly, and never (0, 64)
+            head.size(0), head.size(1)
+        model = causal_lm(folder, torch.bfloat16)
+        if rank() == 1:
+            model.lm_head.weight.data.view(torch.int16).zero_()
+        with pytest.raises(RuntimeError, match=r"lm_head.weight was filled for view"):
+            start_engine(model, CONFIG)
+    del alive
 
 
 @pytest.mark.parametrize(
@@ -328,6 +357,8 @@ def needing_whole_tensors(folder, scripts):
             redrawn_and_run,
             with_matrix_initializers,
             written_by_its_shape,
+            written_by_a_kept_shape,
+            exported_and_written,
         ],
         pytest.param(
             [
