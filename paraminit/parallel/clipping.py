@@ -108,7 +108,7 @@ def _of_torch(model: nn.Module, order: float, uncounted: Collection[nn.Parameter
         if gradient is not None and local(gradient).numel():
             held.append(local(gradient))
             if parameter not in uncounted:
-                found.append(_norm(held[-1], order))
+                found.append(norm_of(held[-1], order))
 
     def multiply(factor: Tensor) -> None:
         on = functools.cache(factor.to)
@@ -141,7 +141,7 @@ def _of_deepspeed(engine: Any, order: float) -> _Gradients:
     for parameter in trained:
         found = norms[(zero.group_of(parameter),) if is_stage_3 else ()]
         if (gradient := read(parameter)) is not None and gradient.numel():
-            found.append(_norm(gradient, order) / loss_scale)
+            found.append(norm_of(gradient, order) / loss_scale)
 
     def multiply(factor: Tensor) -> None:
         # An overflow is still one afterwards (inf times 0 is NaN), so DeepSpeed skips that step.
@@ -162,7 +162,7 @@ def _reduced_gradient(parameter: nn.Parameter) -> Tensor | None:
 def _whole_norm(device: torch.device, parameter: nn.Parameter) -> float:
     if (gradient := _reduced_gradient(parameter)) is None:
         return _combined([], _splitting(parameter), 2, device).item()
-    return _combined([_norm(local(gradient), 2)], _splitting(gradient), 2, device).item()
+    return _combined([norm_of(local(gradient), 2)], _splitting(gradient), 2, device).item()
 
 
 def _splitting(tensor: Tensor) -> Groups:
@@ -181,7 +181,8 @@ def _stages_of(parameters: Iterable[Tensor]) -> Groups:
     return ()
 
 
-def _norm(tensor: Tensor, order: float) -> Tensor:
+def norm_of(tensor: Tensor, order: float) -> Tensor:
+    """Computed in float32 or wider."""
     values = tensor.coalesce().values() if tensor.is_sparse else tensor
     dtype = torch.promote_types(values.dtype, torch.float32)
     return torch.linalg.vector_norm(values, order, dtype=dtype)
@@ -190,12 +191,12 @@ def _norm(tensor: Tensor, order: float) -> Tensor:
 def _combined(norms: list[Tensor], groups: Groups, order: float, device: torch.device) -> Tensor:
     """The norm of all ranks' `norms`. They are gathered, since a maximum may drop a NaN."""
     own = [norm.to(device, torch.float32) for norm in norms] or [torch.zeros((), device=device)]
-    total = _norm(torch.stack(own), order)
+    total = norm_of(torch.stack(own), order)
     for group in groups:
         parts = torch.zeros(
             group.size(), device=devices.collective_device(group), dtype=total.dtype
         )
         parts[group.rank()] = total
         dist.all_reduce(parts, group=group)
-        total = _norm(parts, order).to(device)
+        total = norm_of(parts, order).to(device)
     return total

@@ -26,6 +26,7 @@ from paraminit._compat.torch_trace import untraced
 from paraminit.errors import RankMismatchError
 from paraminit.managed.laziness import some_of
 from paraminit.modules.holdings import join
+from paraminit.parallel.clipping import norm_of
 from paraminit.ranks.checksum import Placed, checksum, signed
 from paraminit.ranks.dtensor import is_dtensor, local, ranks_along_axes
 from paraminit.ranks.peers import Peers, groups_of
@@ -191,5 +192,4 @@ def _hash(tensor: Tensor) -> Tensor:
 
 
 def _norm(tensor: Tensor) -> float:
-    dtype = torch.promote_types(tensor.dtype, torch.float32)
-    return torch.linalg.vector_norm(tensor, dtype=dtype).item()
+    return norm_of(tensor, 2).item()

@@ -99,12 +99,14 @@ class Agreement:
         """The shares that this rank supplies to `writer`. A writer uses its own where it can."""
         if not self._peers:
             return self.shares
-        rank, claims = launcher.rank(), self._claims
-        supplied = np.isin(self._own["part"], claims["part"][claims["rank"] == writer])
-        if rank != writer:
-            firsts = self._first_claims["part"][self._first_claims["rank"] == rank]
-            supplied = ~supplied & np.isin(self._own["part"], firsts)
+        supplied = self._claimed_by(writer, self._claims)
+        if (rank := launcher.rank()) != writer:
+            supplied = ~supplied & self._claimed_by(rank, self._first_claims)
         return [self.shares[index] for index in supplied.nonzero()[0]]
+
+    def _claimed_by(self, rank: int, claims: np.ndarray) -> np.ndarray:
+        """For each of this rank's shares, whether `rank` has one of `claims` on the same part."""
+        return np.isin(self._own["part"], claims["part"][claims["rank"] == rank])
 
     def _drop_repeated_ties(self, pipeline: dict[int, stages.PipelineStage]) -> int:
         """Returns the number of elements dropped. Copies that have trained apart are all kept."""
@@ -119,10 +121,10 @@ class Agreement:
 
     def _checksums(self, keys: set[str]) -> dict[str, int]:
         """Of whole tensors. Each part is summed by the first rank that has claimed it."""
-        parts = self._first_claims["part"][self._first_claims["rank"] == launcher.rank()]
+        firsts = self._claimed_by(launcher.rank(), self._first_claims)
         own = dict.fromkeys(keys, 0)
         with self._peers.together():
-            for share, is_first in zip(self.shares, np.isin(self._own["part"], parts), strict=True):
+            for share, is_first in zip(self.shares, firsts, strict=True):
                 if is_first and share.key in keys:
                     own[share.key] += _checksum(share)
         everyone = self._peers.gather(own).values()
