@@ -101,7 +101,8 @@ def tensor_parallel(model, mesh):
 def mesh_of(**sizes):
     from torch.distributed.device_mesh import init_device_mesh
 
-    return init_device_mesh("cpu", tuple(sizes.values()), mesh_dim_names=tuple(sizes))
+    kind = "cuda" if torch.distributed.get_backend() == "nccl" else "cpu"
+    return init_device_mesh(kind, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
 
 
 def whole_tensors(model):

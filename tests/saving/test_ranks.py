@@ -16,6 +16,7 @@ from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 import paraminit
 from paraminit.saving import streaming, transport
 from tests.engines import jobs
+from tests.gpu import run_on_gpus
 from tests.ranks import run_ranks
 from tests.saving.common import assert_same_folder, mixtral
 from tests.zero import quick_deepspeed, start_engine, zero_config
@@ -27,6 +28,14 @@ ENGINES = {
     "zero2": {"deepspeed": zero_config(2)},
     "zero3": {"deepspeed": zero_config(3, stage3_param_persistence_threshold=0)},
 }
+ON_CPUS_AND_GPUS = pytest.mark.parametrize(
+    "run",
+    [
+        run_ranks,
+        pytest.param(functools.partial(run_on_gpus, backend="nccl"), marks=pytest.mark.slow),
+    ],
+    ids=["cpus", "gpus"],
+)
 
 
 def prepared(model, engine, **sections):
@@ -131,12 +140,14 @@ def save_from_two_dimensions(root):
     }
     for name, model in models.items():
         paraminit.materialize(model)
+        assert next(model.parameters()).is_cuda == (dist.get_backend() == "nccl")
         with mock.patch.object(streaming, "CHUNK_BYTES", 2048):
             paraminit.save(model, root / name, max_shard_size="10KB")
 
 
-def test_tensor_parallelism_replicas_and_stages(tmp_path):
-    run_ranks(4, save_from_two_dimensions, tmp_path)
+@ON_CPUS_AND_GPUS
+def test_tensor_parallelism_replicas_and_stages(run, tmp_path):
+    run(4, save_from_two_dimensions, tmp_path)
     jobs.plain(untied).save_pretrained(tmp_path / "plain", max_shard_size="10KB")
     for name in ("tensor", "replicas", "stages"):
         assert_same_folder(tmp_path / name, tmp_path / "plain")
@@ -164,8 +175,9 @@ def save_stages_of_a_tied_model(root):
         paraminit.save(stage, root / f"{name}-filled", max_shard_size="10KB")
 
 
-def test_a_tie_across_stages_is_stored_once_unless_the_copies_differ(tmp_path):
-    run_ranks(4, save_stages_of_a_tied_model, tmp_path)
+@ON_CPUS_AND_GPUS
+def test_a_tie_across_stages_is_stored_once_unless_the_copies_differ(run, tmp_path):
+    run(4, save_stages_of_a_tied_model, tmp_path)
     for name, build in {"tied": jobs.llama, "apart": with_a_new_head}.items():
         jobs.plain(build).save_pretrained(tmp_path / name, max_shard_size="10KB")
         assert_same_folder(tmp_path / f"{name}-lazy", tmp_path / name)
