@@ -146,11 +146,6 @@ def _of_base_model(tensors: Tensors, config: Mapping[str, Any]) -> dict[str, Non
     return dict.fromkeys(key for key in others if not is_saved(key))
 
 
-def plain_name(key: str) -> str:
-    """What the model without PEFT calls a tensor of the base model."""
-    return re.sub(r"(token_adapter\.)?base_layer\.", "", key.removeprefix(PREFIX))
-
-
 def is_in_use(key: str, source: tape.Source) -> bool:
     """Whether a run's tensor affects its outputs. ZeRO-3 leaves empty ones for frozen weights."""
     return bool(source.shape.numel()) and not (is_unused_original(key) or TOKENS_OF_HEAD in key)

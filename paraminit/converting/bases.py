@@ -16,6 +16,7 @@ from paraminit.converting.report import Report
 from paraminit.converting.sources import Opened, Tensors, open_source
 from paraminit.converting.ties import are_equal, parted, tensor_of
 from paraminit.errors import WeightsError
+from paraminit.fill.loading.adapters import name_in_base
 from paraminit.fill.loading.entries import find_entries
 from paraminit.weights.checkpoint import refuse
 from paraminit.weights.folders import CONFIG, read_json
@@ -42,7 +43,10 @@ def not_in_base(
         changed = {
             key: each
             for key, each in in_use.items()
-            if not _is_copy_of(originals.get(adapters.plain_name(key)), tape.from_source(each))
+            if not _is_copy_of(
+                originals.get(name_in_base(key.removeprefix(adapters.PREFIX))),
+                tape.from_source(each),
+            )
         }
     report.add(f"Kept in the adapter, as {base} does not have the same values", changed)
     return changed
@@ -50,9 +54,13 @@ def not_in_base(
 
 def _check_ties_hold(run: Opened, originals: dict[str, torch.Tensor], base: str | None) -> None:
     """PEFT would load both sides of a tie that the run has undone into one tensor."""
-    tensors = adapters.under_one_prefix(run).items()
+    # PEFT gives a module that the adapter trains whole a tensor of its own.
+    of_run = adapters.under_one_prefix(run).items()
+    tensors = ((key, each) for key, each in of_run if ".modules_to_save." not in key)
     saved = {
-        adapters.plain_name(key): each for key, each in tensors if adapters.is_in_use(key, each)
+        name_in_base(key.removeprefix(adapters.PREFIX)): each
+        for key, each in tensors
+        if adapters.is_in_use(key, each)
     }
     for first, second in parted(originals, saved):
         raise refuse(

@@ -37,6 +37,7 @@ from paraminit.saving.stand_in import StandIn
 from paraminit.saving.writer import write_folder
 from paraminit.weights.checkpoint import refuse
 from paraminit.weights.folders import ADAPTER_CONFIG, ADAPTER_NAMES, CONFIG, MODEL_NAMES, read_json
+from paraminit.weights.missing_ranks import STATE_THE_SIZE
 
 _MAX_SHARD_SIZE = "5GB"
 
@@ -225,6 +226,12 @@ class _Conversion:
                 f"its files do not record the whole shapes of {listed(self._source.tensors)}, so "
                 f"nothing shows whether the last rank's file is missing. {advice}",
             )
+        if self._source.may_lack_files:
+            raise refuse(
+                self._source.label,
+                "nothing shows whether the last rank's file is missing, such as that of a "
+                f"pipeline's last stage. {advice} {STATE_THE_SIZE}",
+            )
 
     def _base_of_run(self, config: configs.Json) -> str | None:
         """The model that `--model` names, if that has weights, or else the adapter's base."""
@@ -289,7 +296,7 @@ class _Conversion:
     def _lacked_when_published(self, build: models.Build, filled: Filled) -> Collection[str]:
         """The model's names for which the checkpoint beside its config has no tensor."""
         model = self._options.model
-        if callable(model):
+        if callable(model) or self._source.may_lack_files:
             return ()
         if model is None or self._has_own_config():
             # A local folder may just as well be a training run that did not save everything.

@@ -14,12 +14,13 @@ import torch
 from torch import nn
 
 from paraminit.converting import ties
-from paraminit.converting.adapters import Adapter, is_in_use, plain_name
+from paraminit.converting.adapters import PREFIX, Adapter, is_in_use
 from paraminit.converting.applying import Misfit, apply, peft_config
 from paraminit.converting.filling import Filled, fill
 from paraminit.converting.models import Build, remote_auto_class
 from paraminit.converting.sources import Tensors
 from paraminit.errors import WeightsError
+from paraminit.fill.loading.adapters import name_in_base
 from paraminit.fill.loading.conversions import is_pretrained
 from paraminit.fill.loading.entries import find_entries
 from paraminit.modules.holdings import Kind
@@ -55,7 +56,8 @@ class Merge:
         self._fill = functools.partial(fill, label=label, tensors=tensors, dtype=dtype)
         # The shapes of the modules that the adapter holds whole, by their names in a plain model.
         self._shapes = {
-            plain_name(key): each.shape for key, each in (adapter.of_base | adapter.tensors).items()
+            name_in_base(key.removeprefix(PREFIX)): each.shape
+            for key, each in (adapter.of_base | adapter.tensors).items()
         }
 
     def run(self, own: nn.Module) -> Filled:
@@ -97,7 +99,9 @@ class Merge:
         import transformers
 
         of_base = self._adapter.of_base.items()
-        names = {plain_name(key) for key, each in of_base if is_in_use(key, each)}
+        names = {
+            name_in_base(key.removeprefix(PREFIX)) for key, each in of_base if is_in_use(key, each)
+        }
         fitting: list[_Make] = []
         for auto in _AUTO_CLASSES.values() if names else ():
             make = functools.partial(

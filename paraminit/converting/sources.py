@@ -40,6 +40,7 @@ class Opened(NamedTuple):
         adapter_beside: The file of an adapter that lies beside a model's weights.
         rules_used: The rename rules that applied to some tensor.
         has_inferred_shapes: Whether a missing file would only make the tensors look smaller.
+        may_lack_files: Whether nothing shows that the last rank's file is there.
     """
 
     label: str
@@ -48,6 +49,7 @@ class Opened(NamedTuple):
     adapter_beside: Path | None
     rules_used: set[Any]
     has_inferred_shapes: bool
+    may_lack_files: bool
 
     @property
     def is_one_file(self) -> bool:
@@ -79,7 +81,13 @@ def open_source(name: str, rules: Rules, dtype: torch.dtype | None, report: Repo
     tensors = {new.removeprefix(chosen): tensors[key] for key, new in new_names.items()}
     _check_has_values(name, tensors)
     return Opened(
-        name, tensors, stored.folder, stored.adapter, rules_used, stored.has_inferred_shapes
+        name,
+        tensors,
+        stored.folder,
+        stored.adapter,
+        rules_used,
+        stored.has_inferred_shapes,
+        stored.may_lack_files,
     )
 
 

@@ -7,7 +7,6 @@ its weights, and a file that the user put there stays.
 
 import contextlib
 import json
-import warnings
 import zlib
 from collections.abc import Mapping, Set
 from pathlib import Path
@@ -111,8 +110,11 @@ class Target:
                 "Remove these files, or convert into another folder."
             )
         elif not self._is_in_place:
-            message = f"{folder} keeps {listed(kept)}, which did not come with the new weights."
-            warnings.warn(message, stacklevel=1)
+            raise FileExistsError(
+                f"{folder} holds earlier weights, and its {listed(kept)} did not come with the new "
+                f"ones. If these files are right for both, pass --model {folder}. Otherwise remove "
+                "them, or convert into another folder."
+            )
 
     def _old_keys(self, folder: Path) -> set[str]:
         with contextlib.suppress(WeightsError):

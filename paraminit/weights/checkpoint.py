@@ -33,6 +33,7 @@ class Checkpoint:
         adapter: The file of an adapter that lies beside these weights.
         tied: For each name that its file says was left out for a tie, the key that has its values.
         has_inferred_shapes: Whether a missing file would only make its tensors look smaller.
+        may_lack_files: Whether nothing shows that the last rank's file is there.
     """
 
     label: str
@@ -47,6 +48,7 @@ class Checkpoint:
     adapter: Path | None = None
     tied: dict[str, str] = field(default_factory=dict)
     has_inferred_shapes: bool = False
+    may_lack_files: bool = False
 
     def weights(self) -> dict[str, tape.Source]:
         """The tensors that are not an optimizer's."""

@@ -35,6 +35,12 @@ class Compared(Derived):
         self.shape, self.dtype = copies[0].shape, copies[0].dtype
         self._common, self._complaint = common, complaint
 
+    @property
+    def place(self) -> object:
+        """Equal in two processes only if both read the same bytes."""
+        places = [getattr(part, "place", None) for part in self.parts]
+        return places if all(places) else None
+
     def read(self, region: Region, out: torch.Tensor) -> None:
         first, *others = self.parts
         with torch_ops.plain_torch():

@@ -31,7 +31,7 @@ GGUF = (
     "it is in the GGUF format, which paraminit does not read. Load the model's safetensors "
     "release, or convert it with from_pretrained(gguf_file=...) and save_pretrained."
 )
-_NUMBERED = re.compile(r"(.*)-(\d+)-of-(\d+)(.*)")
+NUMBERED = re.compile(r"(.*)-(\d+)-of-(\d+)(.*)")
 # What `Trainer`, Accelerate, Lightning and verl write beside a model, for resuming.
 TRAINER_STATE = re.compile(
     r"(optimizer|scheduler|scaler|sampler|rng_state|random_states|custom_checkpoint|dl_state_dict)"
@@ -49,17 +49,17 @@ def loose_files(names: list[str]) -> list[list[str]]:
         return [indexes]
     tensors = [name for name in names if name.endswith(".safetensors")]
     pickles = [name for name in names if name.endswith(PICKLE_SUFFIXES)]
-    shards = [name for name in pickles if _NUMBERED.fullmatch(name)]
+    shards = [name for name in pickles if NUMBERED.fullmatch(name)]
     return [group for group in (tensors, shards or pickles) if group]
 
 
 def check_is_one_save(folder: Path, names: list[str]) -> None:
     """Without an index, only the files' numbers can show that one is missing."""
-    are_parts = all(name.endswith(".safetensors") or _NUMBERED.fullmatch(name) for name in names)
+    are_parts = all(name.endswith(".safetensors") or NUMBERED.fullmatch(name) for name in names)
     if len(names) > 1 and not are_parts:
         raise refuse(folder, f"it holds several checkpoints ({', '.join(names)}). Name one.")
     series = defaultdict(set)
-    for match in filter(None, map(_NUMBERED.fullmatch, names)):
+    for match in filter(None, map(NUMBERED.fullmatch, names)):
         series[match[1], len(match[2]), match[3], match[4]].add(int(match[2]))
     for (stem, width, total, ending), numbers in series.items():
         if len(numbers) < int(total):

@@ -5,8 +5,10 @@ from pathlib import Path
 from paraminit.weights import distributed, folders
 from paraminit.weights.checkpoint import Checkpoint, refuse, saved_over
 from paraminit.weights.files import File
+from paraminit.weights.missing_ranks import RANK, has_all_ranks
 from paraminit.weights.pickles import ZIP_MAGIC
 from paraminit.weights.pieces import PIECE
+from paraminit.weights.rank_files import series_of_ranks
 from paraminit.weights.safetensors import is_safetensors, open_safetensors
 from paraminit.weights.torch_files import open_torch_file
 
@@ -36,7 +38,17 @@ def open_files(folder: Path, names: list[str]) -> Checkpoint:
                     "Name one file.",
                 )
         merged.add(part)
+    if _may_be_of_ranks(names):
+        merged.may_lack_files = not has_all_ranks(folder, names)
     return merged
+
+
+def _may_be_of_ranks(names: list[str]) -> bool:
+    """Whether the files are numbered, and neither an index nor their names give the total."""
+    if all(name.endswith(".json") or folders.NUMBERED.fullmatch(name) for name in names):
+        return False
+    has_series = any(len(series) > 1 for series in series_of_ranks(names).values())
+    return has_series or any(map(RANK.search, names))
 
 
 def _open_tensors(file: File) -> Checkpoint:

@@ -30,7 +30,7 @@ def open_pieces(folder: Path) -> Checkpoint:
     for name in names:
         for key, piece in _pieces_in(File(folder / name[0])).items():
             pieces[key].append(piece)
-    checkpoint = Checkpoint(str(folder), {}, has_inferred_shapes=True)
+    checkpoint = Checkpoint(str(folder), {}, has_inferred_shapes=True, may_lack_files=True)
     for key, found in pieces.items():
         if len({(len(box), source.dtype) for box, source in found}) > 1:
             raise refuse(folder, f"the pieces of {key} are from different saves.")

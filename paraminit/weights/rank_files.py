@@ -2,7 +2,8 @@
 
 Each DTensor was pickled with its placements and with its rank's place in the mesh, which say where
 its values belong. FSDP1's ShardedTensors have their shards' offsets instead. Nothing is
-unpickled for real, so no process group is needed.
+unpickled for real, so no process group is needed. Whatever several ranks hold is compared as it is
+read, since the ranks may have drifted apart, or the files may be of different saves.
 """
 
 import re
@@ -13,7 +14,7 @@ from typing import Any
 
 import torch
 
-from paraminit._compat import torch_dist
+from paraminit._compat import pickled_ranks, torch_dist
 from paraminit.tape import Source
 from paraminit.weights import nesting
 from paraminit.weights.boxes import box_at
@@ -22,11 +23,10 @@ from paraminit.weights.chunks import Chunked, Piece
 from paraminit.weights.compared import Compared, Unreadable
 from paraminit.weights.files import File
 from paraminit.weights.inert import Inert, Stored, find_inside, load_inert
+from paraminit.weights.missing_ranks import RANK, has_all_ranks
 from paraminit.weights.splits import Split, held_boxes
 
-_RANK = re.compile(r"(?<=rank)[_-]?\d+", re.IGNORECASE)
-_WORLD_SIZE = re.compile(r"world_size_(\d+)")
-_STATISTIC = re.compile(r"running_(mean|var)$")
+_STATISTIC = re.compile(r"(running_mean|running_var|num_batches_tracked)$")
 _LAST_NUMBER = re.compile(r"\d+(?=\D*$)")
 
 
@@ -34,7 +34,7 @@ def series_of_ranks(names: Iterable[str]) -> dict[str, list[str]]:
     """The names that differ only in what may be a rank's number, by their pattern."""
     series = defaultdict(list)
     for name in sorted(names, key=lambda name: (len(name), name)):
-        if number := _RANK.search(name) or _LAST_NUMBER.search(name):
+        if number := RANK.search(name) or _LAST_NUMBER.search(name):
             series[f"{name[: number.start()]}*{name[number.end() :]}"].append(name)
     return series
 
@@ -63,7 +63,7 @@ def open_rank_files(path: Path, files: Sequence[File]) -> Checkpoint:
         for place, value in nesting.leaves(state).items():
             saved[place].append(value)
     # Files that are only numbered may as well be the same rank's at different steps.
-    has_replicas = all(_RANK.search(file.path.name) for file in files)
+    has_replicas = all(RANK.search(file.path.name) for file in files)
 
     def source_of(key: str, values: list[Any]) -> Source | None:
         if all(map(_is_dtensor, values)):
@@ -78,22 +78,22 @@ def open_rank_files(path: Path, files: Sequence[File]) -> Checkpoint:
         return None
 
     checkpoint = from_leaves(str(path), saved, source_of)
-    if has_replicas:
-        _check_no_rank_is_missing(path, [file.path.name for file in files])
+    recorded = {_ranks_of(path, value) for values in saved.values() for value in values}
+    names = [file.path.name for file in files]
+    checkpoint.may_lack_files = not has_all_ranks(path, names, list(filter(None, recorded)))
     checkpoint.extra_state = {key: values[0] for key, values in checkpoint.extra_state.items()}
     checkpoint.versions = nesting.versions(states[0])
     return checkpoint
 
 
-def _check_no_rank_is_missing(path: Path, names: list[str]) -> None:
-    """Without the file of a pipeline's stage, the other stages' tensors would still be whole."""
-    if not path.is_dir():
-        return
-    ranks = {int(found[0].lstrip("_-")) for name in names if (found := _RANK.search(name))}
-    stated = _WORLD_SIZE.search(names[0])
-    count = int(stated[1]) if stated else max(ranks) + 1
-    if (absent := next((rank for rank in range(count) if rank not in ranks), None)) is not None:
-        raise refuse(path, f"it has {names[0]}, but the file of rank {absent} is missing.")
+def _ranks_of(path: Path, value: Any) -> pickled_ranks.Ranks | None:
+    if not is_sharded(value):
+        return None
+    read = pickled_ranks.of_dtensor if _is_dtensor(value) else pickled_ranks.of_sharded_tensor
+    try:
+        return read(value, Inert.attributes)
+    except (LookupError, TypeError, ValueError, AttributeError) as error:
+        raise refuse(path, f"its tensors do not say which ranks held them ({error}).") from error
 
 
 def _joined(path: Path, key: str, values: list[Inert], has_replicas: bool) -> Source:
@@ -105,12 +105,12 @@ def _joined(path: Path, key: str, values: list[Inert], has_replicas: bool) -> So
         raise refuse(path, f"the shards of {key} are not plain tensors.")
     if len({(part.shape, part.local.dtype, part.splits) for part in parts}) > 1:
         raise refuse(path, f"the shards of {key} are from different saves.")
-    by_place = {part.coordinate: part for part in reversed(parts)}
-    if len(by_place) < len(parts) and not has_replicas:
+    places = {part.coordinate for part in parts}
+    if len(places) < len(parts) and not has_replicas:
         raise refuse(path, f"several of its files hold the same shard of {key}. Keep one save.")
-    sizes = [1 + max(numbers) for numbers in zip(*by_place, strict=True)]
-    pieces = {}
-    for part in by_place.values():
+    sizes = [1 + max(numbers) for numbers in zip(*places, strict=True)]
+    pieces = []
+    for part in parts:
         axes = zip(part.splits, sizes, part.coordinate, strict=True)
         splits = [Split(cut[0], cut[1], ranks, rank) for cut, ranks, rank in axes if cut]
         try:
@@ -119,9 +119,9 @@ def _joined(path: Path, key: str, values: list[Inert], has_replicas: bool) -> So
             boxes = []  # the last ranks are missing, which `Chunked` reports
         for box, place in boxes if part.local.view.numel else ():
             local = part.local._replace(view=part.local.view.box(place))
-            pieces[tuple(side.start for side in box)] = Piece(box, local.source())
+            pieces.append(Piece(box, local.source()))
     shape, dtype = torch.Size(parts[0].shape), parts[0].local.dtype
-    return Chunked(path, key, shape, dtype, list(pieces.values()))
+    return Chunked(path, key, shape, dtype, _each_once(path, key, pieces))
 
 
 def _joined_by_offsets(path: Path, key: str, values: list[Inert], has_replicas: bool) -> Source:
@@ -138,25 +138,41 @@ def _joined_by_offsets(path: Path, key: str, values: list[Inert], has_replicas: 
     if len(shapes) > 1 or len(dtypes) > 1:
         raise refuse(path, f"the shards of {key} are from different saves.")
     pieces = [piece for piece in pieces if piece.source.shape.numel()]
-    by_corner = {tuple(side.start for side in piece.box): piece for piece in reversed(pieces)}
-    if len(by_corner) < len(pieces) and not has_replicas:
+    distinct = _each_once(path, key, pieces)
+    if len(distinct) < len(pieces) and not has_replicas:
         raise refuse(path, f"several of its files hold the same shard of {key}. Keep one save.")
     dtype = dtypes.pop() if dtypes else torch.float32
-    return Chunked(path, key, torch.Size(shapes.pop()), dtype, list(by_corner.values()))
+    return Chunked(path, key, torch.Size(shapes.pop()), dtype, distinct)
+
+
+def _each_once(path: Path, key: str, pieces: list[Piece]) -> list[Piece]:
+    """One piece for each box. Reading it compares the copies that several ranks have saved."""
+    error = refuse(
+        path,
+        f"its ranks hold different values for the same part of {key}. The replicas have drifted "
+        "apart, or the files are of different saves. Keep the files of one replica and one save.",
+    )
+    by_box = defaultdict(list)
+    for piece in pieces:
+        by_box[tuple((side.start, side.stop) for side in piece.box)].append(piece)
+    distinct = []
+    for first, *others in by_box.values():
+        copies = [piece.source for piece in (first, *others)]
+        compared = Piece(first.box, Compared(copies, first.source.dtype, str(error)))
+        distinct.append(compared if others else first)
+    return distinct
 
 
 def _replicated(path: Path, key: str, copies: list[Source]) -> Source:
-    """Running statistics and counters may differ between ranks, and are the first one's."""
+    """A batch norm's statistics differ between ranks, and are the first one's, as under DDP."""
     first = copies[0]
     error = refuse(
         path,
         f"its ranks hold different values for {key}, which is not a DTensor, so nothing says how "
-        "they join. Join them with the framework that saved them.",
+        "they join. Join them with the framework that saved them, or leave it out.",
     )
-    if any(other.shape != first.shape for other in copies):
+    if any((other.shape, other.dtype) != (first.shape, first.dtype) for other in copies):
         return Unreadable(str(error))
-    is_vector_of_weights = first.dtype.is_floating_point and first.shape.numel() > 1
-    may_differ = len(first.shape) < 2 and (not is_vector_of_weights or _STATISTIC.search(key))
-    if len(copies) == 1 or may_differ:
+    if len(copies) == 1 or _STATISTIC.search(key):
         return first
     return Compared(copies, first.dtype, str(error))

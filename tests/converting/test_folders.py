@@ -70,7 +70,8 @@ def test_a_tokenizer_that_was_there_is_replaced_whole_or_is_never_lost():
     saved("other", [], num_hidden_layers=1)
     assert "nothing would replace its special_tokens_map.json" in refused("other", "out")
     saved("same", [])
-    assert "keeps special_tokens_map.json, tokenizer.json" in convert("same", "out")
+    assert "tokenizer.json did not come with the new ones" in refused("same", "out")
+    convert("same", "out", "--model", "out")
     write_files("other", {"tokenizer.json": "other"})
     convert("other", "out")
     assert set(os.listdir("out")) == {"tokenizer.json", *OF_MODEL}

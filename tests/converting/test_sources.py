@@ -117,7 +117,8 @@ def save_each_ranks_file(root):
 def test_a_file_for_each_rank_is_joined_in_any_layout(tmp_path):
     run_ranks(4, save_each_ranks_file, tmp_path)
     for layout in ("replicated", "split", "fsdp1"):
-        convert(layout, "out")
+        flags = [] if layout == "fsdp1" else ["--model", "tests.engines.jobs:mlp"]
+        convert(layout, "out", *flags)
         assert_holds("out", jobs.plain(jobs.mlp).state_dict())
     assert "flat parameter" in refused("local", "out")
     os.remove("fsdp1/pytorch_model_fsdp_0_rank1.bin")

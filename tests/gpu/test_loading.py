@@ -8,10 +8,12 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from safetensors.torch import save_file
 from torch import nn
+from transformers import LlamaForSequenceClassification
 
 import paraminit
 from paraminit import WeightsError, load, materialize, shard
 from tests.fill.loading.test_hooks import Shifted, Transposed, clamped, split, values
+from tests.fill.loading.test_running_engine import HPZ, started
 from tests.gpu import own_gpu
 from tests.gpu.common import (
     assert_holds,
@@ -23,6 +25,7 @@ from tests.gpu.common import (
     llama,
     needs,
     rank,
+    world_size,
 )
 from tests.weights.test_slow_storage import Remote
 from tests.zero import start_engine, zero_config
@@ -71,6 +74,14 @@ def test_a_running_engine_trains_on_from_the_loaded_weights(tmp_path):
         load(engine, checkpoint_of(small(1), tmp_path))
         assert torch.equal(logits_in_training(engine), expected), config
 
+    config = zero_config(3, **HPZ | {"zero_hpz_partition_size": world_size()})
+    expected = logits_in_training(start_engine(small(1), zero_config(3)))
+    engine = started(model := small(0), config)
+    engine(batches()[0].to(own_gpu()))  # only a forward pass leaves the copies in use
+    assert world_size() == 1 or model.lm_head.weight.ds_secondary_tensor is not None
+    load(engine, checkpoint_of(small(1), tmp_path))
+    assert torch.equal(logits_in_training(engine), expected)
+
 
 @joined
 @pytest.mark.parametrize("target", ["lazy", "filled"])
@@ -84,6 +95,47 @@ def test_reader_threads_fill_the_ranks_own_gpu(target, tmp_path):
     assert any(thread.name.startswith("paraminit-read") for thread in remote.threads)
     for name, tensor in llama(1).state_dict().items():
         assert torch.equal(model.state_dict()[name].full_tensor().cpu(), tensor.bfloat16()), name
+
+
+@joined
+@needs("peft")
+@pytest.mark.filterwarnings("ignore:.*were not loaded")
+def test_ties_heads_adapters_and_rank_files(tmp_path):
+    import peft
+
+    def tied(seed=0):
+        return llama(seed, tie_word_embeddings=True)
+
+    def classifier():
+        torch.manual_seed(0)
+        return LlamaForSequenceClassification(llama(None).config)
+
+    def adapted(seed=0):
+        return peft.get_peft_model(llama(seed), peft.LoraConfig(r=2, init_lora_weights=False))
+
+    tied(1).save_pretrained(folder := tmp_path / "tied")
+    dist.barrier()  # only the first rank writes
+    materialize(model := shard(lazy(tied)), weights=folder)
+    assert model.lm_head.weight is model.model.embed_tokens.weight
+    assert_holds(model, tied(1))
+    with pytest.raises(WeightsError, match=r"lm_head\.weight.*tied to"):
+        materialize(shard(lazy()), weights=folder)
+
+    (plain := classifier()).load_state_dict(llama(1).state_dict(), strict=False)
+    materialize(
+        model := shard(lazy(classifier)), weights=(base := checkpoint_of(llama(1), tmp_path))
+    )
+    assert_holds(model, plain)
+
+    adapted(1).save_pretrained(folder := tmp_path / f"adapter{rank()}")
+    materialize(model := shard(lazy(adapted)), weights=[base, folder])
+    assert_holds(model, adapted(1))
+
+    (folder := tmp_path / "ranks").mkdir(exist_ok=True)
+    torch.save(materialized(lambda: llama(1)).state_dict(), folder / f"rank{rank()}.pt")
+    dist.barrier()
+    materialize(model := shard(lazy()), weights=folder)
+    assert_holds(model, llama(1))
 
 
 @joined

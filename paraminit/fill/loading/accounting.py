@@ -12,15 +12,17 @@ from torch import nn
 
 from paraminit import tape
 from paraminit.errors import WeightsError
+from paraminit.fill.loading.adapter_settings import check_adapter_settings
 from paraminit.fill.loading.adapters import Adapters, name_in_base
 from paraminit.fill.loading.conversions import is_pretrained, may_be_missing
 from paraminit.fill.loading.entries import Entry
 from paraminit.fill.loading.heads import Part, Shape, Side
-from paraminit.fill.loading.lost_ties import check_no_tie_is_lost
+from paraminit.fill.loading.lost_ties import check_head_is_new, check_no_tie_is_lost
 from paraminit.fill.loading.matching import Match, networks_in
 from paraminit.managed.laziness import some_of
 from paraminit.ranks.dtensor import local
 from paraminit.weights import Checkpoint
+from paraminit.weights.checkpoint import refuse
 
 NAMES_SHOWN = 20
 
@@ -50,16 +52,34 @@ def check(books: Books, strict: bool | None) -> None:
     if strict:
         _refuse(books.missing, books.stray, "Match them with rename=, or pass strict=False.")
     elif strict is None:
-        _check_only_heads_and_adapters_differ(books)
-        shapes = {
-            name: books.entries[name].shape for name in books.missing if name in books.entries
-        }
+        new = _new_parts(books)
+        _check_only_heads_and_adapters_differ(books, new)
+        _check_heads_are_new(books, [part for part, _ in new if part.is_head])
+    if strict is not False:
         for checkpoint, matched in books.matches:
-            check_no_tie_is_lost(checkpoint, matched, shapes)
+            check_adapter_settings(books.model, checkpoint, matched)
 
 
-def _check_only_heads_and_adapters_differ(books: Books) -> None:
-    new = _new_parts(books)
+def _check_heads_are_new(books: Books, heads: list[Part]) -> None:
+    """A head may also be missing because it was tied, or because its file is."""
+    entries = books.entries
+    shapes = {name: entries[name].shape for name in books.missing if name in entries}
+    for checkpoint, matched in books.matches:
+        if heads and checkpoint.may_lack_files:
+            raise refuse(
+                checkpoint.label,
+                f"it has no {some_of(heads[0].tensors)}, and nothing shows whether the last rank's "
+                "file is missing. Add that file, or if the head is new, pass strict=False.",
+            )
+        check_no_tie_is_lost(checkpoint, matched, shapes)
+        for head in heads:
+            tensors = [entries[name] for name in head.tensors if name in entries]
+            check_head_is_new(checkpoint, matched, tensors)
+
+
+def _check_only_heads_and_adapters_differ(
+    books: Books, new: list[tuple[Part, tuple[Shape, ...]]]
+) -> None:
     left = [pair for each in books.matches for pair in _left_parts(*each)]
     missing = [name for part, _ in new if not part.is_head for name in part.tensors]
     unused = [key for part, _ in left if not part.is_head for key in part.tensors]

@@ -1,22 +1,33 @@
 """A checkpoint stores a tied weight once, so to a model without that tie it seems to lack a head.
 
-That head is not new: the checkpoint's model had it, with the values of the embedding.
+That head is not new: the checkpoint's model had it, with the values of the embedding. A file's
+header, or the table of a transformers class with the config beside the file, may record the tie.
+
+Without a record, a head is known to be new if a tie could not explain all that is missing: it has
+another shape than any loaded embedding or head, or a bias or a further matrix that would have been
+stored. Otherwise the two cases look the same, and the caller has to say which one is meant.
 """
 
 import re
 from collections.abc import Iterator, Mapping
+from typing import Any
 
 import torch
+from torch import nn
 
 from paraminit._compat import hf
 from paraminit.fill.loading.adapters import name_in_base
 from paraminit.fill.loading.conversions import is_pretrained
+from paraminit.fill.loading.entries import Entry
+from paraminit.fill.loading.heads import HEAD_NAME
 from paraminit.fill.loading.matching import Match
+from paraminit.modules.holdings import Kind
 from paraminit.weights import Checkpoint
 from paraminit.weights.checkpoint import refuse
 from paraminit.weights.opening import saved_config
 
 _TIE = "tie_word_embeddings"
+_EMBEDDING_NAME = re.compile(r"emb|(^|\.)wte\b", re.IGNORECASE)
 
 
 def check_no_tie_is_lost(
@@ -37,6 +48,55 @@ def check_no_tie_is_lost(
         )
 
 
+def check_head_is_new(checkpoint: Checkpoint, matched: Match, head: list[Entry]) -> None:
+    """Raise if the tensors of `head`, which get no values, may have been left out for a tie."""
+    matrices = [entry for entry in head if len(entry.shape) > 1 and _is_parameter(entry)]
+    followers = getattr(matched.network, hf.TIED_KEYS, None) or ()
+    names = [_in_network(entry.name, matched) for entry in matrices]
+    if any(re.match(follower, name) for follower in followers for name in names):
+        return  # `check_no_tie_is_lost` has better evidence
+    twins = [_twin_of(entry, head, checkpoint, matched) for entry in matrices]
+    if not (twins and all(twins)) or _stated_tie(saved_config(checkpoint) or {}) is False:
+        return
+    name, twin = matrices[0].name, twins[0]
+    raise refuse(
+        checkpoint.label,
+        f"it has no {name}, which has the shape of {twin}, and nothing says whether the two were "
+        f"tied. If they were, tie them in the model before loading (model.{name} = model.{twin}). "
+        "If the head is new, pass strict=False.",
+    )
+
+
+def _twin_of(
+    matrix: Entry, head: list[Entry], checkpoint: Checkpoint, matched: Match
+) -> str | None:
+    """The matrix of a loaded embedding or head that has all the parameters of `matrix`'s layer."""
+    layer = _layer_of(matrix)
+    needed = {each.key for each in head if _layer_of(each) == layer and _is_parameter(each)}
+    # `state_dict()` lists its modules, and keeps both names of a tie. An embedding is a twin even
+    # so, since a model may compute its logits from the embedding, with no module for the head.
+    modules = {path.rpartition(".")[2] for path in checkpoint.versions or ()}
+    may_share_a_head = not modules or layer.rpartition(".")[2] in modules
+    for entry, found in matched.found.items():
+        if matrix.shape not in (entry.shape, found.source.shape):
+            continue
+        is_embedding = isinstance(entry.holdings[0].module, nn.Embedding | nn.EmbeddingBag)
+        is_embedding |= bool(_EMBEDDING_NAME.search(entry.name))
+        is_head = any(map(HEAD_NAME.search, _layer_of(entry).split(".")))
+        beside = {each.key for each in matched.found if _layer_of(each) == _layer_of(entry)}
+        if (is_embedding or (is_head and may_share_a_head)) and needed - {matrix.key} <= beside:
+            return entry.name
+    return None
+
+
+def _layer_of(entry: Entry) -> str:
+    return entry.name.rpartition(".")[0]
+
+
+def _is_parameter(entry: Entry) -> bool:
+    return entry.holdings[0].kind is Kind.PARAMETER
+
+
 def _lost_ties(
     checkpoint: Checkpoint, matched: Match, missing: list[str]
 ) -> Iterator[tuple[str, str]]:
@@ -53,7 +113,7 @@ def _lost_ties(
     for follower, leader in (getattr(matched.network, hf.TIED_KEYS, None) or {}).items():
         name = next((names[own] for own in names if re.match(follower, own)), None)
         own = next((own for own in keys if re.match(leader, own)), None)
-        if name and own and _may_have_been_tied(checkpoint, matched, keys[own].endswith(own)):
+        if name and own and _may_have_been_tied(checkpoint, keys[own].endswith(own)):
             yield name, keys[own]
 
 
@@ -61,9 +121,13 @@ def _in_network(name: str, matched: Match) -> str:
     return name_in_base(name.removeprefix(matched.path))
 
 
-def _may_have_been_tied(checkpoint: Checkpoint, matched: Match, has_base_prefix: bool) -> bool:
+def _may_have_been_tied(checkpoint: Checkpoint, has_base_prefix: bool) -> bool:
     if (config := saved_config(checkpoint)) is None:
-        # Only a model with a head gives its base a prefix, and no other head is stored.
-        return has_base_prefix and not matched.stray
+        return has_base_prefix  # only a model with a head gives its base a prefix
     # Older versions of transformers left the setting out when it was true.
-    return bool(config.get(_TIE, (config.get("text_config") or {}).get(_TIE, True)))
+    return _stated_tie(config) is not False
+
+
+def _stated_tie(config: Mapping[str, Any]) -> bool | None:
+    stated = config.get(_TIE, (config.get("text_config") or {}).get(_TIE))
+    return None if stated is None else bool(stated)

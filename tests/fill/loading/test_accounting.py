@@ -142,6 +142,18 @@ def test_an_adapter_is_new_or_loaded_whole(tmp_path):
             materialize(lazily(build), weights=weights)
 
 
+@pytest.mark.parametrize(
+    "setting", [{"lora_alpha": 32}, {"use_rslora": True}, {"alpha_pattern": {"q_proj": 1}}]
+)
+def test_an_adapter_needs_the_scale_that_it_was_saved_with(setting, tmp_path):
+    (saved := trained(adapted("q_proj", **setting))).save_pretrained(tmp_path)
+    with pytest.raises(WeightsError, match=f"{next(iter(setting))} is .* there.*strict=False"):
+        load(model := plainly(adapted("q_proj")), tmp_path)
+    assert load(model, tmp_path, strict=False).loaded
+    load(model := trained(adapted("q_proj", **setting)), tmp_path)
+    assert_same(model, saved)
+
+
 @pytest.mark.parametrize(("saved", "family"), [("ForCausalLM", "Llama"), ("Model", "Bert")])
 def test_an_adapter_may_bring_a_head_that_the_base_lacks(saved, family, tmp_path):
     def build():

@@ -51,6 +51,7 @@ def test_a_partial_checkpoint_leaves_the_head_and_the_rotary_table_as_a_plain_bu
     build = functools.partial(llama, tie_word_embeddings=False)
     state = state_of(trained(build), without="lm_head") | {"extra": torch.ones(1)}
     model = lazily(build, dtype=torch.bfloat16)
+    model.config.save_pretrained(tmp_path)  # it shows that the head was not tied
     with pytest.warns(UserWarning, match=r"1 parameter.*lm_head.weight.*extra") as caught:
         report = materialize(model, weights=saved(state, tmp_path))
     assert [warning.filename for warning in caught] == [__file__]
