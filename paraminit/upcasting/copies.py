@@ -6,9 +6,8 @@ stored weight has no memory of that dtype, and its entry is a copy.
 - `torch.distributed.checkpoint.load` works that way. While any copy is alive it is wrapped, so that
   it ends by storing the copies that it has filled. All ranks are there, as rounding may need.
 - Any other write is lost unless `load_state_dict` follows, so using or saving the weight raises.
-  Writes through `.data` or NumPy show only in a hash of the copy's bytes, which costs more than a
-  use. So it is taken after a write that torch has counted, before any save, when the copy goes, and
-  otherwise only at the weight's 1st, 2nd, 4th, 8th use and so on.
+  Writes through `.data` or NumPy show only in a hash of the copy's bytes. So while a copy is alive,
+  it is hashed before each use or save of its weight, and once more when it goes.
 - A counted write to a sharded copy raises even if it changed no byte here. It may have on another
   rank, and all ranks must decide alike.
 - Compiled code cannot run that check itself. While a weight has such copies it has a ticket, which
@@ -40,7 +39,6 @@ class _Watch:
         self.key, self._format, self._is_sharded = key, weakref.ref(format), is_dtensor(copy)
         self.memory: torch.UntypedStorage | None = local(copy).untyped_storage()
         self._counters = [torch_tensor.version_counter(each) for each in (copy, local(copy))]
-        self._uses = 0
         self.accept()
         self.follow(copy)
 
@@ -52,11 +50,9 @@ class _Watch:
     def accept(self) -> None:
         self._seen, self._hash, self.is_written = self._versions(), self._hash_now(), False
 
-    def look(self, is_use: bool) -> None:
+    def look(self) -> None:
         self._let_go(users=0)
-        self._uses += is_use
-        if not is_use or self._uses.bit_count() == 1 or self._versions() != self._seen:
-            self._compare()
+        self._compare()
 
     def _compare(self) -> None:
         now, is_counted = self._hash_now(), self._versions() != self._seen
@@ -126,10 +122,9 @@ def accept_writes(format: Format) -> None:
     _forget_if_done(format)
 
 
-def check_no_write_is_lost(format: Format, *, is_use: bool = False) -> None:
-    """With `is_use` the check is cheap, and may notice an uncounted write only at a later call."""
+def check_no_write_is_lost(format: Format) -> None:
     for each in (watches := _watches.get(format, ())):
-        each.look(is_use)
+        each.look()
     if written := next((each for each in watches if each.is_written), None):
         accept_writes(format)
         raise RuntimeError(
@@ -143,7 +138,7 @@ def check_no_write_is_lost(format: Format, *, is_use: bool = False) -> None:
 def checked_codes(codes: Tensor, ticket: Tensor) -> Tensor:
     """`check_no_write_is_lost` in a graph, which keeps only operators whose result is used."""
     if (format := _by_ticket.get(int(ticket))) is not None:
-        check_no_write_is_lost(format, is_use=True)
+        check_no_write_is_lost(format)
     return codes.clone()
 
 

@@ -107,7 +107,7 @@ class UpcastWeight(Tensor):
                 "ZeRO-3 has partitioned this stored weight. Read it inside "
                 "`deepspeed.zero.GatheredParameters(layer.parameters())`."
             )
-        copies.check_no_write_is_lost(self._stored.format, is_use=True)
+        copies.check_no_write_is_lost(self._stored.format)
         return self._stored
 
     def _values(self) -> Tensor:

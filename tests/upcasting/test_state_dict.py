@@ -109,16 +109,21 @@ def test_a_write_that_torch_does_not_count_is_noticed_too(use, write, is_kept, t
     assert not (tmp_path / "out").exists() and torch.equal(model(batch()), expected)
 
 
-@pytest.mark.parametrize("use", ["save", "state_dict", "removal"])
-def test_a_live_copy_is_seldom_hashed_but_always_before_a_save(use, tmp_path, monkeypatch):
-    state, hashed = (model := stored()).state_dict(), []
-    monkeypatch.setattr(copies, "hash_of", lambda data: hashed.append(1) or hash_of(data))
-    for _ in range(33):
-        model.head.weight.sum()
-    assert len(hashed) <= 7
+@pytest.mark.parametrize("use", USES)
+def test_a_write_after_many_uses_is_noticed_at_the_next_one(use, tmp_path):
+    state = (model := stored()).state_dict()
+    for _ in range(9):
+        model(batch())
     state["head.weight"].data.zero_()
     with pytest.raises(RuntimeError, match="weight was changed in a state_dict"):
         USES[use](model, tmp_path)
+
+
+def test_nothing_is_hashed_once_the_state_dict_is_gone(monkeypatch):
+    expected = (model := stored())(batch())
+    model.state_dict()
+    monkeypatch.delattr(copies, "hash_of")
+    assert torch.equal(model(batch()), expected)
 
 
 def test_a_write_through_an_alias_that_outlives_the_state_dict_is_noticed():
@@ -155,8 +160,7 @@ def test_compiled_code_notices_a_lost_write(backend):
     assert torch.equal(found, expected)
     state["weight"].numpy().fill(0)
     with pytest.raises(RuntimeError, match="weight was changed in a state_dict"):
-        for _ in range(2):  # the third use does not hash
-            compiled(inputs)
+        compiled(inputs)
     layer.load_state_dict(state)
     assert torch.equal(compiled(inputs), layer.bias)
 
