@@ -144,10 +144,15 @@ test-trl: $(VENV)/dev-ready
 test-trainers: $(VENV)/dev-ready
 	$(RUN) OMP_NUM_THREADS=1 pytest -q -m "" tests/integrations/trainers tests/cli/test_run.py
 
-# A save under every engine, resumed under every other. STRIDE=7 runs every seventh pair.
+# Trainer's checkpoint of every engine, resumed under every other. STRIDE=7 runs every seventh pair.
 STRIDE ?= 1
 .PHONY: test-resuming
 test-resuming: $(VENV)/dev-ready
+	$(RUN) OMP_NUM_THREADS=1 python -m tests.resuming.sweep $(STRIDE)
+
+# The same for load(optimizer=), also with offload and tensor parallelism.
+.PHONY: test-resuming-loops
+test-resuming-loops: $(VENV)/dev-ready
 	$(RUN) OMP_NUM_THREADS=1 python -m tests.resuming.pairs $(STRIDE)
 
 # Random training scripts, with and without paraminit.enable(): make fuzz-trainers SEEDS="200 1000"

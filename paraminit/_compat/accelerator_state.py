@@ -1,10 +1,6 @@
-"""What an `Accelerator` saves and loads. tests/integrations/trainers/test_resuming.py uses each."""
+"""What an `Accelerator` loads into. tests/compat/test_resuming.py checks each."""
 
-import contextlib
-from collections.abc import Iterator
 from typing import Any, NamedTuple
-
-_LISTS = ("_models", "_optimizers", "_schedulers")
 
 
 class Prepared(NamedTuple):
@@ -14,15 +10,8 @@ class Prepared(NamedTuple):
 
 
 def prepared(accelerator: Any) -> Prepared:
-    return Prepared(*(getattr(accelerator, name) for name in _LISTS))
+    return Prepared(accelerator._models, accelerator._optimizers, accelerator._schedulers)
 
 
-@contextlib.contextmanager
-def without_prepared(accelerator: Any) -> Iterator[None]:
-    """In the block, `load_state` restores only samplers, generators and registered objects."""
-    hidden = {name: getattr(accelerator, name) for name in (*_LISTS, "scaler")}
-    vars(accelerator).update({name: [] for name in _LISTS}, scaler=None)
-    try:
-        yield
-    finally:
-        vars(accelerator).update(hidden)
+def has_load_hooks(accelerator: Any) -> bool:
+    return bool(accelerator._load_model_state_pre_hook)

@@ -1,5 +1,6 @@
 """All that `enable()` wraps in other libraries. tests/compat/test_targets.py checks each one."""
 
+import importlib.util
 import re
 import sys
 from typing import Any, NamedTuple
@@ -17,10 +18,14 @@ class Target(NamedTuple):
     """Whether the wrapper also runs inside an `InitContext`."""
     since: tuple[int, ...] = ()
     """The first release of the library that needs the wrapper."""
+    only_with: str | None = None
+    """Another library, without which the target is not there."""
 
     @property
     def is_needed(self) -> bool:
         """By the release that is imported."""
+        if self.only_with is not None and importlib.util.find_spec(self.only_with) is None:
+            return False
         version = getattr(sys.modules[self.library], "__version__", "")
         numbers = tuple(map(int, re.findall(r"\d+", version)))
         return not numbers or numbers >= self.since
@@ -64,7 +69,7 @@ DEEPSPEED_ENGINE = Target(
 DEEPSPEED_LOAD = Target(
     "deepspeed.runtime.engine",
     "DeepSpeedEngine.load_checkpoint",
-    ("load_dir", "tag", "load_module_strict"),
+    ("load_dir", "tag", "load_module_strict", "load_module_only", "custom_load_fn"),
 )
 DEEPSPEED_BROADCAST = Target("deepspeed.runtime.engine", "DeepSpeedEngine._broadcast_model")
 GATHERED_PARAMETERS = Target(
@@ -83,10 +88,29 @@ ONLY_RANK_0_LOADS = Target(_MODELING, "is_fsdp_enabled", in_blocks=True)
 RESIZE = Target(_MODELING, "PreTrainedModel.resize_token_embeddings")
 SAVE_PRETRAINED = Target(_MODELING, "PreTrainedModel.save_pretrained")
 TRAINER_PREPARE = Target(
-    "transformers.trainer", "Trainer._prepare_for_training", ("resume_from_checkpoint",)
+    "transformers.trainer",
+    "Trainer._prepare_for_training",
+    ("train_dataloader", "resume_from_checkpoint"),
 )
+_TRAINER = "transformers.trainer"
+TRAINER_TRAIN = Target(_TRAINER, "Trainer.train")
 TRAINER_LOAD = Target(
-    "transformers.trainer", "Trainer._load_from_checkpoint", ("resume_from_checkpoint",)
+    _TRAINER, "Trainer._load_from_checkpoint", ("resume_from_checkpoint", "model")
+)
+TRAINER_LOAD_OPTIMIZER = Target(_TRAINER, "Trainer._load_optimizer_and_scheduler", ("checkpoint",))
+TRAINER_LOAD_SCALER = Target(_TRAINER, "Trainer._load_scaler", ("checkpoint",))
+# If a subclass has none of these, `train` is certain to load both the weights and the optimizer.
+TRAINER_RESUME_METHODS = (
+    "_inner_training_loop",
+    "_prepare_for_training",
+    "_load_from_checkpoint",
+    "_load_optimizer_and_scheduler",
+)
+TRAINER_LOAD_BEST = Target(_TRAINER, "Trainer._load_best_model")
+TRAINER_LOAD_DEEPSPEED = Target(
+    _TRAINER,
+    "deepspeed_load_checkpoint",
+    ("deepspeed_engine", "checkpoint_path", "load_module_strict"),
 )
 
 DIFFUSERS_FROM_PRETRAINED = Target("diffusers.models.modeling_utils", "ModelMixin.from_pretrained")
@@ -100,6 +124,22 @@ COPY_MODULE_TO_SAVE = Target("peft.utils.other", "ModulesToSaveWrapper.update")
 PREPARE = Target("accelerate.accelerator", "Accelerator.prepare")
 PREPARE_MODEL = Target("accelerate.accelerator", "Accelerator.prepare_model", ("model",))
 LOAD_STATE = Target("accelerate.accelerator", "Accelerator.load_state", ("input_dir",))
+LOAD_PLAIN_STATE = Target(
+    "accelerate.accelerator",
+    "load_accelerator_state",
+    ("input_dir", "models", "optimizers", "schedulers", "scaler"),
+)
+# `Accelerator` and `Trainer` each import these two by name.
+LOAD_FSDP_MODEL, LOAD_FSDP_OPTIMIZER = (
+    [
+        Target(module, name, ("accelerator", "model", "input_dir", *more), only_with="accelerate")
+        for module in ("accelerate.accelerator", _TRAINER)
+    ]
+    for name, more in (
+        ("load_fsdp_model", ("model_index", "adapter_only")),
+        ("load_fsdp_optimizer", ("optimizer", "optimizer_index")),
+    )
+)
 # Earlier releases call `data_ptr()` in its place: see `hf.only_compares_addresses`.
 PARAMETER_ID = Target("accelerate.accelerator", "_get_parameter_id", since=(1, 16))
 

@@ -6,23 +6,21 @@ A DeepSpeed engine holds all of these. Under the other engines a trainer holds t
 import contextlib
 import copy
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from pathlib import Path
+from typing import Any
+
+import torch
 
 from paraminit._compat import zero_optimizers
 from paraminit.errors import WeightsError
+from paraminit.resuming.request import Part, Request
 from paraminit.resuming.saved import SavedOptimizer
 from paraminit.weights.checkpoint import refuse
 
-_PARTS = {"lr_scheduler": "scheduler", "loss_scale": "loss scale"}
-
-
-class OfTrainer(NamedTuple):
-    """A trainer's scheduler and `GradScaler`, and the state dicts that its checkpoint has."""
-
-    scheduler: Any = None
-    scaler: Any = None
-    saved_scheduler: Mapping[str, Any] | None = None
-    saved_scaler: Mapping[str, Any] | None = None
+_PARTS = {
+    "lr_scheduler": ("scheduler", Part.SCHEDULER),
+    "loss_scale": ("loss scale", Part.LOSS_SCALE),
+}
 
 
 def state_of(engine: Any) -> dict[str, Any]:
@@ -43,17 +41,18 @@ class EngineState:
         warnings: One for each part that only one side has.
     """
 
-    def __init__(self, saved: SavedOptimizer, engine: Any, trainer: OfTrainer) -> None:
+    def __init__(self, saved: SavedOptimizer, engine: Any, request: Request, path: Path) -> None:
         self._engine, self._saved = engine, dict(saved.engine)
-        if trainer.saved_scheduler:
-            self._saved["lr_scheduler"] = trainer.saved_scheduler
-        if trainer.saved_scaler:
-            self._saved["loss_scale"] = _as_dynamic_scale(trainer.saved_scaler)
-        self._scheduler = getattr(engine, "lr_scheduler", None) or trainer.scheduler
-        self._scaler = trainer.scaler if engine is None else zero_optimizers.dynamic_scaler(engine)
+        self._scheduler = getattr(engine, "lr_scheduler", None) or request.scheduler
+        self._scaler = request.scaler if engine is None else zero_optimizers.dynamic_scaler(engine)
+        if request.advice is not None:
+            self._saved |= _in_files_of_trainer(path, request.parts)
         self.restored, self.warnings = list[str](), list[str]()
-        for (key, what), own in zip(_PARTS.items(), (self._scheduler, self._scaler), strict=True):
-            if own is not None and self._saved.get(key):
+        own_parts = self._scheduler, self._scaler
+        for (key, (what, part)), own in zip(_PARTS.items(), own_parts, strict=True):
+            if part not in request.parts:
+                self._saved.pop(key, None)
+            elif own is not None and self._saved.get(key):
                 self.restored.append(f"the {what}")
             elif own is not None:
                 self.warnings.append(f"{saved.layout} saved no {what}, so that starts anew.")
@@ -90,6 +89,19 @@ class EngineState:
         if scale and self._scaler is not None:
             vars(self._scaler).update(zero_optimizers.dynamic_scale(scale))
         zero_optimizers.link_state(self._engine)
+
+
+def _in_files_of_trainer(folder: Path, parts: Part) -> dict[str, Any]:
+    def read(*names: str) -> Any:
+        paths = (folder / name for name in names if (folder / name).is_file())
+        return next((torch.load(path, "cpu", weights_only=True) for path in paths), None)
+
+    found = {}
+    if Part.SCHEDULER in parts and (state := read("scheduler.pt", "scheduler.bin")):
+        found["lr_scheduler"] = state
+    if Part.LOSS_SCALE in parts and (state := read("scaler.pt")):
+        found["loss_scale"] = _as_dynamic_scale(state)
+    return found
 
 
 def _regrouped(saved: Any, own: Any) -> Any:

@@ -1,7 +1,7 @@
 """Decide what each slot of the live optimizer gets, and refuse what cannot be restored whole."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from paraminit.errors import WeightsError
 from paraminit.managed.laziness import some_of
@@ -9,6 +9,7 @@ from paraminit.ranks import launcher
 from paraminit.resuming import numbering, settings
 from paraminit.resuming.saved import (
     COUNTERS,
+    OtherJobError,
     SavedOptimizer,
     SavedParameter,
     State,
@@ -28,6 +29,12 @@ class Assignment:
     as_it_is: State | None = None
 
 
+class NewSettings(NamedTuple):
+    group: dict[str, Any]
+    values: dict[str, Any]
+    dropped: list[str]
+
+
 class Match:
     """Making one reads no tensor, and changes nothing.
 
@@ -37,8 +44,14 @@ class Match:
         settings: Each live group, with what it gets.
     """
 
-    def __init__(self, saved: SavedOptimizer, live: LiveOptimizer) -> None:
+    def __init__(self, saved: SavedOptimizer, live: LiveOptimizer, is_wanted: bool) -> None:
         self._saved, self._live, self.warnings = saved, live, list[str]()
+        self.parameters: numbering.Named = {}
+        self.unclaimed: list[str] = []
+        self.assignments: list[Assignment] = []
+        self.settings: list[NewSettings] = []
+        if not is_wanted:
+            return
         settings.check_kind(saved, live.optimizer)
         self.parameters, members = numbering.by_name(saved, live), live.members()
         trained = [name for name, member in members.items() if member.whole.like.requires_grad]
@@ -89,7 +102,8 @@ class Match:
             uncut = [member.name for member in slot.members if not self._can_be_cut(member)]
             stuck += uncut if uncut and self._as_it_was(slot) is None else []
         if misfits:
-            raise refuse(self._saved.label, f"it is of another model: {some_of(misfits, 10)}.")
+            cause = f"it is of another model: {some_of(misfits, 10)}."
+            raise OtherJobError(*refuse(self._saved.label, cause).args)
         if stuck:
             raise refuse(
                 self._saved.label,
@@ -118,15 +132,20 @@ class Match:
             )
         return Assignment(slot, parts)
 
-    def _settings(self) -> list[tuple[dict[str, Any], dict[str, Any]]]:
-        found = []
-        for number, group in enumerate(self._live.optimizer.param_groups):
+    def _settings(self) -> list[NewSettings]:
+        found, optimizer = [], self._live.optimizer
+        filled = {each.group for each in self.parameters.values()}
+        empty = set(range(len(self._saved.groups))) - filled
+        for number, group in enumerate(optimizer.param_groups):
             members = (m for slot in self._live.slots if slot.group is group for m in slot.members)
             origins = sorted({self._of(member).group for member in members} - {-1})
+            if not origins and number in empty:  # as `Trainer` has one for an adapter's norms
+                origins = [number]
             if not origins:
                 continue
-            shared, differing = settings.carried_over([self._saved.groups[at] for at in origins])
-            found.append((group, shared))
+            saved = [self._saved.groups[at] for at in origins]
+            shared, differing = settings.carried_over(saved)
+            found.append(NewSettings(group, shared, settings.added_since(optimizer, group, saved)))
             if differing:
                 self.warnings.append(
                     f"The parameters of the optimizer's group {number} were saved with different "

@@ -1,13 +1,20 @@
-"""Whether a checkpoint is in the format and layout that an engine's own code can resume from."""
+"""Which engines have saved an optimizer in a folder, and whether DeepSpeed can resume from it."""
 
 import enum
 from pathlib import Path
 from typing import Any
 
-from paraminit._compat import zero, zero_optimizers
+from paraminit._compat import zero_optimizers
 from paraminit.errors import WeightsError
 from paraminit.resuming import own_format
-from paraminit.weights import zero as zero_files
+from paraminit.weights import zero
+from paraminit.weights.files import File
+from paraminit.weights.inert import load_inert
+
+# The files of `Trainer` and Accelerate, for the first model and the first optimizer.
+TRAINER_OPTIMIZER, ACCELERATE_OPTIMIZER = "optimizer.pt", "optimizer.bin"
+FULL_MODEL, SHARDED_MODEL = "pytorch_model_fsdp.bin", "pytorch_model_fsdp_0"
+SHARDED_OPTIMIZER = "optimizer_0"
 
 
 class Origin(enum.Enum):
@@ -19,47 +26,70 @@ class Origin(enum.Enum):
 
 
 def origins_of(folder: Path) -> set[Origin]:
-    """What has saved an optimizer's state there, by the names of the files."""
-    has_file = any((folder / name).is_file() for name in ("optimizer.pt", "optimizer.bin"))
-    is_of_fsdp = (folder / "pytorch_model_fsdp.bin").is_file()
+    """There are several if one job has saved over another's checkpoint."""
+    has_bin = (folder / ACCELERATE_OPTIMIZER).is_file()
+    is_of_fsdp = has_bin and (folder / FULL_MODEL).is_file() and not _is_numbered(folder)
     signs = {
         Origin.PARAMINIT: (folder / own_format.MANIFEST).is_file(),
-        Origin.DEEPSPEED: (folder / zero_files.LATEST).is_file()
-        or zero_files.is_zero_folder(folder),
-        Origin.FSDP_FULL: has_file and is_of_fsdp,
-        Origin.FSDP_SHARDED: (folder / "optimizer_0").is_dir(),
-        Origin.PLAIN: has_file and not is_of_fsdp,
+        Origin.DEEPSPEED: _has_zero_optimizer(folder),
+        Origin.FSDP_FULL: is_of_fsdp,
+        Origin.FSDP_SHARDED: (folder / SHARDED_OPTIMIZER).is_dir(),
+        Origin.PLAIN: (folder / TRAINER_OPTIMIZER).is_file() or (has_bin and not is_of_fsdp),
     }
     return {origin for origin, is_there in signs.items() if is_there}
 
 
-def is_foreign_to_torch(folder: Path, own: Origin | None) -> bool:
-    """Torch's engines read their own format on any number of ranks. None is a format by rank."""
-    return own is not None and bool(origins := origins_of(folder)) and own not in origins
+def zero_save_in(folder: Path) -> Path | None:
+    """None also if `latest` names a save that has been deleted."""
+    if zero.is_zero_folder(folder):
+        return folder
+    if not (folder / zero.LATEST).is_file():
+        return None
+    try:
+        return zero.latest_save(folder)
+    except WeightsError:
+        return None
 
 
-def is_foreign_to_deepspeed(folder: Path, engine: Any) -> bool:
-    """False also where only DeepSpeed can resume, or can say what is wrong."""
-    if not (origins := origins_of(folder)) or engine.basic_optimizer is None:
+def deepspeed_can_load(save_folder: Path, engine: Any, *, masters: bool, state: bool) -> bool:
+    """Whether the engine reads this save, if asked for the `masters` and the optimizer's `state`.
+
+    True also where the files cannot be told, so that DeepSpeed says what is wrong with them.
+    """
+    try:
+        with zero.expecting_zero(save_folder):
+            save = zero.ZeroSave(save_folder)
+            of_stage_0, ranks = save.model.get("optimizer"), save.model["dp_world_size"]
+    except WeightsError:
+        return True
+    if save.is_stage_3 != engine.zero_optimization_partition_weights():
         return False
-    if engine.load_universal_checkpoint() or zero.has_own_model_parallelism(engine):
+    if engine.zero_optimization():
+        is_same_cut = save.has_optimizer_files and ranks == engine.seq_dp_world_size
+        return is_same_cut or not (masters or save.is_stage_3)
+    if not state:
+        return True
+    # Each rank has everything. Only the wrapper of half precision has master weights.
+    return bool(of_stage_0) and ("param_groups" in of_stage_0) != zero_optimizers.is_wrapped(engine)
+
+
+def _is_numbered(folder: Path) -> bool:
+    """A plain optimizer numbers its parameters, and FSDP names them."""
+    try:
+        groups = load_inert(File(folder / ACCELERATE_OPTIMIZER))["param_groups"]
+        return any(isinstance(key, int) for group in groups for key in group["params"])
+    except (WeightsError, LookupError, TypeError):
         return False
-    if Origin.DEEPSPEED not in origins:
+
+
+def _has_zero_optimizer(folder: Path) -> bool:
+    """People delete a save's optimizer files, and keep its weights."""
+    if (save := zero_save_in(folder)) is None or not zero.is_zero_folder(save):
+        return False
+    if any(save.glob("*_optim_states.pt")):
         return True
     try:
-        with zero_files.expecting_zero(folder):
-            save = zero_files.ZeroSave(zero_save_in(folder))
-            own, ranks = save.model.get("optimizer"), save.model["dp_world_size"]
+        with zero.expecting_zero(save):
+            return bool(zero.ZeroSave(save).model.get("optimizer"))
     except WeightsError:
         return False
-    if not engine.zero_optimization():  # each rank has everything, with or without master weights
-        is_wrapped = zero_optimizers.is_wrapped(engine)
-        return save.has_optimizer_files or bool(own and ("param_groups" in own) == is_wrapped)
-    if not save.has_optimizer_files:
-        return bool(own)
-    is_stage_3 = engine.zero_optimization_partition_weights()
-    return save.is_stage_3 != is_stage_3 or ranks != engine.seq_dp_world_size
-
-
-def zero_save_in(folder: Path) -> Path:
-    return folder if zero_files.is_zero_folder(folder) else zero_files.latest_save(folder)

@@ -26,20 +26,20 @@ from paraminit.modules.holdings import join, walk
 from paraminit.modules.matcher import plain_name
 from paraminit.ranks import launcher
 from paraminit.ranks.peers import Ballot, Peers, world
-from paraminit.resuming import settings, slots
-from paraminit.resuming.engine_state import EngineState, OfTrainer
-from paraminit.resuming.finding import open_checkpoint
+from paraminit.resuming import as_stock, finding, settings, slots, weight_files
+from paraminit.resuming.engine_state import EngineState
 from paraminit.resuming.matching import Match
+from paraminit.resuming.request import Part, Request
 from paraminit.resuming.saved import SavedOptimizer, is_source
 from paraminit.resuming.staging import Staging
 from paraminit.tape import Source
 from paraminit.tape.provenance import sources_in
 from paraminit.weights import Weights
 from paraminit.weights.checkpoint import refuse
-from paraminit.weights.folders import ADAPTER_CONFIG
 from paraminit.weights.identity import stored
 
 logger = logging.getLogger("paraminit")
+_EVERYTHING = Request()
 
 
 @tape.interrupts.deferred()
@@ -50,55 +50,90 @@ def restore(
     weights: Weights,
     optimizer: Any,
     strict: bool | None,
-    trainer: OfTrainer | None = None,
+    request: Request = _EVERYTHING,
 ) -> Report:
-    """Check everything, then read everything, and only then let the optimizer see it."""
+    """Check everything, then read everything, and only then let the optimizer see it.
+
+    `optimizer` may be None if the request is not for its state.
+    """
     began, threads = time.perf_counter(), launcher.default_threads()
     peers = Peers([world()] if dist.is_initialized() else [])
+    has_weights, has_state = Part.WEIGHTS in request.parts, Part.OPTIMIZER in request.parts
     with contextlib.ExitStack() as shown, contextlib.ExitStack() as undo:
-        with peers.together() as ballot:
+        with peers.together() as ballot, request.advising():
             _check_has_values(model)
             live = slots.describe(model, optimizer)
-            weights, saved = open_checkpoint(weights)
-            match = Match(saved, live)
-            extras = EngineState(saved, live.engine, trainer or OfTrainer())
-            problems = [*match.warnings, *extras.warnings]
+            earlier, path = finding.split_last(weights)
+            saved = SavedOptimizer(str(path), path.name, [], {})
+            if request.parts != Part.WEIGHTS:
+                saved = finding.open_optimizer(path, request.origin)
+            match = Match(saved, live, has_state)
+            extras = EngineState(saved, live.engine, request, path)
+            problems, notes = [*match.warnings, *extras.warnings], list[str]()
+            if request.as_stock and has_state:
+                as_stock.check_optimizer(saved, live, match)
             _check_all_is_claimed(peers, ballot, match)
 
             inner = shown.enter_context(unflattened(engines.inner_model(model)))
-            loading = Load(inner, [*weights, *_masters(match, live)], None, "error", strict)
-            if strict is not False:
-                _check_no_adapter_is_skipped(inner, loading, weights[-1])
-            values = _trained_values(inner, loading, saved, live)
+            files = [*earlier, *_weight_files(inner, path, request)] if has_weights else []
+            loading = _load_of(inner, files, _masters(match, live), strict)
+            values = _trained_values(inner, loading, live) if loading else {}
+            if has_weights and has_state:
+                _check_all_have_values(saved, live, values)
             _check_ranks_agree(peers, ballot, saved, match, values)
 
             # The weights come first, since their old values need memory while the new ones arrive.
-            loading.apply(undo, threads)
+            if loading:
+                loading.apply(undo, threads)
             with tape.replaying(threads):
-                staging = _stage(match, values)
+                staging = _stage(match, live, values)
             extras.restore_scheduler(undo)
-            # An adapter's checkpoint is meant to lack the frozen base.
-            (loading.notes if Adapters(inner).has_layers else problems).extend(loading.warnings)
+            if loading and has_weights:
+                # An adapter's checkpoint is meant to lack the frozen base.
+                has_adapters = Adapters(inner).has_layers or weight_files.adapter_names(inner)
+                (notes if has_adapters else problems).extend(loading.warnings)
             for problem in problems:
                 warnings.warn(problem, stacklevel=depth_of_caller())
 
         with tape.interrupts.held():
             undo.pop_all()
-            loading.commit()  # which rounds DeepSpeed's master weights, so it precedes `staging`
+            if loading:
+                loading.commit()  # which rounds DeepSpeed's master weights, so it comes first
             staging.commit()
-            for group, carried in match.settings:
+            for group, carried, dropped in match.settings:
                 settings.put_settings(group, carried)
+                for key in dropped:
+                    del group[key]
             extras.commit(_step(match))
             for _, module in walk(inner):
                 drop_notes(module)
 
-    summary = _summary(saved, live, match, extras.restored)
-    if launcher.rank() == 0 and trainer is None:  # a trainer has a logger that is shown
+    summary = _summary(saved, live, match, request.parts, extras.restored)
+    if launcher.rank() == 0 and request.advice is None:  # a trainer has a logger that is shown
         logger.info(summary)
-    notes = (summary, *problems, *loading.notes)
-    names = {"loaded": loading.loaded, "initialized": loading.missing, "unused": loading.unused}
-    fields: dict[str, Any] = {key: tuple(each) for key, each in names.items()}
-    return Report((), "none", threads, time.perf_counter() - began, notes, **fields)
+    fields: dict[str, Any] = {}
+    if loading and has_weights:
+        names = {"loaded": loading.loaded, "initialized": loading.missing, "unused": loading.unused}
+        fields, notes = {key: tuple(each) for key, each in names.items()}, loading.notes + notes
+    seconds = time.perf_counter() - began
+    return Report((), "none", threads, seconds, (summary, *problems, *notes), **fields)
+
+
+def _weight_files(model: nn.Module, path: Path, request: Request) -> list[Any]:
+    if request.as_stock:
+        as_stock.check_model(model)
+    # FSDP's own loader reads only the engine's file, and so no frozen adapter.
+    return weight_files.weights_in(path, model, request.origin, other_adapters=not request.as_stock)
+
+
+def _load_of(
+    model: nn.Module, files: list[Any], masters: dict[str, torch.Tensor], strict: bool | None
+) -> Load | None:
+    """The master weights come last, and so win over the rounded ones."""
+    if not files:
+        return Load(model, masters, None, "error", False) if masters else None
+    weights = [*files, masters] if masters else files
+    return Load(model, weights, weight_files.renaming(model), "error", strict)
 
 
 def _check_has_values(model: nn.Module) -> None:
@@ -118,44 +153,34 @@ def _check_all_is_claimed(peers: Peers, ballot: Ballot, match: Match) -> None:
         raise match.other_parameters(names, "the saved optimizer trained, and this one does not")
 
 
-def _check_no_adapter_is_skipped(model: nn.Module, loading: Load, checkpoint: Path) -> None:
-    """PEFT saves further adapters, such as a frozen reference, in subfolders that are not read."""
-    for name in sorted(set(filter(None, map(Adapters(model).owner, loading.missing)))):
-        if (checkpoint / name / ADAPTER_CONFIG).is_file():
-            raise refuse(
-                checkpoint,
-                f"the frozen adapter {name!r} would keep its present values. Load it with "
-                f"model.load_adapter({str(checkpoint / name)!r}, {name!r}) before sharding, and "
-                "pass strict=False here.",
-            )
-
-
-def _masters(match: Match, live: slots.LiveOptimizer) -> list[dict[str, torch.Tensor]]:
-    """As a last checkpoint, which wins over the rounded weights."""
-    masters: dict[str, torch.Tensor] = {
+def _masters(match: Match, live: slots.LiveOptimizer) -> dict[str, torch.Tensor]:
+    return {
         name: tape.from_source(each.master)
         for name, each in match.parameters.items()
         if each.master is not None and name in live.parameters
     }
-    return [masters] if masters else []
 
 
 def _trained_values(
-    model: nn.Module, loading: Load, saved: SavedOptimizer, live: slots.LiveOptimizer
+    model: nn.Module, loading: Load, live: slots.LiveOptimizer
 ) -> dict[str, Source]:
     """The saved value of each parameter in the optimizer, before any rounding."""
     sources, members = loading.sources(), live.members()
-    values = {
+    return {
         name: sources[id(parameter)]
         for prefix, module in walk(model, every_name=True)
         for key, parameter in parameter_items(module)
         if (name := plain_name(join(prefix, key))) in members and id(parameter) in sources
     }
-    trained = (name for name, member in members.items() if member.whole.like.requires_grad)
+
+
+def _check_all_have_values(
+    saved: SavedOptimizer, live: slots.LiveOptimizer, values: dict[str, Source]
+) -> None:
+    trained = (name for name, member in live.members().items() if member.whole.like.requires_grad)
     if lacking := [name for name in trained if name not in values]:
         cause = f"it has no weights for {laziness.some_of(lacking, 10)}, which the optimizer trains"
         raise refuse(saved.label, f"{cause}. To start a new optimizer, leave out optimizer=.")
-    return values
 
 
 def _check_ranks_agree(
@@ -167,7 +192,7 @@ def _check_ranks_agree(
     with peers.collectives(ballot):
         is_one_step = ballot.is_unanimous
     readings = {(name, "weight"): source for name, source in values.items()}
-    for name in values:
+    for name in (member.name for each in match.assignments for member in each.slot.members):
         state = match.parameters[name].state if name in match.parameters else {}
         readings |= {(name, key): value for key, value in state.items() if is_source(value)}
     stored_in = {key: list(stored(sources_in(source))) for key, source in readings.items()}
@@ -177,12 +202,12 @@ def _check_ranks_agree(
         )
 
 
-def _stage(match: Match, values: dict[str, Source]) -> Staging:
+def _stage(match: Match, live: slots.LiveOptimizer, values: dict[str, Source]) -> Staging:
     staging = Staging()
     for assignment in match.assignments:
         staging.add_state(assignment, values)
-        slot = assignment.slot
-        for member in slot.members if slot.is_master else ():
+    for slot in (each for each in live.slots if each.is_master):
+        for member in slot.members:
             if member.name in values and member.whole.like.dtype != slot.tensor.dtype:
                 staging.add_master(slot, member, values[member.name])
     return staging
@@ -194,8 +219,14 @@ def _step(match: Match) -> int | None:
 
 
 def _summary(
-    saved: SavedOptimizer, live: slots.LiveOptimizer, match: Match, extras: list[str]
+    saved: SavedOptimizer, live: slots.LiveOptimizer, match: Match, wanted: Part, extras: list[str]
 ) -> str:
+    weights, places = (
+        ["the weights"] * (Part.WEIGHTS in wanted),
+        f"{saved.layout} onto {live.layout}",
+    )
+    if Part.OPTIMIZER not in wanted:
+        return f"Restored {' and '.join(weights + extras) or 'nothing'} from {places}."
     own = [match.parameters[name] for name in live.members() if name in match.parameters]
     parts = dict.fromkeys(key for each in own for key in each.state)
     if any(each.is_by_rank for each in own):
@@ -204,7 +235,6 @@ def _summary(
         parts["master weights"] = None
     at_step = "" if (step := _step(match)) is None else f" at step {step}"
     return (
-        f"Restored the weights and {settings.kind_of(live.optimizer)}{at_step} for {len(own)} "
-        f"parameters ({', '.join([*parts, 'group settings', *extras])}), from {saved.layout} onto "
-        f"{live.layout}."
+        f"Restored {' and '.join([*weights, settings.kind_of(live.optimizer)])}{at_step} for "
+        f"{len(own)} parameters ({', '.join([*parts, 'group settings', *extras])}), from {places}."
     )

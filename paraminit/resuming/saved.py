@@ -7,6 +7,7 @@ from typing import Any, TypeGuard
 
 import torch
 
+from paraminit.errors import WeightsError
 from paraminit.tape import Source
 from paraminit.weights.boxes import whole
 from paraminit.weights.checkpoint import refuse
@@ -18,6 +19,10 @@ from paraminit.weights.inert import Inert, Stored
 COUNTERS = ("step", "mu_product", "eta", "mu")
 _NESTED = "__bnb_optimizer_quant_state__"
 State = dict[str, Any]
+
+
+class OtherJobError(WeightsError):
+    """The checkpoint is of a model or an optimizer that no loader could resume this one from."""
 
 
 @dataclass

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from paraminit.resuming.saved import SavedOptimizer
+from paraminit.resuming.saved import OtherJobError, SavedOptimizer
 from paraminit.weights.checkpoint import refuse
 
 DEEPSPEED_ADAMS = ("FusedAdam", "DeepSpeedCPUAdam")
@@ -23,6 +23,10 @@ _DECOUPLED = "decoupled_weight_decay"
 # These say how a step is computed or what is in a group, and stay as the script set them.
 _NOT_RESTORED = {"params", "param_names", "name", "foreach", "fused", "capturable"}
 _NOT_RESTORED |= {"differentiable", _DECOUPLED}
+# torch's schedulers put these into the groups when they are made, and fail without them.
+_OF_SCHEDULERS = {"initial_lr", "max_lr", "min_lr", "max_momentum", "base_momentum", "swa_lr"}
+# An optimizer of torch cannot step without these, and `load_state_dict` does not fill them in.
+_ESSENTIAL = {"betas", "eps", "dampening", "alpha", "rho", "etas", "lambd", "lr_decay"}
 
 
 def kind_of(optimizer: Any) -> str:
@@ -69,11 +73,13 @@ def check_kind(saved: SavedOptimizer, optimizer: Any) -> None:
             if group[_DECOUPLED] != own[_DECOUPLED]:
                 cause = cause or f"it has {_DECOUPLED}={group[_DECOUPLED]}"
     if cause:
-        raise refuse(
+        error = refuse(
             saved.label,
-            f"its optimizer is not this {kind}: {cause}. Resume with the optimizer that saved it, "
-            "or leave out optimizer= to start a new one.",
+            f"its optimizer is not this {kind}: {cause}. Resume with the optimizer that saved it. "
+            "To start a new one, leave out optimizer=.",
         )
+        lacking = any((own.keys() & _ESSENTIAL) - group.keys() for group in saved.groups)
+        raise OtherJobError(*error.args) if lacking and is_of_torch(optimizer) else error
 
 
 def _has_own_format(optimizer: Any) -> bool:
@@ -103,6 +109,22 @@ def carried_over(saved_groups: list[dict[str, Any]]) -> tuple[dict[str, Any], li
     keys = [key for key in first if key not in _NOT_RESTORED]
     differing = [k for k in keys if any(k not in o or not is_same(o[k], first[k]) for o in others)]
     return {key: first[key] for key in keys if key not in differing}, differing
+
+
+def restores_all(optimizer: Any, group: dict[str, Any], saved: dict[str, Any]) -> bool:
+    """Whether the group will have the saved settings and no others, as after `load_state_dict`."""
+    own = own_settings(optimizer, group)
+    kept = own.keys() & {*optimizer.defaults, *_OF_SCHEDULERS, *_NOT_RESTORED}
+    left = saved.keys() & _NOT_RESTORED
+    return kept <= saved.keys() and all(key in own and own[key] == saved[key] for key in left)
+
+
+def added_since(optimizer: Any, group: dict[str, Any], saved: list[dict[str, Any]]) -> list[str]:
+    """Keys that the saved groups did not have yet, such as a count that `step` adds."""
+    if not all(saved):  # an elastic checkpoint of DeepSpeed has no settings
+        return []
+    known = {*optimizer.defaults, *_NOT_RESTORED, *_OF_SCHEDULERS}.union(*saved)
+    return [key for key in group if key not in known]
 
 
 def put_settings(group: dict[str, Any], settings: dict[str, Any]) -> None:

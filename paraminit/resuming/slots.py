@@ -93,15 +93,15 @@ class LiveOptimizer:
 
 
 def describe(model: nn.Module, optimizer: Any) -> LiveOptimizer:
-    """Nothing is communicated, and the optimizer is not changed."""
+    """Nothing is communicated, and the optimizer is not changed. With None, there are no slots."""
     while is_instance(optimizer, "accelerate.optimizer", "AcceleratedOptimizer"):
         optimizer = optimizer.optimizer
-    if not hasattr(optimizer, "param_groups"):
+    if optimizer is not None and not hasattr(optimizer, "param_groups"):
         raise TypeError(f"optimizer= takes one optimizer, not a {type(optimizer).__name__}.")
     engines.reshard(model.modules())
-    for wrapper in filter(engines.named("fsdp1").is_wrapper, model.modules()):
-        torch_dist.free_gathered_flat_parameter(wrapper)
     engine = next(filter(engines.named("deepspeed").is_wrapper, model.modules()), None)
+    if optimizer is None:
+        return LiveOptimizer(None, engine, [], _named_parameters(model), _layout(model, engine))
     if engine is not None:
         _check_engine(engine, optimizer)
         optimizer = zero_optimizers.inner_optimizer(engine)

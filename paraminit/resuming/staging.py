@@ -28,7 +28,7 @@ class Staging:
         self._copies: list[tuple[torch.Tensor, torch.Tensor]] = []
 
     def add_state(self, assignment: Assignment, weights: dict[str, Source]) -> None:
-        """`weights` has each parameter as the saved optimizer stepped it."""
+        """`weights` has the parameters that are loaded too, as the saved optimizer stepped them."""
         slot, parts, state = assignment.slot, assignment.parts, {}
         if assignment.as_it_is is not None:
             for key, value in assignment.as_it_is.items():
@@ -37,11 +37,12 @@ class Staging:
         # FSDP1 gives no state to a parameter of which this rank holds nothing.
         elif parts and (slot.tensor.numel() or slot.members[0].held is None):
             first, saved = parts[0]
+            of_weight = weights.get(first.name, first.whole.like).dtype
             for key, value in saved.items():
                 if key in COUNTERS or value is None:
                     state[key] = _counter(slot, key, value)
                 else:
-                    dtype = _moment_dtype(slot, value.dtype, weights[first.name].dtype)
+                    dtype = _moment_dtype(slot, value.dtype, of_weight)
                     state[key] = self._moment(slot, key, dtype, parts)
         self._states.append((slot, state))
 

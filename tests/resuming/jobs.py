@@ -59,11 +59,56 @@ def two_groups(model):
     return [{"params": parameters} for _, parameters in ordered]
 
 
-class Job:
+class Running:
+    """A model and its optimizer under the engine of `run`. With `is_new`, they were resumed."""
+
+    def __init__(self, run, model, optimizer, is_new):
+        self.run, self.is_zero, self._is_new = run, run.engine in ZERO, is_new
+        self.model, self.optimizer = model, optimizer
+
+    def _whole_state_dicts(self):
+        options = StateDictOptions(full_state_dict=True)
+        return get_state_dict(self.model, self.optimizer, options=options)
+
+    def state(self):
+        """By name: the weight that the optimizer steps, its moments and its step."""
+        found = self._state_under_deepspeed() if self.is_zero else self._state_under_torch()
+        return {
+            name: {
+                key: torch.as_tensor(value).detach().cpu().clone() for key, value in each.items()
+            }
+            for name, each in found.items()
+        }
+
+    def _state_under_torch(self):
+        model, optimizer = self._whole_state_dicts()
+        return {name: {**each, "master": model[name]} for name, each in optimizer["state"].items()}
+
+    def _state_under_deepspeed(self):
+        utils, inner, found = quick_deepspeed().utils, self.model.basic_optimizer, {}
+        trained = {p: name for name, p in self.model.module.named_parameters() if p.requires_grad}
+        if self.run.engine == "zero0":
+            stepped = [p for group in inner.param_groups for p in group["params"]]
+            halves = [p for group in getattr(self.optimizer, "fp16_groups", ()) for p in group]
+            pairs = zip(halves or stepped, stepped, strict=True)
+            return {trained[p]: {**inner.state[own], "master": own} for p, own in pairs}
+        if not self._is_new and not self.run.engine.startswith("zero3"):
+            # DeepSpeed links its getters before the second group has any state.
+            self.optimizer._hp_optimizer_states_linked = False
+            self.optimizer._lazy_init_hp_params_optimizer_state()
+        (step,) = {float(each["step"]) for each in inner.state.values()}
+        for parameter, name in trained.items():
+            found[name] = {"step": step, "master": utils.safe_get_full_fp32_param(parameter)}
+            for key in ("exp_avg", "exp_avg_sq"):
+                found[name][key] = utils.safe_get_full_optimizer_state(parameter, key)
+        return found
+
+
+class Job(Running):
     """With `is_new`, all that a resume must restore is different: weights and settings."""
 
     def __init__(self, run, is_new=False):
-        self.run, self.is_zero, self._is_new = run, run.engine in ZERO, is_new
+        super().__init__(run, None, None, is_new)
         self.device = torch.device("cpu")
         if torch.cuda.is_available():
             self.device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
@@ -154,43 +199,6 @@ class Job:
         if how != "ours" and dist.get_rank() == 0:
             (folder / "trainer_state.json").write_text(json.dumps({"global_step": SAVED_AT}))
         dist.barrier()
-
-    def _whole_state_dicts(self):
-        options = StateDictOptions(full_state_dict=True)
-        return get_state_dict(self.model, self.optimizer, options=options)
-
-    def state(self):
-        """By name: the weight that the optimizer steps, its moments and its step."""
-        found = self._state_under_deepspeed() if self.is_zero else self._state_under_torch()
-        return {
-            name: {
-                key: torch.as_tensor(value).detach().cpu().clone() for key, value in each.items()
-            }
-            for name, each in found.items()
-        }
-
-    def _state_under_torch(self):
-        model, optimizer = self._whole_state_dicts()
-        return {name: {**each, "master": model[name]} for name, each in optimizer["state"].items()}
-
-    def _state_under_deepspeed(self):
-        utils, inner, found = quick_deepspeed().utils, self.model.basic_optimizer, {}
-        trained = {p: name for name, p in self.model.module.named_parameters() if p.requires_grad}
-        if self.run.engine == "zero0":
-            stepped = [p for group in inner.param_groups for p in group["params"]]
-            halves = [p for group in getattr(self.optimizer, "fp16_groups", ()) for p in group]
-            pairs = zip(halves or stepped, stepped, strict=True)
-            return {trained[p]: {**inner.state[own], "master": own} for p, own in pairs}
-        if not self._is_new and not self.run.engine.startswith("zero3"):
-            # DeepSpeed links its getters before the second group has any state.
-            self.optimizer._hp_optimizer_states_linked = False
-            self.optimizer._lazy_init_hp_params_optimizer_state()
-        (step,) = {float(each["step"]) for each in inner.state.values()}
-        for parameter, name in trained.items():
-            found[name] = {"step": step, "master": utils.safe_get_full_fp32_param(parameter)}
-            for key in ("exp_avg", "exp_avg_sq"):
-                found[name][key] = utils.safe_get_full_optimizer_state(parameter, key)
-        return found
 
 
 def assert_same_state(found, expected):

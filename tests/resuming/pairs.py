@@ -1,4 +1,4 @@
-"""Save under one engine, and resume under another on another number of ranks.
+"""Save under one engine, and `load(optimizer=)` under another on another number of ranks.
 
 python -m tests.resuming.pairs    runs every pair, on GPUs or simulated ones
 python -m tests.resuming.pairs 7  runs every seventh

@@ -1,4 +1,4 @@
-"""A spread of engines, formats and precisions. `make test-resuming` runs every pair."""
+"""A spread of engines, formats and precisions. `make test-resuming-loops` runs every pair."""
 
 import pytest
 

@@ -70,6 +70,9 @@ class Fsdp1(Engine):
     def compute_dtype(self, wrapper: Any, outer: torch.dtype | None) -> torch.dtype | None:
         return wrapper.mixed_precision.param_dtype
 
+    def reshard(self, wrapper: nn.Module) -> None:
+        torch_dist.free_gathered_flat_parameter(wrapper)
+
     def check_loadable(self, wrapper: nn.Module, name: str) -> None:
         raise WeightsError(
             f"Cannot load into {name or 'the model'}, whose parameters FSDP1 has flattened. "

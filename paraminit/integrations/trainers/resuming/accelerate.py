@@ -1,0 +1,79 @@
+"""`Accelerator.load_state`.
+
+It first loads the models of FSDP or DeepSpeed and their optimizers. Then it runs the pre-hooks, and
+gives what is left to `load_accelerator_state`: a plain model that no hook took, and its optimizer.
+"""
+
+from pathlib import Path
+from typing import Any
+
+from paraminit._compat import accelerator_state, targets
+from paraminit.integrations.trainers.resuming import steps
+from paraminit.integrations.trainers.resuming.deepspeed import parts_asked_for
+from paraminit.integrations.trainers.resuming.steps import Job, Resume
+from paraminit.integrations.trainers.wrappers import Stock, around, named
+from paraminit.resuming import origins
+from paraminit.resuming.origins import Origin
+from paraminit.resuming.request import Part
+
+
+@around(targets.LOAD_STATE)
+def _load_state(stock: Stock, accelerator: Any, *args: Any, **kwargs: Any) -> Any:
+    """Takes a checkpoint of any engine and number of ranks."""
+    models, optimizers, schedulers = accelerator_state.prepared(accelerator)
+    resume = None
+    # Files are paired with several models and optimizers by position, which engines do not share.
+    if len(models) == 1 and len(optimizers) <= 1 and len(schedulers) <= 1:
+        optimizer, scheduler = next(iter(optimizers), None), next(iter(schedulers), None)
+        job = Job(models[0], optimizer, scheduler, accelerator.scaler)
+        certain = Part.WEIGHTS | Part.OPTIMIZER if optimizers else Part.WEIGHTS
+        if optimizers and not accelerator_state.has_load_hooks(accelerator):
+            certain = Part.ALL
+        unwanted = ~parts_asked_for(kwargs)
+        resume = Resume(lambda: job, accelerator, certain, kwargs.get("strict"), unwanted)
+    with steps.running(resume):
+        return stock(accelerator, *args, **kwargs)
+
+
+@around(targets.LOAD_PLAIN_STATE)
+def _load_the_rest(stock: Stock, *args: Any, **kwargs: Any) -> Any:
+    """Leaves only generators and samplers to the stock code if the checkpoint is foreign."""
+    call, resume = named(stock, *args, **kwargs), steps.current()
+    given, folder = call.arguments, Path(call.arguments["input_dir"])
+    if resume is not None and _is_foreign(resume, folder, given):
+        resume.certain = Part.NONE  # the hooks have run, and may have loaded the model themselves
+        # The stock code loads a scheduler that it holds itself, whatever the keywords say.
+        resume.unwanted &= ~Part.SCHEDULER
+        steps_left = {
+            Part.WEIGHTS: given["models"],
+            Part.OPTIMIZER: given["optimizers"],
+            Part.SCHEDULER: given["schedulers"],
+            Part.LOSS_SCALE: given["optimizers"] or given["scaler"] is not None,
+        }
+        resume.take_foreign(folder, Part(sum(part.value for part, on in steps_left.items() if on)))
+        given.update(models=[], optimizers=[], schedulers=[], scaler=None)
+    attributes = stock(*call.args, **call.kwargs)
+    return attributes if "step" in attributes else attributes | _step_of_first_rank(folder)
+
+
+def _is_foreign(resume: Resume, folder: Path, given: dict[str, Any]) -> bool:
+    if not steps.is_plain(resume.owner):
+        return resume.is_foreign
+    if not (found := resume.origins_of(folder)):
+        return False
+    if given["optimizers"]:
+        return Origin.PLAIN not in found or not (folder / origins.ACCELERATE_OPTIMIZER).is_file()
+    has_weights = any(
+        (folder / name).is_file() for name in ("model.safetensors", "pytorch_model.bin")
+    )
+    return bool(given["models"]) and not has_weights
+
+
+def _step_of_first_rank(folder: Path) -> dict[str, Any]:
+    """For a rank that the saving job lacked. With another count it would accumulate out of step."""
+    from accelerate.utils import load
+
+    try:
+        return {"step": load(folder / "random_states_0.pkl")["step"]}
+    except Exception:  # as in the stock code, for which this file is optional
+        return {}

@@ -1,0 +1,91 @@
+"""Accelerate's two loaders for FSDP, which `Trainer` calls too.
+
+For FSDP's own formats, reading by region is only a shortcut. It is taken where its result is the
+stock one. Otherwise it has changed nothing, and the stock loader runs.
+"""
+
+import logging
+from pathlib import Path
+from typing import Any
+
+from paraminit._compat import targets
+from paraminit.integrations.trainers.resuming import steps
+from paraminit.integrations.trainers.resuming.steps import Job, Resume
+from paraminit.integrations.trainers.wrappers import Stock, around, named
+from paraminit.managed.laziness import is_lazy
+from paraminit.resuming.origins import Origin
+from paraminit.resuming.request import Part
+from paraminit.resuming.saved import OtherJobError
+from paraminit.resuming.weight_files import adapter_names
+
+logger = logging.getLogger("paraminit.trainers")
+
+
+@around(*targets.LOAD_FSDP_MODEL)
+def _load_model(stock: Stock, *args: Any, **kwargs: Any) -> Any:
+    """Reads only this rank's part, from a checkpoint of any engine."""
+    given = named(stock, *args, **kwargs).arguments
+    accelerator, model, folder = given["accelerator"], given["model"], Path(given["input_dir"])
+    if given["model_index"] or is_lazy(model):
+        return stock(*args, **kwargs)
+    resume = _resume_of(Job(model))
+    if Part.WEIGHTS in resume.done or _take_if_foreign(resume, folder, accelerator, Part.WEIGHTS):
+        return None
+    # Nothing may differ for the stock loader, unless it is asked for an adapter alone.
+    resume.strict = None if given["adapter_only"] and adapter_names(model) else True
+    choices = [Part.WEIGHTS | (resume.certain & Part.OPTIMIZER), Part.WEIGHTS]
+    for parts in dict.fromkeys(choices):
+        if _take_as_stock(resume, folder, accelerator, parts):
+            return None
+    return stock(*args, **kwargs)
+
+
+@around(*targets.LOAD_FSDP_OPTIMIZER)
+def _load_optimizer(stock: Stock, *args: Any, **kwargs: Any) -> None:
+    """Reads only this rank's part, and never leaves the optimizer empty."""
+    given = named(stock, *args, **kwargs).arguments
+    accelerator, folder = given["accelerator"], Path(given["input_dir"])
+    job, index = Job(given["model"], given["optimizer"]), given["optimizer_index"]
+    resume = _resume_of(job)
+    if index == 0 and (
+        Part.OPTIMIZER in resume.done
+        or _take_if_foreign(resume, folder, accelerator, Part.OPTIMIZER)
+        or _take_as_stock(resume, folder, accelerator, Part.OPTIMIZER)
+    ):
+        return
+    stock(*args, **kwargs)
+    # The stock loader asks a distributed checkpoint only for the state that the optimizer has
+    # already, which is none. So it is under FSDP1, and in older releases under FSDP2 too.
+    sharded = folder / f"optimizer_{index}"
+    if steps.fsdp_format(accelerator) is Origin.FSDP_SHARDED and sharded.is_dir():
+        if not steps.on_any_rank(any(job.optimizer.state.values())):
+            resume.take(sharded, Part.OPTIMIZER, None)
+
+
+def _resume_of(job: Job) -> Resume:
+    resume = steps.current()
+    if resume is not None and resume.job().model is job.model:
+        if job.optimizer in (None, resume.job().optimizer):
+            return resume
+    return Resume(lambda: job)
+
+
+def _take_if_foreign(resume: Resume, folder: Path, accelerator: Any, part: Part) -> bool:
+    is_foreign = steps.is_foreign_to_fsdp(resume.origins_of(folder), accelerator)
+    if is_foreign := steps.on_any_rank(is_foreign):
+        resume.take_foreign(folder, part)
+    return is_foreign
+
+
+def _take_as_stock(resume: Resume, folder: Path, accelerator: Any, parts: Part) -> bool:
+    own = steps.fsdp_format(accelerator)
+    if steps.on_any_rank(own not in resume.origins_of(folder)):
+        return False
+    try:
+        resume.take(folder, parts, own, as_stock=True)
+    except Exception as error:  # on all ranks
+        if steps.on_any_rank(isinstance(error, OtherJobError)):
+            raise
+        logger.debug("%s is left to Accelerate. %s", folder, error)
+        return False
+    return True

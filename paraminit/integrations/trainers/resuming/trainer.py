@@ -1,0 +1,158 @@
+"""The steps in which `Trainer` resumes.
+
+Without FSDP or DeepSpeed, `train` loads the weights before there is an optimizer. All else happens
+at the end of `_prepare_for_training`: the weights under those engines, and then the optimizer with
+the scheduler, and last the loss scale.
+"""
+
+from pathlib import Path
+from typing import Any
+
+from paraminit._compat import targets
+from paraminit.integrations.trainers import handover
+from paraminit.integrations.trainers.resuming import deepspeed, notices, steps
+from paraminit.integrations.trainers.resuming.steps import Job, Resume
+from paraminit.integrations.trainers.wrappers import Stock, around, named
+from paraminit.resuming import origins
+from paraminit.resuming.request import Part
+from paraminit.weights import folders
+
+
+@around(targets.TRAINER_TRAIN)
+def _train(stock: Stock, trainer: Any, *args: Any, **kwargs: Any) -> Any:
+    """Tells the steps of a resume from a script's own calls of them."""
+    with steps.running(_new_resume(trainer)):
+        return stock(trainer, *args, **kwargs)
+
+
+def prepare_trainer(stock: Stock, *args: Any, **kwargs: Any) -> Any:
+    """Runs `Trainer._prepare_for_training`, which makes the engine and then loads into it."""
+    given = named(stock, *args, **kwargs).arguments
+    trainer, checkpoint = given["self"], given["resume_from_checkpoint"]
+    resume = steps.current() or _new_resume(trainer)  # the latter after running out of memory
+    steps.end()
+    with steps.running(resume):
+        result = stock(*args, **kwargs)
+    if checkpoint is not None:
+        notices.tell_of_another_batch_size(
+            trainer.args, Path(checkpoint), given["train_dataloader"]
+        )
+    return result
+
+
+@around(targets.TRAINER_LOAD)
+def _load_weights(stock: Stock, *args: Any, **kwargs: Any) -> None:
+    """Takes the weights of any engine's checkpoint."""
+    given = named(stock, *args, **kwargs).arguments
+    trainer, folder = given["self"], Path(given["resume_from_checkpoint"])
+    resume = _resume_of(trainer, given["model"])
+    if not _is_foreign(resume, folder):
+        stock(*args, **kwargs)
+    elif trainer.is_fsdp_enabled:
+        _take_weights(resume, folder)
+    elif Part.OPTIMIZER in resume.certain:
+        return  # the weights wait for the optimizer's step, which may still refuse the checkpoint
+    elif _has_plain_weights(folder) and not _has_files_of_fsdp(folder):
+        stock(*args, **kwargs)
+    else:
+        _take_weights(resume, folder)
+
+
+@around(targets.TRAINER_LOAD_DEEPSPEED)
+def _load_engine(stock: Stock, *args: Any, **kwargs: Any) -> None:
+    """Passes on a folder without DeepSpeed's files, which the stock code would refuse."""
+    given = named(stock, *args, **kwargs).arguments
+    engine, folder = given["deepspeed_engine"], Path(given["checkpoint_path"])
+    if deepspeed.is_foreign(steps.current() or Resume(lambda: Job(engine)), folder, engine):
+        engine.load_checkpoint(folder, load_module_strict=given["load_module_strict"])
+    else:
+        stock(*args, **kwargs)
+
+
+@around(targets.TRAINER_LOAD_OPTIMIZER)
+def _load_optimizer(stock: Stock, trainer: Any, checkpoint: Any) -> None:
+    """Takes the optimizer's and the scheduler's state from any engine's checkpoint."""
+    resume = _resume_of(trainer)
+    if checkpoint is None:
+        stock(trainer, checkpoint)
+    elif not _is_foreign(resume, folder := Path(checkpoint)):
+        stock(trainer, checkpoint)
+        notices.tell_of_a_new_optimizer(trainer, folder)
+    elif trainer.is_deepspeed_enabled:  # whose optimizer came with the weights
+        resume.take_foreign(folder, Part.SCHEDULER)
+    else:
+        resume.take_foreign(folder, Part.OPTIMIZER | Part.SCHEDULER)
+
+
+@around(targets.TRAINER_LOAD_SCALER)
+def _load_scaler(stock: Stock, trainer: Any, checkpoint: Any) -> None:
+    """Takes the loss scale of a `GradScaler` or of DeepSpeed."""
+    resume = _resume_of(trainer)
+    if checkpoint is None or not _is_foreign(resume, Path(checkpoint)):
+        stock(trainer, checkpoint)
+    else:
+        resume.take_foreign(Path(checkpoint), Part.LOSS_SCALE)
+
+
+@around(targets.TRAINER_LOAD_BEST)
+def _load_best_model(stock: Stock, trainer: Any, *args: Any, **kwargs: Any) -> None:
+    """Takes the weights of a best checkpoint that an earlier job saved under another engine."""
+    resume, folder = _resume_of(trainer), Path(trainer.state.best_model_checkpoint)
+    is_left_to_stock = steps.is_plain(trainer.accelerator) and _has_plain_weights(folder)
+    if not is_left_to_stock and _is_foreign(resume, folder):
+        _take_weights(resume, folder)
+    else:
+        stock(trainer, *args, **kwargs)
+
+
+def _new_resume(trainer: Any) -> Resume:
+    def is_stock(name: str) -> bool:
+        return getattr(getattr(trainer, name), "__module__", None) == targets.TRAINER_LOAD.module
+
+    certain = Part.NONE
+    if all(map(is_stock, targets.TRAINER_RESUME_METHODS)):
+        certain = Part.ALL if is_stock("_load_scaler") else ~Part.LOSS_SCALE
+    return Resume(lambda: _job_of(trainer), trainer, certain)
+
+
+def _resume_of(trainer: Any, model: Any = None) -> Resume:
+    """A script or a callback may call a step itself. Such a call gets that step's part alone."""
+    resume = steps.current()
+    if resume is not None and resume.owner is trainer and model in (None, trainer.model_wrapped):
+        return resume
+    return Resume(lambda: _job_of(trainer, model), trainer)
+
+
+def _job_of(trainer: Any, model: Any = None) -> Job:
+    model = trainer.model_wrapped if model is None else model
+    return Job(model, trainer.optimizer, trainer.lr_scheduler, trainer.accelerator.scaler)
+
+
+def _take_weights(resume: Resume, folder: Path) -> None:
+    handover.fill_whole(resume.job().model, "a checkpoint is loaded into it")
+    resume.take_foreign(folder, Part.WEIGHTS)
+
+
+def _is_foreign(resume: Resume, folder: Path) -> bool:
+    trainer, found = resume.owner, resume.origins_of(folder)
+    if trainer.is_deepspeed_enabled:
+        engine = trainer.deepspeed
+        return engine is not None and deepspeed.is_foreign(resume, folder, engine)
+    if trainer.is_fsdp_enabled:
+        is_foreign = steps.is_foreign_to_fsdp(found, trainer.accelerator)
+    elif steps.is_plain(trainer.accelerator):
+        is_own = (folder / origins.TRAINER_OPTIMIZER).is_file() and not _has_files_of_fsdp(folder)
+        is_foreign = bool(found) and not is_own
+    else:
+        return False
+    # Only the stock methods are certain to be called on all ranks.
+    return steps.on_any_rank(is_foreign) if resume.certain else is_foreign
+
+
+def _has_plain_weights(folder: Path) -> bool:
+    return any((folder / name).is_file() for name in (*folders.MODEL_NAMES, *folders.ADAPTER_NAMES))
+
+
+def _has_files_of_fsdp(folder: Path) -> bool:
+    """`Trainer` refuses such a folder unless it uses FSDP."""
+    return any((folder / name).exists() for name in (origins.FULL_MODEL, origins.SHARDED_MODEL))

@@ -1,0 +1,54 @@
+"""What a caller wants of a checkpoint. `load(optimizer=)` wants all of it at once."""
+
+import contextlib
+import enum
+import re
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from paraminit.errors import WeightsError
+from paraminit.resuming.origins import Origin
+
+_KEYWORD_OF_LOAD = re.compile(r"\b(optimizer|rename|strict|on_mismatch)=")
+
+
+class Part(enum.Flag):
+    """`OPTIMIZER` is the state, the groups' settings and the master weights."""
+
+    NONE = 0
+    WEIGHTS = 1
+    OPTIMIZER = 2
+    SCHEDULER = 4
+    LOSS_SCALE = 8
+    ALL = 15
+
+
+class Request(NamedTuple):
+    """The defaults are those of `load(optimizer=)`.
+
+    Attributes:
+        origin: Whose files to read. With None, all saves in the folder must agree.
+        scheduler: A trainer's scheduler. A DeepSpeed engine's own is found without this.
+        scaler: A trainer's `GradScaler`.
+        advice: How a trainer's user starts a new optimizer. None if no trainer is asking.
+        as_stock: Refuse unless the result is provably that of Accelerate's own FSDP loaders.
+    """
+
+    parts: Part = Part.ALL
+    origin: Origin | None = None
+    scheduler: Any = None
+    scaler: Any = None
+    advice: str | None = None
+    as_stock: bool = False
+
+    @contextlib.contextmanager
+    def advising(self) -> Iterator[None]:
+        """A trainer's user cannot pass the keywords of `load`, so advice on those is replaced."""
+        try:
+            yield
+        except WeightsError as error:
+            sentences = re.split(r"(?<=\.) (?=[A-Z])|\n(?=[A-Z])", str(error))
+            kept = [each for each in sentences if not _KEYWORD_OF_LOAD.search(each)]
+            if self.advice is not None and kept != sentences:
+                error.args = (" ".join([*kept, self.advice]),)
+            raise

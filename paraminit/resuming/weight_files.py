@@ -1,0 +1,107 @@
+"""Choose the weights that go with an optimizer's state.
+
+A trainer's checkpoint may hold the model twice: in the engine's format, and as `save_pretrained`
+writes it. The engine's copy is the one that was saved with the optimizer. Under PEFT it has only
+the trained adapter, so the other adapters come from PEFT's own files.
+"""
+
+import re
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from paraminit import tape
+from paraminit.fill.loading.adapters import Adapters
+from paraminit.fill.loading.entries import find_entries
+from paraminit.fill.loading.rename import Rename
+from paraminit.modules.matcher import unwrap
+from paraminit.resuming import origins, own_format
+from paraminit.resuming.origins import Origin
+from paraminit.weights import folders
+from paraminit.weights.opening import open_as_stored
+
+_DEFAULT, _PROMPT = "default", "prompt_embeddings"
+_OF_FSDP = {Origin.FSDP_FULL: origins.FULL_MODEL, Origin.FSDP_SHARDED: origins.SHARDED_MODEL}
+
+
+def adapter_names(model: nn.Module) -> list[str]:
+    """PEFT's adapters, the active one first."""
+    model = unwrap("", model)[1]
+    if not isinstance(configs := getattr(model, "peft_config", None), dict) or not configs:
+        return []
+    active: Any = getattr(model, "active_adapters", [])
+    active = active() if callable(active) else active  # a method in transformers' own models
+    return list(dict.fromkeys([*active, *configs]))
+
+
+def weights_in(
+    path: Path, model: nn.Module, origin: Origin | None, *, other_adapters: bool
+) -> list[Any]:
+    """A list for `Load`, in which later items win."""
+    if not path.is_dir():
+        return [path]
+    names = adapter_names(model)
+    if origin is None and names and len(found := origins.origins_of(path)) == 1:
+        (origin,) = found
+    files = {name: file for name in names if (file := _adapter_file(path, name, names))}
+    active = files.pop(names[0], None) if names else None
+    others = [_by_full_name(model, name, file) for name, file in files.items() if other_adapters]
+    return [*filter(None, others), _main_weights(path, origin, active)]
+
+
+def renaming(model: nn.Module) -> Rename | None:
+    """PEFT saves the table of the active prompt under a name of its own."""
+    if not (names := adapter_names(model)) or not hasattr(model, "prompt_encoder"):
+        return None
+    return {re.compile(rf"{_PROMPT}$"): _prompt_table(names[0])}
+
+
+def _main_weights(folder: Path, origin: Origin | None, adapter: Path | None) -> Path:
+    if origin is Origin.DEEPSPEED and (save := origins.zero_save_in(folder)):
+        return save
+    if origin in _OF_FSDP and (folder / _OF_FSDP[origin]).exists():
+        return folder / _OF_FSDP[origin]
+    if origin is not None and (file := _first_file(folder, folders.MODEL_NAMES) or adapter):
+        return file
+    has_two_parts = (folder / "model").is_dir() and (folder / "optimizer").is_dir()
+    is_ours = (folder / own_format.MANIFEST).is_file()
+    return folder / "model" if has_two_parts and not is_ours else folder
+
+
+def _adapter_file(folder: Path, name: str, names: list[str]) -> Path | None:
+    """PEFT gives each adapter but the default a subfolder. transformers saves the active one."""
+    at_top = _DEFAULT if _DEFAULT in names else names[0]
+    in_subfolder = _first_file(folder / name, folders.ADAPTER_NAMES)
+    return in_subfolder or (_first_file(folder, folders.ADAPTER_NAMES) if name == at_top else None)
+
+
+def _first_file(folder: Path, names: list[str]) -> Path | None:
+    return next((folder / name for name in names if (folder / name).is_file()), None)
+
+
+def _by_full_name(model: nn.Module, adapter: str, file: Path) -> dict[str, torch.Tensor]:
+    """The tensors of an adapter that is not the active one. Its file leaves its name out."""
+    (checkpoint,) = open_as_stored(file)
+    entries = find_entries(model)
+    aliases = _Named(model, adapter).aliases(entries, list(checkpoint.tensors))
+    found: dict[str, torch.Tensor] = {}
+    for key, source in checkpoint.tensors.items():
+        if source.shape == (0,):  # ZeRO-3 does not gather frozen weights for `Trainer`
+            continue
+        names = [entry.name for entry in aliases.get(key, ())]
+        names = [_prompt_table(adapter)] if key == _PROMPT else names
+        # A key without a place stays, so that `Load` reports it.
+        found |= {name: tape.from_source(source) for name in names or [key]}
+    return found
+
+
+def _prompt_table(adapter: str) -> str:
+    return f"prompt_encoder.{adapter}.embedding.weight"
+
+
+class _Named(Adapters):
+    def __init__(self, model: nn.Module, adapter: str) -> None:
+        super().__init__(model)
+        self._active = re.escape(adapter)
