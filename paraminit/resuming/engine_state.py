@@ -41,12 +41,12 @@ class EngineState:
         warnings: One for each part that only one side has.
     """
 
-    def __init__(self, saved: SavedOptimizer, engine: Any, request: Request, path: Path) -> None:
+    def __init__(self, saved: SavedOptimizer, engine: Any, request: Request) -> None:
         self._engine, self._saved = engine, dict(saved.engine)
         self._scheduler = getattr(engine, "lr_scheduler", None) or request.scheduler
         self._scaler = request.scaler if engine is None else zero_optimizers.dynamic_scaler(engine)
-        if request.advice is not None:
-            self._saved |= _in_files_of_trainer(path, request.parts)
+        if request.trainer_folder is not None:
+            self._saved |= _in_files_of_trainer(request.trainer_folder, request.parts)
         self.restored, self.warnings = list[str](), list[str]()
         own_parts = self._scheduler, self._scaler
         for (key, (what, part)), own in zip(_PARTS.items(), own_parts, strict=True):

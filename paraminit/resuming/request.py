@@ -4,6 +4,7 @@ import contextlib
 import enum
 import re
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from paraminit.errors import WeightsError
@@ -30,7 +31,9 @@ class Request(NamedTuple):
         origin: Whose files to read. With None, all saves in the folder must agree.
         scheduler: A trainer's scheduler. A DeepSpeed engine's own is found without this.
         scaler: A trainer's `GradScaler`.
+        trainer_folder: Where a trainer has saved those two.
         advice: How a trainer's user starts a new optimizer. None if no trainer is asking.
+        keeps_weights: Whether the script has set the weights, so that no masters may replace them.
         as_stock: Refuse unless the result is provably that of Accelerate's own FSDP loaders.
     """
 
@@ -38,7 +41,9 @@ class Request(NamedTuple):
     origin: Origin | None = None
     scheduler: Any = None
     scaler: Any = None
+    trainer_folder: Path | None = None
     advice: str | None = None
+    keeps_weights: bool = False
     as_stock: bool = False
 
     @contextlib.contextmanager

@@ -68,7 +68,7 @@ def restore(
             if request.parts != Part.WEIGHTS:
                 saved = finding.open_optimizer(path, request.origin)
             match = Match(saved, live, has_state)
-            extras = EngineState(saved, live.engine, request, path)
+            extras = EngineState(saved, live.engine, request)
             problems, notes = [*match.warnings, *extras.warnings], list[str]()
             if request.as_stock and has_state:
                 as_stock.check_optimizer(saved, live, match)
@@ -76,7 +76,8 @@ def restore(
 
             inner = shown.enter_context(unflattened(engines.inner_model(model)))
             files = [*earlier, *_weight_files(inner, path, request)] if has_weights else []
-            loading = _load_of(inner, files, _masters(match, live), strict)
+            masters = {} if request.keeps_weights else _masters(match, live)
+            loading = _load_of(inner, files, masters, strict)
             values = _trained_values(inner, loading, live) if loading else {}
             if has_weights and has_state:
                 _check_all_have_values(saved, live, values)

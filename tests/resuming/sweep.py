@@ -17,13 +17,13 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from tests.gpu import run_on_gpus
+from tests.gpu import own_gpu, run_on_gpus
 from tests.integrations.trainers.common import save_llama
 from tests.ranks import run_cases
 from tests.resuming.jobs import Run, assert_same_state
 from tests.resuming.trainers import ENGINES, checkpoint_in, script, train, trainer_for
 
-on_gpus = functools.partial(run_on_gpus, backend="nccl", timeout=3000)
+on_gpus = functools.partial(run_on_gpus, backend="nccl", strays=True, timeout=3000)
 
 
 def save(run, root, **options):
@@ -34,6 +34,9 @@ def save(run, root, **options):
 
 
 def resume(before, after, root, **options):
+    others = set(range(torch.cuda.device_count())) - {own_gpu().index}
+    for index in others:
+        torch.cuda.reset_peak_memory_stats(index)
     with script(enabled=True) as said:
         trainer = trainer_for(after, root / "base", root / "unused", **options)
         state, losses = train(trainer, checkpoint_in(root / str(before)))
@@ -43,6 +46,10 @@ def resume(before, after, root, **options):
     assert losses == pytest.approx(expected_losses, abs=1e-4 if is_exact else 2e-2) and losses
     assert not [each for each in said.warnings if "anew" in each or "global batch" in each]
     assert len(said.restored()) <= (dist.get_rank() == 0)
+    # PEFT's own loader reads an adapter onto the first GPU.
+    assert before.engine == after.engine == "ddp" or not any(
+        map(torch.cuda.max_memory_allocated, others)
+    )
     return said
 
 

@@ -17,7 +17,7 @@ from torch import optim
 
 import paraminit
 from paraminit.resuming import own_format
-from paraminit.resuming.engine_state import OfTrainer
+from paraminit.resuming.request import Request
 from paraminit.resuming.restore import restore
 from paraminit.weights.files import FileTensor
 from tests.engines import jobs
@@ -113,10 +113,13 @@ def test_a_trainer_s_scheduler_and_scaler_come_with_the_optimizer(tmp_path):
     scale = torch.amp.GradScaler("cpu", 64.0).state_dict() | {"_growth_tracker": 7}
     regrouped = optim.AdamW([{"params": layer.parameters()} for layer in model])
     own = schedule(regrouped), torch.amp.GradScaler("cpu")
-    restore(model, tmp_path, regrouped, None, OfTrainer(*own, scheduler.state_dict(), scale))
+    torch.save(scheduler.state_dict(), tmp_path / "scheduler.pt")
+    torch.save(scale, tmp_path / "scaler.pt")
+    request = Request(scheduler=own[0], scaler=own[1], trainer_folder=tmp_path)
+    restore(model, tmp_path, regrouped, None, request)
     assert own[1].state_dict() == scale
     assert own[0].get_last_lr() == scheduler.get_last_lr() * 3 and own[0].last_epoch == 1
-    other = OfTrainer(optim.lr_scheduler.StepLR(regrouped, 2), None, scheduler.state_dict())
+    other = request._replace(scheduler=optim.lr_scheduler.StepLR(regrouped, 2))
     with pytest.raises(paraminit.WeightsError, match="scheduler is of another kind"):
         restore(model, tmp_path, regrouped, None, other)
 
@@ -164,7 +167,7 @@ def test_a_trained_weight_that_an_adapter_s_file_lacks_is_saved_with_the_state(t
     assert snapshot(model, optimizer) == snapshot(*before)
 
 
-def test_a_second_adapter_is_never_left_new_without_a_word(tmp_path):
+def test_a_second_adapter_is_restored_too(tmp_path):
     def make():
         model = jobs.plain(functools.partial(resumed.build, lora=True))
         model.add_adapter("reference", model.peft_config["default"])
@@ -177,11 +180,18 @@ def test_a_second_adapter_is_never_left_new_without_a_word(tmp_path):
     step_llama(*before)
     paraminit.save(before[0], tmp_path, optimizer=before[1])
     model, optimizer = make()
-    with pytest.raises(paraminit.WeightsError, match="frozen adapter 'reference'"):
-        paraminit.load(model, tmp_path, optimizer=optimizer)
-    model.load_adapter(tmp_path / "reference", "reference")
-    paraminit.load(model, tmp_path, optimizer=optimizer, strict=False)
+    paraminit.load(model, tmp_path, optimizer=optimizer)
     torch.testing.assert_close(model.state_dict(), before[0].state_dict(), rtol=0, atol=0)
+
+
+def test_group_keys_that_were_added_since_the_save_are_dropped(tmp_path):
+    model, optimizer = started()
+    paraminit.save(model, tmp_path, optimizer=optimizer)
+    saved, before = optimizer.state_dict(), snapshot(model, optimizer)
+    optimizer.param_groups[0]["count"] = 3
+    paraminit.load(model, tmp_path, optimizer=optimizer)
+    assert snapshot(model, optimizer) == before
+    assert optimizer.state_dict()["param_groups"] == saved["param_groups"]
 
 
 def files_in(folder):

@@ -7,9 +7,11 @@ import os
 import warnings
 from typing import NamedTuple
 
+import deepspeed  # noqa: F401  # once, before the ranks are forked
 import peft
 import torch
 import torch.distributed as dist
+import transformers
 from accelerate.state import AcceleratorState, GradientState
 from transformers import AutoModelForCausalLM, Trainer, TrainerCallback, TrainingArguments, set_seed
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
@@ -38,6 +40,8 @@ class Said(NamedTuple):
 def script(enabled):
     """As a new process of the same job, with or without the line. Gives what it will have said."""
     quick_deepspeed()
+    transformers.logging.disable_progress_bar()
+    transformers.logging.set_verbosity_error()
     environment, said = dict(os.environ), Said([], [])
     logging.getLogger("paraminit").addHandler(log := logging.handlers.BufferingHandler(100))
     try:
@@ -54,7 +58,7 @@ def script(enabled):
         unset_hf_deepspeed_config()
         os.environ.clear()
         os.environ.update(environment)
-    dist.barrier()
+    dist.barrier(device_ids=[torch.cuda.current_device()])
 
 
 def with_lora(model):
@@ -73,20 +77,20 @@ class Notes(TrainerCallback):
     """Takes the state as it is saved, or as it was resumed."""
 
     def __init__(self, trainer, run):
-        self._trainer, self._run, self.state = trainer, run, None
+        self._trainer, self._run, self.state, self.is_on = trainer, run, None, True
 
     def on_train_begin(self, args, state, control, **_):
         if state.global_step:
             self._take(is_new=True)
 
     def on_step_end(self, args, state, control, **_):
-        control.should_save = state.global_step == SAVED_AT
         if state.global_step == SAVED_AT:
+            control.should_save = True
             self._take(is_new=False)
 
     def _take(self, is_new):
         model, optimizer = self._trainer.model_wrapped, self._trainer.optimizer.optimizer
-        if self._trainer.args.optim == "adamw_torch" and (is_new, bool(optimizer.state)) != (1, 0):
+        if self.is_on:
             self.state = Running(self._run, model, optimizer, is_new).state()
 
 
@@ -96,7 +100,7 @@ def trainer_for(run, base, output, kind=Trainer, adapt=None, batch=BATCH, **opti
     usual |= {"per_device_train_batch_size": batch // dist.get_world_size(), "optim": "adamw_torch"}
     usual |= {"bf16": run.precision == "bf16", "fp16": run.precision == "fp16"}
     usual |= {"disable_tqdm": True, "report_to": "none", "dataloader_pin_memory": False}
-    usual |= {"max_grad_norm": 0.0, "save_steps": SAVED_AT}
+    usual |= {"max_grad_norm": 0.0, "save_strategy": "no", "ddp_find_unused_parameters": False}
     if run.engine.startswith("zero"):
         config = zero_config(int(run.engine[4]), stage3_param_persistence_threshold=100)
         config |= {"train_micro_batch_size_per_gpu": "auto", "gradient_accumulation_steps": "auto"}

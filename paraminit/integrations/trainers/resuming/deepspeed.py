@@ -13,7 +13,7 @@ from paraminit.resuming import origins
 from paraminit.resuming.origins import Origin
 from paraminit.resuming.request import Part
 
-ACCELERATE_TAG = "pytorch_model"
+_ACCELERATE_TAG = "pytorch_model"
 # What `load_checkpoint` leaves out of the client's state.
 _OF_THE_ENGINE = {"module", "optimizer", "lr_scheduler", "data_sampler", "random_ltd"}
 _OF_THE_ENGINE |= {"skipped_steps", "global_steps", "dp_world_size", "mp_world_size"}
@@ -74,7 +74,7 @@ def _load_checkpoint(stock: Stock, *args: Any, **kwargs: Any) -> Any:
 
 def _folder(load_dir: Path, tag: Any, resume: Resume) -> Path:
     """Accelerate always names its own tag, which no other engine or trainer writes."""
-    if tag is None:
-        return load_dir
-    is_of_accelerate = resume.owner is not None and tag == ACCELERATE_TAG
-    return load_dir if is_of_accelerate and not (load_dir / tag).is_dir() else load_dir / str(tag)
+    if resume.owner is not None and tag == _ACCELERATE_TAG:
+        resume.folder = load_dir
+        return load_dir / tag if (load_dir / tag).is_dir() else load_dir
+    return load_dir if tag is None else load_dir / str(tag)

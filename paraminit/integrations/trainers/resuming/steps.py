@@ -44,6 +44,8 @@ class Resume:
         unwanted: The parts that the caller's keywords leave out of a foreign checkpoint.
         done: The parts that are restored.
         is_foreign: Whether a step has found the checkpoint foreign.
+        has_weights: Whether the weights' step has run. A hook or a subclass may replace that step.
+        folder: The trainer's checkpoint, if a step reads only a subfolder of it.
     """
 
     job: Callable[[], Job]
@@ -53,6 +55,8 @@ class Resume:
     unwanted: Part = Part.NONE
     done: Part = Part.NONE
     is_foreign: bool = False
+    has_weights: bool = False
+    folder: Path | None = None
 
     def __post_init__(self) -> None:
         self.origins_of = functools.cache(origins.origins_of)
@@ -70,13 +74,20 @@ class Resume:
         if not (parts := parts & ~self.done):
             return
         job = self.job()
-        # A DeepSpeed engine's master weights get their values even if its state does not.
-        needs_optimizer = Part.OPTIMIZER in parts or (
-            Part.WEIGHTS in parts and parts != Part.WEIGHTS
+        self.has_weights |= Part.WEIGHTS in parts
+        request = Request(
+            parts,
+            origin,
+            job.scheduler,
+            job.scaler if job.scaler is not None and job.scaler.is_enabled() else None,
+            trainer_folder=self.folder or folder,
+            advice=_ADVICE,
+            keeps_weights=not self.has_weights,
+            as_stock=as_stock,
         )
-        scaler = job.scaler if job.scaler is not None and job.scaler.is_enabled() else None
-        request = Request(parts, origin, job.scheduler, scaler, _ADVICE, as_stock)
-        optimizer = job.optimizer if needs_optimizer else None
+        # Without its state, an optimizer of DeepSpeed still gets the exact master weights.
+        has_masters = Part.WEIGHTS in parts and parts != Part.WEIGHTS
+        optimizer = job.optimizer if has_masters or Part.OPTIMIZER in parts else None
         line = restore(job.model, folder, optimizer, self.strict, request).notes[0]
         self.done |= parts
         if not line.startswith("Restored nothing"):

@@ -46,6 +46,7 @@ def _load_weights(stock: Stock, *args: Any, **kwargs: Any) -> None:
     given = named(stock, *args, **kwargs).arguments
     trainer, folder = given["self"], Path(given["resume_from_checkpoint"])
     resume = _resume_of(trainer, given["model"])
+    resume.has_weights = True
     if not _is_foreign(resume, folder):
         stock(*args, **kwargs)
     elif trainer.is_fsdp_enabled:

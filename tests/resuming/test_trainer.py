@@ -1,0 +1,295 @@
+"""`resume_from_checkpoint` with the line. `make test-resuming` runs every pair of engines."""
+
+import functools
+import json
+import shutil
+from unittest import mock
+
+import peft
+import pytest
+import torch
+import torch.distributed as dist
+from transformers import AutoModelForCausalLM, Trainer, TrainerCallback
+
+import paraminit
+from paraminit.ranks.dtensor import local
+from paraminit.resuming.staging import Staging
+from tests.integrations.trainers.common import save_llama
+from tests.ranks import run_cases
+from tests.resuming import sweep
+from tests.resuming.jobs import Run, assert_same_state
+from tests.resuming.trainers import checkpoint_in, script, train, trainer_for, with_lora
+
+DDP, ZERO2, ZERO3, FSDP1, FSDP2 = map(Run, ("ddp", "zero2", "zero3", "fsdp1", "fsdp2"))
+SPREAD = [
+    (Run("zero3", "bf16"), Run("fsdp2", "bf16")),
+    (Run("zero3", "bf16"), Run("zero2", "bf16")),
+    (Run("fsdp1-sharded"), Run("fsdp1-sharded")),
+    (Run("fsdp1-sharded"), DDP),
+    (Run("ddp", lora=True), Run("zero3", lora=True)),
+]
+
+
+def test_a_spread_of_pairs_goes_on_with_the_same_state_on_more_ranks(tmp_path):
+    problems = sweep.run_pairs(SPREAD, tmp_path, (2, 3))
+    assert not any(problems.values()), "\n".join(filter(None, problems.values()))
+
+
+def saved(root, run, **options):
+    """The checkpoint of a stock job. The cases share those that have no options."""
+    if options or not (root / f"{run}.pt").exists():
+        on_first_rank(shutil.rmtree, root / str(run), ignore_errors=True)
+        sweep.save(run, root, **options)
+    return checkpoint_in(root / str(run))
+
+
+def on_first_rank(function, *args, **kwargs):
+    dist.barrier()
+    if dist.get_rank() == 0:
+        function(*args, **kwargs)
+    dist.barrier()
+
+
+def apart(root, name):
+    on_first_rank(shutil.copytree, root / "base", root / name / "base")
+    return root / name
+
+
+class Beginning(TrainerCallback):
+    def __init__(self, look):
+        self._look, self.seen = look, None
+
+    def on_train_begin(self, *args, **kwargs):
+        self.seen = self._look()
+
+
+def seen_at_start(root, run, checkpoint, look, enabled=True, change=lambda _: None, **options):
+    """What `look(trainer)` gives once the job has resumed, the next losses, and what was said."""
+    with script(enabled) as said:
+        trainer = trainer_for(run, root / "base", root / "unused", **options)
+        trainer.notes.is_on = False
+        change(trainer)
+        trainer.add_callback(beginning := Beginning(lambda: look(trainer)))
+        _, losses = train(trainer, checkpoint)
+    return beginning.seen, losses, said
+
+
+def everything(trainer):
+    """This rank's weights and state, the groups and the schedule."""
+    optimizer = trainer.optimizer.optimizer
+    groups = [{k: v for k, v in g.items() if k != "params"} for g in optimizer.param_groups]
+    groups = json.dumps(groups, sort_keys=True)  # FSDP2's broadcast turns tuples into lists
+    state = [
+        {key: (value.dtype, local(value).tolist()) for key, value in optimizer.state[p].items()}
+        for group in optimizer.param_groups
+        for p in group["params"]
+        if p in optimizer.state and local(p).numel()
+    ]
+    weights = [local(p).tolist() for p in trainer.model.parameters()]
+    return weights, state, groups, trainer.lr_scheduler.state_dict()
+
+
+def assert_is_stock(root, run, checkpoint, **options):
+    *plain, _ = seen_at_start(root, run, checkpoint, everything, enabled=False, **options)
+    *ours, said = seen_at_start(root, run, checkpoint, everything, **options)
+    assert ours == plain
+    return said
+
+
+def a_full_fsdp_checkpoint_is_read_by_region_with_the_stock_result(run, root):
+    said = assert_is_stock(root, run, saved(root, run))
+    assert ["AdamW at step 2" in line for line in said.restored()] == [True] * (not dist.get_rank())
+
+
+def a_setting_that_only_stock_restores_leaves_the_optimizer_to_stock(root):
+    said = assert_is_stock(root, FSDP2, saved(root, FSDP2), optim="adamw_torch_fused")
+    assert "AdamW" not in str(said.restored())
+
+
+def a_subclass_s_steps_run(after, root):
+    calls = []
+
+    class Counting(Trainer):
+        def _load_optimizer_and_scheduler(self, checkpoint):
+            calls.append(checkpoint)
+            super()._load_optimizer_and_scheduler(checkpoint)
+
+        def _load_scaler(self, checkpoint):
+            calls.append(checkpoint)
+            super()._load_scaler(checkpoint)
+
+    checkpoint = saved(root, before := Run("zero3", "bf16"))
+    for_after = functools.partial(trainer_for, after, root / "base", root / "unused", Counting)
+    with script(enabled=True):
+        state, losses = train(for_after(), checkpoint)
+    expected_state, expected_losses = torch.load(root / f"{before}.pt")
+    assert_same_state(state, expected_state)
+    assert losses == pytest.approx(expected_losses, abs=2e-2) and calls == [str(checkpoint)] * 2
+
+
+def a_subclass_may_start_a_new_optimizer(root):
+    class Restarting(Trainer):
+        def _load_optimizer_and_scheduler(self, checkpoint):
+            pass
+
+    checkpoint = saved(root, ZERO2)
+    assert_is_stock(root, DDP, checkpoint, kind=Restarting)
+    seen, losses, _ = seen_at_start(root, FSDP2, checkpoint, everything, kind=Restarting)
+    assert not seen[1]
+    assert losses[0] == pytest.approx(torch.load(root / f"{ZERO2}.pt")[1][0], abs=1e-4)
+
+
+def a_deleted_zero_save_leaves_the_weights_to_stock_with_a_warning(root):
+    checkpoint = saved(root := apart(root, "deleted"), ZERO2)
+    on_first_rank(shutil.rmtree, checkpoint / "global_step2")
+    said = assert_is_stock(root, DDP, checkpoint)
+    assert sum("starts a new optimizer" in each for each in said.warnings) == (not dist.get_rank())
+
+
+def named(model):
+    return peft.get_peft_model(model, peft.LoraConfig(r=3, init_lora_weights=False), "tuned")
+
+
+def prompted(model):
+    config = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=4)
+    return peft.get_peft_model(model, config)
+
+
+def with_reference(model, seed=0):
+    """Both adapters are active, and so show in the loss."""
+    model = with_lora(model)
+    torch.manual_seed(seed)
+    model.add_adapter("reference", model.peft_config["default"])
+    model.base_model.set_adapter(["default", "reference"])
+    for name, parameter in model.named_parameters():
+        parameter.requires_grad_(".default." in name)
+    return model
+
+
+def adapters_move(adapt, before, afters, root):
+    saved(root := apart(root, f"{adapt.__name__}-{before}"), before, adapt=adapt)
+    adapt = functools.partial(adapt, seed=1) if adapt is with_reference else adapt
+    for after in afters:
+        sweep.resume(before, after, root, adapt=adapt)
+
+
+def the_best_model_may_be_of_the_earlier_job(before, after, root):
+    options = {"eval_strategy": "steps", "save_strategy": "steps", "eval_steps": 2, "save_steps": 2}
+    # The loss falls, so the earlier checkpoint stays the best.
+    options |= {"metric_for_best_model": "loss", "greater_is_better": True}
+    checkpoint = saved(root := apart(root, f"best-{after}"), before, **options)
+    best = json.loads((checkpoint / "trainer_state.json").read_text())["best_metric"]
+    with script(enabled=True):
+        output = checkpoint.parent
+        trainer = trainer_for(after, root / "base", output, load_best_model_at_end=True, **options)
+        train(trainer, checkpoint)
+        assert trainer.state.best_model_checkpoint == str(checkpoint)
+        assert trainer.evaluate()["eval_loss"] == pytest.approx(best, abs=1e-4)
+
+
+def the_loss_scale_moves_between_deepspeed_and_a_grad_scaler(root):
+    zero, ddp = Run("zero2", "fp16"), Run("ddp", "fp16")
+    look = lambda trainer: trainer.accelerator.scaler.get_scale()  # noqa: E731
+    assert seen_at_start(root, ddp, saved(root, zero), look)[0] == 2**9
+    scale = torch.load((checkpoint := saved(root, ddp)) / "scaler.pt")["scale"]
+    look = lambda trainer: trainer.deepspeed.optimizer.loss_scale  # noqa: E731
+    assert seen_at_start(root, zero, checkpoint, look)[0] == scale != 2**9
+
+
+def deepspeed_s_scheduler_goes_on_under_trainer_s(root):
+    optimizer = {"type": "AdamW", "params": {"lr": "auto", "torch_adam": True}}
+    root = apart(root, "scheduler")
+    checkpoint = saved(root, ZERO2, deepspeed={"optimizer": optimizer}, weight_decay=0.01)
+    assert not (checkpoint / "scheduler.pt").exists()
+    look = lambda trainer: trainer.lr_scheduler.get_last_lr()  # noqa: E731
+    assert seen_at_start(root, FSDP2, checkpoint, look)[0] == [0.005, 0.005]
+
+
+def another_global_batch_is_told_of_once(run, root):
+    checkpoint = saved(root, run)
+    for batch, count in ((6, 0), (4, 1)):
+        said = seen_at_start(root, DDP, checkpoint, id, batch=batch)[2]
+        told = [each for each in said.warnings if "global batch" in each]
+        assert len(told) == count * (not dist.get_rank())
+    assert all("batch of 6, and this run has 4" in each and "seen again" in each for each in told)
+
+
+def assert_refused(root, run, checkpoint, match, error=paraminit.WeightsError, **options):
+    with script(enabled=False):
+        before = paraminit.fingerprint(trainer_for(run, root / "base", root, **options).model)
+    with script(enabled=True):
+        trainer = trainer_for(run, root / "base", root / "unused", **options)
+        with pytest.raises(error, match=match) as raised:
+            train(trainer, checkpoint)
+        assert paraminit.fingerprint(trainer.model) == before and not trainer.optimizer.state
+    assert "=" not in str(raised.value)
+
+
+def shallow(model):
+    model.config.num_hidden_layers = 1
+    return AutoModelForCausalLM.from_config(model.config)
+
+
+def another_job_is_refused_before_anything_changes(root):
+    assert_refused(root, DDP, saved(root, ZERO2), "not this SGD.*do not resume", optim="sgd")
+    assert_refused(root, FSDP2, saved(root, FSDP2), "not this SGD", optim="sgd")
+    assert_refused(root, FSDP2, saved(root, ZERO2), "model.layers.1.", adapt=shallow)
+    with script(enabled=False):
+        trainer = trainer_for(DDP, root / "base", root / "factored", optim="adafactor")
+        trainer.notes.is_on = False
+        train(trainer)
+    checkpoint = checkpoint_in(root / "factored")
+    assert_refused(root, FSDP2, checkpoint, "embed_tokens.weight.*Adafactor", optim="adafactor")
+
+
+def a_failure_on_one_rank_stops_all_and_changes_nothing(root):
+    add_state = mock.Mock(side_effect=OSError("no disk")) if dist.get_rank() else Staging.add_state
+    checkpoint = saved(root, ZERO2)
+    with mock.patch.object(Staging, "add_state", add_state):
+        assert_refused(root, FSDP2, checkpoint, "no disk", (OSError, RuntimeError))
+
+
+CASES = [
+    *(
+        (a_full_fsdp_checkpoint_is_read_by_region_with_the_stock_result, Run(*run))
+        for run in (("fsdp1",), ("fsdp2", "bf16"), ("fsdp1", "bf16", True), ("fsdp2", "fp32", True))
+    ),
+    (a_setting_that_only_stock_restores_leaves_the_optimizer_to_stock,),
+    *((a_subclass_s_steps_run, Run(engine, "bf16")) for engine in ("ddp", "fsdp1", "zero2")),
+    (a_subclass_may_start_a_new_optimizer,),
+    (a_deleted_zero_save_leaves_the_weights_to_stock_with_a_warning,),
+    *((adapters_move, adapt, DDP, (ZERO3, FSDP2)) for adapt in (named, prompted, with_reference)),
+    *((adapters_move, adapt, ZERO2, (DDP,)) for adapt in (named, prompted, with_reference)),
+    *((adapters_move, adapt, FSDP2, (ZERO2,)) for adapt in (named, with_reference)),
+    (adapters_move, named, FSDP1, (DDP, FSDP2)),
+    (the_best_model_may_be_of_the_earlier_job, ZERO3, DDP),
+    (the_best_model_may_be_of_the_earlier_job, DDP, ZERO3),
+    (the_best_model_may_be_of_the_earlier_job, ZERO2, FSDP2),
+    (the_loss_scale_moves_between_deepspeed_and_a_grad_scaler,),
+    (deepspeed_s_scheduler_goes_on_under_trainer_s,),
+    *((another_global_batch_is_told_of_once, run) for run in (DDP, Run("fsdp2-sharded"))),
+    (another_job_is_refused_before_anything_changes,),
+    (a_failure_on_one_rank_stops_all_and_changes_nothing,),
+]
+BY_NAME = {
+    "-".join(getattr(each, "__name__", str(each)) for each in case[:3]): case for case in CASES
+}
+
+
+def cases(root, names):
+    return {name: functools.partial(*BY_NAME[name], root) for name in names}
+
+
+@pytest.fixture(scope="module")
+def outcomes(request, tmp_path_factory):
+    """Of the cases that were selected."""
+    save_llama((root := tmp_path_factory.mktemp("trainer")) / "base")
+    items = (item for item in request.session.items if getattr(item, "function", 0) is test_case)
+    names = [item.callspec.params["name"] for item in items]
+    return run_cases(2, cases, root, names, run=sweep.on_gpus)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", BY_NAME)
+def test_case(name, outcomes):
+    assert outcomes[name] is None, outcomes[name]
