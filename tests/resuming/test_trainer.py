@@ -252,7 +252,8 @@ def a_failure_on_one_rank_stops_all_and_changes_nothing(root):
 CASES = [
     *(
         (a_full_fsdp_checkpoint_is_read_by_region_with_the_stock_result, Run(*run))
-        for run in (("fsdp1",), ("fsdp2", "bf16"), ("fsdp1", "bf16", True), ("fsdp2", "fp32", True))
+        # Not LoRA under FSDP1, where the stock code leaves the adapter as it was built.
+        for run in (("fsdp1",), ("fsdp1", "bf16"), ("fsdp2", "bf16"), ("fsdp2", "fp32", True))
     ),
     (a_setting_that_only_stock_restores_leaves_the_optimizer_to_stock,),
     *((a_subclass_s_steps_run, Run(engine, "bf16")) for engine in ("ddp", "fsdp1", "zero2")),
