@@ -235,6 +235,7 @@ def test_a_quantization_config_is_removed_at_any_depth():
     [
         {"use_dora": True, "modules_to_save": ["norm"]},
         {"bias": "all"},
+        {"modules_to_save": ["lm_head"]},
         {"target_modules": ["embed_tokens", "q_proj"]},
         {"trainable_token_indices": [1, 5]},
     ],
