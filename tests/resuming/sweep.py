@@ -33,7 +33,7 @@ def save(run, root, **options):
             torch.save(expected, root / f"{run}.pt")
 
 
-def resume(before, after, root, **options):
+def resume(before, after, root, lines=1, **options):
     others = set(range(torch.cuda.device_count())) - {own_gpu().index}
     for index in others:
         torch.cuda.reset_peak_memory_stats(index)
@@ -45,7 +45,7 @@ def resume(before, after, root, **options):
     is_exact = before.precision == after.precision == "fp32"
     assert losses == pytest.approx(expected_losses, abs=1e-4 if is_exact else 2e-2) and losses
     assert not [each for each in said.warnings if "anew" in each or "global batch" in each]
-    assert len(said.restored()) <= (dist.get_rank() == 0)
+    assert len(said.restored()) <= lines * (dist.get_rank() == 0)
     # PEFT's own loader reads an adapter onto the first GPU.
     assert before.engine == after.engine == "ddp" or not any(
         map(torch.cuda.max_memory_allocated, others)

@@ -146,6 +146,18 @@ def a_deleted_zero_save_leaves_the_weights_to_stock_with_a_warning(root):
     assert sum("starts a new optimizer" in each for each in said.warnings) == (not dist.get_rank())
 
 
+def without_the_scheduler_s_file_the_optimizer_is_new_as_in_stock(root):
+    checkpoint = saved(root := apart(root, "no-scheduler"), FSDP2)
+    on_first_rank((checkpoint / "scheduler.pt").unlink)
+    said = assert_is_stock(root, FSDP2, checkpoint)
+    assert sum("no scheduler.pt" in each for each in said.warnings) == (not dist.get_rank())
+
+
+def fsdp1_s_sharded_state_is_restored_also_after_the_stock_loader(root):
+    saved(root, run := Run("fsdp1-sharded"))
+    sweep.resume(run, run, root, optim="adamw_torch_fused", lines=2)
+
+
 def named(model):
     return peft.get_peft_model(model, peft.LoraConfig(r=3, init_lora_weights=False), "tuned")
 
@@ -164,6 +176,11 @@ def with_reference(model, seed=0):
     for name, parameter in model.named_parameters():
         parameter.requires_grad_(".default." in name)
     return model
+
+
+def with_own_reference(model):
+    """ZeRO-3 saves no frozen adapter, so the script has to build the same one."""
+    return with_reference(model)
 
 
 def adapters_move(adapt, before, afters, root):
@@ -262,10 +279,14 @@ CASES = [
     *((adapters_move, adapt, DDP, (ZERO3, FSDP2)) for adapt in (named, prompted, with_reference)),
     *((adapters_move, adapt, ZERO2, (DDP,)) for adapt in (named, prompted, with_reference)),
     *((adapters_move, adapt, FSDP2, (ZERO2,)) for adapt in (named, with_reference)),
+    (adapters_move, with_own_reference, ZERO3, (DDP, ZERO2)),
+    (without_the_scheduler_s_file_the_optimizer_is_new_as_in_stock,),
+    (fsdp1_s_sharded_state_is_restored_also_after_the_stock_loader,),
     (adapters_move, named, FSDP1, (DDP, FSDP2)),
     (the_best_model_may_be_of_the_earlier_job, ZERO3, DDP),
     (the_best_model_may_be_of_the_earlier_job, DDP, ZERO3),
     (the_best_model_may_be_of_the_earlier_job, ZERO2, FSDP2),
+    (the_best_model_may_be_of_the_earlier_job, FSDP1, FSDP1),
     (the_loss_scale_moves_between_deepspeed_and_a_grad_scaler,),
     (deepspeed_s_scheduler_goes_on_under_trainer_s,),
     *((another_global_batch_is_told_of_once, run) for run in (DDP, Run("fsdp2-sharded"))),

@@ -12,6 +12,8 @@ from paraminit.ranks import launcher
 from paraminit.weights.files import File
 from paraminit.weights.inert import load_inert
 
+SCHEDULER = "scheduler.pt"
+
 
 def tell_of_a_new_optimizer(trainer: Any, folder: Path) -> None:
     """`Trainer` loads the optimizer only if its file and the scheduler's are both there."""
@@ -19,8 +21,8 @@ def tell_of_a_new_optimizer(trainer: Any, folder: Path) -> None:
         return
     if not any(folder.glob("*optimizer*")):
         lacking = "optimizer's state"
-    elif not (folder / "scheduler.pt").is_file():
-        lacking = "scheduler.pt"
+    elif not (folder / SCHEDULER).is_file():
+        lacking = SCHEDULER
     else:
         return
     warnings.warn(

@@ -42,7 +42,7 @@ class Resume:
         owner: The `Trainer` or `Accelerator`, if there is one.
         certain: The parts that the stock code will ask for, with no other code in between.
         unwanted: The parts that the caller's keywords leave out of a foreign checkpoint.
-        done: The parts that are restored.
+        done: The parts that a later step need not restore.
         is_foreign: Whether a step has found the checkpoint foreign.
         has_weights: Whether the weights' step has run. A hook or a subclass may replace that step.
         folder: The trainer's checkpoint, if a step reads only a subfolder of it.
@@ -89,7 +89,8 @@ class Resume:
         has_masters = Part.WEIGHTS in parts and parts != Part.WEIGHTS
         optimizer = job.optimizer if has_masters or Part.OPTIMIZER in parts else None
         line = restore(job.model, folder, optimizer, self.strict, request).notes[0]
-        self.done |= parts
+        # A subclass may load weights or state a second time, and from another folder.
+        self.done |= parts & (self.certain | Part.SCHEDULER | Part.LOSS_SCALE)
         if not line.startswith("Restored nothing"):
             handover.log(line, launcher.rank())
 

@@ -48,6 +48,9 @@ def _load_weights(stock: Stock, *args: Any, **kwargs: Any) -> None:
     resume = _resume_of(trainer, given["model"])
     resume.has_weights = True
     if not _is_foreign(resume, folder):
+        lacks_scheduler = not (folder / notices.SCHEDULER).is_file()
+        if trainer.is_fsdp_enabled and resume.certain and steps.on_any_rank(lacks_scheduler):
+            resume.certain = Part.NONE  # `Trainer` will not ask for the optimizer either
         stock(*args, **kwargs)
     elif trainer.is_fsdp_enabled:
         _take_weights(resume, folder)
