@@ -94,11 +94,11 @@ class Streams:
         return routes
 
     @contextlib.contextmanager
-    def _output_for(self, wave: dict[int, TensorFile]) -> Iterator["_Output | None"]:
+    def _output_for(self, wave: dict[int, TensorFile]) -> Iterator["Output | None"]:
         if (file := wave.get(self._rank)) is None:
             yield None
             return
-        with contextlib.closing(_Output(self._create(file.name))) as output:
+        with contextlib.closing(Output(self._create(file.name))) as output:
             output.append(file.header)
             yield output
             output.finish()
@@ -115,7 +115,7 @@ class _Route(NamedTuple):
     """On the writer alone: the places of each other rank's parts."""
 
 
-def _deliveries(routes: list[_Route], start: int, output: "_Output | None") -> list[Delivery]:
+def _deliveries(routes: list[_Route], start: int, output: "Output | None") -> list[Delivery]:
     deliveries = []
     for route in (route for route in routes if route.nbytes > start):
         size = min(route.nbytes - start, CHUNK_BYTES)
@@ -127,7 +127,7 @@ def _deliveries(routes: list[_Route], start: int, output: "_Output | None") -> l
     return deliveries
 
 
-class _Output:
+class Output:
     """Appends chunks to a file on a thread, while the next ones are put together."""
 
     def __init__(self, file: NewFile) -> None:
@@ -197,4 +197,4 @@ def _cut_at_chunks(share: Share, view: View, tensor_start: int) -> Iterator[tupl
         for hit in hits:
             placed, wanted = coalesce(*hit.piece)
             place = Place(placed._replace(offset=placed.offset - first), dtype)
-            yield first * dtype.itemsize, Part(place, share, wanted)
+            yield first * dtype.itemsize, Part(place, functools.partial(share.read, wanted))

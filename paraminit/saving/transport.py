@@ -6,7 +6,7 @@ parts into a chunk of zeros, and a reduce adds the chunks up over connections th
 """
 
 import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -14,7 +14,6 @@ import torch.distributed as dist
 
 from paraminit.ranks import devices
 from paraminit.ranks.peers import STOPS, Peers, world
-from paraminit.saving.shares import Share
 from paraminit.tape.geometry import View
 
 _ALIGNMENT = 16
@@ -40,14 +39,10 @@ class Place(NamedTuple):
 
 
 class Part(NamedTuple):
-    """The values at `view` of a share, and where they go."""
+    """Some values that this rank holds. `read` copies them into a tensor of the place's shape."""
 
     place: Place
-    share: Share
-    view: View
-
-    def read(self, out: torch.Tensor) -> None:
-        self.share.read(self.view, out)
+    read: Callable[[torch.Tensor], None]
 
 
 class Delivery(NamedTuple):

@@ -9,8 +9,6 @@ from paraminit._compat import targets
 from paraminit.integrations.trainers import loaders
 from paraminit.integrations.trainers.wrappers import Stock, around
 
-around(targets.DIFFUSERS_SAVE_PRETRAINED)(loaders.use)
-
 
 @around(targets.DIFFUSERS_FROM_PRETRAINED, targets.DIFFUSERS_FROM_CONFIG)
 def _load(stock: Stock, cls: type, /, *args: Any, **kwargs: Any) -> Any:

@@ -20,10 +20,20 @@ from paraminit.integrations.trainers import (  # noqa: F401  # each adds its wra
     peft,
     pytorch,
     resuming,
+    saving,
     transformers,
+    unfinished,
     zero3,
 )
-from paraminit.integrations.trainers.wrappers import TABLE, Moved, State, patch_for
+from paraminit.integrations.trainers.wrappers import (
+    IMPORTED_BY_NAME,
+    OPTIONAL,
+    TABLE,
+    Moved,
+    State,
+    changed_in_place,
+    patch_for,
+)
 
 _patches = tape.SharedPatches(tuple)
 _undo = contextlib.ExitStack()
@@ -71,7 +81,7 @@ def survey() -> dict[str, str]:
                 patch_for(target)
                 outcome = str(wrapper.__doc__)
             except (Moved, ImportError) as moved:
-                outcome = f"FAILED: {moved}"
+                outcome = f"{'Left as it is' if target in OPTIONAL else 'FAILED'}: {moved}"
             rows[f"{target.home} {target.name}"] = outcome
     return rows
 
@@ -89,12 +99,9 @@ def _on_import(name: str) -> None:
         return
     try:
         for target in TABLE:
-            if name not in (target.library, target.module) or not target.is_needed:
-                continue
-            if target.library == name:
-                _check_module(target)
-            else:
-                _patches.extend([patch_for(target)])
+            if name in (target.library, target.module) and target.is_needed:
+                with contextlib.suppress(Moved) if target in OPTIONAL else contextlib.nullcontext():
+                    _apply(target, name)
     except Moved as moved:
         # With one patch missing, a lazy model might reach code that cannot handle it.
         disable()
@@ -106,6 +113,15 @@ def _on_import(name: str) -> None:
             "Upgrade paraminit, or install a version that docs/trainers.md lists.",
             stacklevel=script_depth(),
         )
+
+
+def _apply(target: Target, imported: str) -> None:
+    if target.library == imported:
+        _check_module(target)
+    elif target in IMPORTED_BY_NAME:
+        _undo.enter_context(changed_in_place(target))
+    else:
+        _patches.extend([patch_for(target)])
 
 
 def _check_module(target: Target) -> None:

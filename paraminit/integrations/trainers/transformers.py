@@ -18,8 +18,6 @@ from paraminit.weights.deferral.recovery import recover_folder
 # With these, transformers shards the model as it loads, and each rank reads only its part.
 _SHARDED_AT_LOAD = ("distributed_config", "tp_plan", "tp_size", "device_mesh")
 
-around(targets.SAVE_PRETRAINED)(loaders.use)
-
 
 @around(targets.FROM_PRETRAINED)
 def _from_pretrained(stock: Stock, *args: Any, **kwargs: Any) -> Any:

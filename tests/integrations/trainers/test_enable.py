@@ -17,7 +17,7 @@ import paraminit
 from paraminit import is_lazy
 from paraminit._compat.targets import Target
 from paraminit.integrations.trainers import handover
-from paraminit.integrations.trainers.wrappers import TABLE
+from paraminit.integrations.trainers.wrappers import IMPORTED_BY_NAME, TABLE
 from paraminit.ranks.peers import Peers
 from paraminit.tape import cell, early
 from tests.integrations.trainers.common import TOKENS, be_script
@@ -43,6 +43,8 @@ def installed():
         owner, _, name = target.name.rpartition(".")
         module = sys.modules[target.module]
         found[target] = inspect.getattr_static(getattr(module, owner, module), name)
+        if target in IMPORTED_BY_NAME:
+            found[target] = found[target].__code__
     return found
 
 
@@ -85,14 +87,13 @@ def test_from_config_is_lazy_and_draws_what_it_would(llama):
         lambda model, folder: model.generate(TOKENS[:1], max_new_tokens=2),
         lambda model, folder: torch.inference_mode()(model.forward)(TOKENS),
         lambda model, folder: model.get_input_embeddings()(TOKENS),
-        lambda model, folder: model.save_pretrained(folder),
         lambda model, folder: torch.nn.DataParallel(model),
         pytest.param(
             lambda model, folder: torch.compile(model, backend="eager")(TOKENS),
             marks=pytest.mark.slow,
         ),
     ],
-    ids=["generate", "inference", "a part", "save", "DataParallel", "compile"],
+    ids=["generate", "inference", "a part", "DataParallel", "compile"],
 )
 def test_a_model_that_is_used_fills_itself_with_one_line(use, llama, tmp_path, caplog):
     plain = load(llama)

@@ -1,0 +1,112 @@
+"""What `enable()` wraps in order to save without gathering, and to pass over unfinished folders."""
+
+import sys
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from paraminit._compat.targets import Target
+from paraminit._compat.torch_module import STATE_DICT_HOOK_TABLES
+
+_TRAINER, _UTILITIES = "transformers.trainer", "transformers.trainer_utils"
+TRAINER_SAVE_MODEL = Target(_TRAINER, "Trainer.save_model", ("output_dir", "_internal_call"))
+TRAINER_CHECKPOINT = Target(_TRAINER, "Trainer._save_checkpoint", ("trial",))
+TRAINER_STATE = Target("transformers.trainer_callback", "TrainerState.save_to_json", ("json_path",))
+LAST_CHECKPOINT = Target(_UTILITIES, "get_last_checkpoint", ("folder",))
+SORT_CHECKPOINTS = Target(_UTILITIES, "sort_checkpoints")
+
+_ACCELERATOR, _FSDP_UTILITIES = "accelerate.accelerator", "accelerate.utils.fsdp_utils"
+SAVE_MODEL = Target(_ACCELERATOR, "Accelerator.save_model", ("model", "save_directory"))
+SAVE_STATE = Target(_ACCELERATOR, "Accelerator.save_state", ("output_dir",))
+SAVE_FSDP_MODEL = Target(_FSDP_UTILITIES, "save_fsdp_model", ("fsdp_plugin", "model"))
+SAVE_FSDP_OPTIMIZER = Target(_FSDP_UTILITIES, "save_fsdp_optimizer", ("fsdp_plugin", "model"))
+
+GATHER_DTENSORS = Target(
+    "torch.distributed.checkpoint.state_dict",
+    "_gather_state_dict",
+    ("state_dict", "cpu_offload", "ranks_only"),
+)
+GATHER_FSDP1_OPTIMIZER = Target(
+    "torch.distributed.fsdp.fully_sharded_data_parallel",
+    "FullyShardedDataParallel.optim_state_dict",
+    ("model", "optim", "optim_state_dict", "group"),
+)
+GATHER_ZERO3 = Target(
+    "deepspeed.runtime.engine",
+    "DeepSpeedEngine._zero3_consolidated_16bit_state_dict",
+    ("exclude_frozen_parameters",),
+)
+SAVE_SAFETENSORS = Target("safetensors.torch", "save_file", ("tensors", "filename", "metadata"))
+
+# These ask for a storage's address and size only to find ties, or to add up the size of a file.
+_ADDRESS_READERS = {
+    "safetensors.torch": ("storage_ptr", "storage_size"),
+    "huggingface_hub.serialization._torch": ("storage_ptr", "get_torch_storage_size"),
+    "transformers.modeling_utils": ("_end_ptr", "_find_disjoint", "_find_identical"),
+    "accelerate.utils.modeling": ("id_tensor_storage",),
+}
+_STATE_DICT_METHODS = ("state_dict", "_save_to_state_dict", "get_extra_state")
+# Their state-dict hooks gather the parameters, and take the wrappers' names out of the keys.
+_KNOWN_HOOKS = ("torch.distributed.fsdp.", "torch.distributed.algorithms._checkpoint.")
+_WRAPPED = ("_fsdp_wrapped_module.", "_checkpoint_wrapped_module.")
+
+
+def is_called_by_address_reader() -> bool:
+    """Whether the function that asks was called by one that never follows the address."""
+    frame = sys._getframe(2)
+    return frame.f_code.co_name in _ADDRESS_READERS.get(frame.f_globals.get("__name__", ""), ())
+
+
+def is_defined_in(function: Any, target: Target) -> bool:
+    """False for a subclass's method, and for a wrapper that has copied the stock one's name."""
+    return getattr(function, "__globals__", {}).get("__name__") == target.module
+
+
+def saves_with_stock_code(trainer: Any) -> bool:
+    """Whether `save_model` leaves the writing to rank 0, with no collective on the way."""
+    is_collective = getattr(trainer, "is_distributed_loading_by_transformers", False)
+    return is_defined_in(trainer._save, TRAINER_SAVE_MODEL) and not is_collective
+
+
+def run_folder(trainer: Any, trial: Any) -> str:
+    return trainer._get_output_dir(trial=trial)
+
+
+def job_store() -> dist.Store:
+    return dist.distributed_c10d._get_default_store()
+
+
+def has_plain_state_dict(module: nn.Module) -> bool:
+    """Whether the module adds just its parameters and persistent buffers to a state dict."""
+    hooks = [hook for table in STATE_DICT_HOOK_TABLES for hook in vars(module)[table].values()]
+    homes = (getattr(getattr(hook, "func", hook), "__module__", None) or "" for hook in hooks)
+    methods = {name: getattr(module, name) for name in _STATE_DICT_METHODS}
+    return all(home.startswith(_KNOWN_HOOKS) for home in homes) and all(
+        getattr(method, "__func__", None) is getattr(nn.Module, name)
+        for name, method in methods.items()
+    )
+
+
+def note_versions(state: Any, modules: list[tuple[str, nn.Module]]) -> None:
+    """As `state_dict` does, for `load_state_dict` to tell which release of a layer wrote it."""
+    state._metadata = type(state)((name, {"version": each._version}) for name, each in modules)
+
+
+def fsdp1_key(name: str) -> str:
+    for wrapped in _WRAPPED:
+        name = name.replace(wrapped, "")
+    return name
+
+
+def fsdp1_saved_buffer(root: Any, key: str, buffer: torch.Tensor) -> torch.Tensor:
+    """Under mixed precision, FSDP1 rounds a buffer at its first use, and casts it back to save."""
+    dtype = root.mixed_precision.buffer_dtype
+    if dtype is None or not buffer.is_floating_point() or key in root._ignored_buffer_names:
+        return buffer
+    return (buffer if root._is_root else buffer.to(dtype)).to(root._buffer_name_to_orig_dtype[key])
+
+
+def fsdp1_uses_original_parameters(root: Any) -> bool:
+    return root._use_orig_params

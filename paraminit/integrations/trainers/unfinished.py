@@ -1,0 +1,211 @@
+"""Under `enable()`, a checkpoint that a kill left unfinished is never taken for the latest.
+
+The rank that writes the main files first puts a marker into the folder. Before it ends the save, it
+waits until the other ranks have written their files, and then removes the marker. Only after that
+are older checkpoints deleted. The waiting uses no collective, since one rank may save alone.
+"""
+
+import contextlib
+import os
+import re
+import shutil
+import threading
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from paraminit._compat import saving_targets, targets
+from paraminit._compat.frames import script_depth
+from paraminit.integrations.trainers import resuming  # noqa: F401  # whose wrapper goes inside
+from paraminit.integrations.trainers.checkpoint_folders import (
+    MARKER,
+    TRAINER_STATE,
+    is_marked,
+    why_unfinished,
+)
+from paraminit.integrations.trainers.wrappers import Stock, around, named
+from paraminit.ranks import launcher
+from paraminit.saving.attendance import Attendance
+
+# How long the first rank waits for the others to begin, once it has written its own files.
+BEGIN_SECONDS = 10.0
+FINISH_SECONDS = 1800.0
+_OF_TRAINER = re.compile(r"checkpoint-(\d+)")
+_this_thread = threading.local()
+_told: set[tuple[Path, str]] = set()
+
+
+class _Writing:
+    """This rank's part in one checkpoint."""
+
+    def __init__(self, folder: Path, is_main: bool, to_begin: float) -> None:
+        self.folder, self._is_main, self._to_begin = folder, is_main, to_begin
+        self._attendance = Attendance(folder.name)
+        if is_main:
+            folder.mkdir(parents=True, exist_ok=True)
+            (folder / MARKER).touch()
+
+    @contextlib.contextmanager
+    def last_file(self) -> Iterator[None]:
+        self._attendance.finish()
+        is_main, self._is_main = self._is_main, False
+        if is_main and not self._attendance.wait_for_the_others(self._to_begin, FINISH_SECONDS):
+            raise TimeoutError(
+                f"{self.folder} is unfinished: another rank has not written its files after "
+                f"{FINISH_SECONDS:.0f} s. No earlier checkpoint was deleted."
+            )
+        yield
+        if is_main:
+            (self.folder / MARKER).unlink(missing_ok=True)
+
+    def finish(self) -> None:
+        with self.last_file():
+            pass
+
+
+@around(saving_targets.TRAINER_CHECKPOINT, optional=True)
+def _save_checkpoint(stock: Stock, *args: Any, **kwargs: Any) -> Any:
+    """Marks the folder as unfinished until every rank has written its files."""
+    given = named(stock, *args, **kwargs).arguments
+    trainer = given["self"]
+    root = saving_targets.run_folder(trainer, given["trial"])
+    folder = Path(root, f"checkpoint-{trainer.state.global_step}")
+    writing = _this_thread.writing = _Writing(folder, trainer.args.should_save, BEGIN_SECONDS)
+    try:
+        if trainer.args.should_save:  # an earlier one would vouch for files that are being replaced
+            (folder / TRAINER_STATE).unlink(missing_ok=True)
+        result = stock(*args, **kwargs)
+        writing.finish()
+        return result
+    finally:
+        _this_thread.writing = None
+
+
+@around(saving_targets.TRAINER_STATE, optional=True)
+def _save_trainer_state(stock: Stock, *args: Any, **kwargs: Any) -> Any:
+    """Writes a checkpoint's last file only when the other ranks have written theirs."""
+    path = Path(named(stock, *args, **kwargs).arguments["json_path"])
+    writing = getattr(_this_thread, "writing", None)
+    is_last = writing is not None and path == writing.folder / TRAINER_STATE
+    with writing.last_file() if writing and is_last else contextlib.nullcontext():
+        return stock(*args, **kwargs)
+
+
+@around(saving_targets.LAST_CHECKPOINT, optional=True, imported_by_name=True)
+def _last_checkpoint(stock: Stock, *args: Any, **kwargs: Any) -> str | None:
+    """Passes over unfinished checkpoints."""
+    if stock(*args, **kwargs) is None:
+        return None
+    root = named(stock, *args, **kwargs).arguments["folder"]
+    found = _latest_whole(_numbered(Path(root), _OF_TRAINER), is_of_accelerate=False)
+    return None if found is None else os.path.join(root, found.name)
+
+
+@around(saving_targets.SORT_CHECKPOINTS, optional=True, imported_by_name=True)
+def _sort_checkpoints(stock: Stock, *args: Any, **kwargs: Any) -> list[str]:
+    """Keeps the latest whole checkpoint last, where rotation does not delete it."""
+    ordered = stock(*args, **kwargs)
+    run = [path for path in map(Path, ordered) if _OF_TRAINER.fullmatch(path.name)]
+    writing = getattr(_this_thread, "writing", None)
+    marked = [each for each in ordered if is_marked(Path(each))]
+    rest = [each for each in ordered if each not in marked]
+    for each in reversed(rest):
+        is_just_written = writing is not None and Path(each) == writing.folder
+        with contextlib.suppress(FileNotFoundError):  # all ranks sort, while rank 0 deletes
+            if is_just_written or (Path(each) in run and not why_unfinished(Path(each), run)):
+                return [*marked, *(other for other in rest if other != each), each]
+    return [*marked, *rest]
+
+
+@around(saving_targets.SAVE_STATE, optional=True)
+def _save_state(stock: Stock, *args: Any, **kwargs: Any) -> Any:
+    """Marks the folder as unfinished meanwhile, and deletes older checkpoints only afterwards."""
+    call = named(stock, *args, **kwargs)
+    accelerator = call.arguments["self"]
+    project = accelerator.project_configuration
+    is_main = accelerator.is_main_process
+    is_main = is_main or (project.save_on_each_node and accelerator.is_local_main_process)
+    if not project.automatic_checkpoint_naming:
+        if call.arguments["output_dir"] is None:
+            return stock(*args, **kwargs)
+        # Scripts often make this call on the main process alone, which must not slow them down.
+        writing = _Writing(Path(call.arguments["output_dir"]), is_main, to_begin=0)
+        result = stock(*args, **kwargs)
+        writing.finish()
+        return result
+    root = os.path.join(accelerator.project_dir, "checkpoints")
+    folder = os.path.join(root, f"checkpoint_{accelerator.save_iteration}")
+    outdated = _make_way(Path(folder), project.total_limit) if accelerator.is_main_process else []
+    accelerator.wait_for_everyone()
+    if os.path.exists(folder):
+        raise ValueError(
+            f"Checkpoint directory {folder} already exists. Set "
+            "accelerator.project_configuration.iteration to the number to go on with."
+        )
+    accelerator.wait_for_everyone()
+    writing = _Writing(Path(folder), is_main, FINISH_SECONDS)
+    call.arguments["output_dir"], project.automatic_checkpoint_naming = folder, False
+    try:
+        result = stock(*call.args, **call.kwargs)
+    finally:
+        project.automatic_checkpoint_naming = True
+    writing.finish()
+    for each in outdated:
+        shutil.rmtree(each)
+    return result
+
+
+def _make_way(new: Path, limit: int | None) -> list[Path]:
+    """Free the new checkpoint's name if that is allowed. Returns those that it will outdate."""
+    folders = _of_accelerate(new.parent)
+    unfinished = [each for each in folders if why_unfinished(each, folders, True)]
+    if new in unfinished:
+        shutil.rmtree(new)
+        folders.remove(new)
+    folders.sort(key=lambda each: each not in unfinished)
+    outdated = [] if limit is None else folders[: max(len(folders) + 1 - limit, 0)]
+    if new in outdated:  # Accelerate would delete it now, but it may be the only whole one
+        outdated[outdated.index(new)] = aside = new.with_name(f"{new.name}_replaced")
+        if aside.exists():
+            shutil.rmtree(aside)
+        new.rename(aside)
+    return list(dict.fromkeys(outdated))
+
+
+@around(targets.LOAD_STATE)
+def _load_state(stock: Stock, *args: Any, **kwargs: Any) -> Any:
+    """Passes over unfinished checkpoints."""
+    call = named(stock, *args, **kwargs)
+    accelerator = call.arguments["self"]
+    is_automatic = accelerator.project_configuration.automatic_checkpoint_naming
+    if is_automatic and call.arguments["input_dir"] is None:
+        root = Path(accelerator.project_dir, "checkpoints")
+        if folders := _of_accelerate(root):
+            if (found := _latest_whole(folders, is_of_accelerate=True)) is None:
+                raise FileNotFoundError(f"{root} holds no finished checkpoint to resume from.")
+            call.arguments["input_dir"] = str(found)
+    return stock(*call.args, **call.kwargs)
+
+
+def _of_accelerate(root: Path) -> list[Path]:
+    return _numbered(root, re.compile(r"\D*(\d+).*"))
+
+
+def _numbered(root: Path, pattern: re.Pattern[str]) -> list[Path]:
+    """The folders in `root` whose names match, by the number in the name."""
+    matches = ((pattern.fullmatch(path.name), path) for path in root.glob("*") if path.is_dir())
+    return [path for _, path in sorted((int(match[1]), path) for match, path in matches if match)]
+
+
+def _latest_whole(folders: list[Path], is_of_accelerate: bool) -> Path | None:
+    for folder in reversed(folders):
+        if (why := why_unfinished(folder, folders, is_of_accelerate)) is None:
+            return folder
+        if launcher.rank() == 0 and (folder, why) not in _told:
+            _told.add((folder, why))
+            warnings.warn(
+                f"{folder} is not taken for the latest checkpoint, because {why}.",
+                stacklevel=script_depth(),
+            )
+    return None

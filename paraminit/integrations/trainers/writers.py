@@ -1,0 +1,94 @@
+"""A block in which a library's own saving code streams placeholders into its files.
+
+That code looks at each tensor's address to find ties, and ends in `save_file` or `torch.save`. In
+the block, the first gets made-up addresses, and the two writers read a chunk at a time. Whatever
+else is done to a placeholder is recorded, or fills it, so the code always sees right values.
+"""
+
+import contextlib
+import functools
+import os
+import threading
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from paraminit import tape
+from paraminit._compat import saving_targets
+from paraminit.integrations.trainers.wrappers import Stock, around, named
+from paraminit.saving import one_writer
+
+_this_thread = threading.local()
+
+
+@contextlib.contextmanager
+def streamed(threads: int) -> Iterator[None]:
+    outer, _this_thread.is_streaming = _is_streaming(), True
+    try:
+        with _patches, tape.replaying(threads):
+            yield
+    finally:
+        _this_thread.is_streaming = outer
+
+
+def _is_streaming() -> bool:
+    return getattr(_this_thread, "is_streaming", False)
+
+
+@around(saving_targets.SAVE_SAFETENSORS, optional=True, imported_by_name=True)
+def _save_file(stock: Stock, *args: Any, **kwargs: Any) -> None:
+    """Writes lazy tensors a chunk at a time."""
+    given = named(stock, *args, **kwargs).arguments
+    tensors, metadata = given["tensors"], given["metadata"]
+    if _is_streaming() and one_writer.can_write_safetensors(tensors, metadata):
+        if any(map(tape.is_pending, tensors.values())):
+            return one_writer.write_safetensors(tensors, Path(given["filename"]), metadata)
+    return stock(*args, **kwargs)
+
+
+def _torch_save(stock: Stock, *args: Any, **kwargs: Any) -> None:
+    if _is_streaming() and len(args) == 2 and not kwargs:
+        value, path = args
+        if isinstance(value, dict) and isinstance(path, str | os.PathLike):
+            if one_writer.write_archive(stock, value, Path(path)):
+                return
+    stock(*args, **kwargs)
+
+
+class _Storage:
+    """Addresses that are equal just where real ones would be, and never those of any memory."""
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self._identity, numel = tape.storage_of(tensor)
+        self._nbytes = numel * tensor.dtype.itemsize
+
+    def data_ptr(self) -> int:
+        return -(id(self._identity) << 64)
+
+    def nbytes(self) -> int:
+        return self._nbytes
+
+
+def _make_patches() -> Iterator[tape.Patch]:
+    stock_storage, stock_address = tape.Placeholder.untyped_storage, tape.Placeholder.data_ptr
+
+    def untyped_storage(tensor: Any) -> Any:
+        if _is_streaming() and saving_targets.is_called_by_address_reader():
+            if tape.is_pending(tensor):
+                return _Storage(tensor)
+        return stock_storage(tensor)
+
+    def data_ptr(tensor: Any) -> int:
+        if _is_streaming() and saving_targets.is_called_by_address_reader():
+            if tape.is_pending(tensor):
+                return _Storage(tensor).data_ptr() + tensor.storage_offset() * tensor.itemsize
+        return stock_address(tensor)
+
+    yield tape.Patch(tape.Placeholder, "untyped_storage", untyped_storage)
+    yield tape.Patch(tape.Placeholder, "data_ptr", data_ptr)
+    yield tape.Patch(torch, "save", functools.partial(_torch_save, torch.save))
+
+
+_patches = tape.SharedPatches(_make_patches)

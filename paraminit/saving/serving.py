@@ -1,0 +1,176 @@
+"""Let rank 0 read whole tensors that no rank holds, while the other ranks serve their parts.
+
+A library saves by gathering a state dict on rank 0, which then renames, filters and writes it
+alone. Here rank 0 gets placeholders in place of the gathered tensors. The other ranks stay where
+they would have sent their shards, and wait for requests. When rank 0 reads a box of a placeholder,
+it broadcasts the tensor's number and the box, and the ranks that hold parts of it send those. What
+rank 0 never reads, such as the base of an adapter, is never moved. A last request ends the service.
+
+Each request ends with an all-reduce that carries errors, so all ranks raise if one fails. Rank 0
+must call no collective of its own while the others serve.
+"""
+
+import functools
+import gc
+import math
+import threading
+import weakref
+from collections.abc import Callable
+
+import torch
+import torch.distributed as dist
+
+from paraminit import tape
+from paraminit.ranks.peers import Peers, world
+from paraminit.saving import streaming, transport
+from paraminit.saving.held import Held
+from paraminit.saving.transport import Delivery, Part, Place
+from paraminit.tape import Region
+from paraminit.tape.geometry import View
+from paraminit.weights.boxes import box_at, overlap, parts_of, relative, shape_of, whole
+
+_END = -1
+# For each box of a tensor, as its corner and shape, the rank that supplies it.
+_Holders = dict[tuple[tuple[int, ...], tuple[int, ...]], int]
+
+
+class Service:
+    """All ranks call `start`. Rank 0 then calls `finish` or `fail`, and the others return."""
+
+    def __init__(self) -> None:
+        self._peers, self._rank = Peers([world()]), dist.get_rank()
+        self._held: list[Held] = []
+        self._holders: list[list[tuple[Region, int]]] = []
+        self._sources: weakref.WeakSet[_Remote] = weakref.WeakSet()
+        self._lock = threading.RLock()
+        self.is_running = False
+
+    def start(self, describe: Callable[[], list[Held]]) -> list[torch.Tensor] | None:
+        """A placeholder for each tensor on rank 0, and none on the others once they have served.
+
+        All get None if a rank's `describe` raises ValueError, or if the parts do not add up.
+        """
+        with self._peers.together():
+            try:
+                self._held = describe()
+                own = [(h.name, h.shape, h.dtype, list(map(_corners, h.boxes))) for h in self._held]
+            except ValueError:
+                own = None
+        described = self._peers.gather(own)
+        if len(described) < dist.get_world_size() or not self._find_holders(described):
+            return None
+        self._request_length = 1 + 2 * max((len(each.shape) for each in self._held), default=0)
+        with self._peers.together():
+            self._carrier = transport.for_peers(self._peers, streaming.CHUNK_BYTES)
+        self.is_running = True
+        if self._rank != 0:
+            while self.is_running:
+                self._exchange(_END, (), None)
+            return []
+        sources = [_Remote(self, number, held) for number, held in enumerate(self._held)]
+        self._sources.update(sources)
+        return [tape.from_source(source) for source in sources]
+
+    def finish(self) -> None:
+        """A placeholder that something still refers to gets its values now, while it can."""
+        if not self.is_running:
+            return
+        if self._sources:
+            gc.collect()
+        for source in list(self._sources):
+            source.fetch_whole()
+        self._exchange(_END, (), None)
+
+    def fail(self, error: BaseException) -> None:
+        if self.is_running:
+            with self._lock:
+                self.is_running = False
+                self._peers.tell(error)
+
+    def read(self, number: int, region: Region, out: torch.Tensor) -> None:
+        held = self._held[number]
+        if not self.is_running:
+            raise RuntimeError(f"{held.name} has no values, because its save has failed.")
+        for box, within in parts_of(region, streaming.CHUNK_BYTES // held.dtype.itemsize):
+            if all(rank == 0 for _, rank in self._parts_in(number, box)):
+                held.read(box, out[within])
+                continue
+            target = out[within]
+            is_direct = target.is_contiguous() and target.is_cpu and target.dtype == held.dtype
+            chunk = (
+                target if is_direct else torch.empty(target.shape, dtype=held.dtype, device="cpu")
+            )
+            self._exchange(number, box, chunk.view(-1).view(torch.uint8))
+            if not is_direct:
+                target.copy_(chunk)
+
+    def _find_holders(self, described: dict[int, list]) -> bool:
+        """Of the ranks that hold the same box, the first one supplies it, as it would gather."""
+        forms = [each[:3] for each in described[0]]
+        holders: list[_Holders] = [{} for _ in forms]
+        for rank, tensors in sorted(described.items()):
+            if [each[:3] for each in tensors] != forms:
+                return False
+            for found, (*_, boxes) in zip(holders, tensors, strict=True):
+                for box in boxes:
+                    found.setdefault(box, rank)
+        self._holders = [[(box_at(*box), rank) for box, rank in each.items()] for each in holders]
+        sizes = [sum(math.prod(shape) for _, shape in each) for each in holders]
+        return sizes == [math.prod(shape) for _, shape, _ in forms]
+
+    def _parts_in(self, number: int, box: Region) -> list[tuple[Region, int]]:
+        parts = ((overlap(own, box), rank) for own, rank in self._holders[number])
+        return [(part, rank) for part, rank in parts if part is not None]
+
+    def _exchange(self, number: int, box: Region, chunk: torch.Tensor | None) -> None:
+        """One request. Only rank 0's arguments count."""
+        numbers = [number, *(end for side in box for end in (side.start, side.stop))]
+        numbers += [0] * (self._request_length - len(numbers))
+        with self._lock:
+            self.is_running = False  # if this raises, it does on every rank
+            with self._peers.together() as ballot, self._peers.collectives(ballot):
+                number, *ends = self._peers.first_tensor(
+                    torch.tensor(numbers, device="cpu")
+                ).tolist()
+                if number == _END:
+                    return
+                box = tuple(map(slice, ends[::2], ends[1::2]))[: len(self._held[number].shape)]
+                if errors := self._carrier.deliver([self._delivery(number, box, chunk)]):
+                    raise errors[0]
+            self.is_running = True
+
+    def _delivery(self, number: int, box: Region, chunk: torch.Tensor | None) -> Delivery:
+        held, layout = self._held[number], View.contiguous(shape_of(box))
+        own, expected = [], dict[int, list[Place]]()
+        for part, rank in self._parts_in(number, box):
+            place = Place(layout.box(relative(part, box)), held.dtype)
+            if rank == self._rank:
+                own.append(Part(place, functools.partial(held.read, part)))
+            else:
+                expected.setdefault(rank, []).append(place)
+        return Delivery(0, layout.numel * held.dtype.itemsize, own, True, chunk, expected)
+
+
+class _Remote:
+    """One whole tensor, as a source on rank 0."""
+
+    def __init__(self, service: Service, number: int, held: Held) -> None:
+        self.shape, self.dtype = held.shape, held.dtype
+        self._read = functools.partial(service.read, number)
+        self._values: torch.Tensor | None = None
+
+    def read(self, region: Region, out: torch.Tensor) -> None:
+        if self._values is None:
+            self._read(region, out)
+        else:
+            out.copy_(self._values[region])
+
+    def fetch_whole(self) -> None:
+        values = torch.empty(self.shape, dtype=self.dtype, device="cpu")
+        self._read(whole(self.shape), values)
+        self._values = values
+        del self._read  # which would keep the model's shards alive
+
+
+def _corners(box: Region) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    return tuple(side.start for side in box), shape_of(box)
