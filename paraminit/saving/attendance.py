@@ -46,12 +46,9 @@ class Attendance:
             self._has_finished = True
             self._add("finished", 1)
 
-    def wait_for_the_others(self, to_begin: float, to_finish: float) -> bool:
-        """Whether all that began within `to_begin` seconds have finished."""
-        if not _has_peers():
-            return True
-        _wait_until(lambda: self._add("begun", 0) >= dist.get_world_size(), to_begin)
-        return _wait_until(lambda: self._add("finished", 0) >= self._add("begun", 0), to_finish)
+    def wait_for_the_others(self, seconds: float) -> bool:
+        """Whether all that have begun finish in time."""
+        return _wait_until(lambda: self._add("finished", 0) >= self._add("begun", 0), seconds)
 
     def _add(self, counter: str, amount: int) -> int:
         return job_store().add(f"{self._key}/{counter}", amount) if _has_peers() else 0

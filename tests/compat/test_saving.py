@@ -43,6 +43,7 @@ def test_what_changes_a_state_dict_is_seen():
         def get_extra_state(self):
             return 1
 
-    assert saving_targets.has_plain_state_dict(layer := nn.BatchNorm1d(1))
+    layer = nn.BatchNorm1d(1)
+    assert saving_targets.has_plain_state_dict(layer)
     layer.register_state_dict_post_hook(lambda *_: None)
     assert not any(map(saving_targets.has_plain_state_dict, (layer, WithExtraState())))

@@ -2,7 +2,8 @@
 
 The rank that writes the main files first puts a marker into the folder. Before it ends the save, it
 waits until the other ranks have written their files, and then removes the marker. Only after that
-are older checkpoints deleted. The waiting uses no collective, since one rank may save alone.
+are older checkpoints deleted. The waiting uses no collective, since scripts often call
+`save_state` on the main process alone.
 """
 
 import contextlib
@@ -28,8 +29,6 @@ from paraminit.integrations.trainers.wrappers import Stock, around, named
 from paraminit.ranks import launcher
 from paraminit.saving.attendance import Attendance
 
-# How long the first rank waits for the others to begin, once it has written its own files.
-BEGIN_SECONDS = 10.0
 FINISH_SECONDS = 1800.0
 _OF_TRAINER = re.compile(r"checkpoint-(\d+)")
 _this_thread = threading.local()
@@ -37,20 +36,22 @@ _told: set[tuple[Path, str]] = set()
 
 
 class _Writing:
-    """This rank's part in one checkpoint."""
+    """This rank's part in one checkpoint. Ranks that have made theirs are waited for."""
 
-    def __init__(self, folder: Path, is_main: bool, to_begin: float) -> None:
-        self.folder, self._is_main, self._to_begin = folder, is_main, to_begin
+    def __init__(self, folder: Path, is_main: bool) -> None:
+        self.folder, self._is_main = folder, is_main
         self._attendance = Attendance(folder.name)
-        if is_main:
-            folder.mkdir(parents=True, exist_ok=True)
-            (folder / MARKER).touch()
+
+    def mark(self) -> None:
+        if self._is_main:
+            self.folder.mkdir(parents=True, exist_ok=True)
+            (self.folder / MARKER).touch()
 
     @contextlib.contextmanager
     def last_file(self) -> Iterator[None]:
         self._attendance.finish()
         is_main, self._is_main = self._is_main, False
-        if is_main and not self._attendance.wait_for_the_others(self._to_begin, FINISH_SECONDS):
+        if is_main and not self._attendance.wait_for_the_others(FINISH_SECONDS):
             raise TimeoutError(
                 f"{self.folder} is unfinished: another rank has not written its files after "
                 f"{FINISH_SECONDS:.0f} s. No earlier checkpoint was deleted."
@@ -71,8 +72,9 @@ def _save_checkpoint(stock: Stock, *args: Any, **kwargs: Any) -> Any:
     trainer = given["self"]
     root = saving_targets.run_folder(trainer, given["trial"])
     folder = Path(root, f"checkpoint-{trainer.state.global_step}")
-    writing = _this_thread.writing = _Writing(folder, trainer.args.should_save, BEGIN_SECONDS)
+    writing = _this_thread.writing = _Writing(folder, trainer.args.should_save)
     try:
+        writing.mark()
         if trainer.args.should_save:  # an earlier one would vouch for files that are being replaced
             (folder / TRAINER_STATE).unlink(missing_ok=True)
         result = stock(*args, **kwargs)
@@ -129,8 +131,8 @@ def _save_state(stock: Stock, *args: Any, **kwargs: Any) -> Any:
     if not project.automatic_checkpoint_naming:
         if call.arguments["output_dir"] is None:
             return stock(*args, **kwargs)
-        # Scripts often make this call on the main process alone, which must not slow them down.
-        writing = _Writing(Path(call.arguments["output_dir"]), is_main, to_begin=0)
+        writing = _Writing(Path(call.arguments["output_dir"]), is_main)
+        writing.mark()
         result = stock(*args, **kwargs)
         writing.finish()
         return result
@@ -143,8 +145,9 @@ def _save_state(stock: Stock, *args: Any, **kwargs: Any) -> Any:
             f"Checkpoint directory {folder} already exists. Set "
             "accelerator.project_configuration.iteration to the number to go on with."
         )
+    writing = _Writing(Path(folder), is_main)
     accelerator.wait_for_everyone()
-    writing = _Writing(Path(folder), is_main, FINISH_SECONDS)
+    writing.mark()
     call.arguments["output_dir"], project.automatic_checkpoint_naming = folder, False
     try:
         result = stock(*call.args, **call.kwargs)

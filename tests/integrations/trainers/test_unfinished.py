@@ -137,9 +137,10 @@ def failing_and_resuming(watch, output, folder):
     dist.barrier()
     trainer = trainer_for(watch, folder, output, "ddp", **options)
     trainer.train(resume_from_checkpoint=True)
-    if rank() == 0:  # as a callback may have it do
-        with mock.patch.object(unfinished, "BEGIN_SECONDS", 0.1):
-            trainer._save_checkpoint(trainer.model, None)
+    if rank() == 0:  # as scripts do under DDP
+        trainer.accelerator.save_state(output / "alone")
+        assert MARKER not in os.listdir(output / "alone")
+        shutil.rmtree(output / "alone")
 
 
 @pytest.mark.slow
