@@ -7,6 +7,7 @@ collective. `saving/serving.py` says how the values then reach rank 0.
 import contextlib
 import functools
 import threading
+from collections import OrderedDict
 from collections.abc import Iterator
 from typing import Any
 
@@ -17,6 +18,7 @@ from paraminit import engines
 from paraminit._compat import saving_targets
 from paraminit.integrations.trainers import writers
 from paraminit.integrations.trainers.wrappers import Stock, around, named
+from paraminit.modules.holdings import walk
 from paraminit.saving import fsdp1_optimizer, state_dicts
 from paraminit.saving.serving import Service
 from paraminit.saving.state_dicts import DECLINED
@@ -33,9 +35,8 @@ def served(model: nn.Module) -> Iterator[None]:
     service = _this_thread.service = Service()
     try:
         with writers.streamed(threads=1), contextlib.ExitStack() as undo:
-            if engines.named("fsdp1").is_wrapper(model) and "state_dict" not in vars(model):
-                vars(model)["state_dict"] = functools.partial(_fsdp1_state_dict, model)
-                undo.callback(vars(model).pop, "state_dict", None)
+            if _is_fsdp1(model) and "state_dict" not in vars(model):
+                _set_state_dict(model, functools.partial(_fsdp1_state_dict, model, undo), undo)
             yield
         service.finish()
     except BaseException as error:
@@ -82,16 +83,46 @@ def _gather_fsdp1_optimizer(stock: Stock, *args: Any, **kwargs: Any) -> Any:
     return stock(*args, **kwargs) if state is DECLINED else state
 
 
-def _fsdp1_state_dict(root: nn.Module, *args: Any, **kwargs: Any) -> Any:
+def _set_state_dict(module: nn.Module, method: Stock, undo: contextlib.ExitStack) -> None:
+    vars(module)["state_dict"] = method
+    undo.callback(vars(module).pop, "state_dict", None)
+
+
+def _fsdp1_state_dict(
+    root: nn.Module, undo: contextlib.ExitStack, *args: Any, **kwargs: Any
+) -> Any:
     del vars(root)["state_dict"]
     service, state = _take_service(), DECLINED
     if service and not args and not kwargs and _goes_to_rank_0(root, "state_dict_config"):
         state = state_dicts.of_fsdp1(service, root)
-    return root.state_dict(*args, **kwargs) if state is DECLINED else state
+    if state is DECLINED:
+        return root.state_dict(*args, **kwargs)
+    # PEFT asks each of its `modules_to_save` for a state dict again, which would gather that unit.
+    entries = dict(state)
+    for name, module in walk(root):
+        if _is_fsdp1(module):
+            own = saving_targets.fsdp1_key(f"{name}." if name else "")
+            _set_state_dict(module, functools.partial(_part_of, entries, own), undo)
+    return state
+
+
+def _part_of(
+    entries: dict[str, Any], own: str, destination: Any = None, prefix: str = "", **_: Any
+) -> Any:
+    """What `state_dict` gives for the module whose keys in `entries` begin with `own`."""
+    destination = OrderedDict() if destination is None else destination
+    for key, value in entries.items():
+        if key.startswith(own):
+            destination[prefix + key.removeprefix(own)] = value
+    return destination
+
+
+def _is_fsdp1(module: nn.Module) -> bool:
+    return engines.named("fsdp1").is_wrapper(module)
 
 
 def _goes_to_rank_0(root: Any, which: str) -> bool:
-    if not engines.named("fsdp1").is_wrapper(root):
+    if not _is_fsdp1(root):
         return False
     settings = root.get_state_dict_type(root)
     config = getattr(settings, which)

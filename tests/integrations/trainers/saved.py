@@ -9,6 +9,7 @@ from unittest import mock
 import peft
 import torch
 import torch.distributed as dist
+from accelerate.state import AcceleratorState
 from transformers import AutoTokenizer, Trainer, set_seed
 
 from paraminit.saving import serving, streaming
@@ -20,9 +21,9 @@ from tests.zero import quick_deepspeed
 GATHER_FLAG = "stage3_gather_16bit_weights_on_model_save"
 
 
-def with_adapter(folder, dtype):
+def with_adapter(folder, dtype, whole=("lm_head",)):
     config = peft.LoraConfig(
-        r=3, target_modules=["q_proj"], modules_to_save=["lm_head"], init_lora_weights=False
+        r=3, target_modules=["q_proj"], modules_to_save=list(whole), init_lora_weights=False
     )
     return peft.get_peft_model(causal_lm(folder, dtype), config)
 
@@ -97,6 +98,7 @@ def _twice(script, root, *args, **kwargs):
     for name, is_enabled in (("plain", False), ("ours", True)):
         with counting_what_is_served() as sizes:
             outcome = be_script(script, is_enabled, root / "output", *args, **kwargs)
+        AcceleratorState._reset_state()
         dist.barrier()
         if rank() == 0:
             (root / "output").rename(root / name)

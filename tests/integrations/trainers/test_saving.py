@@ -1,5 +1,6 @@
 """With the line, trainers write the files that they write without it, and gather nothing."""
 
+import functools
 import itertools
 from unittest import mock
 
@@ -53,7 +54,9 @@ def test_trainer_writes_the_same_files(engine, bf16, ranks, tied_llama, tmp_path
 
 @pytest.mark.parametrize(("engine", "bf16"), cases(ENGINES, (False, True), quick=[("fsdp2", True)]))
 def test_saving_an_adapter_moves_no_base_weight(engine, bf16, llama, tmp_path):
-    sizes = compare(with_trainer, tmp_path, llama, engine, load=with_adapter, bf16=bf16)
+    # Without the line, rank 0 alone would gather an FSDP1 unit of `modules_to_save`, and hang.
+    load = functools.partial(with_adapter, whole=()) if engine == "fsdp1" else with_adapter
+    sizes = compare(with_trainer, tmp_path, llama, engine, load=load, bf16=bf16)
     adapter = load_file(tmp_path / "ours/final/adapter_model.safetensors")
     assert sizes[0] == sizes[-1] == sum(each.nbytes for each in adapter.values())
 
@@ -64,6 +67,26 @@ def test_saving_an_adapter_moves_no_base_weight(engine, bf16, llama, tmp_path):
 def test_accelerate_writes_the_same_files(engine, backend, tied_llama, tmp_path):
     sizes = compare(with_accelerate, tmp_path, tied_llama, engine, backend=backend, ranks=3)
     assert len(sizes) == (2 if engine == "zero3" else 4) and all(sizes)
+
+
+def with_whole_head(watch, output, folder):
+    trainer = trainer_for(watch, folder, output, "fsdp1", load=with_adapter)
+    trainer.train()
+    gathered = trainer.accelerator.get_state_dict(trainer.model)
+    if rank() == 0:
+        found = load_file(output / "checkpoint-2/adapter_model.safetensors")
+        expected = {
+            key.replace(".modules_to_save", "").replace(".default", ""): value
+            for key, value in gathered.items()
+            if ".default" in key
+        }
+        assert "base_model.model.lm_head.weight" in expected
+        torch.testing.assert_close(found, expected, rtol=0, atol=0)
+
+
+@slow
+def test_fsdp1_saves_an_adapter_with_modules_to_save(llama, tmp_path):
+    run_on_gpus(2, be_script, with_whole_head, True, tmp_path, llama, backend="nccl", timeout=90)
 
 
 def with_buffer(folder, dtype):
