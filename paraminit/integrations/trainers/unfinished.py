@@ -18,7 +18,6 @@ from typing import Any
 
 from paraminit._compat import saving_targets, targets
 from paraminit._compat.frames import script_depth
-from paraminit.integrations.trainers import resuming  # noqa: F401  # whose wrapper goes inside
 from paraminit.integrations.trainers.checkpoint_folders import (
     MARKER,
     TRAINER_STATE,
