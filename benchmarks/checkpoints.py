@@ -4,7 +4,8 @@ python -m benchmarks.checkpoints [fsdp2] [fsdp1] [zero3] [--layers 16] [--repeat
 
 The Llama has 308M float32 parameters, and AdamW has taken one step. Each figure is the slower or
 fuller rank's. Memory is what the rank gains, on the host and the device together. The clock stops
-when the call has returned on both ranks. Without GPUs, they are simulated.
+when the call has returned on both ranks. A resume is timed in new processes, from `train()` to the
+first step, and its memory is that above what the rank keeps. Without GPUs, they are simulated.
 """
 
 import argparse
@@ -15,9 +16,9 @@ import os
 import shutil
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import peft
 import torch
@@ -27,7 +28,7 @@ from transformers import AutoModelForCausalLM, Trainer, TrainingArguments
 
 import paraminit
 from benchmarks.harness import MIB, resident, table
-from benchmarks.trainers import _M_MMAP_THRESHOLD, ZERO3
+from benchmarks.trainers import _M_MMAP_THRESHOLD, ZERO3, _FirstStep, _Stop
 from paraminit import rng
 from tests.gpu import SIMULATED, run_on_gpus, simulator
 
@@ -57,57 +58,69 @@ def measure(work: Callable[[], object]) -> Run:
     began = time.perf_counter()
     work()
     dist.barrier()
-    seconds, peak = time.perf_counter() - began, resident("VmHWM") - on_host
+    seconds, peak = time.perf_counter() - began, resident("VmHWM") - max(on_host, resident("VmRSS"))
     if not SIMULATED:
-        peak += (torch.cuda.max_memory_allocated() - on_device) / MIB
+        kept = max(on_device, torch.cuda.memory_allocated())
+        peak += (torch.cuda.max_memory_allocated() - kept) / MIB
     return Run(seconds, peak)
 
 
-def job(folder: str, engine: str, is_lora: bool, repeats: int) -> dict[tuple[str, bool], Run]:
-    """Runs on each rank. One trained model serves both methods, which take turns."""
+def new_trainer(folder: str, engine: str, is_lora: bool, steps: int) -> Trainer:
     ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, MIB)  # so that the peak is of memory in use
     if SIMULATED:
         simulator.stop_checking_copies()
     if "fsdp" in engine:
         os.environ["ACCELERATE_USE_FSDP"] = "true"  # as `accelerate launch` does
     transformers.logging.disable_progress_bar()
-    output = f"{folder}/output"
     options = {"report_to": "none", "save_strategy": "no", "per_device_train_batch_size": 1}
-    arguments = TrainingArguments(output, max_steps=1, **options, **ENGINES[engine])
-    with paraminit.enable(), contextlib.redirect_stdout(None):
-        model = AutoModelForCausalLM.from_pretrained(f"{folder}/model")
-        if is_lora:
-            model = peft.get_peft_model(model, peft.LoraConfig(target_modules="all-linear"))
-        rows = [dict.fromkeys(("input_ids", "labels"), torch.arange(2))] * 2
-        (trainer := Trainer(model, arguments, train_dataset=rows)).train()
+    arguments = TrainingArguments(f"{folder}/output", max_steps=steps, **options, **ENGINES[engine])
+    model = AutoModelForCausalLM.from_pretrained(f"{folder}/model")
+    if is_lora:
+        model = peft.get_peft_model(model, peft.LoraConfig(target_modules="all-linear"))
+    rows = [dict.fromkeys(("input_ids", "labels"), torch.arange(2))] * 4
+    return Trainer(model, arguments, train_dataset=rows)
 
-    works: dict[str, Callable[[], Any]] = {"LoRA `save_model`": trainer.save_model}
+
+def saves(folder: str, engine: str, is_lora: bool, repeats: int) -> dict[tuple[str, bool], Run]:
+    """Runs on each rank. One trained model serves both methods, which take turns."""
+    with paraminit.enable(), contextlib.redirect_stdout(None):
+        (trainer := new_trainer(folder, engine, is_lora, steps=1)).train()
+    works = {"LoRA " * is_lora + "`save_model`": lambda: trainer.save_model()}
     if not is_lora:
-        works = {
-            "`save_model`": trainer.save_model,
-            "checkpoint": lambda: trainer._save_checkpoint(trainer.model, None),
-            "resume": lambda: resume(trainer, f"{output}/checkpoint-1"),
-        }
+        works["checkpoint"] = lambda: trainer._save_checkpoint(trainer.model, None)
     runs: dict[tuple[str, bool], list[Run]] = {}
     for is_enabled in (False, True) * repeats:
+        if dist.get_rank() == 0:
+            shutil.rmtree(trainer.args.output_dir, ignore_errors=True)
         for name, work in works.items():
+            os.sync()  # so that no row pays for the writes of the one before
             with paraminit.enable() if is_enabled else contextlib.nullcontext():
                 runs.setdefault((name, is_enabled), []).append(measure(work))
-            os.sync()  # so that no row pays for the writes of the one before
-        if dist.get_rank() == 0:
-            shutil.rmtree(output)
-    return {
-        key: Run(min(each).seconds, max(run.peak for run in each)) for key, each in runs.items()
-    }
+    return {key: Run(min(each).seconds, max(r.peak for r in each)) for key, each in runs.items()}
 
 
-def resume(trainer: Any, folder: str) -> None:
-    """What `train(resume_from_checkpoint=)` does once the engine is there."""
-    if trainer.is_deepspeed_enabled:
-        trainer.model_wrapped.load_checkpoint(folder)
-    else:
-        trainer._load_from_checkpoint(folder, trainer.model_wrapped)
-    trainer._load_optimizer_and_scheduler(folder)
+def resume(folder: str, engine: str, is_enabled: bool) -> Run:
+    """Runs on each rank."""
+
+    def until_the_first_step() -> None:
+        with contextlib.suppress(_FirstStep):
+            trainer.train(resume_from_checkpoint=True)
+
+    with paraminit.enable() if is_enabled else contextlib.nullcontext():
+        (trainer := new_trainer(folder, engine, False, steps=2)).add_callback(_Stop)
+        return measure(until_the_first_step)
+
+
+def compare(folder: str, engine: str, repeats: int) -> Iterator[list[str]]:
+    for is_lora in (True, False):
+        ranks = run_on_gpus(2, saves, folder, engine, is_lora, repeats, timeout=900)
+        for name in dict.fromkeys(name for name, _ in ranks[0]):
+            yield _row(name, *([runs[name, on] for runs in ranks] for on in (False, True)))
+    os.sync()
+    for path in Path(folder).glob("output/checkpoint-1/**/*.*"):  # both read from the page cache
+        with path.open("rb") as file, open(os.devnull, "wb") as nowhere:
+            shutil.copyfileobj(file, nowhere)
+    yield _row("resume", *(run_on_gpus(2, resume, folder, engine, on) for on in (False, True)))
 
 
 def save(folder: str, layers: int) -> None:
@@ -129,21 +142,15 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         save(folder, options.layers)
         for engine in options.engines:
-            rows = []
-            for is_lora in (False, True):
-                ranks = run_on_gpus(2, job, folder, engine, is_lora, options.repeats, timeout=900)
-                for name in dict.fromkeys(name for name, _ in ranks[0]):
-                    rows.append(
-                        [name, *_row(*([r[name, on] for r in ranks] for on in (False, True)))]
-                    )
+            rows = list(compare(folder, engine, options.repeats))
             header = ["Stock seconds", "`enable()` seconds", "Ratio", "Stock MiB", "`enable()` MiB"]
             print(f"\n{table([engine, *header], rows)}", flush=True)
 
 
-def _row(stock: list[Run], own: list[Run]) -> list[str]:
+def _row(name: str, stock: list[Run], own: list[Run]) -> list[str]:
     theirs, ours = max(stock).seconds, max(own).seconds
     peaks = (f"{max(run.peak for run in runs):,.0f}" for runs in (stock, own))
-    return [f"{theirs:.2f}", f"{ours:.2f}", f"{theirs / ours:.1f}×", *peaks]
+    return [name, f"{theirs:.2f}", f"{ours:.2f}", f"{theirs / ours:.1f}×", *peaks]
 
 
 if __name__ == "__main__":

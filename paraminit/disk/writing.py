@@ -40,7 +40,7 @@ class Access(NamedTuple):
 
 
 class NewFile:
-    """A file that does not exist yet. It is on the disk once `finish` has returned."""
+    """A file that does not exist yet. It is on the disk once `finish` has flushed it."""
 
     def __init__(self, path: Path, access: Access | None = None) -> None:
         flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
@@ -63,10 +63,11 @@ class NewFile:
             with contextlib.suppress(OSError):  # it is only a hint
                 os.posix_fadvise(self._descriptor, begin, end - begin, os.POSIX_FADV_DONTNEED)
 
-    def finish(self) -> None:
+    def finish(self, *, flush: bool = True) -> None:
         """Network file systems may report a failed write only here."""
         assert self._descriptor is not None
-        os.fsync(self._descriptor)
+        if flush:
+            os.fsync(self._descriptor)
         descriptor, self._descriptor = self._descriptor, None
         os.close(descriptor)
 

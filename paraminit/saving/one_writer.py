@@ -100,7 +100,8 @@ def _output_to(path: Path) -> Iterator[streaming.Output]:
     try:
         with contextlib.closing(streaming.Output(file)) as output:
             yield output
-            output.finish()
+            # The libraries do not wait for the disk. That is needed only before a file is replaced.
+            output.finish(flush=first != path)
         if first != path:
             first.replace(path)
     except BaseException:

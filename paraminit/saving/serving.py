@@ -142,13 +142,15 @@ class Service:
     def _delivery(self, number: int, box: Region, chunk: torch.Tensor | None) -> Delivery:
         held, layout = self._held[number], View.contiguous(shape_of(box))
         own, expected = [], dict[int, list[Place]]()
-        for part, rank in self._parts_in(number, box):
+        for part, rank in (parts := self._parts_in(number, box)):
             place = Place(layout.box(relative(part, box)), held.dtype)
             if rank == self._rank:
                 own.append(Part(place, functools.partial(held.read, part)))
             else:
                 expected.setdefault(rank, []).append(place)
-        return Delivery(0, layout.numel * held.dtype.itemsize, own, True, chunk, expected)
+        senders, size = {rank for _, rank in parts}, layout.numel * held.dtype.itemsize
+        only_sender = senders.pop() if len(senders) == 1 else None
+        return Delivery(0, size, own, True, chunk, expected, only_sender)
 
 
 class _Remote:

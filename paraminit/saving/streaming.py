@@ -161,9 +161,9 @@ class Output:
             self._is_threaded = False
             self._file.append(data)
 
-    def finish(self) -> None:
+    def finish(self, *, flush: bool = True) -> None:
         self._wait(0)
-        self._file.finish()
+        self._file.finish(flush=flush)
 
     def _wait(self, still_pending: int) -> None:
         while len(self._pending) > still_pending:

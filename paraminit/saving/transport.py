@@ -3,6 +3,7 @@
 Where the process group can send from the host, each part goes straight to the writer. NCCL would
 open a connection, with buffers on the GPU, for each such pair of ranks. So there each rank puts its
 parts into a chunk of zeros, and a reduce adds the chunks up over connections that are already open.
+A chunk that one rank holds all of is broadcast, which is cheaper.
 """
 
 import contextlib
@@ -46,7 +47,7 @@ class Part(NamedTuple):
 
 
 class Delivery(NamedTuple):
-    """One chunk of `size` bytes, as this rank sees it. Only its writer has the last two fields."""
+    """One chunk of `size` bytes, as this rank sees it. Only its writer has `chunk` and `expected`."""
 
     writer: int
     size: int
@@ -55,6 +56,8 @@ class Delivery(NamedTuple):
     chunk: torch.Tensor | None = None
     expected: Mapping[int, list[Place]] = {}
     """Where the parts of each other rank go."""
+    only_sender: int | None = None
+    """The rank that holds all of the chunk, if every rank knows of one."""
 
 
 class Transport:
@@ -138,9 +141,19 @@ class _Summed(Transport):
 
     def _deliver(self, deliveries: list[Delivery]) -> None:
         for delivery in deliveries:
-            if delivery.has_senders:
+            if delivery.only_sender is not None:
+                self._broadcast(delivery, delivery.only_sender)
+            elif delivery.has_senders:
                 self._add_up(delivery)
             self._read_own(delivery)
+
+    def _broadcast(self, delivery: Delivery, sender: int) -> None:
+        with self._going_on():
+            for part in delivery.parts:
+                part.read(part.place.within(self._sum))
+        dist.broadcast(values := self._sum[: delivery.size], sender)
+        if delivery.chunk is not None:
+            delivery.chunk[: delivery.size].copy_(values)
 
     def _add_up(self, delivery: Delivery) -> None:
         total = self._sum[: delivery.size].zero_()

@@ -45,7 +45,7 @@ def compare(script, root, *args, **kwargs):
 
 @pytest.mark.parametrize(
     ("engine", "bf16", "ranks"),
-    cases(ENGINES, (False, True), (2, 3), quick=[("fsdp1", True, 3), ("zero3", True, 2)]),
+    cases(ENGINES, (False, True), (2, 3), quick=[("fsdp1", True, 2), ("zero3", True, 2)]),
 )
 def test_trainer_writes_the_same_files(engine, bf16, ranks, tied_llama, tmp_path):
     sizes = compare(with_trainer, tmp_path, tied_llama, engine, bf16=bf16, ranks=ranks)
