@@ -47,7 +47,7 @@ class Part(NamedTuple):
 
 
 class Delivery(NamedTuple):
-    """One chunk of `size` bytes, as this rank sees it. Only its writer has `chunk` and `expected`."""
+    """One chunk of `size` bytes, as this rank sees it. Its writer has `chunk` and `expected`."""
 
     writer: int
     size: int

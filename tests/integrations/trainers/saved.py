@@ -98,7 +98,7 @@ def _twice(script, root, *args, **kwargs):
     for name, is_enabled in (("plain", False), ("ours", True)):
         with counting_what_is_served() as sizes:
             outcome = be_script(script, is_enabled, root / "output", *args, **kwargs)
-        AcceleratorState._reset_state()
+        AcceleratorState._reset_state(reset_partial_state=True)
         dist.barrier()
         if rank() == 0:
             (root / "output").rename(root / name)

@@ -272,6 +272,13 @@ def test_a_checkpoint_resumes_without_the_line(engine, llama, tmp_path):
     torch.testing.assert_close(run(False, f"{tmp_path}/checkpoint-2"), unbroken, rtol=0, atol=0)
 
 
+def test_a_release_that_lacks_a_saving_function_leaves_the_line_on(llama, monkeypatch):
+    monkeypatch.delattr(transformers.trainer_utils, "sort_checkpoints")
+    monkeypatch.delattr(Trainer, "_save_checkpoint")
+    with paraminit.enable():
+        assert paraminit.is_lazy(causal_lm(llama, torch.float32))
+
+
 def merged(folder):
     torch.manual_seed(0)
     return with_adapter(folder, torch.float32).merge_and_unload()
