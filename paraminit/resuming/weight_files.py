@@ -85,7 +85,7 @@ def _by_full_name(model: nn.Module, adapter: str, file: Path) -> dict[str, torch
     """The tensors of an adapter that is not the active one. Its file leaves its name out."""
     (checkpoint,) = open_as_stored(file)
     entries = find_entries(model)
-    aliases = _Named(model, adapter).aliases(entries, list(checkpoint.tensors))
+    aliases = Adapters(model, adapter).aliases(entries, list(checkpoint.tensors))
     found: dict[str, torch.Tensor] = {}
     for key, source in checkpoint.tensors.items():
         if source.shape == (0,):  # ZeRO-3 does not gather frozen weights for `Trainer`
@@ -99,9 +99,3 @@ def _by_full_name(model: nn.Module, adapter: str, file: Path) -> dict[str, torch
 
 def _prompt_table(adapter: str) -> str:
     return f"prompt_encoder.{adapter}.embedding.weight"
-
-
-class _Named(Adapters):
-    def __init__(self, model: nn.Module, adapter: str) -> None:
-        super().__init__(model)
-        self._active = re.escape(adapter)

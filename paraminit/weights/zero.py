@@ -77,7 +77,8 @@ class ZeroSave:
         if self.model.get("ds_autoep_layers") or self.model.get("autoep_layers"):
             raise self._is_parallel("AutoEP layers")
         self.is_stage_3 = self._file("model", 0).path.name.startswith("zero_pp_rank")
-        self.has_optimizer_files = bool(self._files["optim"])
+        # Stage 0 keeps its optimizer in the model's file, so any others are from an older save.
+        self.has_optimizer_files = bool(self._files["optim"]) and not self.model.get("optimizer")
 
     def checkpoint(self) -> Checkpoint:
         checkpoint = Checkpoint(str(self._folder), {})

@@ -74,6 +74,8 @@ def a_folder_that_was_saved_over_is_left_to_stock(first, second, folder):
     saved(first, folder, seed=2)
     expected = saved(second, folder)
     assert resumed(second, folder) == resumed(second, folder, enabled=False) == (expected, [])
+    other = "zero3" if first.startswith("zero") else first
+    assert resumed(other, folder)[0] == pytest.approx(expected, rel=1e-4)
 
 
 def keywords_leave_the_optimizer_out(folder):

@@ -17,14 +17,15 @@ _USUAL_NAME = re.compile(r"(^|[._])(lora|adapters?|prompt_encoder)([._\d]|$)", r
 class Adapters:
     """PEFT moves a layer's weights under `base_layer`, and saves an adapter without its name."""
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, saved: str | None = None) -> None:
+        """`saved` is the adapter that a checkpoint is of, by default the first active one."""
         layers: list[Any] = [m for _, m in walk(model) if hasattr(type(m), "adapter_layer_names")]
         kinds = {kind for layer in layers for kind in layer.adapter_layer_names}
         others = {name for layer in layers for name in getattr(layer, "other_param_names", ())}
         active = [name for layer in layers for name in layer.active_adapters]
         self.has_layers = bool(layers)
         self._kinds, self._others = _any_of(kinds - {"modules_to_save"}), _any_of(others)
-        self._active = _any_of(active[:1])
+        self._active = _any_of([saved] if saved else active[:1])
 
     @staticmethod
     def is_named_so(name: str) -> bool:
