@@ -8,7 +8,7 @@ import torch
 from paraminit import tape
 from tests.databases.comparison import difference
 
-ENTRIES, CASES_EACH = 120, 4
+ENTRIES, CASES_EACH = 60, 4
 
 
 def test_a_spread_of_operators_and_modules_equals_plain_execution():

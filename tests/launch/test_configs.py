@@ -48,6 +48,7 @@ def test_the_experts_example_trains_as_one_process_would_and_resumes_in_another_
     assert losses(first) | losses(second) == pytest.approx(losses(alone), abs=0.01)
 
 
+@pytest.mark.slow  # it compiles with Inductor
 def test_the_pretraining_example_trains_as_one_process_would_in_bf16(plain):
     output = train(2, *TINY, "--config", CONFIGS / "pretrain.yaml", "--steps", 3)
     assert printed_fingerprint(output) == plain.fingerprint

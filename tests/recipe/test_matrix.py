@@ -21,23 +21,19 @@ def weights(tmp_path_factory):
     return path
 
 
-@pytest.fixture(scope="module")
-def results(weights):
-    return run_ranks(2, matrix.train_all, CASES, weights, timeout=900)
-
-
 def assert_like_one_process(case, results, weights):
     expected_losses, expected_weights = matrix.train_plainly(case, weights)
     for losses, trained, applied in (result[case] for result in results):
-        torch.testing.assert_close(losses, expected_losses, atol=1e-5, rtol=1e-5)
-        torch.testing.assert_close(trained, expected_weights, atol=1e-5, rtol=1e-4)
+        named = f"{case}: {{}}".format
+        torch.testing.assert_close(losses, expected_losses, atol=1e-5, rtol=1e-5, msg=named)
+        torch.testing.assert_close(trained, expected_weights, atol=1e-5, rtol=1e-4, msg=named)
         assert applied == {
             "modes": MODES[case.checkpointing],
             "stored": case.storage != "none",
             "low": case.norms in ("low", "both"),
             "fast": case.norms in ("fast", "both"),
             "compiled": case.compile != "eager",
-        }
+        }, case
 
 
 def test_the_cases_cover_every_pair_that_is_not_refused():
@@ -47,9 +43,13 @@ def test_the_cases_cover_every_pair_that_is_not_refused():
     assert len(covered) == pairs - len(matrix.STORAGE) - 1
 
 
-@pytest.mark.parametrize("case", CASES, ids=str)
-def test_ranks_train_as_one_process_does(case, results, weights):
-    assert_like_one_process(case, results, weights)
+@pytest.mark.parametrize(
+    "cases", [CASES[::2], pytest.param(CASES[1::2], marks=pytest.mark.slow)], ids=["half", "rest"]
+)
+def test_ranks_train_as_one_process_does(cases, weights):
+    results = run_ranks(2, matrix.train_all, cases, weights, timeout=900)
+    for case in cases:
+        assert_like_one_process(case, results, weights)
 
 
 @pytest.mark.slow

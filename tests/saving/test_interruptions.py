@@ -89,7 +89,9 @@ def kill_before_each_call(root, old_files, new_files):
     return [outcome for outcome, _ in itertools.groupby(seen)]
 
 
-@pytest.mark.parametrize(("old_files", "new_files"), [(1, 1), (2, 2), (0, 2)])
+@pytest.mark.parametrize(
+    ("old_files", "new_files"), [pytest.param(1, 1, marks=pytest.mark.slow), (2, 2), (0, 2)]
+)
 def test_a_kill_before_any_call_leaves_one_whole_save(old_files, new_files, in_memory):
     (seen,) = run_ranks(1, kill_before_each_call, in_memory, old_files, new_files, backend=None)
     before = [(1, 1), (None, 1)] if old_files else [(None, None)]

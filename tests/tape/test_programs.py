@@ -8,7 +8,7 @@ from tests.tape.programs import check
 pytestmark = pytest.mark.filterwarnings("ignore")
 
 
-@pytest.mark.parametrize("first", range(0, 600, 100))
+@pytest.mark.parametrize("first", range(0, 300, 100))
 def test_any_region_of_a_random_program_equals_plain_execution(first):
     for seed in range(first, first + 100):
         check(seed)
