@@ -10,6 +10,7 @@ Each request ends with an all-reduce that carries errors, so all ranks raise if 
 must call no collective of its own while the others serve.
 """
 
+import contextlib
 import functools
 import gc
 import math
@@ -82,10 +83,10 @@ class Service:
         self._exchange(_END, (), None)
 
     def fail(self, error: BaseException) -> None:
+        """Take part in one more request, and end it with `error` on every rank."""
         if self.is_running:
-            with self._lock:
-                self.is_running = False
-                self._peers.tell(error)
+            with contextlib.suppress(type(error)):  # the caller raises it
+                self._exchange(_END, (), None, error)
 
     def read(self, number: int, region: Region, out: torch.Tensor) -> None:
         held = self._held[number]
@@ -122,22 +123,31 @@ class Service:
         parts = ((overlap(own, box), rank) for own, rank in self._holders[number])
         return [(part, rank) for part, rank in parts if part is not None]
 
-    def _exchange(self, number: int, box: Region, chunk: torch.Tensor | None) -> None:
-        """One request. Only rank 0's arguments count."""
+    def _request(self, number: int, box: Region) -> list[int]:
+        """Rank 0's tensor number, followed by the start and stop of each side of its box."""
         numbers = [number, *(end for side in box for end in (side.start, side.stop))]
         numbers += [0] * (self._request_length - len(numbers))
-        with self._lock:
-            self.is_running = False  # if this raises, it does on every rank
-            with self._peers.together() as ballot, self._peers.collectives(ballot):
-                number, *ends = self._peers.first_tensor(
-                    torch.tensor(numbers, device="cpu")
-                ).tolist()
-                if number == _END:
-                    return
-                box = tuple(map(slice, ends[::2], ends[1::2]))[: len(self._held[number].shape)]
-                if errors := self._carrier.deliver([self._delivery(number, box, chunk)]):
+        return self._peers.first_tensor(torch.tensor(numbers, device="cpu")).tolist()
+
+    def _exchange(
+        self,
+        number: int,
+        box: Region,
+        chunk: torch.Tensor | None,
+        error: BaseException | None = None,
+    ) -> None:
+        """One request. Only rank 0's `number` and `box` count."""
+        errors = [] if error is None else [error]
+        with self._lock, self._peers.uninterrupted():
+            self.is_running = False  # if the block below raises, it does on every rank
+            with self._peers.together():
+                number, *ends = self._request(number, box)
+                if number != _END:
+                    box = tuple(map(slice, ends[::2], ends[1::2]))[: len(self._held[number].shape)]
+                    errors += self._carrier.deliver([self._delivery(number, box, chunk)])
+                if errors:
                     raise errors[0]
-            self.is_running = True
+            self.is_running = number != _END
 
     def _delivery(self, number: int, box: Region, chunk: torch.Tensor | None) -> Delivery:
         held, layout = self._held[number], View.contiguous(shape_of(box))
