@@ -5,7 +5,6 @@ a tensor, and never over those that only replicate it, so each element counts on
 """
 
 import functools
-import re
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any, NamedTuple
@@ -16,6 +15,7 @@ from torch import Tensor, nn
 
 from paraminit import engines
 from paraminit._compat import zero
+from paraminit._compat.mesh_axes import pipeline_axis
 from paraminit._compat.torch_dist import holders_of_flat_gradients, is_flattened, root_mesh
 from paraminit.optional import is_instance
 from paraminit.parallel.ties import repeated_by_stages
@@ -23,7 +23,6 @@ from paraminit.ranks import devices, peers
 from paraminit.ranks.dtensor import is_dtensor, local, reduced
 
 Groups = tuple[dist.ProcessGroup, ...]
-_PIPELINE_DIMENSION = re.compile(r"(^|_)pp($|_)|pipe|stage", re.IGNORECASE)
 
 
 class _Gradients(NamedTuple):
@@ -175,9 +174,8 @@ def _splitting(tensor: Tensor) -> Groups:
 def _stages_of(parameters: Iterable[Tensor]) -> Groups:
     for mesh in dict.fromkeys(p.device_mesh for p in parameters if is_dtensor(p)):
         root = root_mesh(mesh)
-        for name in root.mesh_dim_names or ():
-            if _PIPELINE_DIMENSION.search(name) and name not in (mesh.mesh_dim_names or ()):
-                return (root.get_group(name),)
+        if name := pipeline_axis(root.mesh_dim_names, mesh.mesh_dim_names):
+            return (root.get_group(name),)
     return ()
 
 

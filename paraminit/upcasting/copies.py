@@ -5,7 +5,7 @@ stored weight has no memory of that dtype, and its entry is a copy.
 
 - `torch.distributed.checkpoint.load` works that way. While any copy is alive it is wrapped, so that
   it ends by storing the copies that it has filled. All ranks are there, as rounding may need.
-- Any other write is lost unless `load_state_dict` follows, so using or saving the weight raises.
+- Any other write is lost unless the weight is then loaded, so using or saving it raises.
   Writes through `.data` or NumPy show only in a hash of the copy's bytes. So while a copy is alive,
   it is hashed before each use or save of its weight, and once more when it goes.
 - A counted write to a sharded copy raises even if it changed no byte here. It may have on another
@@ -94,6 +94,7 @@ def watched_copy(stored: Bytes, key: str) -> Tensor:
         return sharded.wrap(values, stored.codes, format.shape)
     copy = sharded.wrap(values, stored.codes, format.shape)
     _watches[format] = [*_of_interest(format), _Watch(key, format, copy)]
+    format.on_load = accept_writes
     with torch_ops.plain_torch():  # autograd could not save a tensor from inference mode
         format.ticket, _by_ticket[id(format)] = torch.tensor(id(format), device="cpu"), format
     return copy
@@ -148,7 +149,7 @@ checked_codes.register_fake(lambda codes, ticket: torch.empty_like(codes))
 def _forget_if_done(format: Format) -> None:
     if not _of_interest(format):
         _watches.pop(format, None)
-        format.ticket = None
+        format.ticket = format.on_load = None
 
 
 def _of_interest(format: Format) -> list[_Watch]:

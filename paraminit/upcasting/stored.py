@@ -6,6 +6,7 @@ sets the compute dtype, and whatever asks its first parameter is told it. For th
 weight that is not scaled still has one scale, which is never read.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -39,10 +40,12 @@ class Format:
     """The parameter that took its place when the cast was removed."""
     ticket: Tensor | None = None
     """While copies of it are watched, the number by which compiled code has them checked."""
+    on_load: Callable[["Format"], None] | None = None
+    """While copies of it are watched, what to call when `paraminit.load` has given it values."""
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy of the model has no state_dict yet."""
-        return {name: value for name, value in vars(self).items() if name != "ticket"}
+        return {k: value for k, value in vars(self).items() if k not in ("ticket", "on_load")}
 
     @property
     def shape(self) -> torch.Size:
@@ -140,6 +143,11 @@ class StoredWeight:
 
     def compute_in(self, module: nn.Module) -> torch.dtype:
         return torch_module.peek(module, self.parameter_names[0]).dtype
+
+    def accept_writes(self) -> None:
+        """The weight was loaded, so earlier writes to its copies in a state_dict are not lost."""
+        if self.format.on_load:
+            self.format.on_load(self.format)
 
     def encode(self, source: tape.Source) -> dict[str, tape.Source]:
         sources = self.format.sources(source, torch.float32)

@@ -5,44 +5,66 @@ ranks' numbers have no gap. Only the size of the job shows that a file is missin
 may state it, and sharded tensors may record it. If a file is known to be missing, that is an error.
 If nothing gives the size, the checkpoint `may_lack_files`, and only a model can show that it is
 whole: then every tensor of the model must be in it, even a head.
+
+A rank in the mesh of a tensor that is whole without its file was a replica, so that file may be
+absent. The rank may have had further tensors, though, so the checkpoint `may_lack_files` then too,
+unless the names state the number of files that are there.
 """
 
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Sequence, Set
 from pathlib import Path
 
 from paraminit._compat.pickled_ranks import Ranks
 from paraminit.weights.checkpoint import refuse
 
-RANK = re.compile(r"(?<=rank)[_-]?\d+", re.IGNORECASE)
+RANK = re.compile(r"rank[_-]?(\d+)", re.IGNORECASE)
+# A rank, or a place on one axis of a mesh. Not `ep`, `cp` or `stage`, which also number saves.
+COORDINATE = re.compile(r"(rank|(?<![a-z])(?:fsdp|[dmpt]p))[_-]?(\d+)", re.IGNORECASE)
 _WORLD_SIZE = re.compile(r"world_size_(\d+)")
 STATE_THE_SIZE = (
-    "If no file is missing, put the number of ranks in their names, as in "
-    "model_world_size_8_rank_0.pt."
+    "If these files hold the whole model, put their number in each name, as in "
+    "model_world_size_2_rank_0.pt for the first of two files."
 )
+NAME_BY_RANK = "rename them to differ only in the global rank, as in model_rank0.pt."
+
+
+def coordinates(name: str) -> tuple[int, ...]:
+    """The numbers in a file's name that say which rank wrote it."""
+    return tuple(int(number) for _, number in COORDINATE.findall(name))
 
 
 def has_all_ranks(path: Path, names: Sequence[str], recorded: Collection[Ranks] = ()) -> bool:
     """Whether that is proved, for the files `names` whose sharded tensors have `recorded` this."""
-    stated = _WORLD_SIZE.search(names[0])
-    sizes = [each.size for each in recorded if each.is_whole_job]
-    sizes += [int(stated[1])] if stated else []
-    if path.is_dir():
-        # Ranks that held only copies of the others' shards need not have saved.
-        needed = [each.size for each in recorded if not each.all_hold_it]
-        needed += [int(stated[1])] if stated else []
-        _check_none_is_missing(path, names, max(needed, default=0))
-    return bool(sizes) and len(names) >= max([*sizes, *(each.size for each in recorded)])
+    stated = int(found[1]) if (found := _WORLD_SIZE.search(names[0])) else 0
+    size = max([stated, *(each.size for each in recorded)])
+    writers = _count_writers(names)
+    if (stated or any(each.is_whole_job for each in recorded)) and writers >= size:
+        return True
+    if not path.is_dir():
+        return False
+    replicas = {rank for each in recorded for rank in each.holders}
+    _check_none_is_missing(path, names, size, replicas)
+    return writers == stated
 
 
-def _check_none_is_missing(folder: Path, names: Sequence[str], count: int) -> None:
-    ranks = {int(found[0].lstrip("_-")) for name in names if (found := RANK.search(name))}
+def _count_writers(names: Sequence[str]) -> int:
+    """One rank may have written several files."""
+    return len(set(map(coordinates, names))) if all(map(RANK.search, names)) else len(names)
+
+
+def _check_none_is_missing(
+    folder: Path, names: Sequence[str], size: int, replicas: Set[int]
+) -> None:
+    advice = f"If all files are there, {NAME_BY_RANK}"
+    # Beside another coordinate, as in pp1_rank0, a rank may count within its own group.
+    are_global = all(len(coordinates(name)) <= 1 for name in names)
+    ranks = {int(found[1]) for name in names if (found := RANK.search(name))}
     # A lone number may mean something else, as in lora_rank16.
-    if len(ranks) > 1 or (ranks and count):
-        every_rank = range(max(count, max(ranks) + 1))
-        if (absent := next((rank for rank in every_rank if rank not in ranks), None)) is not None:
-            raise refuse(folder, f"it has {names[0]}, but the file of rank {absent} is missing.")
-    if len(names) < count:
-        raise refuse(
-            folder, f"{count} ranks saved it, but only {len(names)} of their files are there."
-        )
+    if are_global and (len(ranks) > 1 or (ranks and size)):
+        if absent := set(range(max(size, max(ranks) + 1))) - ranks - replicas:
+            cause = f"it has {names[0]}, but the file of rank {min(absent)} is missing."
+            raise refuse(folder, f"{cause} {advice}")
+    elif (count := _count_writers(names)) < size and len(replicas) < size:
+        cause = f"{size} ranks saved it, but only {count} of them have a file like {names[0]}."
+        raise refuse(folder, f"{cause} {advice}")

@@ -7,7 +7,7 @@ read, since the ranks may have drifted apart, or the files may be of different s
 """
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,7 @@ from typing import Any
 import torch
 
 from paraminit._compat import pickled_ranks, torch_dist
+from paraminit.errors import WeightsError
 from paraminit.tape import Source
 from paraminit.weights import nesting
 from paraminit.weights.boxes import box_at
@@ -23,7 +24,13 @@ from paraminit.weights.chunks import Chunked, Piece
 from paraminit.weights.compared import Compared, Unreadable
 from paraminit.weights.files import File
 from paraminit.weights.inert import Inert, Stored, find_inside, load_inert
-from paraminit.weights.missing_ranks import RANK, has_all_ranks
+from paraminit.weights.missing_ranks import (
+    COORDINATE,
+    NAME_BY_RANK,
+    RANK,
+    coordinates,
+    has_all_ranks,
+)
 from paraminit.weights.splits import Split, held_boxes
 
 _STATISTIC = re.compile(r"(running_mean|running_var|num_batches_tracked)$")
@@ -32,10 +39,15 @@ _LAST_NUMBER = re.compile(r"\d+(?=\D*$)")
 
 def series_of_ranks(names: Iterable[str]) -> dict[str, list[str]]:
     """The names that differ only in what may be a rank's number, by their pattern."""
+    names = sorted(names, key=lambda name: (len(name), name))
+    patterns = {name: COORDINATE.sub(r"\1*", name) for name in names}
+    counts = Counter(patterns.values())
     series = defaultdict(list)
-    for name in sorted(names, key=lambda name: (len(name), name)):
-        if number := RANK.search(name) or _LAST_NUMBER.search(name):
-            series[f"{name[: number.start()]}*{name[number.end() :]}"].append(name)
+    for name, pattern in patterns.items():
+        if RANK.search(name) or counts[pattern] > 1:
+            series[pattern].append(name)
+        elif _LAST_NUMBER.search(name):
+            series[_LAST_NUMBER.sub("*", name)].append(name)
     return series
 
 
@@ -63,7 +75,7 @@ def open_rank_files(path: Path, files: Sequence[File]) -> Checkpoint:
         for place, value in nesting.leaves(state).items():
             saved[place].append(value)
     # Files that are only numbered may as well be the same rank's at different steps.
-    has_replicas = all(RANK.search(file.path.name) for file in files)
+    has_replicas = len({coordinates(file.path.name) for file in files}) == len(files)
 
     def source_of(key: str, values: list[Any]) -> Source | None:
         if all(map(_is_dtensor, values)):
@@ -107,7 +119,7 @@ def _joined(path: Path, key: str, values: list[Inert], has_replicas: bool) -> So
         raise refuse(path, f"the shards of {key} are from different saves.")
     places = {part.coordinate for part in parts}
     if len(places) < len(parts) and not has_replicas:
-        raise refuse(path, f"several of its files hold the same shard of {key}. Keep one save.")
+        raise _same_shard(path, key)
     sizes = [1 + max(numbers) for numbers in zip(*places, strict=True)]
     pieces = []
     for part in parts:
@@ -140,9 +152,17 @@ def _joined_by_offsets(path: Path, key: str, values: list[Inert], has_replicas: 
     pieces = [piece for piece in pieces if piece.source.shape.numel()]
     distinct = _each_once(path, key, pieces)
     if len(distinct) < len(pieces) and not has_replicas:
-        raise refuse(path, f"several of its files hold the same shard of {key}. Keep one save.")
+        raise _same_shard(path, key)
     dtype = dtypes.pop() if dtypes else torch.float32
     return Chunked(path, key, torch.Size(shapes.pop()), dtype, distinct)
+
+
+def _same_shard(path: Path, key: str) -> WeightsError:
+    return refuse(
+        path,
+        f"several of its files hold the same shard of {key}. If they are of different saves, keep "
+        f"one save. If they are of one, {NAME_BY_RANK}",
+    )
 
 
 def _each_once(path: Path, key: str, pieces: list[Piece]) -> list[Piece]:

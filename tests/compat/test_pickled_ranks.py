@@ -28,8 +28,8 @@ def recorded(folder):
 
 def test_a_pickled_tensor_has_the_size_of_its_job(tmp_path):
     assert run_ranks(2, recorded, tmp_path)[0] == {
-        "default group": (2, True, True),
-        "stage": (2, True, False),
-        "other group": (2, False, True),
-        "sharded": (2, True, True),
+        "default group": (2, True, {0, 1}),
+        "stage": (2, True, set()),
+        "other group": (2, False, {0, 1}),
+        "sharded": (2, True, {0, 1}),
     }

@@ -85,9 +85,9 @@ def copy_of(saves, folder, ranks=4):
     return "in"
 
 
-def state_the_size():
+def state_the_size(size=4):
     for path in list(Path("in").iterdir()):
-        path.rename(path.with_name(f"world_size_4_{path.name}"))
+        path.rename(path.with_name(f"world_size_{size}_{path.name}"))
 
 
 @pytest.mark.parametrize("folder", ["sliced", "numbered", "experts"])
@@ -128,6 +128,66 @@ def test_a_head_in_a_missing_file_is_not_taken_for_new(folder, saves):
 def test_one_replica_is_enough_for_a_model(saves):
     assert UNPROVED in refused(copy_of(saves, "hybrid", 2), "out")
     load(model := untied(), "in")
+    assert_same(model, plainly(untied))
+
+
+def rename_all(pattern):
+    for rank, path in enumerate(sorted(Path("in").iterdir())):
+        path.rename(path.with_name(pattern.format(*divmod(rank, 2), rank=rank, nth=rank + 1)))
+
+
+@pytest.mark.parametrize("dropped", ["[23]", "[01]"])
+def test_the_advice_for_replicas_that_differ_leads_to_a_converted_folder(dropped, saves):
+    copy_of(saves, "replica")
+    state_the_size()
+    assert "Keep the files of one replica" in refused("in", "out")
+    for path in Path("in").glob(f"*rank{dropped}.pt"):
+        path.unlink()
+    expected = whole()
+    expected["lm_head.weight"][-20, 7] += dropped == "[01]"
+    load(model := untied(), "in")
+    assert torch.equal(model.lm_head.weight, expected["lm_head.weight"])
+    assert "put their number in each name" in refused("in", "out")
+    for path in list(Path("in").iterdir()):
+        path.rename(path.with_name(path.name.replace("size_4", "size_2")))
+    convert("in", "out")
+    assert_holds("out", expected)
+
+
+def test_a_stated_size_does_not_hide_a_stage_that_the_mesh_shows(saves):
+    copy_of(saves, "sliced", 2)
+    state_the_size(2)
+    assert "file of rank 2 is missing" in refused("in", "out")
+
+
+@pytest.mark.parametrize(
+    ("folder", "pattern"),
+    [
+        ("sliced", "model_pp{}_rank{}.pt"),
+        ("sliced", "pp_rank_0{}_dp_rank_0{}.pt"),
+        ("sliced", "model_pp{0}_rank{rank}.pt"),
+        ("sliced", "from_one_rank{nth}.pt"),
+        ("sliced", "model_dp2_{rank}.pt"),
+        ("hybrid", "model_dp{}_tp{}.pt"),
+    ],
+)
+def test_names_may_number_the_ranks_in_other_ways(folder, pattern, saves):
+    copy_of(saves, folder)
+    rename_all(pattern)
+    load(model := untied(), "in")
+    assert_same(model, plainly(untied))
+    for path in sorted(Path("in").iterdir())[2:]:
+        path.unlink()
+    assert re.search(f"4 ranks saved it|file of rank|{UNPROVED}", refused("in", "out"))
+
+
+def test_names_that_may_number_saves_get_advice_that_works(saves):
+    copy_of(saves, "sliced")
+    rename_all("model_stage{}_rank{}.pt")
+    with pytest.raises(WeightsError, match="differ only in the global rank"):
+        load(model := untied(), "in")
+    rename_all("model_rank{rank}.pt")
+    load(model, "in")
     assert_same(model, plainly(untied))
 
 

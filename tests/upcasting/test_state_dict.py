@@ -6,7 +6,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 from torch import nn
 
-from paraminit import HookRegistry, apply_layerwise_upcasting, fingerprint, save
+from paraminit import HookRegistry, WeightsError, apply_layerwise_upcasting, fingerprint, load, save
 from paraminit._compat import torch_dist
 from paraminit.upcasting import copies
 from paraminit.weights.hashing import hash_of
@@ -117,6 +117,28 @@ def test_a_write_after_many_uses_is_noticed_at_the_next_one(use, tmp_path):
     state["head.weight"].data.zero_()
     with pytest.raises(RuntimeError, match="weight was changed in a state_dict"):
         USES[use](model, tmp_path)
+
+
+@pytest.mark.parametrize("write", [torch.Tensor.neg_, WRITES["data"]], ids=["counted", "data"])
+def test_our_load_stores_an_edited_state_dict_as_load_state_dict_does(write):
+    state = (model := stored()).state_dict()
+    write(state["head.weight"])
+    (expected := stored()).load_state_dict(state)
+    load(model, state)
+    assert torch.equal(model(batch()), expected(batch()))
+    assert_same_state(model.state_dict(), expected.state_dict())
+    write(state["head.weight"])
+    with pytest.raises(RuntimeError, match="weight was changed in a state_dict"):
+        model(batch())
+
+
+def test_a_load_that_fails_leaves_a_write_lost():
+    state = (model := stored()).state_dict()
+    state["head.weight"].neg_()
+    with pytest.raises(WeightsError, match="unused"):
+        load(model, state | {"surplus": torch.ones(2)})
+    with pytest.raises(RuntimeError, match="weight was changed in a state_dict"):
+        model(batch())
 
 
 def test_nothing_is_hashed_once_the_state_dict_is_gone(monkeypatch):

@@ -32,6 +32,7 @@ class Books(NamedTuple):
 
     Attributes:
         given: The model's names under which a checkpoint has a tensor, in this call.
+        loaded: Its names that get values in this call.
         earlier: Its names that got their values from a checkpoint before this call.
         missing: Its names that get no values in this call, and that nothing excuses.
     """
@@ -40,6 +41,7 @@ class Books(NamedTuple):
     entries: dict[str, Entry]
     matches: Sequence[tuple[Checkpoint, Match]]
     given: Set[str]
+    loaded: Set[str]
     earlier: Set[str]
     missing: list[str]
 
@@ -57,7 +59,7 @@ def check(books: Books, strict: bool | None) -> None:
         _check_heads_are_new(books, [part for part, _ in new if part.is_head])
     if strict is not False:
         for checkpoint, matched in books.matches:
-            check_adapter_settings(books.model, checkpoint, matched)
+            check_adapter_settings(books.model, checkpoint, matched, books.loaded)
 
 
 def _check_heads_are_new(books: Books, heads: list[Part]) -> None:
@@ -119,7 +121,8 @@ def _new_parts(books: Books) -> list[tuple[Part, tuple[Shape, ...]]]:
     # An adapter's checkpoint has nothing of the base's blocks but perhaps their biases.
     of_blocks = (name for name in books.given if re.search(r"\.\d+\..*(?<!bias)$", name))
     is_only_adapter = any(map(adapters.owner, books.given)) and all(
-        adapters.owner(name) or adapters.is_copy(name) for name in of_blocks
+        adapters.owner(name) or adapters.is_copy(name) or adapters.is_never_saved(name)
+        for name in of_blocks
     )
     missing, of_adapters = [], []
     for name in books.missing:

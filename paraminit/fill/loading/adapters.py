@@ -37,6 +37,11 @@ class Adapters:
             return found[2]
         return "unnamed" if self.is_named_so(name) else None
 
+    def layer_of(self, name: str) -> str | None:
+        """The path of the PEFT layer that holds an adapter's tensor, unless it is a whole copy."""
+        found = re.fullmatch(rf"(.*)\.({self._kinds})\..*", name)
+        return found[1] if found else None
+
     def is_copy(self, name: str) -> bool:
         """Whether it is in an adapter's own copy of a module, which it trains whole."""
         return ".modules_to_save." in name

@@ -125,6 +125,8 @@ class Load:
         """Once no rank can fail any more, let running engines follow what `apply` wrote."""
         for engine in engines.ENGINES:
             engine.after_load(self._loaded_in_place)
+        for name in self.loaded:
+            self._entries[name].note_loaded()
 
     def _take_notes(self, undo: contextlib.ExitStack) -> None:
         """For `materialize`, which reports what was loaded and compares it between ranks."""
@@ -232,7 +234,8 @@ class Load:
         missing = [name for name in missing if strict or name not in earlier]
         extra_state = self._hooks.missing_extra_state()
         given |= self._hooks.replaced
-        books = Books(self._model, self._entries, matches, given, earlier, missing + extra_state)
+        missing += extra_state
+        books = Books(self._model, self._entries, matches, given, {*self.loaded}, earlier, missing)
         check(books, strict)
         names = [name for name, each in new.items() if each.holdings[0].kind is Kind.PARAMETER]
         if names := names + extra_state:

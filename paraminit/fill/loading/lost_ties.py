@@ -3,13 +3,14 @@
 That head is not new: the checkpoint's model had it, with the values of the embedding. A file's
 header, or the table of a transformers class with the config beside the file, may record the tie.
 
-Without a record, a head is known to be new if a tie could not explain all that is missing: it has
-another shape than any loaded embedding or head, or a bias or a further matrix that would have been
-stored. Otherwise the two cases look the same, and the caller has to say which one is meant.
+Without a record, a head is new unless a tie explains all that is missing. A tie explains a matrix
+in the shape of the token embedding or of another head. It explains no bias and no further matrix,
+which would have been stored, unless the checkpoint lists the head among its modules: then the whole
+layer was shared. Where a tie and a new head look the same, the caller has to say which is meant.
 """
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -22,12 +23,19 @@ from paraminit.fill.loading.entries import Entry
 from paraminit.fill.loading.heads import HEAD_NAME
 from paraminit.fill.loading.matching import Match
 from paraminit.modules.holdings import Kind
+from paraminit.modules.matcher import plain_name
 from paraminit.weights import Checkpoint
 from paraminit.weights.checkpoint import refuse
 from paraminit.weights.opening import saved_config
 
 _TIE = "tie_word_embeddings"
-_EMBEDDING_NAME = re.compile(r"emb|(^|\.)wte\b", re.IGNORECASE)
+_TOKEN_TABLE = re.compile(r"emb|tok|word|vocab|\bwte\b", re.IGNORECASE)
+# A head predicts tokens or labels, and never what these tables are indexed by.
+_OTHER_TABLE = re.compile(
+    r"(?<![a-z])(pos|position(s|al)?|w?pe|types?|seg(ment)?s?|time(step)?s?|rel(ative)?)(?![a-z])"
+    r"|^pos(ition)?emb",
+    re.IGNORECASE,
+)
 
 
 def check_no_tie_is_lost(
@@ -58,11 +66,14 @@ def check_head_is_new(checkpoint: Checkpoint, matched: Match, head: list[Entry])
     twins = [_twin_of(entry, head, checkpoint, matched) for entry in matrices]
     if not (twins and all(twins)) or _stated_tie(saved_config(checkpoint) or {}) is False:
         return
-    name, twin = matrices[0].name, twins[0]
+    name, twin = matrices[0].name, twins[0] or ""
+    has_more = len(_parameters_beside(matrices[0], head)) > 1
+    sides = [each.rpartition(".")[0] if has_more else each for each in (name, twin)]
+    tie = " = ".join(re.sub(r"\.(\d+)\b", r"[\1]", f"model.{each}") for each in sides)
     raise refuse(
         checkpoint.label,
         f"it has no {name}, which has the shape of {twin}, and nothing says whether the two were "
-        f"tied. If they were, tie them in the model before loading (model.{name} = model.{twin}). "
+        f"tied. If they were, tie them in the model before loading ({tie}). "
         "If the head is new, pass strict=False.",
     )
 
@@ -70,23 +81,42 @@ def check_head_is_new(checkpoint: Checkpoint, matched: Match, head: list[Entry])
 def _twin_of(
     matrix: Entry, head: list[Entry], checkpoint: Checkpoint, matched: Match
 ) -> str | None:
-    """The matrix of a loaded embedding or head that has all the parameters of `matrix`'s layer."""
-    layer = _layer_of(matrix)
-    needed = {each.key for each in head if _layer_of(each) == layer and _is_parameter(each)}
-    # `state_dict()` lists its modules, and keeps both names of a tie. An embedding is a twin even
-    # so, since a model may compute its logits from the embedding, with no module for the head.
-    modules = {path.rpartition(".")[2] for path in checkpoint.versions or ()}
-    may_share_a_head = not modules or layer.rpartition(".")[2] in modules
+    """The matrix of a loaded embedding or head whose tie explains all of `matrix`'s layer."""
+    layer, needed = _layer_of(matrix), _parameters_beside(matrix, head)
+    # `state_dict()` lists its modules. An embedding is a twin even if the head is not listed, since
+    # a model may compute its logits from the embedding, with no module for the head.
+    modules = [plain_name(prefix) for prefix in checkpoint.versions or () if prefix]
+    is_listed = any(f".{each}".endswith(f".{_in_network(layer, matched)}.") for each in modules)
+    is_bare = needed == {matrix.key}
+    may_share_a_head = is_listed or (is_bare and not modules)
     for entry, found in matched.found.items():
         if matrix.shape not in (entry.shape, found.source.shape):
             continue
-        is_embedding = isinstance(entry.holdings[0].module, nn.Embedding | nn.EmbeddingBag)
-        is_embedding |= bool(_EMBEDDING_NAME.search(entry.name))
+        if is_bare and _is_token_table(entry, matrix):
+            return entry.name
         is_head = any(map(HEAD_NAME.search, _layer_of(entry).split(".")))
-        beside = {each.key for each in matched.found if _layer_of(each) == _layer_of(entry)}
-        if (is_embedding or (is_head and may_share_a_head)) and needed - {matrix.key} <= beside:
+        if is_head and may_share_a_head and needed <= _parameters_beside(entry, matched.found):
             return entry.name
     return None
+
+
+def _is_token_table(entry: Entry, head: Entry) -> bool:
+    module = entry.holdings[0].module
+    is_of_layer = entry.key == "weight"
+    name = _layer_of(entry).rpartition(".")[2] if is_of_layer else entry.key
+    if len(entry.shape) != 2 or isinstance(module, nn.Linear) or _OTHER_TABLE.search(name):
+        return False
+    if isinstance(module, nn.Embedding | nn.EmbeddingBag):
+        return True
+    # Only names show the use of a bare parameter, or of a layer of the user's own class.
+    names = entry.name, type(module).__name__ if is_of_layer else ""
+    return any(map(_TOKEN_TABLE.search, names)) or (not is_of_layer and "lm_head" in head.name)
+
+
+def _parameters_beside(matrix: Entry, entries: Iterable[Entry]) -> set[str]:
+    """The keys of the parameters of `matrix`'s layer, its own included."""
+    layer = _layer_of(matrix)
+    return {each.key for each in entries if _layer_of(each) == layer and _is_parameter(each)}
 
 
 def _layer_of(entry: Entry) -> str:

@@ -59,13 +59,56 @@ def test_a_config_may_say_that_nothing_was_tied(tmp_path):
     assert_same(model, loaded_plainly(build, state))
 
 
-def test_a_second_head_is_new_only_if_the_checkpoint_lists_its_modules():
-    build = net(**BODY, head=(4, 2), aux_head=(4, 2))
-    state = trained(net(**BODY, head=(4, 2))).state_dict()
+def table(rows):
+    return lambda: nn.Embedding(rows, 4)
+
+
+@pytest.mark.parametrize("container", ["file", "state_dict"])
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ({"token_type_embeddings": table(2)}, {"classifier": (4, 2, False)}),
+        ({"wpe": table(6)}, {"score": (4, 6, False)}),
+        ({"embed_positions": table(12)}, {"score": (4, 12, False)}),
+        ({"time_embed": lambda: nn.Sequential(Linear(4, 4))}, {"pooler": (4, 4)}),
+        ({"x_embedder": (4, 4, False)}, {"pooler": (4, 4, False)}),
+        ({"head": (4, 5)}, {"head_dist": (4, 5)}),
+        ({"reward_head": (4, 1)}, {"value_head": (4, 1)}),
+    ],
+    ids=lambda parts: next(iter(parts)),
+)
+def test_a_shape_that_agrees_by_chance_is_no_tie(old, new, container, tmp_path):
+    state, build = trained(net(**BODY, **old)).state_dict(), net(**BODY, **old, **new)
+    save_file(state, tmp_path / "model.safetensors")
+    materialize(model := lazily(build), weights=tmp_path if container == "file" else state)
+    assert_same(model, loaded_plainly(build, state))
+
+
+@pytest.mark.parametrize(("name", "head"), [("tokens", "head"), ("table", "lm_head")])
+def test_an_embedding_may_be_a_bare_parameter(name, head):
+    model = net(layer=(4, 4), **{head: (4, 9, False)})()
+    model.register_parameter(name, nn.Parameter(torch.ones(9, 4)))
+    state = {key: each for key, each in model.state_dict().items() if head not in key}
+    with pytest.raises(WeightsError, match=rf"model\.{head}\.weight = model\.{name}\)"):
+        load(model, state)
+
+
+def test_a_second_head_without_a_bias_is_new_only_if_the_checkpoint_lists_its_modules():
+    build = net(**BODY, head=(4, 2, False), aux_head=(4, 2, False))
+    state = trained(net(**BODY, head=(4, 2, False))).state_dict()
     with pytest.raises(WeightsError, match=r"aux_head\.weight, which has the shape of head"):
         load(build(), dict(state))
     load(model := plainly(build), state)
     assert_same(model, loaded_plainly(build, state))
+
+
+def test_a_listed_head_without_tensors_was_a_shared_layer():
+    state = (model := net(**BODY, head=(4, 2), aux_head=(4, 2))()).state_dict()
+    del state["aux_head.weight"], state["aux_head.bias"]
+    with pytest.raises(WeightsError, match=r"\(model\.aux_head = model\.head\)"):
+        load(model, state)
+    model.aux_head = model.head
+    assert not load(model, state).initialized
 
 
 def test_another_head_in_the_checkpoint_does_not_hide_a_tie():
