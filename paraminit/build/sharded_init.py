@@ -51,10 +51,8 @@ def _get_item(tensor: torch.Tensor, index: Any) -> Any:
 def _set_item(tensor: torch.Tensor, index: Any, value: Any) -> None:
     if (part := part_of(tensor, index)) is None:
         torch.Tensor.__setitem__(tensor, index, value)
-    elif isinstance(value, torch.Tensor):
-        part.copy_(value)
     else:
-        part.fill_(value)
+        part.assign(value)
 
 
 def _patches() -> Iterator[tape.Patch]:

@@ -5,6 +5,7 @@ index gives a `Part` instead. It cannot be read, and each rank writes the piece 
 """
 
 import functools
+import numbers
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
@@ -102,10 +103,20 @@ class Part:
         )
         return self
 
+    def assign(self, value: Any) -> None:
+        """As `tensor[index] = value`."""
+        if isinstance(value, Part) and value._tensor is self._tensor and value._box == self._box:
+            return  # the last step of `tensor[index] *= 2`
+        while isinstance(value, torch.Tensor) and value.dim() > self.ndim and len(value) == 1:
+            value = value[0]
+        self._write("copy_" if isinstance(value, torch.Tensor) else "fill_", value)
+
     @torch.no_grad()
     def _write(self, name: str, /, *args: Any, **kwargs: Any) -> "Part":
         if any(isinstance(each, Part) or is_dtensor(each) for each in (*args, *kwargs.values())):
             self._refuse()
+        for operand in tensors_in((*args, *kwargs.values())):
+            operand.expand(self._meta.shape)  # so that a rank without a piece raises too
         for box, place in self._pieces():
             own = functools.partial(self._piece_of, box)
             options = {key: own(value) for key, value in kwargs.items()}
@@ -132,12 +143,17 @@ class Part:
     def _refuse(self, *_: Any) -> NoReturn:
         _refuse(f"a part of a sharded tensor of shape {tuple(self._tensor.shape)}")
 
+    __iadd__ = functools.partialmethod(_write, "add_")
+    __isub__ = functools.partialmethod(_write, "sub_")
+    __imul__ = functools.partialmethod(_write, "mul_")
+    __itruediv__ = functools.partialmethod(_write, "div_")
     __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = _refuse
     __neg__ = __getitem__ = __setitem__ = __float__ = __bool__ = _refuse
 
 
 def _is_plain(item: Any) -> bool:
-    return type(item) is int or item is ... or (isinstance(item, slice) and item.step in (None, 1))
+    is_integer = isinstance(item, numbers.Integral) and not isinstance(item, bool)
+    return is_integer or item is ... or (isinstance(item, slice) and item.step in (None, 1))
 
 
 def _refuse(what: str) -> NoReturn:

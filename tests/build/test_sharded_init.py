@@ -4,6 +4,7 @@ import gc
 import warnings
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
@@ -40,6 +41,9 @@ def by_rows_and_columns(weight):
     weight[2:6] = 3
     weight[1:, :5].mul_(0.5)
     weight[:4, 2:] = torch.arange(weight.shape[1] - 2.0)
+    weight[np.int64(3)] = torch.ones(1, weight.shape[1])
+    weight[2:5] *= 2
+    weight.data[2] += 1
     nn.init.uniform_(weight[3:5, :4])
     nn.init.xavier_uniform_(weight[:2, :2])
     nn.init.constant_(weight[..., 0, 5], 7)
@@ -128,6 +132,8 @@ def reads_of_other_ranks_values():
     ):
         with pytest.raises(paraminit.NotMaterializedError, match=r"init.py:\d+ .*before sharding"):
             read()
+    with pytest.raises(RuntimeError, match="size of the tensor"):  # also where the row is not held
+        weight[0] = torch.ones(99)
     paraminit.materialize(model)
     jobs.assert_same_values(model, jobs.plain(build))
 
