@@ -8,7 +8,6 @@ from torch import nn
 from paraminit._compat import targets, zero
 from paraminit.integrations.trainers import loaders, zero3
 from paraminit.integrations.trainers.wrappers import Stock, around, named
-from paraminit.managed.laziness import is_lazy
 
 
 @around(targets.INJECT_ADAPTER)
@@ -28,10 +27,9 @@ def _copy_module_to_save(stock: Stock, wrapper: Any, *args: Any, **kwargs: Any) 
 @around(targets.MERGE_ADAPTER)
 def _merge(stock: Stock, tuner: nn.Module, *args: Any, **kwargs: Any) -> Any:
     """Gathers the weights that an adapter such as DoRA has partitioned for ZeRO-3."""
-    if any(
-        p in zero3.notes and not (zero.has_partition(p) or is_lazy(p)) for p in tuner.parameters()
-    ):
-        zero3.need_whole(tuner)  # nothing sees what is done to a weight that was filled early
+    bases = (module for name, module in tuner.named_modules() if name.endswith(".base_layer"))
+    if any(p in zero3.notes and not zero.has_partition(p) for m in bases for p in m.parameters()):
+        zero3.need_whole(tuner)  # a merge into an empty weight fails
     released = [p for p in tuner.parameters() if zero.has_partition(p) and zero.is_released(p)]
     if not released or zero.is_in_engine(tuner):
         return stock(tuner, *args, **kwargs)

@@ -34,6 +34,7 @@ from paraminit.fill.copies import stored_tensors
 from paraminit.integrations.trainers import handover, zero3_empty
 from paraminit.integrations.trainers.broadcast import Broadcast
 from paraminit.integrations.trainers.wrappers import Stock, around, named
+from paraminit.integrations.trainers.zero3_trial import Trial
 from paraminit.managed.binding import bind
 from paraminit.managed.laziness import guard, is_guarded, is_lazy, some_of, unguard
 from paraminit.managed.targets import find_targets
@@ -64,7 +65,7 @@ class Note:
     """Its `ds_id`. Ranks gather in this order, whatever the order in which they partitioned."""
     partitions: Partitions
     model: weakref.ref[nn.Module]
-    trial: zero3_empty.Trial
+    trial: Trial
     checksum: int | None = None
     """Of this rank's partition, as it was made from a lazy `value`."""
     is_settled: bool = False
@@ -88,7 +89,7 @@ def adopt(model: nn.Module, config: ZeroConfig) -> None:
     partitions = new_partitions(config, config.dtype(), peers.world(), [])
     partitions.replace_linear()  # already, since DeepSpeed's rounds a sum with a bias differently
     _bind_lazy(model, partitions.device)
-    found, trial = find_targets([model]), zero3_empty.Trial()
+    found, trial = find_targets([model]), Trial()
     for target in (each for each in found if each.kind is Kind.PARAMETER):
         parameter = target.tensor
         value = parameter.data
@@ -97,7 +98,7 @@ def adopt(model: nn.Module, config: ZeroConfig) -> None:
             value = tape.destined_for(parameter, parameter.device)
         number = partitions.reserve_id()
         notes[parameter] = Note(target.name, value, number, partitions, weakref.ref(model), trial)
-        trial.watch(parameter)
+        zero3_empty.watch(parameter, trial)
         zero.set_sizes(parameter)
     if any(each.is_pending and tape.History(each.tensor).positions for each in found):
         handover.cost_of(model).notes.append(_NOT_AS_ZERO_INIT)
@@ -225,7 +226,7 @@ def _bind_lazy(model: nn.Module, device: torch.device) -> None:
     bind(((held, place) for held in lazy), unregistered(walk(model)))
 
 
-def _trials_of(model: nn.Module) -> set[zero3_empty.Trial]:
+def _trials_of(model: nn.Module) -> set[Trial]:
     return {notes[each].trial for each in model.parameters() if each in notes}
 
 

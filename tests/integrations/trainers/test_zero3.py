@@ -163,6 +163,22 @@ def saved_early(model, seen):
     return model.bfloat16()
 
 
+def reloaded(model, seen):
+    torch.save(model.state_dict(), file := io.BytesIO())
+    model.load_state_dict(torch.load(io.BytesIO(file.getvalue())))
+    model.load_state_dict(safetensors.torch.load(safetensors.torch.save(model.state_dict())))
+    model.lm_head.weight.data.mul_(2)
+    seen += [each.shape for each in model.parameters()]
+    return model
+
+
+def after_the_line_is_off(model, seen):
+    paraminit.disable()
+    model.lm_head.weight.data.mul_(2)
+    seen += [each.shape for each in model.parameters()]
+    return model
+
+
 def counted_gathered_and_resized(model, seen):
     return resized(gathered(counted(model, seen), seen), seen)
 
@@ -202,6 +218,7 @@ def as_under_zero_init(folder, scripts):
             going_by_the_device,
             going_by_shapes,
             saved_early,
+            reloaded,
         ],
         pytest.param(
             [
@@ -216,6 +233,7 @@ def as_under_zero_init(folder, scripts):
                 with_a_new_layer,
                 written_on_the_gpu,
                 pickled_and_written,
+                after_the_line_is_off,
             ],
             marks=pytest.mark.slow,
         ),
@@ -287,7 +305,7 @@ def exported_and_written(model):
     up = model.model.layers[0].mlp.up_proj.weight
     assert up.data_ptr() == up.data_ptr() != 0
     assert torch.equal(torch.from_dlpack(up.detach().__dlpack__()), saved["mlp.up_proj.weight"])
-    up.data.copy_(saved["mlp.gate_proj.weight"])
+    nn.init.eye_(up)
     return model
 
 
@@ -299,8 +317,9 @@ def written_by_its_width(model):
 def pickled_and_merged(model):
     torch.save(model.state_dict(), file := io.BytesIO())
     saved = torch.load(io.BytesIO(file.getvalue()))
+    model = merged(model)
     model.model.norm.weight.data.copy_(saved["lm_head.weight"][0])
-    return merged(model)
+    return model
 
 
 def filled_early_and_merged(model):
@@ -339,6 +358,9 @@ def needing_whole_tensors(folder, scripts):
         head = causal_lm(folder, torch.bfloat16).lm_head.weight
         with pytest.raises(IndexError, match="ds_shape"):  # as plainly, and never (0, 64)
             head.size(0), head.size(1)
+        doubled = torch.from_numpy(head.detach().float().cpu().numpy() * 2)
+        with pytest.raises(RuntimeError, match="either fails or is lost"):
+            head.data.copy_(doubled)
         model = causal_lm(folder, torch.bfloat16)
         if rank() == 1:
             model.lm_head.weight.data.view(torch.int16).zero_()
