@@ -20,6 +20,9 @@ class Encoding(Protocol):
     def encode(self, source: Source) -> dict[str, Source]:
         """Sources for the module's parameters, by name, from a source of the weight's values."""
 
+    def accept_writes(self) -> None:
+        """The weight has been loaded, so writes to its copies in a state_dict are not lost."""
+
 
 def stored_weights(module: nn.Module) -> dict[str, Encoding]:
     return vars(module).get(STORED, {})

@@ -1,7 +1,6 @@
 """The entries of a model's state_dict, found without computing or gathering any."""
 
 from dataclasses import dataclass
-from typing import Protocol, runtime_checkable
 
 import torch
 from torch import nn
@@ -12,13 +11,6 @@ from paraminit.errors import WeightsError
 from paraminit.modules.holdings import Holding, Kind, join, registered, walk
 from paraminit.modules.matcher import plain_name
 from paraminit.modules.stored import Encoding, stored_weights
-
-
-@runtime_checkable
-class _WatchesCopies(Protocol):
-    """A stored weight that reports writes to its copies in a state_dict as lost."""
-
-    def accept_writes(self) -> None: ...
 
 
 @dataclass(eq=False)
@@ -41,7 +33,7 @@ class Entry:
         return [(held.tensor, encoded[held.key]) for held in self.holdings]
 
     def note_loaded(self) -> None:
-        if self.stored and isinstance(self.stored, _WatchesCopies):
+        if self.stored:
             self.stored.accept_writes()
 
 

@@ -24,7 +24,6 @@ TRAINER_STATE = "trainer_state.json"
 _MARKER_OF_TRANSFORMERS = "checkpoint-is-incomplete.txt"
 _FIRST_RANDOM_STATES = "random_states_0.pkl"
 _RANDOM_STATE = re.compile(r"rng_state(_\d+)?\.pth|random_states_\d+\.pkl")
-_LAST_OF_ACCELERATE = re.compile(r"random_states_(\d+)\.pkl|custom_checkpoint_\d+\.pkl")
 _ONLY_OF_TRAINERS = re.compile(r"training_args\.bin|pytorch_model_fsdp.*")
 _CHECKED = re.compile(
     r"(model|adapter_model|pytorch_model|optimizer|scheduler|scaler|training_args|rng_state"
@@ -50,7 +49,7 @@ def why_unfinished(folder: Path, run: list[Path], is_of_accelerate: bool = False
     if TRAINER_STATE in names:
         return _first_missing(folder, _random_states_of_trainer(folder, run))
     if _FIRST_RANDOM_STATES in names:
-        return _first_missing(folder, _last_files_of_the_one_before(folder, run))
+        return _first_missing(folder, _last_files_of_accelerate(folder, run))
     has_random_state = any(map(_RANDOM_STATE.fullmatch, names))
     for last in (TRAINER_STATE, _FIRST_RANDOM_STATES):
         if _any_has(run, last):
@@ -86,13 +85,13 @@ def _random_states_of_trainer(folder: Path, run: list[Path]) -> list[str]:
     return [name for n in range(ranks) if _any_has(run, name := f"rng_state_{n}.pth")]
 
 
-def _last_files_of_the_one_before(folder: Path, run: list[Path]) -> list[str]:
-    """Accelerate does not note the number of ranks. Files of ranks that are gone do not count."""
-    if not (position := run.index(folder)):
-        return []
-    found = filter(None, map(_LAST_OF_ACCELERATE.fullmatch, sorted(os.listdir(run[position - 1]))))
-    ranks = int(os.environ.get("WORLD_SIZE", 1))
-    return [match[0] for match in found if int(match[1] or 0) < ranks]
+def _last_files_of_accelerate(folder: Path, run: list[Path]) -> list[str]:
+    """Accelerate does not note the number of ranks, so only a gap shows that one is missing."""
+    ranks = len(list(folder.glob("random_states_*.pkl")))
+    names = [f"random_states_{rank}.pkl" for rank in range(ranks)]
+    if position := run.index(folder):
+        names += sorted(path.name for path in run[position - 1].glob("custom_checkpoint_*.pkl"))
+    return names
 
 
 def _is_cut_short(path: Path) -> bool:

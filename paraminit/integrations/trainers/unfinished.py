@@ -10,6 +10,7 @@ import contextlib
 import os
 import re
 import shutil
+import tempfile
 import threading
 import warnings
 from collections.abc import Iterator
@@ -161,11 +162,10 @@ def _save_state(stock: Stock, *args: Any, **kwargs: Any) -> Any:
 def _make_way(new: Path, limit: int | None) -> list[Path]:
     """Free the new checkpoint's name if that is allowed. Returns those that it will outdate."""
     folders = _of_accelerate(new.parent)
-    unfinished = [each for each in folders if why_unfinished(each, folders, True)]
-    if new in unfinished:
-        shutil.rmtree(new)
+    if new in folders and why_unfinished(new, folders, True):
+        _put_away(new)
         folders.remove(new)
-    folders.sort(key=lambda each: each not in unfinished)
+    folders.sort(key=lambda each: not is_marked(each))
     outdated = [] if limit is None else folders[: max(len(folders) + 1 - limit, 0)]
     if new in outdated:  # Accelerate would delete it now, but it may be the only whole one
         outdated[outdated.index(new)] = aside = new.with_name(f"{new.name}_replaced")
@@ -173,6 +173,19 @@ def _make_way(new: Path, limit: int | None) -> list[Path]:
             shutil.rmtree(aside)
         new.rename(aside)
     return list(dict.fromkeys(outdated))
+
+
+def _put_away(unfinished: Path) -> None:
+    """Without the marker, it may also be a finished one of which someone kept only the weights."""
+    if is_marked(unfinished):
+        shutil.rmtree(unfinished)
+        return
+    aside = Path(tempfile.mkdtemp(prefix="unfinished_", dir=unfinished.parent.parent))
+    unfinished.rename(aside / unfinished.name)
+    warnings.warn(
+        f"{unfinished} was not a whole checkpoint, and has been moved into {aside}.",
+        stacklevel=script_depth(),
+    )
 
 
 @around(targets.LOAD_STATE)

@@ -4,6 +4,7 @@ import os
 import shutil
 import time
 import warnings
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -219,3 +220,25 @@ def test_load_state_takes_the_last_whole_one(is_enabled, limit, iteration, start
     assert len([each for each in told if "not taken" in str(each.message)]) == iteration
     accelerator.save_state()
     assert os.listdir(tmp_path / "checkpoints") == [f"checkpoint_{iteration}"]
+
+
+def test_a_folder_that_was_pruned_to_its_weights_is_not_deleted(start, tmp_path):
+    start(None)[0].save_state()
+    (tmp_path / "checkpoints/checkpoint_0/random_states_0.pkl").unlink()
+    paraminit.enable()
+    with pytest.warns(UserWarning, match="has been moved"):
+        start(None)[0].save_state()
+    assert len(list(tmp_path.glob("*/checkpoint_0/model.safetensors"))) == 2
+
+
+def test_a_checkpoint_of_fewer_ranks_is_whole(start, tmp_path, monkeypatch):
+    accelerator, counter = start(None)
+    first = Path(accelerator.save_state())
+    shutil.copy(first / "random_states_0.pkl", first / "random_states_1.pkl")
+    counter.count = 5
+    accelerator.save_state()
+    paraminit.enable()
+    accelerator, counter = start(None)
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    accelerator.load_state()
+    assert counter.count == 5
