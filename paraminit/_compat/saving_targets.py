@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from paraminit._compat.frames import is_plumbing_module
 from paraminit._compat.targets import Target
 from paraminit._compat.torch_module import STATE_DICT_HOOK_TABLES
 
@@ -57,6 +58,19 @@ def is_called_by_address_reader() -> bool:
     """Whether the function that asks was called by one that never follows the address."""
     frame = sys._getframe(2)
     return frame.f_code.co_name in _ADDRESS_READERS.get(frame.f_globals.get("__name__", ""), ())
+
+
+def is_called_by_checkpoint() -> bool:
+    """Whether the stock `_save_checkpoint` itself called the wrapper that asks."""
+    frame = sys._getframe(1)
+    while frame.f_back and is_plumbing_module(frame.f_globals.get("__name__")):
+        frame = frame.f_back
+    return (frame.f_globals.get("__name__"), frame.f_code.co_name) == (_TRAINER, "_save_checkpoint")
+
+
+def registered(accelerator: Any) -> int:
+    """How many objects the script has given to `register_for_checkpointing`."""
+    return len(accelerator._custom_objects)
 
 
 def is_defined_in(function: Any, target: Target) -> bool:

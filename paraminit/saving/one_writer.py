@@ -5,7 +5,7 @@ One process writes each from start to end, and holds a few chunks at a time.
 
 import contextlib
 import functools
-import os
+import secrets
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -92,11 +92,12 @@ def _chunks(output: streaming.Output, tensor: torch.Tensor) -> Iterator[memoryvi
 @contextlib.contextmanager
 def _output_to(path: Path) -> Iterator[streaming.Output]:
     """An earlier file stays until the new one is whole, since lazy tensors may read from it."""
-    first = path
-    if os.path.lexists(path):
-        first = path.with_name(f".{path.name}.new")
-        first.unlink(missing_ok=True)
-    file = NewFile(first, None if path.is_symlink() else Access.of(path))
+    access = None if path.is_symlink() else Access.of(path)
+    try:
+        file = NewFile(path, access)
+    except FileExistsError:  # the name is random, since several processes may save at once
+        file = NewFile(path.with_name(f".{path.name}.{secrets.token_hex(4)}"), access)
+    first = file.path
     try:
         with contextlib.closing(streaming.Output(file)) as output:
             yield output

@@ -34,11 +34,19 @@ _LENGTH_BYTES = 8
 
 def is_marked(folder: Path) -> bool:
     """A run without `enable()` may have finished the folder since, and left the marker there."""
-    return (folder / MARKER).exists() and not (folder / TRAINER_STATE).exists()
+    try:
+        marked = (folder / MARKER).stat().st_mtime_ns
+    except OSError:
+        return False
+    state = folder / TRAINER_STATE
+    return not state.exists() or state.stat().st_mtime_ns <= marked
 
 
-def why_unfinished(folder: Path, run: list[Path], is_of_accelerate: bool = False) -> str | None:
-    """`run` has the checkpoints of the same run, oldest first, with `folder` among them."""
+def why_unfinished(folder: Path, run: list[Path], registered: int | None = None) -> str | None:
+    """`run` has the checkpoints of the same run, oldest first, with `folder` among them.
+
+    For Accelerate's folders, `registered` is the number of objects that the script has registered.
+    """
     names = set(os.listdir(folder))
     if is_marked(folder) or _MARKER_OF_TRANSFORMERS in names:
         return "its save was interrupted"
@@ -49,14 +57,14 @@ def why_unfinished(folder: Path, run: list[Path], is_of_accelerate: bool = False
     if TRAINER_STATE in names:
         return _first_missing(folder, _random_states_of_trainer(folder, run))
     if _FIRST_RANDOM_STATES in names:
-        return _first_missing(folder, _last_files_of_accelerate(folder, run))
+        return _first_missing(folder, _last_files_of_accelerate(folder, run, registered or 0))
     has_random_state = any(map(_RANDOM_STATE.fullmatch, names))
     for last in (TRAINER_STATE, _FIRST_RANDOM_STATES):
         if _any_has(run, last):
             return f"it has no {last}"
     if has_random_state and _is_on_a_later_node() and "training_args.bin" not in names:
         return None  # this node may have a disk of its own, without rank 0's files
-    if is_of_accelerate or has_random_state or any(map(_ONLY_OF_TRAINERS.fullmatch, names)):
+    if registered is not None or has_random_state or any(map(_ONLY_OF_TRAINERS.fullmatch, names)):
         return "rank 0 has not written its last file"
     return None
 
@@ -85,12 +93,13 @@ def _random_states_of_trainer(folder: Path, run: list[Path]) -> list[str]:
     return [name for n in range(ranks) if _any_has(run, name := f"rng_state_{n}.pth")]
 
 
-def _last_files_of_accelerate(folder: Path, run: list[Path]) -> list[str]:
+def _last_files_of_accelerate(folder: Path, run: list[Path], registered: int) -> list[str]:
     """Accelerate does not note the number of ranks, so only a gap shows that one is missing."""
     ranks = len(list(folder.glob("random_states_*.pkl")))
     names = [f"random_states_{rank}.pkl" for rank in range(ranks)]
     if position := run.index(folder):
-        names += sorted(path.name for path in run[position - 1].glob("custom_checkpoint_*.pkl"))
+        objects = (f"custom_checkpoint_{number}.pkl" for number in range(registered))
+        names += [name for name in objects if (run[position - 1] / name).exists()]
     return names
 
 

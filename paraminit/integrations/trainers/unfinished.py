@@ -13,6 +13,7 @@ import shutil
 import tempfile
 import threading
 import warnings
+import weakref
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -32,6 +33,8 @@ from paraminit.saving.attendance import Attendance
 FINISH_SECONDS = 1800.0
 _OF_TRAINER = re.compile(r"checkpoint-(\d+)")
 _this_thread = threading.local()
+# For each trainer, the last checkpoint that its present run has finished or resumed from.
+_of_this_run: weakref.WeakKeyDictionary[Any, Path] = weakref.WeakKeyDictionary()
 _told: set[tuple[Path, str]] = set()
 
 
@@ -65,6 +68,16 @@ class _Writing:
             pass
 
 
+@around(targets.TRAINER_PREPARE)
+def _begin_run(stock: Stock, *args: Any, **kwargs: Any) -> Any:
+    """Notes the checkpoint that the run resumes from."""
+    given = named(stock, *args, **kwargs).arguments
+    _of_this_run.pop(given["self"], None)
+    if given["resume_from_checkpoint"]:
+        _of_this_run[given["self"]] = Path(given["resume_from_checkpoint"]).resolve()
+    return stock(*args, **kwargs)
+
+
 @around(saving_targets.TRAINER_CHECKPOINT, optional=True)
 def _save_checkpoint(stock: Stock, *args: Any, **kwargs: Any) -> Any:
     """Marks the folder as unfinished until every rank has written its files."""
@@ -74,11 +87,14 @@ def _save_checkpoint(stock: Stock, *args: Any, **kwargs: Any) -> Any:
     folder = Path(root, f"checkpoint-{trainer.state.global_step}")
     writing = _this_thread.writing = _Writing(folder, trainer.args.should_save)
     try:
-        writing.mark()
-        if trainer.args.should_save:  # an earlier one would vouch for files that are being replaced
-            (folder / TRAINER_STATE).unlink(missing_ok=True)
+        # A second save of one step writes the same values, so the folder stays whole if it fails.
+        if _of_this_run.get(trainer) != folder.resolve():
+            writing.mark()
+            if trainer.args.should_save:  # an earlier run's would vouch for this one's files
+                (folder / TRAINER_STATE).unlink(missing_ok=True)
         result = stock(*args, **kwargs)
         writing.finish()
+        _of_this_run[trainer] = folder.resolve()
         return result
     finally:
         _this_thread.writing = None
@@ -89,9 +105,16 @@ def _save_trainer_state(stock: Stock, *args: Any, **kwargs: Any) -> Any:
     """Writes a checkpoint's last file only when the other ranks have written theirs."""
     path = Path(named(stock, *args, **kwargs).arguments["json_path"])
     writing = getattr(_this_thread, "writing", None)
-    is_last = writing is not None and path == writing.folder / TRAINER_STATE
-    with writing.last_file() if writing and is_last else contextlib.nullcontext():
+    if writing is None or path != writing.folder / TRAINER_STATE:
         return stock(*args, **kwargs)
+    if saving_targets.is_called_by_checkpoint():
+        with writing.last_file():
+            return stock(*args, **kwargs)
+    # A subclass writes it early. Waiting here could block the other ranks in a collective.
+    result = stock(*args, **kwargs)
+    if (writing.folder / MARKER).exists():
+        writing.mark()
+    return result
 
 
 @around(saving_targets.LAST_CHECKPOINT, optional=True, imported_by_name=True)
@@ -100,7 +123,7 @@ def _last_checkpoint(stock: Stock, *args: Any, **kwargs: Any) -> str | None:
     if stock(*args, **kwargs) is None:
         return None
     root = named(stock, *args, **kwargs).arguments["folder"]
-    found = _latest_whole(_numbered(Path(root), _OF_TRAINER), is_of_accelerate=False)
+    found = _latest_whole(_numbered(Path(root), _OF_TRAINER))
     return None if found is None else os.path.join(root, found.name)
 
 
@@ -138,7 +161,7 @@ def _save_state(stock: Stock, *args: Any, **kwargs: Any) -> Any:
         return result
     root = os.path.join(accelerator.project_dir, "checkpoints")
     folder = os.path.join(root, f"checkpoint_{accelerator.save_iteration}")
-    outdated = _make_way(Path(folder), project.total_limit) if accelerator.is_main_process else []
+    outdated = _make_way(Path(folder), accelerator) if accelerator.is_main_process else []
     accelerator.wait_for_everyone()
     if os.path.exists(folder):
         raise ValueError(
@@ -159,10 +182,10 @@ def _save_state(stock: Stock, *args: Any, **kwargs: Any) -> Any:
     return result
 
 
-def _make_way(new: Path, limit: int | None) -> list[Path]:
+def _make_way(new: Path, accelerator: Any) -> list[Path]:
     """Free the new checkpoint's name if that is allowed. Returns those that it will outdate."""
-    folders = _of_accelerate(new.parent)
-    if new in folders and why_unfinished(new, folders, True):
+    folders, limit = _of_accelerate(new.parent), accelerator.project_configuration.total_limit
+    if new in folders and why_unfinished(new, folders, saving_targets.registered(accelerator)):
         _put_away(new)
         folders.remove(new)
     folders.sort(key=lambda each: not is_marked(each))
@@ -197,7 +220,7 @@ def _load_state(stock: Stock, *args: Any, **kwargs: Any) -> Any:
     if is_automatic and call.arguments["input_dir"] is None:
         root = Path(accelerator.project_dir, "checkpoints")
         if folders := _of_accelerate(root):
-            if (found := _latest_whole(folders, is_of_accelerate=True)) is None:
+            if (found := _latest_whole(folders, saving_targets.registered(accelerator))) is None:
                 raise FileNotFoundError(f"{root} holds no finished checkpoint to resume from.")
             call.arguments["input_dir"] = str(found)
     return stock(*call.args, **call.kwargs)
@@ -213,9 +236,9 @@ def _numbered(root: Path, pattern: re.Pattern[str]) -> list[Path]:
     return [path for _, path in sorted((int(match[1]), path) for match, path in matches if match)]
 
 
-def _latest_whole(folders: list[Path], is_of_accelerate: bool) -> Path | None:
+def _latest_whole(folders: list[Path], registered: int | None = None) -> Path | None:
     for folder in reversed(folders):
-        if (why := why_unfinished(folder, folders, is_of_accelerate)) is None:
+        if (why := why_unfinished(folder, folders, registered)) is None:
             return folder
         if launcher.rank() == 0 and (folder, why) not in _told:
             _told.add((folder, why))

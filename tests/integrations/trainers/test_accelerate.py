@@ -1,10 +1,14 @@
 """Accelerate and `Trainer` on two GPUs, with and without `paraminit.enable()`."""
 
+import accelerate
 import pytest
 import torch
+from packaging.version import Version
 
+from tests.gpu import run_on_gpus
 from tests.integrations.trainers.common import (
     assert_each_rank_paid_for_its_part,
+    be_script,
     size_of,
     with_and_without,
 )
@@ -41,5 +45,11 @@ def test_training_saving_and_resuming_are_the_scripts_own(script, engine, dtype,
     assert_each_rank_paid_for_its_part(first, size_of(llama), parts=1 + is_sharded, peak=peak)
 
     # The checkpoint is the one that the run with the line wrote.
-    resumed = with_and_without(script, llama, tmp_path, engine, dtype, resume=True)
+    job = llama, tmp_path, engine, dtype
+    if engine.startswith("fsdp2") and Version(accelerate.__version__) < Version("1.16"):
+        # Without the line, these releases go on from a sharded checkpoint with a new optimizer.
+        resumed = run_on_gpus(2, be_script, script, True, *job, resume=True)
+        torch.testing.assert_close(resumed[0].watch.weights, first[0].watch.weights, rtol=0, atol=0)
+    else:
+        resumed = with_and_without(script, *job, resume=True)
     assert resumed[0].watch.losses[-1] == first[0].watch.losses[-1]

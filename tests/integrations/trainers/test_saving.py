@@ -26,6 +26,7 @@ from tests.integrations.trainers.saved import (
     with_trainer,
 )
 from tests.integrations.trainers.scripts import causal_lm
+from tests.ranks import run_ranks
 
 slow = pytest.mark.slow
 ENGINES = ("fsdp2", "fsdp1", "zero3")
@@ -307,6 +308,19 @@ def test_a_lazy_model_may_be_saved_over_its_own_files(size, mixtral, tmp_path):
         paraminit.materialize(model)
     assert_same_files(tmp_path / "ours", tmp_path / "plain")
     torch.testing.assert_close(model.state_dict(), plain.state_dict(), rtol=0, atol=0)
+
+
+def save_often(folder, output):
+    with paraminit.enable():
+        model = causal_lm(folder, torch.float32)
+        for _ in range(5):
+            model.save_pretrained(output)
+
+
+def test_processes_without_a_group_may_all_save_to_one_folder(llama, tmp_path):
+    run_ranks(3, save_often, llama, tmp_path / "ours", backend=None)
+    causal_lm(llama, torch.float32).save_pretrained(tmp_path / "plain")
+    assert_same_files(tmp_path / "ours", tmp_path / "plain")
 
 
 def test_a_lazy_diffusers_model_is_streamed(tmp_path):

@@ -153,6 +153,32 @@ def test_trainer_resumes_from_the_one_before(llama, tmp_path, stock_run):
     assert names_in(tmp_path / "checkpoint-2") == names_in(stock_run / "checkpoint-2")
 
 
+def saving_twice_and_early(watch, output, folder):
+    trainer = trainer_for(watch, folder, output, "fsdp2", save_steps=1)
+    save_model = trainer.save_model
+
+    def with_the_state_first(directory, **options):
+        if rank() == 0:
+            trainer.state.save_to_json(f"{directory}/trainer_state.json")
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")
+                assert get_last_checkpoint(output) != directory
+        save_model(directory, **options)
+
+    with mock.patch.object(trainer, "save_model", with_the_state_first):
+        trainer.train()
+    with mock.patch.object(trainer, "save_model", side_effect=OSError("The disk is full")):
+        with pytest.raises(OSError, match="full"):
+            trainer._save_checkpoint(trainer.model, None)
+
+
+@pytest.mark.slow
+def test_an_early_state_or_a_failed_second_save_loses_no_checkpoint(llama, tmp_path):
+    run_on_gpus(2, be_script, saving_twice_and_early, True, tmp_path, llama, timeout=120)
+    paraminit.enable()
+    assert get_last_checkpoint(tmp_path) == f"{tmp_path}/checkpoint-2"
+
+
 class Counter:
     count, is_killed = 0, False
 
@@ -229,6 +255,19 @@ def test_a_folder_that_was_pruned_to_its_weights_is_not_deleted(start, tmp_path)
     with pytest.warns(UserWarning, match="has been moved"):
         start(None)[0].save_state()
     assert len(list(tmp_path.glob("*/checkpoint_0/model.safetensors"))) == 2
+
+
+def test_a_checkpoint_is_whole_without_an_object_that_the_script_has_dropped(start, tmp_path):
+    accelerator, _ = start(None)
+    accelerator.register_for_checkpointing(Counter())
+    accelerator.save_state()
+    accelerator, counter = start(None, iteration=1)
+    counter.count = 5
+    accelerator.save_state()
+    paraminit.enable()
+    accelerator, counter = start(None)
+    accelerator.load_state()
+    assert counter.count == 5
 
 
 def test_a_checkpoint_of_fewer_ranks_is_whole(start, tmp_path, monkeypatch):
