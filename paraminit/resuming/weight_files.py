@@ -14,8 +14,9 @@ from torch import nn
 
 from paraminit import tape
 from paraminit.fill.loading.adapters import Adapters
-from paraminit.fill.loading.entries import find_entries
+from paraminit.fill.loading.entries import Found, find_entries
 from paraminit.fill.loading.rename import Rename
+from paraminit.fill.loading.ties import repeated
 from paraminit.modules.matcher import unwrap
 from paraminit.resuming import origins, own_format
 from paraminit.resuming.origins import Origin
@@ -86,15 +87,17 @@ def _by_full_name(model: nn.Module, adapter: str, file: Path) -> dict[str, torch
     (checkpoint,) = open_as_stored(file)
     entries = find_entries(model)
     aliases = Adapters(model, adapter).aliases(entries, list(checkpoint.tensors))
-    found: dict[str, torch.Tensor] = {}
+    found: dict[str, Found] = {}
     for key, source in checkpoint.tensors.items():
         if source.shape == (0,):  # ZeRO-3 does not gather frozen weights for `Trainer`
             continue
         names = [entry.name for entry in aliases.get(key, ())]
         names = [_prompt_table(adapter)] if key == _PROMPT else names
         # A key without a place stays, so that `Load` reports it.
-        found |= {name: tape.from_source(source) for name in names or [key]}
-    return found
+        for name in names or [key]:
+            item = Found(source, [key])
+            found[name] = repeated(str(file), name, found[name], item) if name in found else item
+    return {name: tape.from_source(item.source) for name, item in found.items()}
 
 
 def _prompt_table(adapter: str) -> str:

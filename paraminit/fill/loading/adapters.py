@@ -60,10 +60,17 @@ class Adapters:
         return {**aliases, **{name: [entry] for name, entry in entries.items()}}
 
     def _in_adapter(self, name: str) -> set[str]:
+        # With a resized embedding, PEFT saves an adapter's copy of it under this name too.
+        repeated = re.sub(rf"(?<=modules_to_save)\.{self._active}\.", ".", name)
         name = re.sub(rf"modules_to_save\.{self._active}\.", "", name)
-        name = re.sub(rf"\.({self._kinds}|{self._others})\.{self._active}(?![^.])", r".\1", name)
+        tables = rf"\.({self._kinds}|{self._others})"
+        name = re.sub(rf"{tables}\.{self._active}(?![^.])", r".\1", name)
         name = re.sub(r"(?<=lora_magnitude_vector)\.weight$", "", name)
-        return {name, re.sub(r"(?<![^.])base_layer\.", "", name)}
+        # PEFT nests one wrapper for each of a module's `target_parameters`, so only the number of
+        # `base_layer` parts tells their adapters apart.
+        if re.search(rf"{tables}(?![^.])", name):
+            return {name}
+        return {name, repeated, re.sub(r"(?<![^.])base_layer\.", "", name)}
 
 
 def name_in_base(name: str) -> str:

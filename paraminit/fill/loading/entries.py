@@ -1,6 +1,7 @@
 """The entries of a model's state_dict, found without computing or gathering any."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import nn
@@ -11,6 +12,13 @@ from paraminit.errors import WeightsError
 from paraminit.modules.holdings import Holding, Kind, join, registered, walk
 from paraminit.modules.matcher import plain_name
 from paraminit.modules.stored import Encoding, stored_weights
+
+
+class Found(NamedTuple):
+    """Values for an entry, and the checkpoint's keys that they come from."""
+
+    source: tape.Source
+    keys: list[str]
 
 
 @dataclass(eq=False)

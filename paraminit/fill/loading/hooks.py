@@ -21,8 +21,8 @@ from torch import nn
 from paraminit import engines, tape
 from paraminit._compat import torch_module, torch_ops
 from paraminit.errors import WeightsError
-from paraminit.fill.loading.entries import Entry
-from paraminit.fill.loading.matching import Found, Match
+from paraminit.fill.loading.entries import Entry, Found
+from paraminit.fill.loading.matching import Match
 from paraminit.fill.loading.stand_ins import StandIns
 from paraminit.modules.classes import own_class
 from paraminit.modules.holdings import join, walk

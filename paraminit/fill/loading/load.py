@@ -12,9 +12,9 @@ from paraminit._compat import torch_ops
 from paraminit.errors import WeightsError
 from paraminit.fill.loading.accounting import NAMES_SHOWN, Books, check
 from paraminit.fill.loading.adapters import Adapters
-from paraminit.fill.loading.entries import Entry, find_entries
+from paraminit.fill.loading.entries import Entry, Found, find_entries
 from paraminit.fill.loading.hooks import Hooks
-from paraminit.fill.loading.matching import Found, Match
+from paraminit.fill.loading.matching import Match
 from paraminit.fill.loading.order import Overwritten, too_late
 from paraminit.fill.loading.outcome import is_from_checkpoint
 from paraminit.fill.loading.quantization import match_quantized

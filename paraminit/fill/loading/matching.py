@@ -15,8 +15,9 @@ from torch import nn
 from paraminit import tape
 from paraminit.fill.loading.adapters import Adapters
 from paraminit.fill.loading.conversions import Conversions, Route, is_obsolete, is_pretrained
-from paraminit.fill.loading.entries import Entry
+from paraminit.fill.loading.entries import Entry, Found
 from paraminit.fill.loading.rename import Rename, renamed
+from paraminit.fill.loading.ties import repeated
 from paraminit.managed.laziness import some_of
 from paraminit.modules.holdings import walk
 from paraminit.modules.matcher import plain_name
@@ -30,11 +31,6 @@ _OLD_NAMES = {
     "weight_g": "parametrizations.weight.original0",
     "weight_v": "parametrizations.weight.original1",
 }
-
-
-class Found(NamedTuple):
-    source: tape.Source
-    keys: list[str]
 
 
 class Match(NamedTuple):
@@ -103,11 +99,11 @@ def match(
     new_names = renamed(checkpoint, rename)
     keys = {plain_name(name): k for name, k in new_names.items() if k not in checkpoint.optimizer}
     reading = _best(model, Adapters(model).aliases(entries, list(keys)), keys, checkpoint)
-    found = {
-        entry: item
-        for name, item in _gather(reading, checkpoint).items()
-        for entry in reading.entries.get(name, ())
-    }
+    by_name: dict[str, Found] = {}
+    for name, item in _gather(reading, checkpoint).items():
+        for entry in reading.entries.get(name, ()):
+            _add(by_name, entry.name, item, checkpoint.label)
+    found = {entries[name]: item for name, item in by_name.items()}
     used = {key for item in found.values() for key in item.keys}
     for name, key in keys.items():  # Other keys still load if the model has their exact name.
         if key not in used and name in entries and entries[name] not in found:
@@ -229,8 +225,9 @@ def _gather(reading: _Reading, checkpoint: Checkpoint) -> dict[str, Found]:
         key = reading.keys[name]
         if pattern is not None:
             groups[to].append((pattern, key))
-        elif to not in found or name == to:
-            found[to] = Found(checkpoint.tensors[key], [key])
+        elif name == to or reading.routes.get(to) != Route(to):
+            # Beside the model's own name, another spelling is unused, as in `load_state_dict`.
+            _add(found, to, Found(checkpoint.tensors[key], [key]), checkpoint.label)
     for to, group in groups.items():
         assert reading.conversions is not None
         keys = [key for _, key in group]
@@ -239,5 +236,10 @@ def _gather(reading: _Reading, checkpoint: Checkpoint) -> dict[str, Found]:
         except Exception as error:
             cause = f"transformers could not make {to} from {some_of(keys)}: {error}"
             raise refuse(checkpoint.label, cause) from error
-        found.update({name: Found(source, keys) for name, source in made.items()})
+        for name, source in made.items():
+            _add(found, name, Found(source, keys), checkpoint.label)
     return found
+
+
+def _add(found: dict[str, Found], name: str, item: Found, label: str) -> None:
+    found[name] = repeated(label, name, found[name], item) if name in found else item

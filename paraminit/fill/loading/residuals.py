@@ -11,7 +11,7 @@ import torch
 
 from paraminit._compat import torch_ops
 from paraminit.errors import WeightsError
-from paraminit.fill.loading.matching import Found
+from paraminit.fill.loading.entries import Found
 from paraminit.weights import Checkpoint
 from paraminit.weights.codes import read_box
 from paraminit.weights.folders import ADAPTER_CONFIG, read_json

@@ -1,9 +1,10 @@
-"""A checkpoint may store a tied weight under several names, but only with the same values."""
+"""A checkpoint may store one tensor under several names, but only with the same values."""
 
 import torch
 
 from paraminit import tape
-from paraminit.fill.loading.matching import Found
+from paraminit.errors import WeightsError
+from paraminit.fill.loading.entries import Found
 from paraminit.weights.checkpoint import refuse
 from paraminit.weights.compared import Compared
 from paraminit.weights.files import FileTensor
@@ -12,8 +13,6 @@ from paraminit.weights.identity import read_sample
 
 def tied(label: str, first: Found, second: Found, dtype: torch.dtype) -> Found:
     """`first`, which is compared with `second`, as values of `dtype`, wherever it is read."""
-    if _is_one_tensor(first.source, second.source):
-        return first
     error = refuse(
         label,
         f"{second.keys[0]} and {first.keys[0]} are one tied weight in the model, but hold "
@@ -21,6 +20,23 @@ def tied(label: str, first: Found, second: Found, dtype: torch.dtype) -> Found:
         "let from_pretrained decide inside the block). If the tie is right and one of them is "
         f"stale, drop that one, as with rename={{{first.keys[0]!r}: None}}.",
     )
+    return _compared(first, second, dtype, error)
+
+
+def repeated(label: str, name: str, first: Found, second: Found) -> Found:
+    """As `tied`, for two keys that both stand for the model's one `name`."""
+    error = refuse(
+        label,
+        f"{first.keys[0]} and {second.keys[0]} both stand for {name}, but hold different values. "
+        f"Drop one of them, as with rename={{{second.keys[0]!r}: None}}.",
+    )
+    found = _compared(first, second, first.source.dtype, error)
+    return found._replace(keys=[*first.keys, *second.keys])
+
+
+def _compared(first: Found, second: Found, dtype: torch.dtype, error: WeightsError) -> Found:
+    if _is_one_tensor(first.source, second.source):
+        return first
     if first.source.shape != second.source.shape:
         raise error
     source = Compared([first.source, second.source], dtype, str(error))
