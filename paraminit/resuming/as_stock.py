@@ -16,6 +16,10 @@ from paraminit.resuming.saved import COUNTERS, SavedOptimizer
 from paraminit.resuming.slots import LiveOptimizer
 
 
+class RegroupedError(WeightsError):
+    """Parameters are in other groups than they were saved in. The stock code goes by position."""
+
+
 def check_model(model: nn.Module) -> None:
     if not _is_defined_in(model.load_state_dict, "torch.nn."):
         raise _may_differ("the model has a load_state_dict of its own")
@@ -28,6 +32,9 @@ def check_optimizer(saved: SavedOptimizer, live: LiveOptimizer, match: Match) ->
         for method in (optimizer.load_state_dict, optimizer.__setstate__)
     ):
         raise _may_differ("the optimizer has its own code for loading")
+    origins = enumerate(match.origins_of_groups() or ())
+    if any(each not in ([], [number]) for number, each in origins):
+        raise RegroupedError("The parameters were saved in other groups.")
     if match.warnings or len(saved.groups) != len(optimizer.param_groups):
         raise _may_differ("the groups differ")
     for group, theirs in zip(optimizer.param_groups, saved.groups, strict=True):

@@ -4,7 +4,6 @@ A DeepSpeed engine holds all of these. Under the other engines a trainer holds t
 """
 
 import contextlib
-import copy
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -12,9 +11,10 @@ from typing import Any
 import torch
 
 from paraminit._compat import zero_optimizers
-from paraminit.errors import WeightsError
+from paraminit.resuming.matching import Match
 from paraminit.resuming.request import Part, Request
 from paraminit.resuming.saved import SavedOptimizer
+from paraminit.resuming.schedules import Schedule
 from paraminit.weights.checkpoint import refuse
 
 _PARTS = {
@@ -41,14 +41,15 @@ class EngineState:
         warnings: One for each part that only one side has.
     """
 
-    def __init__(self, saved: SavedOptimizer, engine: Any, request: Request) -> None:
+    def __init__(self, saved: SavedOptimizer, engine: Any, match: Match, request: Request) -> None:
         self._engine, self._saved = engine, dict(saved.engine)
-        self._scheduler = getattr(engine, "lr_scheduler", None) or request.scheduler
+        scheduler = getattr(engine, "lr_scheduler", None) or request.scheduler
         self._scaler = request.scaler if engine is None else zero_optimizers.dynamic_scaler(engine)
         if request.trainer_folder is not None:
             self._saved |= _in_files_of_trainer(request.trainer_folder, request.parts)
         self.restored, self.warnings = list[str](), list[str]()
-        own_parts = self._scheduler, self._scaler
+        self._schedule: Schedule | None = None
+        own_parts = scheduler, self._scaler
         for (key, (what, part)), own in zip(_PARTS.items(), own_parts, strict=True):
             if part not in request.parts:
                 self._saved.pop(key, None)
@@ -58,22 +59,19 @@ class EngineState:
                 self.warnings.append(f"{saved.layout} saved no {what}, so that starts anew.")
             elif self._saved.get(key):
                 self.warnings.append(f"The {what} of {saved.layout} has no place here.")
-        if self._scheduler is not None and (theirs := self._saved.get("lr_scheduler")):
-            lacking = self._scheduler.state_dict().keys() - theirs.keys()
-            if public := sorted(key for key in lacking if not key.startswith("_")):
-                cause = f"its scheduler is of another kind than this one, and has no {public[0]}."
-                raise refuse(saved.label, f"{cause} Resume with the scheduler that saved it.")
+        if scheduler is not None and (state := self._saved.get("lr_scheduler")):
+            self._schedule = Schedule(scheduler, state, saved, match.origins_of_groups())
+            self.restored[0] = self._schedule.summary
 
     def restore_scheduler(self, undo: contextlib.ExitStack) -> None:
         """Apart from `commit`, since a scheduler's own code may fail."""
-        if self._scheduler is None or not (state := self._saved.get("lr_scheduler")):
-            return
-        own = copy.deepcopy(self._scheduler.state_dict())
-        undo.callback(self._scheduler.load_state_dict, own)
-        self._scheduler.load_state_dict({k: _regrouped(v, own.get(k)) for k, v in state.items()})
+        if self._schedule is not None:
+            self._schedule.restore(undo)
 
     def commit(self, step: int | None) -> None:
         """`step` is the optimizer's, which is all that another engine has counted."""
+        if self._schedule is not None:
+            self._schedule.commit()
         scale = self._saved.get("loss_scale")
         if self._engine is None:
             if scale and self._scaler is not None:
@@ -93,8 +91,14 @@ class EngineState:
 
 def _in_files_of_trainer(folder: Path, parts: Part) -> dict[str, Any]:
     def read(*names: str) -> Any:
-        paths = (folder / name for name in names if (folder / name).is_file())
-        return next((torch.load(path, "cpu", weights_only=True) for path in paths), None)
+        path = next(filter(Path.is_file, (folder / name for name in names)), None)
+        if path is None:
+            return None
+        try:
+            return torch.load(path, "cpu", weights_only=True)
+        except Exception as error:
+            cause = f"it is cut short, or holds more than plain values and tensors ({error!r})."
+            raise refuse(path, cause) from error
 
     found = {}
     if Part.SCHEDULER in parts and (state := read("scheduler.pt", "scheduler.bin")):
@@ -102,18 +106,6 @@ def _in_files_of_trainer(folder: Path, parts: Part) -> dict[str, Any]:
     if Part.LOSS_SCALE in parts and (state := read("scaler.pt")):
         found["loss_scale"] = _as_dynamic_scale(state)
     return found
-
-
-def _regrouped(saved: Any, own: Any) -> Any:
-    """A scheduler has lists with an item for each group, and engines drop or split groups."""
-    if not (isinstance(saved, list) and isinstance(own, list)) or len(saved) == len(own):
-        return saved
-    if not saved or any(item != saved[0] for item in saved):
-        raise WeightsError(
-            f"The saved scheduler has {saved} for its groups, and this one has {len(own)} groups. "
-            "Resume with the groups that saved it."
-        )
-    return saved[:1] * len(own)
 
 
 def _as_dynamic_scale(state: Mapping[str, Any]) -> dict[str, Any]:

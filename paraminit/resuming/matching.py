@@ -132,17 +132,29 @@ class Match:
             )
         return Assignment(slot, parts)
 
+    def origins_of_groups(self) -> list[list[int]] | None:
+        """For each live group, the saved groups of its parameters. None if nothing shows that."""
+        if self._live.optimizer is None:
+            return None
+        try:  # a scheduler may be restored without the optimizer's state
+            named = self.parameters or numbering.by_name(self._saved, self._live)
+        except WeightsError:
+            return None
+        empty = set(range(len(self._saved.groups))) - {each.group for each in named.values()}
+        found = []
+        for number, group in enumerate(self._live.optimizer.param_groups):
+            members = (m for slot in self._live.slots if slot.group is group for m in slot.members)
+            origins = sorted({named[m.name].group for m in members if m.name in named})
+            # An empty group, such as Trainer's for an adapter's norms, goes by its position.
+            found.append(origins or sorted(empty & {number}))
+        return found
+
     def _settings(self) -> list[NewSettings]:
         found, optimizer = [], self._live.optimizer
-        filled = {each.group for each in self.parameters.values()}
-        empty = set(range(len(self._saved.groups))) - filled
-        for number, group in enumerate(optimizer.param_groups):
-            members = (m for slot in self._live.slots if slot.group is group for m in slot.members)
-            origins = sorted({self._of(member).group for member in members} - {-1})
-            if not origins and number in empty:  # as `Trainer` has one for an adapter's norms
-                origins = [number]
+        for number, origins in enumerate(self.origins_of_groups() or ()):
             if not origins:
                 continue
+            group = optimizer.param_groups[number]
             saved = [self._saved.groups[at] for at in origins]
             shared, differing = settings.carried_over(saved)
             found.append(NewSettings(group, shared, settings.added_since(optimizer, group, saved)))

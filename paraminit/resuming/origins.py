@@ -4,10 +4,11 @@ import enum
 from pathlib import Path
 from typing import Any
 
-from paraminit._compat import zero_optimizers
+from paraminit._compat import schedulers, zero_optimizers
 from paraminit.errors import WeightsError
 from paraminit.resuming import own_format
 from paraminit.weights import zero
+from paraminit.weights.checkpoint import refuse
 from paraminit.weights.files import File
 from paraminit.weights.inert import load_inert
 
@@ -36,24 +37,41 @@ def origins_of(folder: Path) -> set[Origin]:
         Origin.FSDP_SHARDED: (folder / SHARDED_OPTIMIZER).is_dir(),
         Origin.PLAIN: (folder / TRAINER_OPTIMIZER).is_file() or (has_bin and not is_of_fsdp),
     }
-    return {origin for origin, is_there in signs.items() if is_there}
+    found = {origin for origin, is_there in signs.items() if is_there}
+    if len(found) > 1 and not (folder / zero.LATEST).is_file() and not zero.is_zero_folder(folder):
+        found.discard(Origin.DEEPSPEED)  # nothing says that this subfolder belongs to the rest
+    if not found and zero_save_in(folder) is None and (saves := _zero_saves(folder)):
+        raise refuse(
+            folder,
+            f"it has DeepSpeed's {', '.join(save.name for save in saves)}, and no file "
+            f"{zero.LATEST} that names one of them. Write the name of a save into that file.",
+        )
+    return found
 
 
 def zero_save_in(folder: Path) -> Path | None:
-    """None also if `latest` names a save that has been deleted."""
+    """The one that `latest` names, or without that file the only one. None if it is deleted."""
     if zero.is_zero_folder(folder):
         return folder
     if not (folder / zero.LATEST).is_file():
-        return None
+        saves = _zero_saves(folder)
+        return saves[0] if len(saves) == 1 else None
     try:
         return zero.latest_save(folder)
     except WeightsError:
         return None
 
 
-def deepspeed_can_load(save_folder: Path, engine: Any, *, masters: bool, state: bool) -> bool:
+def _zero_saves(folder: Path) -> list[Path]:
+    return sorted({path.parent for path in folder.glob("*/*mp_rank_*_states.pt")})
+
+
+def deepspeed_can_load(
+    save_folder: Path, engine: Any, *, masters: bool, state: bool, scheduler: Any
+) -> bool:
     """Whether the engine reads this save, if asked for the `masters` and the optimizer's `state`.
 
+    `scheduler` is the one that is to be restored, if any.
     True also where the files cannot be told, so that DeepSpeed says what is wrong with them.
     """
     try:
@@ -62,6 +80,10 @@ def deepspeed_can_load(save_folder: Path, engine: Any, *, masters: bool, state: 
             of_stage_0, ranks = save.model.get("optimizer"), save.model["dp_world_size"]
     except WeightsError:
         return True
+    if scheduler is not None:
+        was_configured = schedulers.is_of_deepspeed(save.model.get("lr_scheduler"))
+        if was_configured != schedulers.is_of_deepspeed(scheduler.state_dict()):
+            return False
     if save.is_stage_3 != engine.zero_optimization_partition_weights():
         return False
     if engine.zero_optimization():

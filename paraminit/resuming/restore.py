@@ -68,7 +68,7 @@ def restore(
             if request.parts != Part.WEIGHTS:
                 saved = finding.open_optimizer(path, request.origin)
             match = Match(saved, live, has_state)
-            extras = EngineState(saved, live.engine, request)
+            extras = EngineState(saved, live.engine, match, request)
             problems, notes = [*match.warnings, *extras.warnings], list[str]()
             if request.as_stock and has_state:
                 as_stock.check_optimizer(saved, live, match)

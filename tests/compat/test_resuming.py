@@ -8,7 +8,7 @@ import transformers
 from accelerate import Accelerator
 from accelerate.state import AcceleratorState
 
-from paraminit._compat import accelerator_state, targets
+from paraminit._compat import accelerator_state, schedulers, targets
 from paraminit._compat.torch_optim import has_load_hooks
 
 
@@ -29,6 +29,42 @@ def test_what_an_accelerator_has_prepared_is_seen(request):
     assert not accelerator_state.has_load_hooks(accelerator)
     accelerator.register_load_state_pre_hook(print)
     assert accelerator_state.has_load_hooks(accelerator)
+
+
+def two_groups():
+    groups = [{"params": p, "lr": p.numel()} for p in torch.nn.Linear(2, 1).parameters()]
+    return torch.optim.SGD(groups, momentum=0.5)
+
+
+def test_the_lists_of_torch_s_schedulers_are_known():
+    kinds = torch.optim.lr_scheduler
+    made = [
+        kinds.LambdaLR(two_groups(), lambda step: 1.0),
+        kinds.ReduceLROnPlateau(two_groups()),
+        kinds.CyclicLR(two_groups(), 0.1, 1.0),
+        kinds.ChainedScheduler([kinds.StepLR(two_groups(), 1)]),
+    ]
+    lists = {k for each in made for k, v in each.state_dict().items() if isinstance(v, list)}
+    assert lists == {*schedulers.BY_GROUP, schedulers.INNER}
+
+
+def test_a_moved_lambda_scheduler_is_as_if_it_had_stepped():
+    moved, stepped = (
+        torch.optim.lr_scheduler.LambdaLR(two_groups(), lambda step: 0.5**step) for _ in range(2)
+    )
+    for _ in range(3):
+        stepped.optimizer.step()
+        stepped.step()
+    assert schedulers.move_lambdas_to(moved, 3) == stepped.get_last_lr()
+    assert moved.state_dict() == stepped.state_dict()
+    assert schedulers.is_of_stateless_lambdas(moved.state_dict())
+
+
+def test_deepspeed_s_scheduler_saves_one_less_than_its_steps():
+    from deepspeed.runtime.lr_schedules import WarmupLR
+
+    (scheduler := WarmupLR(two_groups())).step()
+    assert scheduler.state_dict() == {schedulers.DEEPSPEED_POSITION: 0}
 
 
 @pytest.mark.parametrize("name", targets.TRAINER_RESUME_METHODS)

@@ -45,8 +45,9 @@ def base(model, auto=AUTO, **options):
     [
         (llama, {"use_dora": True, "modules_to_save": ["norm"]}),
         (mixtral, {}),
+        (mixtral, {"target_parameters": ["experts.gate_up_proj", "experts.down_proj"]}),
     ],
-    ids=["dora", "experts"],
+    ids=["dora", "experts", "nested"],
 )
 def test_an_adapter_is_merged_as_peft_merges_it(build, options):
     (model := build().bfloat16()).generation_config.max_length = 77

@@ -2,6 +2,8 @@
 
 import functools
 import json
+import os
+import re
 import shutil
 from unittest import mock
 
@@ -9,12 +11,14 @@ import peft
 import pytest
 import torch
 import torch.distributed as dist
+import transformers
+from peft.optimizers import create_loraplus_optimizer
 from transformers import AutoModelForCausalLM, Trainer, TrainerCallback
 
 import paraminit
 from paraminit.ranks.dtensor import local
 from paraminit.resuming.staging import Staging
-from tests.integrations.trainers.common import save_llama
+from tests.integrations.trainers.common import SIZES, WORDS, save_llama
 from tests.ranks import run_cases
 from tests.resuming import sweep
 from tests.resuming.jobs import Run, assert_same_state
@@ -266,7 +270,180 @@ def a_failure_on_one_rank_stops_all_and_changes_nothing(root):
         assert_refused(root, FSDP2, checkpoint, "no disk", (OSError, RuntimeError))
 
 
+def with_experts(root):
+    """Mixtral's experts and router have other names in its files than in the model."""
+
+    def save():
+        experts = {"num_local_experts": 3, "experts_implementation": "eager"}
+        experts["num_key_value_heads"] = SIZES["num_attention_heads"]
+        config = transformers.MixtralConfig(
+            vocab_size=WORDS, num_hidden_layers=1, **SIZES, **experts
+        )
+        AutoModelForCausalLM.from_config(config).save_pretrained(root / "base")
+
+    on_first_rank(save)
+    return root
+
+
+def converted_weights_are_restored_under_ddp(root):
+    saved(root := with_experts(root / "converted"), DDP)
+    said = sweep.resume(DDP, DDP, root)
+    assert ["converted" in line for line in said.restored()] == [True] * (not dist.get_rank())
+    with script(enabled=True):
+        trainer = trainer_for(DDP, root / "base", root / "unused")
+        trainer.state.best_model_checkpoint = best = str(checkpoint_in(root / str(DDP)))
+        trainer._load_best_model()
+        paraminit.materialize(trainer.model)
+        loaded = paraminit.fingerprint(trainer.model.cpu())
+    assert loaded == paraminit.fingerprint(AutoModelForCausalLM.from_pretrained(best))
+
+
+def weights_that_are_not_converted_are_left_to_stock(root):
+    assert not assert_is_stock(root, DDP, saved(root, DDP)).restored()
+
+
+def on_experts(model):
+    targets = {"target_parameters": ["mlp.experts.down_proj", "mlp.experts.gate_up_proj"]}
+    config = peft.LoraConfig(r=2, target_modules=["q_proj"], init_lora_weights=False, **targets)
+    return peft.get_peft_model(model, config)
+
+
+def nested_adapters_move(root):
+    adapters_move(on_experts, DDP, (ZERO2, FSDP2), with_experts(root / "nested"))
+
+
+def resized(model):
+    model.resize_token_embeddings(WORDS + 5, mean_resizing=False)
+    config = peft.LoraConfig(r=2, modules_to_save=["lm_head", "embed_tokens"])
+    return peft.get_peft_model(model, config)
+
+
+class WithLoraPlus(Trainer):
+    """Two of its four groups are empty, and DeepSpeed drops those."""
+
+    def create_optimizer(self, *args):
+        self.optimizer = self.optimizer or create_loraplus_optimizer(
+            self.model, torch.optim.AdamW, lr=1e-2, loraplus_lr_ratio=4
+        )
+        return self.optimizer
+
+
+def lora_plus_moves(before, after, root):
+    options = {"kind": WithLoraPlus, "adapt": with_lora}
+    saved(root := apart(root, f"plus-{before}"), before, **options)
+    sweep.resume(before, after, root, **options)
+
+
+def grouped(*groups):
+    """A `Trainer` whose groups each have a rate, and the parameters with some part in the name."""
+
+    class Grouped(Trainer):
+        def create_optimizer(self, *args):
+            named = list(self.model.named_parameters())
+            self.optimizer = self.optimizer or torch.optim.AdamW(
+                {"params": [p for name, p in named if re.search(part, name)], "lr": lr}
+                for part, lr in groups
+            )
+            return self.optimizer
+
+        def _load_optimizer_and_scheduler(self, checkpoint):  # so each part has a step of its own
+            super()._load_optimizer_and_scheduler(checkpoint)
+
+    return Grouped
+
+
+def a_scheduler_s_rates_follow_the_parameters(root):
+    mlp, rest = ("mlp", 3e-2), ("^(?!.*mlp)", 4e-3)
+    saved(root := apart(root, "regrouped"), ZERO2, kind=grouped(mlp, rest))
+    sweep.resume(ZERO2, DDP, root, lines=2, kind=grouped(rest, mlp))
+    split = grouped(("mlp.down", 3e-2), rest, ("mlp.(up|gate)", 3e-2))
+    sweep.resume(ZERO2, ZERO3, root, lines=2, kind=split)
+    for run in (FSDP1, FSDP2):  # whose own loaders go by position
+        saved(root, run, kind=grouped(mlp, rest))
+        sweep.resume(run, run, root, lines=3, kind=grouped(rest, mlp))
+
+
+def a_position_goes_on_under_the_other_kind_of_scheduler(root):
+    auto = dict.fromkeys(["warmup_min_lr", "warmup_max_lr", "warmup_num_steps"], "auto")
+    scheduler = {"type": "WarmupDecayLR", "params": auto | {"total_num_steps": "auto"}}
+    optimizer = {"type": "AdamW", "params": {"lr": "auto", "torch_adam": True}}
+    configured = {"deepspeed": {"optimizer": optimizer, "scheduler": scheduler}}
+    jobs = {"ddp": (DDP, {}), "zero": (ZERO2, {}), "configured": (ZERO2, configured)}
+    root, usual = apart(root, "position"), {"warmup_steps": 3, "weight_decay": 0.0}
+
+    def rates(name, checkpoint=None):
+        """The rate that each step is about to use."""
+        (run, options), seen = jobs[name], []
+        with script(enabled=checkpoint is not None) as said:
+            output = root / ("unused" if checkpoint else name)
+            trainer = trainer_for(run, root / "base", output, **usual, **options)
+            trainer.notes.on_step_begin = lambda *_, **__: seen.append(
+                [group["lr"] for group in trainer.optimizer.param_groups]
+            )
+            train(trainer, checkpoint)
+        return seen, said.restored()
+
+    uninterrupted = {name: rates(name)[0] for name in jobs}
+    for other in ("ddp", "zero"):
+        for before, after in ((other, "configured"), ("configured", other)):
+            seen, lines = rates(after, checkpoint_in(root / before))
+            assert seen == uninterrupted[after][2:] and seen, (before, after)
+            assert dist.get_rank() or "step 2, with the rates of this job's own" in lines[0]
+    plateau = {"lr_scheduler_type": "reduce_lr_on_plateau", "eval_strategy": "steps"}
+    assert_refused(root, DDP, checkpoint_in(root / "configured"), "another kind", **plateau)
+
+
+def damaged(root, run, pattern, is_cut):
+    def damage(checkpoint):
+        shutil.rmtree(copy, ignore_errors=True)
+        for path in list(shutil.copytree(checkpoint, copy).rglob(pattern)):
+            os.truncate(path, path.stat().st_size // 2) if is_cut else path.unlink()
+
+    copy = root / "damaged"
+    on_first_rank(damage, saved(root, run))
+    return copy
+
+
+def damage_is_named_on_all_ranks(root):
+    for before, after, pattern, is_cut, cause in (
+        (DDP, DDP, "model.safetensors", True, "model.safetensors is cut short"),
+        (DDP, DDP, "scheduler.pt", True, "scheduler.pt is cut short"),
+        (DDP, DDP, "rng_state_1.pth", True, "rng_state_1.pth is cut short"),
+        (DDP, ZERO2, "scheduler.pt", True, "scheduler.pt: it is cut short"),
+        (DDP, FSDP2, "optimizer.pt", False, "no optimizer's state"),
+        (DDP, ZERO2, "optimizer.pt", False, "no optimizer's state"),
+        (FSDP2, FSDP2, "optimizer.bin", True, "optimizer.bin is cut short"),
+        (FSDP2, FSDP2, "pytorch_model_fsdp.bin", True, "fsdp.bin is cut short"),
+        (ZERO2, ZERO2, "*rank_1*", True, "rank_1.* is cut short"),
+        (ZERO2, ZERO2, "*rank_1*", False, "optim_states.pt of rank 1"),
+        (ZERO2, ZERO3, "*optim_states.pt", False, "optim_states.pt of rank 0"),
+    ):
+        checkpoint = damaged(root, before, pattern, is_cut)
+        with script(enabled=True), pytest.raises(paraminit.WeightsError, match=cause):
+            train(trainer_for(after, root / "base", root / "unused"), checkpoint)
+
+
+def a_zero_save_without_latest_resumes_if_it_is_the_only_one(root):
+    checkpoint = saved(root := apart(root, "no-latest"), ZERO2)
+    on_first_rank((checkpoint / "latest").unlink)
+    for after in (DDP, ZERO2, ZERO3):
+        sweep.resume(ZERO2, after, root)
+    on_first_rank(shutil.copytree, checkpoint / "global_step2", checkpoint / "global_step1")
+    with script(enabled=True), pytest.raises(paraminit.WeightsError, match="no file latest"):
+        train(trainer_for(DDP, root / "base", root / "unused"), checkpoint)
+
+
 CASES = [
+    (converted_weights_are_restored_under_ddp,),
+    (weights_that_are_not_converted_are_left_to_stock,),
+    (nested_adapters_move,),
+    (adapters_move, resized, DDP, (FSDP1, FSDP2)),
+    (lora_plus_moves, DDP, ZERO2),
+    (lora_plus_moves, ZERO2, DDP),
+    (a_scheduler_s_rates_follow_the_parameters,),
+    (a_position_goes_on_under_the_other_kind_of_scheduler,),
+    (damage_is_named_on_all_ranks,),
+    (a_zero_save_without_latest_resumes_if_it_is_the_only_one,),
     *(
         (a_full_fsdp_checkpoint_is_read_by_region_with_the_stock_result, Run(*run))
         # Not LoRA under FSDP1, where the stock code leaves the adapter as it was built.

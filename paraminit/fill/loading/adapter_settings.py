@@ -71,8 +71,9 @@ def check_adapter_settings(
         return
     names = [entry.name for entry in matched.found if entry.name in loaded]
     for config, layers in _loaded_layers(model, names):
-        saved = _parse(checkpoint, read_json(path), type(config))
-        if differing := _differences(_settings(saved), _settings(config), layers):
+        saved = _parse(checkpoint, as_written := read_json(path), type(config))
+        differing = _differences(_settings(saved), own := _settings(config), layers)
+        if differing := differing or _other_parameters(as_written, own, layers):
             raise refuse(
                 checkpoint.label,
                 f"its {ADAPTER_CONFIG} differs from the model's adapter: {', '.join(differing)}. "
@@ -153,6 +154,18 @@ def _differences(saved: _Settings, own: _Settings, layers: list[str]) -> list[st
             causes = differing([*of_scale, "r", "rank_pattern"])
             return [*found, *causes, described(f"so the scale of {layer}", old, new)]
     return found
+
+
+def _other_parameters(saved: _Settings, own: _Settings, layers: list[str]) -> list[str]:
+    """An adapter's keys name the module that it is for, but not which of its parameters."""
+    there, here = (each.get("target_parameters") or [] for each in (saved, own))
+
+    def is_among(targets: list[str], layer: str) -> bool:
+        return any(f".{layer}".endswith(f".{target}") for target in targets)
+
+    if there and any(is_among(here, layer) and not is_among(there, layer) for layer in layers):
+        return [f"target_parameters is {there!r} there and {here!r} in the model"]
+    return []
 
 
 def _matters(key: str, saved: _Settings, own: _Settings) -> bool:

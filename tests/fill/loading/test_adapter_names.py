@@ -18,10 +18,10 @@ class Experts(nn.Module):
         self.up, self.gate, self.down = (nn.Parameter(torch.ones(2, 4, 4)) for _ in range(3))
 
 
-def nested(seed):
+def nested(seed, names=("up", "gate", "down")):
     """PEFT nests three wrappers, whose tensors have equal shapes."""
     torch.manual_seed(seed)
-    targets = ["experts.up", "experts.gate", "experts.down"]
+    targets = [f"experts.{name}" for name in names]
     config = peft.LoraConfig(
         r=2, target_modules=[], target_parameters=targets, init_lora_weights=False
     )
@@ -56,6 +56,12 @@ def test_they_do_so_in_a_lazy_model(tmp_path):
         model = nested(1)
     paraminit.materialize(model, weights=[Experts().state_dict(prefix="experts."), tmp_path])
     assert_same_adapter(model, saved)
+
+
+def test_an_adapter_for_another_parameter_of_the_module_is_refused(tmp_path):
+    nested(0, ["up"]).save_pretrained(tmp_path)
+    with pytest.raises(paraminit.WeightsError, match="target_parameters is"):
+        paraminit.load(nested(1, ["gate"]), tmp_path)
 
 
 def test_an_embedding_that_peft_saves_twice_loads(tmp_path):

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from paraminit._compat import accelerator_state, targets
-from paraminit.integrations.trainers.resuming import steps
+from paraminit.integrations.trainers.resuming import damage, steps
 from paraminit.integrations.trainers.resuming.deepspeed import parts_asked_for
 from paraminit.integrations.trainers.resuming.steps import Job, Resume
 from paraminit.integrations.trainers.wrappers import Stock, around, named
@@ -52,7 +52,11 @@ def _load_the_rest(stock: Stock, *args: Any, **kwargs: Any) -> Any:
         }
         resume.take_foreign(folder, Part(sum(part.value for part, on in steps_left.items() if on)))
         given.update(models=[], optimizers=[], schedulers=[], scaler=None)
-    attributes = stock(*call.args, **call.kwargs)
+    elif resume is not None and resume.is_regrouped and given["schedulers"]:
+        resume.take(folder, Part.SCHEDULER, steps.fsdp_format(resume.owner))
+        given.update(schedulers=[])
+    with damage.naming_files(folder):
+        attributes = stock(*call.args, **call.kwargs)
     return attributes if "step" in attributes else attributes | _step_of_first_rank(folder)
 
 

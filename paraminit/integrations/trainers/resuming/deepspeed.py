@@ -4,11 +4,13 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import torch.distributed as dist
 
 from paraminit._compat import targets, zero
-from paraminit.integrations.trainers.resuming import steps
+from paraminit.integrations.trainers.resuming import damage, steps
 from paraminit.integrations.trainers.resuming.steps import Job, Resume
 from paraminit.integrations.trainers.wrappers import Stock, around, named
+from paraminit.ranks import launcher
 from paraminit.resuming import origins
 from paraminit.resuming.origins import Origin
 from paraminit.resuming.request import Part
@@ -33,29 +35,40 @@ def parts_asked_for(keywords: dict[str, Any]) -> Part:
 
 def is_foreign(resume: Resume, folder: Path, engine: Any, parts: Part = Part.ALL) -> bool:
     """False also where only DeepSpeed can resume, or can say what is wrong."""
-    if not resume.origins_of(folder):
-        return False
-    if engine.load_universal_checkpoint() or zero.has_own_model_parallelism(engine):
+    if _is_only_for_deepspeed(engine) or not resume.origins_of(folder):
         return False
     if engine.basic_optimizer is None and parts != Part.WEIGHTS:
         return False
     if (save := origins.zero_save_in(folder)) is None:
         return True
     masters, state = parts != Part.WEIGHTS, Part.OPTIMIZER in parts
-    return not origins.deepspeed_can_load(save, engine, masters=masters, state=state)
+    scheduler = (engine.lr_scheduler or resume.job().scheduler) if Part.SCHEDULER in parts else None
+    return not origins.deepspeed_can_load(
+        save, engine, masters=masters, state=state, scheduler=scheduler
+    )
+
+
+def _is_only_for_deepspeed(engine: Any) -> bool:
+    return engine.load_universal_checkpoint() or zero.has_own_model_parallelism(engine)
 
 
 @around(targets.DEEPSPEED_LOAD)
 def _load_checkpoint(stock: Stock, *args: Any, **kwargs: Any) -> Any:
     """Takes a checkpoint of any engine and number of ranks."""
-    given = named(stock, *args, **kwargs).arguments
+    given = (call := named(stock, *args, **kwargs)).arguments
     engine, parts = given["self"], parts_asked_for(given)
     resume = steps.current()
     if resume is None or resume.job().model is not engine:
         resume = Resume(lambda: Job(engine, engine.optimizer))
     folder = _folder(Path(given["load_dir"]), given["tag"], resume)
     if given["custom_load_fn"] is not None or not is_foreign(resume, folder, engine, parts):
-        return stock(*args, **kwargs)
+        if _is_only_for_deepspeed(engine):
+            return stock(*args, **kwargs)
+        save = origins.zero_save_in(folder)
+        _check_own_files(save or folder, engine, parts)
+        if given["tag"] is None and save is not None and not (folder / "latest").is_file():
+            given.update(load_dir=str(save.parent), tag=save.name)  # or it would load nothing
+        return stock(*call.args, **call.kwargs)
     if engine.lr_scheduler is None and resume.owner is not None:
         parts &= ~Part.SCHEDULER  # a trainer has a step of its own for its scheduler
     if not given["load_module_strict"]:
@@ -70,6 +83,21 @@ def _load_checkpoint(stock: Stock, *args: Any, **kwargs: Any) -> Any:
     path = min(save.glob("*_model_states.pt"))
     saved = torch.load(path, "cpu", mmap=True, weights_only=False)
     return str(path), {key: value for key, value in saved.items() if key not in _OF_THE_ENGINE}
+
+
+def _check_own_files(save: Path, engine: Any, parts: Part) -> None:
+    """Each rank reads its own files. The check is a collective, so the engine needs all ranks."""
+    if engine.seq_dp_world_size != dist.get_world_size():
+        return
+    rank, cause = launcher.rank(), None
+    files = [*save.glob("mp_rank_00_model_states.pt")]
+    files += save.glob(f"*zero_pp_rank_{rank}_*model_states.pt")
+    has_state = Part.OPTIMIZER in parts and engine.basic_optimizer is not None
+    if has_state and engine.zero_optimization():
+        files += (own := [*save.glob(f"*zero_pp_rank_{rank}_*optim_states.pt")])
+        if not own and any(save.glob("*_states.pt")):
+            cause = f"it has no file *_optim_states.pt of rank {rank}, {damage.NO_STATE}"
+    damage.check_together(save, files, cause)
 
 
 def _folder(load_dir: Path, tag: Any, resume: Resume) -> Path:

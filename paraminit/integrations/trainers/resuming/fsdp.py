@@ -1,7 +1,8 @@
 """Accelerate's two loaders for FSDP, which `Trainer` calls too.
 
 For FSDP's own formats, reading by region is only a shortcut. It is taken where its result is the
-stock one. Otherwise it has changed nothing, and the stock loader runs.
+stock one. Otherwise it has changed nothing, and the stock loader runs. The exception is an
+optimizer whose parameters are in other groups than they were saved in, which goes by name.
 """
 
 import logging
@@ -9,11 +10,13 @@ from pathlib import Path
 from typing import Any
 
 from paraminit._compat import targets
-from paraminit.integrations.trainers.resuming import steps
+from paraminit.integrations.trainers.resuming import damage, steps
 from paraminit.integrations.trainers.resuming.steps import Job, Resume
 from paraminit.integrations.trainers.wrappers import Stock, around, named
 from paraminit.managed.laziness import is_lazy
-from paraminit.resuming.origins import Origin
+from paraminit.ranks import launcher
+from paraminit.resuming.as_stock import RegroupedError
+from paraminit.resuming.origins import ACCELERATE_OPTIMIZER, FULL_MODEL, Origin
 from paraminit.resuming.request import Part
 from paraminit.resuming.saved import OtherJobError
 from paraminit.resuming.weight_files import adapter_names
@@ -37,6 +40,7 @@ def _load_model(stock: Stock, *args: Any, **kwargs: Any) -> Any:
     for parts in dict.fromkeys(choices):
         if _take_as_stock(resume, folder, accelerator, parts):
             return None
+    _check_whole_file(folder / FULL_MODEL, accelerator)
     return stock(*args, **kwargs)
 
 
@@ -53,6 +57,11 @@ def _load_optimizer(stock: Stock, *args: Any, **kwargs: Any) -> None:
         or _take_as_stock(resume, folder, accelerator, Part.OPTIMIZER)
     ):
         return
+    if index == 0 and resume.is_regrouped:
+        resume.take(folder, Part.OPTIMIZER, steps.fsdp_format(accelerator))
+        return
+    if index == 0:
+        _check_whole_file(folder / ACCELERATE_OPTIMIZER, accelerator)
     stock(*args, **kwargs)
     # The stock loader asks a distributed checkpoint only for the state that the optimizer has
     # already, which is none. So it is under FSDP1, and in older releases under FSDP2 too.
@@ -60,6 +69,14 @@ def _load_optimizer(stock: Stock, *args: Any, **kwargs: Any) -> None:
     if steps.fsdp_format(accelerator) is Origin.FSDP_SHARDED and sharded.is_dir():
         if not steps.on_any_rank(any(job.optimizer.state.values())):
             resume.take(sharded, Part.OPTIMIZER, None)
+
+
+def _check_whole_file(file: Path, accelerator: Any) -> None:
+    """The stock loader may read it on rank 0 alone, while the other ranks wait."""
+    if steps.fsdp_format(accelerator) is Origin.FSDP_FULL:
+        is_missing = launcher.rank() == 0 and not file.is_file()
+        cause = f"it has no {file.name}, {damage.NO_STATE}" if is_missing else None
+        damage.check_together(file.parent, [file], cause)
 
 
 def _resume_of(job: Job) -> Resume:
@@ -86,6 +103,7 @@ def _take_as_stock(resume: Resume, folder: Path, accelerator: Any, parts: Part) 
     except Exception as error:  # on all ranks
         if steps.on_any_rank(isinstance(error, OtherJobError)):
             raise
+        resume.is_regrouped |= steps.on_any_rank(isinstance(error, RegroupedError))
         logger.debug("%s is left to Accelerate. %s", folder, error)
         return False
     return True

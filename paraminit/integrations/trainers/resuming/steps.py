@@ -44,6 +44,7 @@ class Resume:
         unwanted: The parts that the caller's keywords leave out of a foreign checkpoint.
         done: The parts that a later step need not restore.
         is_foreign: Whether a step has found the checkpoint foreign.
+        is_regrouped: Whether FSDP's own checkpoint has the parameters in other groups.
         has_weights: Whether the weights' step has run. A hook or a subclass may replace that step.
         folder: The trainer's checkpoint, if a step reads only a subfolder of it.
     """
@@ -55,6 +56,7 @@ class Resume:
     unwanted: Part = Part.NONE
     done: Part = Part.NONE
     is_foreign: bool = False
+    is_regrouped: bool = False
     has_weights: bool = False
     folder: Path | None = None
 
@@ -87,7 +89,10 @@ class Resume:
         )
         # Without its state, an optimizer of DeepSpeed still gets the exact master weights.
         has_masters = Part.WEIGHTS in parts and parts != Part.WEIGHTS
-        optimizer = job.optimizer if has_masters or Part.OPTIMIZER in parts else None
+        # A scheduler needs the optimizer too, whose groups order its lists.
+        has_scheduler = Part.SCHEDULER in parts and job.scheduler is not None
+        is_needed = has_masters or has_scheduler or Part.OPTIMIZER in parts
+        optimizer = job.optimizer if is_needed else None
         line = restore(job.model, folder, optimizer, self.strict, request).notes[0]
         # A subclass may load weights or state a second time, and from another folder.
         self.done |= parts & (self.certain | Part.SCHEDULER | Part.LOSS_SCALE)

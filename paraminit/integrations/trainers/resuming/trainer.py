@@ -5,17 +5,19 @@ at the end of `_prepare_for_training`: the weights under those engines, and then
 the scheduler, and last the loss scale.
 """
 
+import copy
 from pathlib import Path
 from typing import Any
 
 from paraminit._compat import targets
 from paraminit.integrations.trainers import handover
-from paraminit.integrations.trainers.resuming import deepspeed, notices, steps
+from paraminit.integrations.trainers.resuming import converted, damage, deepspeed, notices, steps
 from paraminit.integrations.trainers.resuming.steps import Job, Resume
 from paraminit.integrations.trainers.wrappers import Stock, around, named
 from paraminit.resuming import origins
 from paraminit.resuming.request import Part
 from paraminit.weights import folders
+from paraminit.weights.checkpoint import refuse
 
 
 @around(targets.TRAINER_TRAIN)
@@ -31,6 +33,9 @@ def prepare_trainer(stock: Stock, *args: Any, **kwargs: Any) -> Any:
     trainer, checkpoint = given["self"], given["resume_from_checkpoint"]
     resume = steps.current() or _new_resume(trainer)  # the latter after running out of memory
     steps.end()
+    if checkpoint is not None:
+        generators = Path(checkpoint, f"rng_state_{trainer.args.process_index}.pth")
+        damage.check_together(Path(checkpoint), [generators])
     with steps.running(resume):
         result = stock(*args, **kwargs)
     if checkpoint is not None:
@@ -47,17 +52,24 @@ def _load_weights(stock: Stock, *args: Any, **kwargs: Any) -> None:
     trainer, folder = given["self"], Path(given["resume_from_checkpoint"])
     resume = _resume_of(trainer, given["model"])
     resume.has_weights = True
+
+    def load_as_trainer() -> None:
+        model = trainer.model if given["model"] is None else given["model"]
+        if not (steps.is_plain(trainer.accelerator) and converted.load_if_converted(model, folder)):
+            with damage.naming_files(folder):
+                stock(*args, **kwargs)
+
     if not _is_foreign(resume, folder):
         lacks_scheduler = not (folder / notices.SCHEDULER).is_file()
         if trainer.is_fsdp_enabled and resume.certain and steps.on_any_rank(lacks_scheduler):
             resume.certain = Part.NONE  # `Trainer` will not ask for the optimizer either
-        stock(*args, **kwargs)
+        load_as_trainer()
     elif trainer.is_fsdp_enabled:
         _take_weights(resume, folder)
     elif Part.OPTIMIZER in resume.certain:
         return  # the weights wait for the optimizer's step, which may still refuse the checkpoint
     elif _has_plain_weights(folder) and not _has_files_of_fsdp(folder):
-        stock(*args, **kwargs)
+        load_as_trainer()
     else:
         _take_weights(resume, folder)
 
@@ -69,6 +81,8 @@ def _load_engine(stock: Stock, *args: Any, **kwargs: Any) -> None:
     engine, folder = given["deepspeed_engine"], Path(given["checkpoint_path"])
     if deepspeed.is_foreign(steps.current() or Resume(lambda: Job(engine)), folder, engine):
         engine.load_checkpoint(folder, load_module_strict=given["load_module_strict"])
+    elif folder.is_dir() and not any(folder.glob("global_step*")) and _has_plain_weights(folder):
+        raise refuse(folder, f"it has no save of DeepSpeed, {damage.NO_STATE}")
     else:
         stock(*args, **kwargs)
 
@@ -80,7 +94,13 @@ def _load_optimizer(stock: Stock, trainer: Any, checkpoint: Any) -> None:
     if checkpoint is None:
         stock(trainer, checkpoint)
     elif not _is_foreign(resume, folder := Path(checkpoint)):
-        stock(trainer, checkpoint)
+        may_be_regrouped = trainer.is_fsdp_enabled and (folder / notices.SCHEDULER).is_file()
+        own = copy.deepcopy(trainer.lr_scheduler.state_dict()) if may_be_regrouped else None
+        with damage.naming_files(folder):
+            stock(trainer, checkpoint)
+        if resume.is_regrouped and own is not None:  # the stock code went by position
+            trainer.lr_scheduler.load_state_dict(own)
+            resume.take(folder, Part.SCHEDULER, steps.fsdp_format(trainer.accelerator))
         notices.tell_of_a_new_optimizer(trainer, folder)
     elif trainer.is_deepspeed_enabled:  # whose optimizer came with the weights
         resume.take_foreign(folder, Part.SCHEDULER)
@@ -105,7 +125,7 @@ def _load_best_model(stock: Stock, trainer: Any, *args: Any, **kwargs: Any) -> N
     is_left_to_stock = steps.is_plain(trainer.accelerator) and _has_plain_weights(folder)
     if not is_left_to_stock and _is_foreign(resume, folder):
         _take_weights(resume, folder)
-    else:
+    elif not (is_left_to_stock and converted.load_if_converted(trainer.model, folder)):
         stock(trainer, *args, **kwargs)
 
 

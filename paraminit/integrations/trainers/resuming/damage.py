@@ -1,0 +1,54 @@
+"""Name the file that makes a checkpoint unreadable, where the stock code would load it.
+
+Some files are read by one rank alone. If the stock code failed on one of those, the other ranks
+would wait in their next collective. So those files are checked first, and all ranks raise together.
+"""
+
+import contextlib
+import zipfile
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from paraminit.errors import WeightsError
+from paraminit.integrations.trainers import handover
+from paraminit.integrations.trainers.checkpoint_folders import why_unfinished
+from paraminit.ranks.peers import Peers
+from paraminit.weights.checkpoint import refuse
+from paraminit.weights.pickles import ZIP_MAGIC
+
+_ADVICE = "Copy the file again, or resume from an earlier checkpoint."
+NO_STATE = (
+    "and no optimizer's state that another engine saved. Resume from a whole checkpoint. To start "
+    "a new optimizer from these weights, load them as a model, and do not resume."
+)
+
+
+def check_together(folder: Path, files: Iterable[Path], cause: str | None = None) -> None:
+    """A collective. Raise if any rank has a `cause`, or one of its `torch.save` files is cut."""
+    if cut := next(filter(_is_cut_archive, files), None):
+        cause = f"{cut.name} is cut short. {_ADVICE}"
+    if peers := Peers(handover.world()):
+        cause = next(iter(peers.gather(cause).values()), None)
+    if cause:
+        raise refuse(folder, cause)
+
+
+@contextlib.contextmanager
+def naming_files(folder: Path) -> Iterator[None]:
+    """The errors of `torch.load` and of safetensors do not say which file is cut short."""
+    try:
+        yield
+    except WeightsError:
+        raise
+    except Exception as error:
+        cause = why_unfinished(folder, [folder]) if folder.is_dir() else None
+        if cause is None or not cause.endswith("cut short"):
+            raise
+        raise refuse(folder, f"{cause}. {_ADVICE}") from error
+
+
+def _is_cut_archive(path: Path) -> bool:
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return ZIP_MAGIC.startswith(file.read(len(ZIP_MAGIC))) and not zipfile.is_zipfile(file)
