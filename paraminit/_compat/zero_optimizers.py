@@ -31,6 +31,11 @@ def is_wrapped(engine: Any) -> bool:
     return engine.optimizer is not engine.basic_optimizer
 
 
+def names_by_group(engine: Any) -> list[list[str]]:
+    """The parameters of a ZeRO optimizer, in the order of a checkpoint's `param_shapes`."""
+    return [list(shapes) for shapes in engine._get_zero_param_shapes()]
+
+
 def inner_optimizer(engine: Any) -> Any:
     return engine.optimizer.optimizer if is_wrapped(engine) else engine.optimizer
 

@@ -62,6 +62,11 @@ def zero_save_in(folder: Path) -> Path | None:
         return None
 
 
+def lacks_latest(folder: Path) -> bool:
+    """Whether it holds saves of DeepSpeed without the file that DeepSpeed writes after each."""
+    return not (folder / zero.LATEST).is_file() and bool(_zero_saves(folder))
+
+
 def _zero_saves(folder: Path) -> list[Path]:
     return sorted({path.parent for path in folder.glob("*/*mp_rank_*_states.pt")})
 
@@ -88,11 +93,21 @@ def deepspeed_can_load(
         return False
     if engine.zero_optimization():
         is_same_cut = save.has_optimizer_files and ranks == engine.seq_dp_world_size
+        if is_same_cut and masters and _is_reordered(save.model.get("param_shapes"), engine):
+            return False
         return is_same_cut or not (masters or save.is_stage_3)
     if not state:
         return True
     # Each rank has everything. Only the wrapper of half precision has master weights.
     return bool(of_stage_0) and ("param_groups" in of_stage_0) != zero_optimizers.is_wrapped(engine)
+
+
+def _is_reordered(saved_groups: Any, engine: Any) -> bool:
+    """DeepSpeed loads its flat tensors by position, whichever parameters they were saved for."""
+    if not isinstance(saved_groups, list) or engine.basic_optimizer is None:
+        return False
+    saved, own = [list(each) for each in saved_groups], zero_optimizers.names_by_group(engine)
+    return saved != own and set().union(*saved) == set().union(*own)
 
 
 def _is_numbered(folder: Path) -> bool:

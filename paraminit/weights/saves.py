@@ -34,7 +34,9 @@ _FSDP_FILE, _FSDP_FOLDER = "pytorch_model_fsdp.bin", "pytorch_model_fsdp_0"
 _FSDP_RANK = re.compile(r"pytorch_model_fsdp(_0)?_rank\d+\.bin")
 _OTHER_MODELS = re.compile(r"(pytorch_)?model(_fsdp)?_[1-9]\d*(_rank\d+)?(\.\w+)?")
 # PEFT leaves these parts out of a name when it saves an adapter.
-_NOT_IN_EVERY_FORMAT = HOLDERS | {"default", "modules_to_save", "base_layer"}
+_NOT_IN_EVERY_FORMAT = HOLDERS | {"default", "modules_to_save"}
+# In an adapter's name these parts stay, since they tell nested adapters apart.
+_AROUND_BASE_WEIGHT = re.compile(r"(base_layer\.)+(?=[^.]+$)")
 _DIFFERS = "{} has different values in them"
 
 
@@ -165,9 +167,10 @@ def _pairs(first: Checkpoint, second: Checkpoint) -> Iterator[tuple[str, Source,
     """The tensors that both have, whatever wraps the model in each."""
 
     def by_name(checkpoint: Checkpoint) -> dict[tuple[str, ...], str]:
+        paths = {key: _AROUND_BASE_WEIGHT.sub("", key).split(".") for key in checkpoint.weights()}
         return {
-            tuple(part for part in key.split(".") if part not in _NOT_IN_EVERY_FORMAT): key
-            for key in checkpoint.weights()
+            tuple(part for part in path if part not in _NOT_IN_EVERY_FORMAT): key
+            for key, path in paths.items()
         }
 
     others = by_name(second)

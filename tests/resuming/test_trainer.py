@@ -358,6 +358,7 @@ def a_scheduler_s_rates_follow_the_parameters(root):
     sweep.resume(ZERO2, DDP, root, lines=2, kind=grouped(rest, mlp))
     split = grouped(("mlp.down", 3e-2), rest, ("mlp.(up|gate)", 3e-2))
     sweep.resume(ZERO2, ZERO3, root, lines=2, kind=split)
+    sweep.resume(ZERO2, ZERO2, root, lines=2, kind=grouped(rest, mlp))
     for run in (FSDP1, FSDP2):  # whose own loaders go by position
         saved(root, run, kind=grouped(mlp, rest))
         sweep.resume(run, run, root, lines=3, kind=grouped(rest, mlp))

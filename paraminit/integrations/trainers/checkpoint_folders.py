@@ -18,6 +18,7 @@ from paraminit.errors import WeightsError
 from paraminit.ranks import launcher
 from paraminit.weights.files import File
 from paraminit.weights.inert import load_inert
+from paraminit.weights.pickles import ZIP_MAGIC
 
 MARKER = ".unfinished"
 TRAINER_STATE = "trainer_state.json"
@@ -106,16 +107,22 @@ def _last_files_of_accelerate(folder: Path, run: list[Path], registered: int) ->
 def _is_cut_short(path: Path) -> bool:
     if not (path.name == TRAINER_STATE or _CHECKED.fullmatch(path.name)) or not path.is_file():
         return False
+    if path.suffix not in (".json", ".safetensors"):
+        return is_cut_archive(path)
     with path.open("rb") as file:
         try:
-            if path.name == TRAINER_STATE:
-                json.load(file)
-                return False
             if path.suffix == ".safetensors":
                 return _lacks_tensors(file, path.stat().st_size)
+            json.load(file)
         except ValueError:
             return True
-        return b"PK\x03\x04".startswith(file.read(4)) and not zipfile.is_zipfile(file)
+    return False
+
+
+def is_cut_archive(path: Path) -> bool:
+    """Whether a file of `torch.save` lacks its end."""
+    with path.open("rb") as file:
+        return ZIP_MAGIC.startswith(file.read(len(ZIP_MAGIC))) and not zipfile.is_zipfile(file)
 
 
 def _lacks_tensors(file: BinaryIO, size: int) -> bool:

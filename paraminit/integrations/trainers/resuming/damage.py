@@ -5,16 +5,14 @@ would wait in their next collective. So those files are checked first, and all r
 """
 
 import contextlib
-import zipfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from paraminit.errors import WeightsError
 from paraminit.integrations.trainers import handover
-from paraminit.integrations.trainers.checkpoint_folders import why_unfinished
+from paraminit.integrations.trainers.checkpoint_folders import is_cut_archive, why_unfinished
 from paraminit.ranks.peers import Peers
 from paraminit.weights.checkpoint import refuse
-from paraminit.weights.pickles import ZIP_MAGIC
 
 _ADVICE = "Copy the file again, or resume from an earlier checkpoint."
 NO_STATE = (
@@ -25,7 +23,7 @@ NO_STATE = (
 
 def check_together(folder: Path, files: Iterable[Path], cause: str | None = None) -> None:
     """A collective. Raise if any rank has a `cause`, or one of its `torch.save` files is cut."""
-    if cut := next(filter(_is_cut_archive, files), None):
+    if cut := next((file for file in files if file.is_file() and is_cut_archive(file)), None):
         cause = f"{cut.name} is cut short. {_ADVICE}"
     if peers := Peers(handover.world()):
         cause = next(iter(peers.gather(cause).values()), None)
@@ -45,10 +43,3 @@ def naming_files(folder: Path) -> Iterator[None]:
         if cause is None or not cause.endswith("cut short"):
             raise
         raise refuse(folder, f"{cause}. {_ADVICE}") from error
-
-
-def _is_cut_archive(path: Path) -> bool:
-    if not path.is_file():
-        return False
-    with path.open("rb") as file:
-        return ZIP_MAGIC.startswith(file.read(len(ZIP_MAGIC))) and not zipfile.is_zipfile(file)

@@ -14,6 +14,7 @@ from paraminit.ranks import launcher
 from paraminit.resuming import origins
 from paraminit.resuming.origins import Origin
 from paraminit.resuming.request import Part
+from paraminit.weights.zero import LATEST
 
 _ACCELERATE_TAG = "pytorch_model"
 # What `load_checkpoint` leaves out of the client's state.
@@ -61,12 +62,14 @@ def _load_checkpoint(stock: Stock, *args: Any, **kwargs: Any) -> Any:
     if resume is None or resume.job().model is not engine:
         resume = Resume(lambda: Job(engine, engine.optimizer))
     folder = _folder(Path(given["load_dir"]), given["tag"], resume)
+    if resume.owner is None and given["tag"] is None and origins.lacks_latest(folder):
+        return stock(*args, **kwargs)  # it loads nothing, and a kill may have cut that save short
     if given["custom_load_fn"] is not None or not is_foreign(resume, folder, engine, parts):
         if _is_only_for_deepspeed(engine):
             return stock(*args, **kwargs)
         save = origins.zero_save_in(folder)
         _check_own_files(save or folder, engine, parts)
-        if given["tag"] is None and save is not None and not (folder / "latest").is_file():
+        if given["tag"] is None and save is not None and not (folder / LATEST).is_file():
             given.update(load_dir=str(save.parent), tag=save.name)  # or it would load nothing
         return stock(*call.args, **call.kwargs)
     if engine.lr_scheduler is None and resume.owner is not None:
