@@ -176,6 +176,12 @@ def is_hashing_for_datasets() -> bool:
     return ("datasets.fingerprint", "hash") in callers
 
 
+def is_deepspeed_starting() -> bool:
+    """Whether `deepspeed.initialize` is running, which all ranks call together."""
+    callers = ((frame.f_globals.get("__name__"), frame.f_code.co_name) for frame in _stack())
+    return ("deepspeed", "initialize") in callers
+
+
 def is_trl_loading() -> bool:
     """Whether one of TRL's trainers is loading a model that it was given by name."""
     callers = ((frame.f_globals.get("__name__"), frame.f_code.co_name) for frame in _stack())

@@ -15,7 +15,7 @@ from paraminit import tape
 from paraminit._compat import frames, targets, torch_device, zero
 from paraminit.build.context import InitContext
 from paraminit.integrations.trainers import handover, zero3, zero3_running
-from paraminit.integrations.trainers.wrappers import State, Stock
+from paraminit.integrations.trainers.wrappers import State
 from paraminit.managed import laziness
 from paraminit.managed.notes import note_built
 from paraminit.managed.record import unpatch
@@ -86,13 +86,6 @@ def change(model: nn.Module, call: Callable[[], Any]) -> Any:
         return call()
     with handover.timed(model), InitContext("cpu", lazy=True):
         return call()
-
-
-def use(stock: Stock, model: nn.Module, *args: Any, **kwargs: Any) -> Any:
-    """Fills the model whole first."""
-    zero3.keep_off_the_gpu(model)
-    handover.fill_whole(model, f"{stock.__name__}() needs its values")
-    return stock(model, *args, **kwargs)
 
 
 def fill_all() -> None:

@@ -17,7 +17,7 @@ from paraminit import engines
 from paraminit._compat import saving_targets, targets
 from paraminit._compat.frames import script_depth
 from paraminit._compat.saving_targets import is_defined_in
-from paraminit.integrations.trainers import gathering, loaders, writers, zero3
+from paraminit.integrations.trainers import gathering, handover, writers, zero3
 from paraminit.integrations.trainers.wrappers import Stock, around, named
 from paraminit.managed.laziness import is_lazy
 from paraminit.optional import is_instance
@@ -34,9 +34,10 @@ def _save_pretrained(stock: Stock, model: nn.Module, *args: Any, **kwargs: Any) 
     """Streams a lazy model into its files, and leaves it lazy."""
     if not is_lazy(model):
         return stock(model, *args, **kwargs)
-    if zero3.is_adopted(model) or any(map(is_dtensor, model.parameters())):
-        return loaders.use(stock, model, *args, **kwargs)
-    with writers.streamed(launcher.default_threads()):
+    if any(map(is_dtensor, model.parameters())):
+        handover.fill_whole(model, "save_pretrained() needs its values")
+        return stock(model, *args, **kwargs)
+    with zero3.exporting(model), writers.streamed(launcher.default_threads()):
         return stock(model, *args, **kwargs)
 
 

@@ -15,7 +15,7 @@ import dataclasses
 import functools
 import itertools
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -24,7 +24,7 @@ from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from paraminit import tape
-from paraminit._compat import targets, zero
+from paraminit._compat import frames, targets, zero
 from paraminit._compat.zero_partitions import Partitions, gathered_by
 from paraminit.engines.deepspeed.config import ZeroConfig
 from paraminit.engines.deepspeed.filling import join_job, new_partitions
@@ -33,8 +33,8 @@ from paraminit.errors import RankMismatchError
 from paraminit.fill.copies import stored_tensors
 from paraminit.integrations.trainers import handover, zero3_empty
 from paraminit.integrations.trainers.broadcast import Broadcast
-from paraminit.integrations.trainers.wrappers import Stock, around, named
-from paraminit.integrations.trainers.zero3_trial import Trial
+from paraminit.integrations.trainers.wrappers import State, Stock, around, named
+from paraminit.integrations.trainers.zero3_trial import Trial, unwatched
 from paraminit.managed.binding import bind
 from paraminit.managed.laziness import guard, is_guarded, is_lazy, some_of, unguard
 from paraminit.managed.targets import find_targets
@@ -133,6 +133,15 @@ def need_whole(model: nn.Module) -> None:
     """For a script that has done to `model` what fails under `zero.Init`."""
     for trial in _trials_of(model):
         trial.fail()
+
+
+@contextlib.contextmanager
+def exporting(model: nn.Module) -> Iterator[None]:
+    """In the block, a library that saves `model` sees whole shapes and values."""
+    for trial in _trials_of(model):
+        trial.has_exported = True
+    with unwatched():
+        yield
 
 
 def guard_all(model: nn.Module) -> None:
@@ -327,8 +336,13 @@ class _OfThePartition:
     def __get__(self, tensor: torch.Tensor | None, owner: type) -> Any:
         if tensor is None or tensor not in notes or tape.is_recording():
             raise AttributeError(f"{owner.__name__!r} object has no attribute {self._name!r}")
-        _value_of(tensor)
-        _partition_here([tensor])
+        model = notes[tensor].model()
+        if model is not None and not State.is_enabled and frames.is_deepspeed_starting():
+            partition(model.parameters(), for_engine=True)  # as the engine's wrapper would have
+            fill_beside_partitions(model)
+        if not zero.has_partition(tensor):
+            _value_of(tensor)
+            _partition_here([tensor])
         return getattr(tensor, self._name)
 
 

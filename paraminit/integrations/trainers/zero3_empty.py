@@ -24,8 +24,9 @@ from paraminit.integrations.trainers import zero3_queries
 from paraminit.integrations.trainers.zero3_trial import (
     Empty,
     Trial,
+    is_unwatched,
     seems_empty,
-    this_thread,
+    unwatched,
     watched,
 )
 from paraminit.ranks import devices
@@ -52,7 +53,7 @@ def _try_on_empty_tensors(func: Any, types: Any, args: Any, kwargs: dict[str, An
     """Returns NotImplemented for a call that is of no interest."""
     if func is torch.numel and args and seems_empty(args[0], frames.calling_module(2)):
         return torch.Size(watched[args[0]].shape).numel()
-    if not watched or getattr(this_thread, "is_trying", False) or _only_asks(func):
+    if not watched or is_unwatched() or _only_asks(func):
         return NotImplemented
     tensors = tensors_in((*args, *kwargs.values()))
     trials = [watched[each].trial for each in tensors if each in watched]
@@ -72,11 +73,8 @@ def _try_on_empty_tensors(func: Any, types: Any, args: Any, kwargs: dict[str, An
     def call() -> Any:
         return tape.Placeholder.__torch_function__(func, types, args, kwargs)
 
-    this_thread.is_trying = True
-    try:
+    with unwatched():
         return _compare(func, args, kwargs, call, trials)
-    finally:
-        this_thread.is_trying = False
 
 
 def _only_asks(func: Any) -> bool:

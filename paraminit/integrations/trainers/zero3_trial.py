@@ -76,14 +76,28 @@ class Empty:
 
 
 watched = WeakIdKeyDictionary()
-this_thread = threading.local()
+_this_thread = threading.local()
+
+
+@contextlib.contextmanager
+def unwatched() -> Iterator[None]:
+    """In the block, this thread's calls are not tried on empty tensors, and see whole shapes."""
+    outer, _this_thread.is_unwatched = is_unwatched(), True
+    try:
+        yield
+    finally:
+        _this_thread.is_unwatched = outer
+
+
+def is_unwatched() -> bool:
+    return getattr(_this_thread, "is_unwatched", False)
 
 
 def is_watched(tensor: torch.Tensor, caller: str | None) -> bool:
     # DeepSpeed looks at a parameter that has no partition yet only in order to make one.
     if frames.is_plumbing_module(caller) or str(caller).startswith("deepspeed.runtime."):
         return False
-    if getattr(this_thread, "is_trying", False):
+    if is_unwatched():
         return False
     return tensor in watched and tape.is_pending(tensor) and not watched[tensor].trial.needs_whole
 

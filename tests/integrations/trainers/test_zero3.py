@@ -10,6 +10,7 @@ import safetensors.torch
 import torch
 from peft import LoraConfig, PromptTuningConfig, get_peft_model, prepare_model_for_kbit_training
 from torch import nn
+from transformers import AutoModelForCausalLM
 from transformers.integrations import HfDeepSpeedConfig
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
@@ -167,6 +168,8 @@ def reloaded(model, seen):
     torch.save(model.state_dict(), file := io.BytesIO())
     model.load_state_dict(torch.load(io.BytesIO(file.getvalue())))
     model.load_state_dict(safetensors.torch.load(safetensors.torch.save(model.state_dict())))
+    with tempfile.TemporaryDirectory() as folder:
+        model.save_pretrained(folder)
     model.lm_head.weight.data.mul_(2)
     seen += [each.shape for each in model.parameters()]
     return model
@@ -305,6 +308,11 @@ def exported_and_written(model):
     up = model.model.layers[0].mlp.up_proj.weight
     assert up.data_ptr() == up.data_ptr() != 0
     assert torch.equal(torch.from_dlpack(up.detach().__dlpack__()), saved["mlp.up_proj.weight"])
+    with tempfile.TemporaryDirectory() as folder:
+        model.save_pretrained(folder)
+        if rank() == 0:  # the only one that writes
+            whole = safetensors.torch.load_file(f"{folder}/model.safetensors")
+            assert all(torch.equal(whole[f"model.layers.0.{key}"], saved[key]) for key in saved)
     nn.init.eye_(up)
     return model
 
@@ -468,6 +476,14 @@ def start_after_the_line_is_off(folder):
         model = run_while_gathered(causal_lm(folder, torch.bfloat16), [])
     start_engine(model, CONFIG)(tokens)
     assert all(map(zero.has_partition, model.parameters()))
+
+    def drawn_from(seed):
+        torch.manual_seed(seed)
+        with paraminit.enable():
+            unsharded = AutoModelForCausalLM.from_config(model.config)
+        return paraminit.fingerprint(start_engine(unsharded, CONFIG))
+
+    assert drawn_from(rank()) == drawn_from(0)
     del alive
 
 
