@@ -14,13 +14,15 @@ INNER = "_schedulers"
 DEEPSPEED_POSITION = "last_batch_iteration"
 
 
-def is_of_deepspeed(state: Mapping[str, Any] | None) -> bool:
-    return state is not None and set(state) == {DEEPSPEED_POSITION}
+def is_of_deepspeed(state: object) -> bool:
+    return isinstance(state, Mapping) and set(state) == {DEEPSPEED_POSITION}
 
 
-def is_of_stateless_lambdas(state: Mapping[str, Any]) -> bool:
+def is_of_stateless_lambdas(state: object) -> bool:
     """Whether it is the state of a `LambdaLR` whose functions keep nothing."""
-    return "last_epoch" in state and "lr_lambdas" in state and not any(state["lr_lambdas"])
+    if not isinstance(state, Mapping) or "last_epoch" not in state:
+        return False
+    return "lr_lambdas" in state and not any(state["lr_lambdas"])
 
 
 def move_lambdas_to(scheduler: torch.optim.lr_scheduler.LambdaLR, steps: int) -> list[Any]:

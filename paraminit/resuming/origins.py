@@ -87,7 +87,10 @@ def deepspeed_can_load(
         return True
     if scheduler is not None:
         was_configured = schedulers.is_of_deepspeed(save.model.get("lr_scheduler"))
-        if was_configured != schedulers.is_of_deepspeed(scheduler.state_dict()):
+        own = scheduler.state_dict()
+        if was_configured and schedulers.is_of_stateless_lambdas(own):
+            return False  # DeepSpeed would start this schedule anew
+        if not was_configured and schedulers.is_of_deepspeed(own):
             return False
     if save.is_stage_3 != engine.zero_optimization_partition_weights():
         return False

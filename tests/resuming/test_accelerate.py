@@ -151,6 +151,9 @@ def load_checkpoint_takes_another_stage_and_leaves_its_own_to_deepspeed(folder):
         assert engine.global_steps == 4
         engine.save_checkpoint(folder / "killed", save_latest=False)
         assert engine.load_checkpoint(folder / "killed") == (None, None)
+        engine = start(2, seed=1)
+        if dist.get_rank() == 0:
+            assert engine.load_checkpoint(folder, load_module_only=True)[0] == path
     pairs = () if dist.get_rank() else ((2, 3), (2, 0), (0, 1))
     moves = [line.partition(", from ")[2] for line in said.restored()]
     assert moves == [f"ZeRO-{a} on 2 ranks onto ZeRO-{b} on 2 ranks." for a, b in pairs]

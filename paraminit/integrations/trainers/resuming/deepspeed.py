@@ -68,7 +68,9 @@ def _load_checkpoint(stock: Stock, *args: Any, **kwargs: Any) -> Any:
         if _is_only_for_deepspeed(engine):
             return stock(*args, **kwargs)
         save = origins.zero_save_in(folder)
-        _check_own_files(save or folder, engine, parts)
+        # A script may load the weights alone on one rank, which must not wait for the others.
+        if resume.owner is not None or (Part.OPTIMIZER in parts and engine.zero_optimization()):
+            _check_own_files(save or folder, engine, parts)
         if given["tag"] is None and save is not None and not (folder / LATEST).is_file():
             given.update(load_dir=str(save.parent), tag=save.name)  # or it would load nothing
         return stock(*call.args, **call.kwargs)
