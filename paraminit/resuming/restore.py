@@ -83,9 +83,9 @@ def restore(
                 _check_all_have_values(saved, live, values)
             _check_ranks_agree(peers, ballot, saved, match, values)
 
-            # The weights come first, since their old values need memory while the new ones arrive.
+            # A device that fits the training may have no room for a second copy of the weights.
             if loading:
-                loading.apply(undo, threads)
+                loading.apply(undo, threads, on_host=True)
             with tape.replaying(threads):
                 staging = _stage(match, live, values)
             extras.restore_scheduler(undo)

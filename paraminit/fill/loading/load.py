@@ -99,7 +99,7 @@ class Load:
             self.warnings.append(problem)
         self._account(matches, strict)
 
-    def apply(self, undo: contextlib.ExitStack, threads: int) -> None:
+    def apply(self, undo: contextlib.ExitStack, threads: int, *, on_host: bool = False) -> None:
         """Lazy tensors only take note, which a `tape.snapshot` undoes; real ones are read now."""
         self._hooks.apply(undo)
         self._take_notes(undo)
@@ -107,7 +107,7 @@ class Load:
         for transfer in self._transfers:
             if transfer.is_lazy:
                 transfer.record()
-        overwrite(real, undo, threads)
+        overwrite(real, undo, threads, on_host)
         self._loaded_in_place = [transfer.tensor for transfer in real]
 
     def watch_state_dicts(self) -> None:

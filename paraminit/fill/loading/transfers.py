@@ -30,11 +30,12 @@ class Transfer(NamedTuple):
             for box, destination in self._parts():
                 destination.copy_(values[box])
 
-    def read(self) -> list[tuple[torch.Tensor, torch.Tensor]]:
+    def read(self, on_host: bool) -> list[tuple[torch.Tensor, torch.Tensor]]:
         """For a real tensor: views of it, and the values that they get once `replaying` ends."""
         copies = []
         for box, destination in self._parts():
-            values = destination.new_empty(destination.shape)
+            device = "cpu" if on_host else destination.device
+            values = destination.new_empty(destination.shape, device=device)
             tape.read_source(self.source, box, values)
             copies.append((destination.detach(), values))
         return copies
@@ -46,18 +47,23 @@ class Transfer(NamedTuple):
 
 
 @torch.no_grad()
-def overwrite(transfers: list[Transfer], undo: contextlib.ExitStack, threads: int) -> None:
-    """Read everything for real tensors before changing any. Their old values wait in `undo`."""
+def overwrite(
+    transfers: list[Transfer], undo: contextlib.ExitStack, threads: int, on_host: bool
+) -> None:
+    """Read everything for real tensors before changing any. Their old values wait in `undo`.
+
+    With `on_host`, the new and the old values wait in host memory, and not on the tensors' device.
+    """
     copies = []
     sizes = [
         transfer.source.shape.numel() * transfer.tensor.element_size() for transfer in transfers
     ]
     with Progress("Loading", sum(sizes)) as progress, tape.replaying(threads):
         for transfer, size in zip(transfers, sizes, strict=True):
-            copies += transfer.read()
+            copies += transfer.read(on_host)
             progress.advance(size)
     copies.reverse()
     while copies:
         destination, values = copies.pop()
-        undo.callback(destination.copy_, destination.clone())
+        undo.callback(destination.copy_, destination.to(values.device, copy=True))
         destination.copy_(values)

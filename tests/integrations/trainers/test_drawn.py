@@ -6,7 +6,8 @@ import torch
 from tests.integrations.trainers.drawn import Script, differences, draw
 
 
-@pytest.mark.parametrize("seed", range(7), ids=lambda seed: f"{seed}-{draw(seed).engine}")
+# The last one resumes with little to spare on the GPU.
+@pytest.mark.parametrize("seed", [*range(7), 180], ids=lambda seed: f"{seed}-{draw(seed).engine}")
 def test_the_line_does_not_change_a_random_script(seed, llama, tied_llama):
     script = draw(seed)
     assert differences(script, tied_llama if script.is_tied else llama) == [], str(script)
