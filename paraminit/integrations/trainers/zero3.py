@@ -52,6 +52,10 @@ _WRITE_IS_LOST = (
     "Writes to parameters such as {} are lost, as under zero.Init. "
     "Make them under GatheredParameters, with a modifier_rank."
 )
+_NO_SUCH_WRITE = (
+    "Under ZeRO-3 such a write either fails or is lost. Remove it, or make it under "
+    "deepspeed.zero.GatheredParameters(parameter, modifier_rank=0)."
+)
 
 
 @dataclasses.dataclass
@@ -98,7 +102,7 @@ def adopt(model: nn.Module, config: ZeroConfig) -> None:
             value = tape.destined_for(parameter, parameter.device)
         number = partitions.reserve_id()
         notes[parameter] = Note(target.name, value, number, partitions, weakref.ref(model), trial)
-        zero3_empty.watch(parameter, trial)
+        zero3_empty.watch(parameter, trial, target.name)
         zero.set_sizes(parameter)
     if any(each.is_pending and tape.History(each.tensor).positions for each in found):
         handover.cost_of(model).notes.append(_NOT_AS_ZERO_INIT)
@@ -253,6 +257,7 @@ def _key(note: Note) -> str:
 def _value_of(parameter: torch.Tensor) -> torch.Tensor:
     """What the partition is to hold. It becomes the noted value."""
     note = notes[parameter]
+    _refuse_write_to_a_copy(note)
     if zero.has_partition(parameter):
         return note.value
     is_lazy = tape.is_pending(parameter) and tape.is_pending(note.value)
@@ -272,14 +277,22 @@ def _value_of(parameter: torch.Tensor) -> torch.Tensor:
     return note.value
 
 
+def _refuse_write_to_a_copy(note: Note) -> None:
+    for loan in note.trial.loans.get(note.name, ()):
+        if loan.was_written():
+            raise RuntimeError(
+                f"{loan.site} took the memory of {note.name}, which was then changed outside "
+                f"GatheredParameters. {_NO_SUCH_WRITE}"
+            )
+
+
 def _refuse_unseen_write(parameter: torch.Tensor, note: Note) -> None:
     """A write to a filled tensor is not tried on an empty one, so its plain effect is unknown."""
     why = None if tape.is_pending(parameter) else tape.why_early(parameter)
     if why is not None and not why.startswith(ASSIGNED):
         raise RuntimeError(
             f"{note.name} was filled for {why}, and then changed outside GatheredParameters. "
-            "Under ZeRO-3 such a write either fails or is lost. Remove it, or make it under "
-            "deepspeed.zero.GatheredParameters(parameter, modifier_rank=0)."
+            + _NO_SUCH_WRITE
         )
 
 

@@ -38,8 +38,8 @@ _FAILS = object()
 _FACTORIES = ("new_empty", "new_zeros", "new_ones", "new_full", "new_tensor")
 
 
-def watch(parameter: torch.Tensor, trial: Trial) -> None:
-    watched[parameter] = Empty((0,), trial)
+def watch(parameter: torch.Tensor, trial: Trial, name: str) -> None:
+    watched[parameter] = Empty((0,), trial, name)
     if not WATCHERS:  # no earlier, since it slows down every placeholder
         WATCHERS.append(_try_on_empty_tensors)
         zero3_queries.install()
@@ -109,9 +109,10 @@ def _compare(
         return torch_ops.tree_map_only(torch.Tensor, lambda each: each.to(device), plain)
     with trials[0].drawing_aside(generators):
         result = call()
+    name = next(watched[each].name for each in tensors if each in watched)
     for ours, theirs in zip(tensors_in([result]), tensors_in([plain]), strict=False):
         if ours.shape != theirs.shape:
-            watched[ours] = Empty(tuple(theirs.shape), trials[0])
+            watched[ours] = Empty(tuple(theirs.shape), trials[0], name)
     return result
 
 

@@ -74,9 +74,8 @@ class _Memory:
             return getattr(torch.empty(0, dtype=tensor.dtype, device=tensor.device), self._name)
 
         def of_a_copy(*args: Any, **kwargs: Any) -> Any:
-            copy = read(tensor)
-            if self._name == "data_ptr":  # an address does not keep its memory alive
-                copy = watched[tensor].lend(copy)
-            return getattr(copy, self._name)(*args, **kwargs)
+            empty = watched[tensor]
+            lend = empty.lend_for_address if self._name == "data_ptr" else empty.lend
+            return getattr(lend(read(tensor)), self._name)(*args, **kwargs)
 
         return of_a_copy

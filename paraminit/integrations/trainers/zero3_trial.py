@@ -1,5 +1,6 @@
 """What is known of a ZeRO-3 script so far, and which of its tensors are empty under `zero.Init`."""
 
+import collections
 import contextlib
 import dataclasses
 import threading
@@ -10,6 +11,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from paraminit import tape
 from paraminit._compat import frames
+from paraminit.integrations.trainers.zero3_loans import Loan
 from paraminit.integrations.trainers.zero3_shape import ShapeChoice
 
 
@@ -20,10 +22,12 @@ class Trial:
         needs_whole: Whether the script has done something that fails under `zero.Init`.
         has_shown_empty: Whether the script has been told the size of an empty tensor.
         has_exported: Whether whole values have left torch, as for a file or for NumPy.
+        loans: The copies whose memory the script has been given, by the parameter's name.
     """
 
     def __init__(self) -> None:
         self.needs_whole = self.has_shown_empty = self.has_exported = False
+        self.loans: dict[str, list[Loan]] = collections.defaultdict(list)
         # For each generator: its state, and where the draws on empty tensors would have left it.
         self._ahead: dict[torch.Generator, tuple[torch.Tensor, torch.Tensor]] = {}
 
@@ -59,10 +63,12 @@ class Empty:
 
     shape: tuple[int, ...]
     trial: Trial
+    name: str
+    """Of the parameter that it is, or is computed from."""
     choices: dict[str | None, ShapeChoice] = dataclasses.field(default_factory=dict)
     """By the Python module that asks."""
-    lent: torch.Tensor | None = None
-    """The copy whose address the script has been given."""
+    addressed: list[torch.Tensor] = dataclasses.field(default_factory=list)
+    """The copies whose addresses the script has been given."""
 
     def choice_for(self, caller: str | None) -> ShapeChoice:
         trial = self.trial
@@ -70,9 +76,15 @@ class Empty:
         return self.choices.setdefault(caller, new)
 
     def lend(self, values: torch.Tensor) -> torch.Tensor:
-        """`values`, in memory that keeps its address for as long as the tensor is watched."""
-        self.lent = values if self.lent is None else self.lent.copy_(values)
-        return self.lent
+        """`values`, in memory that the script must not write to."""
+        self.trial.loans[self.name].append(loan := Loan())
+        return loan.lend(values)
+
+    def lend_for_address(self, values: torch.Tensor) -> torch.Tensor:
+        """An address does not keep its memory alive, so this does, while the tensor is watched."""
+        if not (self.addressed and torch.equal(self.addressed[-1], values)):
+            self.addressed.append(self.lend(values))
+        return self.addressed[-1]
 
 
 watched = WeakIdKeyDictionary()

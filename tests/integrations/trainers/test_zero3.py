@@ -1,6 +1,7 @@
 """Scripts that were written for `zero.Init`, on two GPUs, with and without the line."""
 
 import copy
+import ctypes
 import datetime
 import io
 import tempfile
@@ -353,6 +354,13 @@ def mentioned_in_a_map(model):
     return model
 
 
+WRITES_PAST_TORCH = [
+    lambda weight: torch.from_dlpack(weight.__dlpack__()).add_(1),
+    lambda weight: ctypes.memset(weight.data_ptr(), 0, 8),
+    lambda weight: weight.detach().T.numpy().fill(0),
+]
+
+
 def needing_whole_tensors(folder, scripts):
     for script in scripts:
         unset_hf_deepspeed_config()
@@ -374,6 +382,13 @@ def needing_whole_tensors(folder, scripts):
             model.lm_head.weight.data.view(torch.int16).zero_()
         with pytest.raises(RuntimeError, match=r"lm_head.weight was filled for view"):
             start_engine(model, CONFIG)
+        alive = HfDeepSpeedConfig(zero_config(3))
+        for write in WRITES_PAST_TORCH:
+            model = causal_lm(folder, torch.float32)
+            model.lm_head.requires_grad_(False)
+            kept = write(model.lm_head.weight) if rank() == 1 else None  # noqa: F841
+            with pytest.raises(RuntimeError, match=r"took the memory of lm_head.weight"):
+                start_engine(model, zero_config(3))
     del alive
 
 
