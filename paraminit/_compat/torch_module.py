@@ -17,7 +17,7 @@ from torch.utils._foreach_utils import _foreach_supported_types as utility_types
 WRAPPED_CHILDREN = ("_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_orig_mod")
 STOCK_ATTRIBUTES = frozenset(vars(nn.Module()))
 HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
-PARAMETER_TABLE = "_parameters"
+PARAMETER_TABLE, CHILD_TABLE = "_parameters", "_modules"
 TENSOR_TABLES = (PARAMETER_TABLE, "_buffers")
 EXTRA_STATE_KEY = "_extra_state"
 # What a call of a module goes by, beside its own attributes and its parameters.

@@ -48,7 +48,7 @@ def _refresh_flat_partitions(wanted: set[int]) -> set[int]:
     at other parameters'. So this goes by where the parameter lies in its group's flat buffer.
     """
     found = set()
-    for optimizer in _instances(*STAGES_1_AND_2):
+    for optimizer in instances(*STAGES_1_AND_2):
         for number, group in enumerate(optimizer.bit16_groups):
             rank = optimizer.real_dp_process_group[number].rank()
             own = optimizer.parallel_partitioned_bit16_groups[number][rank]
@@ -76,15 +76,15 @@ def _refresh_partitions(optimizer: Any, parameters: list[Any]) -> None:
 
 
 def _masters_of_stage_0() -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
-    for optimizer in _instances(*FUSED):
+    for optimizer in instances(*FUSED):
         for group, flat in zip(optimizer.fp16_groups, optimizer.fp32_groups_flat, strict=True):
             yield from zip(group, flat.split([each.numel() for each in group]), strict=True)
-    for optimizer in _instances(*UNFUSED):
+    for optimizer in instances(*UNFUSED):
         for group, masters in zip(optimizer.fp16_groups, optimizer.fp32_groups, strict=True):
             yield from zip(group, masters, strict=True)
 
 
-def _instances(module: str, name: str) -> list[Any]:
+def instances(module: str, name: str) -> list[Any]:
     """The caller may have passed any part of the model, and not the engine that holds these."""
     if module not in sys.modules:
         return []

@@ -33,7 +33,9 @@ def fingerprint(model: nn.Module) -> str:
     engines.reshard(model.modules())  # gathered copies may be in the dtype of mixed precision
     total = 0
     sums: collections.Counter[Groups] = collections.Counter()
-    for name, tensor in _tensors(model):
+    with engines.Unmodified(model).shown():
+        tensors = list(_tensors(model))
+    for name, tensor in tensors:
         with tensor.local_shard(name) as shard:
             label = repr((name, tuple(tensor.shape), shard.dtype)).encode()
             key = int.from_bytes(hashlib.sha256(label).digest()[:8], "little")

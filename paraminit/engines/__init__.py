@@ -1,8 +1,10 @@
 """Engines say which part of each tensor this rank holds. This is their table."""
 
+import contextlib
 import functools
 from collections import defaultdict
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Iterator
+from typing import NamedTuple
 
 import torch
 from torch import nn
@@ -11,9 +13,11 @@ from paraminit._compat.torch_module import parameter_items
 from paraminit.engines.deepspeed.engine import DeepSpeed
 from paraminit.engines.fsdp1.engine import Fsdp1
 from paraminit.engines.fsdp2.engine import Fsdp2
-from paraminit.engines.interface import Engine, WholeTensor
+from paraminit.engines.interface import Cut, Engine, WholeTensor
 from paraminit.engines.replicated import Ddp, NoEngine
+from paraminit.modules.holdings import Kind, registered, walk
 from paraminit.modules.matcher import unwrap
+from paraminit.weights.affine import Regions
 
 NONE = NoEngine()
 ENGINES: list[Engine] = [Fsdp2(), Fsdp1(), Ddp(), DeepSpeed(), NONE]
@@ -57,6 +61,59 @@ def whole_parameters(model: nn.Module) -> dict[nn.Module, dict[str, WholeTensor 
         for module, key, parameter in maker_of(wrapper).taken_by(wrapper):
             found[module][key] = parameter
     return found
+
+
+class Unmodified:
+    """The model with the names, shapes and modules that it had before an engine changed them.
+
+    Making one communicates nothing, and raises for a layout that is not known. Inside `shown()`,
+    the model itself has those names. Each tensor that is split there is an empty handle, which
+    `whole_tensor` and `owner_of` know, also after the block. The model cannot run in the block.
+    """
+
+    def __init__(self, model: nn.Module) -> None:
+        self._tables = [table for engine in ENGINES for table in engine.unmodified(model)]
+
+    @contextlib.contextmanager
+    def shown(self) -> Iterator[None]:
+        with contextlib.ExitStack() as undo:
+            for module, attribute, entries in self._tables:
+                undo.callback(vars(module).__setitem__, attribute, vars(module)[attribute])
+                vars(module)[attribute] = entries
+            yield
+
+
+def cuts_of(tensor: torch.Tensor) -> list[Cut]:
+    """The live tensors behind a tensor of the unmodified model. Most are their own."""
+    cuts = owner_of(tensor).cuts(tensor)
+    return [Cut(tensor, Regions.everything(whole_shape(tensor)))] if cuts is None else cuts
+
+
+class Origin(NamedTuple):
+    """A parameter of the unmodified model, and its `regions` that lie in one live parameter."""
+
+    name: str
+    whole: WholeTensor
+    regions: Regions
+
+
+def origins(model: nn.Module) -> dict[int, list[Origin]]:
+    """By the id of each live parameter, the parameters of the unmodified model that it is part of.
+
+    The regions' views are of the flattened live parameter, in the shape that it has before ZeRO
+    partitions it. So they also apply to its gradient, its master weights and its moments: use
+    `regions.on(moment)`, or `regions.in_range(start, stop).on(flat)` for a flat partition. Ranks
+    may hold the same elements, which `regions.without_repeats()` leaves to the first of them. A
+    tied parameter has its first name.
+    """
+    found, seen = defaultdict(list), set()
+    with Unmodified(model).shown():
+        for held in registered(walk(model, unwrap=without_wrappers)):
+            if held.kind is Kind.PARAMETER and id(held.tensor) not in seen:
+                seen.add(id(held.tensor))
+                for tensor, regions in cuts_of(held.tensor):
+                    found[id(tensor)].append(Origin(held.name, whole_tensor(held.tensor), regions))
+    return dict(found)
 
 
 def declared_replicas(model: nn.Module) -> dict[Hashable, list[tuple[int, ...]]]:

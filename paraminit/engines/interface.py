@@ -15,6 +15,7 @@ from paraminit.modules.repeats import Named
 from paraminit.ranks import devices, launcher, peers
 from paraminit.ranks.dtensor import mesh_device
 from paraminit.tape import Region
+from paraminit.weights.affine import Regions
 from paraminit.weights.boxes import boxes_of_range, shape_of, whole
 
 if TYPE_CHECKING:
@@ -49,6 +50,21 @@ class WholeTensor(NamedTuple):
     like: Tensor
     local_shard: Callable[[str], AbstractContextManager[LocalShard]]
     """Takes the tensor's name, for errors."""
+
+
+class Cut(NamedTuple):
+    """A live tensor, and the regions of a tensor of the unmodified model that lie in it."""
+
+    tensor: Tensor
+    regions: Regions
+
+
+class Table(NamedTuple):
+    """What a module's parameters, buffers or children are in the unmodified model."""
+
+    module: nn.Module
+    attribute: str
+    entries: dict[str, Any]
 
 
 class Filler(Protocol):
@@ -171,6 +187,10 @@ class Engine:
         """Split whole `parameters` in place as `like` is, if that is how this engine works."""
         return False
 
+    def cuts(self, tensor: Tensor) -> list[Cut] | None:
+        """If `tensor` is from one of `unmodified`'s tables: the live tensors behind it."""
+        return None
+
     def is_per_rank(self, tensor: Tensor) -> bool:
         """Whether each rank is meant to have its own values for `tensor`."""
         return False
@@ -194,6 +214,14 @@ class Engine:
 
     def taken_by(self, wrapper: nn.Module) -> Iterator[tuple[nn.Module, str, WholeTensor]]:
         """The parameters that `wrapper` has moved into its own memory, by module and key."""
+        return iter(())
+
+    def unmodified(self, model: nn.Module) -> Iterator[Table]:
+        """Undo the engine's changes to names and shapes. The engine `owns` each new tensor."""
+        return iter(())
+
+    def held_by_other_ranks(self, module: nn.Module) -> Iterator[str]:
+        """The names of the children that `module` has on other ranks only."""
         return iter(())
 
     def replicas_in(self, model: nn.Module) -> Iterator[tuple[Hashable, Sequence[int]]]:

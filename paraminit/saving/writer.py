@@ -66,7 +66,8 @@ def save(
                 f"dtype={dtype!r} is not one of {', '.join(map(str, casting.DTYPES))}."
             )
         engines.reshard(model.modules())  # gathered copies may be in the dtype of mixed precision
-        stand_in = StandIn(model, dtype)
+        with engines.Unmodified(model).shown():
+            stand_in = StandIn(model, dtype)
         contents = contents_of(stand_in.model)
         contents = contents._replace(stored=stand_in.stored, outdated=own_format.files_in)
         return contents if optimizer is None else with_optimizer(contents, model, optimizer)

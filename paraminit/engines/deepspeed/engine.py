@@ -9,10 +9,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from paraminit._compat import zero, zero_copies
-from paraminit.engines.deepspeed import filling
+from paraminit._compat import zero, zero_copies, zero_layouts
+from paraminit.engines.deepspeed import filling, unmodified
 from paraminit.engines.deepspeed.config import read_config
-from paraminit.engines.interface import Engine, Fill, Groups, LocalShard, Refusal, Setup
+from paraminit.engines.deepspeed.split import split_behind
+from paraminit.engines.interface import Cut, Engine, Fill, Groups, LocalShard, Refusal, Setup, Table
 from paraminit.errors import WeightsError
 from paraminit.optional import is_instance
 from paraminit.ranks import devices, peers
@@ -23,6 +24,17 @@ from paraminit.weights.boxes import whole
 def _is_stage_3(setup: Setup) -> bool:
     with setup.blaming("sharding.deepspeed"):
         return read_config(setup.deepspeed).stage == 3
+
+
+def _live(tensor: Tensor) -> list[Tensor]:
+    split = split_behind(tensor)
+    return [tensor] if split is None else [cut.tensor for cut in split.cuts]
+
+
+@contextlib.contextmanager
+def _own_partition(tensor: Tensor, name: str) -> Iterator[LocalShard]:
+    with zero.own_values(name, tensor) as (values, start, group):
+        yield LocalShard.of_range(zero.whole_shape(tensor), start, values, [group])
 
 
 class DeepSpeed(Engine):
@@ -44,30 +56,35 @@ class DeepSpeed(Engine):
     )
 
     def owns(self, tensor: Tensor) -> bool:
-        return zero.has_partition(tensor)
+        return zero.has_partition(tensor) or split_behind(tensor) is not None
 
     def whole_shape(self, tensor: Tensor) -> torch.Size:
-        return zero.whole_shape(tensor)
+        split = split_behind(tensor)
+        return split.shape if split else zero.whole_shape(tensor)
 
-    @contextlib.contextmanager
-    def local_shard(self, tensor: Tensor, name: str) -> Iterator[LocalShard]:
-        with zero.own_values(name, tensor) as (values, start, group):
-            yield LocalShard.of_range(zero.whole_shape(tensor), start, values, [group])
+    def local_shard(
+        self, tensor: Tensor, name: str
+    ) -> contextlib.AbstractContextManager[LocalShard]:
+        split = split_behind(tensor)
+        return split.local_shard(name) if split else _own_partition(tensor, name)
 
     def destinations(self, tensor: Tensor) -> list[tuple[Region, Tensor]]:
-        if zero.is_on_disk(tensor):
+        if any(map(zero.is_on_disk, filter(zero.has_partition, _live(tensor)))):
             raise WeightsError(
                 "Cannot load into ZeRO-3 partitions that are already on NVMe. Pass weights= to the "
                 "materialize call that makes them."
             )
+        if split := split_behind(tensor):
+            return split.destinations()
         gathered = [(whole(tensor.shape), tensor)] if tensor.numel() else []
         return super().destinations(tensor) + gathered
 
     def partition_groups(self, tensor: Tensor) -> Groups:
-        return [zero.group_of(tensor)]
+        split = split_behind(tensor)
+        return split.groups if split else [zero.group_of(tensor)]
 
     def is_released(self, tensor: Tensor) -> bool:
-        return zero.is_released(tensor)
+        return any(map(zero.is_released, filter(zero.has_partition, _live(tensor))))
 
     def gathered(self, parameters: Sequence[Tensor]) -> contextlib.AbstractContextManager[Any]:
         import deepspeed
@@ -78,11 +95,16 @@ class DeepSpeed(Engine):
         zero.partition_like(like, parameters)
         return True
 
+    def cuts(self, tensor: Tensor) -> list[Cut] | None:
+        split = split_behind(tensor)
+        return split.cuts if split else None
+
     def is_per_rank(self, tensor: Tensor) -> bool:
         return zero.is_local_expert(tensor)
 
     def after_load(self, tensors: Sequence[Tensor]) -> None:
-        zero_copies.refresh([tensor for tensor in tensors if isinstance(tensor, nn.Parameter)])
+        live = {id(each): each for tensor in tensors for each in _live(tensor)}
+        zero_copies.refresh([each for each in live.values() if isinstance(each, nn.Parameter)])
 
     def is_wrapper(self, module: nn.Module) -> bool:
         return is_instance(module, "deepspeed", "DeepSpeedEngine")
@@ -93,12 +115,31 @@ class DeepSpeed(Engine):
     def managing_call(self, module: nn.Module) -> str | None:
         return "deepspeed.initialize" if zero.is_in_engine(module) else None
 
+    def unmodified(self, model: nn.Module) -> Iterator[Table]:
+        return unmodified.tables_for(model)
+
+    def held_by_other_ranks(self, module: nn.Module) -> Iterator[str]:
+        if zero_layouts.is_pipeline(module):
+            yield from zero_layouts.layers_of_other_stages(module)
+
     def replicas_in(self, model: nn.Module) -> Iterator[tuple[Hashable, Sequence[int]]]:
         ranks_of = functools.cache(lambda group: tuple(dist.get_process_group_ranks(group)))
-        for engine in filter(self.is_wrapper, model.modules()):
-            for parameter in engine.parameters():
-                if (group := zero.replica_group(engine, parameter)) is not None:
-                    yield id(parameter), ranks_of(group)
+        for module in model.modules():
+            if self.is_wrapper(module):
+                for parameter in module.parameters():
+                    split = split_behind(parameter)
+                    group = zero.replica_group(module, split.like if split else parameter)
+                    if group is not None:
+                        yield id(parameter), ranks_of(group)
+            if (group := zero_layouts.autotp_group(module)) is not None:
+                # What AutoTP has not cut is replicated, and DeepSpeed saves the first rank's.
+                whole_ones = (
+                    each for each in module.parameters() if not zero.is_local_expert(each)
+                )
+                yield from ((id(each), ranks_of(group)) for each in whole_ones)
+            if zero_layouts.is_pipeline(module):
+                for tied, group in zero_layouts.tied_across_stages(module):
+                    yield id(tied), ranks_of(group)
 
     def check_rival(self, model: nn.Module, engine: str) -> None:
         if filling.config_of([model]) or any(map(self.owns, model.parameters())):

@@ -1,5 +1,6 @@
 """One call's loading: what goes where is decided and checked before any value is read."""
 
+import collections
 import contextlib
 from collections.abc import Mapping
 from typing import Literal, TypeAlias, get_args
@@ -25,7 +26,8 @@ from paraminit.fill.loading.transfers import Transfer, overwrite
 from paraminit.managed.laziness import some_of
 from paraminit.managed.notes import Loaded, change_notes
 from paraminit.managed.targets import Target
-from paraminit.modules.holdings import Kind
+from paraminit.modules.holdings import Kind, join, registered, walk
+from paraminit.modules.matcher import plain_name
 from paraminit.ranks.dtensor import local
 from paraminit.tape.provenance import sources_in
 from paraminit.weights import Checkpoint, Weights
@@ -75,7 +77,13 @@ class Load:
         self._found: dict[int, list[Found]] = {}
         self._settled: set[int] = set()
         self._skipped: set[int] = set()
-        self._model, self._entries = model, (entries := find_entries(model))
+        self._model, self._unmodified = model, engines.Unmodified(model)
+        with self._unmodified.shown():
+            self._plan(weights, rename, strict)
+
+    def _plan(self, weights: Weights, rename: Rename | None, strict: bool | None) -> None:
+        model = self._model
+        self._entries = entries = find_entries(model)
         self._hooks = Hooks(model, entries)
         with self._hooks.trying():
             matches = [self._match(stored, rename) for stored in open_as_stored(weights)]
@@ -101,7 +109,9 @@ class Load:
 
     def apply(self, undo: contextlib.ExitStack, threads: int, *, on_host: bool = False) -> None:
         """Lazy tensors only take note, which a `tape.snapshot` undoes; real ones are read now."""
-        self._hooks.apply(undo)
+        undo.callback(self._undo_hooks, of_hooks := contextlib.ExitStack())
+        with self._unmodified.shown():
+            self._hooks.apply(of_hooks)
         self._take_notes(undo)
         real = [transfer for transfer in self._transfers if not transfer.is_lazy]
         for transfer in self._transfers:
@@ -109,6 +119,11 @@ class Load:
                 transfer.record()
         overwrite(real, undo, threads, on_host)
         self._loaded_in_place = [transfer.tensor for transfer in real]
+
+    def _undo_hooks(self, undo: contextlib.ExitStack) -> None:
+        """They have noted the modules' state as it is shown, so they must restore it there."""
+        with self._unmodified.shown():
+            undo.close()
 
     def watch_state_dicts(self) -> None:
         """Lazy tensors read them only later, so until then they must not change."""
@@ -133,16 +148,22 @@ class Load:
         entries = [entry for entry in self._entries.values() if _id(entry) in self._found]
         given = (each.source for found in self._found.values() for each in found)
         sample_ahead(source for each in given for source in sources_in(each))
+        live = collections.defaultdict(list)
+        for held in registered(walk(self._model)):
+            live[id(held.tensor)].append(held)
         for entry in entries:
             found = self._found[_id(entry)]
             label = f"{getattr(found[0].source, 'label', 'converted')}: {some_of(found[0].keys, 1)}"
             label += "" if _id(entry) in self._settled else ", in part"
             sources = tuple(stored(one for each in found for one in sources_in(each.source)))
             identity = identify(sources)
-            for held in entry.holdings:
-                change_notes(held.module, undo).loaded[held.key] = Loaded(
-                    entry.key, label, identity, sources
-                )
+            places = [(held, entry.key) for held in entry.holdings]
+            tensor = entry.holdings[0].tensor
+            if (cuts := engines.owner_of(tensor).cuts(tensor)) is not None:
+                places = [(held, held.key) for cut in cuts for held in live[id(cut.tensor)]]
+            for held, key in places:
+                note = Loaded(key, label, identity, sources)
+                change_notes(held.module, undo).loaded[held.key] = note
         notes = change_notes(self._model, undo)
         notes.unused += tuple(self.unused)
         notes.remarks += tuple(self.notes)
@@ -156,11 +177,24 @@ class Load:
             )
         checkpoint, matched = match_quantized(self._model, self._entries, stored, rename)
         matched = self._hooks.run(checkpoint, matched)
+        matched = matched._replace(unused=self._not_of_other_ranks(matched))
         if len(matched.unused) >= len(checkpoint.tensors) and not matched.found:
             raise nothing_matches(checkpoint, rename, list(self._entries))
         if stored.adapter:
             self.notes.append(f"The adapter {stored.adapter.name} beside the model was not loaded.")
         return checkpoint, matched
+
+    def _not_of_other_ranks(self, matched: Match) -> list[str]:
+        """The unused keys, without those of the layers that other pipeline stages load."""
+        elsewhere = tuple(
+            f"{plain_name(join(prefix, name))}."
+            for prefix, module in walk(self._model)
+            for engine in engines.ENGINES
+            for name in engine.held_by_other_ranks(module)
+        )
+        return [
+            key for key in matched.unused if not matched.names.get(key, key).startswith(elsewhere)
+        ]
 
     def _add(self, checkpoint: Checkpoint, matched: Match) -> None:
         misfits: dict[Entry, Found] = {}

@@ -1,0 +1,76 @@
+"""Show a model that DeepSpeed has split as the whole model that the user built.
+
+ZeRO keeps every parameter's name and shape. Tensor and expert parallelism do not: they cut, rename
+and repack. This file finds all such places in a live model, and gives the tables of parameters,
+buffers and children that undo them, with a handle for each tensor that is split. Nothing is
+communicated or copied. Whatever is split in a way that is not known here is refused by name.
+"""
+
+import sys
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from torch import nn
+
+from paraminit._compat import torch_module, zero, zero_layouts
+from paraminit.engines.deepspeed import autoep, moe, slices
+from paraminit.engines.deepspeed.split import SplitTensor, split_behind, unknown_layout
+from paraminit.engines.interface import Table
+from paraminit.modules.holdings import registered, walk
+from paraminit.modules.repeats import Named
+from paraminit.optional import is_instance
+
+
+def tables_for(model: nn.Module) -> Iterator[Table]:
+    if "deepspeed" not in sys.modules:
+        return
+    modules = list(walk(model))
+    if any(split_behind(held.tensor) for held in registered(modules)):
+        return  # it is shown as unmodified already
+    handles = {number: split.handle() for number, split in sliced_parameters(modules).items()}
+    for _, module in modules:
+        parameters = torch_module.parameter_items(module)
+        if any(id(parameter) in handles for _, parameter in parameters):
+            shown = {key: handles.get(id(parameter), parameter) for key, parameter in parameters}
+            yield Table(module, torch_module.PARAMETER_TABLE, shown)
+        if found := zero_layouts.local_experts(module):
+            yield from moe.with_all_experts(*found)
+    layers = [(name, module) for name, module in modules if zero_layouts.is_autoep_layer(module)]
+    _check_packed_experts(modules, layers)
+    yield from autoep.with_original_blocks(layers)
+
+
+def sliced_parameters(modules: Sequence[Named]) -> dict[int, SplitTensor]:
+    """By the id of each parameter that tensor parallelism has cut."""
+    check_known(modules)
+    found = slices.of_autotp(modules)
+    if marked := slices.marked_parameters(modules):
+        found |= slices.of_mpu(modules, _engine_of(modules, marked[0][1]))
+    return found
+
+
+def check_known(modules: Sequence[Named]) -> None:
+    slices.check_layers(modules)
+    for name, module in modules:
+        if zero_layouts.is_moe(module) and module.enable_expert_tensor_parallelism:
+            engine = _engine_of(modules, module)
+            if engine is not None and zero_layouts.tensor_parallel_group(engine) is not None:
+                raise unknown_layout(name, "uses enable_expert_tensor_parallelism")
+    for held in registered(modules):
+        if zero.is_local_expert(held.tensor):
+            if zero_layouts.slicing_group(held.module, held.tensor) is not None:
+                raise unknown_layout(held.name, "belongs to an expert that AutoTP has cut")
+
+
+def _check_packed_experts(modules: Sequence[Named], layers: Sequence[Named]) -> None:
+    inside = {id(held.tensor) for _, layer in layers for held in registered(walk(layer))}
+    for held in registered(modules):
+        if zero_layouts.is_packed_experts(held.tensor) and id(held.tensor) not in inside:
+            raise unknown_layout(
+                held.name, "holds experts that AutoEP has packed", "Pass the block or the model."
+            )
+
+
+def _engine_of(modules: Sequence[Named], inner: nn.Module) -> Any:
+    wrappers = (each for _, each in modules if is_instance(each, "deepspeed", "DeepSpeedEngine"))
+    return next(wrappers, None) or zero_layouts.engine_around(inner)
