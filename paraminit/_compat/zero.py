@@ -155,6 +155,10 @@ def group_of(parameter: Any) -> dist.ProcessGroup:
     return parameter.ds_process_group
 
 
+def start_of_partition(parameter: Any) -> int:
+    return parameter.ds_tensor.ds_numel * group_of(parameter).rank()
+
+
 @contextlib.contextmanager
 def own_values(name: str, parameter: Any) -> Iterator[tuple[torch.Tensor, int, dist.ProcessGroup]]:
     """This rank's run of the flattened parameter, where it starts, and who has the rest."""
@@ -166,7 +170,7 @@ def own_values(name: str, parameter: Any) -> Iterator[tuple[torch.Tensor, int, d
         parameter.nvme_swapper.swap_in([parameter], async_op=False)
     elif partition.status.name == "INFLIGHT":
         parameter.nvme_swapper.synchronize_reads()
-    start = partition.ds_numel * group.rank()
+    start = start_of_partition(parameter)
     try:
         yield partition[: max(parameter.ds_numel - start, 0)], start, group
     finally:

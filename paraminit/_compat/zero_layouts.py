@@ -126,6 +126,11 @@ def local_experts(module: Any) -> tuple[nn.ModuleList, dist.ProcessGroup] | None
     return module.experts.deepspeed_experts, module.ep_group
 
 
+def expert_group(engine: Any, parameter: Any) -> dist.ProcessGroup:
+    """The ranks that hold the other experts of the layer that `parameter` is in."""
+    return engine.expert_parallel_group[parameter.group_name]
+
+
 def is_autoep_layer(module: nn.Module) -> bool:
     return is_instance(module, "deepspeed.module_inject.auto_ep_layer", "AutoEPMoELayer")
 

@@ -14,9 +14,12 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from paraminit import engines
-from paraminit._compat import zero
+from paraminit._compat import zero, zero_layouts
 from paraminit._compat.mesh_axes import pipeline_axis
 from paraminit._compat.torch_dist import holders_of_flat_gradients, is_flattened, root_mesh
+from paraminit.engines.deepspeed.gradients import Counted, counted_in
+from paraminit.errors import RankMismatchError
+from paraminit.managed.laziness import some_of
 from paraminit.optional import is_instance
 from paraminit.parallel.ties import repeated_by_stages
 from paraminit.ranks import devices, peers
@@ -68,12 +71,14 @@ def clip_grad_norm_(
     engines.reshard(modules.modules())  # a forward pass leaves gathered copies, without gradients
     stages = (pipeline_group,) if pipeline_group is not None else _stages_of(modules.parameters())
     device = next((local(p).device for p in modules.parameters()), torch.device("cpu"))
-    repeated: Collection[nn.Parameter] = ()
-    if stages or len(roots) > 1:
-        repeated = repeated_by_stages(roots, stages, functools.partial(_whole_norm, device))
     if engine := next(filter(engines.named("deepspeed").is_wrapper, roots), None):
         gradients = _of_deepspeed(engine, order)
+        if (own_stages := zero_layouts.stage_group(engine)) is not None:
+            stages = stages or (own_stages,)
     else:
+        repeated: Collection[nn.Parameter] = ()
+        if stages or len(roots) > 1:
+            repeated = repeated_by_stages(roots, stages, functools.partial(_whole_norm, device))
         gradients = _of_torch(modules, order, repeated)
 
     parts = [_combined(norms, groups, order, device) for groups, norms in gradients.norms.items()]
@@ -121,11 +126,6 @@ def _of_deepspeed(engine: Any, order: float) -> _Gradients:
     """Through DeepSpeed's accessors. Below stage 3, they gather one whole gradient at a time."""
     from deepspeed import utils
 
-    if zero.has_own_model_parallelism(engine):
-        raise ValueError(
-            "DeepSpeed has split this model's layers, experts or stages itself, and only it knows "
-            'which ranks hold copies. Set "gradient_clipping" in its config instead.'
-        )
     if not engine.is_gradient_accumulation_boundary():
         raise RuntimeError(
             "DeepSpeed is still accumulating this step's gradients. Clip only if "
@@ -134,22 +134,46 @@ def _of_deepspeed(engine: Any, order: float) -> _Gradients:
     is_stage_3 = engine.zero_optimization_stage() == 3
     read = utils.safe_get_local_grad if is_stage_3 else utils.safe_get_full_grad
     write = utils.safe_set_local_grad if is_stage_3 else zero.set_full_gradient
-    trained = [parameter for parameter in engine.parameters() if parameter.requires_grad]
-    loss_scale = zero.loss_scale(engine)
+    trained, loss_scale = list(counted_in(engine)), zero.loss_scale(engine)
     norms: dict[Groups, list[Tensor]] = defaultdict(list)
-    for parameter in trained:
-        found = norms[(zero.group_of(parameter),) if is_stage_3 else ()]
-        if (gradient := read(parameter)) is not None and gradient.numel():
-            found.append(norm_of(gradient, order) / loss_scale)
+    of_copies = []
+    for counted in trained:
+        gradient = read(counted.parameter)
+        parts = [] if gradient is None else counted.parts_of(gradient)
+        own = [norm_of(part, order) / loss_scale for part in parts]
+        norms[counted.groups] += own
+        if counted.copies is not None:
+            of_copies.append((counted, _combined(own, (), order, engine.device)))
+    if of_copies:
+        _check_copies(of_copies, engine.device)
 
     def multiply(factor: Tensor) -> None:
         # An overflow is still one afterwards (inf times 0 is NaN), so DeepSpeed skips that step.
         if (number := factor.item()) < 1:
-            for parameter in trained:
+            for parameter in (counted.parameter for counted in trained):
                 if (gradient := read(parameter)) is not None:
                     write(parameter, gradient * number)
 
     return _Gradients(norms, multiply)
+
+
+def _check_copies(norms: list[tuple[Counted, Tensor]], device: torch.device) -> None:
+    """Under `mpu=`, a parameter without marks counts once, which is right only for a copy."""
+    own, group = torch.stack([norm for _, norm in norms]), norms[0][0].copies
+    ends = torch.stack([own, -own]).to(device)
+    dist.all_reduce(ends, dist.ReduceOp.MAX, group)
+    # The tolerance allows for kernels that are not deterministic. An overflow compares as false.
+    differs = (ends[0] + ends[1] > 0.01 * ends[0]) & ends[0].isfinite()
+    differs = differs.to(torch.int32)
+    for partitioning in dict.fromkeys(g for counted, _ in norms for g in counted.groups):
+        dist.all_reduce(differs, dist.ReduceOp.MAX, partitioning)
+    flags = differs.tolist()
+    if names := [counted.name for (counted, _), flag in zip(norms, flags, strict=True) if flag]:
+        raise RankMismatchError(
+            f"The model-parallel ranks have different gradients for {some_of(names)}. Set "
+            "tensor_model_parallel = True on each parameter that is split, and all-reduce the "
+            "gradients of copies before clipping."
+        )
 
 
 def _reduced_gradient(parameter: nn.Parameter) -> Tensor | None:

@@ -90,9 +90,7 @@ class Layout:
 
 
 def loss_of(model, tokens):
-    if hasattr(model, "config") and not isinstance(model.config, dict):
-        return model(tokens, labels=tokens, use_cache=False).loss
-    if isinstance(getattr(model, "module", None), transformers.PreTrainedModel):
+    if isinstance(getattr(model, "module", model), transformers.PreTrainedModel):
         return model(tokens, labels=tokens, use_cache=False).loss
     return cross_entropy(model(tokens), tokens)
 
@@ -256,6 +254,7 @@ def _rules(*rules):
 
 
 _TIED = {"tie_word_embeddings": True}
+_NO_DROPOUT = {"attn_pdrop": 0.0, "resid_pdrop": 0.0, "embd_pdrop": 0.0}
 _MIXTRAL = {"num_local_experts": 4}
 _QWEN_MOE = {"num_experts": 4, "moe_intermediate_size": 10, "shared_expert_intermediate_size": 8}
 _DEEPSEEK = {
@@ -267,7 +266,7 @@ _FOLDED = {"tensor_parallel": {"autotp_size": 2}}
 LAYOUTS = {
     "autotp": _autotp("llama", sizes={"attention_bias": True, "mlp_bias": True}),
     "autotp_uneven": _autotp("llama", sizes={"num_attention_heads": 6, "num_key_value_heads": 3}),
-    "autotp_fewer_heads_than_ranks": _autotp("llama", 4, sizes={"num_key_value_heads": 1}),
+    "autotp_fewer_heads_than_ranks": _autotp("llama", 4, (0, 1, 2), {"num_key_value_heads": 1}),
     "autotp_tied": _autotp("llama", sizes=_TIED, vocab_parallel_lm_head=False),
     "autotp_tied_vocabulary": _autotp("llama", sizes=_TIED, vocab_parallel_lm_head=True),
     "autotp_vocabulary": _autotp("llama", vocab_parallel_embedding=True),
@@ -281,8 +280,8 @@ LAYOUTS = {
             (r".*down_proj\.weight", "row", {}),
         ),
     ),
-    "autotp_fused_qkv": _autotp("bloom"),
-    "autotp_replicated_kv": _autotp("gpt_bigcode", sizes={"num_key_value_heads": 1}),
+    "autotp_fused_qkv": _autotp("gpt_neox"),
+    "autotp_replicated_kv": _autotp("gpt_bigcode", sizes={"num_key_value_heads": 1, **_NO_DROPOUT}),
     "autotp_interleaved": _autotp(
         "codegen", sizes={"hidden_size": 32, "num_attention_heads": 8, "rotary_dim": 2}
     ),

@@ -14,7 +14,7 @@ from torch import nn
 
 from paraminit._compat import torch_module, zero, zero_layouts
 from paraminit.engines.deepspeed import autoep, moe, slices
-from paraminit.engines.deepspeed.split import SplitTensor, split_behind, unknown_layout
+from paraminit.engines.deepspeed.split import split_behind, unknown_layout
 from paraminit.engines.interface import Table
 from paraminit.modules.holdings import registered, walk
 from paraminit.modules.repeats import Named
@@ -27,7 +27,12 @@ def tables_for(model: nn.Module) -> Iterator[Table]:
     modules = list(walk(model))
     if any(split_behind(held.tensor) for held in registered(modules)):
         return  # it is shown as unmodified already
-    handles = {number: split.handle() for number, split in sliced_parameters(modules).items()}
+    slices.check_layers(modules)
+    check_experts(modules)
+    sliced = slices.of_autotp(modules)
+    if marked := slices.marked_parameters(modules):
+        sliced |= slices.of_mpu(modules, _engine_of(modules, marked[0][1]))
+    handles = {number: split.handle() for number, split in sliced.items()}
     for _, module in modules:
         parameters = torch_module.parameter_items(module)
         if any(id(parameter) in handles for _, parameter in parameters):
@@ -40,17 +45,8 @@ def tables_for(model: nn.Module) -> Iterator[Table]:
     yield from autoep.with_original_blocks(layers)
 
 
-def sliced_parameters(modules: Sequence[Named]) -> dict[int, SplitTensor]:
-    """By the id of each parameter that tensor parallelism has cut."""
-    check_known(modules)
-    found = slices.of_autotp(modules)
-    if marked := slices.marked_parameters(modules):
-        found |= slices.of_mpu(modules, _engine_of(modules, marked[0][1]))
-    return found
-
-
-def check_known(modules: Sequence[Named]) -> None:
-    slices.check_layers(modules)
+def check_experts(modules: Sequence[Named]) -> None:
+    """Refuse experts that are also cut by tensor parallelism."""
     for name, module in modules:
         if zero_layouts.is_moe(module) and module.enable_expert_tensor_parallelism:
             engine = _engine_of(modules, module)

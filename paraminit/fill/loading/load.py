@@ -158,8 +158,10 @@ class Load:
             sources = tuple(stored(one for each in found for one in sources_in(each.source)))
             identity = identify(sources)
             places = [(held, entry.key) for held in entry.holdings]
-            tensor = entry.holdings[0].tensor
-            if (cuts := engines.owner_of(tensor).cuts(tensor)) is not None:
+            first = entry.holdings[0]
+            if not any(held.module is first.module for held in live[id(first.tensor)]):
+                # An engine has cut or moved it, and notes belong on the live modules.
+                cuts = engines.cuts_of(first.tensor)
                 places = [(held, held.key) for cut in cuts for held in live[id(cut.tensor)]]
             for held, key in places:
                 note = Loaded(key, label, identity, sources)
@@ -188,7 +190,9 @@ class Load:
         """The unused keys, without those of the layers that other pipeline stages load."""
         elsewhere = tuple(
             f"{plain_name(join(prefix, name))}."
-            for prefix, module in walk(self._model)
+            # A stage without parameters matches no key, so its keys gain no wrapper's prefix.
+            for root in (self._model, engines.inner_model(self._model))
+            for prefix, module in walk(root)
             for engine in engines.ENGINES
             for name in engine.held_by_other_ranks(module)
         )

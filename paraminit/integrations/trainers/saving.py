@@ -14,7 +14,7 @@ from typing import Any
 from torch import nn
 
 from paraminit import engines
-from paraminit._compat import saving_targets, targets
+from paraminit._compat import saving_targets, targets, zero
 from paraminit._compat.frames import script_depth
 from paraminit._compat.saving_targets import is_defined_in
 from paraminit.integrations.trainers import gathering, handover, writers, zero3
@@ -119,6 +119,8 @@ def _has_one_writer(accelerator: Any, on_each_node: bool) -> bool:
 def _lacks_gather_flag(engine: Any) -> bool:
     if not engines.named("deepspeed").is_wrapper(engine):
         return False
+    if zero.has_own_model_parallelism(engine):
+        return False  # its gather refuses AutoEP's experts, and keeps rank 0's part under `mpu=`
     is_partitioned = engine.zero_optimization_partition_weights()
     return is_partitioned and not engine.zero_gather_16bit_weights_on_model_save()
 
