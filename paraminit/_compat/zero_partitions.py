@@ -9,9 +9,10 @@ import torch.distributed as dist
 from torch import nn
 
 from paraminit._compat.zero import internals, moved
+from paraminit._compat.zero_start import partition_group
 
 _INIT_ATTRIBUTES = (
-    *("local_device", "remote_device", "pin_memory", "param_swapper"),
+    *("local_device", "remote_device", "pin_memory", "param_swapper", "ds_process_group"),
     *("mem_efficient_linear", "quantized_nontrainable_weights"),
 )
 _PARAMETER_ATTRIBUTES = ("ds_id", "ds_numel", "ds_shape", "ds_status", "ds_process_group")
@@ -22,33 +23,37 @@ def gathered_by(block: Any) -> tuple[list[torch.Tensor], bool]:
     return (block.params, block.src_rank is not None) if block.enabled else ([], False)
 
 
+def new_init(
+    config: dict[str, Any],
+    dtype: torch.dtype,
+    group: dist.ProcessGroup,
+    earlier: list[torch.Tensor],
+) -> Any:
+    """A `zero.Init` that is never entered, so it patches no constructor and only holds settings.
+
+    `earlier` are the model's parameters that have partitions already.
+    """
+    deepspeed = internals()
+    return deepspeed.Init(
+        config_dict_or_path=config,
+        dtype=dtype,
+        data_parallel_group=None if group is dist.group.WORLD else group,
+        zero_param_parallel_group=deepspeed._get_zero_param_intra_parallel_group(),
+        # A new one would start by deleting their files.
+        param_swapper=vars(earlier[0]).get("nvme_swapper") if earlier else None,
+    )
+
+
 class Partitions:
     """New partitions for parameters, which see nothing of them until `commit`."""
 
     def __init__(
-        self,
-        config: dict[str, Any],
-        offload: bool,
-        dtype: torch.dtype,
-        group: dist.ProcessGroup,
-        earlier: list[torch.Tensor],
-        allocate: Callable[[int, torch.dtype, torch.device], torch.Tensor],
+        self, init: Any, allocate: Callable[[int, torch.dtype, torch.device], torch.Tensor]
     ) -> None:
-        """`earlier` are the model's parameters that have partitions already."""
-        self._deepspeed = deepspeed = internals()
-        self._group, self._new_flat = group, allocate
-        # Entering it is what would patch every constructor. Unentered, it only holds settings.
-        self._init = deepspeed.Init(
-            config_dict_or_path=config,
-            dtype=dtype,
-            data_parallel_group=None if group is dist.group.WORLD else group,
-            zero_param_parallel_group=deepspeed._get_zero_param_intra_parallel_group(),
-            # A new one would start by deleting their files.
-            param_swapper=vars(earlier[0]).get("nvme_swapper") if earlier else None,
-        )
+        self._deepspeed, self._init, self._new_flat = internals(), init, allocate
         self._check_init()
-        self.device: torch.device = self._init.local_device
-        self._home = torch.device("cpu") if offload else self.device
+        self.device: torch.device = init.local_device
+        self._home = torch.device("cpu") if init.remote_device in ("cpu", "nvme") else self.device
         self._ready: list[tuple[Any, torch.dtype, Any]] = []
 
     def _check_init(self) -> None:
@@ -74,8 +79,9 @@ class Partitions:
         number: int | None = None,
     ) -> None:
         """`write` is the filler's `cut` for this parameter. `number` is from `reserve_id`."""
-        size = -(-parameter.numel() // self._group.size())
-        start = min(size * self._group.rank(), parameter.numel())
+        group = partition_group(self._init, parameter)
+        size = -(-parameter.numel() // group.size())
+        start = min(size * group.rank(), parameter.numel())
         used = min(parameter.numel() - start, size)
         # The swapper needs only these two attributes of a parameter.
         entry = types.SimpleNamespace(ds_id=self.reserve_id() if number is None else number)
@@ -132,7 +138,7 @@ class Partitions:
             init._convert_to_deepspeed_param(parameter)
             parameter.ds_id, deepspeed.Init.param_id = entry.ds_id, next_id
             parameter.ds_tensor = partition = entry.ds_tensor
-            parameter.ds_numel_aligned = partition.ds_numel * self._group.size()
+            parameter.ds_numel_aligned = partition.ds_numel * parameter.ds_process_group.size()
             parameter.data = nothing.new_empty(0)
             parameter.ds_status = deepspeed.ZeroParamStatus.NOT_AVAILABLE
             deepspeed._quantize_nontrainable_partition(

@@ -11,8 +11,7 @@ from torch import nn
 from paraminit import tape
 from paraminit._compat.torch_module import children_of, parameters_of
 from paraminit.build.precise import warn_of_rounding
-from paraminit.engines.deepspeed.config import ZeroConfig
-from paraminit.engines.deepspeed.filling import kept_in_float32
+from paraminit.engines.interface import Builder
 from paraminit.errors import NoEffectWarning
 from paraminit.managed.binding import bind
 from paraminit.managed.laziness import guard, is_lazy
@@ -35,7 +34,7 @@ def adopt(
     settings_of: Callable[[nn.Module], Settings | None],
     default: Settings,
     recording: tape.Tape,
-    deepspeed: ZeroConfig | None = None,
+    builder: Builder | None = None,
 ) -> None:
     """Modules that `settings_of` does not know, such as copies, go by their parent's settings."""
     roots = _with_tensors(roots)
@@ -50,9 +49,9 @@ def adopt(
     for held in holdings:
         tape.hold(local(held.tensor))
     kept = _kept_in_float32(roots, settings)
-    if deepspeed and default.dtype:
-        kept = kept.union(*(kept_in_float32(root, deepspeed, default.dtype) for root in roots))
-    if not deepspeed or (deepspeed.stage == 3 and not deepspeed.offload):  # else none can be kept
+    if builder and default.dtype:
+        kept = kept.union(*(builder.not_to_cast(root, default.dtype) for root in roots))
+    if not builder or builder.holds_two_dtypes:  # else none can be kept
         casts = {id(h.tensor): settings[id(h.module)].dtype for h in holdings}
         warn_of_rounding(roots, {key: to for key, to in casts.items() if to and key not in kept})
     parameters_seen: set[int] = set()
@@ -75,7 +74,7 @@ def adopt(
         parameters = parameters_of(module)
         record.originals = {key: p for key, p in parameters.items() if p is not None}
         record.managed, record.tape = tuple(record.originals), recording
-        record.deepspeed, record.dtype = deepspeed, settings[id(module)].dtype
+        record.deepspeed, record.dtype = builder and builder.config, settings[id(module)].dtype
         record.device = settings[id(module)].device
         record.kept = tuple(key for key, p in record.originals.items() if id(p) in kept)
         record.patch_resizing()

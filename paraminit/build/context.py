@@ -13,16 +13,14 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from paraminit import tape
+from paraminit import engines, tape
 from paraminit.build import sharded_init  # noqa: F401 (it registers its patches)
 from paraminit.build.adoption import Settings, adopt
 from paraminit.build.materialize import materialize_all
 from paraminit.build.meta import watching
 from paraminit.build.team import Team
 from paraminit.collector import no_full_collections
-from paraminit.engines.deepspeed import zero_init
-from paraminit.engines.deepspeed.config import ConfigLike, read_config
-from paraminit.engines.deepspeed.filling import join_job
+from paraminit.engines.interface import Engine, EngineConfig
 from paraminit.fill.report import Report
 from paraminit.fill.transaction import Options
 from paraminit.modules.holdings import registered, roots_of, walk
@@ -51,10 +49,11 @@ class InitContext(contextlib.ContextDecorator):
         keep_fp32: Modules or parameters that `dtype` leaves alone: classes, class names, name
             patterns or a predicate.
         deepspeed: A DeepSpeed config, as a dict or a path. Models get its precision and, under
-            stage 3, ready partitions. `dtype` settles a precision of `"auto"`.
+            stage 3, ready partitions. `dtype` settles a precision of `"auto"`. Models that
+            DeepSpeed is going to cut stay lazy until `deepspeed.initialize`, or their first use.
         group: The ranks that run this block together, which makes it a collective. They start
             from the first rank's random stream, and split the search that a `trunc_normal_` with
-            tight bounds needs. If one fails, all raise.
+            tight bounds needs. If one fails, all raise. Under ZeRO-3 they share the partitions.
 
     Attributes:
         report: Without `lazy`, the report of the last block that ended.
@@ -67,7 +66,7 @@ class InitContext(contextlib.ContextDecorator):
         *,
         lazy: bool = False,
         keep_fp32: "Selector | None" = None,
-        deepspeed: "ConfigLike | None" = None,
+        deepspeed: "EngineConfig | None" = None,
         group: dist.ProcessGroup | None = None,
     ) -> None:
         self._is_collective = deepspeed is not None and not lazy
@@ -77,9 +76,9 @@ class InitContext(contextlib.ContextDecorator):
         is_nested = getattr(_this_thread, "build", None) is not None  # then the outer block tells
         with self._failing_together(), Team(None if is_nested else group).failing_together():
             _check_arguments(device, dtype)
-            self._deepspeed = None if deepspeed is None else read_config(deepspeed)
-            if self._deepspeed:
-                dtype = self._deepspeed.dtype(dtype)
+            self._builder = None if deepspeed is None else _engine().builder(deepspeed)
+            if self._builder:
+                dtype = self._builder.dtype(dtype)
             self._keep_fp32 = matcher(keep_fp32) if keep_fp32 else None
         self.device, self.dtype, self.lazy = device, dtype, lazy
         self.report: Report | None = None
@@ -88,7 +87,9 @@ class InitContext(contextlib.ContextDecorator):
         """The ranks of an eager block under DeepSpeed wait for each other at its end."""
         if not self._is_collective:
             return contextlib.nullcontext()
-        return peers.failing_together(lambda: peers.launched_job(join_job))
+        if (group := self._group) is not None:
+            return peers.failing_together(lambda: [group])
+        return peers.failing_together(lambda: peers.launched_job(_engine().start_process_group))
 
     def post_init(self, module: nn.Module) -> None:
         """Called once for each module, when its most derived constructor has returned.
@@ -101,7 +102,7 @@ class InitContext(contextlib.ContextDecorator):
         if build is None:
             _this_thread.build = _Build(self)
             return self
-        if self._deepspeed not in (None, build.levels[0][0]._deepspeed):
+        if self._builder not in (None, build.levels[0][0]._builder):
             raise ValueError("deepspeed= belongs on the outermost InitContext. Move it there.")
         if self._group not in (None, build.levels[0][0]._group):
             raise ValueError("group= belongs on the outermost InitContext. Move it there.")
@@ -143,6 +144,9 @@ class _Build:
             self.levels = [(context, Settings(device, context.dtype, context._keep_fp32))]
             stack.enter_context(self._team.block())
             stack.push(self._finish)
+            if builder := context._builder:
+                tools, meet = Options().tools(), self._team.wait
+                stack.enter_context(builder.recording(tools, context._group, meet, context.lazy))
             stack.enter_context(no_full_collections())
             if torch.get_default_device().type != "cpu":
                 stack.enter_context(torch.device("cpu"))
@@ -150,12 +154,14 @@ class _Build:
             self.tape.search = self._team.search
             stack.callback(setattr, self.tape, "search", None)
             stack.enter_context(files_deferred(self.tape))
-            stack.enter_context(zero_init.kept_out())
+            for engine in engines.ENGINES:
+                stack.enter_context(engine.kept_out_of_block())
             self.watch = stack.enter_context(watching(_on_built))
             self.stack = stack.pop_all()
 
     def on_built(self, module: nn.Module) -> None:
-        zero_init.check()
+        for engine in engines.ENGINES:
+            engine.check_block()
         if len(self.levels) > 1:
             self._inner[id(module)] = weakref.ref(module), self.levels[-1][1]
         for context in {id(context): context for context, _ in reversed(self.levels)}.values():
@@ -167,23 +173,31 @@ class _Build:
             return
         context, roots = self.levels[0][0], self._hand_over()
         self.tape.seconds = time.perf_counter() - self._began
+        builder = context._builder
         if not context.lazy:
+            group = context._group if builder else None
             self._team.wait()
             with context._failing_together():
-                context.report = materialize_all(roots, Options())
+                context.report = materialize_all(roots, Options(), builder=builder, group=group)
+        elif builder:
+            builder.leave_lazy(roots, Options().tools())
 
     @no_full_collections()
     def _hand_over(self) -> list[nn.Module]:
         context, settings = self.levels[0]
-        if context._deepspeed and sum(map(_holds_tensors, roots_of(self.watch.modules))) > 1:
+        if context._builder and sum(map(_holds_tensors, roots_of(self.watch.modules))) > 1:
             gc.collect()  # or a dropped module might be alive on some ranks only
         roots = roots_of(self.watch.modules)
-        adopt(roots, self._settings_of, settings, self.tape, context._deepspeed)
+        adopt(roots, self._settings_of, settings, self.tape, context._builder)
         return roots
 
     def _settings_of(self, module: nn.Module) -> Settings | None:
         entry = self._inner.get(id(module))
         return entry[1] if entry and entry[0]() is module else None
+
+
+def _engine() -> Engine:
+    return engines.named("deepspeed")
 
 
 def _check_arguments(device: DeviceLike | None, dtype: torch.dtype | None) -> None:

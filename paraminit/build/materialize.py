@@ -6,12 +6,12 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from paraminit.engines.deepspeed.config import ConfigLike, ZeroConfig, read_config
-from paraminit.engines.deepspeed.filling import config_of, fill_for_deepspeed, join_job
+from paraminit import engines
+from paraminit.engines.interface import Builder, EngineConfig
 from paraminit.fill.loading import Mismatch, Rename
 from paraminit.fill.report import Report
 from paraminit.fill.transaction import Options, fill
-from paraminit.managed import laziness
+from paraminit.managed import laziness, waiting
 from paraminit.managed.targets import find_targets, is_placed, meshes_of
 from paraminit.ranks import devices, peers
 from paraminit.ranks.dtensor import is_dtensor
@@ -27,7 +27,7 @@ def materialize(
     weights: Weights | None = None,
     rename: Rename | None = None,
     on_mismatch: Mismatch = "error",
-    deepspeed: "ConfigLike | None" = None,
+    deepspeed: "EngineConfig | None" = None,
     group: dist.ProcessGroup | None = None,
     threads: int | None = None,
     strict: bool | None = None,
@@ -49,7 +49,9 @@ def materialize(
         on_mismatch: For a tensor of another shape: `"error"`, `"init"` to leave it unloaded, or
             `"overlap"` to load the leading corner that both shapes have.
         deepspeed: A DeepSpeed config, as a dict or a path; by default the context's. Parameters
-            take its precision, and under stage 3 become ready partitions.
+            take its precision, and under stage 3 become ready partitions. If the config has
+            DeepSpeed cut the model (AutoTP, AutoEP), `weights` are only recorded, and the model
+            stays lazy until `deepspeed.initialize`, its first use, or a call with neither argument.
         group: Ranks that must end up with the same model, such as DDP's. With `deepspeed`, its
             data-parallel group, by default all ranks.
         threads: How many threads fill; by default this rank's share of the node's cores.
@@ -60,13 +62,17 @@ def materialize(
         laziness.check_model("materialize", model)
         if group is not None:
             peers.check_group(group)
-        return materialize_all(
-            [model],
-            Options(threads, strict, weights, rename, on_mismatch),
-            device=None if device is None else devices.use_device(device),
-            config=None if deepspeed is None else read_config(deepspeed),
-            group=group,
-        )
+        options = Options(threads, strict, weights, rename, on_mismatch)
+        place = None if device is None else devices.use_device(device)
+        if deepspeed is None and weights is None and waiting.fills_on_use(model):
+            return materialize_all([model], options, device=place, group=group)
+        builder = _builder_for([model], deepspeed)
+        return materialize_all([model], options, device=place, builder=builder, group=group)
+
+
+def _builder_for(roots: list[nn.Module], deepspeed: "EngineConfig | None") -> Builder | None:
+    engine = engines.named("deepspeed")
+    return engine.builder_of(roots) if deepspeed is None else engine.builder(deepspeed)
 
 
 def _groups_that_wait(model: object, group: object, deepspeed: object) -> list[dist.ProcessGroup]:
@@ -75,8 +81,8 @@ def _groups_that_wait(model: object, group: object, deepspeed: object) -> list[d
     groups = [each for mesh in meshes_of(find_targets(roots)) for each in peers.groups_of(mesh)]
     if isinstance(group, dist.ProcessGroup):
         return [group, *groups]
-    if group is None and (deepspeed is not None or config_of(roots)):
-        return [*peers.launched_job(join_job), *groups]
+    if group is None and (deepspeed is not None or _builder_for(roots, None)):
+        return [*peers.launched_job(engines.named("deepspeed").start_process_group), *groups]
     return groups
 
 
@@ -85,13 +91,11 @@ def materialize_all(
     options: Options,
     *,
     device: torch.device | None = None,
-    config: ZeroConfig | None = None,
+    builder: Builder | None = None,
     group: dist.ProcessGroup | None = None,
 ) -> Report:
-    config = config or config_of(roots)
-    if config is not None:
-        filling = functools.partial(fill, roots, options)
-        return fill_for_deepspeed(roots, config, filling, group, device)
+    if builder is not None:
+        return builder.fill(roots, functools.partial(fill, roots, options), group, device)
     if device is None and group is not None and devices.accelerator():
         if not any(map(is_placed, roots)):
             device = devices.collective_device(group)

@@ -1,15 +1,17 @@
 """What the rest of paraminit asks of an engine. The defaults are those of using none."""
 
 import math
-from collections.abc import Callable, Hashable, Iterator, Sequence
+import os
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from paraminit.engines.tools import Tools
 from paraminit.managed.targets import Target
 from paraminit.modules.repeats import Named
 from paraminit.ranks import devices, launcher, peers
@@ -22,6 +24,7 @@ if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
 
 Groups = Sequence[dist.ProcessGroup]
+EngineConfig: TypeAlias = "Mapping[str, Any] | str | os.PathLike[str]"
 
 
 class LocalShard(NamedTuple):
@@ -76,6 +79,10 @@ class Filler(Protocol):
     on_commit: list[Callable[[], object]]
     differing: list[str]
     """The names of the tensors that are not the same on all ranks. All have the same list."""
+    tools: Tools
+
+    def postpone(self) -> None:
+        """Leave the model lazy and guarded. Its engine will fill it with `tools` as it starts."""
 
     def cut(self, target: Target, start: int, out: Tensor, *, later: bool = False) -> None:
         """Write the flattened target, from `start` on, into the flat `out`, in its dtype.
@@ -87,8 +94,53 @@ class Filler(Protocol):
         """Give every target that was not `cut` all that it holds: a DTensor its local part."""
 
 
-Fill = Callable[[Callable[[Filler], None], Groups], Any]
-"""Runs a function of the filler as one transaction. The ranks of the groups share every tensor."""
+class Fill(Protocol):
+    def __call__(
+        self,
+        stage: Callable[[Filler], None],
+        groups: Groups,
+        shared: Callable[[Target], bool] | None = None,
+        /,
+    ) -> Any:
+        """Run `stage` as one transaction, which fails on all ranks of `groups` or on none.
+
+        Those ranks share the tensors that `shared` picks, by default every one.
+        """
+
+
+class Builder(Protocol):
+    """An engine with its own config, as a block or `materialize` is given one."""
+
+    @property
+    def config(self) -> Any:
+        """What a lazy model remembers, for `Engine.builder_of`."""
+
+    @property
+    def holds_two_dtypes(self) -> bool:
+        """Whether some parameters can stay in float32."""
+
+    def dtype(self, given: torch.dtype | None) -> torch.dtype:
+        """The dtype that the engine trains. Raises if the caller's contradicts it."""
+
+    def not_to_cast(self, model: nn.Module, dtype: torch.dtype) -> set[int]:
+        """The ids of the parameters that the engine may want in float32."""
+
+    def recording(
+        self, tools: Tools, group: dist.ProcessGroup | None, meet: Callable[[], None], lazy: bool
+    ) -> AbstractContextManager[None]:
+        """Entered around a block's recording. A collective in it must come after `meet()`."""
+
+    def leave_lazy(self, roots: list[nn.Module], tools: Tools) -> None:
+        """Let the models of a lazy block go to the engine without `materialize`."""
+
+    def fill(
+        self,
+        roots: list[nn.Module],
+        fill: Fill,
+        group: dist.ProcessGroup | None,
+        device: torch.device | None,
+    ) -> Any:
+        """Give this rank its part of `roots`, now or when the engine starts. A collective."""
 
 
 @dataclass(frozen=True)
@@ -250,6 +302,27 @@ class Engine:
 
     def check_storable(self, wrapper: nn.Module) -> None:
         """Raise if this engine can never hold weights in low-precision storage."""
+
+    # Blocks
+
+    def builder(self, config: Any) -> Builder:
+        """Read and check a config in the engine's own format."""
+        raise NotImplementedError
+
+    def builder_of(self, roots: list[nn.Module]) -> Builder | None:
+        """For the config that a still lazy model was built with."""
+        return None
+
+    def start_process_group(self) -> None:
+        """As a builder's collectives would. A rank whose config is wrong needs it to say so."""
+        raise NotImplementedError
+
+    def kept_out_of_block(self) -> AbstractContextManager[None]:
+        """Entered around every recording, to turn off the engine's own way of building models."""
+        return nullcontext()
+
+    def check_block(self) -> None:
+        """After each constructor: raise if that way has been turned on nonetheless."""
 
     # Recipes
 

@@ -16,7 +16,9 @@ from paraminit import engines, rng, tape
 from paraminit._compat.frames import depth_of_caller
 from paraminit._compat.torch_module import parameters_of
 from paraminit.collector import no_full_collections
+from paraminit.engines.tools import Tools
 from paraminit.errors import WeightsError
+from paraminit.fill import broadcast, waiting  # noqa: F401 (it adds a step to each first use)
 from paraminit.fill.agreement import Recordings
 from paraminit.fill.loading import Load, Mismatch, Rename, check_options, with_loads
 from paraminit.fill.progress import Progress
@@ -60,6 +62,13 @@ class Options:
         (model,) = roots
         return Load(model, self.weights, self.rename, self.on_mismatch, self.strict)
 
+    def tools(self) -> Tools:
+        """For an engine that fills later, by when any weights have been recorded."""
+        later = Options(self.threads, self.strict)
+        return Tools(
+            lambda roots, stage: fill(list(roots), later, stage, alone=True), broadcast.compare
+        )
+
 
 @tape.interrupts.deferred()
 @no_full_collections()
@@ -68,11 +77,13 @@ def fill(
     options: Options,
     stage: Callable[["Filler"], None],
     groups: Sequence[dist.ProcessGroup] = (),
+    shared: Callable[[Target], bool] | None = None,
     *,
     alone: bool = False,
 ) -> Report:
-    """`stage` asks the filler for what this rank owns. The ranks of `groups` share every tensor.
+    """`stage` asks the filler for what this rank owns.
 
+    The ranks of `groups` share the tensors that `shared` picks, by default every one.
     With `alone`, this rank goes by its own recording, and does not ask the ranks of its meshes.
     """
     began = time.perf_counter()
@@ -95,7 +106,8 @@ def fill(
                 targets = find_targets(roots)  # load hooks may have replaced buffers
             elif not (groups or alone) and not any(target.is_new for target in targets):
                 targets = []
-            recordings, results = Recordings(targets, peers, groups), WholeResults(peers)
+            compared = targets if shared is None else list(filter(shared, targets))
+            recordings, results = Recordings(compared, peers, groups), WholeResults(peers)
             ballot.number = recordings.number()
             with peers.uninterrupted():
                 peers.count(ballot)
@@ -110,12 +122,12 @@ def fill(
             progress = Progress("Loading" if load else "Initializing", total)
             with tape.replaying(threads) as session, progress:
                 session.on_call = results.note
-                filler = Filler(targets, session, undo, progress, recordings.differing)
+                filler = Filler(targets, session, undo, progress, recordings.differing, options)
                 stage(filler)
             problems += [*recordings.warnings, *_drawn_after_sharding(targets)]
             for problem in (*problems, *_unwritten(filler.entries, options.strict)):
                 warnings.warn(problem, stacklevel=depth_of_caller())
-            ballot.number, ballot.on_dissent = results.number(targets), results.compare
+            ballot.number, ballot.on_dissent = results.number(compared), results.compare
 
     with tape.interrupts.held():
         filler.commit()
@@ -129,8 +141,9 @@ def fill(
         )
         report = Report(filler.entries, kernel, threads, seconds, notes, recording_seconds=recorded)
         report = with_loads(report, roots, targets)
-        for _, module in modules:
-            _close_record(module)
+        if not (filler.is_postponed and any(target.is_pending for target in targets)):
+            for _, module in modules:
+                _close_record(module)
     if report.tensors and launcher.rank() == 0:
         logger.info(report.summary())
     return report
@@ -146,7 +159,9 @@ class Filler:
         undo: contextlib.ExitStack,
         progress: Progress,
         differing: list[str],
+        options: Options,
     ) -> None:
+        self.tools, self.is_postponed = options.tools(), False
         self.targets, self.undo, self.differing = targets, undo, differing
         self.on_commit: list[Callable[[], object]] = []
         self._session, self._progress = session, progress
@@ -158,6 +173,9 @@ class Filler:
     @property
     def entries(self) -> tuple[TensorReport, ...]:
         return tuple(self._entries[id(t)] for t in self.targets if id(t) in self._entries)
+
+    def postpone(self) -> None:
+        self.is_postponed = True
 
     def fill_the_rest(self, device: torch.device | None) -> None:
         device = common_device(self.targets, device)

@@ -64,6 +64,8 @@ class Record:
         self.device: torch.device | None = None
         self.dtype: torch.dtype | None = None
         self.kept: tuple[str, ...] = ()
+        # Until its engine starts, if that has to act on it: see waiting.py.
+        self.wait: Any = None
 
     @property
     def module(self) -> nn.Module:
@@ -82,6 +84,7 @@ class Record:
         twin = Record(copy.deepcopy(self.module, memo), memo.get(id(self._state)))
         twin.managed, twin.tape, twin.device = self.managed, self.tape, self.device
         twin.deepspeed, twin.dtype, twin.kept = self.deepspeed, self.dtype, self.kept
+        twin.wait = self.wait
         current = parameters_of(self.module)
         kept = {key: p for key, p in self.originals.items() if current.get(key) is p}
         twin.originals = copy.deepcopy(kept, memo)

@@ -162,6 +162,14 @@ def failing_together(find_groups: Callable[[], Iterable[dist.ProcessGroup]]) -> 
 
 
 @contextlib.contextmanager
+def as_a_step() -> Iterator[None]:
+    """If the block succeeds, `failing_together` does not take a `together` in it for the last."""
+    before = _blocks_begun()
+    yield
+    _this_thread.blocks = before
+
+
+@contextlib.contextmanager
 def _between_checks() -> Iterator[None]:
     with interrupts.held():
         yield

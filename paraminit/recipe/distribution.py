@@ -56,12 +56,12 @@ def lay_out(model: nn.Module, config: Config, mesh: "DeviceMesh | None") -> Setu
 def shard_and_materialize(
     model: nn.Module, config: Config, setup: Setup, on_commit: Callable[[], object]
 ) -> nn.Module:
-    def filling(stage: Callable[[Filler], None], groups: Groups) -> Report:
+    def filling(stage: Callable[[Filler], None], groups: Groups, shared: Any = None) -> Report:
         def stage_and_note(filler: Filler) -> None:
             filler.on_commit.append(on_commit)
             stage(filler)
 
-        return fill([model], Options(**loading_options(config)), stage_and_note, groups)
+        return fill([model], Options(**loading_options(config)), stage_and_note, groups, shared)
 
     return engines.named(config.sharding.engine).distribute(model, setup, filling)
 

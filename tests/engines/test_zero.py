@@ -88,15 +88,16 @@ def test_stage_3_gets_padded_partitions_with_no_broadcast():
 
 
 @on_ranks(2)
-def test_every_stage_takes_the_configs_precision_and_the_first_ranks_seed():
+def test_every_stage_takes_the_configs_precision_and_stage_3_the_first_ranks_seed():
     for stage, key, dtype in ((0, "fp16", torch.float16), (3, "bf16", torch.bfloat16)):
         config, rank = zero_config(stage, key), dist.get_rank()
-        expected = jobs.plain(dtype=dtype)
+        seed = 0 if stage == 3 else rank  # below stage 3, the engine's broadcast decides
+        expected = jobs.plain(seed=seed, dtype=dtype)
         assert_holds(built(config, seed=rank), expected)
         for model, given in (
             (jobs.lazy(seed=rank), config),
             (jobs.lazy(seed=rank, deepspeed=config), None),
-            (jobs.plain(), config),
+            (jobs.plain(seed=seed), config),
         ):
             paraminit.materialize(model, deepspeed=given)
             assert_holds(model, expected)

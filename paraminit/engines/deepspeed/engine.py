@@ -10,7 +10,8 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from paraminit._compat import zero, zero_copies, zero_layouts
-from paraminit.engines.deepspeed import filling, unmodified
+from paraminit.engines.deepspeed import filling, unmodified, zero_init
+from paraminit.engines.deepspeed.builder import ZeroBuilder
 from paraminit.engines.deepspeed.config import read_config
 from paraminit.engines.deepspeed.split import split_behind
 from paraminit.engines.interface import Cut, Engine, Fill, Groups, LocalShard, Refusal, Setup, Table
@@ -141,6 +142,22 @@ class DeepSpeed(Engine):
                 for tied, group in zero_layouts.tied_across_stages(module):
                     yield id(tied), ranks_of(group)
 
+    def builder(self, config: Any) -> ZeroBuilder:
+        return ZeroBuilder(read_config(config))
+
+    def builder_of(self, roots: list[nn.Module]) -> ZeroBuilder | None:
+        config = filling.config_of(roots)
+        return None if config is None else ZeroBuilder(config)
+
+    def start_process_group(self) -> None:
+        filling.join_job()
+
+    def kept_out_of_block(self) -> contextlib.AbstractContextManager[None]:
+        return zero_init.kept_out()
+
+    def check_block(self) -> None:
+        zero_init.check()
+
     def check_rival(self, model: nn.Module, engine: str) -> None:
         if filling.config_of([model]) or any(map(self.owns, model.parameters())):
             raise ValueError(
@@ -150,7 +167,7 @@ class DeepSpeed(Engine):
 
     def param_dtype(self, model: nn.Module, setup: Setup) -> torch.dtype:
         with setup.blaming("sharding.deepspeed"):
-            return filling.dtype_for_deepspeed(model, read_config(setup.deepspeed))
+            return filling.dtype_for_deepspeed(model, self.builder(setup.deepspeed).config)
 
     def device(self, model: nn.Module, setup: Setup) -> torch.device:
         return devices.resolve_device(zero.internals().get_accelerator().device_name())
@@ -160,6 +177,5 @@ class DeepSpeed(Engine):
         return [peers.world()]
 
     def distribute(self, model: nn.Module, setup: Setup, fill: Fill) -> nn.Module:
-        config, device = read_config(setup.deepspeed), self.device(model, setup)
-        filling.fill_for_deepspeed([model], config, fill, device=device)
+        self.builder(setup.deepspeed).fill([model], fill, None, self.device(model, setup))
         return model

@@ -10,13 +10,13 @@ from torch import nn
 
 from paraminit import rng
 from paraminit._compat import zero
-from paraminit._compat.zero_partitions import Partitions
+from paraminit._compat.zero_partitions import Partitions, new_init
 from paraminit.engines.deepspeed.config import ZeroConfig
-from paraminit.engines.interface import Fill, Filler
+from paraminit.engines.interface import Filler
 from paraminit.managed.record import record_of
 from paraminit.managed.targets import Target, find_targets
 from paraminit.modules.holdings import Kind, walk
-from paraminit.ranks import launcher, peers
+from paraminit.ranks import launcher
 from paraminit.ranks.dtensor import is_dtensor
 
 
@@ -28,8 +28,11 @@ def config_of(roots: list[nn.Module]) -> ZeroConfig | None:
 
 def dtype_for_deepspeed(model: nn.Module, config: ZeroConfig) -> torch.dtype:
     """The dtype that `model` would be trained in. Raises if DeepSpeed cannot take the model."""
-    parameters = [t for t in find_targets([model]) if t.kind is Kind.PARAMETER]
-    parameters = [t for t in parameters if not zero.has_partition(t.tensor)]
+    return checked_dtype(find_targets([model]), config)
+
+
+def checked_dtype(targets: list[Target], config: ZeroConfig) -> torch.dtype:
+    parameters = whole_parameters(targets)
     for target in parameters:
         _check(target, config)
     return config.dtype(_dtype_asked_for(parameters, config))
@@ -48,37 +51,35 @@ def join_job() -> None:
     deepspeed.get_accelerator().set_device(int(os.environ["LOCAL_RANK"]))
 
 
-def fill_for_deepspeed(
-    roots: list[nn.Module],
-    config: ZeroConfig,
-    fill: Fill,
-    group: dist.ProcessGroup | None = None,
-    device: torch.device | None = None,
-    *,
-    cast: bool = True,
-) -> Any:
-    """Without `cast`, each parameter keeps its dtype, whatever the config's precision."""
-    join_job()
-    group = group or peers.world()
-    return fill(functools.partial(_stage, roots, config, group, device, cast), [group])
+def whole_parameters(targets: list[Target]) -> list[Target]:
+    return [t for t in targets if t.kind is Kind.PARAMETER and not zero.has_partition(t.tensor)]
+
+
+def is_kept_from(target: Target, dtype: torch.dtype) -> bool:
+    """Whether its block left the parameter out of the cast to `dtype`."""
+    held = target.holdings[0]
+    record = record_of(held.module)
+    return record is not None and held.key in record.kept and target.tensor.dtype != dtype
 
 
 def new_partitions(
     config: ZeroConfig, dtype: torch.dtype, group: dist.ProcessGroup, earlier: list[torch.Tensor]
 ) -> Partitions:
-    settings = config.for_partitioning()
-    return Partitions(settings, bool(config.offload), dtype, group, earlier, _new_flat)
+    return Partitions(new_init(config.for_partitioning(), dtype, group, earlier), new_flat)
+
+
+def has_float32_patterns(model: nn.Module, config: ZeroConfig, dtype: torch.dtype) -> bool:
+    return zero.internals().keep_in_fp32_pattern(model, _float32_setting(config), dtype) is not None
 
 
 def kept_in_float32(model: nn.Module, config: ZeroConfig, dtype: torch.dtype) -> set[int]:
     """The ids of the parameters that the engine would take back to float32."""
     if config.stage < 3 or config.offload:
         return set()
-    setting = (config.values.get("data_types") or {}).get("keep_in_fp32_modules")
-    return zero.kept_in_float32(model, setting, dtype)
+    return zero.kept_in_float32(model, _float32_setting(config), dtype)
 
 
-def _stage(
+def stage(
     roots: list[nn.Module],
     config: ZeroConfig,
     group: dist.ProcessGroup,
@@ -86,12 +87,10 @@ def _stage(
     cast: bool,
     filler: Filler,
 ) -> None:
-    parameters = [t for t in filler.targets if t.kind is Kind.PARAMETER]
-    earlier = [t.tensor for t in parameters if zero.has_partition(t.tensor)]
-    parameters = [t for t in parameters if not zero.has_partition(t.tensor)]
-    for target in parameters:
-        _check(target, config)
-    dtype = config.dtype(_dtype_asked_for(parameters, config))
+    """Without `cast`, each parameter keeps its dtype, whatever the config's precision."""
+    earlier = [t.tensor for t in filler.targets if zero.has_partition(t.tensor)]
+    parameters = whole_parameters(filler.targets)
+    dtype = checked_dtype(parameters, config)
     kept = set[int]().union(*(kept_in_float32(root, config, dtype) for root in roots))
     dtypes = [_dtype_of(t, dtype, kept, config) if cast else t.tensor.dtype for t in parameters]
     if config.stage < 3:
@@ -112,6 +111,10 @@ def _stage(
             )
         filler.on_commit.append(partitions.commit)
     filler.fill_the_rest(device)
+
+
+def _float32_setting(config: ZeroConfig) -> Any:
+    return (config.values.get("data_types") or {}).get("keep_in_fp32_modules")
 
 
 def _check(target: Target, config: ZeroConfig) -> None:
@@ -147,9 +150,7 @@ def _dtype_of(
         return own
     if id(target.tensor) in kept:
         return torch.float32
-    held = target.holdings[0]
-    record = record_of(held.module)
-    if own == dtype or record is None or held.key not in record.kept:
+    if not is_kept_from(target, dtype):
         return dtype
     if config.stage < 3 or config.offload:
         raise ValueError(
@@ -162,12 +163,12 @@ def _dtype_of(
 def _cast(target: Target, dtype: torch.dtype, device: torch.device | None, filler: Filler) -> None:
     """The engine would cast it too, but only after the whole model had been made in float32."""
     parameter = target.tensor
-    flat = _new_flat(parameter.numel(), dtype, device or parameter.device)
+    flat = new_flat(parameter.numel(), dtype, device or parameter.device)
     filler.cut(target, 0, flat, later=True)
     filler.on_commit.append(lambda: setattr(parameter, "data", flat.view(parameter.shape)))
 
 
-def _new_flat(numel: int, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+def new_flat(numel: int, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
     if device.type != "cpu":
         return torch.empty(numel, dtype=dtype, device=device)
     return torch.empty(0, dtype=dtype, device="cpu").set_(rng.allocate(numel * dtype.itemsize))

@@ -10,8 +10,8 @@ from torch import nn
 from paraminit import tape
 from paraminit._compat import targets
 from paraminit._compat.torch_module import is_persistent
+from paraminit.fill.broadcast import Broadcast
 from paraminit.integrations.trainers import handover
-from paraminit.integrations.trainers.broadcast import Broadcast
 from paraminit.integrations.trainers.wrappers import Stock, around
 from paraminit.managed.laziness import is_lazy
 from paraminit.managed.targets import Target, find_targets

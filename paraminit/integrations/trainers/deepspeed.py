@@ -1,5 +1,7 @@
 """DeepSpeed under `enable()`."""
 
+import contextlib
+import functools
 import os
 import weakref
 from typing import Any
@@ -7,35 +9,45 @@ from typing import Any
 import torch
 from torch import nn
 
-from paraminit._compat import targets, zero
+from paraminit._compat import targets
+from paraminit.engines.deepspeed import filling, placement_keys, start
 from paraminit.engines.deepspeed.config import ZeroConfig, read_config
-from paraminit.engines.deepspeed.filling import fill_for_deepspeed
+from paraminit.engines.tools import Tools
+from paraminit.fill.broadcast import Broadcast, compare
 from paraminit.integrations.trainers import handover, zero3
-from paraminit.integrations.trainers.broadcast import Broadcast
 from paraminit.integrations.trainers.wrappers import Stock, around, named
 from paraminit.managed.targets import Target, find_targets
-from paraminit.modules.holdings import Kind
 from paraminit.optional import is_instance
+from paraminit.ranks import peers
 
 _same_on_all_ranks: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
 
 @around(targets.DEEPSPEED_ENGINE)
 def _fill_for_engine(stock: Stock, *args: Any, **kwargs: Any) -> None:
-    """Fills this rank's ZeRO-3 partitions, or under other stages the model."""
+    """Fills this rank's slices, experts, stage or ZeRO-3 partitions, or else the model."""
     given = named(stock, *args, **kwargs).arguments
     model, config = given["model"], read_config(given["config"])
-    if config.stage == 3 and zero3.is_adopted(model):
+    is_sharding, filled_by_engine = config.stage == 3, contextlib.ExitStack()
+    if start.is_under_way():  # for a model from a block, which the engine fills
+        pass
+    elif config.stage == 3 and zero3.is_adopted(model):
         _fill_partitioned(model, config)
+    elif unknown := list(placement_keys.unknown_keys(config)):
+        handover.fill_whole(model, f"paraminit does not know DeepSpeed's key {unknown[0]}")
     elif _splits_in_other_ways(given, config):
-        handover.fill_whole(model, "DeepSpeed splits it by more than ZeRO")
+        zero3.forget(model)
+        tools = Tools(functools.partial(handover.fill_here, charge=model), compare)
+        filled_by_engine.enter_context(start.filled_by_engine(model, config, tools))
+        is_sharding |= placement_keys.cuts_layers(config)
     elif config.stage == 3:
         _partition(model, config)
     else:
         _fill_replica(model, config, None if given.get("dont_change_device") else _engine_device())
-    handover.note_engine([model], is_sharding=config.stage == 3)
     try:
-        stock(*args, **kwargs)
+        with filled_by_engine:
+            handover.note_engine([model], is_sharding=is_sharding)
+            stock(*args, **kwargs)
     finally:
         _same_on_all_ranks.discard(model)
     handover.announce(model, handover.world())
@@ -84,16 +96,14 @@ def _fill_replica(model: nn.Module, config: ZeroConfig, device: torch.device | N
 
 
 def _fill(model: nn.Module, config: ZeroConfig, device: torch.device | None, cast: bool) -> None:
-    def fill(stage: Any, groups: object) -> None:
-        handover.fill_here([model], stage)
-
-    fill_for_deepspeed([model], config, fill, device=device, cast=cast)
+    filling.join_job()
+    stage = functools.partial(filling.stage, [model], config, peers.world(), device, cast)
+    handover.fill_here([model], stage)
 
 
 def _whole_parameters(model: nn.Module) -> list[Target]:
     """DeepSpeed never sends buffers."""
-    parameters = (each for each in find_targets([model]) if each.kind is Kind.PARAMETER)
-    return [each for each in parameters if not zero.has_partition(each.tensor)]
+    return filling.whole_parameters(find_targets([model]))
 
 
 def _engine_device() -> torch.device | None:
@@ -108,7 +118,6 @@ def _splits_in_other_ways(given: dict[str, Any], config: ZeroConfig) -> bool:
     return bool(
         given["mpu"] is not None
         or given.get("mesh_device") is not None
-        or (config.values.get("tensor_parallel") or {}).get("autotp_size", 0) > 1
-        or "expert_parallel" in config
+        or placement_keys.cuts_layers(config)
         or any(is_instance(m, "deepspeed.moe.layer", "MoE") for m in given["model"].modules())
     )

@@ -1,7 +1,7 @@
 """What happens when an engine takes a lazy model.
 
 Each rank fills its own part alone, as it would have cut that part from its own copy of the model.
-Where the engine would first have broadcast rank 0's copy, broadcast.py takes that place.
+Where the engine would first have broadcast rank 0's copy, fill/broadcast.py does instead.
 """
 
 import contextlib

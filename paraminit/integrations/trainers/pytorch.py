@@ -10,8 +10,8 @@ from paraminit._compat import targets, torch_dist
 from paraminit.engines.fsdp1 import wrapping
 from paraminit.engines.fsdp1.in_place import flatten_in_place
 from paraminit.engines.interface import Groups
+from paraminit.fill.broadcast import Broadcast
 from paraminit.integrations.trainers import handover
-from paraminit.integrations.trainers.broadcast import Broadcast
 from paraminit.integrations.trainers.wrappers import Stock, around, named
 from paraminit.managed.laziness import is_lazy
 from paraminit.managed.targets import Target, find_targets

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 from paraminit import tape
 from paraminit._compat.targets import Target
+from paraminit.calls import named as named
 
 Stock = Callable[..., Any]
 Wrapper = TypeVar("Wrapper", bound=Callable[..., Any])
@@ -57,13 +58,6 @@ def _around_both(outer: Callable[..., Any], inner: Callable[..., Any]) -> Callab
 
     both.__doc__ = f"{inner.__doc__} {outer.__doc__}"
     return both
-
-
-def named(stock: Stock, *args: Any, **kwargs: Any) -> inspect.BoundArguments:
-    """A call's arguments, by name however they were passed."""
-    call = inspect.signature(stock).bind(*args, **kwargs)
-    call.apply_defaults()
-    return call
 
 
 def patch_for(target: Target) -> tape.Patch:

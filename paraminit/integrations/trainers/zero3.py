@@ -30,9 +30,9 @@ from paraminit.engines.deepspeed.config import ZeroConfig
 from paraminit.engines.deepspeed.filling import join_job, new_partitions
 from paraminit.engines.interface import Filler
 from paraminit.errors import RankMismatchError
+from paraminit.fill.broadcast import Broadcast
 from paraminit.fill.copies import stored_tensors
 from paraminit.integrations.trainers import handover, zero3_empty
-from paraminit.integrations.trainers.broadcast import Broadcast
 from paraminit.integrations.trainers.wrappers import State, Stock, around, named
 from paraminit.integrations.trainers.zero3_trial import Trial, unwatched
 from paraminit.managed.binding import bind

@@ -13,7 +13,7 @@ from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.nn.parallel import DistributedDataParallel
 
 import paraminit
-from paraminit.integrations.trainers.broadcast import Broadcast
+from paraminit.fill.broadcast import Broadcast
 from tests.gpu import own_gpu, run_on_gpus
 from tests.integrations.trainers.common import Watch, rank, save_llama
 from tests.integrations.trainers.scripts import accelerator_for, causal_lm

@@ -8,10 +8,11 @@ once the engine has cut the model up, and each rank keeps its own part of it.
 
 import functools
 import hashlib
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
+import torch.distributed as dist
 from torch import nn
 
 from paraminit import engines, rng, tape
@@ -20,7 +21,7 @@ from paraminit._compat.torch_module import buffers_of
 from paraminit.engines.interface import Groups
 from paraminit.fill.copies import place_of, short_hash, stored_tensors, unequal_keys
 from paraminit.managed.targets import Target
-from paraminit.modules.holdings import Kind
+from paraminit.modules.holdings import Holding, Kind
 from paraminit.ranks import devices
 from paraminit.ranks.peers import Ballot, Peers
 from paraminit.tape.redrawing import can_redraw, redraw
@@ -159,6 +160,15 @@ class Broadcast:
         if not _has_other_draws(own[name], first[name]):
             return True
         return name not in fixed and can_redraw(self._targets[name].tensor)
+
+
+def compare(
+    tensors: Mapping[str, torch.Tensor], group: dist.ProcessGroup, fixed: Collection[str] = ()
+) -> Broadcast:
+    """A `Broadcast` of tensors by name, which may belong to any modules."""
+    holder = nn.Module()
+    held = (Holding(name, holder, name, Kind.BUFFER, tensor) for name, tensor in tensors.items())
+    return Broadcast([Target([each]) for each in held], [group], fixed)
 
 
 def _claim(target: Target) -> _Claim:

@@ -1,0 +1,69 @@
+"""The steps of `DeepSpeedEngine.__init__` that cut a model, send it and partition it."""
+
+import importlib
+import inspect
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from paraminit._compat.targets import Target
+from paraminit._compat.zero import INIT_HOME, internals, moved
+
+_ENGINE = "deepspeed.runtime.engine"
+START = Target(_ENGINE, "DeepSpeedEngine.__init__", ("model", "config", "mpu"))
+# Each replaces layers by ones that hold this rank's part. Neither communicates.
+CUT_LAYERS = Target(_ENGINE, "DeepSpeedEngine._apply_autotp_partitioning")
+CUT_EXPERTS = Target("deepspeed.module_inject.auto_ep", "AutoEP.replace_moe_layers")
+# It copies a cut to the GPU, and empties its argument. Callers assign the result to the parameter.
+MOVE_CUT = Target("deepspeed.module_inject.layers", "TensorParallel_Layer.move", ("tensor",))
+BROADCAST = Target(_ENGINE, "DeepSpeedEngine._broadcast_model")
+PARTITION = Target(INIT_HOME, "Init._convert_to_zero_parameters", ("param_list",))
+GATHER = Target(
+    INIT_HOME, "GatheredParameters.__init__", ("params", "modifier_rank", "fwd_module", "enabled")
+)
+ENTER_GATHERING = Target(INIT_HOME, "GatheredParameters.__enter__")
+EXIT_GATHERING = Target(INIT_HOME, "GatheredParameters.__exit__")
+TP_MODEL_INIT = "deepspeed.runtime.tensor_parallel.init_utils", "_TP_MODEL_INIT_ARGS"
+
+
+def find(target: Target) -> tuple[type, str, Callable[..., Any]]:
+    """The class that has the method, the method's name, and the method."""
+    internals()
+    class_name, name = target.name.split(".")
+    try:
+        owner = getattr(importlib.import_module(target.module), class_name)
+        method = vars(owner)[name]
+    except (ImportError, AttributeError, KeyError):
+        raise moved(str(target)) from None
+    parameters = inspect.signature(method).parameters
+    if missing := [each for each in target.parameters if each not in parameters]:
+        raise moved(f"{target}({missing[0]}=)")
+    return owner, name, method
+
+
+def tp_model_init_size() -> int:
+    """The degree that `deepspeed.tp_model_init` has noted for all later engines, or 1."""
+    home, name = TP_MODEL_INIT
+    arguments = getattr(sys.modules.get(home), name, None)
+    return arguments["tp_size"] if arguments else 1
+
+
+def partition_group(init: Any, parameter: torch.Tensor) -> dist.ProcessGroup:
+    """The ranks among which a `zero.Init` would partition `parameter`."""
+    return vars(parameter).get("ds_zero_partition_process_group", init.ds_process_group)
+
+
+def was_made_in_zero_init(parameter: torch.Tensor) -> bool:
+    """Such a parameter is cast when it is partitioned."""
+    return "_ds_zero_init_dtype" in vars(parameter)
+
+
+def broadcast(parameter: torch.Tensor, group: dist.ProcessGroup) -> None:
+    """Send the first rank's parameter in place, as the engine does."""
+    from deepspeed import comm
+    from deepspeed.runtime.utils import view_as_uint8
+
+    comm.broadcast(view_as_uint8(parameter.data), dist.get_global_rank(group, 0), group=group)

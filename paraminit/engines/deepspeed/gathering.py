@@ -1,0 +1,144 @@
+"""`GatheredParameters` in a block that takes the place of `zero.Init`.
+
+Under `zero.Init` a parameter has one value on all ranks: the first rank's, until a gathering ends
+and its `modifier_rank` sends its own. In our block each rank records a whole parameter, and the
+partitions are made from the first rank's. So a gathering has two things to do. On entry, the other
+ranks take the first rank's value, since the constructor may read it. On exit, the first rank takes
+the modifier's. Nothing is sent if the recordings are equal. A rank that was sent a value drops it
+on exit, so it never holds more than the parameters that are gathered at the time.
+"""
+
+import contextlib
+import dataclasses
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from paraminit import tape
+from paraminit._compat import torch_ops, zero, zero_layouts, zero_start
+from paraminit.calls import named
+from paraminit.engines.deepspeed.wrapping import Stock, wrapped
+from paraminit.engines.tools import Compare
+from paraminit.ranks import devices, peers
+from paraminit.weights.boxes import whole
+
+_this_thread = threading.local()
+_GATHERING = "_paraminit_gathering"
+
+
+@dataclasses.dataclass(frozen=True)
+class Ranks:
+    """The ranks that `zero.Init` would have partitioned the block's parameters over."""
+
+    group: dist.ProcessGroup | None
+    """None stands for all ranks."""
+    compare: Compare
+    meet: Callable[[], None]
+    """Ends any other exchange that the ranks of the block are in."""
+    keep_sent: bool
+    """Whether each rank needs the values afterwards, since it may be the first of another group."""
+
+    def share(self, parameters: list[nn.Parameter], source: int) -> None:
+        """Give every rank the values of rank `source` of the group. A collective."""
+        group = self.group or peers.world()
+        tensors = {str(number): parameter for number, parameter in enumerate(parameters)}
+        with peers.as_a_step():
+            with torch_ops.plain_torch():
+                self.meet()
+                comparison = self.compare(tensors, group, tensors if source else ())
+            for target in comparison.unproved:
+                value = _value_on(source, target.tensor, group)
+                if group.rank() != source:
+                    target.tensor.data.copy_(value)
+
+
+@dataclasses.dataclass
+class _Gathering:
+    ranks: Ranks
+    parameters: list[nn.Parameter]
+    modifier: int | None
+    drop_sent: Callable[[], None] = lambda: None
+
+    def enter(self) -> None:
+        self.drop_sent = tape.snapshot(self.parameters)
+        self.ranks.share(self.parameters, 0)
+
+    def exit(self) -> None:
+        if self.modifier is not None and (self.modifier != 0 or self.ranks.keep_sent):
+            self.ranks.share(self.parameters, self.modifier)
+        if not self.ranks.keep_sent and dist.get_rank(self.ranks.group) != 0:
+            self.drop_sent()
+
+
+@contextlib.contextmanager
+def as_under_zero_init(ranks: Ranks) -> Iterator[None]:
+    """For the length of a recording on this thread."""
+    _this_thread.ranks = ranks
+    try:
+        with _patches:
+            yield
+    finally:
+        _this_thread.ranks = None
+
+
+def _value_on(source: int, parameter: torch.Tensor, group: dist.ProcessGroup) -> torch.Tensor:
+    with torch_ops.plain_torch():
+        value = torch.empty(parameter.shape, dtype=parameter.dtype, device="cpu")
+        if group.rank() == source and tape.is_pending(parameter):
+            tape.recording(parameter).read(whole(parameter.shape), value)
+        elif group.rank() == source:
+            value.copy_(parameter.detach())
+        raw = value.view(-1).view(torch.uint8).to(devices.collective_device(group))
+        dist.broadcast(raw, group=group, group_src=source)
+        return raw.cpu().view(value.dtype).view(value.shape)
+
+
+def _construct(stock: Stock, block: Any, *args: Any, **kwargs: Any) -> None:
+    call = named(stock, block, *args, **kwargs)
+    given, ranks = call.arguments, _this_thread.ranks
+    if not given["enabled"]:
+        return stock(block, *args, **kwargs)
+    is_many = isinstance(given["params"], Iterable) and not torch.is_tensor(given["params"])
+    given["params"] = list(given["params"]) if is_many else [given["params"]]
+    stock(*call.args, **call.kwargs)
+    parameters = list({id(p): p for p in given["params"] if _is_ours(p, ranks)}.values())
+    if given["fwd_module"] is not None:
+        import deepspeed
+
+        for parameter in parameters:
+            deepspeed.zero.register_external_parameter(given["fwd_module"], parameter)
+    if parameters and dist.is_initialized():
+        setattr(block, _GATHERING, _Gathering(ranks, parameters, given["modifier_rank"]))
+
+
+def _is_ours(parameter: object, ranks: Ranks) -> bool:
+    """A tensor-parallel shard is not one across all ranks, so it needs the block's `group=`."""
+    if not isinstance(parameter, nn.Parameter) or zero.has_partition(parameter):
+        return False
+    return ranks.group is not None or not zero_layouts.is_marked_as_split(parameter)
+
+
+def _enter(stock: Stock, block: Any) -> Any:
+    if gathering := getattr(block, _GATHERING, None):
+        gathering.enter()
+    return stock(block)
+
+
+def _exit(stock: Stock, block: Any, kind: type[BaseException] | None, *details: Any) -> Any:
+    if kind is None and (gathering := getattr(block, _GATHERING, None)):
+        gathering.exit()
+    return stock(block, kind, *details)
+
+
+_patches = wrapped(
+    {
+        zero_start.GATHER: _construct,
+        zero_start.ENTER_GATHERING: _enter,
+        zero_start.EXIT_GATHERING: _exit,
+    },
+    lambda: getattr(_this_thread, "ranks", None),
+)

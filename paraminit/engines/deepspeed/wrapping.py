@@ -1,0 +1,29 @@
+"""Patches that put a function of ours around one of DeepSpeed's methods."""
+
+import functools
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+from paraminit import tape
+from paraminit._compat import zero_start
+from paraminit._compat.targets import Target
+
+Stock = Callable[..., Any]
+
+
+def wrapped(wrappers: Mapping[Target, Stock], applies: Callable[[], object]) -> tape.SharedPatches:
+    """While `applies()`, each wrapper is called with the stock method and then the arguments."""
+
+    def around(stock: Stock, wrapper: Stock) -> Stock:
+        @functools.wraps(stock)
+        def method(*args: Any, **kwargs: Any) -> Any:
+            return wrapper(stock, *args, **kwargs) if applies() else stock(*args, **kwargs)
+
+        return method
+
+    def patches() -> Iterator[tape.Patch]:
+        for target, wrapper in wrappers.items():
+            owner, name, stock = zero_start.find(target)
+            yield tape.Patch(owner, name, around(stock, wrapper))
+
+    return tape.SharedPatches(patches)
