@@ -283,6 +283,10 @@ class Engine:
         """
         return iter(())
 
+    def buffer_replicas(self, model: nn.Module) -> Sequence[int] | None:
+        """The ranks whose buffers stand for this rank's, if the others may hold other parts."""
+        return None
+
     def compute_dtype(self, wrapper: nn.Module, outer: torch.dtype | None) -> torch.dtype | None:
         """What the parameters in `wrapper` are cast to for forward, given that for its parent."""
         return outer

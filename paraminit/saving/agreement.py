@@ -225,7 +225,7 @@ def _declared_replicas(share: Share) -> set[tuple[int, ...] | None]:
     """None stands for all ranks: buffers such as running statistics are expected to differ."""
     if parameters := [held for held in share.made_from if held.is_parameter]:
         return {r for r in parameters[0].replicas if all(r in p.replicas for p in parameters)}
-    return {None}
+    return {ranks for held in share.made_from for ranks in held.replicas} or {None}
 
 
 def _checksum(share: Share) -> int:

@@ -35,6 +35,8 @@ class StandIn:
         self.stored: list[HeldStored] = []
         self._wholes = engines.whole_parameters(model)
         self._replicas = engines.declared_replicas(model)
+        declared = (engine.buffer_replicas(model) for engine in engines.ENGINES)
+        self._buffer_replicas = [tuple(ranks) for ranks in declared if ranks is not None]
         self._lazy: dict[Hashable, Target] = {
             id(target.tensor): target for target in find_targets([model]) if target.is_pending
         }
@@ -123,5 +125,5 @@ class StandIn:
         return self._made[id(buffer)]
 
     def _held(self, name: str, whole: WholeTensor, is_parameter: bool) -> Held:
-        replicas, lazy = self._replicas.get(whole.identity, ()), self._lazy.get(whole.identity)
-        return Held(name, whole, is_parameter, replicas, lazy)
+        replicas = self._replicas.get(whole.identity, ()) if is_parameter else self._buffer_replicas
+        return Held(name, whole, is_parameter, replicas, self._lazy.get(whole.identity))

@@ -44,8 +44,10 @@ def causal_lm(model_type, seed=0, **sizes):
 
 
 def forget_groups():
+    """Also starts DeepSpeed's own wrapper of the process group."""
     from deepspeed.utils import groups
 
+    quick_deepspeed().init_distributed(dist.get_backend())
     for name, value in vars(groups).items():
         if name.startswith("_") and name.isupper():
             setattr(groups, name, {} if isinstance(value, dict) else None)
@@ -235,18 +237,18 @@ class Gated(nn.Module):
         return RowParallel.apply(self.group, self.down(gate.sigmoid() * up), False)
 
 
-def _autotp(model_type, size=2, stages=(0, 1, 2, 3), sizes=None, **settings):
+def autotp(model_type, size=2, stages=(0, 1, 2, 3), sizes=None, **settings):
     plain = functools.partial(causal_lm, model_type, **sizes or {})
     return Layout(plain, {"tensor_parallel": {"autotp_size": size, **settings}}, stages)
 
 
-def _autoep(model_type, size=2, stages=(0, 1, 2, 3), sizes=None, **settings):
+def autoep(model_type, size=2, stages=(0, 1, 2, 3), sizes=None, **settings):
     plain = functools.partial(causal_lm, model_type, num_experts_per_tok=2, **sizes or {})
     experts = {"enabled": True, "autoep_size": size, "use_grouped_mm": False}
     return Layout(plain, {"expert_parallel": experts, **settings}, stages)
 
 
-def _rules(*rules):
+def rules(*rules):
     specs = [
         {"patterns": [pattern], "partition_type": kind, **more} for pattern, kind, more in rules
     ]
@@ -264,32 +266,30 @@ _DEEPSEEK = {
 }
 _FOLDED = {"tensor_parallel": {"autotp_size": 2}}
 LAYOUTS = {
-    "autotp": _autotp("llama", sizes={"attention_bias": True, "mlp_bias": True}),
-    "autotp_uneven": _autotp("llama", sizes={"num_attention_heads": 6, "num_key_value_heads": 3}),
-    "autotp_fewer_heads_than_ranks": _autotp("llama", 4, (0, 1, 2), {"num_key_value_heads": 1}),
-    "autotp_tied": _autotp("llama", sizes=_TIED, vocab_parallel_lm_head=False),
-    "autotp_tied_vocabulary": _autotp("llama", sizes=_TIED, vocab_parallel_lm_head=True),
-    "autotp_vocabulary": _autotp("llama", vocab_parallel_embedding=True),
-    "autotp_tied_hidden": _autotp(
-        "llama", sizes=_TIED, partition_config=_rules((r".*lm_head\.weight", "row", {}))
+    "autotp": autotp("llama", sizes={"attention_bias": True, "mlp_bias": True}),
+    "autotp_uneven": autotp("llama", sizes={"num_attention_heads": 6, "num_key_value_heads": 3}),
+    "autotp_fewer_heads_than_ranks": autotp("llama", 4, (0, 1, 2), {"num_key_value_heads": 1}),
+    "autotp_tied": autotp("llama", sizes=_TIED, vocab_parallel_lm_head=False),
+    "autotp_tied_vocabulary": autotp("llama", sizes=_TIED, vocab_parallel_lm_head=True),
+    "autotp_vocabulary": autotp("llama", vocab_parallel_embedding=True),
+    "autotp_tied_hidden": autotp(
+        "llama", sizes=_TIED, partition_config=rules((r".*lm_head\.weight", "row", {}))
     ),
-    "autotp_packed": _autotp(
+    "autotp_packed": autotp(
         "phi3",
-        partition_config=_rules(
+        partition_config=rules(
             (r".*gate_up_proj\.weight", "column", {"shape": [2, -1], "partition_dim": 0}),
             (r".*down_proj\.weight", "row", {}),
         ),
     ),
-    "autotp_fused_qkv": _autotp("gpt_neox"),
-    "autotp_replicated_kv": _autotp("gpt_bigcode", sizes={"num_key_value_heads": 1, **_NO_DROPOUT}),
-    "autotp_interleaved": _autotp(
-        "codegen", sizes={"hidden_size": 32, "num_attention_heads": 8, "rotary_dim": 2}
-    ),
-    "autoep": _autoep("mixtral", sizes=_MIXTRAL),
-    "autoep_shared": _autoep("qwen2_moe", 4, sizes=_QWEN_MOE),
-    "autoep_score_bias": _autoep("deepseek_v3", sizes=_DEEPSEEK),
-    "folded": _autoep("mixtral", stages=(0, 1, 2), sizes=_MIXTRAL, **_FOLDED),
-    "folded_shared": _autoep("qwen2_moe", 4, stages=(0, 1, 2), sizes=_QWEN_MOE, **_FOLDED),
+    "autotp_heads_interleaved": autotp("gpt_neox"),
+    "autotp_fused_qkv": autotp("mpt", sizes={"max_seq_len": 16}),
+    "autotp_replicated_kv": autotp("gpt_bigcode", sizes={"num_key_value_heads": 1, **_NO_DROPOUT}),
+    "autoep": autoep("mixtral", sizes=_MIXTRAL),
+    "autoep_shared": autoep("qwen2_moe", 4, sizes=_QWEN_MOE),
+    "autoep_score_bias": autoep("deepseek_v3", sizes=_DEEPSEEK),
+    "folded": autoep("mixtral", stages=(0, 1, 2), sizes=_MIXTRAL, **_FOLDED),
+    "folded_shared": autoep("qwen2_moe", 4, stages=(0, 1, 2), sizes=_QWEN_MOE, **_FOLDED),
     "moe": Layout(whole_moe, stages=(0, 1, 2), own=own_moe),
     "pipeline": Layout(Stacked, stages=(0, 1), own=pipeline),
     "pipeline_of_4": Layout(Stacked, stages=(0, 1), own=functools.partial(pipeline, stages=4)),

@@ -4,23 +4,25 @@ import copy
 import functools
 import json
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
 import transformers
 from safetensors.torch import load_file, save_file
+from torch import nn
 
 import paraminit
-from paraminit import engines, fingerprint
+from paraminit import RankMismatchError, WeightsError, engines, fingerprint
 from tests.engines import deepspeed_layouts as kit
 from tests.engines.deepspeed_layouts import LAYOUTS, WORLD_SIZE
 from tests.ranks import run_cases
+from tests.zero import quick_deepspeed
 
 pytest.importorskip("deepspeed")
 
 QUICK = [("autotp_replicated_kv", 3), ("folded", 2), ("moe", 1), ("pipeline", 1), ("mpu", 0)]
-EVERY = [(name, stage) for name, layout in LAYOUTS.items() for stage in layout.stages]
 
 
 def write_plainly(model, folder):
@@ -113,13 +115,256 @@ def loads_master_weights(name, stage, root):
     assert all(torch.equal(found[key], wanted[key].to(found[key].dtype)) for key in wanted)
 
 
-def cases_for(pairs, root):
-    checks = whole_cycle, loads_master_weights
+def from_a_pretrained_folder(name, stage, root):
+    layout, folder = LAYOUTS[name], Path(root, f"{name}-{stage}-pretrained")
+    given = write_plainly(layout.plain(seed=2), folder / "given")
+    if layout.own is None:
+        plain = transformers.AutoModelForCausalLM.from_pretrained(given)
+        engine = layout.start(stage, model=copy.deepcopy(plain))
+    else:
+        plain, engine = layout.plain(seed=2), layout.start(stage)
+        paraminit.materialize(engine, weights=given)
+    assert_stands_for(engine, plain, folder)
+
+
+def cases_for(pairs, root, checks=(whole_cycle, loads_master_weights, from_a_pretrained_folder)):
     return {
         f"{check.__name__}-{name}-{stage}": functools.partial(check, name, stage, root)
         for name, stage in pairs
         for check in checks
     }
+
+
+def assert_refused(model, folder, match, clip=True):
+    calls = [fingerprint, lambda m: paraminit.save(m, folder), lambda m: paraminit.load(m, {})]
+    for call in [*calls, *([lambda m: paraminit.clip_grad_norm_(m, 1.0)] if clip else [])]:
+        with pytest.raises(ValueError, match=match):
+            call(model)
+    assert not Path(folder).exists()
+
+
+def a_layer_without_a_true_map_is_refused(folder):
+    from deepspeed.module_inject.layers import GatherReplacedLayerParams, LinearLayer
+
+    engine = LAYOUTS["autotp"].start(0)
+    layer = engine.module.model.layers[1].mlp.up_proj
+    with GatherReplacedLayerParams(list(layer.parameters()), layer):
+        assert_refused(engine, folder, r"layers.1.mlp.up_proj.weight has the shape \(20, 24\)")
+    layer.__class__ = type("Rotated", (LinearLayer,), {})
+    assert_refused(engine, folder, "layers.1.mlp.up_proj is a Rotated")
+    layer.__class__, layer.weight = LinearLayer, nn.Parameter(layer.weight.detach())
+    assert_refused(engine, folder, "layers.1.mlp.up_proj.weight .* has no map")
+
+
+def parts_without_marks_are_refused(folder):
+    engine = LAYOUTS["mpu"].start(0)
+    engine.module.register_buffer("slopes", torch.tensor([dist.get_rank() % 2]))
+    for model in (engine, engine.module):
+        with pytest.raises(RankMismatchError, match="slopes"):
+            paraminit.save(model, folder)
+    del engine.module.slopes
+    engine.module.down.weight.partition_dim = -1
+    assert_refused(engine.module, folder, "down.weight is marked .* partition_dim=-1", clip=False)
+    engine.module.down.weight.tensor_model_parallel = False
+    with pytest.raises(RankMismatchError, match=r"down\.weight"):
+        paraminit.save(engine, folder)
+    engine.backward(kit.loss_of(engine, kit.own_tokens(engine)))
+    with pytest.raises(RankMismatchError, match=r"different gradients for down\.weight\."):
+        paraminit.clip_grad_norm_(engine, 1.0)
+
+
+def a_sharded_optimized_linear_is_refused(folder):
+    from deepspeed.linear import LoRAConfig, OptimizedLinear
+
+    kit.forget_groups()
+    config = LoRAConfig(lora_r=2, base_weight_sharding=WORLD_SIZE)
+    model = nn.Sequential(OptimizedLinear(8, 8, lora_config=config))
+    assert_refused(model, folder, "0 is a LoRAOptimizedLinear with base_weight", clip=False)
+
+
+def experts_that_are_cut_too_are_refused(folder):
+    from deepspeed.moe.layer import MoE
+
+    layer = MoE(4, nn.Linear(4, 4), 2, 2, enable_expert_tensor_parallelism=True)
+    engine = LAYOUTS["mpu"].start(0, model=nn.Sequential(layer))
+    assert_refused(engine, folder, "0 uses enable_expert_tensor_parallelism")
+
+
+def what_autoep_cannot_be_traced_back_is_refused(folder):
+    engine = LAYOUTS["autoep"].start(0)
+    block = engine.module.model.layers[0].mlp
+    assert_refused(block.experts, folder, "w1 holds experts that AutoEP has packed", clip=False)
+    assert fingerprint(block) == fingerprint(LAYOUTS["autoep"].plain().model.layers[0].mlp)
+    block.router.register_buffer("temperature", torch.ones(1))
+    assert_refused(engine, folder, "mlp.router.temperature has no place", clip=False)
+
+    model = nn.ModuleDict({"mlp": LAYOUTS["autoep"].plain().model.layers[0].mlp})
+    settings = LAYOUTS["autoep"].settings["expert_parallel"]
+    settings = {"expert_parallel": settings | {"moe_layer_pattern": "mlp", "top_k": 2}}
+    engine = kit.Layout(None, settings).start(0, model=model)
+    assert_refused(engine, folder, "mlp was replaced by AutoEP, and no transformers", clip=False)
+
+
+def a_failed_load_changes_nothing(folder):
+    """With a load hook, whose changes to the modules are undone by a snapshot of them."""
+    layout = LAYOUTS["folded"]
+    engine, weights = layout.start(1), layout.plain(seed=1).state_dict()
+    engine.module.register_load_state_dict_pre_hook(lambda *_: None)
+    before = dict(engine.named_parameters(remove_duplicate=False))
+    with pytest.raises(WeightsError, match="gate_up_proj"):
+        paraminit.load(engine, {k: v for k, v in weights.items() if "1.mlp.experts.g" not in k})
+    with mock.patch("paraminit.fill.loading.load.overwrite", side_effect=OSError("disk")):
+        with pytest.raises(OSError, match="disk"):
+            paraminit.load(engine, weights)
+    after = dict(engine.named_parameters(remove_duplicate=False))
+    assert list(after) == list(before) and all(after[name] is before[name] for name in before)
+    assert fingerprint(engine) == fingerprint(layout.plain())
+    paraminit.load(engine, weights)
+    assert fingerprint(engine) == fingerprint(layout.plain(seed=1))
+    assert kit.train_step(engine).isfinite()
+
+
+def a_stage_has_its_own_fingerprint_and_its_own_keys(folder):
+    engine, plain = LAYOUTS["pipeline"].start(0), kit.Stacked()
+    own = nn.ModuleDict(
+        {name: plain.get_submodule(name) for name, _ in engine.module.named_children()}
+    )
+    assert fingerprint(engine) == fingerprint(own)
+    with pytest.raises(WeightsError, match=r"1 unused: 9\.weight"):
+        paraminit.load(engine, plain.state_dict() | {"9.weight": torch.ones(2)}, strict=True)
+
+
+def origins_place_any_tensor_that_is_laid_out_as_a_parameter(folder):
+    engine, plain = LAYOUTS["folded"].start(0), LAYOUTS["folded"].plain().state_dict()
+    origins = engines.origins(engine)
+    assert {each.name for found in origins.values() for each in found} == plain.keys()
+    for parameter in engine.parameters():
+        doubled, count = 2 * parameter.detach().flatten(), 0
+        for name, _, regions in origins[id(parameter)]:
+            for box, values in regions.in_range(5, len(doubled)).on(doubled[5:]):
+                assert torch.equal(values, 2 * plain[name][box])
+                count += values.numel()
+        assert count == len(doubled) - 5
+
+
+def tp_model_init_gives_what_deepspeed_gathers(folder):
+    from deepspeed.runtime.tensor_parallel import init_utils
+
+    kit.forget_groups()
+    deepspeed, plain = quick_deepspeed(), LAYOUTS["autotp"].plain()
+    config = kit.Layout(None).config(2)
+    with mock.patch.object(init_utils, "_TP_MODEL_INIT_ARGS", None):
+        model = deepspeed.tp_model_init(copy.deepcopy(plain), 2, torch.float32)
+        optimizer = torch.optim.AdamW(model.parameters())
+        engine, *_ = deepspeed.initialize(model=model, optimizer=optimizer, config=config)
+    assert engine.autotp_size() == 2
+    kit.train_step(engine)
+    gathered = [engine._consolidated_16bit_state_dict()]
+    dist.broadcast_object_list(gathered)
+    plain.load_state_dict(gathered[0])
+    assert_stands_for(engine, plain, folder)
+
+
+def an_embedding_may_be_cut_by_columns(folder):
+    rules = kit.rules((r".*embed_tokens\.weight", "row", {}))
+    layout = kit.autotp("llama", partition_config=rules)
+    engine = layout.start(3)
+    assert engine.module.model.embed_tokens.embedding_dim == kit.WIDTH // 2
+    assert_stands_for(engine, layout.plain(), folder)
+
+
+def heads_may_be_dealt_out_in_blocks(folder):
+    """CodeGen's fused projection, whose map has several pieces for each rank."""
+    from deepspeed.module_inject.layers import fused_LinearLayer
+    from deepspeed.module_inject.tp_shard import AutoTPMeta
+
+    kit.forget_groups()
+    heads = {"num_attention_heads": 8, "num_key_value_heads": 8}
+    plain = kit.causal_lm("codegen", hidden_size=32, rotary_dim=2, **heads)
+    model, meta = copy.deepcopy(plain), AutoTPMeta.from_model_config(plain.config)
+    for block in model.transformer.h:
+        block.attn.qkv_proj = fused_LinearLayer(
+            block.attn.qkv_proj, kit.shared_mpu().tensor, fused_module=block, tp_meta=meta
+        )
+    assert fingerprint(model) == fingerprint(plain)
+
+
+def sequence_parallel_ranks_are_replicas(folder):
+    from deepspeed.runtime.sequence_parallel import parallel_state_sp
+
+    kit.forget_groups()
+    parallel_state_sp.initialize_sequence_parallel(2)
+    layout = kit.Layout(kit.Gated, mpu=lambda: parallel_state_sp)
+    for stage in (2, 3):
+        engine, plain = layout.start(stage), layout.plain()
+        assert engine.sequence_parallel_size == 2
+        assert_stands_for(engine, plain, folder / str(stage))
+
+
+def an_adapter_is_saved_and_loaded_whole(folder):
+    import peft
+
+    def build(seed=0):
+        config = peft.LoraConfig(r=4, target_modules=["q_proj"], init_lora_weights=False)
+        return peft.get_peft_model(LAYOUTS["autoep"].plain(seed=seed), config)
+
+    settings = LAYOUTS["autoep"].settings["expert_parallel"]
+    pattern = {"moe_layer_pattern": r".*layers\.\d+\.mlp"}
+    engine = kit.Layout(build, {"expert_parallel": settings | pattern}).start(0)
+    assert fingerprint(engine) == fingerprint(build())
+    paraminit.save(engine, folder)
+    found = load_file(folder / "adapter_model.safetensors")
+    torch.testing.assert_close(found, peft.get_peft_model_state_dict(build()), rtol=0, atol=0)
+    paraminit.load(engine, build(1).state_dict())
+    assert fingerprint(engine) == fingerprint(build(1))
+
+
+QUICK_SPECIAL = (
+    a_layer_without_a_true_map_is_refused,
+    parts_without_marks_are_refused,
+    a_stage_has_its_own_fingerprint_and_its_own_keys,
+)
+SLOW_SPECIAL = (
+    a_sharded_optimized_linear_is_refused,
+    experts_that_are_cut_too_are_refused,
+    what_autoep_cannot_be_traced_back_is_refused,
+    a_failed_load_changes_nothing,
+    origins_place_any_tensor_that_is_laid_out_as_a_parameter,
+    an_embedding_may_be_cut_by_columns,
+    heads_may_be_dealt_out_in_blocks,
+    an_adapter_is_saved_and_loaded_whole,
+    sequence_parallel_ranks_are_replicas,
+    tp_model_init_gives_what_deepspeed_gathers,
+)
+
+
+def special_cases(checks, root):
+    return {each.__name__: functools.partial(each, Path(root, each.__name__)) for each in checks}
+
+
+def quick_cases(root):
+    return cases_for(QUICK, root, [whole_cycle]) | special_cases(QUICK_SPECIAL, root)
+
+
+@pytest.fixture(scope="module")
+def quick_outcomes(tmp_path_factory):
+    return run_cases(WORLD_SIZE, quick_cases, tmp_path_factory.mktemp("quick"))
+
+
+@pytest.fixture(scope="module")
+def special_outcomes(tmp_path_factory):
+    return run_cases(WORLD_SIZE, special_cases, SLOW_SPECIAL, tmp_path_factory.mktemp("special"))
+
+
+@pytest.mark.parametrize("case", quick_cases(""))
+def test_one_case_of_each_kind(case, quick_outcomes):
+    assert quick_outcomes[case] is None, quick_outcomes[case]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("case", special_cases(SLOW_SPECIAL, ""))
+def test_refusals_and_rare_layouts(case, special_outcomes):
+    assert special_outcomes[case] is None, special_outcomes[case]
 
 
 @pytest.mark.slow

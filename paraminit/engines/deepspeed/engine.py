@@ -158,6 +158,11 @@ class DeepSpeed(Engine):
     def check_block(self) -> None:
         zero_init.check()
 
+    def buffer_replicas(self, model: nn.Module) -> Sequence[int] | None:
+        if (engine := unmodified.engine_with_mpu(model)) is None:
+            return None
+        return dist.get_process_group_ranks(engine.seq_data_parallel_group)
+
     def check_rival(self, model: nn.Module, engine: str) -> None:
         if filling.config_of([model]) or any(map(self.owns, model.parameters())):
             raise ValueError(

@@ -45,6 +45,17 @@ def tables_for(model: nn.Module) -> Iterator[Table]:
     yield from autoep.with_original_blocks(layers)
 
 
+def engine_with_mpu(model: nn.Module) -> Any:
+    """The engine that runs `model`, if the model cuts its own layers. Otherwise None."""
+    modules = list(walk(model))
+    splits = (split_behind(held.tensor) for held in registered(modules))
+    is_marked = any(split and zero_layouts.is_marked_as_split(split.like) for split in splits)
+    engine = _engine_of(modules, model if is_marked else None)
+    if engine is None or engine.autotp_size() > 1:
+        return None
+    return None if zero_layouts.tensor_parallel_group(engine) is None else engine
+
+
 def check_experts(modules: Sequence[Named]) -> None:
     """Refuse experts that are also cut by tensor parallelism."""
     for name, module in modules:
@@ -67,6 +78,9 @@ def _check_packed_experts(modules: Sequence[Named], layers: Sequence[Named]) -> 
             )
 
 
-def _engine_of(modules: Sequence[Named], inner: nn.Module) -> Any:
-    wrappers = (each for _, each in modules if is_instance(each, "deepspeed", "DeepSpeedEngine"))
-    return next(wrappers, None) or zero_layouts.engine_around(inner)
+def _engine_of(modules: Sequence[Named], inner: nn.Module | None) -> Any:
+    """The engine among `modules`, or else the one around `inner`, which takes a search."""
+    for _, module in modules:
+        if is_instance(module, "deepspeed", "DeepSpeedEngine"):
+            return module
+    return None if inner is None else zero_layouts.engine_around(inner)
