@@ -319,6 +319,45 @@ def an_adapter_is_saved_and_loaded_whole(folder):
     assert fingerprint(engine) == fingerprint(build(1))
 
 
+class OtherExperts(transformers.PreTrainedModel):
+    """One block, whose experts are stored in another way than those of transformers' models."""
+
+    def __init__(self, config):
+        super().__init__(config)
+        self.mlp = nn.Module()
+        self.mlp.chooser = nn.Linear(6, 4)
+        shapes = {"a": (10, 6), "b": (6, 5)} if config.is_fused else {"a": (5, 6), "b": (6, 5)}
+        shapes |= {} if config.is_fused else {"c": (5, 6)}
+        if config.storage == "list":
+            self.mlp.bank = nn.ModuleList(
+                nn.ModuleDict({k: nn.Linear(*s[::-1], bias=False) for k, s in shapes.items()})
+                for _ in range(4)
+            )
+        else:
+            order = -1 if config.storage == "transposed" else 1
+            packed = {key: torch.randn(4, *shape[::order]) for key, shape in shapes.items()}
+            self.mlp.bank = nn.ParameterDict(packed)
+        self.post_init()
+
+
+def autoep_takes_experts_that_are_stored_in_other_ways(folder):
+    def build(seed=0):
+        torch.manual_seed(seed)
+        return OtherExperts(transformers.PreTrainedConfig(storage=storage, is_fused=is_fused))
+
+    ways = [("list", False), ("list", True), ("transposed", True), ("stacked", False)]
+    for storage, is_fused in ways:
+        names = {"router_pattern": "chooser", "expert_pattern": "bank", "moe_layer_pattern": "mlp"}
+        names |= {"expert_w1": "a", "expert_w2": "b", "expert_w3": None if is_fused else "c"}
+        settings = LAYOUTS["autoep"].settings["expert_parallel"] | names | {"top_k": 2}
+        layout = kit.Layout(build, {"expert_parallel": settings})
+        engine = layout.start(3)
+        assert_stands_for(engine, build(), folder / f"{storage}-{is_fused}")
+        paraminit.load(engine, build(1).state_dict())
+        expected = live_values(layout.start(3, seed=1))
+        torch.testing.assert_close(live_values(engine), expected, rtol=0, atol=0)
+
+
 QUICK_SPECIAL = (
     a_layer_without_a_true_map_is_refused,
     parts_without_marks_are_refused,
@@ -328,6 +367,7 @@ SLOW_SPECIAL = (
     a_sharded_optimized_linear_is_refused,
     experts_that_are_cut_too_are_refused,
     what_autoep_cannot_be_traced_back_is_refused,
+    autoep_takes_experts_that_are_stored_in_other_ways,
     a_failed_load_changes_nothing,
     origins_place_any_tensor_that_is_laid_out_as_a_parameter,
     an_embedding_may_be_cut_by_columns,

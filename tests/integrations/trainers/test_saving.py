@@ -1,5 +1,6 @@
 """With the line, trainers write the files that they write without it, and gather nothing."""
 
+import copy
 import functools
 import itertools
 from unittest import mock
@@ -14,6 +15,7 @@ from transformers import Trainer
 import paraminit
 from paraminit.integrations.trainers import saving
 from paraminit.saving import serving
+from tests.engines.deepspeed_layouts import LAYOUTS, forget_groups
 from tests.gpu import run_on_gpus
 from tests.integrations.trainers import saved
 from tests.integrations.trainers.common import SIZES, WORDS, be_script, rank, size_of
@@ -27,6 +29,7 @@ from tests.integrations.trainers.saved import (
 )
 from tests.integrations.trainers.scripts import causal_lm
 from tests.ranks import run_ranks
+from tests.zero import quick_deepspeed
 
 slow = pytest.mark.slow
 ENGINES = ("fsdp2", "fsdp1", "zero3")
@@ -148,6 +151,33 @@ def test_save_model_writes_the_model_where_stock_writes_none(engine, llama, tmp_
     assert_same_files(tmp_path / "ours", tmp_path / "plain", more)
     ours = tmp_path / "ours/final/model.safetensors"
     assert ours.read_bytes() == (expected / "model.safetensors").read_bytes()
+
+
+def from_its_config(folder, dtype):
+    """transformers cannot load weights under ZeRO-3 with AutoTP."""
+    config = transformers.AutoConfig.from_pretrained(folder)
+    return transformers.AutoModelForCausalLM.from_config(config, dtype=dtype)
+
+
+def split_by_deepspeed(watch, output, folder, settings):
+    quick_deepspeed()
+    forget_groups()
+    config = {"train_micro_batch_size_per_gpu": "auto", **copy.deepcopy(settings)}
+    with_trainer(watch, output, folder, "", deepspeed=config, load=from_its_config)
+
+
+@slow
+@pytest.mark.parametrize(
+    ("layout", "stage", "flag"),
+    [("autotp", 2, True), ("autotp", 3, True), ("autoep", 0, False), ("autoep", 3, False)],
+)
+def test_deepspeeds_own_layouts_are_saved_by_the_stock_code(
+    layout, stage, flag, llama, mixtral, tmp_path
+):
+    zero = {"stage": stage, saved.GATHER_FLAG: flag, "reduce_bucket_size": 100_000}
+    settings = LAYOUTS[layout].settings | {"zero_optimization": zero}
+    folder = llama if layout == "autotp" else mixtral
+    assert not compare(split_by_deepspeed, tmp_path, folder, settings)
 
 
 def without_gather_flag(watch, output, folder):
