@@ -154,9 +154,9 @@ def test_save_model_writes_the_model_where_stock_writes_none(engine, llama, tmp_
 
 
 def from_its_config(folder, dtype):
-    """transformers cannot load weights under ZeRO-3 with AutoTP."""
+    """Under ZeRO-3 with AutoTP, `from_pretrained` fails and `from_config` draws on the GPU."""
     config = transformers.AutoConfig.from_pretrained(folder)
-    return transformers.AutoModelForCausalLM.from_config(config, dtype=dtype)
+    return getattr(transformers, config.architectures[0])(config).to(dtype)
 
 
 def split_by_deepspeed(watch, output, folder, settings):
