@@ -26,12 +26,14 @@ def accuracy() -> None:
 
 
 def gpus() -> None:
-    from tests.planner import on_gpus
+    from tests.planner import on_gpus, zero_keys
 
     print("Planned over allocated bytes at the peak, on GPUs")
     for cases in (on_gpus.ENGINES, on_gpus.LAYOUTS):
         for name, ratio in on_gpus.planned_over_measured(list(cases)).items():
             print(f"{name:32}{ratio:.3f}", flush=True)
+    for name in zero_keys.CASES:
+        print(f"{name:32}{zero_keys.planned_over_measured(name):.3f}", flush=True)
 
 
 def plan_in_new_process(*arguments: Any) -> tuple[dict[str, Any], float]:

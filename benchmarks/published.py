@@ -3,14 +3,12 @@
 make benchmark-published
 
 The model, its checkpointing and its tensor-parallel plan are those of torchtitan 0.1.0, the first
-release after those runs. It published the memory that CUDA's allocator had reserved, where a plan
-counts tensors, so the traced allocations are also replayed through a model of that allocator.
+release after those runs. It published the memory that CUDA's allocator had reserved.
 """
 
 import dataclasses
-import itertools
 from types import SimpleNamespace
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple
 from unittest import mock
 
 import torch
@@ -20,8 +18,6 @@ from torchtitan.models import llama3
 from torchtitan.models.llama3.infra import parallelize
 
 import paraminit
-from paraminit.planner import estimator, timeline
-from paraminit.recompute.meter import Meter
 
 TOKENS, VOCABULARY = 8192, 128256
 
@@ -67,57 +63,23 @@ def tensor_parallel_plan(trained: Trained) -> dict[str, Any]:
     return plan
 
 
-class CachingMeter(Meter):
-    """Also keeps the segments of a caching allocator, which takes the smallest hole that fits."""
-
-    segments: ClassVar[list[list[list[Any]]]] = []
-    """Each is a list of blocks: a size, and the storage in it or None."""
-
-    def _follow(self, storage: torch.UntypedStorage) -> None:
-        super()._follow(storage)
-        if (size := storage.nbytes()) < 2**20:  # which has a small pool of its own
-            return
-        holes = [
-            (b, blocks) for blocks in self.segments for b in blocks if not b[1] and b[0] >= size
-        ]
-        if not holes:
-            self.segments.append([[size, None]])
-            holes = [(self.segments[-1][0], self.segments[-1])]
-        hole, blocks = min(holes, key=lambda pair: pair[0][0])
-        hole[0] -= size
-        blocks.insert(next(n for n, b in enumerate(blocks) if b is hole), [size, id(storage)])
-
-    def _release(self, key: int, watcher: Any) -> None:
-        super()._release(key, watcher)
-        for blocks in self.segments:
-            runs = itertools.groupby(blocks, lambda block: block[1] if block[1] != key else None)
-            blocks[:] = [[sum(block[0] for block in run), holder] for holder, run in runs]
-
-
 def main() -> None:
     for run in RUNS:
         with torch.device("meta"):
             model = Trained(run)
         sharding = {"param_dtype": "bf16", "reduce_dtype": "fp32"}
-        CachingMeter.segments.clear()
-        with (
-            mock.patch.object(timeline, "Meter", CachingMeter),
-            mock.patch.object(estimator, "EqualBlocks", return_value=None),
-        ):
-            sizes = paraminit.plan(
-                model,
-                {"sharding": sharding | {"tensor_parallel": run.tensor_parallel}},
-                world_size=run.ranks,
-                example_inputs=torch.zeros(run.batch, TOKENS, dtype=torch.long),
-                device="cuda",
-                tp_plan=tensor_parallel_plan(model),
-            ).per_rank_bytes
-        # FSDP2 gathers and reduces on streams of their own, and each stream has its own cache.
-        reserved = sum(sizes[part] for part in ("parameters", "gradients", "optimizer", "gathered"))
-        reserved += sum(block[0] for blocks in CachingMeter.segments for block in blocks)
+        sizes = paraminit.plan(
+            model,
+            {"sharding": sharding | {"tensor_parallel": run.tensor_parallel}},
+            world_size=run.ranks,
+            example_inputs=torch.zeros(run.batch, TOKENS, dtype=torch.long),
+            device="cuda",
+            tp_plan=tensor_parallel_plan(model),
+        ).per_rank_bytes
         print(f"{run.model} on {run.ranks} ranks: published {run.published_gib} GiB", end="")
-        for name, size in (("planned", sizes["peak"]), ("with the allocator's cache", reserved)):
-            print(f"; {name} {size / 2**30:.1f} ({size / 2**30 / run.published_gib:.2f})", end="")
+        for name in ("peak", "reserved"):
+            gib = (sizes[name] or 0) / 2**30
+            print(f"; {name} {gib:.1f} ({gib / run.published_gib:.2f})", end="")
         print(flush=True)
 
 

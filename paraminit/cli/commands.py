@@ -80,7 +80,7 @@ def _parser() -> argparse.ArgumentParser:
     add = command("plan", _plan, "show each rank's memory in a training step, before you launch")
     add("model", metavar="MODEL", help=f"{_FUNCTION}, or a transformers folder or Hub id")
     add("--world-size", type=_count, required=True, metavar="N", help="the number of ranks")
-    add("--config", metavar="FILE", help="the recipe, in YAML, JSON or TOML (default: FSDP2)")
+    add("--config", metavar="FILE", help="a recipe, or a DeepSpeed config (default: FSDP2)")
     add("--tp", type=_count, metavar="N", help="the ranks that split each layer")
     add("--ep", type=_count, metavar="N", help="the ranks that share out the experts")
     add("--pp", type=_count, default=1, metavar="N", help="the stages of a pipeline")
@@ -186,9 +186,10 @@ def _plan(options: argparse.Namespace) -> Answer:
     from paraminit.cli import models
     from paraminit.planner.plan import build_lazily, plan
     from paraminit.planner.result import blank_figure
-    from paraminit.recipe.config import Config
+    from paraminit.planner.splits import degrees_of, zero_settings
+    from paraminit.recipe.deepspeed_files import recipe_or_deepspeed
 
-    config = Config.load({} if options.config is None else options.config)
+    config = recipe_or_deepspeed({} if options.config is None else options.config)
     degrees = {"tensor_parallel": options.tp, "expert_parallel": options.ep}
     if given := {key: degree for key, degree in degrees.items() if degree}:
         config = config.replace(sharding=given)
@@ -197,11 +198,12 @@ def _plan(options: argparse.Namespace) -> Answer:
         blank_figure(options.plot)  # to fail now, and not after the trace
     build = _builder(options.model)
     if options.lora:
-        build = models.with_lora(build, options.lora, config.sharding.expert_parallel == 1)
+        build = models.with_lora(build, options.lora, degrees_of(config)["expert_parallel"] == 1)
     model = build_lazily(build, dtype)
     inputs = load_function(options.inputs)() if options.inputs else None
     if options.batch or options.seq:
-        inputs = models.example_batch(model, options.batch or 1, options.seq)
+        batch = options.batch or zero_settings(config).micro_batch
+        inputs = models.example_batch(model, batch, options.seq)
     result = plan(
         model,
         config,

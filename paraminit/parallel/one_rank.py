@@ -20,6 +20,7 @@ from paraminit.parallel.styles import Cut, dim_in
 
 Forward = Callable[..., Any]
 WholeShapes = dict[nn.Parameter, tuple[int, ...]]
+_SPLIT_OUTPUT = "_paraminit_split_output"
 
 
 def shrink(rules: list[Rule], ranks: int, tensor_ranks: int) -> WholeShapes:
@@ -41,7 +42,16 @@ def shrink(rules: list[Rule], ranks: int, tensor_ranks: int) -> WholeShapes:
             held[key] = parts[whole]
         if forward := _forward_for(rule, ranks, tensor_ranks):
             vars(module)["forward"] = partial(forward, module.forward)
+        cut = rule.cut or Cut()
+        is_colwise = (cut.weight, cut.output) == (styles.ROWS, -1)
+        if is_colwise and not getattr(rule.style, "use_local_output", True):
+            vars(module)[_SPLIT_OUTPUT] = len(held["weight"])
     return {part: tuple(whole.shape) for whole, part in parts.items()}
+
+
+def split_output_widths(twin: nn.Module) -> set[int]:
+    """One rank's part of each output that a real layer would return as a split DTensor."""
+    return {vars(each)[_SPLIT_OUTPUT] for each in twin.modules() if _SPLIT_OUTPUT in vars(each)}
 
 
 def _forward_for(rule: Rule, ranks: int, tensor_ranks: int) -> Forward | None:

@@ -7,6 +7,7 @@ from paraminit.engines.deepspeed.config import read_config
 from paraminit.modules.selector import find_blocks
 from paraminit.planner.estimator import Estimator, engine_of
 from paraminit.planner.result import Suggestion
+from paraminit.planner.splits import degrees_of, zero_settings
 from paraminit.planner.startup import NODE_RANKS
 from paraminit.recipe import layout
 from paraminit.recipe.config import Config
@@ -41,11 +42,13 @@ def suggest(
 def _sharded(config: Config) -> Change:
     """`config`, with an engine that shards everything over all ranks."""
     sharding, engine = config.sharding, engine_of(config)
-    if sharding.deepspeed is not None and engine != "zero3":
-        values = read_config(sharding.deepspeed).values
-        zero = values.get("zero_optimization")
-        values["zero_optimization"] = (zero if isinstance(zero, dict) else {}) | {"stage": 3}
-        return config.replace(sharding={"deepspeed": values}), ("use ZeRO stage 3",)
+    if engine.startswith("zero"):
+        changes: dict[str, dict[str, int]] = {}
+        if engine != "zero3":
+            changes["use ZeRO stage 3"] = {"stage": 3}
+        if zero_settings(config).secondary_ranks > 1:
+            changes["turn hpZ off"] = {"zero_hpz_partition_size": 1}
+        return _with_zero_keys(config, changes)
     if engine in ("ddp", "none"):
         return config.replace(sharding={"engine": "fsdp2"}), ("shard with FSDP2",)
     if sharding.replicas > 1 or not sharding.reshard_after_forward:
@@ -54,22 +57,34 @@ def _sharded(config: Config) -> Change:
     return config, ()
 
 
+def _with_zero_keys(config: Config, changes: dict[str, dict[str, int]]) -> Change:
+    """`changes` has the keys of `zero_optimization` by the words that describe them."""
+    if not changes or config.sharding.deepspeed is None:
+        return config, ()
+    values = read_config(config.sharding.deepspeed).values
+    values["zero_optimization"] = dict(zero_settings(config).section)
+    for keys in changes.values():
+        values["zero_optimization"] |= keys
+    return config.replace(sharding={"deepspeed": values}), tuple(changes)
+
+
 class _Search:
     def __init__(self, estimator: Estimator, world_size: int, memory: int) -> None:
         self.estimator, self.world_size, self.memory = estimator, world_size, memory
 
     def excess(self, config: Config, world_size: int | None = None) -> int:
-        return self.estimator.cost(config, world_size or self.world_size).peak - self.memory
+        return self.estimator.cost(config, world_size or self.world_size).reserved - self.memory
 
     def suggestion(self, change: Change, world_size: int) -> Suggestion:
         config, words = change
-        return Suggestion(words, config, world_size, self.estimator.cost(config, world_size).peak)
+        cost = self.estimator.cost(config, world_size)
+        return Suggestion(words, config, world_size, cost.peak, cost.reserved)
 
     def stored(self, base: Change) -> Change | None:
         """With fp8 storage, if that shrinks anything."""
         config, words = base
         weights = self.estimator.step(config).inventory.weights
-        cannot_store = engine_of(config) == "fsdp1" or config.sharding.tensor_parallel > 1
+        cannot_store = engine_of(config) == "fsdp1" or degrees_of(config)["tensor_parallel"] > 1
         if cannot_store or all(weight.trained for weight in weights):
             return None
         changed = config.replace(storage={"dtype": "fp8"})

@@ -14,10 +14,12 @@ from torch import nn
 from paraminit import engines, tape
 from paraminit.engines.deepspeed.config import read_config
 from paraminit.modules.selector import find_blocks
-from paraminit.planner import fsdp, kernels, pipeline, replicated, timeline, zero3
+from paraminit.planner import fsdp, kernels, pipeline, replicated, splits, timeline, zero3
 from paraminit.planner.inventory import Inventory, inventory_of
 from paraminit.planner.ledger import Job, Ledger
 from paraminit.planner.repeats import EqualBlocks
+from paraminit.planner.split_loss import SplitLoss
+from paraminit.planner.zero_settings import FLOAT32_SIZE, ZeroSettings
 from paraminit.ranks import devices
 from paraminit.recipe import layout, steps
 from paraminit.recipe.config import Config
@@ -74,7 +76,7 @@ class Estimator:
 
     def cost(self, config: Config, world_size: int, engine: str | None = None) -> Ledger:
         """That of the fullest stage."""
-        return max(self.costs(config, world_size, engine), key=lambda ledger: ledger.peak)
+        return max(self.costs(config, world_size, engine), key=lambda ledger: ledger.reserved)
 
     def costs(self, config: Config, world_size: int, engine: str | None = None) -> list[Ledger]:
         return [ledger.replay() for ledger in self.ledgers(config, world_size, engine)]
@@ -84,19 +86,22 @@ class Estimator:
         engine, step = engine or engine_of(config), self.step(config)
         job = self._job(config, world_size // self.stages, engine)
         if self.stages == 1:
-            return [ENGINES[engine](step.inventory, step.timeline, job)]
+            kind = ENGINES[engine]
+            if engine == "zero1" and _sums_in_float32(job, self._compute_dtype(config)):
+                kind = replicated.Zero1InBfloat16
+            return [kind(step.inventory, step.timeline, job)]
         stages = pipeline.stages(step.inventory, step.timeline, self.stages)
         return [pipeline.Stage(*stage, job) for stage in stages]
 
     def smallest_world(self, config: Config) -> int:
         """Every world size that the layout allows is a multiple of this."""
-        sharding = config.sharding
-        split = math.lcm(sharding.tensor_parallel, sharding.expert_parallel)
-        return self.stages * sharding.replicas * split
+        secondary = splits.zero_settings(config).secondary_ranks
+        split = math.lcm(*splits.degrees_of(config).values(), secondary)
+        return self.stages * config.sharding.replicas * split
 
     def step(self, config: Config) -> Step:
         dtype = self._compute_dtype(config)
-        degrees = config.sharding.tensor_parallel, config.sharding.expert_parallel
+        degrees = tuple(splits.degrees_of(config).values())
         key = repr((config.blocks, config.norms, config.storage, config.checkpointing, dtype))
         key += "" if degrees == (1, 1) else repr(degrees)
         if key not in self._steps:
@@ -121,7 +126,7 @@ class Estimator:
         model = lazy_copy(self.model)
         steps.apply_norms(model, config)
         steps.apply_storage(model, config)
-        layers, experts = layout.shrink(model, config, self.plans)
+        layers, experts = layout.shrink(model, *splits.as_recipe(model, config, self.plans))
         steps.apply_checkpointing(model, config)
         blocks = [block.module for block in find_blocks(model, config.blocks)]
         inventory = inventory_of(model, blocks, layers, experts)
@@ -159,13 +164,11 @@ class Estimator:
 
     def _job(self, config: Config, ranks: int, engine: str) -> Job:
         sharding, dtype = config.sharding, self._compute_dtype(config)
-        zero: Any = None
-        if engine.startswith("zero") and sharding.deepspeed is not None:
-            zero = read_config(sharding.deepspeed).values.get("zero_optimization")
-        zero = zero if isinstance(zero, dict) else {}
+        zero = splits.zero_settings(config) if engine.startswith("zero") else ZeroSettings()
+        degrees = splits.degrees_of(config)
         ranks //= sharding.replicas if engine.startswith("fsdp") else 1
         return Job(
-            ranks // sharding.tensor_parallel,
+            ranks // degrees["tensor_parallel"],
             self.optimizer,
             self.on_cpu,
             dtype.itemsize if dtype else None,
@@ -174,7 +177,7 @@ class Estimator:
             zero,
             _offloaded(zero, engine, ("cpu", "nvme")),
             _offloaded(zero, engine, ("nvme",)),
-            ranks // sharding.expert_parallel,
+            ranks // degrees["expert_parallel"],
             sharding.replicas > 1,
         )
 
@@ -187,17 +190,23 @@ def _trace_step(
         for name in inventory.units:
             hook = partial(cast_inputs, dtype)
             run.model.get_submodule(name).register_forward_pre_hook(hook, with_kwargs=True)
-    return timeline.trace(run, inventory, EqualBlocks(run.model, inventory) if skips else None)
+    shortcut = EqualBlocks(run.model, inventory) if skips else None
+    loss = SplitLoss(run.model)
+    with loss if loss.widths else nullcontext():
+        return timeline.trace(run, inventory, shortcut)
 
 
-def _offloaded(zero: dict[str, Any], engine: str, places: tuple[str, ...]) -> frozenset[str]:
-    def is_on(key: str) -> bool:
-        return (zero.get(key) or {}).get("device") in places
+def _sums_in_float32(job: Job, dtype: torch.dtype | None) -> bool:
+    is_offloaded = job.zero.optimizer_device != "none"
+    is_wider = dtype is torch.bfloat16 and job.zero.accumulation_size == FLOAT32_SIZE
+    return is_wider and not is_offloaded
 
+
+def _offloaded(zero: ZeroSettings, engine: str, places: tuple[str, ...]) -> frozenset[str]:
     parts = set()
-    if is_on("offload_param") and engine == "zero3":
+    if zero.parameter_device in places and engine == "zero3":
         parts.add("parameters")
-    if is_on("offload_optimizer") and engine != "zero0":
+    if zero.optimizer_device in places and engine != "zero0":
         parts |= {"optimizer"} if engine == "zero1" else {"optimizer", "gradients"}
     return frozenset(parts)
 

@@ -97,11 +97,8 @@ class Fsdp2(_Units):
         self.add("parameters", sum(self.shard(w) * w.itemsize for w in self.inventory.weights))
         self.add_state(self.updated)
 
-    def ranks(self, weight: Weight) -> int:
-        return self.job.expert_ranks if weight.is_expert else self.job.ranks
-
     def part_of(self, weight: Weight) -> tuple[int, ...]:
-        shape, ranks = list(weight.shape or (1,)), self.ranks(weight)
+        shape, ranks = list(weight.shape or (1,)), self.job.ranks_of(weight)
         taken = [dim for dim, size in enumerate(weight.whole or ()) if size != shape[dim]]
         dim = shard_dim(shape, ranks, taken)
         shape[dim] = ceil_div(shape[dim], ranks)
@@ -112,12 +109,12 @@ class Fsdp2(_Units):
 
     def gathered_bytes(self, name: str) -> int:
         cast, members = self.job.compute_size, self.members(name)
-        return sum(self.ranks(w) * self.shard(w) * w.itemsize_under(cast) for w in members)
+        return sum(self.job.ranks_of(w) * self.shard(w) * w.itemsize_under(cast) for w in members)
 
     def prefetch(self, name: str) -> None:
         if name in self.whole or name in self.staged:
             return
-        ranks = self.ranks(self.members(name)[0])
+        ranks = self.job.ranks_of(self.members(name)[0])
         self.staged[name] = size = self.gathered_bytes(name) if ranks > 1 else 0
         self.add("gathered", size)
         if any(w.itemsize_under(self.job.compute_size) != w.itemsize for w in self.members(name)):
@@ -150,12 +147,13 @@ class Fsdp2(_Units):
             return
         numel, kept = sum(map(self.shard, weights)), weights[0].itemsize
         sent = self.job.reduce_size or weights[0].itemsize_under(self.job.compute_size)
-        is_alone = self.job.ranks == self.ranks(weights[0]) == 1 and not self.job.has_replicas
+        ranks = self.job.ranks_of(weights[0])
+        is_alone = self.job.ranks == ranks == 1 and not self.job.has_replicas
         if is_alone and sent == kept and fsdp2_reduces_in_place_on_one_rank():
             self.add("gradients", numel * kept)
             self.add("gathered", -self.gradient_bytes(weights))
             return
-        self.last_reduce = numel * self.ranks(weights[0]) * sent
+        self.last_reduce = numel * ranks * sent
         self.add("gathered", self.last_reduce)
         self.add("gathered", -self.gradient_bytes(weights))
         self.add("gradients", numel * kept)

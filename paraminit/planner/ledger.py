@@ -1,10 +1,10 @@
 """The account of one rank's bytes through a step, which each engine's rules write to."""
 
 from dataclasses import dataclass, field
-from typing import Any
 
 from paraminit.planner.inventory import Inventory, Weight
 from paraminit.planner.timeline import Kind, Timeline
+from paraminit.planner.zero_settings import ZeroSettings
 
 PARTS = ("parameters", "gradients", "optimizer", "gathered", "activations", "other")
 # The tensors of each parameter's size that an optimizer keeps.
@@ -23,8 +23,7 @@ class Job:
     reduce_size: int | None = None
     reshard: bool = True
     """Whether FSDP frees a block after its forward. It never frees the root."""
-    zero: dict[str, Any] = field(default_factory=dict)
-    """DeepSpeed's `zero_optimization` section."""
+    zero: ZeroSettings = field(default_factory=ZeroSettings)
     offloaded: frozenset[str] = frozenset()
     """The parts that are not in the device's memory."""
     on_disk: frozenset[str] = frozenset()
@@ -33,15 +32,22 @@ class Job:
     """How many of the ranks hold the same experts, under expert parallelism."""
     has_replicas: bool = False
 
+    def ranks_of(self, weight: Weight) -> int:
+        return self.expert_ranks if weight.is_expert else self.ranks
+
 
 class Ledger:
     """Subclasses say what their engine allocates before the step, at each event, and after it."""
+
+    reusing: tuple[str, ...] = ("activations", "other")
+    """The parts that take each other's memory. On a GPU, the others keep a cache of their own:
+    they live from one step to the next, or are allocated on the streams of the collectives."""
 
     def __init__(self, inventory: Inventory, timeline: Timeline, job: Job) -> None:
         self.inventory, self.timeline, self.job = inventory, timeline, job
         self.now = dict.fromkeys(PARTS, 0)
         self.most = dict.fromkeys(PARTS, 0)
-        self.peak = 0
+        self.peak = self._most_reusing = 0
         self.phase = self.peak_phase = "forward"
         self._counted = [part for part in PARTS if job.on_cpu or part not in job.offloaded]
 
@@ -49,7 +55,8 @@ class Ledger:
         """A step after the first, when the optimizer's state exists."""
         self.add("other", self.inventory.buffer_bytes + self.timeline.input_bytes)
         self.begin()
-        for kind, subject, high, held in self.timeline.events:
+        self._lasting = sum(self.now[part] for part in self.reusing if part in self._counted)
+        for kind, subject, high, held, _ in self.timeline.events:
             self.add("activations", high - self.now["activations"])
             self.now["activations"] = held
             if kind is Kind.TURN:
@@ -67,6 +74,28 @@ class Ledger:
             self.most[part] = max(self.most[part], now[part])
             if (total := sum(now[counted] for counted in self._counted)) > self.peak:
                 self.peak, self.peak_phase = total, self.phase
+            reusing = sum(now[each] for each in self.reusing if each in self._counted)
+            self._most_reusing = max(self._most_reusing, reusing)
+
+    @property
+    def reserved(self) -> int:
+        """What the device must have: `peak`, and on a GPU what its allocator keeps cached.
+
+        The optimizer's temporaries do not add to the activations' cache. It is all free by then,
+        and the allocator gives free segments back before it fails.
+        """
+        if self.job.on_cpu:
+            return self.peak
+        own = sum(self.most[part] for part in self._counted if part not in self.reusing)
+        return own + max(self._lasting + self.cached_in_the_passes(), self._most_reusing)
+
+    def cached_in_the_passes(self) -> int:
+        """What the allocator reserves for the `reusing` parts, in forward and backward."""
+        return self.timeline.reserved_bytes
+
+    def state_sizes(self) -> set[int]:
+        """The item sizes of the optimizer's moments."""
+        return {weight.itemsize for weight in self.inventory.trained()}
 
     def borrow(self, part: str, size: int) -> None:
         self.add(part, size)

@@ -1,6 +1,7 @@
 """One stage of a pipeline under FSDP2, as `torch.distributed.pipelining`'s 1F1B runs it."""
 
 import dataclasses
+from collections import Counter
 from collections.abc import Iterator
 
 from paraminit.planner.fsdp import Fsdp2
@@ -39,6 +40,12 @@ def _homes(events: list[Event], firsts: dict[str, int]) -> dict[str, set[int]]:
     return homes
 
 
+def _releases_of_the_rest(steps: list[Event]) -> tuple[int, ...]:
+    """For what a stage hands to another, which releases it in a trace of the whole model."""
+    moves = Counter(move for step in steps for move in step.moves)
+    return tuple(-size for size in moves if size > 0 for _ in range(moves[size] - moves[-size]))
+
+
 @dataclasses.dataclass
 class _Cut:
     whole_inventory: Inventory
@@ -67,7 +74,8 @@ class _Cut:
         kept = max(levels(steps[:turn])[-1].held, 0)
         # In one model, the backward pass frees the gradient that arrives. Here it is in a buffer.
         one = [e._replace(held=max(e.held, 0)) for e in levels(steps[turn:], kept + sent)]
-        forward, backward = levels(steps[:turn]), [*one[:-1], one[-1]._replace(held=0)]
+        end = one[-1]._replace(held=0, moves=one[-1].moves + _releases_of_the_rest(steps))
+        forward, backward = levels(steps[:turn]), [*one[:-1], end]
 
         def above(events: list[Event], others: int) -> list[Event]:
             below = others * kept

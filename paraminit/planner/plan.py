@@ -13,14 +13,16 @@ from paraminit.build.context import InitContext
 from paraminit.collector import no_full_collections
 from paraminit.modules.selector import find_blocks
 from paraminit.parallel.plans import Patterns
+from paraminit.planner import splits
 from paraminit.planner.advice import suggest
 from paraminit.planner.estimator import Estimator, engine_of, lazy_copy
 from paraminit.planner.ledger import OPTIMIZERS, Ledger
-from paraminit.planner.pipeline import MICROBATCHES_PER_STAGE
+from paraminit.planner.notes import notes_on
 from paraminit.planner.result import Bytes, Plan
 from paraminit.planner.startup import startup_of
 from paraminit.recipe import checks, layout, values
 from paraminit.recipe.config import Config, ConfigLike
+from paraminit.recipe.deepspeed_files import recipe_or_deepspeed
 from paraminit.sizes import parse_size
 
 _COMPARED = ("fsdp2", "fsdp1", "zero3", "zero2", "zero1", "ddp")
@@ -47,12 +49,13 @@ def plan(
 
     Args:
         model: A lazy, meta or real model that is not yet sharded, or a function that builds one.
-        config: A `Config`, a dict or a path. The default is FSDP2 in the model's own dtype.
+        config: A `Config`, a dict or a path, of a recipe or of DeepSpeed's own config. The default
+            is FSDP2 in the model's own dtype.
         world_size: The number of ranks.
         example_inputs: One rank's largest batch: a dict of keyword arguments, a tuple of positional
             ones, or a tensor. Without it, activations are left out.
-        memory: What one rank has, such as `"80GB"`. The plan then says whether the job fits, and
-            if not, the cheapest change that would.
+        memory: What one rank has, such as `"80GB"`. The plan then says whether what the
+            allocator would reserve fits, and if not, the cheapest change that would.
         optimizer: `"adamw"`, `"adamw-fused"`, `"sgd-momentum"` or `"sgd"`.
         device: The kind of device that the job will run on, which this machine need not have. The
             default is the config's, or else this machine's.
@@ -60,7 +63,7 @@ def plan(
             example inputs are then one microbatch.
         tp_plan, ep_plan: As for `prepare`.
     """
-    config = Config() if config is None else Config.load(config)
+    config = Config() if config is None else recipe_or_deepspeed(config)
     world_size = _read_count("world_size", world_size)
     stages = _read_count("pipeline_parallel", pipeline_parallel)
     limit = None if memory is None else parse_size(memory)
@@ -83,22 +86,18 @@ def plan(
             world_size=world_size // stages,
             read_weights=False,
         )
+    splits.check_deepspeed(model, config, plans, world_size)
 
-    engine, sharding = engine_of(config), config.sharding
-    degrees = {
-        "tensor_parallel": sharding.tensor_parallel,
-        "expert_parallel": sharding.expert_parallel,
-        "pipeline_parallel": stages,
-    }
+    engine, degrees = engine_of(config), splits.degrees_of(config) | {"pipeline_parallel": stages}
     others = [name for name in _COMPARED if not (name == "fsdp1" and config.storage)]
     others = others if max(degrees.values()) == 1 else []
     own = estimator.costs(config, world_size)
-    costs = {engine: max(own, key=lambda ledger: ledger.peak)}
+    costs = {engine: max(own, key=lambda ledger: ledger.reserved)}
     costs |= {name: estimator.cost(config, world_size, name) for name in others if name != engine}
     unstored = own
     if config.storage:
         unstored = estimator.without_inputs().ledgers(config.replace(storage=None), world_size)
-    is_over = limit is not None and costs[engine].peak > limit
+    is_over = limit is not None and costs[engine].reserved > limit
     return Plan(
         type(model).__name__,
         sum(parameter.numel() for parameter in model.parameters()),
@@ -110,7 +109,7 @@ def plan(
         costs[engine].peak_phase,
         limit,
         suggest(estimator, config, world_size, limit or 0) if is_over else None,
-        (*estimator.step(config).notes, *_notes(config, own)),
+        (*estimator.step(config).notes, *notes_on(config, own, costs)),
         functools.partial(_peak_at, estimator, config),
         degrees,
         startup_of(model, world_size, own, unstored),
@@ -160,40 +159,11 @@ def _device_type(device: str | torch.device) -> str:
 
 
 def _bytes(cost: Ledger) -> Bytes:
-    return {**cost.most, "activations": cost.timeline.activation_bytes, "peak": cost.peak}
+    totals = {"peak": cost.peak, "reserved": cost.reserved}
+    return {**cost.most, "activations": cost.timeline.activation_bytes, **totals}
 
 
 def _peak_at(estimator: Estimator, config: Config, engine: str, world_size: int) -> int | None:
     if world_size % estimator.smallest_world(config):
         return None
-    return estimator.cost(config, world_size, engine).peak
-
-
-def _notes(config: Config, stages: list[Ledger]) -> tuple[str, ...]:
-    number, cost = max(enumerate(stages), key=lambda pair: pair[1].peak)
-    is_traced, job = cost.timeline.activation_bytes is not None, cost.job
-    offloaded = " and ".join(sorted(job.offloaded))
-    notes = {
-        "Activations are left out, since there are no example inputs (--batch and --seq).": (
-            not is_traced
-        ),
-        "The kernels and the optimizer are the CPU's. For a GPU's, give --device cuda.": job.on_cpu,
-        f"This is stage {number + 1} of {len(stages)}, the fullest, with {len(stages) - number} "
-        f"of {MICROBATCHES_PER_STAGE * len(stages)} microbatches in flight under 1F1B.": (
-            len(stages) > 1
-        ),
-        "Each rank's experts are taken to get an equal share of the tokens.": (
-            is_traced and config.sharding.expert_parallel > 1
-        ),
-        "The activations are those of eager mode. Compiled code usually keeps fewer.": (
-            is_traced and config.compile is not None
-        ),
-        "Offloaded activations are counted as if they stayed on the device.": (
-            is_traced and not job.on_cpu and "'offload'" in repr(config.checkpointing)
-        ),
-        f"The peak is the device's. In host memory beside it: {offloaded}.": (
-            bool(offloaded) and not job.on_cpu
-        ),
-        "Only tensors are counted. Leave room for the runtime, workspaces and fragmentation.": True,
-    }
-    return tuple(note for note, applies in notes.items() if applies)
+    return estimator.cost(config, world_size, engine).reserved

@@ -24,6 +24,8 @@ class Suggestion:
     config: Config
     world_size: int
     peak: int
+    reserved: int | None = None
+    """None in a plan that an earlier release has pickled."""
 
 
 @dataclass(frozen=True, repr=False)
@@ -59,21 +61,24 @@ class Plan:
 
     @property
     def per_rank_bytes(self) -> Bytes:
-        """The most that each part ever takes, and the `"peak"` of their sum."""
+        """The most that each part takes, the `"peak"` of their sum, and what is `"reserved"`."""
         return self.engines[self.engine]
 
     @property
     def fits(self) -> bool | None:
-        return None if self.memory is None else (self.per_rank_bytes["peak"] or 0) <= self.memory
+        """Whether `memory` holds what the device's allocator would reserve."""
+        return None if self.memory is None else _needed(self.per_rank_bytes) <= self.memory
 
     @property
     def sources(self) -> dict[str, str]:
         """How each figure was found."""
         is_traced = self.per_rank_bytes["activations"] is not None
-        return dict.fromkeys(self.per_rank_bytes, "formula") | {
+        special = {
             "activations": "traced" if is_traced else "left out",
             "peak": "traced + formula" if is_traced else "formula",
+            "reserved": "the peak" if self.device == "cpu" else "with the allocator's cache",
         }
+        return {part: special.get(part, "formula") for part in self.per_rank_bytes}
 
     def to_dict(self) -> dict[str, Any]:
         """What `paraminit plan --json` prints."""
@@ -82,6 +87,7 @@ class Plan:
             "config": self.suggestion.config.to_dict(),
             "world_size": self.suggestion.world_size,
             "peak": self.suggestion.peak,
+            **({"reserved": self.suggestion.reserved} if self.suggestion.reserved else {}),
         }
         return {
             "format": FORMAT,
@@ -104,7 +110,7 @@ class Plan:
         }
 
     def plot(self, path: str | os.PathLike[str]) -> None:
-        """Draw each engine's peak against the world size. It needs matplotlib."""
+        """Draw what each engine reserves against the world size. It needs matplotlib."""
         figure = blank_figure(path)
         axes = figure.add_subplot()
         powers = range(max(self.world_size, 8).bit_length() + 2)
@@ -121,7 +127,7 @@ class Plan:
         axes.xaxis.set_major_formatter("{x:g}")
         axes.yaxis.set_major_formatter("{x:g}")
         without = ", without activations" * (self.per_rank_bytes["activations"] is None)
-        axes.set(title=self.model, xlabel="ranks", ylabel=f"peak GiB on each rank{without}")
+        axes.set(title=self.model, xlabel="ranks", ylabel=f"GiB reserved on each rank{without}")
         axes.legend()
         figure.savefig(path, dpi=150)
 
@@ -153,8 +159,8 @@ class Plan:
         for part in self.per_rank_bytes:
             rows.append((part, [_shown(parts[part]) for parts in self.engines.values()]))
         if self.memory is not None:
-            peaks = [parts["peak"] or 0 for parts in self.engines.values()]
-            rows.append(("fits", ["yes" if peak <= self.memory else "no" for peak in peaks]))
+            needs = map(_needed, self.engines.values())
+            rows.append(("fits", ["yes" if needed <= self.memory else "no" for needed in needs]))
         return [f"{name:11}" + "".join(f"{cell:>11}" for cell in cells) for name, cells in rows]
 
     def _startup(self) -> list[str]:
@@ -169,7 +175,7 @@ class Plan:
     def _verdict(self) -> list[str]:
         if self.memory is None:
             return []
-        spare, limit = self.memory - (self.per_rank_bytes["peak"] or 0), format_size(self.memory)
+        spare, limit = self.memory - _needed(self.per_rank_bytes), format_size(self.memory)
         if self.fits:
             but = " for activations" * (self.per_rank_bytes["activations"] is None)
             return [f"It fits in {limit}, with {format_size(spare)} to spare{but}."]
@@ -180,11 +186,12 @@ class Plan:
                 "No checkpointing, storage, layout or number of ranks changes that. Use a smaller "
                 "batch, a smaller dtype or smaller blocks.",
             ]
-        changes, peak = ", and ".join(self.suggestion.changes), format_size(self.suggestion.peak)
+        changes = ", and ".join(self.suggestion.changes)
+        needed = format_size(self.suggestion.reserved or self.suggestion.peak)
         config = json.dumps(
             {"version": self.suggestion.config.version} | self.suggestion.config.to_dict()
         )
-        return [verdict, f"To fit, {changes}. The peak is then {peak}, with this config:", config]
+        return [verdict, f"To fit, {changes}. It then needs {needed}, with this config:", config]
 
 
 def blank_figure(path: str | os.PathLike[str]) -> Any:
@@ -199,6 +206,11 @@ def blank_figure(path: str | os.PathLike[str]) -> Any:
     if not path.absolute().parent.is_dir():
         raise FileNotFoundError(f"Cannot plot to {str(path)!r}: its folder does not exist.")
     return figure
+
+
+def _needed(sizes: Bytes) -> int:
+    """A plan that an earlier release has pickled has the peak alone."""
+    return sizes.get("reserved", sizes["peak"]) or 0
 
 
 def _shown(size: int | None) -> str:

@@ -3,13 +3,14 @@
 import enum
 from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
 
 from paraminit._compat.torch_ops import tensors_in, tree_map_only
+from paraminit.planner.allocator import reserved_bytes
 from paraminit.planner.inventory import Inventory
 from paraminit.recompute.fake import FakeRun
 from paraminit.recompute.meter import Meter
@@ -32,6 +33,8 @@ class Event(NamedTuple):
     high: int = 0
     """The most bytes that the model's own code held since the event before."""
     held: int = 0
+    moves: tuple[int, ...] = ()
+    """The size of each allocation since the event before, and minus that of each release."""
 
 
 def changes(events: list[Event]) -> list[Event]:
@@ -60,6 +63,11 @@ class Timeline:
     input_bytes: int = 0
     passed_bytes: dict[str, int] | None = None
     """What each block hands to the next."""
+
+    @cached_property
+    def reserved_bytes(self) -> int:
+        """What a GPU's allocator takes to serve the model's own code."""
+        return reserved_bytes(move for event in self.events for move in event.moves)
 
 
 def trace(run: FakeRun, inventory: Inventory, shortcut: "Shortcut | None" = None) -> Timeline:
@@ -132,8 +140,8 @@ class _Recorder:
 
     def note(self, kind: Kind, subject: Any = None) -> None:
         meter = self.meter
-        self.events.append(Event(kind, subject, meter.peak, meter.bytes))
-        meter.peak = meter.bytes
+        self.events.append(Event(kind, subject, meter.peak, meter.bytes, tuple(meter.moves)))
+        meter.peak, meter.moves = meter.bytes, []
 
     def _enter(self, name: str, is_unit: bool, module: nn.Module, args: Any, kwargs: Any) -> Any:
         if self.shortcut and self.shortcut.skips(name, (args, kwargs), self.meter):

@@ -4,24 +4,9 @@ from collections import deque
 from dataclasses import dataclass
 
 from paraminit.planner.inventory import Weight
-from paraminit.planner.ledger import Job, Ledger, ceil_div
+from paraminit.planner.ledger import Ledger, ceil_div
 from paraminit.planner.timeline import Kind
-
-DEFAULTS = {
-    "reduce_bucket_size": 5e8,
-    "sub_group_size": 1e9,
-    "prefetch_bucket_size": 5e7,
-    "param_persistence_threshold": 1e5,
-    "max_live_parameters": 1e9,
-    "max_reuse_distance": 1e9,
-}
-MASTER_SIZE = 4
-
-
-def setting(job: Job, key: str) -> int:
-    """DeepSpeed takes its default for `"auto"`, too."""
-    value = job.zero.get(f"stage3_{key}", job.zero.get(key, "auto"))
-    return int(float(DEFAULTS[key] if value == "auto" else value))
+from paraminit.planner.zero_settings import FLOAT32_SIZE
 
 
 @dataclass
@@ -39,17 +24,18 @@ class Zero3(Ledger):
     def begin(self) -> None:
         weights, job = self.inventory.weights, self.job
         self.sizes = [weight.itemsize_under(job.compute_size) for weight in weights]
-        self.shards = [ceil_div(weight.numel, job.ranks) for weight in weights]
+        self.shards = [ceil_div(weight.numel, job.ranks_of(weight)) for weight in weights]
         self.trained = [place for place, weight in enumerate(weights) if weight.trained]
+        self.itemsize = min((self.sizes[place] for place in self.trained), default=FLOAT32_SIZE)
+        self.sum_size = job.zero.accumulation_size or self.itemsize
         self.add("parameters", sum(map(self._shard_bytes, range(len(weights)))))
-        self.add("gradients", sum(map(self._shard_bytes, self.trained)))
-        self.add_state([self.shards[place] * MASTER_SIZE for place in self.trained])
-        self.itemsize = min((self.sizes[place] for place in self.trained), default=MASTER_SIZE)
-        if self.itemsize != MASTER_SIZE or "optimizer" in job.offloaded:
-            self.add("optimizer", sum(self.shards[place] for place in self.trained) * MASTER_SIZE)
+        self.secondary: dict[int, int] = {}
+        """The bytes of hpZ's partitions. Each is cut when its weight is first released."""
+        self.add("gradients", sum(map(self._gradient_bytes, self.trained)))
+        self._add_optimizer()
 
-        self.capacity = setting(job, "reduce_bucket_size")
-        self.is_contiguous = bool(job.zero.get("contiguous_gradients", True))
+        self.capacity = job.zero.count("reduce_bucket_size")
+        self.is_contiguous = job.zero.is_on("contiguous_gradients", default=True)
         self.add("gathered", self.capacity * self.itemsize * self.is_contiguous)
         self.bucket: list[int] = []
         self.bucket_numel = 0
@@ -59,10 +45,40 @@ class Zero3(Ledger):
         self.in_flight: dict[int, _Gather] = {}
         self.in_backward: list[str] = []
         self._schedule()
-        threshold = setting(job, "param_persistence_threshold")
+        threshold = job.zero.count("param_persistence_threshold")
         self.small = {place for place, weight in enumerate(weights) if weight.numel <= threshold}
         for place in self.small:
             self._gather([place])
+
+    def _add_optimizer(self) -> None:
+        """It sees one flat tensor for each sub-group. A partial offload leaves the first ones."""
+        zero, groups = self.job.zero, self._sub_groups()
+        if "optimizer" in self.job.offloaded and not self.job.on_cpu:
+            self.on_the_device = groups[: int((1 - zero.offload_ratio) * len(groups))]
+            kept = sum(self.on_the_device) * zero.master_size
+            # The master weights, their gradients and two moments: only Adam is offloaded in part.
+            self.add("other", 4 * kept)
+            groups = groups[len(self.on_the_device) :]
+        else:
+            self.on_the_device = groups
+        self.add_state([sum(groups) * zero.master_size])
+        if self.itemsize != zero.master_size or "optimizer" in self.job.offloaded:
+            self.add("optimizer", sum(groups) * zero.master_size)
+
+    def _sub_groups(self) -> list[int]:
+        """Their elements on this rank. Experts have sub-groups of their own."""
+        groups, limit = [], self.job.zero.count("sub_group_size")
+        for is_expert in (False, True):
+            groups.append(0)
+            for place in self.trained:
+                if self.inventory.weights[place].is_expert == is_expert:
+                    if groups[-1] >= limit:
+                        groups.append(0)
+                    groups[-1] += self.shards[place]
+        return [numel for numel in groups if numel]
+
+    def state_sizes(self) -> set[int]:
+        return {self.job.zero.master_size}
 
     def _schedule(self) -> None:
         """DeepSpeed records the order of the first step, and looks ahead in it."""
@@ -83,7 +99,7 @@ class Zero3(Ledger):
                 self.turns.setdefault(place, deque()).append(turn)
 
     def part_of(self, weight: Weight) -> tuple[int, ...]:
-        return (ceil_div(weight.numel, self.job.ranks),)
+        return (ceil_div(weight.numel, self.job.ranks_of(weight)),)
 
     def _numel(self, places: list[int]) -> int:
         return sum(self.inventory.weights[place].numel for place in places)
@@ -91,8 +107,16 @@ class Zero3(Ledger):
     def _shard_bytes(self, place: int) -> int:
         return self.shards[place] * self.sizes[place]
 
+    def _gradient_bytes(self, place: int) -> int:
+        """A parameter that is kept in float32 has its gradients summed in float32."""
+        return self.shards[place] * max(self.sizes[place], self.sum_size)
+
+    def _padded_bytes(self, place: int) -> int:
+        return self._shard_bytes(place) * self.job.ranks_of(self.inventory.weights[place])
+
     def _whole_bytes(self, place: int) -> int:
-        return self._shard_bytes(place) * self.job.ranks if self.job.ranks > 1 else 0
+        is_split = self.job.ranks_of(self.inventory.weights[place]) > 1
+        return self._padded_bytes(place) if is_split else 0
 
     def _gather(self, places: list[int]) -> None:
         places = [place for place in dict.fromkeys(places) if place not in self.whole]
@@ -120,9 +144,9 @@ class Zero3(Ledger):
         self.turn += 1
 
     def _prefetch(self) -> None:
-        job = self.job
+        zero = self.job.zero
         room = min(
-            setting(job, "max_live_parameters") - self.live, setting(job, "prefetch_bucket_size")
+            zero.count("max_live_parameters") - self.live, zero.count("prefetch_bucket_size")
         )
         places = []
         while self.queue and room > 0:
@@ -134,15 +158,22 @@ class Zero3(Ledger):
         self._gather(places)
 
     def _release(self, own: list[int]) -> None:
-        horizon = self.distance[self.turn] + setting(self.job, "max_reuse_distance")
+        horizon = self.distance[self.turn] + self.job.zero.count("max_reuse_distance")
         for place in own:
             turns = self.turns[place]
             is_soon = bool(turns) and self.distance[turns[0]] < horizon
             is_prefetched = self.wanted_until.get(place, -1) >= self.turn
             if place in self.whole and not (is_soon or is_prefetched or place in self.small):
+                self._keep_secondary(place)
                 self.whole.remove(place)
                 self.live -= self._numel([place])
                 self.add("gathered", -self._whole_bytes(place))
+
+    def _keep_secondary(self, place: int) -> None:
+        ranks = self.job.zero.secondary_ranks
+        if ranks > 1 and place not in self.secondary:
+            self.secondary[place] = self._whole_bytes(place) // ranks
+            self.add("parameters", self.secondary[place])
 
     def enter(self, name: str) -> None:
         if name in self.inventory.own:
@@ -177,7 +208,7 @@ class Zero3(Ledger):
         """The gradients are interleaved by rank in a new buffer, unless there is only one."""
         numel = self.bucket_numel
         if len(self.bucket) > 1 or numel % self.job.ranks:
-            self.borrow("gathered", sum(map(self._shard_bytes, self.bucket)) * self.job.ranks)
+            self.borrow("gathered", sum(map(self._padded_bytes, self.bucket)))
         if not self._is_in_buffer():
             self.add("gathered", -sum(self._numel([p]) * self.sizes[p] for p in self.bucket))
         self.bucket, self.bucket_numel = [], 0
@@ -187,15 +218,12 @@ class Zero3(Ledger):
         self.add("gathered", -sum(map(self._whole_bytes, self.whole)))
 
     def step(self) -> None:
-        """The optimizer sees one flat float32 tensor for each sub-group."""
+        self.add("parameters", -sum(self.secondary.values()))
+        largest, master_size = max(self.on_the_device, default=0), self.job.zero.master_size
         if "optimizer" in self.job.offloaded and not self.job.on_cpu:
+            self.borrow("other", largest * master_size)  # the denominator of torch's Adam
             return
-        groups = [0]
-        for place in self.trained:
-            if groups[-1] >= setting(self.job, "sub_group_size"):
-                groups.append(0)
-            groups[-1] += self.shards[place]
-        self.add("other", max(groups) * MASTER_SIZE)
-        if self.itemsize != MASTER_SIZE:
-            self.borrow("other", max(groups) * self.itemsize)
-        self.update([max(groups) * MASTER_SIZE])
+        self.add("other", largest * master_size)
+        if self.sum_size != master_size:
+            self.borrow("other", largest * self.sum_size)
+        self.update([largest * master_size])

@@ -24,6 +24,8 @@ class Meter(TorchDispatchMode):
         self.sizes: list[int] = []
         """The bytes of each allocation, dead or alive."""
         self.bytes = self.peak = 0
+        self.moves: list[int] = []
+        """Each change of `bytes`, in order."""
         self.flops: list[int] = []
         """Those of each expensive operator that ran with gradients on: forward, or recomputed."""
         self.elements = 0
@@ -57,11 +59,15 @@ class Meter(TorchDispatchMode):
         watcher = weakref.ref(storage, partial(self._release, id(storage)))
         self._live[id(storage)] = len(self.sizes), watcher
         self.sizes.append(storage.nbytes())
-        self.bytes += self.sizes[-1]
-        self.peak = max(self.peak, self.bytes)
+        self._move(self.sizes[-1])
 
     def _release(self, key: int, watcher: Any) -> None:
-        self.bytes -= self.sizes[self._live.pop(key)[0]]
+        self._move(-self.sizes[self._live.pop(key)[0]])
+
+    def _move(self, size: int) -> None:
+        self.moves.append(size)
+        self.bytes += size
+        self.peak = max(self.peak, self.bytes)
 
 
 def _flops(op: Any, args: Any, kwargs: dict[str, Any], output: Any) -> int:

@@ -126,6 +126,34 @@ def test_a_plan_of_torchs_styles_with_sequence_parallelism_matches_its_allocatio
     assert planned.per_rank_bytes["peak"] == pytest.approx(max(measured), rel=0.1)
 
 
+class SplitHead(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.blocks, self.head = nn.Sequential(Mlp(), Mlp()), nn.Linear(64, 4096)
+
+    def forward(self, x, labels):
+        loss = nn.functional.cross_entropy(self.head(self.blocks(x)), labels)
+        return layouts.transformers.modeling_outputs.CausalLMOutput(loss=loss)
+
+
+SPLIT_HEAD = {"head": styles.ColwiseParallel(use_local_output=False)}
+ROWS = {"x": torch.zeros(2048, 64), "labels": torch.zeros(2048, dtype=torch.long)}
+
+
+def peak_with_a_split_loss():
+    model = paraminit.prepare(lazily(SplitHead), degrees(tp=2), tp_plan=SPLIT_HEAD)
+    with styles.loss_parallel():
+        measure.TorchTrainer(model, None).step({key: rows.cuda() for key, rows in ROWS.items()})
+    return torch.cuda.max_memory_allocated()
+
+
+def test_a_loss_on_split_logits_is_planned_as_loss_parallel_computes_it():
+    measured = on_gpus.run_on_gpus(2, peak_with_a_split_loss, backend="nccl")
+    options = {"example_inputs": ROWS, "device": "cuda", "tp_plan": SPLIT_HEAD}
+    planned = plan(SplitHead, degrees(tp=2), world_size=2, **options)
+    assert planned.per_rank_bytes["peak"] == pytest.approx(max(measured), rel=0.05)
+
+
 def test_a_budget_counts_the_activations_of_one_rank():
     def checkpointed(config):
         config = paraminit.Config.load(config | {"checkpointing": {"budget": budget}})

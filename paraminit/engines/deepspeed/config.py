@@ -74,7 +74,7 @@ def read_config(config: ConfigLike) -> ZeroConfig:
     if isinstance(config, ZeroConfig):
         return config
     if isinstance(config, str | os.PathLike):
-        config = _load(Path(config))
+        config = read_file(Path(config))
     if not isinstance(config, Mapping):
         raise TypeError(
             f"deepspeed= takes a DeepSpeed config as a dict or a path, not {type(config).__name__}."
@@ -87,7 +87,7 @@ def read_config(config: ConfigLike) -> ZeroConfig:
     return ZeroConfig(values, stage, _offload(values) if stage == 3 else None, enabled)
 
 
-def _load(path: Path) -> dict[str, Any]:
+def read_file(path: Path) -> dict[str, Any]:
     if str(path).lstrip().startswith("{") or not path.is_file():
         raise FileNotFoundError(
             f"There is no DeepSpeed config file at {str(path)!r}. Pass its path, or a dict."
@@ -144,7 +144,11 @@ def _enabled(values: dict[str, Any], key: str) -> bool | None:
         raise ValueError(
             f'{key}.enabled is {state!r} in the DeepSpeed config. Use true, false or "auto".'
         )
-    return str(state).lower() in _TRUE
+    return is_on(state)
+
+
+def is_on(value: Any) -> bool:
+    return str(value).lower() in _TRUE
 
 
 def _offload(values: dict[str, Any]) -> str | None:
