@@ -215,7 +215,9 @@ class Zero3(Ledger):
 
     def end(self, _: None) -> None:
         self._reduce()
-        self.add("gathered", -sum(map(self._whole_bytes, self.whole)))
+        for place in self.whole:
+            self._keep_secondary(place)
+            self.add("gathered", -self._whole_bytes(place))
 
     def step(self) -> None:
         self.add("parameters", -sum(self.secondary.values()))
