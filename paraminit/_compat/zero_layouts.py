@@ -2,6 +2,7 @@
 
 import dataclasses
 import importlib
+import inspect
 import re
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -14,6 +15,7 @@ from paraminit._compat import zero_copies
 from paraminit.optional import is_instance
 
 LAYERS = "deepspeed.module_inject.layers"
+ENGINE_HOOK = "DeepSpeedEngine._create_module_forward_pre_hook."
 SLICE_MARK, EXPERTS_MARK = "ds_autotp_universal_checkpoint_meta", "ds_autoep_uc_meta"
 # The layers whose maps say how they cut. Those for Conv1D inherit the maps of another cut.
 MAPPED_LAYERS = (
@@ -27,8 +29,22 @@ TOKEN_COUNTS = "tokens_per_expert"
 SCORE_BIAS = "e_score_correction_bias"
 
 
+def engine_of(module: nn.Module) -> Any:
+    """The engine that `module` is, or the newest that it was given to. Otherwise None."""
+    if is_instance(module, "deepspeed", "DeepSpeedEngine"):
+        return module
+    for hook in reversed(list(vars(module).get("_forward_pre_hooks", {}).values())):
+        if getattr(hook, "__qualname__", "").startswith(ENGINE_HOOK):
+            return inspect.getclosurevars(hook).nonlocals["self"]
+    return None
+
+
+def config_of(engine: Any) -> dict[str, Any]:
+    return engine._config._param_dict
+
+
 def engine_around(module: nn.Module) -> Any:
-    """The newest engine that runs `module`, or None. A module has no attribute for its engine."""
+    """The newest engine that runs `module` at any depth, or None. This searches the heap."""
     engines = zero_copies.instances("deepspeed.runtime.engine", "DeepSpeedEngine")
     running = (each for each in reversed(engines) if "module" in vars(each))
     return next((e for e in running if any(module is inner for inner in e.modules())), None)

@@ -173,6 +173,21 @@ def parts_without_marks_are_refused(folder):
         paraminit.clip_grad_norm_(engine, 1.0)
 
 
+def a_key_of_a_later_release_is_refused(folder):
+    layout = kit.Layout(kit.Gated, {"context_parallel_size": 1})
+    engine = layout.start(0)
+    assert fingerprint(engine) == fingerprint(layout.plain())
+    with mock.patch("deepspeed.__version__", "99.0"):
+        assert_refused(engine, folder, "sets context_parallel_size")
+        assert_refused(engine.module, folder, "sets context_parallel_size", clip=False)
+
+
+def experts_are_not_loaded_before_their_ranks_are_known(folder):
+    kit.forget_groups()
+    with pytest.raises(WeightsError, match=r"unused: .*deepspeed_experts\.2"):
+        paraminit.load(kit.own_moe(), kit.whole_moe().state_dict())
+
+
 def a_sharded_optimized_linear_is_refused(folder):
     from deepspeed.linear import LoRAConfig, OptimizedLinear
 
@@ -361,6 +376,8 @@ def autoep_takes_experts_that_are_stored_in_other_ways(folder):
 QUICK_SPECIAL = (
     a_layer_without_a_true_map_is_refused,
     parts_without_marks_are_refused,
+    a_key_of_a_later_release_is_refused,
+    experts_are_not_loaded_before_their_ranks_are_known,
     a_stage_has_its_own_fingerprint_and_its_own_keys,
 )
 SLOW_SPECIAL = (

@@ -36,8 +36,7 @@ class Counted(NamedTuple):
 def counted_in(engine: Any) -> Iterator[Counted]:
     """In the same order and with the same groups on all ranks of a pipeline stage."""
     modules = list(walk(engine))
-    slices.check_layers(modules)
-    unmodified.check_experts(modules)
+    unmodified.check_known(modules)
     sliced = slices.of_autotp(modules)
     marked = {id(parameter) for _, _, parameter in slices.marked_parameters(modules)}
     of_mpu = zero_layouts.tensor_parallel_group(engine) if engine.autotp_size() <= 1 else None

@@ -14,11 +14,12 @@ from torch import nn
 
 from paraminit._compat import torch_module, zero, zero_layouts
 from paraminit.engines.deepspeed import autoep, moe, slices
+from paraminit.engines.deepspeed.config import read_config
+from paraminit.engines.deepspeed.placement_keys import refuse_unknown_keys
 from paraminit.engines.deepspeed.split import split_behind, unknown_layout
 from paraminit.engines.interface import Table
 from paraminit.modules.holdings import registered, walk
 from paraminit.modules.repeats import Named
-from paraminit.optional import is_instance
 
 
 def tables_for(model: nn.Module) -> Iterator[Table]:
@@ -27,8 +28,7 @@ def tables_for(model: nn.Module) -> Iterator[Table]:
     modules = list(walk(model))
     if any(split_behind(held.tensor) for held in registered(modules)):
         return  # it is shown as unmodified already
-    slices.check_layers(modules)
-    check_experts(modules)
+    check_known(modules)
     sliced = slices.of_autotp(modules)
     if marked := slices.marked_parameters(modules):
         sliced |= slices.of_mpu(modules, _engine_of(modules, marked[0][1]))
@@ -47,6 +47,8 @@ def tables_for(model: nn.Module) -> Iterator[Table]:
 
 def engine_with_mpu(model: nn.Module) -> Any:
     """The engine that runs `model`, if the model cuts its own layers. Otherwise None."""
+    if "deepspeed" not in sys.modules:
+        return None
     modules = list(walk(model))
     splits = (split_behind(held.tensor) for held in registered(modules))
     is_marked = any(split and zero_layouts.is_marked_as_split(split.like) for split in splits)
@@ -56,7 +58,17 @@ def engine_with_mpu(model: nn.Module) -> Any:
     return None if zero_layouts.tensor_parallel_group(engine) is None else engine
 
 
-def check_experts(modules: Sequence[Named]) -> None:
+def check_known(modules: Sequence[Named]) -> None:
+    """Refuse the settings and the layers that move parameters in ways that are not known here."""
+    # The tested release ignores or refuses every key that paraminit does not know.
+    if getattr(sys.modules["deepspeed"], "__version__", None) != zero.TESTED_VERSION:
+        if (engine := _engine_of(modules, None)) is not None:
+            refuse_unknown_keys(read_config(zero_layouts.config_of(engine)))
+    slices.check_layers(modules)
+    _check_experts(modules)
+
+
+def _check_experts(modules: Sequence[Named]) -> None:
     """Refuse experts that are also cut by tensor parallelism."""
     for name, module in modules:
         if zero_layouts.is_moe(module) and module.enable_expert_tensor_parallelism:
@@ -79,8 +91,8 @@ def _check_packed_experts(modules: Sequence[Named], layers: Sequence[Named]) -> 
 
 
 def _engine_of(modules: Sequence[Named], inner: nn.Module | None) -> Any:
-    """The engine among `modules`, or else the one around `inner`, which takes a search."""
+    """The engine of one of `modules`, or else the one around `inner`, which takes a search."""
     for _, module in modules:
-        if is_instance(module, "deepspeed", "DeepSpeedEngine"):
-            return module
+        if (engine := zero_layouts.engine_of(module)) is not None:
+            return engine
     return None if inner is None else zero_layouts.engine_around(inner)

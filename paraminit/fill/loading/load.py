@@ -1,6 +1,5 @@
 """One call's loading: what goes where is decided and checked before any value is read."""
 
-import collections
 import contextlib
 from collections.abc import Mapping
 from typing import Literal, TypeAlias, get_args
@@ -20,14 +19,14 @@ from paraminit.fill.loading.order import Overwritten, too_late
 from paraminit.fill.loading.outcome import is_from_checkpoint
 from paraminit.fill.loading.quantization import match_quantized
 from paraminit.fill.loading.rename import Rename, nothing_matches
+from paraminit.fill.loading.split_models import LivePlaces, without_other_stages
 from paraminit.fill.loading.ties import tied
 from paraminit.fill.loading.token_rows import transfers_to_kept_rows
 from paraminit.fill.loading.transfers import Transfer, overwrite
 from paraminit.managed.laziness import some_of
 from paraminit.managed.notes import Loaded, change_notes
 from paraminit.managed.targets import Target
-from paraminit.modules.holdings import Kind, join, registered, walk
-from paraminit.modules.matcher import plain_name
+from paraminit.modules.holdings import Kind
 from paraminit.ranks.dtensor import local
 from paraminit.tape.provenance import sources_in
 from paraminit.weights import Checkpoint, Weights
@@ -148,22 +147,14 @@ class Load:
         entries = [entry for entry in self._entries.values() if _id(entry) in self._found]
         given = (each.source for found in self._found.values() for each in found)
         sample_ahead(source for each in given for source in sources_in(each))
-        live = collections.defaultdict(list)
-        for held in registered(walk(self._model)):
-            live[id(held.tensor)].append(held)
+        live = LivePlaces(self._model)
         for entry in entries:
             found = self._found[_id(entry)]
             label = f"{getattr(found[0].source, 'label', 'converted')}: {some_of(found[0].keys, 1)}"
             label += "" if _id(entry) in self._settled else ", in part"
             sources = tuple(stored(one for each in found for one in sources_in(each.source)))
             identity = identify(sources)
-            places = [(held, entry.key) for held in entry.holdings]
-            first = entry.holdings[0]
-            if not any(held.module is first.module for held in live[id(first.tensor)]):
-                # An engine has cut or moved it, and notes belong on the live modules.
-                cuts = engines.cuts_of(first.tensor)
-                places = [(held, held.key) for cut in cuts for held in live[id(cut.tensor)]]
-            for held, key in places:
+            for held, key in live.of(entry):
                 note = Loaded(key, label, identity, sources)
                 change_notes(held.module, undo).loaded[held.key] = note
         notes = change_notes(self._model, undo)
@@ -179,26 +170,12 @@ class Load:
             )
         checkpoint, matched = match_quantized(self._model, self._entries, stored, rename)
         matched = self._hooks.run(checkpoint, matched)
-        matched = matched._replace(unused=self._not_of_other_ranks(matched))
+        matched = without_other_stages(self._model, matched)
         if len(matched.unused) >= len(checkpoint.tensors) and not matched.found:
             raise nothing_matches(checkpoint, rename, list(self._entries))
         if stored.adapter:
             self.notes.append(f"The adapter {stored.adapter.name} beside the model was not loaded.")
         return checkpoint, matched
-
-    def _not_of_other_ranks(self, matched: Match) -> list[str]:
-        """The unused keys, without those of the layers that other pipeline stages load."""
-        elsewhere = tuple(
-            f"{plain_name(join(prefix, name))}."
-            # A stage without parameters matches no key, so its keys gain no wrapper's prefix.
-            for root in (self._model, engines.inner_model(self._model))
-            for prefix, module in walk(root)
-            for engine in engines.ENGINES
-            for name in engine.held_by_other_ranks(module)
-        )
-        return [
-            key for key in matched.unused if not matched.names.get(key, key).startswith(elsewhere)
-        ]
 
     def _add(self, checkpoint: Checkpoint, matched: Match) -> None:
         misfits: dict[Entry, Found] = {}
