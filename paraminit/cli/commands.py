@@ -184,10 +184,10 @@ def _plan(options: argparse.Namespace) -> Answer:
         raise ValueError("--inputs takes the place of --batch and --seq. Give one or the other.")
 
     from paraminit.cli import models
+    from paraminit.planner.deepspeed_files import recipe_or_deepspeed
     from paraminit.planner.plan import build_lazily, plan
     from paraminit.planner.result import blank_figure
     from paraminit.planner.splits import degrees_of, zero_settings
-    from paraminit.recipe.deepspeed_files import recipe_or_deepspeed
 
     config = recipe_or_deepspeed({} if options.config is None else options.config)
     degrees = {"tensor_parallel": options.tp, "expert_parallel": options.ep}

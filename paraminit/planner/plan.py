@@ -15,6 +15,7 @@ from paraminit.modules.selector import find_blocks
 from paraminit.parallel.plans import Patterns
 from paraminit.planner import splits
 from paraminit.planner.advice import suggest
+from paraminit.planner.deepspeed_files import recipe_or_deepspeed
 from paraminit.planner.estimator import Estimator, engine_of, lazy_copy
 from paraminit.planner.ledger import OPTIMIZERS, Ledger
 from paraminit.planner.notes import notes_on
@@ -22,7 +23,6 @@ from paraminit.planner.result import Bytes, Plan
 from paraminit.planner.startup import startup_of
 from paraminit.recipe import checks, layout, values
 from paraminit.recipe.config import Config, ConfigLike
-from paraminit.recipe.deepspeed_files import recipe_or_deepspeed
 from paraminit.sizes import parse_size
 
 _COMPARED = ("fsdp2", "fsdp1", "zero3", "zero2", "zero1", "ddp")
