@@ -162,7 +162,7 @@ fuzz-trainers: $(VENV)/dev-ready
 	$(RUN) OMP_NUM_THREADS=1 python -m tests.integrations.trainers.drawn $(SEEDS)
 
 # transformers imports these libraries if it finds them, which would slow every other test.
-LOADERS := timm==1.0.32 sentence-transformers==6.3.0 bitsandbytes==0.50.2 torchao==0.18.0
+LOADERS := timm==1.0.32 sentence-transformers==6.3.0 torchao==0.18.0
 .PHONY: test-pretrained
 test-pretrained: .venv-pretrained/ready
 	OMP_NUM_THREADS=1 .venv-pretrained/bin/python -m pytest -q -m slow tests/weights/deferral tests/resuming/test_own_format.py

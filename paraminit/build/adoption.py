@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from paraminit import tape
+from paraminit._compat import bnb
 from paraminit._compat.torch_module import children_of, parameters_of
 from paraminit.build.precise import warn_of_rounding
 from paraminit.engines.interface import Builder
@@ -48,6 +49,9 @@ def adopt(
     holdings = list(registered(modules.values()))
     for held in holdings:
         tape.hold(local(held.tensor))
+    for state in filter(None, (bnb.state_of(module) for _, module in modules.values())):
+        for scales in bnb.scales_in(state):
+            tape.hold(scales)
     kept = _kept_in_float32(roots, settings)
     if builder and default.dtype:
         kept = kept.union(*(builder.not_to_cast(root, default.dtype) for root in roots))
@@ -119,6 +123,8 @@ def _adopt_parameter(held: Holding, dtype: torch.dtype | None) -> None:
             )
         return
     manage(parameter)
+    if bnb.is_4_bit(parameter):  # its dtype is only that in which the packed codes are stored
+        return
     if dtype not in (None, parameter.dtype) and parameter.is_floating_point():
         with torch.no_grad():
             parameter.data = parameter.to(dtype)

@@ -166,9 +166,12 @@ def compare(
     tensors: Mapping[str, torch.Tensor], group: dist.ProcessGroup, fixed: Collection[str] = ()
 ) -> Broadcast:
     """A `Broadcast` of tensors by name, which may belong to any modules."""
+    return Broadcast(targets_of(tensors), [group], fixed)
+
+
+def targets_of(tensors: Mapping[str, torch.Tensor]) -> list[Target]:
     holder = nn.Module()
-    held = (Holding(name, holder, name, Kind.BUFFER, tensor) for name, tensor in tensors.items())
-    return Broadcast([Target([each]) for each in held], [group], fixed)
+    return [Target([Holding(name, holder, name, Kind.BUFFER, t)]) for name, t in tensors.items()]
 
 
 def _claim(target: Target) -> _Claim:

@@ -13,12 +13,13 @@ import torch.distributed as dist
 from torch import nn
 
 from paraminit import engines, rng, tape
+from paraminit._compat import bnb
 from paraminit._compat.frames import depth_of_caller
 from paraminit._compat.torch_module import parameters_of
 from paraminit.collector import no_full_collections
 from paraminit.engines.tools import Tools
 from paraminit.errors import WeightsError
-from paraminit.fill import broadcast, waiting  # noqa: F401 (it adds a step to each first use)
+from paraminit.fill import broadcast, scales, waiting  # noqa: F401 (it adds a step to each first use)
 from paraminit.fill.agreement import Recordings
 from paraminit.fill.loading import Load, Mismatch, Rename, check_options, with_loads
 from paraminit.fill.progress import Progress
@@ -96,7 +97,8 @@ def fill(
     with _on_error() as undo:
         problems = [lost for engine in engines.ENGINES for lost in engine.retie(modules, undo)]
         targets = find_targets(roots)
-        peers = Peers([*groups, *(() if alone else _groups_that_split(targets))])
+        all_groups = [*groups, *(() if alone else _groups_that_split(targets))]
+        peers = Peers(all_groups)
         undo.callback(tape.snapshot(target.local for target in targets))
 
         with peers.together() as ballot:
@@ -144,6 +146,10 @@ def fill(
         if not (filler.is_postponed and any(target.is_pending for target in targets)):
             for _, module in modules:
                 _close_record(module)
+    if alone or filler.is_postponed:
+        scales.fill_known(module for _, module in modules)
+    else:
+        scales.exchange_and_fill((module for _, module in modules), all_groups)
     if report.tensors and launcher.rank() == 0:
         logger.info(report.summary())
     return report
@@ -168,6 +174,7 @@ class Filler:
         self._staging = tape.Staging(session)
         self._entries: dict[int, TensorReport] = {}
         self._parameters: list[torch.Tensor] = []
+        self._moved: list[torch.Tensor] = []
         self._cut: set[object] = set()
 
     @property
@@ -203,8 +210,12 @@ class Filler:
             manage(parameter)
         for step in self.on_commit:
             step()
+        for tensor in self._moved:
+            bnb.move_state_to_weight(tensor)
 
     def _fill(self, target: Target, device: torch.device | None) -> None:
+        if device not in (None, target.tensor.device):
+            self._moved.append(target.tensor)
         if target.is_pending:
             self._compute(target, lambda: self._staging.add(target.local, device))
             return
@@ -291,6 +302,7 @@ def _close_record(module: nn.Module) -> None:
     for key, original in record.originals.items():
         current = parameters_of(module).get(key)
         if current is not None and current is not original and is_dtensor(current):
-            vars(current).update(tape.attributes(original) | vars(current))
+            if not bnb.is_4_bit(original):  # whose attributes describe the whole weight
+                vars(current).update(tape.attributes(original) | vars(current))
             tape.retire(original)
     record.originals, record.tape = {}, None

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from paraminit import tape
+from paraminit._compat import bnb
 from paraminit._compat.torch_module import buffers_of
 from paraminit.modules.holdings import Holding, Kind, registered, unregistered, walk
 from paraminit.ranks.devices import CPU
@@ -27,6 +28,7 @@ def bind(moves: Iterable[tuple[Holding, torch.device]], attributes: Iterable[Hol
                 new = tape.destined_for(tensor, device, storages) if is_lazy else tensor.to(device)
             if held.kind is Kind.PARAMETER or id(tensor) in aliases:
                 tensor.data, new = new, tensor
+                bnb.move_state_to_weight(tensor)
             moved[id(tensor)] = new
         if held.kind is Kind.BUFFER:
             buffers_of(held.module)[held.key] = moved[id(tensor)]

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from paraminit import tape
+from paraminit._compat import bnb
 from paraminit.managed.record import record_of
 from paraminit.modules.holdings import Holding, Kind, registered, unregistered, walk
 from paraminit.ranks.dtensor import is_dtensor, local, mesh_device
@@ -15,7 +16,7 @@ from paraminit.ranks.dtensor import is_dtensor, local, mesh_device
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
 
-MAX_PART_DEPTH = 2  # bitsandbytes keeps the scales of its scales in an object in an object
+MAX_PART_DEPTH = 2  # a quantizer may keep the scales of its scales in an object in an object
 
 
 @dataclass
@@ -73,6 +74,8 @@ def _parts_of(held: Holding) -> Iterator[Holding]:
     """The lazy tensors that a parameter of a quantizer's class has: its codes and scales."""
     cls = tape.real_class(held.tensor)
     if cls in (torch.Tensor, nn.Parameter, *tape.PLAIN_PARAMETERS) or is_dtensor(held.tensor):
+        return
+    if bnb.is_4_bit_class(cls):  # fill/scales.py sees to those
         return
     todo = [(name, value, 0) for name, value in tape.attributes(held.tensor).items()]
     for path, value, depth in todo:

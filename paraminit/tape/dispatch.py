@@ -15,7 +15,14 @@ from paraminit.tape.hosting import can_run_on_host, run_on_host
 from paraminit.tape.lifecycle import is_bound
 from paraminit.tape.operation import CannotDefer, Operation, assign, meta_twin, traits, value_of
 from paraminit.tape.placeholder import Placeholder, bind, is_pending, read, real_view, tensors_in
-from paraminit.tape.rules import DEVICE_NEUTRAL, RULES, record_view, record_whole, view_by
+from paraminit.tape.rules import (
+    CUSTOM_RULES,
+    DEVICE_NEUTRAL,
+    RULES,
+    record_view,
+    record_whole,
+    view_by,
+)
 from paraminit.tape.rules.draws import record_on_device
 from paraminit.tape.rules.whole import can_replay_on
 
@@ -73,6 +80,8 @@ def _record(call: Operation) -> Any:
         raise CannotDefer
     if call.traits.is_view:
         return record_view(call)
+    if _is_custom(call) and (custom := CUSTOM_RULES.get(call.op.name())):
+        return custom(call)
     if call.op not in DEVICE_NEUTRAL:
         if not _has_fitting_devices(call):
             raise CannotDefer  # for torch to raise

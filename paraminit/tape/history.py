@@ -168,6 +168,8 @@ def _details(node: Node) -> Any:
         return _stable(node.function), [(ref.view, layout) for ref, layout, _ in node.arguments]
     if isinstance(node, Result):
         return node.index
+    if isinstance(node, External) and hasattr(node.source, "settings"):
+        return type(node.source).__name__, node.source.settings
     return type(node).__name__
 
 

@@ -26,6 +26,7 @@ class Source(Protocol):
 
     It may name other sources as `inputs`; one without may be read by several threads at once.
     If its values are on a device already, it names that as `device`, and `out` may be on one too.
+    If more than its inputs decides its values, it names that as `settings`, which ranks compare.
     """
 
     @property

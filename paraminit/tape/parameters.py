@@ -1,12 +1,13 @@
 """Making a parameter, of any class, from a placeholder."""
 
+import functools
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import nn
 
-from paraminit._compat import frames, torch_tensor, torch_trace
+from paraminit._compat import bnb, frames, torch_tensor, torch_trace
 from paraminit.tape.cell import lock
 from paraminit.tape.patches import Patch, SharedPatches
 from paraminit.tape.placeholder import (
@@ -29,10 +30,34 @@ def _make_subclass(
     cls = getattr(cls, "real_class", cls)
     if isinstance(data, Placeholder):
         is_plain = issubclass(cls, nn.Parameter) and not torch_tensor.has_own_hooks(cls)
+        if bnb.is_4_bit_class(cls) and data._cell.stays_lazy:
+            return as_class(data, _lazy_4_bit_class(cls), require_grad)
         if is_plain and data._cell.stays_lazy:
             return as_class(data, placeholder_class(cls), require_grad)
         settle(data, f"conversion to {cls.__name__}")
     return torch_tensor.make_subclass(cls, data, require_grad, **options)
+
+
+@functools.cache
+def _lazy_4_bit_class(cls: Any) -> type[Placeholder]:
+    """bitsandbytes' parameter class has a torch function, but only to keep its class in chunks."""
+
+    def to(self: Placeholder, *args: Any, **kwargs: Any) -> Any:
+        with parameter_subclasses:
+            return cls.to(self, *args, **kwargs)
+
+    def torch_function(_: type, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        is_cut = func in (torch.chunk, torch.split) and isinstance(args[0], lazy)
+        if is_cut and (chunks := frames.chunks_that_fsdp_reads()):
+            return chunks
+        if is_cut and not frames.called_by_torch_distributed():  # which keeps only the values
+            return func(settle(args[0], func.__name__), *args[1:], **kwargs or {})
+        return Placeholder.__torch_function__(func, types, args, kwargs)
+
+    # PEFT, Accelerate and TRL know the class by its name.
+    members = {"to": to, "__torch_function__": classmethod(torch_function)}
+    lazy = type(cls.__name__, (placeholder_class(cls),), members)
+    return lazy
 
 
 def _new_parameter(cls: type[nn.Parameter], data: Any = None, requires_grad: bool = True) -> Any:

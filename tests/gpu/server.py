@@ -8,6 +8,7 @@ import os
 import pickle
 import sys
 import traceback
+import types
 
 import torch
 import torch.distributed as dist
@@ -26,6 +27,8 @@ def serve(connection):
     torch.set_num_threads(1)  # a thread pool would not survive the forks
     if SIMULATED:
         simulator.install()
+        # bitsandbytes then runs its own pure-torch kernels, since CUDA's cannot be loaded.
+        sys.modules["bitsandbytes.backends.cuda.ops"] = types.ModuleType("ops")
     importlib.import_module("tests.preload")
     from tests.ranks import run_ranks  # only now, since it looks for a GPU
 

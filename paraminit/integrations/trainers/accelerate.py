@@ -7,8 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from paraminit import tape
-from paraminit._compat import targets
+from paraminit._compat import bnb, targets
 from paraminit._compat.torch_module import is_persistent
 from paraminit.fill.broadcast import Broadcast
 from paraminit.integrations.trainers import handover
@@ -52,7 +51,12 @@ def _parameter_id(stock: Stock, parameter: torch.Tensor) -> int:
 @contextlib.contextmanager
 def _without_broadcast(accelerator: Any, model: nn.Module) -> Iterator[None]:
     plugin = accelerator.state.fsdp_plugin
-    if not plugin.cpu_ram_efficient_loading or any(map(_is_4_bit, model.parameters())):
+    if any(map(bnb.is_4_bit, model.parameters())):
+        # Accelerate takes a state dict in order to send it, and then sends none of such a model.
+        with bnb.no_scales_in_state_dict(model):
+            yield
+        return
+    if not plugin.cpu_ram_efficient_loading:
         yield  # Accelerate sends nothing
         return
     if (broadcast := _instead_of_sending(model)) is None:
@@ -94,10 +98,6 @@ def _has_ties_of_its_own(model: Any) -> bool:
         embedding = getattr(model.get_input_embeddings(), "weight", None)
         tied = [each for each in tied if each.tensor is not embedding]
     return any(each.kind is Kind.PARAMETER for each in tied)
-
-
-def _is_4_bit(parameter: torch.Tensor) -> bool:
-    return tape.real_class(parameter).__name__ == "Params4bit"
 
 
 def _is_in_state_dict(target: Target) -> bool:

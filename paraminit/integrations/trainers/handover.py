@@ -22,6 +22,7 @@ from paraminit._compat.frames import Site, script_site
 from paraminit.build.fingerprint import fingerprint
 from paraminit.engines.interface import Filler, Groups
 from paraminit.errors import NotMaterializedError
+from paraminit.fill import scales
 from paraminit.fill.report import Report
 from paraminit.fill.transaction import Options, fill
 from paraminit.integrations.trainers.wrappers import State
@@ -148,6 +149,8 @@ def tell_if_idle() -> None:
 
 def announce(model: nn.Module, groups: Groups) -> None:
     """Log what filling `model` took, if any rank filled a part of it. A collective."""
+    with timed(model):
+        scales.exchange_and_fill(model.modules(), groups)
     if _postponed:
         _postponed[0].append((model, groups))
         return

@@ -6,13 +6,13 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
 from paraminit import tape
-from paraminit._compat import frames, targets, torch_device, zero
+from paraminit._compat import bnb, frames, targets, torch_device, zero
 from paraminit.build.context import InitContext
 from paraminit.integrations.trainers import handover, zero3, zero3_running
 from paraminit.integrations.trainers.wrappers import State
@@ -22,12 +22,17 @@ from paraminit.managed.record import unpatch
 from paraminit.modules.holdings import registered, roots_of, walk
 from paraminit.ranks import devices
 
-# With these, the call itself needs the values of the weights.
-_NOT_DEFERRED = ("quantization_config", "gguf_file")
+_NOT_BY_SHARD = "this kind of quantization needs whole weights, which every rank has read"
 _SPREADS = ("auto", "balanced", "balanced_low_0", "sequential", "disk", "meta")
 
 _made: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 _this_thread = threading.local()
+
+
+class _Obstacle(NamedTuple):
+    why: str = ""
+    quantization: Any = None
+    """The config of a checkpoint that has turned out to be quantized."""
 
 
 class _Loading(InitContext):
@@ -51,31 +56,51 @@ class _Loading(InitContext):
             unpatch(root)
 
 
-def load(call: Callable[[], Any], options: Mapping[str, Any]) -> Any:
-    """What `call` returns, which is a model or starts with one. It is lazy if it can be."""
+def load(
+    call: Callable[[], Any], options: Mapping[str, Any], in_4_bits: Callable[[], Any] | None = None
+) -> Any:
+    """What `call` returns, which is a model or starts with one. It is lazy if it can be.
+
+    `in_4_bits` takes the place of `call` for a model that bitsandbytes quantizes to 4 bits.
+    """
     if is_plain_call():
         return plainly(call)
-    if option := next((name for name in _NOT_DEFERRED if options.get(name) is not None), None):
-        return _whole(call, f"{option}= is not deferred")
+    if options.get("gguf_file") is not None:
+        return _whole(call, "gguf_file= is not deferred")
     places = _places_in(options.get("device_map"))
     if len(places) > 1 or not places.isdisjoint(_SPREADS):
         return _whole(call, "device_map= is deferred only if it names one device")
-    home = "cpu" if places <= {"cpu"} else None
+    if (quantization := options.get("quantization_config")) is None:
+        home = "cpu" if places <= {"cpu"} else None
+        result, obstacle = _try_lazily(call, home, allow_quantized=False)
+        quantization = obstacle.quantization
+    if quantization is not None:
+        result, obstacle = None, _Obstacle(_NOT_BY_SHARD)
+        if in_4_bits is not None and bnb.asks_for_4_bits(quantization):
+            # Without a device map, the quantizer chooses the device.
+            result, obstacle = _try_lazily(in_4_bits, None, allow_quantized=True)
+    return _whole(call, obstacle.why) if result is None else result
+
+
+def _try_lazily(
+    call: Callable[[], Any], home: str | None, *, allow_quantized: bool
+) -> tuple[Any, _Obstacle]:
+    """The result is None if there is an obstacle. Then the generators are as they were."""
     block = _Loading(home)
     began, rewind = time.perf_counter(), _generators_now(with_accelerator=home is None)
     try:
         with block:
             note_built(model_in(result := call()))  # so that `load` can see later edits
     except Exception as error:  # if the call is at fault, it raises again in its own words
-        obstacle = f"it failed in a lazy block ({type(error).__name__}: {error})"
+        obstacle = _Obstacle(f"it failed in a lazy block ({type(error).__name__}: {error})")
     else:
         block.leave_globals_plain(model_in(result))
-        if getattr(model_in(result), "hf_quantizer", None) is None:
-            return _keep(result, time.perf_counter() - began)
-        obstacle = "its checkpoint is quantized"
-        del result
+        quantizer = getattr(model_in(result), "hf_quantizer", None)
+        if quantizer is None or allow_quantized:
+            return _keep(result, time.perf_counter() - began), _Obstacle()
+        obstacle = _Obstacle(_NOT_BY_SHARD, quantizer.quantization_config)
     rewind()
-    return _whole(call, obstacle)
+    return None, obstacle
 
 
 def change(model: nn.Module, call: Callable[[], Any]) -> Any:

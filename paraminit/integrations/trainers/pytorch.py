@@ -6,19 +6,21 @@ from typing import Any
 
 from torch import nn
 
-from paraminit._compat import targets, torch_dist
+from paraminit._compat import bnb, targets, torch_dist
 from paraminit.engines.fsdp1 import wrapping
 from paraminit.engines.fsdp1.in_place import flatten_in_place
 from paraminit.engines.interface import Groups
+from paraminit.fill import scales
 from paraminit.fill.broadcast import Broadcast
 from paraminit.integrations.trainers import handover
 from paraminit.integrations.trainers.wrappers import Stock, around, named
 from paraminit.managed.laziness import is_lazy
-from paraminit.managed.targets import Target, find_targets
+from paraminit.managed.targets import Target, find_targets, meshes_of
 from paraminit.modules.holdings import Kind
 from paraminit.optional import is_instance
 from paraminit.ranks import devices
 from paraminit.ranks.dtensor import is_dtensor
+from paraminit.ranks.peers import groups_of
 
 _this_thread = threading.local()
 _proved_equal: weakref.WeakKeyDictionary[nn.Module, set[str]] = weakref.WeakKeyDictionary()
@@ -34,7 +36,20 @@ def _fill_fsdp2_unit(stock: Stock, *args: Any, **kwargs: Any) -> Any:
     handover.note_engine(given["modules"], is_sharding=True)
     if any(map(is_lazy, given["modules"])) or handover.is_recorded(given["modules"]):
         handover.fill_here(given["modules"], alone=not is_scattered)
+    _exchange_scales(given["modules"], given["params"])
     return result
+
+
+def _exchange_scales(modules: list[nn.Module], replaced: list[nn.Parameter]) -> None:
+    """For the 4-bit layers of one unit. Those of its inner units have had their turn."""
+    states = {id(bnb.state_of_weight(each)) for each in replaced if bnb.is_4_bit(each)}
+    inner = (each for module in modules for each in module.modules()) if states else ()
+    if layers := [
+        each for each in inner if bnb.state_of(each) and id(bnb.state_of(each)) in states
+    ]:
+        meshes = meshes_of(find_targets(layers[:1]))
+        with handover.timed(modules[0]):
+            scales.exchange_and_fill(layers, [g for mesh in meshes for g in groups_of(mesh)])
 
 
 @around(targets.FSDP1)

@@ -65,8 +65,9 @@ def _load(stock: Stock, /, *args: Any, **kwargs: Any) -> Any:
     """Gives a lazy model."""
     from transformers.integrations import deepspeed_config, is_deepspeed_zero3_enabled
 
+    as_given = functools.partial(stock, *args, **kwargs)
     if not is_deepspeed_zero3_enabled():
-        return loaders.load(functools.partial(stock, *args, **kwargs), kwargs)
+        return loaders.load(as_given, kwargs, in_4_bits=as_given)
     config = read_config(deepspeed_config())
 
     def call() -> Any:
@@ -76,8 +77,9 @@ def _load(stock: Stock, /, *args: Any, **kwargs: Any) -> Any:
         others = {name: value for name, value in kwargs.items() if name != "torch_dtype"}
         return stock(*args, **others | {"dtype": config.dtype()})
 
-    result = loaders.load(call, kwargs)
-    if is_lazy(model := loaders.model_in(result)):
+    # transformers builds a quantized model without `zero.Init`.
+    result = loaders.load(call, kwargs, in_4_bits=as_given)
+    if is_lazy(model := loaders.model_in(result)) and getattr(model, "hf_quantizer", None) is None:
         zero3.adopt(model, config)
     return result
 

@@ -10,6 +10,8 @@ from paraminit.tape.operation import Operation
 Rule = Callable[[Operation], Any]
 R = TypeVar("R", bound=Rule)
 RULES: dict[Any, Rule] = {}
+# For the operators of other libraries, by name, since those may not be imported yet.
+CUSTOM_RULES: dict[str, Rule] = {}
 # Operators that only move or repeat values, and so give the same bits on every device.
 DEVICE_NEUTRAL: set[Any] = set()
 
@@ -27,6 +29,16 @@ def rule(names: str, *, device_neutral: bool = False) -> Callable[[R], R]:
             RULES[op] = function
             if device_neutral:
                 DEVICE_NEUTRAL.add(op)
+        return function
+
+    return register
+
+
+def custom_rule(name: str) -> Callable[[R], R]:
+    """Register a rule that holds on every device. It raises `CannotDefer` to run the call now."""
+
+    def register(function: R) -> R:
+        CUSTOM_RULES[name] = function
         return function
 
     return register

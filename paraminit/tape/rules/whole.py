@@ -22,7 +22,7 @@ from paraminit.tape.operation import (
     view_of,
 )
 from paraminit.tape.placeholder import Placeholder, is_pending
-from paraminit.tape.rehearsal import Outline, rehearse
+from paraminit.tape.rehearsal import Outline, Returned, rehearse
 from paraminit.tape.replay import evaluate
 
 
@@ -42,10 +42,13 @@ class Run:
         return [tensors[i] for i in self.written] + [outputs[i] for i in self.made]
 
 
-def record_whole(call: Operation, label: str = "") -> Any:
+def record_whole(call: Operation, label: str = "", returned: Returned | None = None) -> Any:
+    """With `returned`, the caller vouches that the operator gives that, and has no other effect."""
+    if returned is None and call.op.namespace != "aten":
+        raise CannotDefer  # its schema does not say whether it draws, or reads other state
     _check_replayable(call)
     written = call.written_indices
-    outputs, container = rehearse(call)
+    outputs, container = returned or rehearse(call)
     made = {i: out for i, out in enumerate(outputs) if isinstance(out, Outline)}
     if not (written or made) or any(type(out) is int and out not in written for out in outputs):
         raise CannotDefer  # it is called for a side effect such as a check, or returns an input
@@ -55,7 +58,7 @@ def record_whole(call: Operation, label: str = "") -> Any:
     slots = _slots(call)
     numbers = iter(slots)
     invocation = Invocation(call.op, *call.mapped(lambda _: TensorIndex(next(numbers))))
-    run = Run(invocation, tuple(slots[i] for i in written), tuple(made), _hardware(device))
+    run = Run(invocation, tuple(slots[i] for i in written), tuple(made), hardware_of(device))
     arguments = _arguments(call, written, slots)
     position = _advance_generator(call, run, arguments) if call.traits.is_random else None
     reason = "it has no rule for a region" if position is None else "its draws cannot be skipped"
@@ -83,14 +86,12 @@ def can_replay_on(device: torch.device) -> bool:
 
 
 @functools.cache
-def _hardware(device: torch.device) -> str:
+def hardware_of(device: torch.device) -> str:
     return "" if device == CPU else torch.get_device_module(device).get_device_name(device)
 
 
 def _check_replayable(call: Operation) -> None:
     """Running the operator later must give the same result, and have no other effect."""
-    if call.op.namespace != "aten":
-        raise CannotDefer  # its schema does not say whether it draws, or reads other state
     if call.traits.is_random and "generator" not in call.traits.arguments:
         raise CannotDefer  # it could not be replayed without touching the default generator
     if call.traits.reads_storage:

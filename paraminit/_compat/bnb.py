@@ -1,0 +1,71 @@
+"""What bitsandbytes keeps on its 4-bit layers, and its operators. It is never imported here."""
+
+import contextlib
+import functools
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import nn
+
+QUANTIZE_4BIT = "bitsandbytes::quantize_4bit"
+"""(values, block size, "nf4" or "fp4", storage dtype) -> packed codes, and each block's scale."""
+QUANTIZE_SCALES = "bitsandbytes::quantize_blockwise"
+"""(values, table, block size) -> a byte for each value, and each block's scale."""
+_SAVE = "_save_to_state_dict"
+_HOME = "bitsandbytes.nn.modules"
+
+
+def asks_for_4_bits(config: Any) -> bool:
+    """For a `quantization_config` of transformers, as an object or a dict."""
+    values = config if isinstance(config, dict) else config.to_dict()
+    return bool(values.get("load_in_4bit"))
+
+
+def is_4_bit_class(cls: type) -> bool:
+    return cls is getattr(sys.modules.get(_HOME), "Params4bit", None)
+
+
+def is_4_bit(tensor: torch.Tensor) -> bool:
+    return isinstance(tensor, getattr(sys.modules.get(_HOME), "Params4bit", ()))
+
+
+def state_of_weight(weight: object) -> Any:
+    return getattr(weight, "quant_state", None)
+
+
+def state_of(module: nn.Module) -> Any:
+    """A 4-bit layer's `QuantState`, or None. It stays on the layer when FSDP takes the weight."""
+    if not isinstance(module, getattr(sys.modules.get(_HOME), "Linear4bit", ())):
+        return None
+    return state_of_weight(getattr(module, "weight", None)) or module.quant_state
+
+
+def scales_in(state: Any) -> list[torch.Tensor]:
+    """With double quantization, the scales have a mean and scales of their own."""
+    return [state.absmax, state.offset, state.state2.absmax] if state.nested else [state.absmax]
+
+
+def tables_in(state: Any) -> list[torch.Tensor]:
+    """What each code stands for."""
+    return [state.code, state.state2.code] if state.nested else [state.code]
+
+
+@contextlib.contextmanager
+def no_scales_in_state_dict(model: nn.Module) -> Iterator[None]:
+    """A layer's state dict has the mean of its scales as text, which takes the whole weight."""
+    layers = [module for module in model.modules() if state_of(module)]
+    for layer in layers:
+        vars(layer)[_SAVE] = functools.partial(getattr(nn.Module, _SAVE), layer)
+    try:
+        yield
+    finally:
+        for layer in layers:
+            del vars(layer)[_SAVE]
+
+
+def move_state_to_weight(parameter: Any) -> None:
+    """As `Params4bit.to` does."""
+    if is_4_bit(parameter) and parameter.quant_state is not None:
+        parameter.quant_state.to(parameter.device)

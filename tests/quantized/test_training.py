@@ -1,0 +1,95 @@
+"""QLoRA on GPUs, with and without the line."""
+
+import itertools
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.distributed.fsdp import fully_shard
+
+import paraminit
+from tests.gpu import run_on_gpus
+from tests.integrations.trainers.common import rank, save_llama, size_of
+from tests.quantized import jobs
+from tests.weights.deferral.common import counting_reads
+
+SCRIPTS = {"trainer": jobs.with_trainer, "sft": jobs.with_sft_trainer}
+ENGINES = ["fsdp2", "fsdp1", "zero3"]
+QUICK = ("trainer", "fsdp2", 2, False)
+
+
+@pytest.fixture(scope="module")
+def published(llama, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("published")
+    with torch._dynamo.config.patch(disable=True):
+        jobs.load(llama, {}).save_pretrained(folder)
+    jobs.copy_tokenizer(llama, folder)
+    return str(folder)
+
+
+@pytest.mark.parametrize(
+    ("script", "engine", "ranks", "is_published"),
+    [
+        pytest.param(*case, marks=() if case == QUICK else pytest.mark.slow)
+        for case in itertools.product(SCRIPTS, ENGINES, (2, 3), (False, True))
+    ],
+)
+def test_the_line_changes_only_what_a_rank_reads(
+    script, engine, ranks, is_published, llama, request, tmp_path
+):
+    folder = request.getfixturevalue("published") if is_published else llama
+    options = None if is_published else {}
+    for outcome in jobs.with_and_without(SCRIPTS[script], ranks, folder, tmp_path, engine, options):
+        # Of a published model this small, the tables that every rank reads are a quarter.
+        assert 0 < outcome.read / size_of(folder) <= 1.1 / ranks + 0.25 * is_published
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("engine", [*ENGINES, "fsdp2-efficient", "fsdp1-efficient", "zero2", "ddp"])
+def test_fp4_without_double_quantization_under_every_engine(engine, llama, tmp_path):
+    options = {"kind": "fp4", "double": False}
+    jobs.with_and_without(jobs.with_trainer, 2, llama, tmp_path, engine, options)
+
+
+def sharded(model):
+    for module in (*model.model.layers, model):
+        fully_shard(module)
+    return model
+
+
+def state_of(model):
+    state = {name: p.to_local().cpu() for name, p in model.named_parameters()}
+    return jobs.as_bytes(state | jobs.scales_of(model))
+
+
+def by_hand(folder, other):
+    """Returns the bytes read in a block, and under the line."""
+    expected, read = state_of(sharded(jobs.load(folder, {}))), []
+    with counting_reads() as sizes:
+        with paraminit.InitContext(lazy=True):
+            model = jobs.load(folder, {})
+        paraminit.materialize(sharded(model))
+    read.append(sum(sizes))
+    torch.testing.assert_close(state_of(model), expected)
+    with counting_reads() as sizes, paraminit.enable():
+        torch.testing.assert_close(state_of(sharded(jobs.load(folder, {}))), expected)
+    read.append(sum(sizes))
+
+    with paraminit.enable():  # one rank has filled its model already
+        model = jobs.load(folder, {})
+        if rank() == 0:
+            model(torch.zeros(1, 2, dtype=torch.long, device=model.device))
+        torch.testing.assert_close(state_of(sharded(model)), expected)
+
+    own = [folder, other][rank()]  # plainly, each rank has the scales of its own checkpoint
+    expected = state_of(sharded(jobs.load(own, {})))
+    with paraminit.enable():
+        torch.testing.assert_close(state_of(sharded(jobs.load(own, {}))), expected)
+    dist.barrier()
+    return read
+
+
+def test_ranks_share_scales_only_of_weights_that_are_proved_equal(llama, tmp_path):
+    other = save_llama(tmp_path, **jobs.SIZES, initializer_range=0.05)
+    for read in run_on_gpus(2, by_hand, llama, other, backend="nccl"):
+        assert max(read) <= 0.55 * size_of(llama)
