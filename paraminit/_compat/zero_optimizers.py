@@ -31,9 +31,9 @@ def is_wrapped(engine: Any) -> bool:
     return engine.optimizer is not engine.basic_optimizer
 
 
-def names_by_group(engine: Any) -> list[list[str]]:
-    """The parameters of a ZeRO optimizer, in the order of a checkpoint's `param_shapes`."""
-    return [list(shapes) for shapes in engine._get_zero_param_shapes()]
+def shapes_by_group(engine: Any) -> list[dict[str, torch.Size]]:
+    """The parameters of a ZeRO optimizer, as a checkpoint's `param_shapes` has them."""
+    return engine._get_zero_param_shapes()
 
 
 def inner_optimizer(engine: Any) -> Any:

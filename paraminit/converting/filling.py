@@ -18,6 +18,7 @@ from paraminit.converting.sources import Tensors, usual_dtype
 from paraminit.errors import WeightsError
 from paraminit.fill.loading.conversions import is_pretrained
 from paraminit.fill.loading.entries import Entry, find_entries
+from paraminit.fill.loading.fitting import fitted
 from paraminit.fill.loading.matching import Match, match
 from paraminit.saving.casting import cast, kept_in_float32
 from paraminit.weights import Checkpoint
@@ -105,6 +106,7 @@ def fill(
     entries = find_entries(model)
     if stored := [name for name, entry in entries.items() if entry.stored]:
         raise ValueError(f"--model keeps {stored[0]} in low-precision storage. Build it plainly.")
+    tensors = fitted(Checkpoint(label, tensors), model).tensors
     matched, groups = _match(model, entries, label, tensors), ties.groups_of(entries)
     precise, usual = kept_in_float32(model, dtype), dtype or usual_dtype(tensors.values())
     for names in groups:

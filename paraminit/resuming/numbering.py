@@ -9,14 +9,18 @@ wrong guess would go unnoticed. A reading is taken only if all shapes fit and no
   how they were dealt out.
 """
 
+import dataclasses
+import functools
 from collections import deque
 from collections.abc import Iterator
 
 import torch
 
 from paraminit import tape
+from paraminit.fill.loading.fitting import joined_for
 from paraminit.managed.laziness import some_of
 from paraminit.modules.matcher import plain_name
+from paraminit.resuming import zero_stage_0
 from paraminit.resuming.saved import SavedOptimizer, SavedParameter, is_source, map_leaves
 from paraminit.resuming.slots import LiveOptimizer, Member
 from paraminit.weights.checkpoint import refuse
@@ -30,8 +34,10 @@ _ADVICE = (
 
 def by_name(saved: SavedOptimizer, live: LiveOptimizer) -> Named:
     """A parameter that the model lacks keeps the name that it was saved under."""
+    if saved.stage_0 is not None and (saved.stage_0.is_split or live.is_split):
+        saved = dataclasses.replace(saved, parameters=zero_stage_0.named(saved.stage_0, live))
     if all(isinstance(key, str) for key in saved.parameters):
-        return _in_model(saved, live)
+        return _joined(_in_model(saved, live), live)
     groups: list[list[SavedParameter]] = [[] for _ in saved.groups]
     for parameter in saved.parameters.values():
         groups[parameter.group].append(parameter)
@@ -64,10 +70,21 @@ def _in_model(saved: SavedOptimizer, live: LiveOptimizer) -> Named:
     return named
 
 
+def _joined(named: Named, live: LiveOptimizer) -> Named:
+    """Only the model's marks can say how the shards of a save under `mpu=` join."""
+    for name in named.keys() & live.parameters.keys():
+        each, join = named[name], functools.partial(joined_for, live.parameters[name].like)
+        state, master = map_leaves((each.state, each.master), join)
+        named[name] = dataclasses.replace(each, state=state, master=master)
+    return named
+
+
 def _orders(live: LiveOptimizer) -> Iterator[list[list[Member]]]:
     groups: dict[int, list[Member]] = {}
     for slot in live.slots:
         groups.setdefault(id(slot.group), []).extend(slot.members)
+    for key, members in groups.items():  # AutoEP cuts one parameter into two
+        groups[key] = list({member.name: member for member in members}.values())
     # FSDP1 chose the order within a flat parameter, and the script did not.
     if live.engine is not None or all(len(slot.members) == 1 for slot in live.slots):
         yield list(groups.values())

@@ -1,16 +1,15 @@
-"""Which engines have saved an optimizer in a folder, and whether DeepSpeed can resume from it."""
+"""Which engines have saved an optimizer in a folder."""
 
 import enum
 from pathlib import Path
-from typing import Any
 
-from paraminit._compat import schedulers, zero_optimizers
 from paraminit.errors import WeightsError
 from paraminit.resuming import own_format
 from paraminit.weights import zero
 from paraminit.weights.checkpoint import refuse
 from paraminit.weights.files import File
 from paraminit.weights.inert import load_inert
+from paraminit.weights.zero.folder import Folder
 
 # The files of `Trainer` and Accelerate, for the first model and the first optimizer.
 TRAINER_OPTIMIZER, ACCELERATE_OPTIMIZER = "optimizer.pt", "optimizer.bin"
@@ -71,48 +70,6 @@ def _zero_saves(folder: Path) -> list[Path]:
     return sorted({path.parent for path in folder.glob("*/*mp_rank_*_states.pt")})
 
 
-def deepspeed_can_load(
-    save_folder: Path, engine: Any, *, masters: bool, state: bool, scheduler: Any
-) -> bool:
-    """Whether the engine reads this save, if asked for the `masters` and the optimizer's `state`.
-
-    `scheduler` is the one that is to be restored, if any.
-    True also where the files cannot be told, so that DeepSpeed says what is wrong with them.
-    """
-    try:
-        with zero.expecting_zero(save_folder):
-            save = zero.ZeroSave(save_folder)
-            of_stage_0, ranks = save.model.get("optimizer"), save.model["dp_world_size"]
-    except WeightsError:
-        return True
-    if scheduler is not None:
-        was_configured = schedulers.is_of_deepspeed(save.model.get("lr_scheduler"))
-        own = scheduler.state_dict()
-        if was_configured and schedulers.is_of_stateless_lambdas(own):
-            return False  # DeepSpeed would start this schedule anew
-        if not was_configured and schedulers.is_of_deepspeed(own):
-            return False
-    if save.is_stage_3 != engine.zero_optimization_partition_weights():
-        return False
-    if engine.zero_optimization():
-        is_same_cut = save.has_optimizer_files and ranks == engine.seq_dp_world_size
-        if is_same_cut and masters and _is_reordered(save.model.get("param_shapes"), engine):
-            return False
-        return is_same_cut or not (masters or save.is_stage_3)
-    if not state:
-        return True
-    # Each rank has everything. Only the wrapper of half precision has master weights.
-    return bool(of_stage_0) and ("param_groups" in of_stage_0) != zero_optimizers.is_wrapped(engine)
-
-
-def _is_reordered(saved_groups: Any, engine: Any) -> bool:
-    """DeepSpeed loads its flat tensors by position, whichever parameters they were saved for."""
-    if not isinstance(saved_groups, list) or engine.basic_optimizer is None:
-        return False
-    saved, own = [list(each) for each in saved_groups], zero_optimizers.names_by_group(engine)
-    return saved != own and set().union(*saved) == set().union(*own)
-
-
 def _is_numbered(folder: Path) -> bool:
     """A plain optimizer numbers its parameters, and FSDP names them."""
     try:
@@ -130,6 +87,6 @@ def _has_zero_optimizer(folder: Path) -> bool:
         return True
     try:
         with zero.expecting_zero(save):
-            return bool(zero.ZeroSave(save).model.get("optimizer"))
+            return bool(Folder(save).first.get("optimizer"))
     except WeightsError:
         return False

@@ -19,6 +19,7 @@ from paraminit.errors import NotMaterializedError, RankMismatchError
 from paraminit.fill.copies import short_hash, unequal_keys
 from paraminit.fill.loading import Load
 from paraminit.fill.loading.adapters import Adapters
+from paraminit.fill.loading.fitting import fitted
 from paraminit.fill.report import Report
 from paraminit.managed import laziness
 from paraminit.managed.notes import drop_notes
@@ -37,6 +38,7 @@ from paraminit.tape.provenance import sources_in
 from paraminit.weights import Weights
 from paraminit.weights.checkpoint import refuse
 from paraminit.weights.identity import stored
+from paraminit.weights.opening import open_as_stored
 
 logger = logging.getLogger("paraminit")
 _EVERYTHING = Request()
@@ -75,6 +77,9 @@ def restore(
             _check_all_is_claimed(peers, ballot, match)
 
             inner = shown.enter_context(unflattened(engines.inner_model(model)))
+            (unmodified := shown.enter_context(contextlib.ExitStack())).enter_context(
+                live.unmodified.shown()
+            )
             files = [*earlier, *_weight_files(inner, path, request)] if has_weights else []
             masters = {} if request.keeps_weights else _masters(match, live)
             loading = _load_of(inner, files, masters, strict)
@@ -98,6 +103,7 @@ def restore(
 
         with tape.interrupts.held():
             undo.pop_all()
+            unmodified.close()
             if loading:
                 loading.commit()  # which rounds DeepSpeed's master weights, so it comes first
             staging.commit()
@@ -133,6 +139,7 @@ def _load_of(
     """The master weights come last, and so win over the rounded ones."""
     if not files:
         return Load(model, masters, None, "error", False) if masters else None
+    files = [fitted(checkpoint, model) for checkpoint in open_as_stored(files)]
     weights = [*files, masters] if masters else files
     return Load(model, weights, weight_files.renaming(model), "error", strict)
 

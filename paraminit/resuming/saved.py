@@ -13,6 +13,7 @@ from paraminit.weights.boxes import whole
 from paraminit.weights.checkpoint import refuse
 from paraminit.weights.codes import read_box
 from paraminit.weights.inert import Inert, Stored
+from paraminit.weights.zero import ZeroSave
 
 # The single numbers in torch's optimizers that depend on the count of steps alone. They are the
 # same for every part of a parameter, which cannot be said of a norm such as Adafactor's `RMS`.
@@ -61,6 +62,7 @@ class SavedOptimizer:
         by_rank: State that is not element by element, by the rank and the slot that it was in.
         is_flat: Whether each numbered parameter stands for a whole group, flattened and joined.
         is_of_trainer: Whether transformers' `Trainer` wrote it.
+        stage_0: DeepSpeed's save, if that has numbered optimizers beside a model with names.
     """
 
     label: str
@@ -72,6 +74,7 @@ class SavedOptimizer:
     by_rank: dict[tuple[int, str], State] = field(default_factory=dict)
     is_flat: bool = False
     is_of_trainer: bool = False
+    stage_0: ZeroSave | None = None
 
 
 def is_source(value: object) -> TypeGuard[Source]:

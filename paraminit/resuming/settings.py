@@ -21,7 +21,7 @@ _TELLING = {"betas", "eps", "momentum", "nesterov", "alpha", "rho", "etas", "lam
 _TELLING |= {"momentum_decay", "amsgrad", "beta2_decay", "ns_steps", "max_coeff", "decay_rate"}
 _DECOUPLED = "decoupled_weight_decay"
 # These say how a step is computed or what is in a group, and stay as the script set them.
-_NOT_RESTORED = {"params", "param_names", "name", "foreach", "fused", "capturable"}
+_NOT_RESTORED = {"params", "param_names", "name", "moe", "foreach", "fused", "capturable"}
 _NOT_RESTORED |= {"differentiable", _DECOUPLED}
 # torch's schedulers put these into the groups when they are made, and fail without them.
 _OF_SCHEDULERS = {"initial_lr", "max_lr", "min_lr", "max_momentum", "base_momentum", "swa_lr"}

@@ -2,6 +2,9 @@
 
 Plainly and under FSDP2, such a tensor is a parameter. FSDP1 and DeepSpeed join ranges of several
 parameters into one flat tensor. Either way a moment has that tensor's shape, and so its regions.
+
+Names and regions are those of the unmodified model. Under DeepSpeed's tensor and expert parallelism
+a live parameter has only some regions of such a parameter, or has regions of several.
 """
 
 from collections.abc import Hashable, Iterator
@@ -13,23 +16,33 @@ import torch.distributed as dist
 from torch import nn
 
 from paraminit import engines
-from paraminit._compat import torch_dist, zero, zero_optimizers
+from paraminit._compat import torch_dist, zero, zero_optimizers, zero_splits
 from paraminit.engines.interface import LocalShard, WholeTensor
 from paraminit.modules.holdings import join, walk
 from paraminit.modules.matcher import plain_name
 from paraminit.optional import is_instance
 from paraminit.ranks.dtensor import is_dtensor, local
+from paraminit.weights.affine import Regions
 
 _NAMES = {"fsdp2": "FSDP2", "fsdp1": "FSDP1", "ddp": "DDP"}
 
 
 class Member(NamedTuple):
-    """A parameter in a slot. In a flat one, its elements `held` lie from `offset` on."""
+    """A parameter in a slot. In a flat one, the live parameter's `held` lie from `offset` on.
+
+    `regions` are those of `whole` in the live parameter, unless that is `whole` itself.
+    `is_repeat` says that an earlier tensor-parallel rank or pipeline stage steps a copy of it.
+    """
 
     name: str
     whole: WholeTensor
     held: range | None = None
     offset: int = 0
+    regions: Regions | None = None
+    is_repeat: bool = False
+
+
+Members = dict[Hashable, list[Member]]
 
 
 class Slot(NamedTuple):
@@ -48,7 +61,8 @@ class Slot(NamedTuple):
     @property
     def is_whole(self) -> bool:
         """Whether it is all of one parameter, in that one's shape."""
-        return self.members[0].held is None and not is_dtensor(self.tensor)
+        first = self.members[0]
+        return first.held is None and first.regions is None and not is_dtensor(self.tensor)
 
     @property
     def layout(self) -> str:
@@ -67,9 +81,15 @@ class Slot(NamedTuple):
     def shard(self, member: Member, values: torch.Tensor) -> LocalShard:
         """The member's regions in `values`, which is laid out like the slot's own tensor."""
         values = values.detach()
-        if member.held is None:
+        if member.held is None and member.regions is None:
             return LocalShard(values.dtype, engines.owner_of(values).destinations(values))
+        if member.held is None:
+            assert member.regions is not None
+            return LocalShard(values.dtype, member.regions.on(values))
         flat = values[member.offset : member.offset + len(member.held)]
+        if member.regions is not None:
+            regions = member.regions.in_range(member.held.start, member.held.stop)
+            return LocalShard(values.dtype, regions.on(flat))
         return LocalShard.of_range(member.whole.shape, member.held.start, flat, ())
 
 
@@ -80,6 +100,8 @@ class LiveOptimizer:
     Attributes:
         engine: The DeepSpeed engine, or None.
         parameters: All of the model's, by name and in its order. A tied one has several names.
+        unmodified: Shows the model with these very parameters.
+        model: What `describe` was given.
     """
 
     optimizer: Any
@@ -87,6 +109,13 @@ class LiveOptimizer:
     slots: list[Slot]
     parameters: dict[str, WholeTensor]
     layout: str
+    unmodified: engines.Unmodified
+    model: nn.Module
+
+    @property
+    def is_split(self) -> bool:
+        """Whether DeepSpeed has given the ranks different parameters, apart from ZeRO's cuts."""
+        return self.engine is not None and zero.has_own_model_parallelism(self.engine)
 
     def members(self) -> dict[str, Member]:
         return {member.name: member for slot in self.slots for member in slot.members}
@@ -100,19 +129,35 @@ def describe(model: nn.Module, optimizer: Any) -> LiveOptimizer:
         raise TypeError(f"optimizer= takes one optimizer, not a {type(optimizer).__name__}.")
     engines.reshard(model.modules())
     engine = next(filter(engines.named("deepspeed").is_wrapper, model.modules()), None)
+    unmodified, layout = engines.Unmodified(model), _layout(model, engine)
+    with unmodified.shown():
+        parameters = _named_parameters(model)
     if optimizer is None:
-        return LiveOptimizer(None, engine, [], _named_parameters(model), _layout(model, engine))
+        return LiveOptimizer(None, engine, [], parameters, layout, unmodified, model)
     if engine is not None:
-        _check_engine(engine, optimizer)
+        if not zero_optimizers.is_optimizer_of(engine, optimizer):
+            raise ValueError("optimizer= is not this DeepSpeed engine's. Pass engine.optimizer.")
         optimizer = zero_optimizers.inner_optimizer(engine)
-    parameters = _named_parameters(model)
-    members = {w.identity: Member(name, w) for name, w in reversed(parameters.items())}
+    members = _members(parameters, engine)
     if engine is not None and zero_optimizers.is_wrapped(engine):
         slots = list(_slots_of_deepspeed(engine, members))
     else:
         slots = list(_slots_of_torch(model, optimizer, members))
     _check_state_is_by_parameter(optimizer, slots)
-    return LiveOptimizer(optimizer, engine, slots, parameters, _layout(model, engine))
+    return LiveOptimizer(optimizer, engine, slots, parameters, layout, unmodified, model)
+
+
+def _members(parameters: dict[str, WholeTensor], engine: Any) -> Members:
+    """By the identity of each live parameter. A tied one has its first name."""
+    found: Members = {}
+    repeats = set() if engine is None else zero_splits.repeated_parameters(engine)
+    for name, whole in {w.identity: (n, w) for n, w in reversed(parameters.items())}.values():
+        cuts = engines.owner_of(whole.like).cuts(whole.like)
+        if cuts is None:
+            found[whole.identity] = [Member(name, whole, is_repeat=whole.identity in repeats)]
+        for tensor, regions in cuts or ():
+            found.setdefault(id(tensor), []).insert(0, Member(name, whole, regions=regions))
+    return found
 
 
 def _named_parameters(model: nn.Module) -> dict[str, WholeTensor]:
@@ -125,36 +170,35 @@ def _named_parameters(model: nn.Module) -> dict[str, WholeTensor]:
     }
 
 
-def _slots_of_deepspeed(engine: Any, members: dict[Hashable, Member]) -> Iterator[Slot]:
+def _slots_of_deepspeed(engine: Any, members: Members) -> Iterator[Slot]:
     for master in zero_optimizers.masters(engine):
         held = [
-            _member_for(parameter, members)._replace(held=own, offset=offset)
+            member._replace(held=own, offset=offset)
             for parameter, own, offset in master.parameters
+            for member in _members_of(parameter, members)
         ]
         if held:
             yield Slot(master.tensor, held, master.optimizer, master.group, is_master=True)
 
 
-def _slots_of_torch(
-    model: nn.Module, optimizer: Any, members: dict[Hashable, Member]
-) -> Iterator[Slot]:
+def _slots_of_torch(model: nn.Module, optimizer: Any, members: Members) -> Iterator[Slot]:
     flattened: dict[int, list[Member]] = {}
     for wrapper in filter(engines.named("fsdp1").is_wrapper, model.modules()):
         for part in torch_dist.flat_parameter_parts(wrapper):
-            member = members[part.places[0]]
+            (member,) = members[part.places[0]]
             if part.offset is not None or part.groups:
                 held = range(part.start, part.start + len(part.values()))
                 member = member._replace(held=held, offset=part.offset or 0)
             flattened.setdefault(id(part.like), []).append(member)
     for group in optimizer.param_groups:
         for tensor in group["params"]:
-            found = flattened.get(id(tensor)) or [_member_for(tensor, members)]
+            found = flattened.get(id(tensor)) or _members_of(tensor, members)
             if zero.is_partitioned_by_an_optimizer(tensor) or zero.has_partition(tensor):
                 raise ValueError("Under DeepSpeed, pass the engine as the model.")
             yield Slot(tensor, found, optimizer, group)
 
 
-def _member_for(tensor: torch.Tensor, members: dict[Hashable, Member]) -> Member:
+def _members_of(tensor: torch.Tensor, members: Members) -> list[Member]:
     if id(tensor) not in members:
         raise ValueError(
             f"The optimizer steps a tensor of shape {tuple(tensor.shape)} that is no parameter of "
@@ -162,17 +206,6 @@ def _member_for(tensor: torch.Tensor, members: dict[Hashable, Member]) -> Member
             "parameters. Under DeepSpeed, pass the engine as the model."
         )
     return members[id(tensor)]
-
-
-def _check_engine(engine: Any, optimizer: Any) -> None:
-    if not zero_optimizers.is_optimizer_of(engine, optimizer):
-        raise ValueError("optimizer= is not this DeepSpeed engine's. Pass engine.optimizer.")
-    if zero.has_own_model_parallelism(engine):
-        raise ValueError(
-            "This engine uses DeepSpeed's tensor, pipeline or expert parallelism, under which "
-            "paraminit cannot name the optimizer's state. Use the engine's save_checkpoint and "
-            "load_checkpoint."
-        )
 
 
 def _check_state_is_by_parameter(optimizer: Any, slots: list[Slot]) -> None:
@@ -211,7 +244,7 @@ def _layout(model: nn.Module, engine: Any) -> str:
     makers = (engines.maker_of(module).name for module in model.modules())
     name = next((_NAMES[maker] for maker in makers if maker in _NAMES), None)
     if engine is not None:
-        name = f"ZeRO-{int(engine.zero_optimization_stage())}"
+        name = zero_splits.layout_name(engine.zero_optimization_stage(), zero_splits.of(engine))
     elif name is None:
         name = "DTensors" if any(map(is_dtensor, model.parameters())) else "a plain model"
     ranks = dist.get_world_size() if dist.is_initialized() else 1

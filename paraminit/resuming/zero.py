@@ -1,7 +1,8 @@
 """The optimizer's state in what DeepSpeed's `save_checkpoint` wrote, at any stage.
 
-From stage 1 on, each moment lies exactly as the master weights do, so `weights/zero.py` knows where
-its regions are. At stage 0 the model's file has an ordinary state dict, without names.
+From stage 1 on, each moment lies exactly as the master weights do, so `weights/zero` knows where
+its regions are and how the ranks' shards join. At stage 0 each rank has an ordinary state dict
+without names, which `zero_stage_0.py` finds once the live optimizer is known.
 """
 
 import functools
@@ -9,8 +10,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from paraminit._compat import zero_optimizers
-from paraminit.resuming import state_dicts
+from paraminit._compat import zero_optimizers, zero_splits
+from paraminit.resuming import state_dicts, zero_stage_0
 from paraminit.resuming.saved import (
     COUNTERS,
     SavedOptimizer,
@@ -21,8 +22,12 @@ from paraminit.resuming.saved import (
     unnested,
     with_values,
 )
+from paraminit.resuming.zero_shards import Groups, joined
 from paraminit.weights.inert import Inert, Stored
 from paraminit.weights.zero import ZeroSave, expecting_zero
+from paraminit.weights.zero.folder import Folder, Kind
+from paraminit.weights.zero.partitions import Flat
+from paraminit.weights.zero.shards import ShardKey
 
 
 def in_zero_folder(folder: Path) -> SavedOptimizer | None:
@@ -30,12 +35,14 @@ def in_zero_folder(folder: Path) -> SavedOptimizer | None:
     with expecting_zero(folder):
         save = ZeroSave(folder)
         stage = save.model["ds_config"].get("zero_optimization", {}).get("stage", 0)
-        ranks = save.model["dp_world_size"]
-        layout = f"ZeRO-{stage} on {ranks} rank{'s' * (ranks > 1)}"
+        ranks = save.model["dp_world_size"] * save.folder.degrees.model
+        layout = zero_splits.layout_name(stage, splits_of(save.folder))
+        layout = f"{layout} on {ranks} rank{'s' * (ranks > 1)}"
         if save.has_optimizer_files:
-            own, saved = save.optimizer(0), _partitioned(label, layout, save)
+            own, saved = save.partitions.optimizer((0, 0)), _partitioned(label, layout, save)
         elif own := save.model.get("optimizer"):
-            saved = _of_stage_0(label, layout, own)
+            saved = zero_stage_0.numbered(label, layout, own)
+            saved.groups, saved.stage_0 = zero_stage_0.groups_of(save).settings, save
         else:
             return None
         scaler = own.get("loss_scaler")
@@ -46,46 +53,44 @@ def in_zero_folder(folder: Path) -> SavedOptimizer | None:
     return saved
 
 
-def _of_stage_0(label: str, layout: str, own: dict[str, Any]) -> SavedOptimizer:
-    """In half precision, a wrapper adds master weights: by parameter, or joined by group."""
-    saved = state_dicts.from_state_dict(label, layout, own.get("optimizer_state_dict", own))
-    saved.is_flat = "fp32_groups_flat" in own
-    by_parameter = [master for group in own.get("fp32_groups", ()) for master in group]
-    if masters := own.get("fp32_groups_flat", by_parameter):
-        for parameter, master in zip(saved.parameters.values(), masters, strict=True):
-            parameter.master = master.source()
-    return saved
+def splits_of(folder: Folder) -> zero_splits.Splits:
+    has_autoep = bool(folder.first.get("ds_autoep_layers") or folder.first.get("autoep_layers"))
+    has_moe = bool(folder.files[Kind.EXPERT]) and not has_autoep
+    return zero_splits.Splits(folder.degrees.stages, folder.degrees.tensor, has_autoep, has_moe)
 
 
 def _partitioned(label: str, layout: str, save: ZeroSave) -> SavedOptimizer:
-    def inner(rank: int) -> Any:
-        own = save.optimizer(rank)
-        return own["optimizer_state_dict" if save.is_stage_3 else "base_optimizer_state"]
+    partitions, groups = save.partitions, Groups(save)
 
-    def state_of(flat: int, rank: int) -> dict[str, Any]:
-        states = inner(rank)  # with `elastic_checkpoint`, a list without the groups
-        return states[flat] if isinstance(states, list) else states["state"].get(flat, {})
+    def part_of(flat: Flat, key: str) -> Callable[[int], Stored]:
+        return lambda partition: unnested(partitions.state(flat, partition))[key]
 
-    def part_of(flat: int, key: str) -> Callable[[int], Stored]:
-        return lambda rank: unnested(state_of(flat, rank))[key]
+    @functools.cache
+    def groups_in(file: tuple[int, int]) -> dict[int, int]:
+        """By the number of each flat tensor."""
+        inner = partitions.inner(file)
+        own = [{"params": range(len(inner))}] if isinstance(inner, list) else inner["param_groups"]
+        numbers = groups.add([state_dicts.settings_of(label, group) for group in own])
+        return {
+            flat: at for at, group in zip(numbers, own, strict=True) for flat in group["params"]
+        }
 
-    is_elastic = isinstance(inner(0), list)
-    groups = [{"params": range(len(inner(0)))}] if is_elastic else inner(0)["param_groups"]
-    group_of = {flat: number for number, group in enumerate(groups) for flat in group["params"]}
-    first_state = functools.cache(lambda flat: as_state(label, state_of(flat, 0)))
-    parameters, paddings = {}, save.optimizer(0).get("group_paddings")
-    for name, flat, master in save.masters():
-        parameters[name] = parameter = SavedParameter(group_of[flat], master=master)
+    first_state = functools.cache(lambda flat: as_state(label, partitions.state(flat, 0)))
+    shards: dict[ShardKey, SavedParameter] = {}
+    for name, flat, master in partitions.masters():
+        first = flat.files[0]
+        shards[name] = parameter = SavedParameter(groups_in(first)[flat.number], master=master)
         # Only the master weights are saved without the padding at the end of their group.
-        lengths = (master.first_length, master.first_length + (paddings[flat] if paddings else 0))
+        paddings = partitions.optimizer(first).get("group_paddings")
+        padding = paddings[flat.number] if paddings else 0
+        lengths = (master.first_length, master.first_length + padding)
         if not is_element_wise(first_state(flat), functools.partial(_is_flat, lengths)):
             parameter.is_by_rank = True
             continue
         for key, value in first_state(flat).items():
             is_shared = key in COUNTERS or value is None
             parameter.state[key] = value if is_shared else master.like(part_of(flat, key), key)
-    settings = [state_dicts.settings_of(label, group) for group in groups]
-    return SavedOptimizer(label, layout, settings, parameters)
+    return SavedOptimizer(label, layout, groups.settings, joined(save, shards))
 
 
 def _is_flat(lengths: tuple[int, int], value: Any) -> bool:

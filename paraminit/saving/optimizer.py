@@ -14,6 +14,7 @@ import torch
 from torch import nn
 
 from paraminit import engines, tape
+from paraminit.engines.interface import LocalShard
 from paraminit.errors import RankMismatchError
 from paraminit.fill.copies import short_hash
 from paraminit.ranks import launcher
@@ -27,6 +28,7 @@ from paraminit.resuming.slots import Member, Slot
 from paraminit.saving.casting import Cast
 from paraminit.saving.contents import Contents
 from paraminit.saving.held import Held, check_dense
+from paraminit.tape import Region
 from paraminit.tape.provenance import sources_in
 
 
@@ -54,7 +56,10 @@ class _Description:
     def __init__(self, live: slots.LiveOptimizer, model: nn.Module, of_model: Contents) -> None:
         self.tensors: dict[str, torch.Tensor] = {}
         self._live, self._stems = live, list(of_model.weights)
-        self._replicas, self._in_weights = engines.declared_replicas(model), _unrounded(of_model)
+        with live.unmodified.shown():
+            self._replicas = engines.declared_replicas(model)
+        self._in_weights = _unrounded(of_model)
+        self._boxes: dict[str, list[tuple[Region, torch.Tensor]]] = {}
         self._parameters: dict[str, dict[str, Any]] = {}
         self._by_rank: list[Any] = []
         self._engine = encode(engine_state.state_of(live.engine))
@@ -113,7 +118,9 @@ class _Description:
         if not member.whole.like.requires_grad:
             return False
         is_rounded = slot.tensor.dtype != member.whole.like.dtype
-        return is_rounded or member.whole.identity not in self._in_weights
+        # A split parameter has another stand-in in each view of the unmodified model.
+        known_as = member.whole.identity if member.regions is None else member.name
+        return is_rounded or known_as not in self._in_weights
 
     def _cut(self, slot: Slot, member: Member) -> dict[str, Any]:
         return {
@@ -124,7 +131,14 @@ class _Description:
         }
 
     def _whole(self, slot: Slot, member: Member, key: str, values: torch.Tensor) -> InFile:
-        name, shard = f"{member.name}.{key}", slot.shard(member, values)
+        """Of the ranks that hold the same elements, ZeRO cuts each one's at other places."""
+        name = f"{member.name}.{key}"
+        if member.regions is not None:
+            member = member._replace(regions=member.regions.without_repeats())
+        # AutoEP has the two halves of one parameter in two.
+        boxes = self._boxes.setdefault(name, [])
+        boxes += [] if member.is_repeat else slot.shard(member, values).boxes
+        shard = LocalShard(values.dtype, boxes)
         whole = member.whole._replace(
             like=torch.empty(0), local_shard=lambda _: contextlib.nullcontext(shard)
         )
@@ -152,11 +166,12 @@ class _Description:
 
 
 def _unrounded(contents: Contents) -> set[Hashable]:
-    """The parameters that the model's files have exactly. An adapter's files have few."""
+    """The parameters that the model's files have exactly, and the names of the split ones."""
     tensors = (t for state in contents.weights.values() for t in state.values())
     sources = (source for t in tensors if tape.is_pending(t) for source in sources_in(t))
     exact = (each.source if _is_widened(each) else each for each in sources)
-    return {source.identity for source in exact if isinstance(source, Held)}
+    held = [source for source in exact if isinstance(source, Held)]
+    return {each.identity for each in held} | {each.name for each in held if each.is_split}
 
 
 def _is_widened(source: object) -> TypeGuard[Cast]:

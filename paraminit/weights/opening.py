@@ -42,6 +42,8 @@ def saved_config(checkpoint: Checkpoint) -> dict[str, Any] | None:
 
 
 def _open(item: object) -> Checkpoint:
+    if isinstance(item, Checkpoint):  # opened already, by a caller inside paraminit
+        return item
     if isinstance(item, Mapping):
         return from_state_dict(item)
     if not isinstance(item, str | os.PathLike):

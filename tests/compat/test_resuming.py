@@ -8,8 +8,9 @@ import transformers
 from accelerate import Accelerator
 from accelerate.state import AcceleratorState
 
-from paraminit._compat import accelerator_state, schedulers, targets
+from paraminit._compat import accelerator_state, schedulers, targets, zero_splits
 from paraminit._compat.torch_optim import has_load_hooks
+from tests.ranks import run_ranks
 
 
 @pytest.mark.parametrize("when", ["pre", "post"])
@@ -75,3 +76,19 @@ def test_trainer_defines_the_methods_of_a_resume(name):
 def test_trainer_needs_no_fsdp_loader_without_accelerate(monkeypatch):
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
     assert not any(target.is_needed for target in targets.LOAD_FSDP_MODEL)
+
+
+def test_the_degrees_and_tied_layers_of_a_deepspeed_engine_are_seen():
+    pytest.importorskip("deepspeed")
+    run_ranks(2, _check_splits)
+
+
+def _check_splits():
+    from tests.engines.deepspeed_layouts import LAYOUTS
+
+    engine, rank = LAYOUTS["pipeline"].start(1), torch.distributed.get_rank()
+    assert zero_splits.of(engine) == (2, 1, False, False)
+    assert zero_splits.model_rank(engine) == rank and zero_splits.expert_degree(engine) == 1
+    assert zero_splits.tied_layers(engine) == dict.fromkeys((0, 5), "tied_modules.embed.")
+    assert zero_splits.own_layers(engine) == range(3 * rank, 3 * rank + 3)
+    assert len(zero_splits.repeated_parameters(engine)) == rank

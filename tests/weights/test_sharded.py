@@ -127,7 +127,7 @@ def truncate(pattern):
         ("3", remove("*rank_1*model_states.pt"), "rank 1's file .* is missing"),
         ("3", truncate("*rank_1*optim_states.pt"), "rank_1.*truncated"),
         ("1", copy("*rank_2*", "zero_pp_rank_3_mp_rank_00_optim_states.pt"), "older save"),
-        ("1", copy("mp_rank_00*", "mp_rank_01_model_states.pt"), "tensor, pipeline or expert"),
+        ("1", copy("mp_rank_00*", "mp_rank_01_model_states.pt"), "wrote mp_rank_01_model"),
         ("1", lambda folder: (folder / "latest").write_text("step9\r\n"), "'step9', which is miss"),
         ("pieces", remove("shard-00002-*"), "do not add up"),
         ("pieces", remove("*-00002-of-*"), "model-00002-of-. are missing"),

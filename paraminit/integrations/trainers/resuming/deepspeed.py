@@ -6,15 +6,16 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from paraminit._compat import targets, zero
+from paraminit._compat import targets, zero, zero_splits
 from paraminit.integrations.trainers.resuming import damage, steps
 from paraminit.integrations.trainers.resuming.steps import Job, Resume
 from paraminit.integrations.trainers.wrappers import Stock, around, named
 from paraminit.ranks import launcher
-from paraminit.resuming import origins
+from paraminit.resuming import origins, zero_loader
 from paraminit.resuming.origins import Origin
 from paraminit.resuming.request import Part
 from paraminit.weights.zero import LATEST
+from paraminit.weights.zero.folder import Folder, Kind
 
 _ACCELERATE_TAG = "pytorch_model"
 # What `load_checkpoint` leaves out of the client's state.
@@ -36,7 +37,7 @@ def parts_asked_for(keywords: dict[str, Any]) -> Part:
 
 def is_foreign(resume: Resume, folder: Path, engine: Any, parts: Part = Part.ALL) -> bool:
     """False also where only DeepSpeed can resume, or can say what is wrong."""
-    if _is_only_for_deepspeed(engine) or not resume.origins_of(folder):
+    if engine.load_universal_checkpoint() or not resume.origins_of(folder):
         return False
     if engine.basic_optimizer is None and parts != Part.WEIGHTS:
         return False
@@ -44,13 +45,11 @@ def is_foreign(resume: Resume, folder: Path, engine: Any, parts: Part = Part.ALL
         return True
     masters, state = parts != Part.WEIGHTS, Part.OPTIMIZER in parts
     scheduler = (engine.lr_scheduler or resume.job().scheduler) if Part.SCHEDULER in parts else None
-    return not origins.deepspeed_can_load(
+    is_so = not zero_loader.can_load(
         save, engine, masters=masters, state=state, scheduler=scheduler
     )
-
-
-def _is_only_for_deepspeed(engine: Any) -> bool:
-    return engine.load_universal_checkpoint() or zero.has_own_model_parallelism(engine)
+    # Each model-parallel rank has compared its own parameters, and all must go the same way.
+    return steps.on_any_rank(is_so) if masters and engine.mp_world_size > 1 else is_so
 
 
 @around(targets.DEEPSPEED_LOAD)
@@ -65,11 +64,11 @@ def _load_checkpoint(stock: Stock, *args: Any, **kwargs: Any) -> Any:
     if resume.owner is None and given["tag"] is None and origins.lacks_latest(folder):
         return stock(*args, **kwargs)  # it loads nothing, and a kill may have cut that save short
     if given["custom_load_fn"] is not None or not is_foreign(resume, folder, engine, parts):
-        if _is_only_for_deepspeed(engine):
+        if engine.load_universal_checkpoint():
             return stock(*args, **kwargs)
         save = origins.zero_save_in(folder)
         # A script may load the weights alone on one rank, which must not wait for the others.
-        if resume.owner is not None or (Part.OPTIMIZER in parts and engine.zero_optimization()):
+        if resume.owner is not None or (Part.OPTIMIZER in parts and _needs_all_ranks(engine)):
             _check_own_files(save or folder, engine, parts)
         if given["tag"] is None and save is not None and not (folder / LATEST).is_file():
             given.update(load_dir=str(save.parent), tag=save.name)  # or it would load nothing
@@ -85,23 +84,36 @@ def _load_checkpoint(stock: Stock, *args: Any, **kwargs: Any) -> Any:
     if save is None:
         return str(folder), {}
     # The client's state may hold any object, so it is unpickled as the stock code does it.
-    path = min(save.glob("*_model_states.pt"))
+    path = Folder(save).file(Kind.MODEL, 0, 0).path
     saved = torch.load(path, "cpu", mmap=True, weights_only=False)
     return str(path), {key: value for key, value in saved.items() if key not in _OF_THE_ENGINE}
 
 
+def _needs_all_ranks(engine: Any) -> bool:
+    return engine.zero_optimization() or zero.has_own_model_parallelism(engine)
+
+
 def _check_own_files(save: Path, engine: Any, parts: Part) -> None:
     """Each rank reads its own files. The check is a collective, so the engine needs all ranks."""
-    if engine.seq_dp_world_size != dist.get_world_size():
+    if engine.seq_dp_world_size * engine.mp_world_size != dist.get_world_size():
         return
-    rank, cause = launcher.rank(), None
-    files = [*save.glob("mp_rank_00_model_states.pt")]
-    files += save.glob(f"*zero_pp_rank_{rank}_*model_states.pt")
+    rank, cause = engine.seq_data_parallel_group.rank(), None
+    of_rank = f"mp_rank_{zero_splits.model_rank(engine):02}"
+    files = [*save.glob(f"{of_rank}_model_states.pt")]
+    files += save.glob(f"*zero_pp_rank_{rank}_*{of_rank}_model_states.pt")
     has_state = Part.OPTIMIZER in parts and engine.basic_optimizer is not None
+    is_save = any(save.glob("*_states.pt"))
+    if zero.has_own_model_parallelism(engine) and is_save:
+        if not files:
+            cause = f"it has no file *{of_rank}_model_states.pt of rank {rank}, {damage.NO_STATE}"
+        if launcher.rank() == 0:
+            files += [*save.glob("layer_*_states.pt"), *save.glob("expp_rank_*_states.pt")]
+            cause = cause or zero_loader.missing_file(save, has_state)
     if has_state and engine.zero_optimization():
-        files += (own := [*save.glob(f"*zero_pp_rank_{rank}_*optim_states.pt")])
-        if not own and any(save.glob("*_states.pt")):
-            cause = f"it has no file *_optim_states.pt of rank {rank}, {damage.NO_STATE}"
+        files += (own := [*save.glob(f"*zero_pp_rank_{rank}_*{of_rank}_optim_states.pt")])
+        if not own and is_save:
+            name = of_rank if engine.mp_world_size > 1 else ""
+            cause = f"it has no file *{name}_optim_states.pt of rank {rank}, {damage.NO_STATE}"
     damage.check_together(save, files, cause)
 
 

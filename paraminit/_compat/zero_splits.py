@@ -1,0 +1,76 @@
+"""The degrees of a live DeepSpeed engine, as its checkpoints record them."""
+
+from typing import Any, NamedTuple
+
+from torch import nn
+
+from paraminit._compat import zero, zero_layouts
+from paraminit.optional import is_instance
+
+
+class Splits(NamedTuple):
+    """How the model is spread over ranks, apart from ZeRO."""
+
+    stages: int
+    tensor: int
+    has_autoep: bool
+    has_moe: bool
+
+
+def of(engine: Any) -> Splits:
+    from deepspeed.runtime.engine import _checkpoint_parallel_metadata
+
+    degrees = _checkpoint_parallel_metadata(engine.mpu)["checkpoint_parallel_dimensions"]
+    has_autoep = any(map(zero_layouts.is_autoep_layer, engine.modules()))
+    has_moe = any(map(zero_layouts.is_moe, engine.modules()))
+    return Splits(degrees["pp_degree"], degrees["tp_degree"], has_autoep, has_moe)
+
+
+def layout_name(stage: int, splits: Splits) -> str:
+    kinds = [f"{splits.stages} pipeline stages"] * (splits.stages > 1)
+    kinds += [f"tensor parallelism of {splits.tensor}"] * (splits.tensor > 1)
+    kinds += ["expert parallelism"] * (splits.has_autoep or splits.has_moe)
+    return f"ZeRO-{int(stage)}{' with ' * bool(kinds)}{' and '.join(kinds)}"
+
+
+def model_rank(engine: Any) -> int:
+    """The number after `mp_rank_` in the names of this rank's files."""
+    return engine.checkpoint_mp_rank
+
+
+def expert_degree(engine: Any) -> int:
+    return max((group.size() for group in engine.expert_parallel_group.values()), default=1)
+
+
+def repeated_parameters(engine: Any) -> set[int]:
+    """The ids of those that an earlier tensor-parallel rank or stage has too, if they are whole."""
+    repeated = set()
+    if of(engine).tensor > 1 and (group := zero_layouts.tensor_parallel_group(engine)):
+        if group.rank():
+            repeated = {id(each) for each in engine.parameters() if not zero.is_local_expert(each)}
+    if zero_layouts.is_pipeline(engine.module):
+        ties = zero_layouts.tied_across_stages(engine.module)
+        repeated |= {id(parameter) for parameter, stages in ties if stages.rank()}
+    return repeated
+
+
+def tied_layers(model: nn.Module) -> dict[int, str]:
+    """For each `TiedLayerSpec` of a pipeline, by its number, the prefix of its module."""
+    pipeline: Any = next(filter(zero_layouts.is_pipeline, model.modules()), None)
+    specs = enumerate(() if pipeline is None else pipeline._layer_specs)
+    return {
+        number: f"tied_modules.{spec.key}."
+        for number, spec in specs
+        if is_instance(spec, "deepspeed.runtime.pipe.module", "TiedLayerSpec")
+    }
+
+
+def own_layers(model: nn.Module) -> range:
+    """The numbers of the layers of this rank's pipeline stage."""
+    pipeline: Any = next(filter(zero_layouts.is_pipeline, model.modules()))
+    return range(pipeline._local_start, pipeline._local_stop)
+
+
+def has_layer_files(engine: Any) -> bool:
+    """With MoE layers, a pipeline is saved as any other model is."""
+    return zero_layouts.is_pipeline(engine.module) and not engine.has_moe_layers

@@ -1,0 +1,249 @@
+"""Name the optimizers' state in a save of DeepSpeed at stage 0, where a model is split over ranks.
+
+Each rank's optimizer numbers its own shards, so their numbers cannot be compared with those of
+another layout. But the same rank's model file has their names, in the model's order. Those are
+dealt out to the groups one by one, and each must fit the next entry of exactly one group. In half
+precision the master weights prove each choice. In float32 only shapes can be compared, so this
+job's own groups have to be in the model's order, as a sign that the script makes them so.
+
+A pipeline's files do not say where a stage ends. It ends where its optimizer's entries run out.
+"""
+
+import functools
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+from paraminit._compat import zero_splits
+from paraminit.resuming import state_dicts
+from paraminit.resuming.saved import (
+    SavedOptimizer,
+    SavedParameter,
+    is_element_wise,
+    is_source,
+    map_leaves,
+)
+from paraminit.resuming.slots import LiveOptimizer
+from paraminit.resuming.zero_shards import Groups, joined
+from paraminit.tape import Source
+from paraminit.tape.geometry import View
+from paraminit.weights.identity import sample
+from paraminit.weights.zero import ZeroSave, expecting_zero
+from paraminit.weights.zero.folder import Kind
+from paraminit.weights.zero.layers import layer_of
+from paraminit.weights.zero.shards import ShardKey, Window, is_rounded_copy
+
+Shards = dict[ShardKey, Source]
+Dealt = dict[ShardKey, SavedParameter]
+
+
+def numbered(label: str, layout: str, own: dict[str, Any]) -> SavedOptimizer:
+    """In half precision, a wrapper adds master weights: by parameter, or joined by group."""
+    saved = state_dicts.from_state_dict(label, layout, own.get("optimizer_state_dict", own))
+    saved.is_flat = "fp32_groups_flat" in own
+    by_parameter = [master for group in own.get("fp32_groups", ()) for master in group]
+    if masters := own.get("fp32_groups_flat", by_parameter):
+        for parameter, master in zip(saved.parameters.values(), masters, strict=True):
+            parameter.master = master.source()
+    return saved
+
+
+def groups_of(save: ZeroSave) -> Groups:
+    groups, label = Groups(save), str(save.folder.path)
+    for rank in range(0, save.folder.degrees.model, save.folder.degrees.tensor):
+        own = save.folder.model(rank)["optimizer"]
+        of_rank = own.get("optimizer_state_dict", own)["param_groups"]
+        groups.add([state_dicts.settings_of(label, group) for group in of_rank])
+    return groups
+
+
+def named(save: ZeroSave, live: LiveOptimizer) -> dict[str, SavedParameter]:
+    with expecting_zero(save.folder.path):
+        dealer = _Dealer(save, live)
+        for with_frozen, with_empty in itertools.product((False, True), repeat=2):
+            if (dealt := dealer.deal_all(with_frozen, with_empty)) is not None:
+                return joined(save, dealt)
+    raise save.folder.refuse(
+        "at ZeRO stage 0 its optimizers' entries have numbers and no names, and nothing proves "
+        "which parameters they belong to. Resume on the layout that saved it, and save again with "
+        "paraminit.save, which stores names."
+    )
+
+
+class _Dealer:
+    def __init__(self, save: ZeroSave, live: LiveOptimizer) -> None:
+        self._save, self._live, self._groups = save, live, groups_of(save)
+        self._shards, self._members = save.shards(), live.members()
+        self._first_names = {w.identity: name for name, w in reversed(live.parameters.items())}
+        numbers = {id(group): at for at, group in enumerate(live.optimizer.param_groups)}
+        self._live_groups = {m.name: numbers[id(s.group)] for s in live.slots for m in s.members}
+        ranks = range(save.folder.degrees.model)
+        self._buffers = {name for rank in ranks for name in save.folder.model(rank)["buffer_names"]}
+        self._optimizer = functools.cache(self._read_optimizer)
+        self._with_frozen = self._with_empty = False
+
+    def deal_all(self, with_frozen: bool, with_empty: bool) -> Dealt | None:
+        """The arguments say whether the optimizers list such parameters too."""
+        self._with_frozen, self._with_empty = with_frozen, with_empty
+        if self._save.layers:
+            if not zero_splits.tied_layers(self._live.model) and self._has_equal_layers():
+                return None
+            ranks = range(self._save.folder.degrees.tensor)
+            results = [self._deal_stages(0, rank, self._layers(rank)) for rank in ranks]
+        else:
+            results = [self._deal(self._optimizer(*file), held) for file, held in self._ranks()]
+        dealt: Dealt = {}
+        for result in results:
+            if result is None:
+                return None
+            dealt = result | dealt
+        return dealt
+
+    def _ranks(self) -> Iterator[tuple[tuple[Any, ...], Shards]]:
+        """Each optimizer's file, with what its rank held."""
+        folder, experts = self._save.folder, self._save.experts
+        tensor, degree = folder.degrees.tensor, experts.degree_at_stage_0() if experts else 1
+        for model_rank in range(folder.degrees.model):
+            stage, rank = divmod(model_rank, tensor)
+            yield (Kind.MODEL, 0, model_rank), self._held(stage, rank, rank % degree, degree)
+            for at in range(rank, degree if experts else 0, tensor):
+                yield (Kind.EXPERT_OPTIMIZER, at, model_rank), self._held(stage, rank, at, degree)
+
+    def _held(self, stage: int, rank: int, expert_rank: int, degree: int) -> Shards:
+        experts, of_stage = self._save.experts, [key for key in self._shards if key.stage == stage]
+        dense = [key for key in of_stage if key.rank == rank and not experts.has(key.name)]
+        place: dict[ShardKey, int] = {key: number for number, key in enumerate(dense)}
+
+        @functools.cache
+        def last_with(prefix: str) -> int:
+            return max(place[key] for key in dense if key.name.startswith(prefix))
+
+        for key in (key for key in of_stage if experts.has(key.name)):
+            if experts.is_held_by(key, expert_rank, degree):
+                place[key] = last_with(experts.comes_after(key.name))
+        return {key: self._shards[key] for key in sorted(place, key=place.__getitem__)}
+
+    def _layers(self, rank: int) -> list[tuple[bool, dict[str, Source]]]:
+        """In order, whether each layer is tied, and its tensors. A tied one may have no file."""
+        tied = zero_splits.tied_layers(self._live.model)
+        modules: dict[str, dict[str, Source]] = {}
+        for key, shard in self._shards.items():
+            if key.rank == rank:
+                layer = layer_of(key.name)
+                module = tied.get(int(layer[:-1]), layer)
+                name = module + key.name.removeprefix(layer)
+                modules.setdefault(module, {}).setdefault(name, shard)
+        numbers = {int(layer_of(key.name)[:-1]) for key in self._shards} | tied.keys()
+        return [(at in tied, modules.get(tied.get(at, f"{at}."), {})) for at in sorted(numbers)]
+
+    def _has_equal_layers(self) -> bool:
+        """Those are tied, and come first in their stages. Only a live pipeline can say so."""
+        matrices = [s for key, s in self._shards.items() if len(s.shape) > 1 and not key.rank]
+        return len({(each.shape, sample(each)) for each in matrices}) < len(matrices)
+
+    def _deal_stages(
+        self, stage: int, rank: int, layers: list[tuple[bool, dict[str, Source]]]
+    ) -> Dealt | None:
+        degrees = self._save.folder.degrees
+        if stage == degrees.stages:
+            return None if layers else {}
+        saved = self._optimizer(Kind.MODEL, 0, stage * degrees.tensor + rank)
+        for end in range(len(layers) + 1):
+            in_order = sorted(layers[:end], key=lambda layer: not layer[0])  # tied modules first
+            held = {ShardKey(n, stage, rank): s for _, own in in_order for n, s in own.items()}
+            if (dealt := self._deal(saved, held)) is not None:
+                if (rest := self._deal_stages(stage + 1, rank, layers[end:])) is not None:
+                    return dealt | rest
+        return None
+
+    def _read_optimizer(self, kind: Kind, *numbers: int) -> SavedOptimizer:
+        folder = self._save.folder
+        return numbered(str(folder.path), "", folder.load(kind, *numbers)["optimizer"])
+
+    def _deal(self, saved: SavedOptimizer, held: Shards) -> Dealt | None:
+        held = {key: shard for key, shard in held.items() if self._is_listed(key, shard)}
+        entries = list(saved.parameters.values())
+        if saved.is_flat:
+            sizes = [sum(each.master.shape.numel() for each in entries if each.master)]
+            adds_up = sizes == [sum(shard.shape.numel() for shard in held.values())]
+        else:
+            adds_up = len(entries) == len(held)
+        is_proved = all(entry.master is not None for entry in entries)
+        if not adds_up or not (is_proved or self._is_in_model_order()):
+            return None
+        has_same_groups = len(saved.groups) == len(self._live.optimizer.param_groups)
+        dealt = self._deal_in_order(saved, held, self._live_groups) if has_same_groups else None
+        return self._deal_in_order(saved, held, {}) if dealt is None else dealt
+
+    def _deal_in_order(
+        self, saved: SavedOptimizer, held: Shards, known_groups: dict[str, int]
+    ) -> Dealt | None:
+        queues: list[list[SavedParameter]] = [[] for _ in saved.groups]
+        for entry in saved.parameters.values():
+            queues[entry.group].append(entry)
+        numbers, positions, dealt = self._groups.add(saved.groups), [0] * len(queues), {}
+        has_expert_groups = any(group.get("moe") for group in saved.groups)
+        for key, shard in held.items():
+            known = known_groups.get(self._save.joiner.unmodified.name(key.name) or "")
+            is_expert = has_expert_groups and self._save.experts.has(key.name)
+            fitting = [
+                (group, head)
+                for group, queue in enumerate(queues)
+                if known in (None, group) and is_expert == bool(saved.groups[group].get("moe"))
+                if (head := _next_entry(queue, positions[group], shard, saved.is_flat))
+            ]
+            if len(fitting) != 1:
+                return None
+            ((group, own),) = fitting
+            positions[group] += shard.shape.numel() if saved.is_flat else 1
+            is_by_rank = not is_element_wise(own.state, functools.partial(_is_like, shard))
+            if shard.shape.numel():
+                dealt[key] = SavedParameter(numbers[group], own.state, own.master, is_by_rank)
+        return dealt
+
+    def _is_listed(self, key: ShardKey, shard: Source) -> bool:
+        """A parameter that this rank lacks, such as another stage's, is taken to be trained."""
+        name = self._save.joiner.unmodified.name(key.name)
+        if name is None or key.name in self._buffers or name.endswith("_extra_state"):
+            return False
+        if not (shard.shape.numel() or self._with_empty):
+            return False
+        if (whole := self._live.parameters.get(name)) is None:
+            return True
+        is_first_name = self._first_names[whole.identity] == name
+        return is_first_name and (whole.like.requires_grad or self._with_frozen)
+
+    def _is_in_model_order(self) -> bool:
+        position = {name: number for number, name in enumerate(self._live.parameters)}
+        groups: dict[int, list[int]] = {}
+        for name, number in self._live_groups.items():
+            groups.setdefault(number, []).append(position[name])
+        return all(group == sorted(group) for group in groups.values())
+
+
+def _next_entry(
+    queue: list[SavedParameter], position: int, shard: Source, is_flat: bool
+) -> SavedParameter | None:
+    """The group's entry at `position`, if that can be the shard's. A flat one counts elements."""
+    if is_flat and queue and (flat := queue[0]).master:
+        view = View.contiguous(shard.shape)._replace(offset=position)
+        if position + view.numel > flat.master.shape.numel():
+            return None
+        parts = map_leaves((flat.state, flat.master), functools.partial(_window, view))
+        entry = SavedParameter(flat.group, *parts)
+    elif position < len(queue):
+        entry = queue[position]
+    else:
+        return None
+    if entry.master is not None:
+        return entry if is_rounded_copy(shard, entry.master) else None
+    shapes = entry.shapes() - {()}
+    return entry if len(shapes) != 1 or shard.shape in shapes else None
+
+
+def _window(view: View, value: Any) -> Any:
+    return Window(value, view) if is_source(value) else value
+
+
+def _is_like(shard: Source, value: Any) -> bool:
+    return is_source(value) and value.shape == shard.shape

@@ -1,0 +1,82 @@
+"""Undo the names and the packing that AutoEP gives to a mixture-of-experts layer.
+
+AutoEP puts a layer of its own in the place of the model's. The router's tensors move to
+`router.gate`, the experts' fused `gate_up_proj` is cut into `w1` and `w3`, and `down_proj` becomes
+`w2`. The save has the old names only where the config changed them. All of DeepSpeed's presets have
+the same ones, apart from the shared expert's.
+"""
+
+from typing import Any
+
+import torch
+
+from paraminit.tape import Source
+from paraminit.weights.boxes import whole
+from paraminit.weights.chunks import Chunked, Piece
+from paraminit.weights.zero.folder import Folder
+
+
+class Unmodified:
+    def __init__(self, folder: Folder, layers: list[dict[str, Any]]) -> None:
+        self._folder, self._renamed, self._aliases = folder, dict[str, str](), list[str]()
+        self._second_halves: dict[str, str] = {}
+        for layer in layers:
+            self._add(f"{layer['module_path']}." if layer["module_path"] else "")
+
+    def name(self, name: str) -> str | None:
+        """None for the second name that AutoEP gives to its router."""
+        if name.startswith(tuple(self._aliases)):
+            return None
+        old = next((old for old in self._renamed if name.startswith(old)), None)
+        return name if old is None else self._renamed[old] + name.removeprefix(old)
+
+    def tensors(self, wholes: dict[str, Source]) -> dict[str, Source]:
+        if not self._renamed:
+            return wholes
+        found = {}
+        for name, source in wholes.items():
+            if name in self._second_halves:
+                source = self._fused(name, source, wholes.get(self._second_halves[name]))
+            if (new := self.name(name)) and name not in self._second_halves.values():
+                found[new] = source
+        return found
+
+    def _add(self, layer: str) -> None:
+        config = self._folder.first["ds_config"].get("expert_parallel", {})
+        router = layer + (config.get("router_pattern") or "gate")
+        experts = layer + (config.get("expert_pattern") or "experts")
+        gate_up = config.get("expert_w1") or "gate_up_proj"
+        # Only Qwen's presets have a gate for the shared expert, and they say `shared_expert`.
+        has_gate = f"{layer}shared_experts_gate.weight" in self._folder.first["module"]
+        shared = config.get("shared_experts_pattern") or f"shared_expert{'' if has_gate else 's'}"
+        shared_gate = config.get("shared_experts_gate_pattern") or "shared_expert_gate"
+        self._renamed |= {
+            f"{layer}router.gate.": f"{router}.",
+            f"{layer}router.": f"{router}.",
+            f"{layer}experts.w1": f"{experts}.{gate_up}",
+            f"{layer}experts.w2": f"{experts}.{config.get('expert_w2') or 'down_proj'}",
+            f"{layer}experts.w3": f"{experts}.{config.get('expert_w3') or gate_up}",
+            f"{layer}shared_experts.": f"{layer}{shared}.",
+            f"{layer}shared_experts_gate.": f"{layer}{shared_gate}.",
+        }
+        if not config.get("expert_w3"):
+            self._second_halves[f"{layer}experts.w1"] = f"{layer}experts.w3"
+        for name in self._folder.first["module"]:
+            child, _, rest = name.removeprefix(layer).partition(".")
+            if name.startswith(layer) and rest == "gate.weight" and child not in _CHILDREN:
+                self._aliases.append(f"{layer}{child}.")
+
+    def _fused(self, name: str, gate: Source, up: Source | None) -> Source:
+        if up is None:
+            raise self._folder.refuse(f"it has {name} without w3, and the model has both in one.")
+        experts, rows, columns = gate.shape
+        first, _, last = whole(gate.shape)
+        halves = [
+            Piece((first, slice(start, start + rows), last), half)
+            for start, half in ((0, gate), (rows, up))
+        ]
+        shape = torch.Size([experts, 2 * rows, columns])
+        return Chunked(self._folder.path, name, shape, gate.dtype, halves)
+
+
+_CHILDREN = ("router", "shared_experts")

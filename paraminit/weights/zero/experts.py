@@ -1,0 +1,160 @@
+"""The experts of `deepspeed.moe.layer.MoE` and of AutoEP: who held which, and their files.
+
+Below stage 3, each expert has a file of its own, under its number in the whole layer. The optimizer
+knows only the experts of its own rank. A `MoE` layer numbers those from zero on every rank, and
+AutoEP stacks them into three tensors, `w1`, `w2` and `w3`.
+"""
+
+import itertools
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from paraminit.tape import Source
+from paraminit.tape.geometry import View
+from paraminit.weights.boxes import whole
+from paraminit.weights.chunks import Chunked, Piece
+from paraminit.weights.inert import Stored
+from paraminit.weights.zero.folder import Folder, Kind
+from paraminit.weights.zero.shards import ShardKey
+
+_OF_MOE = re.compile(r"(.*\bdeepspeed_moe\.)experts\.deepspeed_experts\.(\d+)\.(.+)")
+_GROUP = re.compile(r"ep_size_(\d+)")
+_GATE = "deepspeed_moe.gate.wg.weight"
+
+
+class Experts:
+    """False for a save that has none.
+
+    Attributes:
+        autoep: What the save says of each AutoEP layer.
+        maps: The affine map of each of AutoEP's stacked tensors, over the expert-parallel ranks.
+        files: For each tensor that `stored` has given, its files' names. A stack has one a row.
+    """
+
+    def __init__(self, folder: Folder) -> None:
+        self._folder, first = folder, folder.first
+        self.autoep: list[dict[str, Any]] = (
+            first.get("ds_autoep_layers") or first.get("autoep_layers") or []
+        )
+        self.maps = {
+            name: stored
+            for layer in self.autoep
+            for name, stored in layer["affine_maps"]["params"].items()
+        }
+        self.files: dict[ShardKey, list[str]] = {}
+        self._expected: set[tuple[int, ...]] = set()
+        # A script may keep a "num_experts" of its own in the client's state.
+        self._has_moe = any(name.endswith(_GATE) for name in first.get("module") or ())
+        self._counts: dict[str, int] = {}
+        if not (self or folder.files[Kind.EXPERT]):
+            return
+        for model_rank in range(folder.degrees.model):
+            for name, gate in (folder.model(model_rank)["module"] or {}).items():
+                if name.endswith(_GATE):
+                    self._counts[name.removesuffix("gate.wg.weight")] = gate.view.shape[0]
+        self._has_moe = bool(self._counts)
+        if self._has_moe and (folder.degrees.tensor > 1 or self.autoep):
+            raise folder.refuse(
+                "it has MoE layers beside tensor parallelism or AutoEP, and does not say which "
+                "ranks held which of their experts. Load it with DeepSpeed, and save the model."
+            )
+
+    def __bool__(self) -> bool:
+        return bool(self.autoep) or self._has_moe
+
+    def has(self, name: str) -> bool:
+        return name in self.maps or (self._has_moe and bool(_OF_MOE.fullmatch(name)))
+
+    def key(self, stage: int, rank: int, ranks: int, name: str) -> ShardKey:
+        """For a tensor that the optimizer of expert-parallel `rank` out of `ranks` calls `name`."""
+        if name in self.maps:
+            return ShardKey(name, stage, rank)
+        if not (match := _OF_MOE.fullmatch(name)):
+            raise self._folder.refuse(f"{name} is in one optimizer group with experts.")
+        number = rank * self._counts[match[1]] // ranks + int(match[2])
+        return ShardKey(f"{match[1]}experts.deepspeed_experts.{number}.{match[3]}", stage, 0)
+
+    def degree_at_stage_0(self) -> int:
+        """The number of expert-parallel ranks, each of which has saved its own optimizer."""
+        own = self._folder.first["optimizer"]
+        names = (each.get("name") for each in own.get("optimizer_state_dict", own)["param_groups"])
+        stated = {int(match[1]) for name in names if (match := _GROUP.fullmatch(str(name)))}
+        stated |= {layer["ep_size"] for layer in self.autoep}
+        files = self._folder.files[Kind.EXPERT_OPTIMIZER]
+        return max(stated or {1 + rank for rank, _ in files}, default=1)
+
+    def is_held_by(self, key: ShardKey, rank: int, ranks: int) -> bool:
+        if match := _OF_MOE.fullmatch(key.name):
+            return int(match[2]) * ranks // self._counts[match[1]] == rank
+        return key.rank == rank
+
+    def comes_after(self, name: str) -> str:
+        """How the names begin that come just before this expert's in the model: its router's."""
+        if match := _OF_MOE.fullmatch(name):
+            return f"{match[1]}gate."
+        return name.rpartition("experts.")[0] + "router."
+
+    def holders(self, stage: int, copies: int) -> list[tuple[tuple[int, int], ...]]:
+        """For each expert-parallel rank, the `copies` ranks that have its experts.
+
+        Each is given by the two numbers in the name of its optimizer's file.
+        """
+        _, tensor, data = self._folder.degrees
+        ranks = [*itertools.product(range(data), range(stage * tensor, (stage + 1) * tensor))]
+        degree = len(ranks) // copies
+        if (self._folder.first.get("ds_config") or {}).get("use_data_before_expert_parallelism"):
+            return [tuple(ranks[at * copies : (at + 1) * copies]) for at in range(degree)]
+        return [tuple(ranks[at::degree]) for at in range(degree)]
+
+    def stored(self) -> dict[ShardKey, Source]:
+        """What the experts' own files hold. Stage 3 has no such files."""
+        found: dict[ShardKey, Source] = {}
+        if not self._folder.is_stage_3:
+            for stage in range(self._folder.degrees.stages if self._has_moe else 0):
+                found.update(self._of_moe(stage))
+            for layer in self.autoep:
+                for held in layer["expert_placement"]["ranks"]:
+                    found.update(self._of_autoep(layer, held["rank"], held["experts"]))
+        self._folder.check_no_others(Kind.EXPERT, self._expected)
+        return found
+
+    def _of_moe(self, stage: int) -> Iterator[tuple[ShardKey, Source]]:
+        gates = [name for name in self._folder.model(stage)["module"] if name.endswith(_GATE)]
+        for layer, gate in enumerate(gates):
+            prefix = gate.removesuffix("gate.wg.weight")
+            for expert in range(self._counts[prefix]):
+                file_name, state = self._load(layer, expert, stage)
+                for name, value in state.items():
+                    name = name.removeprefix(".")  # where the layer is the whole model
+                    if not name.startswith(f"{prefix}experts.deepspeed_experts.{expert}."):
+                        raise self._folder.foreign(file_name, f"it holds {name}")
+                    if isinstance(value, Stored):
+                        self.files[key := ShardKey(name, stage, 0)] = [file_name]
+                        yield key, value.source()
+
+    def _of_autoep(
+        self, layer: dict[str, Any], rank: int, experts: list[int]
+    ) -> Iterator[tuple[ShardKey, Source]]:
+        folder, model_rank = self._folder, rank % self._folder.degrees.tensor
+        files = [self._load(layer["moe_layer_id"], expert, model_rank) for expert in experts]
+        for name, stored in layer["affine_maps"]["params"].items():
+            _, *shape = stored["logical_shape"]
+            pieces = []
+            for row, (expert, (file_name, state)) in enumerate(zip(experts, files, strict=True)):
+                value = state.get(f"{name}.{expert}")
+                if not isinstance(value, Stored) or list(value.view.shape) != shape:
+                    raise folder.foreign(file_name, f"it has no {name}.{expert} of shape {shape}")
+                view = View((1, *shape), (0, *value.view.strides), value.view.offset)
+                box = (slice(row, row + 1), *whole(shape))
+                pieces.append(Piece(box, value._replace(view=view).source()))
+            self.files[key := ShardKey(name, 0, rank)] = [file_name for file_name, _ in files]
+            size = torch.Size([len(experts), *shape])
+            yield key, Chunked(folder.path, name, size, pieces[0].source.dtype, pieces)
+
+    def _load(self, *numbers: int) -> tuple[str, dict[str, Any]]:
+        self._expected.add(numbers)
+        name = self._folder.file(Kind.EXPERT, *numbers).path.name
+        return name, self._folder.load(Kind.EXPERT, *numbers)

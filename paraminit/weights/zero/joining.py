@@ -1,0 +1,171 @@
+"""From the shards that the ranks held to whole tensors, under the unmodified model's names.
+
+AutoTP and AutoEP store an affine map for each parameter. A script that passes `mpu=` has split its
+model itself, and nothing in the files says how. Such a tensor stays `Unjoined` until a model does.
+"""
+
+import math
+import re
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from paraminit._compat import torch_ops, zero_layouts
+from paraminit.tape import Source
+from paraminit.tape.geometry import View
+from paraminit.weights import affine
+from paraminit.weights.affine import Regions
+from paraminit.weights.checkpoint import refuse
+from paraminit.weights.compared import Compared, Unreadable
+from paraminit.weights.splits import Split, held_boxes
+from paraminit.weights.zero.autoep import Unmodified
+from paraminit.weights.zero.experts import Experts
+from paraminit.weights.zero.folder import Folder
+from paraminit.weights.zero.layers import TIED
+from paraminit.weights.zero.shards import ShardKey, first_values, from_regions
+
+# Tied weights take the same steps on each stage, but at other places in a vectorized loop.
+_ROUNDING = 1e-3
+
+
+class Unjoined(Unreadable):
+    """Each tensor-parallel rank's tensor of one name. They may be shards, or copies."""
+
+    def __init__(self, folder: Path, name: str, shards: Sequence[Source]) -> None:
+        self._folder, self._name, self.shards = folder, name, shards
+        super().__init__(str(self._refuse("only a model can say how they join")))
+        self.dtype = shards[0].dtype
+
+    def joined(self, shape: torch.Size, parameter: torch.Tensor) -> Source:
+        """For a `parameter` of the whole `shape`, which has Megatron's marks if it is split."""
+        first, ranks = self.shards[0], len(self.shards)
+        if not zero_layouts.is_marked_as_split(parameter):
+            if any(shard.shape != shape for shard in self.shards):
+                raise self._refuse(f"the model's {tuple(shape)} has no marks")
+            complaint = self._refuse("they differ, though the model's has no marks")
+            return Compared(list(self.shards), first.dtype, str(complaint))
+        dim, stride = zero_layouts.marked_cut(parameter)
+        if dim not in range(len(shape)) or not stride:
+            raise self._refuse("the model's lacks partition_dim or partition_stride")
+        expected = list(shape)
+        expected[dim] //= ranks
+        if shape[dim] % (ranks * stride) or any(list(s.shape) != expected for s in self.shards):
+            raise self._refuse(f"along partition_dim={dim} they do not make {tuple(shape)}")
+        shards, local = [], View.contiguous(expected)
+        for rank, shard in enumerate(self.shards):
+            boxes = held_boxes(shape, expected, [Split(dim, stride, ranks, rank)])
+            parts = [affine.Part(box, local.box(within)) for box, within in boxes]
+            shards.append((Regions(tuple(shape), parts), shard))
+        return from_regions(self._folder, self._name, shards)
+
+    def _refuse(self, cause: str) -> Exception:
+        return refuse(
+            self._folder,
+            f"{len(self.shards)} tensor-parallel ranks each saved {self._name} in the shape "
+            f"{tuple(self.shards[0].shape)}, and {cause}. Load it into the whole model, with "
+            "tensor_model_parallel, partition_dim and partition_stride on each split parameter.",
+        )
+
+
+class Joiner:
+    """Joins weights, master weights and moments alike."""
+
+    def __init__(self, folder: Folder, experts: Experts) -> None:
+        self._folder, self._experts = folder, experts
+        self.unmodified = Unmodified(folder, experts.autoep)
+        info = folder.first.get("universal_checkpoint_info") or {}
+        self._maps = info.get("affine_map", {}).get("params", {})
+        self._unsupported = info.get("autotp_unsupported_parameter_patterns", {})
+        self._buffers = set(folder.first["buffer_names"])
+
+    def join(self, shards: Mapping[ShardKey, Source]) -> dict[str, Source]:
+        by_name: dict[str, dict[int, dict[int, Source]]] = defaultdict(lambda: defaultdict(dict))
+        for key, shard in shards.items():
+            by_name[key.name][key.stage][key.rank] = shard
+        wholes = {name: self._of_stages(name, stages) for name, stages in by_name.items()}
+        return self.unmodified.tensors(wholes)
+
+    def is_second_name(self, name: str) -> bool:
+        """Whether AutoTP has passed over `name`, as it does with a tied parameter's later names."""
+        is_known = {_pattern(name)} & (self._maps.keys() | self._unsupported.keys())
+        is_of_autotp = self._maps and self._folder.degrees.tensor > 1
+        return bool(is_of_autotp) and not (
+            is_known or name in self._buffers or self._experts.has(name)
+        )
+
+    def _of_stages(self, name: str, stages: dict[int, dict[int, Source]]) -> Source:
+        (stage, first), *others = stages.items()
+        if others and not name.startswith(TIED):
+            raise self._folder.refuse(
+                f"several pipeline stages saved a tensor called {name}, and nothing says where "
+                "each belongs in the whole model. Load it with the code that saved it."
+            )
+        if any(not _are_close(first[0], other[0]) for _, other in others):
+            return self._unreadable(
+                f"the stages have different values for {name}, so the whole model has none. "
+                "DeepSpeed keeps equal only those that a TiedLayerSpec has in tied_weight_attr."
+            )
+        return self._of_ranks(name, stage, first)
+
+    def _of_ranks(self, name: str, stage: int, shards: dict[int, Source]) -> Source:
+        folder, ranks = self._folder, self._folder.degrees.tensor
+        if name in self._experts.maps:
+            return self._by_map(name, self._experts.maps[name], shards)
+        if ranks == 1:
+            return shards[0]
+        if stored := self._maps.get(_pattern(name)):
+            return self._by_map(name, stored, shards)
+        if lacking := set(range(ranks)) - shards.keys():
+            rank = f"tensor-parallel rank {min(lacking)} of stage {stage}"
+            return self._unreadable(f"{rank} has no {name}, so its files are from another save.")
+        if reason := self._unsupported.get(_pattern(name)):
+            return self._unreadable(f"DeepSpeed cannot say how {name} is split: {reason}")
+        in_order = [shards[rank] for rank in range(ranks)]
+        if self._maps and name in self._buffers and len({each.shape for each in in_order}) == 1:
+            cause = f"its tensor-parallel ranks have different values for the buffer {name}."
+            return Compared(in_order, in_order[0].dtype, str(folder.refuse(cause)))
+        return Unjoined(folder.path, name, in_order)
+
+    def _by_map(self, name: str, stored: Mapping[str, Any], shards: dict[int, Source]) -> Source:
+        """An optimizer leaves out an empty shard, as when there are fewer heads than ranks."""
+        placed, dims = [], len(next(iter(shards.values())).shape)
+        for rank in sorted(map(int, stored["ranks"])):
+            expected = _with_dims(affine.shard_shape(stored, rank), dims)
+            found = tuple(shards[rank].shape) if rank in shards else None
+            if not expected.numel():
+                continue
+            if found != expected:
+                raise self._folder.refuse(
+                    f"its map gives rank {rank} a shard of {name} in the shape {tuple(expected)}, "
+                    f"and its files have {found}. They are from different saves, or the layer is "
+                    "a Conv1D, which AutoTP does not cut as its map says."
+                )
+            shape = _with_dims(stored["logical_shape"], dims)
+            placed.append((Regions.of_map(stored, rank, shape), shards[rank]))
+        if any(part.scale != 1 for regions, _ in placed for part in regions.parts):
+            return self._unreadable(f"AutoTP has scaled {name}, which cannot be undone exactly.")
+        return from_regions(self._folder.path, name, placed)
+
+    def _unreadable(self, cause: str) -> Source:
+        return Unreadable(str(self._folder.refuse(cause)))
+
+
+def _pattern(name: str) -> str:
+    return f"^{re.escape(name)}$"
+
+
+def _with_dims(shape: Sequence[int], dims: int) -> torch.Size:
+    """A map may divide a tensor's rows, such as into (3, heads) for a fused projection."""
+    extra = len(shape) - dims
+    return torch.Size([math.prod(shape[: extra + 1]), *shape[extra + 1 :]] if extra > 0 else shape)
+
+
+def _are_close(first: Source, second: Source) -> bool:
+    if first.shape != second.shape:
+        return False
+    with torch_ops.plain_torch():
+        one, other = first_values(first).double(), first_values(second).double()
+        return not bool((one - other).norm() > _ROUNDING * one.norm())

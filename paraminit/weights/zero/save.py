@@ -1,0 +1,169 @@
+"""One save as a `Checkpoint`: the model's own tensors, with the master weights in their place."""
+
+import functools
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+from paraminit.tape import Source
+from paraminit.tape.geometry import View
+from paraminit.weights import nesting
+from paraminit.weights.boxes import whole
+from paraminit.weights.checkpoint import Checkpoint
+from paraminit.weights.inert import Stored
+from paraminit.weights.torch_files import from_inert
+from paraminit.weights.zero.experts import Experts
+from paraminit.weights.zero.folder import Folder, Kind, expecting_zero
+from paraminit.weights.zero.joining import Joiner
+from paraminit.weights.zero.layers import TIED, Layers
+from paraminit.weights.zero.partitions import Partitions
+from paraminit.weights.zero.shards import ShardKey, Window, is_rounded_copy
+
+
+def open_zero(folder: Path) -> Checkpoint:
+    with expecting_zero(folder):
+        return ZeroSave(folder).checkpoint()
+
+
+class ZeroSave:
+    """One tag's folder. `model` is the first rank's model file. Use it in `expecting_zero`."""
+
+    def __init__(self, path: Path) -> None:
+        self.folder = folder = Folder(path)
+        self.model, self.is_stage_3 = folder.first, folder.is_stage_3
+        self.has_optimizer_files = folder.has_optimizer_files
+        self.experts = Experts(folder)
+        self.partitions = Partitions(folder, self.experts)
+        self.joiner = Joiner(folder, self.experts)
+
+    @property
+    def is_split(self) -> bool:
+        """Whether the ranks held different tensors, apart from ZeRO's partitions."""
+        return self.folder.degrees.model > 1 or bool(self.experts) or self.folder.is_pipeline
+
+    @functools.cached_property
+    def layers(self) -> Layers | None:
+        if self.folder.is_pipeline:
+            return Layers(self.folder)
+        self.folder.check_no_others(Kind.LAYER, set())
+        return None
+
+    def checkpoint(self) -> Checkpoint:
+        folder = self.folder
+        checkpoint = Checkpoint(str(folder.path), {})
+        for rank in range(0, folder.degrees.model, folder.degrees.tensor):
+            module = folder.model(rank)["module"] or {}
+            checkpoint.versions = (checkpoint.versions or {}) | nesting.versions(module)
+            if own := from_inert(checkpoint.label, module):
+                checkpoint.extra_state |= own.extra_state
+        masters: dict[ShardKey, Source] = {}
+        if self.has_optimizer_files or self.is_stage_3:
+            masters = {master.key: master.source for master in self.partitions.masters()}
+        elif self.model.get("param_shapes"):
+            checkpoint.notes.append(
+                f"{folder.path.name} has no optimizer files, so its weights are the model's own "
+                "and not the float32 master copy."
+            )
+        if self.layers:
+            self.layers.name_tied(masters)
+            checkpoint.tied = self.layers.tied
+            checkpoint.may_lack_files = self.layers.may_lack_files()
+        shards = self.shards()
+        if self.layers:  # the masters show which stage each layer was on
+            stages = {key.name: key.stage for key in masters if not key.name.startswith(TIED)}
+            shards = {k._replace(stage=stages.get(k.name, k.stage)): s for k, s in shards.items()}
+        if self.is_split:
+            self._check_is_one_save(shards, masters)
+        shared = self._second_names(shards, has_masters=bool(masters))
+        shards = {key: shard for key, shard in shards.items() if key.name not in shared}
+        tensors = checkpoint.tensors = self.joiner.join(shards | masters)
+        for pair in shared.items():
+            name, other = map(self.joiner.unmodified.name, pair)
+            if name and other in tensors:
+                tensors[name] = tensors[other]
+        return checkpoint
+
+    def shards(self) -> dict[ShardKey, Source]:
+        """The tensors outside the optimizer's files, with each rank's in the model's order."""
+        folder = self.folder
+        data_ranks = folder.degrees.data if self.is_stage_3 else 1
+        for rank in range(folder.degrees.model):
+            folder.model(rank)
+        expected: set[tuple[int, ...]] = {
+            (at, rank) for at in range(data_ranks) for rank in range(folder.degrees.model)
+        }
+        if self.is_stage_3 and not self.is_split:  # its optimizer's files say how many ranks saved
+            expected = {numbers for numbers in folder.files[Kind.MODEL] if not numbers[1]}
+        folder.check_no_others(Kind.MODEL, expected)
+        if self.layers:
+            return self.layers.tensors
+        return dict(self._in_model_files()) | self.experts.stored()
+
+    def _in_model_files(self) -> Iterator[tuple[ShardKey, Source]]:
+        for model_rank in range(self.folder.degrees.model):
+            model = self.folder.model(model_rank)
+            place, buffers = (
+                divmod(model_rank, self.folder.degrees.tensor),
+                {*model["buffer_names"]},
+            )
+            for name, value in model["module"].items():
+                is_whole = name in buffers or nesting.is_extra_state(name) or not self.is_stage_3
+                if isinstance(value, Stored) and is_whole:
+                    yield ShardKey(name, *place), value.source()
+            if self.is_stage_3:
+                for name, source in self.partitions.frozen_at_stage_3(model_rank):
+                    yield ShardKey(name, *place), source
+
+    def _second_names(self, shards: Mapping[ShardKey, Source], has_masters: bool) -> dict[str, str]:
+        """For each later name of a tied parameter, the first, which has the masters and a map."""
+        if has_masters and not self.layers:
+            known = {key.name for key in shards} | {
+                name for shapes in self.model["param_shapes"] for name in shapes
+            }
+            pairs = (self.model.get("shared_params") or {}).items()
+            frozen = self.model.get("frozen_param_shapes") or {}
+            return {name: other for name, other in pairs if other in known or other in frozen}
+        found = {}
+        for name in filter(self.joiner.is_second_name, {key.name: None for key in shards}):
+            own = [key for key in shards if key.name == name]
+            for other in (key.name for key in shards if not self.joiner.is_second_name(key.name)):
+                if all(is_rounded_copy(shards[k], shards.get(k._replace(name=other))) for k in own):
+                    found[name] = other
+                    break
+        return found
+
+    def _check_is_one_save(
+        self, shards: Mapping[ShardKey, Source], masters: Mapping[ShardKey, Source]
+    ) -> None:
+        """An expert's or a layer's file has no step in it, so a few of its values are compared.
+
+        That is done with its last trained tensor. An embedding, which often comes first, has rows
+        that no step changes.
+        """
+        named = self.layers.files if self.layers else self.experts.files
+        files = {(key.name, key.rank): names for key, names in named.items()}
+        pairs: dict[str, tuple[str, Source, Source]] = {}
+        for key, own in shards.items():
+            if (master := masters.get(key)) is None or not own.shape.numel():
+                continue
+            if key.name.startswith(TIED):  # `Layers` has found these by their values
+                continue
+            rank = key.stage * self.folder.degrees.tensor + key.rank
+            names = files.get((key.name, key.rank)) or [
+                self.folder.file(Kind.MODEL, 0, rank).path.name
+            ]
+            if own.shape != master.shape:
+                raise self.folder.foreign(names[0], f"its {key.name} is {tuple(own.shape)}")
+            for row, name in enumerate(names):
+                pair = (own, master) if len(names) == 1 else (_row(own, row), _row(master, row))
+                pairs[name] = key.name, *pair
+        for name, (tensor, own, master) in pairs.items():
+            if not is_rounded_copy(own, master):
+                raise self.folder.refuse(
+                    f"{tensor} in {name} is not what the optimizer's files have for it, so these "
+                    "files are from different saves. Copy them again."
+                )
+
+
+def _row(source: Source, row: int) -> Source:
+    box = (slice(row, row + 1), *whole(source.shape[1:]))
+    return Window(source, View.contiguous(source.shape).box(box))

@@ -1,0 +1,105 @@
+"""What one rank held of a tensor, and sources that are made of such parts."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+from paraminit._compat import torch_ops
+from paraminit.tape import Region, Source
+from paraminit.tape.geometry import View
+from paraminit.weights.affine import Regions
+from paraminit.weights.boxes import box_at, boxes_of_range
+from paraminit.weights.checkpoint import refuse
+from paraminit.weights.chunks import Chunked, Piece
+from paraminit.weights.codes import read_box
+from paraminit.weights.identity import read_sample
+
+_FIRST_VALUES = 1024
+
+
+class ShardKey(NamedTuple):
+    """The tensor that the engine calls `name`, on one rank of a pipeline's `stage`.
+
+    `rank` is the expert-parallel one for AutoEP's experts, and otherwise the tensor-parallel one.
+    """
+
+    name: str
+    stage: int
+    rank: int
+
+
+class Window:
+    """The elements that `view` shows of a flattened source."""
+
+    def __init__(self, source: Source, view: View) -> None:
+        self.shape, self.dtype = torch.Size(view.shape), source.dtype
+        self._source, self._view = source, view
+
+    @property
+    def place(self) -> object:
+        place = getattr(self._source, "place", None)
+        return place and (place, self._view)
+
+    def read(self, region: Region, out: torch.Tensor) -> None:
+        view, shape = self._view.box(region), self._source.shape
+        if not view.numel:
+            return
+        if (box := _as_box(view, shape)) is not None:
+            self._source.read(box, out)
+            return
+        with torch_ops.plain_torch():
+            values = _read_range(self._source, view.offset, view.end)
+            out.copy_(values.as_strided(view.shape, view.strides))
+
+
+def _as_box(view: View, shape: torch.Size) -> Region | None:
+    """The box of a tensor of `shape` that is the same elements in the same arrangement, if any."""
+    if len(view.shape) != len(shape):
+        return None
+    strides = View.contiguous(shape).strides
+    corner = [view.offset // stride % size for size, stride in zip(shape, strides, strict=True)]
+    sides = zip(corner, view.shape, shape, view.strides, strides, strict=True)
+    is_box = all(at + n <= size and (n == 1 or own == step) for at, n, size, own, step in sides)
+    return box_at(corner, view.shape) if is_box else None
+
+
+def from_regions(folder: Path, name: str, shards: Sequence[tuple[Regions, Source]]) -> Source:
+    """The whole tensor, from each shard with the regions that it holds.
+
+    Of a box that several ranks held, the first rank's values count, as in DeepSpeed's own gather.
+    """
+    regions, first = shards[0]
+    if any(shard.dtype != first.dtype for _, shard in shards):
+        raise refuse(folder, f"the shards of {name} differ in dtype, so they are of several saves.")
+    if regions.parts == Regions.everything(regions.shape).parts and first.shape == regions.shape:
+        return first
+    pieces = [
+        Piece(part.box, Window(shard, part.view))
+        for each, shard in shards
+        for part in each.without_repeats().parts
+    ]
+    return Chunked(folder, name, torch.Size(regions.shape), first.dtype, pieces)
+
+
+def first_values(source: Source) -> torch.Tensor:
+    """A few of them, flattened."""
+    with torch_ops.plain_torch():
+        return _read_range(source, 0, min(source.shape.numel(), _FIRST_VALUES))
+
+
+def _read_range(source: Source, start: int, stop: int) -> torch.Tensor:
+    boxes = boxes_of_range(source.shape, start, stop)
+    parts = [read_box(source, box, source.dtype).flatten() for box in boxes]
+    return torch.cat(parts) if parts else torch.zeros(0, device="cpu")
+
+
+def is_rounded_copy(copy: Source, original: Source | None) -> bool:
+    """Whether a sample of `copy` has the values of `original`, in the dtype of `copy`."""
+    if original is None:
+        return False
+    return copy.shape == original.shape and (
+        read_sample(copy.shape, copy.dtype, copy.read)
+        == read_sample(copy.shape, copy.dtype, original.read)
+    )
