@@ -2,7 +2,6 @@
 
 import pytest
 import torch
-import torch.distributed as dist
 from torch.distributed.fsdp import fully_shard
 from torch.utils.data import DataLoader
 from transformers import Trainer
@@ -56,31 +55,30 @@ class SameBatches(Trainer):
         return DataLoader(self.train_dataset, 3, collate_fn=self.data_collator)
 
 
-def through_trainer(folder):
-    def losses(degree, enabled, checkpoint=None):
-        jobs.kit.forget_groups()
-        settings = {"tensor_parallel": {"autotp_size": degree}} if degree > 1 else {}
-        with script(enabled) as said:
-            output = folder / ("unused" if checkpoint else "run")
-            trainer = trainer_for(
-                Run("zero2"), folder / "base", output, SameBatches, deepspeed=settings
-            )
-            trainer.notes.is_on = False
-            _, found = train(trainer, checkpoint)
-        return found, said.restored()
-
-    expected, _ = losses(2, enabled=False)
-    checkpoint = checkpoint_in(folder / "run")
-    assert losses(2, True, checkpoint) == (expected, [])
-    found, lines = losses(1, True, checkpoint)
-    assert found == pytest.approx(expected, rel=1e-3)
-    assert dist.get_rank() or "ZeRO-2 with tensor parallelism of 2 on 2 ranks" in lines[0]
+def through_trainer(folder, degree, checkpoint=None):
+    """DeepSpeed remembers the degree that `Trainer` gave it, so each job needs new ranks."""
+    settings = {"tensor_parallel": {"autotp_size": degree}} if degree > 1 else {}
+    output = folder / ("unused" if checkpoint else "run")
+    with script(enabled=checkpoint is not None) as said:
+        job = trainer_for(Run("zero2"), folder / "base", output, SameBatches, deepspeed=settings)
+        job.notes.is_on = False
+        _, losses = train(job, checkpoint)
+    assert job.model_wrapped.mp_world_size == degree
+    return losses, said.restored()
 
 
 @pytest.mark.slow
-def test_trainer_resumes_an_autotp_run_without_autotp(tmp_path):
+def test_trainer_resumes_an_autotp_run_under_other_degrees(tmp_path):
+    def run(ranks, *arguments):
+        return run_on_gpus(ranks, through_trainer, tmp_path, *arguments, backend="nccl")[0]
+
     save_llama(tmp_path / "base")
-    run_on_gpus(2, through_trainer, tmp_path, backend="nccl")
+    (expected, _), checkpoint = run(2, 2), checkpoint_in(tmp_path / "run")
+    assert run(2, 2, checkpoint) == (expected, [])
+    for ranks, degree in ((2, 1), (4, 2)):
+        losses, lines = run(ranks, degree, checkpoint)
+        assert losses == pytest.approx(expected, rel=1e-4)
+        assert "from ZeRO-2 with tensor parallelism of 2 on 2 ranks" in lines[0]
 
 
 def with_frozen_parameters(folder, name, stage, target):
