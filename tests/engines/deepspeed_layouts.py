@@ -258,9 +258,9 @@ def rules(*rules):
 _TIED = {"tie_word_embeddings": True}
 _NO_DROPOUT = {"attn_pdrop": 0.0, "resid_pdrop": 0.0, "embd_pdrop": 0.0}
 _MIXTRAL = {"num_local_experts": 4}
-_QWEN_MOE = {"num_experts": 4, "moe_intermediate_size": 10, "shared_expert_intermediate_size": 8}
+_QWEN_MOE = {"num_experts": 4, "moe_intermediate_size": 12, "shared_expert_intermediate_size": 8}
 _DEEPSEEK = {
-    **{"n_routed_experts": 4, "moe_intermediate_size": 10, "first_k_dense_replace": 1},
+    **{"n_routed_experts": 4, "moe_intermediate_size": 12, "first_k_dense_replace": 1},
     **{"n_group": 1, "topk_group": 1, "num_key_value_heads": 4, "kv_lora_rank": 8},
     **{"q_lora_rank": 8, "qk_rope_head_dim": 4, "qk_nope_head_dim": 4, "v_head_dim": 4},
 }
