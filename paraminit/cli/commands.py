@@ -85,6 +85,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--ep", type=_count, metavar="N", help="the ranks that share out the experts")
     add("--pp", type=_count, default=1, metavar="N", help="the stages of a pipeline")
     add("--lora", type=_count, metavar="RANK", help="freeze the model, and train LoRA adapters")
+    add("--quantize", metavar="KIND", help="4-bit frozen weights: nf4, fp4, nf4-double, fp4-double")
     add("--batch", type=_count, metavar="B", help="the samples in one rank's batch")
     add("--seq", type=_count, metavar="S", help="the tokens in one sample")
     add("--inputs", metavar=_FUNCTION, help="returns one rank's batch, in place of those two")
@@ -213,6 +214,7 @@ def _plan(options: argparse.Namespace) -> Answer:
         optimizer=options.optimizer,
         device=options.device,
         pipeline_parallel=options.pp,
+        quantize=options.quantize,
     )
     if options.plot is not None:
         result.plot(options.plot)

@@ -85,7 +85,7 @@ class _Search:
         config, words = base
         weights = self.estimator.step(config).inventory.weights
         cannot_store = engine_of(config) == "fsdp1" or degrees_of(config)["tensor_parallel"] > 1
-        if cannot_store or all(weight.trained for weight in weights):
+        if cannot_store or self.estimator.quantize or all(weight.trained for weight in weights):
             return None
         changed = config.replace(storage={"dtype": "fp8"})
         try:
@@ -102,7 +102,11 @@ class _Search:
         ranks = self.world_size // self.estimator.stages
         for key, most in (("expert_parallel", ranks), ("tensor_parallel", NODE_RANKS)):
             start, degree = config, getattr(config.sharding, key)
-            most = 0 if key == "tensor_parallel" and config.storage else most
+            most = (
+                0
+                if key == "tensor_parallel" and (config.storage or self.estimator.quantize)
+                else most
+            )
             while (degree := 2 * degree) <= most:
                 changed = start.replace(sharding={key: degree})
                 try:

@@ -14,7 +14,7 @@ from torch import nn
 from paraminit import engines, tape
 from paraminit.engines.deepspeed.config import read_config
 from paraminit.modules.selector import find_blocks
-from paraminit.planner import fsdp, kernels, pipeline, replicated, splits, timeline, zero3
+from paraminit.planner import four_bit, fsdp, kernels, pipeline, replicated, splits, timeline, zero3
 from paraminit.planner.inventory import Inventory, inventory_of
 from paraminit.planner.ledger import Job, Ledger
 from paraminit.planner.repeats import EqualBlocks
@@ -57,6 +57,7 @@ class Estimator:
     # A plan from an earlier release is unpickled without these.
     plans, stages = layout.Plans(), 1
     accelerator: torch.device | None = None
+    quantize: str | None = None
 
     def __init__(
         self,
@@ -66,7 +67,9 @@ class Estimator:
         optimizer: str,
         device: str,
         stages: int,
+        quantize: str | None = None,
     ) -> None:
+        self.quantize = quantize
         self.model, self.plans, self.example_inputs = model, plans, example_inputs
         self.optimizer, self.on_cpu, self.stages = optimizer, device == "cpu", stages
         present = torch.accelerator.current_accelerator(check_available=True)
@@ -117,15 +120,17 @@ class Estimator:
         is_absent = not self.on_cpu and self.accelerator is None
         return kernels.as_on_a_gpu(notes) if is_absent else nullcontext()
 
-    def without_inputs(self) -> "Estimator":
+    def as_in_a_checkpoint(self) -> "Estimator":
+        """For the weights alone, before they are quantized."""
         other = copy.copy(self)
-        other.example_inputs, other._steps = None, {}
+        other.example_inputs, other.quantize, other._steps = None, None, {}
         return other
 
     def _trace(self, config: Config, dtype: torch.dtype | None) -> Step:
         model = lazy_copy(self.model)
         steps.apply_norms(model, config)
         steps.apply_storage(model, config)
+        four_bit.shrink(model, self.quantize, dtype)
         layers, experts = layout.shrink(model, *splits.as_recipe(model, config, self.plans))
         steps.apply_checkpointing(model, config)
         blocks = [block.module for block in find_blocks(model, config.blocks)]

@@ -8,7 +8,9 @@ from paraminit.planner.splits import degrees_of
 from paraminit.recipe.config import Config
 
 
-def notes_on(config: Config, stages: list[Ledger], engines: dict[str, Ledger]) -> list[str]:
+def notes_on(
+    config: Config, stages: list[Ledger], engines: dict[str, Ledger], quantize: str | None
+) -> list[str]:
     """`stages` are the ledgers of the config's own engine, and `engines` those that it shows."""
     number, cost = max(enumerate(stages), key=lambda pair: pair[1].reserved)
     is_traced, job = cost.timeline.activation_bytes is not None, cost.job
@@ -39,6 +41,10 @@ def notes_on(config: Config, stages: list[Ledger], engines: dict[str, Ledger]) -
         ),
         f"These DeepSpeed keys are not counted: {', '.join(job.zero.not_counted)}.": (
             bool(job.zero.not_counted)
+        ),
+        f"The {quantize} scales are whole on every rank, and count as other. The codes must be "
+        "stored in the model's dtype (bnb_4bit_quant_storage), or Accelerate leaves them whole.": (
+            quantize is not None
         ),
         **_on_precision(engines),
         "Only tensors are counted. Leave room for the runtime and its workspaces.": True,

@@ -13,7 +13,7 @@ from paraminit.build.context import InitContext
 from paraminit.collector import no_full_collections
 from paraminit.modules.selector import find_blocks
 from paraminit.parallel.plans import Patterns
-from paraminit.planner import splits
+from paraminit.planner import four_bit, splits
 from paraminit.planner.advice import suggest
 from paraminit.planner.deepspeed_files import recipe_or_deepspeed
 from paraminit.planner.estimator import Estimator, engine_of, lazy_copy
@@ -41,6 +41,7 @@ def plan(
     pipeline_parallel: int = 1,
     tp_plan: Patterns | None = None,
     ep_plan: Patterns | None = None,
+    quantize: str | None = None,
 ) -> Plan:
     """The fullest rank's memory in a training step of `prepare(model, config)`.
 
@@ -62,6 +63,8 @@ def plan(
         pipeline_parallel: The stages that the blocks and the ranks are shared out over. The
             example inputs are then one microbatch.
         tp_plan, ep_plan: As for `prepare`.
+        quantize: Plan the frozen linear layers, but for the head, in bitsandbytes' 4 bits: `"nf4"`
+            or `"fp4"`, or with double quantization `"nf4-double"` or `"fp4-double"`.
     """
     config = Config() if config is None else recipe_or_deepspeed(config)
     world_size = _read_count("world_size", world_size)
@@ -74,9 +77,11 @@ def plan(
     model = model if isinstance(model, nn.Module) else build_lazily(model)
     plans = layout.Plans(tp_plan, ep_plan)
     _check_layout(model, config, world_size, stages)
+    if quantize is not None:
+        _check_quantization(model, config, quantize := values.choice(*four_bit.KINDS)(quantize))
     if any(parameter.is_meta for parameter in model.parameters()):
         model = lazy_copy(model)  # which every engine would take
-    estimator = Estimator(model, plans, example_inputs, optimizer, device, stages)
+    estimator = Estimator(model, plans, example_inputs, optimizer, device, stages, quantize)
     with estimator.with_the_devices_kernels(set()):  # which decide what fits a budget
         config = checks.check(
             model,
@@ -95,8 +100,8 @@ def plan(
     costs = {engine: max(own, key=lambda ledger: ledger.reserved)}
     costs |= {name: estimator.cost(config, world_size, name) for name in others if name != engine}
     unstored = own
-    if config.storage:
-        unstored = estimator.without_inputs().ledgers(config.replace(storage=None), world_size)
+    if config.storage or quantize:
+        unstored = estimator.as_in_a_checkpoint().ledgers(config.replace(storage=None), world_size)
     is_over = limit is not None and costs[engine].reserved > limit
     return Plan(
         type(model).__name__,
@@ -109,7 +114,7 @@ def plan(
         costs[engine].peak_phase,
         limit,
         suggest(estimator, config, world_size, limit or 0) if is_over else None,
-        (*estimator.step(config).notes, *notes_on(config, own, costs)),
+        (*estimator.step(config).notes, *notes_on(config, own, costs, quantize)),
         functools.partial(_peak_at, estimator, config),
         degrees,
         startup_of(model, world_size, own, unstored),
@@ -149,6 +154,16 @@ def _check_layout(model: nn.Module, config: Config, world_size: int, stages: int
             f"{stages} pipeline stages cannot share {world_size} rank(s) evenly and each have one "
             f"of the {blocks} blocks. These would work: {', '.join(map(str, working))}."
         )
+
+
+def _check_quantization(model: nn.Module, config: Config, kind: str) -> None:
+    if not four_bit.layers_to_quantize(model):
+        raise ValueError(
+            f"{type(model).__name__} has no frozen linear layer to plan in {kind}. 4-bit weights "
+            "cannot be trained: freeze them and add adapters, as --lora does."
+        )
+    if config.storage or splits.degrees_of(config)["tensor_parallel"] > 1:
+        raise ValueError(f"Layers in {kind} take neither storage nor tensor parallelism.")
 
 
 def _device_type(device: str | torch.device) -> str:
