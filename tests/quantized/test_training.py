@@ -1,18 +1,23 @@
 """QLoRA on GPUs, with and without the line."""
 
 import itertools
+import runpy
+import sys
+from pathlib import Path
 
 import pytest
 import torch
 import torch.distributed as dist
+from safetensors.torch import load_file
 from torch.distributed.fsdp import fully_shard
 
 import paraminit
-from tests.gpu import run_on_gpus
+from tests.gpu import SIMULATED, run_on_gpus
 from tests.integrations.trainers.common import rank, save_llama, size_of
 from tests.quantized import jobs
 from tests.weights.deferral.common import counting_reads
 
+LAUNCH = Path(__file__).parents[2] / "launch"
 SCRIPTS = {"trainer": jobs.with_trainer, "sft": jobs.with_sft_trainer}
 ENGINES = ["fsdp2", "fsdp1", "zero3"]
 QUICK = ("trainer", "fsdp2", 2, False)
@@ -49,6 +54,23 @@ def test_the_line_changes_only_what_a_rank_reads(
 def test_fp4_without_double_quantization_under_every_engine(engine, llama, tmp_path):
     options = {"kind": "fp4", "double": False}
     jobs.with_and_without(jobs.with_trainer, 2, llama, tmp_path, engine, options)
+
+
+def run_example(*arguments):
+    torch._dynamo.config.disable = SIMULATED
+    sys.argv[1:] = map(str, arguments)
+    with counting_reads() as sizes:
+        runpy.run_path(str(LAUNCH / "examples" / "qlora.py"), run_name="__main__")
+    return sum(sizes)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("flags", [[], ["--deepspeed", LAUNCH / "zero" / "stage3.json"]])
+def test_the_example_saves_a_trained_adapter(flags, llama, tmp_path):
+    read = run_on_gpus(2, run_example, llama, "--output", tmp_path, *flags)
+    assert max(read) <= 0.55 * size_of(llama)
+    adapter = load_file(tmp_path / "adapter_model.safetensors")
+    assert adapter and all(tensor.any() for tensor in adapter.values())
 
 
 def sharded(model):
