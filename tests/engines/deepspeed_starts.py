@@ -14,7 +14,6 @@ import paraminit
 from paraminit.fill.transaction import Filler
 from paraminit.tape.cell import Cell
 from tests.engines.deepspeed_layouts import LAYOUTS, forget_groups, train_step
-from tests.zero import quick_deepspeed
 
 WAYS = ("block", "prepare", "enable")
 
@@ -110,7 +109,6 @@ def built_by(way, build, config):
 
 def check_start(name, stage, ways=WAYS, *, folder=None, precision=None, seeds_differ=False):
     layout = LAYOUTS[name]
-    quick_deepspeed().init_distributed(dist.get_backend())
     forget_groups()
     build = builder(layout, dist.get_rank() if seeds_differ else 0, folder)
     expected = outcome_of(layout.start(stage, precision, model=build()))

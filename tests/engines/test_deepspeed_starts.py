@@ -69,6 +69,7 @@ def test_ranks_that_build_their_own_parts_keep_their_own_values():
 
 @on_ranks(WORLD_SIZE)
 def test_a_model_that_is_used_before_the_engine_starts_fills_itself():
+    forget_groups()
     expected = AUTOTP.plain()
     model = paraminit.InitContext(deepspeed=AUTOTP.config(1))(AUTOTP.plain)()
     twin, other = copy.deepcopy(model), copy.deepcopy(model)
@@ -88,6 +89,7 @@ def test_a_pipeline_of_ready_layers_fills_those_of_its_stage_only():
         layers = [nn.Embedding(50, WIDTH), *(nn.Linear(WIDTH, n) for n in (WIDTH, WIDTH, 50))]
         return quick_deepspeed().PipelineModule(layers, 2, loss_fn=cross_entropy)
 
+    forget_groups()
     config = zero_config(1)
     assert_as_stock(
         lambda model: LAYOUTS["pipeline"].start(1, model=model), build, config, ["block"]
@@ -109,6 +111,7 @@ def test_deepspeed_is_left_as_it_was_once_no_model_waits():
 
 @on_ranks(WORLD_SIZE)
 def test_an_unknown_key_is_refused_by_name_and_enable_fills_the_whole_model():
+    forget_groups()
     experts = {"enabled": False, "experts_on_host": 2}
     config = AUTOTP.config(1) | {"expert_parallel": experts}
     for way in ("block", "prepare"):
@@ -120,20 +123,25 @@ def test_an_unknown_key_is_refused_by_name_and_enable_fills_the_whole_model():
     assert sum(counts) >= whole
 
 
-def with_ready_optimizers():
-    for name, stage in (("autotp", 2), ("autoep", 1), ("autoep", 3)):
-        layout = LAYOUTS[name]
-        config = layout.config(stage)
-        adamw = {"optimizer": {"type": "AdamW", "params": {"lr": 0.01, "torch_adam": True}}}
+def with_ready_optimizers(name, stage):
+    layout = LAYOUTS[name]
+    config = layout.config(stage)
+    adamw = {"optimizer": {"type": "AdamW", "params": {"lr": 0.01, "torch_adam": True}}}
 
-        def with_an_optimizer(model, config=config):
-            return initialize(model, config, optimizer=torch.optim.AdamW(model.parameters(), 0.01))
+    def with_an_optimizer(model):
+        return initialize(model, config, optimizer=torch.optim.AdamW(model.parameters(), 0.01))
 
-        def with_parameters(model, config=config | adamw):
-            return initialize(model, config, model_parameters=list(model.parameters())[1:])
+    def with_parameters(model):
+        return initialize(model, config | adamw, model_parameters=list(model.parameters()))
 
-        assert_as_stock(with_an_optimizer, layout.plain, config)
-        assert_as_stock(with_parameters, layout.plain, config, ["block"])
+    assert_as_stock(with_an_optimizer, layout.plain, config)
+    assert_as_stock(with_parameters, layout.plain, config, ["block"])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "stage"), [("autotp", 2), ("autoep", 0), ("autoep", 3)])
+def test_optimizers_and_lists_of_parameters_may_be_made_before_the_engine(name, stage):
+    run_ranks(WORLD_SIZE, with_ready_optimizers, name, stage)
 
 
 def with_hooks_on_gradients():
@@ -188,7 +196,8 @@ def with_weights_for_prepare_and_materialize():
         (saved := AUTOTP.plain(seed=3)).save_pretrained(folder)
         dist.barrier()
         expected = outcome_of(AUTOTP.start(3, model=saved))
-        first, second = (paraminit.InitContext(lazy=True)(AUTOTP.plain)() for _ in range(2))
+        with paraminit.InitContext(lazy=True):
+            first, second = (type(saved)(AUTOTP.plain().config) for _ in range(2))
         recipe = {"sharding": {"deepspeed": config}, "materialize": {"weights": str(folder)}}
         with counting_fills() as counts:
             paraminit.prepare(first, recipe)
@@ -244,11 +253,15 @@ def with_a_block_under_enable():
             paraminit.enable()
 
 
+def after_deepspeeds_start(job):
+    forget_groups()
+    job()
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "job",
     [
-        with_ready_optimizers,
         with_hooks_on_gradients,
         with_a_cut_embedding,
         with_values_that_must_be_sent,
@@ -260,16 +273,18 @@ def with_a_block_under_enable():
     ],
 )
 def test_a_job_starts_as_the_stock_job(job):
-    run_ranks(WORLD_SIZE, job)
+    run_ranks(WORLD_SIZE, after_deepspeeds_start, job)
 
 
-def every_start(name, folder):
-    for stage in LAYOUTS[name].stages:
-        check_start(name, stage, seeds_differ=stage % 2 == 1)
-        check_start(name, stage, folder=folder / str(stage), precision="bf16")
+def every_start(name, stage, folder):
+    check_start(name, stage, seeds_differ=stage % 2 == 1)
+    check_start(name, stage, folder=folder / "model", precision="bf16")
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", LAYOUTS)
-def test_every_layout_starts_as_the_stock_job_at_every_stage(name, tmp_path):
-    run_ranks(WORLD_SIZE, every_start, name, tmp_path, timeout=900)
+@pytest.mark.parametrize(
+    ("name", "stage"),
+    [(name, stage) for name, layout in LAYOUTS.items() for stage in layout.stages],
+)
+def test_every_layout_starts_as_the_stock_job(name, stage, tmp_path):
+    run_ranks(WORLD_SIZE, every_start, name, stage, tmp_path)

@@ -104,6 +104,7 @@ WRITES = [
 
 
 def build(block, write, seed):
+    quick_deepspeed()
     torch.manual_seed(seed)
     with block:
         return Written(write)

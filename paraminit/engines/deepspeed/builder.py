@@ -9,6 +9,7 @@ yet change.
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -22,9 +23,11 @@ from paraminit.engines.deepspeed.config import ZeroConfig
 from paraminit.engines.interface import Fill, Filler
 from paraminit.engines.tools import Tools
 from paraminit.errors import RankMismatchError
+from paraminit.managed.binding import bind
+from paraminit.managed.laziness import is_lazy
 from paraminit.managed.notes import notes_of
 from paraminit.managed.targets import Target
-from paraminit.modules.holdings import Kind, registered, walk
+from paraminit.modules.holdings import Kind, registered, unregistered, walk
 from paraminit.ranks import peers
 
 
@@ -72,7 +75,7 @@ class ZeroBuilder:
         filling.join_job()
         ranks = group or peers.world()
         if self._waits_for_engine(roots, group):
-            return fill(lambda filler: self._postpone(roots, filler), [ranks], _nothing)
+            return fill(functools.partial(self._postpone, roots, device), [ranks], _nothing)
         is_partitioned = self.config.stage == 3
         # A constructor that was written for `zero.Init` may leave other values on each rank.
         first_rank_decides = is_partitioned and filling.config_of(roots) is not None
@@ -104,7 +107,9 @@ class ZeroBuilder:
         whole = (tensor for tensor in tensors if not zero.has_partition(tensor))
         return needs_group and any(map(zero_layouts.is_marked_as_split, whole))
 
-    def _postpone(self, roots: list[nn.Module], filler: Filler) -> None:
+    def _postpone(
+        self, roots: list[nn.Module], device: torch.device | None, filler: Filler
+    ) -> None:
         dtype = filling.checked_dtype(filler.targets, self.config)
         by_pattern = set[int]().union(*(self.not_to_cast(root, dtype) for root in roots))
         for target in filling.whole_parameters(filler.targets):
@@ -115,9 +120,16 @@ class ZeroBuilder:
                     "config's data_types.keep_in_fp32_modules."
                 )
         filler.postpone()
-        filler.on_commit.append(
-            lambda: start.wait_for_engine(roots, filler.tools, fills_on_use=True)
-        )
+        filler.on_commit.append(functools.partial(_leave_to_engine, roots, device, filler.tools))
+
+
+def _leave_to_engine(roots: list[nn.Module], device: torch.device | None, tools: Tools) -> None:
+    """Tensors that have their values stay where they are, since the engine may keep only a part."""
+    if device is not None:
+        modules = [named for root in roots for named in walk(root)]
+        lazy = (held for held in registered(modules) if is_lazy(held.tensor))
+        bind(((held, device) for held in lazy), unregistered(modules))
+    start.wait_for_engine(roots, tools, fills_on_use=True)
 
 
 def _follow_first_rank(filler: Filler, group: dist.ProcessGroup) -> Callable[[], None]:

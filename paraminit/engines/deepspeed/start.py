@@ -31,6 +31,7 @@ from paraminit.engines.interface import Filler
 from paraminit.engines.tools import Tools
 from paraminit.managed import waiting
 from paraminit.managed.laziness import is_lazy
+from paraminit.managed.targets import find_targets
 from paraminit.modules.holdings import holder_of, registered, walk
 
 _this_thread = threading.local()
@@ -43,7 +44,8 @@ class _Start:
     stage: int
 
     def fill_all(self) -> None:
-        self.tools.fill([self.model], _fill_the_rest)
+        if any(target.is_new for target in find_targets([self.model])):
+            self.tools.fill([self.model], _fill_the_rest)
 
     def fill_whole(self, parameters: Iterable[torch.Tensor]) -> None:
         if lazy := self.by_name(filter(tape.is_pending, parameters)):
@@ -85,8 +87,7 @@ def filled_by_engine(model: nn.Module, config: Any, tools: Tools) -> Iterator[No
         else:
             with _steps:
                 yield
-            if is_lazy(model):
-                start.fill_all()
+            start.fill_all()
     finally:
         _this_thread.start = None
     waiting.end(modules)
