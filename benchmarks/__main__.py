@@ -20,6 +20,7 @@ def main() -> None:
     sections = {
         "two-ranks": lambda: startup.two_ranks(options.repeats),
         "deepspeed": lambda: startup.deepspeed(options.repeats),
+        "autotp": lambda: startup.autotp(options.repeats),
         "one-process": lambda: startup.one_process(options.repeats),
         "one-of-many": lambda: startup.one_of_many(options.repeats),
         "experts": lambda: startup.experts(options.expert_layers),

@@ -67,6 +67,17 @@ def deepspeed(repeats: int) -> str:
     return table(COLUMNS, _rows(runs))
 
 
+def autotp(repeats: int, size: str = "1.24B") -> str:
+    from benchmarks.autotp import start
+
+    if "ranks" not in _ranks():
+        return "DeepSpeed needs a GPU for each of two ranks."
+    stock, ours = (best(repeats, start, size, is_ours, ranks=2) for is_ours in (False, True))
+    if ours.digest != stock.digest:
+        raise RuntimeError("Our slices differ from stock DeepSpeed's")
+    return table(COLUMNS, _rows({"build, then `deepspeed.initialize`": stock, OURS: ours}))
+
+
 def one_process(repeats: int) -> str:
     plain, ours = best(1, methods.plain, LLAMA), best(repeats, methods.ours_whole, LLAMA)
     if ours.digest != plain.digest:

@@ -12,7 +12,7 @@ from paraminit import InitContext
 CONFIG = {"train_micro_batch_size_per_gpu": 1, "zero_optimization": {"stage": 3}}
 
 
-def _prepare(size: str) -> transformers.LlamaConfig:
+def prepare(size: str) -> transformers.LlamaConfig:
     """DeepSpeed's start and transformers' imports are not timed, for either method."""
     import deepspeed
 
@@ -25,7 +25,7 @@ def _prepare(size: str) -> transformers.LlamaConfig:
 
 def zero_init(size: str) -> Build:
     """Through `from_config`, which enters `zero.Init` and then runs the model's own initialiser."""
-    config = _prepare(size)
+    config = prepare(size)
 
     def work() -> nn.Module:
         alive = HfDeepSpeedConfig(CONFIG)  # transformers holds it by a weak reference
@@ -37,5 +37,5 @@ def zero_init(size: str) -> Build:
 
 
 def ours(size: str) -> Build:
-    config = _prepare(size)
+    config = prepare(size)
     return InitContext(deepspeed=CONFIG)(lambda: transformers.LlamaForCausalLM(config))
