@@ -45,10 +45,19 @@ def join_job(options: Namespace) -> Job | None:
     backend = dist.get_default_backend_for_device(device)
     # Checkpoints and offloaded shards are exchanged on the host.
     dist.init_process_group(f"cpu:gloo,{device.type}:{backend}" if gpus else backend)
-    job = Job(device, options.recipe.sharding.tensor_parallel)
+    job = Job(device, options.recipe.sharding.tensor_parallel * _autotp_size(options))
     if options.batch_size < job.data_ranks:
         sys.exit(f"--batch-size {options.batch_size} is less than the {job.data_ranks} data ranks.")
     return job
+
+
+def _autotp_size(options: Namespace) -> int:
+    """How many ranks DeepSpeed splits each layer over."""
+    config = options.deepspeed if options.engine == "deepspeed" else {}
+    size = (config.get("tensor_parallel") or {}).get("autotp_size") or 1
+    if type(size) is not int or dist.get_world_size() % size:
+        sys.exit(f"autotp_size {size} does not divide the {dist.get_world_size()} rank(s).")
+    return size
 
 
 def count_gpus() -> int:

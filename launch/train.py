@@ -43,13 +43,15 @@ def train(job: Job, options: Namespace) -> None:
     saves = Saves(options, config, corpus, job)
     last_save = saves.find_last()
 
+    kind, trainer = ZeroTrainer if options.engine == "deepspeed" else TorchTrainer, None
     with startup.measured(job, options):
         model = build_model(config, job, options)
+        if paraminit.is_lazy(model):  # under AutoTP or AutoEP, until DeepSpeed has cut it
+            trainer = kind(model, job, options)
     if options.compare and not last_save:
         startup.compare_with_plain_build(model, config, job, options)
 
-    kind = ZeroTrainer if options.engine == "deepspeed" else TorchTrainer
-    trainer = kind(model, job, options)
+    trainer = trainer or kind(model, job, options)
     torch.manual_seed(options.seed + 1 + job.data_rank)  # dropout differs where the data does
     done = saves.restore(last_save, trainer) if last_save else 0
 

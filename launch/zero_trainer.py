@@ -45,15 +45,20 @@ def load_zero_config(source: Path | str | dict[str, Any], options: Namespace) ->
 class ZeroTrainer:
     def __init__(self, model: nn.Module, job: Job, options: Namespace) -> None:
         import deepspeed
+        from deepspeed.moe.utils import configure_moe_param_groups, is_moe_param
 
         share = -(-options.batch_size // job.data_ranks)
-        config = options.deepspeed | {
-            "train_micro_batch_size_per_gpu": share,
-            "train_batch_size": share * job.data_ranks,
-        }
-        trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
-        optimizer = torch.optim.AdamW(trainable, options.lr, fused=True)
-        self.model, *_ = deepspeed.initialize(model=model, optimizer=optimizer, config=config)
+        config = options.deepspeed | {"train_micro_batch_size_per_gpu": share}
+        del config["train_batch_size"]  # DeepSpeed's check of it takes no account of AutoTP
+
+        def make_optimizer(parameters: list[nn.Parameter]) -> torch.optim.Optimizer:
+            """Called once AutoEP has made its experts, which need groups of their own."""
+            trainable = [parameter for parameter in parameters if parameter.requires_grad]
+            has_experts = any(map(is_moe_param, trainable))
+            groups = configure_moe_param_groups(trainable) if has_experts else trainable
+            return torch.optim.AdamW(groups, options.lr, fused=True)
+
+        self.model, *_ = deepspeed.initialize(model=model, optimizer=make_optimizer, config=config)
         self.optimizer = self.model.optimizer
 
     def step(self, tokens: torch.Tensor, weight: float) -> torch.Tensor:

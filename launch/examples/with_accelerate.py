@@ -41,7 +41,8 @@ if options.deepspeed:
     paraminit.materialize(model, deepspeed=accelerator.deepspeed_plugin.deepspeed_config)
 else:
     paraminit.materialize(model, group=dist.group.WORLD)
-print(f"fingerprint {paraminit.fingerprint(model)}")
+if not paraminit.is_lazy(model):  # under AutoTP or AutoEP it is, until the engine starts
+    print(f"fingerprint {paraminit.fingerprint(model)}")
 
 text = torch.tensor(list(topics["execmodel"].encode()))
 loader = DataLoader(text.unfold(0, 32, 32)[: 20 * accelerator.num_processes], batch_size=4)

@@ -52,7 +52,8 @@ if options.deepspeed:
     paraminit.materialize(model, deepspeed=arguments.hf_deepspeed_config.config)
 else:
     paraminit.materialize(model, group=dist.group.WORLD)
-print(f"fingerprint {paraminit.fingerprint(model)}")
+if not paraminit.is_lazy(model):  # under AutoTP or AutoEP it is, until the engine starts
+    print(f"fingerprint {paraminit.fingerprint(model)}")
 
 text = torch.tensor(list(topics["execmodel"].encode()))
 dataset = [{"input_ids": row, "labels": row} for row in text.unfold(0, 32, 32)]
