@@ -9,6 +9,7 @@ from tests.ranks import run_ranks
 ROOT = Path(__file__).parent.parent
 EXAMPLE = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+RANKS = {"deepspeed-layouts.md": 2}  # for examples that need more than one process
 
 
 def run_examples(page, folder):
@@ -30,7 +31,10 @@ def execute(page):
     ids=lambda page: page.name,
 )
 def test_examples_run(page, tmp_path):
-    run_ranks(1, run_examples, page, tmp_path, backend=None)
+    if page.name in RANKS:
+        run_ranks(RANKS[page.name], execute, page)
+    else:
+        run_ranks(1, run_examples, page, tmp_path, backend=None)
 
 
 def test_the_example_engine_works_on_uneven_ranks():
