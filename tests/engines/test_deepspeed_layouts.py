@@ -304,6 +304,15 @@ def heads_may_be_dealt_out_in_blocks(folder):
     assert fingerprint(model) == fingerprint(plain)
 
 
+def the_heuristics_cut_packed_projections(folder):
+    layout = kit.autotp("phi3")
+    with mock.patch("deepspeed.runtime.tensor_parallel.config._get_hf_tp_plan", lambda _: None):
+        engine = layout.start(2)
+    kinds = {type(module).__name__ for module in engine.modules()}
+    assert {"fused_LinearLayer", "GateUpPack_LinearLayer"} <= kinds
+    assert_stands_for(engine, layout.plain(), folder)
+
+
 def sequence_parallel_ranks_are_replicas(folder):
     from deepspeed.runtime.sequence_parallel import parallel_state_sp
 
@@ -389,6 +398,7 @@ SLOW_SPECIAL = (
     origins_place_any_tensor_that_is_laid_out_as_a_parameter,
     an_embedding_may_be_cut_by_columns,
     heads_may_be_dealt_out_in_blocks,
+    the_heuristics_cut_packed_projections,
     an_adapter_is_saved_and_loaded_whole,
     sequence_parallel_ranks_are_replicas,
     tp_model_init_gives_what_deepspeed_gathers,
