@@ -76,6 +76,8 @@ def missing_file(save: Path, state: bool) -> str | None:
 def _has_same_split(folder: Folder, engine: Any, reads_optimizer: bool) -> bool:
     """The files of layers and experts fit any degree. The optimizer's fit only their own."""
     saved, own = splits_of(folder), zero_splits.of(engine)
+    if folder.files[Kind.EXPERT] and folder.files[Kind.LAYER]:  # only some stages have experts
+        return (saved.stages, saved.tensor) == (own.stages, own.tensor)
     is_pipeline = zero_splits.has_layer_files(engine)
     if folder.is_pipeline and is_pipeline and not reads_optimizer:
         saved = saved._replace(stages=own.stages)

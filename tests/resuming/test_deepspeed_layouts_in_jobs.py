@@ -2,6 +2,8 @@
 
 import pytest
 import torch
+import torch.distributed as dist
+from torch import nn
 from torch.distributed.fsdp import fully_shard
 from torch.utils.data import DataLoader
 from transformers import Trainer
@@ -13,6 +15,7 @@ from tests.gpu import own_gpu, run_on_gpus
 from tests.integrations.trainers.common import save_llama
 from tests.ranks import run_ranks
 from tests.resuming.jobs import Run
+from tests.weights.common import contents
 
 pytest.importorskip("deepspeed")
 from tests.resuming import split_jobs as jobs
@@ -44,6 +47,7 @@ def to_fsdp2_and_back(folder):
     assert engine.device == own_gpu() and engine.global_steps == 2
 
 
+@pytest.mark.slow
 def test_autotp_resumes_under_fsdp2_and_that_under_another_degree(tmp_path):
     run_on_gpus(4, to_fsdp2_and_back, tmp_path, backend="nccl")
 
@@ -107,6 +111,57 @@ def with_frozen_parameters(folder, name, stage, target):
 )
 def test_frozen_parameters_come_along(case, tmp_path):
     run_ranks(4, with_frozen_parameters, tmp_path, *case)
+
+
+class Sparse(nn.Module):
+    def __init__(self, ep_size):
+        from deepspeed.moe.layer import MoE
+
+        super().__init__()
+        self.moe = MoE(8, nn.Linear(8, 8), 2, ep_size, min_capacity=8, use_rts=False)
+
+    def forward(self, hidden):
+        return self.moe(hidden)[0]
+
+
+def with_experts_in_each_stage(folder):
+    from deepspeed.pipe import LayerSpec, PipelineModule
+    from deepspeed.utils import safe_get_full_fp32_param
+
+    def stages(seed):
+        torch.manual_seed(dist.get_rank())
+        layers = [LayerSpec(Sparse, 2) for _ in range(2)]
+        return PipelineModule(layers, 2, loss_fn=nn.MSELoss(), partition_method="uniform")
+
+    engine = jobs.Layout(stages).start(1, "bf16")
+    engine.train_batch(iter([torch.rand(2, 1, 8, 8).bfloat16().unbind()]))
+    engine.save_checkpoint(folder)
+    found, own = contents(folder), f"deepspeed_experts.{dist.get_rank() % 2}."
+    assert len(found) == 10
+    for name, parameter in engine.module.named_parameters():
+        whole = found[name.replace("deepspeed_experts.0.", own)]
+        assert torch.equal(whole, safe_get_full_fp32_param(parameter)), name
+
+
+@pytest.mark.slow
+def test_a_pipeline_of_moe_layers_has_all_experts(tmp_path):
+    run_ranks(4, with_experts_in_each_stage, tmp_path)
+
+
+def in_bfloat16_at_stage_0(folder):
+    jobs.train(engine := jobs.start("pipeline", 0, "bf16"), 2)
+    engine.save_checkpoint(folder)
+    expected, engine = jobs.train(engine, 2), jobs.start("pipeline", 0, "bf16", seed=1)
+    with pytest.raises(KeyError):
+        engine.load_checkpoint(folder)
+    with paraminit.enable():
+        engine.load_checkpoint(folder)
+    assert jobs.train(engine, 2) == expected
+
+
+@pytest.mark.slow
+def test_a_pipeline_in_bfloat16_resumes_where_deepspeed_fails(tmp_path):
+    run_ranks(4, in_bfloat16_at_stage_0, tmp_path)
 
 
 def with_reversed_groups(folder):

@@ -122,7 +122,12 @@ class Experts:
         return found
 
     def _of_moe(self, stage: int) -> Iterator[tuple[ShardKey, Source]]:
-        gates = [name for name in self._folder.model(stage)["module"] if name.endswith(_GATE)]
+        gates = [name for name in self._folder.model(stage)["module"] or () if name.endswith(_GATE)]
+        if len(gates) != len(self._folder.model(stage).get("num_experts") or ()):
+            raise self._folder.refuse(
+                "its MoE layers do not each have one gate, so nothing says which files are whose. "
+                "A layer has two names, or frozen parameters were left out."
+            )
         for layer, gate in enumerate(gates):
             prefix = gate.removesuffix("gate.wg.weight")
             for expert in range(self._counts[prefix]):

@@ -65,8 +65,9 @@ class Unjoined(Unreadable):
         return refuse(
             self._folder,
             f"{len(self.shards)} tensor-parallel ranks each saved {self._name} in the shape "
-            f"{tuple(self.shards[0].shape)}, and {cause}. Load it into the whole model, with "
-            "tensor_model_parallel, partition_dim and partition_stride on each split parameter.",
+            f"{tuple(self.shards[0].shape)}, and {cause}. Give `paraminit convert --model` the "
+            "whole model, with tensor_model_parallel, partition_dim and partition_stride on each "
+            "split parameter.",
         )
 
 

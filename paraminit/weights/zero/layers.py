@@ -65,6 +65,11 @@ class Layers:
     """
 
     def __init__(self, folder: Folder) -> None:
+        if folder.files[Kind.EXPERT]:
+            raise folder.refuse(
+                "only some of its pipeline's stages have MoE layers, so it is in two formats. Load "
+                "it with DeepSpeed, and save the whole model."
+            )
         self._folder = folder
         self._groups = [param_shapes(folder, rank) for rank in range(folder.degrees.model)]
         self.tensors: dict[ShardKey, Source] = {}

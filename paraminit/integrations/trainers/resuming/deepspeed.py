@@ -104,7 +104,7 @@ def _check_own_files(save: Path, engine: Any, parts: Part) -> None:
     has_state = Part.OPTIMIZER in parts and engine.basic_optimizer is not None
     is_save = any(save.glob("*_states.pt"))
     if zero.has_own_model_parallelism(engine) and is_save:
-        if not files:
+        if has_state and not files:  # the weights alone fit another number of stages too
             cause = f"it has no file *{of_rank}_model_states.pt of rank {rank}, {damage.NO_STATE}"
         if launcher.rank() == 0:
             files += [*save.glob("layer_*_states.pt"), *save.glob("expp_rank_*_states.pt")]
