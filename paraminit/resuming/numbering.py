@@ -72,7 +72,7 @@ def _in_model(saved: SavedOptimizer, live: LiveOptimizer) -> Named:
 
 def _joined(named: Named, live: LiveOptimizer) -> Named:
     """Only the model's marks can say how the shards of a save under `mpu=` join."""
-    for name in named.keys() & live.parameters.keys():
+    for name in [name for name in named if name in live.parameters]:
         each, join = named[name], functools.partial(joined_for, live.parameters[name].like)
         state, master = map_leaves((each.state, each.master), join)
         named[name] = dataclasses.replace(each, state=state, master=master)

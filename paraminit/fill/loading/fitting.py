@@ -30,7 +30,7 @@ def fitted(checkpoint: Checkpoint, model: nn.Module) -> Checkpoint:
     tensors |= {name: tensors[key] for name, key in numbered.items()}
     for key in {*numbered.values()} - entries.keys():
         del tensors[key]
-    for name in tensors.keys() & entries.keys():
+    for name in [name for name in tensors if name in entries]:
         tensors[name] = joined_for(entries[name].holdings[0].tensor, tensors[name])
     return dataclasses.replace(checkpoint, tensors=tensors)
 
