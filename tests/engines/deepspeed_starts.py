@@ -16,6 +16,8 @@ from paraminit.tape.cell import Cell
 from tests.engines.deepspeed_layouts import LAYOUTS, forget_groups, train_step
 
 WAYS = ("block", "prepare", "enable")
+# AutoTP cuts MPT's heads but not its ALiBi table, so only the start can be compared.
+_STOCK_CANNOT_RUN = {"autotp_fused_qkv"}
 
 
 class Outcome(NamedTuple):
@@ -56,9 +58,9 @@ def held_by(model):
     return held
 
 
-def outcome_of(engine):
+def outcome_of(engine, steps=2):
     started, stream = held_by(engine.module), torch.get_rng_state()
-    losses = [float(train_step(engine)) for _ in range(2)]
+    losses = [float(train_step(engine)) for _ in range(steps)]
     return Outcome(started, stream, losses, held_by(engine.module))
 
 
@@ -111,7 +113,8 @@ def check_start(name, stage, ways=WAYS, *, folder=None, precision=None, seeds_di
     layout = LAYOUTS[name]
     forget_groups()
     build = builder(layout, dist.get_rank() if seeds_differ else 0, folder)
-    expected = outcome_of(layout.start(stage, precision, model=build()))
+    steps = 0 if name in _STOCK_CANNOT_RUN else 2
+    expected = outcome_of(layout.start(stage, precision, model=build()), steps)
     for way in ways:
         forget_groups()
         # `enable()` defers only the models of transformers and diffusers by itself.
@@ -120,5 +123,5 @@ def check_start(name, stage, ways=WAYS, *, folder=None, precision=None, seeds_di
         with counting_fills() as counts, built_by(way, build, config) as model:
             engine = layout.start(stage, precision, model=model)
         assert not paraminit.is_lazy(model), way
-        assert_same(outcome_of(engine), expected)
+        assert_same(outcome_of(engine, steps), expected)
         assert_only_the_share(counts, expected)

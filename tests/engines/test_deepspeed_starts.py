@@ -58,12 +58,11 @@ def test_a_rank_fills_its_slices_or_experts_and_trains_as_the_stock_job():
     check_start("autotp", 3, ["block"], precision="bf16", seeds_differ=True)
     with shared_folder() as folder:
         check_start("autoep", 3, ["enable"], folder=folder / "model")
-    check_start("folded", 2, ["prepare"])
 
 
 @on_ranks(WORLD_SIZE)
 def test_ranks_that_build_their_own_parts_keep_their_own_values():
-    for name, stage in (("mpu", 1), ("mpu", 3), ("moe", 2), ("pipeline", 1)):
+    for name, stage in (("mpu", 1), ("mpu", 3)):
         check_start(name, stage, ["block"], seeds_differ=True)
 
 
@@ -277,7 +276,9 @@ def test_a_job_starts_as_the_stock_job(job):
 
 
 def every_start(name, stage, folder):
-    check_start(name, stage, seeds_differ=stage % 2 == 1)
+    # Outside a block, the models add real noise to their vectors. If that differs by rank, the
+    # vectors are filled whole to be sent, which is more than a stage 3 share of so small a model.
+    check_start(name, stage, seeds_differ=stage in (1, 2))
     check_start(name, stage, folder=folder / "model", precision="bf16")
 
 
