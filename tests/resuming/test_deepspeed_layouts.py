@@ -146,6 +146,8 @@ _READ += [
     if name not in _MAIN
     for stage in (0, min(2, max(jobs.LAYOUTS[name].stages)), max(jobs.LAYOUTS[name].stages))
 ]
+# Below stage 3, DeepSpeed's row-parallel layer fails on Falcon's addition in place.
+_READ = [job for job in _READ if job.layout != "autotp_fused_qkv" or job.stage == 3]
 _OTHER_DEGREES = [
     ("autotp 0", "autotp_of_4 0"),
     ("autotp 0 bf16", "llama 3 bf16"),
@@ -162,7 +164,7 @@ _OTHER_DEGREES = [
     ("autotp_tied_vocabulary 0", "autotp_tied 2"),
     ("autotp_uneven 2", "autotp_uneven 3"),
     ("autotp_packed 1", "autotp_packed 3"),
-    ("autotp_interleaved 2", "autotp_interleaved 0"),
+    ("autotp_heads_interleaved 2", "autotp_heads_interleaved 0"),
     ("autoep 0", "autoep_of_4 1"),
     ("autoep 0 fp16", "folded 2 fp16"),
     ("autoep 2 bf16", "autoep_of_4 2 bf16"),
