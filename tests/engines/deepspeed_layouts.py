@@ -283,7 +283,9 @@ LAYOUTS = {
         ),
     ),
     "autotp_heads_interleaved": autotp("gpt_neox"),
-    "autotp_fused_qkv": autotp("falcon", sizes={"multi_query": False, "num_key_value_heads": 4}),
+    "autotp_fused_qkv": autotp(
+        "falcon", sizes={"multi_query": False, "bias": True, "num_key_value_heads": 4}
+    ),
     "autotp_replicated_kv": autotp("gpt_bigcode", sizes={"num_key_value_heads": 1, **_NO_DROPOUT}),
     "autoep": autoep("mixtral", sizes=_MIXTRAL),
     "autoep_shared": autoep("qwen2_moe", 4, sizes=_QWEN_MOE),
