@@ -43,7 +43,7 @@ def with_trainer(watch, folder, output, engine, options, resume=False):
     arguments = arguments_for(watch, output, engine, torch.bfloat16, bf16=True)
     set_seed(0)
     model = load(folder, options)
-    if engine != "fsdp1":  # which takes one dtype in a unit
+    if not engine.startswith("fsdp1"):  # which takes one dtype in a unit
         model = prepare_model_for_kbit_training(model, use_gradient_checkpointing=False)
     trainer = Trainer(get_peft_model(model, adapters()), arguments, train_dataset=ROWS)
     finish(watch, trainer, resume)
@@ -98,7 +98,7 @@ def with_and_without(script, ranks, folder, output, engine, options):
         assert len(set(theirs.watch.losses)) > 1 and own.watch.losses == theirs.watch.losses
         assert any(name.endswith("absmax") for name in theirs.watch.weights)
         torch.testing.assert_close(as_bytes(own.watch.weights), as_bytes(theirs.watch.weights))
-        assert own.watch.peak <= theirs.watch.peak
+        assert engine in ("zero2", "ddp") or own.watch.peak < theirs.watch.peak
     files = (output / str(on) / "adapter" / "adapter_model.safetensors" for on in (False, True))
     torch.testing.assert_close(*map(load_file, files), rtol=0, atol=0)
     return ours

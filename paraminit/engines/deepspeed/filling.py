@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import nn
 
 from paraminit import rng
-from paraminit._compat import zero
+from paraminit._compat import bnb, zero
 from paraminit._compat.zero_partitions import Partitions, new_init
 from paraminit.engines.deepspeed.config import ZeroConfig
 from paraminit.engines.interface import Filler
@@ -146,7 +146,7 @@ def _dtype_of(
     target: Target, dtype: torch.dtype, kept: set[int], config: ZeroConfig
 ) -> torch.dtype:
     own = target.tensor.dtype
-    if not own.is_floating_point or own.itemsize == 1:
+    if not own.is_floating_point or own.itemsize == 1 or bnb.is_4_bit(target.tensor):
         return own
     if id(target.tensor) in kept:
         return torch.float32

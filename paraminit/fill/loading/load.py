@@ -13,6 +13,7 @@ from paraminit.errors import WeightsError
 from paraminit.fill.loading.accounting import NAMES_SHOWN, Books, check
 from paraminit.fill.loading.adapters import Adapters
 from paraminit.fill.loading.entries import Entry, Found, find_entries
+from paraminit.fill.loading.fitting import fitted
 from paraminit.fill.loading.hooks import Hooks
 from paraminit.fill.loading.matching import Match
 from paraminit.fill.loading.order import Overwritten, too_late
@@ -162,6 +163,7 @@ class Load:
         notes.remarks += tuple(self.notes)
 
     def _match(self, stored: Checkpoint, rename: Rename | None) -> tuple[Checkpoint, Match]:
+        stored = fitted(stored, self._model)
         if stored.adapter and Adapters(self._model).has_layers:
             raise refuse(
                 stored.label,
