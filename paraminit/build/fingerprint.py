@@ -11,6 +11,7 @@ from torch import nn
 from paraminit import engines
 from paraminit.engines.interface import WholeTensor
 from paraminit.errors import NotMaterializedError
+from paraminit.fill.waiting import fill_if_waiting
 from paraminit.managed.laziness import is_lazy
 from paraminit.modules.holdings import Kind, join, registered, walk
 from paraminit.ranks.checksum import MODULUS, Placed, checksum, signed
@@ -30,6 +31,7 @@ def fingerprint(model: nn.Module) -> str:
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"fingerprint() takes an nn.Module, not {type(model).__name__}.")
+    fill_if_waiting(model)
     engines.reshard(model.modules())  # gathered copies may be in the dtype of mixed precision
     total = 0
     sums: collections.Counter[Groups] = collections.Counter()

@@ -277,6 +277,8 @@ def test_the_shards_of_mpu_join_only_by_a_model_s_marks(quick, tmp_path):
     convert(save, out, "--model", "tests.resuming.split_jobs:marked")
     expected = with_masters(quick[0], "mpu-1", jobs.marked()).state_dict()
     assert_same(load_file(out / "model.safetensors"), expected)
+    paraminit.load(model := jobs.marked(), save)
+    assert_same(model.state_dict(), expected)
 
 
 def test_deepspeed_is_not_imported_to_read(quick):
