@@ -22,13 +22,13 @@ import torch
 import torch.distributed as dist
 from peft import get_peft_model
 from torch.distributed.fsdp import fully_shard
-from transformers import Trainer, TrainerCallback, TrainingArguments
+from transformers import Trainer, TrainingArguments
 
 import paraminit
 from benchmarks.harness import MIB, table
 from benchmarks.models import llama
 from benchmarks.pretrained import save_without_values
-from benchmarks.trainers import ZERO3
+from benchmarks.trainers import ZERO3, FirstStep, StopAtFirstStep
 from paraminit._compat import bnb
 from paraminit.ranks.dtensor import local
 from paraminit.tape.four_bit import UNKNOWN, Scales
@@ -52,15 +52,6 @@ class Run(NamedTuple):
     read: int
 
 
-class _FirstStep(Exception):
-    pass
-
-
-class _Stop(TrainerCallback):
-    def on_step_begin(self, *args: Any, **kwargs: Any) -> None:
-        raise _FirstStep
-
-
 def start_up(folder: str, engine: str, enabled: bool) -> Run:
     """Runs on each rank."""
     if SIMULATED:
@@ -81,9 +72,9 @@ def start_up(folder: str, engine: str, enabled: bool) -> Run:
     deepspeed.DeepSpeedEngine._configure_zero_optimizer = before_the_optimizer
     dist.barrier()
     began = time.perf_counter()
-    with counting_reads() as sizes, contextlib.suppress(_FirstStep):
+    with counting_reads() as sizes, contextlib.suppress(FirstStep):
         model = get_peft_model(jobs.load(folder, {}), jobs.adapters())
-        Trainer(model, arguments, train_dataset=rows, callbacks=[_Stop]).train()
+        Trainer(model, arguments, train_dataset=rows, callbacks=[StopAtFirstStep]).train()
     torch.cuda.synchronize()
     peak = [*peaks, torch.cuda.max_memory_allocated()][0]
     return Run(time.perf_counter() - began, peak / MIB, _kept_bytes(model) / MIB, sum(sizes))

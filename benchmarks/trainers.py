@@ -59,13 +59,13 @@ class Run(NamedTuple):
     fingerprint: str
 
 
-class _FirstStep(Exception):
+class FirstStep(Exception):
     pass
 
 
-class _Stop(TrainerCallback):
+class StopAtFirstStep(TrainerCallback):
     def on_step_begin(self, *args: Any, **kwargs: Any) -> None:
-        raise _FirstStep
+        raise FirstStep
 
 
 def start_up(folder: str, settings: dict[str, Any], enabled: bool, optimizer: bool) -> Run:
@@ -90,7 +90,7 @@ def start_up(folder: str, settings: dict[str, Any], enabled: bool, optimizer: bo
 
     def at_optimizer(*args: Any) -> None:
         if not optimizer:
-            raise _FirstStep
+            raise FirstStep
         mark()
         configure(*args)
 
@@ -99,8 +99,8 @@ def start_up(folder: str, settings: dict[str, Any], enabled: bool, optimizer: bo
     Path("/proc/self/clear_refs").write_text("5")  # restarts the high-water mark
     before, began = _memory("VmRSS"), time.perf_counter()
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16)
-    trainer = Trainer(model, arguments, train_dataset=rows, callbacks=[_Stop])
-    with contextlib.suppress(_FirstStep):
+    trainer = Trainer(model, arguments, train_dataset=rows, callbacks=[StopAtFirstStep])
+    with contextlib.suppress(FirstStep):
         trainer.train()
     mark()
     shard = sum(local(getattr(p, "ds_tensor", p)).nbytes for p in model.parameters()) / MIB

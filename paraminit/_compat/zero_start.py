@@ -51,9 +51,13 @@ def tp_model_init_size() -> int:
     return arguments["tp_size"] if arguments else 1
 
 
+def group_of(init: Any) -> dist.ProcessGroup:
+    return init.ds_process_group
+
+
 def partition_group(init: Any, parameter: torch.Tensor) -> dist.ProcessGroup:
     """The ranks among which a `zero.Init` would partition `parameter`."""
-    return vars(parameter).get("ds_zero_partition_process_group", init.ds_process_group)
+    return vars(parameter).get("ds_zero_partition_process_group", group_of(init))
 
 
 def was_made_in_zero_init(parameter: torch.Tensor) -> bool:

@@ -1,6 +1,6 @@
 """What the filling code lends to an engine that gives a model its values in its own start-up."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import torch.distributed as dist
@@ -35,3 +35,5 @@ class Tools(NamedTuple):
     fill: Callable[[Sequence[nn.Module], Callable[..., None]], object]
     """Runs a function of a `Filler` for these modules, on this rank alone."""
     compare: Compare
+    share_scales: Callable[[Iterable[nn.Module], Sequence[dist.ProcessGroup]], None]
+    """Gives 4-bit layers their scales, once the ranks have filled their shards. A collective."""

@@ -66,9 +66,11 @@ class Options:
     def tools(self) -> Tools:
         """For an engine that fills later, by when any weights have been recorded."""
         later = Options(self.threads, self.strict)
-        return Tools(
-            lambda roots, stage: fill(list(roots), later, stage, alone=True), broadcast.compare
-        )
+
+        def fill_alone(roots: Sequence[nn.Module], stage: Callable[..., None]) -> Report:
+            return fill(list(roots), later, stage, alone=True)
+
+        return Tools(fill_alone, broadcast.compare, scales.exchange_and_fill)
 
 
 @tape.interrupts.deferred()

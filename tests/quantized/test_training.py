@@ -13,9 +13,10 @@ from torch.distributed.fsdp import fully_shard
 
 import paraminit
 from tests.gpu import SIMULATED, run_on_gpus
-from tests.integrations.trainers.common import rank, save_llama, size_of
+from tests.integrations.trainers.common import TOKENS, rank, save_llama, size_of
 from tests.quantized import jobs
 from tests.weights.deferral.common import counting_reads
+from tests.zero import start_engine, zero_config
 
 LAUNCH = Path(__file__).parents[2] / "launch"
 SCRIPTS = {"trainer": jobs.with_trainer, "sft": jobs.with_sft_trainer}
@@ -109,6 +110,31 @@ def by_hand(folder, other):
         torch.testing.assert_close(state_of(sharded(jobs.load(own, {}))), expected)
     dist.barrier()
     return read
+
+
+def under_zero_3(folder):
+    """Returns the bytes that a block reads, eagerly and when it leaves the fill to the engine."""
+    config, tokens, read = zero_config(3, "bf16"), TOKENS[:2].cuda(), []
+
+    def state_after(model):
+        model.lm_head.requires_grad_(True)
+        engine = start_engine(model, config)
+        return jobs.as_bytes(jobs.scales_of(model)), engine(tokens).logits
+
+    expected = state_after(jobs.load(folder, {}).requires_grad_(False))
+    for lazy in (False, True):
+        with counting_reads() as sizes:
+            with paraminit.InitContext(deepspeed=config, lazy=lazy):
+                model = jobs.load(folder, {}).requires_grad_(False)
+            torch.testing.assert_close(state_after(model), expected, rtol=0, atol=0)
+        read.append(sum(sizes))
+    return read
+
+
+@pytest.mark.slow
+def test_a_block_for_zero_3_quantizes_by_partition(llama):
+    for read in run_on_gpus(2, under_zero_3, llama, backend="nccl"):
+        assert max(read) <= 0.55 * size_of(llama)
 
 
 def test_ranks_share_scales_only_of_weights_that_are_proved_equal(llama, tmp_path):

@@ -175,6 +175,7 @@ def _partition(stock: Stock, init: Any, param_list: Any, *args: Any, **kwargs: A
             stage = functools.partial(_stage_partitions, Partitions(init, filling.new_flat))
             start.tools.fill([holder_of(start.by_name(run))], stage)
     start.fill_all()  # the buffers
+    start.tools.share_scales(start.model.modules(), [zero_start.group_of(init)])
 
 
 def _stage_partitions(partitions: Partitions, filler: Filler) -> None:

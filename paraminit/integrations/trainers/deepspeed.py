@@ -13,6 +13,7 @@ from paraminit._compat import targets
 from paraminit.engines.deepspeed import filling, placement_keys, start
 from paraminit.engines.deepspeed.config import ZeroConfig, read_config
 from paraminit.engines.tools import Tools
+from paraminit.fill import scales
 from paraminit.fill.broadcast import Broadcast, compare
 from paraminit.integrations.trainers import handover, zero3
 from paraminit.integrations.trainers.wrappers import Stock, around, named
@@ -37,7 +38,8 @@ def _fill_for_engine(stock: Stock, *args: Any, **kwargs: Any) -> None:
         handover.fill_whole(model, f"paraminit does not know DeepSpeed's key {unknown[0]}")
     elif _splits_in_other_ways(given, config):
         zero3.forget(model)
-        tools = Tools(functools.partial(handover.fill_here, charge=model), compare)
+        fill = functools.partial(handover.fill_here, charge=model)
+        tools = Tools(fill, compare, scales.exchange_and_fill)
         filled_by_engine.enter_context(start.filled_by_engine(model, config, tools))
         is_sharding |= placement_keys.cuts_layers(config)
     elif config.stage == 3:
