@@ -52,6 +52,12 @@ def tables_in(state: Any) -> list[torch.Tensor]:
     return [state.code, state.state2.code] if state.nested else [state.code]
 
 
+def undo_cpu_packing(layer: nn.Module) -> None:
+    """Inference on some CPUs reorders the codes. The layer's `state_dict` puts them back."""
+    if getattr(state_of(layer), "packing_format_for_cpu", False):
+        layer.state_dict()
+
+
 @contextlib.contextmanager
 def no_scales_in_state_dict(model: nn.Module) -> Iterator[None]:
     """A layer's state dict has the mean of its scales as text, which takes the whole weight."""

@@ -31,6 +31,21 @@ def as_published(model: Any, state: dict[str, Tensor]) -> dict[str, Tensor]:
     return revert_weight_conversion(model, state)
 
 
+def forget_4_bit_loading(model: Any) -> None:
+    """Loading a 4-bit checkpoint joins each weight with its scales, and that step has no reverse.
+
+    None is needed, because a layer's state dict has them apart again.
+    """
+    from transformers.integrations.bitsandbytes import Bnb4bitDeserialize
+
+    if conversions := getattr(model, "_weight_conversions", None):
+        model._weight_conversions = [
+            each
+            for each in conversions
+            if not any(isinstance(op, Bnb4bitDeserialize) for op in getattr(each, "operations", ()))
+        ]
+
+
 def save_adapter_config(model: Any, adapter: str, folder: Path) -> None:
     config, mapping = copy.deepcopy(model.peft_config[adapter]), None
     if not has_adapters(model):  # a PeftModel, which notes its base and saves for inference

@@ -8,7 +8,8 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from paraminit import engines
+from paraminit import engines, tape
+from paraminit._compat import bnb
 from paraminit.engines.interface import WholeTensor
 from paraminit.errors import NotMaterializedError
 from paraminit.fill.waiting import fill_if_waiting
@@ -23,7 +24,7 @@ Groups = tuple[dist.ProcessGroup, ...]
 
 @torch.no_grad()
 def fingerprint(model: nn.Module) -> str:
-    """A digest of the names, shapes, dtypes and bits of all parameters and buffers.
+    """A digest of the names, shapes, dtypes and bits of all parameters, buffers and 4-bit scales.
 
     It is the same for a plain model and for one under DDP, FSDP, tensor parallelism or DeepSpeed,
     at any world size. Nothing is gathered: the ranks that split a tensor add up their sums, so all
@@ -63,3 +64,7 @@ def _tensors(model: nn.Module) -> Iterator[tuple[str, WholeTensor]]:
     parameters = engines.whole_parameters(model)
     for prefix, module in modules:
         yield from ((join(prefix, key), p) for key, p in parameters[module].items() if p)
+        if state := bnb.state_of(module):
+            for number, tensor in enumerate([*bnb.scales_in(state), *bnb.tables_in(state)]):
+                values = tape.settle(tensor, "fingerprint()")
+                yield join(prefix, f"quant_state.{number}"), engines.whole_tensor(values)

@@ -37,6 +37,7 @@ from paraminit.saving.stand_in import StandIn
 from paraminit.saving.writer import write_folder
 from paraminit.weights.checkpoint import refuse
 from paraminit.weights.folders import ADAPTER_CONFIG, ADAPTER_NAMES, CONFIG, MODEL_NAMES, read_json
+from paraminit.weights.four_bit import FourBit
 from paraminit.weights.missing_ranks import STATE_THE_SIZE
 
 _MAX_SHARD_SIZE = "5GB"
@@ -194,6 +195,7 @@ class _Conversion:
             self._companions.add(home, without=[CONFIG])
         of_model = read_json(home / CONFIG) if (home / CONFIG).is_file() else {}
         tensors, of_base = adapters.split(opened, config)
+        _check_none_has_4_bits(name, opened.tensors, "Save the adapter without its base model.")
         return adapters.Adapter(name, tensors, of_base, config, of_model, new_tokens)
 
     def _builder(self) -> models.Build:
@@ -216,6 +218,12 @@ class _Conversion:
             f"There is no model to compare them with: {cause}. Name one with --model, as a folder "
             "or as package.module:function."
         )
+        if not is_diffusers:
+            _check_none_has_4_bits(
+                self._source.label,
+                self._source.tensors,
+                f"There is no model: {cause}. Name one with --model.",
+            )
         self.report.lines.append(f"The tensors were not checked against a model: {cause}.")
         return self._cast(self._source.tensors)
 
@@ -314,6 +322,15 @@ class _Conversion:
     def _cast(self, tensors: Tensors) -> StateDict:
         dtype = self._options.dtype
         return {key: tape.from_source(cast(key, each, dtype)) for key, each in tensors.items()}
+
+
+def _check_none_has_4_bits(label: str, tensors: Tensors, advice: str) -> None:
+    if keys := [key for key, source in tensors.items() if isinstance(source, FourBit)]:
+        raise refuse(
+            label,
+            f"{keys[0]} is in bitsandbytes' 4 bits, and only its layer shows whether it was "
+            f"transposed, as a Conv1D's weight is. {advice}",
+        )
 
 
 def _home_of(source: Opened) -> Path:

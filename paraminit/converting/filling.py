@@ -19,6 +19,7 @@ from paraminit.errors import WeightsError
 from paraminit.fill.loading.conversions import is_pretrained
 from paraminit.fill.loading.entries import Entry, find_entries
 from paraminit.fill.loading.fitting import fitted
+from paraminit.fill.loading.four_bit import oriented
 from paraminit.fill.loading.matching import Match, match
 from paraminit.saving.casting import cast, kept_in_float32
 from paraminit.weights import Checkpoint
@@ -140,7 +141,8 @@ def fill(
 
 def _match(model: nn.Module, entries: dict[str, Entry], label: str, tensors: Tensors) -> Match:
     try:
-        return match(model, entries, Checkpoint(label, tensors), None)
+        checkpoint = oriented(model, entries, Checkpoint(label, tensors), None)
+        return match(model, entries, checkpoint, None)
     except WeightsError as error:
         if "rename=" not in str(error):
             raise

@@ -10,10 +10,11 @@ import torch
 from torch import nn
 
 from paraminit import tape
-from paraminit._compat import hf, hf_saving
+from paraminit._compat import bnb, hf, hf_saving
 from paraminit._compat.torch_module import buffers_of, parameters_of
 from paraminit.optional import is_instance
 from paraminit.ranks.peers import Peers
+from paraminit.saving import four_bit
 from paraminit.saving.held import HeldStored
 from paraminit.saving.stages import PipelineStage, Tied
 
@@ -41,23 +42,35 @@ class Contents(NamedTuple):
 
 def contents_of(model: Any) -> Contents:
     """`model` is a stand-in, whose attributes may be replaced."""
-    state = model.state_dict()
     if is_instance(model, "peft.peft_model", "PeftModel"):
         folders = {name: "" if name == "default" else f"{name}/" for name in model.peft_config}
-        return _adapters(model, state, folders, "")
+        return _adapters(model, folders, "")
     if is_instance(model, "transformers.modeling_utils", "PreTrainedModel"):
         if hf_saving.has_adapters(model):
             if len(active := model.active_adapters()) > 1:
                 raise ValueError(f"The adapters {active} are active. Choose one with set_adapter.")
-            return _adapters(model, state, {active[0]: ""}, "base_model.model.")
-        _check_not_quantized(model)
-        return _transformers(model, state)
+            return _adapters(model, {active[0]: ""}, "base_model.model.")
+        if _is_in_4_bits(model):
+            hf_saving.forget_4_bit_loading(model)
+        else:
+            _check_not_quantized(model)
+        return _transformers(model, _whole_state(model))
     if is_instance(model, "diffusers.models.modeling_utils", "ModelMixin"):
         _check_not_quantized(model)
         if not hasattr(model, "save_config"):
             raise ValueError(f"{type(model).__name__} holds several models. Save each of them.")
-        return Contents({"diffusion_pytorch_model": state}, model.save_config)
-    return Contents({"model": state})
+        return Contents({"diffusion_pytorch_model": _whole_state(model)}, model.save_config)
+    return Contents({"model": _whole_state(model)})
+
+
+def _whole_state(model: nn.Module) -> StateDict:
+    four_bit.add_scales(four_bit.layers_in(model))
+    return model.state_dict()
+
+
+def _is_in_4_bits(model: nn.Module) -> bool:
+    config = getattr(getattr(model, "hf_quantizer", None), "quantization_config", None)
+    return config is not None and bnb.asks_for_4_bits(config)
 
 
 def _check_not_quantized(model: nn.Module) -> None:
@@ -85,6 +98,7 @@ def _transformers(model: Any, state: StateDict) -> Contents:
         for name in {"config", "generation_config"} & set(vars(model)):
             vars(model)[name] = copy.deepcopy(vars(model)[name])  # saving edits them
         vars(model.config).pop("distributed_config", None)  # or it would wait for the other ranks
+        vars(model).pop("hf_quantizer", None)  # or it would ignore the empty state dict
         # Under `enable()`, a lazy model would fill itself for the call.
         for module in model.modules():
             tables: tuple[Any, ...] = parameters_of(module), buffers_of(module)
@@ -93,9 +107,10 @@ def _transformers(model: Any, state: StateDict) -> Contents:
                     table[key] = torch.empty(0, dtype=table[key].dtype, device="meta")
         model.save_pretrained(folder, state_dict={}, save_original_format=False)
 
-    sizes = {name: parameter.numel() for name, parameter in model.named_parameters()}
+    packed = four_bit.uncounted(model)
+    sizes = {name: each.numel() + packed.get(name, 0) for name, each in model.named_parameters()}
     stage = PipelineStage(model.config.to_json_string(), sizes, tied)
-    metadata = {"total_parameters": model.num_parameters()}
+    metadata = {"total_parameters": model.num_parameters() + sum(packed.values())}
     return Contents({"model": state}, write_configs, metadata, stage=stage)
 
 
@@ -105,16 +120,25 @@ def _memory_of(tensor: torch.Tensor) -> object:
     return tape.storage_of(tensor), tensor.shape, tensor.stride(), tensor.storage_offset()
 
 
-def _adapters(model: Any, state: StateDict, folders: dict[str, str], prefix: str) -> Contents:
+def _adapters(model: Any, folders: dict[str, str], prefix: str) -> Contents:
     from peft import get_peft_model_state_dict
 
-    weights = {
-        folder + ADAPTER: {
-            prefix + key: tensor
-            for key, tensor in get_peft_model_state_dict(model, state, name).items()
+    def by_file(state: StateDict) -> dict[str, StateDict]:
+        return {
+            folder + ADAPTER: {
+                prefix + key: tensor
+                for key, tensor in get_peft_model_state_dict(model, state, name).items()
+            }
+            for name, folder in folders.items()
         }
-        for name, folder in folders.items()
-    }
+
+    weights = by_file(model.state_dict())
+    # PEFT also saves some layers whole, such as a head. Only those need their scales.
+    saved = {_memory_of(tensor) for state in weights.values() for tensor in state.values()}
+    layers = four_bit.layers_in(model).items()
+    if whole := {name: layer for name, layer in layers if _memory_of(layer.weight) in saved}:
+        four_bit.add_scales(whole)
+        weights = by_file(model.state_dict())
 
     def write_configs(root: Path) -> None:
         for name, folder in folders.items():

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from paraminit import engines, tape
-from paraminit._compat import torch_module
+from paraminit._compat import bnb, torch_module
 from paraminit.engines.interface import WholeTensor
 from paraminit.managed.laziness import unguard
 from paraminit.managed.record import Record
@@ -33,6 +33,8 @@ class StandIn:
 
     def __init__(self, model: nn.Module, dtype: torch.dtype | None) -> None:
         self.stored: list[HeldStored] = []
+        for module in model.modules():
+            bnb.undo_cpu_packing(module)
         self._wholes = engines.whole_parameters(model)
         self._replicas = engines.declared_replicas(model)
         declared = (engine.buffer_replicas(model) for engine in engines.ENGINES)
@@ -62,6 +64,9 @@ class StandIn:
             return self._copies[id(module)]
         copy = self._copies[id(module)] = self._empty_copy(module)
         torch_module.set_parameters(copy, self._parameters(prefix, module))
+        if state := bnb.state_of(module):
+            vars(copy)["quant_state"] = state
+            self._sources.pop(id(copy.weight), None)  # codes are never cast
         buffers = {
             key: buffer if buffer is None else self._buffer(join(prefix, key), buffer)
             for key, buffer in torch_module.buffers_of(module).items()
@@ -114,7 +119,9 @@ class StandIn:
                 self.stored.append(HeldStored(format, held[0], held[1]))
             source = self.stored[-1] if format else held[0]
             parameter = nn.Parameter(tape.from_source(source), first.like.requires_grad)
-            self._made[first.identity], self._sources[id(parameter)] = parameter, (name, source)
+            self._made[first.identity] = parameter
+            if not (bnb.is_4_bit(first.like) and bnb.state_of_weight(first.like)):
+                self._sources[id(parameter)] = name, source
         return self._made[first.identity]
 
     def _buffer(self, name: str, buffer: torch.Tensor) -> torch.Tensor:

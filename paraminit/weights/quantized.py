@@ -19,6 +19,7 @@ from paraminit.tape import Source
 from paraminit.weights.boxes import whole
 from paraminit.weights.checkpoint import Checkpoint, refuse
 from paraminit.weights.codes import Fp4, Scaled, Transposed, read_box
+from paraminit.weights.four_bit import Damaged, FourBit
 
 _METHODS = ("fp8", "mxfp8", "fbgemm_fp8", "compressed-tensors", "mxfp4")
 _USUAL_BLOCK = 128
@@ -27,7 +28,7 @@ _OF_ACTIVATIONS = re.compile(
     r"(.*_)?(input|output|activation)_(scale|scale_ub|zero_point)|[kv]_scale"
     r"|scale_input|qscale_act|comfy_quant|scaled_fp8"
 )
-_OF_4_BITS = re.compile(r"weight\.(absmax|quant_map|quant_state\.)")
+_OF_4_BITS = re.compile(r"weight\.((nested_)?(absmax|quant_map)|quant_state\.)")
 _OF_CACHE = re.compile(r"[qkv]_(scale|zero_point)")
 _COMFY_MARKER = "scaled_fp8"
 # Only to name the method in an error, where no config does.
@@ -67,12 +68,19 @@ def quantized_layers(checkpoint: Checkpoint) -> list[list[str]]:
     ]
 
 
+def companions_of_4_bits(checkpoint: Checkpoint) -> dict[str, dict[str, Source]]:
+    """By the key of each weight in bitsandbytes' 4 bits, what is stored under that key."""
+    found = {f"{layer.stem}weight": layer.companions() for layer in _layers(checkpoint)}
+    return {key: companions for key, companions in found.items() if companions}
+
+
 def dequantized(checkpoint: Checkpoint, dtype: torch.dtype | None = None) -> Checkpoint:
     """With values in place of codes and scales; by default in the dtype of the other weights."""
     if not may_be_quantized(checkpoint):
         return checkpoint
     config = checkpoint.quantization
-    if config and (_method(config) not in _METHODS or config.get("transform_config")):
+    is_known = _method(config) in _METHODS or _is_in_4_bits(config)
+    if config and (not is_known or config.get("transform_config")):
         codes = (key for key, source in checkpoint.tensors.items() if holds_codes(source))
         raise cannot_dequantize(checkpoint, next(codes, next(iter(checkpoint.tensors))))
     dtype = dtype or _usual_dtype(checkpoint)
@@ -105,9 +113,9 @@ def cannot_dequantize(checkpoint: Checkpoint, key: str, cause: str = "") -> Weig
     return refuse(
         checkpoint.label,
         f"it is quantized with {method}{f' ({variant})' if variant else ''}: {key} holds "
-        f"{source.dtype} codes{cause}. paraminit dequantizes only scaled fp8 and int8, and MXFP4. "
-        "Load the unquantized release of this model, or dequantize it with the library that made "
-        "it and save the result.",
+        f"{source.dtype} codes{cause}. paraminit dequantizes only scaled fp8 and int8, MXFP4, and "
+        "bitsandbytes' 4 bits with all their scales. Load the unquantized release of this model, "
+        "or dequantize it with the library that made it and save the result.",
     )
 
 
@@ -119,10 +127,7 @@ class _Layer(dict[str, Source]):
 
     def dequantize(self, dtype: torch.dtype) -> int:
         """In place. Returns the number of weights that had scales."""
-        count = 0
-        # bitsandbytes may store its packed codes in a floating dtype, so only these give it away.
-        if "weight" in self and (state := next(filter(_OF_4_BITS.match, self), None)):
-            raise self._refuse("weight", f", with {self.stem}{state}")
+        count = int(self._four_bit(dtype))
         for name in [name for name, source in self.items() if holds_codes(source)]:
             if name in self:
                 count += self._mxfp4(name, dtype) or self._scaled(name, dtype)
@@ -130,6 +135,35 @@ class _Layer(dict[str, Source]):
             if holds_codes(source) and len(source.shape) > 1:
                 self._check_is_plain(name)
         return count
+
+    def companions(self) -> dict[str, Source]:
+        """bitsandbytes may store its codes in a floating dtype, so only these give them away."""
+        if not any(map(_OF_4_BITS.match, self)):
+            return {}
+        under = (name for name in self if name.startswith("weight."))
+        return {name.removeprefix("weight."): self[name] for name in under}
+
+    def _four_bit(self, dtype: torch.dtype) -> bool:
+        config, codes = self.checkpoint.quantization, self.get("weight")
+        if not (companions := self.companions()):
+            if codes is not None and _is_in_4_bits(config) and codes.shape[1:] == (1,):
+                if str(codes.dtype) == f"torch.{config.get('bnb_4bit_quant_storage') or 'uint8'}":
+                    raise self._refuse("weight", f", and {self.stem}weight.absmax is missing")
+            # bitsandbytes can also quantize a parameter of another name, such as fused experts.
+            if state := next((name for name in self if name.startswith("bitsandbytes__")), None):
+                raise self._refuse(state, " that describe a parameter which is no layer's weight")
+            return False
+        if codes is None:
+            raise refuse(self.checkpoint.label, f"{self.stem}weight has scales, but no codes.")
+        try:
+            self["weight"] = FourBit(codes, companions, dtype)
+        except Damaged as error:
+            name, fault = error.args
+            culprit = f"{self.stem}weight.{name}" if name else "it"
+            raise self._refuse("weight", f", and {culprit} {fault}") from None
+        for name in companions:
+            del self[f"weight.{name}"]
+        return True
 
     def _mxfp4(self, name: str, dtype: torch.dtype) -> bool:
         """gpt-oss stores (experts, outputs, groups, 16 bytes) for (experts, inputs, outputs)."""
@@ -242,6 +276,10 @@ def _method(config: Mapping[str, Any]) -> str:
     return str(config.get("quant_method") or ("bitsandbytes" if is_old_bnb else "")).lower()
 
 
+def _is_in_4_bits(config: Mapping[str, Any]) -> bool:
+    return _method(config) == "bitsandbytes" and bool(config.get("load_in_4bit"))
+
+
 def _comfy_format(note: Source) -> str:
     """ComfyUI describes each layer in JSON, stored as a tensor of bytes."""
     with torch_ops.plain_torch():
@@ -254,7 +292,9 @@ def _comfy_format(note: Source) -> str:
 
 def _usual_dtype(checkpoint: Checkpoint) -> torch.dtype:
     sizes: Counter[torch.dtype] = Counter()
+    packed = companions_of_4_bits(checkpoint)
     for key, source in checkpoint.weights().items():
-        if source.dtype.is_floating_point and not holds_codes(source) and "scale" not in key:
+        is_value = not (key in packed or key.rpartition(".")[0] in packed or "scale" in key)
+        if source.dtype.is_floating_point and not holds_codes(source) and is_value:
             sizes[source.dtype] += source.shape.numel()
     return max(sizes, key=sizes.__getitem__, default=torch.float32)

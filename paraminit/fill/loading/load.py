@@ -14,6 +14,7 @@ from paraminit.fill.loading.accounting import NAMES_SHOWN, Books, check
 from paraminit.fill.loading.adapters import Adapters
 from paraminit.fill.loading.entries import Entry, Found, find_entries
 from paraminit.fill.loading.fitting import fitted
+from paraminit.fill.loading.four_bit import check_codes_stay
 from paraminit.fill.loading.hooks import Hooks
 from paraminit.fill.loading.matching import Match
 from paraminit.fill.loading.order import Overwritten, too_late
@@ -187,6 +188,7 @@ class Load:
             if found is None or _id(entry) in self._settled:
                 continue
             check_sample(found.source)
+            check_codes_stay(checkpoint, entry, found)
             found = found._replace(source=_as_scalar(found.source, entry))
             if found.source.shape != entry.shape:
                 misfits[entry] = found

@@ -1,11 +1,13 @@
 """Match a quantized checkpoint: its codes to a model that holds codes, its values to any other."""
 
 import contextlib
+import dataclasses
 
 import torch
 from torch import nn
 
 from paraminit.errors import WeightsError
+from paraminit.fill.loading import four_bit
 from paraminit.fill.loading.entries import Entry
 from paraminit.fill.loading.matching import Match, match
 from paraminit.fill.loading.rename import Rename, renamed
@@ -23,6 +25,9 @@ from paraminit.weights.quantized import (
 def match_quantized(
     model: nn.Module, entries: dict[str, Entry], stored: Checkpoint, rename: Rename | None
 ) -> tuple[Checkpoint, Match]:
+    rest, codes = four_bit.set_codes_aside(model, entries, stored, rename)
+    if codes:
+        return _match_values(model, entries, rest, rename, codes)
     if not (layers := quantized_layers(stored)):
         matched = match(model, entries, stored, rename)
         _check_no_codes_are_left(stored, entries, matched)
@@ -37,8 +42,22 @@ def match_quantized(
             if placed and all(map(unused.isdisjoint, placed)):
                 _check_no_codes_are_left(stored, entries, matched)
                 return stored, matched
+    return _match_values(model, entries, stored, rename, {})
+
+
+def _match_values(
+    model: nn.Module,
+    entries: dict[str, Entry],
+    stored: Checkpoint,
+    rename: Rename | None,
+    codes: dict[str, Source],
+) -> tuple[Checkpoint, Match]:
+    """`codes` are for the model's 4-bit weights, and stay as they are."""
     # float32 holds the exact product, so the cast to the model's dtype is the only rounding.
     checkpoint = dequantized(stored, torch.float32)
+    if codes:
+        checkpoint = dataclasses.replace(checkpoint, tensors=checkpoint.tensors | codes)
+    checkpoint = four_bit.oriented(model, entries, checkpoint, rename)
     matched = match(model, entries, checkpoint, rename)
     _check_no_codes_are_left(checkpoint, entries, matched)
     return checkpoint, matched
@@ -51,6 +70,8 @@ def _check_no_codes_are_left(
     lacking = {}
     for entry in entries.values():
         held, found = entry.holdings[0], matched.found.get(entry)
+        if four_bit.state_of(entry):
+            continue
         if held.kind is Kind.PARAMETER and (entry.stored or held.tensor.is_floating_point()):
             if found is None:
                 lacking[_layer(entry.name)] = entry.name
