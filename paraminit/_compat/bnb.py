@@ -52,6 +52,19 @@ def tables_in(state: Any) -> list[torch.Tensor]:
     return [state.code, state.state2.code] if state.nested else [state.code]
 
 
+def has_stock_state_dict(module: nn.Module) -> bool:
+    """Whether it adds to a state dict what `Linear4bit` does: its tensors, and `saved_scales`."""
+    stock = getattr(getattr(sys.modules.get(_HOME), "Linear4bit", None), _SAVE, None)
+    return stock is not None and getattr(getattr(module, _SAVE), "__func__", None) is stock
+
+
+def saved_scales(weight: object) -> dict[str, torch.Tensor]:
+    """By their keys in the layer's state dict."""
+    state = state_of_weight(weight)
+    saved = state.as_dict(packed=True) if state else {}
+    return {f"weight.{name}": tensor for name, tensor in saved.items()}
+
+
 def undo_cpu_packing(layer: nn.Module) -> None:
     """Inference on some CPUs reorders the codes. The layer's `state_dict` puts them back."""
     if getattr(state_of(layer), "packing_format_for_cpu", False):

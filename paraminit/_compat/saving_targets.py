@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from paraminit._compat import bnb
 from paraminit._compat.frames import is_plumbing_module
 from paraminit._compat.targets import Target
 from paraminit._compat.torch_module import STATE_DICT_HOOK_TABLES
@@ -93,10 +94,12 @@ def job_store() -> dist.Store:
 
 
 def has_plain_state_dict(module: nn.Module) -> bool:
-    """Whether the module adds just its parameters and persistent buffers to a state dict."""
+    """Whether the module adds only parameters, persistent buffers and 4-bit scales."""
     hooks = [hook for table in STATE_DICT_HOOK_TABLES for hook in vars(module)[table].values()]
     homes = (getattr(getattr(hook, "func", hook), "__module__", None) or "" for hook in hooks)
     methods = {name: getattr(module, name) for name in _STATE_DICT_METHODS}
+    if bnb.has_stock_state_dict(module):
+        del methods["_save_to_state_dict"]
     return all(home.startswith(_KNOWN_HOOKS) for home in homes) and all(
         getattr(method, "__func__", None) is getattr(nn.Module, name)
         for name, method in methods.items()
@@ -106,6 +109,13 @@ def has_plain_state_dict(module: nn.Module) -> bool:
 def note_versions(state: Any, modules: list[tuple[str, nn.Module]]) -> None:
     """As `state_dict` does, for `load_state_dict` to tell which release of a layer wrote it."""
     state._metadata = type(state)((name, {"version": each._version}) for name, each in modules)
+
+
+def fsdp1_saved_scales(root: Any, module: nn.Module) -> dict[str, torch.Tensor]:
+    """Without `use_orig_params`, FSDP1 shows a 4-bit layer a new parameter, which has no scales."""
+    if not (bnb.has_stock_state_dict(module) and root._use_orig_params):
+        return {}
+    return bnb.saved_scales(module.weight)
 
 
 def fsdp1_key(name: str) -> str:

@@ -79,6 +79,8 @@ def of_fsdp1(service: Service, root: nn.Module) -> Any:
                 entries[key] = saving_targets.fsdp1_saved_buffer(root, key, value)
             elif value is not None:
                 entries[key] = value._replace(identity=key)  # FSDP1 clones each use of a tied one
+        for name, scales in saving_targets.fsdp1_saved_scales(root, module).items():
+            entries[saving_targets.fsdp1_key(join(prefix, name))] = scales
     if (state := _served(service, entries)) is not DECLINED:
         saving_targets.note_versions(state, modules)
     return state

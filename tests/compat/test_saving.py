@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch import nn
 
-from paraminit._compat import saving_targets
+from paraminit._compat import bnb, saving_targets
 from paraminit._compat.torch_archive import Skeleton
 
 
@@ -47,3 +47,12 @@ def test_what_changes_a_state_dict_is_seen():
     assert saving_targets.has_plain_state_dict(layer)
     layer.register_state_dict_post_hook(lambda *_: None)
     assert not any(map(saving_targets.has_plain_state_dict, (layer, WithExtraState())))
+
+
+def test_a_4_bit_layer_adds_only_its_scales_to_a_state_dict():
+    layers = pytest.importorskip("bitsandbytes").nn
+    with torch._dynamo.config.patch(disable=True):
+        layer = layers.Linear4bit(16, 8).to("cpu")
+    assert saving_targets.has_plain_state_dict(layer)
+    assert not bnb.has_stock_state_dict(layers.Linear8bitLt(16, 8))
+    assert list(layer.state_dict()) == ["weight", "bias", *bnb.saved_scales(layer.weight)]

@@ -19,7 +19,7 @@ import paraminit
 from paraminit.errors import WeightsError
 from paraminit.weights import four_bit
 from paraminit.weights.opening import open_weights
-from tests.converting.common import config_of, convert, refused, trained, weights
+from tests.converting.common import config_of, convert, edit_weights, refused, trained, weights
 from tests.oracle import lazily, plainly
 from tests.quantized import jobs
 from tests.quantized.jobs import as_bytes
@@ -173,6 +173,14 @@ def test_a_damaged_or_missing_companion_is_refused_by_name(key, change, words):
     before = state.pop(key)
     with pytest.raises(WeightsError, match=words):
         paraminit.load(nn.Linear(24, 16, False), state | ({key: change(before)} if change else {}))
+
+
+def test_codes_that_have_lost_every_companion_are_refused(llama, tmp_path):
+    jobs.load(llama, {}).save_pretrained(tmp_path / "published")
+    lost = [key for key in weights(tmp_path / "published") if "1.mlp.up_proj.weight." in key]
+    edit_weights(tmp_path / "published", remove=lost)
+    said = refused(tmp_path / "published", tmp_path / "converted")
+    assert "1.mlp.up_proj.weight.absmax is missing" in said
 
 
 def test_without_bitsandbytes_the_error_says_to_install_it():
