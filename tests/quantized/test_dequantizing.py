@@ -13,6 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.torch import save_file
 from torch import nn
+from torch.distributed.fsdp import fully_shard
 from transformers import AutoModelForCausalLM
 
 import paraminit
@@ -20,6 +21,7 @@ from paraminit.errors import WeightsError
 from paraminit.weights import four_bit
 from paraminit.weights.opening import open_weights
 from tests.converting.common import config_of, convert, edit_weights, refused, trained, weights
+from tests.gpu import run_on_gpus
 from tests.oracle import lazily, plainly
 from tests.quantized import jobs
 from tests.quantized.jobs import as_bytes
@@ -122,6 +124,19 @@ def test_an_unquantized_model_gets_the_values(published, tmp_path):
     expected.save_pretrained(tmp_path / "expected")
     torch.testing.assert_close(*(weights(tmp_path / n) for n in ("converted", "expected")), **EXACT)
     assert "quantization_config" not in config_of(tmp_path / "converted")
+
+
+def load_sharded(config, folder):
+    model = lazily(lambda: AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16))
+    paraminit.materialize(fully_shard(model), weights=folder)
+    return paraminit.fingerprint(model)
+
+
+@pytest.mark.slow
+def test_each_rank_dequantizes_its_shard(published):
+    expected = dequantized(published)
+    digests = run_on_gpus(3, load_sharded, expected.config, published, backend="nccl")
+    assert set(digests) == {paraminit.fingerprint(expected)}
 
 
 @pytest.mark.filterwarnings("ignore:fan_in_fan_out")
