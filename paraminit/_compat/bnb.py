@@ -75,6 +75,7 @@ def undo_cpu_packing(layer: nn.Module) -> None:
 def no_scales_in_state_dict(model: nn.Module) -> Iterator[None]:
     """A layer's state dict has the mean of its scales as text, which takes the whole weight."""
     layers = [module for module in model.modules() if state_of(module)]
+    layers = [layer for layer in layers if _SAVE not in vars(layer)]  # by an outer block
     for layer in layers:
         vars(layer)[_SAVE] = functools.partial(getattr(nn.Module, _SAVE), layer)
     try:

@@ -86,6 +86,9 @@ FROM_PRETRAINED = Target(_MODELING, "PreTrainedModel.from_pretrained")
 FROM_CONFIG = Target(_MODELING, "PreTrainedModel._from_config")
 ONLY_RANK_0_LOADS = Target(_MODELING, "is_fsdp_enabled", in_blocks=True)
 RESIZE = Target(_MODELING, "PreTrainedModel.resize_token_embeddings")
+LOAD_OWN_ADAPTER = Target(
+    "transformers.integrations.peft", "PeftAdapterMixin.load_adapter", in_blocks=True
+)
 SAVE_PRETRAINED = Target(_MODELING, "PreTrainedModel.save_pretrained")
 TRAINER_PREPARE = Target(
     "transformers.trainer",
@@ -118,6 +121,7 @@ DIFFUSERS_FROM_CONFIG = Target("diffusers.configuration_utils", "ConfigMixin.fro
 DIFFUSERS_SAVE_PRETRAINED = Target("diffusers.models.modeling_utils", "ModelMixin.save_pretrained")
 
 INJECT_ADAPTER = Target("peft.tuners.tuners_utils", "BaseTuner.inject_adapter", ("model",))
+LOAD_ADAPTER = Target("peft.peft_model", "PeftModel.load_adapter", in_blocks=True)
 MERGE_ADAPTER = Target("peft.tuners.tuners_utils", "BaseTuner.merge_and_unload")
 COPY_MODULE_TO_SAVE = Target("peft.utils.other", "ModulesToSaveWrapper.update")
 

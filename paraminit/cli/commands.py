@@ -214,7 +214,7 @@ def _plan(options: argparse.Namespace) -> Answer:
         optimizer=options.optimizer,
         device=options.device,
         pipeline_parallel=options.pp,
-        quantize=options.quantize,
+        quantize=options.quantize or models.published_4_bits(model),
     )
     if options.plot is not None:
         result.plot(options.plot)

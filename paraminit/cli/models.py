@@ -43,6 +43,15 @@ def transformers_builder(name: str) -> Callable[[], nn.Module]:
     return build
 
 
+def published_4_bits(model: nn.Module) -> str | None:
+    """The value of `--quantize` for a model whose config says that it is stored in 4 bits."""
+    config = getattr(getattr(model, "config", None), "quantization_config", None)
+    if not isinstance(config, dict) or not config.get("load_in_4bit"):
+        return None
+    is_double = bool(config.get("bnb_4bit_use_double_quant"))
+    return config.get("bnb_4bit_quant_type", "fp4") + "-double" * is_double
+
+
 def with_lora(build: Callable[[], Any], rank: int, on_experts: bool) -> Callable[[], nn.Module]:
     """On every linear layer but the head. To PEFT, a stack of experts is one too."""
     try:

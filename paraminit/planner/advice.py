@@ -36,7 +36,20 @@ def suggest(
     if not sized:
         return None
     ranks, (config, words) = min(sized, key=lambda pair: pair[0])
-    return search.suggestion((config, (*words, f"use {ranks:,} ranks")), ranks)
+    return search.suggestion(_for_other_ranks((config, (*words, f"use {ranks:,} ranks"))), ranks)
+
+
+def _for_other_ranks(change: Change) -> Change:
+    """DeepSpeed checks `train_batch_size` against the number of ranks."""
+    config, words = change
+    if config.sharding.deepspeed is None:
+        return change
+    values = read_config(config.sharding.deepspeed).values
+    if values.pop("train_batch_size", "auto") == "auto":
+        return change
+    values.setdefault("train_micro_batch_size_per_gpu", zero_settings(config).micro_batch)
+    changed = config.replace(sharding=None).replace(sharding={"deepspeed": values})
+    return changed, (*words, "let train_batch_size follow from the ranks")
 
 
 def _sharded(config: Config) -> Change:

@@ -9,17 +9,25 @@ from torch import Tensor, nn
 
 from paraminit._compat import bnb
 from paraminit._compat.torch_module import parameters_of
+from paraminit.optional import is_instance
 
 KINDS = ("nf4", "fp4", "nf4-double", "fp4-double")
 _BLOCK, _BLOCK_OF_SCALES = 64, 256
 
 
-def layers_to_quantize(model: nn.Module) -> list[nn.Linear]:
+def layers_to_quantize(model: nn.Module) -> list[Any]:
     """As transformers chooses them: every linear layer but the head. Adapters are trained."""
     owners = (each for each in model.modules() if hasattr(each, "get_output_embeddings"))
     heads = {owner.get_output_embeddings() for owner in owners}  # type: ignore[operator]
-    linear = (each for each in model.modules() if type(each) is nn.Linear and each not in heads)
-    return [layer for layer in linear if not layer.weight.requires_grad]
+    linear: list[Any] = [
+        each for each in model.modules() if type(each) is nn.Linear or _is_conv1d(each)
+    ]
+    return [layer for layer in linear if layer not in heads and not layer.weight.requires_grad]
+
+
+def _is_conv1d(module: nn.Module) -> bool:
+    """GPT-2's linear layer, whose weight is transposed."""
+    return is_instance(module, "transformers.pytorch_utils", "Conv1D")
 
 
 def shrink(twin: nn.Module, kind: str | None, dtype: torch.dtype | None) -> None:
@@ -29,22 +37,23 @@ def shrink(twin: nn.Module, kind: str | None, dtype: torch.dtype | None) -> None
     """
     for layer in twin.modules():
         if (state := bnb.state_of(layer)) is not None:
-            _stand_in(layer, state.blocksize, state.nested)
+            _stand_in(layer, state.shape, state.blocksize, state.nested)
     if kind is None:
         return
     for layer in layers_to_quantize(twin):
+        shape = layer.weight.shape[::-1] if _is_conv1d(layer) else layer.weight.shape
         storage = dtype or layer.weight.dtype
         numel = math.ceil(layer.weight.numel() / 2 / storage.itemsize)
         codes = torch.empty(numel, 1, dtype=storage, device="meta")
         parameters_of(layer)["weight"] = nn.Parameter(codes, requires_grad=False)
-        _stand_in(layer, _BLOCK, kind.endswith("double"))
+        _stand_in(layer, shape, _BLOCK, kind.endswith("double"))
 
 
-def _stand_in(layer: Any, block: int, is_double: bool) -> None:
-    blocks = math.ceil(layer.in_features * layer.out_features / block)
+def _stand_in(layer: Any, shape: torch.Size, block: int, is_double: bool) -> None:
+    blocks = math.ceil(shape.numel() / block)
     size = blocks + 4 * math.ceil(blocks / _BLOCK_OF_SCALES) if is_double else 4 * blocks
     layer.register_buffer("scales", torch.empty(size, dtype=torch.uint8, device="meta"))
-    vars(layer)["forward"] = partial(_forward, layer.out_features, vars(layer).get("compute_dtype"))
+    vars(layer)["forward"] = partial(_forward, shape[0], vars(layer).get("compute_dtype"))
 
 
 def _forward(width: int, dtype: torch.dtype | None, x: Tensor) -> Tensor:

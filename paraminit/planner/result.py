@@ -180,6 +180,9 @@ class Plan:
             but = " for activations" * (self.per_rank_bytes["activations"] is None)
             return [f"It fits in {limit}, with {format_size(spare)} to spare{but}."]
         verdict = f"It does not fit in {limit}: it needs {format_size(-spare)} more."
+        fitting = [name for name, sizes in self.engines.items() if _needed(sizes) <= self.memory]
+        if self.suggestion is None and fitting:
+            return [verdict, f"It would fit under {' or '.join(fitting)}."]
         if self.suggestion is None:
             return [
                 verdict,

@@ -38,7 +38,7 @@ class Tape:
     random_read: Site | None = None
     # Counts the rejected elements of a whole draw, and says how many ranks shared the work.
     search: Callable[[rng.Rounds], tuple[list[int], int]] | None = None
-    # Of the tensors that a model was waiting with, and that took whole memory after all.
+    # Of the tensors that a model was waiting with, and that were computed whole after all.
     early_bytes: int = 0
     # Whether a collective fills a placeholder, where it would otherwise refuse it.
     fills_on_use: bool = False
@@ -46,6 +46,11 @@ class Tape:
 
     def note_random_read(self) -> None:
         self.random_read = self.random_read or user_site()
+
+    def note_early(self, size: int, what: str) -> None:
+        was_large, self.early_bytes = self.early_bytes >= LARGE, self.early_bytes + size
+        if not was_large:  # warn once
+            warn_if_large(self.early_bytes, what)
 
 
 class State(enum.Enum):
@@ -157,9 +162,9 @@ class Cell:
             if self.real is not None:
                 return self.real
             self.check_readable()
-            if self.state is State.HELD and self.tape.early_bytes < LARGE:  # warn once
-                self.tape.early_bytes += self.node.numel * self.dtype.itemsize
-                warn_if_large(self.tape.early_bytes, f"A lazy model is being filled for {why}")
+            if self.state is State.HELD:
+                size = self.node.numel * self.dtype.itemsize
+                self.tape.note_early(size, f"A lazy model is being filled for {why}")
             real = self.compute(CPU if self.fills_early_on_host else self.device)
             note_early(real, why)
             self.install(real)

@@ -103,6 +103,11 @@ def replaying(threads: int) -> Iterator[Session]:
             session.readers.pool.shutdown(cancel_futures=True)
 
 
+def is_filling() -> bool:
+    """Whether this is inside `replaying`, and so not a read that the script has asked for."""
+    return _session.get() is not None
+
+
 def replay(ref: Ref, out: torch.Tensor, memo: Memo | None = None, *, defer: bool = False) -> None:
     """Write the values of `ref` into `out`, which has its shape.
 

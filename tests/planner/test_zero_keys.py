@@ -102,6 +102,14 @@ def test_turning_hpz_off_is_suggested():
     assert result.suggestion.changes == ("turn hpZ off",)
 
 
+def test_more_ranks_are_suggested_with_a_config_that_deepspeed_takes_for_them():
+    config = zero_config(3, "bf16", stage3_max_reuse_distance=0) | {"train_batch_size": 8}
+    memory = planned(3).per_rank_bytes["reserved"] - 1
+    suggestion = plan(layers, config, world_size=8, device="cuda", memory=memory).suggestion
+    assert suggestion.world_size > 8
+    assert "train_batch_size" not in suggestion.config.sharding.deepspeed
+
+
 def test_the_command_takes_a_deepspeed_file_as_it_is(tmp_path, capsys):
     def sizes(text, *flags):
         (file := tmp_path / "ds_config.json").write_text(text)

@@ -4,6 +4,7 @@ import json
 import pytest
 import torch
 from peft import get_peft_model
+from transformers import GPT2Config, GPT2LMHeadModel
 
 import paraminit
 from paraminit.cli.commands import main
@@ -58,6 +59,19 @@ def test_the_flag_plans_the_codes_and_scales_that_bitsandbytes_makes(kind, llama
     added = sizes["other"] - whole["per_rank_bytes"]["other"]
     assert added == sum(value.nbytes for name, value in scales.items() if name.endswith("absmax"))
     assert quantized["startup"]["rank_read_bytes"] == whole["startup"]["rank_read_bytes"]
+
+
+def test_a_folder_in_4_bits_with_transposed_layers_needs_no_flag(tmp_path, capsys):
+    GPT2LMHeadModel(GPT2Config(n_embd=32, n_layer=1, n_head=2, vocab_size=50)).save_pretrained(
+        tmp_path
+    )
+    model = jobs.load(tmp_path, {})
+    model.config.save_pretrained(tmp_path)
+    model = get_peft_model(model, jobs.adapters(), autocast_adapter_dtype=False)
+    flags = ["--world-size", "1", "--dtype", "bf16", "--lora", "4", "--seq", "8", "--json"]
+    assert main(["plan", str(tmp_path), *flags]) == 0
+    sizes = json.loads(capsys.readouterr().out)["per_rank_bytes"]
+    assert sizes["parameters"] == sum(parameter.nbytes for parameter in model.parameters())
 
 
 def test_weights_that_are_trained_cannot_be_quantized(llama, capsys):

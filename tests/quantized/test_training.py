@@ -4,16 +4,19 @@ import itertools
 import runpy
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
+from peft import LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import load_file
 from torch.distributed.fsdp import fully_shard
 
 import paraminit
+from paraminit.integrations.trainers import handover
 from tests.gpu import SIMULATED, run_on_gpus
-from tests.integrations.trainers.common import TOKENS, rank, save_llama, size_of
+from tests.integrations.trainers.common import TOKENS, be_script, rank, save_llama, size_of
 from tests.quantized import jobs
 from tests.weights.deferral.common import counting_reads
 from tests.zero import start_engine, zero_config
@@ -110,6 +113,38 @@ def by_hand(folder, other):
         torch.testing.assert_close(state_of(sharded(jobs.load(own, {}))), expected)
     dist.barrier()
     return read
+
+
+def changed_before_sharding(watch, folder, adapter):
+    """Returns the bytes that each change reads."""
+
+    def with_dora(model):
+        return get_peft_model(model, LoraConfig(r=4, target_modules="all-linear", use_dora=True))
+
+    changes = {
+        "adapter": lambda model: PeftModel.from_pretrained(model, adapter, torch_device="cpu"),
+        "own adapter": lambda model: model.load_adapter(adapter),
+        "resize": lambda model: model.resize_token_embeddings(140),
+        "dora": with_dora,
+    }
+    for name, change in changes.items():
+        model = jobs.load(folder, {})
+        with counting_reads() as sizes:
+            change(model)
+        watch.weights[name] = sum(sizes)
+    with mock.patch.object(handover, "_WORTH_TELLING", 1):
+        handover.announce(sharded(model), handover.world())
+
+
+def test_loading_an_adapter_reads_no_weight_and_the_log_names_what_does(llama, tmp_path):
+    get_peft_model(jobs.load(llama, {}), jobs.adapters()).save_pretrained(tmp_path)
+    call = be_script, changed_before_sharding, True, llama, str(tmp_path)
+    first, _ = run_on_gpus(2, *call, backend="nccl")
+    read, embedding = first.watch.weights, 131 * 72 * 4
+    adapter = (tmp_path / "adapter_model.safetensors").stat().st_size
+    assert read["adapter"] <= adapter and read["own adapter"] <= adapter
+    assert read["resize"] == 2 * embedding
+    assert "the script had a rank compute" in first.lines[-1]
 
 
 def under_zero_3(folder):

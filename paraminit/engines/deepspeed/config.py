@@ -47,7 +47,8 @@ class ZeroConfig:
         if given is None and self.has_open_precision:
             raise ValueError(
                 f'{undecided[0]}.enabled is "auto" in the DeepSpeed config, so the dtype of the '
-                "parameters is unknown. Pass dtype= to InitContext, or set it to true or false."
+                "parameters is unknown. Pass dtype= to InitContext or --dtype to the command, or "
+                "set it to true or false."
             )
         allowed = fixed or [torch.float32, *(_HALVES[key] for key in undecided)]
         if given is not None and given not in allowed:

@@ -35,6 +35,7 @@ from paraminit.ranks import devices, launcher
 from paraminit.ranks.dtensor import is_dtensor
 from paraminit.ranks.peers import Peers
 from paraminit.sizes import format_size
+from paraminit.tape import Tape
 from paraminit.tape.early import warn_if_large
 
 logger = logging.getLogger("paraminit.trainers")
@@ -57,6 +58,8 @@ class Cost:
     seconds: float = 0.0
     bytes: int = 0
     slow_bytes: int = 0
+    early_bytes: int = 0
+    """What was computed whole, because the script needed it before an engine took the model."""
     notes: list[str] = dataclasses.field(default_factory=list)
 
 
@@ -87,8 +90,10 @@ def fill_here(
 ) -> None:
     """Fill this rank's part of `roots`. Unless `alone`, the ranks of their meshes agree first."""
     lazy = {target.name for target in find_targets(list(roots)) if target.is_pending}
+    early_bytes = max((each.early_bytes for each in _tapes_of(roots)), default=0)
     report = _fill_quietly(roots, stage, alone)
     cost = cost_of(roots[0] if charge is None else charge)
+    cost.early_bytes = max(cost.early_bytes, early_bytes)
     cost.seconds += report.seconds
     cost.bytes += sum(entry.bytes for entry in report.tensors if entry.name in lazy)
     cost.slow_bytes += sum(entry.bytes for entry in report.slow if entry.name in lazy)
@@ -100,8 +105,12 @@ def is_recorded(roots: Sequence[nn.Module]) -> bool:
 
     A record holds on to the parameters that sharding replaces, until a fill closes it.
     """
+    return bool(_tapes_of(roots))
+
+
+def _tapes_of(roots: Sequence[nn.Module]) -> set[Tape]:
     records = (record_of(module) for root in roots for _, module in walk(root))
-    return any(record is not None and record.tape is not None for record in records)
+    return {record.tape for record in records if record is not None and record.tape is not None}
 
 
 def fill_the_rest(model: nn.Module) -> None:
@@ -173,6 +182,8 @@ def _announce(model: nn.Module, costs: Sequence[Cost], with_fingerprint: bool) -
     shown = " to ".join(dict.fromkeys(map(format_size, (min(sizes), max(sizes)))))
     slow = max(cost.slow_bytes for cost in costs)
     notes = [f"{format_size(slow)} of that took a slow path."] if slow >= _WORTH_TELLING else []
+    if (early := max(cost.early_bytes for cost in costs)) >= _WORTH_TELLING:
+        notes.append(f"Before that, the script had a rank compute {format_size(early)} whole.")
     notes += dict.fromkeys(note for cost in costs for note in cost.notes)
     name = own_class(engines.without_wrappers(model)).__name__
     seconds = max(cost.seconds for cost in costs)
@@ -224,6 +235,7 @@ def _take_cost(model: nn.Module) -> Cost:
         sum(part.seconds for part in parts),
         sum(part.bytes for part in parts),
         sum(part.slow_bytes for part in parts),
+        max((part.early_bytes for part in parts), default=0),
         [note for part in parts for note in part.notes],
     )
 

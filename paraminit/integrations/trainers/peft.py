@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import nn
 
-from paraminit._compat import targets, zero
+from paraminit._compat import bnb, targets, zero
 from paraminit.integrations.trainers import loaders, zero3
 from paraminit.integrations.trainers.wrappers import Stock, around, named
 
@@ -15,6 +15,14 @@ def _inject_adapter(stock: Stock, *args: Any, **kwargs: Any) -> Any:
     """Records the adapters, and what they take from the base weights."""
     model = named(stock, *args, **kwargs).arguments["model"]
     return loaders.change(model, functools.partial(stock, *args, **kwargs))
+
+
+@around(targets.LOAD_OWN_ADAPTER)
+@around(targets.LOAD_ADAPTER)
+def _load_adapter(stock: Stock, model: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    """Keeps a 4-bit model lazy. PEFT takes its state dict only for the adapter's names."""
+    with bnb.no_scales_in_state_dict(model):
+        return stock(model, *args, **kwargs)
 
 
 @around(targets.COPY_MODULE_TO_SAVE)

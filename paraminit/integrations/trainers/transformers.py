@@ -86,7 +86,13 @@ def _load(stock: Stock, /, *args: Any, **kwargs: Any) -> Any:
 
 @around(targets.RESIZE)
 def _resize(stock: Stock, model: nn.Module, *args: Any, **kwargs: Any) -> Any:
-    """Records the new rows."""
+    """Records the new rows. On a GPU, their statistics would read the old ones again and again."""
+    arguments = named(stock, model, *args, **kwargs).arguments
+    ends = [model.get_input_embeddings(), model.get_output_embeddings()]  # type: ignore[operator]
+    on_gpus = [end for end in ends if end is not None and not end.weight.is_cpu and is_lazy(end)]
+    is_resized = arguments["new_num_tokens"] or arguments["pad_to_multiple_of"]
+    if on_gpus and is_resized and arguments["mean_resizing"] and not zero3.is_adopted(model):
+        handover.fill_here(on_gpus, charge=model)
     return loaders.change(model, functools.partial(stock, model, *args, **kwargs))
 
 

@@ -62,6 +62,8 @@ class _Memory:
         true, caller = self._true.__get__(tensor, owner), frames.calling_module(1)
         if tensor is None or tensor not in watched:
             return true
+        if self._name == "__dlpack__":  # `torch.from_dlpack` asks on behalf of the script
+            caller = None
         if self._name == "data_ptr" and (
             hf.only_compares_addresses(caller) or not is_watched(tensor, caller)
         ):
@@ -74,6 +76,8 @@ class _Memory:
             return getattr(torch.empty(0, dtype=tensor.dtype, device=tensor.device), self._name)
 
         def of_a_copy(*args: Any, **kwargs: Any) -> Any:
+            if self._name == "__dlpack__":  # the copy is on the host, which has no streams
+                kwargs = {k: v for k, v in kwargs.items() if k not in ("stream", "dl_device")}
             empty = watched[tensor]
             lend = empty.lend_for_address if self._name == "data_ptr" else empty.lend
             return getattr(lend(read(tensor)), self._name)(*args, **kwargs)

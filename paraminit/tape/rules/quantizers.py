@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from paraminit._compat import bnb, torch_ops
+from paraminit.tape.cell import Tape
 from paraminit.tape.four_bit import Codes, Scales
 from paraminit.tape.geometry import View
 from paraminit.tape.history import Recording
@@ -14,6 +15,7 @@ from paraminit.tape.nodes import External, Ref, Source
 from paraminit.tape.operation import CannotDefer, Operation, assign
 from paraminit.tape.placeholder import Placeholder, is_pending, make_placeholder
 from paraminit.tape.rehearsal import Outline, Returned
+from paraminit.tape.replay import is_filling
 from paraminit.tape.rules.registry import custom_rule
 from paraminit.tape.rules.whole import can_replay_on, hardware_of, record_whole
 
@@ -27,7 +29,7 @@ def _quantize_4_bit(call: Operation) -> Any:
     if math.ceil(view.numel / 2) % storage.itemsize:
         raise CannotDefer  # for bitsandbytes to raise
     flat = make_placeholder(values._cell, View((view.numel,), (1,), view.offset))
-    quantize = functools.partial(_on_device, call.op, device, block, kind)
+    quantize = functools.partial(_quantize, call.op, device, call.tape, block, kind)
     scales = Scales(Recording(flat), block, quantize, (block, kind, hardware_of(device)))
     codes = Codes(scales, storage)
     return _tensor_of(call, codes, (*codes.shape, 1)), _tensor_of(call, scales, scales.shape)
@@ -44,9 +46,11 @@ def _quantize_scales(call: Operation) -> Any:
     return record_whole(call, returned=Returned((codes, scales), tuple))
 
 
-def _on_device(
-    op: torch_ops.Op, device: torch.device, block: int, kind: str, values: torch.Tensor
+def _quantize(
+    op: torch_ops.Op, device: torch.device, tape: Tape, block: int, kind: str, values: torch.Tensor
 ) -> tuple[torch.Tensor, torch.Tensor]:
+    if not is_filling():
+        tape.note_early(values.nbytes, "A lazy model is being read and quantized")
     return op(values.to(device), block, kind, torch.uint8)
 
 

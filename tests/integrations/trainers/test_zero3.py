@@ -308,7 +308,7 @@ def exported_and_written(model):
     saved = safetensors.torch.load(safetensors.torch.save(model.model.layers[0].state_dict()))
     up = model.model.layers[0].mlp.up_proj.weight
     assert up.data_ptr() == up.data_ptr() != 0
-    assert torch.equal(torch.from_dlpack(up.detach().__dlpack__()), saved["mlp.up_proj.weight"])
+    assert torch.equal(torch.from_dlpack(up.detach()), saved["mlp.up_proj.weight"])
     with tempfile.TemporaryDirectory() as folder:
         model.save_pretrained(folder)
         if rank() == 0:  # the only one that writes
