@@ -161,7 +161,7 @@ class _Build:
 
     def on_built(self, module: nn.Module) -> None:
         for engine in engines.ENGINES:
-            engine.check_block()
+            engine.after_constructor(module)
         if len(self.levels) > 1:
             self._inner[id(module)] = weakref.ref(module), self.levels[-1][1]
         for context in {id(context): context for context, _ in reversed(self.levels)}.values():

@@ -325,8 +325,8 @@ class Engine:
         """Entered around every recording, to turn off the engine's own way of building models."""
         return nullcontext()
 
-    def check_block(self) -> None:
-        """After each constructor: raise if that way has been turned on nonetheless."""
+    def after_constructor(self, module: nn.Module) -> None:
+        """In a block, once `module` is built. Raises if that way has been turned on nonetheless."""
 
     # Recipes
 

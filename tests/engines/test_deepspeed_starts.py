@@ -67,6 +67,17 @@ def test_ranks_that_build_their_own_parts_keep_their_own_values():
 
 
 @on_ranks(WORLD_SIZE)
+def test_a_fill_that_fails_on_one_rank_stops_every_engine():
+    for stage in (1, 3):
+        forget_groups()
+        model = paraminit.InitContext(deepspeed=AUTOTP.config(stage))(AUTOTP.plain)()
+        failing = mock.patch("paraminit.rng.fill", side_effect=MemoryError("no room"))
+        with failing if dist.get_rank() == 2 else contextlib.nullcontext():
+            with pytest.raises(RuntimeError, match="no room"):
+                initialize(model, AUTOTP.config(stage))
+
+
+@on_ranks(WORLD_SIZE)
 def test_a_model_that_is_used_before_the_engine_starts_fills_itself():
     forget_groups()
     expected = AUTOTP.plain()

@@ -90,7 +90,14 @@ def a_gathering_that_is_turned_off(model, rank):
         model.register_buffer("own", torch.tensor(rank))
 
 
+def a_gathering_of_its_own_parameter(model, rank):
+    model.own = nn.Parameter(torch.zeros(8))
+    with gathered(model.own, 1):
+        model.own.data.fill_(rank)
+
+
 WRITES = [
+    a_gathering_of_its_own_parameter,
     constant_on_rank_0,
     draws_on_rank_0,
     state_dict_on_rank_0,

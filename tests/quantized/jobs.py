@@ -8,7 +8,7 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig, Trainer, set_seed
 
 from tests.gpu import SIMULATED, run_on_gpus
-from tests.integrations.trainers.common import be_script
+from tests.integrations.trainers.common import SLACK, be_script
 from tests.integrations.trainers.scripts import ROWS, arguments_for, train
 
 # No weight has a whole number of blocks in each of 2 or 3 shards, and the MLP's last is cut short.
@@ -98,7 +98,9 @@ def with_and_without(script, ranks, folder, output, engine, options):
         assert len(set(theirs.watch.losses)) > 1 and own.watch.losses == theirs.watch.losses
         assert any(name.endswith("absmax") for name in theirs.watch.weights)
         torch.testing.assert_close(as_bytes(own.watch.weights), as_bytes(theirs.watch.weights))
-        assert engine in ("zero2", "ddp") or own.watch.peak < theirs.watch.peak
+        peaks = own.watch.peak, theirs.watch.peak
+        if engine.startswith(("fsdp", "zero3")):  # FSDP1 flattens a whole unit in both jobs
+            assert peaks[0] < peaks[1] + SLACK * engine.startswith("fsdp1"), peaks
     files = (output / str(on) / "adapter" / "adapter_model.safetensors" for on in (False, True))
     torch.testing.assert_close(*map(load_file, files), rtol=0, atol=0)
     return ours

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from paraminit._compat import zero, zero_copies, zero_layouts
-from paraminit.engines.deepspeed import filling, unmodified, zero_init
+from paraminit.engines.deepspeed import filling, gathering, unmodified, zero_init
 from paraminit.engines.deepspeed.builder import ZeroBuilder
 from paraminit.engines.deepspeed.config import read_config
 from paraminit.engines.deepspeed.split import split_behind
@@ -155,8 +155,9 @@ class DeepSpeed(Engine):
     def kept_out_of_block(self) -> contextlib.AbstractContextManager[None]:
         return zero_init.kept_out()
 
-    def check_block(self) -> None:
+    def after_constructor(self, module: nn.Module) -> None:
         zero_init.check()
+        gathering.note_built(module)
 
     def buffer_replicas(self, model: nn.Module) -> Sequence[int] | None:
         if (engine := unmodified.engine_with_mpu(model)) is None:

@@ -17,13 +17,16 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.utils.weak import WeakIdKeyDictionary
 
 from paraminit import tape
 from paraminit._compat import torch_ops, zero, zero_layouts, zero_start
+from paraminit._compat.torch_module import parameters_of
 from paraminit.calls import named
 from paraminit.engines.deepspeed.wrapping import Stock, wrapped
 from paraminit.engines.tools import Compare
 from paraminit.ranks import devices, peers
+from paraminit.tape.lifecycle import is_held
 from paraminit.weights.boxes import whole
 
 _this_thread = threading.local()
@@ -77,12 +80,19 @@ class _Gathering:
 @contextlib.contextmanager
 def as_under_zero_init(ranks: Ranks) -> Iterator[None]:
     """For the length of a recording on this thread."""
-    _this_thread.ranks = ranks
+    _this_thread.ranks, _this_thread.built = ranks, WeakIdKeyDictionary()
     try:
         with _patches:
             yield
     finally:
-        _this_thread.ranks = None
+        _this_thread.ranks = _this_thread.built = None
+
+
+def note_built(module: nn.Module) -> None:
+    """`zero.Init` partitions a module's own parameters only now. Till then they are each rank's."""
+    if getattr(_this_thread, "ranks", None):
+        own = filter(torch.is_tensor, parameters_of(module).values())
+        _this_thread.built.update((parameter, True) for parameter in own)
 
 
 def _value_on(source: int, parameter: torch.Tensor, group: dist.ProcessGroup) -> torch.Tensor:
@@ -118,6 +128,8 @@ def _construct(stock: Stock, block: Any, *args: Any, **kwargs: Any) -> None:
 def _is_ours(parameter: object, ranks: Ranks) -> bool:
     """A tensor-parallel shard is not one across all ranks, so it needs the block's `group=`."""
     if not isinstance(parameter, nn.Parameter) or zero.has_partition(parameter):
+        return False
+    if parameter not in _this_thread.built and not is_held(parameter):  # from an earlier block
         return False
     return ranks.group is not None or not zero_layouts.is_marked_as_split(parameter)
 

@@ -33,6 +33,7 @@ from paraminit.managed import waiting
 from paraminit.managed.laziness import is_lazy
 from paraminit.managed.targets import find_targets
 from paraminit.modules.holdings import holder_of, registered, walk
+from paraminit.ranks import peers
 
 _this_thread = threading.local()
 
@@ -149,10 +150,11 @@ def _send_the_unproved(stock: Stock, engine: Any) -> None:
     shared = [each for each in start.model.parameters() if group_of(each) is not None]
     unproved = start.unproved(shared, group_of)
     to_send = [parameter for parameter in shared if id(parameter) in unproved]
-    if start.stage < 3:
-        start.fill_all()
-    else:
-        start.fill_whole(to_send)
+    with _all_ranks().together():
+        if start.stage < 3:
+            start.fill_all()
+        else:
+            start.fill_whole(to_send)
     for parameter in to_send:
         zero_start.broadcast(parameter, group_of(parameter))
 
@@ -166,16 +168,29 @@ def _partition(stock: Stock, init: Any, param_list: Any, *args: Any, **kwargs: A
     def is_left_to_deepspeed(parameter: torch.Tensor) -> bool:
         return id(parameter) in unproved or zero_start.was_made_in_zero_init(parameter)
 
-    for is_left, alike in itertools.groupby(parameters, is_left_to_deepspeed):
-        run = list(alike)
+    with _all_ranks().together():
+        start.fill_whole(filter(is_left_to_deepspeed, parameters))
+    # A rank whose fill fails goes on with DeepSpeed's collectives, in which the others wait for it.
+    failure: Exception | None = None
+    for is_left, run in itertools.groupby(parameters, is_left_to_deepspeed):
         if is_left:
-            start.fill_whole(run)
-            stock(init, run, *args, **kwargs)
-        else:
+            stock(init, list(run), *args, **kwargs)
+        elif failure is None:
             stage = functools.partial(_stage_partitions, Partitions(init, filling.new_flat))
-            start.tools.fill([holder_of(start.by_name(run))], stage)
-    start.fill_all()  # the buffers
+            try:
+                start.tools.fill([holder_of(start.by_name(run))], stage)
+            except Exception as error:
+                failure = error
+    with _all_ranks().together():
+        if failure is not None:
+            raise failure
+        start.fill_all()  # the buffers
     start.tools.share_scales(start.model.modules(), [zero_start.group_of(init)])
+
+
+def _all_ranks() -> peers.Peers:
+    """Every rank of the job constructs an engine, since that makes process groups."""
+    return peers.Peers([peers.world()])
 
 
 def _stage_partitions(partitions: Partitions, filler: Filler) -> None:
