@@ -12,7 +12,7 @@ A pipeline's files do not say where a stage ends. It ends where its optimizer's 
 import functools
 import itertools
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from paraminit._compat import zero_splits
 from paraminit.resuming import state_dicts
@@ -35,6 +35,15 @@ from paraminit.weights.zero.shards import ShardKey, Window, is_rounded_copy
 
 Shards = dict[ShardKey, Source]
 Dealt = dict[ShardKey, SavedParameter]
+
+
+class _Listing(NamedTuple):
+    """How a script's optimizer may have listed the parameters."""
+
+    replaced_last: bool = False
+    """AutoEP appends its new parameters to a list that was made before the engine."""
+    with_frozen: bool = False
+    with_empty: bool = False
 
 
 def numbered(label: str, layout: str, own: dict[str, Any]) -> SavedOptimizer:
@@ -60,8 +69,8 @@ def groups_of(save: ZeroSave) -> Groups:
 def named(save: ZeroSave, live: LiveOptimizer) -> dict[str, SavedParameter]:
     with expecting_zero(save.folder.path):
         dealer = _Dealer(save, live)
-        for with_frozen, with_empty in itertools.product((False, True), repeat=2):
-            if (dealt := dealer.deal_all(with_frozen, with_empty)) is not None:
+        for choices in itertools.product((False, True), repeat=3):
+            if (dealt := dealer.deal_all(_Listing(*choices))) is not None:
                 return joined(save, dealt)
     raise save.folder.refuse(
         "at ZeRO stage 0 its optimizers' entries have numbers and no names, and nothing proves "
@@ -80,11 +89,12 @@ class _Dealer:
         ranks = range(save.folder.degrees.model)
         self._buffers = {name for rank in ranks for name in save.folder.model(rank)["buffer_names"]}
         self._optimizer = functools.cache(self._read_optimizer)
-        self._with_frozen = self._with_empty = False
+        self._listing = _Listing()
+        replaced = (key.name for key in self._shards if save.experts.is_made_by_autoep(key.name))
+        self._replaced = set(map(save.joiner.unmodified.name, replaced))
 
-    def deal_all(self, with_frozen: bool, with_empty: bool) -> Dealt | None:
-        """The arguments say whether the optimizers list such parameters too."""
-        self._with_frozen, self._with_empty = with_frozen, with_empty
+    def deal_all(self, listing: _Listing) -> Dealt | None:
+        self._listing = listing
         if self._save.layers:
             if not zero_splits.tied_layers(self._live.model) and self._has_equal_layers():
                 return None
@@ -121,7 +131,10 @@ class _Dealer:
         for key in (key for key in of_stage if experts.has(key.name)):
             if experts.is_held_by(key, expert_rank, degree):
                 place[key] = last_with(experts.comes_after(key.name))
-        return {key: self._shards[key] for key in sorted(place, key=place.__getitem__)}
+        keys = sorted(place, key=place.__getitem__)
+        if self._listing.replaced_last:
+            keys.sort(key=lambda key: experts.is_made_by_autoep(key.name))
+        return {key: self._shards[key] for key in keys}
 
     def _layers(self, rank: int) -> list[tuple[bool, dict[str, Source]]]:
         """In order, whether each layer is tied, and its tensors. A tied one may have no file."""
@@ -206,18 +219,19 @@ class _Dealer:
         name = self._save.joiner.unmodified.name(key.name)
         if name is None or key.name in self._buffers or name.endswith("_extra_state"):
             return False
-        if not (shard.shape.numel() or self._with_empty):
+        if not (shard.shape.numel() or self._listing.with_empty):
             return False
         if (whole := self._live.parameters.get(name)) is None:
             return True
         is_first_name = self._first_names[whole.identity] == name
-        return is_first_name and (whole.like.requires_grad or self._with_frozen)
+        return is_first_name and (whole.like.requires_grad or self._listing.with_frozen)
 
     def _is_in_model_order(self) -> bool:
         position = {name: number for number, name in enumerate(self._live.parameters)}
         groups: dict[int, list[int]] = {}
         for name, number in self._live_groups.items():
-            groups.setdefault(number, []).append(position[name])
+            if name not in self._replaced:  # whose order is AutoEP's choice
+                groups.setdefault(number, []).append(position[name])
         return all(group == sorted(group) for group in groups.values())
 
 

@@ -109,6 +109,23 @@ def refuses_on_all_ranks(root):
     assert all(map(torch.equal, engine.parameters(), before)) and engine.global_steps == 0
 
 
+def resumes_an_optimizer_from_before_autoep(root):
+    def start(name, seed):
+        jobs.kit.forget_groups()
+        model = (layout := jobs.LAYOUTS[name]).plain(seed=seed)
+        optimizer = torch.optim.AdamW(model.parameters())
+        config = layout.config(0)
+        return jobs.quick_deepspeed().initialize(model=model, optimizer=optimizer, config=config)[0]
+
+    jobs.positions("autoep"), jobs.positions("autoep_of_4")
+    jobs.train(engine := start("autoep", 0), 2)
+    engine.save_checkpoint(root / "listed")
+    state = jobs.whole_state("autoep", engine)
+    engine = start("autoep_of_4", 1)
+    paraminit.load(engine, root / "listed", optimizer=engine.optimizer)
+    jobs.assert_same_state(jobs.whole_state("autoep_of_4", engine), state)
+
+
 def cases(root, jobs_to_read, pairs):
     found = {f"read {job}": functools.partial(reads, root, job) for job in jobs_to_read}
     for source, target, way in pairs:
@@ -196,7 +213,8 @@ SLOW = {
 
 
 def quick_cases(root):
-    return cases(root, *QUICK) | {"refusals": functools.partial(refuses_on_all_ranks, root)}
+    others = refuses_on_all_ranks, resumes_an_optimizer_from_before_autoep
+    return cases(root, *QUICK) | {case.__name__: functools.partial(case, root) for case in others}
 
 
 @pytest.fixture(scope="module")

@@ -68,6 +68,10 @@ class Experts:
     def has(self, name: str) -> bool:
         return name in self.maps or (self._has_moe and bool(_OF_MOE.fullmatch(name)))
 
+    def is_made_by_autoep(self, name: str) -> bool:
+        paths = (f"{layer['module_path']}.".lstrip(".") for layer in self.autoep)
+        return any(name.startswith((f"{path}router.", f"{path}experts.")) for path in paths)
+
     def key(self, stage: int, rank: int, ranks: int, name: str) -> ShardKey:
         """For a tensor that the optimizer of expert-parallel `rank` out of `ranks` calls `name`."""
         if name in self.maps:
