@@ -31,6 +31,11 @@ def is_4_bit(tensor: torch.Tensor) -> bool:
     return isinstance(tensor, getattr(sys.modules.get(_HOME), "Params4bit", ()))
 
 
+def is_8_bit(tensor: torch.Tensor) -> bool:
+    is_of_class = isinstance(tensor, getattr(sys.modules.get(_HOME), "Int8Params", ()))
+    return is_of_class and tensor.dtype == torch.int8
+
+
 def state_of_weight(weight: object) -> Any:
     return getattr(weight, "quant_state", None)
 
@@ -65,10 +70,11 @@ def saved_scales(weight: object) -> dict[str, torch.Tensor]:
     return {f"weight.{name}": tensor for name, tensor in saved.items()}
 
 
-def undo_cpu_packing(layer: nn.Module) -> None:
-    """Inference on some CPUs reorders the codes. The layer's `state_dict` puts them back."""
-    if getattr(state_of(layer), "packing_format_for_cpu", False):
-        layer.state_dict()
+def undo_cpu_packing(model: nn.Module) -> None:
+    """Inference on some CPUs reorders the codes. A layer's `state_dict` puts them back."""
+    for layer in model.modules():
+        if getattr(state_of(layer), "packing_format_for_cpu", False):
+            layer.state_dict()
 
 
 @contextlib.contextmanager

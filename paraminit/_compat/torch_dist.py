@@ -226,6 +226,19 @@ def flat_parameter_parts(wrapper: Any) -> Iterator[FlatPart]:
         yield FlatPart(places, shape, like, start, functools.partial(values, part), groups, offset)
 
 
+def point_parameters_at_flat_one(wrapper: Any) -> None:
+    """As the next forward pass would, after code has given either one other memory.
+
+    Accelerate upcasts the flat parameter alone. The original parameters then keep the old dtype and
+    values, which FSDP1 would write over whatever was loaded into the flat one.
+    """
+    if (handle := wrapper._handle) is None or not handle._use_orig_params:
+        return
+    flat = handle.flat_param
+    if handle._writeback_orig_params() or any(p.dtype != flat.dtype for p in flat._params):
+        handle._use_sharded_views()
+
+
 def free_gathered_flat_parameter(wrapper: Any) -> None:
     """A forward pass with no backward leaves the root gathered, and the next one would reuse it."""
     if (handle := wrapper._handle) is None or not handle.uses_sharded_strategy:

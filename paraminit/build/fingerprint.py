@@ -33,6 +33,7 @@ def fingerprint(model: nn.Module) -> str:
     if not isinstance(model, nn.Module):
         raise TypeError(f"fingerprint() takes an nn.Module, not {type(model).__name__}.")
     fill_if_waiting(model)
+    bnb.undo_cpu_packing(model)
     engines.reshard(model.modules())  # gathered copies may be in the dtype of mixed precision
     total = 0
     sums: collections.Counter[Groups] = collections.Counter()

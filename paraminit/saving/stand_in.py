@@ -33,8 +33,7 @@ class StandIn:
 
     def __init__(self, model: nn.Module, dtype: torch.dtype | None) -> None:
         self.stored: list[HeldStored] = []
-        for module in model.modules():
-            bnb.undo_cpu_packing(module)
+        bnb.undo_cpu_packing(model)
         self._wholes = engines.whole_parameters(model)
         self._replicas = engines.declared_replicas(model)
         declared = (engine.buffer_replicas(model) for engine in engines.ENGINES)

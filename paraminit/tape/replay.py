@@ -362,13 +362,18 @@ class _Replay:
                 self.executor.make(segment, program, staged)
 
         # Work that waits for a thread would keep the calls' whole tensors alive.
-        now = job.needs_caller or bool(job.calls)
+        now = bool(job.calls)
         for segment, program in job.chunks:
             interrupts.check()
             target = segment.piece.target.on(out)
             if _is_on_device(segment.node):
                 upload.flush()  # earlier segments may overlap this one
                 make(segment, program, target)
+            elif job.needs_caller:
+                # Its source may upload inputs of its own, which would send a buffer half filled.
+                values = torch.empty(target.shape, dtype=target.dtype, device=CPU)
+                make(segment, program, values)
+                upload.write(target, functools.partial(torch.Tensor.copy_, other=values), now=True)
             else:
                 upload.write(target, functools.partial(make, segment, program), now=now)
 

@@ -24,7 +24,7 @@ MIN_COPYING = 2
 PACKED_SHARE = 16
 ALIGNMENT = 64
 
-Fill = Callable[[torch.Tensor], None]
+Fill = Callable[[torch.Tensor], object]
 
 
 class _Part(NamedTuple):
@@ -96,7 +96,7 @@ class Upload:
     def write(self, target: torch.Tensor, fill: Fill, *, now: bool = False) -> None:
         """Give `target`, of at most `BUFFER_BYTES`, what `fill` writes into a host tensor like it.
 
-        `fill` runs later and on any thread, unless it must run `now`.
+        `fill` runs later and on any thread, unless it must run `now`. It must not upload anything.
         """
         while self._open is None or (staged := self._open.place(target)) is None:
             self._close()

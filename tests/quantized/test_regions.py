@@ -9,6 +9,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
+from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 import paraminit
 from paraminit import InitContext, tape
@@ -100,6 +101,13 @@ def test_a_blocks_dtype_leaves_the_codes_alone():
     torch.manual_seed(0)
     assert_same_bytes(model[0], build()[0])
     assert model[1].weight.dtype == torch.float16
+
+
+def test_values_are_not_loaded_over_8_bit_codes(llama):
+    config = BitsAndBytesConfig(load_in_8bit=True)
+    model = AutoModelForCausalLM.from_pretrained(llama, quantization_config=config)
+    with pytest.raises(paraminit.WeightsError, match="is in bitsandbytes' 8 bits"):
+        paraminit.load(model, llama)
 
 
 def test_ranks_can_tell_recordings_of_other_kinds_apart():

@@ -17,6 +17,7 @@ import paraminit
 from paraminit.integrations.trainers import handover
 from tests.gpu import SIMULATED, run_on_gpus
 from tests.integrations.trainers.common import TOKENS, be_script, rank, save_llama, size_of
+from tests.oracle import lazily, plainly
 from tests.quantized import jobs
 from tests.weights.deferral.common import counting_reads
 from tests.zero import start_engine, zero_config
@@ -113,6 +114,22 @@ def by_hand(folder, other):
         torch.testing.assert_close(state_of(sharded(jobs.load(own, {}))), expected)
     dist.barrier()
     return read
+
+
+def merged_in_a_block(folder):
+    """The weights that are quantized again are themselves computed on the GPU."""
+
+    def merged():
+        config = LoraConfig(r=4, target_modules="all-linear", init_lora_weights=False)
+        return get_peft_model(jobs.load(folder, {}), config).merge_and_unload()
+
+    model, plain = lazily(merged), plainly(merged)
+    paraminit.materialize(model)
+    torch.testing.assert_close(jobs.as_bytes(model.state_dict()), jobs.as_bytes(plain.state_dict()))
+
+
+def test_a_merge_in_a_block_gives_the_plain_codes(llama):
+    run_on_gpus(1, merged_in_a_block, llama, backend="nccl")
 
 
 def changed_before_sharding(watch, folder, adapter):

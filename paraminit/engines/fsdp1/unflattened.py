@@ -30,6 +30,8 @@ def unflattened(model: nn.Module) -> Iterator[nn.Module]:
     if not (wrappers := list(filter(is_wrapper, modules))):
         yield model
         return
+    for wrapper in wrappers:
+        torch_dist.point_parameters_at_flat_one(wrapper)
     with contextlib.ExitStack() as undo:
         for module in modules:
             parameters, children = parameters_of(module), children_of(module)

@@ -58,6 +58,7 @@ def set_codes_aside(
     """Takes out the codes that are for 4-bit weights, once their scales are found equal."""
     if not any(map(state_of, entries.values())):
         return stored, {}
+    bnb.undo_cpu_packing(model)
     rest, codes, companions = dict(stored.tensors), {}, companions_of_4_bits(stored)
     for entry, found in match(model, entries, stored, rename).found.items():
         if (state := state_of(entry)) is None:
@@ -73,9 +74,15 @@ def set_codes_aside(
 
 def check_codes_stay(checkpoint: Checkpoint, entry: Entry, found: Found) -> None:
     """Each rank compares its own part."""
+    source, tensor = found.source, entry.holdings[0].tensor
+    if bnb.is_8_bit(tensor) and source.dtype != tensor.dtype:
+        raise refuse(
+            checkpoint.label,
+            f"{entry.name} is in bitsandbytes' 8 bits, and {found.keys[0]} is {source.dtype}. Make "
+            "the 8-bit model from this checkpoint with from_pretrained.",
+        )
     if state_of(entry) is None:
         return
-    source, tensor = found.source, entry.holdings[0].tensor
     if (source.shape, source.dtype) != (entry.shape, tensor.dtype):
         form = f"{source.dtype} of shape {tuple(source.shape)}"
         raise _cannot_change(checkpoint, entry, f"{found.keys[0]} is {form}")

@@ -37,6 +37,7 @@ from tests.integrations.trainers.scripts import (
     arguments_for,
     causal_lm,
     train,
+    with_trainer,
 )
 
 slow = pytest.mark.slow
@@ -259,3 +260,11 @@ def test_a_resume_keeps_the_base_weights_that_the_checkpoint_lacks(llama, tmp_pa
     run_on_gpus(2, be_script, top_only, False, llama, tmp_path, resume=False)
     first, _ = with_and_without(top_only, llama, tmp_path, resume=True)
     assert first.watch.weights["model.embed_tokens.weight"].any()
+
+
+@pytest.mark.slow
+def test_a_resume_follows_accelerates_upcast_of_fsdp1s_flat_parameters(llama, tmp_path):
+    job = be_script, with_trainer, True, llama, tmp_path, "fsdp1", torch.bfloat16
+    first, resumed = (run_on_gpus(2, *job, resume, bf16=True)[0] for resume in (False, True))
+    assert resumed.watch.losses == first.watch.losses
+    torch.testing.assert_close(resumed.watch.weights, first.watch.weights, rtol=0, atol=0)
