@@ -2,13 +2,13 @@
 
 import contextlib
 import gc
-import importlib
+import importlib.util
 import multiprocessing.connection
 import os
 import pickle
 import sys
 import traceback
-import types
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -27,9 +27,11 @@ def serve(connection):
     torch.set_num_threads(1)  # a thread pool would not survive the forks
     if SIMULATED:
         simulator.install()
-        # bitsandbytes then runs its own pure-torch kernels, since CUDA's cannot be loaded.
-        sys.modules["bitsandbytes.backends.cuda.ops"] = types.ModuleType("ops")
     importlib.import_module("tests.preload")
+    if SIMULATED and importlib.util.find_spec("bitsandbytes"):
+        # It then runs its pure-torch kernels, and does not start the first GPU in this process.
+        with mock.patch("torch.cuda.is_available", return_value=False):
+            importlib.import_module("bitsandbytes")
     from tests.ranks import run_ranks  # only now, since it looks for a GPU
 
     warm_up()

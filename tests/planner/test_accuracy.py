@@ -16,9 +16,13 @@ def assert_close(results):
         assert {part: planned[part] for part in measured} == pytest.approx(measured, abs=16), name
 
 
-def test_plans_match_real_ranks_under_fsdp2_and_zero3():
-    results = run_ranks(2, measure.planned_and_measured, measure.MAIN)
-    assert len(measure.compare(results)) == 12
+@pytest.mark.parametrize(
+    "model", ["llama", *(pytest.param(name, marks=pytest.mark.slow) for name in ("t5", "vit"))]
+)
+def test_plans_match_real_ranks_under_fsdp2_and_zero3(model):
+    cases = {name: case for name, case in measure.MAIN.items() if name.startswith(model)}
+    results = run_ranks(2, measure.planned_and_measured, cases)
+    assert len(measure.compare(results)) == 4
     assert_close(results)
 
 

@@ -26,7 +26,9 @@ NAMES += [f"diffusers.{name}" for name in DIFFUSERS.split()]
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize(
+    "name", [*NAMES[::2], *(pytest.param(name, marks=pytest.mark.slow) for name in NAMES[1::2])]
+)
 def test_the_architecture_is_exact_whole_and_as_one_rank_of_three(name):
     assert check(builder(name), rank=NAMES.index(name) % 3).tensors
 
