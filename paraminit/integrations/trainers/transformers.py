@@ -88,12 +88,16 @@ def _load(stock: Stock, /, *args: Any, **kwargs: Any) -> Any:
 def _resize(stock: Stock, model: nn.Module, *args: Any, **kwargs: Any) -> Any:
     """Records the new rows. On a GPU, their statistics would read the old ones again and again."""
     arguments = named(stock, model, *args, **kwargs).arguments
-    ends = [model.get_input_embeddings(), model.get_output_embeddings()]  # type: ignore[operator]
-    on_gpus = [end for end in ends if end is not None and not end.weight.is_cpu and is_lazy(end)]
     is_resized = arguments["new_num_tokens"] or arguments["pad_to_multiple_of"]
-    if on_gpus and is_resized and arguments["mean_resizing"] and not zero3.is_adopted(model):
-        handover.fill_here(on_gpus, charge=model)
+    if is_resized and arguments["mean_resizing"] and is_lazy(model) and not zero3.is_adopted(model):
+        ends = [model.get_input_embeddings(), model.get_output_embeddings()]  # type: ignore[operator]
+        if on_gpus := [end for end in ends if end is not None and _is_lazy_on_a_gpu(end)]:
+            handover.fill_here(on_gpus, charge=model)
     return loaders.change(model, functools.partial(stock, model, *args, **kwargs))
+
+
+def _is_lazy_on_a_gpu(module: nn.Module) -> bool:
+    return any(is_lazy(each) and not each.is_cpu for each in module.parameters())
 
 
 @around(targets.TRAINER_PREPARE)
