@@ -195,7 +195,14 @@ class _Conversion:
             self._companions.add(home, without=[CONFIG])
         of_model = read_json(home / CONFIG) if (home / CONFIG).is_file() else {}
         tensors, of_base = adapters.split(opened, config)
-        _check_none_has_4_bits(name, opened.tensors, "Save the adapter without its base model.")
+        # PEFT saves the weight of an adapted head too. In 4 bits it cannot have been trained, so
+        # the head is taken from the base model, like every other 4-bit layer.
+        tensors = {
+            key: each
+            for key, each in tensors.items()
+            if not (isinstance(each, FourBit) and key.endswith(".base_layer.weight"))
+        }
+        _check_none_has_4_bits(name, tensors | of_base, "Save the adapter without its base model.")
         return adapters.Adapter(name, tensors, of_base, config, of_model, new_tokens)
 
     def _builder(self) -> models.Build:

@@ -152,6 +152,26 @@ def test_a_qlora_adapter_merges_into_either_base(original, published, tmp_path):
         assert "quantization_config" not in config_of(tmp_path / "merged")
 
 
+@pytest.mark.filterwarnings("ignore:.*save_embedding_layers")
+def test_an_adapter_on_a_4_bit_head_merges_into_either_base(llama, tmp_path):
+    config, published = jobs.four_bits(), tmp_path / "published"
+    config.llm_int8_skip_modules = ["q_proj"]
+    model = AutoModelForCausalLM.from_pretrained(
+        llama, dtype=torch.bfloat16, quantization_config=config
+    )
+    model.save_pretrained(published)
+    trained(model, tmp_path / "adapter", target_modules=["lm_head"], task_type="CAUSAL_LM")
+    saved = weights(tmp_path / "adapter", "adapter_model")
+    assert any(key.endswith("absmax") for key in saved)
+    bases = {llama: AutoModelForCausalLM.from_pretrained(llama), published: dequantized(published)}
+    for folder, base in bases.items():
+        convert(folder, tmp_path / "merged", "--adapter", tmp_path / "adapter")
+        adapted = peft.get_peft_model(base, peft.PeftConfig.from_pretrained(tmp_path / "adapter"))
+        peft.set_peft_model_state_dict(adapted, {k: t for k, t in saved.items() if "lora_" in k})
+        expected = adapted.merge_and_unload().state_dict()
+        torch.testing.assert_close(weights(tmp_path / "merged"), dict(expected), **EXACT)
+
+
 def test_convert_needs_the_model_to_know_what_was_transposed(tmp_path):
     save_file(layer_of(16, 16).state_dict(), path := tmp_path / "model.safetensors")
     assert "Conv1D" in refused(path, tmp_path / "converted")
