@@ -53,22 +53,24 @@ def batches(rank=0, ranks=1):
     return tokens.chunk(ranks, dim=1)[rank]
 
 
+def step(model, optimizer, tokens):
+    """Returns the loss. A DeepSpeed engine has its own optimizer."""
+    loss = model(tokens, labels=tokens).loss
+    if hasattr(model, "backward"):
+        model.backward(loss)
+        model.step()
+    else:
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    return loss.detach()
+
+
 def train(model, rank=0, ranks=1):
     """The loss of each step, on this rank's share of the batch."""
     is_engine = hasattr(model, "backward")
     optimizer = None if is_engine else torch.optim.SGD(model.parameters(), LEARNING_RATE)
-    losses = []
-    for tokens in batches(rank, ranks):
-        loss = model(tokens, labels=tokens).loss
-        if is_engine:
-            model.backward(loss)
-            model.step()
-        else:
-            loss.backward()
-            optimizer.step()
-            optimizer.zero_grad()
-        losses.append(loss.detach())
-    return torch.stack(losses)
+    return torch.stack([step(model, optimizer, tokens) for tokens in batches(rank, ranks)])
 
 
 def train_on_all_ranks(model, rank=None, ranks=None):

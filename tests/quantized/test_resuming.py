@@ -12,6 +12,7 @@ from safetensors.torch import load_file
 import paraminit
 from paraminit.saving.held import Held
 from tests.converting.common import convert
+from tests.engines.jobs import step
 from tests.gpu import run_on_gpus
 from tests.integrations.trainers import saved
 from tests.integrations.trainers.common import TOKENS, be_script
@@ -76,21 +77,9 @@ def test_fsdp1_streams_the_state_dict_that_it_would_gather(use_orig_params, llam
     assert len(sizes) == 1 and any("absmax" in key for key in keys) == use_orig_params
 
 
-def step(model, optimizer):
-    """Every rank takes the same batch, so their number changes only the rounding."""
-    tokens = TOKENS[:2].cuda()
-    loss = model(tokens, labels=tokens).loss
-    if hasattr(model, "backward"):
-        model.backward(loss)
-        model.step()
-    else:
-        loss.backward()
-        optimizer.step()
-        optimizer.zero_grad()
-
-
 def by_hand(engine, folder, source, target):
     """Takes a step or loads `source`, and saves. Returns the fingerprints then and a step later."""
+    tokens = TOKENS[:2].cuda()  # the same on every rank, so their number changes only the rounding
     with paraminit.enable():
         torch.manual_seed(0)
         model = jobs.load(folder, {})
@@ -99,12 +88,12 @@ def by_hand(engine, folder, source, target):
     if source:
         paraminit.load(model, source, optimizer=optimizer)
     else:
-        step(model, optimizer)
+        step(model, optimizer, tokens)
     with mock.patch.object(Held, "read", autospec=True, side_effect=Held.read) as read:
         paraminit.save(model, target, optimizer=optimizer)
     assert read.called and all("lora_" in call.args[0].name for call in read.call_args_list)
     before = paraminit.fingerprint(model)
-    step(model, optimizer)
+    step(model, optimizer, tokens)
     return before, paraminit.fingerprint(model)
 
 
