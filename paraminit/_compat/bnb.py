@@ -41,10 +41,18 @@ def state_of_weight(weight: object) -> Any:
 
 
 def state_of(module: nn.Module) -> Any:
-    """A 4-bit layer's `QuantState`, or None. It stays on the layer when FSDP takes the weight."""
-    if not isinstance(module, getattr(sys.modules.get(_HOME), "Linear4bit", ())):
+    """A `Linear4bit`'s `QuantState`, or None. It stays on the layer when FSDP takes the weight."""
+    return _state_in(module, "Linear4bit")
+
+
+def state_of_embedding(module: nn.Module) -> Any:
+    return _state_in(module, "Embedding4bit")
+
+
+def _state_in(module: nn.Module, class_name: str) -> Any:
+    if not isinstance(module, getattr(sys.modules.get(_HOME), class_name, ())):
         return None
-    return state_of_weight(getattr(module, "weight", None)) or module.quant_state
+    return state_of_weight(getattr(module, "weight", None)) or getattr(module, "quant_state", None)
 
 
 def scales_in(state: Any) -> list[torch.Tensor]:
@@ -89,9 +97,3 @@ def no_scales_in_state_dict(model: nn.Module) -> Iterator[None]:
     finally:
         for layer in layers:
             del vars(layer)[_SAVE]
-
-
-def move_state_to_weight(parameter: Any) -> None:
-    """As `Params4bit.to` does."""
-    if is_4_bit(parameter) and parameter.quant_state is not None:
-        parameter.quant_state.to(parameter.device)

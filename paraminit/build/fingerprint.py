@@ -65,7 +65,7 @@ def _tensors(model: nn.Module) -> Iterator[tuple[str, WholeTensor]]:
     parameters = engines.whole_parameters(model)
     for prefix, module in modules:
         yield from ((join(prefix, key), p) for key, p in parameters[module].items() if p)
-        if state := bnb.state_of(module):
+        if state := bnb.state_of(module) or bnb.state_of_embedding(module):
             for number, tensor in enumerate([*bnb.scales_in(state), *bnb.tables_in(state)]):
                 values = tape.settle(tensor, "fingerprint()")
                 yield join(prefix, f"quant_state.{number}"), engines.whole_tensor(values)

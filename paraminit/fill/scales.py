@@ -1,12 +1,14 @@
 """Give the 4-bit layers of a lazy model their scales, once their codes have been filled.
 
-Every rank holds all of a layer's scales, but has found only those of the blocks in its own shard
-(tape/four_bit.py). So the ranks all-reduce what they know. They do that only for weights that are
-proved equal on all of them. For any other, a rank reads the rest of the weight itself.
+Every rank holds all of a layer's scales. If the weight was quantized here, a rank has found only
+those of the blocks in its own shard (tape/four_bit.py), so the ranks all-reduce what they know. If
+the checkpoint is in 4 bits already, each rank reads a share of its scales and tables, and the ranks
+all-gather them (fill/shares.py). They do either only for what is proved equal on all of them.
+For anything else, a rank reads the rest itself.
 """
 
-from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from collections.abc import Collection, Iterable, Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -16,29 +18,38 @@ from torch import nn
 from paraminit import tape
 from paraminit._compat import bnb
 from paraminit.engines.interface import Groups
+from paraminit.fill import shares
 from paraminit.fill.broadcast import Broadcast, targets_of
 from paraminit.ranks import devices
-from paraminit.ranks.peers import Peers
+from paraminit.ranks.peers import Ballot, Peers
 from paraminit.tape.four_bit import UNKNOWN, Scales
 from paraminit.tape.provenance import sources_in
 
-# The most scales in one all-reduce, unless one layer has more.
+# The most scales in one collective, unless one layer has more.
 _BATCH = 1 << 20
 
 
 class _Layer(NamedTuple):
     blocks: int
     device: torch.device
-    lazy: list[torch.Tensor]
-    """Its scales and tables that have no values yet."""
+    tensors: list[torch.Tensor]
+    """Its scales and tables."""
     source: Scales | None
     """None if the scales have values already, or are read from a checkpoint."""
+    is_stored: bool
+    """Whether its scales or tables have yet to be read from a checkpoint."""
+
+    @property
+    def lazy(self) -> list[torch.Tensor]:
+        return list(filter(tape.is_pending, self.tensors))
 
 
-def fill_known(modules: Iterable[nn.Module]) -> None:
-    """Fill the scales that this rank needs no other rank for."""
+def fill_known(modules: Iterable[nn.Module], whole_weights: Iterable[torch.Tensor]) -> None:
+    """Fill the scales that no other rank would help with, such as those of `whole_weights`."""
+    for state in filter(None, map(bnb.state_of_weight, whole_weights)):
+        _fill(_layer_of(state))
     for layer in _layers_in(modules):
-        if layer.source is None or layer.source.is_known:
+        if not layer.is_stored and (layer.source is None or layer.source.is_known):
             _fill(layer)
 
 
@@ -48,42 +59,87 @@ def exchange_and_fill(modules: Iterable[nn.Module], groups: Groups) -> None:
         return
     peers = Peers(groups)
     with devices.current(layers[0].device):
-        stand_ins = {str(number): _stand_in(layer) for number, layer in enumerate(layers)}
-        proof = Broadcast(targets_of(stand_ins), groups, fixed=stand_ins)
-        unproved = {target.name for target in proof.unproved}
-        shared = [
-            layer for name, layer in zip(stand_ins, layers, strict=True) if name not in unproved
-        ]
+        with peers.together() as vote:  # much cheaper than comparing layers that are all filled
+            vote.number = int(any(layer.lazy for layer in layers))
+        if vote.is_unanimous and not vote.number:
+            return
+        proved = _proved_equal(layers, groups) if peers else set()
         with peers.together() as ballot:
-            for batch in _batches(shared):
-                own = np.concatenate([_known_bits(layer) for layer in batch])
-                with peers.collectives(ballot):
-                    bits = peers.reduce(torch.from_numpy(own), dist.ReduceOp.MAX)
-                for layer, part in zip(
-                    batch, bits.split([each.blocks for each in batch]), strict=True
-                ):
-                    if layer.source:
-                        layer.source.learn(part.numpy())
-                    _fill(layer)
+            computed = [layer for number, layer in enumerate(layers) if _name(number) in proved]
+            _share_computed(computed, peers, ballot)
+            _share_stored(layers, proved, peers, ballot)
             for layer in layers:
                 _fill(layer)
 
 
+def _proved_equal(layers: list[_Layer], groups: Groups) -> set[str]:
+    """The `_name`s of the computed scales and the stored tensors that all ranks have alike."""
+    offers = {}
+    for number, layer in enumerate(layers):
+        blank = _blank((layer.blocks,), Scales.dtype)
+        offers[_name(number)] = tape.from_source(layer.source) if layer.source else blank
+        for index, tensor in enumerate(layer.tensors):
+            offer = tensor if layer.is_stored else _blank(tensor.shape, tensor.dtype)
+            offers[_name(number, index)] = offer
+    proof = Broadcast(targets_of(offers), groups, fixed=offers)
+    return offers.keys() - {target.name for target in proof.unproved}
+
+
+def _share_computed(layers: list[_Layer], peers: Peers, ballot: Ballot) -> None:
+    for batch in _batches(layers):
+        own = np.concatenate([_known_bits(layer) for layer in batch])
+        with peers.collectives(ballot):
+            bits = peers.reduce(torch.from_numpy(own), dist.ReduceOp.MAX)
+        for layer, part in zip(batch, bits.split([each.blocks for each in batch]), strict=True):
+            if layer.source:
+                layer.source.learn(part.numpy())
+            _fill(layer)
+
+
+def _share_stored(
+    layers: list[_Layer], proved: Collection[str], peers: Peers, ballot: Ballot
+) -> None:
+    shared = []
+    for number, layer in enumerate(layers):
+        tensors = [t for index, t in enumerate(layer.tensors) if _name(number, index) in proved]
+        if tensors:
+            shared.append(layer._replace(tensors=tensors))
+    if not shared:
+        return
+    # Layers may share a table, which would no longer be lazy by a later batch.
+    recordings = {id(t): tape.recording(t) for layer in shared for t in layer.tensors}
+    ranks = shares.ranks_among(peers, ballot)
+    for batch in _batches(shared):
+        tensors = [tensor for layer in batch for tensor in layer.tensors]
+        sources = [recordings[id(tensor)] for tensor in tensors]
+        everything = shares.read_together(sources, ranks, peers, ballot)
+        for tensor, values in zip(tensors, everything, strict=True):
+            if tape.is_pending(tensor):
+                tape.supply(tensor, values)
+        for layer in batch:
+            _fill(layer)
+
+
 def _layers_in(modules: Iterable[nn.Module]) -> list[_Layer]:
-    layers = []
-    for state in filter(None, map(bnb.state_of, modules)):
-        lazy = list(filter(tape.is_pending, [*bnb.scales_in(state), *bnb.tables_in(state)]))
-        sources = (source for tensor in lazy for source in sources_in(tensor))
-        source = next((each for each in sources if isinstance(each, Scales)), None)
-        layers.append(_Layer(state.absmax.numel(), state.absmax.device, lazy, source))
-    return layers
+    return [_layer_of(state) for state in filter(None, map(bnb.state_of, modules))]
 
 
-def _stand_in(layer: _Layer) -> torch.Tensor:
-    """A tensor that ranks can compare. One that is not lazy is never proved equal."""
-    if layer.source is None:
-        return torch.empty((), dtype=Scales.dtype, device="cpu").expand(layer.blocks)
-    return tape.from_source(layer.source)
+def _layer_of(state: Any) -> _Layer:
+    tensors = [*bnb.scales_in(state), *bnb.tables_in(state)]
+    sources = [each for t in filter(tape.is_pending, tensors) for each in sources_in(t)]
+    source = next((each for each in sources if isinstance(each, Scales)), None)
+    is_stored = bool(sources) and source is None
+    return _Layer(state.absmax.numel(), state.absmax.device, tensors, source, is_stored)
+
+
+def _name(layer: int, tensor: int | None = None) -> str:
+    """For the comparison: a layer's computed scales, or one of its `tensors`."""
+    return f"{layer}.{'computed' if tensor is None else tensor}"
+
+
+def _blank(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+    """A tensor of the form that other ranks expect. It is not lazy, so is never proved equal."""
+    return torch.empty((), dtype=dtype, device="cpu").expand(shape)
 
 
 def _known_bits(layer: _Layer) -> np.ndarray:
@@ -102,7 +158,7 @@ def _batches(layers: list[_Layer]) -> Iterator[list[_Layer]]:
 
 
 def _fill(layer: _Layer) -> None:
-    if not (lazy := list(filter(tape.is_pending, layer.lazy))):
+    if not (lazy := layer.lazy):
         return
     with tape.replaying(threads=1) as session:
         staging = tape.Staging(session)

@@ -25,6 +25,7 @@ from paraminit.fill.loading import Load, Mismatch, Rename, check_options, with_l
 from paraminit.fill.progress import Progress
 from paraminit.fill.report import Report, TensorReport, entry_for_computed, entry_for_real
 from paraminit.fill.whole_results import WholeResults
+from paraminit.managed.binding import move_scales
 from paraminit.managed.laziness import some_of, unguard
 from paraminit.managed.notes import drop_notes
 from paraminit.managed.parameter import manage
@@ -149,7 +150,7 @@ def fill(
             for _, module in modules:
                 _close_record(module)
     if alone or filler.is_postponed:
-        scales.fill_known(module for _, module in modules)
+        scales.fill_known((module for _, module in modules), filler.whole_4_bit_weights)
     else:
         scales.exchange_and_fill((module for _, module in modules), all_groups)
     if report.tensors and launcher.rank() == 0:
@@ -172,11 +173,11 @@ class Filler:
         self.tools, self.is_postponed = options.tools(), False
         self.targets, self.undo, self.differing = targets, undo, differing
         self.on_commit: list[Callable[[], object]] = []
+        self.whole_4_bit_weights: list[torch.Tensor] = []
         self._session, self._progress = session, progress
         self._staging = tape.Staging(session)
         self._entries: dict[int, TensorReport] = {}
         self._parameters: list[torch.Tensor] = []
-        self._moved: list[torch.Tensor] = []
         self._cut: set[object] = set()
 
     @property
@@ -212,19 +213,21 @@ class Filler:
             manage(parameter)
         for step in self.on_commit:
             step()
-        for tensor in self._moved:
-            bnb.move_state_to_weight(tensor)
 
     def _fill(self, target: Target, device: torch.device | None) -> None:
-        if device not in (None, target.tensor.device):
-            self._moved.append(target.tensor)
+        tensor = target.tensor
+        is_moving = device not in (None, tensor.device)
         if target.is_pending:
             self._compute(target, lambda: self._staging.add(target.local, device))
-            return
-        self._entries[id(target)] = entry_for_real(target)
-        if device not in (None, target.tensor.device) and not target.tensor.is_meta:
-            moved = target.tensor.detach().to(device)
-            self.on_commit.append(lambda: setattr(target.tensor, "data", moved))
+            if bnb.is_4_bit(tensor):
+                self.whole_4_bit_weights.append(tensor)
+        else:
+            self._entries[id(target)] = entry_for_real(target)
+            if is_moving and not tensor.is_meta:
+                moved = tensor.detach().to(device)
+                self.on_commit.append(lambda: setattr(tensor, "data", moved))
+        if is_moving:
+            self.on_commit.append(lambda: move_scales(tensor))
 
     def _compute(self, target: Target, compute: Callable[[], tape.Findings]) -> None:
         origin = tape.History(target.local, _STEPS_DESCRIBED).origin()

@@ -28,12 +28,20 @@ def bind(moves: Iterable[tuple[Holding, torch.device]], attributes: Iterable[Hol
                 new = tape.destined_for(tensor, device, storages) if is_lazy else tensor.to(device)
             if held.kind is Kind.PARAMETER or id(tensor) in aliases:
                 tensor.data, new = new, tensor
-                bnb.move_state_to_weight(tensor)
+                move_scales(tensor)
             moved[id(tensor)] = new
         if held.kind is Kind.BUFFER:
             buffers_of(held.module)[held.key] = moved[id(tensor)]
     for alias in aliases.values():
         tape.follow_move(alias, storages)
+
+
+def move_scales(weight: torch.Tensor) -> None:
+    """Have a 4-bit weight's scales and tables follow it, as in `Params4bit.to`, but stay lazy."""
+    if bnb.is_4_bit(weight) and (state := bnb.state_of_weight(weight)):
+        for tensor in (*bnb.scales_in(state), *bnb.tables_in(state)):
+            tape.hold(tensor)
+        state.to(weight.device)
 
 
 @contextlib.contextmanager

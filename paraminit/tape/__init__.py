@@ -30,6 +30,7 @@ from paraminit.tape.lifecycle import (
     set_real_class,
     snapshot,
     storage_of,
+    supply,
     was_sharded,
 )
 from paraminit.tape.nodes import Source

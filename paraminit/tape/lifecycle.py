@@ -7,9 +7,9 @@ import torch
 
 from paraminit._compat import torch_ops, torch_tensor
 from paraminit.tape.cell import CPU, Cell, State, Tape
-from paraminit.tape.geometry import View
+from paraminit.tape.geometry import View, coalesce
 from paraminit.tape.history import History, Recording
-from paraminit.tape.nodes import Blank, External, Source
+from paraminit.tape.nodes import Blank, External, Literal, Ref, Source, Write
 from paraminit.tape.placeholder import (
     Placeholder,
     is_pending,
@@ -37,6 +37,14 @@ def from_source(
     cell = Cell(External(source), block or (tapes or [Tape()])[0], torch.device(device), state)
     cell.on_host = True
     return make_placeholder(cell, View.contiguous(source.shape))
+
+
+def supply(tensor: torch.Tensor, values: torch.Tensor) -> None:
+    """Give a placeholder the flat host `values` that it would compute, so that it need not."""
+    assert isinstance(tensor, Placeholder)
+    view, source = coalesce(tensor._view, View.contiguous(tensor.shape))
+    cell = tensor._cell
+    cell.node = Write(cell.node, view, None, (Ref(Literal(values), source),))
 
 
 def misalign(tensor: Placeholder, address: int) -> Placeholder:

@@ -97,6 +97,20 @@ def test_the_fingerprint_covers_every_scale():
     assert len(digests) == 4
 
 
+def test_the_fingerprint_covers_the_scales_of_an_embedding():
+    def build(factor):
+        torch.manual_seed(0)
+        layer = bnb.nn.EmbeddingNF4(8, 64)
+        layer.weight.data *= factor
+        return layer.to("cpu")
+
+    layer, doubled, lazy = build(1), build(2), lazily(lambda: build(1))
+    paraminit.materialize(lazy)
+    assert torch.equal(layer.weight.data, doubled.weight.data)
+    assert paraminit.fingerprint(lazy) == paraminit.fingerprint(layer)
+    assert paraminit.fingerprint(doubled) != paraminit.fingerprint(layer)
+
+
 def test_saving_an_adapter_quantizes_no_lazy_weight(llama, tmp_path):
     def build():
         torch.manual_seed(0)

@@ -15,6 +15,8 @@ from torch.distributed.fsdp import fully_shard
 
 import paraminit
 from paraminit.integrations.trainers import handover
+from paraminit.weights.files import FileTensor
+from tests.engines.jobs import mesh_of
 from tests.gpu import SIMULATED, run_on_gpus
 from tests.integrations.trainers.common import TOKENS, be_script, rank, save_llama, size_of
 from tests.oracle import lazily, plainly
@@ -28,13 +30,17 @@ ENGINES = ["fsdp2", "fsdp1", "zero3"]
 QUICK = ("trainer", "fsdp2", 2, False)
 
 
+def publish(folder, target, **options):
+    with torch._dynamo.config.patch(disable=True):
+        jobs.load(folder, options).save_pretrained(target)
+    return str(target)
+
+
 @pytest.fixture(scope="module")
 def published(llama, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("published")
-    with torch._dynamo.config.patch(disable=True):
-        jobs.load(llama, {}).save_pretrained(folder)
+    folder = publish(llama, tmp_path_factory.mktemp("published"))
     jobs.copy_tokenizer(llama, folder)
-    return str(folder)
+    return folder
 
 
 @pytest.mark.parametrize(
@@ -50,8 +56,7 @@ def test_the_line_changes_only_what_a_rank_reads(
     folder = request.getfixturevalue("published") if is_published else llama
     options = None if is_published else {}
     for outcome in jobs.with_and_without(SCRIPTS[script], ranks, folder, tmp_path, engine, options):
-        # Of a published model this small, the tables that every rank reads are a quarter.
-        assert 0 < outcome.read / size_of(folder) <= 1.1 / ranks + 0.25 * is_published
+        assert 0 < outcome.read / size_of(folder) <= 1.1 / ranks
 
 
 @pytest.mark.slow
@@ -78,9 +83,9 @@ def test_the_example_saves_a_trained_adapter(flags, llama, tmp_path):
     assert adapter and all(tensor.any() for tensor in adapter.values())
 
 
-def sharded(model):
+def sharded(model, **options):
     for module in (*model.model.layers, model):
-        fully_shard(module)
+        fully_shard(module, **options)
     return model
 
 
@@ -89,29 +94,29 @@ def state_of(model):
     return jobs.as_bytes(state | jobs.scales_of(model))
 
 
-def by_hand(folder, other):
+def by_hand(folder, other, options):
     """Returns the bytes read in a block, and under the line."""
-    expected, read = state_of(sharded(jobs.load(folder, {}))), []
+    expected, read = state_of(sharded(jobs.load(folder, options))), []
     with counting_reads() as sizes:
         with paraminit.InitContext(lazy=True):
-            model = jobs.load(folder, {})
+            model = jobs.load(folder, options)
         paraminit.materialize(sharded(model))
     read.append(sum(sizes))
     torch.testing.assert_close(state_of(model), expected)
     with counting_reads() as sizes, paraminit.enable():
-        torch.testing.assert_close(state_of(sharded(jobs.load(folder, {}))), expected)
+        torch.testing.assert_close(state_of(sharded(jobs.load(folder, options))), expected)
     read.append(sum(sizes))
 
     with paraminit.enable():  # one rank has filled its model already
-        model = jobs.load(folder, {})
+        model = jobs.load(folder, options)
         if rank() == 0:
             model(torch.zeros(1, 2, dtype=torch.long, device=model.device))
         torch.testing.assert_close(state_of(sharded(model)), expected)
 
     own = [folder, other][rank()]  # plainly, each rank has the scales of its own checkpoint
-    expected = state_of(sharded(jobs.load(own, {})))
+    expected = state_of(sharded(jobs.load(own, options)))
     with paraminit.enable():
-        torch.testing.assert_close(state_of(sharded(jobs.load(own, {}))), expected)
+        torch.testing.assert_close(state_of(sharded(jobs.load(own, options))), expected)
     dist.barrier()
     return read
 
@@ -164,7 +169,7 @@ def test_loading_an_adapter_reads_no_weight_and_the_log_names_what_does(llama, t
     assert "the script had a rank compute" in first.lines[-1]
 
 
-def under_zero_3(folder):
+def under_zero_3(folder, options):
     """Returns the bytes that a block reads, eagerly and when it leaves the fill to the engine."""
     config, tokens, read = zero_config(3, "bf16"), TOKENS[:2].cuda(), []
 
@@ -173,11 +178,11 @@ def under_zero_3(folder):
         engine = start_engine(model, config)
         return jobs.as_bytes(jobs.scales_of(model)), engine(tokens).logits
 
-    expected = state_after(jobs.load(folder, {}).requires_grad_(False))
+    expected = state_after(jobs.load(folder, options).requires_grad_(False))
     for lazy in (False, True):
         with counting_reads() as sizes:
             with paraminit.InitContext(deepspeed=config, lazy=lazy):
-                model = jobs.load(folder, {}).requires_grad_(False)
+                model = jobs.load(folder, options).requires_grad_(False)
             torch.testing.assert_close(state_after(model), expected, rtol=0, atol=0)
         read.append(sum(sizes))
     return read
@@ -185,11 +190,51 @@ def under_zero_3(folder):
 
 @pytest.mark.slow
 def test_a_block_for_zero_3_quantizes_by_partition(llama):
-    for read in run_on_gpus(2, under_zero_3, llama, backend="nccl"):
+    for read in run_on_gpus(2, under_zero_3, llama, {}, backend="nccl"):
         assert max(read) <= 0.55 * size_of(llama)
+
+
+@pytest.mark.slow
+def test_a_block_for_zero_3_reads_stored_scales_by_share(published):
+    for read in run_on_gpus(2, under_zero_3, published, None, backend="nccl"):
+        assert max(read) <= 0.55 * size_of(published)
 
 
 def test_ranks_share_scales_only_of_weights_that_are_proved_equal(llama, tmp_path):
     other = save_llama(tmp_path, **jobs.SIZES, initializer_range=0.05)
-    for read in run_on_gpus(2, by_hand, llama, other, backend="nccl"):
+    for read in run_on_gpus(2, by_hand, llama, other, {}, backend="nccl"):
         assert max(read) <= 0.55 * size_of(llama)
+
+
+def test_ranks_share_stored_scales_only_if_those_are_proved_equal(published, tmp_path):
+    other = save_llama(tmp_path / "16", **jobs.SIZES, initializer_range=0.05)
+    other = publish(other, tmp_path / "4")
+    for read in run_on_gpus(2, by_hand, published, other, None, backend="nccl"):
+        assert max(read) <= 0.55 * size_of(published)
+
+
+def with_replicas(folder):
+    """Returns the bytes read, after a try in which one rank cannot read its share of the scales."""
+    mesh, read = mesh_of(replicas=2, shards=2), FileTensor.read
+    expected = state_of(sharded(jobs.load(folder, None), mesh=mesh))
+
+    def fail_on_scales(self, region, out):
+        if rank() == 1 and self.dtype == torch.float32:
+            raise OSError("the disk is gone")
+        read(self, region, out)
+
+    with paraminit.enable():
+        model = jobs.load(folder, None)
+        with mock.patch.object(FileTensor, "read", fail_on_scales):
+            with pytest.raises(Exception, match="the disk is gone"):
+                sharded(model, mesh=mesh)
+        with counting_reads() as sizes:
+            model = sharded(jobs.load(folder, None), mesh=mesh)
+            torch.testing.assert_close(state_of(model), expected)
+    return sum(sizes)
+
+
+@pytest.mark.slow
+def test_replicas_share_stored_scales_and_fail_together(llama, tmp_path):
+    folder = publish(llama, tmp_path, double=False)
+    assert max(run_on_gpus(4, with_replicas, folder, backend="nccl")) <= 0.5 * size_of(folder)

@@ -1,0 +1,52 @@
+"""Read lazy tensors that every rank needs whole, with each rank reading only a share of them.
+
+The tensors' bytes are laid end to end, and cut into one equal stretch for each rank. A rank reads
+its stretch, and the ranks all-gather the stretches. The caller must have proved that the tensors
+are equal on all ranks.
+"""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import torch
+
+from paraminit import tape
+from paraminit.fill.copies import joined
+from paraminit.ranks import launcher
+from paraminit.ranks.peers import Ballot, Peers
+from paraminit.weights.boxes import boxes_of_range
+from paraminit.weights.codes import read_box
+
+
+def ranks_among(peers: Peers, ballot: Ballot) -> list[int]:
+    """The global ranks of all peers, in order. It is called like `read_together`."""
+    with peers.collectives(ballot):
+        return sorted(peers.gather(True))
+
+
+def read_together(
+    sources: Sequence[tape.Source], ranks: list[int], peers: Peers, ballot: Ballot
+) -> list[torch.Tensor]:
+    """The flat values of each source, on the host.
+
+    It is a collective, inside the `peers.together()` that gave `ballot`.
+    """
+    sizes = [source.shape.numel() * source.dtype.itemsize for source in sources]
+    turn = ranks.index(launcher.rank())
+    low, high = (sum(sizes) * edge // len(ranks) for edge in (turn, turn + 1))
+    own, start = [np.empty(0, np.uint8)], 0
+    for source, size in zip(sources, sizes, strict=True):
+        own += _read_bytes(source, min(max(low - start, 0), size), min(max(high - start, 0), size))
+        start += size
+    with peers.collectives(ballot):
+        stretches = peers.gather(np.concatenate(own))
+    parts = torch.from_numpy(joined(stretches)).split(sizes)
+    # A copy is aligned for its dtype, which a part of the stretches need not be.
+    return [part.clone().view(each.dtype) for part, each in zip(parts, sources, strict=True)]
+
+
+def _read_bytes(source: tape.Source, low: int, high: int) -> Iterator[np.ndarray]:
+    """An element that a stretch's edge cuts in two belongs to the later stretch."""
+    size = source.dtype.itemsize
+    for box in boxes_of_range(source.shape, low // size, high // size):
+        yield read_box(source, box, source.dtype).view(-1).view(torch.uint8).numpy()
