@@ -4,7 +4,6 @@ import contextlib
 import functools
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator
-from typing import NamedTuple
 
 import torch
 from torch import nn
@@ -15,7 +14,6 @@ from paraminit.engines.fsdp1.engine import Fsdp1
 from paraminit.engines.fsdp2.engine import Fsdp2
 from paraminit.engines.interface import Cut, Engine, WholeTensor
 from paraminit.engines.replicated import Ddp, NoEngine
-from paraminit.modules.holdings import Kind, registered, walk
 from paraminit.modules.matcher import unwrap
 from paraminit.weights.affine import Regions
 
@@ -87,33 +85,6 @@ def cuts_of(tensor: torch.Tensor) -> list[Cut]:
     """The live tensors behind a tensor of the unmodified model. Most are their own."""
     cuts = owner_of(tensor).cuts(tensor)
     return [Cut(tensor, Regions.everything(whole_shape(tensor)))] if cuts is None else cuts
-
-
-class Origin(NamedTuple):
-    """A parameter of the unmodified model, and its `regions` that lie in one live parameter."""
-
-    name: str
-    whole: WholeTensor
-    regions: Regions
-
-
-def origins(model: nn.Module) -> dict[int, list[Origin]]:
-    """By the id of each live parameter, the parameters of the unmodified model that it is part of.
-
-    The regions' views are of the flattened live parameter, in the shape that it has before ZeRO
-    partitions it. So they also apply to its gradient, its master weights and its moments: use
-    `regions.on(moment)`, or `regions.in_range(start, stop).on(flat)` for a flat partition. Ranks
-    may hold the same elements, which `regions.without_repeats()` leaves to the first of them. A
-    tied parameter has its first name.
-    """
-    found, seen = defaultdict(list), set()
-    with Unmodified(model).shown():
-        for held in registered(walk(model, unwrap=without_wrappers)):
-            if held.kind is Kind.PARAMETER and id(held.tensor) not in seen:
-                seen.add(id(held.tensor))
-                for tensor, regions in cuts_of(held.tensor):
-                    found[id(tensor)].append(Origin(held.name, whole_tensor(held.tensor), regions))
-    return dict(found)
 
 
 def declared_replicas(model: nn.Module) -> dict[Hashable, list[tuple[int, ...]]]:

@@ -14,7 +14,8 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 
 import paraminit
-from paraminit import RankMismatchError, WeightsError, engines, fingerprint
+from paraminit import RankMismatchError, WeightsError, fingerprint
+from paraminit.resuming import slots
 from tests.engines import deepspeed_layouts as kit
 from tests.engines.deepspeed_layouts import LAYOUTS, WORLD_SIZE
 from tests.ranks import run_cases
@@ -249,15 +250,16 @@ def a_stage_has_its_own_fingerprint_and_its_own_keys(folder):
         paraminit.load(engine, plain.state_dict() | {"9.weight": torch.ones(2)}, strict=True)
 
 
-def origins_place_any_tensor_that_is_laid_out_as_a_parameter(folder):
+def regions_place_any_tensor_that_is_laid_out_as_a_parameter(folder):
     engine, plain = LAYOUTS["folded"].start(0), LAYOUTS["folded"].plain().state_dict()
-    origins = engines.origins(engine)
-    assert {each.name for found in origins.values() for each in found} == plain.keys()
-    for parameter in engine.parameters():
-        doubled, count = 2 * parameter.detach().flatten(), 0
-        for name, _, regions in origins[id(parameter)]:
-            for box, values in regions.in_range(5, len(doubled)).on(doubled[5:]):
-                assert torch.equal(values, 2 * plain[name][box])
+    live = slots.describe(engine, engine.optimizer)
+    assert live.members().keys() == plain.keys()
+    for slot in live.slots:
+        doubled, count = 2 * slot.tensor.detach().flatten(), 0
+        for member in slot.members:
+            fragment = member._replace(held=range(5, len(doubled)), offset=5)
+            for box, values in slot.shard(fragment, doubled).boxes:
+                assert torch.equal(values, 2 * plain[member.name][box])
                 count += values.numel()
         assert count == len(doubled) - 5
 
@@ -343,6 +345,47 @@ def an_adapter_is_saved_and_loaded_whole(folder):
     assert fingerprint(engine) == fingerprint(build(1))
 
 
+def an_adapter_that_autotp_has_dropped_is_refused(folder):
+    import peft
+
+    def added(model, config):
+        model.add_adapter(config)
+        return model
+
+    only_o_proj = {"partition_config": kit.rules((r".*o_proj\.weight", "row", {}))}
+    for add, settings, lost in (
+        (peft.get_peft_model, {}, "q_proj"),
+        (added, {}, "q_proj"),
+        (added, only_o_proj, "o_proj"),
+    ):
+        layout = kit.autotp("llama", **settings)
+        model = add(layout.plain(), peft.LoraConfig(r=4, target_modules=["q_proj", "o_proj"]))
+        model.requires_grad_()
+        with pytest.raises(ValueError, match=rf"no layer in model.layers.0.self_attn.{lost}"):
+            paraminit.save(layout.start(0, model=model), folder)
+        assert not folder.exists()
+
+
+def a_stage_may_hold_no_layer_of_an_adapter(folder):
+    import peft
+
+    def build():
+        config = peft.LoraConfig(r=4, target_modules=["q_proj"], layers_to_transform=[1])
+        (model := LAYOUTS["autotp"].plain()).add_adapter(config)
+        return model
+
+    stage = build()
+    stage.model.layers[dist.get_rank() % 2] = nn.Identity()
+    paraminit.save(stage, folder)
+    whole = peft.get_peft_model_state_dict(build())
+    expected = {f"base_model.model.{key}": tensor for key, tensor in whole.items()}
+    found = load_file(folder / "adapter_model.safetensors")
+    torch.testing.assert_close(found, expected, rtol=0, atol=0)
+    stage.model.layers[1] = nn.Identity()
+    with pytest.raises(ValueError, match="'default' has no layer on any rank"):
+        paraminit.save(stage, folder)
+
+
 class OtherExperts(transformers.PreTrainedModel):
     """One block, whose experts are stored in another way than those of transformers' models."""
 
@@ -395,11 +438,13 @@ SLOW_SPECIAL = (
     what_autoep_cannot_be_traced_back_is_refused,
     autoep_takes_experts_that_are_stored_in_other_ways,
     a_failed_load_changes_nothing,
-    origins_place_any_tensor_that_is_laid_out_as_a_parameter,
+    regions_place_any_tensor_that_is_laid_out_as_a_parameter,
     an_embedding_may_be_cut_by_columns,
     heads_may_be_dealt_out_in_blocks,
     the_heuristics_cut_packed_projections,
     an_adapter_is_saved_and_loaded_whole,
+    an_adapter_that_autotp_has_dropped_is_refused,
+    a_stage_may_hold_no_layer_of_an_adapter,
     sequence_parallel_ranks_are_replicas,
     tp_model_init_gives_what_deepspeed_gathers,
 )
