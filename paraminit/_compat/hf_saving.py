@@ -12,6 +12,21 @@ def has_adapters(model: Any) -> bool:
     return getattr(model, "_hf_peft_config_loaded", False)
 
 
+def is_adapter_layer(module: Any) -> bool:
+    """Whether PEFT has put `module` in the place of one of the model's."""
+    from peft.tuners.tuners_utils import BaseTunerLayer
+    from peft.utils import AuxiliaryTrainingWrapper
+
+    return isinstance(module, BaseTunerLayer | AuxiliaryTrainingWrapper)
+
+
+def is_adapter_target(config: Any, name: str) -> bool:
+    from peft.tuners.tuners_utils import check_target_module_exists
+
+    has_targets = getattr(config, "target_modules", None)
+    return bool(has_targets and check_target_module_exists(config, name))
+
+
 def kept(model: Any, state: dict[str, Tensor]) -> list[str]:
     """The keys that are stored: one for each tie, and none that the model says to leave out."""
     from transformers.modeling_utils import remove_tied_weights_from_state_dict

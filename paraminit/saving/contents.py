@@ -15,12 +15,14 @@ from paraminit._compat.torch_module import buffers_of, parameters_of
 from paraminit.optional import is_instance
 from paraminit.ranks.peers import Peers
 from paraminit.saving import four_bit
+from paraminit.saving.adapter_layers import check_has_layers
 from paraminit.saving.held import HeldStored
 from paraminit.saving.stages import PipelineStage, Tied
 
 StateDict = dict[str, torch.Tensor]
 # PEFT reads one file, and no index.
 ADAPTER = "adapter_model"
+_TUNER_LAYER = "peft.tuners.tuners_utils", "BaseTunerLayer"
 
 
 class Contents(NamedTuple):
@@ -38,18 +40,20 @@ class Contents(NamedTuple):
     stage: PipelineStage = PipelineStage()
     complete: Callable[[Peers], "Contents"] | None = None
     """A collective that gives the same weights, with the configs that take all ranks to write."""
+    adapters: Mapping[str, str] = {}
+    """The name of the adapter in each of `weights` that some rank must have a tensor for."""
 
 
 def contents_of(model: Any) -> Contents:
     """`model` is a stand-in, whose attributes may be replaced."""
     if is_instance(model, "peft.peft_model", "PeftModel"):
         folders = {name: "" if name == "default" else f"{name}/" for name in model.peft_config}
-        return _adapters(model, folders, "")
+        return _adapters(model, model.get_base_model(), folders, "")
     if is_instance(model, "transformers.modeling_utils", "PreTrainedModel"):
         if hf_saving.has_adapters(model):
-            if len(active := model.active_adapters()) > 1:
+            if len(active := _active_adapters(model)) > 1:
                 raise ValueError(f"The adapters {active} are active. Choose one with set_adapter.")
-            return _adapters(model, {active[0]: ""}, "base_model.model.")
+            return _adapters(model, model, {active[0]: ""}, "base_model.model.")
         if _is_in_4_bits(model):
             hf_saving.forget_4_bit_loading(model)
         else:
@@ -61,6 +65,12 @@ def contents_of(model: Any) -> Contents:
             raise ValueError(f"{type(model).__name__} holds several models. Save each of them.")
         return Contents({"diffusion_pytorch_model": _whole_state(model)}, model.save_config)
     return Contents({"model": _whole_state(model)})
+
+
+def _active_adapters(model: Any) -> list[str]:
+    """transformers asks a layer for them, and a pipeline stage may have none."""
+    has_layers = any(is_instance(each, *_TUNER_LAYER) for each in model.modules())
+    return model.active_adapters() if has_layers else list(model.peft_config)
 
 
 def _whole_state(model: nn.Module) -> StateDict:
@@ -120,8 +130,11 @@ def _memory_of(tensor: torch.Tensor) -> object:
     return tape.storage_of(tensor), tensor.shape, tensor.stride(), tensor.storage_offset()
 
 
-def _adapters(model: Any, folders: dict[str, str], prefix: str) -> Contents:
+def _adapters(model: Any, base: nn.Module, folders: dict[str, str], prefix: str) -> Contents:
     from peft import get_peft_model_state_dict
+
+    for name in folders:
+        check_has_layers(base, model.peft_config[name], name)
 
     def by_file(state: StateDict) -> dict[str, StateDict]:
         return {
@@ -144,4 +157,5 @@ def _adapters(model: Any, folders: dict[str, str], prefix: str) -> Contents:
         for name, folder in folders.items():
             hf_saving.save_adapter_config(model, name, root / folder)
 
-    return Contents(weights, write_configs)
+    adapters = {folder + ADAPTER: name for name, folder in folders.items()}
+    return Contents(weights, write_configs, adapters=adapters)

@@ -21,6 +21,7 @@ from paraminit.ranks import launcher
 from paraminit.ranks.peers import Peers, world
 from paraminit.resuming import own_format
 from paraminit.saving import casting, streaming
+from paraminit.saving.adapter_layers import layers_are_gone
 from paraminit.saving.agreement import Agreement
 from paraminit.saving.contents import Contents, contents_of
 from paraminit.saving.files import TensorFile, indexes_of, split_into_files
@@ -98,6 +99,10 @@ def write_folder(
         with peers.collectives(ballot):
             agreement.reach({"max_shard_size": limit, **(arguments or {})})
             contents = contents.complete(peers) if contents.complete else contents
+
+        for stem, adapter in contents.adapters.items():
+            if not agreement.listing[stem]:
+                raise layers_are_gone(adapter, "on any rank")
 
         files = split_into_files(agreement.listing, limit, contents.header)
         transaction = destination = None

@@ -1,0 +1,59 @@
+"""Refuse to save an adapter whose layers are no longer in the model.
+
+PEFT saves the adapter layers that it finds, and says nothing of those that other code has replaced,
+as DeepSpeed's AutoTP does. The config still names them, so they would load untrained. Only layers
+that have parameters on this rank are checked, because a pipeline stage lacks the others.
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+from torch import nn
+
+from paraminit._compat import hf_saving
+from paraminit.managed.laziness import some_of
+
+
+def check_has_layers(base: nn.Module, config: Any, adapter: str) -> None:
+    """`base` is the model that the adapter was added to."""
+    if not config.is_prompt_learning and (bare := list(_bare_targets(base, config))):
+        raise layers_are_gone(adapter, f"in {some_of(bare)}, which its config names")
+
+
+def layers_are_gone(adapter: str, where: str) -> ValueError:
+    return ValueError(
+        f"The adapter {adapter!r} has no layer {where}. Nothing was saved. DeepSpeed's AutoTP "
+        "drops the adapter of each layer that it cuts, so train without tensor_parallel. After "
+        "merge_and_unload() or unload(), save the model that the call returned."
+    )
+
+
+def _input_embedding(base: Any) -> list[str]:
+    """Its name, unless this pipeline stage lacks it."""
+    try:
+        embedding = base.get_input_embeddings()
+    except (AttributeError, NotImplementedError):
+        return []
+    return [name for name, module in base.named_modules() if module is embedding]
+
+
+def _bare_targets(base: nn.Module, config: Any) -> Iterator[str]:
+    tokens = getattr(config, "trainable_token_indices", None)
+    wrapped = [*(getattr(config, "modules_to_save", None) or ())]
+    if isinstance(tokens, dict):
+        wrapped += tokens
+    elif tokens:
+        wrapped += _input_embedding(base)
+    modules = tuple(f".{name}" for name in wrapped)
+    parameters = tuple(f".{name}" for name in getattr(config, "target_parameters", None) or ())
+    inside: tuple[str, ...] = ()
+    for name, module in base.named_modules():
+        if hf_saving.is_adapter_layer(module):
+            inside += (f"{name}.",)
+        if f"{name}.".startswith(inside):
+            continue
+        own = [f".{name}.{key}" for key, _ in module.named_parameters(recurse=False)]
+        is_target = bool(own) and hf_saving.is_adapter_target(config, name)
+        is_wrapped = f".{name}".endswith(modules) and any(True for _ in module.parameters())
+        if is_target or is_wrapped or any(key.endswith(parameters) for key in own):
+            yield name
