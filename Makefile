@@ -150,7 +150,15 @@ STRIDE ?= 1
 test-resuming: $(VENV)/dev-ready
 	$(RUN) OMP_NUM_THREADS=1 python -m tests.resuming.sweep $(STRIDE)
 
-# The same for load(optimizer=), also with offload and tensor parallelism.
+# DeepSpeed's own layouts: starting, saving, resuming and planning, at every stage.
+.PHONY: test-deepspeed
+test-deepspeed: $(VENV)/dev-ready
+	$(RUN) OMP_NUM_THREADS=1 pytest -q -m slow tests/engines/test_deepspeed_starts.py \
+		tests/engines/test_deepspeed_layouts.py tests/resuming/test_deepspeed_layouts.py \
+		tests/resuming/test_deepspeed_mismatches.py tests/resuming/test_rank_buffers.py \
+		tests/planner/test_zero_keys.py
+
+# test-resuming for load(optimizer=), also with offload and tensor parallelism.
 .PHONY: test-resuming-loops
 test-resuming-loops: $(VENV)/dev-ready
 	$(RUN) OMP_NUM_THREADS=1 python -m tests.resuming.pairs $(STRIDE)

@@ -2,7 +2,8 @@
 
 `state.safetensors`, or its shards, has whole tensors under their parameters' names. `state.json`
 has the rest, and refers to those tensors by key. It also has an id that is in the header of each
-file of the same save, which shows if other code has since replaced the weights.
+file of the same save, which shows if other code has since replaced the weights. `buffers.pt`
+is there only if ZeRO-3's ranks differed in some buffers, and has each rank's as `RANK.NAME`.
 """
 
 import json
@@ -16,15 +17,18 @@ import numpy as np
 import torch
 
 from paraminit.errors import WeightsError
+from paraminit.resuming.rank_buffers import RankBuffers
 from paraminit.resuming.saved import SavedOptimizer, SavedParameter
 from paraminit.tape import Source
 from paraminit.weights import folders
-from paraminit.weights.checkpoint import refuse
+from paraminit.weights.checkpoint import Checkpoint, refuse
 from paraminit.weights.files import File
+from paraminit.weights.opening import open_as_stored
 from paraminit.weights.safetensors import read_safetensors
 
 FORMAT = 1
 STEM, MANIFEST = "optimizer_state/state", "optimizer_state/state.json"
+_BUFFERS = "optimizer_state/buffers.pt"
 ID_IN_HEADER = "paraminit_save"
 
 
@@ -111,7 +115,27 @@ def in_own_folder(folder: Path) -> SavedOptimizer:
         described = {key: manifest[key] for key in ("layout", "groups", "kind", "engine")}
     except (LookupError, TypeError, ValueError, AttributeError) as error:
         raise refuse(path, f"it is damaged ({error!r}).") from error
-    return SavedOptimizer(str(folder), parameters=parameters, by_rank=by_rank, **described)
+    saved = SavedOptimizer(str(folder), parameters=parameters, by_rank=by_rank, **described)
+    if ranks := manifest.get("ranks_with_buffers"):
+        saved.buffers = _read_buffers(folder, ranks)
+    return saved
+
+
+def write_buffers(folder: Path, by_rank: list[dict[str, torch.Tensor]]) -> None:
+    named = {f"{at}.{name}": each for at, own in enumerate(by_rank) for name, each in own.items()}
+    torch.save(named, folder / _BUFFERS)
+
+
+def _read_buffers(folder: Path, ranks: int) -> RankBuffers:
+    if not (folder / _BUFFERS).is_file():
+        raise refuse(folder, f"{_BUFFERS} is missing.")
+    (stored,) = open_as_stored(folder / _BUFFERS)
+    by_rank = [Checkpoint(stored.label, {}) for _ in range(ranks)]
+    for key, source in stored.tensors.items():
+        rank, _, name = key.partition(".")
+        by_rank[int(rank)].tensors[name] = source
+    names = {name: None for each in by_rank for name in each.tensors}
+    return RankBuffers(ranks, by_rank.__getitem__, lambda: list(names))
 
 
 def files_in(folder: Path) -> list[str]:
@@ -122,7 +146,7 @@ def files_in(folder: Path) -> list[str]:
         tensors = _files_of(folder, STEM)
     except WeightsError:
         tensors = []  # a damaged index goes, and the files that it may have meant stay
-    names = [MANIFEST, f"{STEM}.safetensors{folders.INDEX}", *tensors]
+    names = [MANIFEST, _BUFFERS, f"{STEM}.safetensors{folders.INDEX}", *tensors]
     return [name for name in names if (folder / name).is_file()]
 
 

@@ -27,7 +27,7 @@ from paraminit.modules.holdings import join, walk
 from paraminit.modules.matcher import plain_name
 from paraminit.ranks import launcher
 from paraminit.ranks.peers import Ballot, Peers, world
-from paraminit.resuming import as_stock, finding, settings, slots, weight_files
+from paraminit.resuming import as_stock, finding, rank_buffers, settings, slots, weight_files
 from paraminit.resuming.engine_state import EngineState
 from paraminit.resuming.matching import Match
 from paraminit.resuming.request import Part, Request
@@ -81,6 +81,9 @@ def restore(
                 live.unmodified.shown()
             )
             files = [*earlier, *_weight_files(inner, path, request)] if has_weights else []
+            if has_weights:
+                own_buffers, lost = rank_buffers.to_restore(saved.buffers, live)
+                files, problems = files + own_buffers, problems + lost
             masters = {} if request.keeps_weights else _masters(match, live)
             loading = _load_of(inner, files, masters, strict)
             values = _trained_values(inner, loading, live) if loading else {}

@@ -8,6 +8,7 @@ from typing import Any, TypeGuard
 import torch
 
 from paraminit.errors import WeightsError
+from paraminit.resuming.rank_buffers import RankBuffers
 from paraminit.tape import Source
 from paraminit.weights.boxes import whole
 from paraminit.weights.checkpoint import refuse
@@ -63,6 +64,7 @@ class SavedOptimizer:
         is_flat: Whether each numbered parameter stands for a whole group, flattened and joined.
         is_of_trainer: Whether transformers' `Trainer` wrote it.
         stage_0: DeepSpeed's save, if that has numbered optimizers beside a model with names.
+        buffers: Each data-parallel rank's own, if the save has more than the first rank's.
     """
 
     label: str
@@ -75,6 +77,7 @@ class SavedOptimizer:
     is_flat: bool = False
     is_of_trainer: bool = False
     stage_0: ZeroSave | None = None
+    buffers: RankBuffers | None = None
 
 
 def is_source(value: object) -> TypeGuard[Source]:

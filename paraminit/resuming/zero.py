@@ -12,6 +12,7 @@ from typing import Any
 
 from paraminit._compat import zero_optimizers, zero_splits
 from paraminit.resuming import state_dicts, zero_stage_0
+from paraminit.resuming.rank_buffers import RankBuffers
 from paraminit.resuming.saved import (
     COUNTERS,
     SavedOptimizer,
@@ -25,6 +26,7 @@ from paraminit.resuming.saved import (
 from paraminit.resuming.zero_shards import Groups, joined
 from paraminit.weights.inert import Inert, Stored
 from paraminit.weights.zero import ZeroSave, expecting_zero
+from paraminit.weights.zero.buffers import differing_buffers
 from paraminit.weights.zero.folder import Folder, Kind
 from paraminit.weights.zero.partitions import Flat
 from paraminit.weights.zero.shards import ShardKey
@@ -45,6 +47,9 @@ def in_zero_folder(folder: Path) -> SavedOptimizer | None:
             saved.groups, saved.stage_0 = zero_stage_0.groups_of(save).settings, save
         else:
             return None
+        if save.is_stage_3:
+            differing = functools.partial(differing_buffers, save.folder)
+            saved.buffers = RankBuffers(save.folder.degrees.data, save.buffers, differing)
         scaler = own.get("loss_scaler")
         scaler = scaler.attributes() if isinstance(scaler, Inert) else own
         scale = zero_optimizers.dynamic_scale(scaler) if own.get("dynamic_loss_scale") else None

@@ -4,7 +4,8 @@ Each rank's optimizer numbers its own shards, so their numbers cannot be compare
 another layout. But the same rank's model file has their names, in the model's order. Those are
 dealt out to the groups one by one, and each must fit the next entry of exactly one group. In half
 precision the master weights prove each choice. In float32 only shapes can be compared, so this
-job's own groups have to be in the model's order, as a sign that the script makes them so.
+job's own groups have to be in the model's order, as a sign that the script makes them so. An
+optimizer that was given `named_parameters()` has saved the names, and then those decide.
 
 A pipeline's files do not say where a stage ends. It ends where its optimizer's entries run out.
 """
@@ -72,6 +73,7 @@ def named(save: ZeroSave, live: LiveOptimizer) -> dict[str, SavedParameter]:
         for choices in itertools.product((False, True), repeat=3):
             if (dealt := dealer.deal_all(_Listing(*choices))) is not None:
                 return joined(save, dealt)
+        save.check_stage_0(save.shards())  # a file of another step is the likelier cause
     raise save.folder.refuse(
         "at ZeRO stage 0 its optimizers' entries have numbers and no names, and nothing proves "
         "which parameters they belong to. Resume on the layout that saved it, and save again with "
@@ -182,7 +184,12 @@ class _Dealer:
         else:
             adds_up = len(entries) == len(held)
         is_proved = all(entry.master is not None for entry in entries)
-        if not adds_up or not (is_proved or self._is_in_model_order()):
+        if not adds_up:
+            return None
+        if not saved.is_flat and (keys := _keys_named(saved, held)):
+            groups = {self._unmodified(k): e.group for k, e in zip(keys, entries, strict=True)}
+            return self._deal_in_order(saved, {key: held[key] for key in keys}, groups)
+        if not (is_proved or self._is_in_model_order()):
             return None
         has_same_groups = len(saved.groups) == len(self._live.optimizer.param_groups)
         dealt = self._deal_in_order(saved, held, self._live_groups) if has_same_groups else None
@@ -197,7 +204,7 @@ class _Dealer:
         numbers, positions, dealt = self._groups.add(saved.groups), [0] * len(queues), {}
         has_expert_groups = any(group.get("moe") for group in saved.groups)
         for key, shard in held.items():
-            known = known_groups.get(self._save.joiner.unmodified.name(key.name) or "")
+            known = known_groups.get(self._unmodified(key))
             is_expert = has_expert_groups and self._save.experts.has(key.name)
             fitting = [
                 (group, head)
@@ -213,6 +220,9 @@ class _Dealer:
             if shard.shape.numel():
                 dealt[key] = SavedParameter(numbers[group], own.state, own.master, is_by_rank)
         return dealt
+
+    def _unmodified(self, key: ShardKey) -> str:
+        return self._save.joiner.unmodified.name(key.name) or key.name
 
     def _is_listed(self, key: ShardKey, shard: Source) -> bool:
         """A parameter that this rank lacks, such as another stage's, is taken to be trained."""
@@ -233,6 +243,14 @@ class _Dealer:
             if name not in self._replaced:  # whose order is AutoEP's choice
                 groups.setdefault(number, []).append(position[name])
         return all(group == sorted(group) for group in groups.values())
+
+
+def _keys_named(saved: SavedOptimizer, held: Shards) -> list[ShardKey] | None:
+    """The shard of each of the optimizer's entries, if those have the names of these shards."""
+    keys = {key.name: key for key in held}
+    if keys.keys() != saved.parameters.keys():
+        return None
+    return [keys[name] for name in saved.parameters]
 
 
 def _next_entry(

@@ -23,6 +23,7 @@ from paraminit.ranks.peers import Peers
 from paraminit.resuming import engine_state, own_format, settings, slots
 from paraminit.resuming.own_format import InFile, encode
 from paraminit.resuming.placements import as_local_part
+from paraminit.resuming.rank_buffers import OwnBuffers
 from paraminit.resuming.saved import COUNTERS, is_element_wise, map_leaves
 from paraminit.resuming.slots import Member, Slot
 from paraminit.saving.casting import Cast
@@ -33,16 +34,21 @@ from paraminit.tape.provenance import sources_in
 
 
 def with_optimizer(contents: Contents, model: nn.Module, optimizer: Any) -> Contents:
-    own = _Description(slots.describe(model, optimizer), model, contents)
+    live = slots.describe(model, optimizer)
+    own, own_buffers = _Description(live, model, contents), OwnBuffers(live)
     both = contents._replace(weights=contents.weights | {own_format.STEM: own.tensors})
 
     def complete(peers: Peers) -> Contents:
         manifest = own.manifest(peers)
+        if buffers := own_buffers.differing(peers):
+            manifest["ranks_with_buffers"] = len(buffers)
 
         def write_configs(root: Path) -> None:
             contents.write_configs(root)
             (path := root / own_format.MANIFEST).parent.mkdir(exist_ok=True)
             path.write_text(own_format.dumps(manifest), encoding="utf-8")
+            if buffers:
+                own_format.write_buffers(root, buffers)
 
         header = {own_format.ID_IN_HEADER: manifest["id"]}
         return both._replace(write_configs=write_configs, header=header)

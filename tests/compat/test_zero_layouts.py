@@ -1,6 +1,7 @@
 """What paraminit reads of DeepSpeed's own parallelism is where it expects it."""
 
 import inspect
+import types
 
 import pytest
 import torch
@@ -50,3 +51,23 @@ def test_the_classes_that_are_known_by_name():
 def test_which_fused_experts_are_transposed():
     assert zero_layouts.is_stored_transposed(torch.Size((4, 6, 10)), torch.Size((4, 5, 6)))
     assert not zero_layouts.is_stored_transposed(torch.Size((4, 10, 6)), torch.Size((4, 6, 5)))
+
+
+def test_autoep_s_presets_have_the_names_that_a_save_is_read_with():
+    from deepspeed.module_inject.auto_ep_presets.registry import PRESET_MODELS
+
+    for preset in PRESET_MODELS.values():
+        assert (preset.router_pattern, preset.experts_pattern) == ("gate", "experts")
+        experts = preset.expert_w1, preset.expert_w2, preset.expert_w3
+        assert experts == ("gate_up_proj", "down_proj", None)
+        shared = preset.shared_experts_pattern, preset.shared_experts_gate_pattern
+        assert shared in [("", ""), ("shared_experts", ""), ("shared_expert", "shared_expert_gate")]
+
+
+def test_yuan_s_row_bias_is_not_divided_among_the_ranks():
+    from deepspeed.module_inject.fusedqkv_utils import shard_value_with_share_qk
+
+    bias, meta = torch.rand(12), types.SimpleNamespace(num_kv_heads=6)
+    for rank in range(3):
+        _, own = shard_value_with_share_qk(torch.rand(12, 12), bias, rank, 3, False, meta)
+        assert torch.equal(own, bias)

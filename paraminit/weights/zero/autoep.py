@@ -3,7 +3,8 @@
 AutoEP puts a layer of its own in the place of the model's. The router's tensors move to
 `router.gate`, the experts' fused `gate_up_proj` is cut into `w1` and `w3`, and `down_proj` becomes
 `w2`. The save has the old names only where the config changed them. All of DeepSpeed's presets have
-the same ones, apart from the shared expert's.
+the same ones, apart from the shared expert's. A live engine asks AutoEP's parser, in
+`engines/deepspeed/autoep.py`. That needs DeepSpeed and the model, which a reader may lack.
 """
 
 from typing import Any

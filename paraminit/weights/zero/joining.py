@@ -25,9 +25,9 @@ from paraminit.weights.zero.autoep import Unmodified
 from paraminit.weights.zero.experts import Experts
 from paraminit.weights.zero.folder import Folder
 from paraminit.weights.zero.layers import TIED
-from paraminit.weights.zero.shards import ShardKey, first_values, from_regions
+from paraminit.weights.zero.shards import ShardKey, Window, first_values, from_regions
 
-# Tied weights take the same steps on each stage, but at other places in a vectorized loop.
+# Copies take the same steps on each stage or rank, but at other places in a vectorized loop.
 _ROUNDING = 1e-3
 
 
@@ -88,6 +88,29 @@ class Joiner:
             by_name[key.name][key.stage][key.rank] = shard
         wholes = {name: self._of_stages(name, stages) for name, stages in by_name.items()}
         return self.unmodified.tensors(wholes)
+
+    def check_copies(self, shards: Mapping[ShardKey, Source]) -> None:
+        """Refuse a part that AutoTP's ranks each have, if their copies have trained apart.
+
+        DeepSpeed's `ds_to_universal` refuses it too. A few values are compared, up to rounding.
+        """
+        firsts: dict[tuple[str, int, str], tuple[int, Source]] = {}
+        for key, shard in shards.items():
+            stored = self._maps.get(_pattern(key.name))
+            if not stored or self._experts.has(key.name):
+                continue
+            if shard.shape.numel() != math.prod(affine.shard_shape(stored, key.rank)):
+                continue  # `join` refuses it
+            for part in Regions.of_map(stored, key.rank).parts:
+                own = Window(shard, part.view)
+                rank, first = firsts.setdefault((*key[:2], repr(part.box)), (key.rank, own))
+                if first is not own and not _are_close(first, own):
+                    raise self._folder.refuse(
+                        f"tensor-parallel ranks {rank} and {key.rank} have different values for "
+                        f"{key.name}, so the whole model has none. To keep the first rank's, "
+                        "resume with load_checkpoint on the layout that saved it, and call "
+                        "paraminit.save."
+                    )
 
     def is_second_name(self, name: str) -> bool:
         """Whether AutoTP has passed over `name`, as it does with a tied parameter's later names."""

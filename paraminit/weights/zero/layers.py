@@ -107,13 +107,14 @@ class Layers:
 
     def may_lack_files(self) -> bool:
         """Whether stage 0's optimizers, which have no names, leave room for another layer."""
-        folder, sizes = self._folder, Counter[int]()
+        folder, sizes, listed = self._folder, Counter[int](), 0
         if all(self._groups):
             return False
         for rank in range(folder.degrees.model):
             own = folder.model(rank).get("optimizer") or {}
-            states = own.get("optimizer_state_dict", own).get("state", {}).values()
-            for state in states:
+            own = own.get("optimizer_state_dict", own)
+            listed += sum(len(group["params"]) for group in own.get("param_groups", ()))
+            for state in own.get("state", {}).values():
                 tensors = (each for each in state.values() if isinstance(each, Stored))
                 sizes[max((each.view.numel for each in tensors), default=0)] += 1
         buffers = set(self._named_by_stages())
@@ -121,7 +122,17 @@ class Layers:
         is_flat = "fp32_groups_flat" in (folder.first.get("optimizer") or {})
         if is_flat:
             return sum(sizes.elements()) != sum(held.elements())
-        return not sizes or bool(sizes - held)
+        # An optimizer may list frozen parameters too, for which it has no state.
+        return not sizes or bool(sizes - held) or listed > held.total()
+
+    def notes(self) -> list[str]:
+        numbers = {number for number, _ in self._folder.files[Kind.LAYER]}
+        if not (gaps := sorted(set(range(max(numbers, default=0))) - numbers)):
+            return []
+        return [
+            f"The pipeline's layers {gaps} have no file. That is right for a function, but a "
+            "frozen layer needs one."
+        ]
 
     def _holds(self, layer: str, masters: dict[str, Source]) -> bool:
         own = {name: self.tensors.get(ShardKey(layer + name, 0, 0)) for name in masters}

@@ -11,6 +11,8 @@ from paraminit.weights.boxes import whole
 from paraminit.weights.checkpoint import Checkpoint
 from paraminit.weights.inert import Stored
 from paraminit.weights.torch_files import from_inert
+from paraminit.weights.zero import stage_0
+from paraminit.weights.zero.buffers import buffers_of, differing_buffers
 from paraminit.weights.zero.experts import Experts
 from paraminit.weights.zero.folder import Folder, Kind, expecting_zero
 from paraminit.weights.zero.joining import Joiner
@@ -67,7 +69,15 @@ class ZeroSave:
             self.layers.name_tied(masters)
             checkpoint.tied = self.layers.tied
             checkpoint.may_lack_files = self.layers.may_lack_files()
+            checkpoint.notes += self.layers.notes()
         shards = self.shards()
+        if names := differing_buffers(folder):
+            checkpoint.notes.append(
+                f"The ranks saved different values for {len(names)} buffer(s), such as {names[0]}. "
+                f"The weights have the first rank's. A resume on {folder.degrees.data} "
+                "data-parallel ranks gives each its own."
+            )
+        self.check_stage_0(shards)
         if self.layers:  # the masters show which stage each layer was on
             stages = {key.name: key.stage for key in masters if not key.name.startswith(TIED)}
             shards = {k._replace(stage=stages.get(k.name, k.stage)): s for k, s in shards.items()}
@@ -75,12 +85,32 @@ class ZeroSave:
             self._check_is_one_save(shards, masters)
         shared = self._second_names(shards, has_masters=bool(masters))
         shards = {key: shard for key, shard in shards.items() if key.name not in shared}
+        self.joiner.check_copies(shards | masters)
         tensors = checkpoint.tensors = self.joiner.join(shards | masters)
         for pair in shared.items():
             name, other = map(self.joiner.unmodified.name, pair)
             if name and other in tensors:
                 tensors[name] = tensors[other]
         return checkpoint
+
+    def buffers(self, data_rank: int) -> Checkpoint:
+        """Those that one data-parallel rank saved."""
+        with expecting_zero(self.folder.path):
+            tensors = self.joiner.join(buffers_of(self.folder, data_rank))
+        return Checkpoint(str(self.folder.path), tensors)
+
+    def check_stage_0(self, shards: Mapping[ShardKey, Source]) -> None:
+        files = self.layers.files if self.layers else self.experts.files
+        if self.has_optimizer_files or not files:
+            return
+        tensors: list[tuple[str | None, Source]] = []
+        for key, shard in shards.items():
+            names = files.get(key, [None])
+            if len(names) == 1:
+                tensors.append((names[0], shard))
+            else:
+                tensors += [(name, _row(shard, row)) for row, name in enumerate(names)]
+        stage_0.check_masters(self.folder, tensors)
 
     def shards(self) -> dict[ShardKey, Source]:
         """The tensors outside the optimizer's files, with each rank's in the model's order."""
