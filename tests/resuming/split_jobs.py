@@ -6,6 +6,7 @@ DeepSpeed, and each rank's parameters then show which elements of the whole mode
 
 import dataclasses
 import functools
+import os
 import re
 from itertools import chain
 from unittest import mock
@@ -72,9 +73,21 @@ def start(name, stage, precision=None, seed=0):
         settings["fp16"], accelerator.is_fp16_supported = FLOAT16, lambda: True
     layout = dataclasses.replace(layout, settings=settings)
     if precision != "fused":
-        return layout.start(stage, precision, seed=seed)
+        return _writing_whole_files(layout.start(stage, precision, seed=seed))
     with mock.patch("deepspeed.runtime.engine.FusedAdam", torch.optim.AdamW):
-        return layout.start(stage, "bf16", seed=seed)
+        return _writing_whole_files(layout.start(stage, "bf16", seed=seed))
+
+
+def _writing_whole_files(engine):
+    """With AutoEP and AutoTP, two ranks write each expert's file at once, which can corrupt it."""
+    stock = engine.checkpoint_engine.save
+
+    def save(state_dict, path):
+        stock(state_dict, own := f"{path}.{dist.get_rank()}")
+        os.replace(own, path)
+
+    engine.checkpoint_engine.save = save
+    return engine
 
 
 def train(engine, steps):
