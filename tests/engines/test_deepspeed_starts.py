@@ -78,6 +78,18 @@ def test_a_fill_that_fails_on_one_rank_stops_every_engine():
 
 
 @on_ranks(WORLD_SIZE)
+def test_under_enable_a_fill_that_fails_on_one_rank_stops_every_engine():
+    for config in (zero_config(2), zero_config(3), zero_config(1) | {"my_offload": 1}):
+        forget_groups()
+        failing = mock.patch("paraminit.rng.fill", side_effect=MemoryError("no room"))
+        with paraminit.enable():
+            model = paraminit.InitContext(lazy=True)(AUTOTP.plain)()
+            with failing if dist.get_rank() == 2 else contextlib.nullcontext():
+                with pytest.raises(RuntimeError, match="no room"):
+                    initialize(model, config)
+
+
+@on_ranks(WORLD_SIZE)
 def test_a_model_that_is_used_before_the_engine_starts_fills_itself():
     forget_groups()
     expected = AUTOTP.plain()

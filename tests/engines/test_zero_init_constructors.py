@@ -96,7 +96,14 @@ def a_gathering_of_its_own_parameter(model, rank):
         model.own.data.fill_(rank)
 
 
+def a_gathering_of_a_parameter_that_replaced_a_meta_one(model, rank):
+    model.loaded = nn.utils.skip_init(nn.Linear, 4, 4, bias=False)
+    with gathered(model.loaded.weight, 1):
+        model.loaded.weight.data.fill_(rank)
+
+
 WRITES = [
+    a_gathering_of_a_parameter_that_replaced_a_meta_one,
     a_gathering_of_its_own_parameter,
     constant_on_rank_0,
     draws_on_rank_0,

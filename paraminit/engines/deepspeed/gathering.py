@@ -11,6 +11,7 @@ on exit, so it never holds more than the parameters that are gathered at the tim
 import contextlib
 import dataclasses
 import threading
+import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -77,10 +78,36 @@ class _Gathering:
             self.drop_sent()
 
 
+class _Built:
+    """The parameters of the modules whose constructors have returned."""
+
+    def __init__(self) -> None:
+        self._parameters = WeakIdKeyDictionary()
+        # A loader such as `from_pretrained` constructs on the meta device, and then replaces each
+        # parameter. Under `zero.Init` it loads into the partitioned ones, so the new ones count.
+        self._on_meta: list[tuple[weakref.ref[nn.Module], str]] = []
+
+    def add(self, module: nn.Module, keys: Iterable[str] | None = None) -> None:
+        own = parameters_of(module)
+        for key in own if keys is None else keys:
+            if (parameter := own.get(key)) is not None:
+                self._parameters[parameter] = True
+                if parameter.is_meta:
+                    self._on_meta.append((weakref.ref(module), key))
+
+    def __contains__(self, parameter: nn.Parameter) -> bool:
+        if parameter not in self._parameters:
+            places, self._on_meta = self._on_meta, []
+            for reference, key in places:
+                if (module := reference()) is not None:
+                    self.add(module, [key])
+        return parameter in self._parameters
+
+
 @contextlib.contextmanager
 def as_under_zero_init(ranks: Ranks) -> Iterator[None]:
     """For the length of a recording on this thread."""
-    _this_thread.ranks, _this_thread.built = ranks, WeakIdKeyDictionary()
+    _this_thread.ranks, _this_thread.built = ranks, _Built()
     try:
         with _patches:
             yield
@@ -91,8 +118,7 @@ def as_under_zero_init(ranks: Ranks) -> Iterator[None]:
 def note_built(module: nn.Module) -> None:
     """`zero.Init` partitions a module's own parameters only now. Till then they are each rank's."""
     if getattr(_this_thread, "ranks", None):
-        own = filter(torch.is_tensor, parameters_of(module).values())
-        _this_thread.built.update((parameter, True) for parameter in own)
+        _this_thread.built.add(module)
 
 
 def _value_on(source: int, parameter: torch.Tensor, group: dist.ProcessGroup) -> torch.Tensor:

@@ -83,7 +83,8 @@ def filled_by_engine(model: nn.Module, config: Any, tools: Tools) -> Iterator[No
     start = _this_thread.start = _Start(model, tools, settings.stage)
     try:
         if any(placement_keys.unknown_keys(settings)):
-            start.fill_all()
+            with _all_ranks().together():
+                start.fill_all()
             yield
         else:
             with _steps:

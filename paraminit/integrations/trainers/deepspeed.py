@@ -35,7 +35,8 @@ def _fill_for_engine(stock: Stock, *args: Any, **kwargs: Any) -> None:
     elif config.stage == 3 and zero3.is_adopted(model):
         _fill_partitioned(model, config)
     elif unknown := list(placement_keys.unknown_keys(config)):
-        handover.fill_whole(model, f"paraminit does not know DeepSpeed's key {unknown[0]}")
+        with _on_all_ranks():
+            handover.fill_whole(model, f"paraminit does not know DeepSpeed's key {unknown[0]}")
     elif _splits_in_other_ways(given, config):
         zero3.forget(model)
         fill = functools.partial(handover.fill_here, charge=model)
@@ -66,13 +67,15 @@ def _fill_partitioned(model: nn.Module, config: ZeroConfig) -> None:
     """As after `zero.Init`, the engine casts nothing, and partitions what the script has added."""
     zero3.partition(model.parameters(), for_engine=True)
     if not _fill_partitions(model, config, cast=False):
-        zero3.fill_beside_partitions(model)
+        with _on_all_ranks():
+            zero3.fill_beside_partitions(model)
     zero3.forget(model)
 
 
 def _partition(model: nn.Module, config: ZeroConfig) -> None:
     if not _fill_partitions(model, config, cast=any(config.enabled.values())):
-        handover.fill_whole(model, "the ranks did different things to it")
+        with _on_all_ranks():
+            handover.fill_whole(model, "the ranks did different things to it")
 
 
 def _fill_partitions(model: nn.Module, config: ZeroConfig, *, cast: bool) -> bool:
@@ -91,7 +94,8 @@ def _fill_replica(model: nn.Module, config: ZeroConfig, device: torch.device | N
     parameters = _whole_parameters(model)
     broadcast = Broadcast(parameters, handover.world(), fixed={each.name for each in parameters})
     if not (broadcast.is_possible and broadcast.has_lazy):
-        return handover.fill_the_rest(model)
+        with _on_all_ranks():
+            return handover.fill_the_rest(model)
     _fill(model, config, device, any(config.enabled.values()))
     if not broadcast.unproved:
         _same_on_all_ranks.add(model)
@@ -100,7 +104,13 @@ def _fill_replica(model: nn.Module, config: ZeroConfig, device: torch.device | N
 def _fill(model: nn.Module, config: ZeroConfig, device: torch.device | None, cast: bool) -> None:
     filling.join_job()
     stage = functools.partial(filling.stage, [model], config, peers.world(), device, cast)
-    handover.fill_here([model], stage)
+    with _on_all_ranks():
+        handover.fill_here([model], stage)
+
+
+def _on_all_ranks() -> contextlib.AbstractContextManager[object]:
+    """If this rank's fill fails, the others raise too, and do not wait for it in the engine."""
+    return peers.Peers(handover.world()).together()
 
 
 def _whole_parameters(model: nn.Module) -> list[Target]:

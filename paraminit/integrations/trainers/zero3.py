@@ -194,7 +194,8 @@ def partition(parameters: Iterable[torch.Tensor], *, for_engine: bool = False) -
             "Load the same model on every rank, and gather the same parameters on each."
         )
     broadcast.keep_values()
-    _partition_here([each for key, each in adopted.items() if key not in done], for_engine)
+    with peers.Peers(handover.world()).together():
+        _partition_here([each for key, each in adopted.items() if key not in done], for_engine)
     unproved = {target.name for target in broadcast.unproved}
     for key, parameter in adopted.items():
         if key in unproved or not tape.is_pending(values[key]):
