@@ -50,8 +50,8 @@ def adopt(
     for held in holdings:
         tape.hold(local(held.tensor))
     for state in filter(None, (bnb.state_of(module) for _, module in modules.values())):
-        for scales in bnb.scales_in(state):
-            tape.hold(scales)
+        for tensor in (*bnb.scales_in(state), *bnb.tables_in(state)):
+            tape.hold(tensor)
     kept = _kept_in_float32(roots, settings)
     if builder and default.dtype:
         kept = kept.union(*(builder.not_to_cast(root, default.dtype) for root in roots))
