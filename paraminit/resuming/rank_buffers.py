@@ -34,7 +34,10 @@ def to_restore(
         return [], []
     if live.engine is not None and live.engine.seq_dp_world_size == saved.ranks:
         own = saved.of_rank(live.engine.seq_data_parallel_group.rank())
-        return [own] if own.tensors else [], []
+        # A buffer that the model lacks is reported with the weights, which have it too.
+        places = _persistent_buffers(live)
+        if tensors := {name: each for name, each in own.tensors.items() if name in places}:
+            return [Checkpoint(own.label, tensors)], []
     if not (names := saved.differing()):
         return [], []
     return [], [
@@ -51,11 +54,8 @@ class OwnBuffers:
         self._engine, self._buffers = live.engine, dict[str, torch.Tensor]()
         self._is_kept = bool(live.engine and live.engine.zero_optimization_partition_weights())
         if self._is_kept:
-            with live.unmodified.shown():
-                modules = walk(live.model, every_name=True, unwrap=engines.without_wrappers)
-                for held in registered(modules):
-                    if held.kind is Kind.BUFFER and is_persistent(held.module, held.key):
-                        self._buffers[held.name] = tape.settle(held.tensor, "save()")
+            buffers = _persistent_buffers(live).items()
+            self._buffers = {name: tape.settle(each, "save()") for name, each in buffers}
         self._hashes = {name: _hash(buffer) for name, buffer in self._buffers.items()}
 
     def differing(self, peers: Peers) -> list[dict[str, torch.Tensor]]:
@@ -71,6 +71,16 @@ class OwnBuffers:
         # Of the tensor-parallel ranks of one replica, the first one's count.
         replicas = dict(by_rank[rank] for rank in sorted(by_rank, reverse=True))
         return [replicas[rank] for rank in sorted(replicas)]
+
+
+def _persistent_buffers(live: LiveOptimizer) -> dict[str, torch.Tensor]:
+    with live.unmodified.shown():
+        modules = walk(live.model, every_name=True, unwrap=engines.without_wrappers)
+        return {
+            held.name: held.tensor
+            for held in registered(modules)
+            if held.kind is Kind.BUFFER and is_persistent(held.module, held.key)
+        }
 
 
 def _hash(tensor: torch.Tensor) -> bytes:

@@ -80,6 +80,11 @@ def on_four_ranks(root):
         assert train(engine) == pytest.approx(expected, rel=1e-5), (stage, way)
 
     engine = start(3)
+    del engine.module.own
+    report = paraminit.load(engine, root / "deepspeed", optimizer=engine.optimizer, strict=False)
+    assert report.unused == ("own",)
+
+    engine = start(3)
     engine.module.own.zero_()
     paraminit.save(engine, root / "equal", optimizer=engine.optimizer)
     assert not list(root.glob("equal/*/buffers.pt"))
