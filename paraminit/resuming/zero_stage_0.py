@@ -12,7 +12,7 @@ A pipeline's files do not say where a stage ends. It ends where its optimizer's 
 
 import functools
 import itertools
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any, NamedTuple
 
 from paraminit._compat import zero_splits
@@ -70,8 +70,8 @@ def groups_of(save: ZeroSave) -> Groups:
 def named(save: ZeroSave, live: LiveOptimizer) -> dict[str, SavedParameter]:
     with expecting_zero(save.folder.path):
         dealer = _Dealer(save, live)
-        for choices in itertools.product((False, True), repeat=3):
-            if (dealt := dealer.deal_all(_Listing(*choices))) is not None:
+        for with_frozen, with_empty in itertools.product((False, True), repeat=2):
+            if (dealt := dealer.deal_in_either_order(with_frozen, with_empty)) is not None:
                 return joined(save, dealt)
         save.check_stage_0(save.shards())  # a file of another step is the likelier cause
     raise save.folder.refuse(
@@ -95,7 +95,23 @@ class _Dealer:
         replaced = (key.name for key in self._shards if save.experts.is_made_by_autoep(key.name))
         self._replaced = set(map(save.joiner.unmodified.name, replaced))
 
-    def deal_all(self, listing: _Listing) -> Dealt | None:
+    def deal_in_either_order(self, with_frozen: bool, with_empty: bool) -> Dealt | None:
+        """With AutoEP's parameters in the model's order, or last. Equal shapes may fit both."""
+        in_order = self._deal_all(_Listing(False, with_frozen, with_empty))
+        is_proved = in_order is not None and all(each.master for each in in_order.values())
+        if is_proved or not self._replaced:
+            return in_order
+        last = self._deal_all(_Listing(True, with_frozen, with_empty))
+        if in_order is None or last is None:
+            return last if in_order is None else in_order
+        if all(each.state is last[key].state for key, each in in_order.items()):
+            return in_order
+        # Only a job that has AutoEP too shows which of the two its script does.
+        if self._live.engine is None or not zero_splits.of(self._live.engine).has_autoep:
+            return None
+        return in_order if self._is_in_model_order(ignored=()) else last
+
+    def _deal_all(self, listing: _Listing) -> Dealt | None:
         self._listing = listing
         if self._save.layers:
             if not zero_splits.tied_layers(self._live.model) and self._has_equal_layers():
@@ -189,7 +205,7 @@ class _Dealer:
         if not saved.is_flat and (keys := _keys_named(saved, held)):
             groups = {self._unmodified(k): e.group for k, e in zip(keys, entries, strict=True)}
             return self._deal_in_order(saved, {key: held[key] for key in keys}, groups)
-        if not (is_proved or self._is_in_model_order()):
+        if not (is_proved or self._is_in_model_order(ignored=self._replaced)):
             return None
         has_same_groups = len(saved.groups) == len(self._live.optimizer.param_groups)
         dealt = self._deal_in_order(saved, held, self._live_groups) if has_same_groups else None
@@ -236,11 +252,11 @@ class _Dealer:
         is_first_name = self._first_names[whole.identity] == name
         return is_first_name and (whole.like.requires_grad or self._listing.with_frozen)
 
-    def _is_in_model_order(self) -> bool:
+    def _is_in_model_order(self, ignored: Collection[str]) -> bool:
         position = {name: number for number, name in enumerate(self._live.parameters)}
         groups: dict[int, list[int]] = {}
         for name, number in self._live_groups.items():
-            if name not in self._replaced:  # whose order is AutoEP's choice
+            if name not in ignored:
                 groups.setdefault(number, []).append(position[name])
         return all(group == sorted(group) for group in groups.values())
 

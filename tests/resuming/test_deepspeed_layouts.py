@@ -126,6 +126,32 @@ def resumes_an_optimizer_from_before_autoep(root):
     jobs.assert_same_state(jobs.whole_state("autoep_of_4", engine), state)
 
 
+def routers_and_a_head_of_their_shape_keep_their_own_moments(root):
+    def start(is_made_first):
+        jobs.kit.forget_groups()
+        torch.manual_seed(0)
+        model = (layout := jobs.LAYOUTS["autoep"]).plain()
+        model.extra = torch.nn.Linear(*model.model.layers[0].mlp.gate.weight.shape[::-1], False)
+        for key, parameter in model.named_parameters():
+            parameter.requires_grad_(key.endswith(("gate.weight", "extra.weight")))
+        trained = [each for each in model.parameters() if each.requires_grad]
+        given = {"optimizer": torch.optim.AdamW(trained) if is_made_first else torch.optim.AdamW}
+        return jobs.quick_deepspeed().initialize(model=model, config=layout.config(0), **given)[0]
+
+    def moments(engine):
+        trained = {name: p for name, p in engine.named_parameters() if p.requires_grad}
+        return {name: engine.optimizer.state[p]["exp_avg"] for name, p in trained.items()}
+
+    for is_made_first in (True, False):
+        engine, folder = start(is_made_first), root / f"routers {is_made_first}"
+        for number, parameter in enumerate(engine.optimizer.param_groups[0]["params"]):
+            parameter.grad = torch.full_like(parameter, number + 1.0)
+        engine.optimizer.step()
+        engine.save_checkpoint(folder)
+        paraminit.load(resumed := start(is_made_first), folder, optimizer=resumed.optimizer)
+        assert_same(moments(resumed), moments(engine))
+
+
 def cases(root, jobs_to_read, pairs):
     found = {f"read {job}": functools.partial(reads, root, job) for job in jobs_to_read}
     for source, target, way in pairs:
@@ -213,7 +239,11 @@ SLOW = {
 
 
 def quick_cases(root):
-    others = refuses_on_all_ranks, resumes_an_optimizer_from_before_autoep
+    others = (
+        refuses_on_all_ranks,
+        resumes_an_optimizer_from_before_autoep,
+        routers_and_a_head_of_their_shape_keep_their_own_moments,
+    )
     return cases(root, *QUICK) | {case.__name__: functools.partial(case, root) for case in others}
 
 
