@@ -20,5 +20,6 @@ def no_full_collections() -> Iterator[None]:
         gc.set_threshold(*thresholds[:2], _NEVER)
         yield
     finally:
-        gc.set_threshold(*thresholds)
+        young, middle, full = gc.get_threshold()  # the block may have set thresholds of its own
+        gc.set_threshold(young, middle, thresholds[2] if full == _NEVER else full)
         _owner.release()

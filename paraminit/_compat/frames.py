@@ -13,6 +13,15 @@ from typing import Any, NamedTuple
 import torch
 
 _PLUMBING = frozenset({"torch", "paraminit", "copy", "contextlib"})
+# These make tensors from parameters, such as an optimizer's moments, but never shards of them.
+_DO_NOT_SHARD = ("torch.distributed.checkpoint.", "torch.distributed.optim.")
+# These ask for a storage's address and size only to find ties, or to add up the size of a file.
+_ADDRESS_READERS = {
+    "safetensors.torch": ("storage_ptr", "storage_size"),
+    "huggingface_hub.serialization._torch": ("storage_ptr", "get_torch_storage_size"),
+    "transformers.modeling_utils": ("_end_ptr", "_find_disjoint", "_find_identical"),
+    "accelerate.utils.modeling": ("id_tensor_storage",),
+}
 _NEW_PARAMETER = torch.nn.Parameter.__new__.__code__
 
 
@@ -31,6 +40,16 @@ def _stack() -> Iterator[Frame]:
         frame = frame.f_back
 
 
+def _module_of(frame: Frame) -> str:
+    """Code that `exec` runs may belong to no module."""
+    return str(frame.f_globals.get("__name__"))
+
+
+def _is_inside(module: str, function: str) -> bool:
+    """Whether that function is anywhere on this thread's stack."""
+    return any(f.f_code.co_name == function and _module_of(f) == module for f in _stack())
+
+
 def current() -> Frame:
     return sys._getframe(1)
 
@@ -38,7 +57,7 @@ def current() -> Frame:
 def is_in_our_code(frame: Frame | None) -> bool:
     """Whether paraminit is running there, itself or through torch or the standard library."""
     while frame is not None:
-        package = str(frame.f_globals.get("__name__")).partition(".")[0]
+        package = _module_of(frame).partition(".")[0]
         if package != "torch" and package not in sys.stdlib_module_names:
             return package == "paraminit"
         frame = frame.f_back
@@ -90,9 +109,10 @@ def script_depth() -> int:
 
 
 def called_by_torch_distributed() -> bool:
+    """Whether the running operator is one of the steps by which torch shards a tensor."""
     frame: Frame | None = sys._getframe(1)
     while frame is not None and is_plumbing_module(module := frame.f_globals.get("__name__", "")):
-        if module.startswith("torch.distributed."):
+        if module.startswith("torch.distributed.") and not module.startswith(_DO_NOT_SHARD):
             return True
         frame = frame.f_back
     return False
@@ -129,7 +149,7 @@ def group_that_first_rank_sends_to() -> Any:
 
 def _arguments_of_mesh_collective() -> Mapping[str, Any]:
     for frame in itertools.takewhile(_is_plumbing, _stack()):
-        if frame.f_globals["__name__"] == "torch.distributed.tensor._collective_utils":
+        if _module_of(frame) == "torch.distributed.tensor._collective_utils":
             if frame.f_code.co_name in ("mesh_broadcast", "mesh_scatter"):
                 return frame.f_locals
     return {}
@@ -166,26 +186,24 @@ def is_zero3_export() -> bool:
 
 def is_marking_for_ddp() -> bool:
     """Whether a script is telling DDP which tensors to ignore. That only sets attributes."""
-    names = (frame.f_code.co_name for frame in _stack())
-    return "_set_params_and_buffers_to_ignore_for_model" in names
+    return _is_inside(
+        "torch.nn.parallel.distributed", "_set_params_and_buffers_to_ignore_for_model"
+    )
 
 
 def is_hashing_for_datasets() -> bool:
     """Whether `datasets` is pickling a function only to name its cache file."""
-    callers = ((frame.f_globals.get("__name__"), frame.f_code.co_name) for frame in _stack())
-    return ("datasets.fingerprint", "hash") in callers
+    return _is_inside("datasets.fingerprint", "hash")
 
 
 def is_deepspeed_starting() -> bool:
     """Whether `deepspeed.initialize` is running, which all ranks call together."""
-    callers = ((frame.f_globals.get("__name__"), frame.f_code.co_name) for frame in _stack())
-    return ("deepspeed", "initialize") in callers
+    return _is_inside("deepspeed", "initialize")
 
 
 def is_trl_loading() -> bool:
     """Whether one of TRL's trainers is loading a model that it was given by name."""
-    callers = ((frame.f_globals.get("__name__"), frame.f_code.co_name) for frame in _stack())
-    return ("trl.trainer.utils", "create_model_from_path") in callers
+    return _is_inside("trl.trainer.utils", "create_model_from_path")
 
 
 def is_initializing_a_matrix() -> bool:
@@ -267,10 +285,24 @@ def is_fsdp1_claim(attribute: str) -> bool:
     return calling_module(2) == "torch.distributed.fsdp._dynamo_utils"
 
 
+def is_called_by_address_reader() -> bool:
+    """Whether the function that asks was called by one that never follows the address."""
+    frame = sys._getframe(2)
+    return frame.f_code.co_name in _ADDRESS_READERS.get(_module_of(frame), ())
+
+
+def is_called_by_checkpoint() -> bool:
+    """Whether `Trainer`'s own `_save_checkpoint` called the wrapper that asks."""
+    frame = sys._getframe(1)
+    while frame.f_back and _is_plumbing(frame):
+        frame = frame.f_back
+    return (_module_of(frame), frame.f_code.co_name) == ("transformers.trainer", "_save_checkpoint")
+
+
 def depth_of_caller() -> int:
     """The `stacklevel` of the first frame outside paraminit, seen from the function that asks."""
     frame, depth = sys._getframe(1), 1
-    while frame.f_back and frame.f_globals["__name__"].startswith(("paraminit.", "contextlib")):
+    while frame.f_back and _module_of(frame).startswith(("paraminit.", "contextlib")):
         frame, depth = frame.f_back, depth + 1
     return depth
 

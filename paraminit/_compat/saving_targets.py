@@ -1,6 +1,5 @@
 """What `enable()` wraps in order to save without gathering, and to pass over unfinished folders."""
 
-import sys
 from typing import Any
 
 import torch
@@ -8,7 +7,6 @@ import torch.distributed as dist
 from torch import nn
 
 from paraminit._compat import bnb
-from paraminit._compat.frames import is_plumbing_module
 from paraminit._compat.targets import Target
 from paraminit._compat.torch_module import STATE_DICT_HOOK_TABLES
 
@@ -42,31 +40,10 @@ GATHER_ZERO3 = Target(
 )
 SAVE_SAFETENSORS = Target("safetensors.torch", "save_file", ("tensors", "filename", "metadata"))
 
-# These ask for a storage's address and size only to find ties, or to add up the size of a file.
-_ADDRESS_READERS = {
-    "safetensors.torch": ("storage_ptr", "storage_size"),
-    "huggingface_hub.serialization._torch": ("storage_ptr", "get_torch_storage_size"),
-    "transformers.modeling_utils": ("_end_ptr", "_find_disjoint", "_find_identical"),
-    "accelerate.utils.modeling": ("id_tensor_storage",),
-}
 _STATE_DICT_METHODS = ("state_dict", "_save_to_state_dict", "get_extra_state")
 # Their state-dict hooks gather the parameters, and take the wrappers' names out of the keys.
 _KNOWN_HOOKS = ("torch.distributed.fsdp.", "torch.distributed.algorithms._checkpoint.")
 _WRAPPED = ("_fsdp_wrapped_module.", "_checkpoint_wrapped_module.")
-
-
-def is_called_by_address_reader() -> bool:
-    """Whether the function that asks was called by one that never follows the address."""
-    frame = sys._getframe(2)
-    return frame.f_code.co_name in _ADDRESS_READERS.get(frame.f_globals.get("__name__", ""), ())
-
-
-def is_called_by_checkpoint() -> bool:
-    """Whether the stock `_save_checkpoint` itself called the wrapper that asks."""
-    frame = sys._getframe(1)
-    while frame.f_back and is_plumbing_module(frame.f_globals.get("__name__")):
-        frame = frame.f_back
-    return (frame.f_globals.get("__name__"), frame.f_code.co_name) == (_TRAINER, "_save_checkpoint")
 
 
 def registered(accelerator: Any) -> int:

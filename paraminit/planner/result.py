@@ -1,5 +1,6 @@
 """What `plan` returns, as a table, as a plot and as plain data."""
 
+import functools
 import json
 import os
 from collections.abc import Callable
@@ -113,8 +114,7 @@ class Plan:
         """Draw what each engine reserves against the world size. It needs matplotlib."""
         figure = blank_figure(path)
         axes = figure.add_subplot()
-        powers = range(max(self.world_size, 8).bit_length() + 2)
-        sizes = sorted({*(self.world_size * 2**n for n in range(3)), *(2**n for n in powers)})
+        sizes = self._plotted_sizes()
         for engine in self.engines:
             peaks = {size: peak / _GIB for size in sizes if (peak := self._peak_at(engine, size))}
             width = 2.5 if engine == self.engine else 1
@@ -130,6 +130,16 @@ class Plan:
         axes.set(title=self.model, xlabel="ranks", ylabel=f"GiB reserved on each rank{without}")
         axes.legend()
         figure.savefig(path, dpi=150)
+
+    def _plotted_sizes(self) -> list[int]:
+        powers = range(max(self.world_size, 8).bit_length() + 2)
+        return sorted({*(self.world_size * 2**n for n in range(3)), *(2**n for n in powers)})
+
+    def __getstate__(self) -> dict[str, Any]:
+        """`_peak_at` refers to the model, so a pickle gets the figures of the plot in its place."""
+        points = [(engine, size) for engine in self.engines for size in self._plotted_sizes()]
+        peaks = {point: self._peak_at(*point) for point in points}
+        return vars(self) | {"_peak_at": functools.partial(_stored_peak, peaks)}
 
     def __repr__(self) -> str:
         ranks = f"{self.world_size:,} rank{'s' * (self.world_size > 1)}"
@@ -209,6 +219,11 @@ def blank_figure(path: str | os.PathLike[str]) -> Any:
     if not path.absolute().parent.is_dir():
         raise FileNotFoundError(f"Cannot plot to {str(path)!r}: its folder does not exist.")
     return figure
+
+
+def _stored_peak(peaks: dict[tuple[str, int], int | None], engine: str, size: int) -> int | None:
+    """Pickled plans name this function."""
+    return peaks[engine, size]
 
 
 def _needed(sizes: Bytes) -> int:

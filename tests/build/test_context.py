@@ -322,3 +322,14 @@ def test_only_modules_that_hold_a_lazy_tensor_refuse_to_run():
     assert refusing == ["", "0", "0.0"]
     compiled = torch.compile(model[1], fullgraph=True, backend="eager")
     assert torch.equal(compiled(torch.ones(2)), real(torch.ones(2)))
+
+
+@pytest.mark.parametrize("chosen", [(123,), (123, 7, 9)])
+def test_the_collectors_thresholds_that_a_block_sets_outlast_it(chosen):
+    before = gc.get_threshold()
+    try:
+        with InitContext():
+            gc.set_threshold(*chosen)
+        assert gc.get_threshold() == (*chosen, *before[len(chosen) :])
+    finally:
+        gc.set_threshold(*before)

@@ -8,11 +8,11 @@ import pytest
 import torch
 from torch import nn
 
-from paraminit._compat import bnb, saving_targets
+from paraminit._compat import bnb, frames, saving_targets
 from paraminit._compat.torch_archive import Skeleton
 
 
-@pytest.mark.parametrize(("home", "names"), saving_targets._ADDRESS_READERS.items())
+@pytest.mark.parametrize(("home", "names"), frames._ADDRESS_READERS.items())
 def test_the_functions_that_read_addresses_are_there(home, names):
     pytest.importorskip(home.partition(".")[0])
     module = importlib.import_module(home)

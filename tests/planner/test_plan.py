@@ -1,4 +1,5 @@
 import json
+import pickle
 
 import pytest
 import torch
@@ -221,3 +222,13 @@ def test_bad_arguments_are_refused(options, error, text):
 def test_planning_inside_a_block_is_refused():
     with pytest.raises(RuntimeError, match="after the block"), InitContext(lazy=True):
         plan(stack, world_size=2)
+
+
+def test_a_pickled_plan_has_its_figures_and_not_the_model():
+    model = lazily(lambda: stack(256))
+    made = plan(model, world_size=6, example_inputs=torch.zeros(8, 256), device="cpu")
+    pickled = pickle.dumps(made)
+    assert paraminit.is_lazy(model) and len(pickled) < 10_000
+    loaded = pickle.loads(pickle.dumps(pickle.loads(pickled)))
+    assert loaded == made
+    assert loaded._peak_at("fsdp2", 12) == made._peak_at("fsdp2", 12) is not None

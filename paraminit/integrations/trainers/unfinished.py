@@ -18,7 +18,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from paraminit._compat import saving_targets, targets
+from paraminit._compat import frames, saving_targets, targets
 from paraminit._compat.frames import script_depth
 from paraminit.integrations.trainers.checkpoint_folders import (
     MARKER,
@@ -107,7 +107,7 @@ def _save_trainer_state(stock: Stock, *args: Any, **kwargs: Any) -> Any:
     writing = getattr(_this_thread, "writing", None)
     if writing is None or path != writing.folder / TRAINER_STATE:
         return stock(*args, **kwargs)
-    if saving_targets.is_called_by_checkpoint():
+    if frames.is_called_by_checkpoint():
         with writing.last_file():
             return stock(*args, **kwargs)
     # A subclass writes it early. Waiting here could block the other ranks in a collective.

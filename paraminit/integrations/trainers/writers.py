@@ -16,7 +16,7 @@ from typing import Any
 import torch
 
 from paraminit import tape
-from paraminit._compat import saving_targets
+from paraminit._compat import frames, saving_targets
 from paraminit.integrations.trainers.wrappers import Stock, around, named
 from paraminit.saving import one_writer
 
@@ -75,13 +75,13 @@ def _make_patches() -> Iterator[tape.Patch]:
     stock_storage, stock_address = tape.Placeholder.untyped_storage, tape.Placeholder.data_ptr
 
     def untyped_storage(tensor: Any) -> Any:
-        if _is_streaming() and saving_targets.is_called_by_address_reader():
+        if _is_streaming() and frames.is_called_by_address_reader():
             if tape.is_pending(tensor):
                 return _Storage(tensor)
         return stock_storage(tensor)
 
     def data_ptr(tensor: Any) -> int:
-        if _is_streaming() and saving_targets.is_called_by_address_reader():
+        if _is_streaming() and frames.is_called_by_address_reader():
             if tape.is_pending(tensor):
                 return _Storage(tensor).data_ptr() + tensor.storage_offset() * tensor.itemsize
         return stock_address(tensor)
