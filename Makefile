@@ -6,7 +6,7 @@ BIN := $(VENV)/bin
 # Through PATH, so that launcher scripts find this environment's torchrun and deepspeed.
 RUN := PATH="$(abspath $(BIN)):$$PATH"
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt torch==$(TORCH)
-CORE_TESTS := tests/rng tests/tape tests/build tests/managed tests/fill/test_*.py tests/compat/test_tape.py tests/engines/test_fsdp2.py
+CORE_TESTS := tests/rng tests/tape tests/context tests/managed tests/fill tests/compat/test_tape.py tests/engines/test_fsdp2.py
 
 .PHONY: demo test test-slow test-core test-torch test-install lint sweep fuzz databases benchmarks
 

@@ -16,9 +16,9 @@ from torch.profiler import ProfilerActivity, profile
 from transformers import LlamaConfig, LlamaForCausalLM
 
 from paraminit import InitContext, apply_block_checkpointing
+from paraminit.base.sizes import format_size
 from paraminit.recompute.policy import BlockPolicy
 from paraminit.recompute.state import Snapshot
-from paraminit.sizes import format_size
 
 LAYERS = 8
 SHARES = (0.15, 0.3, 0.45, 0.6, 0.8)

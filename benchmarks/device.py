@@ -26,7 +26,7 @@ from benchmarks.harness import MIB, resident
 from paraminit import rng
 from paraminit.ranks.dtensor import local
 from paraminit.ranks.launcher import default_threads
-from paraminit.tape.upload import BUFFER_BYTES
+from paraminit.tape.replay.upload import BUFFER_BYTES
 
 DTYPE = torch.bfloat16
 PLAYED_RANKS = 8

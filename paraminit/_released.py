@@ -10,10 +10,12 @@ import types
 
 # Each old module, with today's module and the names that pickles ask of it.
 _MOVED = {
+    "build.meta": ("context.constructors", "InitMeta"),
+    "build.verify": ("context.verify", "Verification"),
     "init.laziness": ("managed.laziness", "_refuse_to_run"),
     "init.patch": ("managed.record", "Record"),
     "init.report": ("fill.report", "Report TensorReport"),
-    "init.verify": ("build.verify", "Verification"),
+    "init.verify": ("context.verify", "Verification"),
     "precision.norms.apply": ("norms.apply", "NormReport"),
     "precision.norms.layers": (
         "norms.layers",
@@ -37,7 +39,14 @@ _RENAMED = {
     "recipe.planning.planner.Planner": "Estimator",
 }
 # Python imports a module's parents first. `recipe` still exists, and must not be hidden.
-_PARENTS = ("init", "precision", "precision.norms", "precision.upcasting", "recipe.planning")
+_PARENTS = (
+    "build",
+    "init",
+    "precision",
+    "precision.norms",
+    "precision.upcasting",
+    "recipe.planning",
+)
 
 
 class _OldModule(types.ModuleType):

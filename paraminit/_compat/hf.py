@@ -1,6 +1,7 @@
 """What is private in Hugging Face's libraries. tests/compat/test_hf.py notices when it moves."""
 
 import inspect
+from collections.abc import Mapping
 from typing import Any
 
 from torch import nn
@@ -67,3 +68,10 @@ def sources_of_ties(model: Any) -> dict[str, str]:
     """For each name in a tie that the model declares, the name that the tie points to."""
     declared = getattr(model, "all_tied_weights_keys", None) or {}
     return {source: source for source in declared.values()} | declared
+
+
+def value_for(layer: str, patterns: Mapping[str, float] | None, default: float) -> float:
+    from peft.utils.other import get_pattern_key
+
+    patterns = patterns or {}
+    return patterns.get(get_pattern_key(list(patterns), layer), default)

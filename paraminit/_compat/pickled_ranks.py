@@ -6,7 +6,7 @@ The values are stand-ins for the pickled objects, and `attributes` gives the sta
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from paraminit._compat.mesh_axes import pipeline_axis
+from paraminit._compat.torch_dist import pipeline_axis
 
 _DEFAULT_GROUP = "0"
 

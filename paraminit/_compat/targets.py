@@ -180,3 +180,17 @@ def fsdp1_has_sent(buffer: torch.Tensor) -> bool:
 
 def mark_as_sent_by_fsdp1(buffer: Any) -> None:
     buffer._fsdp_synced = True
+
+
+# The first parameter of each is the folder.
+TRANSFORMERS = Target("transformers.utils.hub", "cached_files", ("path_or_repo_id",))
+CONFIG_READERS = (
+    TRANSFORMERS,
+    Target(
+        "diffusers.configuration_utils",
+        "ConfigMixin.load_config",
+        ("pretrained_model_name_or_path",),
+    ),
+    Target("peft.config", "PeftConfigMixin.from_pretrained", ("pretrained_model_name_or_path",)),
+    Target("peft.config", "PeftConfigMixin._get_peft_type", ("model_id",)),
+)

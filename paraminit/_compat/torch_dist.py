@@ -3,14 +3,15 @@
 import contextlib
 import dataclasses
 import functools
+import re
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
-from paraminit.optional import is_instance
+from paraminit.introspection import is_instance
 
 FLAT_PARAMETER = "_flat_param"
 # The function of `torch.nn.init` that `trunc_normal_` hands a DTensor to.
@@ -246,3 +247,12 @@ def free_gathered_flat_parameter(wrapper: Any) -> None:
     if hasattr(handle.flat_param, "_full_param_padded") and not handle.needs_unshard():
         handle.reshard(free_unsharded_flat_param=True)
         handle._prefetched = False
+
+
+_PIPELINE = re.compile(r"(^|_)pp($|_)|pipe|stage", re.IGNORECASE)
+
+
+def pipeline_axis(of_root: Sequence[str] | None, of_tensor: Sequence[str] | None) -> str | None:
+    """The root mesh's axis that runs across the stages, which a tensor's own mesh never has."""
+    others = (name for name in of_root or () if name not in (of_tensor or ()))
+    return next(filter(_PIPELINE.search, others), None)

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch import nn
 
 from paraminit._compat import zero_copies
-from paraminit.optional import is_instance
+from paraminit.introspection import is_instance
 
 LAYERS = "deepspeed.module_inject.layers"
 ENGINE_HOOK = "DeepSpeedEngine._create_module_forward_pre_hook."

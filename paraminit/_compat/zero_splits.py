@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from paraminit._compat import zero, zero_layouts
-from paraminit.optional import is_instance
+from paraminit.introspection import is_instance
 
 
 class Splits(NamedTuple):

@@ -12,8 +12,8 @@ import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
+from paraminit.base.sizes import parse_size
 from paraminit.cli import run
-from paraminit.sizes import parse_size
 
 _FUNCTION = "package.module:function"
 Answer = tuple[str, bool]

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import nn
 
 from paraminit import rng
-from paraminit.build.verify import verify
+from paraminit.context.verify import verify
 from paraminit.integrations.trainers.switch import survey
 
 _PACKAGES = (

@@ -20,9 +20,9 @@ from paraminit.converting.filling import Filled, Unfilled
 from paraminit.converting.report import listed
 from paraminit.converting.ties import tensor_of
 from paraminit.errors import WeightsError
-from paraminit.fill.loading.conversions import is_pretrained, may_be_missing
-from paraminit.fill.loading.entries import Entry, find_entries
-from paraminit.fill.loading.heads import HEAD_NAME
+from paraminit.loading.conversions import is_pretrained, may_be_missing
+from paraminit.loading.entries import Entry, find_entries
+from paraminit.loading.heads import HEAD_NAME
 from paraminit.modules.holdings import Kind
 from paraminit.weights.nesting import is_extra_state
 

@@ -8,7 +8,7 @@ import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from paraminit import tape
+from paraminit.base.source import Source
 from paraminit.converting import configs, homes
 from paraminit.converting.report import listed
 from paraminit.converting.sources import Opened, Tensors, with_names
@@ -146,7 +146,7 @@ def _of_base_model(tensors: Tensors, config: Mapping[str, Any]) -> dict[str, Non
     return dict.fromkeys(key for key in others if not is_saved(key))
 
 
-def is_in_use(key: str, source: tape.Source) -> bool:
+def is_in_use(key: str, source: Source) -> bool:
     """Whether a run's tensor affects its outputs. ZeRO-3 leaves empty ones for frozen weights."""
     return bool(source.shape.numel()) and not (is_unused_original(key) or TOKENS_OF_HEAD in key)
 

@@ -9,15 +9,15 @@ import contextlib
 import torch
 
 from paraminit import tape
-from paraminit.build.context import InitContext
+from paraminit.context.context import InitContext
 from paraminit.converting import adapters, configs, homes, models
 from paraminit.converting.filling import Unfilled, fill
 from paraminit.converting.report import Report
 from paraminit.converting.sources import Opened, Tensors, open_source
 from paraminit.converting.ties import are_equal, parted, tensor_of
 from paraminit.errors import WeightsError
-from paraminit.fill.loading.adapters import name_in_base
-from paraminit.fill.loading.entries import find_entries
+from paraminit.loading.adapters import name_in_base
+from paraminit.loading.entries import find_entries
 from paraminit.weights.checkpoint import refuse
 from paraminit.weights.folders import CONFIG, read_json
 

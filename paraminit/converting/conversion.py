@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from paraminit import tape
-from paraminit.build.context import InitContext
+from paraminit.context.context import InitContext
 from paraminit.converting import accounting, adapters, bases, configs, homes, models
 from paraminit.converting.companions import (
     GENERATION_CONFIG,
@@ -30,7 +30,7 @@ from paraminit.converting.report import Report, listed
 from paraminit.converting.sources import Opened, Rules, Tensors, open_source, usual_dtype
 from paraminit.converting.target import Target
 from paraminit.errors import WeightsError
-from paraminit.fill.loading.conversions import is_pretrained
+from paraminit.loading.conversions import is_pretrained
 from paraminit.saving.casting import cast
 from paraminit.saving.contents import ADAPTER, Contents, StateDict, contents_of
 from paraminit.saving.stand_in import StandIn

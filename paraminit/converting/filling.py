@@ -13,14 +13,15 @@ import torch
 from torch import nn
 
 from paraminit import tape
+from paraminit.base.boxes import Region
 from paraminit.converting import ties
 from paraminit.converting.sources import Tensors, usual_dtype
 from paraminit.errors import WeightsError
-from paraminit.fill.loading.conversions import is_pretrained
-from paraminit.fill.loading.entries import Entry, find_entries
-from paraminit.fill.loading.fitting import fitted
-from paraminit.fill.loading.four_bit import oriented
-from paraminit.fill.loading.matching import Match, match
+from paraminit.loading.conversions import is_pretrained
+from paraminit.loading.entries import Entry, find_entries
+from paraminit.loading.fitting import fitted
+from paraminit.loading.four_bit import oriented
+from paraminit.loading.matching import Match, match
 from paraminit.saving.casting import cast, kept_in_float32
 from paraminit.weights import Checkpoint
 from paraminit.weights.compared import check_sample
@@ -35,7 +36,7 @@ class Unfilled:
     def __init__(self, entry: Entry, dtype: torch.dtype, misfit: torch.Size | None) -> None:
         self.name, self.shape, self.dtype, self.misfit = entry.name, entry.shape, dtype, misfit
 
-    def read(self, region: tape.Region, out: torch.Tensor) -> None:
+    def read(self, region: Region, out: torch.Tensor) -> None:
         raise WeightsError(
             f"The adapter changes {self.name}, but neither it nor the base model has that tensor "
             f"in the shape {tuple(self.shape)}."

@@ -20,9 +20,9 @@ from paraminit.converting.filling import Filled, fill
 from paraminit.converting.models import Build, remote_auto_class
 from paraminit.converting.sources import Tensors
 from paraminit.errors import WeightsError
-from paraminit.fill.loading.adapters import name_in_base
-from paraminit.fill.loading.conversions import is_pretrained
-from paraminit.fill.loading.entries import find_entries
+from paraminit.loading.adapters import name_in_base
+from paraminit.loading.conversions import is_pretrained
+from paraminit.loading.entries import find_entries
 from paraminit.modules.holdings import Kind
 
 _AUTO_CLASSES = {

@@ -10,8 +10,8 @@ from paraminit._compat import hf_saving
 from paraminit.converting import configs
 from paraminit.converting.filling import Filled
 from paraminit.converting.ties import tensor_of
-from paraminit.fill.loading.conversions import is_pretrained
-from paraminit.fill.loading.entries import find_entries
+from paraminit.loading.conversions import is_pretrained
+from paraminit.loading.entries import find_entries
 from paraminit.saving.contents import StateDict
 
 

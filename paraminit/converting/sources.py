@@ -14,11 +14,11 @@ from typing import Any, NamedTuple, TypeAlias
 
 import torch
 
+from paraminit.base.source import Source
 from paraminit.converting.report import Report, listed
 from paraminit.errors import WeightsError
-from paraminit.fill.loading.rename import renamed
+from paraminit.loading.rename import renamed
 from paraminit.modules.matcher import plain_name
-from paraminit.tape import Source
 from paraminit.weights import Checkpoint
 from paraminit.weights.checkpoint import refuse
 from paraminit.weights.nesting import HOLDERS

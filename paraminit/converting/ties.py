@@ -7,7 +7,8 @@ import torch
 from torch import nn
 
 from paraminit import tape
-from paraminit.fill.loading.entries import Entry, find_entries
+from paraminit.base.source import Source
+from paraminit.loading.entries import Entry, find_entries
 from paraminit.modules.holdings import Kind
 from paraminit.ranks import launcher
 from paraminit.weights.compared import common_dtype, have_equal_values
@@ -50,7 +51,7 @@ def tie_equal(model: nn.Module, groups: list[list[str]]) -> None:
 
 
 def parted(
-    tensors: Mapping[str, torch.Tensor], saved: Mapping[str, tape.Source]
+    tensors: Mapping[str, torch.Tensor], saved: Mapping[str, Source]
 ) -> Iterator[tuple[str, str]]:
     """Each pair of names that have one of the `tensors`, but different `saved` values."""
     first_names: dict[int, str] = {}

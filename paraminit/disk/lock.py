@@ -13,8 +13,8 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
+from paraminit.base import interrupts
 from paraminit.disk.writing import Access, make_folders
-from paraminit.tape import interrupts
 
 WORK_AREA = ".paraminit-save"
 # Less than NCCL's default timeout, after which the ranks that wait for this one would be killed.

@@ -11,14 +11,13 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from paraminit.base.boxes import Region, boxes_of_range, shape_of, whole
 from paraminit.engines.tools import Tools
 from paraminit.managed.targets import Target
 from paraminit.modules.repeats import Named
 from paraminit.ranks import devices, launcher, peers
 from paraminit.ranks.dtensor import mesh_device
-from paraminit.tape import Region
 from paraminit.weights.affine import Regions
-from paraminit.weights.boxes import boxes_of_range, shape_of, whole
 
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh

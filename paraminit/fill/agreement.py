@@ -29,8 +29,8 @@ from paraminit.fill.descriptions import (
     has_other_draws,
     other_checkpoint,
 )
-from paraminit.fill.loading import StoredIn
 from paraminit.fill.sharing import Declarations, Sharing
+from paraminit.loading import StoredIn
 from paraminit.managed.laziness import some_of
 from paraminit.managed.record import record_of
 from paraminit.managed.targets import Target

@@ -18,6 +18,7 @@ from torch import nn
 from paraminit import engines, rng, tape
 from paraminit._compat import zero
 from paraminit._compat.torch_module import buffers_of
+from paraminit.base.boxes import whole
 from paraminit.engines.interface import Groups
 from paraminit.fill.copies import place_of, short_hash, stored_tensors, unequal_keys
 from paraminit.managed.targets import Target
@@ -25,7 +26,6 @@ from paraminit.modules.holdings import Holding, Kind
 from paraminit.ranks import devices
 from paraminit.ranks.peers import Ballot, Peers
 from paraminit.tape.redrawing import can_redraw, redraw
-from paraminit.weights.boxes import whole
 
 
 class _Claim(NamedTuple):

@@ -14,15 +14,15 @@ import numpy as np
 import torch
 
 from paraminit._compat import torch_ops
-from paraminit.fill.loading.outcome import loaded_note
+from paraminit.base.boxes import boxes_of_range, shape_of
+from paraminit.base.source import Source
+from paraminit.base.views import View
+from paraminit.loading.outcome import loaded_note
 from paraminit.managed.targets import Target
 from paraminit.ranks import launcher
 from paraminit.ranks.checksum import MODULUS, Placed, checksum
 from paraminit.ranks.peers import Ballot, Peers
-from paraminit.tape import Source
-from paraminit.tape.geometry import View
 from paraminit.tape.provenance import sources_in
-from paraminit.weights.boxes import boxes_of_range, shape_of
 from paraminit.weights.identity import stored
 
 Key = TypeVar("Key", bound=Hashable)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 
 from paraminit import engines, rng, tape
-from paraminit.fill.loading import StoredIn, stored_in
+from paraminit.loading import StoredIn, stored_in
 from paraminit.managed.targets import Target
 from paraminit.ranks.checksum import Placed, checksum
 from paraminit.ranks.dtensor import is_dtensor

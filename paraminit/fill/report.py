@@ -4,12 +4,17 @@ import dataclasses
 from typing import Any
 
 import torch
+from torch import nn
 
 from paraminit import tape
+from paraminit.base.sizes import format_size
+from paraminit.loading.outcome import loaded_note
+from paraminit.managed.notes import notes_of
 from paraminit.managed.record import record_of
 from paraminit.managed.targets import Target
+from paraminit.modules.holdings import join, walk
+from paraminit.modules.matcher import plain_name
 from paraminit.ranks.dtensor import is_dtensor, local
-from paraminit.sizes import format_size
 
 
 @dataclasses.dataclass(frozen=True)
@@ -156,3 +161,23 @@ def _bytes(target: Target) -> int:
     if torch.nn.parameter.is_lazy(target.local):
         return 0
     return target.local.numel() * target.local.element_size()
+
+
+def with_loads(report: Report, roots: list[nn.Module], targets: list[Target]) -> Report:
+    """Add what was loaded, and from where."""
+    labels = {target.name: note.label for target in targets if (note := loaded_note(target))}
+    if not labels:
+        return report
+    notes = [(name, notes_of(m)) for root in roots for name, m in walk(root, every_name=True)]
+    keys = (join(name, note.key) for name, each in notes for note in each.loaded.values())
+    rows = (
+        dataclasses.replace(row, source=labels.get(row.name, row.source)) for row in report.tensors
+    )
+    return dataclasses.replace(
+        report,
+        tensors=tuple(rows),
+        notes=(*report.notes, *(remark for _, each in notes for remark in each.remarks)),
+        loaded=tuple(dict.fromkeys(map(plain_name, keys))),
+        initialized=tuple(row.name for row in report.tensors if row.name not in labels),
+        unused=tuple(key for _, each in notes for key in each.unused),
+    )

@@ -10,11 +10,11 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import torch
 
-from paraminit import tape
+from paraminit.base.boxes import boxes_of_range
+from paraminit.base.source import Source
 from paraminit.fill.copies import joined
 from paraminit.ranks import launcher
 from paraminit.ranks.peers import Ballot, Peers
-from paraminit.weights.boxes import boxes_of_range
 from paraminit.weights.codes import read_box
 
 
@@ -25,7 +25,7 @@ def ranks_among(peers: Peers, ballot: Ballot) -> list[int]:
 
 
 def read_together(
-    sources: Sequence[tape.Source], ranks: list[int], peers: Peers, ballot: Ballot
+    sources: Sequence[Source], ranks: list[int], peers: Peers, ballot: Ballot
 ) -> list[torch.Tensor]:
     """The flat values of each source, on the host.
 
@@ -45,7 +45,7 @@ def read_together(
     return [part.clone().view(each.dtype) for part, each in zip(parts, sources, strict=True)]
 
 
-def _read_bytes(source: tape.Source, low: int, high: int) -> Iterator[np.ndarray]:
+def _read_bytes(source: Source, low: int, high: int) -> Iterator[np.ndarray]:
     """An element that a stretch's edge cuts in two belongs to the later stretch."""
     size = source.dtype.itemsize
     for box in boxes_of_range(source.shape, low // size, high // size):

@@ -16,15 +16,26 @@ from paraminit import engines, rng, tape
 from paraminit._compat import bnb
 from paraminit._compat.frames import depth_of_caller
 from paraminit._compat.torch_module import parameters_of
-from paraminit.collector import no_full_collections
+from paraminit.base import interrupts
+from paraminit.base.boxes import Region
+from paraminit.base.collector import no_full_collections
 from paraminit.engines.tools import Tools
 from paraminit.errors import WeightsError
-from paraminit.fill import broadcast, scales, waiting  # noqa: F401 (it adds a step to each first use)
+from paraminit.fill import (
+    broadcast,
+    scales,
+)
 from paraminit.fill.agreement import Recordings
-from paraminit.fill.loading import Load, Mismatch, Rename, check_options, with_loads
-from paraminit.fill.progress import Progress
-from paraminit.fill.report import Report, TensorReport, entry_for_computed, entry_for_real
+from paraminit.fill.report import (
+    Report,
+    TensorReport,
+    entry_for_computed,
+    entry_for_real,
+    with_loads,
+)
 from paraminit.fill.whole_results import WholeResults
+from paraminit.loading import Load, Mismatch, Rename, check_options
+from paraminit.managed import waiting  # noqa: F401 (it adds a step to each first use)
 from paraminit.managed.binding import move_scales
 from paraminit.managed.laziness import some_of, unguard
 from paraminit.managed.notes import drop_notes
@@ -35,6 +46,7 @@ from paraminit.modules.holdings import Kind, walk
 from paraminit.ranks import launcher
 from paraminit.ranks.dtensor import is_dtensor
 from paraminit.ranks.peers import Peers, groups_of
+from paraminit.ranks.progress import Progress
 from paraminit.weights import Weights
 
 logger = logging.getLogger("paraminit")
@@ -74,7 +86,7 @@ class Options:
         return Tools(fill_alone, broadcast.compare, scales.exchange_and_fill)
 
 
-@tape.interrupts.deferred()
+@interrupts.deferred()
 @no_full_collections()
 def fill(
     roots: list[nn.Module],
@@ -134,7 +146,7 @@ def fill(
                 warnings.warn(problem, stacklevel=depth_of_caller())
             ballot.number, ballot.on_dissent = results.number(compared), results.compare
 
-    with tape.interrupts.held():
+    with interrupts.held():
         filler.commit()
         if load:
             load.commit()
@@ -239,7 +251,7 @@ class Filler:
         if isinstance(target.local, nn.Parameter):
             self._parameters.append(target.local)
 
-    def _read(self, flat: torch.Tensor, region: tape.Region, out: torch.Tensor) -> tape.Findings:
+    def _read(self, flat: torch.Tensor, region: Region, out: torch.Tensor) -> tape.Findings:
         tape.recording(flat).read(region, out, defer=True)
         return self._session.take_findings()
 

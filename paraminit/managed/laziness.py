@@ -12,7 +12,7 @@ from paraminit._compat.frames import calling_module, is_marking_for_ddp
 from paraminit.errors import NotMaterializedError
 from paraminit.modules.holdings import Holding, Kind, registered, walk
 from paraminit.ranks.dtensor import local
-from paraminit.tape.placeholder import tensors_in
+from paraminit.tape.tensor.placeholder import tensors_in
 
 # Each may give values to a lazy module that is about to run, and gets the tensors of the call.
 AT_FIRST_USE: list[Callable[[nn.Module, list[torch.Tensor]], None]] = []

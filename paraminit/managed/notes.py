@@ -9,6 +9,7 @@ from torch import nn
 
 from paraminit import tape
 from paraminit._compat.torch_module import buffers_of, children_of, parameter_items
+from paraminit.base.source import Source
 from paraminit.tape import provenance
 from paraminit.weights.identity import Identity
 
@@ -24,7 +25,7 @@ class Loaded(NamedTuple):
     key: str
     label: str
     identity: Identity | None
-    stored: tuple[tape.Source, ...]
+    stored: tuple[Source, ...]
 
 
 class Notes:

@@ -1,13 +1,16 @@
 """A model that waits for its engine to start, because only then is this rank's part known."""
 
 import contextlib
+import threading
 import weakref
 from collections.abc import Iterable
 from typing import Any
 
+import torch
 from torch import nn
 
 from paraminit import tape
+from paraminit.managed import laziness
 from paraminit.managed.record import record_of
 from paraminit.modules.holdings import registered, walk
 
@@ -53,3 +56,17 @@ def wait_of(model: nn.Module) -> Wait | None:
 def fills_on_use(model: nn.Module) -> bool:
     wait = wait_of(model)
     return wait is not None and wait.fills_on_use
+
+
+_one_thread_fills = threading.RLock()  # a model's first use may come from several at once
+
+
+def fill_if_waiting(module: nn.Module) -> None:
+    with _one_thread_fills:
+        wait = wait_of(module)
+        if wait is not None and wait.fills_on_use and laziness.is_lazy(module):
+            with torch.inference_mode(False):  # the first use may be an evaluation
+                wait.tools.fill([module], lambda filler: filler.fill_the_rest(None))
+
+
+laziness.AT_FIRST_USE.append(lambda module, inputs: fill_if_waiting(module))

@@ -5,7 +5,7 @@ from typing import Protocol
 import torch
 from torch import nn
 
-from paraminit.tape import Source
+from paraminit.base.source import Source
 
 STORED = "_paraminit_stored"
 

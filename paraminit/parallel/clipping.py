@@ -15,12 +15,16 @@ from torch import Tensor, nn
 
 from paraminit import engines
 from paraminit._compat import zero, zero_layouts
-from paraminit._compat.mesh_axes import pipeline_axis
-from paraminit._compat.torch_dist import holders_of_flat_gradients, is_flattened, root_mesh
+from paraminit._compat.torch_dist import (
+    holders_of_flat_gradients,
+    is_flattened,
+    pipeline_axis,
+    root_mesh,
+)
 from paraminit.engines.deepspeed.gradients import Counted, counted_in
 from paraminit.errors import RankMismatchError
+from paraminit.introspection import is_instance
 from paraminit.managed.laziness import some_of
-from paraminit.optional import is_instance
 from paraminit.parallel.ties import repeated_by_stages
 from paraminit.ranks import devices, peers
 from paraminit.ranks.dtensor import is_dtensor, local, reduced

@@ -8,10 +8,10 @@ from torch import nn
 
 from paraminit._compat import hf
 from paraminit._compat.torch_module import children_of, parameters_of
+from paraminit.introspection import is_instance
 from paraminit.modules.holdings import Kind, join, registered, walk
 from paraminit.modules.matcher import plain_name, suggestion, unwrap
 from paraminit.modules.repeats import outermost
-from paraminit.optional import is_instance
 from paraminit.parallel import styles
 from paraminit.parallel.styles import Cut
 

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from paraminit.optional import is_instance
+from paraminit.introspection import is_instance
 
 ROWS, COLUMNS = -2, -1
 DISPATCH = "ep_dispatch_experts"

@@ -14,18 +14,19 @@ from torch import nn
 from paraminit import engines, tape
 from paraminit.engines.deepspeed.config import read_config
 from paraminit.modules.selector import find_blocks
-from paraminit.planner import four_bit, fsdp, kernels, pipeline, replicated, splits, timeline, zero3
+from paraminit.planner import fsdp, pipeline, replicated, splits, timeline, zero3
 from paraminit.planner.inventory import Inventory, inventory_of
 from paraminit.planner.ledger import Job, Ledger
 from paraminit.planner.repeats import EqualBlocks
-from paraminit.planner.split_loss import SplitLoss
 from paraminit.planner.zero_settings import FLOAT32_SIZE, ZeroSettings
 from paraminit.ranks import devices
 from paraminit.recipe import layout, steps
 from paraminit.recipe.config import Config
 from paraminit.recipe.distribution import setup_of
-from paraminit.recompute.fake import FakeRun, NeedsValuesError, measure_on_fakes
-from paraminit.recompute.twin import cast_inputs, cast_parameters, make_twin
+from paraminit.simulate import four_bit, kernels
+from paraminit.simulate.fake import FakeRun, NeedsValuesError, measure_on_fakes
+from paraminit.simulate.split_loss import SplitLoss
+from paraminit.simulate.twin import cast_inputs, cast_parameters, make_twin
 
 ENGINES: dict[str, type[Ledger]] = {
     "fsdp2": fsdp.Fsdp2,

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from torch import nn
 
 from paraminit.engines.units import plan_units
-from paraminit.parallel.one_rank import WholeShapes
+from paraminit.simulate.one_rank import WholeShapes
 
 
 class Weight(NamedTuple):

@@ -9,11 +9,12 @@ import torch
 from torch import nn
 
 from paraminit import tape
-from paraminit.build.context import InitContext
-from paraminit.collector import no_full_collections
+from paraminit.base.collector import no_full_collections
+from paraminit.base.sizes import parse_size
+from paraminit.context.context import InitContext
 from paraminit.modules.selector import find_blocks
 from paraminit.parallel.plans import Patterns
-from paraminit.planner import four_bit, splits
+from paraminit.planner import splits
 from paraminit.planner.advice import suggest
 from paraminit.planner.deepspeed_files import recipe_or_deepspeed
 from paraminit.planner.estimator import Estimator, engine_of, lazy_copy
@@ -23,7 +24,7 @@ from paraminit.planner.result import Bytes, Plan
 from paraminit.planner.startup import startup_of
 from paraminit.recipe import checks, layout, values
 from paraminit.recipe.config import Config, ConfigLike
-from paraminit.sizes import parse_size
+from paraminit.simulate import four_bit
 
 _COMPARED = ("fsdp2", "fsdp1", "zero3", "zero2", "zero1", "ddp")
 

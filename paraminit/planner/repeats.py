@@ -18,7 +18,7 @@ from paraminit._compat import torch_module
 from paraminit._compat.torch_ops import tensors_in, tree_leaves, tree_map_only
 from paraminit.planner.inventory import Inventory
 from paraminit.planner.timeline import Event, Kind, changes, levels
-from paraminit.recompute.meter import Meter
+from paraminit.simulate.meter import Meter
 
 # Blocks know their own number, to find their place in a cache, and adapters their own name.
 _NUMBER = re.compile(r"(layer|block)_?(id|idx|index|number|num)$")

@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from paraminit.base.sizes import format_size
 from paraminit.recipe.config import Config
-from paraminit.sizes import format_size
 
 FORMAT = 1
 _BAR = 30

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import nn
 
+from paraminit.base.views import View
 from paraminit.planner.ledger import Ledger
-from paraminit.tape.geometry import View
-from paraminit.tape.upload import BUFFER_BYTES, MAX_BUFFERS
+from paraminit.tape.replay.upload import BUFFER_BYTES, MAX_BUFFERS
 from paraminit.weights.files import bytes_to_read
 
 NODE_RANKS = 8

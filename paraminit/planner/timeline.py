@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from paraminit._compat.torch_ops import tensors_in, tree_map_only
 from paraminit.planner.allocator import reserved_bytes
 from paraminit.planner.inventory import Inventory
-from paraminit.recompute.fake import FakeRun
-from paraminit.recompute.meter import Meter
+from paraminit.simulate.fake import FakeRun
+from paraminit.simulate.meter import Meter
 
 
 class Kind(enum.Enum):

@@ -13,9 +13,9 @@ import numpy as np
 import torch
 
 from paraminit._compat import torch_ops
+from paraminit.base.views import View
 from paraminit.ranks.launcher import default_threads
 from paraminit.rng import native
-from paraminit.tape.geometry import View
 
 MODULUS = 1 << 64
 # Elements at a time: torch's operators need their temporaries to stay in a CPU's cache.

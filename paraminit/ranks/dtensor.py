@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING, TypeGuard
 import torch
 
 from paraminit._compat import torch_dist
-from paraminit.optional import is_instance
-from paraminit.tape import Region
+from paraminit.base.boxes import Region
+from paraminit.introspection import is_instance
 from paraminit.weights.splits import Split, held_boxes
 
 if TYPE_CHECKING:

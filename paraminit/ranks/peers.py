@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import torch
 import torch.distributed as dist
 
+from paraminit.base import interrupts
 from paraminit.ranks import devices, launcher
-from paraminit.tape import interrupts
 
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh

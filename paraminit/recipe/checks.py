@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import nn
 
 from paraminit import engines
-from paraminit.fill.loading import Load
+from paraminit.loading import Load
 from paraminit.managed import laziness
 from paraminit.modules.matcher import find_modules, no_match_error, suggestion
 from paraminit.modules.selector import find_blocks
@@ -18,8 +18,8 @@ from paraminit.recipe import distribution, layout, steps
 from paraminit.recipe.config import Config
 from paraminit.recompute.apply import choose_policy
 from paraminit.recompute.policy import BlockPolicy
-from paraminit.recompute.structure import copy_structure
-from paraminit.recompute.twin import cast_parameters, make_twin
+from paraminit.simulate.structure import copy_structure
+from paraminit.simulate.twin import cast_parameters, make_twin
 from paraminit.upcasting import convert
 from paraminit.upcasting.choice import TRAINABLE
 

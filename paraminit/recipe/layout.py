@@ -6,15 +6,16 @@ from torch import nn
 
 from paraminit.engines.fsdp2.meshes import ranks_of, splits_of
 from paraminit.engines.interface import Setup
-from paraminit.parallel import degrees, one_rank, plans
+from paraminit.parallel import degrees, plans
 from paraminit.parallel.degrees import Count
 from paraminit.parallel.drift import Copies
-from paraminit.parallel.one_rank import WholeShapes
 from paraminit.parallel.plans import Patterns, Rule
 from paraminit.parallel.split import split
 from paraminit.parallel.summed import sum_each_gradient_once
 from paraminit.ranks.dtensor import is_dtensor
 from paraminit.recipe.config import Config
+from paraminit.simulate import one_rank
+from paraminit.simulate.one_rank import WholeShapes
 
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh

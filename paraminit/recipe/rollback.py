@@ -8,6 +8,7 @@ from torch import nn
 
 from paraminit import engines, tape
 from paraminit._compat.torch_tensor import gradient_hooks
+from paraminit.base import interrupts
 from paraminit.managed.laziness import is_lazy
 from paraminit.modules.holdings import registered, walk
 from paraminit.modules.snapshot import restore_table, snapshot
@@ -26,7 +27,7 @@ def all_or_nothing(model: nn.Module) -> Iterator[Callable[[], object]]:
     try:
         yield undo.pop_all
     except BaseException:
-        with tape.interrupts.held():
+        with interrupts.held():
             undo.close()
         raise
 

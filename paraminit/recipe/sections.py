@@ -11,11 +11,11 @@ from typing import Any
 
 import torch
 
+from paraminit.base.sizes import parse_size
 from paraminit.engines import ENGINES
 from paraminit.errors import ConfigError
 from paraminit.recipe import values
 from paraminit.recompute.policy import MODES
-from paraminit.sizes import parse_size
 
 _compute_dtype = values.dtype(torch.float32, torch.bfloat16, torch.float16)
 _storage_dtype = values.dtype(torch.float8_e4m3fn, torch.float8_e5m2, torch.bfloat16, torch.float16)

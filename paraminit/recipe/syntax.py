@@ -7,9 +7,9 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from paraminit.json_keys import unique_keys
+from paraminit.base.sizes import format_size
+from paraminit.base.text import unique_keys
 from paraminit.recipe.values import MAX_DEPTH, MAX_VALUES, TOO_DEEP, TOO_MANY
-from paraminit.sizes import format_size
 
 MAX_BYTES = 256 * 1024
 

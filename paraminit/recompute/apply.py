@@ -8,11 +8,11 @@ from typing import Any
 from torch import nn
 
 from paraminit import engines
+from paraminit.base.sizes import parse_size
 from paraminit.modules.matcher import Selector, plain_name, suggestion
 from paraminit.modules.selector import find_blocks
 from paraminit.recompute.policy import MODES, BlockPolicy
 from paraminit.recompute.targets import modules_by_name, no_blocks_error, resolve
-from paraminit.sizes import parse_size
 
 
 def apply_block_checkpointing(

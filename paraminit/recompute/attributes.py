@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from paraminit import engines
 from paraminit._compat import torch_module
 from paraminit._compat.torch_tensor import is_weight
-from paraminit.recompute.structure import is_plain_object
+from paraminit.simulate.structure import is_plain_object
 
 # Enough for a dict of lists. It stops a walk into, say, a trainer that a module refers to.
 _DEPTH = 2

@@ -5,13 +5,13 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from paraminit.base.sizes import format_size
 from paraminit.recompute.costs import generator_bytes, measure_costs
-from paraminit.recompute.fake import FakeRun, measure_on_fakes
 from paraminit.recompute.forward import install
-from paraminit.recompute.meter import Meter
 from paraminit.recompute.policy import BlockPolicy
 from paraminit.recompute.search import best_candidates
-from paraminit.sizes import format_size
+from paraminit.simulate.fake import FakeRun, measure_on_fakes
+from paraminit.simulate.meter import Meter
 
 
 def fit_budget(

@@ -11,10 +11,10 @@ from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
 
 from paraminit._compat.torch_ops import tensors_in
-from paraminit.recompute.fake import FakeRun
 from paraminit.recompute.forward import RecomputedCall, install
-from paraminit.recompute.meter import Meter
 from paraminit.recompute.offload import can_park
+from paraminit.simulate.fake import FakeRun
+from paraminit.simulate.meter import Meter
 
 
 class Cost(NamedTuple):

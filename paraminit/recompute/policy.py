@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from paraminit.sizes import format_size
+from paraminit.base.sizes import format_size
 
 MODES = ("full", "selective", "offload")
 

@@ -21,14 +21,7 @@ from paraminit._compat.torch_ops import (
 )
 from paraminit._compat.torch_tensor import storages
 from paraminit._compat.torch_trace import is_being_traced
-
-_MATMULS = {"mm", "addmm", "bmm", "baddbmm", "convolution", "_scaled_mm", "_grouped_mm", "_int_mm"}
-
-
-def is_expensive(op: Any) -> bool:
-    """Whether `op` is a matmul, a convolution or an attention kernel."""
-    name = op.__name__.partition(".")[0]
-    return name in _MATMULS or "attention" in name or "flash_attn" in name
+from paraminit.simulate.meter import is_expensive
 
 
 class KeptOutputs(TorchDispatchMode):

@@ -14,8 +14,8 @@ from torch import Generator, Tensor, nn
 from paraminit import engines, tape
 from paraminit._compat.torch_tensor import has_own_dispatch, is_plain, is_weight
 from paraminit.recompute.attributes import Attributes
-from paraminit.recompute.structure import copy_structure
 from paraminit.recompute.tensors import Earlier, rewound, watching_data
+from paraminit.simulate.structure import copy_structure
 
 Place = tuple[int, str]
 """The id of a module, and the key of one of its parameters."""

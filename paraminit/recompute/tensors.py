@@ -14,6 +14,7 @@ from torch import Tensor
 from paraminit import tape
 from paraminit._compat import torch_tensor
 from paraminit._compat.torch_tensor import storages, version
+from paraminit.base.patches import Patch, SharedPatches
 from paraminit.recompute.offload import without_repeats
 
 # Up to this size a copy is always kept: batch_norm updates its statistics without a trace.
@@ -77,8 +78,8 @@ def _get_data(tensor: Tensor) -> Tensor:
     return alias
 
 
-_data_property = tape.SharedPatches(
-    lambda: [tape.Patch(Tensor, "data", property(_get_data, torch_tensor.stock_set_data))]
+_data_property = SharedPatches(
+    lambda: [Patch(Tensor, "data", property(_get_data, torch_tensor.stock_set_data))]
 )
 
 

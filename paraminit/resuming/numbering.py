@@ -17,7 +17,7 @@ from collections.abc import Iterator
 import torch
 
 from paraminit import tape
-from paraminit.fill.loading.fitting import joined_for
+from paraminit.loading.fitting import joined_for
 from paraminit.managed.laziness import some_of
 from paraminit.modules.matcher import plain_name
 from paraminit.resuming import zero_stage_0

@@ -8,7 +8,7 @@ from paraminit.resuming import own_format
 from paraminit.weights import zero
 from paraminit.weights.checkpoint import refuse
 from paraminit.weights.files import File
-from paraminit.weights.inert import load_inert
+from paraminit.weights.safe_unpickle import load_inert
 from paraminit.weights.zero.folder import Folder
 
 # The files of `Trainer` and Accelerate, for the first model and the first optimizer.

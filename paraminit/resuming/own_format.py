@@ -16,10 +16,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from paraminit.base.source import Source
 from paraminit.errors import WeightsError
 from paraminit.resuming.rank_buffers import RankBuffers
 from paraminit.resuming.saved import SavedOptimizer, SavedParameter
-from paraminit.tape import Source
 from paraminit.weights import folders
 from paraminit.weights.checkpoint import Checkpoint, refuse
 from paraminit.weights.files import File

@@ -14,13 +14,15 @@ from torch import nn
 from paraminit import engines, tape
 from paraminit._compat.frames import depth_of_caller
 from paraminit._compat.torch_module import parameter_items
+from paraminit.base import interrupts
+from paraminit.base.source import Source
 from paraminit.engines.fsdp1.unflattened import unflattened
 from paraminit.errors import NotMaterializedError, RankMismatchError
 from paraminit.fill.copies import short_hash, unequal_keys
-from paraminit.fill.loading import Load
-from paraminit.fill.loading.adapters import Adapters
-from paraminit.fill.loading.fitting import fitted
 from paraminit.fill.report import Report
+from paraminit.loading import Load
+from paraminit.loading.adapters import Adapters
+from paraminit.loading.fitting import fitted
 from paraminit.managed import laziness
 from paraminit.managed.notes import drop_notes
 from paraminit.modules.holdings import join, walk
@@ -33,7 +35,6 @@ from paraminit.resuming.matching import Match
 from paraminit.resuming.request import Part, Request
 from paraminit.resuming.saved import SavedOptimizer, is_source
 from paraminit.resuming.staging import Staging
-from paraminit.tape import Source
 from paraminit.tape.provenance import sources_in
 from paraminit.weights import Weights
 from paraminit.weights.checkpoint import refuse
@@ -44,7 +45,7 @@ logger = logging.getLogger("paraminit")
 _EVERYTHING = Request()
 
 
-@tape.interrupts.deferred()
+@interrupts.deferred()
 @torch.inference_mode(False)
 @torch.no_grad()
 def restore(
@@ -104,7 +105,7 @@ def restore(
             for problem in problems:
                 warnings.warn(problem, stacklevel=depth_of_caller())
 
-        with tape.interrupts.held():
+        with interrupts.held():
             undo.pop_all()
             unmodified.close()
             if loading:

@@ -7,13 +7,13 @@ from typing import Any, TypeGuard
 
 import torch
 
+from paraminit.base.boxes import whole
+from paraminit.base.source import Source
 from paraminit.errors import WeightsError
 from paraminit.resuming.rank_buffers import RankBuffers
-from paraminit.tape import Source
-from paraminit.weights.boxes import whole
 from paraminit.weights.checkpoint import refuse
 from paraminit.weights.codes import read_box
-from paraminit.weights.inert import Inert, Stored
+from paraminit.weights.safe_unpickle import Inert, Stored
 from paraminit.weights.zero import ZeroSave
 
 # The single numbers in torch's optimizers that depend on the count of steps alone. They are the

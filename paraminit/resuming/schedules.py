@@ -12,8 +12,8 @@ from typing import Any
 
 from torch.optim.lr_scheduler import LambdaLR
 
-from paraminit._compat import schedulers
-from paraminit.optional import is_instance
+from paraminit._compat import torch_optim
+from paraminit.introspection import is_instance
 from paraminit.resuming import settings
 from paraminit.resuming.saved import SavedOptimizer
 from paraminit.weights.checkpoint import refuse
@@ -67,7 +67,7 @@ class Schedule:
         if not isinstance(self._scheduler, LambdaLR):
             self._scheduler.step(self._position - 1)
             return
-        rates = schedulers.move_lambdas_to(self._scheduler, self._position)
+        rates = torch_optim.move_lambdas_to(self._scheduler, self._position)
         for group, rate in zip(self._scheduler.optimizer.param_groups, rates, strict=True):
             settings.put_settings(group, {"lr": rate})
 
@@ -77,12 +77,12 @@ class Schedule:
             ours = own.get(key)
             if not (isinstance(theirs, list) and isinstance(ours, list)):
                 continue
-            if key == schedulers.INNER:
+            if key == torch_optim.INNER:
                 if len(theirs) != len(ours):
                     cause = f"its scheduler has {len(theirs)} inside, and this one has {len(ours)}."
                     raise refuse(self._saved.label, f"{cause} Resume with the one that saved it.")
                 new[key] = list(map(self._regrouped, theirs, ours))
-            elif key in schedulers.BY_GROUP:
+            elif key in torch_optim.BY_GROUP:
                 new[key] = self._by_group(key, theirs, ours)
             elif self._has_lengths_of_groups(theirs, ours) and not settings.is_same(theirs, ours):
                 # In another library's scheduler, only the lengths show what a list is for. One that
@@ -114,9 +114,9 @@ class Schedule:
 
 def _steps_taken(state: dict[str, Any], saved: SavedOptimizer) -> int | None:
     """None unless the saved state is only a position, and shows the optimizer's steps."""
-    if schedulers.is_of_deepspeed(state):
-        return state[schedulers.DEEPSPEED_POSITION] + 1
-    if not schedulers.is_of_stateless_lambdas(state):
+    if torch_optim.is_of_deepspeed(state):
+        return state[torch_optim.DEEPSPEED_POSITION] + 1
+    if not torch_optim.is_of_stateless_lambdas(state):
         return None
     if saved.is_of_trainer:
         return state["last_epoch"]
@@ -128,9 +128,9 @@ def _steps_taken(state: dict[str, Any], saved: SavedOptimizer) -> int | None:
 def _calls_per_step(scheduler: Any) -> int | None:
     """How far each step of the optimizer moves it. None unless its state is only a position."""
     inner, state = _unwrapped(scheduler), scheduler.state_dict()
-    if schedulers.is_of_deepspeed(state):
+    if torch_optim.is_of_deepspeed(state):
         return 1
-    if not (isinstance(inner, LambdaLR) and schedulers.is_of_stateless_lambdas(state)):
+    if not (isinstance(inner, LambdaLR) and torch_optim.is_of_stateless_lambdas(state)):
         return None
     is_stepped_by_engine = is_instance(
         scheduler, "accelerate.utils.deepspeed", "DeepSpeedSchedulerWrapper"

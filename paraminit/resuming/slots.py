@@ -18,9 +18,9 @@ from torch import nn
 from paraminit import engines
 from paraminit._compat import torch_dist, zero, zero_optimizers, zero_splits
 from paraminit.engines.interface import LocalShard, WholeTensor
+from paraminit.introspection import is_instance
 from paraminit.modules.holdings import join, walk
 from paraminit.modules.matcher import plain_name
-from paraminit.optional import is_instance
 from paraminit.ranks.dtensor import is_dtensor, local
 from paraminit.weights.affine import Regions
 

@@ -9,6 +9,8 @@ from typing import Any
 import torch
 
 from paraminit import tape
+from paraminit.base.boxes import whole
+from paraminit.base.source import Source
 from paraminit.ranks.dtensor import local
 from paraminit.resuming import settings
 from paraminit.resuming.matching import Assignment
@@ -16,8 +18,6 @@ from paraminit.resuming.own_format import LocalPart
 from paraminit.resuming.placements import as_dtensor
 from paraminit.resuming.saved import COUNTERS, State, is_source, map_leaves
 from paraminit.resuming.slots import Member, Slot
-from paraminit.tape import Source
-from paraminit.weights.boxes import whole
 
 
 class Staging:

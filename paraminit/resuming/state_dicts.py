@@ -11,7 +11,7 @@ from paraminit.resuming.saved import SavedOptimizer, SavedParameter, as_state, w
 from paraminit.weights import distributed, nesting
 from paraminit.weights.checkpoint import refuse
 from paraminit.weights.files import File
-from paraminit.weights.inert import load_inert
+from paraminit.weights.safe_unpickle import load_inert
 
 _NOT_SETTINGS = ("params", "param_names")
 

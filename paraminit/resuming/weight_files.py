@@ -13,10 +13,10 @@ import torch
 from torch import nn
 
 from paraminit import tape
-from paraminit.fill.loading.adapters import Adapters
-from paraminit.fill.loading.entries import Found, find_entries
-from paraminit.fill.loading.rename import Rename
-from paraminit.fill.loading.ties import repeated
+from paraminit.loading.adapters import Adapters
+from paraminit.loading.entries import Found, find_entries
+from paraminit.loading.rename import Rename
+from paraminit.loading.ties import repeated
 from paraminit.modules.matcher import unwrap
 from paraminit.resuming import origins, own_format
 from paraminit.resuming.origins import Origin

@@ -24,7 +24,7 @@ from paraminit.resuming.saved import (
     with_values,
 )
 from paraminit.resuming.zero_shards import Groups, joined
-from paraminit.weights.inert import Inert, Stored
+from paraminit.weights.safe_unpickle import Inert, Stored
 from paraminit.weights.zero import ZeroSave, expecting_zero
 from paraminit.weights.zero.buffers import differing_buffers
 from paraminit.weights.zero.folder import Folder, Kind

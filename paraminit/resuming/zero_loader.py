@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from paraminit._compat import schedulers, zero, zero_optimizers, zero_splits
+from paraminit._compat import torch_optim, zero, zero_optimizers, zero_splits
 from paraminit.errors import WeightsError
 from paraminit.resuming.zero import splits_of
 from paraminit.weights.zero import ZeroSave, expecting_zero
@@ -31,11 +31,11 @@ def can_load(save: Path, engine: Any, *, masters: bool, state: bool, scheduler: 
     except WeightsError:
         return True
     if scheduler is not None:
-        was_configured = schedulers.is_of_deepspeed(folder.first.get("lr_scheduler"))
+        was_configured = torch_optim.is_of_deepspeed(folder.first.get("lr_scheduler"))
         own = scheduler.state_dict()
-        if was_configured and schedulers.is_of_stateless_lambdas(own):
+        if was_configured and torch_optim.is_of_stateless_lambdas(own):
             return False  # DeepSpeed would start this schedule anew
-        if not was_configured and schedulers.is_of_deepspeed(own):
+        if not was_configured and torch_optim.is_of_deepspeed(own):
             return False
     if folder.is_stage_3 != engine.zero_optimization_partition_weights():
         return False

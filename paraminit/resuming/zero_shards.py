@@ -4,9 +4,9 @@ from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
 
+from paraminit.base.source import Source
 from paraminit.resuming import settings
 from paraminit.resuming.saved import SavedParameter, is_source, with_values
-from paraminit.tape import Source
 from paraminit.weights.zero import ZeroSave
 from paraminit.weights.zero.shards import ShardKey
 

@@ -16,6 +16,8 @@ from collections.abc import Collection, Iterator
 from typing import Any, NamedTuple
 
 from paraminit._compat import zero_splits
+from paraminit.base.source import Source
+from paraminit.base.views import View
 from paraminit.resuming import state_dicts
 from paraminit.resuming.saved import (
     SavedOptimizer,
@@ -26,8 +28,6 @@ from paraminit.resuming.saved import (
 )
 from paraminit.resuming.slots import LiveOptimizer
 from paraminit.resuming.zero_shards import Groups, joined
-from paraminit.tape import Source
-from paraminit.tape.geometry import View
 from paraminit.weights.identity import sample
 from paraminit.weights.zero import ZeroSave, expecting_zero
 from paraminit.weights.zero.folder import Kind

@@ -14,6 +14,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from paraminit.base.source import Source
+from paraminit.base.views import Piece
 from paraminit.errors import RankMismatchError
 from paraminit.fill.copies import differs_within, joined, place_of, short_hash, unequal_copies
 from paraminit.managed.laziness import some_of
@@ -23,10 +25,8 @@ from paraminit.ranks.peers import Peers
 from paraminit.saving import stages
 from paraminit.saving.contents import Contents
 from paraminit.saving.files import Listing
-from paraminit.saving.held import Borrowing
+from paraminit.saving.local_tensors import Borrowing
 from paraminit.saving.shares import Share, listing_of, shares_of
-from paraminit.tape import Source
-from paraminit.tape.geometry import Piece
 
 _CHECKED_BYTES = 8 << 20
 _CLAIM = np.dtype(

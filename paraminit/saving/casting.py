@@ -8,10 +8,10 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import nn
 
-from paraminit.build.precise import float32_patterns
+from paraminit.base.boxes import Region, parts_of, shape_of
+from paraminit.base.source import Source
+from paraminit.context.keep_fp32 import float32_patterns
 from paraminit.modules.holdings import registered, walk
-from paraminit.tape import Region, Source
-from paraminit.weights.boxes import parts_of, shape_of
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 _BUFFER_BYTES = 4 << 20

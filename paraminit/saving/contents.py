@@ -12,11 +12,11 @@ from torch import nn
 from paraminit import tape
 from paraminit._compat import bnb, hf, hf_saving
 from paraminit._compat.torch_module import buffers_of, parameters_of
-from paraminit.optional import is_instance
+from paraminit.introspection import is_instance
 from paraminit.ranks.peers import Peers
 from paraminit.saving import four_bit
 from paraminit.saving.adapter_layers import check_has_layers
-from paraminit.saving.held import HeldStored
+from paraminit.saving.local_tensors import HeldStored
 from paraminit.saving.stages import PipelineStage, Tied
 
 StateDict = dict[str, torch.Tensor]

@@ -13,7 +13,7 @@ from torch import nn
 from paraminit import engines, tape
 from paraminit._compat import bnb
 from paraminit.modules.holdings import walk
-from paraminit.saving.held import Held
+from paraminit.saving.local_tensors import Held
 from paraminit.weights.codes import read_box
 
 

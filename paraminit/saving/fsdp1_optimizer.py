@@ -18,7 +18,7 @@ from paraminit.engines.interface import LocalShard
 from paraminit.ranks.peers import Peers, world
 from paraminit.resuming import slots
 from paraminit.resuming.slots import Member, Slot
-from paraminit.saving.held import Held
+from paraminit.saving.local_tensors import Held
 from paraminit.saving.serving import Service
 from paraminit.saving.state_dicts import DECLINED, hold
 

@@ -14,10 +14,10 @@ import torch
 
 from paraminit import tape
 from paraminit._compat.torch_archive import Skeleton
+from paraminit.base.boxes import parts_of, shape_of, whole
 from paraminit.disk.writing import Access, NewFile
 from paraminit.saving import streaming
 from paraminit.saving.files import TensorFile
-from paraminit.weights.boxes import parts_of, shape_of, whole
 from paraminit.weights.checkpoint import is_dense
 from paraminit.weights.safetensors import DTYPES
 

@@ -14,6 +14,7 @@ import torch
 from torch import nn
 
 from paraminit import engines, tape
+from paraminit.base.boxes import Region
 from paraminit.engines.interface import LocalShard
 from paraminit.errors import RankMismatchError
 from paraminit.fill.copies import short_hash
@@ -28,8 +29,7 @@ from paraminit.resuming.saved import COUNTERS, is_element_wise, map_leaves
 from paraminit.resuming.slots import Member, Slot
 from paraminit.saving.casting import Cast
 from paraminit.saving.contents import Contents
-from paraminit.saving.held import Held, check_dense
-from paraminit.tape import Region
+from paraminit.saving.local_tensors import Held, check_dense
 from paraminit.tape.provenance import sources_in
 
 

@@ -22,13 +22,12 @@ import torch
 import torch.distributed as dist
 
 from paraminit import tape
+from paraminit.base.boxes import Region, box_at, overlap, parts_of, relative, shape_of, whole
+from paraminit.base.views import View
 from paraminit.ranks.peers import Peers, world
 from paraminit.saving import streaming, transport
-from paraminit.saving.held import Held
+from paraminit.saving.local_tensors import Held
 from paraminit.saving.transport import Delivery, Part, Place
-from paraminit.tape import Region
-from paraminit.tape.geometry import View
-from paraminit.weights.boxes import box_at, overlap, parts_of, relative, shape_of, whole
 
 _END = -1
 # For each box of a tensor, as its corner and shape, the rank that supplies it.

@@ -11,14 +11,14 @@ from typing import NamedTuple
 import torch
 
 from paraminit import tape
+from paraminit.base.boxes import whole
+from paraminit.base.source import Source
+from paraminit.base.views import IrregularOverlap, Piece, View, coalesce, intersect
 from paraminit.saving.casting import Cast
 from paraminit.saving.contents import Contents
 from paraminit.saving.files import Listing
-from paraminit.saving.held import Held, HeldStored, check_dense
-from paraminit.tape import Source
-from paraminit.tape.geometry import IrregularOverlap, Piece, View, coalesce, intersect
+from paraminit.saving.local_tensors import Held, HeldStored, check_dense
 from paraminit.tape.provenance import SourceFinder
-from paraminit.weights.boxes import whole
 
 
 class Share(NamedTuple):

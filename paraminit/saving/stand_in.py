@@ -11,6 +11,7 @@ from torch import nn
 
 from paraminit import engines, tape
 from paraminit._compat import bnb, torch_module
+from paraminit.base.source import Source
 from paraminit.engines.interface import WholeTensor
 from paraminit.managed.laziness import unguard
 from paraminit.managed.record import Record
@@ -19,7 +20,7 @@ from paraminit.modules.classes import own_class
 from paraminit.modules.holdings import join, registered, walk
 from paraminit.modules.stored import STORED
 from paraminit.saving.casting import cast, kept_in_float32
-from paraminit.saving.held import Held, HeldStored
+from paraminit.saving.local_tensors import Held, HeldStored
 from paraminit.upcasting.copies import check_no_write_is_lost
 from paraminit.upcasting.layer import stored_weights
 from paraminit.upcasting.stored import Format
@@ -42,7 +43,7 @@ class StandIn:
             id(target.tensor): target for target in find_targets([model]) if target.is_pending
         }
         self._made: dict[Hashable, torch.Tensor] = {}
-        self._sources: dict[int, tuple[str, tape.Source]] = {}
+        self._sources: dict[int, tuple[str, Source]] = {}
         self._copies: dict[int, nn.Module] = {}
         self.model = self._copy("", model)
         self._cast(dtype)

@@ -19,7 +19,7 @@ from paraminit._compat import saving_targets, torch_module, zero
 from paraminit.engines.interface import WholeTensor
 from paraminit.modules.holdings import join, walk
 from paraminit.ranks.dtensor import is_dtensor
-from paraminit.saving.held import Held
+from paraminit.saving.local_tensors import Held
 from paraminit.saving.serving import Service
 
 DECLINED: Any = object()

@@ -20,14 +20,14 @@ from typing import NamedTuple
 import torch
 import torch.distributed as dist
 
+from paraminit.base.views import Piece, View, coalesce, intersect
 from paraminit.disk.writing import NewFile
-from paraminit.fill.progress import Progress
 from paraminit.ranks.peers import Ballot, Peers
+from paraminit.ranks.progress import Progress
 from paraminit.saving import transport
 from paraminit.saving.files import TensorFile
 from paraminit.saving.shares import Share
 from paraminit.saving.transport import Delivery, Part, Place
-from paraminit.tape.geometry import Piece, View, coalesce, intersect
 
 CHUNK_BYTES = 8 << 20
 # Enough to saturate a shared file system. A rank may have to serve every writer in each round.

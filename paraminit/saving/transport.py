@@ -13,9 +13,9 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
+from paraminit.base.views import View
 from paraminit.ranks import devices
 from paraminit.ranks.peers import STOPS, Peers, world
-from paraminit.tape.geometry import View
 
 _ALIGNMENT = 16
 _TAG = 0x5A7E  # which keeps our messages apart from those that a pipeline has under way

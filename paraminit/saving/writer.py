@@ -15,6 +15,8 @@ import torch.distributed as dist
 from torch import nn
 
 from paraminit import engines, tape
+from paraminit.base import interrupts
+from paraminit.base.sizes import parse_size
 from paraminit.errors import RankMismatchError
 from paraminit.managed import laziness
 from paraminit.ranks import launcher
@@ -29,7 +31,6 @@ from paraminit.saving.optimizer import with_optimizer
 from paraminit.saving.shares import Share
 from paraminit.saving.stand_in import StandIn
 from paraminit.saving.transaction import Destination, Transaction, staged
-from paraminit.sizes import parse_size
 
 _WAITING_SECONDS = 60
 logger = logging.getLogger("paraminit")
@@ -77,7 +78,7 @@ def save(
     write_folder(describe, folder, max_shard_size, {"dtype": dtype, "optimizer": given})
 
 
-@tape.interrupts.handlers_postponed()
+@interrupts.handlers_postponed()
 @torch.inference_mode(False)
 @torch.no_grad()
 def write_folder(
@@ -123,7 +124,7 @@ def write_folder(
         streaming.Streams(peers, agreement.supplied_to, create).write(waves)
 
         if transaction is not None:
-            with tape.interrupts.held():
+            with interrupts.held():
                 transaction.commit(destination)
                 folder_held.close()  # so that no rank returns before the folder is unlocked
 

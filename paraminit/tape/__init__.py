@@ -5,9 +5,8 @@ torch.distributed, to record which tensor a shard was cut from.
 """
 
 # ruff: noqa: F401
-from paraminit.tape import interrupts
-from paraminit.tape.cell import Tape, why_early
-from paraminit.tape.geometry import Region
+from paraminit.tape.capture.recorder import is_recording, record
+from paraminit.tape.capture.recutting import is_shard_of, recut
 from paraminit.tape.history import (
     History,
     Origin,
@@ -16,7 +15,6 @@ from paraminit.tape.history import (
     is_drawn_after_sharding,
     recording,
 )
-from paraminit.tape.lease import Lease
 from paraminit.tape.lifecycle import (
     Staging,
     destined_for,
@@ -33,14 +31,12 @@ from paraminit.tape.lifecycle import (
     supply,
     was_sharded,
 )
-from paraminit.tape.nodes import Source
-from paraminit.tape.parameters import (
+from paraminit.tape.replay.run import Findings, Session, read_source, replaying
+from paraminit.tape.tensor.cell import Tape, why_early
+from paraminit.tape.tensor.parameters import (
     PLAIN_PARAMETERS,
     parameter_class_being_made,
     parameter_subclasses,
 )
-from paraminit.tape.patches import Patch, SharedPatches
-from paraminit.tape.placeholder import Placeholder, attributes, is_pending, settle
-from paraminit.tape.recorder import is_recording, record
-from paraminit.tape.recutting import is_shard_of, recut
-from paraminit.tape.replay import Findings, Session, read_source, replaying
+from paraminit.tape.tensor.placeholder import Placeholder, attributes, is_pending, settle
+from paraminit.tape.tensor.sharding import Lease

@@ -14,8 +14,8 @@ from collections.abc import Callable, Iterator
 import numpy as np
 import torch
 
-from paraminit.tape.geometry import Region
-from paraminit.tape.nodes import Source
+from paraminit.base.boxes import Region
+from paraminit.base.source import Source
 
 CHUNK = 1 << 20
 """The elements that are quantized at a time. It is a multiple of every block size."""

@@ -11,22 +11,13 @@ import torch
 from paraminit import rng
 from paraminit._compat import torch_ops
 from paraminit._compat.frames import Site
-from paraminit.tape.geometry import Piece, Region, View, coalesce
-from paraminit.tape.nodes import (
-    Blank,
-    Call,
-    Drawn,
-    External,
-    Literal,
-    Node,
-    Ref,
-    Result,
-    Source,
-    Write,
-)
-from paraminit.tape.placeholder import Placeholder, ref_of
-from paraminit.tape.planning import Planner
-from paraminit.tape.replay import replay
+from paraminit.base.boxes import Region
+from paraminit.base.source import Source
+from paraminit.base.views import Piece, View, coalesce
+from paraminit.tape.graph import Blank, Call, Drawn, External, Literal, Node, Ref, Result, Write
+from paraminit.tape.replay.planning import Planner
+from paraminit.tape.replay.run import replay
+from paraminit.tape.tensor.placeholder import Placeholder, ref_of
 
 MAX_STEPS_SHOWN = 4
 

@@ -6,11 +6,14 @@ from collections.abc import Callable, Hashable, Iterable
 import torch
 
 from paraminit._compat import torch_ops, torch_tensor
-from paraminit.tape.cell import CPU, Cell, State, Tape
-from paraminit.tape.geometry import View, coalesce
+from paraminit.base.source import Source
+from paraminit.base.views import View, coalesce
+from paraminit.tape.graph import Blank, External, Literal, Ref, Write
 from paraminit.tape.history import History, Recording
-from paraminit.tape.nodes import Blank, External, Literal, Ref, Source, Write
-from paraminit.tape.placeholder import (
+from paraminit.tape.replay.planning import Planner
+from paraminit.tape.replay.run import ALIGNMENT, Findings, Session, allocate_host
+from paraminit.tape.tensor.cell import CPU, Cell, State, Tape
+from paraminit.tape.tensor.placeholder import (
     Placeholder,
     is_pending,
     make_placeholder,
@@ -18,8 +21,6 @@ from paraminit.tape.placeholder import (
     ref_of,
     settle,
 )
-from paraminit.tape.planning import Planner
-from paraminit.tape.replay import ALIGNMENT, Findings, Session, allocate_host
 
 # In elements. A smaller tensor is computed about as quickly as its recording is compared.
 _MIN_COPIED = 1 << 14

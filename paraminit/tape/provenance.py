@@ -4,11 +4,13 @@ from collections.abc import Callable, Container, Iterable, Iterator
 
 import torch
 
-from paraminit.tape.geometry import Piece, Region, View, coalesce
+from paraminit.base.boxes import Region
+from paraminit.base.source import Source
+from paraminit.base.views import Piece, View, coalesce
+from paraminit.tape.graph import Blank, External, Node, Ref, Write
 from paraminit.tape.history import Recording
-from paraminit.tape.nodes import Blank, External, Node, Ref, Source, Write
-from paraminit.tape.placeholder import Placeholder, ref_of
-from paraminit.tape.planning import Planner
+from paraminit.tape.replay.planning import Planner
+from paraminit.tape.tensor.placeholder import Placeholder, ref_of
 
 
 def now() -> int:

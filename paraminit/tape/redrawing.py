@@ -10,10 +10,10 @@ from collections.abc import Sequence
 import torch
 
 from paraminit import rng
-from paraminit.tape.cell import lock
+from paraminit.tape.graph import Drawn, Node, Redrawn, Ref, Write
 from paraminit.tape.history import History
-from paraminit.tape.nodes import Drawn, Node, Redrawn, Ref, Write
-from paraminit.tape.placeholder import Placeholder
+from paraminit.tape.tensor.cell import lock
+from paraminit.tape.tensor.placeholder import Placeholder
 
 
 def can_redraw(tensor: torch.Tensor) -> bool:

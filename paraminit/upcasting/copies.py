@@ -25,6 +25,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from paraminit import tape
 from paraminit._compat import torch_dist, torch_ops, torch_tensor
+from paraminit.base.patches import Patch, SharedPatches
 from paraminit.ranks.dtensor import is_dtensor, local
 from paraminit.upcasting import sharded
 from paraminit.upcasting.stored import Bytes, Format
@@ -157,7 +158,7 @@ def _of_interest(format: Format) -> list[_Watch]:
     return [each for each in watches if each.memory is not None or each.is_written]
 
 
-def _wrap_loader() -> Iterator[tape.Patch]:
+def _wrap_loader() -> Iterator[Patch]:
     owner = torch_dist.dcp_loader()
     stock = getattr(owner, torch_dist.DCP_LOAD)
 
@@ -169,7 +170,7 @@ def _wrap_loader() -> Iterator[tape.Patch]:
             if isinstance(value, Tensor) and value in _stores:
                 _stores[value](value)
 
-    yield tape.Patch(owner, torch_dist.DCP_LOAD, load)
+    yield Patch(owner, torch_dist.DCP_LOAD, load)
 
 
-_wrapped_loader = tape.SharedPatches(_wrap_loader)
+_wrapped_loader = SharedPatches(_wrap_loader)

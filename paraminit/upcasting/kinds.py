@@ -3,7 +3,7 @@
 import torch
 from torch import nn
 
-from paraminit.optional import is_instance
+from paraminit.introspection import is_instance
 
 _LAYERS = (
     nn.Linear,

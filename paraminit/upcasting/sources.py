@@ -7,8 +7,9 @@ from itertools import zip_longest
 import torch
 from torch import Tensor
 
+from paraminit.base.boxes import Region
+from paraminit.base.source import Source
 from paraminit.errors import NotMaterializedError
-from paraminit.tape import Region, Source
 from paraminit.upcasting import codec
 from paraminit.upcasting.channels import Channels
 

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from paraminit import engines, tape
 from paraminit._compat import torch_module
+from paraminit.base.source import Source
 from paraminit.ranks.dtensor import is_dtensor
 from paraminit.upcasting import codec, sharded
 from paraminit.upcasting.channels import Channels
@@ -55,7 +56,7 @@ class Format:
         scales = self.channels.count if self.scaled else 1
         return scales * compute.itemsize + self.shape.numel() * self.storage.itemsize
 
-    def sources(self, values: tape.Source, compute: torch.dtype) -> list[tape.Source]:
+    def sources(self, values: Source, compute: torch.dtype) -> list[Source]:
         """The scales and codes of `values`."""
         if not self.scaled:
             return [Unscaled(compute), Codes(values, self.original, self.storage, None)]
@@ -109,7 +110,7 @@ class Bytes(NamedTuple):
             return tape.from_source(source, codes.device)
         return codec.decode(codes, self.local_scales(), storage, dtype)
 
-    def _lazy_scales(self) -> tape.Source | None:
+    def _lazy_scales(self) -> Source | None:
         format = self.format
         if not format.scaled:
             return None
@@ -149,6 +150,6 @@ class StoredWeight:
         if self.format.on_load:
             self.format.on_load(self.format)
 
-    def encode(self, source: tape.Source) -> dict[str, tape.Source]:
+    def encode(self, source: Source) -> dict[str, Source]:
         sources = self.format.sources(source, torch.float32)
         return dict(zip(self.parameter_names, sources, strict=True))

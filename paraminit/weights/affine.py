@@ -14,9 +14,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from paraminit.tape import Region
-from paraminit.tape.geometry import Piece, View, coalesce, intersect
-from paraminit.weights.boxes import box_at, whole
+from paraminit.base.boxes import Region, box_at, whole
+from paraminit.base.views import Piece, View, coalesce, intersect
 
 
 class Part(NamedTuple):

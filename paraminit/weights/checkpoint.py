@@ -9,8 +9,10 @@ import torch
 
 from paraminit import tape
 from paraminit._compat import torch_ops, torch_tensor
+from paraminit.base.boxes import Region
+from paraminit.base.source import Source
+from paraminit.base.views import View
 from paraminit.errors import WeightsError
-from paraminit.tape.geometry import View
 from paraminit.weights import nesting
 from paraminit.weights.hashing import BLOCK_BYTES, bytes_of, hash_of
 from paraminit.weights.identity import read_sample
@@ -37,7 +39,7 @@ class Checkpoint:
     """
 
     label: str
-    tensors: dict[str, tape.Source]
+    tensors: dict[str, Source]
     notes: list[str] = field(default_factory=list)
     quantization: Mapping[str, Any] = field(default_factory=dict)
     sections: dict[str, str] = field(default_factory=dict)
@@ -50,7 +52,7 @@ class Checkpoint:
     has_inferred_shapes: bool = False
     may_lack_files: bool = False
 
-    def weights(self) -> dict[str, tape.Source]:
+    def weights(self) -> dict[str, Source]:
         """The tensors that are not an optimizer's."""
         return {key: source for key, source in self.tensors.items() if key not in self.optimizer}
 
@@ -93,7 +95,7 @@ class MemoryTensor:
     def sample(self) -> bytes:
         return self._sample
 
-    def read(self, region: tape.Region, out: torch.Tensor) -> None:
+    def read(self, region: Region, out: torch.Tensor) -> None:
         if self._has_changed(region):
             raise refuse(
                 self.label,
@@ -102,7 +104,7 @@ class MemoryTensor:
             )
         self._copy(region, out)
 
-    def _has_changed(self, region: tape.Region) -> bool:
+    def _has_changed(self, region: Region) -> bool:
         """A hash decides alone, since the version also counts writes to other views of a buffer."""
         if self._hash is None:
             is_written = torch_tensor.version(self._tensor) != self._version
@@ -121,12 +123,12 @@ class MemoryTensor:
     def _sample_now(self) -> bytes:
         return read_sample(self.shape, self.dtype, self._copy)
 
-    def _copy(self, region: tape.Region, out: torch.Tensor) -> None:
+    def _copy(self, region: Region, out: torch.Tensor) -> None:
         out.copy_(self._tensor[region])
 
 
 def from_state_dict(state: Mapping[Any, Any], label: str = "the state dict") -> Checkpoint:
-    def source_of(key: str, value: Any) -> tape.Source | None:
+    def source_of(key: str, value: Any) -> Source | None:
         return _source(key, value, label) if isinstance(value, torch.Tensor) else None
 
     checkpoint = from_leaves(label, nesting.leaves(state), source_of)
@@ -137,7 +139,7 @@ def from_state_dict(state: Mapping[Any, Any], label: str = "the state dict") -> 
 def from_leaves(
     label: str,
     leaves: Mapping[nesting.Place, Any],
-    source_of: Callable[[str, Any], tape.Source | None],
+    source_of: Callable[[str, Any], Source | None],
 ) -> Checkpoint:
     """The tensors of nested dicts, such as a trainer saves, under dotted names.
 
@@ -164,7 +166,7 @@ def is_dense(tensor: torch.Tensor) -> bool:
     return not (is_special or torch_tensor.has_own_dispatch(type(tensor)))
 
 
-def _source(key: str, tensor: torch.Tensor, label: str) -> tape.Source:
+def _source(key: str, tensor: torch.Tensor, label: str) -> Source:
     if tape.is_pending(tensor):
         return tape.recording(tensor)
     tensor = tape.settle(tensor, "weights=") if isinstance(tensor, tape.Placeholder) else tensor

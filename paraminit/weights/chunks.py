@@ -7,8 +7,8 @@ from typing import NamedTuple, Protocol
 
 import torch
 
-from paraminit.tape import Region, Source
-from paraminit.weights.boxes import overlap, relative, shape_of
+from paraminit.base.boxes import Region, overlap, relative, shape_of
+from paraminit.base.source import Source
 from paraminit.weights.checkpoint import refuse
 
 

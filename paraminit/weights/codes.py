@@ -5,8 +5,8 @@ from math import prod
 
 import torch
 
-from paraminit.tape import Region, Source
-from paraminit.weights.boxes import relative, shape_of, steps
+from paraminit.base.boxes import Region, relative, shape_of, steps
+from paraminit.base.source import Source
 from paraminit.weights.identity import Derived
 
 # The values of the 4-bit float E2M1, by code. The codes from 8 on are their negatives.

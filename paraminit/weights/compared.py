@@ -3,9 +3,9 @@
 import torch
 
 from paraminit._compat import torch_ops
+from paraminit.base.boxes import Region, relative, steps, whole
+from paraminit.base.source import Source
 from paraminit.errors import WeightsError
-from paraminit.tape import Region, Source
-from paraminit.weights.boxes import relative, steps, whole
 from paraminit.weights.codes import read_box
 from paraminit.weights.identity import Derived, sample
 

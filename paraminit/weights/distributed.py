@@ -14,8 +14,8 @@ from typing import Any
 import torch
 
 from paraminit._compat import torch_dist
-from paraminit.tape import Region, Source
-from paraminit.weights.boxes import box_at, shape_of
+from paraminit.base.boxes import Region, box_at, shape_of
+from paraminit.base.source import Source
 from paraminit.weights.checkpoint import Checkpoint, MemoryTensor, from_leaves, refuse
 from paraminit.weights.chunks import Chunked
 from paraminit.weights.files import File

@@ -15,9 +15,9 @@ from pathlib import Path
 
 import torch
 
-from paraminit.tape import Region
-from paraminit.tape.geometry import Piece, View, coalesce
-from paraminit.tape.readers import note_slow_file
+from paraminit.base.boxes import Region
+from paraminit.base.views import Piece, View, coalesce
+from paraminit.tape.replay.readers import note_slow_file
 from paraminit.weights.checkpoint import refuse
 from paraminit.weights.identity import read_sample, sampled_ranges
 from paraminit.weights.pinning import Pin, Stream, Version

@@ -7,8 +7,8 @@ from functools import partial
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
+from paraminit.base.text import unique_keys
 from paraminit.errors import WeightsError
-from paraminit.json_keys import unique_keys
 from paraminit.weights.checkpoint import refuse
 from paraminit.weights.files import File
 

@@ -14,8 +14,8 @@ from typing import Any
 import torch
 
 from paraminit._compat import torch_ops
-from paraminit.tape import Region, Source
-from paraminit.weights.boxes import STEP, whole
+from paraminit.base.boxes import STEP, Region, whole
+from paraminit.base.source import Source
 from paraminit.weights.codes import read_box
 from paraminit.weights.identity import Derived
 

@@ -13,8 +13,9 @@ import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
 from paraminit._compat import torch_ops
-from paraminit.tape import Region, Source, readers
-from paraminit.weights.boxes import boxes_of_range, shape_of
+from paraminit.base.boxes import Region, boxes_of_range, shape_of
+from paraminit.base.source import Source
+from paraminit.tape.replay import readers
 
 # Elements in each of a tensor's three samples. Its end shares a page of the file with the start of
 # the next tensor, so the samples cost two pages for each tensor.

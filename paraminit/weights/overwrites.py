@@ -11,8 +11,8 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from paraminit import tape
 from paraminit._compat import file_writers
+from paraminit.base.patches import Patch, SharedPatches
 
 Listener = Callable[[Any], None]
 
@@ -25,7 +25,7 @@ def watch_overwrites(listener: Listener) -> Callable[[], None]:
 
 
 @functools.cache
-def _patches_for(listener: Listener) -> tape.SharedPatches:
+def _patches_for(listener: Listener) -> SharedPatches:
     writing = os.O_WRONLY | os.O_RDWR | os.O_TRUNC
 
     # Python cannot remove an audit hook. It calls the hook for many other events, and also after it
@@ -35,11 +35,11 @@ def _patches_for(listener: Listener) -> tape.SharedPatches:
             if event != "open" or arguments[2] & writing:
                 listener(arguments[0])
 
-    def wrap_native_writers() -> Iterator[tape.Patch]:
+    def wrap_native_writers() -> Iterator[Patch]:
         for owner, name in file_writers.native_writers():
-            yield tape.Patch(owner, name, _announcing(getattr(owner, name), listener))
+            yield Patch(owner, name, _announcing(getattr(owner, name), listener))
 
-    patches = tape.SharedPatches(wrap_native_writers)
+    patches = SharedPatches(wrap_native_writers)
     sys.addaudithook(on_event)
     return patches
 

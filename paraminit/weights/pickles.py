@@ -12,7 +12,7 @@ from typing import IO, Any
 import torch
 
 from paraminit._compat import torch_tensor
-from paraminit.tape.geometry import View
+from paraminit.base.views import View
 from paraminit.weights.checkpoint import Checkpoint, from_state_dict, is_dense, refuse
 from paraminit.weights.files import File, FileTensor
 from paraminit.weights.pinning import Stream

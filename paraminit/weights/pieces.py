@@ -12,7 +12,7 @@ from pathlib import Path
 
 import torch
 
-from paraminit.weights.boxes import box_at
+from paraminit.base.boxes import box_at
 from paraminit.weights.checkpoint import Checkpoint, refuse
 from paraminit.weights.chunks import Chunked, Piece
 from paraminit.weights.files import File

@@ -14,9 +14,9 @@ from typing import Any
 import torch
 
 from paraminit._compat import torch_ops
+from paraminit.base.boxes import whole
+from paraminit.base.source import Source
 from paraminit.errors import WeightsError
-from paraminit.tape import Source
-from paraminit.weights.boxes import whole
 from paraminit.weights.checkpoint import Checkpoint, refuse
 from paraminit.weights.codes import Fp4, Scaled, Transposed, read_box
 from paraminit.weights.four_bit import Damaged, FourBit

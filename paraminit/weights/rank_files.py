@@ -15,15 +15,14 @@ from typing import Any
 import torch
 
 from paraminit._compat import pickled_ranks, torch_dist
+from paraminit.base.boxes import box_at
+from paraminit.base.source import Source
 from paraminit.errors import WeightsError
-from paraminit.tape import Source
 from paraminit.weights import nesting
-from paraminit.weights.boxes import box_at
 from paraminit.weights.checkpoint import Checkpoint, from_leaves, refuse
 from paraminit.weights.chunks import Chunked, Piece
 from paraminit.weights.compared import Compared, Unreadable
 from paraminit.weights.files import File
-from paraminit.weights.inert import Inert, Stored, find_inside, load_inert
 from paraminit.weights.missing_ranks import (
     COORDINATE,
     NAME_BY_RANK,
@@ -31,6 +30,7 @@ from paraminit.weights.missing_ranks import (
     coordinates,
     has_all_ranks,
 )
+from paraminit.weights.safe_unpickle import Inert, Stored, find_inside, load_inert
 from paraminit.weights.splits import Split, held_boxes
 
 _STATISTIC = re.compile(r"(running_mean|running_var|num_batches_tracked)$")

@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from paraminit.json_keys import unique_keys
-from paraminit.tape import Source
-from paraminit.tape.geometry import View
+from paraminit.base.source import Source
+from paraminit.base.text import unique_keys
+from paraminit.base.views import View
 from paraminit.weights.checkpoint import Checkpoint, refuse
 from paraminit.weights.files import File, FileTensor
 

@@ -17,8 +17,8 @@ from typing import NamedTuple
 
 import torch
 
+from paraminit.base.source import Source
 from paraminit.errors import WeightsError
-from paraminit.tape import Source
 from paraminit.weights import distributed, folders, rank_files, zero
 from paraminit.weights.checkpoint import Checkpoint, refuse
 from paraminit.weights.compared import Compared, common_dtype

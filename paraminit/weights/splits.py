@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from paraminit.tape import Region
+from paraminit.base.boxes import Region
 
 
 class Split(NamedTuple):

@@ -6,15 +6,15 @@ from typing import Any
 import torch
 
 from paraminit._compat import torch_ops
+from paraminit.base.boxes import whole
 from paraminit.errors import WeightsError
 from paraminit.weights import nesting
-from paraminit.weights.boxes import whole
 from paraminit.weights.checkpoint import Checkpoint, from_leaves
 from paraminit.weights.codes import read_box
 from paraminit.weights.files import File
-from paraminit.weights.inert import Inert, Stored, find_inside, load_inert
 from paraminit.weights.pickles import ZIP_MAGIC, read_whole
 from paraminit.weights.rank_files import is_sharded, open_rank_files
+from paraminit.weights.safe_unpickle import Inert, Stored, find_inside, load_inert
 
 
 def open_torch_file(file: File) -> Checkpoint:

@@ -20,7 +20,9 @@ from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tenso
 import paraminit
 from paraminit import tape
 from paraminit._compat import frames
-from paraminit.integrations.trainers import writers, zero3_empty
+from paraminit.base.patches import SharedPatches
+from paraminit.integrations.trainers import writers
+from paraminit.integrations.trainers.zero3 import empty_calls
 from tests.compat.test_frames import RANK, linear, mesh, results_of  # noqa: F401 (a fixture)
 from tests.oracle import lazily, plainly
 from tests.ranks import run_ranks
@@ -141,7 +143,7 @@ def test_a_library_that_only_compares_addresses_leaves_a_tensor_lazy(monkeypatch
     library = pytest.importorskip("safetensors.torch")
     monkeypatch.setattr(writers, "_is_streaming", lambda: True)
     weight = lazily(linear).weight
-    with tape.SharedPatches(writers._make_patches):
+    with SharedPatches(writers._make_patches):
         assert library.storage_ptr(weight) and library.storage_size(weight) == weight.nbytes
     assert paraminit.is_lazy(weight)
 
@@ -158,7 +160,7 @@ def test_trainers_own_checkpoint_is_told_from_other_writers_of_its_state(tmp_pat
 
 def the_module_that_asks_a_placeholder_is_seen():
     weight = lazily(linear).weight
-    zero3_empty.watch(lazily(linear).weight, None, "another")  # installs its wrappers for good
+    empty_calls.watch(lazily(linear).weight, None, "another")  # installs its wrappers for good
     for question in ("weight.shape", "weight.numel()", "torch.numel(weight)", "weight.tolist"):
         with answers_of("calling_module") as answers:
             eval(question, {"__name__": "script", "torch": torch, "weight": weight})

@@ -2,7 +2,7 @@
 
 import pytest
 
-from paraminit._compat.mesh_axes import pipeline_axis
+from paraminit._compat.torch_dist import pipeline_axis
 
 
 @pytest.mark.parametrize("name", ["pp", "PP", "outer_pp", "pipeline", "stages"])

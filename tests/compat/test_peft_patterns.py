@@ -2,11 +2,11 @@
 
 import pytest
 
-from paraminit._compat import peft_patterns
+from paraminit._compat import hf
 
 
 def test_the_first_pattern_that_matches_whole_parts_wins():
     pytest.importorskip("peft")
     patterns = {"proj": 1, "attn.q_proj": 2, "q_proj": 3}
-    assert peft_patterns.value_for("layers.0.attn.q_proj", patterns, 8) == 2
-    assert peft_patterns.value_for("layers.0.attn.v_proj", patterns, 8) == 8
+    assert hf.value_for("layers.0.attn.q_proj", patterns, 8) == 2
+    assert hf.value_for("layers.0.attn.v_proj", patterns, 8) == 8

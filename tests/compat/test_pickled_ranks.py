@@ -8,7 +8,7 @@ from torch.distributed.tensor import Shard, distribute_tensor
 
 from paraminit._compat import pickled_ranks
 from paraminit.weights.files import File
-from paraminit.weights.inert import Inert, load_inert
+from paraminit.weights.safe_unpickle import Inert, load_inert
 from tests.ranks import run_ranks
 
 

@@ -8,7 +8,7 @@ import transformers
 from accelerate import Accelerator
 from accelerate.state import AcceleratorState
 
-from paraminit._compat import accelerator_state, schedulers, targets, zero_splits
+from paraminit._compat import accelerator_state, targets, torch_optim, zero_splits
 from paraminit._compat.torch_optim import has_load_hooks
 from tests.ranks import run_ranks
 
@@ -46,7 +46,7 @@ def test_the_lists_of_torch_s_schedulers_are_known():
         kinds.ChainedScheduler([kinds.StepLR(two_groups(), 1)]),
     ]
     lists = {k for each in made for k, v in each.state_dict().items() if isinstance(v, list)}
-    assert lists == {*schedulers.BY_GROUP, schedulers.INNER}
+    assert lists == {*torch_optim.BY_GROUP, torch_optim.INNER}
 
 
 def test_a_moved_lambda_scheduler_is_as_if_it_had_stepped():
@@ -56,16 +56,16 @@ def test_a_moved_lambda_scheduler_is_as_if_it_had_stepped():
     for _ in range(3):
         stepped.optimizer.step()
         stepped.step()
-    assert schedulers.move_lambdas_to(moved, 3) == stepped.get_last_lr()
+    assert torch_optim.move_lambdas_to(moved, 3) == stepped.get_last_lr()
     assert moved.state_dict() == stepped.state_dict()
-    assert schedulers.is_of_stateless_lambdas(moved.state_dict())
+    assert torch_optim.is_of_stateless_lambdas(moved.state_dict())
 
 
 def test_deepspeed_s_scheduler_saves_one_less_than_its_steps():
     from deepspeed.runtime.lr_schedules import WarmupLR
 
     (scheduler := WarmupLR(two_groups())).step()
-    assert scheduler.state_dict() == {schedulers.DEEPSPEED_POSITION: 0}
+    assert scheduler.state_dict() == {torch_optim.DEEPSPEED_POSITION: 0}
 
 
 @pytest.mark.parametrize("name", targets.TRAINER_RESUME_METHODS)

@@ -9,7 +9,7 @@ from torch.distributed.tensor import _collective_utils
 
 from paraminit import tape
 from paraminit._compat import torch_ops, torch_settings, torch_tensor
-from paraminit.tape.geometry import View
+from paraminit.base.views import View
 
 aten = torch.ops.aten
 

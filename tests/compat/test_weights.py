@@ -7,7 +7,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from paraminit._compat import config_readers, file_writers, torch_dist, torch_tensor
+from paraminit._compat import file_writers, targets, torch_dist, torch_tensor
 
 
 def test_a_meta_load_tells_where_each_storage_lies(tmp_path):
@@ -35,7 +35,7 @@ def test_safetensors_is_watched_unless_it_renames_a_new_file(tmp_path):
     assert is_in_place == ("serialize_file" in dict(file_writers.native_writers()).values())
 
 
-@pytest.mark.parametrize("target", config_readers.CONFIG_READERS, ids=str)
+@pytest.mark.parametrize("target", targets.CONFIG_READERS, ids=str)
 def test_a_config_reader_takes_the_folder_first(target):
     module = importlib.import_module(target.module)
     reader = functools.reduce(getattr, target.name.split("."), module)

@@ -8,7 +8,7 @@ import pytest
 import torch
 import transformers
 
-from paraminit.tape.nodes import Write
+from paraminit.tape.graph import Write
 from tests.converting.common import (
     AUTO,
     TOKENS,

@@ -12,7 +12,7 @@ import transformers
 
 import paraminit
 from paraminit.fill.transaction import Filler
-from paraminit.tape.cell import Cell
+from paraminit.tape.tensor.cell import Cell
 from tests.engines.deepspeed_layouts import LAYOUTS, forget_groups, train_step
 
 WAYS = ("block", "prepare", "enable")

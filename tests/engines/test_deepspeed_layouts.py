@@ -229,7 +229,7 @@ def a_failed_load_changes_nothing(folder):
     before = dict(engine.named_parameters(remove_duplicate=False))
     with pytest.raises(WeightsError, match="gate_up_proj"):
         paraminit.load(engine, {k: v for k, v in weights.items() if "1.mlp.experts.g" not in k})
-    with mock.patch("paraminit.fill.loading.load.overwrite", side_effect=OSError("disk")):
+    with mock.patch("paraminit.loading.load.overwrite", side_effect=OSError("disk")):
         with pytest.raises(OSError, match="disk"):
             paraminit.load(engine, weights)
     after = dict(engine.named_parameters(remove_duplicate=False))

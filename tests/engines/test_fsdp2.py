@@ -66,7 +66,7 @@ def test_sharded_models_equal_a_plain_build_and_train_like_one(ranks):
 
 
 def shard_every_layer():
-    from tests.build.test_models import LAYERS, make_layer
+    from tests.context.test_models import LAYERS, make_layer
 
     for name in LAYERS:
         plain = plainly(lambda name=name: make_layer(name))

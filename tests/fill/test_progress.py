@@ -4,7 +4,7 @@ import pytest
 from torch import nn
 
 from paraminit import materialize
-from paraminit.fill import progress
+from paraminit.ranks import progress
 from tests.oracle import lazily, plainly
 
 

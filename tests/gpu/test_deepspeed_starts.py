@@ -7,7 +7,7 @@ import torch
 import transformers
 
 import paraminit
-from paraminit.tape.upload import PACKED_SHARE
+from paraminit.tape.replay.upload import PACKED_SHARE
 from tests.engines.deepspeed_layouts import LAYOUTS, VOCABULARY
 from tests.engines.deepspeed_starts import (
     WAYS,

@@ -5,7 +5,7 @@ import torch
 import transformers
 
 import paraminit
-from tests.build import test_sharded_init as sharded_init
+from tests.context import test_sharded_init as sharded_init
 from tests.gpu import SIMULATED, own_gpu
 from tests.gpu.common import devices_of
 from tests.oracle import lazily, plainly

@@ -12,8 +12,6 @@ from transformers import LlamaForSequenceClassification
 
 import paraminit
 from paraminit import WeightsError, load, materialize, shard
-from tests.fill.loading.test_hooks import Shifted, Transposed, clamped, split, values
-from tests.fill.loading.test_running_engine import HPZ, started
 from tests.gpu import own_gpu
 from tests.gpu.common import (
     assert_holds,
@@ -27,6 +25,8 @@ from tests.gpu.common import (
     rank,
     world_size,
 )
+from tests.loading.test_hooks import Shifted, Transposed, clamped, split, values
+from tests.loading.test_running_engine import HPZ, started
 from tests.weights.test_slow_storage import Remote
 from tests.zero import start_engine, zero_config
 

@@ -17,7 +17,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 import paraminit
 from benchmarks.harness import resident
 from paraminit import is_lazy, materialize, shard, tape
-from paraminit.tape import replay, upload
+from paraminit.tape.replay import run, upload
 from tests.gpu import needs_simulator, own_gpu, run_on_gpus, simulator
 from tests.oracle import assert_same, lazily, llama, module, plainly
 
@@ -34,8 +34,8 @@ LLAMA_8B = {
 
 def shrink_buffers():
     """So that small models take many trips through each buffer."""
-    upload.BUFFER_BYTES = replay.BUFFER_BYTES = 1024
-    replay.STAGED_CHUNK = 48
+    upload.BUFFER_BYTES = run.BUFFER_BYTES = 1024
+    run.STAGED_CHUNK = 48
 
 
 @module

@@ -10,8 +10,8 @@ from torch.distributed.tensor import parallel as styles
 
 import paraminit
 from paraminit import plan
-from paraminit.planner.kernels import as_on_a_gpu
 from paraminit.recipe import checks
+from paraminit.simulate.kernels import as_on_a_gpu
 from tests.oracle import lazily
 from tests.planner import measure, on_gpus
 from tests.ranks import run_ranks

@@ -10,7 +10,7 @@ from accelerate import Accelerator, FullyShardedDataParallelPlugin
 from safetensors.torch import load_file
 
 import paraminit
-from paraminit.saving.held import Held
+from paraminit.saving.local_tensors import Held
 from tests.converting.common import convert
 from tests.engines.jobs import step
 from tests.gpu import run_on_gpus

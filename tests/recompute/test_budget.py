@@ -12,7 +12,7 @@ from paraminit import InitContext, apply_block_checkpointing, is_lazy, materiali
 from paraminit.recompute import search
 from paraminit.recompute.apply import choose_policy
 from paraminit.recompute.costs import Cost, Costs, Option
-from paraminit.recompute.meter import Meter
+from paraminit.simulate.meter import Meter
 from tests.recompute.models import (
     Layer,
     Toy,

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from paraminit import apply_block_checkpointing
-from paraminit.recompute.fake import NeedsValuesError, fake_run
+from paraminit.simulate.fake import NeedsValuesError, fake_run
 from tests.recompute.models import Toy, assert_equal, build
 
 X = torch.ones(4, 8)

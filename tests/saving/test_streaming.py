@@ -4,7 +4,7 @@ from torch import nn
 
 from paraminit import InitContext, save
 from paraminit.saving import casting
-from paraminit.tape import reuse
+from paraminit.tape.replay import caches
 from paraminit.weights.checkpoint import MemoryTensor
 
 
@@ -17,14 +17,14 @@ def merged_layers():
 
 
 def test_one_layers_large_results_are_freed_before_the_next_ones(tmp_path, monkeypatch):
-    counts, keep = [], reuse.Reuse.keep
+    counts, keep = [], caches.Reuse.keep
 
     def counting(self, key, value):
         keep(self, key, value)
         counts.append(len(self._large))
 
-    monkeypatch.setattr(reuse, "MAX_BYTES", 16 << 10)  # so that each product counts as large
-    monkeypatch.setattr(reuse.Reuse, "keep", counting)
+    monkeypatch.setattr(caches, "MAX_BYTES", 16 << 10)  # so that each product counts as large
+    monkeypatch.setattr(caches.Reuse, "keep", counting)
     save(InitContext(lazy=True)(merged_layers)(), tmp_path)
     assert max(counts) == 1
     saved = load_file(tmp_path / "model.safetensors")

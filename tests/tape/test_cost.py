@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 from paraminit import materialize, shard
-from paraminit.tape import planning, replay, reuse
+from paraminit.tape.replay import caches, planning, run
 from tests.oracle import assert_exact, assert_same, lazily, plainly
 from tests.sweep.check import playing
 
@@ -125,9 +125,9 @@ def test_a_shared_result_is_not_computed_for_each_user(limit, finish):
         q = torch.linalg.qr(torch.randn(60, 60)).Q
         return holding(t for i in range(20) for t in (finish(q[3 * i : 3 * i + 3]), torch.ones(2)))
 
-    model, call = lazily(build), replay._Replay._call
-    counted = mock.patch.object(replay._Replay, "_call", autospec=True, side_effect=call)
-    with counted as calls, mock.patch.object(reuse, "MAX_BYTES", limit):
+    model, call = lazily(build), run._Replay._call
+    counted = mock.patch.object(run._Replay, "_call", autospec=True, side_effect=call)
+    with counted as calls, mock.patch.object(caches, "MAX_BYTES", limit):
         report = materialize(model)
     runs = 2 if (limit, finish) == (1 << 12, torch.tanh) else 1  # large, and only a step
     assert sum("qr" in each.args[1].label for each in calls.call_args_list) == runs

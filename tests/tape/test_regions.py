@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 from paraminit import tape
-from paraminit.tape.geometry import IrregularOverlap, Piece, View, coalesce, intersect
+from paraminit.base.views import IrregularOverlap, Piece, View, coalesce, intersect
 from paraminit.tape.rules.elementwise import OPERATORS
 from paraminit.tape.rules.registry import overload
 from tests.tape.programs import DTYPES, same_bits

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from paraminit import materialize
-from paraminit.tape.cell import Cell
+from paraminit.tape.tensor.cell import Cell
 from tests.oracle import assert_exact, lazily
 
 

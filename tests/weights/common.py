@@ -3,8 +3,8 @@ import json
 import torch
 from safetensors.torch import save_file
 
+from paraminit.base.boxes import shape_of, whole
 from paraminit.weights import open_weights
-from paraminit.weights.boxes import shape_of, whole
 
 READS_OLD_FORMAT = torch.__version__ < "2.16"  # with weights_only=True
 

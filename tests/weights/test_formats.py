@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 from safetensors.torch import save_file
 
 from paraminit import WeightsError
+from paraminit.base.boxes import boxes_of_range, shape_of, whole
 from paraminit.weights import files, hub, open_weights
-from paraminit.weights.boxes import boxes_of_range, shape_of, whole
 from tests.weights.common import (
     READS_OLD_FORMAT,
     assert_same,

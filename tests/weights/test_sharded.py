@@ -13,7 +13,7 @@ from torch.distributed.tensor import Shard, distribute_tensor
 
 from paraminit import WeightsError, materialize, shard
 from paraminit.weights import open_weights
-from tests.fill.loading.common import Net, state_of, trained
+from tests.loading.common import Net, state_of, trained
 from tests.oracle import assert_same as assert_same_model
 from tests.oracle import lazily
 from tests.ranks import run_ranks

@@ -11,10 +11,10 @@ from safetensors.torch import save_file
 from torch import nn
 
 from paraminit import WeightsError, is_lazy, load, materialize, shard, tape
-from paraminit.tape.readers import READERS
+from paraminit.tape.replay.readers import READERS
 from paraminit.weights import files, open_weights
-from tests.fill.loading.common import Net, state_of, trained
-from tests.fill.loading.test_ranks import ZERO3, assert_partitions_same
+from tests.loading.common import Net, state_of, trained
+from tests.loading.test_ranks import ZERO3, assert_partitions_same
 from tests.oracle import assert_same, cast, lazily, plainly
 from tests.ranks import run_ranks
 from tests.zero import quick_deepspeed

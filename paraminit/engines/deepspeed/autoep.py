@@ -16,16 +16,16 @@ import torch
 from torch import Tensor, nn
 
 from paraminit._compat import torch_module, zero_layouts
+from paraminit.base.boxes import box_at
+from paraminit.base.views import View
 from paraminit.engines.deepspeed.split import SplitTensor, shard_shape, unknown_layout
 from paraminit.engines.interface import Cut, Table
+from paraminit.introspection import is_instance
 from paraminit.modules.classes import own_class
 from paraminit.modules.holdings import join, registered, walk
 from paraminit.modules.matcher import plain_name
 from paraminit.modules.repeats import Named
-from paraminit.optional import is_instance
-from paraminit.tape.geometry import View
 from paraminit.weights.affine import Part, Regions
-from paraminit.weights.boxes import box_at
 
 
 class _Original(NamedTuple):

@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 
 import torch
 
-from paraminit.json_keys import unique_keys
+from paraminit.base.text import unique_keys
 
 ConfigLike: TypeAlias = "Mapping[str, Any] | str | os.PathLike[str] | ZeroConfig"
 

@@ -10,16 +10,15 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from paraminit._compat import zero, zero_copies, zero_layouts
+from paraminit.base.boxes import Region, whole
 from paraminit.engines.deepspeed import filling, gathering, unmodified, zero_init
 from paraminit.engines.deepspeed.builder import ZeroBuilder
 from paraminit.engines.deepspeed.config import read_config
 from paraminit.engines.deepspeed.split import split_behind
 from paraminit.engines.interface import Cut, Engine, Fill, Groups, LocalShard, Refusal, Setup, Table
 from paraminit.errors import WeightsError
-from paraminit.optional import is_instance
+from paraminit.introspection import is_instance
 from paraminit.ranks import devices, peers
-from paraminit.tape import Region
-from paraminit.weights.boxes import whole
 
 
 def _is_stage_3(setup: Setup) -> bool:

@@ -23,12 +23,12 @@ from torch.utils.weak import WeakIdKeyDictionary
 from paraminit import tape
 from paraminit._compat import torch_ops, zero, zero_layouts, zero_start
 from paraminit._compat.torch_module import parameters_of
-from paraminit.calls import named
+from paraminit.base.boxes import whole
 from paraminit.engines.deepspeed.wrapping import Stock, wrapped
 from paraminit.engines.tools import Compare
+from paraminit.introspection import named
 from paraminit.ranks import devices, peers
 from paraminit.tape.lifecycle import is_held
-from paraminit.weights.boxes import whole
 
 _this_thread = threading.local()
 _GATHERING = "_paraminit_gathering"

@@ -13,14 +13,14 @@ from torch import Tensor, nn
 
 from paraminit._compat import zero, zero_layouts
 from paraminit._compat.torch_module import parameter_items
+from paraminit.base.boxes import whole
+from paraminit.base.views import View
 from paraminit.engines.deepspeed.split import SplitTensor, shard_shape, unknown_layout
 from paraminit.engines.interface import Cut
 from paraminit.modules.holdings import join
 from paraminit.modules.repeats import Named
-from paraminit.tape.geometry import View
 from paraminit.weights import affine
 from paraminit.weights.affine import Part, Regions
-from paraminit.weights.boxes import whole
 
 
 def check_layers(modules: Sequence[Named]) -> None:

@@ -14,8 +14,8 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from paraminit._compat import torch_ops, zero
+from paraminit.base.boxes import Region
 from paraminit.engines.interface import Cut, Groups, LocalShard
-from paraminit.tape import Region
 
 _ATTRIBUTE = "_paraminit_split"
 

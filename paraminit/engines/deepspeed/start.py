@@ -23,12 +23,12 @@ from torch import nn
 from paraminit import tape
 from paraminit._compat import zero, zero_start
 from paraminit._compat.zero_partitions import Partitions
-from paraminit.calls import named
 from paraminit.engines.deepspeed import filling, placement_keys
 from paraminit.engines.deepspeed.config import read_config
 from paraminit.engines.deepspeed.wrapping import Stock, wrapped
 from paraminit.engines.interface import Filler
 from paraminit.engines.tools import Tools
+from paraminit.introspection import named
 from paraminit.managed import waiting
 from paraminit.managed.laziness import is_lazy
 from paraminit.managed.targets import find_targets

@@ -4,14 +4,14 @@ import functools
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from paraminit import tape
 from paraminit._compat import zero_start
 from paraminit._compat.targets import Target
+from paraminit.base.patches import Patch, SharedPatches
 
 Stock = Callable[..., Any]
 
 
-def wrapped(wrappers: Mapping[Target, Stock], applies: Callable[[], object]) -> tape.SharedPatches:
+def wrapped(wrappers: Mapping[Target, Stock], applies: Callable[[], object]) -> SharedPatches:
     """While `applies()`, each wrapper is called with the stock method and then the arguments."""
 
     def around(stock: Stock, wrapper: Stock) -> Stock:
@@ -21,9 +21,9 @@ def wrapped(wrappers: Mapping[Target, Stock], applies: Callable[[], object]) -> 
 
         return method
 
-    def patches() -> Iterator[tape.Patch]:
+    def patches() -> Iterator[Patch]:
         for target, wrapper in wrappers.items():
             owner, name, stock = zero_start.find(target)
-            yield tape.Patch(owner, name, around(stock, wrapper))
+            yield Patch(owner, name, around(stock, wrapper))
 
-    return tape.SharedPatches(patches)
+    return SharedPatches(patches)

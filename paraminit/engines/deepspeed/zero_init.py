@@ -15,6 +15,7 @@ from typing import Any
 
 from paraminit import tape
 from paraminit._compat.zero import INIT_DEPTH, INIT_HOME, SETTING, SETTING_HOME
+from paraminit.base.patches import Patch, SharedPatches
 
 _lock = threading.Lock()
 
@@ -84,7 +85,7 @@ def _setting_hidden() -> Iterator[None]:
                 setattr(module, SETTING, blind.reference)
 
 
-def _refusals() -> Iterator[tape.Patch]:
+def _refusals() -> Iterator[Patch]:
     """Refuse before `zero.Init` patches torch: it would put our constructors back for good."""
     init = getattr(sys.modules.get(INIT_HOME), "Init", None)
     if init is None:
@@ -103,8 +104,8 @@ def _refusals() -> Iterator[tape.Patch]:
             raise _conflict()
         return enter(self)
 
-    yield tape.Patch(init, "__init__", __init__)
-    yield tape.Patch(init, "__enter__", __enter__)
+    yield Patch(init, "__init__", __init__)
+    yield Patch(init, "__enter__", __enter__)
 
 
-_entry_refused = tape.SharedPatches(_refusals)
+_entry_refused = SharedPatches(_refusals)

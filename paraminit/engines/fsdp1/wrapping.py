@@ -15,6 +15,7 @@ from paraminit._compat.frames import depth_of_caller
 from paraminit._compat.torch_module import parameters_of
 from paraminit.engines.interface import Fill, Filler
 from paraminit.engines.units import units_with_whole_ties
+from paraminit.introspection import is_instance
 from paraminit.managed import laziness
 from paraminit.managed.parameter import manage
 from paraminit.managed.record import record_of
@@ -24,7 +25,6 @@ from paraminit.modules.repeats import is_called
 from paraminit.modules.selector import Selector, find_blocks
 from paraminit.modules.snapshot import snapshot
 from paraminit.modules.stored import stored_weights
-from paraminit.optional import is_instance
 from paraminit.ranks import devices, launcher, peers
 from paraminit.ranks.dtensor import is_dtensor
 

@@ -9,11 +9,12 @@ import torch
 from torch import nn
 
 from paraminit._compat import torch_dist
+from paraminit.base.boxes import Region
 from paraminit.engines.fsdp2 import meshes, sharding, ties
 from paraminit.engines.interface import Engine, Fill, LocalShard, Refusal, Setup
+from paraminit.introspection import is_instance
 from paraminit.modules.holdings import registered, walk
 from paraminit.modules.repeats import Named
-from paraminit.optional import is_instance
 from paraminit.ranks import peers
 from paraminit.ranks.dtensor import (
     is_dtensor,
@@ -23,7 +24,6 @@ from paraminit.ranks.dtensor import (
     reduced,
     replicated_over,
 )
-from paraminit.tape import Region
 
 
 class Fsdp2(Engine):

@@ -10,9 +10,9 @@ from torch import nn
 from paraminit import tape
 from paraminit._compat import torch_tensor
 from paraminit._compat.torch_module import parameters_of
+from paraminit.base.views import View, overlaps
 from paraminit.engines.units import Names
 from paraminit.ranks.dtensor import is_dtensor, local, mark_replicated, mesh_device
-from paraminit.tape.geometry import View, overlaps
 
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh

@@ -12,7 +12,7 @@ from torch import nn
 from paraminit import tape
 from paraminit._compat.torch_dist import with_dimension_names
 from paraminit._compat.torch_module import parameters_of
-from paraminit.collector import no_full_collections
+from paraminit.base.collector import no_full_collections
 from paraminit.engines.fsdp2 import irregular, meshes
 from paraminit.engines.fsdp2.placement import least_padded
 from paraminit.engines.fsdp2.ties import retie

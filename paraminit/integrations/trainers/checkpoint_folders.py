@@ -17,8 +17,8 @@ from typing import BinaryIO
 from paraminit.errors import WeightsError
 from paraminit.ranks import launcher
 from paraminit.weights.files import File
-from paraminit.weights.inert import load_inert
 from paraminit.weights.pickles import ZIP_MAGIC
+from paraminit.weights.safe_unpickle import load_inert
 
 MARKER = ".unfinished"
 TRAINER_STATE = "trainer_state.json"

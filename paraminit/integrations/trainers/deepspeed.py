@@ -15,10 +15,11 @@ from paraminit.engines.deepspeed.config import ZeroConfig, read_config
 from paraminit.engines.tools import Tools
 from paraminit.fill import scales
 from paraminit.fill.broadcast import Broadcast, compare
-from paraminit.integrations.trainers import handover, zero3
+from paraminit.integrations.trainers import handover
 from paraminit.integrations.trainers.wrappers import Stock, around, named
+from paraminit.integrations.trainers.zero3 import emulation
+from paraminit.introspection import is_instance
 from paraminit.managed.targets import Target, find_targets
-from paraminit.optional import is_instance
 from paraminit.ranks import peers
 
 _same_on_all_ranks: weakref.WeakSet[nn.Module] = weakref.WeakSet()
@@ -32,13 +33,13 @@ def _fill_for_engine(stock: Stock, *args: Any, **kwargs: Any) -> None:
     is_sharding, filled_by_engine = config.stage == 3, contextlib.ExitStack()
     if start.is_under_way():  # for a model from a block, which the engine fills
         pass
-    elif config.stage == 3 and zero3.is_adopted(model):
+    elif config.stage == 3 and emulation.is_adopted(model):
         _fill_partitioned(model, config)
     elif unknown := list(placement_keys.unknown_keys(config)):
         with _on_all_ranks():
             handover.fill_whole(model, f"paraminit does not know DeepSpeed's key {unknown[0]}")
     elif _splits_in_other_ways(given, config):
-        zero3.forget(model)
+        emulation.forget(model)
         fill = functools.partial(handover.fill_here, charge=model)
         tools = Tools(fill, compare, scales.exchange_and_fill)
         filled_by_engine.enter_context(start.filled_by_engine(model, config, tools))
@@ -65,11 +66,11 @@ def _skip_broadcast(stock: Stock, engine: Any) -> None:
 
 def _fill_partitioned(model: nn.Module, config: ZeroConfig) -> None:
     """As after `zero.Init`, the engine casts nothing, and partitions what the script has added."""
-    zero3.partition(model.parameters(), for_engine=True)
+    emulation.partition(model.parameters(), for_engine=True)
     if not _fill_partitions(model, config, cast=False):
         with _on_all_ranks():
-            zero3.fill_beside_partitions(model)
-    zero3.forget(model)
+            emulation.fill_beside_partitions(model)
+    emulation.forget(model)
 
 
 def _partition(model: nn.Module, config: ZeroConfig) -> None:
@@ -90,7 +91,7 @@ def _fill_partitions(model: nn.Module, config: ZeroConfig, *, cast: bool) -> boo
 
 
 def _fill_replica(model: nn.Module, config: ZeroConfig, device: torch.device | None) -> None:
-    zero3.forget(model)
+    emulation.forget(model)
     parameters = _whole_parameters(model)
     broadcast = Broadcast(parameters, handover.world(), fixed={each.name for each in parameters})
     if not (broadcast.is_possible and broadcast.has_lazy):

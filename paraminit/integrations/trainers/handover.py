@@ -19,7 +19,8 @@ from torch import nn
 
 from paraminit import engines
 from paraminit._compat.frames import Site, script_site
-from paraminit.build.fingerprint import fingerprint
+from paraminit.base.sizes import format_size
+from paraminit.context.fingerprint import fingerprint
 from paraminit.engines.interface import Filler, Groups
 from paraminit.errors import NotMaterializedError
 from paraminit.fill import scales
@@ -34,9 +35,8 @@ from paraminit.modules.holdings import walk
 from paraminit.ranks import devices, launcher
 from paraminit.ranks.dtensor import is_dtensor
 from paraminit.ranks.peers import Peers
-from paraminit.sizes import format_size
 from paraminit.tape import Tape
-from paraminit.tape.early import warn_if_large
+from paraminit.tape.tensor.early_fills import warn_if_large
 
 logger = logging.getLogger("paraminit.trainers")
 # Shown by default, since the script was not written to configure it.

@@ -13,9 +13,10 @@ from torch import nn
 
 from paraminit import tape
 from paraminit._compat import bnb, frames, targets, torch_device, zero
-from paraminit.build.context import InitContext
-from paraminit.integrations.trainers import handover, zero3, zero3_running
+from paraminit.context.context import InitContext
+from paraminit.integrations.trainers import handover
 from paraminit.integrations.trainers.wrappers import State
+from paraminit.integrations.trainers.zero3 import early_forward, emulation
 from paraminit.managed import laziness
 from paraminit.managed.notes import note_built
 from paraminit.managed.record import unpatch
@@ -107,7 +108,7 @@ def change(model: nn.Module, call: Callable[[], Any]) -> Any:
     """Record what `call` does to a lazy model, and the layers that it adds."""
     on_host = all(held.tensor.is_cpu for held in registered(walk(model)))
     # Under ZeRO-3, libraries gather what they need, and compute with it on the GPU.
-    if is_plain_call() or not (on_host and laziness.is_lazy(model)) or zero3.is_adopted(model):
+    if is_plain_call() or not (on_host and laziness.is_lazy(model)) or emulation.is_adopted(model):
         return call()
     with handover.timed(model), InitContext("cpu", lazy=True):
         return call()
@@ -115,7 +116,7 @@ def change(model: nn.Module, call: Callable[[], Any]) -> Any:
 
 def fill_all() -> None:
     for model in () if tape.is_recording() else list(_made):
-        zero3.keep_off_the_gpu(model)
+        emulation.keep_off_the_gpu(model)
         handover.fill_whole(model, "paraminit was turned off")
 
 
@@ -191,13 +192,13 @@ def _fill_at_first_use(module: nn.Module, inputs: list[torch.Tensor]) -> None:
     owner = next(owners, None)
     model = module if owner is None else owner
     if zero.is_in_engine(module):  # one that started after `disable()`
-        zero3.forget(model)
+        emulation.forget(model)
     parameters = list(module.parameters())
-    if any(each in zero3.notes for each in model.parameters()):
+    if any(each in emulation.notes for each in model.parameters()):
         with handover.one_thread_fills:
-            zero3_running.prepare_to_run(module, model, inputs)
+            early_forward.prepare_to_run(module, model, inputs)
     elif any(map(zero.has_partition, parameters)) and not any(map(laziness.is_lazy, parameters)):
-        zero3.fill_beside_partitions(module)
+        emulation.fill_beside_partitions(module)
     elif owner is not None or State.is_enabled:
         handover.fill_whole(model, "it ran before a trainer took it")
 

@@ -6,8 +6,9 @@ from typing import Any
 from torch import nn
 
 from paraminit._compat import bnb, targets, zero
-from paraminit.integrations.trainers import loaders, zero3
+from paraminit.integrations.trainers import loaders
 from paraminit.integrations.trainers.wrappers import Stock, around, named
+from paraminit.integrations.trainers.zero3 import emulation
 
 
 @around(targets.INJECT_ADAPTER)
@@ -28,7 +29,7 @@ def _load_adapter(stock: Stock, model: nn.Module, *args: Any, **kwargs: Any) -> 
 @around(targets.COPY_MODULE_TO_SAVE)
 def _copy_module_to_save(stock: Stock, wrapper: Any, *args: Any, **kwargs: Any) -> Any:
     """Under ZeRO-3, PEFT copies what it gathers from the partitions, which no cast has changed."""
-    zero3.undo_casts(wrapper.original_module.parameters())
+    emulation.undo_casts(wrapper.original_module.parameters())
     return stock(wrapper, *args, **kwargs)
 
 
@@ -36,13 +37,15 @@ def _copy_module_to_save(stock: Stock, wrapper: Any, *args: Any, **kwargs: Any) 
 def _merge(stock: Stock, tuner: nn.Module, *args: Any, **kwargs: Any) -> Any:
     """Gathers the weights that an adapter such as DoRA has partitioned for ZeRO-3."""
     bases = (module for name, module in tuner.named_modules() if name.endswith(".base_layer"))
-    if any(p in zero3.notes and not zero.has_partition(p) for m in bases for p in m.parameters()):
-        zero3.need_whole(tuner)  # a merge into an empty weight fails
+    if any(
+        p in emulation.notes and not zero.has_partition(p) for m in bases for p in m.parameters()
+    ):
+        emulation.need_whole(tuner)  # a merge into an empty weight fails
     released = [p for p in tuner.parameters() if zero.has_partition(p) and zero.is_released(p)]
     if not released or zero.is_in_engine(tuner):
         return stock(tuner, *args, **kwargs)
     import deepspeed
 
-    zero3.need_whole(tuner)
+    emulation.need_whole(tuner)
     with deepspeed.zero.GatheredParameters(released, modifier_rank=0):
         return stock(tuner, *args, **kwargs)

@@ -14,10 +14,10 @@ from paraminit.fill import scales
 from paraminit.fill.broadcast import Broadcast
 from paraminit.integrations.trainers import handover
 from paraminit.integrations.trainers.wrappers import Stock, around, named
+from paraminit.introspection import is_instance
 from paraminit.managed.laziness import is_lazy
 from paraminit.managed.targets import Target, find_targets, meshes_of
 from paraminit.modules.holdings import Kind
-from paraminit.optional import is_instance
 from paraminit.ranks import devices
 from paraminit.ranks.dtensor import is_dtensor
 from paraminit.ranks.peers import groups_of

@@ -17,10 +17,11 @@ from paraminit import engines
 from paraminit._compat import saving_targets, targets, zero
 from paraminit._compat.frames import script_depth
 from paraminit._compat.saving_targets import is_defined_in
-from paraminit.integrations.trainers import gathering, handover, writers, zero3
+from paraminit.integrations.trainers import gathering, handover, writers
 from paraminit.integrations.trainers.wrappers import Stock, around, named
+from paraminit.integrations.trainers.zero3 import emulation
+from paraminit.introspection import is_instance
 from paraminit.managed.laziness import is_lazy
-from paraminit.optional import is_instance
 from paraminit.ranks import launcher
 from paraminit.ranks.dtensor import is_dtensor
 from paraminit.saving.attendance import all_ranks_come
@@ -37,7 +38,7 @@ def _save_pretrained(stock: Stock, model: nn.Module, *args: Any, **kwargs: Any) 
     if any(map(is_dtensor, model.parameters())):
         handover.fill_whole(model, "save_pretrained() needs its values")
         return stock(model, *args, **kwargs)
-    with zero3.exporting(model), writers.streamed(launcher.default_threads()):
+    with emulation.exporting(model), writers.streamed(launcher.default_threads()):
         return stock(model, *args, **kwargs)
 
 

@@ -7,23 +7,12 @@ import sys
 import warnings
 from collections.abc import Iterator
 
-from paraminit import tape
 from paraminit._compat.frames import script_depth
 from paraminit._compat.targets import Target
-from paraminit.integrations.trainers import (  # noqa: F401  # each adds its wrappers to the table
-    accelerate,
-    deepspeed,
-    diffusers,
+from paraminit.base.patches import SharedPatches
+from paraminit.integrations.trainers import (
     imports,
-    lightning,
     loaders,
-    peft,
-    pytorch,
-    resuming,
-    saving,
-    transformers,
-    unfinished,
-    zero3,
 )
 from paraminit.integrations.trainers.wrappers import (
     IMPORTED_BY_NAME,
@@ -35,7 +24,7 @@ from paraminit.integrations.trainers.wrappers import (
     patch_for,
 )
 
-_patches = tape.SharedPatches(tuple)
+_patches = SharedPatches(tuple)
 _undo = contextlib.ExitStack()
 
 

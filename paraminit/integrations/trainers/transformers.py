@@ -8,10 +8,11 @@ import torch
 from torch import nn
 
 from paraminit import tape
-from paraminit._compat import config_readers, frames, targets
+from paraminit._compat import frames, targets
 from paraminit.engines.deepspeed.config import read_config
-from paraminit.integrations.trainers import handover, loaders, resuming, zero3
+from paraminit.integrations.trainers import handover, loaders, resuming
 from paraminit.integrations.trainers.wrappers import Stock, around, named
+from paraminit.integrations.trainers.zero3 import emulation
 from paraminit.managed.laziness import is_lazy
 from paraminit.weights.deferral.recovery import recover_folder
 
@@ -46,7 +47,7 @@ def _device_for_trl() -> torch.device | None:
     return state.device if (state := PartialState()).distributed_type == "FSDP" else None
 
 
-@around(config_readers.TRANSFORMERS)
+@around(targets.TRANSFORMERS)
 def _find_files(stock: Stock, *args: Any, **kwargs: Any) -> Any:
     """Completes an interrupted save first. The auto classes read the config before any load."""
     arguments = named(stock, *args, **kwargs).arguments
@@ -80,7 +81,7 @@ def _load(stock: Stock, /, *args: Any, **kwargs: Any) -> Any:
     # transformers builds a quantized model without `zero.Init`.
     result = loaders.load(call, kwargs, in_4_bits=as_given)
     if is_lazy(model := loaders.model_in(result)) and getattr(model, "hf_quantizer", None) is None:
-        zero3.adopt(model, config)
+        emulation.adopt(model, config)
     return result
 
 
@@ -89,7 +90,12 @@ def _resize(stock: Stock, model: nn.Module, *args: Any, **kwargs: Any) -> Any:
     """Records the new rows. On a GPU, their statistics would read the old ones again and again."""
     arguments = named(stock, model, *args, **kwargs).arguments
     is_resized = arguments["new_num_tokens"] or arguments["pad_to_multiple_of"]
-    if is_resized and arguments["mean_resizing"] and is_lazy(model) and not zero3.is_adopted(model):
+    if (
+        is_resized
+        and arguments["mean_resizing"]
+        and is_lazy(model)
+        and not emulation.is_adopted(model)
+    ):
         ends = [model.get_input_embeddings(), model.get_output_embeddings()]  # type: ignore[operator]
         if on_gpus := [end for end in ends if end is not None and _is_lazy_on_a_gpu(end)]:
             handover.fill_here(on_gpus, charge=model)

@@ -10,7 +10,8 @@ from typing import Any, TypeVar
 
 from paraminit import tape
 from paraminit._compat.targets import Target
-from paraminit.calls import named as named
+from paraminit.base.patches import Patch, SharedPatches
+from paraminit.introspection import named as named
 
 Stock = Callable[..., Any]
 Wrapper = TypeVar("Wrapper", bound=Callable[..., Any])
@@ -60,7 +61,7 @@ def _around_both(outer: Callable[..., Any], inner: Callable[..., Any]) -> Callab
     return both
 
 
-def patch_for(target: Target) -> tape.Patch:
+def patch_for(target: Target) -> Patch:
     """The target's module must have been imported."""
     *path, name = target.name.split(".")
     try:
@@ -73,7 +74,7 @@ def patch_for(target: Target) -> tape.Patch:
     if missing := [each for each in target.parameters if each not in parameters]:
         raise Moved(f"{target} takes no {missing[0]!r}")
     patched = _patched(target, stock)
-    return tape.Patch(owner, name, patched if found is stock else type(found)(patched))
+    return Patch(owner, name, patched if found is stock else type(found)(patched))
 
 
 @contextlib.contextmanager
@@ -82,7 +83,7 @@ def changed_in_place(target: Target) -> Iterator[None]:
     owner, name, _ = patch_for(target)
     function = vars(owner)[name]
     if not isinstance(function, types.FunctionType) or function.__closure__:
-        with tape.SharedPatches(lambda: [patch_for(target)]):  # another tool has wrapped it
+        with SharedPatches(lambda: [patch_for(target)]):  # another tool has wrapped it
             yield
         return
     code, attributes = function.__code__, dict(vars(function))

@@ -17,6 +17,7 @@ import torch
 
 from paraminit import tape
 from paraminit._compat import frames, saving_targets
+from paraminit.base.patches import Patch, SharedPatches
 from paraminit.integrations.trainers.wrappers import Stock, around, named
 from paraminit.saving import one_writer
 
@@ -71,7 +72,7 @@ class _Storage:
         return self._nbytes
 
 
-def _make_patches() -> Iterator[tape.Patch]:
+def _make_patches() -> Iterator[Patch]:
     stock_storage, stock_address = tape.Placeholder.untyped_storage, tape.Placeholder.data_ptr
 
     def untyped_storage(tensor: Any) -> Any:
@@ -86,9 +87,9 @@ def _make_patches() -> Iterator[tape.Patch]:
                 return _Storage(tensor).data_ptr() + tensor.storage_offset() * tensor.itemsize
         return stock_address(tensor)
 
-    yield tape.Patch(tape.Placeholder, "untyped_storage", untyped_storage)
-    yield tape.Patch(tape.Placeholder, "data_ptr", data_ptr)
-    yield tape.Patch(torch, "save", functools.partial(_torch_save, torch.save))
+    yield Patch(tape.Placeholder, "untyped_storage", untyped_storage)
+    yield Patch(tape.Placeholder, "data_ptr", data_ptr)
+    yield Patch(torch, "save", functools.partial(_torch_save, torch.save))
 
 
-_patches = tape.SharedPatches(_make_patches)
+_patches = SharedPatches(_make_patches)

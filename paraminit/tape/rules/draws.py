@@ -6,12 +6,12 @@ import torch
 
 from paraminit import rng
 from paraminit._compat.frames import user_site
-from paraminit.tape.nodes import CPU, Drawn, Ref
-from paraminit.tape.operation import Operation, assign, check_writable
-from paraminit.tape.placeholder import Placeholder
+from paraminit.tape.graph import CPU, Drawn, Ref
 from paraminit.tape.rules.memory import allocate
+from paraminit.tape.rules.operation import Operation, assign, check_writable
 from paraminit.tape.rules.registry import RULES, overload, rule
 from paraminit.tape.rules.whole import record_whole
+from paraminit.tape.tensor.placeholder import Placeholder
 
 _FILLS = {
     "normal": ("normal_", ("mean", "std")),

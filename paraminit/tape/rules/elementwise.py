@@ -13,10 +13,10 @@ import torch
 
 from paraminit._compat import torch_ops
 from paraminit._compat.frames import user_site
-from paraminit.tape.cell import CPU
-from paraminit.tape.geometry import View
-from paraminit.tape.nodes import Invocation
-from paraminit.tape.operation import (
+from paraminit.base.views import View
+from paraminit.tape.graph import Invocation
+from paraminit.tape.rules.infer_outputs import only_output
+from paraminit.tape.rules.operation import (
     CannotDefer,
     Operation,
     assign,
@@ -25,8 +25,8 @@ from paraminit.tape.operation import (
     value_of,
     view_of,
 )
-from paraminit.tape.rehearsal import only_output
 from paraminit.tape.rules.registry import overload, rule
+from paraminit.tape.tensor.cell import CPU
 
 _WITH_IN_PLACE = """
     add.Tensor sub.Tensor mul.Tensor div.Tensor add.Scalar sub.Scalar mul.Scalar div.Scalar

@@ -6,9 +6,10 @@ import torch
 
 from paraminit._compat import torch_ops
 from paraminit._compat.frames import user_site
-from paraminit.tape.geometry import View
-from paraminit.tape.nodes import Ref
-from paraminit.tape.operation import (
+from paraminit.base.views import View
+from paraminit.tape.graph import Ref
+from paraminit.tape.rules.infer_outputs import only_output
+from paraminit.tape.rules.operation import (
     CannotDefer,
     Operation,
     assign,
@@ -19,9 +20,8 @@ from paraminit.tape.operation import (
     value_of,
     view_of,
 )
-from paraminit.tape.placeholder import Placeholder
-from paraminit.tape.rehearsal import only_output
 from paraminit.tape.rules.registry import rule
+from paraminit.tape.tensor.placeholder import Placeholder
 
 _KEEPS_CONTIGUOUS = (None, torch.preserve_format, torch.contiguous_format)
 

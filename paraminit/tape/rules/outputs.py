@@ -3,8 +3,8 @@
 from typing import Any
 
 from paraminit._compat import torch_ops
-from paraminit.tape.operation import Operation, assign, check_writable, value_of
 from paraminit.tape.rules import elementwise, memory  # noqa: F401 (their rules come first)
+from paraminit.tape.rules.operation import Operation, assign, check_writable, value_of
 from paraminit.tape.rules.registry import DEVICE_NEUTRAL, RULES, overload
 
 

@@ -7,17 +7,18 @@ from typing import Any
 import torch
 
 from paraminit._compat import bnb, torch_ops
-from paraminit.tape.cell import Tape
+from paraminit.base.source import Source
+from paraminit.base.views import View
 from paraminit.tape.four_bit import Codes, Scales
-from paraminit.tape.geometry import View
+from paraminit.tape.graph import External, Ref
 from paraminit.tape.history import Recording
-from paraminit.tape.nodes import External, Ref, Source
-from paraminit.tape.operation import CannotDefer, Operation, assign
-from paraminit.tape.placeholder import Placeholder, is_pending, make_placeholder
-from paraminit.tape.rehearsal import Outline, Returned
-from paraminit.tape.replay import is_filling
+from paraminit.tape.replay.run import is_filling
+from paraminit.tape.rules.infer_outputs import Outline, Returned
+from paraminit.tape.rules.operation import CannotDefer, Operation, assign
 from paraminit.tape.rules.registry import custom_rule
 from paraminit.tape.rules.whole import can_replay_on, hardware_of, record_whole
+from paraminit.tape.tensor.cell import Tape
+from paraminit.tape.tensor.placeholder import Placeholder, is_pending, make_placeholder
 
 
 @custom_rule(bnb.QUANTIZE_4BIT)

@@ -9,14 +9,14 @@ from typing import Any
 import torch
 
 from paraminit._compat import torch_ops
-from paraminit.tape.execution import Program
-from paraminit.tape.geometry import Piece, View, coalesce
-from paraminit.tape.nodes import Drawn, Ref, Result, Write
-from paraminit.tape.operation import CannotDefer, Operation, assign, constant
-from paraminit.tape.placeholder import is_pending, ref_of
-from paraminit.tape.planning import Planner, Segment
-from paraminit.tape.replay import STAGED_CHUNK, replay
+from paraminit.base.views import Piece, View, coalesce
+from paraminit.tape.graph import Drawn, Ref, Result, Write
+from paraminit.tape.replay.execution import Program
+from paraminit.tape.replay.planning import Planner, Segment
+from paraminit.tape.replay.run import STAGED_CHUNK, replay
+from paraminit.tape.rules.operation import CannotDefer, Operation, assign, constant
 from paraminit.tape.rules.registry import rule
+from paraminit.tape.tensor.placeholder import is_pending, ref_of
 
 aten = torch.ops.aten
 Range = tuple[float, float]

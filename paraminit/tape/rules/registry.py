@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from paraminit.tape.operation import Operation
+from paraminit.tape.rules.operation import Operation
 
 Rule = Callable[[Operation], Any]
 R = TypeVar("R", bound=Rule)

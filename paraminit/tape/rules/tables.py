@@ -7,11 +7,11 @@ import torch
 
 from paraminit._compat import torch_ops
 from paraminit._compat.frames import user_site
-from paraminit.tape.geometry import View
-from paraminit.tape.nodes import Invocation, TensorIndex
-from paraminit.tape.operation import Operation, assign, value_of, view_of
-from paraminit.tape.placeholder import is_pending
+from paraminit.base.views import View
+from paraminit.tape.graph import Invocation, TensorIndex
+from paraminit.tape.rules.operation import Operation, assign, value_of, view_of
 from paraminit.tape.rules.registry import rule
+from paraminit.tape.tensor.placeholder import is_pending
 
 MAX_ENTRIES = 256
 

@@ -5,10 +5,10 @@ from typing import Any
 import torch
 
 from paraminit._compat import torch_ops, torch_tensor
-from paraminit.tape.cell import Cell
-from paraminit.tape.geometry import View, cached
-from paraminit.tape.operation import CannotDefer, Operation
-from paraminit.tape.placeholder import Placeholder, make_placeholder
+from paraminit.base.views import View, cached
+from paraminit.tape.rules.operation import CannotDefer, Operation
+from paraminit.tape.tensor.cell import Cell
+from paraminit.tape.tensor.placeholder import Placeholder, make_placeholder
 
 aten = torch.ops.aten
 _UNCHANGED = {aten.detach.default, aten.alias.default, aten.lift_fresh.default}

@@ -10,9 +10,11 @@ import torch
 from paraminit import rng
 from paraminit._compat import torch_device, torch_ops
 from paraminit._compat.frames import user_site
-from paraminit.tape.geometry import View
-from paraminit.tape.nodes import CPU, Argument, Call, Invocation, Ref, Result, TensorIndex
-from paraminit.tape.operation import (
+from paraminit.base.views import View
+from paraminit.tape.graph import CPU, Argument, Call, Invocation, Ref, Result, TensorIndex
+from paraminit.tape.replay.run import evaluate
+from paraminit.tape.rules.infer_outputs import Outline, Returned, rehearse
+from paraminit.tape.rules.operation import (
     CannotDefer,
     Operation,
     assign,
@@ -21,9 +23,7 @@ from paraminit.tape.operation import (
     value_of,
     view_of,
 )
-from paraminit.tape.placeholder import Placeholder, is_pending
-from paraminit.tape.rehearsal import Outline, Returned, rehearse
-from paraminit.tape.replay import evaluate
+from paraminit.tape.tensor.placeholder import Placeholder, is_pending
 
 
 @dataclasses.dataclass(frozen=True, slots=True)

@@ -9,10 +9,11 @@ import itertools
 from collections.abc import Iterator
 
 from paraminit import tape
+from paraminit.base.patches import SharedPatches
 from paraminit.weights.deferral import recovery, safetensors, torch_load
 from paraminit.weights.deferral.block import reading_into
 
-_readers = tape.SharedPatches(
+_readers = SharedPatches(
     lambda: itertools.chain(safetensors.patches(), torch_load.patches(), recovery.patches())
 )
 

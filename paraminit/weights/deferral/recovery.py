@@ -8,14 +8,14 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from paraminit import tape
-from paraminit._compat.config_readers import CONFIG_READERS
+from paraminit._compat.targets import CONFIG_READERS
+from paraminit.base.patches import Patch
 from paraminit.disk.recovery import recover_before_load
 
 
-def patches() -> Iterator[tape.Patch]:
+def patches() -> Iterator[Patch]:
     if library := sys.modules.get("safetensors.torch"):
-        yield tape.Patch(library, "safe_open", _recovering_file(library.safe_open))
+        yield Patch(library, "safe_open", _recovering_file(library.safe_open))
     for target in CONFIG_READERS:
         *path, name = target.name.split(".")
         owner: Any = sys.modules.get(target.module)
@@ -23,7 +23,7 @@ def patches() -> Iterator[tape.Patch]:
         if (found := vars(owner).get(name) if owner else None) is not None:
             is_method = isinstance(found, classmethod)
             patched = _recovering(found.__func__ if is_method else found, target.parameters[0])
-            yield tape.Patch(owner, name, classmethod(patched) if is_method else patched)
+            yield Patch(owner, name, classmethod(patched) if is_method else patched)
 
 
 def recover_folder(name: object, options: Mapping[str, Any]) -> None:

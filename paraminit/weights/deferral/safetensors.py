@@ -15,8 +15,10 @@ import torch
 
 from paraminit import tape
 from paraminit._compat import hf, torch_ops
+from paraminit.base.patches import Patch
+from paraminit.base.source import Source
+from paraminit.base.views import View
 from paraminit.errors import WeightsError
-from paraminit.tape.geometry import View
 from paraminit.weights.deferral import shards
 from paraminit.weights.deferral.block import ReadWhole, current_block, deferred
 from paraminit.weights.files import File
@@ -27,7 +29,7 @@ _FROM_BYTES = "its file was read into memory, as disable_mmap=True and safetenso
 _Tensors = dict[str, torch.Tensor]
 
 
-def patches() -> Iterator[tape.Patch]:
+def patches() -> Iterator[Patch]:
     try:
         import safetensors.torch
     except ImportError:
@@ -64,7 +66,7 @@ class _Slice:
         return self._opened.placeholder(self._name)[index].to(self._opened.device)
 
 
-def _handle_patches(safe_open: type) -> Iterator[tape.Patch]:
+def _handle_patches(safe_open: type) -> Iterator[Patch]:
     stock = dict(vars(safe_open))
     # By id, since a handle takes neither attributes nor weak references. An id that is used again
     # passes through `__init__` first.
@@ -96,20 +98,20 @@ def _handle_patches(safe_open: type) -> Iterator[tape.Patch]:
             return stock["get_tensors"](self)
         return {name: get_tensor(self, name) for name in self.offset_keys()}
 
-    yield tape.Patch(safe_open, "__init__", __init__)
+    yield Patch(safe_open, "__init__", __init__)
     for method in (get_slice, get_tensor, get_tensors):
         if method.__name__ in stock:
-            yield tape.Patch(safe_open, method.__name__, method)
+            yield Patch(safe_open, method.__name__, method)
 
 
-def _sources(filename: Any) -> dict[str, tape.Source]:
+def _sources(filename: Any) -> dict[str, Source]:
     try:
         return open_safetensors(File(Path(os.fsdecode(filename)).absolute())).tensors
     except WeightsError:
         return {}  # it has a dtype that cannot be read by region, so the library reads it
 
 
-def _function_patches(library: Any) -> Iterator[tape.Patch]:
+def _function_patches(library: Any) -> Iterator[Patch]:
     stock = dict(vars(library))
 
     def from_bytes(*args: Any) -> _Tensors:
@@ -124,8 +126,8 @@ def _function_patches(library: Any) -> Iterator[tape.Patch]:
     def find_ties(state: _Tensors, **options: Any) -> Any:
         return stock[hf.FIND_TIES](_with_addresses(state) if current_block() else state, **options)
 
-    yield tape.Patch(library, hf.TENSORS_FROM_BYTES, from_bytes)
-    yield tape.Patch(library, hf.FIND_TIES, find_ties)
+    yield Patch(library, hf.TENSORS_FROM_BYTES, from_bytes)
+    yield Patch(library, hf.FIND_TIES, find_ties)
 
 
 def _with_addresses(state: _Tensors) -> _Tensors:

@@ -19,7 +19,8 @@ from torch import nn
 
 from paraminit import tape
 from paraminit._compat import torch_ops, torch_tensor
-from paraminit.tape.geometry import View
+from paraminit.base.patches import Patch
+from paraminit.base.views import View
 from paraminit.weights.checkpoint import is_dense
 from paraminit.weights.deferral.block import ReadWhole, current_block, deferred, reading_into
 from paraminit.weights.files import File
@@ -34,9 +35,9 @@ class _CannotDefer(Exception):
     """The message completes "the file was read whole, because"."""
 
 
-def patches() -> Iterator[tape.Patch]:
+def patches() -> Iterator[Patch]:
     for module in (torch, torch.serialization):
-        yield tape.Patch(module, "load", _deferring(module.load))
+        yield Patch(module, "load", _deferring(module.load))
 
 
 def _deferring(stock: _Load) -> _Load:

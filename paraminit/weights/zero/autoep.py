@@ -11,8 +11,8 @@ from typing import Any
 
 import torch
 
-from paraminit.tape import Source
-from paraminit.weights.boxes import whole
+from paraminit.base.boxes import whole
+from paraminit.base.source import Source
 from paraminit.weights.chunks import Chunked, Piece
 from paraminit.weights.zero.folder import Folder
 

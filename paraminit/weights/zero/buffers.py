@@ -5,9 +5,9 @@ As one model, the save has the first rank's, as `zero_to_fp32.py` does.
 
 import torch.distributed as dist
 
-from paraminit.tape import Source
+from paraminit.base.source import Source
 from paraminit.weights.compared import have_equal_values
-from paraminit.weights.inert import Stored
+from paraminit.weights.safe_unpickle import Stored
 from paraminit.weights.zero.folder import Folder, Kind
 from paraminit.weights.zero.shards import ShardKey
 

@@ -12,11 +12,11 @@ from typing import Any
 
 import torch
 
-from paraminit.tape import Source
-from paraminit.tape.geometry import View
-from paraminit.weights.boxes import whole
+from paraminit.base.boxes import whole
+from paraminit.base.source import Source
+from paraminit.base.views import View
 from paraminit.weights.chunks import Chunked, Piece
-from paraminit.weights.inert import Stored
+from paraminit.weights.safe_unpickle import Stored
 from paraminit.weights.zero.folder import Folder, Kind
 from paraminit.weights.zero.shards import ShardKey
 

@@ -13,7 +13,7 @@ from paraminit.errors import WeightsError
 from paraminit.weights.checkpoint import refuse
 from paraminit.weights.files import File
 from paraminit.weights.folders import inside
-from paraminit.weights.inert import load_inert
+from paraminit.weights.safe_unpickle import load_inert
 
 LATEST = "latest"
 _MAX_TAG = 255

@@ -14,8 +14,8 @@ from typing import Any
 import torch
 
 from paraminit._compat import torch_ops, zero_layouts
-from paraminit.tape import Source
-from paraminit.tape.geometry import View
+from paraminit.base.source import Source
+from paraminit.base.views import View
 from paraminit.weights import affine
 from paraminit.weights.affine import Regions
 from paraminit.weights.checkpoint import refuse

@@ -12,8 +12,8 @@ from collections.abc import Iterable, Mapping
 
 import torch
 
-from paraminit.tape import Source
-from paraminit.weights.inert import Stored
+from paraminit.base.source import Source
+from paraminit.weights.safe_unpickle import Stored
 from paraminit.weights.zero.folder import Folder, Kind
 from paraminit.weights.zero.shards import ShardKey, is_rounded_copy
 

@@ -15,12 +15,11 @@ from typing import Any, NamedTuple
 
 import torch
 
+from paraminit.base.boxes import Region, boxes_of_range, overlap, relative
+from paraminit.base.views import View
 from paraminit.errors import WeightsError
-from paraminit.tape import Region
-from paraminit.tape.geometry import View
-from paraminit.weights.boxes import boxes_of_range, overlap, relative
 from paraminit.weights.checkpoint import refuse
-from paraminit.weights.inert import Stored
+from paraminit.weights.safe_unpickle import Stored
 from paraminit.weights.zero.experts import Experts
 from paraminit.weights.zero.folder import Folder, Kind, expecting_zero
 from paraminit.weights.zero.layers import param_shapes

@@ -4,12 +4,12 @@ import functools
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from paraminit.tape import Source
-from paraminit.tape.geometry import View
+from paraminit.base.boxes import whole
+from paraminit.base.source import Source
+from paraminit.base.views import View
 from paraminit.weights import nesting
-from paraminit.weights.boxes import whole
 from paraminit.weights.checkpoint import Checkpoint
-from paraminit.weights.inert import Stored
+from paraminit.weights.safe_unpickle import Stored
 from paraminit.weights.torch_files import from_inert
 from paraminit.weights.zero import stage_0
 from paraminit.weights.zero.buffers import buffers_of, differing_buffers

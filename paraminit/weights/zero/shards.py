@@ -7,10 +7,10 @@ from typing import NamedTuple
 import torch
 
 from paraminit._compat import torch_ops
-from paraminit.tape import Region, Source
-from paraminit.tape.geometry import View
+from paraminit.base.boxes import Region, box_at, boxes_of_range
+from paraminit.base.source import Source
+from paraminit.base.views import View
 from paraminit.weights.affine import Regions
-from paraminit.weights.boxes import box_at, boxes_of_range
 from paraminit.weights.checkpoint import refuse
 from paraminit.weights.chunks import Chunked, Piece
 from paraminit.weights.codes import read_box

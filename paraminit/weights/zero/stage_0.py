@@ -10,8 +10,8 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
-from paraminit.tape import Source
-from paraminit.tape.geometry import View
+from paraminit.base.source import Source
+from paraminit.base.views import View
 from paraminit.weights.identity import read_sample
 from paraminit.weights.zero.folder import Folder, Kind
 from paraminit.weights.zero.shards import Window

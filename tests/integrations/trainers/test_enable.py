@@ -19,7 +19,7 @@ from paraminit._compat.targets import Target
 from paraminit.integrations.trainers import handover
 from paraminit.integrations.trainers.wrappers import IMPORTED_BY_NAME, TABLE
 from paraminit.ranks.peers import Peers
-from paraminit.tape import cell, early
+from paraminit.tape.tensor import cell, early_fills
 from tests.integrations.trainers.common import TOKENS, be_script
 from tests.oracle import assert_same
 from tests.ranks import run_ranks
@@ -135,7 +135,7 @@ def test_a_first_use_may_come_from_several_threads(llama, caplog):
 
 
 def test_a_model_that_is_never_sharded_is_no_cause_for_a_warning(llama, monkeypatch, caplog):
-    monkeypatch.setattr(early, "LARGE", 1000)
+    monkeypatch.setattr(early_fills, "LARGE", 1000)
     monkeypatch.setenv("WORLD_SIZE", "2")
     paraminit.enable()
     with warnings.catch_warnings():
@@ -227,7 +227,7 @@ def test_a_model_that_cannot_be_lazy_is_built_as_usual(llama, monkeypatch, caplo
 
 
 def test_forcing_a_large_model_whole_warns_once_with_the_line(llama, monkeypatch):
-    for module in (early, cell):
+    for module in (early_fills, cell):
         monkeypatch.setattr(module, "LARGE", 50_000)
     monkeypatch.setenv("WORLD_SIZE", "2")
     paraminit.enable()

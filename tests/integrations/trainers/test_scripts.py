@@ -21,7 +21,7 @@ from transformers import (
 
 import paraminit
 from paraminit.integrations.trainers.wrappers import State
-from paraminit.tape import early
+from paraminit.tape.tensor import early_fills
 from tests.gpu import own_gpu, run_on_gpus
 from tests.integrations.trainers.common import (
     TOKENS,
@@ -66,7 +66,7 @@ def with_lora(folder, dtype):
 
 
 def tried_on_rank_0(folder, dtype):
-    early.LARGE = 1000
+    early_fills.LARGE = 1000
     model = causal_lm(folder, dtype)
     if rank() == 0:
         model.generate(TOKENS[:1], max_new_tokens=2, do_sample=False)

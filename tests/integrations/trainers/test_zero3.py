@@ -17,7 +17,7 @@ from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
 import paraminit
 from paraminit._compat import zero
-from paraminit.integrations.trainers import zero3_running
+from paraminit.integrations.trainers.zero3 import early_forward
 from tests.gpu import own_gpu, run_on_gpus
 from tests.integrations.trainers.common import TOKENS, Watch, be_script, rank
 from tests.integrations.trainers.scripts import causal_lm, deepspeed
@@ -468,7 +468,7 @@ def test_a_model_with_partitions_runs_before_the_engine_has_it(cases, llama):
 
 
 def run_alone_after_a_change(watch, folder):
-    zero3_running.PATIENCE = datetime.timedelta(seconds=0.1)
+    early_forward.PATIENCE = datetime.timedelta(seconds=0.1)
     alive = HfDeepSpeedConfig(CONFIG)
     model = gathered(causal_lm(folder, torch.bfloat16), [])
     if rank() == 0:

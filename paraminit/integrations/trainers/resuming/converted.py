@@ -8,10 +8,10 @@ from pathlib import Path
 
 from torch import nn
 
-from paraminit.build.load import load
+from paraminit.context.load import load
 from paraminit.errors import WeightsError
-from paraminit.fill.loading.conversions import Conversions, is_pretrained
 from paraminit.integrations.trainers import handover
+from paraminit.loading.conversions import Conversions, is_pretrained
 from paraminit.modules.matcher import plain_name, unwrap
 from paraminit.ranks import launcher
 from paraminit.weights import folders

@@ -10,7 +10,7 @@ from paraminit._compat.frames import script_depth
 from paraminit.errors import WeightsError
 from paraminit.ranks import launcher
 from paraminit.weights.files import File
-from paraminit.weights.inert import load_inert
+from paraminit.weights.safe_unpickle import load_inert
 
 SCHEDULER = "scheduler.pt"
 

@@ -1,0 +1,1 @@
+"""General tools that the other folders share. They know nothing of models or ranks."""

@@ -1,0 +1,179 @@
+"""See each module's construction begin and end."""
+
+import contextlib
+import functools
+import threading
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from torch import nn
+
+from paraminit._compat import frames
+from paraminit.base.patches import Patch, SharedPatches
+from paraminit.managed.notes import note_built
+
+_this_thread = threading.local()
+
+
+class Watch:
+    """The constructions that one thread runs inside a block."""
+
+    def __init__(self, on_built: Callable[[nn.Module], None]) -> None:
+        self._on_built = on_built
+        self._seen: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
+        self.under_way: set[int] = set()
+        # Constructors that began before we could wrap them, such as a new dataclass's.
+        self._unwrapped: list[tuple[nn.Module, frames.Frame]] = []
+
+    @property
+    def modules(self) -> list[nn.Module]:
+        """Those that are still alive."""
+        return list(self._seen.values())
+
+    def note(self, module: nn.Module) -> None:
+        self._seen[id(module)] = module
+
+    def finish(self, module: nn.Module) -> None:
+        self.under_way.discard(id(module))
+        self._unwrapped = [entry for entry in self._unwrapped if entry[0] is not module]
+        if id(module) not in self._seen:
+            self.note(module)
+            self._on_built(module)
+            # What a checkpoint may be of: a model, one that it holds, or a library's at any depth.
+            if len(self.under_way) < 2 or hasattr(type(module), "from_pretrained"):
+                note_built(module)
+
+    def finish_after(self, module: nn.Module, frame: frames.Frame) -> None:
+        self.under_way.add(id(module))
+        self._unwrapped.append((module, frame))
+
+    def catch_up(self, everything: bool = False) -> None:
+        """Finish the unwrapped constructors that have returned by now."""
+        while self._unwrapped and (everything or not frames.is_running(self._unwrapped[-1][1])):
+            self.finish(self._unwrapped[-1][0])
+
+
+class InitMeta(type):
+    """The metaclass that tells the active `InitContext` when a module's constructor has returned.
+
+    Python cannot give an existing class a new metaclass, so for the length of a block the
+    `__init__` of every other module class is routed to `InitMeta._construct`.
+    """
+
+    def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+        module = super().__call__(*args, **kwargs)
+        if (watch := _current()) and isinstance(module, nn.Module):
+            watch.finish(module)
+        return module
+
+    @staticmethod
+    def _construct(
+        module: nn.Module, init: Callable[..., None], args: Any, kwargs: dict[str, Any]
+    ) -> None:
+        """Run one of the `__init__`s of `module`. The outermost one finishes it."""
+        watch = _current()
+        if watch is None or id(module) in watch.under_way:
+            return init(module, *args, **kwargs)
+        watch.catch_up()
+        if not _is_wrapper(type(module).__init__) and (frame := frames.constructor_of(module)):
+            _constructors.extend(_wrap_constructor(type(module)))
+            watch.finish_after(module, frame)
+            return init(module, *args, **kwargs)
+        watch.under_way.add(id(module))
+        try:
+            init(module, *args, **kwargs)
+        finally:
+            watch.under_way.discard(id(module))
+        watch.catch_up()
+        watch.finish(module)
+
+
+@contextlib.contextmanager
+def watching(on_built: Callable[[nn.Module], None]) -> Iterator[Watch]:
+    _this_thread.watch = watch = Watch(on_built)
+    try:
+        with _constructors:
+            yield watch
+            watch.catch_up(everything=True)
+    finally:
+        _this_thread.watch = None
+
+
+def _current() -> Watch | None:
+    return getattr(_this_thread, "watch", None)
+
+
+def _is_wrapper(function: Any) -> bool:
+    return getattr(function, "__code__", None) is _WRAPPER_CODE
+
+
+def _wrapper(init: Callable[..., None]) -> Callable[..., None]:
+    def __init__(self: nn.Module, /, *args: Any, **kwargs: Any) -> None:
+        InitMeta._construct(self, init, args, kwargs)
+
+    return __init__
+
+
+_WRAPPER_CODE = _wrapper(print).__code__
+
+
+def _wrap_constructor(cls: type[nn.Module]) -> Iterator[Patch]:
+    owner = next(base for base in cls.__mro__ if "__init__" in vars(base))
+    shown = init = vars(owner)["__init__"]
+    if _is_wrapper(init) or (owner is not cls and issubclass(owner, nn.Module)):
+        return
+    if owner is not cls:  # a mixin that is no module, and may serve other classes too
+
+        def init(self: nn.Module, /, *args: Any, **kwargs: Any) -> None:
+            super(cls, self).__init__(*args, **kwargs)
+
+    elif not isinstance(init, type(_wrapper)):  # a descriptor, such as partialmethod
+
+        def init(self: nn.Module, /, *args: Any, **kwargs: Any) -> None:
+            shown.__get__(self, type(self))(*args, **kwargs)
+
+    yield Patch(cls, "__init__", functools.update_wrapper(_wrapper(init), shown))
+
+
+def _wrap_loader(cls: type[nn.Module]) -> Iterator[Patch]:
+    """`from_pretrained` constructs a model without values, so it is built only when that ends."""
+    if not isinstance(found := vars(cls).get("from_pretrained"), classmethod):
+        return
+
+    @functools.wraps(found.__func__)
+    def from_pretrained(*args: Any, **kwargs: Any) -> Any:
+        result = found.__func__(*args, **kwargs)
+        model = result[0] if isinstance(result, tuple) else result
+        if _current() and isinstance(model, nn.Module):
+            note_built(model)
+        return result
+
+    yield Patch(cls, "from_pretrained", classmethod(from_pretrained))
+
+
+def _patches() -> Iterator[Patch]:
+    def __init_subclass__(cls: type[nn.Module], **kwargs: Any) -> None:
+        super(nn.Module, cls).__init_subclass__(**kwargs)
+        if "__init__" in vars(cls):  # else @dataclass may be about to add one
+            _constructors.extend(_wrap_constructor(cls))
+        _constructors.extend(_wrap_loader(cls))
+
+    def __setstate__(self: nn.Module, state: dict[str, Any]) -> None:
+        set_state(self, state)
+        if watch := _current():
+            watch.note(self)  # a copy: it has no constructor, but is part of the build
+
+    set_state = nn.Module.__setstate__
+    yield Patch(nn.Module, "__init_subclass__", classmethod(__init_subclass__))
+    yield Patch(nn.Module, "__setstate__", __setstate__)
+    classes, seen = [nn.Module], set()
+    for cls in classes:
+        yield from _wrap_constructor(cls)
+        yield from _wrap_loader(cls)
+        new = [sub for sub in type.__subclasses__(cls) if sub not in seen]
+        seen.update(new)
+        classes += new
+
+
+_constructors = SharedPatches(_patches)

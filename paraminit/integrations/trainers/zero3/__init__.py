@@ -1,0 +1,1 @@
+"""Under `enable()`, make a lazy model behave like one that `zero.Init` has partitioned."""

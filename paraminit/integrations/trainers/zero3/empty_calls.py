@@ -1,0 +1,191 @@
+"""Find out whether a script would have run on the empty parameters of `zero.Init`.
+
+There, `weight.data.normal_()` succeeds, draws no random numbers and changes nothing, whereas
+`weight.data.copy_(matrix)` raises. The first script must train as it does plainly, so its write is
+dropped when the partition is made. The second has no plain result, and gets all its writes.
+
+To tell them apart, each torch call on such a parameter, or on a tensor computed from it, is first
+tried on tensors of the shapes that `zero.Init` would have given. A script that asks for such a
+shape gets it, and so branches as it does plainly, until it is known to need whole tensors.
+
+A script may export whole values, where plainly it gets empty ones. If whole values then come back
+into a parameter, the script may be of either kind. That raises, unless the write changes nothing.
+"""
+
+import re
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from paraminit import tape
+from paraminit._compat import frames, torch_device, torch_ops
+from paraminit.integrations.trainers.zero3 import queries
+from paraminit.integrations.trainers.zero3.script_state import (
+    Empty,
+    Trial,
+    is_unwatched,
+    seems_empty,
+    unwatched,
+    watched,
+)
+from paraminit.ranks import devices
+from paraminit.tape.lifecycle import is_held
+from paraminit.tape.tensor.placeholder import WATCHERS, is_query, read, tensors_in
+
+_VIEW_PROPERTIES = ("data", "T", "mT", "real")
+_FAILS = object()
+_FACTORIES = ("new_empty", "new_zeros", "new_ones", "new_full", "new_tensor")
+
+
+def watch(parameter: torch.Tensor, trial: Trial, name: str) -> None:
+    watched[parameter] = Empty((0,), trial, name)
+    if not WATCHERS:  # no earlier, since it slows down every placeholder
+        WATCHERS.append(_try_on_empty_tensors)
+        queries.install()
+
+
+def unwatch(parameter: torch.Tensor) -> None:
+    watched.pop(parameter, None)
+
+
+def _try_on_empty_tensors(func: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Returns NotImplemented for a call that is of no interest."""
+    if func is torch.numel and args and seems_empty(args[0], frames.calling_module(2)):
+        return torch.Size(watched[args[0]].shape).numel()
+    if not watched or is_unwatched() or _only_asks(func):
+        return NotImplemented
+    tensors = tensors_in((*args, *kwargs.values()))
+    trials = [watched[each].trial for each in tensors if each in watched]
+    if not (trials := [trial for trial in trials if not trial.needs_whole]):
+        return NotImplemented
+
+    if frames.is_initializing_a_matrix():  # its check of the shape is no torch call
+        for trial in trials:
+            trial.fail()
+        return NotImplemented
+
+    if getattr(func, "__name__", "") in _FACTORIES and len(tensors) == 1:
+        # They use only its dtype and device. A real result draws from that device's generator.
+        like = torch.empty(0, dtype=args[0].dtype, device=args[0].device)
+        return func(like, *args[1:], **kwargs)
+
+    def call() -> Any:
+        return tape.Placeholder.__torch_function__(func, types, args, kwargs)
+
+    with unwatched():
+        return _compare(func, args, kwargs, call, trials)
+
+
+def _only_asks(func: Any) -> bool:
+    if getattr(func, "__name__", "") == "__get__":
+        return getattr(func.__self__, "__name__", "") not in _VIEW_PROPERTIES
+    is_collective = (getattr(func, "__module__", None) or "").startswith("torch.distributed")
+    return is_collective or is_query(func)  # a second collective would not be met by all ranks
+
+
+def _compare(
+    func: Any, args: Any, kwargs: dict[str, Any], call: Callable[[], Any], trials: list[Trial]
+) -> Any:
+    tensors = tensors_in((*args, *kwargs.values()))
+    generators = _generators(tensors, kwargs)
+    with torch_ops.plain_torch():
+        stand_ins = {id(tensor): _stand_in(tensor) for tensor in tensors}
+    if (plain := _try(stand_ins, func, args, kwargs)) is _FAILS:
+        if any(trial.has_exported for trial in trials) and _works_if_all_are_empty(
+            func, args, kwargs
+        ):
+            return _with_values_that_may_be_exported(func, tensors, call)
+        result = call()  # if it raises on whole tensors too, a script may be catching that
+        for trial in trials:
+            trial.fail()
+        return result
+    # The script may have passed an empty tensor or its shape, which no whole tensor fits.
+    may_not_fit = trials[0].has_shown_empty or not all(tensor.numel() for tensor in tensors)
+    if may_not_fit and not _fits_whole_shapes(func, args, kwargs):
+        if given := [each for each in tensors if stand_ins[id(each)] is plain]:
+            return given[0]
+        device = kwargs.get("device") or tensors[0].device
+        return torch_ops.tree_map_only(torch.Tensor, lambda each: each.to(device), plain)
+    with trials[0].drawing_aside(generators):
+        result = call()
+    name = next(watched[each].name for each in tensors if each in watched)
+    for ours, theirs in zip(tensors_in([result]), tensors_in([plain]), strict=False):
+        if ours.shape != theirs.shape:
+            watched[ours] = Empty(tuple(theirs.shape), trials[0], name)
+    return result
+
+
+def _try(others: dict[int, torch.Tensor], func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    try:
+        with torch_ops.plain_torch():
+            return _call_on(others, func, args, kwargs)
+    except (RuntimeError, IndexError, ValueError):
+        return _FAILS
+
+
+def _works_if_all_are_empty(func: Any, args: Any, kwargs: dict[str, Any]) -> bool:
+    with torch_ops.plain_torch():
+        tensors = tensors_in((*args, *kwargs.values()))
+        empty = {
+            id(t): torch.empty((0,) * bool(t.dim()), dtype=t.dtype, device="cpu") for t in tensors
+        }
+    return _try(empty, func, args, kwargs) is not _FAILS
+
+
+def _with_values_that_may_be_exported(
+    func: Any, tensors: list[Any], call: Callable[[], Any]
+) -> Any:
+    """Such a call does not show that the script would have failed under `zero.Init`."""
+    name, target = getattr(func, "__name__", ""), tensors[0]
+    is_write = name == "__setitem__" or name.startswith("__i") or re.fullmatch(r"[a-z]\w*_", name)
+    if not (is_write and is_held(target)):
+        return call()
+    if name == "copy_" and torch.equal(read(target), tensors[1].to("cpu", target.dtype)):
+        return target
+    raise RuntimeError(
+        f"{frames.user_site()} writes to a ZeRO-3 parameter of shape {tuple(target.shape)} outside "
+        "GatheredParameters, after the script has saved or exported the model's values. Without "
+        "paraminit such a write either fails or is lost. Remove it, or make it under "
+        "deepspeed.zero.GatheredParameters(parameter, modifier_rank=0)."
+    )
+
+
+def _fits_whole_shapes(func: Any, args: Any, kwargs: dict[str, Any]) -> bool:
+    """Tried on the meta device, since a call that fails on a placeholder fills it first."""
+    with torch_ops.plain_torch(), torch.no_grad():
+        tensors = tensors_in((*args, *kwargs.values()))
+        twins = {id(t): torch.empty(t.shape, dtype=t.dtype, device="meta") for t in tensors}
+        try:
+            _call_on(twins, func, args, kwargs)
+        except (RuntimeError, IndexError, ValueError, TypeError) as error:
+            return isinstance(error, NotImplementedError) or "meta" in str(error).lower()
+    return True
+
+
+def _call_on(others: dict[int, torch.Tensor], func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    options = {name: _replaced(value, others) for name, value in kwargs.items()}
+    return func(*_replaced(args, others), **options)
+
+
+def _stand_in(tensor: torch.Tensor) -> torch.Tensor:
+    """It has the shape that `tensor` has plainly, and at most one element's memory."""
+    shape = watched[tensor].shape if tensor in watched else tensor.shape
+    value = torch.ones((), dtype=tensor.dtype, device="cpu").expand(shape)
+    value = value.clone() if value.numel() <= 1 else value.detach()
+    if not tensor.requires_grad:
+        return value
+    return value.requires_grad_() if tensor.is_leaf else value.requires_grad_().clone()
+
+
+def _replaced(value: Any, stand_ins: dict[int, torch.Tensor]) -> Any:
+    if type(value) in (list, tuple):
+        return type(value)(_replaced(each, stand_ins) for each in value)
+    return stand_ins.get(id(value), value)
+
+
+def _generators(tensors: list[torch.Tensor], kwargs: dict[str, Any]) -> list[torch.Generator]:
+    found = [torch.default_generator, *filter(None, [kwargs.get("generator")])]
+    if (kind := devices.accelerator()) and not all(tensor.is_cpu for tensor in tensors):
+        found += torch_device.generators(kind)
+    return found

@@ -1,0 +1,365 @@
+"""Make a lazy model pass for one that `zero.Init` has partitioned.
+
+A ZeRO-3 script is written for parameters that are empty, and whose values are in partitions. Ours
+stay whole and lazy until the script treats one as partitioned: it gathers it, asks for an attribute
+such as `ds_tensor`, or starts the engine. Then that parameter gets a real partition, and DeepSpeed
+does the rest. So code that needs a whole tensor, and fails under `zero.Init`, works too.
+
+Neither a cast of an empty parameter nor a write to it changes its partition. So each parameter's
+value is noted when the model is loaded, and the partition is made from that. Only a script that
+would have failed under `zero.Init` (zero3_empty.py) gets the partitions of what it has written.
+"""
+
+import contextlib
+import dataclasses
+import functools
+import itertools
+import weakref
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.utils.weak import WeakIdKeyDictionary
+
+from paraminit import tape
+from paraminit._compat import frames, targets, zero
+from paraminit._compat.zero_partitions import Partitions, gathered_by
+from paraminit.base.boxes import whole
+from paraminit.engines.deepspeed.config import ZeroConfig
+from paraminit.engines.deepspeed.filling import join_job, new_partitions
+from paraminit.engines.interface import Filler
+from paraminit.errors import RankMismatchError
+from paraminit.fill.broadcast import Broadcast
+from paraminit.fill.copies import stored_tensors
+from paraminit.integrations.trainers import handover
+from paraminit.integrations.trainers.wrappers import State, Stock, around, named
+from paraminit.integrations.trainers.zero3 import empty_calls
+from paraminit.integrations.trainers.zero3.script_state import Trial, unwatched
+from paraminit.managed.binding import bind
+from paraminit.managed.laziness import guard, is_guarded, is_lazy, some_of, unguard
+from paraminit.managed.targets import find_targets
+from paraminit.modules.holdings import Kind, holder_of, registered, unregistered, walk
+from paraminit.ranks import devices, peers
+from paraminit.ranks.checksum import Placed, checksum
+from paraminit.tape.lifecycle import fill_early_on_host
+from paraminit.tape.provenance import is_cast_of
+from paraminit.tape.tensor.placeholder import ASSIGNED
+
+_NOT_AS_ZERO_INIT = "Random values are those of a plain build on the CPU, and not zero.Init's."
+_WRITE_IS_KEPT = "Writes outside GatheredParameters took effect, since zero.Init would have failed."
+_WRITE_IS_LOST = (
+    "Writes to parameters such as {} are lost, as under zero.Init. "
+    "Make them under GatheredParameters, with a modifier_rank."
+)
+_NO_SUCH_WRITE = (
+    "Under ZeRO-3 such a write either fails or is lost. Remove it, or make it under "
+    "deepspeed.zero.GatheredParameters(parameter, modifier_rank=0)."
+)
+
+
+@dataclasses.dataclass
+class Note:
+    """A parameter that `zero.Init` would have partitioned, until the engine has it."""
+
+    name: str
+    value: torch.Tensor
+    """What its partition is to hold. Only the dtype counts once that has been changed."""
+    number: int
+    """Its `ds_id`. Ranks gather in this order, whatever the order in which they partitioned."""
+    partitions: Partitions
+    model: weakref.ref[nn.Module]
+    trial: Trial
+    checksum: int | None = None
+    """Of this rank's partition, as it was made from a lazy `value`."""
+    is_settled: bool = False
+    """Whether all ranks have partitions, and those are the only copy of its values."""
+
+    def describes(self, parameter: torch.Tensor) -> bool:
+        """Whether `value` is still what the partition holds, as far as this rank can tell."""
+        return self.checksum is not None and self.checksum == _checksum_of(parameter)
+
+    def settle(self) -> None:
+        self.value = torch.empty(0, dtype=self.value.dtype, device="cpu")
+        self.checksum, self.is_settled = None, True
+
+
+notes = WeakIdKeyDictionary()
+
+
+def adopt(model: nn.Module, config: ZeroConfig) -> None:
+    """For a lazy model that transformers would have built under `zero.Init`. A collective."""
+    join_job()
+    partitions = new_partitions(config, config.dtype(), peers.world(), [])
+    partitions.replace_linear()  # already, since DeepSpeed's rounds a sum with a bias differently
+    _bind_lazy(model, partitions.device)
+    found, trial = find_targets([model]), Trial()
+    for target in (each for each in found if each.kind is Kind.PARAMETER):
+        parameter = target.tensor
+        value = parameter.data
+        if target.is_pending:
+            fill_early_on_host(parameter)
+            value = tape.destined_for(parameter, parameter.device)
+        number = partitions.reserve_id()
+        notes[parameter] = Note(target.name, value, number, partitions, weakref.ref(model), trial)
+        empty_calls.watch(parameter, trial, target.name)
+        zero.set_sizes(parameter)
+    if any(each.is_pending and tape.History(each.tensor).positions for each in found):
+        handover.cost_of(model).notes.append(_NOT_AS_ZERO_INIT)
+    # transformers sends the first rank's values of the buffers that are in the checkpoint.
+    if loaded := [each for each in found if each.kind is Kind.BUFFER and stored_tensors(each)]:
+        broadcast = Broadcast(loaded, handover.world())
+        broadcast.keep_values()
+        broadcast.finish(model)
+
+
+def is_adopted(model: nn.Module) -> bool:
+    """Whether `zero.Init` has partitioned any parameter of `model`, or would have."""
+    return any(each in notes or zero.has_partition(each) for each in model.parameters())
+
+
+def forget(model: nn.Module) -> None:
+    """For a model that an engine has taken."""
+    for parameter in model.parameters():
+        notes.pop(parameter, None)
+        empty_calls.unwatch(parameter)
+    for module in () if is_lazy(model) else model.modules():
+        unguard(module)
+
+
+def keep_off_the_gpu(model: nn.Module) -> None:
+    """For a model that is about to be filled whole, where `zero.Init`'s would stay partitioned."""
+    if any(each in notes for each in model.parameters()):
+        _bind_lazy(model, devices.CPU)
+
+
+def need_whole(model: nn.Module) -> None:
+    """For a script that has done to `model` what fails under `zero.Init`."""
+    for trial in _trials_of(model):
+        trial.fail()
+
+
+@contextlib.contextmanager
+def exporting(model: nn.Module) -> Iterator[None]:
+    """In the block, a library that saves `model` sees whole shapes and values."""
+    for trial in _trials_of(model):
+        trial.has_exported = True
+    with unwatched():
+        yield
+
+
+def guard_all(model: nn.Module) -> None:
+    """So that zero3_running.py hears of it if a model with partitions is about to run."""
+    for _, module in walk(model):
+        if not isinstance(module, torch.jit.ScriptModule):
+            guard(module)
+
+
+def fill_beside_partitions(module: nn.Module) -> None:
+    """Fill the buffers of a partitioned module on the GPU, where `zero.Init` makes them."""
+    may_have_run = any(trial.needs_whole for trial in _trials_of(module))
+    if is_lazy(module) or handover.is_recorded([module]) or may_have_run:
+        if devices.accelerator():
+            device = torch.device(zero.internals().get_accelerator().current_device_name())
+            buffers = (held for held in registered(walk(module)) if held.kind is Kind.BUFFER)
+            bind(((held, device) for held in buffers), unregistered(walk(module)))
+        handover.fill_the_rest(module)
+
+
+def undo_casts(parameters: Iterable[torch.Tensor]) -> None:
+    """Give the adopted ones among `parameters` what gathering would, with no partition made."""
+    for parameter in parameters:
+        if parameter in notes and not zero.has_partition(parameter):
+            value = _value_of(parameter)
+            is_pending = tape.is_pending(value)
+            parameter.data = tape.destined_for(value, value.device) if is_pending else value
+
+
+def partition(parameters: Iterable[torch.Tensor], *, for_engine: bool = False) -> None:
+    """Give the adopted ones among `parameters` partitions of the first rank's values.
+
+    It is a collective, if there are any.
+    """
+    unsettled = (each for each in parameters if each in notes and not notes[each].is_settled)
+    adopted = {_key(notes[each]): each for each in unsettled}
+    if not (adopted := dict(sorted(adopted.items(), key=lambda item: notes[item[1]].number))):
+        return
+    done = {key for key, parameter in adopted.items() if zero.has_partition(parameter)}
+    with peers.Peers(handover.world()).together():
+        values = {key: _value_of(parameter) for key, parameter in adopted.items()}
+    broadcast = Broadcast(find_targets([holder_of(values)]), handover.world(), fixed=done)
+    if not broadcast.is_possible:
+        raise RankMismatchError(
+            f"The ranks do not have the same parameters to partition ({some_of(list(adopted))}). "
+            "Load the same model on every rank, and gather the same parameters on each."
+        )
+    broadcast.keep_values()
+    with peers.Peers(handover.world()).together():
+        _partition_here([each for key, each in adopted.items() if key not in done], for_engine)
+    unproved = {target.name for target in broadcast.unproved}
+    for key, parameter in adopted.items():
+        if key in unproved or not tape.is_pending(values[key]):
+            notes[parameter].settle()
+    for target in broadcast.unproved:
+        broadcast.send(target.name, adopted[target.name])
+
+
+@around(targets.GATHERED_PARAMETERS)
+def _gather(stock: Stock, *args: Any, **kwargs: Any) -> None:
+    """Partitions the lazy parameters that a script gathers."""
+    call = named(stock, *args, **kwargs)
+    if call.arguments["enabled"]:
+        given = call.arguments["params"]
+        is_many = isinstance(given, Iterable) and not isinstance(given, torch.Tensor)
+        call.arguments["params"] = parameters = list(given) if is_many else [given]
+        partition(each for each in parameters if isinstance(each, torch.Tensor))
+    stock(*call.args, **call.kwargs)
+
+
+@around(targets.END_OF_GATHERING)
+def _end_gathering(stock: Stock, block: Any, *args: Any) -> Any:
+    """Notes which parameters the script has changed, before an engine has them."""
+    result = stock(block, *args)
+    parameters, keeps_writes = gathered_by(block)
+    adopted = [each for each in parameters if each in notes]
+    for model in {notes[each].model() for each in adopted}:
+        if model is not None and not is_guarded(model):
+            guard_all(model)
+    unsettled = [each for each in adopted if not notes[each].is_settled]
+    if keeps_writes and unsettled:
+        own = torch.tensor([int(not notes[each].describes(each)) for each in unsettled])
+        changed = peers.Peers(handover.world()).reduce(own, dist.ReduceOp.MAX).tolist()
+        for parameter in itertools.compress(unsettled, changed):
+            notes[parameter].settle()
+    return result
+
+
+def _bind_lazy(model: nn.Module, device: torch.device) -> None:
+    lazy = (held for held in registered(walk(model)) if tape.is_pending(held.tensor))
+    place = devices.CPU if device.type == "cpu" else device
+    bind(((held, place) for held in lazy), unregistered(walk(model)))
+
+
+def _trials_of(model: nn.Module) -> set[Trial]:
+    return {notes[each].trial for each in model.parameters() if each in notes}
+
+
+def _checksum_of(parameter: torch.Tensor) -> int | None:
+    """None if the partition is quantized."""
+    with contextlib.suppress(ValueError), zero.own_values("", parameter) as (values, _, _):
+        return checksum(Placed.whole(values))
+    return None
+
+
+def _key(note: Note) -> str:
+    return f"{note.name} (ds_id {note.number})"  # several models may have one name
+
+
+def _value_of(parameter: torch.Tensor) -> torch.Tensor:
+    """What the partition is to hold. It becomes the noted value."""
+    note = notes[parameter]
+    _refuse_write_to_a_copy(note)
+    if zero.has_partition(parameter):
+        return note.value
+    is_lazy = tape.is_pending(parameter) and tape.is_pending(note.value)
+    if is_lazy and is_cast_of(tape.recording(note.value).ref, tape.recording(parameter).ref):
+        return note.value
+    if not (note.trial.needs_whole and parameter.numel()):
+        if is_lazy or not _holds(parameter, note.value):
+            _refuse_unseen_write(parameter, note)
+            _tell(note, _WRITE_IS_LOST)
+        return note.value
+    if is_lazy:
+        _tell(note, _WRITE_IS_KEPT)
+    dtype = note.value.dtype if parameter.is_floating_point() else parameter.dtype
+    value = parameter.data.to(dtype)
+    note.value = tape.destined_for(value, value.device) if tape.is_pending(value) else value
+    tape.hold(note.value)
+    return note.value
+
+
+def _refuse_write_to_a_copy(note: Note) -> None:
+    for loan in note.trial.loans.get(note.name, ()):
+        if loan.was_written():
+            raise RuntimeError(
+                f"{loan.site} took the memory of {note.name}, which was then changed outside "
+                f"GatheredParameters. {_NO_SUCH_WRITE}"
+            )
+
+
+def _refuse_unseen_write(parameter: torch.Tensor, note: Note) -> None:
+    """A write to a filled tensor is not tried on an empty one, so its plain effect is unknown."""
+    why = None if tape.is_pending(parameter) else tape.why_early(parameter)
+    if why is not None and not why.startswith(ASSIGNED):
+        raise RuntimeError(
+            f"{note.name} was filled for {why}, and then changed outside GatheredParameters. "
+            + _NO_SUCH_WRITE
+        )
+
+
+def _holds(parameter: torch.Tensor, noted: torch.Tensor) -> bool:
+    """Whether a parameter that was filled early still has the noted values, or a cast of them."""
+    if tape.is_pending(noted):
+        recording, noted = tape.recording(noted), torch.empty(noted.shape, dtype=noted.dtype)
+        recording.read(whole(noted.shape), noted)
+    return torch.equal(parameter.data.cpu(), noted.to("cpu", parameter.dtype))
+
+
+def _tell(note: Note, remark: str) -> None:
+    """For the log line, which names one parameter of a model."""
+    if (model := note.model()) is not None:
+        remarks = handover.cost_of(model).notes
+        if not any(each.startswith(remark.partition("{}")[0]) for each in remarks):
+            remarks.append(remark.format(note.name))
+
+
+def _partition_here(parameters: list[torch.Tensor], for_engine: bool = False) -> None:
+    """From this rank's noted values, and without asking the others."""
+    by_model: dict[Partitions, dict[str, torch.Tensor]] = {}
+    for parameter in parameters:
+        by_model.setdefault(notes[parameter].partitions, {})[notes[parameter].name] = parameter
+    for partitions, by_name in by_model.items():
+        dtypes = [parameter.dtype for parameter in by_name.values()]
+        noted = [notes[parameter] for parameter in by_name.values()]
+        holder = holder_of({note.name: note.value for note in noted})
+        stage = functools.partial(_stage, partitions, by_name)
+        handover.fill_here([holder], stage, charge=noted[0].model())
+        for parameter, note, dtype in zip(by_name.values(), noted, dtypes, strict=True):
+            empty_calls.unwatch(parameter)
+            parameter.data = parameter.data.to(dtype)  # what a cast leaves under `zero.Init`
+            if tape.is_pending(note.value) and not for_engine:
+                note.checksum = _checksum_of(parameter)
+
+
+def _stage(partitions: Partitions, by_name: dict[str, torch.Tensor], filler: Filler) -> None:
+    filler.undo.callback(partitions.discard)
+    filler.on_commit.append(partitions.commit)
+    for target in filler.targets:
+        parameter, write = by_name[target.name], functools.partial(filler.cut, target)
+        if parameter.shape != target.tensor.shape:  # after an assignment to `.data` that is lost
+            parameter.data = torch.empty((), dtype=parameter.dtype).expand(target.tensor.shape)
+        partitions.add(target.name, parameter, target.tensor.dtype, write, notes[parameter].number)
+
+
+class _OfThePartition:
+    """An attribute of placeholders. Asking an adopted one for it makes its partition."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __get__(self, tensor: torch.Tensor | None, owner: type) -> Any:
+        if tensor is None or tensor not in notes or tape.is_recording():
+            raise AttributeError(f"{owner.__name__!r} object has no attribute {self._name!r}")
+        model = notes[tensor].model()
+        if model is not None and not State.is_enabled and frames.is_deepspeed_starting():
+            partition(model.parameters(), for_engine=True)  # as the engine's wrapper would have
+            fill_beside_partitions(model)
+        if not zero.has_partition(tensor):
+            _value_of(tensor)
+            _partition_here([tensor])
+        return getattr(tensor, self._name)
+
+
+for _name in zero.PARTITION_ATTRIBUTES:
+    setattr(tape.Placeholder, _name, _OfThePartition(_name))

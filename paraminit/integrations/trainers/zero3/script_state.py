@@ -1,0 +1,119 @@
+"""What is known of a ZeRO-3 script so far, and which of its tensors are empty under `zero.Init`."""
+
+import collections
+import contextlib
+import dataclasses
+import threading
+from collections.abc import Iterable, Iterator
+
+import torch
+from torch.utils.weak import WeakIdKeyDictionary
+
+from paraminit import tape
+from paraminit._compat import frames
+from paraminit.integrations.trainers.zero3.empty_shape import ShapeChoice
+from paraminit.integrations.trainers.zero3.lent_memory import Loan
+
+
+class Trial:
+    """What is known of how a script treats one model.
+
+    Attributes:
+        needs_whole: Whether the script has done something that fails under `zero.Init`.
+        has_shown_empty: Whether the script has been told the size of an empty tensor.
+        has_exported: Whether whole values have left torch, as for a file or for NumPy.
+        loans: The copies whose memory the script has been given, by the parameter's name.
+    """
+
+    def __init__(self) -> None:
+        self.needs_whole = self.has_shown_empty = self.has_exported = False
+        self.loans: dict[str, list[Loan]] = collections.defaultdict(list)
+        # For each generator: its state, and where the draws on empty tensors would have left it.
+        self._ahead: dict[torch.Generator, tuple[torch.Tensor, torch.Tensor]] = {}
+
+    def fail(self) -> None:
+        """From here on, the script runs as it would on a whole model."""
+        self.needs_whole = True
+        self._catch_up()
+
+    @contextlib.contextmanager
+    def drawing_aside(self, generators: Iterable[torch.Generator]) -> Iterator[None]:
+        """The script's generators stay as they are, and yet two such blocks draw other numbers."""
+        before = {generator: generator.get_state() for generator in generators}
+        self._catch_up(before)
+        try:
+            yield
+        finally:
+            for generator, state in before.items():
+                if not torch.equal(reached := generator.get_state(), state):
+                    self._ahead[generator] = state, reached
+                    generator.set_state(state)
+
+    def _catch_up(self, generators: Iterable[torch.Generator] | None = None) -> None:
+        for generator in list(self._ahead if generators is None else generators):
+            if generator in self._ahead:
+                left, reached = self._ahead.pop(generator)
+                if torch.equal(generator.get_state(), left):
+                    generator.set_state(reached)
+
+
+@dataclasses.dataclass
+class Empty:
+    """What is known of a tensor that has another shape under `zero.Init`."""
+
+    shape: tuple[int, ...]
+    trial: Trial
+    name: str
+    """Of the parameter that it is, or is computed from."""
+    choices: dict[str | None, ShapeChoice] = dataclasses.field(default_factory=dict)
+    """By the Python module that asks."""
+    addressed: list[torch.Tensor] = dataclasses.field(default_factory=list)
+    """The copies whose addresses the script has been given."""
+
+    def choice_for(self, caller: str | None) -> ShapeChoice:
+        trial = self.trial
+        new = ShapeChoice(torch.Size(self.shape), lambda: trial.needs_whole, trial.fail)
+        return self.choices.setdefault(caller, new)
+
+    def lend(self, values: torch.Tensor) -> torch.Tensor:
+        """`values`, in memory that the script must not write to."""
+        self.trial.loans[self.name].append(loan := Loan())
+        return loan.lend(values)
+
+    def lend_for_address(self, values: torch.Tensor) -> torch.Tensor:
+        """An address does not keep its memory alive, so this does, while the tensor is watched."""
+        if not (self.addressed and torch.equal(self.addressed[-1], values)):
+            self.addressed.append(self.lend(values))
+        return self.addressed[-1]
+
+
+watched = WeakIdKeyDictionary()
+_this_thread = threading.local()
+
+
+@contextlib.contextmanager
+def unwatched() -> Iterator[None]:
+    """In the block, this thread's calls are not tried on empty tensors, and see whole shapes."""
+    outer, _this_thread.is_unwatched = is_unwatched(), True
+    try:
+        yield
+    finally:
+        _this_thread.is_unwatched = outer
+
+
+def is_unwatched() -> bool:
+    return getattr(_this_thread, "is_unwatched", False)
+
+
+def is_watched(tensor: torch.Tensor, caller: str | None) -> bool:
+    # DeepSpeed looks at a parameter that has no partition yet only in order to make one.
+    if frames.is_plumbing_module(caller) or str(caller).startswith("deepspeed.runtime."):
+        return False
+    if is_unwatched():
+        return False
+    return tensor in watched and tape.is_pending(tensor) and not watched[tensor].trial.needs_whole
+
+
+def seems_empty(tensor: torch.Tensor, caller: str | None) -> bool:
+    """safetensors is told the whole shape, since it is given the whole values to write."""
+    return is_watched(tensor, caller) and caller != "safetensors.torch"

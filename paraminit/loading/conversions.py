@@ -1,0 +1,94 @@
+"""The renames and merges that transformers applies on load, from its own tables.
+
+Its operations run on placeholders, so a merged or split tensor is still read by region.
+"""
+
+import copy
+import re
+from collections.abc import Collection
+from typing import Any, NamedTuple
+
+from torch import nn
+
+from paraminit import tape
+from paraminit._compat import hf
+from paraminit._compat.torch_module import children_of, set_children
+from paraminit.base.source import Source
+from paraminit.introspection import is_instance
+from paraminit.modules.classes import own_class
+from paraminit.modules.matcher import unwrap
+from paraminit.weights.checkpoint import from_state_dict
+
+# Saved by older versions, and computed by today's.
+_OBSOLETE = (r"rotary_emb\.inv_freq$", r"(^|\.)position_ids$")
+
+
+class Route(NamedTuple):
+    """Where a key goes, and the pattern of the converter that takes it there, if one does."""
+
+    name: str
+    pattern: str | None = None
+
+
+def is_pretrained(module: nn.Module) -> bool:
+    return is_instance(module, "transformers.modeling_utils", "PreTrainedModel")
+
+
+def is_obsolete(module: nn.Module, key: str) -> bool:
+    """Whether `from_pretrained` would pass over this unused key in silence."""
+    if not is_pretrained(module):
+        return False
+    patterns = getattr(module, hf.IGNORED_KEYS, None) or ()
+    return any(re.search(pattern, key) for pattern in (*patterns, *_OBSOLETE))
+
+
+def may_be_missing(networks: dict[str, nn.Module], name: str) -> bool:
+    """Whether `from_pretrained` would leave this tensor at its initial values in silence."""
+    return any(
+        re.search(pattern, name.removeprefix(path))
+        for path, network in networks.items()
+        if name.startswith(path) and is_pretrained(network)
+        for pattern in getattr(network, hf.OPTIONAL_KEYS, None) or ()
+    )
+
+
+class Conversions:
+    """For one reading of one checkpoint: some renames remember the keys that they have seen."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._model: Any = _as_built(model, {})
+        self._library, self._renamings, self._converters = hf.conversion_tables(self._model)
+
+    def routes(self, keys: Collection[str], names: dict[str, Any]) -> dict[str, Route]:
+        """In the order in which a converter must get its tensors: expert 10 comes after 9."""
+        steps = self._renamings, self._converters, self._model.base_model_prefix, names
+        return {
+            key: Route(*self._library.rename_source_key(key, *steps))
+            for key in sorted(keys, key=self._library.dot_natural_key)
+        }
+
+    def convert(self, name: str, inputs: list[tuple[str, Source]]) -> dict[str, Source]:
+        """What the converter that leads to `name` makes of its (pattern, source) pairs."""
+        converter = next(c for c in self._converters[::-1] if inputs[0][0] in c.source_patterns)
+        converter = copy.deepcopy(converter)
+        for pattern, source in inputs:
+            converter.add_tensor(name, name, pattern, tape.from_source(source))
+        outputs = converter.convert(name, model=self._model, config=self._model.config)
+        tensors = {key: out[0] if isinstance(out, list) else out for key, out in outputs.items()}
+        return from_state_dict(tensors).tensors
+
+
+def _as_built(module: nn.Module, twins: dict[int, nn.Module]) -> nn.Module:
+    """A shallow twin without the wrappers and mixins that would hide it from the tables."""
+    module = unwrap("", module)[1]
+    if id(module) in twins:
+        return twins[id(module)]
+    twin: nn.Module = object.__new__(own_class(module))
+    twins[id(module)] = twin
+    vars(twin).update(vars(module))
+    inner = {
+        key: child if child is None else _as_built(child, twins)
+        for key, child in children_of(module).items()
+    }
+    set_children(twin, inner)
+    return twin

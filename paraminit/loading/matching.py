@@ -1,0 +1,245 @@
+"""Decide which of a checkpoint's tensors goes into which entry.
+
+A checkpoint and a model may each wrap the same network in their own way. Every known way to line
+them up is a reading, and the reading that fits the most tensors is taken.
+"""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from torch import nn
+
+from paraminit.base.source import Source
+from paraminit.loading.adapters import Adapters
+from paraminit.loading.conversions import Conversions, Route, is_obsolete, is_pretrained
+from paraminit.loading.entries import Entry, Found
+from paraminit.loading.rename import Rename, renamed
+from paraminit.loading.ties import repeated
+from paraminit.managed.laziness import some_of
+from paraminit.modules.holdings import walk
+from paraminit.modules.matcher import plain_name
+from paraminit.weights import Checkpoint
+from paraminit.weights.checkpoint import refuse
+from paraminit.weights.nesting import HOLDERS
+
+_OLD_NAMES = {
+    "LayerNorm.gamma": "LayerNorm.weight",
+    "LayerNorm.beta": "LayerNorm.bias",
+    "weight_g": "parametrizations.weight.original0",
+    "weight_v": "parametrizations.weight.original1",
+}
+
+
+class Match(NamedTuple):
+    """Where one checkpoint's tensors go.
+
+    Attributes:
+        unused: The keys that have no place in the model.
+        harmless: Those of them that are no weights, or that the caller or transformers drops.
+        beside: Those of them that a trainer saved beside the model's state dict, and not in it.
+        names: What each key would be called in the model, whether or not it has that name.
+        path: The prefix of `network` in the model.
+        network: The module that the checkpoint was saved from: the model, or one inside it.
+    """
+
+    found: dict[Entry, Found]
+    unused: list[str]
+    harmless: set[str]
+    beside: set[str]
+    names: dict[str, str]
+    path: str
+    network: nn.Module
+
+    @property
+    def stray(self) -> list[str]:
+        return [key for key in self.unused if key not in self.harmless]
+
+
+@dataclass
+class _Reading:
+    """The keys under a prefix, as the names of one module of the model."""
+
+    path: str
+    module: nn.Module
+    entries: dict[str, list[Entry]]
+    keys: dict[str, str]
+    conversions: Conversions | None = None
+    routes: dict[str, Route] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        routes = self.conversions.routes(self.keys, self.entries) if self.conversions else {}
+        for name in routes or self.keys:
+            route = routes.get(name)
+            if route is None or route.name not in self.entries:
+                route = next((Route(n) for n in self._spellings(name) if n in self.entries), None)
+            if route is not None:
+                self.routes[name] = route
+
+    def _spellings(self, name: str) -> Iterator[str]:
+        base = getattr(self.module, "base_model_prefix", "")
+        olds = [old for old in _OLD_NAMES if f".{name}".endswith(f".{old}")]
+        for spelling in (name, *(name.removesuffix(old) + _OLD_NAMES[old] for old in olds)):
+            yield from (spelling, f"{base}.{spelling}", spelling.removeprefix(f"{base}."))
+
+    def score(self, sources: dict[str, Source]) -> tuple[int, int]:
+        """How many keys fit their entry, and how many have one."""
+        fitting = sum(
+            pattern is not None or sources[self.keys[name]].shape == self.entries[to][0].shape
+            for name, (to, pattern) in self.routes.items()
+        )
+        return fitting, len(self.routes)
+
+
+def match(
+    model: nn.Module, entries: dict[str, Entry], checkpoint: Checkpoint, rename: Rename | None
+) -> Match:
+    new_names = renamed(checkpoint, rename)
+    keys = {plain_name(name): k for name, k in new_names.items() if k not in checkpoint.optimizer}
+    reading = _best(model, Adapters(model).aliases(entries, list(keys)), keys, checkpoint)
+    by_name: dict[str, Found] = {}
+    for name, item in _gather(reading, checkpoint).items():
+        for entry in reading.entries.get(name, ()):
+            _add(by_name, entry.name, item, checkpoint.label)
+    found = {entries[name]: item for name, item in by_name.items()}
+    used = {key for item in found.values() for key in item.keys}
+    for name, key in keys.items():  # Other keys still load if the model has their exact name.
+        if key not in used and name in entries and entries[name] not in found:
+            found[entries[name]] = Found(checkpoint.tensors[key], [key])
+            used.add(key)
+    unused = [key for key in checkpoint.tensors if key not in used]
+    kept, beside = set(keys.values()), _beside(checkpoint, used or set(reading.keys.values()))
+    harmless = {
+        key
+        for key in unused
+        if key not in kept
+        or is_obsolete(reading.module, key)
+        or (key in beside and len(checkpoint.tensors[key].shape) < 2)
+    }
+    names = _names_in_model(reading)
+    return Match(found, unused, harmless, beside, names, *_saved_from(model, reading))
+
+
+def _beside(checkpoint: Checkpoint, used: set[str]) -> set[str]:
+    """The keys outside the one dict that has all the `used` ones, if that is not one of a list."""
+    sections = {checkpoint.sections.get(key, "") for key in used}
+    if len(sections) != 1 or re.search(r"(^|\.)\d+\.", section := sections.pop()):
+        return set()
+    if not section:
+        return set(checkpoint.sections)
+    return {key for key in checkpoint.tensors if not key.startswith(section)}
+
+
+def _names_in_model(reading: _Reading) -> dict[str, str]:
+    """Every key gains or loses a base model's prefix as the first key with a place does."""
+    name, route = next(iter(reading.routes.items()), ("", Route("")))
+    gained = route.name.removesuffix(name) if route.name.endswith(name) else ""
+    lost = name.removesuffix(route.name) if name.endswith(route.name) else ""
+    return {
+        key: reading.path + gained + name.removeprefix(lost) for name, key in reading.keys.items()
+    }
+
+
+def _saved_from(model: nn.Module, reading: _Reading) -> tuple[str, nn.Module]:
+    """A reading may reach into a wrapper by adding a prefix, which is then the network's path."""
+    name, route = next(iter(reading.routes.items()), ("", Route("")))
+    path = reading.path + (route.name.removesuffix(name) if route.name.endswith(name) else "")
+    networks = networks_in(model)
+    path = max(filter(path.startswith, networks), key=len)
+    return path, networks[path]
+
+
+def _best(
+    model: nn.Module, entries: dict[str, list[Entry]], keys: dict[str, str], checkpoint: Checkpoint
+) -> _Reading:
+    """Among equals the first wins, so a model's own state_dict is never converted."""
+    scored = []
+    for reading in _readings(model, entries, keys):
+        scored.append((reading.score(checkpoint.tensors), reading))
+        if scored[-1][0][0] == len(keys) and not reading.path:
+            return reading
+    top, best = max(scored, key=lambda pair: pair[0])
+    if not best.routes:
+        return _for_hooks(model, entries, keys, checkpoint)
+    for score, other in scored:
+        if score == top and not other.path.startswith(best.path):
+            if not best.path.startswith(other.path):
+                raise refuse(
+                    checkpoint.label,
+                    f"it fits both {best.path[:-1]} and {other.path[:-1]}. Choose one, as in "
+                    f"paraminit.load(model.{best.path[:-1]}, weights).",
+                )
+    return best
+
+
+def _for_hooks(
+    model: nn.Module, entries: dict[str, list[Entry]], keys: dict[str, str], checkpoint: Checkpoint
+) -> _Reading:
+    """No name fits, but the model's load hooks may change that. They get the largest state dict."""
+    sections = Counter(checkpoint.sections.get(key, "") for key in keys.values())
+    section = max(sections, key=sections.__getitem__, default="")
+    under = {n.removeprefix(section): key for n, key in keys.items() if n.startswith(section)}
+    return _Reading("", model, entries, under)
+
+
+def _readings(
+    model: nn.Module, entries: dict[str, list[Entry]], keys: dict[str, str]
+) -> Iterator[_Reading]:
+    prefixes = sorted({prefix for name in keys for prefix in _holder_prefixes(name)}, key=len)
+    for path, module in networks_in(model).items():
+        inner = {n.removeprefix(path): found for n, found in entries.items() if n.startswith(path)}
+        for prefix in dict.fromkeys([*prefixes, *(prefix + path for prefix in prefixes), path]):
+            under = {n.removeprefix(prefix): key for n, key in keys.items() if n.startswith(prefix)}
+            yield _Reading(path, module, inner, under)
+            if under and is_pretrained(module):
+                yield _Reading(path, module, inner, under, Conversions(module))
+
+
+def _holder_prefixes(name: str) -> Iterator[str]:
+    prefix = ""
+    for part in name.split("."):
+        yield prefix
+        if part not in HOLDERS:
+            return
+        prefix += f"{part}."
+
+
+def networks_in(model: nn.Module) -> dict[str, nn.Module]:
+    """The modules that a checkpoint may be of: the model, what it wraps, and libraries' models."""
+    found: dict[str, nn.Module] = {}
+    for name, module in walk(model):
+        path = plain_name(f"{name}.") if name else ""
+        is_held = all(part in HOLDERS for part in path.split(".")[:-1])
+        if is_held or hasattr(type(module), "from_pretrained"):
+            if not any(is_pretrained(outer) and path.startswith(at) for at, outer in found.items()):
+                found[path] = module
+    return found
+
+
+def _gather(reading: _Reading, checkpoint: Checkpoint) -> dict[str, Found]:
+    found: dict[str, Found] = {}
+    groups: dict[str, list[tuple[str, str]]] = defaultdict(list)
+    for name, (to, pattern) in reading.routes.items():
+        key = reading.keys[name]
+        if pattern is not None:
+            groups[to].append((pattern, key))
+        elif name == to or reading.routes.get(to) != Route(to):
+            # Beside the model's own name, another spelling is unused, as in `load_state_dict`.
+            _add(found, to, Found(checkpoint.tensors[key], [key]), checkpoint.label)
+    for to, group in groups.items():
+        assert reading.conversions is not None
+        keys = [key for _, key in group]
+        try:
+            made = reading.conversions.convert(to, [(p, checkpoint.tensors[k]) for p, k in group])
+        except Exception as error:
+            cause = f"transformers could not make {to} from {some_of(keys)}: {error}"
+            raise refuse(checkpoint.label, cause) from error
+        for name, source in made.items():
+            _add(found, name, Found(source, keys), checkpoint.label)
+    return found
+
+
+def _add(found: dict[str, Found], name: str, item: Found, label: str) -> None:
+    found[name] = repeated(label, name, found[name], item) if name in found else item

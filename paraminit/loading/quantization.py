@@ -1,0 +1,101 @@
+"""Match a quantized checkpoint: its codes to a model that holds codes, its values to any other."""
+
+import contextlib
+import dataclasses
+
+import torch
+from torch import nn
+
+from paraminit.base.source import Source
+from paraminit.errors import WeightsError
+from paraminit.loading import four_bit
+from paraminit.loading.entries import Entry
+from paraminit.loading.matching import Match, match
+from paraminit.loading.rename import Rename, renamed
+from paraminit.modules.holdings import Kind
+from paraminit.weights import Checkpoint
+from paraminit.weights.quantized import (
+    cannot_dequantize,
+    dequantized,
+    holds_codes,
+    quantized_layers,
+)
+
+
+def match_quantized(
+    model: nn.Module, entries: dict[str, Entry], stored: Checkpoint, rename: Rename | None
+) -> tuple[Checkpoint, Match]:
+    rest, codes = four_bit.set_codes_aside(model, entries, stored, rename)
+    if codes:
+        return _match_values(model, entries, rest, rename, codes)
+    if not (layers := quantized_layers(stored)):
+        matched = match(model, entries, stored, rename)
+        _check_no_codes_are_left(stored, entries, matched)
+        return stored, matched
+    new_names = {key: name for name, key in renamed(stored, rename).items()}
+    places = set(map(_last_part, entries)) - {"weight", "bias"}
+    if any(_last_part(new_names.get(key, "")) in places for layer in layers for key in layer):
+        with contextlib.suppress(WeightsError):
+            matched = match(model, entries, stored, rename)
+            unused = set(matched.stray)
+            placed = [layer for layer in layers if not unused.issuperset(layer)]
+            if placed and all(map(unused.isdisjoint, placed)):
+                _check_no_codes_are_left(stored, entries, matched)
+                return stored, matched
+    return _match_values(model, entries, stored, rename, {})
+
+
+def _match_values(
+    model: nn.Module,
+    entries: dict[str, Entry],
+    stored: Checkpoint,
+    rename: Rename | None,
+    codes: dict[str, Source],
+) -> tuple[Checkpoint, Match]:
+    """`codes` are for the model's 4-bit weights, and stay as they are."""
+    # float32 holds the exact product, so the cast to the model's dtype is the only rounding.
+    checkpoint = dequantized(stored, torch.float32)
+    if codes:
+        checkpoint = dataclasses.replace(checkpoint, tensors=checkpoint.tensors | codes)
+    checkpoint = four_bit.oriented(model, entries, checkpoint, rename)
+    matched = match(model, entries, checkpoint, rename)
+    _check_no_codes_are_left(checkpoint, entries, matched)
+    return checkpoint, matched
+
+
+def _check_no_codes_are_left(
+    checkpoint: Checkpoint, entries: dict[str, Entry], matched: Match
+) -> None:
+    """By dtypes alone, for the methods that no config and no name gave away."""
+    lacking = {}
+    for entry in entries.values():
+        held, found = entry.holdings[0], matched.found.get(entry)
+        if four_bit.state_of(entry):
+            continue
+        if held.kind is Kind.PARAMETER and (entry.stored or held.tensor.is_floating_point()):
+            if found is None:
+                lacking[_layer(entry.name)] = entry.name
+            elif len(found.source.shape) > 1 and holds_codes(found.source):
+                if not found.source.dtype.is_floating_point:
+                    raise cannot_dequantize(checkpoint, found.keys[0], f" for {entry.name}")
+            elif _is_packed(found.source, entry.shape):
+                raise cannot_dequantize(checkpoint, found.keys[0], ", packed two to a byte")
+    for key in matched.unused:
+        source, name = checkpoint.tensors[key], lacking.get(_layer(key))
+        if name and key not in matched.harmless and len(source.shape) > 1 and holds_codes(source):
+            raise cannot_dequantize(checkpoint, key, f" in place of {name}")
+
+
+def _is_packed(source: Source, shape: torch.Size) -> bool:
+    """bitsandbytes stores a matrix of 4-bit codes as one column, perhaps of a floating dtype."""
+    is_column = len(shape) == 2 and source.shape[1:] == (1,) and shape[1] > 1
+    return is_column and source.shape[0] * source.dtype.itemsize == (shape.numel() + 1) // 2
+
+
+def _last_part(name: str) -> str:
+    return name.rpartition(".")[2]
+
+
+def _layer(name: str) -> str:
+    """The end of its module's path, which prefixes leave alone."""
+    return ".".join(name.replace("base_layer.", "").split(".")[-4:-1])

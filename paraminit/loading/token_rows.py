@@ -1,0 +1,41 @@
+"""For trainable tokens, PEFT keeps a copy of an embedding's rows, which `unmerge` puts back.
+
+No checkpoint has that copy, so it is filled from the same values as the embedding.
+"""
+
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import nn
+
+from paraminit.base.boxes import Region
+from paraminit.base.source import Source
+from paraminit.loading.entries import Entry
+from paraminit.loading.transfers import Transfer
+from paraminit.modules.holdings import walk
+from paraminit.weights.identity import Derived
+
+
+class _Rows(Derived):
+    def __init__(self, table: Source, rows: Sequence[int]) -> None:
+        super().__init__(table)
+        self.shape, self.dtype = torch.Size([len(rows), *table.shape[1:]]), table.dtype
+        self._rows = [row % table.shape[0] for row in rows]
+
+    def read(self, region: Region, out: torch.Tensor) -> None:
+        for place, row in enumerate(self._rows[region[0]]):
+            self.parts[0].read((slice(row, row + 1), *region[1:]), out[place : place + 1])
+
+
+def transfers_to_kept_rows(
+    model: nn.Module, loaded: Sequence[tuple[Entry, Source]]
+) -> Iterator[Transfer]:
+    whole = {id(each.holdings[0].tensor): new for each, new in loaded if new.shape == each.shape}
+    for _, layer in walk(model):
+        # A tied head shares the embedding's copy.
+        kept = dict(layer.named_children()).get("trainable_tokens_original")
+        if kept is None or getattr(layer, "tied_adapter", None):
+            continue
+        if (table := whole.get(id(layer.get_submodule("base_layer").weight))) is not None:
+            for adapter, copy in kept.named_buffers():
+                yield Transfer(copy, _Rows(table, vars(layer)["token_indices"][adapter]))

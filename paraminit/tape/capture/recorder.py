@@ -1,0 +1,91 @@
+"""The block in which new tensors are placeholders."""
+
+import contextlib
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from paraminit import rng
+from paraminit._compat import torch_ops, torch_trace
+from paraminit.base import interrupts
+from paraminit.base.patches import Patch, SharedPatches
+from paraminit.tape.capture import (
+    cutting,  # noqa: F401 (it adds methods to Placeholder)
+    torch_patches,
+)
+from paraminit.tape.capture.dispatch import dispatch
+from paraminit.tape.replay.caches import Memo
+from paraminit.tape.rules.operation import traits
+from paraminit.tape.tensor.cell import Tape
+from paraminit.tape.tensor.parameters import parameter_subclasses
+from paraminit.tape.tensor.placeholder import Placeholder
+
+_this_thread = threading.local()
+# Operators reach `dispatch` by two ways: the mode below in a block, and a placeholder outside one.
+Placeholder._dispatch = dispatch
+
+
+class _Recorder(torch_ops.DispatchMode):
+    supports_higher_order_operators = True
+
+    def __init__(self, tape: Tape) -> None:
+        super().__init__()
+        self.tape = tape
+        self.at_first_draw: rng.Position | None = None
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True  # or compiled functions would run uncompiled, and may draw and round otherwise
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        interrupts.check()
+        if isinstance(op, torch_ops.HigherOrderOperator):
+            return torch_patches.run_on_real_tensors(op, args, kwargs or {})
+        if traits(op).is_composite:
+            with self:
+                return torch_ops.decompose(op, args, kwargs or {})
+        if self.at_first_draw is None and traits(op).is_random:
+            self.at_first_draw = rng.Position.of(torch.default_generator)
+        block = None if torch_patches.this_thread.in_compiled_call else self.tape
+        return dispatch(op, types, args, kwargs or {}, block)
+
+
+@contextlib.contextmanager
+def record() -> Iterator[Tape]:
+    """Defer the CPU tensors that this thread creates. Only held ones stay lazy afterwards."""
+    tape = Tape(is_open=True, memo=Memo(), entry=rng.Position.of(torch.default_generator))
+    was_recording, _this_thread.is_recording = is_recording(), True
+    try:
+        with parameter_subclasses, _hooks, _Recorder(tape) as recorder:
+            yield tape
+        # One seed for the whole block counts the same on its first line as on the line before it.
+        first = recorder.at_first_draw
+        if first and tape.entry and tape.entry.seed != first.seed == torch.initial_seed():
+            tape.entry = first
+    finally:
+        _this_thread.is_recording = was_recording
+        torch_patches.this_thread.in_compiled_call = (
+            False  # an interrupt may have skipped its reset
+        )
+        tape.is_open, tape.memo = False, None
+
+
+def _patches() -> Iterator[Patch]:
+    for op in torch_ops.MODE_DEPENDENT:
+        torch_ops.keep_in_one_piece(op, _reaches_the_tape)
+    for cls in (_Recorder, Placeholder):
+        torch_trace.never_compile(cls.__torch_dispatch__)
+    yield from torch_patches.patches(is_recording)
+
+
+_hooks = SharedPatches(_patches)
+
+
+def _reaches_the_tape(tensors: list[torch.Tensor]) -> bool:
+    return is_recording() or any(isinstance(tensor, Placeholder) for tensor in tensors)
+
+
+def is_recording() -> bool:
+    return getattr(_this_thread, "is_recording", False)

@@ -1,0 +1,107 @@
+"""Patches, for the length of a block, to the parts of torch that would notice the recording.
+
+`to_dlpack` and compiled functions reach memory without calling an operator, and the transformer
+layers leave their fused kernels when they see a subclass.
+"""
+
+import contextlib
+import inspect
+import sys
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from types import ModuleType
+from typing import Any, cast
+
+import torch
+from torch import nn
+
+from paraminit._compat import frames, torch_ops, torch_trace
+from paraminit.base.patches import Patch
+from paraminit.tape.tensor.placeholder import Placeholder, settle
+
+_stock_to_dlpack = torch.to_dlpack
+_stock_has_torch_function = torch.overrides.has_torch_function
+_without_to_dlpack: set[str] = set()  # looking through every module takes milliseconds
+
+
+class _Thread(threading.local):
+    in_compiled_call = False
+
+
+this_thread = _Thread()
+
+
+def patches(is_recording: Callable[[], bool]) -> Iterator[Patch]:
+    # It is a builtin that asks no subclass, and is usually imported by name.
+    for name in sys.modules.copy().keys() - _without_to_dlpack:
+        module = sys.modules.get(name)
+        if _names_in(module).get("to_dlpack") is _stock_to_dlpack:
+            yield Patch(cast(ModuleType, module), "to_dlpack", _to_dlpack)
+        elif name != "__main__":  # which may import it in a later cell
+            _without_to_dlpack.add(name)
+
+    torch_ops.script_as(_has_torch_function, "aten::has_torch_function")
+    yield Patch(torch.overrides, "has_torch_function", _has_torch_function)
+
+    owner, name, stock = torch_trace.asked_before_compiled_call()
+
+    def before_compiled_call() -> Any:
+        if is_recording() and not this_thread.in_compiled_call and (call := frames.compiled_call()):
+            _step_aside(*call)
+        return stock()
+
+    yield Patch(owner, name, before_compiled_call)
+
+
+def _names_in(module: object) -> dict[str, Any]:
+    """Without waking a module that loads itself on first use."""
+    is_module = issubclass(type(module), ModuleType)
+    return object.__getattribute__(module, "__dict__") if is_module else {}
+
+
+def _to_dlpack(tensor: torch.Tensor, **options: Any) -> Any:
+    return _stock_to_dlpack(settle(tensor, "to_dlpack()"), **options)
+
+
+def _has_torch_function(arguments: Iterable[Any]) -> bool:
+    return _stock_has_torch_function([a for a in arguments if not isinstance(a, Placeholder)])
+
+
+def _step_aside(inputs: Any, afterwards: list[Callable[[], Any]]) -> None:
+    """Compiled code needs memory behind its inputs, and behind the tensors that it makes."""
+    for tensor in _reachable_tensors(inputs):
+        settle(tensor, "a compiled function")
+    afterwards.append(lambda: setattr(this_thread, "in_compiled_call", False))
+    this_thread.in_compiled_call = True
+
+
+def run_on_real_tensors(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """For operators that take functions, such as `torch.cond`."""
+    for tensor in _reachable_tensors((args, kwargs)):
+        settle(tensor, op.name())
+    return op(*args, **kwargs)
+
+
+def _reachable_tensors(root: Any) -> Iterator[torch.Tensor]:
+    """Through containers, modules, and the variables that the user's functions name."""
+    todo, seen = [root], {}
+    while todo:
+        if id(value := todo.pop()) in seen:
+            continue
+        seen[id(value)] = value
+        if isinstance(value, torch.Tensor):
+            yield value
+        elif isinstance(value, list | tuple):
+            todo += value
+        elif isinstance(value, dict):
+            todo += value.values()
+        elif isinstance(value, nn.Module):
+            todo += [vars(value), type(value).forward]
+        elif inspect.ismethod(value):
+            todo += [value.__self__, value.__func__]
+        elif inspect.isfunction(value):
+            for cell in value.__closure__ or ():
+                with contextlib.suppress(ValueError):  # not assigned yet
+                    todo.append(cell.cell_contents)
+            if not frames.is_plumbing_module(value.__globals__.get("__name__")):
+                todo += map(value.__globals__.get, value.__code__.co_names)

@@ -1,0 +1,1 @@
+"""Compute any region of a recorded value: plan the work, run it, and upload the result."""

@@ -1,0 +1,123 @@
+"""The two caches of computed values.
+
+`Memo` lasts for a block, and serves constructors that read values as they go. `Reuse` lasts for one
+fill, and keeps results that several tensors need, such as a QR that feeds many parameters.
+"""
+
+import threading
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+
+from paraminit.tape.graph import Call, Literal, Node, Ref, Result, Write
+
+MEMO_BYTES = 16 << 20
+MEMO_ENTRIES = 256
+LONG_HISTORY = 16
+SUMMARY_RATIO = 8
+
+
+class Memo:
+    """The storages computed last, so that a loop of update and read is not quadratic."""
+
+    def __init__(self) -> None:
+        self.known: dict[Node, Literal] = {}
+        self._bytes = 0
+        self._lock = threading.Lock()
+        self._wanted: Node | None = None
+
+    def note_effort(self, steps: Iterable[Ref]) -> None:
+        """If part of a small storage took many steps to compute, ask to cache all of it."""
+        parts = [node for node, view in steps if view.numel < node.numel and _fits(node)]
+        if len(parts) > LONG_HISTORY:
+            self._wanted = parts[-1]
+
+    def take_wanted(self) -> Node | None:
+        node, self._wanted = self._wanted, None
+        return None if node in self.known else node
+
+    def remember(self, ref: Ref, values: torch.Tensor) -> None:
+        node, view = ref
+        is_whole = view.numel == node.numel and view.is_nested and values.dtype == node.dtype
+        if not (is_whole and _fits(node)):
+            return
+        flat = torch.empty(node.numel, dtype=node.dtype, device="cpu")
+        view.on(flat).copy_(values)
+        with self._lock:
+            if node not in self.known:
+                self.known[node] = Literal(flat)
+                self._bytes += flat.nbytes
+            while self._bytes > MEMO_BYTES or len(self.known) > MEMO_ENTRIES:
+                self._bytes -= self.known.pop(next(iter(self.known))).values.nbytes
+
+
+def keep_if_summary(call: Call, tensors: list[torch.Tensor], outputs: list[torch.Tensor]) -> None:
+    """Have a call hold on to small outputs of large arguments, for as long as the tape needs it.
+
+    Resizing an embedding reads its covariance several times, and then computes new rows from it.
+    """
+    given, made = (sum(tensor.nbytes for tensor in each) for each in (tensors, outputs))
+    if given >= max(MEMO_BYTES, SUMMARY_RATIO * made) and not call.is_random:  # seeds may change
+        call.outputs = outputs
+
+
+def _fits(node: Node) -> bool:
+    return isinstance(node, Write | Result) and node.numel * node.dtype.itemsize <= MEMO_BYTES // 4
+
+
+REUSE_BYTES = 32 << 20
+_ENTRY_BYTES = 1 << 10
+
+
+class Reuse:
+    """`kept` has a call's outputs by its node, and a `Literal` for a storage or a region of one.
+
+    Small values stay until newer ones push them out. Large ones stay until other large work begins,
+    so they never add to its peak.
+    """
+
+    def __init__(self) -> None:
+        self.kept: dict[Node | Ref, Any] = {}
+        self._small: dict[Node | Ref, int] = {}
+        self._large: set[Node] = set()
+        self.recent: set[Node] = set()  # the large values that the outermost replay has kept
+        self._bytes = 0
+        self._seen: set[Call] = set()
+        self._shared: set[Call] = set()
+        self._lock = threading.Lock()  # workers keep regions
+
+    def note_needed(self, call: Call) -> None:
+        (self._shared if call in self._seen else self._seen).add(call)
+
+    def wants(self, call: Call, outputs: list[torch.Tensor]) -> bool:
+        """Whether to keep an intermediate result. A large one must have been needed twice."""
+        return call in self._shared or _is_small(outputs)
+
+    def keep(self, key: Node | Ref, value: Literal | list[torch.Tensor]) -> None:
+        tensors = [value.values] if isinstance(value, Literal) else value
+        with self._lock:
+            self._bytes -= self._small.pop(key, 0)
+            if _is_small(tensors):
+                self._small[key] = _ENTRY_BYTES + sum(tensor.nbytes for tensor in tensors)
+                self._bytes += self._small[key]
+            elif isinstance(key, Node):
+                self._large.add(key)
+                self.recent.add(key)
+            else:
+                return
+            self.kept[key] = value
+            while self._bytes > REUSE_BYTES:
+                oldest = next(iter(self._small))
+                self._bytes -= self._small.pop(oldest)
+                del self.kept[oldest]
+
+    def drop_large(self, spare_recent: bool) -> None:
+        for node in self._large - (self.recent if spare_recent else set()):
+            self._large.remove(node)
+            del self.kept[node]
+
+
+def _is_small(tensors: list[torch.Tensor]) -> bool:
+    on_host = all(tensor.is_cpu for tensor in tensors)
+    return on_host and sum(tensor.nbytes for tensor in tensors) <= REUSE_BYTES // 4

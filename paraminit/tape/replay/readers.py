@@ -1,0 +1,70 @@
+"""Keep many reads in flight while files are on slow storage.
+
+A read from the page cache keeps a core busy, so threads beyond the cores would only add cost. A
+read from a disk or a network mostly waits. So while any such file is open, replay hands its sources
+to a pool whose size does not depend on the cores, and goes on to the next tensor.
+"""
+
+import weakref
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+
+import torch
+
+from paraminit.base import interrupts
+from paraminit.tape.replay.planning import Segment
+
+READERS = 16
+# In elements: what one reader takes of a tensor. A plain copy is one call, which a disk likes long.
+# A cast or a slice of columns takes several in a row.
+PLAIN_CHUNK = 1 << 23
+READ_CHUNK = 1 << 20
+# A longer queue would only make the progress bar run ahead.
+_MAX_QUEUED = 4 * READERS
+
+_slow_files: "weakref.WeakSet[object]" = weakref.WeakSet()
+
+
+def note_slow_file(file: object) -> None:
+    """It counts for as long as `file` is alive."""
+    _slow_files.add(file)
+
+
+def has_slow_files() -> bool:
+    return bool(_slow_files)
+
+
+def is_worth_handing_over(out: torch.Tensor, *, defer: bool) -> bool:
+    """A caller that waits for a single chunk may as well read it itself."""
+    return defer or out.numel() > READ_CHUNK
+
+
+class Readers:
+    def __init__(self) -> None:
+        self.pool = ThreadPoolExecutor(READERS, "paraminit-read")
+        self._queued: deque[Future[None]] = deque()
+
+    def submit(
+        self, segments: list[Segment], dtype: torch.dtype, read: Callable[[Segment], None]
+    ) -> None:
+        """Have the readers `read` the segments of a tensor of `dtype`, in chunks."""
+        for segment in segments:
+            is_plain = segment.piece.source.is_contiguous and segment.node.dtype == dtype
+            for chunk in segment.chunks(PLAIN_CHUNK if is_plain else READ_CHUNK):
+                self._wait_until(_MAX_QUEUED - 1)
+                self._queued.append(self.pool.submit(read, chunk))
+
+    def finish(self) -> None:
+        self._wait_until(0)
+
+    def _wait_until(self, left: int) -> None:
+        """After an error, no read is still writing to memory."""
+        try:
+            while len(self._queued) > left:
+                interrupts.check()
+                self._queued.popleft().result()
+        except BaseException:
+            wait([future for future in self._queued if not future.cancel()])
+            self._queued.clear()
+            raise

@@ -1,0 +1,1 @@
+"""The placeholder tensor, and the storage that its views share."""

@@ -1,0 +1,377 @@
+"""The tensor that has a shape, a dtype and a device, and a recording in place of values."""
+
+import contextlib
+import copy
+import functools
+from collections.abc import Callable, Iterable
+from typing import Any, ClassVar
+
+import torch
+from torch import nn
+
+from paraminit._compat import frames, hf, torch_ops, torch_tensor
+from paraminit.base.views import View
+from paraminit.errors import NotMaterializedError
+from paraminit.tape.graph import Ref
+from paraminit.tape.tensor.cell import Cell, State, lock, note_early
+from paraminit.tape.tensor.integer_arguments import retrying
+from paraminit.tape.tensor.metadata import Metadata
+
+_SEQUENCES = (list, tuple)
+_INDICES = (torch.int64, torch.int32)
+OWN_ATTRIBUTES = ("_cell", "_view", "_has_grad_dtype")
+ASSIGNED = "an assignment to .data after the block"
+# These reach for memory without passing through an operator that could be recorded.
+_BELOW_DISPATCH = "_sobol_engine"
+# These wait for autograd's threads, which may need the lock.
+_WAITS = frozenset({"backward", "grad"})
+# These read only metadata, so they never cause a placeholder to be filled.
+_QUERIES = frozenset(
+    {"__get__", "__len__", "__hash__", "size", "stride", "dim", "numel", "storage_offset"}
+    | {"element_size", "is_contiguous", "is_floating_point", "is_complex", "is_inference"}
+)
+# Each sees a torch function's call on placeholders first, and returns its result or NotImplemented.
+WATCHERS: list[Callable[[Any, Any, Any, dict[str, Any]], Any]] = []
+
+
+class Placeholder(Metadata):
+    """Operations on it are recorded. It turns into an ordinary tensor, as the same object."""
+
+    real_class: ClassVar[type[torch.Tensor]] = torch.Tensor
+    # What handles an operator. It makes placeholders itself, so the recorder supplies it.
+    _dispatch: ClassVar[Callable[..., Any]]
+    _has_grad_dtype = False  # one that was set stays when the tensor is cast
+
+    @classmethod
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        return Placeholder._dispatch(op, types, args, kwargs or {}, None)
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        for watcher in WATCHERS:
+            if (result := watcher(func, types, args, kwargs or {})) is not NotImplemented:
+                return result
+        # Fill arguments here: once an operator is dispatched, their class can no longer change.
+        # The lock keeps other threads from doing that while torch's C++ code has borrowed them.
+        name = getattr(func, "__name__", "")
+        with contextlib.nullcontext() if name in _WAITS else lock, torch_ops.no_subclass_function():
+            if name in _QUERIES and len(types) == 1:
+                return func(*args, **(kwargs or {}))
+            if name.startswith(_BELOW_DISPATCH):
+                for tensor in tensors_in(args):
+                    settle(tensor, name)
+                with torch_ops.no_dispatch():
+                    return func(*args, **(kwargs or {}))
+            tensors = tensors_in((*args, *kwargs.values()) if kwargs else args)
+            lazy = [] if name in _QUERIES else _settle_all_but_lazy(tensors)
+            if func is torch.chunk and (chunks := frames.chunks_that_fsdp_reads()):
+                return chunks
+            if name == "view_as" and is_pending(args[0]) and frames.is_making_dtensor_of_parts():
+                args[0]._cell.is_part |= args[0]._cell.whole is None
+            if len(types) == 1 or all(
+                t is torch.Tensor or issubclass(t, Placeholder) for t in types
+            ):
+                if integers := [tensor for tensor in tensors if lazy and tensor.dtype in _INDICES]:
+                    call = functools.partial(func, *args, **(kwargs or {}))
+                    return retrying(call, lazy, lambda: [settle(t, name) for t in integers])
+                return func(*args, **(kwargs or {}))
+        return NotImplemented
+
+    @property
+    def data(self) -> torch.Tensor:
+        with lock:
+            return super().data if isinstance(self, Placeholder) else self.data
+
+    @data.setter
+    def data(self, other: torch.Tensor) -> None:
+        if self.requires_grad and not (other.is_floating_point() or other.is_complex()):
+            raise RuntimeError(
+                "data set to a tensor that requires gradients must be floating point"
+            )
+        become(self, other)
+
+    def set_(self, source: Any = None, *args: Any, **kwargs: Any) -> Any:
+        if isinstance(source, torch.Tensor) and not args and not kwargs:
+            become(self, source)
+            return self
+        return settle(self, "set_()").set_(*(() if source is None else (source,)), *args, **kwargs)
+
+    @property
+    def grad(self) -> torch.Tensor | None:
+        if self._cell.is_replaced:
+            raise NotMaterializedError(
+                f"This parameter of shape {self._view.shape} is no longer part of its model: "
+                "sharding replaced it, so it gets no gradient. Create the optimizer after "
+                "sharding, from model.parameters()."
+            )
+        return super().grad
+
+    @grad.setter
+    def grad(self, value: torch.Tensor | None) -> None:
+        torch_tensor.stock_grad.__set__(self, value)
+
+    @property
+    def grad_dtype(self) -> torch.dtype | None:
+        return super().grad_dtype
+
+    @grad_dtype.setter
+    def grad_dtype(self, dtype: torch.dtype | None) -> None:
+        torch.Tensor.grad_dtype.__set__(self, dtype)  # type: ignore[union-attr]
+        self._has_grad_dtype = True
+
+    def data_ptr(self) -> int:
+        with lock:
+            is_lazy = is_pending(self) and self._cell.stays_lazy
+            if is_lazy and hf.only_compares_addresses(frames.calling_module(1)):
+                # Equal just where real addresses would be, and never that of any memory.
+                return -((id(self._cell) << 64) + self._view.offset)
+        return settle(self, "data_ptr()").data_ptr()
+
+    def __deepcopy__(self, memo: dict[Any, Any]) -> Any:
+        if not self._cell.stays_lazy:
+            return copy.deepcopy(settle(self, "deepcopy"), memo)
+        if isinstance(self, nn.Parameter):
+            if self.real_class is torch.Tensor:
+                return nn.Parameter(self.data.clone(), self.requires_grad)
+            return self.real_class.__deepcopy__(self, memo)
+        if not self.is_leaf:
+            return torch.Tensor.__deepcopy__(self, memo)  # raises torch's own error
+        if (cell := memo.get(id(self._cell))) is None:
+            cell = memo[id(self._cell)] = copy.copy(self._cell)
+            cell.misalignment = 0
+        twin = make_placeholder(cell, self._view).requires_grad_(self.requires_grad)
+        vars(twin).update(copy.deepcopy(attributes(self), memo))
+        return twin
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        if not (self._cell.stays_lazy and self._cell.fills_early_on_host):
+            return settle(self, "__reduce_ex__()").__reduce_ex__(protocol)
+        # It is to stay lazy until it is partitioned, so a copy is pickled.
+        twin = torch_tensor.make_subclass(_class_when_filled(self), read(self), self.requires_grad)
+        vars(twin).update(attributes(self))
+        return twin.__reduce_ex__(protocol)
+
+    def __repr__(self, **_: Any) -> str:  # type: ignore[override]
+        cell = self._cell
+        if not cell.stays_lazy:
+            return repr(settle(self, "printing"))
+        if cell.tape.is_open:
+            return repr(torch_tensor.make_subclass(self.real_class, read(self), self.requires_grad))
+        return f"Placeholder(shape={self._view.shape}, dtype={cell.dtype}, device='{cell.device}')"
+
+    def __format__(self, spec: str) -> str:
+        return repr(self) if self._view.shape and not spec else format(read(self), spec)
+
+
+def is_query(func: Any) -> bool:
+    return getattr(func, "__name__", "") in _QUERIES
+
+
+def _settle_all_but_lazy(tensors: list[torch.Tensor]) -> list[Placeholder]:
+    """Returns the placeholders that stay lazy."""
+    lazy = []
+    for tensor in tensors:
+        if isinstance(tensor, Placeholder):
+            if tensor._cell.stays_lazy:
+                lazy.append(tensor)
+            else:
+                settle(tensor, "a use outside its model")
+    return lazy
+
+
+def _reads(name: str) -> Callable[..., Any]:
+    def method(self: Placeholder) -> Any:
+        with lock:
+            values = (
+                read(self) if is_pending(self) and self._cell.stays_lazy else settle(self, name)
+            )
+        with torch_ops.no_torch_function():
+            return getattr(values, name)()
+
+    return method
+
+
+def _needs_memory(name: str) -> Callable[..., Any]:
+    def method(self: Placeholder, *args: Any, **kwargs: Any) -> Any:
+        return getattr(settle(self, f"{name}()"), name)(*args, **kwargs)
+
+    return method
+
+
+# `torch.tensor([placeholder])` calls these with dispatch switched off.
+for _name in ("__bool__", "__int__", "__index__", "__float__", "__complex__", "item", "tolist"):
+    setattr(Placeholder, _name, _reads(_name))
+for _name in (
+    *("numpy", "__array__", "__dlpack__", "const_data_ptr"),
+    *("untyped_storage", "storage", "share_memory_", "as_subclass", "apply_", "map_", "map2_"),
+):
+    if hasattr(torch.Tensor, _name):
+        setattr(Placeholder, _name, _needs_memory(_name))
+
+
+@functools.cache
+def placeholder_class(real_class: type[torch.Tensor]) -> type[Placeholder]:
+    """The placeholder that passes for a `real_class`, and will become one."""
+    if real_class is torch.Tensor:
+        return Placeholder
+    name = f"Lazy{real_class.__name__}"
+    return type(name, (Placeholder, real_class), {"real_class": real_class})
+
+
+def make_placeholder(cell: Cell, view: View, cls: type[Placeholder] = Placeholder) -> Placeholder:
+    torch_tensor.before_set_data(_fill_assigned_data)
+    tensor = torch_tensor.make_wrapper(cls, view, cell.dtype, cell.device)
+    tensor._cell, tensor._view = cell, view
+    return tensor
+
+
+def as_class(data: Placeholder, cls: type[Placeholder], requires_grad: bool) -> Placeholder:
+    """A new leaf on the same cell."""
+    cell = data._cell
+    if not cell.tape.is_open and cell.stays_lazy:
+        cell.state = State.HELD  # a new parameter for a lazy model
+    with torch_ops.no_torch_function():
+        return make_placeholder(cell, data._view, cls).requires_grad_(requires_grad)  # type: ignore[return-value]
+
+
+def is_pending(tensor: object) -> bool:
+    """Whether `tensor` is a placeholder whose values are yet to be computed."""
+    return isinstance(tensor, Placeholder) and tensor._cell.state is not State.FILLED
+
+
+def ref_of(tensor: Placeholder) -> Ref:
+    with lock:
+        return tensor._cell.ref(tensor._view)
+
+
+def read(tensor: Placeholder) -> torch.Tensor:
+    """A copy of the values, which leaves `tensor` lazy."""
+    return tensor._cell.read(tensor._view)
+
+
+def attributes(tensor: torch.Tensor) -> dict[str, Any]:
+    """What user code has put on a tensor."""
+    ours = (*OWN_ATTRIBUTES, "_is_param")
+    return {name: value for name, value in vars(tensor).items() if name not in ours}
+
+
+def tensors_in(values: Iterable[Any]) -> list[torch.Tensor]:
+    found = []
+    for value in values:
+        if isinstance(value, _SEQUENCES):
+            found += tensors_in(value)
+        elif isinstance(value, torch_tensor.TensorBase):  # quicker than through Tensor's metaclass
+            found.append(value)
+    return found
+
+
+def real_view(tensor: Placeholder, why: str) -> torch.Tensor:
+    """An ordinary tensor on the memory of `tensor`, which is filled now if need be."""
+    flat = tensor._cell.fill_now(why)
+    shape, strides, offset = tensor._view
+    with torch_ops.plain_torch():
+        return flat.new_empty(0).set_(flat.untyped_storage(), offset, shape, strides)
+
+
+def bind(tensor: Placeholder, why: str) -> None:
+    """Point a placeholder at its memory. Unlike `settle`, this is safe inside an operator."""
+    real = real_view(tensor, why)
+    with torch_ops.plain_torch():
+        torch_tensor.set_data(tensor, real)
+
+
+def settle(tensor: torch.Tensor, why: str) -> torch.Tensor:
+    """Turn a placeholder into an ordinary tensor, in place. Returns the same object."""
+    with lock:
+        if isinstance(tensor, Placeholder):
+            _replace(tensor, real_view(tensor, why))
+    return tensor
+
+
+def become(tensor: Placeholder, other: torch.Tensor) -> None:
+    """`tensor.data = other`."""
+    with lock:
+        if other is tensor:
+            return
+        if not isinstance(tensor, Placeholder):  # another thread has just filled it
+            tensor.data = other
+            return
+        if not is_pending(other):
+            was_held = tensor._cell.state is State.HELD
+            _replace(tensor, settle(other, "").detach(), keep_history=False)
+            if was_held and torch_tensor.is_plain(tensor.data):
+                note_early(tensor, ASSIGNED)
+            return
+        assert isinstance(other, Placeholder)
+        if tensor._cell.state is State.HELD:
+            other._cell.state = State.HELD
+        with torch_ops.no_torch_function():
+            if torch_tensor.can_set_data(tensor, other):
+                torch_tensor.set_data(tensor, other)
+            else:
+                _swap(tensor, as_class(other, type(tensor), tensor.requires_grad))
+        tensor._cell, tensor._view = other._cell, other._view
+
+
+def _fill_assigned_data(tensor: torch.Tensor, other: torch.Tensor) -> None:
+    if isinstance(other, Placeholder) and not isinstance(tensor, Placeholder):
+        if not tensor.is_meta:
+            bind(other, "assignment to the .data of a real tensor")
+
+
+def _class_when_filled(tensor: Placeholder) -> type[torch.Tensor]:
+    is_parameter = tensor.real_class is torch.Tensor and isinstance(tensor, nn.Parameter)
+    return nn.Parameter if is_parameter else tensor.real_class
+
+
+def _replace(tensor: Placeholder, real: torch.Tensor, keep_history: bool = True) -> None:
+    cls = _class_when_filled(tensor)
+    with torch_ops.no_torch_function(), torch_ops.no_dispatch(), torch.inference_mode(False):
+        grad = None
+        if keep_history and tensor.requires_grad and not _is_leaf(tensor):
+            new = _with_history(tensor, real)
+        else:
+            grad = torch_tensor.stock_grad.__get__(tensor) if _is_leaf(tensor) else None
+            new = torch_tensor.make_subclass(cls, real, tensor.requires_grad)
+        _swap(tensor, new)
+    # `new` is now the old tensor, which lives on as the base of any views that were taken of it.
+    own = {name: vars(tensor).pop(name, False) for name in OWN_ATTRIBUTES}
+    vars(new).update(own, successor=tensor)
+    torch_tensor.forget_parameter_flag(tensor)
+    if grad is not None and grad.shape == tensor.shape and tensor.grad_dtype in (grad.dtype, None):
+        tensor.grad = settle(grad, "a backward pass").to(tensor.device)
+
+
+def _swap(tensor: Placeholder, new: torch.Tensor) -> None:
+    if tensor._has_grad_dtype and _is_leaf(tensor):
+        new.grad_dtype = tensor.grad_dtype
+    torch_tensor.swap(tensor, new)
+
+
+def _is_leaf(tensor: torch.Tensor) -> bool:
+    try:
+        return tensor.is_leaf
+    except RuntimeError:  # a view taken under no_grad, whose base has been written since
+        return True
+
+
+def _with_history(tensor: Placeholder, real: torch.Tensor) -> torch.Tensor:
+    """Views of a parameter go on passing gradients to it. Other results say that they cannot."""
+    base = torch_tensor.base_of(tensor)
+    with torch.enable_grad():
+        if isinstance(base, Placeholder) and base._cell is tensor._cell and base.is_leaf:
+            return settle(vars(base).get("successor", base), "").as_strided(*tensor._view)
+        return _NoHistory.apply(torch.zeros((), device="cpu", requires_grad=True), real)
+
+
+class _NoHistory(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, anchor: torch.Tensor, real: torch.Tensor) -> torch.Tensor:
+        return real.detach()
+
+    @staticmethod
+    def backward(ctx: Any, *grads: torch.Tensor) -> Any:
+        raise RuntimeError(
+            "A gradient reached a tensor that was computed from parameters before they had "
+            "values, and cannot flow on to them. Compute it in forward(), or detach() it."
+        )
