@@ -1,25 +1,41 @@
-"""Sources."""
-
-from typing import Protocol
+"""A source gives any region of one tensor: a file's, a recording's, or one that is computed."""
 
 import torch
 
 from paraminit.base.boxes import Region
 
 
-class Source(Protocol):
-    """Anything that can give a region of a tensor.
+class Source:
+    """A subclass sets `shape` and `dtype`, implements `read`, and overrides what else applies."""
 
-    It may name other sources as `inputs`; one without may be read by several threads at once.
-    If its values are on a device already, it names that as `device`, and `out` may be on one too.
-    If more than its inputs decides its values, it names that as `settings`, which ranks compare.
-    """
+    shape: torch.Size
+    dtype: torch.dtype
 
-    @property
-    def shape(self) -> torch.Size: ...
+    inputs: tuple["Source", ...] = ()
+    """The sources that this one is computed from."""
 
-    @property
-    def dtype(self) -> torch.dtype: ...
+    settings: object = None
+    """Whatever decides the values besides the inputs. Ranks compare its `repr`."""
+
+    device: torch.device = torch.device("cpu")
+    """Where the values are. Only a source on an accelerator is asked to write to one."""
+
+    label: str | None = None
+    """What the report and errors call the source, such as its file's name."""
+
+    slow_path: str | None = None
+    """For the report: why the whole tensor had to be in memory."""
 
     def read(self, region: Region, out: torch.Tensor) -> None:
         """Write the box `region` into `out`, which may have any strides and dtype."""
+        raise NotImplementedError
+
+    @property
+    def is_thread_safe(self) -> bool:
+        """Whether worker threads may call `read`, several at once."""
+        return all(source.is_thread_safe for source in self.inputs)
+
+    @property
+    def place(self) -> object:
+        """Where the bytes lie, or None. Two processes that agree on it read the same bytes."""
+        return None

@@ -14,6 +14,7 @@ from torch import nn
 
 from paraminit import tape
 from paraminit.base.boxes import Region
+from paraminit.base.source import Source
 from paraminit.converting import ties
 from paraminit.converting.sources import Tensors, usual_dtype
 from paraminit.errors import WeightsError
@@ -30,7 +31,7 @@ from paraminit.weights.compared import check_sample
 _MAX_DEPTH = 4
 
 
-class Unfilled:
+class Unfilled(Source):
     """The values of a tensor that has none. `misfit` is the shape of a stored one, if there is."""
 
     def __init__(self, entry: Entry, dtype: torch.dtype, misfit: torch.Size | None) -> None:

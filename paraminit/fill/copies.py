@@ -43,7 +43,7 @@ def place_of(sources: Sequence[Source]) -> int:
 
     A source that cannot say where it lies, such as one in memory, is in a place of its own.
     """
-    places = [getattr(source, "place", None) or secrets.token_hex(16) for source in sources]
+    places = [source.place or secrets.token_hex(16) for source in sources]
     return short_hash(places) if places else 0
 
 

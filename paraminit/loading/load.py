@@ -277,7 +277,7 @@ def _as_scalar(source: Source, entry: Entry) -> Source:
         return source
     with torch_ops.plain_torch():
         value = read_box(source, (slice(0, 1),), source.dtype)[0]
-    return MemoryTensor(value, getattr(source, "label", "converted"))
+    return MemoryTensor(value, source.label or "converted")
 
 
 def _check_loadable(checkpoint: Checkpoint, entry: Entry, found: Found) -> None:

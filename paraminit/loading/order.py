@@ -251,7 +251,7 @@ def _value_behind(node: Node) -> Ref | None:
     codes = next(
         (each for each in provenance.ancestors([node]) if isinstance(each, External)), None
     )
-    values = getattr(codes.source, "inputs", [None])[0] if codes else None
+    values = next(iter(codes.source.inputs), None) if codes else None
     return values.ref if isinstance(values, tape.Recording) else None
 
 

@@ -148,7 +148,7 @@ class StandIns:
                 self.replaced.update([name] if entry else [])
 
 
-class _Present:
+class _Present(Source):
     """The values that a tensor has before the load. Most hooks never read them."""
 
     def __init__(
@@ -168,17 +168,21 @@ class _Present:
             self._tensor = tensor.detach()
 
     @property
+    def is_thread_safe(self) -> bool:
+        return not self.inputs
+
+    @property
     def kind(self) -> tuple[torch.Size, torch.dtype]:
         return self.shape, self.dtype
 
     def keep(self) -> None:
         """Copy the values, since the load may overwrite them before they are read."""
-        if not hasattr(self, "inputs"):
+        if not self.inputs:
             with torch_ops.plain_torch():
                 self._tensor = self._values().clone()
 
     def read(self, region: Region, out: torch.Tensor) -> None:
-        if hasattr(self, "inputs"):
+        if self.inputs:
             self.inputs[0].read(region, out)
         else:
             out.copy_(self._values()[region])

@@ -24,7 +24,7 @@ class _Rows(Derived):
 
     def read(self, region: Region, out: torch.Tensor) -> None:
         for place, row in enumerate(self._rows[region[0]]):
-            self.parts[0].read((slice(row, row + 1), *region[1:]), out[place : place + 1])
+            self.inputs[0].read((slice(row, row + 1), *region[1:]), out[place : place + 1])
 
 
 def transfers_to_kept_rows(

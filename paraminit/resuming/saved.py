@@ -81,7 +81,7 @@ class SavedOptimizer:
 
 
 def is_source(value: object) -> TypeGuard[Source]:
-    return hasattr(value, "read") and hasattr(value, "shape")
+    return isinstance(value, Source)
 
 
 def is_element_wise(state: State, has_own_elements: Callable[[Any], bool]) -> bool:

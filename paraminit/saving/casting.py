@@ -18,7 +18,7 @@ _BUFFER_BYTES = 4 << 20
 _spare_buffers: list[torch.Tensor] = []
 
 
-class Cast:
+class Cast(Source):
     """The values of `source` in another dtype. A value that would become infinite is an error."""
 
     def __init__(self, name: str, source: Source, dtype: torch.dtype) -> None:

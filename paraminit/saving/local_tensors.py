@@ -23,7 +23,7 @@ Parts = list[tuple[Region, Source]]
 Lent = list[tuple[str, Region, torch.Tensor]]
 
 
-class Held:
+class Held(Source):
     """One parameter or buffer, lazy or real, on any device.
 
     Attributes:
@@ -113,7 +113,7 @@ class Held:
         return [(box, _source(self.name, memory)) for box, memory in shard.boxes]
 
 
-class HeldStored:
+class HeldStored(Source):
     """A weight in low-precision storage, with the values that its state_dict shows."""
 
     def __init__(self, format: Format, scales: Held, codes: Held) -> None:

@@ -23,6 +23,7 @@ import torch.distributed as dist
 
 from paraminit import tape
 from paraminit.base.boxes import Region, box_at, overlap, parts_of, relative, shape_of, whole
+from paraminit.base.source import Source
 from paraminit.base.views import View
 from paraminit.ranks.peers import Peers, world
 from paraminit.saving import streaming, transport
@@ -162,7 +163,7 @@ class Service:
         return Delivery(0, size, own, True, chunk, expected, only_sender)
 
 
-class _Remote:
+class _Remote(Source):
     """One whole tensor, as a source on rank 0."""
 
     def __init__(self, service: Service, number: int, held: Held) -> None:

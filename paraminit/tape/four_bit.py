@@ -24,9 +24,10 @@ UNKNOWN = -1
 Quantizer = Callable[[torch.Tensor], tuple[torch.Tensor, torch.Tensor]]
 
 
-class Scales:
+class Scales(Source):
     """The float32 scale of each block of the flat `values`."""
 
+    is_thread_safe = False  # the scales are collected as the blocks are read
     dtype = torch.float32
 
     def __init__(self, values: Source, block: int, quantize: Quantizer, settings: object) -> None:
@@ -79,8 +80,10 @@ class Scales:
         self._known = {}
 
 
-class Codes:
+class Codes(Source):
     """The packed bytes, flat, seen as elements of the dtype that they are stored in."""
+
+    is_thread_safe = False  # the scales are collected as the blocks are read
 
     def __init__(self, scales: Scales, dtype: torch.dtype) -> None:
         self.inputs, self.settings = scales.inputs, scales.settings

@@ -49,6 +49,13 @@ class Ref(NamedTuple):
     view: View
 
 
+class RecordedSource(Source):
+    """A source whose values are a part of this graph."""
+
+    ref: Ref
+    is_thread_safe = False  # reading it starts a replay, which belongs to the calling thread
+
+
 class Blank(Node):
     """Memory that nothing has written."""
 
@@ -128,22 +135,18 @@ class External(Node):
         self.source = source
         self.is_random = any(node.is_random for node in self.parents())
 
-    @property
-    def has_inputs(self) -> bool:
-        return hasattr(self.source, "inputs") or hasattr(self.source, "ref")
-
-    @property
-    def is_on_host(self) -> bool:
-        return not hasattr(self.source, "device") or self.source.device.type == "cpu"
-
     def parents(self) -> Sequence[Node]:
         nodes, todo = [], [self.source]
         while todo:
             source = todo.pop()
-            if isinstance(ref := getattr(source, "ref", None), Ref):
-                nodes.append(ref.node)
-            todo += getattr(source, "inputs", ())
+            if isinstance(source, RecordedSource):
+                nodes.append(source.ref.node)
+            todo += source.inputs
         return nodes
+
+    @property
+    def is_on_host(self) -> bool:
+        return self.source.device.type == "cpu"
 
 
 class TensorIndex(NamedTuple):

@@ -14,7 +14,18 @@ from paraminit._compat.frames import Site
 from paraminit.base.boxes import Region
 from paraminit.base.source import Source
 from paraminit.base.views import Piece, View, coalesce
-from paraminit.tape.graph import Blank, Call, Drawn, External, Literal, Node, Ref, Result, Write
+from paraminit.tape.graph import (
+    Blank,
+    Call,
+    Drawn,
+    External,
+    Literal,
+    Node,
+    RecordedSource,
+    Ref,
+    Result,
+    Write,
+)
 from paraminit.tape.replay.planning import Planner
 from paraminit.tape.replay.run import replay
 from paraminit.tape.tensor.placeholder import Placeholder, ref_of
@@ -22,7 +33,7 @@ from paraminit.tape.tensor.placeholder import Placeholder, ref_of
 MAX_STEPS_SHOWN = 4
 
 
-class Recording:
+class Recording(RecordedSource):
     """The value that a placeholder had at one moment. Later writes do not change it."""
 
     def __init__(self, tensor: Placeholder) -> None:
@@ -146,7 +157,7 @@ def _ancestry(root: Node, after: int = -1) -> Iterator[Node]:
 def _unlabelled(nodes: list[Node]) -> str:
     for node in nodes:
         if isinstance(node, External):
-            return str(getattr(node.source, "label", type(node.source).__name__))
+            return node.source.label or type(node.source).__name__
     return "never written" if any(isinstance(node, Blank) for node in nodes) else "given values"
 
 
@@ -159,7 +170,7 @@ def _details(node: Node) -> Any:
         return _stable(node.function), [(ref.view, layout) for ref, layout, _ in node.arguments]
     if isinstance(node, Result):
         return node.index
-    if isinstance(node, External) and hasattr(node.source, "settings"):
+    if isinstance(node, External) and node.source.settings is not None:
         return type(node.source).__name__, node.source.settings
     return type(node).__name__
 

@@ -33,7 +33,7 @@ def from_source(
 
     With `block` it is like any tensor made there: it stays lazy afterwards only as part of a model.
     """
-    tapes = [part.tape for part in getattr(source, "inputs", ()) if isinstance(part, Recording)]
+    tapes = [part.tape for part in source.inputs if isinstance(part, Recording)]
     state = State.TEMPORARY if block else State.HELD
     cell = Cell(External(source), block or (tapes or [Tape()])[0], torch.device(device), state)
     cell.on_host = True

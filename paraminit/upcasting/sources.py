@@ -41,7 +41,9 @@ def _read(source: Source, box: Region, dtype: torch.dtype) -> Tensor:
     return out
 
 
-class _Encoded:
+class _Encoded(Source):
+    is_thread_safe = False  # the scales are found as the values are read
+
     def __init__(self, values: Source, original: torch.dtype, storage: torch.dtype) -> None:
         self.inputs = (values,)
         self.original = original
@@ -104,7 +106,7 @@ class Scales(_Encoded):
         return found
 
 
-class Unscaled:
+class Unscaled(Source):
     """The one scale of a plain cast."""
 
     shape = torch.Size([1])
@@ -138,8 +140,10 @@ class Codes(_Encoded):
             out.narrow(0, box[0].start - region[0].start, len(codes)).copy_(codes)
 
 
-class Decoded:
+class Decoded(Source):
     """The values of a stored weight that is still lazy. `scales` broadcasts against them."""
+
+    is_thread_safe = False
 
     def __init__(
         self,
@@ -161,7 +165,7 @@ class Decoded:
             out.narrow(0, box[0].start - region[0].start, len(values)).copy_(values)
 
 
-class Unreachable:
+class Unreachable(Source):
     """Scales that other ranks are yet to compute."""
 
     dtype = torch.float32

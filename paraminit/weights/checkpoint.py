@@ -15,7 +15,7 @@ from paraminit.base.views import View
 from paraminit.errors import WeightsError
 from paraminit.weights import nesting
 from paraminit.weights.hashing import BLOCK_BYTES, bytes_of, hash_of
-from paraminit.weights.identity import read_sample
+from paraminit.weights.identity import CheckpointTensor, read_sample
 
 
 @dataclass
@@ -76,7 +76,7 @@ def saved_over(name: object) -> WeightsError:
     return refuse(name, "it was saved over while it was being opened. Load it again.")
 
 
-class MemoryTensor:
+class MemoryTensor(CheckpointTensor):
     """The caller's own tensor. A copy would double its memory, so it is watched for changes."""
 
     def __init__(self, tensor: torch.Tensor, label: str) -> None:

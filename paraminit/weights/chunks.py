@@ -10,6 +10,7 @@ import torch
 from paraminit.base.boxes import Region, overlap, relative, shape_of
 from paraminit.base.source import Source
 from paraminit.weights.checkpoint import refuse
+from paraminit.weights.identity import CheckpointTensor
 
 
 class Chunk(Protocol):
@@ -31,10 +32,10 @@ class Piece(NamedTuple):
 
     @property
     def place(self) -> object:
-        return getattr(self.source, "place", None)
+        return self.source.place
 
 
-class Chunked:
+class Chunked(CheckpointTensor):
     def __init__(
         self, path: Path, key: str, shape: torch.Size, dtype: torch.dtype, chunks: Sequence[Chunk]
     ) -> None:
@@ -49,7 +50,6 @@ class Chunked:
 
     @property
     def place(self) -> object:
-        """Equal in two processes only if both read the same bytes."""
         places = [(chunk.box, chunk.place) for chunk in self._chunks]
         return places if all(place for _, place in places) else None
 

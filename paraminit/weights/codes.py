@@ -34,7 +34,7 @@ class Scaled(Derived):
         self._block, self._precision = block, precision
 
     def read(self, region: Region, out: torch.Tensor) -> None:
-        codes, scales, *zeros = self.parts
+        codes, scales, *zeros = self.inputs
         for box in steps(region):
             values = read_box(codes, box, self._precision)
             if zeros:
@@ -69,7 +69,7 @@ class Fp4(Derived):
         self._inner = packed.shape[len(self.shape) :]
 
     def read(self, region: Region, out: torch.Tensor) -> None:
-        (packed,), last, width = self.parts, region[-1], 2 * prod(self._inner)
+        (packed,), last, width = self.inputs, region[-1], 2 * prod(self._inner)
         groups = slice(last.start // width, -(-last.stop // width))
         box = (*region[:-1], groups, *(slice(0, size) for size in self._inner))
         numbers = read_box(packed, box, packed.dtype).view(torch.uint8).flatten().int()
@@ -90,7 +90,7 @@ class Transposed(Derived):
         self.shape, self.dtype = torch.Size([*outer, columns, rows]), source.dtype
 
     def read(self, region: Region, out: torch.Tensor) -> None:
-        self.parts[0].read((*region[:-2], region[-1], region[-2]), out.mT)
+        self.inputs[0].read((*region[:-2], region[-1], region[-2]), out.mT)
 
 
 def read_box(source: Source, box: Region, dtype: torch.dtype) -> torch.Tensor:

@@ -37,12 +37,11 @@ class Compared(Derived):
 
     @property
     def place(self) -> object:
-        """Equal in two processes only if both read the same bytes."""
-        places = [getattr(part, "place", None) for part in self.parts]
+        places = [source.place for source in self.inputs]
         return places if all(places) else None
 
     def read(self, region: Region, out: torch.Tensor) -> None:
-        first, *others = self.parts
+        first, *others = self.inputs
         with torch_ops.plain_torch():
             for box in steps(region):
                 values = read_box(first, box, self.dtype)
@@ -53,7 +52,7 @@ class Compared(Derived):
                 out[relative(box, region)].copy_(values)
 
 
-class Unreadable:
+class Unreadable(Source):
     """A tensor whose stored parts do not join. That is an error only if the tensor is used."""
 
     def __init__(self, complaint: str) -> None:

@@ -19,7 +19,7 @@ from paraminit.base.boxes import Region
 from paraminit.base.views import Piece, View, coalesce
 from paraminit.tape.replay.readers import note_slow_file
 from paraminit.weights.checkpoint import refuse
-from paraminit.weights.identity import read_sample, sampled_ranges
+from paraminit.weights.identity import CheckpointTensor, read_sample, sampled_ranges
 from paraminit.weights.pinning import Pin, Stream, Version
 from paraminit.weights.places import place_of_file
 
@@ -90,7 +90,7 @@ def _refusing(path: Path) -> Iterator[None]:
         raise refuse(path, f"{error.strerror or error}.") from error
 
 
-class FileTensor:
+class FileTensor(CheckpointTensor):
     """The elements that `view` shows of a storage that begins at byte `start` of `file`."""
 
     def __init__(self, file: File, start: int, view: View, dtype: torch.dtype) -> None:

@@ -92,7 +92,7 @@ class FourBit(Derived):
 
     def _packed(self, first: int, end: int) -> torch.Tensor:
         """The bytes of some blocks, as a column. A last block that is cut short is padded."""
-        codes = self.parts[0]
+        codes = self.inputs[0]
         per_block = self._block // 2 // codes.dtype.itemsize
         box = (slice(first * per_block, min(end * per_block, codes.shape[0])), slice(0, 1))
         packed = read_box(codes, box, codes.dtype).view(-1).view(torch.uint8)
@@ -105,7 +105,7 @@ class FourBit(Derived):
 
     def _check_forms(self, description: str) -> None:
         """The kernels check no size, and would read past the end of a tensor that is too short."""
-        codes, blocks = self.parts[0], math.ceil(self.shape.numel() / self._block)
+        codes, blocks = self.inputs[0], math.ceil(self.shape.numel() / self._block)
         length = math.ceil(self.shape.numel() / 2 / codes.dtype.itemsize)
         if codes.shape != (length, 1):
             fault = f"has the shape {tuple(codes.shape)}, where {tuple(self.shape)} values take"

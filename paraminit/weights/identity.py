@@ -28,13 +28,25 @@ class Identity(NamedTuple):
     commits: tuple[str, ...]
 
 
-class Derived:
-    """A source that is computed from `parts`, and takes its identity and its label from them."""
+class CheckpointTensor(Source):
+    """A tensor in a file or in the caller's state dict. Ranks check that they load the same one."""
 
-    def __init__(self, *parts: Source) -> None:
-        self.parts, self.label = parts, getattr(parts[0], "label", "converted")
-        if any(hasattr(part, "ref") or hasattr(part, "inputs") for part in parts):
-            self.inputs = parts  # the tape must know of recordings; others may go to any thread
+    label: str
+    commit: str | None = None
+    """The Hub commit that its file comes from."""
+
+    def sample(self) -> bytes:
+        """A few of its values. Equal tensors have equal samples, in any format."""
+        return read_sample(self.shape, self.dtype, self.read)
+
+
+class Derived(Source):
+    """A source that is computed from `inputs`, and takes its label from the first."""
+
+    label: str
+
+    def __init__(self, *inputs: Source) -> None:
+        self.inputs, self.label = inputs, inputs[0].label or "converted"
 
 
 def identify(sources: Iterable[Source], also: Identity | None = None) -> Identity | None:
@@ -42,7 +54,7 @@ def identify(sources: Iterable[Source], also: Identity | None = None) -> Identit
     digests, commits = ([also.digest], {*also.commits}) if also else ([], set())
     for source in stored(sources):
         digests.append(repr((tuple(source.shape), source.dtype)).encode() + sample(source))
-        commits.add(getattr(source, "commit", None) or "")
+        commits.add(source.commit or "")
     digest = hashlib.blake2b(b"".join(digests), digest_size=16).digest()
     return Identity(digest, tuple(sorted(commits - {""}))) if digests else None
 
@@ -55,10 +67,9 @@ def sampled_ranges(numel: int) -> list[range]:
 
 
 def sample(source: Source) -> bytes:
-    """The same for equal tensors in any format. A source may have a quicker `sample` of its own."""
     if source in _sampled_ahead:
         return _sampled_ahead[source]
-    if hasattr(source, "sample"):
+    if isinstance(source, CheckpointTensor):
         return source.sample()
     return read_sample(source.shape, source.dtype, source.read)
 
@@ -66,7 +77,7 @@ def sample(source: Source) -> bytes:
 def sample_ahead(sources: Iterable[Source]) -> None:
     """On slow storage, take at once the samples that `identify` will ask for one by one."""
     if readers.has_slow_files():
-        todo = {each: None for each in stored(sources) if not hasattr(each, "device")}
+        todo = dict.fromkeys(stored(sources))
         with ThreadPoolExecutor(readers.READERS, "paraminit-read") as pool:
             _sampled_ahead.update(zip(todo, list(pool.map(sample, todo)), strict=True))
 
@@ -83,10 +94,10 @@ def read_sample(
     return b"".join(parts)
 
 
-def stored(sources: Iterable[Source]) -> Iterator[Source]:
+def stored(sources: Iterable[Source]) -> Iterator[CheckpointTensor]:
     """The tensors in files or in memory that `sources` are made from. The tape has the rest."""
     for source in sources:
-        if parts := getattr(source, "parts", None) or getattr(source, "inputs", None):
-            yield from stored(parts)
-        elif hasattr(source, "label"):
+        if isinstance(source, CheckpointTensor):
             yield source
+        else:
+            yield from stored(source.inputs)

@@ -17,6 +17,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 import paraminit
 from benchmarks.harness import resident
 from paraminit import is_lazy, materialize, shard, tape
+from paraminit.base.source import Source
 from paraminit.tape.replay import run, upload
 from tests.gpu import needs_simulator, own_gpu, run_on_gpus, simulator
 from tests.oracle import assert_same, lazily, llama, module, plainly
@@ -92,7 +93,7 @@ def test_copies_follow_the_work_queued_on_the_callers_stream():
     run_on_gpus(1, _on_a_side_stream)
 
 
-class Failing:
+class Failing(Source):
     shape, dtype = torch.Size([45, 67]), torch.float32
 
     def read(self, region, out):

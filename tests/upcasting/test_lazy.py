@@ -13,6 +13,7 @@ from torch.distributed.tensor.parallel import RowwiseParallel, parallelize_modul
 
 import paraminit
 from paraminit import HookRegistry, InitContext, apply_layerwise_upcasting, materialize
+from paraminit.base.source import Source
 from paraminit.upcasting import sources
 from tests.ranks import run_ranks
 from tests.upcasting.common import E4M3, assert_same_state, batch, conv1d, net, stored
@@ -37,7 +38,7 @@ def lazy(seed=0, storage=E4M3, compute=torch.float32, **options):
     return model
 
 
-class Counted:
+class Counted(Source):
     """A source that notes the size of each read."""
 
     def __init__(self, values):

@@ -229,7 +229,7 @@ class _Replay:
         nodes.update(part.node for _, tasks in chunks for task in tasks.values() for part in task)
         self.session.findings.unwritten |= any(isinstance(node, Blank) for node in nodes)
         for source in (node.source for node in nodes if isinstance(node, External)):
-            self.session.findings.note(getattr(source, "slow_path", None))
+            self.session.findings.note(source.slow_path)
         for why in (node.why_early for node in nodes if isinstance(node, Literal)):
             self.session.findings.note(why and f"an input was computed early, for {why}")
         calls = {node.call for node in nodes if isinstance(node, Result)}
@@ -237,7 +237,7 @@ class _Replay:
         if self.memo:
             self.memo.note_effort(task for _, tasks in chunks for task in tasks)
         sources = (node for node in nodes if isinstance(node, External))
-        needs_caller = any(node.has_inputs or not node.is_on_host for node in sources)
+        needs_caller = any(not (node.source.is_thread_safe and node.is_on_host) for node in sources)
         return _Job(chunks, overlapping, calls, needs_caller)
 
     def _chunk_size(self, segment: Segment, dtype: torch.dtype, on_host: bool) -> int:

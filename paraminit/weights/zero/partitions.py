@@ -19,6 +19,7 @@ from paraminit.base.boxes import Region, boxes_of_range, overlap, relative
 from paraminit.base.views import View
 from paraminit.errors import WeightsError
 from paraminit.weights.checkpoint import refuse
+from paraminit.weights.identity import CheckpointTensor
 from paraminit.weights.safe_unpickle import Stored
 from paraminit.weights.zero.experts import Experts
 from paraminit.weights.zero.folder import Folder, Kind, expecting_zero
@@ -177,11 +178,13 @@ def _step_of(optimizer: dict[str, Any]) -> int | None:
     return int(first_values(step.source())) if isinstance(step, Stored) else step
 
 
-class Partitioned:
+class Partitioned(CheckpointTensor):
     """A tensor that begins at element `start` of the ranks' partitions, joined.
 
     A partition is the `size` elements of `part(rank)` that follow the first `skipped`.
     """
+
+    place: object = None  # set by whoever knows the save that the partitions belong to
 
     def __init__(
         self,
@@ -194,7 +197,6 @@ class Partitioned:
     ) -> None:
         self.shape, self.dtype, self.label = shape, part(0).dtype, folder.name
         self._folder, self._part = folder, part
-        self.place: object = None  # equal in two processes only if both read the same bytes
         self._size, self._start, self._skipped = size, start, skipped
 
     @property

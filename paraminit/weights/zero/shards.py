@@ -30,7 +30,7 @@ class ShardKey(NamedTuple):
     rank: int
 
 
-class Window:
+class Window(Source):
     """The elements that `view` shows of a flattened source."""
 
     def __init__(self, source: Source, view: View) -> None:
@@ -39,7 +39,7 @@ class Window:
 
     @property
     def place(self) -> object:
-        place = getattr(self._source, "place", None)
+        place = self._source.place
         return place and (place, self._view)
 
     def read(self, region: Region, out: torch.Tensor) -> None:
