@@ -33,6 +33,12 @@ def relative(inner: Region, outer: Region) -> Region:
     return tuple(slice(a.start - b.start, a.stop - b.start) for a, b in pairs)
 
 
+def absolute(inner: Region, outer: Region) -> Region:
+    """The inverse of `relative`."""
+    pairs = zip(inner, outer, strict=True)
+    return tuple(slice(a.start + b.start, a.stop + b.start) for a, b in pairs)
+
+
 def boxes_of_range(shape: Sequence[int], start: int, stop: int) -> Iterator[Region]:
     """The few boxes that hold, in order, a range of a tensor's row-major elements."""
     if not shape and start < stop:
@@ -50,16 +56,16 @@ def boxes_of_range(shape: Sequence[int], start: int, stop: int) -> Iterator[Regi
             start += end - within
 
 
-def steps(box: Region, dim: int = 0) -> Iterator[Region]:
-    """Cut a box into boxes of at most `STEP` elements."""
-    shape = shape_of(box)
-    if prod(shape) <= STEP:
+def steps(box: Region, limit: int | None = None, dim: int = 0) -> Iterator[Region]:
+    """Cut a box into boxes of at most `limit` elements, by default `STEP`."""
+    shape, limit = shape_of(box), limit or STEP
+    if prod(shape) <= limit:
         yield from [box] if prod(shape) else []
         return
-    rows = max(STEP // prod(shape[dim + 1 :]), 1)
+    rows = max(limit // prod(shape[dim + 1 :]), 1)
     for start in range(box[dim].start, box[dim].stop, rows):
         part = slice(start, min(start + rows, box[dim].stop))
-        yield from steps((*box[:dim], part, *box[dim + 1 :]), dim + 1)
+        yield from steps((*box[:dim], part, *box[dim + 1 :]), limit, dim + 1)
 
 
 def parts_of(region: Region, limit: int) -> Iterator[tuple[Region, Region]]:
@@ -67,5 +73,4 @@ def parts_of(region: Region, limit: int) -> Iterator[tuple[Region, Region]]:
     shape = shape_of(region)
     for start in range(0, prod(shape), limit):
         for box in boxes_of_range(shape, start, min(start + limit, prod(shape))):
-            pairs = zip(region, box, strict=True)
-            yield tuple(slice(at.start + b.start, at.start + b.stop) for at, b in pairs), box
+            yield absolute(box, region), box

@@ -1,8 +1,11 @@
 """A source gives any region of one tensor: a file's, a recording's, or one that is computed."""
 
+import math
+from collections.abc import Iterable
+
 import torch
 
-from paraminit.base.boxes import Region
+from paraminit.base.boxes import Region, overlap, relative, shape_of
 
 
 class Source:
@@ -39,3 +42,16 @@ class Source:
     def place(self) -> object:
         """Where the bytes lie, or None. Two processes that agree on it read the same bytes."""
         return None
+
+
+def read_overlaps(parts: Iterable[tuple[Region, Source]], region: Region, out: torch.Tensor) -> int:
+    """Fill `out`, which stands for `region`, from sources that each have one box of the tensor.
+
+    Returns the number of elements that were read.
+    """
+    count = 0
+    for box, source in parts:
+        if (shared := overlap(region, box)) is not None:
+            source.read(relative(shared, box), out[relative(shared, region)])
+            count += math.prod(shape_of(shared))
+    return count

@@ -1,6 +1,32 @@
-"""The check for repeated keys, of which JSON parsers silently keep the last."""
+"""Text files and JSON, as people save and type them."""
 
+import json
+import re
 from typing import Any
+
+_STRING = r'"(?:[^"\\\n]|\\.)*"?'
+_COMMENT = re.compile(rf"({_STRING})|(?://|#)[^\n]*|/\*(?s:.*?)(?:(\*/)|\Z)")
+_LAST_COMMA = re.compile(rf"({_STRING})|,(?=\s*[\]}}])")
+
+
+def decode(raw: bytes) -> str:
+    """From UTF-8, -16 or -32, without the byte order mark, and with plain line ends."""
+    return re.sub(r"\r\n?", "\n", raw.decode(json.detect_encoding(raw)))
+
+
+def parse_json(text: str) -> Any:
+    """JSON that may have comments and trailing commas, but no repeated keys. None if it is empty.
+
+    This is stricter than Hjson, which reads a typo such as a missing quote as part of a string.
+    """
+
+    def blank(match: re.Match[str]) -> str:
+        is_open = match[0].startswith("/*") and not match[2]
+        # Spaces in a comment's place keep the lines and columns of errors true.
+        return match[0] if match[1] or is_open else re.sub(r"[^\n]", " ", match[0])
+
+    text = _LAST_COMMA.sub(blank, _COMMENT.sub(blank, text))
+    return json.loads(text, object_pairs_hook=unique_keys) if text.strip() else None
 
 
 def unique_keys(pairs: list[tuple[str, Any]], allow_equal: bool = False) -> dict[str, Any]:

@@ -11,8 +11,9 @@ import torch.distributed as dist
 
 from paraminit import rng
 from paraminit._compat import torch_ops
+from paraminit.base.digests import short_hash
 from paraminit.ranks.launcher import default_threads
-from paraminit.ranks.peers import STOPS, Ballot, Peers
+from paraminit.ranks.peers import Ballot, Peers
 
 # In elements. A smaller search takes less time than it would take to share it out.
 _MIN_SHARED = 1 << 18
@@ -34,15 +35,9 @@ class Team:
         self._thread = threading.get_ident()
         self._failure_of_another: RuntimeError | None = None
 
-    @contextlib.contextmanager
-    def failing_together(self) -> Iterator[None]:
+    def sending_errors(self) -> contextlib.AbstractContextManager[None]:
         """An error in the block is raised on the other ranks at their next meeting."""
-        try:
-            yield
-        except STOPS as error:
-            if self._failure_of_another is None:
-                self._peers.tell(error)
-            raise
+        return self._peers.sending_errors(lambda: self._failure_of_another is None)
 
     @contextlib.contextmanager
     def block(self) -> Iterator[None]:
@@ -52,7 +47,7 @@ class Team:
             return
         own, own_seed, seed = torch.get_rng_state(), torch.initial_seed(), None
         try:
-            with self.failing_together():
+            with self.sending_errors():
                 with self._peers.uninterrupted():
                     self.wait()
                     torch.set_rng_state(self._peers.first_tensor(own).cpu())
@@ -76,7 +71,7 @@ class Team:
         if not self._peers or numel < _MIN_SHARED or threading.get_ident() != self._thread:
             return _count(rounds, 0, numel).tolist(), 1
         start, stop = (numel * part // self._ranks for part in (self._rank, self._rank + 1))
-        own, number = _count(rounds, start, stop), int.from_bytes(rounds.digest()[:7], "little")
+        own, number = _count(rounds, start, stop), short_hash(rounds.digest())
         with torch_ops.plain_torch(), self._peers.uninterrupted():
             if self._meet(1 + number):
                 counts = self._peers.reduce(torch.from_numpy(own), dist.ReduceOp.SUM)

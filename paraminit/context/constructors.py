@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import threading
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -12,8 +11,7 @@ from torch import nn
 from paraminit._compat import frames
 from paraminit.base.patches import Patch, SharedPatches
 from paraminit.managed.notes import note_built
-
-_this_thread = threading.local()
+from paraminit.tape.current import current_block
 
 
 class Watch:
@@ -91,17 +89,17 @@ class InitMeta(type):
 
 @contextlib.contextmanager
 def watching(on_built: Callable[[nn.Module], None]) -> Iterator[Watch]:
-    _this_thread.watch = watch = Watch(on_built)
+    current_block.constructors = watch = Watch(on_built)
     try:
         with _constructors:
             yield watch
             watch.catch_up(everything=True)
     finally:
-        _this_thread.watch = None
+        current_block.constructors = None
 
 
 def _current() -> Watch | None:
-    return getattr(_this_thread, "watch", None)
+    return current_block.constructors
 
 
 def _is_wrapper(function: Any) -> bool:

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import gc
-import threading
 import time
 import weakref
 from types import TracebackType
@@ -28,10 +27,10 @@ from paraminit.modules.holdings import registered, roots_of, walk
 from paraminit.modules.selector import Selector, matcher
 from paraminit.ranks import peers
 from paraminit.ranks.devices import DeviceLike, resolve_device, use_device
+from paraminit.tape.current import current_block
 from paraminit.weights.deferral import files_deferred
 
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
-_this_thread = threading.local()
 
 
 class InitContext(contextlib.ContextDecorator):
@@ -74,8 +73,8 @@ class InitContext(contextlib.ContextDecorator):
         if group is not None:
             peers.check_group(group)
         self._group = group
-        is_nested = getattr(_this_thread, "build", None) is not None  # then the outer block tells
-        with self._failing_together(), Team(None if is_nested else group).failing_together():
+        is_nested = current_block.context is not None  # then the outer block tells
+        with self._failing_together(), Team(None if is_nested else group).sending_errors():
             _check_arguments(device, dtype)
             self._builder = None if deepspeed is None else _engine().builder(deepspeed)
             if self._builder:
@@ -99,9 +98,9 @@ class InitContext(contextlib.ContextDecorator):
         """
 
     def __enter__(self) -> "InitContext":
-        build: _Build | None = getattr(_this_thread, "build", None)
+        build: _Build | None = current_block.context
         if build is None:
-            _this_thread.build = _Build(self)
+            current_block.context = _Build(self)
             return self
         if self._builder not in (None, build.levels[0][0]._builder):
             raise ValueError("deepspeed= belongs on the outermost InitContext. Move it there.")
@@ -119,7 +118,7 @@ class InitContext(contextlib.ContextDecorator):
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        build: _Build = _this_thread.build
+        build: _Build = current_block.context
         if len(build.levels) > 1:
             try:
                 if error is None:
@@ -140,7 +139,7 @@ class _Build:
             stack.enter_context(interrupts.deferred())
             stack.push(functools.partial(_restore_grad_mode, torch.is_grad_enabled()))
             stack.enter_context(context._failing_together())
-            with self._team.failing_together():  # before a collective needs the current device
+            with self._team.sending_errors():  # before a collective needs the current device
                 device = _outer_device() if context.device is None else use_device(context.device)
             self.levels = [(context, Settings(device, context.dtype, context._keep_fp32))]
             stack.enter_context(self._team.block())
@@ -169,7 +168,7 @@ class _Build:
             context.post_init(module)
 
     def _finish(self, kind: type[BaseException] | None, *_: object) -> None:
-        _this_thread.build = None
+        current_block.context = None
         if kind is not None:
             return
         context, roots = self.levels[0][0], self._hand_over()
@@ -233,4 +232,4 @@ def _holds_tensors(module: nn.Module) -> bool:
 
 
 def _on_built(module: Any) -> None:
-    _this_thread.build.on_built(module)
+    current_block.context.on_built(module)

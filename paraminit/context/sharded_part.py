@@ -14,7 +14,7 @@ import torch
 from paraminit import tape
 from paraminit._compat.frames import user_site
 from paraminit._compat.torch_ops import tensors_in
-from paraminit.base.boxes import Region
+from paraminit.base.boxes import Region, absolute, overlap, relative, shape_of
 from paraminit.errors import NotMaterializedError
 from paraminit.ranks.dtensor import is_dtensor, local, owned_boxes
 
@@ -60,8 +60,10 @@ class Part:
 
     def __init__(self, tensor: torch.Tensor, spans: list[range | int]) -> None:
         self._tensor = tensor
-        self._index = tuple(s if isinstance(s, int) else slice(s.start, s.stop) for s in spans)
-        self._box = [range(span, span + 1) if isinstance(span, int) else span for span in spans]
+        self._index = tuple(
+            s if isinstance(s, int) else slice(s.start, s.start + len(s)) for s in spans
+        )
+        self._box = tuple(slice(i, i + 1) if isinstance(i, int) else i for i in self._index)
         shape = [len(span) for span in spans if isinstance(span, range)]
         self._meta = torch.empty(shape, dtype=tensor.dtype, device="meta")
         self.device, self.is_meta = tensor.device, False
@@ -127,19 +129,14 @@ class Part:
     def _piece_of(self, box: Region, operand: Any) -> Any:
         if not isinstance(operand, torch.Tensor) or not operand.dim():
             return operand
-        spans = zip(box, self._box, strict=True)
-        within = tuple(slice(s.start - span.start, s.stop - span.start) for s, span in spans)
-        return operand.expand(self._meta.shape).reshape([*map(len, self._box)])[within]
+        within = relative(box, self._box)
+        return operand.expand(self._meta.shape).reshape(shape_of(self._box))[within]
 
     def _pieces(self) -> Iterator[tuple[Region, Region]]:
         """Like `owned_boxes`, for what lies in this part."""
         for box, place in owned_boxes(self._tensor):
-            spans = zip(box, self._box, strict=True)
-            common = tuple(slice(max(a.start, b.start), min(a.stop, b.stop)) for a, b in spans)
-            if all(each.start < each.stop for each in common):
-                shifts = [there.start - here.start for here, there in zip(box, place, strict=True)]
-                moved = zip(common, shifts, strict=True)
-                yield common, tuple(slice(s.start + by, s.stop + by) for s, by in moved)
+            if (common := overlap(box, self._box)) is not None:
+                yield common, absolute(relative(common, box), place)
 
     def _refuse(self, *_: Any) -> NoReturn:
         _refuse(f"a part of a sharded tensor of shape {tuple(self._tensor.shape)}")

@@ -19,6 +19,7 @@ import torch
 import torch.distributed as dist
 
 from paraminit import engines, rng, tape
+from paraminit.base.digests import short_hash
 from paraminit.errors import RankMismatchError
 from paraminit.fill.copies import place_of, stored_tensors, unequal_keys
 from paraminit.fill.descriptions import (
@@ -98,7 +99,7 @@ class Recordings:
         digest = hashlib.sha256(repr((self._kernels, places)).encode())
         for *fixed, positions, _ in self._tensors.values():
             digest.update(repr((fixed, [(seeds(p.anchor), p.offset) for p in positions])).encode())
-        return int.from_bytes(digest.digest()[:7], "little")
+        return short_hash(digest.digest())
 
     def reconcile(self, undo: contextlib.ExitStack) -> None:
         """Settle what differs between the ranks, or raise on every rank. A collective."""

@@ -19,8 +19,9 @@ from paraminit import engines, rng, tape
 from paraminit._compat import zero
 from paraminit._compat.torch_module import buffers_of
 from paraminit.base.boxes import whole
+from paraminit.base.digests import short_hash
 from paraminit.engines.interface import Groups
-from paraminit.fill.copies import place_of, short_hash, stored_tensors, unequal_keys
+from paraminit.fill.copies import place_of, stored_tensors, unequal_keys
 from paraminit.managed.targets import Target
 from paraminit.modules.holdings import Holding, Kind
 from paraminit.ranks import devices

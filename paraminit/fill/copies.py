@@ -5,7 +5,6 @@ such as a copy on each node, the ranks of each place share the work of summing i
 must be equal. So each copy is read once.
 """
 
-import hashlib
 import secrets
 from collections.abc import Collection, Hashable, Mapping, Sequence
 from typing import TypeVar
@@ -15,6 +14,7 @@ import torch
 
 from paraminit._compat import torch_ops
 from paraminit.base.boxes import boxes_of_range, shape_of
+from paraminit.base.digests import short_hash
 from paraminit.base.source import Source
 from paraminit.base.views import View
 from paraminit.loading.outcome import loaded_note
@@ -109,11 +109,6 @@ def differs_within(groups: np.ndarray, values: np.ndarray) -> np.ndarray:
     """For each value, whether it differs from the first one of its group."""
     _, first, group = np.unique(groups, return_index=True, return_inverse=True)
     return values != values[first][group]
-
-
-def short_hash(value: object) -> int:
-    """Of the value's `repr`. It fits an int64, and a `Ballot`."""
-    return int.from_bytes(hashlib.sha256(repr(value).encode()).digest()[:7], "little")
 
 
 class _SumCache:

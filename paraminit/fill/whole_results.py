@@ -10,6 +10,7 @@ from collections.abc import Sequence
 import torch
 
 from paraminit import tape
+from paraminit.base.digests import short_hash
 from paraminit.errors import RankMismatchError
 from paraminit.managed.targets import Target
 from paraminit.ranks.checksum import Placed, checksum
@@ -32,7 +33,7 @@ class WholeResults:
         for target in targets if self._of_call else ():
             if target.is_pending:
                 self._add(target.name, tape.History(target.local))
-        return int.from_bytes(hashlib.sha256(repr(self._sums).encode()).digest()[:7], "little")
+        return short_hash(self._sums)
 
     def compare(self) -> None:
         """Raise on every rank if two of them got other bits from one recording. A collective."""

@@ -12,10 +12,10 @@ from torch import nn
 
 from paraminit import tape
 from paraminit._compat import hf
-from paraminit._compat.torch_module import children_of, set_children
 from paraminit.base.source import Source
 from paraminit.introspection import is_instance
 from paraminit.modules.classes import own_class
+from paraminit.modules.copying import copy_tree, shallow_copy
 from paraminit.modules.matcher import unwrap
 from paraminit.weights.checkpoint import from_state_dict
 
@@ -56,7 +56,7 @@ class Conversions:
     """For one reading of one checkpoint: some renames remember the keys that they have seen."""
 
     def __init__(self, model: nn.Module) -> None:
-        self._model: Any = _as_built(model, {})
+        self._model: Any = _as_built(model)
         self._library, self._renamings, self._converters = hf.conversion_tables(self._model)
 
     def routes(self, keys: Collection[str], names: dict[str, Any]) -> dict[str, Route]:
@@ -78,17 +78,10 @@ class Conversions:
         return from_state_dict(tensors).tensors
 
 
-def _as_built(module: nn.Module, twins: dict[int, nn.Module]) -> nn.Module:
-    """A shallow twin without the wrappers and mixins that would hide it from the tables."""
-    module = unwrap("", module)[1]
-    if id(module) in twins:
-        return twins[id(module)]
-    twin: nn.Module = object.__new__(own_class(module))
-    twins[id(module)] = twin
-    vars(twin).update(vars(module))
-    inner = {
-        key: child if child is None else _as_built(child, twins)
-        for key, child in children_of(module).items()
-    }
-    set_children(twin, inner)
-    return twin
+def _as_built(model: nn.Module) -> nn.Module:
+    """A shallow copy without the wrappers and mixins that would hide the model from the tables."""
+    return copy_tree(
+        model,
+        lambda _, module: shallow_copy(module, own_class(module)),
+        lambda module: unwrap("", module)[1],
+    )

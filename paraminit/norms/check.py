@@ -17,6 +17,7 @@ from paraminit import engines
 from paraminit._compat.torch_dist import is_flattened
 from paraminit._compat.torch_module import parameters_of
 from paraminit._compat.torch_ops import no_dispatch_modes
+from paraminit.modules.copying import shallow_copy
 from paraminit.norms.kernels import DTYPES
 from paraminit.norms.reclass import original_class
 
@@ -119,10 +120,11 @@ def _run(
     x = x.to(device, dtypes[0], memory_format=layout)
     leaves = {name: t.requires_grad_() for name, t in {"input": x, **tensors}.items()}
 
-    twin: Any = object.__new__(cls)
-    state = {name: value for name, value in vars(layer).items() if name not in tensors}
+    twin = shallow_copy(layer, cls)
+    for name in tensors:
+        vars(twin).pop(name, None)
     absent = dict.fromkeys(parameters_of(layer))
-    vars(twin).update(state, _kernels={}, _min_elements=0, _parameters=absent | tensors)
+    vars(twin).update(_kernels={}, _min_elements=0, _parameters=absent | tensors)
     vars(twin).update(settings)
     try:
         y = twin.forward(x)

@@ -23,7 +23,6 @@ from paraminit._compat.torch_dist import (
 )
 from paraminit.engines.deepspeed.gradients import Counted, counted_in
 from paraminit.errors import RankMismatchError
-from paraminit.introspection import is_instance
 from paraminit.managed.laziness import some_of
 from paraminit.parallel.ties import repeated_by_stages
 from paraminit.ranks import devices, peers
@@ -95,7 +94,7 @@ def _of_torch(model: nn.Module, order: float, uncounted: Collection[nn.Parameter
     flat_groups = {
         parameter: groups
         for module in model.modules()
-        if is_instance(module, "torch.distributed.fsdp", "FullyShardedDataParallel")
+        if engines.named("fsdp1").is_wrapper(module)
         for parameter, groups in holders_of_flat_gradients(module)
     }
     norms: dict[Groups, list[Tensor]] = defaultdict(list)

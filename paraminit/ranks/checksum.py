@@ -13,6 +13,7 @@ import numpy as np
 import torch
 
 from paraminit._compat import torch_ops
+from paraminit.base import boxes
 from paraminit.base.views import View
 from paraminit.ranks.launcher import default_threads
 from paraminit.rng import native
@@ -63,11 +64,8 @@ def _chunks(placed: Placed, limit: int) -> Iterator[Placed]:
     if values.numel() <= limit:
         yield placed
         return
-    dim = next(dim for dim, size in enumerate(values.shape) if size > 1)
-    step = max(limit * values.size(dim) // values.numel(), 1)
-    for start in range(0, values.size(dim), step):
-        box = (*[slice(None)] * dim, slice(start, min(start + step, values.size(dim))))
-        yield from _chunks(Placed(values[box], places.box(box)), limit)
+    for box in boxes.steps(boxes.whole(values.shape), limit):
+        yield Placed(values[box], places.box(box))
 
 
 def _native_sum(placed: Placed, key: int) -> int:

@@ -63,15 +63,21 @@ class Peers:
         """
         ballot = Ballot()
         _this_thread.blocks = _blocks_begun() + 1
-        try:
+        with self.sending_errors(lambda: not ballot.is_over):
             yield ballot
             with self.uninterrupted():
                 self.count(ballot)
                 ballot.is_over = True
                 if not ballot.is_unanimous:
                     ballot.on_dissent()
+
+    @contextlib.contextmanager
+    def sending_errors(self, others_wait: Callable[[], bool]) -> Iterator[None]:
+        """Send an error of the block to the other ranks, unless they have stopped waiting."""
+        try:
+            yield
         except STOPS as error:
-            if not ballot.is_over:
+            if others_wait():
                 self.tell(error)
             raise
 

@@ -8,15 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from paraminit.base.sizes import format_size
-from paraminit.base.text import unique_keys
+from paraminit.base.text import decode, parse_json, unique_keys
 from paraminit.recipe.values import MAX_DEPTH, MAX_VALUES, TOO_DEEP, TOO_MANY
 
 MAX_BYTES = 256 * 1024
 
 _SYNTAXES = {".yaml": "YAML", ".yml": "YAML", ".json": "JSON", ".jsonc": "JSON", ".toml": "TOML"}
-_STRING = r'"(?:[^"\\\n]|\\.)*"?'
-_COMMENT = re.compile(rf"({_STRING})|(?://|#)[^\n]*|/\*(?s:.*?)(?:(\*/)|\Z)")
-_LAST_COMMA = re.compile(rf"({_STRING})|,(?=\s*[\]}}])")
 # TOML's parser takes quadratic time over the parts of a dotted key.
 _ENDLESS_KEY = re.compile(r"(?:\.[^.,=\n]+){200}")
 
@@ -36,16 +33,17 @@ def read_text(path: Path) -> str:
     if len(raw) > MAX_BYTES:
         raise ValueError(f"It is larger than {format_size(MAX_BYTES)}, which no config is.")
     try:
-        text = raw.decode(json.detect_encoding(raw))
+        return decode(raw)
     except UnicodeDecodeError as error:
         line = raw.count(b"\n", 0, error.start) + 1
         raise ValueError(f"Line {line} is not UTF-8. Save the file as UTF-8.") from None
-    return re.sub(r"\r\n?", "\n", text)
 
 
 def parse(text: str, syntax: str) -> Any:
     try:
-        return {"YAML": _parse_yaml, "JSON": _parse_json, "TOML": _parse_toml}[syntax](text)
+        return {"YAML": _parse_yaml, "JSON": parse_json, "TOML": _parse_toml}[syntax](text)
+    except json.JSONDecodeError as error:
+        raise ValueError(f"It is not valid JSON. {error}.") from None
     except RecursionError:
         raise ValueError(TOO_DEEP) from None
 
@@ -64,21 +62,6 @@ def _library(name: str, syntax: str) -> Any:
     except ImportError:
         message = f"{syntax} configs need the {name} module: pip install 'paraminit[config]'."
         raise ImportError(message, name=name) from None
-
-
-def _parse_json(text: str) -> Any:
-    """Not with Hjson, which would read a typo such as a missing quote as part of a string."""
-
-    def blank(match: re.Match[str]) -> str:
-        is_open = match[0].startswith("/*") and not match[2]
-        # Spaces in a comment's place keep the lines and columns of errors true.
-        return match[0] if match[1] or is_open else re.sub(r"[^\n]", " ", match[0])
-
-    text = _LAST_COMMA.sub(blank, _COMMENT.sub(blank, text))
-    try:
-        return json.loads(text, object_pairs_hook=unique_keys) if text.strip() else None
-    except json.JSONDecodeError as error:
-        raise ValueError(f"It is not valid JSON. {error}.") from None
 
 
 def _parse_toml(text: str) -> Any:

@@ -15,10 +15,11 @@ from paraminit import engines, tape
 from paraminit._compat.frames import depth_of_caller
 from paraminit._compat.torch_module import parameter_items
 from paraminit.base import interrupts
+from paraminit.base.digests import short_hash
 from paraminit.base.source import Source
 from paraminit.engines.fsdp1.unflattened import unflattened
 from paraminit.errors import NotMaterializedError, RankMismatchError
-from paraminit.fill.copies import short_hash, unequal_keys
+from paraminit.fill.copies import unequal_keys
 from paraminit.fill.report import Report
 from paraminit.loading import Load
 from paraminit.loading.adapters import Adapters

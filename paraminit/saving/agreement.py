@@ -14,10 +14,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from paraminit.base.digests import short_hash
 from paraminit.base.source import Source
 from paraminit.base.views import Piece
 from paraminit.errors import RankMismatchError
-from paraminit.fill.copies import differs_within, joined, place_of, short_hash, unequal_copies
+from paraminit.fill.copies import differs_within, joined, place_of, unequal_copies
 from paraminit.managed.laziness import some_of
 from paraminit.ranks import launcher
 from paraminit.ranks.checksum import MODULUS, Placed, checksum, signed

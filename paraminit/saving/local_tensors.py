@@ -2,14 +2,13 @@
 
 import contextlib
 import functools
-import math
 from collections.abc import Iterator, Sequence
 
 import torch
 
 from paraminit import engines, tape
-from paraminit.base.boxes import Region, overlap, relative, shape_of
-from paraminit.base.source import Source
+from paraminit.base.boxes import Region, shape_of
+from paraminit.base.source import Source, read_overlaps
 from paraminit.engines.interface import LocalShard, WholeTensor
 from paraminit.fill.copies import stored_tensors
 from paraminit.fill.descriptions import describe
@@ -56,13 +55,9 @@ class Held(Source):
         return [self]
 
     def read(self, region: Region, out: torch.Tensor) -> None:
-        missing = out.numel()
         with self._opened() as parts:
-            for box, source in (*parts, *self.borrowed):
-                if (shared := overlap(region, box)) is not None:
-                    source.read(relative(shared, box), out[relative(shared, region)])
-                    missing -= math.prod(shape_of(shared))
-        if missing > 0:
+            count = read_overlaps((*parts, *self.borrowed), region, out)
+        if count < out.numel():
             raise ValueError(
                 f"What its library stores for {self.name} is computed from the whole tensor, which "
                 "no rank holds. Leave that parameter unsharded, or gather it and use "

@@ -15,9 +15,9 @@ from torch import nn
 
 from paraminit import engines, tape
 from paraminit.base.boxes import Region
+from paraminit.base.digests import short_hash
 from paraminit.engines.interface import LocalShard
 from paraminit.errors import RankMismatchError
-from paraminit.fill.copies import short_hash
 from paraminit.ranks import launcher
 from paraminit.ranks.dtensor import is_dtensor
 from paraminit.ranks.peers import Peers

@@ -17,6 +17,7 @@ from paraminit.managed.laziness import unguard
 from paraminit.managed.record import Record
 from paraminit.managed.targets import Target, find_targets
 from paraminit.modules.classes import own_class
+from paraminit.modules.copying import copy_tree, shallow_copy
 from paraminit.modules.holdings import join, registered, walk
 from paraminit.modules.stored import STORED
 from paraminit.saving.casting import cast, kept_in_float32
@@ -44,8 +45,7 @@ class StandIn:
         }
         self._made: dict[Hashable, torch.Tensor] = {}
         self._sources: dict[int, tuple[str, Source]] = {}
-        self._copies: dict[int, nn.Module] = {}
-        self.model = self._copy("", model)
+        self.model = copy_tree(model, self._copy, engines.without_wrappers)
         self._cast(dtype)
 
     def _cast(self, dtype: torch.dtype | None) -> None:
@@ -59,10 +59,7 @@ class StandIn:
                     held.tensor.data = tape.from_source(result)
 
     def _copy(self, prefix: str, module: nn.Module) -> nn.Module:
-        module = engines.without_wrappers(module)
-        if id(module) in self._copies:
-            return self._copies[id(module)]
-        copy = self._copies[id(module)] = self._empty_copy(module)
+        copy = self._empty_copy(module)
         torch_module.set_parameters(copy, self._parameters(prefix, module))
         if state := bnb.state_of(module):
             vars(copy)["quant_state"] = state
@@ -73,21 +70,16 @@ class StandIn:
             if torch_module.is_persistent(copy, key)
         }
         torch_module.set_buffers(copy, dict(torch_module.buffers_of(module).items()) | buffers)
-        children = {
-            key: child if child is None else self._copy(join(prefix, key), child)
-            for key, child in torch_module.children_of(module).items()
-        }
-        torch_module.set_children(copy, children)
         return copy
 
     def _empty_copy(self, module: nn.Module) -> nn.Module:
         """With the module's class, attributes and hooks, but none of an engine's or of ours."""
         if isinstance(module, torch.jit.ScriptModule):
             return nn.Module()  # its state lives in C++, and its state dict is its tensors
-        copy: nn.Module = object.__new__(own_class(module))
+        copy = shallow_copy(module, own_class(module))
         # FSDP1 leaves views of its flat parameter as plain attributes.
-        left_out = (*self._wholes[module], STORED)
-        vars(copy).update({k: v for k, v in vars(module).items() if k not in left_out})
+        for key in (*self._wholes[module], STORED):
+            vars(copy).pop(key, None)
         for key, value in vars(module).items():
             if isinstance(getattr(value, "__self__", value), Record):
                 del vars(copy)[key]  # it would answer for the original

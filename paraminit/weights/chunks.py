@@ -7,8 +7,8 @@ from typing import NamedTuple, Protocol
 
 import torch
 
-from paraminit.base.boxes import Region, overlap, relative, shape_of
-from paraminit.base.source import Source
+from paraminit.base.boxes import Region, overlap, shape_of
+from paraminit.base.source import Source, read_overlaps
 from paraminit.weights.checkpoint import refuse
 from paraminit.weights.identity import CheckpointTensor
 
@@ -54,6 +54,6 @@ class Chunked(CheckpointTensor):
         return places if all(place for _, place in places) else None
 
     def read(self, region: Region, out: torch.Tensor) -> None:
-        for chunk in self._chunks:
-            if (shared := overlap(region, chunk.box)) is not None:
-                chunk.source.read(relative(shared, chunk.box), out[relative(shared, region)])
+        # Asking for a chunk's source may open its file.
+        needed = (chunk for chunk in self._chunks if overlap(region, chunk.box) is not None)
+        read_overlaps(((chunk.box, chunk.source) for chunk in needed), region, out)

@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 
 import torch
 
-from paraminit.base.text import unique_keys
+from paraminit.base.text import decode, parse_json, unique_keys
 
 ConfigLike: TypeAlias = "Mapping[str, Any] | str | os.PathLike[str] | ZeroConfig"
 
@@ -93,9 +93,8 @@ def read_file(path: Path) -> dict[str, Any]:
         raise FileNotFoundError(
             f"There is no DeepSpeed config file at {str(path)!r}. Pass its path, or a dict."
         )
-    raw = path.read_bytes()
     try:
-        values = _parse(raw.decode(json.detect_encoding(raw)))
+        values = _parse(decode(path.read_bytes()))
     except (ValueError, IndexError) as error:  # hjson runs off the end of some unfinished files
         raise ValueError(f"Cannot read the DeepSpeed config {path}: {error}") from None
     if not isinstance(values, dict) or not values:
@@ -104,16 +103,15 @@ def read_file(path: Path) -> dict[str, Any]:
 
 
 def _parse(text: str) -> Any:
+    """DeepSpeed itself reads Hjson, so a file that needs more than comments must load too."""
     try:
-        return json.loads(text, object_pairs_hook=unique_keys)
+        return parse_json(text)
     except json.JSONDecodeError as error:
         try:
             import hjson  # type: ignore[import-untyped]
         except ImportError:
-            raise ValueError(f"{error}. For comments and the like, install hjson.") from None
-    return hjson.loads(
-        text.replace("\r\n", "\n").replace("\r", "\n"), object_pairs_hook=unique_keys
-    )
+            raise ValueError(f"{error}. If the file is Hjson, install hjson.") from None
+    return hjson.loads(text, object_pairs_hook=unique_keys)
 
 
 def _section(values: dict[str, Any], key: str) -> dict[str, Any]:

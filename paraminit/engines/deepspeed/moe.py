@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from paraminit._compat import torch_module
 from paraminit.engines.deepspeed.split import SplitTensor, shard_shape
 from paraminit.engines.interface import Cut, Table
+from paraminit.modules.copying import copy_tree
 from paraminit.modules.holdings import walk
 from paraminit.weights.affine import Regions
 
@@ -21,7 +22,7 @@ def with_all_experts(experts: nn.ModuleList, group: dist.ProcessGroup) -> Iterat
     for number in range(len(experts) * group.size()):
         rank, local_number = divmod(number, len(experts))
         is_own = rank == group.rank()
-        expert = experts[local_number] if is_own else _shallow_copy(experts[local_number], {})
+        expert = experts[local_number] if is_own else copy_tree(experts[local_number])
         children[str(number)] = expert
         yield from _with_handles(expert, group, is_own)
     yield Table(experts, torch_module.CHILD_TABLE, children)
@@ -41,15 +42,3 @@ def _with_handles(expert: nn.Module, group: dist.ProcessGroup, is_own: bool) -> 
         tables = torch_module.parameter_items(module), torch_module.buffers_of(module).items()
         for name, items in zip(torch_module.TENSOR_TABLES, tables, strict=True):
             yield Table(module, name, {k: None if t is None else handle_of(t) for k, t in items})
-
-
-def _shallow_copy(module: nn.Module, copies: dict[int, nn.Module]) -> nn.Module:
-    """For another rank's expert. All experts are copies of one module."""
-    if id(module) not in copies:
-        copy = copies[id(module)] = object.__new__(type(module))
-        vars(copy).update(vars(module))
-        children = torch_module.children_of(module).items()
-        torch_module.set_children(
-            copy, {k: None if c is None else _shallow_copy(c, copies) for k, c in children}
-        )
-    return copies[id(module)]

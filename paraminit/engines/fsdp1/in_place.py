@@ -8,7 +8,6 @@ from typing import Any
 
 from torch import nn
 
-from paraminit._compat import torch_dist
 from paraminit._compat.torch_module import parameters_of
 from paraminit.engines.fsdp1 import wrapping
 from paraminit.engines.interface import Filler
@@ -45,10 +44,8 @@ def flatten_in_place(
 
     def cut(filler: Filler) -> None:
         targets = {target.name: target for target in filler.targets}
-        for unit in type(wrapper).fsdp_modules(wrapper):
-            for part in torch_dist.flat_parameter_parts(unit):
-                if name := names.get(part.places[0]):
-                    filler.cut(targets[name], part.start, part.values(), later=True)
+        by_place = {place: targets[name] for place, name in names.items()}
+        wrapping.fill_flat_shards(wrapper, filler, by_place)
 
     try:
         if lazy and device is not None:

@@ -54,14 +54,21 @@ def wrap(model: nn.Module, blocks: "Selector | None", options: dict[str, Any], f
     def stage(filler: Filler) -> None:
         flattened = _swap_in_stand_ins(model, filler, ignored_in(options), device)
         wrappers.append(FullyShardedDataParallel(model, **options))
-        for wrapper in FullyShardedDataParallel.fsdp_modules(wrappers[0]):
-            for part in torch_dist.flat_parameter_parts(wrapper):
-                module, key = part.places[0]
-                filler.cut(flattened[id(module), key], part.start, part.values(), later=True)
+        fill_flat_shards(wrappers[0], filler, flattened)
         filler.fill_the_rest(device)
 
     fill(stage, groups_in(options))
     return wrappers[0]
+
+
+def fill_flat_shards(
+    root: Any, filler: Filler, targets: dict[tuple[nn.Module, str], Target]
+) -> None:
+    """Replace the stand-ins' noise in this rank's shards. `targets` are by module and key."""
+    for unit in root.fsdp_modules(root):
+        for part in torch_dist.flat_parameter_parts(unit):
+            if (target := targets.get(part.places[0])) is not None:
+                filler.cut(target, part.start, part.values(), later=True)
 
 
 def _check_options(options: dict[str, Any], blocks: "Selector | None") -> None:
@@ -117,7 +124,7 @@ def _policy(model: nn.Module, blocks: "Selector | None", ignored: set[int]) -> A
 
 def _swap_in_stand_ins(
     model: nn.Module, filler: Filler, ignored: set[int], device: torch.device
-) -> dict[tuple[int, str], Target]:
+) -> dict[tuple[nn.Module, str], Target]:
     """FSDP1 flattens memory, which placeholders lack. Returns the targets by module and key."""
     modules = [module for _, module in walk(model)]
     # Wrapping takes parameters off modules, swaps their children and adds hooks.
@@ -136,7 +143,7 @@ def _swap_in_stand_ins(
             if held.kind is Kind.PARAMETER:
                 parameters_of(held.module)[held.key] = stand_in
         filler.on_commit.append(lambda replaced=target.tensor: tape.retire(replaced))  # type: ignore[misc]
-    return {(id(held.module), held.key): target for target in targets for held in target.holdings}
+    return {(held.module, held.key): target for target in targets for held in target.holdings}
 
 
 def groups_in(options: dict[str, Any]) -> list[dist.ProcessGroup]:

@@ -1,7 +1,6 @@
 """The block in which new tensors are placeholders."""
 
 import contextlib
-import threading
 from collections.abc import Iterator
 from typing import Any
 
@@ -16,13 +15,13 @@ from paraminit.tape.capture import (
     torch_patches,
 )
 from paraminit.tape.capture.dispatch import dispatch
+from paraminit.tape.current import current_block
 from paraminit.tape.replay.caches import Memo
 from paraminit.tape.rules.operation import traits
 from paraminit.tape.tensor.cell import Tape
 from paraminit.tape.tensor.parameters import parameter_subclasses
 from paraminit.tape.tensor.placeholder import Placeholder
 
-_this_thread = threading.local()
 # Operators reach `dispatch` by two ways: the mode below in a block, and a placeholder outside one.
 Placeholder._dispatch = dispatch
 
@@ -48,7 +47,7 @@ class _Recorder(torch_ops.DispatchMode):
                 return torch_ops.decompose(op, args, kwargs or {})
         if self.at_first_draw is None and traits(op).is_random:
             self.at_first_draw = rng.Position.of(torch.default_generator)
-        block = None if torch_patches.this_thread.in_compiled_call else self.tape
+        block = None if current_block.in_compiled_call else self.tape
         return dispatch(op, types, args, kwargs or {}, block)
 
 
@@ -56,7 +55,7 @@ class _Recorder(torch_ops.DispatchMode):
 def record() -> Iterator[Tape]:
     """Defer the CPU tensors that this thread creates. Only held ones stay lazy afterwards."""
     tape = Tape(is_open=True, memo=Memo(), entry=rng.Position.of(torch.default_generator))
-    was_recording, _this_thread.is_recording = is_recording(), True
+    was_recording, current_block.is_recording = is_recording(), True
     try:
         with parameter_subclasses, _hooks, _Recorder(tape) as recorder:
             yield tape
@@ -65,10 +64,8 @@ def record() -> Iterator[Tape]:
         if first and tape.entry and tape.entry.seed != first.seed == torch.initial_seed():
             tape.entry = first
     finally:
-        _this_thread.is_recording = was_recording
-        torch_patches.this_thread.in_compiled_call = (
-            False  # an interrupt may have skipped its reset
-        )
+        current_block.is_recording = was_recording
+        current_block.in_compiled_call = False  # an interrupt may have skipped its reset
         tape.is_open, tape.memo = False, None
 
 
@@ -88,4 +85,4 @@ def _reaches_the_tape(tensors: list[torch.Tensor]) -> bool:
 
 
 def is_recording() -> bool:
-    return getattr(_this_thread, "is_recording", False)
+    return current_block.is_recording

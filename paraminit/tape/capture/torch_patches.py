@@ -7,7 +7,6 @@ layers leave their fused kernels when they see a subclass.
 import contextlib
 import inspect
 import sys
-import threading
 from collections.abc import Callable, Iterable, Iterator
 from types import ModuleType
 from typing import Any, cast
@@ -17,18 +16,12 @@ from torch import nn
 
 from paraminit._compat import frames, torch_ops, torch_trace
 from paraminit.base.patches import Patch
+from paraminit.tape.current import current_block
 from paraminit.tape.tensor.placeholder import Placeholder, settle
 
 _stock_to_dlpack = torch.to_dlpack
 _stock_has_torch_function = torch.overrides.has_torch_function
 _without_to_dlpack: set[str] = set()  # looking through every module takes milliseconds
-
-
-class _Thread(threading.local):
-    in_compiled_call = False
-
-
-this_thread = _Thread()
 
 
 def patches(is_recording: Callable[[], bool]) -> Iterator[Patch]:
@@ -46,7 +39,11 @@ def patches(is_recording: Callable[[], bool]) -> Iterator[Patch]:
     owner, name, stock = torch_trace.asked_before_compiled_call()
 
     def before_compiled_call() -> Any:
-        if is_recording() and not this_thread.in_compiled_call and (call := frames.compiled_call()):
+        if (
+            is_recording()
+            and not current_block.in_compiled_call
+            and (call := frames.compiled_call())
+        ):
             _step_aside(*call)
         return stock()
 
@@ -71,8 +68,8 @@ def _step_aside(inputs: Any, afterwards: list[Callable[[], Any]]) -> None:
     """Compiled code needs memory behind its inputs, and behind the tensors that it makes."""
     for tensor in _reachable_tensors(inputs):
         settle(tensor, "a compiled function")
-    afterwards.append(lambda: setattr(this_thread, "in_compiled_call", False))
-    this_thread.in_compiled_call = True
+    afterwards.append(lambda: setattr(current_block, "in_compiled_call", False))
+    current_block.in_compiled_call = True
 
 
 def run_on_real_tensors(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -1,31 +1,29 @@
 """The block that a thread's files belong to, and the placeholders that they give."""
 
 import contextlib
-import threading
 from collections.abc import Iterator
 
 import torch
 
 from paraminit import tape
+from paraminit.tape.current import current_block
 from paraminit.weights.checkpoint import MemoryTensor
 
 # `Generator.set_state` reads a tensor's memory without asking it. The CPU's state has 5,056 bytes.
 GENERATOR_STATE_BYTES = 8 << 10
 
-_this_thread = threading.local()
 
-
-def current_block() -> tape.Tape | None:
-    return getattr(_this_thread, "block", None)
+def files_tape() -> tape.Tape | None:
+    return current_block.files_tape
 
 
 @contextlib.contextmanager
 def reading_into(block: tape.Tape | None) -> Iterator[None]:
-    outer, _this_thread.block = current_block(), block
+    outer, current_block.files_tape = files_tape(), block
     try:
         yield
     finally:
-        _this_thread.block = outer
+        current_block.files_tape = outer
 
 
 def deferred(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:

@@ -20,7 +20,7 @@ from paraminit.base.source import Source
 from paraminit.base.views import View
 from paraminit.errors import WeightsError
 from paraminit.weights.deferral import shards
-from paraminit.weights.deferral.block import ReadWhole, current_block, deferred
+from paraminit.weights.deferral.block import ReadWhole, deferred, files_tape
 from paraminit.weights.files import File
 from paraminit.weights.safetensors import open_safetensors
 
@@ -76,7 +76,7 @@ def _handle_patches(safe_open: type) -> Iterator[Patch]:
         self: Any, filename: Any, framework: str, device: Any = None, **options: Any
     ) -> None:
         handles.pop(id(self), None)
-        if (block := current_block()) and framework in _TORCH:
+        if (block := files_tape()) and framework in _TORCH:
             shards.note_opened(block, Path(os.fsdecode(filename)).absolute())
             device = torch.device("cpu" if device is None else device)
             is_mapped = options.get("backend", "mmap") == "mmap"
@@ -116,7 +116,7 @@ def _function_patches(library: Any) -> Iterator[Patch]:
 
     def from_bytes(*args: Any) -> _Tensors:
         tensors = stock[hf.TENSORS_FROM_BYTES](*args)
-        for name, tensor in tensors.items() if (block := current_block()) else ():
+        for name, tensor in tensors.items() if (block := files_tape()) else ():
             assert block is not None
             if not tape.is_pending(tensor):
                 source = ReadWhole(tensor, "safetensors", _FROM_BYTES)
@@ -124,7 +124,7 @@ def _function_patches(library: Any) -> Iterator[Patch]:
         return tensors
 
     def find_ties(state: _Tensors, **options: Any) -> Any:
-        return stock[hf.FIND_TIES](_with_addresses(state) if current_block() else state, **options)
+        return stock[hf.FIND_TIES](_with_addresses(state) if files_tape() else state, **options)
 
     yield Patch(library, hf.TENSORS_FROM_BYTES, from_bytes)
     yield Patch(library, hf.FIND_TIES, find_ties)

@@ -22,7 +22,7 @@ from paraminit._compat import torch_ops, torch_tensor
 from paraminit.base.patches import Patch
 from paraminit.base.views import View
 from paraminit.weights.checkpoint import is_dense
-from paraminit.weights.deferral.block import ReadWhole, current_block, deferred, reading_into
+from paraminit.weights.deferral.block import ReadWhole, deferred, files_tape, reading_into
 from paraminit.weights.files import File
 from paraminit.weights.pickles import ZIP_MAGIC, Archive
 
@@ -46,7 +46,7 @@ def _deferring(stock: _Load) -> _Load:
         def load_onto(where: Any, **changed: Any) -> Any:
             return stock(f, where, *args, **options | changed)
 
-        block, path = current_block(), _path_of(f)
+        block, path = files_tape(), _path_of(f)
         if block is None or path is None or str(map_location) == "meta":
             return load_onto(map_location)
         with reading_into(None):

@@ -15,7 +15,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from paraminit.base.boxes import Region, boxes_of_range, overlap, relative
+from paraminit.base.boxes import Region, boxes_of_range
+from paraminit.base.source import read_overlaps
 from paraminit.base.views import View
 from paraminit.errors import WeightsError
 from paraminit.weights.checkpoint import refuse
@@ -228,7 +229,6 @@ class Partitioned(CheckpointTensor):
                 raise refuse(flat.file.path, "its partition does not fit those of the first rank.")
             shift = flat.view.offset + self._skipped - begin
             for box in boxes_of_range(self.shape, max(begin, 0), end):
-                if (shared := overlap(region, box)) is not None:
-                    view = whole.box(box)
-                    source = flat._replace(view=view._replace(offset=view.offset + shift)).source()
-                    source.read(relative(shared, box), out[relative(shared, region)])
+                view = whole.box(box)
+                part = flat._replace(view=view._replace(offset=view.offset + shift))
+                read_overlaps([(box, part.source())], region, out)

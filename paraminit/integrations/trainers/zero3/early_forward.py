@@ -16,8 +16,8 @@ from torch import nn
 from paraminit import tape
 from paraminit._compat import zero
 from paraminit.base.boxes import whole
+from paraminit.base.digests import short_hash
 from paraminit.errors import RankMismatchError
-from paraminit.fill.copies import short_hash
 from paraminit.integrations.trainers import handover
 from paraminit.integrations.trainers.zero3 import emulation
 from paraminit.managed import laziness
