@@ -31,12 +31,16 @@ from paraminit.tape.lifecycle import (
     supply,
     was_sharded,
 )
-from paraminit.tape.replay.run import Findings, Session, read_source, replaying
-from paraminit.tape.tensor.cell import Tape, why_early
-from paraminit.tape.tensor.parameters import (
-    PLAIN_PARAMETERS,
+from paraminit.tape.replay.run import read_source
+from paraminit.tape.replay.session import Findings, Session, replaying
+from paraminit.tape.tensor.cell import Tape
+from paraminit.tape.tensor.early_fills import why_early
+from paraminit.tape.tensor.parameters import PLAIN_PARAMETERS, parameter_subclasses
+from paraminit.tape.tensor.placeholder import (
+    Placeholder,
+    attributes,
+    is_pending,
     parameter_class_being_made,
-    parameter_subclasses,
+    settle,
 )
-from paraminit.tape.tensor.placeholder import Placeholder, attributes, is_pending, settle
 from paraminit.tape.tensor.sharding import Lease

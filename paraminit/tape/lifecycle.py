@@ -10,8 +10,9 @@ from paraminit.base.source import Source
 from paraminit.base.views import View, coalesce
 from paraminit.tape.graph import Blank, External, Literal, Ref, Write
 from paraminit.tape.history import History, Recording
+from paraminit.tape.replay.memory import ALIGNMENT, allocate_host
 from paraminit.tape.replay.planning import Planner
-from paraminit.tape.replay.run import ALIGNMENT, Findings, Session, allocate_host
+from paraminit.tape.replay.session import Findings, Session
 from paraminit.tape.tensor.cell import CPU, Cell, State, Tape
 from paraminit.tape.tensor.placeholder import (
     Placeholder,

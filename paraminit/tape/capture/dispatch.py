@@ -30,7 +30,9 @@ from paraminit.tape.rules.operation import (
     value_of,
 )
 from paraminit.tape.rules.whole import can_replay_on
-from paraminit.tape.tensor.cell import CPU, State, Tape, lock, note_early, why_early
+from paraminit.tape.tensor import sharding
+from paraminit.tape.tensor.cell import CPU, State, Tape, lock
+from paraminit.tape.tensor.early_fills import note_early, why_early
 from paraminit.tape.tensor.placeholder import (
     Placeholder,
     bind,
@@ -78,6 +80,18 @@ def dispatch(
         return result
 
 
+def record_cut(op: torch_ops.Op, tensor: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Record one of FSDP2's calls of a placeholder's method, or return NotImplemented."""
+    with lock, torch_ops.no_torch_function(), contextlib.suppress(CannotDefer):
+        if isinstance(tensor, Placeholder) and tensor._cell.state is State.HELD:
+            if op is aten.view.default:  # as a method, `view` takes its sizes one by one
+                return view_by(op, tensor, (args,), kwargs)
+            if traits(op).is_view:
+                return view_by(op, tensor, args, kwargs)
+            return dispatch(op, (), (tensor, *args), kwargs, None)
+    return NotImplemented
+
+
 def _record(call: Operation) -> Any:
     pending = [tensor for tensor in call.placeholders if is_pending(tensor)]
     if not (pending or _creates(call)):
@@ -85,7 +99,7 @@ def _record(call: Operation) -> Any:
     if call.traits.is_collective:
         return _collective(call)
     if call.traits.is_random and any(tensor._cell.whole for tensor in pending):
-        _refuse_draw_by_dtensor(call)
+        sharding.refuse_draw_by_dtensor(call.traits.name)
     if call["layout"] not in (None, torch.strided) or call.device.type == "meta":
         raise CannotDefer
     if call["dtype"] in _QUANTIZED:
@@ -105,15 +119,6 @@ def _record(call: Operation) -> Any:
         return record_whole(call)  # regions are replayed without flushing
     result = RULES.get(call.op, record_whole)(call)
     return record_whole(call) if result is NotImplemented else result
-
-
-def _refuse_draw_by_dtensor(call: Operation) -> None:
-    if frames.called_by_torch_distributed():
-        raise NotMaterializedError(
-            f"{call.traits.name} at {frames.user_site()} would give every shard of a lazy tensor "
-            "the same random values. Call it before sharding, or fill the whole parameter in "
-            "place, as nn.init.normal_ does."
-        )
 
 
 def _may_meet_denormals(call: Operation) -> bool:
@@ -182,8 +187,7 @@ def _collective(call: Operation) -> Any:
         )
     # Each rank has the recording, so it can cut out its own part instead of receiving it.
     (out,) = outputs = call.args[0]
-    if (group := frames.group_that_first_rank_sends_to()) is not None:
-        out._cell.sent_over += (group,)
+    sharding.note_received(out._cell)
     if out is not own:
         assign(out._cell, out._view, [value_of(own)])
     return outputs, torch_dist.finished_work()

@@ -10,11 +10,8 @@ from paraminit import rng
 from paraminit._compat import torch_ops, torch_trace
 from paraminit.base import interrupts
 from paraminit.base.patches import Patch, SharedPatches
-from paraminit.tape.capture import (
-    cutting,  # noqa: F401 (it adds methods to Placeholder)
-    torch_patches,
-)
-from paraminit.tape.capture.dispatch import dispatch
+from paraminit.tape.capture import torch_patches
+from paraminit.tape.capture.dispatch import dispatch, record_cut
 from paraminit.tape.current import current_block
 from paraminit.tape.replay.caches import Memo
 from paraminit.tape.rules.operation import traits
@@ -24,6 +21,8 @@ from paraminit.tape.tensor.placeholder import Placeholder
 
 # Operators reach `dispatch` by two ways: the mode below in a block, and a placeholder outside one.
 Placeholder._dispatch = dispatch
+Placeholder._record_cut = record_cut
+Placeholder._parameter_subclasses = parameter_subclasses
 
 
 class _Recorder(torch_ops.DispatchMode):

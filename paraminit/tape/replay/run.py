@@ -1,17 +1,9 @@
 """Compute a recorded value: plan it, run the calls that need whole tensors, fill the rest."""
 
-import contextlib
-import functools
 from collections import Counter
-from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor, wait
-from contextvars import ContextVar
-from dataclasses import dataclass, field
-from typing import NamedTuple
 
 import torch
 
-from paraminit import rng
 from paraminit._compat import torch_ops, torch_settings
 from paraminit.base import interrupts
 from paraminit.base.boxes import Region
@@ -30,82 +22,19 @@ from paraminit.tape.graph import (
     Result,
     Write,
 )
-from paraminit.tape.replay.caches import Memo, Reuse, keep_if_summary
-from paraminit.tape.replay.execution import Executor, Program
+from paraminit.tape.replay.caches import Memo, keep_if_summary
+from paraminit.tape.replay.execution import Executor
+from paraminit.tape.replay.jobs import MIN_SHARED_CHUNK, Job, JobWriter, is_on_device
+from paraminit.tape.replay.memory import allocate_argument, distinct, laid_out
 from paraminit.tape.replay.planning import Planner, Segment, Tangled
-from paraminit.tape.replay.readers import READERS, Readers, has_slow_files, is_worth_handing_over
+from paraminit.tape.replay.session import Session, current_session
 from paraminit.tape.replay.stepwise import Stepwise
-from paraminit.tape.replay.upload import BUFFER_BYTES, Upload
+from paraminit.tape.replay.upload import BUFFER_BYTES
 
 # In elements. Long enough to hide the jump to a chunk's start, short enough to share out.
 DIRECT_CHUNK = 1 << 24
 # A chunk that passes through temporaries should stay in the cache.
 STAGED_CHUNK = 1 << 19
-MIN_SHARED_CHUNK = 1 << 17
-ALIGNMENT = 64
-Blaming = Callable[[], contextlib.AbstractContextManager[None]]
-
-
-@dataclass
-class Findings:
-    """Why a replay had to make whole tensors, and whether it read memory that nothing wrote."""
-
-    slow_paths: list[str] = field(default_factory=list)
-    unwritten: bool = False
-
-    def note(self, slow_path: str | None) -> None:
-        if slow_path and slow_path not in self.slow_paths:
-            self.slow_paths.append(slow_path)
-
-
-class Session:
-    """The threads and findings of the replays inside a `replaying` block."""
-
-    def __init__(self, threads: int, readers: Readers | None = None) -> None:
-        self.threads, self.readers = threads, readers
-        self.pool = ThreadPoolExecutor(threads, "paraminit") if threads > 1 else None
-        self.upload = Upload(readers.pool, READERS) if readers else Upload(self.pool, threads)
-        self.findings = Findings()
-        # Sees the outputs of each call that is run on whole tensors.
-        self.on_call: Callable[[Call, list[torch.Tensor]], None] = lambda call, outputs: None
-        # Entered around deferred work, so that its errors can name the tensor that it was for.
-        self.blaming: Blaming = contextlib.nullcontext
-        self.reuse = Reuse()
-        self.depth = 0
-
-    def finish_reads(self) -> None:
-        """Wait until host memory has the values that were deferred."""
-        if self.readers:
-            self.readers.finish()
-
-    def take_findings(self) -> Findings:
-        findings, self.findings = self.findings, Findings()
-        return findings
-
-
-_session: ContextVar[Session | None] = ContextVar("paraminit_replay", default=None)
-
-
-@contextlib.contextmanager
-def replaying(threads: int) -> Iterator[Session]:
-    session = Session(threads, Readers() if has_slow_files() else None)
-    token = _session.set(session)
-    try:
-        yield session
-        session.finish_reads()
-        session.upload.finish()
-    finally:
-        _session.reset(token)
-        session.reuse = Reuse()
-        if session.pool:
-            session.pool.shutdown(cancel_futures=True)
-        if session.readers:
-            session.readers.pool.shutdown(cancel_futures=True)
-
-
-def is_filling() -> bool:
-    """Whether this is inside `replaying`, and so not a read that the script has asked for."""
-    return _session.get() is not None
 
 
 def replay(ref: Ref, out: torch.Tensor, memo: Memo | None = None, *, defer: bool = False) -> None:
@@ -116,7 +45,7 @@ def replay(ref: Ref, out: torch.Tensor, memo: Memo | None = None, *, defer: bool
     if not ref.view.numel:
         return
     interrupts.check()
-    session = _session.get() or Session(1)
+    session = current_session() or Session(1)
     if not session.depth:
         session.reuse.recent.clear()
     session.depth += 1
@@ -125,7 +54,7 @@ def replay(ref: Ref, out: torch.Tensor, memo: Memo | None = None, *, defer: bool
             _Replay(session, memo).run(ref, out, defer)
             if memo and (node := memo.take_wanted()):
                 evaluate(Ref(node, View.flat(node.numel)), memo)
-        if session is not _session.get():
+        if session is not current_session():
             session.upload.finish()
         elif not (defer or out.is_cpu):
             session.upload.flush()
@@ -144,21 +73,11 @@ def evaluate(
     """The values of `ref` on `device`, with the strides of `layout`, by default its own."""
     argument = Argument(ref, layout or ref.view, device)
     with torch_ops.plain_torch():
-        tensor, is_done = _allocate(argument)
+        tensor, is_done = allocate_argument(argument)
         if not is_done:
-            distinct = _distinct(argument)
-            replay(distinct, tensor.as_strided(distinct.view.shape, tensor.stride()), memo)
+            values = distinct(argument)
+            replay(values, tensor.as_strided(values.view.shape, tensor.stride()), memo)
     return tensor
-
-
-class _Job(NamedTuple):
-    """One tensor to fill, in chunks."""
-
-    chunks: list[tuple[Segment, Program]]
-    overlapping: bool
-    calls: set[Call]
-    # A source that it reads replays inputs in this session, or is ordered by this thread's stream.
-    needs_caller: bool = False
 
 
 class _Replay:
@@ -168,7 +87,8 @@ class _Replay:
         self.reuse = session.reuse
         self.planner = Planner(memo.known if memo else self.reuse.kept, gives_up=True)
         self.results: dict[Node, list[torch.Tensor]] = {}
-        self.executor = Executor(self.results, self.reuse, memo.remember if memo else None)
+        executor = Executor(self.results, self.reuse, memo.remember if memo else None)
+        self.writer = JobWriter(session, executor)
         self.uses: Counter[Node] = Counter()
 
     def run(self, ref: Ref, out: torch.Tensor, defer: bool) -> None:
@@ -187,9 +107,9 @@ class _Replay:
                 keep_if_summary(call, tensors, self.results[call])
             del tensors
         if out.is_cpu:
-            self._fill(job, out, defer=defer and not (self.memo or job.calls))
+            self.writer.to_host(job, out, defer=defer and not (self.memo or job.calls))
         else:
-            self._upload(job, out)
+            self.writer.to_device(job, out)
         for call in job.calls:
             self.reuse.keep(call, self.results[call])
         if self.memo:
@@ -215,9 +135,9 @@ class _Replay:
     def _copy_out(self, argument: Argument) -> torch.Tensor:
         return evaluate(argument.ref, self.memo, argument.layout, argument.device)
 
-    def _plan(self, ref: Ref, strides: tuple[int, ...], dtype: torch.dtype, on_host: bool) -> _Job:
+    def _plan(self, ref: Ref, strides: tuple[int, ...], dtype: torch.dtype, on_host: bool) -> Job:
         if not ref.view.numel:
-            return _Job([], False, set())
+            return Job([], False, set())
         piece = Piece(*coalesce(ref.view, View(ref.view.shape, strides)))
         segments, overlapping = self.planner.split(ref.node, piece, dtype)
         chunks = [
@@ -238,11 +158,11 @@ class _Replay:
             self.memo.note_effort(task for _, tasks in chunks for task in tasks)
         sources = (node for node in nodes if isinstance(node, External))
         needs_caller = any(not (node.source.is_thread_safe and node.is_on_host) for node in sources)
-        return _Job(chunks, overlapping, calls, needs_caller)
+        return Job(chunks, overlapping, calls, needs_caller)
 
     def _chunk_size(self, segment: Segment, dtype: torch.dtype, on_host: bool) -> int:
         source, target = segment.piece
-        if not on_host and _is_on_device(segment.node):
+        if not on_host and is_on_device(segment.node):
             return source.numel
         if not on_host:
             is_direct = not segment.operands and source.strides[-1] == 1
@@ -255,9 +175,9 @@ class _Replay:
             return STAGED_CHUNK
         return min(max(-(-source.numel // self.session.threads), MIN_SHARED_CHUNK), DIRECT_CHUNK)
 
-    def _plan_calls(self, job: _Job) -> list[tuple[Call, list[_Job]]]:
+    def _plan_calls(self, job: Job) -> list[tuple[Call, list[Job]]]:
         """Every call that the job needs, with the jobs for its arguments, earliest first."""
-        planned: dict[Call, list[_Job]] = {}
+        planned: dict[Call, list[Job]] = {}
         todo = list(job.calls)
         while todo:
             call = todo.pop()
@@ -275,8 +195,8 @@ class _Replay:
                 todo += [needed for job in planned[call] for needed in job.calls]
         return sorted(planned.items(), key=lambda item: item[0].time)
 
-    def _plan_argument(self, argument: Argument) -> _Job:
-        ref = _distinct(argument)
+    def _plan_argument(self, argument: Argument) -> Job:
+        ref = distinct(argument)
         return self._plan(ref, argument.layout.strides, ref.node.dtype, argument.device == CPU)
 
     def _call(self, call: Call, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
@@ -284,11 +204,11 @@ class _Replay:
         options = {"generator": call.position.generator(call.device)} if call.position else {}
         with torch_settings.applied(call.settings):
             outputs = call.function(tensors, **options)
-        results = [_laid_out(*pair) for pair in zip(outputs, call.layouts, strict=True)]
+        results = [laid_out(*pair) for pair in zip(outputs, call.layouts, strict=True)]
         self.session.on_call(call, results)
         return results
 
-    def _argument(self, argument: Argument, job: _Job) -> torch.Tensor:
+    def _argument(self, argument: Argument, job: Job) -> torch.Tensor:
         (node, view), layout, device = argument
         wanted = {call for call in job.calls if self.reuse.wants(call, self.results[call])}
         unshared = {
@@ -299,11 +219,11 @@ class _Replay:
             # An earlier call's output that has no other reader needs no copy.
             tensor = view.on(self.results[node.call][node.index])
         else:
-            tensor, is_done = _allocate(argument)
+            tensor, is_done = allocate_argument(argument)
             if device == CPU:
-                self._fill(job, tensor)
+                self.writer.to_host(job, tensor)
             elif not is_done:
-                self._upload(job, tensor)
+                self.writer.to_device(job, tensor)
                 self.session.upload.flush()
         if self.memo:
             self.memo.remember(argument.ref, tensor)
@@ -315,115 +235,6 @@ class _Replay:
                     self.reuse.keep(call, outputs)
         return tensor
 
-    def _fill(self, job: _Job, out: torch.Tensor, *, defer: bool = False) -> None:
-        readers = None if job.overlapping or job.needs_caller else self.session.readers
-        reads = [s for s, _ in job.chunks if isinstance(s.node, External)] if readers else []
-        if readers is None or not reads or not is_worth_handing_over(out, defer=defer):
-            self._fill_now(job, out)
-            return
-        readers.submit(reads, out.dtype, functools.partial(self._read, self.session.blaming, out))
-        others = [chunk for chunk in job.chunks if not isinstance(chunk[0].node, External)]
-        self._fill_now(job._replace(chunks=others), out)
-        if not defer:
-            readers.finish()
-
-    def _read(self, blaming: Blaming, out: torch.Tensor, segment: Segment) -> None:
-        with blaming():
-            self._write_on_worker(segment, {}, out)
-
-    def _fill_now(self, job: _Job, out: torch.Tensor) -> None:
-        pool = self.session.pool
-        # Only this thread's stream is ordered with a device's results.
-        is_serial = job.overlapping or any(call.device != CPU for call in job.calls)
-        if pool is None or is_serial or out.numel() <= MIN_SHARED_CHUNK:
-            for segment, program in job.chunks:
-                interrupts.check()
-                self.executor.write(segment, program, out)
-            return
-        # Sources stay on this thread, from which their own replays can use the pool.
-        here = [chunk for chunk in job.chunks if isinstance(chunk[0].node, External)]
-        away = [chunk for chunk in job.chunks if not isinstance(chunk[0].node, External)]
-        futures = [pool.submit(self._write_on_worker, *chunk, out) for chunk in away]
-        for segment, program in here:
-            self.executor.write(segment, program, out)
-        for future in wait(futures).done:
-            future.result()
-
-    def _write_on_worker(self, segment: Segment, program: Program, out: torch.Tensor) -> None:
-        with torch_ops.plain_torch():
-            self.executor.write(segment, program, out)
-
-    def _upload(self, job: _Job, out: torch.Tensor) -> None:
-        """Values are made and cast on the host, so that no device's rounding can differ."""
-        upload, blaming = self.session.upload, self.session.blaming
-
-        def make(segment: Segment, program: Program, staged: torch.Tensor) -> None:
-            with blaming():
-                self.executor.make(segment, program, staged)
-
-        # Work that waits for a thread would keep the calls' whole tensors alive.
-        now = bool(job.calls)
-        for segment, program in job.chunks:
-            interrupts.check()
-            target = segment.piece.target.on(out)
-            if _is_on_device(segment.node):
-                upload.flush()  # earlier segments may overlap this one
-                make(segment, program, target)
-            elif job.needs_caller:
-                # Its source may upload inputs of its own, which would send a buffer half filled.
-                values = torch.empty(target.shape, dtype=target.dtype, device=CPU)
-                make(segment, program, values)
-                upload.write(target, functools.partial(torch.Tensor.copy_, other=values), now=True)
-            else:
-                upload.write(target, functools.partial(make, segment, program), now=now)
-
 
 def _slow_path(call: Call) -> str:
     return f"{call.label}: {call.reason}" if call.label else call.reason
-
-
-def _is_on_device(node: Node) -> bool:
-    if isinstance(node, Result):
-        return node.call.device != CPU
-    return isinstance(node, External) and not node.is_on_host
-
-
-def _allocate(argument: Argument) -> tuple[torch.Tensor, bool]:
-    """Memory for an argument, and whether it has its values: a device makes a constant itself."""
-    (node, _), layout, device = argument
-    if device == CPU:
-        return allocate_host(layout, node.dtype), False
-    offset = layout.offset % max(ALIGNMENT // node.dtype.itemsize, 1)
-    flat = torch.empty(layout.end - layout.offset + offset, dtype=node.dtype, device=device)
-    if is_constant := isinstance(node, Literal) and node.numel == 1:
-        flat.fill_(node.values.item())  # type: ignore[attr-defined]
-    return flat.as_strided(*layout[:2], offset), is_constant
-
-
-def allocate_host(layout: View, dtype: torch.dtype) -> torch.Tensor:
-    """Memory with the strides and alignment of `layout`, which BLAS results can depend on."""
-    offset = layout.offset % max(ALIGNMENT // dtype.itemsize, 1)
-    storage = rng.allocate((layout.end - layout.offset + offset) * dtype.itemsize)
-    return torch.empty(0, dtype=dtype, device="cpu").set_(storage, offset, *layout[:2])
-
-
-def _distinct(argument: Argument) -> Ref:
-    """The argument without the repeats that its layout broadcasts."""
-    (node, view), layout, _ = argument
-    return Ref(node, view._replace(shape=layout.unexpanded().shape))
-
-
-def _laid_out(tensor: torch.Tensor, layout: View) -> torch.Tensor:
-    """A tensor on which `layout.on` finds the values of `tensor`."""
-    actual = View.of(tensor)
-    strides = zip(actual.shape, actual.strides, layout.strides, strict=False)
-    if actual.shape != layout.shape or any(n > 1 and a != b for n, a, b in strides if actual.numel):
-        raise RuntimeError(
-            f"An operator gave shape {actual.shape} and strides {actual.strides} where a trial "
-            f"promised {layout.shape} and {layout.strides}. Call it outside InitContext."
-        )
-    if tensor.stride() == layout.strides and not layout.offset:
-        return tensor
-    flat = torch.zeros(layout.end, dtype=tensor.dtype, device=tensor.device)
-    layout.on(flat).copy_(tensor)
-    return flat

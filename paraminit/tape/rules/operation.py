@@ -7,10 +7,12 @@ from typing import Any, NamedTuple
 import torch
 
 from paraminit._compat import torch_ops
-from paraminit._compat.frames import Site, called_by_torch_distributed
+from paraminit._compat.frames import Site
 from paraminit.base.views import View, coalesce, overlaps
 from paraminit.tape.graph import Blank, Invocation, Literal, Ref, TensorIndex, Write
-from paraminit.tape.tensor.cell import CPU, Cell, State, Tape, why_early
+from paraminit.tape.tensor import sharding
+from paraminit.tape.tensor.cell import CPU, Cell, State, Tape
+from paraminit.tape.tensor.early_fills import why_early
 from paraminit.tape.tensor.placeholder import (
     Placeholder,
     is_pending,
@@ -18,7 +20,6 @@ from paraminit.tape.tensor.placeholder import (
     ref_of,
     tensors_in,
 )
-from paraminit.tape.tensor.sharding import Lease
 
 # These update their running statistics, though their schemas do not say so.
 _UNDECLARED_WRITES = {"native_batch_norm", "cudnn_batch_norm", "batch_norm_update_stats"}
@@ -127,14 +128,11 @@ class Operation:
         device, generator = self.device, self["generator"]
         if device == CPU or (generator is not None and generator.device.type != "cpu"):
             return device
+        name = self.traits.name
         cells = [t._cell for t in self.written or self.tensors if is_pending(t)]  # type: ignore[attr-defined]
-        if any(c.on_host and (c.device == device or self._is_move_to_mesh) for c in cells):
+        if any(c.on_host and (c.device == device or sharding.is_move_to_mesh(name)) for c in cells):
             return CPU
         return device
-
-    @property
-    def _is_move_to_mesh(self) -> bool:
-        return self.traits.name == "_to_copy" and called_by_torch_distributed()
 
     def mapped(
         self, convert: Callable[[torch.Tensor], Any]
@@ -164,17 +162,9 @@ class Operation:
         if source.state is State.FILLED:
             return
         cell.parent = source if source.state is State.HELD else source.parent
-        cell.whole, cell.is_part, cell.sent_over = source.whole, source.is_part, source.sent_over
-        is_move = self.traits.name in ("_to_copy", "_pin_memory")
-        if self.block is None and not is_move and called_by_torch_distributed():
-            cell.whole = source.whole or source.node
-            source.is_sharded = (source.moved_from or source).is_sharded = True
-        elif cell.device != source.device and self._is_move_to_mesh:
-            cell.moved_from = source.moved_from or source
         if self.traits.name in ("_to_copy", "clone"):
             cell.fills_early_on_host = source.fills_early_on_host
-        if cell.whole is not None:
-            cell.state, cell.lease = State.HELD, Lease.take()
+        sharding.note_result(cell, source, self.traits.name, in_block=self.block is not None)
 
 
 def _mapped(value: Any, convert: Callable[[torch.Tensor], Any]) -> Any:

@@ -12,7 +12,7 @@ from paraminit.base.views import View
 from paraminit.tape.four_bit import Codes, Scales
 from paraminit.tape.graph import External, Ref
 from paraminit.tape.history import Recording
-from paraminit.tape.replay.run import is_filling
+from paraminit.tape.replay.session import is_filling
 from paraminit.tape.rules.infer_outputs import Outline, Returned
 from paraminit.tape.rules.operation import CannotDefer, Operation, assign
 from paraminit.tape.rules.registry import custom_rule

@@ -15,12 +15,11 @@ from paraminit.base.views import View
 from paraminit.errors import NotMaterializedError
 from paraminit.tape.graph import CPU, Node, Ref, Write, as_whole
 from paraminit.tape.replay.caches import Memo
-from paraminit.tape.replay.run import allocate_host, evaluate, replay
-from paraminit.tape.tensor.early_fills import LARGE, warn_if_large
-from paraminit.tape.tensor.sharding import Lease
+from paraminit.tape.replay.memory import allocate_host
+from paraminit.tape.replay.run import evaluate, replay
+from paraminit.tape.tensor.early_fills import LARGE, note_early, warn_if_large
 
 MAX_DEPTH = 2048
-_WHY_EARLY = "_paraminit_why_early"
 # Held while a thread reads or changes a cell or a placeholder. Recording is Python code, which runs
 # on one thread at a time anyway, so a lock for each cell would gain nothing.
 lock = threading.RLock()
@@ -74,7 +73,7 @@ class Cell:
     parent: "Cell | None" = None
     # For a shard: the tensor it was cut from.
     whole: Node | None = None
-    lease: Lease | None = None
+    lease: object = None  # a `sharding.Lease`
     # It comes from `DTensor.from_local`, so each rank recorded only its own part of the tensor.
     is_part: bool = False
     # The process groups over which a plain `distribute_tensor` would have sent the first rank's.
@@ -169,15 +168,3 @@ class Cell:
             note_early(real, why)
             self.install(real)
             return real
-
-
-def note_early(real: torch.Tensor, why: str, *, add_site: bool = True) -> None:
-    with torch_ops.no_torch_function():
-        setattr(real.untyped_storage(), _WHY_EARLY, f"{why} at {user_site()}" if add_site else why)
-
-
-def why_early(tensor: torch.Tensor) -> str | None:
-    """What made a placeholder take whole memory before `materialize`, if this tensor was one."""
-    if tensor.layout != torch.strided or torch.nn.parameter.is_lazy(tensor):
-        return None
-    return getattr(tensor.untyped_storage(), _WHY_EARLY, None)

@@ -1,14 +1,17 @@
-"""The warning for weights that take whole memory on one rank of several."""
+"""Report the placeholders that had to be filled whole, before their model was sharded."""
 
 import os
 import warnings
 
+import torch
 import torch.distributed as dist
 
-from paraminit._compat.frames import Site, script_depth, script_site
+from paraminit._compat import torch_ops
+from paraminit._compat.frames import Site, script_depth, script_site, user_site
 from paraminit.base.sizes import format_size
 
 LARGE = 64 << 20
+_WHY_EARLY = "_paraminit_why_early"
 
 
 def warn_if_large(size: int, what: str, site: Site | None = None) -> bool:
@@ -22,3 +25,15 @@ def warn_if_large(size: int, what: str, site: Site | None = None) -> bool:
         stacklevel=script_depth(),
     )
     return True
+
+
+def note_early(real: torch.Tensor, why: str, *, add_site: bool = True) -> None:
+    with torch_ops.no_torch_function():
+        setattr(real.untyped_storage(), _WHY_EARLY, f"{why} at {user_site()}" if add_site else why)
+
+
+def why_early(tensor: torch.Tensor) -> str | None:
+    """What made a placeholder take whole memory before `materialize`, if this tensor was one."""
+    if tensor.layout != torch.strided or torch.nn.parameter.is_lazy(tensor):
+        return None
+    return getattr(tensor.untyped_storage(), _WHY_EARLY, None)

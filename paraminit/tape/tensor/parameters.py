@@ -9,12 +9,9 @@ from torch import nn
 
 from paraminit._compat import bnb, frames, torch_tensor, torch_trace
 from paraminit.base.patches import Patch, SharedPatches
-from paraminit.tape.tensor.cell import lock
 from paraminit.tape.tensor.placeholder import (
-    OWN_ATTRIBUTES,
     Placeholder,
     as_class,
-    is_pending,
     placeholder_class,
     settle,
 )
@@ -74,34 +71,3 @@ def _subclass_patches() -> Iterator[Patch]:
 
 # Inside this block, parameter subclasses made from placeholders keep their class.
 parameter_subclasses = SharedPatches(_subclass_patches)
-
-
-def parameter_class_being_made() -> type | None:
-    """The class that `nn.Parameter.__new__` is making, if it called the `detach` that asks."""
-    if (arguments := frames.arguments_of_new_parameter(2)) is None:
-        return None
-    cls, data = arguments
-    if not issubclass(type(data), cls) and cls is not nn.Parameter:
-        fix = "do it under InitContext(lazy=True)" if is_pending(data) else "pass its .data"
-        raise TypeError(f"torch cannot make a {cls.__name__} of a {type(data).__name__}: {fix}.")
-    return cls
-
-
-def _new_like(cls: type[Placeholder], *args: Any, **kwargs: Any) -> Any:
-    """For `type(parameter)(data)`, to which Accelerate adds `**parameter.__dict__`."""
-    kwargs = {name: value for name, value in kwargs.items() if name not in OWN_ATTRIBUTES}
-    with parameter_subclasses:
-        return cls.real_class(*args, **kwargs)
-
-
-def _detach(self: Placeholder) -> Any:
-    """Outside a block, the stock `nn.Parameter(data)` wants `data.detach()` to keep its class."""
-    with lock:
-        if parameter_class_being_made() is None or not is_pending(self):
-            is_placeholder = isinstance(self, Placeholder)
-            return super(Placeholder, self).detach() if is_placeholder else self.detach()
-        return as_class(self, type(self), requires_grad=False)
-
-
-Placeholder.__new__ = staticmethod(_new_like)  # type: ignore[assignment]
-Placeholder.detach = _detach  # type: ignore[assignment]

@@ -13,7 +13,9 @@ from paraminit._compat import frames, hf, torch_ops, torch_tensor
 from paraminit.base.views import View
 from paraminit.errors import NotMaterializedError
 from paraminit.tape.graph import Ref
-from paraminit.tape.tensor.cell import Cell, State, lock, note_early
+from paraminit.tape.tensor import sharding
+from paraminit.tape.tensor.cell import Cell, State, lock
+from paraminit.tape.tensor.early_fills import note_early
 from paraminit.tape.tensor.integer_arguments import retrying
 from paraminit.tape.tensor.metadata import Metadata
 
@@ -34,13 +36,91 @@ _QUERIES = frozenset(
 WATCHERS: list[Callable[[Any, Any, Any, dict[str, Any]], Any]] = []
 
 
+def _reads(name: str) -> Callable[..., Any]:
+    def method(self: "Placeholder") -> Any:
+        with lock:
+            values = (
+                read(self) if is_pending(self) and self._cell.stays_lazy else settle(self, name)
+            )
+        with torch_ops.no_torch_function():
+            return getattr(values, name)()
+
+    return method
+
+
+def _needs_memory(name: str) -> Callable[..., Any]:
+    def method(self: "Placeholder", *args: Any, **kwargs: Any) -> Any:
+        return getattr(settle(self, f"{name}()"), name)(*args, **kwargs)
+
+    return method
+
+
+def _cuts_for_fsdp2(name: str) -> Callable[..., Any]:
+    """A method that FSDP2 calls for every parameter, without autograd, to cut out a shard.
+
+    The way through torch's dispatcher and back into Python would cost more than the recording.
+    """
+    op, usual = getattr(torch.ops.aten, name).default, getattr(torch.Tensor, name)
+
+    @functools.wraps(usual)
+    def method(self: "Placeholder", *args: Any, **kwargs: Any) -> Any:
+        if frames.is_fsdp2_cutting():
+            if (result := Placeholder._record_cut(op, self, args, kwargs)) is not NotImplemented:
+                return result
+        return usual(self, *args, **kwargs)
+
+    return method
+
+
 class Placeholder(Metadata):
     """Operations on it are recorded. It turns into an ordinary tensor, as the same object."""
 
     real_class: ClassVar[type[torch.Tensor]] = torch.Tensor
-    # What handles an operator. It makes placeholders itself, so the recorder supplies it.
+    # These three make placeholders themselves, so capture/recorder.py supplies them.
     _dispatch: ClassVar[Callable[..., Any]]
+    _record_cut: ClassVar[Callable[..., Any]]
+    _parameter_subclasses: ClassVar[contextlib.AbstractContextManager[None]]
     _has_grad_dtype = False  # one that was set stays when the tensor is cast
+
+    # `torch.tensor([placeholder])` calls these with dispatch switched off.
+    __bool__ = _reads("__bool__")
+    __int__ = _reads("__int__")
+    __index__ = _reads("__index__")
+    __float__ = _reads("__float__")
+    __complex__ = _reads("__complex__")
+    item = _reads("item")
+    tolist = _reads("tolist")
+
+    numpy = _needs_memory("numpy")
+    __array__ = _needs_memory("__array__")
+    __dlpack__ = _needs_memory("__dlpack__")
+    untyped_storage = _needs_memory("untyped_storage")
+    storage = _needs_memory("storage")
+    share_memory_ = _needs_memory("share_memory_")
+    as_subclass = _needs_memory("as_subclass")
+    apply_ = _needs_memory("apply_")
+    map_ = _needs_memory("map_")
+    map2_ = _needs_memory("map2_")
+    if hasattr(torch.Tensor, "const_data_ptr"):
+        const_data_ptr = _needs_memory("const_data_ptr")
+
+    narrow = _cuts_for_fsdp2("narrow")
+    view = _cuts_for_fsdp2("view")
+    new_zeros = _cuts_for_fsdp2("new_zeros")
+    copy_ = _cuts_for_fsdp2("copy_")
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        """For `type(parameter)(data)`, to which Accelerate adds `**parameter.__dict__`."""
+        kwargs = {name: value for name, value in kwargs.items() if name not in OWN_ATTRIBUTES}
+        with Placeholder._parameter_subclasses:
+            return cls.real_class(*args, **kwargs)
+
+    def detach(self) -> Any:
+        """Outside a block, `nn.Parameter(data)` wants `data.detach()` to keep its class."""
+        with lock:
+            if parameter_class_being_made() is None or not is_pending(self):
+                return super().detach() if isinstance(self, Placeholder) else self.detach()
+            return as_class(self, type(self), requires_grad=False)
 
     @classmethod
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
@@ -67,7 +147,7 @@ class Placeholder(Metadata):
             if func is torch.chunk and (chunks := frames.chunks_that_fsdp_reads()):
                 return chunks
             if name == "view_as" and is_pending(args[0]) and frames.is_making_dtensor_of_parts():
-                args[0]._cell.is_part |= args[0]._cell.whole is None
+                sharding.note_from_local(args[0]._cell)
             if len(types) == 1 or all(
                 t is torch.Tensor or issubclass(t, Placeholder) for t in types
             ):
@@ -179,34 +259,15 @@ def _settle_all_but_lazy(tensors: list[torch.Tensor]) -> list[Placeholder]:
     return lazy
 
 
-def _reads(name: str) -> Callable[..., Any]:
-    def method(self: Placeholder) -> Any:
-        with lock:
-            values = (
-                read(self) if is_pending(self) and self._cell.stays_lazy else settle(self, name)
-            )
-        with torch_ops.no_torch_function():
-            return getattr(values, name)()
-
-    return method
-
-
-def _needs_memory(name: str) -> Callable[..., Any]:
-    def method(self: Placeholder, *args: Any, **kwargs: Any) -> Any:
-        return getattr(settle(self, f"{name}()"), name)(*args, **kwargs)
-
-    return method
-
-
-# `torch.tensor([placeholder])` calls these with dispatch switched off.
-for _name in ("__bool__", "__int__", "__index__", "__float__", "__complex__", "item", "tolist"):
-    setattr(Placeholder, _name, _reads(_name))
-for _name in (
-    *("numpy", "__array__", "__dlpack__", "const_data_ptr"),
-    *("untyped_storage", "storage", "share_memory_", "as_subclass", "apply_", "map_", "map2_"),
-):
-    if hasattr(torch.Tensor, _name):
-        setattr(Placeholder, _name, _needs_memory(_name))
+def parameter_class_being_made() -> type | None:
+    """The class that `nn.Parameter.__new__` is making, if it called the `detach` that asks."""
+    if (arguments := frames.arguments_of_new_parameter(2)) is None:
+        return None
+    cls, data = arguments
+    if not issubclass(type(data), cls) and cls is not nn.Parameter:
+        fix = "do it under InitContext(lazy=True)" if is_pending(data) else "pass its .data"
+        raise TypeError(f"torch cannot make a {cls.__name__} of a {type(data).__name__}: {fix}.")
+    return cls
 
 
 @functools.cache

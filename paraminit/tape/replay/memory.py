@@ -1,0 +1,55 @@
+"""Memory with the strides and the alignment in which the recorded code saw a tensor."""
+
+import torch
+
+from paraminit import rng
+from paraminit.base.views import View
+from paraminit.tape.graph import (
+    CPU,
+    Argument,
+    Literal,
+    Ref,
+)
+
+ALIGNMENT = 64
+
+
+def allocate_argument(argument: Argument) -> tuple[torch.Tensor, bool]:
+    """Memory for an argument, and whether it has its values: a device makes a constant itself."""
+    (node, _), layout, device = argument
+    if device == CPU:
+        return allocate_host(layout, node.dtype), False
+    offset = layout.offset % max(ALIGNMENT // node.dtype.itemsize, 1)
+    flat = torch.empty(layout.end - layout.offset + offset, dtype=node.dtype, device=device)
+    if is_constant := isinstance(node, Literal) and node.numel == 1:
+        flat.fill_(node.values.item())  # type: ignore[attr-defined]
+    return flat.as_strided(*layout[:2], offset), is_constant
+
+
+def allocate_host(layout: View, dtype: torch.dtype) -> torch.Tensor:
+    """Memory with the strides and alignment of `layout`, which BLAS results can depend on."""
+    offset = layout.offset % max(ALIGNMENT // dtype.itemsize, 1)
+    storage = rng.allocate((layout.end - layout.offset + offset) * dtype.itemsize)
+    return torch.empty(0, dtype=dtype, device="cpu").set_(storage, offset, *layout[:2])
+
+
+def distinct(argument: Argument) -> Ref:
+    """The argument without the repeats that its layout broadcasts."""
+    (node, view), layout, _ = argument
+    return Ref(node, view._replace(shape=layout.unexpanded().shape))
+
+
+def laid_out(tensor: torch.Tensor, layout: View) -> torch.Tensor:
+    """A tensor on which `layout.on` finds the values of `tensor`."""
+    actual = View.of(tensor)
+    strides = zip(actual.shape, actual.strides, layout.strides, strict=False)
+    if actual.shape != layout.shape or any(n > 1 and a != b for n, a, b in strides if actual.numel):
+        raise RuntimeError(
+            f"An operator gave shape {actual.shape} and strides {actual.strides} where a trial "
+            f"promised {layout.shape} and {layout.strides}. Call it outside InitContext."
+        )
+    if tensor.stride() == layout.strides and not layout.offset:
+        return tensor
+    flat = torch.zeros(layout.end, dtype=tensor.dtype, device=tensor.device)
+    layout.on(flat).copy_(tensor)
+    return flat
