@@ -7,38 +7,40 @@ import torch.distributed as dist
 from torch import nn
 
 from paraminit._compat import bnb
-from paraminit._compat.targets import Target
+from paraminit._compat.targets import PatchPoint
 from paraminit._compat.torch_module import STATE_DICT_HOOK_TABLES
 
 _TRAINER, _UTILITIES = "transformers.trainer", "transformers.trainer_utils"
-TRAINER_SAVE_MODEL = Target(_TRAINER, "Trainer.save_model", ("output_dir", "_internal_call"))
-TRAINER_CHECKPOINT = Target(_TRAINER, "Trainer._save_checkpoint", ("trial",))
-TRAINER_STATE = Target("transformers.trainer_callback", "TrainerState.save_to_json", ("json_path",))
-LAST_CHECKPOINT = Target(_UTILITIES, "get_last_checkpoint", ("folder",))
-SORT_CHECKPOINTS = Target(_UTILITIES, "sort_checkpoints")
+TRAINER_SAVE_MODEL = PatchPoint(_TRAINER, "Trainer.save_model", ("output_dir", "_internal_call"))
+TRAINER_CHECKPOINT = PatchPoint(_TRAINER, "Trainer._save_checkpoint", ("trial",))
+TRAINER_STATE = PatchPoint(
+    "transformers.trainer_callback", "TrainerState.save_to_json", ("json_path",)
+)
+LAST_CHECKPOINT = PatchPoint(_UTILITIES, "get_last_checkpoint", ("folder",))
+SORT_CHECKPOINTS = PatchPoint(_UTILITIES, "sort_checkpoints")
 
 _ACCELERATOR, _FSDP_UTILITIES = "accelerate.accelerator", "accelerate.utils.fsdp_utils"
-SAVE_MODEL = Target(_ACCELERATOR, "Accelerator.save_model", ("model", "save_directory"))
-SAVE_STATE = Target(_ACCELERATOR, "Accelerator.save_state", ("output_dir",))
-SAVE_FSDP_MODEL = Target(_FSDP_UTILITIES, "save_fsdp_model", ("fsdp_plugin", "model"))
-SAVE_FSDP_OPTIMIZER = Target(_FSDP_UTILITIES, "save_fsdp_optimizer", ("fsdp_plugin", "model"))
+SAVE_MODEL = PatchPoint(_ACCELERATOR, "Accelerator.save_model", ("model", "save_directory"))
+SAVE_STATE = PatchPoint(_ACCELERATOR, "Accelerator.save_state", ("output_dir",))
+SAVE_FSDP_MODEL = PatchPoint(_FSDP_UTILITIES, "save_fsdp_model", ("fsdp_plugin", "model"))
+SAVE_FSDP_OPTIMIZER = PatchPoint(_FSDP_UTILITIES, "save_fsdp_optimizer", ("fsdp_plugin", "model"))
 
-GATHER_DTENSORS = Target(
+GATHER_DTENSORS = PatchPoint(
     "torch.distributed.checkpoint.state_dict",
     "_gather_state_dict",
     ("state_dict", "cpu_offload", "ranks_only"),
 )
-GATHER_FSDP1_OPTIMIZER = Target(
+GATHER_FSDP1_OPTIMIZER = PatchPoint(
     "torch.distributed.fsdp.fully_sharded_data_parallel",
     "FullyShardedDataParallel.optim_state_dict",
     ("model", "optim", "optim_state_dict", "group"),
 )
-GATHER_ZERO3 = Target(
+GATHER_ZERO3 = PatchPoint(
     "deepspeed.runtime.engine",
     "DeepSpeedEngine._zero3_consolidated_16bit_state_dict",
     ("exclude_frozen_parameters",),
 )
-SAVE_SAFETENSORS = Target("safetensors.torch", "save_file", ("tensors", "filename", "metadata"))
+SAVE_SAFETENSORS = PatchPoint("safetensors.torch", "save_file", ("tensors", "filename", "metadata"))
 
 _STATE_DICT_METHODS = ("state_dict", "_save_to_state_dict", "get_extra_state")
 # Their state-dict hooks gather the parameters, and take the wrappers' names out of the keys.
@@ -51,7 +53,7 @@ def registered(accelerator: Any) -> int:
     return len(accelerator._custom_objects)
 
 
-def is_defined_in(function: Any, target: Target) -> bool:
+def is_defined_in(function: Any, target: PatchPoint) -> bool:
     """False for a subclass's method, and for a wrapper that has copied the stock one's name."""
     return getattr(function, "__globals__", {}).get("__name__") == target.module
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 
-class Target(NamedTuple):
+class PatchPoint(NamedTuple):
     """A function or a method, and the names of the parameters that its wrapper relies on."""
 
     module: str
@@ -43,65 +43,67 @@ class Target(NamedTuple):
         return f"{self.module}.{self.name}"
 
 
-FSDP2_SHARD_UNIT = Target(
+FSDP2_SHARD_UNIT = PatchPoint(
     "torch.distributed.fsdp._fully_shard._fully_shard", "_init_param_group", ("params", "modules")
 )
-FSDP1 = Target(
+FSDP1 = PatchPoint(
     "torch.distributed.fsdp.fully_sharded_data_parallel",
     "FullyShardedDataParallel.__init__",
     ("module", "device_id", "sync_module_states"),
 )
-DDP = Target(
+DDP = PatchPoint(
     "torch.nn.parallel.distributed",
     "DistributedDataParallel.__init__",
     ("module", "process_group", "init_sync"),
 )
-DDP_BROADCAST = Target(
+DDP_BROADCAST = PatchPoint(
     "torch.nn.parallel.distributed",
     "_sync_module_states",
     ("module", "params_and_buffers_to_ignore"),
 )
-DATA_PARALLEL = Target("torch.nn.parallel.data_parallel", "DataParallel.__init__", ("module",))
+DATA_PARALLEL = PatchPoint("torch.nn.parallel.data_parallel", "DataParallel.__init__", ("module",))
 
-DEEPSPEED_ENGINE = Target(
+DEEPSPEED_ENGINE = PatchPoint(
     "deepspeed.runtime.engine", "DeepSpeedEngine.__init__", ("model", "config", "mpu")
 )
-DEEPSPEED_LOAD = Target(
+DEEPSPEED_LOAD = PatchPoint(
     "deepspeed.runtime.engine",
     "DeepSpeedEngine.load_checkpoint",
     ("load_dir", "tag", "load_module_strict", "load_module_only", "custom_load_fn"),
 )
-DEEPSPEED_BROADCAST = Target("deepspeed.runtime.engine", "DeepSpeedEngine._broadcast_model")
-GATHERED_PARAMETERS = Target(
+DEEPSPEED_BROADCAST = PatchPoint("deepspeed.runtime.engine", "DeepSpeedEngine._broadcast_model")
+GATHERED_PARAMETERS = PatchPoint(
     "deepspeed.runtime.zero.partition_parameters",
     "GatheredParameters.__init__",
     ("params", "enabled"),
 )
-END_OF_GATHERING = Target(
+END_OF_GATHERING = PatchPoint(
     "deepspeed.runtime.zero.partition_parameters", "GatheredParameters.__exit__"
 )
 
 _MODELING = "transformers.modeling_utils"
-FROM_PRETRAINED = Target(_MODELING, "PreTrainedModel.from_pretrained")
-FROM_CONFIG = Target(_MODELING, "PreTrainedModel._from_config")
-ONLY_RANK_0_LOADS = Target(_MODELING, "is_fsdp_enabled", in_blocks=True)
-RESIZE = Target(_MODELING, "PreTrainedModel.resize_token_embeddings")
-LOAD_OWN_ADAPTER = Target(
+FROM_PRETRAINED = PatchPoint(_MODELING, "PreTrainedModel.from_pretrained")
+FROM_CONFIG = PatchPoint(_MODELING, "PreTrainedModel._from_config")
+ONLY_RANK_0_LOADS = PatchPoint(_MODELING, "is_fsdp_enabled", in_blocks=True)
+RESIZE = PatchPoint(_MODELING, "PreTrainedModel.resize_token_embeddings")
+LOAD_OWN_ADAPTER = PatchPoint(
     "transformers.integrations.peft", "PeftAdapterMixin.load_adapter", in_blocks=True
 )
-SAVE_PRETRAINED = Target(_MODELING, "PreTrainedModel.save_pretrained")
-TRAINER_PREPARE = Target(
+SAVE_PRETRAINED = PatchPoint(_MODELING, "PreTrainedModel.save_pretrained")
+TRAINER_PREPARE = PatchPoint(
     "transformers.trainer",
     "Trainer._prepare_for_training",
     ("train_dataloader", "resume_from_checkpoint"),
 )
 _TRAINER = "transformers.trainer"
-TRAINER_TRAIN = Target(_TRAINER, "Trainer.train")
-TRAINER_LOAD = Target(
+TRAINER_TRAIN = PatchPoint(_TRAINER, "Trainer.train")
+TRAINER_LOAD = PatchPoint(
     _TRAINER, "Trainer._load_from_checkpoint", ("resume_from_checkpoint", "model")
 )
-TRAINER_LOAD_OPTIMIZER = Target(_TRAINER, "Trainer._load_optimizer_and_scheduler", ("checkpoint",))
-TRAINER_LOAD_SCALER = Target(_TRAINER, "Trainer._load_scaler", ("checkpoint",))
+TRAINER_LOAD_OPTIMIZER = PatchPoint(
+    _TRAINER, "Trainer._load_optimizer_and_scheduler", ("checkpoint",)
+)
+TRAINER_LOAD_SCALER = PatchPoint(_TRAINER, "Trainer._load_scaler", ("checkpoint",))
 # If a subclass has none of these, `train` is certain to load both the weights and the optimizer.
 TRAINER_RESUME_METHODS = (
     "_inner_training_loop",
@@ -109,26 +111,30 @@ TRAINER_RESUME_METHODS = (
     "_load_from_checkpoint",
     "_load_optimizer_and_scheduler",
 )
-TRAINER_LOAD_BEST = Target(_TRAINER, "Trainer._load_best_model")
-TRAINER_LOAD_DEEPSPEED = Target(
+TRAINER_LOAD_BEST = PatchPoint(_TRAINER, "Trainer._load_best_model")
+TRAINER_LOAD_DEEPSPEED = PatchPoint(
     _TRAINER,
     "deepspeed_load_checkpoint",
     ("deepspeed_engine", "checkpoint_path", "load_module_strict"),
 )
 
-DIFFUSERS_FROM_PRETRAINED = Target("diffusers.models.modeling_utils", "ModelMixin.from_pretrained")
-DIFFUSERS_FROM_CONFIG = Target("diffusers.configuration_utils", "ConfigMixin.from_config")
-DIFFUSERS_SAVE_PRETRAINED = Target("diffusers.models.modeling_utils", "ModelMixin.save_pretrained")
+DIFFUSERS_FROM_PRETRAINED = PatchPoint(
+    "diffusers.models.modeling_utils", "ModelMixin.from_pretrained"
+)
+DIFFUSERS_FROM_CONFIG = PatchPoint("diffusers.configuration_utils", "ConfigMixin.from_config")
+DIFFUSERS_SAVE_PRETRAINED = PatchPoint(
+    "diffusers.models.modeling_utils", "ModelMixin.save_pretrained"
+)
 
-INJECT_ADAPTER = Target("peft.tuners.tuners_utils", "BaseTuner.inject_adapter", ("model",))
-LOAD_ADAPTER = Target("peft.peft_model", "PeftModel.load_adapter", in_blocks=True)
-MERGE_ADAPTER = Target("peft.tuners.tuners_utils", "BaseTuner.merge_and_unload")
-COPY_MODULE_TO_SAVE = Target("peft.utils.other", "ModulesToSaveWrapper.update")
+INJECT_ADAPTER = PatchPoint("peft.tuners.tuners_utils", "BaseTuner.inject_adapter", ("model",))
+LOAD_ADAPTER = PatchPoint("peft.peft_model", "PeftModel.load_adapter", in_blocks=True)
+MERGE_ADAPTER = PatchPoint("peft.tuners.tuners_utils", "BaseTuner.merge_and_unload")
+COPY_MODULE_TO_SAVE = PatchPoint("peft.utils.other", "ModulesToSaveWrapper.update")
 
-PREPARE = Target("accelerate.accelerator", "Accelerator.prepare")
-PREPARE_MODEL = Target("accelerate.accelerator", "Accelerator.prepare_model", ("model",))
-LOAD_STATE = Target("accelerate.accelerator", "Accelerator.load_state", ("input_dir",))
-LOAD_PLAIN_STATE = Target(
+PREPARE = PatchPoint("accelerate.accelerator", "Accelerator.prepare")
+PREPARE_MODEL = PatchPoint("accelerate.accelerator", "Accelerator.prepare_model", ("model",))
+LOAD_STATE = PatchPoint("accelerate.accelerator", "Accelerator.load_state", ("input_dir",))
+LOAD_PLAIN_STATE = PatchPoint(
     "accelerate.accelerator",
     "load_accelerator_state",
     ("input_dir", "models", "optimizers", "schedulers", "scaler"),
@@ -136,7 +142,9 @@ LOAD_PLAIN_STATE = Target(
 # `Accelerator` and `Trainer` each import these two by name.
 LOAD_FSDP_MODEL, LOAD_FSDP_OPTIMIZER = (
     [
-        Target(module, name, ("accelerator", "model", "input_dir", *more), only_with="accelerate")
+        PatchPoint(
+            module, name, ("accelerator", "model", "input_dir", *more), only_with="accelerate"
+        )
         for module in ("accelerate.accelerator", _TRAINER)
     ]
     for name, more in (
@@ -145,16 +153,18 @@ LOAD_FSDP_MODEL, LOAD_FSDP_OPTIMIZER = (
     )
 )
 # Earlier releases call `data_ptr()` in its place: see `hf.only_compares_addresses`.
-PARAMETER_ID = Target("accelerate.accelerator", "_get_parameter_id", since=(1, 16))
+PARAMETER_ID = PatchPoint("accelerate.accelerator", "_get_parameter_id", since=(1, 16))
 
 
-def _in_trainer(module: str, name: str) -> list[Target]:
+def _in_trainer(module: str, name: str) -> list[PatchPoint]:
     """Lightning is published under two names."""
-    return [Target(f"{top}.{module}", name) for top in ("lightning.pytorch", "pytorch_lightning")]
+    return [
+        PatchPoint(f"{top}.{module}", name) for top in ("lightning.pytorch", "pytorch_lightning")
+    ]
 
 
-def _in_fabric(module: str, name: str) -> list[Target]:
-    return [Target(f"{top}.{module}", name) for top in ("lightning.fabric", "lightning_fabric")]
+def _in_fabric(module: str, name: str) -> list[PatchPoint]:
+    return [PatchPoint(f"{top}.{module}", name) for top in ("lightning.fabric", "lightning_fabric")]
 
 
 _LAUNCHER = "strategies.launchers.subprocess_script"
@@ -183,14 +193,16 @@ def mark_as_sent_by_fsdp1(buffer: Any) -> None:
 
 
 # The first parameter of each is the folder.
-TRANSFORMERS = Target("transformers.utils.hub", "cached_files", ("path_or_repo_id",))
+TRANSFORMERS = PatchPoint("transformers.utils.hub", "cached_files", ("path_or_repo_id",))
 CONFIG_READERS = (
     TRANSFORMERS,
-    Target(
+    PatchPoint(
         "diffusers.configuration_utils",
         "ConfigMixin.load_config",
         ("pretrained_model_name_or_path",),
     ),
-    Target("peft.config", "PeftConfigMixin.from_pretrained", ("pretrained_model_name_or_path",)),
-    Target("peft.config", "PeftConfigMixin._get_peft_type", ("model_id",)),
+    PatchPoint(
+        "peft.config", "PeftConfigMixin.from_pretrained", ("pretrained_model_name_or_path",)
+    ),
+    PatchPoint("peft.config", "PeftConfigMixin._get_peft_type", ("model_id",)),
 )

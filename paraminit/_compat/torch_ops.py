@@ -93,7 +93,7 @@ def schema(op: Op) -> torch.FunctionSchema:
     return op._schema
 
 
-def tensors_in(tree: Any) -> list[Tensor]:
+def tensors_in_tree(tree: Any) -> list[Tensor]:
     return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
 
 
@@ -109,7 +109,7 @@ def written_arguments(op: Any, args: Any, kwargs: dict[str, Any]) -> list[Tensor
     if not (names := written_names(op)):
         return []
     arguments = named_arguments(op, args, kwargs)
-    return tensors_in([arguments[name] for name in names])
+    return tensors_in_tree([arguments[name] for name in names])
 
 
 @functools.cache
@@ -148,7 +148,7 @@ def keep_in_one_piece(op: Op, wanted: Callable[[list[Tensor]], bool]) -> object:
 
     def kernel(keys: torch._C.DispatchKeySet, *args: Any, **kwargs: Any) -> Any:
         with no_torch_function():
-            tensors = tensors_in((args, kwargs))
+            tensors = tensors_in_tree((args, kwargs))
             needs_graph = torch.is_grad_enabled() and any(t.requires_grad for t in tensors)
             transformed = in_func_transform() or torch.autograd.forward_ad._current_level >= 0
         if transformed or not wanted(tensors):

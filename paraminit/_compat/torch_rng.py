@@ -71,7 +71,7 @@ def advance(state: torch.Tensor, count: int, move_window: MoveWindow) -> None:
 
 
 @contextlib.contextmanager
-def plain_torch() -> Iterator[None]:
+def without_modes() -> Iterator[None]:
     """Hide what runs inside from the caller's modes, which may fake, record or count it."""
     with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
         yield

@@ -9,27 +9,27 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from paraminit._compat.targets import Target
+from paraminit._compat.targets import PatchPoint
 from paraminit._compat.zero import INIT_HOME, internals, moved
 
 _ENGINE = "deepspeed.runtime.engine"
-START = Target(_ENGINE, "DeepSpeedEngine.__init__", ("model", "config", "mpu"))
+START = PatchPoint(_ENGINE, "DeepSpeedEngine.__init__", ("model", "config", "mpu"))
 # Each replaces layers by ones that hold this rank's part. Neither communicates.
-CUT_LAYERS = Target(_ENGINE, "DeepSpeedEngine._apply_autotp_partitioning")
-CUT_EXPERTS = Target("deepspeed.module_inject.auto_ep", "AutoEP.replace_moe_layers")
+CUT_LAYERS = PatchPoint(_ENGINE, "DeepSpeedEngine._apply_autotp_partitioning")
+CUT_EXPERTS = PatchPoint("deepspeed.module_inject.auto_ep", "AutoEP.replace_moe_layers")
 # It copies a cut to the GPU, and empties its argument. Callers assign the result to the parameter.
-MOVE_CUT = Target("deepspeed.module_inject.layers", "TensorParallel_Layer.move", ("tensor",))
-BROADCAST = Target(_ENGINE, "DeepSpeedEngine._broadcast_model")
-PARTITION = Target(INIT_HOME, "Init._convert_to_zero_parameters", ("param_list",))
-GATHER = Target(
+MOVE_CUT = PatchPoint("deepspeed.module_inject.layers", "TensorParallel_Layer.move", ("tensor",))
+BROADCAST = PatchPoint(_ENGINE, "DeepSpeedEngine._broadcast_model")
+PARTITION = PatchPoint(INIT_HOME, "Init._convert_to_zero_parameters", ("param_list",))
+GATHER = PatchPoint(
     INIT_HOME, "GatheredParameters.__init__", ("params", "modifier_rank", "fwd_module", "enabled")
 )
-ENTER_GATHERING = Target(INIT_HOME, "GatheredParameters.__enter__")
-EXIT_GATHERING = Target(INIT_HOME, "GatheredParameters.__exit__")
+ENTER_GATHERING = PatchPoint(INIT_HOME, "GatheredParameters.__enter__")
+EXIT_GATHERING = PatchPoint(INIT_HOME, "GatheredParameters.__exit__")
 TP_MODEL_INIT = "deepspeed.runtime.tensor_parallel.init_utils", "_TP_MODEL_INIT_ARGS"
 
 
-def find(target: Target) -> tuple[type, str, Callable[..., Any]]:
+def find(target: PatchPoint) -> tuple[type, str, Callable[..., Any]]:
     """The class that has the method, the method's name, and the method."""
     internals()
     class_name, name = target.name.split(".")

@@ -76,7 +76,7 @@ def deferred() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def held() -> Iterator[None]:
+def blocked() -> Iterator[None]:
     """Nothing interrupts this block, whosever code it calls."""
     global _holds
     step = int(_is_main_thread())

@@ -223,12 +223,12 @@ def _plan(options: argparse.Namespace) -> Answer:
 
 
 def _convert(options: argparse.Namespace) -> Answer:
-    from paraminit.converting.conversion import Options, convert
+    from paraminit.converting.conversion import ConvertOptions, convert
 
     if len(rename := dict(options.rename)) < len(options.rename):
         raise ValueError("--rename has two rules for one name.")
     model = options.model
-    flags = Options(
+    flags = ConvertOptions(
         model=load_function(model) if model and _is_function(model) else model,
         adapter=options.adapter,
         dtype=_dtype(options.dtype),

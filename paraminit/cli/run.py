@@ -30,9 +30,9 @@ def run(options: argparse.Namespace) -> int:
         return 2
     from paraminit.integrations.trainers.handover import tell_if_idle
     from paraminit.integrations.trainers.switch import enable
-    from paraminit.integrations.trainers.wrappers import State
+    from paraminit.integrations.trainers.wrappers import EnableState
 
-    State.command = ("-m", "paraminit", "run")
+    EnableState.command = ("-m", "paraminit", "run")
     enable()
     rank = [] if options.local_rank is None else [f"--local_rank={options.local_rank}"]
     sys.argv = [program, *rank, *arguments]

@@ -19,7 +19,7 @@ from paraminit.managed.laziness import guard, is_lazy
 from paraminit.managed.notes import drop_notes
 from paraminit.managed.parameter import manage
 from paraminit.managed.record import patch
-from paraminit.modules.holdings import Holding, Kind, registered, unregistered, walk
+from paraminit.modules.holdings import Holding, TensorKind, registered, unregistered, walk
 from paraminit.modules.selector import Matcher
 from paraminit.ranks.dtensor import is_dtensor, local
 
@@ -48,10 +48,10 @@ def adopt(
             settings.setdefault(id(child), chosen)
     holdings = list(registered(modules.values()))
     for held in holdings:
-        tape.hold(local(held.tensor))
+        tape.keep_lazy(local(held.tensor))
     for state in filter(None, (bnb.state_of(module) for _, module in modules.values())):
         for tensor in (*bnb.scales_in(state), *bnb.tables_in(state)):
-            tape.hold(tensor)
+            tape.keep_lazy(tensor)
     kept = _kept_in_float32(roots, settings)
     if builder and default.dtype:
         kept = kept.union(*(builder.not_to_cast(root, default.dtype) for root in roots))
@@ -60,7 +60,7 @@ def adopt(
         warn_of_rounding(roots, {key: to for key, to in casts.items() if to and key not in kept})
     parameters_seen: set[int] = set()
     for held in holdings:
-        if held.kind is Kind.PARAMETER and id(held.tensor) not in parameters_seen:
+        if held.kind is TensorKind.PARAMETER and id(held.tensor) not in parameters_seen:
             parameters_seen.add(id(held.tensor))
             _adopt_parameter(
                 held, None if id(held.tensor) in kept else settings[id(held.module)].dtype

@@ -20,7 +20,7 @@ _MIN_SHARED = 1 << 18
 _NO_SEARCH = 0
 
 
-class Team:
+class BlockGroup:
     """Ranks meet at the start of the block, after each large search, and at the end.
 
     Every meeting is the same collective, so a rank that fails or ends early can take part in

@@ -14,7 +14,7 @@ from paraminit.managed.notes import note_built
 from paraminit.tape.current import current_block
 
 
-class Watch:
+class ConstructorWatch:
     """The constructions that one thread runs inside a block."""
 
     def __init__(self, on_built: Callable[[nn.Module], None]) -> None:
@@ -88,8 +88,8 @@ class InitMeta(type):
 
 
 @contextlib.contextmanager
-def watching(on_built: Callable[[nn.Module], None]) -> Iterator[Watch]:
-    current_block.constructors = watch = Watch(on_built)
+def watching(on_built: Callable[[nn.Module], None]) -> Iterator[ConstructorWatch]:
+    current_block.constructors = watch = ConstructorWatch(on_built)
     try:
         with _constructors:
             yield watch
@@ -98,7 +98,7 @@ def watching(on_built: Callable[[nn.Module], None]) -> Iterator[Watch]:
         current_block.constructors = None
 
 
-def _current() -> Watch | None:
+def _current() -> ConstructorWatch | None:
     return current_block.constructors
 
 

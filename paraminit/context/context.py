@@ -17,7 +17,7 @@ from paraminit.base import interrupts
 from paraminit.base.collector import no_full_collections
 from paraminit.context import sharded_init  # noqa: F401 (it registers its patches)
 from paraminit.context.adoption import Settings, adopt
-from paraminit.context.block_group import Team
+from paraminit.context.block_group import BlockGroup
 from paraminit.context.constructors import watching
 from paraminit.context.materialize import materialize_all
 from paraminit.engines.interface import Engine, EngineConfig
@@ -74,7 +74,7 @@ class InitContext(contextlib.ContextDecorator):
             peers.check_group(group)
         self._group = group
         is_nested = current_block.context is not None  # then the outer block tells
-        with self._failing_together(), Team(None if is_nested else group).sending_errors():
+        with self._failing_together(), BlockGroup(None if is_nested else group).sending_errors():
             _check_arguments(device, dtype)
             self._builder = None if deepspeed is None else _engine().builder(deepspeed)
             if self._builder:
@@ -133,7 +133,7 @@ class _Build:
     """One thread's outermost block, and those nested in it."""
 
     def __init__(self, context: InitContext) -> None:
-        self._began, self._team = time.perf_counter(), Team(context._group)
+        self._began, self._team = time.perf_counter(), BlockGroup(context._group)
         self._inner: dict[int, tuple[weakref.ref[nn.Module], Settings]] = {}
         with contextlib.ExitStack() as stack:
             stack.enter_context(interrupts.deferred())

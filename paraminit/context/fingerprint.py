@@ -15,7 +15,7 @@ from paraminit.engines.interface import WholeTensor
 from paraminit.errors import NotMaterializedError
 from paraminit.managed.laziness import is_lazy
 from paraminit.managed.waiting import fill_if_waiting
-from paraminit.modules.holdings import Kind, join, registered, walk
+from paraminit.modules.holdings import TensorKind, join, registered, walk
 from paraminit.ranks.checksum import MODULUS, Placed, checksum, signed
 from paraminit.ranks.peers import Peers
 
@@ -60,7 +60,7 @@ def _tensors(model: nn.Module) -> Iterator[tuple[str, WholeTensor]]:
             raise NotMaterializedError(
                 f"{held.name} has no values to digest. Call paraminit.materialize(model) first."
             )
-        if held.kind is Kind.BUFFER:
+        if held.kind is TensorKind.BUFFER:
             yield held.name, engines.whole_tensor(held.tensor)
     parameters = engines.whole_parameters(model)
     for prefix, module in modules:

@@ -11,7 +11,7 @@ from paraminit._compat import hf
 from paraminit._compat.frames import depth_of_caller
 from paraminit.introspection import is_instance
 from paraminit.managed.laziness import some_of
-from paraminit.modules.holdings import Kind, registered, walk
+from paraminit.modules.holdings import TensorKind, registered, walk
 
 
 def warn_of_rounding(roots: list[nn.Module], casts: dict[int, torch.dtype]) -> None:
@@ -23,7 +23,7 @@ def warn_of_rounding(roots: list[nn.Module], casts: dict[int, torch.dtype]) -> N
             if not (declared := list(float32_patterns(model, dtype))):
                 continue
             for held in registered(walk(model)):
-                if held.kind is not Kind.PARAMETER:
+                if held.kind is not TensorKind.PARAMETER:
                     continue
                 if casts.get(id(held.tensor)) == dtype and held.tensor.dtype == torch.float32:
                     if found := [each for each in declared if re.search(each, held.name)]:

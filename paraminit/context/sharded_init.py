@@ -15,9 +15,15 @@ import torch
 
 from paraminit import tape
 from paraminit._compat.torch_dist import TRUNCATED_NORMAL
-from paraminit._compat.torch_ops import tensors_in
+from paraminit._compat.torch_ops import tensors_in_tree
 from paraminit.base.patches import Patch, SharedPatches
-from paraminit.context.sharded_part import RANDOM_FILLS, Part, is_lazy_shard, part_of, whole_like
+from paraminit.context.sharded_part import (
+    RANDOM_FILLS,
+    ShardedSlice,
+    is_lazy_shard,
+    part_of,
+    whole_like,
+)
 from paraminit.ranks.dtensor import local, owned_boxes
 
 # Each needs the whole tensor. The truncated normal draws again until all values are in bounds.
@@ -27,10 +33,10 @@ _WHOLE_INITIALIZERS = (TRUNCATED_NORMAL, "orthogonal_", "sparse_", "eye_", "dira
 def _on_the_whole(stock: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(stock)
     def fill(tensor: Any, *args: Any, **kwargs: Any) -> Any:
-        if isinstance(tensor, Part):
+        if isinstance(tensor, ShardedSlice):
             return tensor.draw(stock, *args, **kwargs)
         arguments = [*args, *kwargs.values()]
-        if not is_lazy_shard(tensor) or tensors_in(arguments):
+        if not is_lazy_shard(tensor) or tensors_in_tree(arguments):
             return stock(tensor, *args, **kwargs)
 
         def make_whole(device: torch.device) -> torch.Tensor:

@@ -1,7 +1,7 @@
 """Write to some rows of a lazy sharded tensor, as in `weight[padding_idx].zero_()`.
 
 DTensor gathers a tensor in order to index a sharded dimension, which needs its values. Such an
-index gives a `Part` instead. It cannot be read, and each rank writes the piece of it that it holds.
+index gives a `ShardedSlice` instead. That cannot be read, and each rank writes its own piece.
 """
 
 import functools
@@ -13,7 +13,7 @@ import torch
 
 from paraminit import tape
 from paraminit._compat.frames import user_site
-from paraminit._compat.torch_ops import tensors_in
+from paraminit._compat.torch_ops import tensors_in_tree
 from paraminit.base.boxes import Region, absolute, overlap, relative, shape_of
 from paraminit.errors import NotMaterializedError
 from paraminit.ranks.dtensor import is_dtensor, local, owned_boxes
@@ -37,7 +37,7 @@ def whole_like(tensor: torch.Tensor, device: torch.device, arguments: list[Any])
     return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=device)
 
 
-def part_of(tensor: Any, index: Any) -> "Part | None":
+def part_of(tensor: Any, index: Any) -> "ShardedSlice | None":
     """None unless `index` has only integers and plain slices, and cuts a sharded dimension."""
     items = list(index) if isinstance(index, tuple) else [index]
     if not is_lazy_shard(tensor) or not all(map(_is_plain, items)):
@@ -51,11 +51,11 @@ def part_of(tensor: Any, index: Any) -> "Part | None":
         dim = getattr(placement, "dim", None)
         if dim is not None and tensor.device_mesh.size(axis) > 1:
             if spans[dim] != range(tensor.shape[dim]):
-                return Part(tensor, spans)
+                return ShardedSlice(tensor, spans)
     return None
 
 
-class Part:
+class ShardedSlice:
     """A box of a lazy DTensor. It has the methods that initializers use."""
 
     def __init__(self, tensor: torch.Tensor, spans: list[range | int]) -> None:
@@ -69,10 +69,10 @@ class Part:
         self.device, self.is_meta = tensor.device, False
 
     @property
-    def data(self) -> "Part":
+    def data(self) -> "ShardedSlice":
         return self
 
-    def detach(self) -> "Part":
+    def detach(self) -> "ShardedSlice":
         return self
 
     def __getattr__(self, name: str) -> Any:
@@ -93,10 +93,10 @@ class Part:
             return part.draw(func, **options)
         _refuse("a part of a sharded tensor")
 
-    def draw(self, fill: Callable[..., Any], /, *args: Any, **kwargs: Any) -> "Part":
+    def draw(self, fill: Callable[..., Any], /, *args: Any, **kwargs: Any) -> "ShardedSlice":
         """Record `fill` on this part of a whole tensor, and take this rank's piece of it."""
         arguments, tensor = [*args, *kwargs.values()], self._tensor
-        if tensors_in(arguments) or tape.storage_of(local(tensor))[1] != tensor.numel():
+        if tensors_in_tree(arguments) or tape.storage_of(local(tensor))[1] != tensor.numel():
             self._refuse()
         tape.recut(
             local(tensor),
@@ -108,17 +108,23 @@ class Part:
 
     def assign(self, value: Any) -> None:
         """As `tensor[index] = value`."""
-        if isinstance(value, Part) and value._tensor is self._tensor and value._box == self._box:
+        if (
+            isinstance(value, ShardedSlice)
+            and value._tensor is self._tensor
+            and value._box == self._box
+        ):
             return  # the last step of `tensor[index] *= 2`
         while isinstance(value, torch.Tensor) and value.dim() > self.ndim and len(value) == 1:
             value = value[0]
         self._write("copy_" if isinstance(value, torch.Tensor) else "fill_", value)
 
     @torch.no_grad()
-    def _write(self, name: str, /, *args: Any, **kwargs: Any) -> "Part":
-        if any(isinstance(each, Part) or is_dtensor(each) for each in (*args, *kwargs.values())):
+    def _write(self, name: str, /, *args: Any, **kwargs: Any) -> "ShardedSlice":
+        if any(
+            isinstance(each, ShardedSlice) or is_dtensor(each) for each in (*args, *kwargs.values())
+        ):
             self._refuse()
-        for operand in tensors_in((*args, *kwargs.values())):
+        for operand in tensors_in_tree((*args, *kwargs.values())):
             operand.expand(self._meta.shape)  # so that a rank without a piece raises too
         for box, place in self._pieces():
             own = functools.partial(self._piece_of, box)

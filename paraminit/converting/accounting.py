@@ -23,7 +23,7 @@ from paraminit.errors import WeightsError
 from paraminit.loading.conversions import is_pretrained, may_be_missing
 from paraminit.loading.entries import Entry, find_entries
 from paraminit.loading.heads import HEAD_NAME
-from paraminit.modules.holdings import Kind
+from paraminit.modules.holdings import TensorKind
 from paraminit.weights.nesting import is_extra_state
 
 # What transformers calls the heads of its classes for tasks.
@@ -123,7 +123,7 @@ def _is_loose(entry: Entry) -> bool:
     """A buffer, or a parameter that is in no layer and no block, such as a mask token."""
     held = entry.holdings[0]
     is_in_layer = next(held.module.children(), None) is None
-    return held.kind is Kind.BUFFER or not (is_in_layer or _is_in_block(entry.name))
+    return held.kind is TensorKind.BUFFER or not (is_in_layer or _is_in_block(entry.name))
 
 
 def _is_of_absent_module(name: str, with_values: set[str]) -> bool:

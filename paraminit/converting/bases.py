@@ -12,7 +12,7 @@ from paraminit import tape
 from paraminit.context.context import InitContext
 from paraminit.converting import adapters, configs, homes, models
 from paraminit.converting.filling import Unfilled, fill
-from paraminit.converting.report import Report
+from paraminit.converting.report import ConversionReport
 from paraminit.converting.sources import Opened, Tensors, open_source
 from paraminit.converting.ties import are_equal, parted, tensor_of
 from paraminit.errors import WeightsError
@@ -23,7 +23,11 @@ from paraminit.weights.folders import CONFIG, read_json
 
 
 def not_in_base(
-    run: Opened, of_base: Tensors, base: str | None, trust_remote_code: bool, report: Report
+    run: Opened,
+    of_base: Tensors,
+    base: str | None,
+    trust_remote_code: bool,
+    report: ConversionReport,
 ) -> Tensors:
     """Those of a run's tensors `of_base` whose values the checkpoint `base` does not have."""
     in_use = {key: each for key, each in of_base.items() if adapters.is_in_use(key, each)}
@@ -74,7 +78,7 @@ def _tensors_of(base: str | None, trust_remote_code: bool) -> dict[str, torch.Te
     """By the names that they have in a model, where experts may be fused, with any head or none."""
     if not base:
         raise ValueError("The adapter's config names none.")
-    stored = open_source(base, {}, None, Report()).tensors
+    stored = open_source(base, {}, None, ConversionReport()).tensors
     tensors: dict[str, torch.Tensor] = {key: tape.from_source(each) for key, each in stored.items()}
     if not (path := homes.folder_of(base, [CONFIG]) / CONFIG).is_file():
         return tensors

@@ -12,7 +12,7 @@ from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from paraminit.converting.report import Report
+from paraminit.converting.report import ConversionReport
 from paraminit.errors import WeightsError
 from paraminit.weights.folders import ADAPTER_CONFIG, CONFIG, read_json
 
@@ -24,7 +24,7 @@ PATTERNS = [f"*.{ending}" for ending in _ENDINGS.split()]
 _MAX_OTHER_BYTES = 64 << 20
 
 
-class Kind(enum.Enum):
+class CompanionKind(enum.Enum):
     """A file is of the first kind whose pattern its path matches."""
 
     NOT_A_COMPANION = (
@@ -56,9 +56,9 @@ _READ_WITH_A_TOKENIZER = re.compile(
     r"|(vocab|merges)\.txt|(tokenizer|spiece|spm|sentencepiece\.bpe)\.model(\.v\d+)?"
 )
 _REPLACES = {
-    Kind.TOKENIZER: {Kind.TOKENIZER, Kind.TEMPLATE},
-    Kind.TEMPLATE: {Kind.TEMPLATE, Kind.PROCESSOR_TEMPLATE},
-    Kind.PROCESSOR: {Kind.PART_OF_PROCESSOR},
+    CompanionKind.TOKENIZER: {CompanionKind.TOKENIZER, CompanionKind.TEMPLATE},
+    CompanionKind.TEMPLATE: {CompanionKind.TEMPLATE, CompanionKind.PROCESSOR_TEMPLATE},
+    CompanionKind.PROCESSOR: {CompanionKind.PART_OF_PROCESSOR},
 }
 PROCESSOR = "processor_config.json"
 # A processor's config may hold these parts itself, and then their own files are not read.
@@ -69,8 +69,11 @@ _PARTS_OF_PROCESSOR = {
 _SUBFOLDER = re.compile(r"additional_chat_templates|\w+_tokenizer|\d+_[A-Z]\w+")
 
 
-def kind_of(name: str) -> Kind:
-    return next((kind for kind in Kind if re.fullmatch(kind.value, name)), Kind.NOT_A_COMPANION)
+def kind_of(name: str) -> CompanionKind:
+    return next(
+        (kind for kind in CompanionKind if re.fullmatch(kind.value, name)),
+        CompanionKind.NOT_A_COMPANION,
+    )
 
 
 def files_in(folder: Path) -> Iterator[str]:
@@ -84,7 +87,7 @@ def superseded(old: Iterable[str], new: Collection[str]) -> list[str]:
     """The `old` files that would mix with a tokenizer or a processor among the `new` ones."""
     found = {kind_of(name) for name in new}
     if _OF_EVERY_TOKENIZER.isdisjoint(new):
-        found.discard(Kind.TOKENIZER)
+        found.discard(CompanionKind.TOKENIZER)
     kinds = {kind for each in found for kind in _REPLACES.get(each, ())}
     return [name for name in old if name not in new and kind_of(name) in kinds]
 
@@ -95,7 +98,7 @@ def superseded_in_target(old: Collection[str], new: Collection[str]) -> list[str
     return [
         name
         for name in superseded(old, new)
-        if kind_of(name) is not Kind.TOKENIZER
+        if kind_of(name) is not CompanionKind.TOKENIZER
         or (has_tokenizer and _READ_WITH_A_TOKENIZER.fullmatch(name))
     ]
 
@@ -113,7 +116,7 @@ def added_token_ids(folder: Path) -> set[int]:
 class Companions:
     """`paths` has each file by its name in the new folder."""
 
-    def __init__(self, report: Report) -> None:
+    def __init__(self, report: ConversionReport) -> None:
         self.paths: dict[str, Path] = {}
         self._report = report
 
@@ -127,8 +130,8 @@ class Companions:
         new = {
             name: folder / name
             for name, kind in kinds.items()
-            if kind is not Kind.NOT_A_COMPANION and name not in without
-            if kind is not Kind.OTHER or (is_model and _is_small(folder / name))
+            if kind is not CompanionKind.NOT_A_COMPANION and name not in without
+            if kind is not CompanionKind.OTHER or (is_model and _is_small(folder / name))
         }
         skipped = (name for name in kinds if name not in new and not _is_weights(name))
         self._report.add(f"Not copied from {folder}", skipped)

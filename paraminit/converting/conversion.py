@@ -25,10 +25,10 @@ from paraminit.converting.companions import (
 )
 from paraminit.converting.filling import Filled, fill, find_prefix, under
 from paraminit.converting.merging import Merge
+from paraminit.converting.output_folder import OutputFolder
 from paraminit.converting.publishing import published
-from paraminit.converting.report import Report, listed
+from paraminit.converting.report import ConversionReport, listed
 from paraminit.converting.sources import Opened, Rules, Tensors, open_source, usual_dtype
-from paraminit.converting.target import Target
 from paraminit.errors import WeightsError
 from paraminit.loading.conversions import is_pretrained
 from paraminit.saving.casting import cast
@@ -44,7 +44,7 @@ _MAX_SHARD_SIZE = "5GB"
 
 
 @dataclass(frozen=True, kw_only=True)
-class Options:
+class ConvertOptions:
     """The command's flags. `model` is a folder, a config file, a Hub id or a function."""
 
     model: str | models.Build | None = None
@@ -54,7 +54,7 @@ class Options:
     trust_remote_code: bool = False
 
 
-def convert(source: str, folder: str, options: Options) -> Report:
+def convert(source: str, folder: str, options: ConvertOptions) -> ConversionReport:
     """Write all of the folder, or raise and leave it as it was."""
     if not source or options.model == "" or options.adapter == "":
         raise ValueError("SOURCE, --model and --adapter must not be empty.")
@@ -66,9 +66,9 @@ def convert(source: str, folder: str, options: Options) -> Report:
 
 
 class _Conversion:
-    def __init__(self, source: str, options: Options, scratch: Path) -> None:
+    def __init__(self, source: str, options: ConvertOptions, scratch: Path) -> None:
         """Open the checkpoints, and find their companion files."""
-        self.report = Report()
+        self.report = ConversionReport()
         self._options, self._companions = options, Companions(self.report)
         self._edited: dict[str, configs.Json] = {}
         self._source = self._open(source)
@@ -132,7 +132,7 @@ class _Conversion:
         own = {name for name, path in paths.items() if _folder_of(path, name) == place}
         is_in_place = place in (self._source.folder.resolve(), self._home.resolve())
         is_merge = self._adapter is not None
-        target = Target(stem, state.keys(), files, own, is_in_place, is_merge, self.report)
+        target = OutputFolder(stem, state.keys(), files, own, is_in_place, is_merge, self.report)
         if is_in_place and _may_be_unrelated(self._source):
             target.check_holds_no_other_model(place)
 
@@ -176,10 +176,10 @@ class _Conversion:
 
     def _open_adapter(self, name: str, rules_used: set[Any]) -> adapters.Adapter:
         # Its folder may hold the base model too.
-        opened = open_source(name, self._options.rename, None, report := Report())
+        opened = open_source(name, self._options.rename, None, report := ConversionReport())
         if opened.adapter_beside:
             opened = open_source(
-                str(opened.adapter_beside), self._options.rename, None, report := Report()
+                str(opened.adapter_beside), self._options.rename, None, report := ConversionReport()
             )
         self.report.lines += report.lines
         rules_used |= opened.rules_used
@@ -319,7 +319,7 @@ class _Conversion:
             unfilled = accounting.unfilled_in(filled.model)
             return unfilled if is_published else accounting.dispensable(filled.model, unfilled)
         with contextlib.suppress(WeightsError), InitContext("cpu", lazy=True):
-            tensors = open_source(model, {}, None, Report()).tensors
+            tensors = open_source(model, {}, None, ConversionReport()).tensors
             return accounting.unfilled_in(fill(build(), model, tensors, None).model)
         return ()
 

@@ -23,7 +23,7 @@ from paraminit.errors import WeightsError
 from paraminit.loading.adapters import name_in_base
 from paraminit.loading.conversions import is_pretrained
 from paraminit.loading.entries import find_entries
-from paraminit.modules.holdings import Kind
+from paraminit.modules.holdings import TensorKind
 
 _AUTO_CLASSES = {
     "CAUSAL_LM": "AutoModelForCausalLM",
@@ -189,7 +189,7 @@ class Merge:
             for name in names
             if after[name].shape != before[name].shape
             # transformers pads a buffer, such as BART's bias of the logits, with zeros.
-            if covered.intersection(names) or after[name].holdings[0].kind is Kind.BUFFER
+            if covered.intersection(names) or after[name].holdings[0].kind is TensorKind.BUFFER
         ]
 
     def _trained_tokens(self, name: str, model: Any) -> set[int]:

@@ -13,7 +13,7 @@ def listed(names: Iterable[str]) -> str:
     return some_of(names, _NAMES_SHOWN) + total
 
 
-class Report:
+class ConversionReport:
     """One line for each group of tensors or files that did not simply pass through."""
 
     def __init__(self) -> None:

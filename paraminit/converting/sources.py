@@ -15,7 +15,7 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 
 from paraminit.base.source import Source
-from paraminit.converting.report import Report, listed
+from paraminit.converting.report import ConversionReport, listed
 from paraminit.errors import WeightsError
 from paraminit.loading.rename import renamed
 from paraminit.modules.matcher import plain_name
@@ -56,7 +56,9 @@ class Opened(NamedTuple):
         return Path(self.label).expanduser().is_file()
 
 
-def open_source(name: str, rules: Rules, dtype: torch.dtype | None, report: Report) -> Opened:
+def open_source(
+    name: str, rules: Rules, dtype: torch.dtype | None, report: ConversionReport
+) -> Opened:
     """Quantized weights come as their values, in `dtype` or else that of the other weights."""
     (stored,) = open_as_stored(name)
     assert stored.folder is not None

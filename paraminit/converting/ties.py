@@ -9,7 +9,7 @@ from torch import nn
 from paraminit import tape
 from paraminit.base.source import Source
 from paraminit.loading.entries import Entry, find_entries
-from paraminit.modules.holdings import Kind
+from paraminit.modules.holdings import TensorKind
 from paraminit.ranks import launcher
 from paraminit.weights.compared import common_dtype, have_equal_values
 from paraminit.weights.files import FileTensor
@@ -23,7 +23,7 @@ def tensor_of(entry: Entry) -> torch.Tensor:
 def put(entry: Entry, tensor: torch.Tensor) -> None:
     """Make `tensor` the entry's, whatever its shape and dtype."""
     held = entry.holdings[0]
-    if held.kind is Kind.PARAMETER and not isinstance(tensor, nn.Parameter):
+    if held.kind is TensorKind.PARAMETER and not isinstance(tensor, nn.Parameter):
         tensor = nn.Parameter(tensor, requires_grad=False)
     setattr(held.module, held.key, tensor)
 

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from paraminit.disk import journal
-from paraminit.disk.journal import Stage, exists, is_inside, taken_over_error
+from paraminit.disk.journal import StagingFolder, exists, is_inside, taken_over_error
 from paraminit.disk.writing import flush_folders, make_subfolders, write_file
 
 _PLAN = "in-place.json"
@@ -33,7 +33,7 @@ class Weights(NamedTuple):
         return Weights(size, len(header), hashlib.sha256(header).hexdigest())
 
 
-class Plan(NamedTuple):
+class SavePlan(NamedTuple):
     """All names are relative to the folder."""
 
     weights: Mapping[str, Weights]
@@ -44,20 +44,20 @@ class Plan(NamedTuple):
 
 
 def begin(
-    stage: Stage,
+    stage: StagingFolder,
     weights: Mapping[str, Weights],
     companions: Mapping[str, bytes],
     rivals: Collection[str],
 ) -> None:
     for name, data in companions.items():
         write_file(make_subfolders(stage.new, name), data)
-    plan = Plan(weights, list(companions), sorted(rivals))
+    plan = SavePlan(weights, list(companions), sorted(rivals))
     write_file(
         stage.path / _PLAN, json.dumps({"host": socket.gethostname(), **plan._asdict()}).encode()
     )
 
 
-def finish(stage: Stage) -> None:
+def finish(stage: StagingFolder) -> None:
     """Add the small files to the whole weights."""
     if (plan := _plan_of(stage)) is None:
         raise taken_over_error(stage.folder)
@@ -65,14 +65,14 @@ def finish(stage: Stage) -> None:
     (stage.path / _PLAN).unlink()
 
 
-def undo(stage: Stage) -> None:
+def undo(stage: StagingFolder) -> None:
     """Delete what this process has written, unless it has finished or another has taken over."""
     if (plan := _plan_of(stage)) is not None:
         _delete(stage, plan)
         (stage.path / _PLAN).unlink()
 
 
-def recover(stage: Stage) -> None:
+def recover(stage: StagingFolder) -> None:
     if (plan := _plan_of(stage)) is None:
         return
     stage.revoke()
@@ -84,7 +84,7 @@ def recover(stage: Stage) -> None:
     (stage.path / _PLAN).unlink(missing_ok=True)
 
 
-def lacks_only_companions(stage: Stage) -> bool:
+def lacks_only_companions(stage: StagingFolder) -> bool:
     if (plan := _plan_of(stage)) is None or not _has_whole_weights(stage, plan):
         return False
     return any(
@@ -92,14 +92,14 @@ def lacks_only_companions(stage: Stage) -> bool:
     )
 
 
-def may_be_running(stage: Stage, is_locked: bool) -> bool:
+def may_be_running(stage: StagingFolder, is_locked: bool) -> bool:
     if (plan := _plan_of(stage)) is None:
         return False
     weights = [stage.folder / name for name in plan.weights]
     return journal.may_be_running(stage.path / _PLAN, [stage.path, *weights], is_locked)
 
 
-def _has_whole_weights(stage: Stage, plan: Plan) -> bool:
+def _has_whole_weights(stage: StagingFolder, plan: SavePlan) -> bool:
     return all(_size_of(stage.folder / name) == each.size for name, each in plan.weights.items())
 
 
@@ -110,18 +110,18 @@ def _size_of(path: Path) -> int | None:
         return None
 
 
-def _plan_of(stage: Stage) -> Plan | None:
+def _plan_of(stage: StagingFolder) -> SavePlan | None:
     try:
         fields = json.loads((stage.path / _PLAN).read_bytes())
     except (FileNotFoundError, ValueError):  # no file was written before the plan was whole
         return None
-    plan = Plan(*(fields[field] for field in Plan._fields))
+    plan = SavePlan(*(fields[field] for field in SavePlan._fields))
     if not all(is_inside(name) for names in plan for name in names):
         raise OSError(f"{stage.path / _PLAN} names files outside its folder. Remove it.")
     return plan._replace(weights={name: Weights(*each) for name, each in plan.weights.items()})
 
 
-def _is_untouched(stage: Stage, plan: Plan) -> bool:
+def _is_untouched(stage: StagingFolder, plan: SavePlan) -> bool:
     """Whether each of the files that exist is what the plan says, or the start of that."""
     for name, weights in plan.weights.items():
         with contextlib.suppress(FileNotFoundError), open(stage.folder / name, "rb") as file:
@@ -135,7 +135,7 @@ def _is_untouched(stage: Stage, plan: Plan) -> bool:
     return not any(exists(stage.folder / name) for name in plan.rivals)
 
 
-def _add_companions(stage: Stage, plan: Plan) -> None:
+def _add_companions(stage: StagingFolder, plan: SavePlan) -> None:
     for name in plan.companions:
         data, path = (stage.new / name).read_bytes(), make_subfolders(stage.folder, name)
         if exists(path) and path.stat().st_size < len(data):
@@ -145,6 +145,6 @@ def _add_companions(stage: Stage, plan: Plan) -> None:
     flush_folders(*((stage.folder / name).parent for name in (*plan.weights, *plan.companions)))
 
 
-def _delete(stage: Stage, plan: Plan) -> None:
+def _delete(stage: StagingFolder, plan: SavePlan) -> None:
     for name in (*reversed(plan.companions), *plan.weights):
         (stage.folder / name).unlink(missing_ok=True)

@@ -49,7 +49,7 @@ class Journal(NamedTuple):
     """Every name that a loader could take for these weights, whether or not it is used."""
 
 
-class Stage:
+class StagingFolder:
     """The files of one save that are not in its folder."""
 
     def __init__(self, folder: Path, name: str | None = None) -> None:
@@ -59,19 +59,23 @@ class Stage:
         """It exists while the save may go on. A rank that sees it sees the first rank's folder."""
 
     @staticmethod
-    def all_in(folder: Path) -> list["Stage"]:
+    def all_in(folder: Path) -> list["StagingFolder"]:
         try:
             with os.scandir(folder / WORK_AREA) as entries:
                 names = [entry.name for entry in entries if entry.is_dir(follow_symlinks=False)]
         except (FileNotFoundError, NotADirectoryError):
             return []
-        return [Stage(folder, name) for name in sorted(names) if _STAGE_NAME.fullmatch(name)]
+        return [
+            StagingFolder(folder, name) for name in sorted(names) if _STAGE_NAME.fullmatch(name)
+        ]
 
     @staticmethod
-    def take_over_all_in(folder: Path, spared: "Stage | None" = None) -> Iterator["Stage"]:
+    def take_over_all_in(
+        folder: Path, spared: "StagingFolder | None" = None
+    ) -> Iterator["StagingFolder"]:
         """This looks again at the end, since another process may be renaming the stages too."""
         done = {spared.path} if spared else set()
-        while stages := [stage for stage in Stage.all_in(folder) if stage.path not in done]:
+        while stages := [stage for stage in StagingFolder.all_in(folder) if stage.path not in done]:
             taken = stages[0].taken_over()
             done |= {stages[0].path, taken.path}
             yield taken
@@ -141,13 +145,13 @@ class Stage:
             self._delete_journal()
             shutil.rmtree(self.path)
 
-    def taken_over(self) -> "Stage":
+    def taken_over(self) -> "StagingFolder":
         """This stage under a new name.
 
         Where locks do not reach across machines, the save that made the stage may still be running.
         Its paths now lead nowhere, so it fails, and cannot move a file behind our back.
         """
-        renamed = Stage(self.folder)
+        renamed = StagingFolder(self.folder)
         try:
             os.rename(self.path, renamed.path)
         except OSError:

@@ -5,7 +5,7 @@ import time
 from pathlib import Path
 
 from paraminit.disk import in_place
-from paraminit.disk.journal import Stage
+from paraminit.disk.journal import StagingFolder
 from paraminit.disk.lock import PATIENCE_SECONDS, WORK_AREA, locked
 
 
@@ -19,25 +19,25 @@ def recover_before_load(folder: Path) -> None:
             if time.monotonic() > deadline:  # the machines' clocks disagree
                 break
             time.sleep(0.1)
-        for stage in map(Stage.taken_over, _interrupted(folder)):
+        for stage in map(StagingFolder.taken_over, _interrupted(folder)):
             recover(stage)
 
 
-def recover(stage: Stage) -> None:
+def recover(stage: StagingFolder) -> None:
     """Finish or undo a save that has stopped. The caller holds the folder's lock."""
     stage.recover()
     in_place.recover(stage)
     stage.discard()
 
 
-def _interrupted(folder: Path) -> list[Stage]:
+def _interrupted(folder: Path) -> list[StagingFolder]:
     return [
         stage
-        for stage in Stage.all_in(folder)
+        for stage in StagingFolder.all_in(folder)
         if ((journal := stage.journal()) and stage.is_half_way(journal))
         or in_place.lacks_only_companions(stage)
     ]
 
 
-def _may_be_running(stage: Stage, is_locked: bool) -> bool:
+def _may_be_running(stage: StagingFolder, is_locked: bool) -> bool:
     return stage.may_be_running(is_locked) or in_place.may_be_running(stage, is_locked)

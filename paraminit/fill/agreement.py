@@ -35,7 +35,7 @@ from paraminit.loading import StoredIn
 from paraminit.managed.laziness import some_of
 from paraminit.managed.record import record_of
 from paraminit.managed.targets import Target
-from paraminit.modules.holdings import Kind
+from paraminit.modules.holdings import TensorKind
 from paraminit.ranks.checksum import Placed, checksum, signed
 from paraminit.ranks.dtensor import is_dtensor
 from paraminit.ranks.peers import Ballot, Peers, name_ranks
@@ -139,7 +139,7 @@ class Recordings:
         """Each set of ranks that must read the same values for a tensor. Empty means all peers."""
         target = self._targets[name]
         sharing = self._declarations.of(target)
-        if target.kind is Kind.ATTRIBUTE:
+        if target.kind is TensorKind.ATTRIBUTE:
             return []
         if sharing.is_common or self._tensors[name].stored.is_cut:
             return [()]
@@ -173,7 +173,7 @@ class Recordings:
     ) -> tuple[Summary, str | None]:
         """Make `shared` one across `peers`. Returns the first rank's summary, and any error."""
         tensors = {name: self._tensors[name] for name in sharing}
-        required = {name for name in shared if self._targets[name].kind is not Kind.ATTRIBUTE}
+        required = {name for name in shared if self._targets[name].kind is not TensorKind.ATTRIBUTE}
         own = Summary(dist.get_rank(), tensors, required, self._kernels, self._random_read())
         first = peers.first_object(own)
         departure = _departure(own, first, shared, {n for n in sent if sharing[n].is_part})

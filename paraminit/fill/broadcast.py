@@ -23,7 +23,7 @@ from paraminit.base.digests import short_hash
 from paraminit.engines.interface import Groups
 from paraminit.fill.copies import place_of, stored_tensors, unequal_keys
 from paraminit.managed.targets import Target
-from paraminit.modules.holdings import Holding, Kind
+from paraminit.modules.holdings import Holding, TensorKind
 from paraminit.ranks import devices
 from paraminit.ranks.peers import Ballot, Peers
 from paraminit.tape.redrawing import can_redraw, redraw
@@ -85,7 +85,7 @@ class Broadcast:
         parameters = engines.whole_parameters(model) if self.unproved else {}
         for target in self.unproved:
             _, module, key, kind, tensor = target.holdings[0]
-            if kind is Kind.BUFFER:
+            if kind is TensorKind.BUFFER:
                 self.send(target.name, buffers_of(module)[key])
             elif zero.has_partition(tensor):
                 self.send(target.name, tensor)
@@ -172,7 +172,9 @@ def compare(
 
 def targets_of(tensors: Mapping[str, torch.Tensor]) -> list[Target]:
     holder = nn.Module()
-    return [Target([Holding(name, holder, name, Kind.BUFFER, t)]) for name, t in tensors.items()]
+    return [
+        Target([Holding(name, holder, name, TensorKind.BUFFER, t)]) for name, t in tensors.items()
+    ]
 
 
 def _claim(target: Target) -> _Claim:

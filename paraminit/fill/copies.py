@@ -23,7 +23,7 @@ from paraminit.ranks import launcher
 from paraminit.ranks.checksum import MODULUS, Placed, checksum
 from paraminit.ranks.peers import Ballot, Peers
 from paraminit.tape.provenance import sources_in
-from paraminit.weights.identity import stored
+from paraminit.weights.identity import checkpoint_tensors
 
 Key = TypeVar("Key", bound=Hashable)
 _CHUNK_BYTES = 8 << 20
@@ -34,7 +34,7 @@ _CLAIM = np.dtype([("rank", np.int32), ("stored", np.int64), ("place", np.int64)
 def stored_tensors(target: Target) -> list[Source]:
     """What `target` reads from checkpoints, or was loaded from since the last `materialize`."""
     note = loaded_note(target)
-    recorded = stored(sources_in(target.local)) if target.is_pending else ()
+    recorded = checkpoint_tensors(sources_in(target.local)) if target.is_pending else ()
     return list({id(each): each for each in (*recorded, *(note.stored if note else ()))}.values())
 
 

@@ -42,7 +42,7 @@ from paraminit.managed.notes import drop_notes
 from paraminit.managed.parameter import manage
 from paraminit.managed.record import record_of
 from paraminit.managed.targets import Target, common_device, find_targets, meshes_of
-from paraminit.modules.holdings import Kind, walk
+from paraminit.modules.holdings import TensorKind, walk
 from paraminit.ranks import launcher
 from paraminit.ranks.dtensor import is_dtensor
 from paraminit.ranks.peers import Peers, groups_of
@@ -146,7 +146,7 @@ def fill(
                 warnings.warn(problem, stacklevel=depth_of_caller())
             ballot.number, ballot.on_dissent = results.number(compared), results.compare
 
-    with interrupts.held():
+    with interrupts.blocked():
         filler.commit()
         if load:
             load.commit()
@@ -203,7 +203,7 @@ class Filler:
         device = common_device(self.targets, device)
         for target in self.targets:
             if id(target) not in self._entries and not self._is_alias_of_cut(target):
-                stays = is_dtensor(target.tensor) or target.kind is Kind.ATTRIBUTE
+                stays = is_dtensor(target.tensor) or target.kind is TensorKind.ATTRIBUTE
                 self._fill(target, None if stays else device)
 
     def cut(self, target: Target, start: int, out: torch.Tensor, *, later: bool = False) -> None:
@@ -257,7 +257,7 @@ class Filler:
 
     def _is_alias_of_cut(self, target: Target) -> bool:
         """Such an attribute would cost the whole tensor, so it waits until it is used."""
-        is_loose = target.kind is Kind.ATTRIBUTE and target.is_pending
+        is_loose = target.kind is TensorKind.ATTRIBUTE and target.is_pending
         return is_loose and tape.storage_of(target.local) in self._cut
 
 

@@ -16,7 +16,7 @@ from paraminit.loading.adapter_settings import check_adapter_settings
 from paraminit.loading.adapters import Adapters, name_in_base
 from paraminit.loading.conversions import is_pretrained, may_be_missing
 from paraminit.loading.entries import Entry
-from paraminit.loading.heads import Part, Shape, Side
+from paraminit.loading.heads import ModelPart, Shape, Side
 from paraminit.loading.lost_ties import check_head_is_new, check_no_tie_is_lost
 from paraminit.loading.matching import Match, networks_in
 from paraminit.managed.laziness import some_of
@@ -62,7 +62,7 @@ def check(books: Books, strict: bool | None) -> None:
             check_adapter_settings(books.model, checkpoint, matched, books.loaded)
 
 
-def _check_heads_are_new(books: Books, heads: list[Part]) -> None:
+def _check_heads_are_new(books: Books, heads: list[ModelPart]) -> None:
     """A head may also be missing because it was tied, or because its file is."""
     entries = books.entries
     shapes = {name: entries[name].shape for name in books.missing if name in entries}
@@ -80,7 +80,7 @@ def _check_heads_are_new(books: Books, heads: list[Part]) -> None:
 
 
 def _check_only_heads_and_adapters_differ(
-    books: Books, new: list[tuple[Part, tuple[Shape, ...]]]
+    books: Books, new: list[tuple[ModelPart, tuple[Shape, ...]]]
 ) -> None:
     left = [pair for each in books.matches for pair in _left_parts(*each)]
     missing = [name for part, _ in new if not part.is_head for name in part.tensors]
@@ -112,7 +112,7 @@ def _refuse(missing: list[str], unused: list[str], advice: str) -> None:
         raise WeightsError(f"The weights and the model differ. {' '.join(problems)} {advice}")
 
 
-def _new_parts(books: Books) -> list[tuple[Part, tuple[Shape, ...]]]:
+def _new_parts(books: Books) -> list[tuple[ModelPart, tuple[Shape, ...]]]:
     if not books.missing:
         return []
     adapters, networks = Adapters(books.model), networks_in(books.model)
@@ -154,11 +154,13 @@ def _new_parts(books: Books) -> list[tuple[Part, tuple[Shape, ...]]]:
         if is_pretrained(network)
     ]
     side = Side(shapes, known & shapes.keys(), list(filter(None, bases)), is_ordered=True)
-    parts = [*side.parts(missing), Part("", of_adapters, is_head=False)]
+    parts = [*side.parts(missing), ModelPart("", of_adapters, is_head=False)]
     return [(part, _shapes_of(part, side)) for part in parts]
 
 
-def _left_parts(checkpoint: Checkpoint, matched: Match) -> list[tuple[Part, tuple[Shape, ...]]]:
+def _left_parts(
+    checkpoint: Checkpoint, matched: Match
+) -> list[tuple[ModelPart, tuple[Shape, ...]]]:
     if not (stray := [key for key in matched.stray if key not in matched.beside]):
         return []
     shapes = dict.fromkeys(stray, ()) | {k: tuple(s.shape) for k, s in checkpoint.tensors.items()}
@@ -166,7 +168,7 @@ def _left_parts(checkpoint: Checkpoint, matched: Match) -> list[tuple[Part, tupl
     side = Side(shapes, used, _base_prefixes(used, matched.network))
     of_adapters = list(filter(Adapters.is_named_so, stray))
     others = [k for k in stray if not (Adapters.is_named_so(k) or _is_counter(checkpoint, k))]
-    parts = [*side.parts(others), Part("", of_adapters, is_head=False)]
+    parts = [*side.parts(others), ModelPart("", of_adapters, is_head=False)]
     return [(part, _shapes_of(part, side)) for part in parts]
 
 
@@ -186,5 +188,5 @@ def _is_counter(checkpoint: Checkpoint, key: str) -> bool:
     return not is_of_layer and (source.shape.numel() == 1 or not source.dtype.is_floating_point)
 
 
-def _shapes_of(part: Part, side: Side) -> tuple[Shape, ...]:
+def _shapes_of(part: ModelPart, side: Side) -> tuple[Shape, ...]:
     return tuple(sorted(side.shapes.get(name, ()) for name in part.tensors))

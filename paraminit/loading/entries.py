@@ -10,7 +10,7 @@ from paraminit import engines
 from paraminit._compat import torch_module
 from paraminit.base.source import Source
 from paraminit.errors import WeightsError
-from paraminit.modules.holdings import Holding, Kind, join, registered, walk
+from paraminit.modules.holdings import Holding, TensorKind, join, registered, walk
 from paraminit.modules.matcher import plain_name
 from paraminit.modules.stored import Encoding, stored_weights
 
@@ -54,7 +54,7 @@ def find_entries(model: nn.Module) -> dict[str, Entry]:
         weights = stored_weights(module)
         owners = {name: key for key, weight in weights.items() for name in weight.parameter_names}
         for held in registered([(prefix, module)]):
-            if held.kind is Kind.BUFFER and not torch_module.is_persistent(module, held.key):
+            if held.kind is TensorKind.BUFFER and not torch_module.is_persistent(module, held.key):
                 continue
             key = owners.get(held.key, held.key)
             name, stored = plain_name(join(prefix, key)), weights.get(key)

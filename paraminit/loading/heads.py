@@ -36,7 +36,7 @@ _LAST_LAYER = re.compile(r"fc|out|linear|proj|final|last|regress|predict|class",
 _BODY = re.compile(r"emb|stem|^w[tp]e$|attn|attention|coder|backbone|trunk|body", re.IGNORECASE)
 
 
-class Part(NamedTuple):
+class ModelPart(NamedTuple):
     name: str
     tensors: list[str]
     is_head: bool
@@ -69,7 +69,7 @@ class Side:
                 if name in self.matched:
                     self._has_match.add(path[:depth])
 
-    def parts(self, left_over: list[str]) -> list[Part]:
+    def parts(self, left_over: list[str]) -> list[ModelPart]:
         """The modules beside a transformers model's base count as one head."""
         groups: dict[_Path, list[str]] = defaultdict(list)
         for name in left_over:
@@ -80,8 +80,12 @@ class Side:
         if not any(self._has_matrix(path) or self._is_tied_decoder(path) for path in beside):
             beside = []
         names = [name for path in beside for name in groups.pop(path)]
-        parts = [Part(".".join(path), each, self._is_head(path)) for path, each in groups.items()]
-        return [*parts, Part(", ".join(map(".".join, beside)), names, True)] if names else parts
+        parts = [
+            ModelPart(".".join(path), each, self._is_head(path)) for path, each in groups.items()
+        ]
+        return (
+            [*parts, ModelPart(", ".join(map(".".join, beside)), names, True)] if names else parts
+        )
 
     def _is_beside_base(self, path: _Path) -> bool:
         bases = (_path(base.removesuffix(".")) for base in self.bases)

@@ -29,14 +29,14 @@ from paraminit.loading.transfers import Transfer, overwrite
 from paraminit.managed.laziness import some_of
 from paraminit.managed.notes import Loaded, change_notes
 from paraminit.managed.targets import Target
-from paraminit.modules.holdings import Kind
+from paraminit.modules.holdings import TensorKind
 from paraminit.ranks.dtensor import local
 from paraminit.tape.provenance import sources_in
 from paraminit.weights import Checkpoint, Weights
 from paraminit.weights.checkpoint import MemoryTensor, refuse
 from paraminit.weights.codes import read_box
 from paraminit.weights.compared import check_sample
-from paraminit.weights.identity import identify, sample_ahead, stored
+from paraminit.weights.identity import checkpoint_tensors, identify, sample_ahead
 from paraminit.weights.opening import open_as_stored
 
 Mismatch: TypeAlias = Literal["error", "init", "overlap"]
@@ -88,7 +88,7 @@ class Load:
         self._entries = entries = find_entries(model)
         self._hooks = Hooks(model, entries)
         with self._hooks.trying():
-            matches = [self._match(stored, rename) for stored in open_as_stored(weights)]
+            matches = [self._match(checkpoint, rename) for checkpoint in open_as_stored(weights)]
         # Later checkpoints win, so go backwards and skip tensors that already have a source.
         for checkpoint, matched in reversed(matches):
             self._add(checkpoint, matched)
@@ -130,7 +130,7 @@ class Load:
     def watch_state_dicts(self) -> None:
         """Lazy tensors read them only later, so until then they must not change."""
         for transfer in (each for each in self._transfers if each.is_lazy):
-            for source in stored(sources_in(transfer.source)):
+            for source in checkpoint_tensors(sources_in(transfer.source)):
                 if isinstance(source, MemoryTensor):
                     source.watch_all_values()
 
@@ -155,7 +155,9 @@ class Load:
             found = self._found[_id(entry)]
             label = f"{getattr(found[0].source, 'label', 'converted')}: {some_of(found[0].keys, 1)}"
             label += "" if _id(entry) in self._settled else ", in part"
-            sources = tuple(stored(one for each in found for one in sources_in(each.source)))
+            sources = tuple(
+                checkpoint_tensors(one for each in found for one in sources_in(each.source))
+            )
             identity = identify(sources)
             for held, key in live.of(entry):
                 note = Loaded(key, label, identity, sources)
@@ -164,21 +166,21 @@ class Load:
         notes.unused += tuple(self.unused)
         notes.remarks += tuple(self.notes)
 
-    def _match(self, stored: Checkpoint, rename: Rename | None) -> tuple[Checkpoint, Match]:
-        stored = fitted(stored, self._model)
-        if stored.adapter and Adapters(self._model).has_layers:
+    def _match(self, opened: Checkpoint, rename: Rename | None) -> tuple[Checkpoint, Match]:
+        opened = fitted(opened, self._model)
+        if opened.adapter and Adapters(self._model).has_layers:
             raise refuse(
-                stored.label,
-                f"it holds both a model and the adapter {stored.adapter.name}. Name the file that "
+                opened.label,
+                f"it holds both a model and the adapter {opened.adapter.name}. Name the file that "
                 "you mean, or both files in a list with the adapter last.",
             )
-        checkpoint, matched = match_quantized(self._model, self._entries, stored, rename)
+        checkpoint, matched = match_quantized(self._model, self._entries, opened, rename)
         matched = self._hooks.run(checkpoint, matched)
         matched = without_other_stages(self._model, matched)
         if len(matched.unused) >= len(checkpoint.tensors) and not matched.found:
             raise nothing_matches(checkpoint, rename, list(self._entries))
-        if stored.adapter:
-            self.notes.append(f"The adapter {stored.adapter.name} beside the model was not loaded.")
+        if opened.adapter:
+            self.notes.append(f"The adapter {opened.adapter.name} beside the model was not loaded.")
         return checkpoint, matched
 
     def _add(self, checkpoint: Checkpoint, matched: Match) -> None:
@@ -257,7 +259,9 @@ class Load:
         missing += extra_state
         books = Books(self._model, self._entries, matches, given, {*self.loaded}, earlier, missing)
         check(books, strict)
-        names = [name for name, each in new.items() if each.holdings[0].kind is Kind.PARAMETER]
+        names = [
+            name for name, each in new.items() if each.holdings[0].kind is TensorKind.PARAMETER
+        ]
         if names := names + extra_state:
             unused = f" Unused in the weights: {some_of(books.stray)}." if books.stray else ""
             self.warnings.append(

@@ -22,7 +22,7 @@ from paraminit.loading.conversions import is_pretrained
 from paraminit.loading.entries import Entry
 from paraminit.loading.heads import HEAD_NAME
 from paraminit.loading.matching import Match
-from paraminit.modules.holdings import Kind
+from paraminit.modules.holdings import TensorKind
 from paraminit.modules.matcher import plain_name
 from paraminit.weights import Checkpoint
 from paraminit.weights.checkpoint import refuse
@@ -124,7 +124,7 @@ def _layer_of(entry: Entry) -> str:
 
 
 def _is_parameter(entry: Entry) -> bool:
-    return entry.holdings[0].kind is Kind.PARAMETER
+    return entry.holdings[0].kind is TensorKind.PARAMETER
 
 
 def _lost_ties(

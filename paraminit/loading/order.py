@@ -31,14 +31,14 @@ from paraminit.managed.laziness import some_of
 from paraminit.managed.notes import notes_of
 from paraminit.managed.targets import Target, find_targets
 from paraminit.modules.classes import own_class
-from paraminit.modules.holdings import Kind, walk
+from paraminit.modules.holdings import TensorKind, walk
 from paraminit.modules.matcher import plain_name
 from paraminit.ranks.dtensor import local
 from paraminit.tape import provenance
 from paraminit.tape.graph import External, Node, Ref
 from paraminit.weights import Checkpoint
 from paraminit.weights.codes import read_box
-from paraminit.weights.identity import stored
+from paraminit.weights.identity import checkpoint_tensors
 
 _DORA_MAGNITUDE = "lora_magnitude_vector."
 
@@ -225,7 +225,7 @@ def _computed(overwritten: list[Overwritten], others: list[Target]) -> Iterator[
         elif built and built.shape == now.view.shape:
             made = provenance.changes(built.ref, now, whole(built.shape))
             used = provenance.ancestors([now.node] if made else [], without=[built.ref.node])
-        elif held.kind is Kind.ATTRIBUTE:  # it has no notes, so only the time tells
+        elif held.kind is TensorKind.ATTRIBUTE:  # it has no notes, so only the time tells
             made = [now.node] if now.node.time > built_at else []
             used = provenance.ancestors(made)
         else:
@@ -238,7 +238,7 @@ def _computed(overwritten: list[Overwritten], others: list[Target]) -> Iterator[
 
 
 def _is_checkpoint(node: Node) -> bool:
-    return isinstance(node, External) and any(stored([node.source]))
+    return isinstance(node, External) and any(checkpoint_tensors([node.source]))
 
 
 def _value(tensor: torch.Tensor, built: tape.Recording | None) -> Ref | None:

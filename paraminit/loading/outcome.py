@@ -7,7 +7,7 @@ from paraminit.managed.notes import Loaded, notes_of
 from paraminit.managed.targets import Target
 from paraminit.ranks.dtensor import is_dtensor
 from paraminit.tape.provenance import sources_in
-from paraminit.weights.identity import Identity, identify, stored
+from paraminit.weights.identity import Identity, checkpoint_tensors, identify
 
 
 class StoredIn(NamedTuple):
@@ -26,7 +26,8 @@ def loaded_note(target: Target) -> Loaded | None:
 def is_from_checkpoint(target: Target) -> bool:
     """Whether an earlier `load`, or a file opened in the block, gave it its values."""
     return bool(
-        loaded_note(target) or (target.is_pending and any(stored(sources_in(target.local))))
+        loaded_note(target)
+        or (target.is_pending and any(checkpoint_tensors(sources_in(target.local))))
     )
 
 
@@ -37,7 +38,7 @@ def stored_in(target: Target) -> StoredIn:
     is in the notes.
     """
     note, tensor = loaded_note(target), target.tensor
-    sources = list(stored(sources_in(target.local))) if target.is_pending else []
+    sources = list(checkpoint_tensors(sources_in(target.local))) if target.is_pending else []
     is_cut = engines.owner_of(tensor) is not engines.NONE and not is_dtensor(tensor)
     if is_dtensor(tensor) and target.is_pending and (sources or note):
         if tape.History(target.local).is_part:

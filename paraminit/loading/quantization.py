@@ -12,7 +12,7 @@ from paraminit.loading import four_bit
 from paraminit.loading.entries import Entry
 from paraminit.loading.matching import Match, match
 from paraminit.loading.rename import Rename, renamed
-from paraminit.modules.holdings import Kind
+from paraminit.modules.holdings import TensorKind
 from paraminit.weights import Checkpoint
 from paraminit.weights.quantized import (
     cannot_dequantize,
@@ -72,7 +72,7 @@ def _check_no_codes_are_left(
         held, found = entry.holdings[0], matched.found.get(entry)
         if four_bit.state_of(entry):
             continue
-        if held.kind is Kind.PARAMETER and (entry.stored or held.tensor.is_floating_point()):
+        if held.kind is TensorKind.PARAMETER and (entry.stored or held.tensor.is_floating_point()):
             if found is None:
                 lacking[_layer(entry.name)] = entry.name
             elif len(found.source.shape) > 1 and holds_codes(found.source):

@@ -25,7 +25,7 @@ class Transfer(NamedTuple):
 
     def record(self) -> None:
         """Replay will read straight into the final memory, and skip what this overwrites."""
-        tape.hold(local(self.tensor))
+        tape.keep_lazy(local(self.tensor))
         values = tape.from_source(self.source)
         with torch.no_grad():
             for box, destination in self._parts():

@@ -10,7 +10,7 @@ from torch import nn
 from paraminit import tape
 from paraminit._compat import bnb
 from paraminit._compat.torch_module import buffers_of
-from paraminit.modules.holdings import Holding, Kind, registered, unregistered, walk
+from paraminit.modules.holdings import Holding, TensorKind, registered, unregistered, walk
 from paraminit.ranks.devices import CPU
 from paraminit.ranks.dtensor import is_dtensor
 
@@ -26,11 +26,11 @@ def bind(moves: Iterable[tuple[Holding, torch.device]], attributes: Iterable[Hol
             is_lazy = tape.is_pending(tensor)
             with torch.no_grad():
                 new = tape.destined_for(tensor, device, storages) if is_lazy else tensor.to(device)
-            if held.kind is Kind.PARAMETER or id(tensor) in aliases:
+            if held.kind is TensorKind.PARAMETER or id(tensor) in aliases:
                 tensor.data, new = new, tensor
                 move_scales(tensor)
             moved[id(tensor)] = new
-        if held.kind is Kind.BUFFER:
+        if held.kind is TensorKind.BUFFER:
             buffers_of(held.module)[held.key] = moved[id(tensor)]
     for alias in aliases.values():
         tape.follow_move(alias, storages)
@@ -40,7 +40,7 @@ def move_scales(weight: torch.Tensor) -> None:
     """Have a 4-bit weight's scales and tables follow it, as in `Params4bit.to`, but stay lazy."""
     if bnb.is_4_bit(weight) and (state := bnb.state_of_weight(weight)):
         for tensor in (*bnb.scales_in(state), *bnb.tables_in(state)):
-            tape.hold(tensor)
+            tape.keep_lazy(tensor)
         state.to(weight.device)
 
 

@@ -10,7 +10,7 @@ from paraminit import tape
 from paraminit._compat import torch_module, torch_trace
 from paraminit._compat.frames import calling_module, is_marking_for_ddp
 from paraminit.errors import NotMaterializedError
-from paraminit.modules.holdings import Holding, Kind, registered, walk
+from paraminit.modules.holdings import Holding, TensorKind, registered, walk
 from paraminit.ranks.dtensor import local
 from paraminit.tape.tensor.placeholder import tensors_in
 
@@ -86,7 +86,7 @@ def refuse_to_run(module: nn.Module, args: Any, kwargs: dict[str, Any] | None = 
     for held in registered(walk(module)):
         if is_lazy(held.tensor):
             lazy.setdefault(id(held.tensor), held)
-    parameters = [held.name for held in lazy.values() if held.kind is Kind.PARAMETER]
+    parameters = [held.name for held in lazy.values() if held.kind is TensorKind.PARAMETER]
     if names := parameters or [held.name for held in lazy.values()]:
         raise NotMaterializedError(
             f"{type(module).__name__}.forward ran while {len(names)} "

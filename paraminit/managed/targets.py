@@ -10,7 +10,7 @@ from torch import nn
 from paraminit import tape
 from paraminit._compat import bnb
 from paraminit.managed.record import record_of
-from paraminit.modules.holdings import Holding, Kind, registered, unregistered, walk
+from paraminit.modules.holdings import Holding, TensorKind, registered, unregistered, walk
 from paraminit.ranks.dtensor import is_dtensor, local, mesh_device
 
 if TYPE_CHECKING:
@@ -30,7 +30,7 @@ class Target:
         return self.holdings[0].name
 
     @property
-    def kind(self) -> Kind:
+    def kind(self) -> TensorKind:
         return self.holdings[0].kind
 
     @property
@@ -81,7 +81,7 @@ def _parts_of(held: Holding) -> Iterator[Holding]:
     for path, value, depth in todo:
         if tape.is_pending(value) and not tape.was_sharded(value):
             key = f"{held.key}.{path}"
-            yield Holding(f"{held.name}.{path}", held.module, key, Kind.ATTRIBUTE, value)
+            yield Holding(f"{held.name}.{path}", held.module, key, TensorKind.ATTRIBUTE, value)
         elif depth < MAX_PART_DEPTH and not isinstance(value, nn.Module | torch.Tensor | type):
             inner = getattr(value, "__dict__", {})
             todo += [(f"{path}.{name}", each, depth + 1) for name, each in inner.items()]

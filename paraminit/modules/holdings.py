@@ -13,7 +13,7 @@ from paraminit._compat.torch_module import buffers_of, children_of, parameters_o
 _HOLDERS = (torch.Tensor, list, tuple, dict)
 
 
-class Kind(enum.Enum):
+class TensorKind(enum.Enum):
     PARAMETER = "parameter"
     BUFFER = "buffer"
     ATTRIBUTE = "attribute"
@@ -25,7 +25,7 @@ class Holding(NamedTuple):
     name: str
     module: nn.Module
     key: str
-    kind: Kind
+    kind: TensorKind
     tensor: torch.Tensor
 
 
@@ -75,8 +75,8 @@ def holder_of(tensors: dict[str, torch.Tensor]) -> nn.Module:
 def registered(modules: Iterable[tuple[str, nn.Module]]) -> Iterator[Holding]:
     for prefix, module in modules:
         for kind, tensors in (
-            (Kind.PARAMETER, parameters_of(module)),
-            (Kind.BUFFER, buffers_of(module)),
+            (TensorKind.PARAMETER, parameters_of(module)),
+            (TensorKind.BUFFER, buffers_of(module)),
         ):
             for key, tensor in tensors.items():
                 if tensor is not None:
@@ -92,7 +92,7 @@ def unregistered(modules: Iterable[tuple[str, nn.Module]]) -> Iterator[Holding]:
         for attribute, value in own:
             if isinstance(value, _HOLDERS):
                 for key, tensor in _tensors(attribute, value, set()):
-                    yield Holding(join(prefix, key), module, key, Kind.ATTRIBUTE, tensor)
+                    yield Holding(join(prefix, key), module, key, TensorKind.ATTRIBUTE, tensor)
 
 
 def _tensors(key: str, value: Any, seen: set[int]) -> Iterator[tuple[str, torch.Tensor]]:

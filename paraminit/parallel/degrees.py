@@ -6,7 +6,7 @@ from typing import NamedTuple
 from torch import nn
 
 from paraminit._compat.torch_module import parameters_of
-from paraminit.parallel.plans import Rule
+from paraminit.parallel.plans import PlanEntry
 
 _HEAD_SIZES = ("head_dim", "head_size", "attention_head_size", "d_head")
 _HEAD_COUNTS = ("num_heads", "n_heads", "n_head", "num_attention_heads")
@@ -19,7 +19,7 @@ class Count(NamedTuple):
     what: str
 
 
-def heads(model: nn.Module, rules: list[Rule]) -> list[Count]:
+def heads(model: nn.Module, rules: list[PlanEntry]) -> list[Count]:
     """Of each layer that passes its part of the output on."""
     parents = {child: parent for parent in model.modules() for child in parent.children()}
     found: dict[nn.Module, dict[str, int]] = {}
@@ -49,7 +49,7 @@ def _heads_in(attention: nn.Module, width: int) -> Iterator[int]:
             yield width // value if name in _HEAD_SIZES else value
 
 
-def experts(rules: list[Rule]) -> list[Count]:
+def experts(rules: list[PlanEntry]) -> list[Count]:
     """A style of the user's own is taken to split the stacks of matrices in its module."""
     return [
         Count(parameter.size(0), f"experts of {rule.name}")

@@ -21,7 +21,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from paraminit._compat.torch_ops import tensors_in
+from paraminit._compat.torch_ops import tensors_in_tree
 from paraminit._compat.torch_trace import untraced
 from paraminit.errors import RankMismatchError
 from paraminit.managed.laziness import some_of
@@ -94,7 +94,7 @@ class Copies:
         if self._has_run and not (self._may_have_changed and torch.is_grad_enabled()):
             return
         self._has_run, self._may_have_changed = True, False
-        inputs = tensors_in((*args, *kwargs.values())) if self._compares_inputs else []
+        inputs = tensors_in_tree((*args, *kwargs.values())) if self._compares_inputs else []
         total = sum(checksum(Placed.whole(x.detach())) for x in inputs if not is_dtensor(x))
         trained = {name: p for name, p in self._whole.items() if p.requires_grad}
         differs = self._differ([*trained.values()], signed(total))

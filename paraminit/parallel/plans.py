@@ -9,17 +9,17 @@ from torch import nn
 from paraminit._compat import hf
 from paraminit._compat.torch_module import children_of, parameters_of
 from paraminit.introspection import is_instance
-from paraminit.modules.holdings import Kind, join, registered, walk
+from paraminit.modules.holdings import TensorKind, join, registered, walk
 from paraminit.modules.matcher import plain_name, suggestion, unwrap
 from paraminit.modules.repeats import outermost
 from paraminit.parallel import styles
-from paraminit.parallel.styles import Cut
+from paraminit.parallel.styles import SplitDims
 
 Patterns = Mapping[str, Any]
 """Dotted names, with `*` for any one part, each with a style."""
 
 
-class Rule(NamedTuple):
+class PlanEntry(NamedTuple):
     """What a plan says of one module."""
 
     name: str
@@ -30,19 +30,19 @@ class Rule(NamedTuple):
     """The style of each of its own parameters that has one."""
 
     @property
-    def cut(self) -> Cut | None:
-        return Cut() if self.style is None else styles.cut_of(self.style, self.module)
+    def cut(self) -> SplitDims | None:
+        return SplitDims() if self.style is None else styles.cut_of(self.style, self.module)
 
     def dims(self) -> dict[str, int]:
         """Where each parameter is split, as far as the styles are known."""
         dims = {}
         for key, style in self.parameters.items():
-            cut = styles.cut_of(style, self.module) or Cut()
+            cut = styles.cut_of(style, self.module) or SplitDims()
             dims[key] = cut.dim_of(key, parameters_of(self.module)[key])
         return {key: dim for key, dim in dims.items() if dim is not None}
 
 
-def resolve(model: nn.Module, attribute: str, given: Patterns | None) -> list[Rule]:
+def resolve(model: nn.Module, attribute: str, given: Patterns | None) -> list[PlanEntry]:
     """The rules of `given`, or else of the plan that the model has under `attribute`."""
     if given is not None:
         rules = list(_match("", model, given, must_match=True))
@@ -71,7 +71,7 @@ def _owners(model: nn.Module, attribute: str) -> list[tuple[str, nn.Module]]:
 
 def _match(
     prefix: str, root: nn.Module, plan: Patterns, must_match: bool = False
-) -> Iterator[Rule]:
+) -> Iterator[PlanEntry]:
     if not isinstance(plan, Mapping):
         raise TypeError(f"A plan maps names to styles, and is not a {type(plan).__name__}.")
     patterns = {key: key.split(".") for key in plan}
@@ -90,7 +90,7 @@ def _match(
         style = style_of(name)
         own = {key: found for key in _held(module) if (found := style_of(join(name, key)) or style)}
         if style is not None or own:
-            yield Rule(plain_name(join(prefix, name)), module, style, own)
+            yield PlanEntry(plain_name(join(prefix, name)), module, style, own)
     if must_match and unused:
         key = min(unused)
         raise ValueError(f"{key!r} in the plan matches nothing.{suggestion(key, names)}")
@@ -106,9 +106,9 @@ def _known(style: Any) -> Any:
     return styles.ALIASES.get(style, style)
 
 
-def _through_adapters(rule: Rule) -> list[Rule]:
+def _through_adapters(rule: PlanEntry) -> list[PlanEntry]:
     """A plan names the layers that PEFT has wrapped. Of LoRA's factors, one is split with them."""
-    children, cut = children_of(rule.module), rule.cut or Cut()
+    children, cut = children_of(rule.module), rule.cut or SplitDims()
     if not {"base_layer", "original_module"} & set(children) or rule.style == "mla_kv_a_proj":
         return [rule]
     paths = ["base_layer"] if "base_layer" in children else []
@@ -124,7 +124,9 @@ def _through_adapters(rule: Rule) -> list[Rule]:
         paths += [f"{factor}.{adapter}" for adapter in children[factor]]
     modules = {path: rule.module.get_submodule(path) for path in paths}
     return [
-        Rule(join(rule.name, path), module, rule.style, dict.fromkeys(_held(module), rule.style))
+        PlanEntry(
+            join(rule.name, path), module, rule.style, dict.fromkeys(_held(module), rule.style)
+        )
         for path, module in modules.items()
     ]
 
@@ -133,7 +135,7 @@ def _held(module: nn.Module) -> list[str]:
     return [key for key, parameter in parameters_of(module).items() if parameter is not None]
 
 
-def _check(rule: Rule) -> None:
+def _check(rule: PlanEntry) -> None:
     if rule.cut is not None and rule.cut.weight is not None:
         weight = parameters_of(rule.module).get("weight")
         if weight is None or not weight.is_floating_point():
@@ -145,12 +147,12 @@ def _check(rule: Rule) -> None:
         raise ValueError(f"A ParallelStyle is for a module, and not a parameter of {rule.name}.")
 
 
-def _keeping_ties(model: nn.Module, rules: list[Rule]) -> list[Rule]:
+def _keeping_ties(model: nn.Module, rules: list[PlanEntry]) -> list[PlanEntry]:
     """Tied weights must be split alike. If the plan differs on them, they stay whole."""
     by_module = {rule.module: rule for rule in rules}
     holders: dict[int, list[Any]] = {}
     for held in registered(walk(model)):
-        if held.kind is Kind.PARAMETER:
+        if held.kind is TensorKind.PARAMETER:
             holders.setdefault(id(held.tensor), []).append(held)
     dropped = set()
     for tie in (tie for tie in holders.values() if len(tie) > 1):

@@ -8,14 +8,14 @@ from paraminit import tape
 from paraminit._compat import hf
 from paraminit._compat.torch_module import parameters_of
 from paraminit.parallel import styles
-from paraminit.parallel.plans import Rule
+from paraminit.parallel.plans import PlanEntry
 
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
 
 
 def split(
-    model: nn.Module, rules: list[Rule], mesh: "DeviceMesh", tensor_mesh: "DeviceMesh"
+    model: nn.Module, rules: list[PlanEntry], mesh: "DeviceMesh", tensor_mesh: "DeviceMesh"
 ) -> None:
     """Over `mesh`. The ranks of `tensor_mesh` share a batch, so each sends experts a part of it."""
     from torch.distributed.tensor.parallel import parallelize_module
@@ -37,7 +37,9 @@ def split(
             held[key] = replaced.setdefault(original, held[key])  # each style unties its weight
 
 
-def _apply_names(rule: Rule, mesh: "DeviceMesh", tensor_mesh: "DeviceMesh", config: Any) -> None:
+def _apply_names(
+    rule: PlanEntry, mesh: "DeviceMesh", tensor_mesh: "DeviceMesh", config: Any
+) -> None:
     """transformers' own loop cannot take a model whose weights are already tied."""
     known = hf.parallel_styles()
     for key, name in rule.parameters.items():

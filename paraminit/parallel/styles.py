@@ -11,7 +11,7 @@ DISPATCH = "ep_dispatch_experts"
 TORCH_STYLES = "torch.distributed.tensor.parallel"
 
 
-class Cut(NamedTuple):
+class SplitDims(NamedTuple):
     """The dimension along which each of these is split over the ranks. None is whole."""
 
     weight: int | None = None
@@ -31,30 +31,34 @@ class Cut(NamedTuple):
 
 
 # Torch's names count a weight's columns as those of its transpose.
-COLWISE, ROWWISE = Cut(ROWS, output=-1), Cut(COLUMNS, input=-1)
+COLWISE, ROWWISE = SplitDims(ROWS, output=-1), SplitDims(COLUMNS, input=-1)
 _BY_NAME = {
     **dict.fromkeys(("colwise", "packed_colwise"), COLWISE),
     **dict.fromkeys(("rowwise", "packed_rowwise"), ROWWISE),
-    **dict.fromkeys(("colwise_gather_output", "colwise_rep", "embedding_rowwise"), Cut(ROWS)),
-    **dict.fromkeys(("rowwise_split_input", "rowwise_rep", "embedding_colwise"), Cut(COLUMNS)),
-    "grouped_gemm": Cut(0),
-    **dict.fromkeys(("replicate", "replicated_with_grad_allreduce", "local_params"), Cut()),
-    **dict.fromkeys(("all_reduce", "mla_kv_a_proj", "moe_tp_experts", DISPATCH), Cut()),
+    **dict.fromkeys(("colwise_gather_output", "colwise_rep", "embedding_rowwise"), SplitDims(ROWS)),
+    **dict.fromkeys(
+        ("rowwise_split_input", "rowwise_rep", "embedding_colwise"), SplitDims(COLUMNS)
+    ),
+    "grouped_gemm": SplitDims(0),
+    **dict.fromkeys(("replicate", "replicated_with_grad_allreduce", "local_params"), SplitDims()),
+    **dict.fromkeys(("all_reduce", "mla_kv_a_proj", "moe_tp_experts", DISPATCH), SplitDims()),
 }
 # These repeat heads for a degree that does not divide them, on a mesh that FSDP2 cannot join.
 ALIASES = {"unit_colwise": "colwise", "unit_rowwise": "rowwise"}
 
 
-def cut_of(style: Any, module: nn.Module) -> Cut | None:
+def cut_of(style: Any, module: nn.Module) -> SplitDims | None:
     """For one of transformers' names or of torch's `ParallelStyle`s. None if it is not known."""
     if isinstance(style, str):
         return _BY_NAME.get(style)
     for name, weight in (("ColwiseParallel", ROWS), ("RowwiseParallel", COLUMNS)):
         if is_instance(style, TORCH_STYLES, name):
             weight = ROWS + COLUMNS - weight if isinstance(module, nn.Embedding) else weight
-            return Cut(weight, dim_in(style.input_layouts[0]), dim_in(style.output_layouts[0]))
+            return SplitDims(
+                weight, dim_in(style.input_layouts[0]), dim_in(style.output_layouts[0])
+            )
     others = ("SequenceParallel", "PrepareModuleInput")
-    return Cut() if any(is_instance(style, TORCH_STYLES, name) for name in others) else None
+    return SplitDims() if any(is_instance(style, TORCH_STYLES, name) for name in others) else None
 
 
 def dim_in(placement: Any) -> int | None:

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple, NoReturn
 from torch import Tensor, nn
 
 from paraminit._compat import torch_module
-from paraminit._compat.torch_ops import tensors_in, tree_leaves, tree_map_only
+from paraminit._compat.torch_ops import tensors_in_tree, tree_leaves, tree_map_only
 from paraminit.planner.inventory import Inventory
 from paraminit.planner.timeline import Event, Kind, changes, levels
 from paraminit.simulate.meter import Meter
@@ -85,7 +85,7 @@ class EqualBlocks:
         last = self._last
         if last is None or name in self._kept or meter.bytes > last.held:
             return False
-        given = {id(tensor) for tensor in tensors_in(inputs)}
+        given = {id(tensor) for tensor in tensors_in_tree(inputs)}
         if not all(id(tensor) in given for tensor in _tensors_of(last.output)):
             return False
         if (model := self._traced.setdefault((last.kind, kind), name)) != name:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor, nn
 
-from paraminit._compat.torch_ops import tensors_in, tree_map_only
+from paraminit._compat.torch_ops import tensors_in_tree, tree_map_only
 from paraminit.planner.allocator import reserved_bytes
 from paraminit.planner.inventory import Inventory
 from paraminit.simulate.fake import FakeRun
@@ -77,14 +77,14 @@ def trace(run: FakeRun, inventory: Inventory, shortcut: "Shortcut | None" = None
         output = run.forward()
         returned = recorder.meter.bytes
         # As in `model(...).loss.backward()`, only the loss outlives the call.
-        output = [t for t in tensors_in(output) if t.ndim == 0 and t.requires_grad] or output
+        output = [t for t in tensors_in_tree(output) if t.ndim == 0 and t.requires_grad] or output
         dropped = returned - recorder.meter.bytes
         recorder.note(Kind.TURN)
         run.backward(output)
         recorder.note(Kind.END)
     events = shortcut.completed(recorder.events) if shortcut else recorder.events
     activations = dropped + next(event.held for event in events if event.kind is Kind.TURN)
-    inputs = {id(t): t.numel() * t.itemsize for t in tensors_in((run.args, run.kwargs))}
+    inputs = {id(t): t.numel() * t.itemsize for t in tensors_in_tree((run.args, run.kwargs))}
     return Timeline(events, activations, sum(inputs.values()), recorder.passed_bytes)
 
 
@@ -147,7 +147,7 @@ class _Recorder:
         if self.shortcut and self.shortcut.skips(name, (args, kwargs), self.meter):
             return None
         self.note(Kind.ENTER, name)
-        inputs = [t for t in tensors_in((args, kwargs)) if t.requires_grad]
+        inputs = [t for t in tensors_in_tree((args, kwargs)) if t.requires_grad]
         if not (is_unit and inputs and torch.is_grad_enabled()):
             return None
         marked = iter(_OnBackward.apply(partial(self.note, Kind.BACK_LEAVE, name), *inputs))
@@ -157,7 +157,7 @@ class _Recorder:
 
     def _leave(self, name: str, module: nn.Module, args: Any, output: Any) -> None:
         if name in self.passed_bytes and output is not None:
-            self.passed_bytes[name] = sum(t.numel() * t.itemsize for t in tensors_in(output))
+            self.passed_bytes[name] = sum(t.numel() * t.itemsize for t in tensors_in_tree(output))
         if self.shortcut and not self.shortcut.has_run(name, output, self.meter):
             return
         self.note(Kind.LEAVE, name)
@@ -167,7 +167,7 @@ class _Recorder:
             if waiting:
                 self.note(Kind.BACK_ENTER, waiting.pop())
 
-        for tensor in tensors_in(output):
+        for tensor in tensors_in_tree(output):
             if tensor.requires_grad:
                 tensor.register_hook(arrive)
 

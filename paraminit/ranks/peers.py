@@ -177,7 +177,7 @@ def as_a_step() -> Iterator[None]:
 
 @contextlib.contextmanager
 def _between_checks() -> Iterator[None]:
-    with interrupts.held():
+    with interrupts.blocked():
         yield
     interrupts.check()
 

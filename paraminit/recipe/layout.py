@@ -9,7 +9,7 @@ from paraminit.engines.interface import Setup
 from paraminit.parallel import degrees, plans
 from paraminit.parallel.degrees import Count
 from paraminit.parallel.drift import Copies
-from paraminit.parallel.plans import Patterns, Rule
+from paraminit.parallel.plans import Patterns, PlanEntry
 from paraminit.parallel.split import split
 from paraminit.parallel.summed import sum_each_gradient_once
 from paraminit.ranks.dtensor import is_dtensor
@@ -29,8 +29,8 @@ class Plans(NamedTuple):
 
 
 class Rules(NamedTuple):
-    layers: list[Rule]
-    experts: list[Rule]
+    layers: list[PlanEntry]
+    experts: list[PlanEntry]
 
 
 def is_split(model: nn.Module) -> bool:

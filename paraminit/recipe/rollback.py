@@ -27,7 +27,7 @@ def all_or_nothing(model: nn.Module) -> Iterator[Callable[[], object]]:
     try:
         yield undo.pop_all
     except BaseException:
-        with interrupts.held():
+        with interrupts.blocked():
             undo.close()
         raise
 

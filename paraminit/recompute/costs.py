@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
 
-from paraminit._compat.torch_ops import tensors_in
+from paraminit._compat.torch_ops import tensors_in_tree
 from paraminit.recompute.forward import RecomputedCall, install
 from paraminit.recompute.offload import can_park
 from paraminit.simulate.fake import FakeRun
@@ -125,7 +125,7 @@ class _Probe:
         kept = call.kept.outputs
         flops, elements = meter.flops[start[0] : end[0]], end[1] - start[1]
         record.inputs |= meter.serials(call.snapshot.tensors())
-        record.kept = meter.serials(tensors_in([outputs for _, outputs in kept.values()]))
+        record.kept = meter.serials(tensors_in_tree([outputs for _, outputs in kept.values()]))
         record.full = Cost(sum(flops), elements)
         record.selective = Cost(sum(n for i, n in enumerate(flops) if i not in kept), elements)
         self.records.append(record)

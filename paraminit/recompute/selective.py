@@ -15,7 +15,7 @@ from torch.utils.checkpoint import CheckpointPolicy, create_selective_checkpoint
 from paraminit._compat.torch_ops import (
     TorchDispatchMode,
     named_arguments,
-    tensors_in,
+    tensors_in_tree,
     tree_map_only,
     written_arguments,
 )
@@ -52,7 +52,7 @@ class KeptOutputs(TorchDispatchMode):
 
     def settle(self, output: Any) -> None:
         """End the forward pass. Its caller may change `output` in place, unseen from here."""
-        for position in self._take_positions(tensors_in(output)):
+        for position in self._take_positions(tensors_in_tree(output)):
             del self.outputs[position]
         self.settled = True
 
@@ -73,7 +73,7 @@ class KeptOutputs(TorchDispatchMode):
         # Later dropout masks depend on the draws of this one, so it has to run again.
         if not _draws(op, args, kwargs):
             self.outputs[position] = call, tree_map_only(Tensor, Tensor.detach, output)
-            self.positions.update({id(s): position for s in storages(tensors_in(output))})
+            self.positions.update({id(s): position for s in storages(tensors_in_tree(output))})
         return output
 
     def _take_positions(self, tensors: list[Tensor]) -> set[int]:

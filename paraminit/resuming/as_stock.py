@@ -11,7 +11,7 @@ from torch import nn
 from paraminit._compat.torch_optim import has_load_hooks
 from paraminit.errors import WeightsError
 from paraminit.resuming import settings
-from paraminit.resuming.matching import Match
+from paraminit.resuming.matching import OptimizerMatch
 from paraminit.resuming.saved import COUNTERS, SavedOptimizer
 from paraminit.resuming.slots import LiveOptimizer
 
@@ -25,7 +25,7 @@ def check_model(model: nn.Module) -> None:
         raise _may_differ("the model has a load_state_dict of its own")
 
 
-def check_optimizer(saved: SavedOptimizer, live: LiveOptimizer, match: Match) -> None:
+def check_optimizer(saved: SavedOptimizer, live: LiveOptimizer, match: OptimizerMatch) -> None:
     optimizer = live.optimizer
     if has_load_hooks(optimizer) or not all(
         _is_defined_in(method, "torch.optim.")

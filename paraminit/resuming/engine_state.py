@@ -11,15 +11,15 @@ from typing import Any
 import torch
 
 from paraminit._compat import zero_optimizers
-from paraminit.resuming.matching import Match
-from paraminit.resuming.request import Part, Request
+from paraminit.resuming.matching import OptimizerMatch
+from paraminit.resuming.request import Request, StatePart
 from paraminit.resuming.saved import SavedOptimizer
 from paraminit.resuming.schedules import Schedule
 from paraminit.weights.checkpoint import refuse
 
 _PARTS = {
-    "lr_scheduler": ("scheduler", Part.SCHEDULER),
-    "loss_scale": ("loss scale", Part.LOSS_SCALE),
+    "lr_scheduler": ("scheduler", StatePart.SCHEDULER),
+    "loss_scale": ("loss scale", StatePart.LOSS_SCALE),
 }
 
 
@@ -41,7 +41,9 @@ class EngineState:
         warnings: One for each part that only one side has.
     """
 
-    def __init__(self, saved: SavedOptimizer, engine: Any, match: Match, request: Request) -> None:
+    def __init__(
+        self, saved: SavedOptimizer, engine: Any, match: OptimizerMatch, request: Request
+    ) -> None:
         self._engine, self._saved = engine, dict(saved.engine)
         scheduler = getattr(engine, "lr_scheduler", None) or request.scheduler
         self._scaler = request.scaler if engine is None else zero_optimizers.dynamic_scaler(engine)
@@ -89,7 +91,7 @@ class EngineState:
         zero_optimizers.link_state(self._engine)
 
 
-def _in_files_of_trainer(folder: Path, parts: Part) -> dict[str, Any]:
+def _in_files_of_trainer(folder: Path, parts: StatePart) -> dict[str, Any]:
     def read(*names: str) -> Any:
         path = next(filter(Path.is_file, (folder / name for name in names)), None)
         if path is None:
@@ -101,9 +103,9 @@ def _in_files_of_trainer(folder: Path, parts: Part) -> dict[str, Any]:
             raise refuse(path, cause) from error
 
     found = {}
-    if Part.SCHEDULER in parts and (state := read("scheduler.pt", "scheduler.bin")):
+    if StatePart.SCHEDULER in parts and (state := read("scheduler.pt", "scheduler.bin")):
         found["lr_scheduler"] = state
-    if Part.LOSS_SCALE in parts and (state := read("scaler.pt")):
+    if StatePart.LOSS_SCALE in parts and (state := read("scaler.pt")):
         found["loss_scale"] = _as_dynamic_scale(state)
     return found
 

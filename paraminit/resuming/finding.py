@@ -7,15 +7,15 @@ from typing import Any
 
 from paraminit.disk.recovery import recover_before_load
 from paraminit.resuming import origins, own_format, state_dicts
-from paraminit.resuming.origins import Origin
+from paraminit.resuming.origins import SavedBy
 from paraminit.resuming.saved import SavedOptimizer
 from paraminit.resuming.zero import in_zero_folder
 from paraminit.weights import Weights, folders
 from paraminit.weights.checkpoint import refuse
 
 _FILES = {
-    Origin.PLAIN: (origins.TRAINER_OPTIMIZER, origins.ACCELERATE_OPTIMIZER),
-    Origin.FSDP_FULL: (origins.ACCELERATE_OPTIMIZER,),
+    SavedBy.PLAIN: (origins.TRAINER_OPTIMIZER, origins.ACCELERATE_OPTIMIZER),
+    SavedBy.FSDP_FULL: (origins.ACCELERATE_OPTIMIZER,),
 }
 _FOLDERS = (origins.SHARDED_OPTIMIZER, "optimizer")  # the second is the usual name in a script
 
@@ -34,7 +34,7 @@ def split_last(weights: Weights) -> tuple[list[Any], Path]:
     return earlier, path.resolve() if path.is_dir() else path
 
 
-def open_optimizer(path: Path, origin: Origin | None) -> SavedOptimizer:
+def open_optimizer(path: Path, origin: SavedBy | None) -> SavedOptimizer:
     found = list(filter(None, _optimizers_in(path, origin)))
     if not found:
         raise refuse(
@@ -49,17 +49,17 @@ def open_optimizer(path: Path, origin: Origin | None) -> SavedOptimizer:
     return found[0]
 
 
-def _optimizers_in(path: Path, origin: Origin | None) -> Iterator[SavedOptimizer | None]:
+def _optimizers_in(path: Path, origin: SavedBy | None) -> Iterator[SavedOptimizer | None]:
     if not path.is_dir():
         yield state_dicts.in_file(path) if path.suffix in folders.PICKLE_SUFFIXES else None
         return
-    if origin in (None, Origin.PARAMINIT) and (path / own_format.MANIFEST).is_file():
+    if origin in (None, SavedBy.PARAMINIT) and (path / own_format.MANIFEST).is_file():
         yield own_format.in_own_folder(path)  # which proves that it goes with the weights
         return
-    files = (path / name for name in _FILES.get(origin or Origin.PLAIN, ()))
+    files = (path / name for name in _FILES.get(origin or SavedBy.PLAIN, ()))
     yield from (state_dicts.in_file(file) for file in files if file.is_file())
-    if origin in (None, Origin.FSDP_SHARDED):
+    if origin in (None, SavedBy.FSDP_SHARDED):
         for folder in (path, *(path / name for name in _FOLDERS)):
             yield state_dicts.in_distributed(folder) if folder.is_dir() else None
-    if origin in (None, Origin.DEEPSPEED) and (save := origins.zero_save_in(path)):
+    if origin in (None, SavedBy.DEEPSPEED) and (save := origins.zero_save_in(path)):
         yield in_zero_folder(save)

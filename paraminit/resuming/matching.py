@@ -35,7 +35,7 @@ class NewSettings(NamedTuple):
     dropped: list[str]
 
 
-class Match:
+class OptimizerMatch:
     """Making one reads no tensor, and changes nothing.
 
     Attributes:

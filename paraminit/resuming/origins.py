@@ -17,7 +17,7 @@ FULL_MODEL, SHARDED_MODEL = "pytorch_model_fsdp.bin", "pytorch_model_fsdp_0"
 SHARDED_OPTIMIZER = "optimizer_0"
 
 
-class Origin(enum.Enum):
+class SavedBy(enum.Enum):
     PARAMINIT = enum.auto()
     DEEPSPEED = enum.auto()
     FSDP_FULL = enum.auto()
@@ -25,20 +25,20 @@ class Origin(enum.Enum):
     PLAIN = enum.auto()
 
 
-def origins_of(folder: Path) -> set[Origin]:
+def origins_of(folder: Path) -> set[SavedBy]:
     """There are several if one job has saved over another's checkpoint."""
     has_bin = (folder / ACCELERATE_OPTIMIZER).is_file()
     is_of_fsdp = has_bin and (folder / FULL_MODEL).is_file() and not _is_numbered(folder)
     signs = {
-        Origin.PARAMINIT: (folder / own_format.MANIFEST).is_file(),
-        Origin.DEEPSPEED: _has_zero_optimizer(folder),
-        Origin.FSDP_FULL: is_of_fsdp,
-        Origin.FSDP_SHARDED: (folder / SHARDED_OPTIMIZER).is_dir(),
-        Origin.PLAIN: (folder / TRAINER_OPTIMIZER).is_file() or (has_bin and not is_of_fsdp),
+        SavedBy.PARAMINIT: (folder / own_format.MANIFEST).is_file(),
+        SavedBy.DEEPSPEED: _has_zero_optimizer(folder),
+        SavedBy.FSDP_FULL: is_of_fsdp,
+        SavedBy.FSDP_SHARDED: (folder / SHARDED_OPTIMIZER).is_dir(),
+        SavedBy.PLAIN: (folder / TRAINER_OPTIMIZER).is_file() or (has_bin and not is_of_fsdp),
     }
     found = {origin for origin, is_there in signs.items() if is_there}
     if len(found) > 1 and not (folder / zero.LATEST).is_file() and not zero.is_zero_folder(folder):
-        found.discard(Origin.DEEPSPEED)  # nothing says that this subfolder belongs to the rest
+        found.discard(SavedBy.DEEPSPEED)  # nothing says that this subfolder belongs to the rest
     if not found and zero_save_in(folder) is None and (saves := _zero_saves(folder)):
         raise refuse(
             folder,

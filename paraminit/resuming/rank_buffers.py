@@ -14,7 +14,7 @@ import torch
 from paraminit import engines, tape
 from paraminit._compat.torch_module import is_persistent
 from paraminit.managed.laziness import some_of
-from paraminit.modules.holdings import Kind, registered, walk
+from paraminit.modules.holdings import TensorKind, registered, walk
 from paraminit.ranks.peers import Peers
 from paraminit.resuming.slots import LiveOptimizer
 from paraminit.weights import Checkpoint
@@ -79,7 +79,7 @@ def _persistent_buffers(live: LiveOptimizer) -> dict[str, torch.Tensor]:
         return {
             held.name: held.tensor
             for held in registered(modules)
-            if held.kind is Kind.BUFFER and is_persistent(held.module, held.key)
+            if held.kind is TensorKind.BUFFER and is_persistent(held.module, held.key)
         }
 
 

@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from paraminit.errors import WeightsError
-from paraminit.resuming.origins import Origin
+from paraminit.resuming.origins import SavedBy
 
 _KEYWORD_OF_LOAD = re.compile(r"\b(optimizer|rename|strict|on_mismatch)=")
 
 
-class Part(enum.Flag):
+class StatePart(enum.Flag):
     """`OPTIMIZER` is the state, the groups' settings and the master weights."""
 
     NONE = 0
@@ -37,8 +37,8 @@ class Request(NamedTuple):
         as_stock: Refuse unless the result is provably that of Accelerate's own FSDP loaders.
     """
 
-    parts: Part = Part.ALL
-    origin: Origin | None = None
+    parts: StatePart = StatePart.ALL
+    origin: SavedBy | None = None
     scheduler: Any = None
     scaler: Any = None
     trainer_folder: Path | None = None

@@ -32,14 +32,14 @@ from paraminit.ranks import launcher
 from paraminit.ranks.peers import Ballot, Peers, world
 from paraminit.resuming import as_stock, finding, rank_buffers, settings, slots, weight_files
 from paraminit.resuming.engine_state import EngineState
-from paraminit.resuming.matching import Match
-from paraminit.resuming.request import Part, Request
+from paraminit.resuming.matching import OptimizerMatch
+from paraminit.resuming.request import Request, StatePart
 from paraminit.resuming.saved import SavedOptimizer, is_source
-from paraminit.resuming.staging import Staging
+from paraminit.resuming.staging import StagedState
 from paraminit.tape.provenance import sources_in
 from paraminit.weights import Weights
 from paraminit.weights.checkpoint import refuse
-from paraminit.weights.identity import stored
+from paraminit.weights.identity import checkpoint_tensors
 from paraminit.weights.opening import open_as_stored
 
 logger = logging.getLogger("paraminit")
@@ -62,16 +62,19 @@ def restore(
     """
     began, threads = time.perf_counter(), launcher.default_threads()
     peers = Peers([world()] if dist.is_initialized() else [])
-    has_weights, has_state = Part.WEIGHTS in request.parts, Part.OPTIMIZER in request.parts
+    has_weights, has_state = (
+        StatePart.WEIGHTS in request.parts,
+        StatePart.OPTIMIZER in request.parts,
+    )
     with contextlib.ExitStack() as shown, contextlib.ExitStack() as undo:
         with peers.together() as ballot, request.advising():
             _check_has_values(model)
             live = slots.describe(model, optimizer)
             earlier, path = finding.split_last(weights)
             saved = SavedOptimizer(str(path), path.name, [], {})
-            if request.parts != Part.WEIGHTS:
+            if request.parts != StatePart.WEIGHTS:
                 saved = finding.open_optimizer(path, request.origin)
-            match = Match(saved, live, has_state)
+            match = OptimizerMatch(saved, live, has_state)
             extras = EngineState(saved, live.engine, match, request)
             problems, notes = [*match.warnings, *extras.warnings], list[str]()
             if request.as_stock and has_state:
@@ -106,7 +109,7 @@ def restore(
             for problem in problems:
                 warnings.warn(problem, stacklevel=depth_of_caller())
 
-        with interrupts.held():
+        with interrupts.blocked():
             undo.pop_all()
             unmodified.close()
             if loading:
@@ -158,7 +161,7 @@ def _check_has_values(model: nn.Module) -> None:
         )
 
 
-def _check_all_is_claimed(peers: Peers, ballot: Ballot, match: Match) -> None:
+def _check_all_is_claimed(peers: Peers, ballot: Ballot, match: OptimizerMatch) -> None:
     """In a pipeline, each saved parameter need only be in some rank's optimizer."""
     with peers.collectives(ballot):
         by_rank = list(peers.gather(set(match.unclaimed)).values()) if peers else []
@@ -166,7 +169,7 @@ def _check_all_is_claimed(peers: Peers, ballot: Ballot, match: Match) -> None:
         raise match.other_parameters(names, "the saved optimizer trained, and this one does not")
 
 
-def _masters(match: Match, live: slots.LiveOptimizer) -> dict[str, torch.Tensor]:
+def _masters(match: OptimizerMatch, live: slots.LiveOptimizer) -> dict[str, torch.Tensor]:
     return {
         name: tape.from_source(each.master)
         for name, each in match.parameters.items()
@@ -197,7 +200,11 @@ def _check_all_have_values(
 
 
 def _check_ranks_agree(
-    peers: Peers, ballot: Ballot, saved: SavedOptimizer, match: Match, values: dict[str, Source]
+    peers: Peers,
+    ballot: Ballot,
+    saved: SavedOptimizer,
+    match: OptimizerMatch,
+    values: dict[str, Source],
 ) -> None:
     if not peers:
         return
@@ -208,15 +215,19 @@ def _check_ranks_agree(
     for name in (member.name for each in match.assignments for member in each.slot.members):
         state = match.parameters[name].state if name in match.parameters else {}
         readings |= {(name, key): value for key, value in state.items() if is_source(value)}
-    stored_in = {key: list(stored(sources_in(source))) for key, source in readings.items()}
+    stored_in = {
+        key: list(checkpoint_tensors(sources_in(source))) for key, source in readings.items()
+    }
     if not is_one_step or unequal_keys(stored_in, peers, ballot):
         raise RankMismatchError(
             f"The ranks were given different checkpoints. This one has {saved.label}."
         )
 
 
-def _stage(match: Match, live: slots.LiveOptimizer, values: dict[str, Source]) -> Staging:
-    staging = Staging()
+def _stage(
+    match: OptimizerMatch, live: slots.LiveOptimizer, values: dict[str, Source]
+) -> StagedState:
+    staging = StagedState()
     for assignment in match.assignments:
         staging.add_state(assignment, values)
     for slot in (each for each in live.slots if each.is_master):
@@ -226,19 +237,23 @@ def _stage(match: Match, live: slots.LiveOptimizer, values: dict[str, Source]) -
     return staging
 
 
-def _step(match: Match) -> int | None:
+def _step(match: OptimizerMatch) -> int | None:
     steps = (each.state.get("step") for each in match.parameters.values())
     return max((int(step) for step in steps if step is not None), default=None)
 
 
 def _summary(
-    saved: SavedOptimizer, live: slots.LiveOptimizer, match: Match, wanted: Part, extras: list[str]
+    saved: SavedOptimizer,
+    live: slots.LiveOptimizer,
+    match: OptimizerMatch,
+    wanted: StatePart,
+    extras: list[str],
 ) -> str:
     weights, places = (
-        ["the weights"] * (Part.WEIGHTS in wanted),
+        ["the weights"] * (StatePart.WEIGHTS in wanted),
         f"{saved.layout} onto {live.layout}",
     )
-    if Part.OPTIMIZER not in wanted:
+    if StatePart.OPTIMIZER not in wanted:
         return f"Restored {' and '.join(weights + extras) or 'nothing'} from {places}."
     own = [match.parameters[name] for name in live.members() if name in match.parameters]
     parts = dict.fromkeys(key for each in own for key in each.state)

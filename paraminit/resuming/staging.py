@@ -20,7 +20,7 @@ from paraminit.resuming.saved import COUNTERS, State, is_source, map_leaves
 from paraminit.resuming.slots import Member, Slot
 
 
-class Staging:
+class StagedState:
     """Fill it inside `tape.replaying`, at whose end the values have arrived."""
 
     def __init__(self) -> None:

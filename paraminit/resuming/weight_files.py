@@ -19,12 +19,12 @@ from paraminit.loading.rename import Rename
 from paraminit.loading.ties import repeated
 from paraminit.modules.matcher import unwrap
 from paraminit.resuming import origins, own_format
-from paraminit.resuming.origins import Origin
+from paraminit.resuming.origins import SavedBy
 from paraminit.weights import folders
 from paraminit.weights.opening import open_as_stored
 
 _DEFAULT, _PROMPT = "default", "prompt_embeddings"
-_OF_FSDP = {Origin.FSDP_FULL: origins.FULL_MODEL, Origin.FSDP_SHARDED: origins.SHARDED_MODEL}
+_OF_FSDP = {SavedBy.FSDP_FULL: origins.FULL_MODEL, SavedBy.FSDP_SHARDED: origins.SHARDED_MODEL}
 
 
 def adapter_names(model: nn.Module) -> list[str]:
@@ -38,7 +38,7 @@ def adapter_names(model: nn.Module) -> list[str]:
 
 
 def weights_in(
-    path: Path, model: nn.Module, origin: Origin | None, *, other_adapters: bool
+    path: Path, model: nn.Module, origin: SavedBy | None, *, other_adapters: bool
 ) -> list[Any]:
     """A list for `Load`, in which later items win."""
     if not path.is_dir():
@@ -59,8 +59,8 @@ def renaming(model: nn.Module) -> Rename | None:
     return {re.compile(rf"{_PROMPT}$"): _prompt_table(names[0])}
 
 
-def _main_weights(folder: Path, origin: Origin | None, adapter: Path | None) -> Path:
-    if origin is Origin.DEEPSPEED and (save := origins.zero_save_in(folder)):
+def _main_weights(folder: Path, origin: SavedBy | None, adapter: Path | None) -> Path:
+    if origin is SavedBy.DEEPSPEED and (save := origins.zero_save_in(folder)):
         return save
     if origin in _OF_FSDP and (folder / _OF_FSDP[origin]).exists():
         return folder / _OF_FSDP[origin]

@@ -27,7 +27,7 @@ from paraminit.resuming.zero_shards import Groups, joined
 from paraminit.weights.safe_unpickle import Inert, Stored
 from paraminit.weights.zero import ZeroSave, expecting_zero
 from paraminit.weights.zero.buffers import differing_buffers
-from paraminit.weights.zero.folder import Folder, Kind
+from paraminit.weights.zero.folder import FileKind, Folder
 from paraminit.weights.zero.partitions import Flat
 from paraminit.weights.zero.shards import ShardKey
 
@@ -60,7 +60,7 @@ def in_zero_folder(folder: Path) -> SavedOptimizer | None:
 
 def splits_of(folder: Folder) -> zero_splits.Splits:
     has_autoep = bool(folder.first.get("ds_autoep_layers") or folder.first.get("autoep_layers"))
-    has_moe = bool(folder.files[Kind.EXPERT]) and not has_autoep
+    has_moe = bool(folder.files[FileKind.EXPERT]) and not has_autoep
     return zero_splits.Splits(folder.degrees.stages, folder.degrees.tensor, has_autoep, has_moe)
 
 

@@ -8,7 +8,7 @@ from paraminit.errors import WeightsError
 from paraminit.resuming.zero import splits_of
 from paraminit.weights.zero import ZeroSave, expecting_zero
 from paraminit.weights.zero.experts import Experts
-from paraminit.weights.zero.folder import Folder, Kind, MissingFileError
+from paraminit.weights.zero.folder import FileKind, Folder, MissingFileError
 
 _EXPERTS_FIRST = "use_data_before_expert_parallelism"
 
@@ -57,7 +57,7 @@ def missing_file(save: Path, state: bool) -> str | None:
     try:
         with expecting_zero(save):
             folder = Folder(save)
-            if any((0, r) not in folder.files[Kind.MODEL] for r in range(folder.degrees.model)):
+            if any((0, r) not in folder.files[FileKind.MODEL] for r in range(folder.degrees.model)):
                 return None
             if folder.first["ds_config"].get("checkpoint", {}).get("use_node_local_storage"):
                 return None
@@ -65,7 +65,7 @@ def missing_file(save: Path, state: bool) -> str | None:
                 (opened := ZeroSave(save)).shards()
                 if state and opened.experts and folder.first.get("optimizer"):
                     for rank in range(opened.experts.degree_at_stage_0()):
-                        folder.file(Kind.EXPERT_OPTIMIZER, rank, rank % folder.degrees.tensor)
+                        folder.file(FileKind.EXPERT_OPTIMIZER, rank, rank % folder.degrees.tensor)
     except MissingFileError as error:
         return str(error).removeprefix(f"Cannot load {save}: ")
     except WeightsError:
@@ -76,7 +76,9 @@ def missing_file(save: Path, state: bool) -> str | None:
 def _has_same_split(folder: Folder, engine: Any, reads_optimizer: bool) -> bool:
     """The files of layers and experts fit any degree. The optimizer's fit only their own."""
     saved, own = splits_of(folder), zero_splits.of(engine)
-    if folder.files[Kind.EXPERT] and folder.files[Kind.LAYER]:  # only some stages have experts
+    if (
+        folder.files[FileKind.EXPERT] and folder.files[FileKind.LAYER]
+    ):  # only some stages have experts
         return (saved.stages, saved.tensor) == (own.stages, own.tensor)
     is_pipeline = zero_splits.has_layer_files(engine)
     if folder.is_pipeline and is_pipeline and not reads_optimizer:

@@ -30,7 +30,7 @@ from paraminit.resuming.slots import LiveOptimizer
 from paraminit.resuming.zero_shards import Groups, joined
 from paraminit.weights.identity import sample
 from paraminit.weights.zero import ZeroSave, expecting_zero
-from paraminit.weights.zero.folder import Kind
+from paraminit.weights.zero.folder import FileKind
 from paraminit.weights.zero.layers import layer_of
 from paraminit.weights.zero.shards import ShardKey, Window, is_rounded_copy
 
@@ -133,9 +133,12 @@ class _Dealer:
         tensor, degree = folder.degrees.tensor, experts.degree_at_stage_0() if experts else 1
         for model_rank in range(folder.degrees.model):
             stage, rank = divmod(model_rank, tensor)
-            yield (Kind.MODEL, 0, model_rank), self._held(stage, rank, rank % degree, degree)
+            yield (FileKind.MODEL, 0, model_rank), self._held(stage, rank, rank % degree, degree)
             for at in range(rank, degree if experts else 0, tensor):
-                yield (Kind.EXPERT_OPTIMIZER, at, model_rank), self._held(stage, rank, at, degree)
+                yield (
+                    (FileKind.EXPERT_OPTIMIZER, at, model_rank),
+                    self._held(stage, rank, at, degree),
+                )
 
     def _held(self, stage: int, rank: int, expert_rank: int, degree: int) -> Shards:
         experts, of_stage = self._save.experts, [key for key in self._shards if key.stage == stage]
@@ -178,7 +181,7 @@ class _Dealer:
         degrees = self._save.folder.degrees
         if stage == degrees.stages:
             return None if layers else {}
-        saved = self._optimizer(Kind.MODEL, 0, stage * degrees.tensor + rank)
+        saved = self._optimizer(FileKind.MODEL, 0, stage * degrees.tensor + rank)
         for end in range(len(layers) + 1):
             in_order = sorted(layers[:end], key=lambda layer: not layer[0])  # tied modules first
             held = {ShardKey(n, stage, rank): s for _, own in in_order for n, s in own.items()}
@@ -187,7 +190,7 @@ class _Dealer:
                     return dealt | rest
         return None
 
-    def _read_optimizer(self, kind: Kind, *numbers: int) -> SavedOptimizer:
+    def _read_optimizer(self, kind: FileKind, *numbers: int) -> SavedOptimizer:
         folder = self._save.folder
         return numbered(str(folder.path), "", folder.load(kind, *numbers)["optimizer"])
 

@@ -97,7 +97,7 @@ def _declare(library: ctypes.CDLL) -> ctypes.CDLL:
 
 def _jumps_as_torch_steps(move_window: torch_rng.MoveWindow) -> bool:
     count = 270_001  # far enough to be jumped
-    with torch_rng.plain_torch():
+    with torch_rng.without_modes():
         generator = torch.Generator("cpu").manual_seed(1)
         state = generator.get_state()
         if state.numel() != torch_rng.STATE_BYTES:

@@ -43,7 +43,7 @@ class Rounds:
         """Like `rng.fill`, for two rounds or more."""
         slices.fill(self.draw, self.positions[0], start, out, row_stride)
         rows = slices.checked_rows(self.draw, start, out, row_stride)
-        with torch_rng.plain_torch(), torch.inference_mode():
+        with torch_rng.without_modes(), torch.inference_mode():
             span = (rows.rows - 1) * out.stride(0) + rows.columns
             carrier = torch.uint8 if out.itemsize == 1 else out.dtype  # float8 has no scatter_
             memory = out.as_strided((span if out.numel() else 0,), (1,)).view(carrier)

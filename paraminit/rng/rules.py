@@ -21,7 +21,7 @@ _PROBES: dict[str, list[tuple[Any, ...]]] = {
 }
 
 
-class Rule(NamedTuple):
+class DrawRule(NamedTuple):
     width: int
     """Words for each element."""
     draws_remainder: bool
@@ -41,7 +41,7 @@ class Rule(NamedTuple):
         return self.width * draw.numel if redraw is None else redraw + self.width * GROUP
 
 
-checked: dict[tuple[str, torch.dtype, bool], Rule | None] = {}
+checked: dict[tuple[str, torch.dtype, bool], DrawRule | None] = {}
 """By kind, dtype and whether the range is wide. None where torch follows no rule known here."""
 
 
@@ -57,7 +57,7 @@ def plan_draw(
     return draw if _find_rule(draw) else None
 
 
-def rule_for(draw: Draw) -> Rule:
+def rule_for(draw: Draw) -> DrawRule:
     if rule := _find_rule(draw):
         return rule
     raise RuntimeError(
@@ -66,16 +66,16 @@ def rule_for(draw: Draw) -> Rule:
     )
 
 
-def _find_rule(draw: Draw) -> Rule | None:
+def _find_rule(draw: Draw) -> DrawRule | None:
     wide = draw.kind == "random" and draw.params[1] - draw.params[0] >= _WIDE_RANGE
     key = (draw.kind, draw.dtype, wide)
     if key not in checked:
-        with torch_rng.plain_torch():
+        with torch_rng.without_modes():
             checked[key] = _check(*key)
     return checked[key]
 
 
-def _check(kind: str, dtype: torch.dtype, wide: bool) -> Rule | None:
+def _check(kind: str, dtype: torch.dtype, wide: bool) -> DrawRule | None:
     generator = torch.Generator("cpu").manual_seed(2)
     if generator.get_state().numel() != torch_rng.STATE_BYTES:
         return None
@@ -84,7 +84,7 @@ def _check(kind: str, dtype: torch.dtype, wide: bool) -> Rule | None:
     probes = [_integer_probe(dtype, wide)] if kind == "random" else _PROBES[kind]
     draws = [Draw(kind, dtype, numel, probes[0]) for numel in (1024, 1029)]
     for width, draws_remainder in itertools.product((1, 2), (True, False)):
-        rule = Rule(width, draws_remainder)
+        rule = DrawRule(width, draws_remainder)
         if all(_follows(rule, draw, origin) for draw in draws):
             return rule._replace(variant=_find_variant(kind, dtype, origin))
     return None
@@ -95,7 +95,7 @@ def _integer_probe(dtype: torch.dtype, wide: bool) -> tuple[int, int]:
     return 0, _WIDE_RANGE if wide else min(_WIDE_RANGE - 1, exact_integers(dtype)[1] + 1)
 
 
-def _follows(rule: Rule, draw: Draw, origin: Position) -> bool:
+def _follows(rule: DrawRule, draw: Draw, origin: Position) -> bool:
     """Whether the rule predicts the generator's final state, a slice and the last elements."""
 
     def run_from(word: int, numel: int) -> torch.Tensor:

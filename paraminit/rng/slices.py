@@ -9,7 +9,7 @@ from paraminit.rng import native
 from paraminit.rng.draw import GROUP, Draw
 from paraminit.rng.native import Rows
 from paraminit.rng.position import Position
-from paraminit.rng.rules import Rule, rule_for
+from paraminit.rng.rules import DrawRule, rule_for
 
 _PIECE = 1 << 18  # elements in a temporary
 _WIDEST_DRAWN_GAP = 1 << 12  # drawing through a gap this short is faster than skipping it
@@ -54,13 +54,13 @@ def checked_rows(draw: Draw, start: int, out: torch.Tensor, row_stride: int | No
     return rows
 
 
-def _write(draw: Draw, rule: Rule, position: Position, rows: Rows, out: torch.Tensor) -> None:
+def _write(draw: Draw, rule: DrawRule, position: Position, rows: Rows, out: torch.Tensor) -> None:
     """Write `rows` of the draw as if it had no end."""
     if rule.variant and native.can_store(draw.dtype, out.dtype):
         native.sample(draw, rule.variant, position.anchor, position.offset, rows, out)
         return
     # Inference mode permits writing to any tensor, whichever mode made it.
-    with torch_rng.plain_torch(), torch.inference_mode():
+    with torch_rng.without_modes(), torch.inference_mode():
         pieces = _pieces(rows, out if out.dim() == 2 else out[None], draws_gaps=not rule.variant)
         if rule.variant:
             for piece, target in pieces:
@@ -84,7 +84,7 @@ def _pieces(rows: Rows, out: torch.Tensor, draws_gaps: bool) -> Iterator[tuple[R
 
 
 def _write_with_torch(
-    draw: Draw, rule: Rule, position: Position, pieces: Iterator[tuple[Rows, torch.Tensor]]
+    draw: Draw, rule: DrawRule, position: Position, pieces: Iterator[tuple[Rows, torch.Tensor]]
 ) -> None:
     generator = torch.Generator("cpu")
     # Each piece is reached from the start of the one before, unless it follows straight on.
@@ -106,11 +106,11 @@ def _write_with_torch(
 
 
 def _write_last_group(
-    draw: Draw, rule: Rule, position: Position, rows: Rows, out: torch.Tensor
+    draw: Draw, rule: DrawRule, position: Position, rows: Rows, out: torch.Tensor
 ) -> None:
     """Overwrite what `out` holds of the last 16 elements, which `normal_` draws afresh."""
     first = draw.numel - GROUP
-    with torch_rng.plain_torch(), torch.inference_mode():
+    with torch_rng.without_modes(), torch.inference_mode():
         values = draw.empty(GROUP)
         _write(draw, rule, position, Rows(0, 1, GROUP, GROUP), values)
         for row in reversed(range(rows.rows)):

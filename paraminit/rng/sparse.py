@@ -27,7 +27,7 @@ def is_native(draw: Draw) -> bool:
 def _agrees_with_whole_fills(library: object, dtype: torch.dtype) -> bool:
     draw, bounds = Draw("normal", dtype, 1 << 13, (0.0137, 1.7093)), Bounds(-3, 3.5)
     rows = Rows(0, 1, draw.numel, draw.numel)
-    with torch_rng.plain_torch():
+    with torch_rng.without_modes():
         position = Position.of(torch.Generator("cpu").manual_seed(4))
     whole, threshold = _values(draw, position, rows), _least_radius(draw, bounds)
     found = native.outside(draw, position.anchor, 0, rows, draw.numel, threshold, bounds)
@@ -68,7 +68,7 @@ def _gather_run(draw: Draw, position: Position, indices: np.ndarray) -> np.ndarr
 
 def _values(draw: Draw, position: Position, rows: Rows) -> np.ndarray:
     """Flat, and in a dtype that numpy has."""
-    with torch_rng.plain_torch():
+    with torch_rng.without_modes():
         out = draw.empty(rows.rows * rows.columns)
         fill(draw, position, rows.start, out.view(rows.rows, rows.columns), rows.stride)
         return out.to(torch.promote_types(draw.dtype, torch.float32)).numpy()

@@ -43,14 +43,14 @@ def kernel_status() -> KernelStatus:
     return KernelStatus(name, reason, tuple(sorted(checks.items())), _fingerprint())
 
 
-def _outcome(rule: rules.Rule | None) -> str:
+def _outcome(rule: rules.DrawRule | None) -> str:
     return "no rule" if rule is None else "native" if rule.variant else "torch"
 
 
 @functools.cache
 def _fingerprint() -> str:
     digest = hashlib.sha256()
-    with torch_rng.plain_torch():
+    with torch_rng.without_modes():
         generator = torch.Generator("cpu").manual_seed(3)
         for dtype in FLOATS:
             values = torch.empty(2, 1029, dtype=dtype, device="cpu")

@@ -16,7 +16,7 @@ from paraminit.introspection import is_instance
 from paraminit.ranks.peers import Peers
 from paraminit.saving import four_bit
 from paraminit.saving.adapter_layers import check_has_layers
-from paraminit.saving.local_tensors import HeldStored
+from paraminit.saving.local_tensors import LocalStoredWeight
 from paraminit.saving.stages import PipelineStage, Tied
 
 StateDict = dict[str, torch.Tensor]
@@ -31,7 +31,7 @@ class Contents(NamedTuple):
     write_configs: Callable[[Path], None] = lambda folder: None
     metadata: dict[str, int] | None = None
     """For the index."""
-    stored: Sequence[HeldStored] = ()
+    stored: Sequence[LocalStoredWeight] = ()
     """The weights in low-precision storage that `weights` read from."""
     header: Mapping[str, str] | None = None
     """More metadata for the header of each weights file."""

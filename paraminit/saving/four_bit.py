@@ -13,7 +13,7 @@ from torch import nn
 from paraminit import engines, tape
 from paraminit._compat import bnb
 from paraminit.modules.holdings import walk
-from paraminit.saving.local_tensors import Held
+from paraminit.saving.local_tensors import LocalTensor
 from paraminit.weights.codes import read_box
 
 
@@ -41,4 +41,4 @@ def uncounted(stand_in: nn.Module) -> dict[str, int]:
 
 
 def _held(name: str, scales: torch.Tensor) -> torch.Tensor:
-    return tape.from_source(Held(name, engines.whole_tensor(scales), True, (), None))
+    return tape.from_source(LocalTensor(name, engines.whole_tensor(scales), True, (), None))

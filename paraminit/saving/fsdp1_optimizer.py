@@ -18,7 +18,7 @@ from paraminit.engines.interface import LocalShard
 from paraminit.ranks.peers import Peers, world
 from paraminit.resuming import slots
 from paraminit.resuming.slots import Member, Slot
-from paraminit.saving.local_tensors import Held
+from paraminit.saving.local_tensors import LocalTensor
 from paraminit.saving.serving import Service
 from paraminit.saving.state_dicts import DECLINED, hold
 
@@ -58,7 +58,7 @@ def state_dict_of(
     by_name = dict(zip(names, members, strict=True))
     moments = [(n, key) for n in state for key in state[n] if isinstance(state[n][key], _Moment)]
 
-    def describe() -> list[Held]:
+    def describe() -> list[LocalTensor]:
         return [_hold(by_name[name], key, state[name][key].dtype) for name, key in moments]
 
     if (placeholders := service.start(describe)) is None:
@@ -108,7 +108,7 @@ def _merged(by_rank: dict[int, list[dict[str, Any]]]) -> list[dict[str, Any]] | 
     return merged
 
 
-def _hold(place: tuple[Slot, Member], key: str, dtype: torch.dtype) -> Held:
+def _hold(place: tuple[Slot, Member], key: str, dtype: torch.dtype) -> LocalTensor:
     slot, member = place
     shard = slot.shard(member, slot.state[key]) if key in slot.state else LocalShard(dtype, [])
     whole = member.whole._replace(

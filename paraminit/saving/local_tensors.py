@@ -22,7 +22,7 @@ Parts = list[tuple[Region, Source]]
 Lent = list[tuple[str, Region, torch.Tensor]]
 
 
-class Held(Source):
+class LocalTensor(Source):
     """One parameter or buffer, lazy or real, on any device.
 
     Attributes:
@@ -51,7 +51,7 @@ class Held(Source):
             self._own = None if is_lent else self._parts(shard)
 
     @property
-    def tensors(self) -> list["Held"]:
+    def tensors(self) -> list["LocalTensor"]:
         return [self]
 
     def read(self, region: Region, out: torch.Tensor) -> None:
@@ -108,10 +108,10 @@ class Held(Source):
         return [(box, _source(self.name, memory)) for box, memory in shard.boxes]
 
 
-class HeldStored(Source):
+class LocalStoredWeight(Source):
     """A weight in low-precision storage, with the values that its state_dict shows."""
 
-    def __init__(self, format: Format, scales: Held, codes: Held) -> None:
+    def __init__(self, format: Format, scales: LocalTensor, codes: LocalTensor) -> None:
         self.shape, self.dtype, self.tensors = format.shape, scales.dtype, [scales, codes]
         self._format, self._scales, self._codes = format, scales, codes
         # A flat partition may end inside a 16-bit code. The rank with its first byte writes it.
@@ -119,7 +119,7 @@ class HeldStored(Source):
         self.boxes = [box[:ndim] for box in codes.boxes if not any(p.start for p in box[ndim:])]
         self._second_bytes = [box for box in codes.boxes if any(p.start for p in box[ndim:])]
 
-    def to_lend(self) -> Iterator[tuple[Held, Region]]:
+    def to_lend(self) -> Iterator[tuple[LocalTensor, Region]]:
         """What other ranks may need of this one's: scales, and the ends of codes."""
         yield from ((self._codes, box) for box in self._second_bytes)
         if self._scales.is_split and self._format.scaled:
@@ -136,7 +136,7 @@ class HeldStored(Source):
 class Borrowing:
     """The exchange of small parts that lets each rank decode its share of the stored weights."""
 
-    def __init__(self, weights: Sequence[HeldStored]) -> None:
+    def __init__(self, weights: Sequence[LocalStoredWeight]) -> None:
         self._weights = weights
 
     def to_lend(self) -> Lent:

@@ -29,7 +29,7 @@ from paraminit.resuming.saved import COUNTERS, is_element_wise, map_leaves
 from paraminit.resuming.slots import Member, Slot
 from paraminit.saving.casting import Cast
 from paraminit.saving.contents import Contents
-from paraminit.saving.local_tensors import Held, check_dense
+from paraminit.saving.local_tensors import LocalTensor, check_dense
 from paraminit.tape.provenance import sources_in
 
 
@@ -149,7 +149,7 @@ class _Description:
             like=torch.empty(0), local_shard=lambda _: contextlib.nullcontext(shard)
         )
         replicas = self._replicas.get(whole.identity, ())
-        self.tensors[name] = tape.from_source(Held(name, whole, True, replicas, None))
+        self.tensors[name] = tape.from_source(LocalTensor(name, whole, True, replicas, None))
         return InFile(name)
 
     def _as_it_is(self, prefix: str, slot: Slot) -> dict[str, Any]:
@@ -176,7 +176,7 @@ def _unrounded(contents: Contents) -> set[Hashable]:
     tensors = (t for state in contents.weights.values() for t in state.values())
     sources = (source for t in tensors if tape.is_pending(t) for source in sources_in(t))
     exact = (each.source if _is_widened(each) else each for each in sources)
-    held = [source for source in exact if isinstance(source, Held)]
+    held = [source for source in exact if isinstance(source, LocalTensor)]
     return {each.identity for each in held} | {each.name for each in held if each.is_split}
 
 

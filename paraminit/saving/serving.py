@@ -27,8 +27,8 @@ from paraminit.base.source import Source
 from paraminit.base.views import View
 from paraminit.ranks.peers import Peers, world
 from paraminit.saving import streaming, transport
-from paraminit.saving.local_tensors import Held
-from paraminit.saving.transport import Delivery, Part, Place
+from paraminit.saving.local_tensors import LocalTensor
+from paraminit.saving.transport import Delivery, LocalValues, Place
 
 _END = -1
 # For each box of a tensor, as its corner and shape, the rank that supplies it.
@@ -40,13 +40,13 @@ class Service:
 
     def __init__(self) -> None:
         self._peers, self._rank = Peers([world()]), dist.get_rank()
-        self._held: list[Held] = []
+        self._held: list[LocalTensor] = []
         self._holders: list[list[tuple[Region, int]]] = []
         self._sources: weakref.WeakSet[_Remote] = weakref.WeakSet()
         self._lock = threading.RLock()
         self.is_running = False
 
-    def start(self, describe: Callable[[], list[Held]]) -> list[torch.Tensor] | None:
+    def start(self, describe: Callable[[], list[LocalTensor]]) -> list[torch.Tensor] | None:
         """A placeholder for each tensor on rank 0, and none on the others once they have served.
 
         All get None if a rank's `describe` raises ValueError, or if the parts do not add up.
@@ -155,7 +155,7 @@ class Service:
         for part, rank in (parts := self._parts_in(number, box)):
             place = Place(layout.box(relative(part, box)), held.dtype)
             if rank == self._rank:
-                own.append(Part(place, functools.partial(held.read, part)))
+                own.append(LocalValues(place, functools.partial(held.read, part)))
             else:
                 expected.setdefault(rank, []).append(place)
         senders, size = {rank for _, rank in parts}, layout.numel * held.dtype.itemsize
@@ -166,7 +166,7 @@ class Service:
 class _Remote(Source):
     """One whole tensor, as a source on rank 0."""
 
-    def __init__(self, service: Service, number: int, held: Held) -> None:
+    def __init__(self, service: Service, number: int, held: LocalTensor) -> None:
         self.shape, self.dtype = held.shape, held.dtype
         self._read = functools.partial(service.read, number)
         self._values: torch.Tensor | None = None

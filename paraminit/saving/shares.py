@@ -17,7 +17,7 @@ from paraminit.base.views import IrregularOverlap, Piece, View, coalesce, inters
 from paraminit.saving.casting import Cast
 from paraminit.saving.contents import Contents
 from paraminit.saving.files import Listing
-from paraminit.saving.local_tensors import Held, HeldStored, check_dense
+from paraminit.saving.local_tensors import LocalStoredWeight, LocalTensor, check_dense
 from paraminit.tape.provenance import SourceFinder
 
 
@@ -29,7 +29,7 @@ class Share(NamedTuple):
     flat: torch.Tensor
     piece: View
     views: list[View]
-    made_from: list[Held]
+    made_from: list[LocalTensor]
 
     def read(self, view: View, out: torch.Tensor) -> None:
         part = view.on(self.flat)
@@ -78,12 +78,12 @@ def _shares(stem: str, key: str, flat: torch.Tensor, finder: SourceFinder) -> It
     yield Share(stem, key, flat, everything, [everything], [t for i in inputs for t in i.tensors])
 
 
-def _held_behind(source: Source) -> Held | HeldStored | None:
+def _held_behind(source: Source) -> LocalTensor | LocalStoredWeight | None:
     source = source.source if isinstance(source, Cast) else source
-    return source if isinstance(source, Held | HeldStored) else None
+    return source if isinstance(source, LocalTensor | LocalStoredWeight) else None
 
 
-def _held_views(source: Held | HeldStored, piece: Piece, key: str) -> Iterator[View]:
+def _held_views(source: LocalTensor | LocalStoredWeight, piece: Piece, key: str) -> Iterator[View]:
     """Where the values of `piece` go, as far as this rank holds them."""
     for box in source.boxes:
         try:

@@ -21,7 +21,7 @@ from paraminit.modules.copying import copy_tree, shallow_copy
 from paraminit.modules.holdings import join, registered, walk
 from paraminit.modules.stored import STORED
 from paraminit.saving.casting import cast, kept_in_float32
-from paraminit.saving.local_tensors import Held, HeldStored
+from paraminit.saving.local_tensors import LocalStoredWeight, LocalTensor
 from paraminit.upcasting.copies import check_no_write_is_lost
 from paraminit.upcasting.layer import stored_weights
 from paraminit.upcasting.stored import Format
@@ -34,7 +34,7 @@ class StandIn:
     """
 
     def __init__(self, model: nn.Module, dtype: torch.dtype | None) -> None:
-        self.stored: list[HeldStored] = []
+        self.stored: list[LocalStoredWeight] = []
         bnb.undo_cpu_packing(model)
         self._wholes = engines.whole_parameters(model)
         self._replicas = engines.declared_replicas(model)
@@ -108,7 +108,7 @@ class StandIn:
             held = [self._held(*part, is_parameter=True) for part in parts.items()]
             if format:
                 check_no_write_is_lost(format)
-                self.stored.append(HeldStored(format, held[0], held[1]))
+                self.stored.append(LocalStoredWeight(format, held[0], held[1]))
             source = self.stored[-1] if format else held[0]
             parameter = nn.Parameter(tape.from_source(source), first.like.requires_grad)
             self._made[first.identity] = parameter
@@ -123,6 +123,6 @@ class StandIn:
             self._sources[id(placeholder)] = name, source
         return self._made[id(buffer)]
 
-    def _held(self, name: str, whole: WholeTensor, is_parameter: bool) -> Held:
+    def _held(self, name: str, whole: WholeTensor, is_parameter: bool) -> LocalTensor:
         replicas = self._replicas.get(whole.identity, ()) if is_parameter else self._buffer_replicas
-        return Held(name, whole, is_parameter, replicas, self._lazy.get(whole.identity))
+        return LocalTensor(name, whole, is_parameter, replicas, self._lazy.get(whole.identity))

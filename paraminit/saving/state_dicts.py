@@ -19,14 +19,14 @@ from paraminit._compat import saving_targets, torch_module, zero
 from paraminit.engines.interface import WholeTensor
 from paraminit.modules.holdings import join, walk
 from paraminit.ranks.dtensor import is_dtensor
-from paraminit.saving.local_tensors import Held
+from paraminit.saving.local_tensors import LocalTensor
 from paraminit.saving.serving import Service
 
 DECLINED: Any = object()
 
 
-def hold(name: str, whole: WholeTensor) -> Held:
-    return Held(name, whole, True, (), None)
+def hold(name: str, whole: WholeTensor) -> LocalTensor:
+    return LocalTensor(name, whole, True, (), None)
 
 
 def of_dtensors(service: Service, state: dict[str, Any]) -> Any:
@@ -36,7 +36,7 @@ def of_dtensors(service: Service, state: dict[str, Any]) -> Any:
     if not split or not all(map(_is_understood, leaves)):
         return DECLINED
 
-    def describe() -> list[Held]:
+    def describe() -> list[LocalTensor]:
         return [hold("A tensor", engines.whole_tensor(each.detach())) for each in split]
 
     if (found := service.start(describe)) is None:

@@ -27,7 +27,7 @@ from paraminit.ranks.progress import Progress
 from paraminit.saving import transport
 from paraminit.saving.files import TensorFile
 from paraminit.saving.shares import Share
-from paraminit.saving.transport import Delivery, Part, Place
+from paraminit.saving.transport import Delivery, LocalValues, Place
 
 CHUNK_BYTES = 8 << 20
 # Enough to saturate a shared file system. A rank may have to serve every writer in each round.
@@ -109,7 +109,7 @@ class _Route(NamedTuple):
 
     writer: int
     nbytes: int
-    parts: dict[int, list[Part]]
+    parts: dict[int, list[LocalValues]]
     has_senders: bool
     expected: dict[int, dict[int, list[Place]]] | None
     """On the writer alone: the places of each other rank's parts."""
@@ -177,7 +177,7 @@ def _by_tensor(shares: list[Share]) -> _SharesByTensor:
     return found
 
 
-def _parts_of(file: TensorFile, shares: _SharesByTensor) -> dict[int, list[Part]]:
+def _parts_of(file: TensorFile, shares: _SharesByTensor) -> dict[int, list[LocalValues]]:
     """This rank's parts of the file, by the first byte of their chunk."""
     parts = defaultdict(list)
     for key, tensor_start in file.starts.items():
@@ -188,7 +188,9 @@ def _parts_of(file: TensorFile, shares: _SharesByTensor) -> dict[int, list[Part]
     return parts
 
 
-def _cut_at_chunks(share: Share, view: View, tensor_start: int) -> Iterator[tuple[int, Part]]:
+def _cut_at_chunks(
+    share: Share, view: View, tensor_start: int
+) -> Iterator[tuple[int, LocalValues]]:
     dtype = share.flat.dtype
     per_chunk, shift = CHUNK_BYTES // dtype.itemsize, tensor_start // dtype.itemsize
     in_file = view._replace(offset=view.offset + shift)
@@ -197,4 +199,4 @@ def _cut_at_chunks(share: Share, view: View, tensor_start: int) -> Iterator[tupl
         for hit in hits:
             placed, wanted = coalesce(*hit.piece)
             place = Place(placed._replace(offset=placed.offset - first), dtype)
-            yield first * dtype.itemsize, Part(place, functools.partial(share.read, wanted))
+            yield first * dtype.itemsize, LocalValues(place, functools.partial(share.read, wanted))

@@ -14,7 +14,7 @@ from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
 from paraminit.disk import in_place
-from paraminit.disk.journal import Journal, Stage, exists, taken_over_error
+from paraminit.disk.journal import Journal, StagingFolder, exists, taken_over_error
 from paraminit.disk.lock import locked
 from paraminit.disk.recovery import recover
 from paraminit.disk.writing import Access, NewFile, make_subfolders, write_file
@@ -49,7 +49,7 @@ class Transaction:
 
     def __init__(
         self,
-        stage: Stage,
+        stage: StagingFolder,
         stems: Collection[str],
         files: Collection[TensorFile],
         companions: Mapping[str, bytes],
@@ -160,11 +160,11 @@ class Transaction:
 
 
 @contextlib.contextmanager
-def staged(folder: Path) -> Iterator[Stage]:
+def staged(folder: Path) -> Iterator[StagingFolder]:
     """An empty stage in the locked folder, after any interrupted save there has been cleared up."""
     with locked(folder):
         _clear_up(folder)  # first, since what a kill left may fill the disk
-        stage = Stage(folder)
+        stage = StagingFolder(folder)
         try:
             stage.create()
             # Without locks, another save may be starting too. At least one now sees the other.
@@ -177,8 +177,8 @@ def staged(folder: Path) -> Iterator[Stage]:
                 stage.discard()
 
 
-def _clear_up(folder: Path, spared: Stage | None = None) -> None:
-    for stage in Stage.take_over_all_in(folder, spared):
+def _clear_up(folder: Path, spared: StagingFolder | None = None) -> None:
+    for stage in StagingFolder.take_over_all_in(folder, spared):
         recover(stage)
 
 

@@ -39,7 +39,7 @@ class Place(NamedTuple):
         return memory.view(self.dtype).view(self.view.shape)
 
 
-class Part(NamedTuple):
+class LocalValues(NamedTuple):
     """Some values that this rank holds. `read` copies them into a tensor of the place's shape."""
 
     place: Place
@@ -51,7 +51,7 @@ class Delivery(NamedTuple):
 
     writer: int
     size: int
-    parts: list[Part]
+    parts: list[LocalValues]
     has_senders: bool
     chunk: torch.Tensor | None = None
     expected: Mapping[int, list[Place]] = {}

@@ -124,7 +124,7 @@ def write_folder(
         streaming.Streams(peers, agreement.supplied_to, create).write(waves)
 
         if transaction is not None:
-            with interrupts.held():
+            with interrupts.blocked():
                 transaction.commit(destination)
                 folder_held.close()  # so that no rank returns before the folder is unlocked
 

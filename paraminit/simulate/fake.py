@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from paraminit._compat.torch_ops import (
     GROUPED_MM,
     TorchDispatchMode,
-    tensors_in,
+    tensors_in_tree,
     tree_map_only,
     written_arguments,
 )
@@ -62,9 +62,9 @@ class FakeRun:
 
     def backward(self, output: Any) -> None:
         """Go back from the scalars in `output`, such as a loss, or else from all of it."""
-        results = [tensor for tensor in tensors_in(output) if tensor.requires_grad]
+        results = [tensor for tensor in tensors_in_tree(output) if tensor.requires_grad]
         roots = [tensor for tensor in results if tensor.ndim == 0] or results
-        leaves = [*self.model.parameters(), *tensors_in((self.args, self.kwargs))]
+        leaves = [*self.model.parameters(), *tensors_in_tree((self.args, self.kwargs))]
         leaves = [leaf for leaf in leaves if leaf.requires_grad]
         if roots and leaves:
             gradients = [torch.ones_like(root) for root in roots]
@@ -87,7 +87,7 @@ def fake_run(
     """
     args, kwargs = _arguments(example_inputs)
     moves_all = device is not None
-    device = device or _training_device(model, tensors_in((args, kwargs)))
+    device = device or _training_device(model, tensors_in_tree((args, kwargs)))
 
     def blank(like: Tensor, shape: torch.Size, dtype: torch.dtype) -> Tensor:
         # Meta and offloaded parameters are on the device by the time that they are used.
@@ -155,14 +155,14 @@ class SmallValues(TorchDispatchMode):
 
     def adopt(self, output: Any) -> Any:
         """Take the values of the real tensors in `output` as known."""
-        self.known.update(storages(tensors_in(output)))
+        self.known.update(storages(tensors_in_tree(output)))
         return output
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if op is torch.ops.prim.device.default:  # Most calls on fake tensors are this one.
             return op(*args)
-        tensors = tensors_in((args, kwargs))
+        tensors = tensors_in_tree((args, kwargs))
         real = [tensor for tensor in tensors if not isinstance(tensor, FakeTensor)]
         if tensors and not real:
             if op is GROUPED_MM and args[0].dtype in (torch.float32, torch.float16):
@@ -183,7 +183,7 @@ class SmallValues(TorchDispatchMode):
 
     def _is_small(self, op: Any, args: Any, kwargs: Any) -> bool:
         try:
-            outputs = tensors_in(_on_stand_ins(op, args, kwargs))
+            outputs = tensors_in_tree(_on_stand_ins(op, args, kwargs))
         except NEEDS_VALUES:
             return True
         draws = torch.Tag.nondeterministic_seeded in op.tags

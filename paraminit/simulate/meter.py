@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils.flop_counter import flop_registry
 
-from paraminit._compat.torch_ops import TorchDispatchMode, tensors_in
+from paraminit._compat.torch_ops import TorchDispatchMode, tensors_in_tree
 from paraminit._compat.torch_tensor import storages
 
 _MATMULS = {"mm", "addmm", "bmm", "baddbmm", "convolution", "_scaled_mm", "_grouped_mm", "_int_mm"}
@@ -50,13 +50,13 @@ class Meter(TorchDispatchMode):
         kwargs = kwargs or {}
         output = op(*args, **kwargs)
         is_view = getattr(op, "is_view", True)
-        if is_view or isinstance(output, torch.device) or not (results := tensors_in(output)):
+        if is_view or isinstance(output, torch.device) or not (results := tensors_in_tree(output)):
             return output
         if not is_expensive(op):
             self.elements += sum(tensor.numel() for tensor in results)
         elif torch.is_grad_enabled():
             self.flops.append(_flops(op, args, kwargs, output))
-        inputs = {id(storage) for storage in storages(tensors_in((args, kwargs)))}
+        inputs = {id(storage) for storage in storages(tensors_in_tree((args, kwargs)))}
         for storage in storages(t for t in results if t.device.type == self.device.type):
             if id(storage) not in inputs and id(storage) not in self._live:
                 self._follow(storage)
@@ -80,7 +80,7 @@ class Meter(TorchDispatchMode):
 def _flops(op: Any, args: Any, kwargs: dict[str, Any], output: Any) -> int:
     if op.overloadpacket in flop_registry:
         return flop_registry[op.overloadpacket](*args, **kwargs, out_val=output)
-    first, second, *others = tensors_in(args)
+    first, second, *others = tensors_in_tree(args)
     if "_mm" in op.__name__:
         return 2 * first.numel() * second.shape[-1]
     # Attention: queries by keys, then weights by values.

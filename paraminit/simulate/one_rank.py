@@ -15,15 +15,15 @@ from torch import Tensor, nn
 from paraminit._compat.torch_module import parameters_of
 from paraminit.introspection import is_instance
 from paraminit.parallel import styles
-from paraminit.parallel.plans import Rule
-from paraminit.parallel.styles import Cut, dim_in
+from paraminit.parallel.plans import PlanEntry
+from paraminit.parallel.styles import SplitDims, dim_in
 
 Forward = Callable[..., Any]
 WholeShapes = dict[nn.Parameter, tuple[int, ...]]
 _SPLIT_OUTPUT = "_paraminit_split_output"
 
 
-def shrink(rules: list[Rule], ranks: int, tensor_ranks: int) -> WholeShapes:
+def shrink(rules: list[PlanEntry], ranks: int, tensor_ranks: int) -> WholeShapes:
     """As `split` does for a mesh of `ranks`. Returns each new parameter with its whole shape."""
     parts: dict[nn.Parameter, nn.Parameter] = {}
     for rule in rules:
@@ -42,7 +42,7 @@ def shrink(rules: list[Rule], ranks: int, tensor_ranks: int) -> WholeShapes:
             held[key] = parts[whole]
         if forward := _forward_for(rule, ranks, tensor_ranks):
             vars(module)["forward"] = partial(forward, module.forward)
-        cut = rule.cut or Cut()
+        cut = rule.cut or SplitDims()
         is_colwise = (cut.weight, cut.output) == (styles.ROWS, -1)
         if is_colwise and not getattr(rule.style, "use_local_output", True):
             vars(module)[_SPLIT_OUTPUT] = len(held["weight"])
@@ -54,8 +54,8 @@ def split_output_widths(twin: nn.Module) -> set[int]:
     return {vars(each)[_SPLIT_OUTPUT] for each in twin.modules() if _SPLIT_OUTPUT in vars(each)}
 
 
-def _forward_for(rule: Rule, ranks: int, tensor_ranks: int) -> Forward | None:
-    module, cut = rule.module, rule.cut or Cut()
+def _forward_for(rule: PlanEntry, ranks: int, tensor_ranks: int) -> Forward | None:
+    module, cut = rule.module, rule.cut or SplitDims()
     if rule.style == styles.DISPATCH:
         vars(module)["num_experts"] //= ranks
         return partial(_experts, tensor_ranks)
@@ -70,7 +70,9 @@ def _forward_for(rule: Rule, ranks: int, tensor_ranks: int) -> Forward | None:
     return partial(_linear, cut, ranks, vars(module)["out_features"])
 
 
-def _linear(cut: Cut, ranks: int, width: int, forward: Forward, x: Tensor, *rest: Any) -> Tensor:
+def _linear(
+    cut: SplitDims, ranks: int, width: int, forward: Forward, x: Tensor, *rest: Any
+) -> Tensor:
     if cut.weight == styles.COLUMNS:
         return _summed(forward(_moved(x, cut.input, -1, ranks), *rest), cut.output, ranks)
     if cut.input is None:  # each rank has a term of the input's gradient
@@ -79,7 +81,9 @@ def _linear(cut: Cut, ranks: int, width: int, forward: Forward, x: Tensor, *rest
     return _moved(output, -1, cut.output, ranks, width)
 
 
-def _embedding(cut: Cut, ranks: int, rows: int, width: int, forward: Forward, x: Tensor) -> Tensor:
+def _embedding(
+    cut: SplitDims, ranks: int, rows: int, width: int, forward: Forward, x: Tensor
+) -> Tensor:
     output = forward(_moved(x, cut.input, None, ranks))
     if not rows:
         return _moved(output, -1, cut.output, ranks, width)

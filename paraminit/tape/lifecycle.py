@@ -13,7 +13,7 @@ from paraminit.tape.history import History, Recording
 from paraminit.tape.replay.memory import ALIGNMENT, allocate_host
 from paraminit.tape.replay.planning import Planner
 from paraminit.tape.replay.session import Findings, Session
-from paraminit.tape.tensor.cell import CPU, Cell, State, Tape
+from paraminit.tape.tensor.cell import CPU, Cell, CellState, Tape
 from paraminit.tape.tensor.placeholder import (
     Placeholder,
     is_pending,
@@ -35,7 +35,7 @@ def from_source(
     With `block` it is like any tensor made there: it stays lazy afterwards only as part of a model.
     """
     tapes = [part.tape for part in source.inputs if isinstance(part, Recording)]
-    state = State.TEMPORARY if block else State.HELD
+    state = CellState.TEMPORARY if block else CellState.IN_MODEL
     cell = Cell(External(source), block or (tapes or [Tape()])[0], torch.device(device), state)
     cell.on_host = True
     return make_placeholder(cell, View.contiguous(source.shape))
@@ -56,17 +56,17 @@ def misalign(tensor: Placeholder, address: int) -> Placeholder:
     return tensor
 
 
-def hold(tensor: torch.Tensor) -> None:
+def keep_lazy(tensor: torch.Tensor) -> None:
     """Keep a placeholder lazy after its block has ended."""
     if is_pending(tensor):
-        _cell(tensor).state = State.HELD
+        _cell(tensor).state = CellState.IN_MODEL
     else:
         settle(tensor, "")  # another view of its storage may have filled it
 
 
-def is_held(tensor: torch.Tensor) -> bool:
+def is_in_lazy_model(tensor: torch.Tensor) -> bool:
     """Whether a placeholder shows a storage of a lazy model, and not a result computed from one."""
-    return is_pending(tensor) and _cell(tensor).state is State.HELD
+    return is_pending(tensor) and _cell(tensor).state is CellState.IN_MODEL
 
 
 def fill_early_on_host(tensor: torch.Tensor) -> None:
@@ -78,7 +78,7 @@ def retire(tensor: torch.Tensor) -> None:
     """Mark a parameter that sharding replaced, so that an optimizer holding it raises."""
     if is_pending(tensor):
         cell = _cell(tensor)
-        cell.state, cell.parent, cell.is_replaced = State.TEMPORARY, None, True
+        cell.state, cell.parent, cell.is_replaced = CellState.TEMPORARY, None, True
 
 
 def was_sharded(tensor: torch.Tensor) -> bool:
@@ -135,12 +135,12 @@ def snapshot(tensors: Iterable[torch.Tensor]) -> Callable[[], None]:
     saved = [
         (tensor, tensor._view, cell, cell.node, cell.is_sharded)
         for tensor in tensors
-        if isinstance(tensor, Placeholder) and (cell := tensor._cell).state is not State.FILLED
+        if isinstance(tensor, Placeholder) and (cell := tensor._cell).state is not CellState.FILLED
     ]
 
     def restore() -> None:
         for tensor, view, cell, node, is_sharded in saved:
-            if cell.state is not State.FILLED and is_pending(tensor):
+            if cell.state is not CellState.FILLED and is_pending(tensor):
                 cell.node, cell.is_sharded = node, is_sharded
                 if tensor._cell is not cell:
                     tensor.data = make_placeholder(cell, view)

@@ -18,7 +18,7 @@ from paraminit.upcasting.stored import parameter_names
 
 TRAINABLE = "trainable"
 
-Rule = Callable[[str, nn.Module], str | None]
+SkipRule = Callable[[str, nn.Module], str | None]
 """The reason to skip a module and its subtree, from its dotted name, or `None`."""
 
 
@@ -51,7 +51,7 @@ def _compile(patterns: Any) -> list[re.Pattern[str]]:
     return compiled
 
 
-def pattern_rule(patterns: Any, why: str = "matches", inside: str = "") -> Rule:
+def pattern_rule(patterns: Any, why: str = "matches", inside: str = "") -> SkipRule:
     """Skips the names that a pattern is found in, counted from the module named `inside`."""
     compiled = _compile(patterns)
 
@@ -62,12 +62,12 @@ def pattern_rule(patterns: Any, why: str = "matches", inside: str = "") -> Rule:
     return rule
 
 
-def class_rule(classes: "Selector | None") -> Rule:
+def class_rule(classes: "Selector | None") -> SkipRule:
     matches = matcher(() if classes is None else classes)
     return lambda name, module: f"in a {type(module).__name__}" if matches(name, module) else None
 
 
-def _own_rules(name: str, module: nn.Module) -> Iterator[Rule]:
+def _own_rules(name: str, module: nn.Module) -> Iterator[SkipRule]:
     def own(attribute: str) -> list[str]:
         # Not `getattr(module, ...)`: wrappers such as PEFT's forward that to the model inside.
         names = vars(module).get(attribute, getattr(type(module), attribute, None))
@@ -82,10 +82,10 @@ def _own_rules(name: str, module: nn.Module) -> Iterator[Rule]:
 
 
 def with_reasons(
-    model: nn.Module, rules: list[Rule]
+    model: nn.Module, rules: list[SkipRule]
 ) -> Iterator[tuple[str, nn.Module, str | None]]:
     """Every module under each of its names, with the reason to skip it there."""
-    inherited: dict[str, tuple[list[Rule], str | None]] = {"": (rules, None)}
+    inherited: dict[str, tuple[list[SkipRule], str | None]] = {"": (rules, None)}
     for name, module in walk(model, every_name=True):
         rules, reason = inherited[name.rpartition(".")[0]]
         reason = reason or next(filter(None, (rule(name, module) for rule in rules)), None)

@@ -30,7 +30,7 @@ def check_storable(choice: Choice) -> None:
     for holders in choice.ties:
         module, name = holders[0]
         parameter = getattr(module, name)
-        if is_dtensor(parameter) and tape.is_pending(sharded.local(parameter)):
+        if is_dtensor(parameter) and tape.is_pending(sharded.to_local(parameter)):
             raise ValueError(
                 f"{type(module).__name__}.{name} is sharded and has no values yet. Apply layerwise "
                 "upcasting to a lazy model before sharding it, or after paraminit.materialize."

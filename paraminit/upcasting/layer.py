@@ -145,7 +145,7 @@ class StoredLayer(Overlay):
         error_msgs: list[str],
     ) -> None:
         missing: list[str] = []
-        loader = state.Loader(list(stored_weights(self).values()), prefix, error_msgs)
+        loader = state.StateEncoder(list(stored_weights(self).values()), prefix, error_msgs)
         # As the last pre-hook, it sees the keys as the module's other hooks have left them.
         with self.register_load_state_dict_pre_hook(loader.translate):
             super()._load_from_state_dict(

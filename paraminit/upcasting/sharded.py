@@ -13,7 +13,7 @@ from paraminit.upcasting import codec
 from paraminit.upcasting.channels import Channels
 
 
-def local(tensor: Any) -> Tensor:
+def to_local(tensor: Any) -> Tensor:
     return tensor.to_local() if is_dtensor(tensor) else tensor
 
 
@@ -75,7 +75,7 @@ def local_scales(channels: Channels, codes: Tensor, scales: Any) -> Tensor:
 def find_scales(channels: Channels, values: Any, storage: torch.dtype) -> Tensor:
     """The scale of every whole channel. The ranks that share `values` find them together."""
     numbers = share(channels.numbers(values.device), values)
-    part = local(values)
+    part = to_local(values)
     scales = channels.collect(
         codec.find_scales(part, numbers.shape, storage), numbers.to(part.device)
     )

@@ -42,7 +42,7 @@ def _store(stored: Bytes, key: str, values: Tensor) -> None:
 
 
 @dataclass
-class Loader:
+class StateEncoder:
     """Turns a module's entries of a state_dict into codes and scales, for torch to load."""
 
     weights: list[StoredWeight]

@@ -82,7 +82,7 @@ class Bytes(NamedTuple):
         if format.scaled:
             scales = sharded.find_scales(format.channels, values, format.storage)
             own = sharded.local_scales(format.channels, values, scales)
-        codes = codec.encode(sharded.local(values), own, format.storage)
+        codes = codec.encode(sharded.to_local(values), own, format.storage)
         shape = codec.codes_shape(format.shape, format.storage)
         return cls(format, scales.to(compute), sharded.wrap(codes, values, shape))
 
@@ -104,7 +104,7 @@ class Bytes(NamedTuple):
         return sharded.local_scales(self.format.channels, self.codes, self.scales)
 
     def decode_local(self, dtype: torch.dtype) -> Tensor:
-        codes, storage = sharded.local(self.codes), self.format.storage
+        codes, storage = sharded.to_local(self.codes), self.format.storage
         if tape.is_pending(codes):
             source = Decoded(tape.recording(codes), self._lazy_scales(), storage, dtype)
             return tape.from_source(source, codes.device)

@@ -20,7 +20,7 @@ from paraminit.upcasting.kinds import is_autocast, is_matmul
 from paraminit.upcasting.stored import Bytes
 
 aten = torch.ops.aten
-Step = Callable[[Any], Any]
+ViewStep = Callable[[Any], Any]
 
 REMOVE = "HookRegistry(model).remove('layerwise_upcasting', recurse=True)"
 
@@ -45,7 +45,7 @@ def read(stored: Bytes, layer: nn.Module) -> Tensor:
     view = _views.get(key)
     if view is None:
         # No operator runs here: a selective checkpoint would miss it when the view is reused.
-        shape = sharded.local(codes).shape[: len(format.shape)] if is_dtensor(codes) else None
+        shape = sharded.to_local(codes).shape[: len(format.shape)] if is_dtensor(codes) else None
         view = UpcastWeight(stored, (), shape or format.shape, dtype=stored.compute)
         view = sharded.wrap(view, codes, format.shape)
         vars(view).update(format.attributes)
@@ -70,7 +70,7 @@ def _read_in_graph(stored: Bytes, layer: nn.Module) -> Tensor:
     # The checkpoint makes the compiler upcast again in the backward graph.
     values = checkpoint(
         upcast,
-        sharded.local(stored.codes),
+        sharded.to_local(stored.codes),
         stored.local_scales(),
         format.ticket,
         use_reentrant=False,
@@ -90,12 +90,12 @@ class UpcastWeight(Tensor):
     """A stored weight after some `steps`, each a view or a cast by autocast."""
 
     _stored: Bytes
-    _steps: tuple[Step, ...]
+    _steps: tuple[ViewStep, ...]
 
     __torch_function__ = torch_tensor.NO_TORCH_FUNCTION
 
     def __new__(
-        cls, stored: Bytes, steps: tuple[Step, ...], size: torch.Size, **properties: Any
+        cls, stored: Bytes, steps: tuple[ViewStep, ...], size: torch.Size, **properties: Any
     ) -> "UpcastWeight":
         self = torch_tensor.wrapper_subclass(cls, size, device=stored.codes.device, **properties)
         self._stored, self._steps = stored, steps
@@ -123,7 +123,7 @@ class UpcastWeight(Tensor):
             return self._followed_by(result, step)
         return [self._followed_by(part, step, itemgetter(i)) for i, part in enumerate(result)]
 
-    def _followed_by(self, like: Tensor, *steps: Step) -> "UpcastWeight":
+    def _followed_by(self, like: Tensor, *steps: ViewStep) -> "UpcastWeight":
         # A view must be an inference tensor exactly if its base is.
         with torch.inference_mode(self.is_inference()):
             return UpcastWeight(

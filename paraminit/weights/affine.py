@@ -18,7 +18,7 @@ from paraminit.base.boxes import Region, box_at, whole
 from paraminit.base.views import Piece, View, coalesce, intersect
 
 
-class Part(NamedTuple):
+class ShardBox(NamedTuple):
     """A box of the whole tensor, and the view of the flattened shard that has the box's shape."""
 
     box: Region
@@ -33,12 +33,12 @@ class Regions(NamedTuple):
     """The parts of a whole tensor of `shape` that one shard holds."""
 
     shape: tuple[int, ...]
-    parts: list[Part]
+    parts: list[ShardBox]
 
     @staticmethod
     def everything(shape: Sequence[int]) -> "Regions":
         """For a shard that is the whole tensor."""
-        parts = [Part(whole(shape), View.contiguous(shape))] if prod(shape) else []
+        parts = [ShardBox(whole(shape), View.contiguous(shape))] if prod(shape) else []
         return Regions(tuple(shape), parts)
 
     @staticmethod
@@ -61,7 +61,7 @@ class Regions(NamedTuple):
             )
             scale, is_repeat = piece.get("scale", 1.0), rank > min(piece["locations"], default=rank)
             boxes = _boxes(shape, in_whole, in_shard)
-            parts += [Part(box, view, scale, is_repeat) for box, view in boxes]
+            parts += [ShardBox(box, view, scale, is_repeat) for box, view in boxes]
         return Regions(shape, parts)
 
     def without_repeats(self) -> "Regions":

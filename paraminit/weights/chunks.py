@@ -24,7 +24,7 @@ class Chunk(Protocol):
     def place(self) -> object: ...
 
 
-class Piece(NamedTuple):
+class OpenChunk(NamedTuple):
     """A chunk whose source is open already."""
 
     box: Region

@@ -52,7 +52,7 @@ class Derived(Source):
 def identify(sources: Iterable[Source], also: Identity | None = None) -> Identity | None:
     """None if no stored tensor is among `sources`."""
     digests, commits = ([also.digest], {*also.commits}) if also else ([], set())
-    for source in stored(sources):
+    for source in checkpoint_tensors(sources):
         digests.append(repr((tuple(source.shape), source.dtype)).encode() + sample(source))
         commits.add(source.commit or "")
     digest = hashlib.blake2b(b"".join(digests), digest_size=16).digest()
@@ -77,7 +77,7 @@ def sample(source: Source) -> bytes:
 def sample_ahead(sources: Iterable[Source]) -> None:
     """On slow storage, take at once the samples that `identify` will ask for one by one."""
     if readers.has_slow_files():
-        todo = dict.fromkeys(stored(sources))
+        todo = dict.fromkeys(checkpoint_tensors(sources))
         with ThreadPoolExecutor(readers.READERS, "paraminit-read") as pool:
             _sampled_ahead.update(zip(todo, list(pool.map(sample, todo)), strict=True))
 
@@ -94,10 +94,10 @@ def read_sample(
     return b"".join(parts)
 
 
-def stored(sources: Iterable[Source]) -> Iterator[CheckpointTensor]:
+def checkpoint_tensors(sources: Iterable[Source]) -> Iterator[CheckpointTensor]:
     """The tensors in files or in memory that `sources` are made from. The tape has the rest."""
     for source in sources:
         if isinstance(source, CheckpointTensor):
             yield source
         else:
-            yield from stored(source.inputs)
+            yield from checkpoint_tensors(source.inputs)

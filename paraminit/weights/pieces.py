@@ -14,7 +14,7 @@ import torch
 
 from paraminit.base.boxes import box_at
 from paraminit.weights.checkpoint import Checkpoint, refuse
-from paraminit.weights.chunks import Chunked, Piece
+from paraminit.weights.chunks import Chunked, OpenChunk
 from paraminit.weights.files import File
 from paraminit.weights.safetensors import read_safetensors
 
@@ -41,12 +41,12 @@ def open_pieces(folder: Path) -> Checkpoint:
     return checkpoint
 
 
-def _pieces_in(file: File) -> dict[str, Piece]:
+def _pieces_in(file: File) -> dict[str, OpenChunk]:
     tensors, metadata = read_safetensors(file)
     try:
         places = json.loads(metadata["DCP_SHARDING_INFO"])
         return {
-            key: Piece(box_at(places[key]["saved_offsets"], source.shape), source)
+            key: OpenChunk(box_at(places[key]["saved_offsets"], source.shape), source)
             for key, source in tensors.items()
         }
     except (KeyError, TypeError, ValueError) as error:

@@ -20,7 +20,7 @@ from paraminit.base.source import Source
 from paraminit.errors import WeightsError
 from paraminit.weights import nesting
 from paraminit.weights.checkpoint import Checkpoint, from_leaves, refuse
-from paraminit.weights.chunks import Chunked, Piece
+from paraminit.weights.chunks import Chunked, OpenChunk
 from paraminit.weights.compared import Compared, Unreadable
 from paraminit.weights.files import File
 from paraminit.weights.missing_ranks import (
@@ -131,7 +131,7 @@ def _joined(path: Path, key: str, values: list[Inert], has_replicas: bool) -> So
             boxes = []  # the last ranks are missing, which `Chunked` reports
         for box, place in boxes if part.local.view.numel else ():
             local = part.local._replace(view=part.local.view.box(place))
-            pieces.append(Piece(box, local.source()))
+            pieces.append(OpenChunk(box, local.source()))
     shape, dtype = torch.Size(parts[0].shape), parts[0].local.dtype
     return Chunked(path, key, shape, dtype, _each_once(path, key, pieces))
 
@@ -140,7 +140,7 @@ def _joined_by_offsets(path: Path, key: str, values: list[Inert], has_replicas: 
     try:
         parts = [torch_dist.read_pickled_sharded_tensor(each, Inert.attributes) for each in values]
         pieces = [
-            Piece(box_at(corner, local.view.shape), local.source())
+            OpenChunk(box_at(corner, local.view.shape), local.source())
             for _, shards in parts
             for corner, local in shards
         ]
@@ -165,7 +165,7 @@ def _same_shard(path: Path, key: str) -> WeightsError:
     )
 
 
-def _each_once(path: Path, key: str, pieces: list[Piece]) -> list[Piece]:
+def _each_once(path: Path, key: str, pieces: list[OpenChunk]) -> list[OpenChunk]:
     """One piece for each box. Reading it compares the copies that several ranks have saved."""
     error = refuse(
         path,
@@ -178,7 +178,7 @@ def _each_once(path: Path, key: str, pieces: list[Piece]) -> list[Piece]:
     distinct = []
     for first, *others in by_box.values():
         copies = [piece.source for piece in (first, *others)]
-        compared = Piece(first.box, Compared(copies, first.source.dtype, str(error)))
+        compared = OpenChunk(first.box, Compared(copies, first.source.dtype, str(error)))
         distinct.append(compared if others else first)
     return distinct
 

@@ -7,12 +7,12 @@ import re
 import pytest
 
 from paraminit._compat import zero_start
-from paraminit._compat.targets import Target
+from paraminit._compat.targets import PatchPoint
 from paraminit.engines.deepspeed import placement_keys
 from paraminit.engines.deepspeed.config import read_config
 
 deepspeed = pytest.importorskip("deepspeed")
-TARGETS = [each for each in vars(zero_start).values() if isinstance(each, Target)]
+TARGETS = [each for each in vars(zero_start).values() if isinstance(each, PatchPoint)]
 
 
 def source_of(module, name):

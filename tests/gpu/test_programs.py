@@ -60,7 +60,7 @@ def test_a_program_gives_what_it_gives_plainly(kind, seeds):
         with tape.record():
             lazy = kind(seed).run()
             for tensor in lazy.tensors:
-                tape.hold(tensor)
+                tape.keep_lazy(tensor)
         if kind is Bound and any(t.is_cuda and not tape.is_pending(t) for t in lazy.tensors):
             continue  # it took memory early, and has been the GPU's since
         is_same = outcome(lazy) == expected and all(

@@ -10,7 +10,7 @@ from accelerate import Accelerator, FullyShardedDataParallelPlugin
 from safetensors.torch import load_file
 
 import paraminit
-from paraminit.saving.local_tensors import Held
+from paraminit.saving.local_tensors import LocalTensor
 from tests.converting.common import convert
 from tests.engines.jobs import step
 from tests.gpu import run_on_gpus
@@ -89,7 +89,9 @@ def by_hand(engine, folder, source, target):
         paraminit.load(model, source, optimizer=optimizer)
     else:
         step(model, optimizer, tokens)
-    with mock.patch.object(Held, "read", autospec=True, side_effect=Held.read) as read:
+    with mock.patch.object(
+        LocalTensor, "read", autospec=True, side_effect=LocalTensor.read
+    ) as read:
         paraminit.save(model, target, optimizer=optimizer)
     assert read.called and all("lora_" in call.args[0].name for call in read.call_args_list)
     before = paraminit.fingerprint(model)

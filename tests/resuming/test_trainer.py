@@ -17,7 +17,7 @@ from transformers import AutoModelForCausalLM, Trainer, TrainerCallback
 
 import paraminit
 from paraminit.ranks.dtensor import local
-from paraminit.resuming.staging import Staging
+from paraminit.resuming.staging import StagedState
 from tests.integrations.trainers.common import SIZES, WORDS, save_llama
 from tests.ranks import run_cases
 from tests.resuming import sweep
@@ -264,9 +264,11 @@ def another_job_is_refused_before_anything_changes(root):
 
 
 def a_failure_on_one_rank_stops_all_and_changes_nothing(root):
-    add_state = mock.Mock(side_effect=OSError("no disk")) if dist.get_rank() else Staging.add_state
+    add_state = (
+        mock.Mock(side_effect=OSError("no disk")) if dist.get_rank() else StagedState.add_state
+    )
     checkpoint = saved(root, ZERO2)
-    with mock.patch.object(Staging, "add_state", add_state):
+    with mock.patch.object(StagedState, "add_state", add_state):
         assert_refused(root, FSDP2, checkpoint, "no disk", (OSError, RuntimeError))
 
 

@@ -140,7 +140,7 @@ def test_torchs_private_guards_still_hide_modes():
         def __torch_function__(self, func, types, args=(), kwargs=None):
             raise AssertionError(func)
 
-    with FakeTensorMode(), Refusing(), torch_rng.plain_torch():
+    with FakeTensorMode(), Refusing(), torch_rng.without_modes():
         made = torch.ones(2)
     assert type(made) is torch.Tensor
 

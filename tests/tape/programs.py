@@ -309,7 +309,7 @@ def check(seed, squeezed=False):
     with tape.record():
         lazy = Program(seed).run()
         for tensor in lazy.tensors:
-            tape.hold(tensor)
+            tape.keep_lazy(tensor)
     story = f"seed {seed}: {' '.join(plain.log)}\nlazily: {' '.join(lazy.log)}"
     assert lazy.reads == plain.reads, story
     assert torch.equal(torch.get_rng_state(), state), story

@@ -25,7 +25,7 @@ from paraminit.modules.classes import own_class
 from paraminit.modules.holdings import join, registered, walk
 from paraminit.modules.matcher import plain_name
 from paraminit.modules.repeats import Named
-from paraminit.weights.affine import Part, Regions
+from paraminit.weights.affine import Regions, ShardBox
 
 
 class _Original(NamedTuple):
@@ -142,14 +142,16 @@ def _experts(
             corner, matrix, sizes, strides = corner[::-1], matrix[::-1], sizes[::-1], strides[::-1]
         shape = matrix if is_listed else (spec.num_experts, *matrix)
 
-        parts: dict[str, list[Part]] = {original_name(key, n): [] for n in range(spec.num_experts)}
+        parts: dict[str, list[ShardBox]] = {
+            original_name(key, n): [] for n in range(spec.num_experts)
+        }
         for slot, expert in enumerate(zero_layouts.expert_numbers(packed)):
             offset = slot * rows * columns
             if is_listed:
-                part = Part(box_at(corner, sizes), View(sizes, strides, offset))
+                part = ShardBox(box_at(corner, sizes), View(sizes, strides, offset))
             else:
                 view = View((1, *sizes), (rows * columns, *strides), offset)
-                part = Part(box_at((expert, *corner), view.shape), view)
+                part = ShardBox(box_at((expert, *corner), view.shape), view)
             parts[original_name(key, expert)].append(part)
         for path, held in parts.items():
             if originals[path].shape != shape:

@@ -27,7 +27,7 @@ from paraminit.managed.binding import bind
 from paraminit.managed.laziness import is_lazy
 from paraminit.managed.notes import notes_of
 from paraminit.managed.targets import Target
-from paraminit.modules.holdings import Kind, registered, unregistered, walk
+from paraminit.modules.holdings import TensorKind, registered, unregistered, walk
 from paraminit.ranks import peers
 
 
@@ -60,7 +60,9 @@ class ZeroBuilder:
         if not lazy:
             filling.join_job()  # as `zero.Init` does, so that a constructor can ask for its rank
         keep_sent = lazy or self._waits_for_engine([])
-        return gathering.as_under_zero_init(gathering.Ranks(group, tools.compare, meet, keep_sent))
+        return gathering.as_under_zero_init(
+            gathering.PartitionRanks(group, tools.compare, meet, keep_sent)
+        )
 
     def leave_lazy(self, roots: list[nn.Module], tools: Tools) -> None:
         start.wait_for_engine(roots, tools, fills_on_use=False)
@@ -103,7 +105,7 @@ class ZeroBuilder:
         if any(zero_layouts.is_pipeline(module) for _, module in modules):
             return True  # the block may hold the layers of other stages too
         needs_group = self.config.stage == 3 and group is None
-        tensors = (held.tensor for held in registered(modules) if held.kind is Kind.PARAMETER)
+        tensors = (held.tensor for held in registered(modules) if held.kind is TensorKind.PARAMETER)
         whole = (tensor for tensor in tensors if not zero.has_partition(tensor))
         return needs_group and any(map(zero_layouts.is_marked_as_split, whole))
 
@@ -169,7 +171,7 @@ def _nothing(target: Target) -> bool:
 
 
 def _is_parameter(target: Target) -> bool:
-    return target.kind is Kind.PARAMETER
+    return target.kind is TensorKind.PARAMETER
 
 
 def _is_loaded_parameter(target: Target) -> bool:

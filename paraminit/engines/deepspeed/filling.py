@@ -15,7 +15,7 @@ from paraminit.engines.deepspeed.config import ZeroConfig
 from paraminit.engines.interface import Filler
 from paraminit.managed.record import record_of
 from paraminit.managed.targets import Target, find_targets
-from paraminit.modules.holdings import Kind, walk
+from paraminit.modules.holdings import TensorKind, walk
 from paraminit.ranks import launcher
 from paraminit.ranks.dtensor import is_dtensor
 
@@ -52,7 +52,9 @@ def join_job() -> None:
 
 
 def whole_parameters(targets: list[Target]) -> list[Target]:
-    return [t for t in targets if t.kind is Kind.PARAMETER and not zero.has_partition(t.tensor)]
+    return [
+        t for t in targets if t.kind is TensorKind.PARAMETER and not zero.has_partition(t.tensor)
+    ]
 
 
 def is_kept_from(target: Target, dtype: torch.dtype) -> bool:

@@ -28,14 +28,14 @@ from paraminit.engines.deepspeed.wrapping import Stock, wrapped
 from paraminit.engines.tools import Compare
 from paraminit.introspection import named
 from paraminit.ranks import devices, peers
-from paraminit.tape.lifecycle import is_held
+from paraminit.tape.lifecycle import is_in_lazy_model
 
 _this_thread = threading.local()
 _GATHERING = "_paraminit_gathering"
 
 
 @dataclasses.dataclass(frozen=True)
-class Ranks:
+class PartitionRanks:
     """The ranks that `zero.Init` would have partitioned the block's parameters over."""
 
     group: dist.ProcessGroup | None
@@ -62,7 +62,7 @@ class Ranks:
 
 @dataclasses.dataclass
 class _Gathering:
-    ranks: Ranks
+    ranks: PartitionRanks
     parameters: list[nn.Parameter]
     modifier: int | None
     drop_sent: Callable[[], None] = lambda: None
@@ -105,7 +105,7 @@ class _Built:
 
 
 @contextlib.contextmanager
-def as_under_zero_init(ranks: Ranks) -> Iterator[None]:
+def as_under_zero_init(ranks: PartitionRanks) -> Iterator[None]:
     """For the length of a recording on this thread."""
     _this_thread.ranks, _this_thread.built = ranks, _Built()
     try:
@@ -151,11 +151,13 @@ def _construct(stock: Stock, block: Any, *args: Any, **kwargs: Any) -> None:
         setattr(block, _GATHERING, _Gathering(ranks, parameters, given["modifier_rank"]))
 
 
-def _is_ours(parameter: object, ranks: Ranks) -> bool:
+def _is_ours(parameter: object, ranks: PartitionRanks) -> bool:
     """A tensor-parallel shard is not one across all ranks, so it needs the block's `group=`."""
     if not isinstance(parameter, nn.Parameter) or zero.has_partition(parameter):
         return False
-    if parameter not in _this_thread.built and not is_held(parameter):  # from an earlier block
+    if parameter not in _this_thread.built and not is_in_lazy_model(
+        parameter
+    ):  # from an earlier block
         return False
     return ranks.group is not None or not zero_layouts.is_marked_as_split(parameter)
 

@@ -20,7 +20,7 @@ from paraminit.engines.interface import Cut
 from paraminit.modules.holdings import join
 from paraminit.modules.repeats import Named
 from paraminit.weights import affine
-from paraminit.weights.affine import Part, Regions
+from paraminit.weights.affine import Regions, ShardBox
 
 
 def check_layers(modules: Sequence[Named]) -> None:
@@ -115,7 +115,7 @@ def _marked_regions(name: str, parameter: Tensor, group: dist.ProcessGroup) -> R
         return (*before, slice(number * width, (number + 1) * width), *after)
 
     parts = [
-        Part(block(n * group.size() + group.rank()), View.contiguous(shape).box(block(n)))
+        ShardBox(block(n * group.size() + group.rank()), View.contiguous(shape).box(block(n)))
         for n in range(stride)
     ]
     whole_shape = (*shape[:dim], shape[dim] * group.size(), *shape[dim + 1 :])

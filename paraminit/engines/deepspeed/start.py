@@ -134,7 +134,7 @@ def _record_cuts(stock: Stock, *args: Any, **kwargs: Any) -> Any:
             return stock(*args, **kwargs)
         finally:
             for held in registered(walk(model)):
-                tape.hold(held.tensor)
+                tape.keep_lazy(held.tensor)
 
 
 def _move_cut(stock: Stock, layer: nn.Module, tensor: torch.Tensor) -> Any:

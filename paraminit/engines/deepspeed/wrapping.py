@@ -5,13 +5,13 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from paraminit._compat import zero_start
-from paraminit._compat.targets import Target
+from paraminit._compat.targets import PatchPoint
 from paraminit.base.patches import Patch, SharedPatches
 
 Stock = Callable[..., Any]
 
 
-def wrapped(wrappers: Mapping[Target, Stock], applies: Callable[[], object]) -> SharedPatches:
+def wrapped(wrappers: Mapping[PatchPoint, Stock], applies: Callable[[], object]) -> SharedPatches:
     """While `applies()`, each wrapper is called with the stock method and then the arguments."""
 
     def around(stock: Stock, wrapper: Stock) -> Stock:

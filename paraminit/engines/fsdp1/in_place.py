@@ -14,7 +14,7 @@ from paraminit.engines.interface import Filler
 from paraminit.managed.laziness import guard
 from paraminit.managed.parameter import ManagedParameter
 from paraminit.managed.targets import find_targets
-from paraminit.modules.holdings import Kind, holder_of
+from paraminit.modules.holdings import TensorKind, holder_of
 from paraminit.ranks import devices
 
 
@@ -27,7 +27,7 @@ def flatten_in_place(
 ) -> None:
     """`construct` initialises `wrapper` around `model`, with `options`."""
     ignored = wrapping.ignored_in(options)
-    parameters = [t for t in find_targets([model]) if t.kind is Kind.PARAMETER]
+    parameters = [t for t in find_targets([model]) if t.kind is TensorKind.PARAMETER]
     parameters = [t for t in parameters if id(t.tensor) not in ignored]
     lazy = [target for target in parameters if target.is_pending]
     values = {target.name: target.tensor.detach() for target in lazy}

@@ -20,7 +20,7 @@ from paraminit.managed import laziness
 from paraminit.managed.parameter import manage
 from paraminit.managed.record import record_of
 from paraminit.managed.targets import Target
-from paraminit.modules.holdings import Kind, registered, walk
+from paraminit.modules.holdings import TensorKind, registered, walk
 from paraminit.modules.repeats import is_called
 from paraminit.modules.selector import Selector, find_blocks
 from paraminit.modules.snapshot import snapshot
@@ -133,14 +133,14 @@ def _swap_in_stand_ins(
         filler.undo.callback(setattr, record, "tape", record.tape)
         record.tape = None  # which lets FSDP1 list the parameters
     targets = [
-        t for t in filler.targets if t.kind is Kind.PARAMETER and id(t.tensor) not in ignored
+        t for t in filler.targets if t.kind is TensorKind.PARAMETER and id(t.tensor) not in ignored
     ]
     stand_ins = stand_ins_for([target.tensor for target in targets], device)
     for target, stand_in in zip(targets, stand_ins, strict=True):
         vars(stand_in).update(tape.attributes(target.tensor))
         manage(stand_in)
         for held in target.holdings:
-            if held.kind is Kind.PARAMETER:
+            if held.kind is TensorKind.PARAMETER:
                 parameters_of(held.module)[held.key] = stand_in
         filler.on_commit.append(lambda replaced=target.tensor: tape.retire(replaced))  # type: ignore[misc]
     return {(held.module, held.key): target for target in targets for held in target.holdings}

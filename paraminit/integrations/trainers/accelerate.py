@@ -14,7 +14,7 @@ from paraminit.integrations.trainers import handover
 from paraminit.integrations.trainers.wrappers import Stock, around
 from paraminit.managed.laziness import is_lazy
 from paraminit.managed.targets import Target, find_targets
-from paraminit.modules.holdings import Kind
+from paraminit.modules.holdings import TensorKind
 
 _WHY_WHOLE = "the ranks differ, one has most of its values already, or it has ties of its own"
 
@@ -97,12 +97,12 @@ def _has_ties_of_its_own(model: Any) -> bool:
     if getattr(getattr(model, "config", None), "tie_word_embeddings", False):
         embedding = getattr(model.get_input_embeddings(), "weight", None)
         tied = [each for each in tied if each.tensor is not embedding]
-    return any(each.kind is Kind.PARAMETER for each in tied)
+    return any(each.kind is TensorKind.PARAMETER for each in tied)
 
 
 def _is_in_state_dict(target: Target) -> bool:
     return any(
-        held.kind is Kind.PARAMETER
-        or (held.kind is Kind.BUFFER and is_persistent(held.module, held.key))
+        held.kind is TensorKind.PARAMETER
+        or (held.kind is TensorKind.BUFFER and is_persistent(held.module, held.key))
         for held in target.holdings
     )

@@ -26,7 +26,7 @@ from paraminit.errors import NotMaterializedError
 from paraminit.fill import scales
 from paraminit.fill.report import Report
 from paraminit.fill.transaction import Options, fill
-from paraminit.integrations.trainers.wrappers import State
+from paraminit.integrations.trainers.wrappers import EnableState
 from paraminit.managed.laziness import is_lazy
 from paraminit.managed.record import record_of
 from paraminit.managed.targets import find_targets
@@ -52,7 +52,7 @@ _NOTHING_IS_LAZY = (
 
 
 @dataclasses.dataclass
-class Cost:
+class StartupCost:
     """What a module has cost this rank since the last log line."""
 
     seconds: float = 0.0
@@ -63,15 +63,15 @@ class Cost:
     notes: list[str] = dataclasses.field(default_factory=list)
 
 
-_costs: weakref.WeakKeyDictionary[nn.Module, Cost] = weakref.WeakKeyDictionary()
+_costs: weakref.WeakKeyDictionary[nn.Module, StartupCost] = weakref.WeakKeyDictionary()
 _warnings: weakref.WeakKeyDictionary[nn.Module, list[tuple[int, str, Site]]]
 _warnings = weakref.WeakKeyDictionary()
 one_thread_fills = threading.RLock()  # a model's first use may come from several at once
 _postponed: list[list[tuple[nn.Module, Groups]]] = []
 
 
-def cost_of(module: nn.Module) -> Cost:
-    return _costs.setdefault(module, Cost())
+def cost_of(module: nn.Module) -> StartupCost:
+    return _costs.setdefault(module, StartupCost())
 
 
 @contextlib.contextmanager
@@ -136,7 +136,7 @@ def tell_whole(model: nn.Module, what: str) -> None:
     log(f"{name} ({format_size(size)}) {what}, at {(site := script_site())}.", launcher.rank())
     unsaid = [(size, f"{name} {what}", site)]
     _warnings.update((module, unsaid) for module in model.modules())
-    State.has_acted = True
+    EnableState.has_acted = True
 
 
 def note_engine(roots: Sequence[nn.Module], *, is_sharding: bool) -> None:
@@ -145,14 +145,14 @@ def note_engine(roots: Sequence[nn.Module], *, is_sharding: bool) -> None:
     for module in modules if is_sharding else ():
         if unsaid := _warnings.pop(module, None):  # all modules of a model share one list
             warn_if_large(*unsaid.pop())
-    State.has_acted |= any(map(record_of, modules))
+    EnableState.has_acted |= any(map(record_of, modules))
     tell_if_idle()
 
 
 def tell_if_idle() -> None:
     """Say, once, that no model has been lazy so far."""
-    if not State.has_acted:
-        State.has_acted = True
+    if not EnableState.has_acted:
+        EnableState.has_acted = True
         log(_NOTHING_IS_LAZY, launcher.rank())
 
 
@@ -171,7 +171,7 @@ def announce(model: nn.Module, groups: Groups) -> None:
         _announce(model, costs, all(are_quick) or any(are_debugging))
 
 
-def _announce(model: nn.Module, costs: Sequence[Cost], with_fingerprint: bool) -> None:
+def _announce(model: nn.Module, costs: Sequence[StartupCost], with_fingerprint: bool) -> None:
     sizes = [cost.bytes for cost in costs]
     if not any(sizes):
         return
@@ -229,9 +229,9 @@ def _fill_quietly(
         logging.getLogger("paraminit").removeFilter(silence)
 
 
-def _take_cost(model: nn.Module) -> Cost:
+def _take_cost(model: nn.Module) -> StartupCost:
     parts = [_costs.pop(module) for module in model.modules() if module in _costs]
-    return Cost(
+    return StartupCost(
         sum(part.seconds for part in parts),
         sum(part.bytes for part in parts),
         sum(part.slow_bytes for part in parts),

@@ -6,7 +6,7 @@ from torch import nn
 
 from paraminit._compat import targets
 from paraminit.integrations.trainers import handover
-from paraminit.integrations.trainers.wrappers import State, Stock, around
+from paraminit.integrations.trainers.wrappers import EnableState, Stock, around
 
 
 @around(*targets.LIGHTNING_SETUP)
@@ -38,5 +38,5 @@ def _command(stock: Stock, *args: Any, **kwargs: Any) -> Any:
     """Under `paraminit run`, starts the other ranks under it too."""
     result = stock(*args, **kwargs)
     command = result[0] if isinstance(result, tuple) else result  # Hydra's comes with a folder
-    command[1:1] = State.command
+    command[1:1] = EnableState.command
     return result

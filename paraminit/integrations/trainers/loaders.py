@@ -15,7 +15,7 @@ from paraminit import tape
 from paraminit._compat import bnb, frames, targets, torch_device, zero
 from paraminit.context.context import InitContext
 from paraminit.integrations.trainers import handover
-from paraminit.integrations.trainers.wrappers import State
+from paraminit.integrations.trainers.wrappers import EnableState
 from paraminit.integrations.trainers.zero3 import early_forward, emulation
 from paraminit.managed import laziness
 from paraminit.managed.notes import note_built
@@ -171,12 +171,12 @@ def _keep(result: Any, seconds: float) -> Any:
         handover.fill_here([model])
         return result
     _made.add(model)
-    State.has_acted = True
+    EnableState.has_acted = True
     for held in registered(walk(model)):
         if tape.is_pending(held.tensor):
             tape.recording(held.tensor).tape.fills_on_use = True
     handover.cost_of(model).seconds += seconds
-    if not State.is_enabled:  # by an import inside the call
+    if not EnableState.is_enabled:  # by an import inside the call
         fill_all()
     return result
 
@@ -199,7 +199,7 @@ def _fill_at_first_use(module: nn.Module, inputs: list[torch.Tensor]) -> None:
             early_forward.prepare_to_run(module, model, inputs)
     elif any(map(zero.has_partition, parameters)) and not any(map(laziness.is_lazy, parameters)):
         emulation.fill_beside_partitions(module)
-    elif owner is not None or State.is_enabled:
+    elif owner is not None or EnableState.is_enabled:
         handover.fill_whole(model, "it ran before a trainer took it")
 
 

@@ -17,7 +17,7 @@ from paraminit.integrations.trainers.wrappers import Stock, around, named
 from paraminit.introspection import is_instance
 from paraminit.managed.laziness import is_lazy
 from paraminit.managed.targets import Target, find_targets, meshes_of
-from paraminit.modules.holdings import Kind
+from paraminit.modules.holdings import TensorKind
 from paraminit.ranks import devices
 from paraminit.ranks.dtensor import is_dtensor
 from paraminit.ranks.peers import groups_of
@@ -96,9 +96,9 @@ def _instead_of_sync(model: nn.Module, options: dict[str, Any], groups: Groups) 
     ignored = wrapping.ignored_in(options)
 
     def is_sent(target: Target) -> bool:
-        if target.kind is Kind.PARAMETER:
+        if target.kind is TensorKind.PARAMETER:
             return id(target.tensor) not in ignored and not torch_dist.is_flattened(target.tensor)
-        return target.kind is Kind.BUFFER and not targets.fsdp1_has_sent(target.tensor)
+        return target.kind is TensorKind.BUFFER and not targets.fsdp1_has_sent(target.tensor)
 
     # Such a policy may give each unit other ranks, or other options.
     if not is_instance(options["auto_wrap_policy"], "torch.distributed.fsdp.wrap", "CustomPolicy"):
@@ -119,7 +119,9 @@ def _fill_for_ddp(stock: Stock, *args: Any, **kwargs: Any) -> None:
     model, group, mesh = options["module"], options["process_group"], options.get("device_mesh")
     groups = [mesh.get_group()] if mesh is not None else [group] if group else handover.world()
     if options["init_sync"]:
-        registered = [each for each in find_targets([model]) if each.kind is not Kind.ATTRIBUTE]
+        registered = [
+            each for each in find_targets([model]) if each.kind is not TensorKind.ATTRIBUTE
+        ]
         names = {each.name for each in registered}
         broadcast = Broadcast(registered, groups, fixed=names)
         _proved_equal[model] = names.difference(each.name for each in broadcast.unproved)

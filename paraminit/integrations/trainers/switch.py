@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Iterator
 
 from paraminit._compat.frames import script_depth
-from paraminit._compat.targets import Target
+from paraminit._compat.targets import PatchPoint
 from paraminit.base.patches import SharedPatches
 from paraminit.integrations.trainers import (
     imports,
@@ -18,8 +18,8 @@ from paraminit.integrations.trainers.wrappers import (
     IMPORTED_BY_NAME,
     OPTIONAL,
     TABLE,
+    EnableState,
     Moved,
-    State,
     changed_in_place,
     patch_for,
 )
@@ -37,10 +37,10 @@ def enable() -> contextlib.AbstractContextManager[None]:
 
     It takes effect at once. Used in a `with` statement, it lasts for the block.
     """
-    if State.is_enabled:
+    if EnableState.is_enabled:
         return contextlib.nullcontext()
-    State.is_enabled, State.has_acted = True, False
-    _undo.callback(setattr, State, "is_enabled", False)
+    EnableState.is_enabled, EnableState.has_acted = True, False
+    _undo.callback(setattr, EnableState, "is_enabled", False)
     _undo.enter_context(_patches)
     names = dict.fromkeys(name for target in TABLE for name in (target.library, target.module))
     sys.meta_path.insert(0, watcher := imports.AfterImport(names, _on_import))
@@ -84,7 +84,7 @@ def _until_the_end_of_the_block() -> Iterator[None]:
 
 
 def _on_import(name: str) -> None:
-    if not State.is_enabled:
+    if not EnableState.is_enabled:
         return
     try:
         for target in TABLE:
@@ -104,7 +104,7 @@ def _on_import(name: str) -> None:
         )
 
 
-def _apply(target: Target, imported: str) -> None:
+def _apply(target: PatchPoint, imported: str) -> None:
     if target.library == imported:
         _check_module(target)
     elif target in IMPORTED_BY_NAME:
@@ -113,6 +113,6 @@ def _apply(target: Target, imported: str) -> None:
         _patches.extend([patch_for(target)])
 
 
-def _check_module(target: Target) -> None:
+def _check_module(target: PatchPoint) -> None:
     if not imports.exists(target.module):
         raise Moved(f"there is no module {target.module}")

@@ -9,21 +9,21 @@ from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 from paraminit import tape
-from paraminit._compat.targets import Target
+from paraminit._compat.targets import PatchPoint
 from paraminit.base.patches import Patch, SharedPatches
 from paraminit.introspection import named as named
 
 Stock = Callable[..., Any]
 Wrapper = TypeVar("Wrapper", bound=Callable[..., Any])
 
-TABLE: dict[Target, Callable[..., Any]] = {}
+TABLE: dict[PatchPoint, Callable[..., Any]] = {}
 # Without the patch for one of these the stock code runs, so `enable()` goes on if it has moved.
-OPTIONAL: set[Target] = set()
+OPTIONAL: set[PatchPoint] = set()
 # Functions that others import by name, perhaps before `enable()`. They are changed in place.
-IMPORTED_BY_NAME: set[Target] = set()
+IMPORTED_BY_NAME: set[PatchPoint] = set()
 
 
-class State:
+class EnableState:
     is_enabled = False
     # Whether a model has been lazy since `enable()`, or the log has said why not.
     has_acted = False
@@ -36,7 +36,7 @@ class Moved(Exception):
 
 
 def around(
-    *targets: Target, optional: bool = False, imported_by_name: bool = False
+    *targets: PatchPoint, optional: bool = False, imported_by_name: bool = False
 ) -> Callable[[Wrapper], Wrapper]:
     """Register a function that takes the stock function, and then the arguments of its call.
 
@@ -61,7 +61,7 @@ def _around_both(outer: Callable[..., Any], inner: Callable[..., Any]) -> Callab
     return both
 
 
-def patch_for(target: Target) -> Patch:
+def patch_for(target: PatchPoint) -> Patch:
     """The target's module must have been imported."""
     *path, name = target.name.split(".")
     try:
@@ -78,7 +78,7 @@ def patch_for(target: Target) -> Patch:
 
 
 @contextlib.contextmanager
-def changed_in_place(target: Target) -> Iterator[None]:
+def changed_in_place(target: PatchPoint) -> Iterator[None]:
     """Give the target's function object other code, which every name for it then runs."""
     owner, name, _ = patch_for(target)
     function = vars(owner)[name]
@@ -105,11 +105,11 @@ def _forward(*args: Any, **kwargs: Any) -> Any:
     return patched(*args, **kwargs)
 
 
-def _patched(target: Target, stock: Stock) -> Stock:
+def _patched(target: PatchPoint, stock: Stock) -> Stock:
     @functools.wraps(stock)
     def patched(*args: Any, **kwargs: Any) -> Any:
         # Another tool may have wrapped this one, and so keep it alive past `disable()`.
-        if not State.is_enabled or (tape.is_recording() and not target.in_blocks):
+        if not EnableState.is_enabled or (tape.is_recording() and not target.in_blocks):
             return stock(*args, **kwargs)
         return TABLE[target](stock, *args, **kwargs)
 

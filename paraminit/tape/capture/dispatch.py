@@ -11,7 +11,7 @@ from paraminit._compat import frames, torch_dist, torch_ops, torch_settings, tor
 from paraminit.base.views import View
 from paraminit.errors import NotMaterializedError
 from paraminit.tape.capture.run_on_cpu import can_run_on_host, run_on_host
-from paraminit.tape.lifecycle import is_bound
+from paraminit.tape.lifecycle import is_bound, is_in_lazy_model
 from paraminit.tape.rules import (
     CUSTOM_RULES,
     DEVICE_NEUTRAL,
@@ -31,11 +31,11 @@ from paraminit.tape.rules.operation import (
 )
 from paraminit.tape.rules.whole import can_replay_on
 from paraminit.tape.tensor import sharding
-from paraminit.tape.tensor.cell import CPU, State, Tape, lock
+from paraminit.tape.tensor.cell import CPU, CellState, Tape, lock
 from paraminit.tape.tensor.early_fills import note_early, why_early
 from paraminit.tape.tensor.placeholder import (
     Placeholder,
-    bind,
+    attach_memory,
     is_pending,
     read,
     real_view,
@@ -69,7 +69,7 @@ def dispatch(
             call = Operation(op, args, kwargs, block)
             for tensor in call.placeholders:
                 if not tensor._cell.stays_lazy:
-                    bind(tensor, "a use outside its model")
+                    attach_memory(tensor, "a use outside its model")
             with contextlib.suppress(CannotDefer):
                 return _record(call)
             if can_run_on_host(call):
@@ -83,7 +83,7 @@ def dispatch(
 def record_cut(op: torch_ops.Op, tensor: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Record one of FSDP2's calls of a placeholder's method, or return NotImplemented."""
     with lock, torch_ops.no_torch_function(), contextlib.suppress(CannotDefer):
-        if isinstance(tensor, Placeholder) and tensor._cell.state is State.HELD:
+        if isinstance(tensor, Placeholder) and tensor._cell.state is CellState.IN_MODEL:
             if op is aten.view.default:  # as a method, `view` takes its sizes one by one
                 return view_by(op, tensor, (args,), kwargs)
             if traits(op).is_view:
@@ -165,7 +165,7 @@ def _wants_values(call: Operation) -> bool:
         return False
     if any(tensor._cell.tape.is_open for tensor in call.placeholders):
         return False  # this thread works for a block that another thread has open
-    return not call.written or not all(tensor._cell.state is State.HELD for tensor in call.written)  # type: ignore[attr-defined]
+    return not (call.written and all(map(is_in_lazy_model, call.written)))
 
 
 def _collective(call: Operation) -> Any:
@@ -214,7 +214,7 @@ def _real_arguments(call: Operation) -> tuple[tuple[Any, ...], dict[str, Any]]:
     shares_memory = call.traits.is_view or call.traits.is_collective or call.traits.reads_storage
     for tensor in call.placeholders if shares_memory else written:
         if isinstance(tensor, Placeholder):
-            bind(tensor, call.traits.name)
+            attach_memory(tensor, call.traits.name)
     on_meta = call.device.type == "meta" or any(tensor.is_meta for tensor in written)
 
     is_custom = _is_custom(call)
@@ -223,7 +223,7 @@ def _real_arguments(call: Operation) -> tuple[tuple[Any, ...], dict[str, Any]]:
         if not isinstance(tensor, Placeholder):
             return tensor
         if not is_pending(tensor):
-            bind(tensor, call.traits.name)
+            attach_memory(tensor, call.traits.name)
             return real_view(tensor, "") if is_custom else tensor
         return meta_twin(tensor) if on_meta else read(tensor).to(tensor.device)
 

@@ -11,7 +11,7 @@ from paraminit._compat.frames import Site
 from paraminit.base.views import View, coalesce, overlaps
 from paraminit.tape.graph import Blank, Invocation, Literal, Ref, TensorIndex, Write
 from paraminit.tape.tensor import sharding
-from paraminit.tape.tensor.cell import CPU, Cell, State, Tape
+from paraminit.tape.tensor.cell import CPU, Cell, CellState, Tape
 from paraminit.tape.tensor.early_fills import why_early
 from paraminit.tape.tensor.placeholder import (
     Placeholder,
@@ -159,9 +159,9 @@ class Operation:
         return make_placeholder(cell, view)
 
     def _inherit(self, cell: Cell, source: Cell) -> None:
-        if source.state is State.FILLED:
+        if source.state is CellState.FILLED:
             return
-        cell.parent = source if source.state is State.HELD else source.parent
+        cell.parent = source if source.state is CellState.IN_MODEL else source.parent
         if self.traits.name in ("_to_copy", "clone"):
             cell.fills_early_on_host = source.fills_early_on_host
         sharding.note_result(cell, source, self.traits.name, in_block=self.block is not None)

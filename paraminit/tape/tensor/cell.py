@@ -52,11 +52,11 @@ class Tape:
             warn_if_large(self.early_bytes, what)
 
 
-class State(enum.Enum):
+class CellState(enum.Enum):
     """The lifecycle of a cell, which docs/how-it-works.md draws."""
 
     TEMPORARY = enum.auto()  # no values, and no model waits for them
-    HELD = enum.auto()  # no values until a lazy model is materialized
+    IN_MODEL = enum.auto()  # no values until a lazy model is materialized
     FILLED = enum.auto()
 
 
@@ -67,7 +67,7 @@ class Cell:
     node: Node
     tape: Tape
     device: torch.device = CPU
-    state: State = State.TEMPORARY
+    state: CellState = CellState.TEMPORARY
     real: torch.Tensor | None = None
     # The held cell from which this one was computed.
     parent: "Cell | None" = None
@@ -98,9 +98,11 @@ class Cell:
     @property
     def stays_lazy(self) -> bool:
         """Whether a use is recorded. If not, a use turns the placeholder into a real tensor."""
-        if self.state is not State.TEMPORARY:
-            return self.state is State.HELD
-        return self.tape.is_open or (self.parent is not None and self.parent.state is State.HELD)
+        if self.state is not CellState.TEMPORARY:
+            return self.state is CellState.IN_MODEL
+        return self.tape.is_open or (
+            self.parent is not None and self.parent.state is CellState.IN_MODEL
+        )
 
     def ref(self, view: View) -> Ref:
         if isinstance(self.node, Write) and self.node.depth > MAX_DEPTH:
@@ -151,7 +153,7 @@ class Cell:
 
     def install(self, real: torch.Tensor) -> None:
         self.real, self.device = real, real.device
-        self.state, self.parent, self.whole = State.FILLED, None, None
+        self.state, self.parent, self.whole = CellState.FILLED, None, None
         self.moved_from = self.lease = None
         del self.node
 
@@ -161,7 +163,7 @@ class Cell:
             if self.real is not None:
                 return self.real
             self.check_readable()
-            if self.state is State.HELD:
+            if self.state is CellState.IN_MODEL:
                 size = self.node.numel * self.dtype.itemsize
                 self.tape.note_early(size, f"A lazy model is being filled for {why}")
             real = self.compute(CPU if self.fills_early_on_host else self.device)

@@ -14,7 +14,7 @@ from paraminit.base.views import View
 from paraminit.errors import NotMaterializedError
 from paraminit.tape.graph import Ref
 from paraminit.tape.tensor import sharding
-from paraminit.tape.tensor.cell import Cell, State, lock
+from paraminit.tape.tensor.cell import Cell, CellState, lock
 from paraminit.tape.tensor.early_fills import note_early
 from paraminit.tape.tensor.integer_arguments import retrying
 from paraminit.tape.tensor.metadata import Metadata
@@ -290,14 +290,14 @@ def as_class(data: Placeholder, cls: type[Placeholder], requires_grad: bool) -> 
     """A new leaf on the same cell."""
     cell = data._cell
     if not cell.tape.is_open and cell.stays_lazy:
-        cell.state = State.HELD  # a new parameter for a lazy model
+        cell.state = CellState.IN_MODEL  # a new parameter for a lazy model
     with torch_ops.no_torch_function():
         return make_placeholder(cell, data._view, cls).requires_grad_(requires_grad)  # type: ignore[return-value]
 
 
 def is_pending(tensor: object) -> bool:
     """Whether `tensor` is a placeholder whose values are yet to be computed."""
-    return isinstance(tensor, Placeholder) and tensor._cell.state is not State.FILLED
+    return isinstance(tensor, Placeholder) and tensor._cell.state is not CellState.FILLED
 
 
 def ref_of(tensor: Placeholder) -> Ref:
@@ -334,7 +334,7 @@ def real_view(tensor: Placeholder, why: str) -> torch.Tensor:
         return flat.new_empty(0).set_(flat.untyped_storage(), offset, shape, strides)
 
 
-def bind(tensor: Placeholder, why: str) -> None:
+def attach_memory(tensor: Placeholder, why: str) -> None:
     """Point a placeholder at its memory. Unlike `settle`, this is safe inside an operator."""
     real = real_view(tensor, why)
     with torch_ops.plain_torch():
@@ -358,14 +358,14 @@ def become(tensor: Placeholder, other: torch.Tensor) -> None:
             tensor.data = other
             return
         if not is_pending(other):
-            was_held = tensor._cell.state is State.HELD
+            was_held = tensor._cell.state is CellState.IN_MODEL
             _replace(tensor, settle(other, "").detach(), keep_history=False)
             if was_held and torch_tensor.is_plain(tensor.data):
                 note_early(tensor, ASSIGNED)
             return
         assert isinstance(other, Placeholder)
-        if tensor._cell.state is State.HELD:
-            other._cell.state = State.HELD
+        if tensor._cell.state is CellState.IN_MODEL:
+            other._cell.state = CellState.IN_MODEL
         with torch_ops.no_torch_function():
             if torch_tensor.can_set_data(tensor, other):
                 torch_tensor.set_data(tensor, other)
@@ -377,7 +377,7 @@ def become(tensor: Placeholder, other: torch.Tensor) -> None:
 def _fill_assigned_data(tensor: torch.Tensor, other: torch.Tensor) -> None:
     if isinstance(other, Placeholder) and not isinstance(tensor, Placeholder):
         if not tensor.is_meta:
-            bind(other, "assignment to the .data of a real tensor")
+            attach_memory(other, "assignment to the .data of a real tensor")
 
 
 def _class_when_filled(tensor: Placeholder) -> type[torch.Tensor]:

@@ -21,7 +21,7 @@ from typing import ClassVar
 
 from paraminit._compat import frames
 from paraminit.errors import NotMaterializedError
-from paraminit.tape.tensor.cell import Cell, State
+from paraminit.tape.tensor.cell import Cell, CellState
 
 
 class Lease:
@@ -55,7 +55,7 @@ def note_result(result: Cell, source: Cell, operator: str, *, in_block: bool) ->
     elif result.device != source.device and is_move_to_mesh(operator):
         result.moved_from = source.moved_from or source
     if result.whole is not None:
-        result.state, result.lease = State.HELD, Lease.take()
+        result.state, result.lease = CellState.IN_MODEL, Lease.take()
 
 
 def note_from_local(cell: Cell) -> None:

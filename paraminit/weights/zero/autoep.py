@@ -13,7 +13,7 @@ import torch
 
 from paraminit.base.boxes import whole
 from paraminit.base.source import Source
-from paraminit.weights.chunks import Chunked, Piece
+from paraminit.weights.chunks import Chunked, OpenChunk
 from paraminit.weights.zero.folder import Folder
 
 
@@ -73,7 +73,7 @@ class Unmodified:
         experts, rows, columns = gate.shape
         first, _, last = whole(gate.shape)
         halves = [
-            Piece((first, slice(start, start + rows), last), half)
+            OpenChunk((first, slice(start, start + rows), last), half)
             for start, half in ((0, gate), (rows, up))
         ]
         shape = torch.Size([experts, 2 * rows, columns])

@@ -8,7 +8,7 @@ import torch.distributed as dist
 from paraminit.base.source import Source
 from paraminit.weights.compared import have_equal_values
 from paraminit.weights.safe_unpickle import Stored
-from paraminit.weights.zero.folder import Folder, Kind
+from paraminit.weights.zero.folder import FileKind, Folder
 from paraminit.weights.zero.shards import ShardKey
 
 
@@ -16,7 +16,7 @@ def buffers_of(folder: Folder, data_rank: int) -> dict[ShardKey, Source]:
     """Empty if that rank has no model file, as below stage 3."""
     found: dict[ShardKey, Source] = {}
     for rank in range(folder.degrees.model):
-        if (data_rank, rank) in folder.files[Kind.MODEL]:
+        if (data_rank, rank) in folder.files[FileKind.MODEL]:
             model, place = folder.model(rank, data_rank), divmod(rank, folder.degrees.tensor)
             for name in model["buffer_names"]:
                 if isinstance(value := model["module"].get(name), Stored):

@@ -15,9 +15,9 @@ import torch
 from paraminit.base.boxes import whole
 from paraminit.base.source import Source
 from paraminit.base.views import View
-from paraminit.weights.chunks import Chunked, Piece
+from paraminit.weights.chunks import Chunked, OpenChunk
 from paraminit.weights.safe_unpickle import Stored
-from paraminit.weights.zero.folder import Folder, Kind
+from paraminit.weights.zero.folder import FileKind, Folder
 from paraminit.weights.zero.shards import ShardKey
 
 _OF_MOE = re.compile(r"(.*\bdeepspeed_moe\.)experts\.deepspeed_experts\.(\d+)\.(.+)")
@@ -49,7 +49,7 @@ class Experts:
         # A script may keep a "num_experts" of its own in the client's state.
         self._has_moe = any(name.endswith(_GATE) for name in first.get("module") or ())
         self._counts: dict[str, int] = {}
-        if not (self or folder.files[Kind.EXPERT]):
+        if not (self or folder.files[FileKind.EXPERT]):
             return
         for model_rank in range(folder.degrees.model):
             for name, gate in (folder.model(model_rank)["module"] or {}).items():
@@ -87,7 +87,7 @@ class Experts:
         names = (each.get("name") for each in own.get("optimizer_state_dict", own)["param_groups"])
         stated = {int(match[1]) for name in names if (match := _GROUP.fullmatch(str(name)))}
         stated |= {layer["ep_size"] for layer in self.autoep}
-        files = self._folder.files[Kind.EXPERT_OPTIMIZER]
+        files = self._folder.files[FileKind.EXPERT_OPTIMIZER]
         return max(stated or {1 + rank for rank, _ in files}, default=1)
 
     def is_held_by(self, key: ShardKey, rank: int, ranks: int) -> bool:
@@ -122,7 +122,7 @@ class Experts:
             for layer in self.autoep:
                 for held in layer["expert_placement"]["ranks"]:
                     found.update(self._of_autoep(layer, held["rank"], held["experts"]))
-        self._folder.check_no_others(Kind.EXPERT, self._expected)
+        self._folder.check_no_others(FileKind.EXPERT, self._expected)
         return found
 
     def _of_moe(self, stage: int) -> Iterator[tuple[ShardKey, Source]]:
@@ -158,12 +158,12 @@ class Experts:
                     raise folder.foreign(file_name, f"it has no {name}.{expert} of shape {shape}")
                 view = View((1, *shape), (0, *value.view.strides), value.view.offset)
                 box = (slice(row, row + 1), *whole(shape))
-                pieces.append(Piece(box, value._replace(view=view).source()))
+                pieces.append(OpenChunk(box, value._replace(view=view).source()))
             self.files[key := ShardKey(name, 0, rank)] = [file_name for file_name, _ in files]
             size = torch.Size([len(experts), *shape])
             yield key, Chunked(folder.path, name, size, pieces[0].source.dtype, pieces)
 
     def _load(self, *numbers: int) -> tuple[str, dict[str, Any]]:
         self._expected.add(numbers)
-        name = self._folder.file(Kind.EXPERT, *numbers).path.name
-        return name, self._folder.load(Kind.EXPERT, *numbers)
+        name = self._folder.file(FileKind.EXPERT, *numbers).path.name
+        return name, self._folder.load(FileKind.EXPERT, *numbers)

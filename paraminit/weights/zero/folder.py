@@ -23,7 +23,7 @@ _RANK = r"(?:(?:bf16_)?zero_pp_rank_(\d+)_?)?mp_rank_(\d+)"
 _OF_THE_RUN = ("global_steps", "global_samples", "dp_world_size", "mp_world_size", "ds_version")
 
 
-class Kind(enum.Enum):
+class FileKind(enum.Enum):
     """The pattern of a file's name, and how an error names a missing one.
 
     In these names `zero_pp_rank` is the data-parallel rank, and `mp_rank` counts the
@@ -67,7 +67,7 @@ def is_zero_folder(folder: Path) -> bool:
 
 
 def is_zero_file(name: str) -> bool:
-    return name.endswith(_ENDINGS) or bool(re.fullmatch(Kind.LAYER.value[0], name))
+    return name.endswith(_ENDINGS) or bool(re.fullmatch(FileKind.LAYER.value[0], name))
 
 
 def latest_tag(folder: Path) -> str:
@@ -102,16 +102,16 @@ class Folder:
 
     def __init__(self, path: Path) -> None:
         self.path, self._load = path, functools.cache(load_inert)
-        self.files: dict[Kind, dict[tuple[int, ...], File]] = {kind: {} for kind in Kind}
+        self.files: dict[FileKind, dict[tuple[int, ...], File]] = {kind: {} for kind in FileKind}
         for each in sorted(path.glob("*_states.pt")):
             self._add(each)
-        self.first = self.load(Kind.MODEL, 0, 0)
-        self.is_stage_3 = self.file(Kind.MODEL, 0, 0).path.name.startswith("zero_pp_rank")
+        self.first = self.load(FileKind.MODEL, 0, 0)
+        self.is_stage_3 = self.file(FileKind.MODEL, 0, 0).path.name.startswith("zero_pp_rank")
         # Stage 0 keeps its optimizer in the model's file, so any others are from an older save.
         # Only a pipeline in bfloat16 partitions its optimizer at that stage too.
         own = self.first.get("optimizer") or {}
         is_whole = own and not (self.is_pipeline and "partition_count" in own)
-        self.has_optimizer_files = bool(self.files[Kind.OPTIMIZER]) and not is_whole
+        self.has_optimizer_files = bool(self.files[FileKind.OPTIMIZER]) and not is_whole
         self.degrees = self._degrees()
 
     @property
@@ -119,7 +119,7 @@ class Folder:
         """Whether it has a file for each layer. With MoE layers, a pipeline has none."""
         return self.first["module"] is None
 
-    def file(self, kind: Kind, *numbers: int) -> File:
+    def file(self, kind: FileKind, *numbers: int) -> File:
         if numbers not in self.files[kind]:
             error = self.refuse(
                 f"{kind.value[1].format(*numbers)} is missing. If each node saved to a disk of its "
@@ -128,18 +128,20 @@ class Folder:
             raise MissingFileError(*error.args)
         return self.files[kind][numbers]
 
-    def load(self, kind: Kind, *numbers: int) -> Any:
+    def load(self, kind: FileKind, *numbers: int) -> Any:
         return self._load(self.file(kind, *numbers))
 
     def model(self, model_rank: int, data_rank: int = 0) -> dict[str, Any]:
-        state = self.load(Kind.MODEL, data_rank, model_rank)
+        state = self.load(FileKind.MODEL, data_rank, model_rank)
         for key in _OF_THE_RUN:
             if state.get(key) != self.first.get(key):
                 cause = f"its {key} is {state.get(key)}, and not {self.first.get(key)}"
-                raise self.foreign(self.file(Kind.MODEL, data_rank, model_rank).path.name, cause)
+                raise self.foreign(
+                    self.file(FileKind.MODEL, data_rank, model_rank).path.name, cause
+                )
         return state
 
-    def check_no_others(self, kind: Kind, expected: set[tuple[int, ...]]) -> None:
+    def check_no_others(self, kind: FileKind, expected: set[tuple[int, ...]]) -> None:
         for numbers, file in self.files[kind].items():
             if numbers not in expected:
                 raise self.refuse(
@@ -159,7 +161,7 @@ class Folder:
         return hashlib.sha256(repr(files).encode()).digest()
 
     def _add(self, path: Path) -> None:
-        for kind in Kind:
+        for kind in FileKind:
             if match := re.fullmatch(kind.value[0], path.name):
                 numbers = tuple(int(number or 0) for number in match.groups())
                 if self.files[kind].setdefault(numbers, file := File(path)) is not file:
@@ -175,7 +177,7 @@ class Folder:
         if stated := self.first.get("checkpoint_parallel_dimensions"):
             stages, tensor = stated["pp_degree"], stated["tp_degree"]
         else:  # an older DeepSpeed
-            tensor = 1 + max((rank for _, rank in self.files[Kind.LAYER]), default=ranks - 1)
+            tensor = 1 + max((rank for _, rank in self.files[FileKind.LAYER]), default=ranks - 1)
             stages = ranks // tensor
         if stages * tensor != ranks:
             raise self.refuse(

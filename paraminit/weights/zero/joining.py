@@ -57,7 +57,7 @@ class Unjoined(Unreadable):
         shards, local = [], View.contiguous(expected)
         for rank, shard in enumerate(self.shards):
             boxes = held_boxes(shape, expected, [Split(dim, stride, ranks, rank)])
-            parts = [affine.Part(box, local.box(within)) for box, within in boxes]
+            parts = [affine.ShardBox(box, local.box(within)) for box, within in boxes]
             shards.append((Regions(tuple(shape), parts), shard))
         return from_regions(self._folder, self._name, shards)
 

@@ -14,7 +14,7 @@ import torch
 
 from paraminit.base.source import Source
 from paraminit.weights.safe_unpickle import Stored
-from paraminit.weights.zero.folder import Folder, Kind
+from paraminit.weights.zero.folder import FileKind, Folder
 from paraminit.weights.zero.shards import ShardKey, is_rounded_copy
 
 TIED = "tied_modules."
@@ -34,7 +34,7 @@ def param_shapes(folder: Folder, model_rank: int) -> list[dict[str, torch.Size]]
         return stated or []
     groups: dict[int, Counter[str]] = defaultdict(Counter)
     for data_rank in range(folder.degrees.data):
-        own = folder.load(Kind.OPTIMIZER, data_rank, model_rank)["optimizer_state_dict"]
+        own = folder.load(FileKind.OPTIMIZER, data_rank, model_rank)["optimizer_state_dict"]
         for group, fragments in enumerate(own["param_slice_mappings"]):
             groups[group].update({n: each.attributes()["numel"] for n, each in fragments.items()})
     rank = model_rank % folder.degrees.tensor
@@ -48,8 +48,10 @@ def _shape_of(folder: Folder, name: str, numel: int, rank: int) -> torch.Size:
     layer = layer_of(name)
     key = name.removeprefix(layer)
     if not layer.startswith(TIED):
-        return torch.Size(folder.load(Kind.LAYER, int(layer[:-1]), rank)[key].view.shape)
-    layers = (folder.load(Kind.LAYER, *at) for at in folder.files[Kind.LAYER] if at[1] == rank)
+        return torch.Size(folder.load(FileKind.LAYER, int(layer[:-1]), rank)[key].view.shape)
+    layers = (
+        folder.load(FileKind.LAYER, *at) for at in folder.files[FileKind.LAYER] if at[1] == rank
+    )
     shapes = {own[key].view.shape for own in layers if key in own and own[key].view.numel == numel}
     if len(shapes) != 1:
         raise folder.refuse(f"no layer's file shows the shape of {name}. One may be missing.")
@@ -65,7 +67,7 @@ class Layers:
     """
 
     def __init__(self, folder: Folder) -> None:
-        if folder.files[Kind.EXPERT]:
+        if folder.files[FileKind.EXPERT]:
             raise folder.refuse(
                 "only some of its pipeline's stages have MoE layers, so it is in two formats. Load "
                 "it with DeepSpeed, and save the whole model."
@@ -75,17 +77,17 @@ class Layers:
         self.tensors: dict[ShardKey, Source] = {}
         self.files: dict[ShardKey, list[str]] = {}
         self.tied: dict[str, str] = {}
-        numbers = sorted({number for number, _ in folder.files[Kind.LAYER]})
+        numbers = sorted({number for number, _ in folder.files[FileKind.LAYER]})
         expected = [(number, rank) for number in numbers for rank in range(folder.degrees.tensor)]
-        folder.check_no_others(Kind.LAYER, {*expected})
+        folder.check_no_others(FileKind.LAYER, {*expected})
         for number, rank in expected:
-            for name, value in folder.load(Kind.LAYER, number, rank).items():
+            for name, value in folder.load(FileKind.LAYER, number, rank).items():
                 if isinstance(value, Stored):
                     self.tensors[key := ShardKey(f"{number}.{name}", 0, rank)] = value.source()
-                    self.files[key] = [folder.file(Kind.LAYER, number, rank).path.name]
+                    self.files[key] = [folder.file(FileKind.LAYER, number, rank).path.name]
         for layer in {layer_of(name) for name in self._named_by_stages()}:
             if not layer.startswith(TIED):
-                folder.file(Kind.LAYER, int(layer[:-1]), 0)
+                folder.file(FileKind.LAYER, int(layer[:-1]), 0)
 
     def name_tied(self, masters: Mapping[ShardKey, Source]) -> None:
         """Give the layers that hold a tied module's `masters` that module's name."""
@@ -126,7 +128,7 @@ class Layers:
         return not sizes or bool(sizes - held) or listed > held.total()
 
     def notes(self) -> list[str]:
-        numbers = {number for number, _ in self._folder.files[Kind.LAYER]}
+        numbers = {number for number, _ in self._folder.files[FileKind.LAYER]}
         if not (gaps := sorted(set(range(max(numbers, default=0))) - numbers)):
             return []
         return [

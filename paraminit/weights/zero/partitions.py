@@ -23,7 +23,7 @@ from paraminit.weights.checkpoint import refuse
 from paraminit.weights.identity import CheckpointTensor
 from paraminit.weights.safe_unpickle import Stored
 from paraminit.weights.zero.experts import Experts
-from paraminit.weights.zero.folder import Folder, Kind, expecting_zero
+from paraminit.weights.zero.folder import FileKind, Folder, expecting_zero
 from paraminit.weights.zero.layers import param_shapes
 from paraminit.weights.zero.shards import ShardKey, first_values
 
@@ -37,18 +37,18 @@ class Flat(NamedTuple):
     files: tuple[tuple[int, int], ...]
 
 
-class Master(NamedTuple):
+class SavedMaster(NamedTuple):
     key: ShardKey
     flat: Flat
     source: "Partitioned"
 
 
-class Partitions:
+class SavedPartitions:
     def __init__(self, folder: Folder, experts: Experts) -> None:
         self._folder, self._experts = folder, experts
         self.optimizer = functools.cache(self._checked_optimizer)
 
-    def masters(self) -> Iterator[Master]:
+    def masters(self) -> Iterator[SavedMaster]:
         """Each trained parameter, as each model-parallel or expert-parallel rank held it."""
         read = self._stage_3 if self._folder.is_stage_3 else self._stages_1_and_2
         for model_rank in range(self._folder.degrees.model):
@@ -59,7 +59,7 @@ class Partitions:
     def frozen_at_stage_3(self, model_rank: int) -> Iterator[tuple[str, "Partitioned"]]:
         folder, ranks = self._folder, self._ranks
         for name, shape in (folder.model(model_rank).get("frozen_param_shapes") or {}).items():
-            folder.file(Kind.MODEL, ranks - 1, model_rank)
+            folder.file(FileKind.MODEL, ranks - 1, model_rank)
             part = functools.partial(self._frozen, name, model_rank)
             source = Partitioned(folder.path, torch.Size(shape), part, part(0).view.numel)
             source.place = folder.place, name, model_rank
@@ -85,11 +85,11 @@ class Partitions:
         ranks = folder.degrees.data if self._experts else ranks
         expected = [*itertools.product(range(ranks), range(folder.degrees.model))]
         for numbers in expected:
-            folder.file(Kind.OPTIMIZER, *numbers)
-        folder.check_no_others(Kind.OPTIMIZER, {*expected})
+            folder.file(FileKind.OPTIMIZER, *numbers)
+        folder.check_no_others(FileKind.OPTIMIZER, {*expected})
         return ranks
 
-    def _stages_1_and_2(self, model_rank: int) -> Iterator[Master]:
+    def _stages_1_and_2(self, model_rank: int) -> Iterator[SavedMaster]:
         own, path = self.optimizer((0, model_rank)), self._folder.path
         paddings, counts = own.get("param_alignment_paddings"), own["partition_count"]
         for group, shapes in enumerate(param_shapes(self._folder, model_rank)):
@@ -99,12 +99,12 @@ class Partitions:
                 size, start, ranks = part(0).view.numel, 0, len(flat.files)
                 for number, (name, shape) in enumerate(shapes.items()):
                     source = Partitioned(path, torch.Size(shape), part, size, start)
-                    yield Master(place(name), flat, source)
+                    yield SavedMaster(place(name), flat, source)
                     start += source.shape.numel() + (paddings[group][number] if paddings else 0)
                 if not start <= size * ranks < start + 2 * ranks:
                     raise self._does_not_add_up()
 
-    def _stage_3(self, model_rank: int) -> Iterator[Master]:
+    def _stage_3(self, model_rank: int) -> Iterator[SavedMaster]:
         own, start = self.optimizer((0, model_rank)), 0
         starts = [0, *itertools.accumulate(flat.view.numel for flat in own["fp32_flat_groups"])]
         stated, flats = own.get("ds_zero_partition_groups"), {}
@@ -121,7 +121,7 @@ class Partitions:
                     part = functools.partial(self._partition, "fp32_flat_groups", flat)
                     cut = {"size": size, "skipped": skipped}
                     source = Partitioned(self._folder.path, torch.Size(shape), part, **cut)
-                    yield Master(place(name), flat, source)
+                    yield SavedMaster(place(name), flat, source)
                 start += size
         if start != starts[-1]:
             raise self._does_not_add_up()
@@ -152,11 +152,11 @@ class Partitions:
         return self._folder.model(model_rank, data_rank)["frozen_param_fragments"][name]
 
     def _checked_optimizer(self, file: tuple[int, int]) -> dict[str, Any]:
-        own = self._folder.load(Kind.OPTIMIZER, *file)["optimizer_state_dict"]
+        own = self._folder.load(FileKind.OPTIMIZER, *file)["optimizer_state_dict"]
         is_split = self._folder.degrees.model > 1 or self._experts
         step = _step_of(own) if is_split and file != (0, 0) else None
         if step is not None and self._step not in (step, None):
-            name = self._folder.file(Kind.OPTIMIZER, *file).path.name
+            name = self._folder.file(FileKind.OPTIMIZER, *file).path.name
             raise self._folder.foreign(name, f"it is of step {step}, and not {self._step}")
         return own
 

@@ -14,10 +14,10 @@ from paraminit.weights.torch_files import from_inert
 from paraminit.weights.zero import stage_0
 from paraminit.weights.zero.buffers import buffers_of, differing_buffers
 from paraminit.weights.zero.experts import Experts
-from paraminit.weights.zero.folder import Folder, Kind, expecting_zero
+from paraminit.weights.zero.folder import FileKind, Folder, expecting_zero
 from paraminit.weights.zero.joining import Joiner
 from paraminit.weights.zero.layers import TIED, Layers
-from paraminit.weights.zero.partitions import Partitions
+from paraminit.weights.zero.partitions import SavedPartitions
 from paraminit.weights.zero.shards import ShardKey, Window, is_rounded_copy
 
 
@@ -34,7 +34,7 @@ class ZeroSave:
         self.model, self.is_stage_3 = folder.first, folder.is_stage_3
         self.has_optimizer_files = folder.has_optimizer_files
         self.experts = Experts(folder)
-        self.partitions = Partitions(folder, self.experts)
+        self.partitions = SavedPartitions(folder, self.experts)
         self.joiner = Joiner(folder, self.experts)
 
     @property
@@ -46,7 +46,7 @@ class ZeroSave:
     def layers(self) -> Layers | None:
         if self.folder.is_pipeline:
             return Layers(self.folder)
-        self.folder.check_no_others(Kind.LAYER, set())
+        self.folder.check_no_others(FileKind.LAYER, set())
         return None
 
     def checkpoint(self) -> Checkpoint:
@@ -122,8 +122,8 @@ class ZeroSave:
             (at, rank) for at in range(data_ranks) for rank in range(folder.degrees.model)
         }
         if self.is_stage_3 and not self.is_split:  # its optimizer's files say how many ranks saved
-            expected = {numbers for numbers in folder.files[Kind.MODEL] if not numbers[1]}
-        folder.check_no_others(Kind.MODEL, expected)
+            expected = {numbers for numbers in folder.files[FileKind.MODEL] if not numbers[1]}
+        folder.check_no_others(FileKind.MODEL, expected)
         if self.layers:
             return self.layers.tensors
         return dict(self._in_model_files()) | self.experts.stored()
@@ -179,7 +179,7 @@ class ZeroSave:
                 continue
             rank = key.stage * self.folder.degrees.tensor + key.rank
             names = files.get((key.name, key.rank)) or [
-                self.folder.file(Kind.MODEL, 0, rank).path.name
+                self.folder.file(FileKind.MODEL, 0, rank).path.name
             ]
             if own.shape != master.shape:
                 raise self.folder.foreign(names[0], f"its {key.name} is {tuple(own.shape)}")

@@ -12,7 +12,7 @@ from paraminit.base.source import Source
 from paraminit.base.views import View
 from paraminit.weights.affine import Regions
 from paraminit.weights.checkpoint import refuse
-from paraminit.weights.chunks import Chunked, Piece
+from paraminit.weights.chunks import Chunked, OpenChunk
 from paraminit.weights.codes import read_box
 from paraminit.weights.identity import read_sample
 
@@ -76,7 +76,7 @@ def from_regions(folder: Path, name: str, shards: Sequence[tuple[Regions, Source
     if regions.parts == Regions.everything(regions.shape).parts and first.shape == regions.shape:
         return first
     pieces = [
-        Piece(part.box, Window(shard, part.view))
+        OpenChunk(part.box, Window(shard, part.view))
         for each, shard in shards
         for part in each.without_repeats().parts
     ]

@@ -13,7 +13,7 @@ import torch
 from paraminit.base.source import Source
 from paraminit.base.views import View
 from paraminit.weights.identity import read_sample
-from paraminit.weights.zero.folder import Folder, Kind
+from paraminit.weights.zero.folder import FileKind, Folder
 from paraminit.weights.zero.shards import Window
 
 _Form = tuple[torch.Size, torch.dtype]
@@ -39,7 +39,7 @@ def check_masters(folder: Folder, tensors: Sequence[tuple[str | None, Source]]) 
 
 
 def _masters(folder: Folder) -> Iterator[tuple[str, Source]]:
-    for kind in (Kind.MODEL, Kind.EXPERT_OPTIMIZER):
+    for kind in (FileKind.MODEL, FileKind.EXPERT_OPTIMIZER):
         for numbers, file in folder.files[kind].items():
             own = folder.load(kind, *numbers).get("optimizer") or {}
             by_parameter = [master for group in own.get("fp32_groups", ()) for master in group]

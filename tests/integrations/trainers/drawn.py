@@ -24,7 +24,7 @@ from typing import NamedTuple
 import torch
 import transformers
 
-from paraminit.integrations.trainers.wrappers import State
+from paraminit.integrations.trainers.wrappers import EnableState
 from tests.gpu import run_on_gpus
 from tests.integrations.trainers import scripts
 from tests.integrations.trainers.common import SLACK, Watch, be_script, rank, save_llama
@@ -306,7 +306,7 @@ def perform(watch, script, folder, output, resume):
         with tempfile.TemporaryDirectory(dir=output) as scratch:
             names = {"folder": folder, "dtype": dtype, "rank": rank(), "scratch": Path(scratch)}
             exec(IMPORTS, names)
-            names |= {"seen": notes.seen, "has_the_line": State.is_enabled}
+            names |= {"seen": notes.seen, "has_the_line": EnableState.is_enabled}
             exec(compile("\n".join(script.steps), "<script>", "exec"), names)
         model = names["model"]
         names.clear()

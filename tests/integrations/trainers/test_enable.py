@@ -15,7 +15,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, LlamaForCausalLM, Pre
 
 import paraminit
 from paraminit import is_lazy
-from paraminit._compat.targets import Target
+from paraminit._compat.targets import PatchPoint
 from paraminit.integrations.trainers import handover
 from paraminit.integrations.trainers.wrappers import IMPORTED_BY_NAME, TABLE
 from paraminit.ranks.peers import Peers
@@ -260,7 +260,9 @@ def library(tmp_path, monkeypatch):
     (tmp_path / "late" / "__init__.py").write_text("__version__ = '9'")
     (tmp_path / "late" / "part.py").write_text("def function(number):\n    return number")
     monkeypatch.syspath_prepend(tmp_path)
-    yield lambda *target: monkeypatch.setitem(TABLE, Target(*target), lambda stock, n: -stock(n))
+    yield lambda *target: monkeypatch.setitem(
+        TABLE, PatchPoint(*target), lambda stock, n: -stock(n)
+    )
     for name in ("late", "late.part"):
         sys.modules.pop(name, None)
 

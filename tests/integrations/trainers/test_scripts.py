@@ -20,7 +20,7 @@ from transformers import (
 )
 
 import paraminit
-from paraminit.integrations.trainers.wrappers import State
+from paraminit.integrations.trainers.wrappers import EnableState
 from paraminit.tape.tensor import early_fills
 from tests.gpu import own_gpu, run_on_gpus
 from tests.integrations.trainers.common import (
@@ -81,7 +81,7 @@ def changed_on_rank_0(folder, dtype):
 
 
 def in_a_lazy_block(folder, dtype):
-    if not State.is_enabled:  # the oracle
+    if not EnableState.is_enabled:  # the oracle
         return from_config(folder, dtype)
     with paraminit.InitContext(lazy=True):
         return from_config(folder, dtype)

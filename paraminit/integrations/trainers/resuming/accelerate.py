@@ -10,11 +10,11 @@ from typing import Any
 from paraminit._compat import accelerator_state, targets
 from paraminit.integrations.trainers.resuming import damage, steps
 from paraminit.integrations.trainers.resuming.deepspeed import parts_asked_for
-from paraminit.integrations.trainers.resuming.steps import Job, Resume
+from paraminit.integrations.trainers.resuming.steps import Resume, ResumeJob
 from paraminit.integrations.trainers.wrappers import Stock, around, named
 from paraminit.resuming import origins
-from paraminit.resuming.origins import Origin
-from paraminit.resuming.request import Part
+from paraminit.resuming.origins import SavedBy
+from paraminit.resuming.request import StatePart
 
 
 @around(targets.LOAD_STATE)
@@ -25,10 +25,10 @@ def _load_state(stock: Stock, accelerator: Any, *args: Any, **kwargs: Any) -> An
     # Files are paired with several models and optimizers by position, which engines do not share.
     if len(models) == 1 and len(optimizers) <= 1 and len(schedulers) <= 1:
         optimizer, scheduler = next(iter(optimizers), None), next(iter(schedulers), None)
-        job = Job(models[0], optimizer, scheduler, accelerator.scaler)
-        certain = Part.WEIGHTS | Part.OPTIMIZER if optimizers else Part.WEIGHTS
+        job = ResumeJob(models[0], optimizer, scheduler, accelerator.scaler)
+        certain = StatePart.WEIGHTS | StatePart.OPTIMIZER if optimizers else StatePart.WEIGHTS
         if optimizers and not accelerator_state.has_load_hooks(accelerator):
-            certain = Part.ALL
+            certain = StatePart.ALL
         unwanted = ~parts_asked_for(kwargs)
         resume = Resume(lambda: job, accelerator, certain, kwargs.get("strict"), unwanted)
     with steps.running(resume):
@@ -41,19 +41,23 @@ def _load_the_rest(stock: Stock, *args: Any, **kwargs: Any) -> Any:
     call, resume = named(stock, *args, **kwargs), steps.current()
     given, folder = call.arguments, Path(call.arguments["input_dir"])
     if resume is not None and _is_foreign(resume, folder, given):
-        resume.certain = Part.NONE  # the hooks have run, and may have loaded the model themselves
+        resume.certain = (
+            StatePart.NONE
+        )  # the hooks have run, and may have loaded the model themselves
         # The stock code loads a scheduler that it holds itself, whatever the keywords say.
-        resume.unwanted &= ~Part.SCHEDULER
+        resume.unwanted &= ~StatePart.SCHEDULER
         steps_left = {
-            Part.WEIGHTS: given["models"],
-            Part.OPTIMIZER: given["optimizers"],
-            Part.SCHEDULER: given["schedulers"],
-            Part.LOSS_SCALE: given["optimizers"] or given["scaler"] is not None,
+            StatePart.WEIGHTS: given["models"],
+            StatePart.OPTIMIZER: given["optimizers"],
+            StatePart.SCHEDULER: given["schedulers"],
+            StatePart.LOSS_SCALE: given["optimizers"] or given["scaler"] is not None,
         }
-        resume.take_foreign(folder, Part(sum(part.value for part, on in steps_left.items() if on)))
+        resume.take_foreign(
+            folder, StatePart(sum(part.value for part, on in steps_left.items() if on))
+        )
         given.update(models=[], optimizers=[], schedulers=[], scaler=None)
     elif resume is not None and resume.is_regrouped and given["schedulers"]:
-        resume.take(folder, Part.SCHEDULER, steps.fsdp_format(resume.owner))
+        resume.take(folder, StatePart.SCHEDULER, steps.fsdp_format(resume.owner))
         given.update(schedulers=[])
     with damage.naming_files(folder):
         attributes = stock(*call.args, **call.kwargs)
@@ -66,7 +70,7 @@ def _is_foreign(resume: Resume, folder: Path, given: dict[str, Any]) -> bool:
     if not (found := resume.origins_of(folder)):
         return False
     if given["optimizers"]:
-        return Origin.PLAIN not in found or not (folder / origins.ACCELERATE_OPTIMIZER).is_file()
+        return SavedBy.PLAIN not in found or not (folder / origins.ACCELERATE_OPTIMIZER).is_file()
     has_weights = any(
         (folder / name).is_file() for name in ("model.safetensors", "pytorch_model.bin")
     )

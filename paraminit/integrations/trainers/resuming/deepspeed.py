@@ -8,14 +8,14 @@ import torch.distributed as dist
 
 from paraminit._compat import targets, zero, zero_splits
 from paraminit.integrations.trainers.resuming import damage, steps
-from paraminit.integrations.trainers.resuming.steps import Job, Resume
+from paraminit.integrations.trainers.resuming.steps import Resume, ResumeJob
 from paraminit.integrations.trainers.wrappers import Stock, around, named
 from paraminit.ranks import launcher
 from paraminit.resuming import origins, zero_loader
-from paraminit.resuming.origins import Origin
-from paraminit.resuming.request import Part
+from paraminit.resuming.origins import SavedBy
+from paraminit.resuming.request import StatePart
 from paraminit.weights.zero import LATEST
-from paraminit.weights.zero.folder import Folder, Kind
+from paraminit.weights.zero.folder import FileKind, Folder
 
 _ACCELERATE_TAG = "pytorch_model"
 # What `load_checkpoint` leaves out of the client's state.
@@ -23,28 +23,30 @@ _OF_THE_ENGINE = {"module", "optimizer", "lr_scheduler", "data_sampler", "random
 _OF_THE_ENGINE |= {"skipped_steps", "global_steps", "dp_world_size", "mp_world_size"}
 
 
-def parts_asked_for(keywords: dict[str, Any]) -> Part:
+def parts_asked_for(keywords: dict[str, Any]) -> StatePart:
     """By the keywords of `load_checkpoint`, which `Accelerator.load_state` takes too."""
     if keywords.get("load_module_only"):
-        return Part.WEIGHTS
-    parts = Part.ALL
+        return StatePart.WEIGHTS
+    parts = StatePart.ALL
     if not keywords.get("load_optimizer_states", True):
-        parts &= ~Part.OPTIMIZER
+        parts &= ~StatePart.OPTIMIZER
     if not keywords.get("load_lr_scheduler_states", True):
-        parts &= ~Part.SCHEDULER
+        parts &= ~StatePart.SCHEDULER
     return parts
 
 
-def is_foreign(resume: Resume, folder: Path, engine: Any, parts: Part = Part.ALL) -> bool:
+def is_foreign(resume: Resume, folder: Path, engine: Any, parts: StatePart = StatePart.ALL) -> bool:
     """False also where only DeepSpeed can resume, or can say what is wrong."""
     if engine.load_universal_checkpoint() or not resume.origins_of(folder):
         return False
-    if engine.basic_optimizer is None and parts != Part.WEIGHTS:
+    if engine.basic_optimizer is None and parts != StatePart.WEIGHTS:
         return False
     if (save := origins.zero_save_in(folder)) is None:
         return True
-    masters, state = parts != Part.WEIGHTS, Part.OPTIMIZER in parts
-    scheduler = (engine.lr_scheduler or resume.job().scheduler) if Part.SCHEDULER in parts else None
+    masters, state = parts != StatePart.WEIGHTS, StatePart.OPTIMIZER in parts
+    scheduler = (
+        (engine.lr_scheduler or resume.job().scheduler) if StatePart.SCHEDULER in parts else None
+    )
     is_so = not zero_loader.can_load(
         save, engine, masters=masters, state=state, scheduler=scheduler
     )
@@ -59,7 +61,7 @@ def _load_checkpoint(stock: Stock, *args: Any, **kwargs: Any) -> Any:
     engine, parts = given["self"], parts_asked_for(given)
     resume = steps.current()
     if resume is None or resume.job().model is not engine:
-        resume = Resume(lambda: Job(engine, engine.optimizer))
+        resume = Resume(lambda: ResumeJob(engine, engine.optimizer))
     folder = _folder(Path(given["load_dir"]), given["tag"], resume)
     if resume.owner is None and given["tag"] is None and origins.lacks_latest(folder):
         return stock(*args, **kwargs)  # it loads nothing, and a kill may have cut that save short
@@ -68,23 +70,23 @@ def _load_checkpoint(stock: Stock, *args: Any, **kwargs: Any) -> Any:
             return stock(*args, **kwargs)
         save = origins.zero_save_in(folder)
         # A script may load the weights alone on one rank, which must not wait for the others.
-        if resume.owner is not None or (Part.OPTIMIZER in parts and _needs_all_ranks(engine)):
+        if resume.owner is not None or (StatePart.OPTIMIZER in parts and _needs_all_ranks(engine)):
             _check_own_files(save or folder, engine, parts)
         if given["tag"] is None and save is not None and not (folder / LATEST).is_file():
             given.update(load_dir=str(save.parent), tag=save.name)  # or it would load nothing
         return stock(*call.args, **call.kwargs)
     if engine.lr_scheduler is None and resume.owner is not None:
-        parts &= ~Part.SCHEDULER  # a trainer has a step of its own for its scheduler
+        parts &= ~StatePart.SCHEDULER  # a trainer has a step of its own for its scheduler
     if not given["load_module_strict"]:
         resume.strict = False
-    elif Part.OPTIMIZER not in parts:  # so no check of the trained parameters comes with that
+    elif StatePart.OPTIMIZER not in parts:  # so no check of the trained parameters comes with that
         resume.strict = True
-    save = origins.zero_save_in(folder) if Origin.DEEPSPEED in resume.origins_of(folder) else None
+    save = origins.zero_save_in(folder) if SavedBy.DEEPSPEED in resume.origins_of(folder) else None
     resume.take_foreign(folder, parts)
     if save is None:
         return str(folder), {}
     # The client's state may hold any object, so it is unpickled as the stock code does it.
-    path = Folder(save).file(Kind.MODEL, 0, 0).path
+    path = Folder(save).file(FileKind.MODEL, 0, 0).path
     saved = torch.load(path, "cpu", mmap=True, weights_only=False)
     return str(path), {key: value for key, value in saved.items() if key not in _OF_THE_ENGINE}
 
@@ -93,7 +95,7 @@ def _needs_all_ranks(engine: Any) -> bool:
     return engine.zero_optimization() or zero.has_own_model_parallelism(engine)
 
 
-def _check_own_files(save: Path, engine: Any, parts: Part) -> None:
+def _check_own_files(save: Path, engine: Any, parts: StatePart) -> None:
     """Each rank reads its own files. The check is a collective, so the engine needs all ranks."""
     if engine.seq_dp_world_size * engine.mp_world_size != dist.get_world_size():
         return
@@ -101,7 +103,7 @@ def _check_own_files(save: Path, engine: Any, parts: Part) -> None:
     of_rank = f"mp_rank_{zero_splits.model_rank(engine):02}"
     files = [*save.glob(f"{of_rank}_model_states.pt")]
     files += save.glob(f"*zero_pp_rank_{rank}_*{of_rank}_model_states.pt")
-    has_state = Part.OPTIMIZER in parts and engine.basic_optimizer is not None
+    has_state = StatePart.OPTIMIZER in parts and engine.basic_optimizer is not None
     is_save = any(save.glob("*_states.pt"))
     if zero.has_own_model_parallelism(engine) and is_save:
         if has_state and not files:  # the weights alone fit another number of stages too

@@ -11,13 +11,13 @@ from typing import Any
 
 from paraminit._compat import targets
 from paraminit.integrations.trainers.resuming import damage, steps
-from paraminit.integrations.trainers.resuming.steps import Job, Resume
+from paraminit.integrations.trainers.resuming.steps import Resume, ResumeJob
 from paraminit.integrations.trainers.wrappers import Stock, around, named
 from paraminit.managed.laziness import is_lazy
 from paraminit.ranks import launcher
 from paraminit.resuming.as_stock import RegroupedError
-from paraminit.resuming.origins import ACCELERATE_OPTIMIZER, FULL_MODEL, Origin
-from paraminit.resuming.request import Part
+from paraminit.resuming.origins import ACCELERATE_OPTIMIZER, FULL_MODEL, SavedBy
+from paraminit.resuming.request import StatePart
 from paraminit.resuming.saved import OtherJobError
 from paraminit.resuming.weight_files import adapter_names
 
@@ -31,12 +31,14 @@ def _load_model(stock: Stock, *args: Any, **kwargs: Any) -> Any:
     accelerator, model, folder = given["accelerator"], given["model"], Path(given["input_dir"])
     if given["model_index"] or is_lazy(model):
         return stock(*args, **kwargs)
-    resume = _resume_of(Job(model))
-    if Part.WEIGHTS in resume.done or _take_if_foreign(resume, folder, accelerator, Part.WEIGHTS):
+    resume = _resume_of(ResumeJob(model))
+    if StatePart.WEIGHTS in resume.done or _take_if_foreign(
+        resume, folder, accelerator, StatePart.WEIGHTS
+    ):
         return None
     # Nothing may differ for the stock loader, unless it is asked for an adapter alone.
     resume.strict = None if given["adapter_only"] and adapter_names(model) else True
-    choices = [Part.WEIGHTS | (resume.certain & Part.OPTIMIZER), Part.WEIGHTS]
+    choices = [StatePart.WEIGHTS | (resume.certain & StatePart.OPTIMIZER), StatePart.WEIGHTS]
     for parts in dict.fromkeys(choices):
         if _take_as_stock(resume, folder, accelerator, parts):
             return None
@@ -49,16 +51,16 @@ def _load_optimizer(stock: Stock, *args: Any, **kwargs: Any) -> None:
     """Reads only this rank's part, and never leaves the optimizer empty."""
     given = named(stock, *args, **kwargs).arguments
     accelerator, folder = given["accelerator"], Path(given["input_dir"])
-    job, index = Job(given["model"], given["optimizer"]), given["optimizer_index"]
+    job, index = ResumeJob(given["model"], given["optimizer"]), given["optimizer_index"]
     resume = _resume_of(job)
     if index == 0 and (
-        Part.OPTIMIZER in resume.done
-        or _take_if_foreign(resume, folder, accelerator, Part.OPTIMIZER)
-        or _take_as_stock(resume, folder, accelerator, Part.OPTIMIZER)
+        StatePart.OPTIMIZER in resume.done
+        or _take_if_foreign(resume, folder, accelerator, StatePart.OPTIMIZER)
+        or _take_as_stock(resume, folder, accelerator, StatePart.OPTIMIZER)
     ):
         return
     if index == 0 and resume.is_regrouped:
-        resume.take(folder, Part.OPTIMIZER, steps.fsdp_format(accelerator))
+        resume.take(folder, StatePart.OPTIMIZER, steps.fsdp_format(accelerator))
         return
     if index == 0:
         _check_whole_file(folder / ACCELERATE_OPTIMIZER, accelerator)
@@ -66,20 +68,20 @@ def _load_optimizer(stock: Stock, *args: Any, **kwargs: Any) -> None:
     # The stock loader asks a distributed checkpoint only for the state that the optimizer has
     # already, which is none. So it is under FSDP1, and in older releases under FSDP2 too.
     sharded = folder / f"optimizer_{index}"
-    if steps.fsdp_format(accelerator) is Origin.FSDP_SHARDED and sharded.is_dir():
+    if steps.fsdp_format(accelerator) is SavedBy.FSDP_SHARDED and sharded.is_dir():
         if not steps.on_any_rank(any(job.optimizer.state.values())):
-            resume.take(sharded, Part.OPTIMIZER, None)
+            resume.take(sharded, StatePart.OPTIMIZER, None)
 
 
 def _check_whole_file(file: Path, accelerator: Any) -> None:
     """The stock loader may read it on rank 0 alone, while the other ranks wait."""
-    if steps.fsdp_format(accelerator) is Origin.FSDP_FULL:
+    if steps.fsdp_format(accelerator) is SavedBy.FSDP_FULL:
         is_missing = launcher.rank() == 0 and not file.is_file()
         cause = f"it has no {file.name}, {damage.NO_STATE}" if is_missing else None
         damage.check_together(file.parent, [file], cause)
 
 
-def _resume_of(job: Job) -> Resume:
+def _resume_of(job: ResumeJob) -> Resume:
     resume = steps.current()
     if resume is not None and resume.job().model is job.model:
         if job.optimizer in (None, resume.job().optimizer):
@@ -87,14 +89,14 @@ def _resume_of(job: Job) -> Resume:
     return Resume(lambda: job)
 
 
-def _take_if_foreign(resume: Resume, folder: Path, accelerator: Any, part: Part) -> bool:
+def _take_if_foreign(resume: Resume, folder: Path, accelerator: Any, part: StatePart) -> bool:
     is_foreign = steps.is_foreign_to_fsdp(resume.origins_of(folder), accelerator)
     if is_foreign := steps.on_any_rank(is_foreign):
         resume.take_foreign(folder, part)
     return is_foreign
 
 
-def _take_as_stock(resume: Resume, folder: Path, accelerator: Any, parts: Part) -> bool:
+def _take_as_stock(resume: Resume, folder: Path, accelerator: Any, parts: StatePart) -> bool:
     own = steps.fsdp_format(accelerator)
     if steps.on_any_rank(own not in resume.origins_of(folder)):
         return False

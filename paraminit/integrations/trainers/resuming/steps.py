@@ -17,15 +17,15 @@ from paraminit.integrations.trainers import handover
 from paraminit.ranks import launcher
 from paraminit.ranks.peers import Peers
 from paraminit.resuming import origins
-from paraminit.resuming.origins import Origin
-from paraminit.resuming.request import Part, Request
+from paraminit.resuming.origins import SavedBy
+from paraminit.resuming.request import Request, StatePart
 from paraminit.resuming.restore import restore
 
-_FSDP_FORMATS = {"FULL_STATE_DICT": Origin.FSDP_FULL, "SHARDED_STATE_DICT": Origin.FSDP_SHARDED}
+_FSDP_FORMATS = {"FULL_STATE_DICT": SavedBy.FSDP_FULL, "SHARDED_STATE_DICT": SavedBy.FSDP_SHARDED}
 _ADVICE = "To start a new optimizer from these weights, load them as a model, and do not resume."
 
 
-class Job(NamedTuple):
+class ResumeJob(NamedTuple):
     """What is restored into. `model` has its engine's wrapper."""
 
     model: Any
@@ -49,12 +49,12 @@ class Resume:
         folder: The trainer's checkpoint, if a step reads only a subfolder of it.
     """
 
-    job: Callable[[], Job]
+    job: Callable[[], ResumeJob]
     owner: Any = None
-    certain: Part = Part.NONE
+    certain: StatePart = StatePart.NONE
     strict: bool | None = None
-    unwanted: Part = Part.NONE
-    done: Part = Part.NONE
+    unwanted: StatePart = StatePart.NONE
+    done: StatePart = StatePart.NONE
     is_foreign: bool = False
     is_regrouped: bool = False
     has_weights: bool = False
@@ -63,20 +63,20 @@ class Resume:
     def __post_init__(self) -> None:
         self.origins_of = functools.cache(origins.origins_of)
 
-    def take_foreign(self, folder: Path, parts: Part) -> None:
+    def take_foreign(self, folder: Path, parts: StatePart) -> None:
         self.is_foreign, found = True, self.origins_of(folder)
         # With several origins, `restore` refuses the folder and names them.
         origin = next(iter(found)) if len(found) == 1 else None
         self.take(folder, (parts | self.certain) & ~self.unwanted, origin)
 
     def take(
-        self, folder: Path, parts: Part, origin: Origin | None, as_stock: bool = False
+        self, folder: Path, parts: StatePart, origin: SavedBy | None, as_stock: bool = False
     ) -> None:
         """Restore those of the `parts` that are not done."""
         if not (parts := parts & ~self.done):
             return
         job = self.job()
-        self.has_weights |= Part.WEIGHTS in parts
+        self.has_weights |= StatePart.WEIGHTS in parts
         request = Request(
             parts,
             origin,
@@ -88,14 +88,14 @@ class Resume:
             as_stock=as_stock,
         )
         # Without its state, an optimizer of DeepSpeed still gets the exact master weights.
-        has_masters = Part.WEIGHTS in parts and parts != Part.WEIGHTS
+        has_masters = StatePart.WEIGHTS in parts and parts != StatePart.WEIGHTS
         # A scheduler needs the optimizer too, whose groups order its lists.
-        has_scheduler = Part.SCHEDULER in parts and job.scheduler is not None
-        is_needed = has_masters or has_scheduler or Part.OPTIMIZER in parts
+        has_scheduler = StatePart.SCHEDULER in parts and job.scheduler is not None
+        is_needed = has_masters or has_scheduler or StatePart.OPTIMIZER in parts
         optimizer = job.optimizer if is_needed else None
         line = restore(job.model, folder, optimizer, self.strict, request).notes[0]
         # A subclass may load weights or state a second time, and from another folder.
-        self.done |= parts & (self.certain | Part.SCHEDULER | Part.LOSS_SCALE)
+        self.done |= parts & (self.certain | StatePart.SCHEDULER | StatePart.LOSS_SCALE)
         if not line.startswith("Restored nothing"):
             handover.log(line, launcher.rank())
 
@@ -126,12 +126,12 @@ def on_any_rank(is_so: bool) -> bool:
     return is_so if not (peers := Peers(handover.world())) else any(peers.gather(is_so).values())
 
 
-def fsdp_format(accelerator: Any) -> Origin | None:
+def fsdp_format(accelerator: Any) -> SavedBy | None:
     """None for a format with a file for each rank, which only the stock code reads."""
     return _FSDP_FORMATS.get(accelerator.state.fsdp_plugin.state_dict_type.name)
 
 
-def is_foreign_to_fsdp(found: set[Origin], accelerator: Any) -> bool:
+def is_foreign_to_fsdp(found: set[SavedBy], accelerator: Any) -> bool:
     """FSDP reads its own format on any number of ranks."""
     own = fsdp_format(accelerator)
     return own is not None and bool(found) and own not in found

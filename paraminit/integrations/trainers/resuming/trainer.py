@@ -12,10 +12,10 @@ from typing import Any
 from paraminit._compat import targets
 from paraminit.integrations.trainers import handover
 from paraminit.integrations.trainers.resuming import converted, damage, deepspeed, notices, steps
-from paraminit.integrations.trainers.resuming.steps import Job, Resume
+from paraminit.integrations.trainers.resuming.steps import Resume, ResumeJob
 from paraminit.integrations.trainers.wrappers import Stock, around, named
 from paraminit.resuming import origins
-from paraminit.resuming.request import Part
+from paraminit.resuming.request import StatePart
 from paraminit.weights import folders
 from paraminit.weights.checkpoint import refuse
 
@@ -62,11 +62,11 @@ def _load_weights(stock: Stock, *args: Any, **kwargs: Any) -> None:
     if not _is_foreign(resume, folder):
         lacks_scheduler = not (folder / notices.SCHEDULER).is_file()
         if trainer.is_fsdp_enabled and resume.certain and steps.on_any_rank(lacks_scheduler):
-            resume.certain = Part.NONE  # `Trainer` will not ask for the optimizer either
+            resume.certain = StatePart.NONE  # `Trainer` will not ask for the optimizer either
         load_as_trainer()
     elif trainer.is_fsdp_enabled:
         _take_weights(resume, folder)
-    elif Part.OPTIMIZER in resume.certain:
+    elif StatePart.OPTIMIZER in resume.certain:
         return  # the weights wait for the optimizer's step, which may still refuse the checkpoint
     elif _has_plain_weights(folder) and not _has_files_of_fsdp(folder):
         load_as_trainer()
@@ -79,7 +79,7 @@ def _load_engine(stock: Stock, *args: Any, **kwargs: Any) -> None:
     """Passes on a folder without DeepSpeed's files, which the stock code would refuse."""
     given = named(stock, *args, **kwargs).arguments
     engine, folder = given["deepspeed_engine"], Path(given["checkpoint_path"])
-    if deepspeed.is_foreign(steps.current() or Resume(lambda: Job(engine)), folder, engine):
+    if deepspeed.is_foreign(steps.current() or Resume(lambda: ResumeJob(engine)), folder, engine):
         engine.load_checkpoint(folder, load_module_strict=given["load_module_strict"])
     elif folder.is_dir() and not any(folder.glob("global_step*")) and _has_plain_weights(folder):
         raise refuse(folder, f"it has no save of DeepSpeed, {damage.NO_STATE}")
@@ -100,12 +100,12 @@ def _load_optimizer(stock: Stock, trainer: Any, checkpoint: Any) -> None:
             stock(trainer, checkpoint)
         if resume.is_regrouped and own is not None:  # the stock code went by position
             trainer.lr_scheduler.load_state_dict(own)
-            resume.take(folder, Part.SCHEDULER, steps.fsdp_format(trainer.accelerator))
+            resume.take(folder, StatePart.SCHEDULER, steps.fsdp_format(trainer.accelerator))
         notices.tell_of_a_new_optimizer(trainer, folder)
     elif trainer.is_deepspeed_enabled:  # whose optimizer came with the weights
-        resume.take_foreign(folder, Part.SCHEDULER)
+        resume.take_foreign(folder, StatePart.SCHEDULER)
     else:
-        resume.take_foreign(folder, Part.OPTIMIZER | Part.SCHEDULER)
+        resume.take_foreign(folder, StatePart.OPTIMIZER | StatePart.SCHEDULER)
 
 
 @around(targets.TRAINER_LOAD_SCALER)
@@ -115,7 +115,7 @@ def _load_scaler(stock: Stock, trainer: Any, checkpoint: Any) -> None:
     if checkpoint is None or not _is_foreign(resume, Path(checkpoint)):
         stock(trainer, checkpoint)
     else:
-        resume.take_foreign(Path(checkpoint), Part.LOSS_SCALE)
+        resume.take_foreign(Path(checkpoint), StatePart.LOSS_SCALE)
 
 
 @around(targets.TRAINER_LOAD_BEST)
@@ -133,9 +133,9 @@ def _new_resume(trainer: Any) -> Resume:
     def is_stock(name: str) -> bool:
         return getattr(getattr(trainer, name), "__module__", None) == targets.TRAINER_LOAD.module
 
-    certain = Part.NONE
+    certain = StatePart.NONE
     if all(map(is_stock, targets.TRAINER_RESUME_METHODS)):
-        certain = Part.ALL if is_stock("_load_scaler") else ~Part.LOSS_SCALE
+        certain = StatePart.ALL if is_stock("_load_scaler") else ~StatePart.LOSS_SCALE
     return Resume(lambda: _job_of(trainer), trainer, certain)
 
 
@@ -147,14 +147,14 @@ def _resume_of(trainer: Any, model: Any = None) -> Resume:
     return Resume(lambda: _job_of(trainer, model), trainer)
 
 
-def _job_of(trainer: Any, model: Any = None) -> Job:
+def _job_of(trainer: Any, model: Any = None) -> ResumeJob:
     model = trainer.model_wrapped if model is None else model
-    return Job(model, trainer.optimizer, trainer.lr_scheduler, trainer.accelerator.scaler)
+    return ResumeJob(model, trainer.optimizer, trainer.lr_scheduler, trainer.accelerator.scaler)
 
 
 def _take_weights(resume: Resume, folder: Path) -> None:
     handover.fill_whole(resume.job().model, "a checkpoint is loaded into it")
-    resume.take_foreign(folder, Part.WEIGHTS)
+    resume.take_foreign(folder, StatePart.WEIGHTS)
 
 
 def _is_foreign(resume: Resume, folder: Path) -> bool:

@@ -30,7 +30,7 @@ from paraminit.integrations.trainers.zero3.script_state import (
     watched,
 )
 from paraminit.ranks import devices
-from paraminit.tape.lifecycle import is_held
+from paraminit.tape.lifecycle import is_in_lazy_model
 from paraminit.tape.tensor.placeholder import WATCHERS, is_query, read, tensors_in
 
 _VIEW_PROPERTIES = ("data", "T", "mT", "real")
@@ -139,7 +139,7 @@ def _with_values_that_may_be_exported(
     """Such a call does not show that the script would have failed under `zero.Init`."""
     name, target = getattr(func, "__name__", ""), tensors[0]
     is_write = name == "__setitem__" or name.startswith("__i") or re.fullmatch(r"[a-z]\w*_", name)
-    if not (is_write and is_held(target)):
+    if not (is_write and is_in_lazy_model(target)):
         return call()
     if name == "copy_" and torch.equal(read(target), tensors[1].to("cpu", target.dtype)):
         return target

@@ -34,13 +34,13 @@ from paraminit.errors import RankMismatchError
 from paraminit.fill.broadcast import Broadcast
 from paraminit.fill.copies import stored_tensors
 from paraminit.integrations.trainers import handover
-from paraminit.integrations.trainers.wrappers import State, Stock, around, named
+from paraminit.integrations.trainers.wrappers import EnableState, Stock, around, named
 from paraminit.integrations.trainers.zero3 import empty_calls
 from paraminit.integrations.trainers.zero3.script_state import Trial, unwatched
 from paraminit.managed.binding import bind
 from paraminit.managed.laziness import guard, is_guarded, is_lazy, some_of, unguard
 from paraminit.managed.targets import find_targets
-from paraminit.modules.holdings import Kind, holder_of, registered, unregistered, walk
+from paraminit.modules.holdings import TensorKind, holder_of, registered, unregistered, walk
 from paraminit.ranks import devices, peers
 from paraminit.ranks.checksum import Placed, checksum
 from paraminit.tape.lifecycle import fill_early_on_host
@@ -95,7 +95,7 @@ def adopt(model: nn.Module, config: ZeroConfig) -> None:
     partitions.replace_linear()  # already, since DeepSpeed's rounds a sum with a bias differently
     _bind_lazy(model, partitions.device)
     found, trial = find_targets([model]), Trial()
-    for target in (each for each in found if each.kind is Kind.PARAMETER):
+    for target in (each for each in found if each.kind is TensorKind.PARAMETER):
         parameter = target.tensor
         value = parameter.data
         if target.is_pending:
@@ -108,7 +108,9 @@ def adopt(model: nn.Module, config: ZeroConfig) -> None:
     if any(each.is_pending and tape.History(each.tensor).positions for each in found):
         handover.cost_of(model).notes.append(_NOT_AS_ZERO_INIT)
     # transformers sends the first rank's values of the buffers that are in the checkpoint.
-    if loaded := [each for each in found if each.kind is Kind.BUFFER and stored_tensors(each)]:
+    if loaded := [
+        each for each in found if each.kind is TensorKind.BUFFER and stored_tensors(each)
+    ]:
         broadcast = Broadcast(loaded, handover.world())
         broadcast.keep_values()
         broadcast.finish(model)
@@ -162,7 +164,7 @@ def fill_beside_partitions(module: nn.Module) -> None:
     if is_lazy(module) or handover.is_recorded([module]) or may_have_run:
         if devices.accelerator():
             device = torch.device(zero.internals().get_accelerator().current_device_name())
-            buffers = (held for held in registered(walk(module)) if held.kind is Kind.BUFFER)
+            buffers = (held for held in registered(walk(module)) if held.kind is TensorKind.BUFFER)
             bind(((held, device) for held in buffers), unregistered(walk(module)))
         handover.fill_the_rest(module)
 
@@ -275,7 +277,7 @@ def _value_of(parameter: torch.Tensor) -> torch.Tensor:
     dtype = note.value.dtype if parameter.is_floating_point() else parameter.dtype
     value = parameter.data.to(dtype)
     note.value = tape.destined_for(value, value.device) if tape.is_pending(value) else value
-    tape.hold(note.value)
+    tape.keep_lazy(note.value)
     return note.value
 
 
@@ -352,7 +354,7 @@ class _OfThePartition:
         if tensor is None or tensor not in notes or tape.is_recording():
             raise AttributeError(f"{owner.__name__!r} object has no attribute {self._name!r}")
         model = notes[tensor].model()
-        if model is not None and not State.is_enabled and frames.is_deepspeed_starting():
+        if model is not None and not EnableState.is_enabled and frames.is_deepspeed_starting():
             partition(model.parameters(), for_engine=True)  # as the engine's wrapper would have
             fill_beside_partitions(model)
         if not zero.has_partition(tensor):

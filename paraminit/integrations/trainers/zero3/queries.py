@@ -13,7 +13,7 @@ from paraminit import tape
 from paraminit._compat import frames, hf, torch_ops
 from paraminit.integrations.trainers.zero3.empty_shape import EmptyShape
 from paraminit.integrations.trainers.zero3.script_state import is_watched, seems_empty, watched
-from paraminit.tape.lifecycle import is_held
+from paraminit.tape.lifecycle import is_in_lazy_model
 from paraminit.tape.tensor.placeholder import read
 
 _SIZES = ("shape", "size", "ndim", "dim", "ndimension", "numel", "nelement", "nbytes", "__len__")
@@ -70,7 +70,7 @@ class _Memory:
             return true
         if self._name not in _STORAGES and not frames.is_hashing_for_datasets():
             watched[tensor].trial.has_exported = True
-        if self._name in _EXPORTS or not (is_watched(tensor, caller) and is_held(tensor)):
+        if self._name in _EXPORTS or not (is_watched(tensor, caller) and is_in_lazy_model(tensor)):
             return true
         if self._name in _STORAGES:  # libraries ask in order to find ties, and plainly find none
             return getattr(torch.empty(0, dtype=tensor.dtype, device=tensor.device), self._name)

@@ -12,8 +12,8 @@ from collections.abc import Mapping, Set
 from pathlib import Path
 
 from paraminit.converting import configs
-from paraminit.converting.companions import Kind, files_in, kind_of, superseded_in_target
-from paraminit.converting.report import Report, listed
+from paraminit.converting.companions import CompanionKind, files_in, kind_of, superseded_in_target
+from paraminit.converting.report import ConversionReport, listed
 from paraminit.errors import WeightsError
 from paraminit.saving.contents import ADAPTER
 from paraminit.saving.files import SUFFIX
@@ -32,7 +32,7 @@ from paraminit.weights.safetensors import read_safetensors
 _HEADER_KEY = "paraminit.converted_files"
 
 
-class Target:
+class OutputFolder:
     """`files` are to be written, and `own` are those that were read from the folder itself.
 
     The folder `is_in_place` if the source lies in it.
@@ -46,7 +46,7 @@ class Target:
         own: set[str],
         is_in_place: bool,
         is_merge: bool,
-        report: Report,
+        report: ConversionReport,
     ) -> None:
         self._stem, self._keys, self._files, self._own = stem, keys, files, own
         self._is_in_place, self._report = is_in_place, report
@@ -101,7 +101,11 @@ class Target:
             )
 
     def _check_other_companions(self, folder: Path, staying: list[str]) -> None:
-        kept = [name for name in staying if kind_of(name) not in (Kind.OTHER, Kind.NOT_A_COMPANION)]
+        kept = [
+            name
+            for name in staying
+            if kind_of(name) not in (CompanionKind.OTHER, CompanionKind.NOT_A_COMPANION)
+        ]
         if not (kept and (old_keys := self._old_keys(folder))):
             self._report.add("Kept, from before", kept)
         elif self._is_another_model(folder, old_keys):
