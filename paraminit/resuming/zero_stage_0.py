@@ -255,7 +255,7 @@ class _Dealer:
         is_first_name = self._first_names[whole.identity] == name
         return is_first_name and (whole.like.requires_grad or self._listing.with_frozen)
 
-    def _is_in_model_order(self, ignored: Collection[str]) -> bool:
+    def _is_in_model_order(self, ignored: Collection[object]) -> bool:
         position = {name: number for number, name in enumerate(self._live.parameters)}
         groups: dict[int, list[int]] = {}
         for name, number in self._live_groups.items():

@@ -23,7 +23,7 @@ def test_one_layers_large_results_are_freed_before_the_next_ones(tmp_path, monke
         keep(self, key, value)
         counts.append(len(self._large))
 
-    monkeypatch.setattr(caches, "MAX_BYTES", 16 << 10)  # so that each product counts as large
+    monkeypatch.setattr(caches, "REUSE_BYTES", 16 << 10)  # so that each product counts as large
     monkeypatch.setattr(caches.Reuse, "keep", counting)
     save(InitContext(lazy=True)(merged_layers)(), tmp_path)
     assert max(counts) == 1

@@ -285,18 +285,19 @@ def same_bits(first, second):
 def squeezed_limits():
     """Make small tensors take the paths that large ones do."""
     limits = {
-        "replay.STAGED_CHUNK": 23,
-        "replay.DIRECT_CHUNK": 50,
-        "replay.MIN_SHARED_CHUNK": 20,
-        "rules.reads.STAGED_CHUNK": 200,
-        "execution.SMALL_SPAN": 0,
-        "planning.MAX_OPEN_PIECES": 2,
-        "geometry.MAX_CUTS": 12,
-        "cell.MAX_DEPTH": 12,
+        "tape.replay.run.STAGED_CHUNK": 23,
+        "tape.replay.run.DIRECT_CHUNK": 50,
+        "tape.replay.run.MIN_SHARED_CHUNK": 20,
+        "tape.replay.jobs.MIN_SHARED_CHUNK": 20,
+        "tape.rules.reads.STAGED_CHUNK": 200,
+        "tape.replay.execution.SMALL_SPAN": 0,
+        "tape.replay.planning.MAX_OPEN_PIECES": 2,
+        "base.views.MAX_CUTS": 12,
+        "tape.tensor.cell.MAX_DEPTH": 12,
     }
     with contextlib.ExitStack() as stack, tape.replaying(threads=2):
         for name, value in limits.items():
-            stack.enter_context(mock.patch(f"paraminit.tape.{name}", value))
+            stack.enter_context(mock.patch(f"paraminit.{name}", value))
         yield
 
 

@@ -127,7 +127,7 @@ def test_a_shared_result_is_not_computed_for_each_user(limit, finish):
 
     model, call = lazily(build), run._Replay._call
     counted = mock.patch.object(run._Replay, "_call", autospec=True, side_effect=call)
-    with counted as calls, mock.patch.object(caches, "MAX_BYTES", limit):
+    with counted as calls, mock.patch.object(caches, "REUSE_BYTES", limit):
         report = materialize(model)
     runs = 2 if (limit, finish) == (1 << 12, torch.tanh) else 1  # large, and only a step
     assert sum("qr" in each.args[1].label for each in calls.call_args_list) == runs

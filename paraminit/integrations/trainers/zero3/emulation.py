@@ -7,7 +7,7 @@ does the rest. So code that needs a whole tensor, and fails under `zero.Init`, w
 
 Neither a cast of an empty parameter nor a write to it changes its partition. So each parameter's
 value is noted when the model is loaded, and the partition is made from that. Only a script that
-would have failed under `zero.Init` (zero3_empty.py) gets the partitions of what it has written.
+would have failed under `zero.Init` (empty_calls.py) gets the partitions of what it has written.
 """
 
 import contextlib
@@ -152,7 +152,7 @@ def exporting(model: nn.Module) -> Iterator[None]:
 
 
 def guard_all(model: nn.Module) -> None:
-    """So that zero3_running.py hears of it if a model with partitions is about to run."""
+    """So that early_forward.py hears of it if a model with partitions is about to run."""
     for _, module in walk(model):
         if not isinstance(module, torch.jit.ScriptModule):
             guard(module)
