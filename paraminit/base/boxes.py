@@ -5,7 +5,7 @@ from math import prod
 
 Region = tuple[slice, ...]
 
-# In elements. The temporaries of one step should stay in the cache.
+# The default number of elements in a box of `steps`. Its temporaries should fit the CPU's cache.
 STEP = 1 << 18
 
 
@@ -22,25 +22,26 @@ def shape_of(box: Region) -> tuple[int, ...]:
 
 
 def overlap(first: Region, second: Region) -> Region | None:
+    """Return the intersection of two boxes, or None if it is empty."""
     pairs = zip(first, second, strict=True)
     shared = tuple(slice(max(a.start, b.start), min(a.stop, b.stop)) for a, b in pairs)
     return shared if all(part.start < part.stop for part in shared) else None
 
 
 def relative(inner: Region, outer: Region) -> Region:
-    """`inner`, counted from the corner of `outer`."""
+    """Return `inner` in coordinates that start at the corner of `outer`."""
     pairs = zip(inner, outer, strict=True)
     return tuple(slice(a.start - b.start, a.stop - b.start) for a, b in pairs)
 
 
 def absolute(inner: Region, outer: Region) -> Region:
-    """The inverse of `relative`."""
+    """Undo `relative`: add the corner of `outer` to the coordinates of `inner`."""
     pairs = zip(inner, outer, strict=True)
     return tuple(slice(a.start + b.start, a.stop + b.start) for a, b in pairs)
 
 
 def boxes_of_range(shape: Sequence[int], start: int, stop: int) -> Iterator[Region]:
-    """The few boxes that hold, in order, a range of a tensor's row-major elements."""
+    """Yield the few boxes that cover, in order, a range of a tensor's row-major elements."""
     if not shape and start < stop:
         yield ()
     row = prod(shape[1:])
@@ -60,7 +61,8 @@ def steps(box: Region, limit: int | None = None, dim: int = 0) -> Iterator[Regio
     """Cut a box into boxes of at most `limit` elements, by default `STEP`."""
     shape, limit = shape_of(box), limit or STEP
     if prod(shape) <= limit:
-        yield from [box] if prod(shape) else []
+        if prod(shape):
+            yield box
         return
     rows = max(limit // prod(shape[dim + 1 :]), 1)
     for start in range(box[dim].start, box[dim].stop, rows):
@@ -69,7 +71,10 @@ def steps(box: Region, limit: int | None = None, dim: int = 0) -> Iterator[Regio
 
 
 def parts_of(region: Region, limit: int) -> Iterator[tuple[Region, Region]]:
-    """Boxes of at most `limit` elements that fill `region`: in the tensor, and within `region`."""
+    """Cut `region` into boxes of at most `limit` elements, in row-major order.
+
+    Yields each box twice: in the tensor's coordinates, and relative to `region`.
+    """
     shape = shape_of(region)
     for start in range(0, prod(shape), limit):
         for box in boxes_of_range(shape, start, min(start + limit, prod(shape))):

@@ -1,4 +1,4 @@
-"""Keep Python's garbage collector from rereading a large model while it is being built."""
+"""Keep Python's garbage collector from rescanning a large model while it is being built."""
 
 import contextlib
 import gc
@@ -11,7 +11,10 @@ _owner = threading.Lock()
 
 @contextlib.contextmanager
 def no_full_collections() -> Iterator[None]:
-    """Young garbage is still collected. Full passes would be a fifth of a large start-up."""
+    """Put off full garbage collections, which would take a fifth of a large start-up.
+
+    The young generations are still collected. A nested or concurrent use does nothing.
+    """
     if not _owner.acquire(blocking=False):
         yield
         return
@@ -20,6 +23,6 @@ def no_full_collections() -> Iterator[None]:
         gc.set_threshold(*thresholds[:2], _NEVER)
         yield
     finally:
-        young, middle, full = gc.get_threshold()  # the block may have set thresholds of its own
+        young, middle, full = gc.get_threshold()  # the caller may have set new thresholds
         gc.set_threshold(young, middle, thresholds[2] if full == _NEVER else full)
         _owner.release()

@@ -4,5 +4,5 @@ import hashlib
 
 
 def short_hash(value: object) -> int:
-    """Of the value's `repr`. It fits an int64, so ranks can compare it in one all-reduce."""
+    """Hash the value's `repr` to fit an int64, so that ranks can compare it in one all-reduce."""
     return int.from_bytes(hashlib.sha256(repr(value).encode()).digest()[:7], "little")

@@ -1,7 +1,8 @@
-"""Signals, such as Ctrl-C, that wait for a point where raising leaves nothing half done.
+"""Delay signals, such as Ctrl-C, until a point where raising leaves nothing half done.
 
-Python runs a handler between any two bytecodes, also between switching off a part of torch and the
-`try` that would switch it back on. So a signal that arrives in our own code waits for `check`.
+Python runs a handler between any two bytecodes, even between switching off a part of torch and the
+`try` that would switch it back on. So `deferred` wraps the handlers, and a signal that arrives in
+paraminit's own code waits for the next call of `check`.
 """
 
 import contextlib
@@ -15,15 +16,20 @@ from paraminit._compat import frames
 
 _NAMES = ("SIGINT", "SIGTERM", "SIGHUP", "SIGALRM", "SIGUSR1", "SIGUSR2")
 _SIGNALS = [getattr(signal, name) for name in _NAMES if hasattr(signal, name)]
-# A second signal after this long gets through anywhere but in `held`: something must be stuck.
+# If a signal has waited this long, something must be stuck. Repeating the signal then runs its
+# handler at once, except inside `blocked`.
 _PATIENCE_SECONDS = 5
 
-# Handlers run on the main thread alone, so this is its state.
+# The handler and arrival time of each waiting signal. Handlers run on the main thread alone, so all
+# the state here is that thread's.
 _waiting: dict[int, tuple[Any, float]] = {}
-_depth = _holds = _postponements = 0
+# How deeply `deferred`, `blocked` and `handlers_postponed` are nested.
+_depth = _blocked_depth = _postponements = 0
 
 
 class _Handler:
+    """Wraps a signal's handler, and either runs it at once or leaves it for `check`."""
+
     def __init__(self, original: Any) -> None:
         self.original = original
 
@@ -32,14 +38,14 @@ class _Handler:
         _, since = _waiting.setdefault(number, (self.original, now))
         is_patient = now - since < _PATIENCE_SECONDS
         waits = _is_postponed(self.original) or (_depth and frames.is_in_our_code(frame))
-        if not (_holds or (waits and is_patient)):
+        if not (_blocked_depth or (waits and is_patient)):
             del _waiting[number]
             self.original(number, frame)
 
 
 def check() -> None:
     """Run the handlers of the signals that are waiting."""
-    while _waiting and not _holds and _is_main_thread():
+    while _waiting and not _blocked_depth and _is_main_thread():
         due = [number for number in list(_waiting) if not _is_postponed(_waiting[number][0])]
         if not due:
             return
@@ -49,23 +55,27 @@ def check() -> None:
 
 @contextlib.contextmanager
 def deferred() -> Iterator[None]:
-    """In this block, the caller's code is interrupted at once, and ours at `check` or the end."""
+    """Delay the signals that arrive in paraminit's code until `check`, or the `with` block's end.
+
+    The user's own code is still interrupted at once.
+    """
     global _depth
     if not _is_main_thread():
         yield
         return
-    ours: dict[int, _Handler] = {}
+    wrappers: dict[int, _Handler] = {}
     depth = _depth
     try:
         _depth = depth + 1
-        for number in () if depth else _SIGNALS:
-            if callable(original := signal.getsignal(number)):
-                ours[number] = _Handler(original)
-                signal.signal(number, ours[number])
+        if not depth:
+            for number in _SIGNALS:
+                if callable(original := signal.getsignal(number)):
+                    wrappers[number] = _Handler(original)
+                    signal.signal(number, wrappers[number])
         yield
     finally:
         try:
-            for number, handler in ours.items():
+            for number, handler in wrappers.items():
                 current: object = signal.getsignal(number)
                 if current is handler:
                     signal.signal(number, handler.original)
@@ -77,23 +87,23 @@ def deferred() -> Iterator[None]:
 
 @contextlib.contextmanager
 def blocked() -> Iterator[None]:
-    """Nothing interrupts this block, whosever code it calls."""
-    global _holds
+    """Delay all handled signals during this `with` block, whatever code it calls."""
+    global _blocked_depth
     step = int(_is_main_thread())
     with deferred():
-        _holds += step
+        _blocked_depth += step
         try:
             yield
         finally:
-            _holds -= step
+            _blocked_depth -= step
 
 
 @contextlib.contextmanager
 def handlers_postponed() -> Iterator[None]:
-    """The script's own handlers wait for the end of this block, as they would for native code.
+    """Delay the script's own handlers until this `with` block ends, as native code would.
 
-    Such a handler may start the same work again, as one that saves on SIGTERM does. Python's
-    default Ctrl-C only raises, so it still gets through at `check`.
+    Such a handler may start the same work again, for example a save on SIGTERM. Python's default
+    Ctrl-C handler only raises, so it still runs at `check`.
     """
     global _postponements
     step = int(_is_main_thread())

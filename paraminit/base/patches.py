@@ -1,4 +1,4 @@
-"""Attributes of classes and modules that are replaced for a block, and then put back exactly."""
+"""Replace attributes of classes and modules temporarily, and restore them exactly."""
 
 import threading
 from collections.abc import Callable, Iterable
@@ -9,19 +9,23 @@ _ABSENT = object()
 
 
 class Patch(NamedTuple):
+    """An attribute to replace, and its new value."""
+
     owner: type | ModuleType
     name: str
     value: Any
 
 
-# Patches that have ended while another one lay on top, each with the value that it replaced.
+# Patches that have ended but are not undone yet, because another patch has replaced the same
+# attribute since. Each is paired with the value that it replaced.
 _covered: dict[int, tuple[Patch, Any]] = {}
 
 
 class SharedPatches:
-    """A context manager that threads may enter and nest freely: the last one out restores.
+    """A context manager that applies patches on the first entry, and undoes them on the last exit.
 
-    Two of them may patch one attribute, and end in either order.
+    Threads may enter and nest it freely. Two instances may patch one attribute, and end in either
+    order.
     """
 
     def __init__(self, patches: Callable[[], Iterable[Patch]]) -> None:
@@ -48,25 +52,27 @@ class SharedPatches:
         with self._lock:
             self._users -= 1
             if not self._users:
-                _covered.update({id(each): each for each in self._undo})
+                _covered.update({id(entry): entry for entry in self._undo})
                 self._undo.clear()
                 _undo_those_on_top()
 
     def extend(self, patches: Iterable[Patch]) -> None:
-        """Add patches for as long as the block lasts. Outside it, do nothing."""
+        """Apply more patches until the last exit. Do nothing if the context is not entered."""
         with self._lock:
-            for patch in patches if self._users else ():
+            if not self._users:
+                return
+            for patch in patches:
                 self._undo.append((patch, vars(patch.owner).get(patch.name, _ABSENT)))
                 _plain(patch.owner).__setattr__(*patch)
 
 
 def _undo_those_on_top() -> None:
-    """A patch that someone has replaced since waits until they have put it back."""
+    """Undo the ended patches that are in effect. A patch that was patched over has to wait."""
     is_done = False
     while not is_done:
         is_done = True
         for key, ((owner, name, value), original) in reversed(_covered.copy().items()):
-            # Another thread, or a finalizer, may be here too. The one that pops it undoes it.
+            # Another thread or a finalizer may be here too. Whoever pops the entry undoes it.
             if vars(owner).get(name) is value and _covered.pop(key, None) is not None:
                 is_done = False
                 if original is _ABSENT:
@@ -76,5 +82,5 @@ def _undo_those_on_top() -> None:
 
 
 def _plain(owner: type | ModuleType) -> Any:
-    """The base class that assigns past metaclasses which forbid or watch assignment."""
+    """Return the base class whose `__setattr__` bypasses metaclasses that forbid or watch it."""
     return type if isinstance(owner, type) else ModuleType

@@ -1,4 +1,4 @@
-"""Byte counts, as people write and read them."""
+"""Parse and format byte counts, such as "6GiB"."""
 
 import re
 from fractions import Fraction
@@ -13,7 +13,7 @@ _SIZE = re.compile(
 
 
 def parse_size(size: str | int | float) -> int:
-    """The bytes in `"6GiB"`, `"80 GB"` or a plain number, rounded down.
+    """Return the bytes in `"6GiB"`, `"80 GB"` or a plain number, rounded down.
 
     KB, MB, GB, TB and PB are powers of 1000; KiB to PiB are powers of 1024. Case does not matter.
     """
@@ -35,11 +35,16 @@ def parse_size(size: str | int | float) -> int:
 
 
 def format_size(size: int | float) -> str:
-    """`size` bytes in binary units, to three significant digits: `"1.50 GiB"`."""
+    """Format `size` bytes in binary units, to three significant digits: `"1.50 GiB"`."""
     value, power = float(size), 0
     while abs(value) >= 1023.5 and power < len(_PREFIXES):
         value, power = value / 1024, power + 1
     if power == 0:
         return f"{value:.0f} B"
-    decimals = 2 if abs(value) < 9.995 else 1 if abs(value) < 99.95 else 0
+    if abs(value) < 9.995:
+        decimals = 2
+    elif abs(value) < 99.95:
+        decimals = 1
+    else:
+        decimals = 0
     return f"{value:.{decimals}f} {_PREFIXES[power - 1]}iB"

@@ -1,4 +1,4 @@
-"""A source gives any region of one tensor: a file's, a recording's, or one that is computed."""
+"""`Source`: the interface for reading any region of a tensor from a file, a tape or a formula."""
 
 import math
 from collections.abc import Iterable
@@ -9,7 +9,10 @@ from paraminit.base.boxes import Region, overlap, relative, shape_of
 
 
 class Source:
-    """A subclass sets `shape` and `dtype`, implements `read`, and overrides what else applies."""
+    """The values of one tensor, which can be read by region.
+
+    A subclass sets `shape` and `dtype`, implements `read`, and overrides what else applies.
+    """
 
     shape: torch.Size
     dtype: torch.dtype
@@ -21,10 +24,11 @@ class Source:
     """Whatever decides the values besides the inputs. Ranks compare its `repr`."""
 
     device: torch.device = torch.device("cpu")
-    """Where the values are. Only a source on an accelerator is asked to write to one."""
+    """The device of the values. Only a source on an accelerator is asked to write to device memory.
+    """
 
     label: str | None = None
-    """What the report and errors call the source, such as its file's name."""
+    """The source's name in the report and in errors, such as its file's name."""
 
     slow_path: str | None = None
     """For the report: why the whole tensor had to be in memory."""
@@ -40,7 +44,10 @@ class Source:
 
     @property
     def place(self) -> object:
-        """Where the bytes lie, or None. Two processes that agree on it read the same bytes."""
+        """An identifier of the bytes' location, or None. Equal places mean the same bytes.
+
+        Places can be compared between processes.
+        """
         return None
 
 

@@ -1,4 +1,4 @@
-"""Text files and JSON, as people save and type them."""
+"""Decode text files and parse JSON, with the leniency that files edited by people need."""
 
 import json
 import re
@@ -10,19 +10,19 @@ _LAST_COMMA = re.compile(rf"({_STRING})|,(?=\s*[\]}}])")
 
 
 def decode(raw: bytes) -> str:
-    """From UTF-8, -16 or -32, without the byte order mark, and with plain line ends."""
+    """Decode UTF-8, -16 or -32, drop the byte order mark, and normalise the line ends."""
     return re.sub(r"\r\n?", "\n", raw.decode(json.detect_encoding(raw)))
 
 
 def parse_json(text: str) -> Any:
-    """JSON that may have comments and trailing commas, but no repeated keys. None if it is empty.
+    """Parse JSON with comments and trailing commas, but no repeated keys. Empty text gives None.
 
     This is stricter than Hjson, which reads a typo such as a missing quote as part of a string.
     """
 
     def blank(match: re.Match[str]) -> str:
         is_open = match[0].startswith("/*") and not match[2]
-        # Spaces in a comment's place keep the lines and columns of errors true.
+        # Replacing a comment with spaces keeps the lines and columns in errors correct.
         return match[0] if match[1] or is_open else re.sub(r"[^\n]", " ", match[0])
 
     text = _LAST_COMMA.sub(blank, _COMMENT.sub(blank, text))
@@ -30,12 +30,15 @@ def parse_json(text: str) -> Any:
 
 
 def unique_keys(pairs: list[tuple[str, Any]], allow_equal: bool = False) -> dict[str, Any]:
-    """An `object_pairs_hook`. With `allow_equal`, a key may be repeated with the same value."""
-    found: dict[str, Any] = {}
+    """Build a dict, and raise on a repeated key. This is an `object_pairs_hook` for `json`.
+
+    With `allow_equal`, a key may be repeated with the same value.
+    """
+    result: dict[str, Any] = {}
     for key, value in pairs:
-        if key in found and not allow_equal:
+        if key in result and not allow_equal:
             times = sum(other == key for other, _ in pairs)
             raise ValueError(f"The key {key!r} comes {times} times. Keep one.")
-        if found.setdefault(key, value) is not value and found[key] != value:
+        if result.setdefault(key, value) is not value and result[key] != value:
             raise ValueError(f"{key} has two values")
-    return found
+    return result

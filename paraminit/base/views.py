@@ -1,4 +1,10 @@
-"""Strided views of a flat storage, and where two of them meet. Integers only."""
+"""Integer arithmetic on strided views of a flat storage, above all their intersection.
+
+A replay must know which elements of a wanted view a write has touched, without listing the
+elements. `intersect` treats the written view's strides as the digits of a mixed-radix number. It
+cuts the wanted view wherever a digit would carry or leave its range. Each remaining piece lies
+wholly inside or wholly outside the written view, and is itself a strided view.
+"""
 
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
@@ -10,7 +16,7 @@ import torch
 from paraminit.base.boxes import Region
 
 MAX_CUTS = 2048
-# A model has many tensors of few shapes, so the same questions come again and again.
+# A model has many tensors of few shapes, so caching these computations pays.
 cached = lru_cache(maxsize=1024)
 
 
@@ -19,7 +25,7 @@ class IrregularOverlap(Exception):
 
 
 class View(NamedTuple):
-    """Which elements of a storage a tensor shows."""
+    """The shape, strides and offset that select a tensor's elements from its storage."""
 
     shape: tuple[int, ...]
     strides: tuple[int, ...]
@@ -45,7 +51,7 @@ class View(NamedTuple):
     @property
     @cached
     def end(self) -> int:
-        """One past the last element shown."""
+        """The storage index just past the view's last element."""
         end = self.offset + 1
         for size, stride in zip(self.shape, self.strides, strict=True):
             if size == 0:
@@ -66,7 +72,7 @@ class View(NamedTuple):
     @property
     @cached
     def is_nested(self) -> bool:
-        """Whether each dimension steps over all finer ones, so that no element shows twice."""
+        """Whether each stride steps over all smaller dimensions, so no element appears twice."""
         reach = 0
         for stride, size in sorted(zip(self.strides, self.shape, strict=True)):
             if size > 1 and stride <= reach:
@@ -76,7 +82,7 @@ class View(NamedTuple):
 
     @cached
     def packed(self) -> "View":
-        """The gapless view from offset 0 whose dimensions lie in memory in the same order."""
+        """Return the view without gaps, at offset 0, whose dimensions have this memory order."""
         strides, step = [0] * len(self.shape), 1
         for dim in sorted(range(len(self.shape)), key=lambda dim: (self.strides[dim], -dim)):
             strides[dim] = step
@@ -87,17 +93,18 @@ class View(NamedTuple):
     def expand(self, shape: tuple[int, ...]) -> "View":
         if shape == self.shape:
             return self
-        kept = (0 if n == 1 else s for n, s in zip(self.shape, self.strides, strict=True))
-        return View(shape, (0,) * (len(shape) - len(self.shape)) + tuple(kept), self.offset)
+        strides = (0 if n == 1 else s for n, s in zip(self.shape, self.strides, strict=True))
+        return View(shape, (0,) * (len(shape) - len(self.shape)) + tuple(strides), self.offset)
 
     def unexpanded(self) -> "View":
-        """This view without its repeats: broadcast dimensions have size 1."""
+        """Return this view with its broadcast dimensions cut to size 1."""
         if 0 not in self.strides:
             return self
         shape = (n if s else min(n, 1) for n, s in zip(self.shape, self.strides, strict=True))
         return View(tuple(shape), self.strides, self.offset)
 
     def box(self, region: Region) -> "View":
+        """Return the view of `region`, as indexing a tensor with those slices would."""
         shape, strides, offset = list(self.shape), list(self.strides), self.offset
         for dim, part in enumerate(region):
             indices = range(self.shape[dim])[part]
@@ -107,7 +114,7 @@ class View(NamedTuple):
         return View(tuple(shape), tuple(strides), offset)
 
     def on(self, flat: torch.Tensor) -> torch.Tensor:
-        """This view of real memory that begins where `flat` begins."""
+        """Apply this view to real memory. The offset counts from the first element of `flat`."""
         return flat.as_strided(self.shape, self.strides, flat.storage_offset() + self.offset)
 
 
@@ -122,7 +129,10 @@ def _contiguous(shape: tuple[int, ...]) -> View:
 
 @cached
 def coalesce(*views: View) -> Sequence[View]:
-    """Views of one shape, in the first one's memory order and in as few dimensions as can be."""
+    """Rewrite views of one shape in as few dimensions as possible, keeping their elements paired.
+
+    The dimensions are sorted into the memory order of the first view.
+    """
     if all(view.is_contiguous for view in views):
         return [View((view.numel,), (1,), view.offset) for view in views]
     dims = zip(views[0].shape, zip(*(view.strides for view in views), strict=True), strict=True)
@@ -142,7 +152,7 @@ def coalesce(*views: View) -> Sequence[View]:
 
 
 class Piece(NamedTuple):
-    """Elements wanted from a storage, paired with the places where they are to be put."""
+    """Two views of one shape: the elements wanted from a storage, and where to put them."""
 
     source: View
     target: View
@@ -179,14 +189,18 @@ class Piece(NamedTuple):
 
 
 class Hit(NamedTuple):
-    """A piece that lies inside a view, with its position in that view's own indices."""
+    """A piece that lies inside a view, with its position in that view's own indices.
+
+    `corner` is the index of the piece's first element. `steps[i][j]` is how far the view's index
+    `i` moves for one step along the piece's dimension `j`.
+    """
 
     piece: Piece
     corner: list[int]
-    steps: list[list[int]]  # by dimension of the view, then of the piece
+    steps: list[list[int]]  # indexed by the view's dimension, then by the piece's
 
     def through(self, other: View) -> View:
-        """The same indices, applied to another view of that shape."""
+        """Return the elements at this hit's indices in `other`, which has the view's shape."""
         shape = self.piece.source.shape
         offset, strides = other.offset, [0] * len(shape)
         for stride, index, steps in zip(other.strides, self.corner, self.steps, strict=False):
@@ -207,23 +221,23 @@ def intersect(piece: Piece, view: View) -> tuple[Sequence[Hit], Sequence[Piece]]
         levels.append((1, 1))  # the gaps between elements
     inside: list[Hit] = []
     outside: list[Piece] = []
-    todo = [piece]
+    stack = [piece]
     for _ in range(MAX_CUTS):
-        piece = todo.pop()
-        found = _locate(piece, view.offset, levels)
-        if found is None:
+        piece = stack.pop()
+        located = _locate(piece, view.offset, levels)
+        if located is None:
             outside.append(piece)
-        elif isinstance(found, Hit):
-            inside.append(found)
+        elif isinstance(located, Hit):
+            inside.append(located)
         else:
-            todo += found
-        if not todo:
+            stack += located
+        if not stack:
             return inside, outside
     raise IrregularOverlap
 
 
 def overlaps(first: View, second: View) -> bool:
-    """Whether two views of one storage may share an element. `second` must be nested."""
+    """Return whether two views of one storage may share an element. `second` must be nested."""
     if first.end <= second.offset or second.end <= first.offset:
         return False
     try:
@@ -233,7 +247,11 @@ def overlaps(first: View, second: View) -> bool:
 
 
 def _locate(piece: Piece, origin: int, levels: list[tuple[int, int]]) -> Hit | list[Piece] | None:
-    """Read the piece's addresses as mixed-radix digits; cut it where a digit would carry."""
+    """Return a `Hit` if the piece is inside a view, None if outside, or else smaller pieces.
+
+    The view starts at `origin`, and `levels` are its sizes and strides. The piece's addresses are
+    read as mixed-radix digits, and the piece is cut where a digit would carry.
+    """
     shape = piece.source.shape
     rest = piece.source.offset - origin
     rests = [s if n > 1 else 0 for n, s in zip(shape, piece.source.strides, strict=True)]
@@ -254,11 +272,15 @@ def _locate(piece: Piece, origin: int, levels: list[tuple[int, int]]) -> Hit | l
 
 
 def _reach(shape: tuple[int, ...], steps: list[int]) -> int:
+    """Return the distance from the first element of a strided box to its last."""
     return sum((size - 1) * step for size, step in zip(shape, steps, strict=True))
 
 
 def _crossing(shape: tuple[int, ...], start: int, steps: list[int], bound: int) -> tuple[int, int]:
-    """The coarsest dimension, and its first index after 0 whose slab reaches `bound`."""
+    """Return where to cut: the coarsest dimension, and its first index that reaches `bound`.
+
+    The index is at least 1. It reaches `bound` if any element at that index does.
+    """
     step = max(steps)
     dim = steps.index(step)
     slab = _reach(shape, steps) - (shape[dim] - 1) * step
