@@ -1,4 +1,4 @@
-"""Compile the native kernel once per machine, keep it in the user's cache, and load it."""
+"""Compile the native kernel once per machine, cache it in the user's cache folder, and load it."""
 
 import contextlib
 import ctypes
@@ -21,11 +21,11 @@ _PATIENCE_SECONDS = 120
 
 
 class BuildError(Exception):
-    """The kernel cannot be had here. The message says why."""
+    """The kernel cannot be built or loaded on this machine. The message says why."""
 
 
 def load_library() -> ctypes.CDLL:
-    """Load the cached kernel, building it first if no sound copy is there."""
+    """Load the cached kernel, and build it first if the cache has no intact copy."""
     if os.name != "posix" or sys.byteorder != "little":
         raise BuildError("the native kernel needs a little-endian POSIX system")
     cpu = _cpu_features()
@@ -48,7 +48,10 @@ def _cache_folder() -> Path:
 
 
 def _cpu_features() -> str:
-    """What tells apart x86 machines that share a home folder. Others get a portable build."""
+    """Return the flags of an x86 CPU, or "" for other machines, which get a portable build.
+
+    The flags are part of the cache key, since different machines may share a home folder.
+    """
     with contextlib.suppress(OSError), open("/proc/cpuinfo") as lines:
         if platform.machine() == "x86_64":
             return next((line for line in lines if line.startswith("flags")), "")
@@ -69,7 +72,7 @@ def _load_cached(folder: Path, key: str, flags: list[str]) -> ctypes.CDLL:
     if library := _find(folder, key):
         return library
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-    tempfile.TemporaryFile(dir=folder).close()  # If it is read-only, fail before compiling.
+    tempfile.TemporaryFile(dir=folder).close()  # fail before compiling if it is read-only
     with contextlib.ExitStack() as stack:
         # One rank compiles for all. A failing lock only costs time, as files appear atomically.
         with contextlib.suppress(OSError, NotImplementedError):
@@ -78,7 +81,8 @@ def _load_cached(folder: Path, key: str, flags: list[str]) -> ctypes.CDLL:
 
 
 def _find(folder: Path, key: str) -> ctypes.CDLL | None:
-    # A file is named after its contents, because loading a truncated one kills the process.
+    # A file's name has a hash of its contents, because loading a truncated library kills the
+    # process.
     for path in folder.glob(f"{key}-*.so"):
         with contextlib.suppress(OSError):
             if path.stem == f"{key}-{_digest(path.read_bytes())}":
@@ -115,6 +119,7 @@ def _compile(flags: list[str]) -> bytes:
 def _store_and_load(folder: Path, key: str, binary: bytes) -> ctypes.CDLL:
     path = folder / f"{key}-{_digest(binary)}.so"
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
-        (partial := Path(scratch) / path.name).write_bytes(binary)
+        partial = Path(scratch) / path.name
+        partial.write_bytes(binary)
         partial.replace(path)
     return ctypes.CDLL(str(path))

@@ -15,12 +15,13 @@ _LARGEST = {dtype: torch.finfo(dtype).max for dtype in FLOATS}
 
 
 class Bounds(NamedTuple):
-    """A closed interval. Its ends are values of the dtype that is compared with it."""
+    """A closed interval. Its ends are representable in the dtype that is compared with it."""
 
     low: float
     high: float
 
     def reject(self, values: np.ndarray) -> np.ndarray:
+        """Return the mask of the values that are out of bounds."""
         return (values < self.low) | (values > self.high)
 
 
@@ -36,7 +37,7 @@ class Draw(NamedTuple):
     params: tuple[Any, ...]
 
     def bounds(self) -> tuple[float, float] | None:
-        """A closed interval that holds every value this draw can produce."""
+        """Return a closed interval that contains every value this draw can produce."""
         if self.kind == "bernoulli":
             return 0.0, 1.0
         if self.kind == "random":
@@ -62,7 +63,7 @@ class Draw(NamedTuple):
 
 
 def _widened(low: float, high: float, dtype: torch.dtype) -> tuple[float, float]:
-    """Allow for rounding the parameters, the arithmetic and the result to `dtype`."""
+    """Widen an interval to allow for rounding the parameters, the arithmetic and the result."""
     info = torch.finfo(dtype)
     slack = 2 * info.eps * max(abs(low), abs(high)) + info.tiny
     low, high = low - slack, high + slack
@@ -70,7 +71,7 @@ def _widened(low: float, high: float, dtype: torch.dtype) -> tuple[float, float]
 
 
 def exact_integers(dtype: torch.dtype) -> tuple[int, int]:
-    """The widest run of whole numbers that `dtype` holds."""
+    """Return the ends of the widest run of integers that `dtype` represents exactly."""
     if dtype == torch.bool:
         return 0, 1
     if dtype in INTEGERS:
@@ -80,7 +81,7 @@ def exact_integers(dtype: torch.dtype) -> tuple[int, int]:
 
 
 def is_ordinary(kind: str, dtype: torch.dtype, params: tuple[Any, ...]) -> bool:
-    """Whether torch takes these arguments without an error, a warning or a special case."""
+    """Return whether torch takes these arguments without an error, a warning or a special case."""
     if not all(isinstance(param, int | float) for param in params):
         return False
     if largest := _LARGEST.get(dtype):

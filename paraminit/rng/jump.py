@@ -1,4 +1,10 @@
-"""Moving MT19937 ahead with numpy alone, where the native kernel is missing."""
+"""Jump MT19937 ahead with numpy alone, for machines without the native kernel.
+
+The twister's step is linear over GF(2). The window that lies n words ahead is therefore an XOR of
+windows among the next 19937, chosen by the terms of t**n modulo the step's characteristic
+polynomial. A polynomial is a Python integer here, with one bit for each term. Short distances are
+simply stepped through.
+"""
 
 import ctypes
 import functools
@@ -19,7 +25,7 @@ _per_thread = threading.local()
 
 @functools.cache
 def term_gaps() -> tuple[int, ...]:
-    """How far each lower term of the characteristic polynomial lies below the leading one."""
+    """Return the distance of each lower term of the characteristic polynomial from the highest."""
     # The recurrence gives each bit of a word as a polynomial in the bit below. After 32 bits
     # the chain closes on bit 0.
     p = 1
@@ -29,6 +35,7 @@ def term_gaps() -> tuple[int, ...]:
 
 
 def _reduce(p: int) -> int:
+    """Return `p` modulo the characteristic polynomial."""
     # Over GF(2), 1 / (1 + g) = (1 + g)(1 + g**2)(1 + g**4)..., and squaring doubles each gap.
     quotient, gaps = p >> DEGREE, list(term_gaps())
     while gaps := [gap for gap in gaps if gap < quotient.bit_length()]:
@@ -43,7 +50,7 @@ def _reduce(p: int) -> int:
 
 @functools.lru_cache(maxsize=1024)
 def _power_of_t(exponent: int) -> bytes:
-    """t**exponent modulo the characteristic polynomial, lowest term first."""
+    """Return t**exponent modulo the characteristic polynomial, lowest term first."""
     rest = max(exponent.bit_length() - 14, 0)
     p = 1 << (exponent >> rest)
     for shift in reversed(range(rest)):
@@ -53,13 +60,14 @@ def _power_of_t(exponent: int) -> bytes:
 
 
 def _scratch_twister() -> "np.random.MT19937":
-    # Seeding a new one costs more than most moves.
+    # Reuse one twister per thread, since seeding a new twister costs more than most moves.
     if not hasattr(_per_thread, "twister"):
         _per_thread.twister = np.random.MT19937(0)
     return _per_thread.twister
 
 
 def _next_window(twister: "np.random.MT19937", blocks: int = 1) -> np.ndarray:
+    """Step the twister by `blocks` whole windows, and return its state."""
     twister.random_raw(blocks * WORDS, output=False)
     return twister.state["state"]["key"]
 
@@ -70,7 +78,7 @@ def _load(twister: "np.random.MT19937", window: np.ndarray) -> None:
 
 
 def _jumped(twister: "np.random.MT19937", distance: int) -> np.ndarray:
-    """The window that lies `distance` words after the twister's next one."""
+    """Return the window that lies `distance` words after the twister's next window."""
     sequence = np.concatenate([_next_window(twister) for _ in range(DEGREE // WORDS + 2)])
     windows = np.lib.stride_tricks.sliding_window_view(sequence, WORDS)
     terms = np.unpackbits(np.frombuffer(_power_of_t(distance), np.uint8), bitorder="little")
@@ -82,7 +90,7 @@ def _jumped(twister: "np.random.MT19937", distance: int) -> np.ndarray:
 
 
 def move_window(address: int, count: int) -> None:
-    """Move the 624 words at `address` on by `count` words, a positive multiple of 624."""
+    """Advance the window at `address` by `count` words, a positive multiple of 624."""
     state = np.asarray((ctypes.c_uint64 * WORDS).from_address(address))
     twister = _scratch_twister()
     _load(twister, state)

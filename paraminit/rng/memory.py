@@ -1,4 +1,4 @@
-"""Memory that is cheap to touch for the first time."""
+"""Allocate host memory in huge pages, which makes the first write to it cheaper."""
 
 import contextlib
 import ctypes
@@ -15,7 +15,7 @@ _MADV_HUGEPAGE = 14
 
 
 def allocate(nbytes: int) -> torch.UntypedStorage:
-    """Uninitialised memory from torch's CPU allocator, in huge pages where the OS offers them."""
+    """Allocate uninitialised memory from torch's CPU allocator, in huge pages where possible."""
     if nbytes < _HUGE_PAGE or sys.platform != "linux":
         return torch.UntypedStorage(nbytes, device="cpu")
     with _next_mapping_ends_on_a_huge_page(nbytes):
@@ -28,11 +28,12 @@ def allocate(nbytes: int) -> torch.UntypedStorage:
 
 @contextlib.contextmanager
 def _next_mapping_ends_on_a_huge_page(nbytes: int) -> Iterator[None]:
-    """Spare an allocation the 2 MiB of small pages that unaligned ends would cost it.
+    """Make the allocation in this `with` block end on a huge page boundary.
 
-    Linux maps at the top of the highest gap that fits, so this blocks that gap down to a boundary.
-    The start is left unaligned because malloc's header puts a small page there. With another
-    allocator, or a thread that maps meanwhile, the memory only lands elsewhere.
+    Unaligned ends would put 2 MiB of it in small pages. Linux maps at the top of the highest gap
+    that fits, so this occupies the top of that gap, down to a boundary. The start is left
+    unaligned, because malloc's header puts a small page there anyway. With another allocator, or a
+    thread that maps meanwhile, the memory lands elsewhere, which is harmless.
     """
     libc = _libc()
     size = (nbytes // _HUGE_PAGE + 3) * _HUGE_PAGE + mmap.PAGESIZE

@@ -1,4 +1,8 @@
-"""The native kernel as Python sees it, and the choice between its jump and numpy's."""
+"""The ctypes bindings of the native kernel, and the choice between its jump and numpy's.
+
+The functions here treat a draw as endless. Their callers handle the last 16 elements of `normal_`,
+which torch may draw a second time.
+"""
 
 import ctypes
 import functools
@@ -27,7 +31,7 @@ class Variant(NamedTuple):
 
 
 class Rows(NamedTuple):
-    """Row r holds elements [start + r * stride, start + r * stride + columns) of a draw."""
+    """Some rows of a draw. Row r has `columns` elements, from `start + r * stride` on."""
 
     start: int
     rows: int
@@ -40,6 +44,8 @@ class Rows(NamedTuple):
 
 
 class Kernel(NamedTuple):
+    """The jump function in use, and the native library. If that is None, `reason` says why."""
+
     move_window: torch_rng.MoveWindow
     library: ctypes.CDLL | None
     reason: str
@@ -60,7 +66,7 @@ _first_use = threading.Lock()
 
 @functools.cache
 def kernel() -> Kernel:
-    """The native kernel if it builds and jumps as torch steps, or else its stand-in."""
+    """Return the native kernel if it builds and its jump is right, or else the numpy fallback."""
     with _first_use:
         return _choose()
 
@@ -82,6 +88,7 @@ def _choose() -> Kernel:
 
 
 def _declare(library: ctypes.CDLL) -> ctypes.CDLL:
+    """Give the library the characteristic polynomial, and declare its functions' C types."""
     gaps = jump.term_gaps()
     library.set_polynomial((ctypes.c_int * len(gaps))(*gaps), len(gaps))
     library.move_window.argtypes = [ctypes.c_void_p, ctypes.c_int64]
@@ -96,6 +103,7 @@ def _declare(library: ctypes.CDLL) -> ctypes.CDLL:
 
 
 def _jumps_as_torch_steps(move_window: torch_rng.MoveWindow) -> bool:
+    """Return whether `move_window` leaves a generator in the state that torch's steps do."""
     count = 270_001  # far enough to be jumped
     with torch_rng.without_modes():
         generator = torch.Generator("cpu").manual_seed(1)
@@ -108,7 +116,7 @@ def _jumps_as_torch_steps(move_window: torch_rng.MoveWindow) -> bool:
 
 
 def can_store(drawn: torch.dtype, stored: torch.dtype) -> bool:
-    """Whether the samplers can write a draw of one dtype straight into a tensor of the other."""
+    """Return whether the samplers can write a draw of dtype `drawn` straight into `stored`."""
     return stored in FORMATS and drawn in (stored, torch.float32)
 
 
@@ -135,16 +143,19 @@ def sample(
 def outside(
     draw: Draw, anchor: bytes, offset: int, rows: Rows, end: int, threshold: int, bounds: Bounds
 ) -> np.ndarray:
-    """The indices below `end`, among `rows` of an endless normal draw, that are out of bounds."""
+    """Return the out-of-bounds indices below `end`, among `rows` of an endless normal draw.
+
+    A pair of elements is computed only if its uniform sample is at least `threshold`.
+    """
     library = kernel().library
     assert library is not None
-    out = np.empty(rows.rows * rows.columns + 1, np.int64)  # of which little is ever touched
+    out = np.empty(rows.rows * rows.columns + 1, np.int64)  # few of its pages are ever touched
     search = _SEARCH.pack(*rows, end, threshold, *bounds)
     return out[: library.outside(anchor, _sparse(draw, anchor, offset), search, out.ctypes.data)]
 
 
 def gather(draw: Draw, anchor: bytes, offset: int, indices: np.ndarray) -> np.ndarray:
-    """Elements of an endless normal draw, for indices in the order that `outside` gives."""
+    """Return elements of an endless normal draw, for indices in the order that `outside` gives."""
     library = kernel().library
     assert library is not None
     out, sparse = np.empty(len(indices), np.float32), _sparse(draw, anchor, offset)
@@ -153,7 +164,7 @@ def gather(draw: Draw, anchor: bytes, offset: int, indices: np.ndarray) -> np.nd
 
 
 def mixed_sum(bits: torch.Tensor, starts: np.ndarray, step: int) -> int:
-    """The checksum of contiguous integers on the host, given where each of their rows starts."""
+    """Return the checksum of contiguous integers on the host, given where each row starts."""
     library = kernel().library
     assert library is not None
     rows = (starts.ctypes.data, starts.size, bits.numel() // starts.size)

@@ -1,4 +1,4 @@
-"""Where a generator stood."""
+"""`Position`: a saved generator state, from which a random fill can be repeated."""
 
 import dataclasses
 import hashlib
@@ -11,11 +11,14 @@ from paraminit.rng.native import kernel
 
 @dataclasses.dataclass(frozen=True, slots=True, eq=False)
 class Position:
-    """`offset` 32-bit words after a packed state, which nearby positions share."""
+    """The generator state `offset` 32-bit words after the packed state `anchor`.
+
+    Nearby positions share an anchor, which saves memory.
+    """
 
     anchor: bytes = dataclasses.field(repr=False)
     offset: int = 0
-    is_private: bool = False  # of another generator than torch's default one
+    is_private: bool = False  # whether it is of a generator other than torch's default
 
     @classmethod
     def of(cls, generator: torch.Generator) -> "Position":
@@ -28,22 +31,22 @@ class Position:
         return torch_rng.seed_of(self.anchor)
 
     def follows(self, earlier: "Position") -> bool:
-        """Whether both are of the default generator, which got no other seed in between."""
+        """Return whether both positions are of the default generator, with the same seed."""
         return not (self.is_private or earlier.is_private) and self.seed == earlier.seed
 
     def after(self, words: int) -> "Position":
         return Position(self.anchor, self.offset + words, self.is_private)
 
     def anchored(self) -> "Position":
-        """The same place as an anchor of its own, from which equal slices are equally far."""
+        """Return the same state with offset 0, so that equal slices jump equal distances."""
         return Position(torch_rng.pack(torch_rng.state_bytes(self._state())), 0, self.is_private)
 
     def generator(self, device: torch.device | str = "cpu") -> torch.Generator:
-        """A new generator in exactly this state."""
+        """Return a new generator in exactly this state."""
         return torch.Generator(device).set_state(self._state())
 
     def digest(self) -> bytes:
-        """Equal for equal generator states, however they were reached."""
+        """Return a hash that is equal for equal generator states, however they were reached."""
         return hashlib.sha256(torch_rng.state_bytes(self._state())).digest()[:16]
 
     def _state(self) -> torch.Tensor:
@@ -62,7 +65,7 @@ class DevicePosition(Position):
     def of(cls, generator: torch.Generator) -> "DevicePosition":
         state = torch_rng.state_bytes(generator.get_state())
         defaults = torch_device.generators(generator.device.type)
-        is_default = any(torch_rng.state_bytes(each.get_state()) == state for each in defaults)
+        is_default = any(torch_rng.state_bytes(other.get_state()) == state for other in defaults)
         return cls(state, 0, not is_default)
 
     @property

@@ -1,8 +1,8 @@
 """Rejection sampling as `trunc_normal_` does it.
 
 Each round draws the whole tensor again, and an element keeps its first value that is within the
-bounds. Only the first round is needed everywhere: later ones are read at the few elements that
-are still rejected.
+bounds. Only the first round is needed for every element. Later rounds are computed only at the few
+elements that are still rejected.
 """
 
 import dataclasses
@@ -23,24 +23,29 @@ from paraminit.rng.rules import rule_for
 from paraminit.rng.status import kernel_status
 
 LOOK_AHEAD = 64
-"""Rounds. `trunc_normal_` rejects 70% at most, and 0.7**64 of a billion elements is under one."""
+"""How many further rounds a search counts. `trunc_normal_` rejects at most 70% in a round, so of a
+billion elements, fewer than one is left after 64.
+"""
 
-_HOPELESS = 0.75  # a mask that rejects more is hardly the start of a loop
-_MOST_REJECTED = 1 << 17  # in one chunk, which bounds the memory of a thread
+_HOPELESS = 0.75  # a mask that rejects a larger share is unlikely to start a loop
+_MOST_REJECTED = 1 << 17  # per chunk, which bounds a thread's memory
 _LONGEST_CHUNK = 1 << 22
 _LONGEST_DRAWN_CHUNK = 1 << 20  # without the native kernel, all of a chunk is in memory
 
 
 @dataclasses.dataclass(frozen=True)
 class Rounds:
-    """`draw`, made from each of `positions` in turn. What the last one gives is always kept."""
+    """The rounds of a rejection loop: `draw`, made from each of `positions` in turn.
+
+    The values of the last round are kept even if they are out of bounds.
+    """
 
     draw: Draw
     bounds: Bounds
     positions: tuple[Position, ...]
 
     def fill(self, start: int, out: torch.Tensor, row_stride: int | None = None) -> None:
-        """Like `rng.fill`, for two rounds or more."""
+        """Write the values after all rounds, as `rng.fill` does. It needs two rounds or more."""
         slices.fill(self.draw, self.positions[0], start, out, row_stride)
         rows = slices.checked_rows(self.draw, start, out, row_stride)
         with torch_rng.without_modes(), torch.inference_mode():
@@ -48,23 +53,24 @@ class Rounds:
             carrier = torch.uint8 if out.itemsize == 1 else out.dtype  # float8 has no scatter_
             memory = out.as_strided((span if out.numel() else 0,), (1,)).view(carrier)
             for chunk in self._chunks(rows):
-                indices, found = self._replacements(chunk)
+                indices, replacements = self._replacements(chunk)
                 indices -= start
                 if rows.rows > 1:
                     indices += indices // rows.stride * (out.stride(0) - rows.stride)
-                values = torch.from_numpy(found).to(self.draw.dtype).to(out.dtype)
+                values = torch.from_numpy(replacements).to(self.draw.dtype).to(out.dtype)
                 memory.scatter_(0, torch.from_numpy(indices), values.view(carrier))
 
     def count_rejected(
         self, start: int, stop: int, map_chunks: Callable[..., Iterator[np.ndarray]] = map
     ) -> np.ndarray:
-        """How many of elements [start, stop) are out of bounds now, and after each further round.
+        """Count the out-of-bounds elements in [start, stop): now, and after each further round.
 
-        This looks ahead on the guess that further rounds follow straight on in the stream, so
-        that one pass answers a whole loop. `is_followed_by` checks the guess.
+        The look-ahead assumes that further rounds follow directly in the stream, so that one pass
+        answers a whole loop. `is_followed_by` checks that assumption.
         """
         may_be_a_loop = len(self.positions) > 1 or self._share_rejected() < _HOPELESS
-        ahead, position_of = LOOK_AHEAD * may_be_a_loop, functools.cache(self._position_of)
+        ahead = LOOK_AHEAD if may_be_a_loop else 0
+        position_of = functools.cache(self._position_of)
         chunks = self._chunks(Rows(start, 1, stop - start, stop - start))
         counts = map_chunks(functools.partial(self._count, position_of, ahead), chunks)
         return sum(counts, np.zeros(ahead + 1, np.int64))
@@ -73,20 +79,23 @@ class Rounds:
         return bool(self._count(self._position_of, 0, Rows(0, 1, stop, stop))[0])
 
     def is_followed_by(self, position: Position) -> bool:
+        """Return whether `position` lies directly after the last round in the stream."""
         return self._position_of(len(self.positions)).digest() == position.digest()
 
     def digest(self) -> bytes:
-        """Equal in processes that would count the same."""
+        """Return a hash that is equal in processes whose counts would be the same."""
         places = [position.digest() for position in self.positions]
         described = repr((self.draw, self.bounds, places, kernel_status().fingerprint))
         return hashlib.sha256(described.encode()).digest()
 
     def _position_of(self, number: int) -> Position:
+        """Return the start of round `number`. Future rounds are assumed to follow directly."""
         if (ahead := number + 1 - len(self.positions)) <= 0:
             return self.positions[number]
         return self.positions[-1].after(ahead * rule_for(self.draw).words(self.draw)).anchored()
 
     def _count(self, position_of: Callable[[int], Position], ahead: int, rows: Rows) -> np.ndarray:
+        """Count the rejected elements of `rows` now, and after `ahead` further rounds."""
         counts = np.zeros(len(self.positions) + ahead, np.int64)
         indices = sparse.outside(self.draw, position_of(0), rows, self.bounds)
         counts[0] = len(indices)
@@ -99,7 +108,7 @@ class Rounds:
         return counts[len(self.positions) - 1 :]
 
     def _replacements(self, rows: Rows) -> tuple[np.ndarray, np.ndarray]:
-        """The elements that the first round does not settle, and their final values."""
+        """Return the indices that the first round rejects, and their final values."""
         indices = sparse.outside(self.draw, self.positions[0], rows, self.bounds)
         if not len(indices):
             return indices, np.empty(0)
@@ -113,10 +122,11 @@ class Rounds:
         return indices, final
 
     def _chunks(self, rows: Rows) -> Iterator[Rows]:
+        """Cut `rows` into chunks that each have a bounded number of rejected elements."""
         longest = _LONGEST_CHUNK if sparse.is_native(self.draw) else _LONGEST_DRAWN_CHUNK
         size, share = _MOST_REJECTED, self._share_rejected()
         while size < longest and 2 * size * share <= _MOST_REJECTED:
-            size *= 2  # a power of two, so that tensors share the distances to their chunks
+            size *= 2  # powers of two let tensors share their jump distances
         height = max(size // max(rows.columns, 1), 1)
         for row in range(0, rows.rows, height):
             for column in range(0, rows.columns, size):
@@ -124,7 +134,7 @@ class Rounds:
                 yield Rows(rows.start + row * rows.stride + column, count, width, rows.stride)
 
     def _share_rejected(self) -> float:
-        """By one round, or 1 if that is not known."""
+        """Return the expected share of elements that one round rejects, or 1 if it is unknown."""
         if self.draw.kind != "normal" or not self.draw.params[1]:
             return 1
         normal = statistics.NormalDist(*self.draw.params)

@@ -1,4 +1,9 @@
-"""How each kind of fill uses the stream, checked against the installed torch at first use."""
+"""How each kind of fill uses the stream, checked against the installed torch at first use.
+
+For each kind and dtype, torch's own kernel makes small probe draws. The candidate rule that
+predicts their values and the generator's final state is used from then on. The native sampler is
+used only if it reproduces a probe bit for bit. If no rule fits, `plan_draw` returns None.
+"""
 
 import itertools
 from typing import Any, NamedTuple
@@ -11,8 +16,9 @@ from paraminit.rng.draw import GROUP, Draw, exact_integers, is_ordinary
 from paraminit.rng.native import Rows, Variant
 from paraminit.rng.position import Position
 
-_WIDE_RANGE = 1 << 28  # from here on, `random_` takes two words an element
-# Not round in any dtype. In the narrow interval, many uniform samples round to its upper end.
+_WIDE_RANGE = 1 << 28  # for a range this wide, `random_` takes two words an element
+# The parameters of the probe draws, which are not round numbers in any dtype. In the narrow
+# interval, many uniform samples round to the upper end.
 _PROBES: dict[str, list[tuple[Any, ...]]] = {
     "normal": [(0.0137, 1.7093)],
     "uniform": [(-0.7311, 1.9173), (100.0, 100.0001)],
@@ -22,27 +28,30 @@ _PROBES: dict[str, list[tuple[Any, ...]]] = {
 
 
 class DrawRule(NamedTuple):
+    """How many words of the stream a kind of fill uses, and where its elements lie."""
+
     width: int
-    """Words for each element."""
+    """The number of words for each element."""
     draws_remainder: bool
     """Whether `normal_` draws words for an incomplete last group before it redraws the last 16."""
     variant: Variant | None = None
     """How the native sampler reproduces the values, if it does."""
 
     def redraw_offset(self, draw: Draw) -> int | None:
-        """The word at which the last 16 elements are drawn afresh, if they are."""
+        """Return the word at which the last 16 elements are drawn again, or None."""
         remainder = draw.numel % GROUP
         if draw.kind != "normal" or not remainder:
             return None
         return self.width * (draw.numel if self.draws_remainder else draw.numel - remainder)
 
     def words(self, draw: Draw) -> int:
+        """Return how many words the whole draw uses."""
         redraw = self.redraw_offset(draw)
         return self.width * draw.numel if redraw is None else redraw + self.width * GROUP
 
 
 checked: dict[tuple[str, torch.dtype, bool], DrawRule | None] = {}
-"""By kind, dtype and whether the range is wide. None where torch follows no rule known here."""
+"""The rules found so far, by kind, dtype and whether the range is wide. None if no rule fits."""
 
 
 def plan_draw(
@@ -76,11 +85,12 @@ def _find_rule(draw: Draw) -> DrawRule | None:
 
 
 def _check(kind: str, dtype: torch.dtype, wide: bool) -> DrawRule | None:
+    """Return the rule that torch's kernel follows for this kind and dtype, or None."""
     generator = torch.Generator("cpu").manual_seed(2)
     if generator.get_state().numel() != torch_rng.STATE_BYTES:
         return None
     torch.empty(3, dtype=torch.float64, device="cpu").normal_(generator=generator)
-    origin = Position.of(generator)  # within a block, and with a normal sample cached
+    origin = Position.of(generator)  # in mid-window, and with a normal sample cached
     probes = [_integer_probe(dtype, wide)] if kind == "random" else _PROBES[kind]
     draws = [Draw(kind, dtype, numel, probes[0]) for numel in (1024, 1029)]
     for width, draws_remainder in itertools.product((1, 2), (True, False)):
@@ -91,12 +101,12 @@ def _check(kind: str, dtype: torch.dtype, wide: bool) -> DrawRule | None:
 
 
 def _integer_probe(dtype: torch.dtype, wide: bool) -> tuple[int, int]:
-    """The range nearest to the threshold, on the side asked for."""
+    """Return the `random_` range nearest to `_WIDE_RANGE`, on the side that `wide` asks for."""
     return 0, _WIDE_RANGE if wide else min(_WIDE_RANGE - 1, exact_integers(dtype)[1] + 1)
 
 
 def _follows(rule: DrawRule, draw: Draw, origin: Position) -> bool:
-    """Whether the rule predicts the generator's final state, a slice and the last elements."""
+    """Return whether the rule predicts the final generator state, a slice and the last elements."""
 
     def run_from(word: int, numel: int) -> torch.Tensor:
         return draw.run(draw.empty(numel), origin.after(word).generator())
@@ -112,6 +122,7 @@ def _follows(rule: DrawRule, draw: Draw, origin: Position) -> bool:
 
 
 def _find_variant(kind: str, dtype: torch.dtype, origin: Position) -> Variant | None:
+    """Return the variant of the native sampler that matches torch bit for bit, or None."""
     if kind not in ("normal", "uniform") or dtype not in native.FORMATS:
         return None
     if not native.kernel().has_samplers:

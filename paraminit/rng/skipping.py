@@ -1,4 +1,4 @@
-"""Moving a real generator past a fill without making it."""
+"""Move a real generator past a random fill, without running the fill."""
 
 import threading
 
@@ -10,17 +10,19 @@ from paraminit.rng.native import kernel
 from paraminit.rng.position import Position, require_cpu
 from paraminit.rng.rules import rule_for
 
-# Draws share an anchor while they end within this many words of it: stepping there is then about
-# as quick as a jump. A longer draw has its own, so equal slices of equal tensors jump equally far.
+# Draws share an anchor while they end within this many words of it, since stepping that far is
+# about as quick as a jump. A longer draw gets its own anchor, so that equal slices of equal tensors
+# jump equal distances.
 _ANCHOR_REACH = 1 << 18
 
 _lock = threading.Lock()
-# The state that the latest skip left, with its anchor and offset: the only anchor kept here.
+# The generator state that the latest skip left, with its anchor and offset. No other anchor is
+# cached.
 _latest: tuple[bytes, bytes, int] = (b"", b"", 0)
 
 
 def skip(generator: torch.Generator, draw: Draw) -> Position:
-    """Leave `generator` as running `draw` would, and return where it stood."""
+    """Leave `generator` as running `draw` would, and return its position from before."""
     global _latest
     require_cpu(generator)
     words = rule_for(draw).words(draw)

@@ -1,4 +1,9 @@
-"""Making any slice of a fill without the rest."""
+"""Make any slice of a random fill, without making the rest.
+
+The native sampler makes the values where it can. Otherwise a private generator jumps to the slice,
+and torch's own kernel makes them. `normal_` works in groups of 16 elements. If its size is no
+multiple of 16, it draws the last 16 elements again, so these are written in a second step.
+"""
 
 from collections.abc import Iterator
 
@@ -34,6 +39,7 @@ def fill(
 
 
 def checked_rows(draw: Draw, start: int, out: torch.Tensor, row_stride: int | None) -> Rows:
+    """Check the arguments of `fill`, and return the rows of the draw that they select."""
     shape, strides = out.shape, out.stride()
     if not out.is_cpu or len(shape) not in (1, 2) or (strides[-1] != 1 and shape[-1] > 1):
         raise ValueError(
@@ -86,8 +92,10 @@ def _pieces(rows: Rows, out: torch.Tensor, draws_gaps: bool) -> Iterator[tuple[R
 def _write_with_torch(
     draw: Draw, rule: DrawRule, position: Position, pieces: Iterator[tuple[Rows, torch.Tensor]]
 ) -> None:
+    """Make the pieces with torch's own kernel, in whole groups of 16 elements."""
     generator = torch.Generator("cpu")
-    # Each piece is reached from the start of the one before, unless it follows straight on.
+    # The generator jumps to each piece from the start of the previous piece, unless it is there
+    # already.
     state, state_at, generator_at = position.generator().get_state(), 0, None
     for piece, target in pieces:
         lead = piece.start % GROUP
@@ -108,7 +116,7 @@ def _write_with_torch(
 def _write_last_group(
     draw: Draw, rule: DrawRule, position: Position, rows: Rows, out: torch.Tensor
 ) -> None:
-    """Overwrite what `out` holds of the last 16 elements, which `normal_` draws afresh."""
+    """Overwrite the part of `out` among the last 16 elements, which `normal_` draws again."""
     first = draw.numel - GROUP
     with torch_rng.without_modes(), torch.inference_mode():
         values = draw.empty(GROUP)

@@ -14,23 +14,26 @@ from paraminit.rng.native import kernel
 
 @dataclasses.dataclass(frozen=True)
 class KernelStatus:
+    """Which code makes random values in this process. `reason` explains `name`."""
+
     name: str
-    """"native-avx512" or "native-avx2"; "native-jump" if torch makes the normals; or "torch"."""
+    """The kernel in use: "native-avx512" or "native-avx2" if it jumps and makes the values,
+    "native-jump" if torch makes the normal values, or "torch" if there is no native kernel."""
     reason: str
     checks: tuple[tuple[str, str], ...]
-    """Each kind and dtype met so far, and what makes it: "native", "torch" or "no rule"."""
+    """Each kind and dtype checked so far, with its sampler: "native", "torch" or "no rule"."""
     fingerprint: str
-    """Differs between processes whose torch makes different values from one seed."""
+    """A hash that differs between processes whose torch makes different values from one seed."""
 
 
 def kernel_status() -> KernelStatus:
-    """Load and check the kernels if that is still to do, and describe the outcome."""
+    """Load and check the kernels, if that has not happened yet, and describe the outcome."""
     for kind in ("normal", "uniform"):
         rules.plan_draw(kind, torch.float32, 16, (0.0, 1.0), True)
-    checks = {
-        f"{kind}{'-wide' * wide} {str(dtype).removeprefix('torch.')}": _outcome(rule)
-        for (kind, dtype, wide), rule in rules.checked.copy().items()
-    }
+    checks = {}
+    for (kind, dtype, wide), rule in rules.checked.copy().items():
+        suffix = "-wide" if wide else ""
+        checks[f"{kind}{suffix} {str(dtype).removeprefix('torch.')}"] = _outcome(rule)
     if kernel().library is None:
         name, reason = "torch", kernel().reason
     elif not kernel().has_samplers:
@@ -44,11 +47,14 @@ def kernel_status() -> KernelStatus:
 
 
 def _outcome(rule: rules.DrawRule | None) -> str:
-    return "no rule" if rule is None else "native" if rule.variant else "torch"
+    if rule is None:
+        return "no rule"
+    return "native" if rule.variant else "torch"
 
 
 @functools.cache
 def _fingerprint() -> str:
+    """Return the CPU's instruction set, and a hash of torch's random values for a fixed seed."""
     digest = hashlib.sha256()
     with torch_rng.without_modes():
         generator = torch.Generator("cpu").manual_seed(3)
