@@ -1,4 +1,4 @@
-"""What this thread knows about the block that it is in. Every block belongs to one thread."""
+"""Per-thread state of the current `InitContext` block. Every block belongs to one thread."""
 
 import threading
 from typing import Any
@@ -7,6 +7,8 @@ from paraminit.tape.tensor.cell import Tape
 
 
 class _CurrentBlock(threading.local):
+    """Each thread sees its own values of these attributes."""
+
     is_recording = False
     """Whether new tensors are placeholders."""
 
@@ -14,7 +16,7 @@ class _CurrentBlock(threading.local):
     """Whether recording is paused for a compiled function, which needs real memory."""
 
     files_tape: Tape | None = None
-    """The tape on which checkpoint files give placeholders. With None, they are read at once."""
+    """The tape for the placeholders of checkpoint tensors. If None, files are read at once."""
 
     context: Any = None
     """The state of the outermost `InitContext`. context/context.py defines it."""

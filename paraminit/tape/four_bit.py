@@ -1,11 +1,12 @@
 """bitsandbytes' 4-bit quantization, replayed by region.
 
-The quantizer cuts the flattened weight into blocks. It gives each block a scale, and packs two
-codes into a byte. No block depends on another, so a region of the codes takes only the blocks that
-it touches. They go through bitsandbytes' own operator, on the device that the plain code would use.
+The quantizer cuts the flattened weight into quantization blocks, which is what "block" means in
+this file. It gives each block a scale, and packs two codes into a byte. No block depends on
+another, so a region of the codes needs only the blocks that it touches. These blocks go through
+bitsandbytes' own operator, on the device that the plain code would use.
 
-Every rank needs all the scales. Those that were found along with codes are kept, and ranks may hand
-theirs to each other (fill/scales.py). Any that are still unknown when they are read are computed.
+Every rank needs all the scales. A scale that is computed along with codes is cached, and ranks may
+exchange their cached scales (fill/scales.py). A missing scale is computed when it is read.
 """
 
 import math
@@ -18,9 +19,9 @@ from paraminit.base.boxes import Region
 from paraminit.base.source import Source
 
 CHUNK = 1 << 20
-"""The elements that are quantized at a time. It is a multiple of every block size."""
+"""How many elements are quantized at a time. This is a multiple of every block size."""
 UNKNOWN = -1
-"""In place of a scale's bits. No scale has its sign bit set."""
+"""Marks a scale that is not computed yet. The bits of a real scale are never negative."""
 Quantizer = Callable[[torch.Tensor], tuple[torch.Tensor, torch.Tensor]]
 
 
@@ -31,12 +32,12 @@ class Scales(Source):
     dtype = torch.float32
 
     def __init__(self, values: Source, block: int, quantize: Quantizer, settings: object) -> None:
-        """`quantize` gives packed bytes and scales. `settings` is all else that decides them."""
+        """`quantize` returns packed bytes and scales. `settings` is whatever else decides them."""
         self.inputs, self.settings = (values,), settings
         self.block, self._quantize = block, quantize
         self.shape = torch.Size([math.ceil(values.shape[0] / block)])
         self._known: dict[int, np.ndarray] = {}
-        """Runs of scales as their bits, by the number of the first block."""
+        """Runs of consecutive scales, as int32 bits, keyed by the index of their first block."""
 
     def read(self, region: Region, out: torch.Tensor) -> None:
         (blocks,) = region
@@ -48,7 +49,10 @@ class Scales(Source):
         out.copy_(torch.from_numpy(bits[blocks]).view(self.dtype))
 
     def quantized(self, first: int, end: int) -> Iterator[tuple[int, torch.Tensor]]:
-        """The packed bytes of some blocks, in chunks, each with the number of its first block."""
+        """Quantize the blocks [first, end) in chunks, and cache their scales.
+
+        Yields the index of each chunk's first block, and the chunk's packed bytes.
+        """
         (values,), step = self.inputs, CHUNK // self.block
         for start in range(first, end, step):
             low, high = start * self.block, min(start + step, end) * self.block
@@ -61,6 +65,7 @@ class Scales(Source):
             yield start, packed.view(-1)
 
     def known_bits(self) -> np.ndarray:
+        """Return the bits of every scale, with `UNKNOWN` for the scales that are not cached."""
         bits = np.full(self.shape[0], UNKNOWN, np.int32)
         for start, run in self._known.items():
             bits[start : start + len(run)] = run
@@ -71,17 +76,17 @@ class Scales(Source):
         return bool((self.known_bits() != UNKNOWN).all())
 
     def learn(self, bits: np.ndarray) -> None:
-        """Take another rank's findings, which include this rank's."""
+        """Replace the cache with `bits` from another rank, which include this rank's scales."""
         edges = np.flatnonzero(np.diff(bits != UNKNOWN, prepend=False, append=False))
         self._known = {first: bits[first:end] for first, end in edges.reshape(-1, 2).tolist()}
 
     def forget(self) -> None:
-        """Free the host's copy, once the scales are in their tensors."""
+        """Free the cache, once the scales have been written to their tensors."""
         self._known = {}
 
 
 class Codes(Source):
-    """The packed bytes, flat, seen as elements of the dtype that they are stored in."""
+    """The packed bytes as a flat tensor of `dtype`, which is bitsandbytes' `quant_storage`."""
 
     is_thread_safe = False  # the scales are collected as the blocks are read
 

@@ -1,7 +1,12 @@
-"""The tape: an immutable graph whose every node is the contents of one flat storage.
+"""The tape: an immutable graph in which each node is the contents of one flat storage.
 
-A write makes a new node and leaves the old one as it was. Nodes point only at what they were
-made from, so a value that is overwritten unread is freed at once and never computed.
+A write makes a new node and leaves the old node as it was. Nodes point only at their inputs, so a
+value that is overwritten unread is freed at once and never computed.
+
+The leaves are `Blank`, `Literal`, `Drawn` and `External`. A `Write` is a copy or an elementwise
+operation, and can be replayed for any region. Every other operator becomes a `Call`, with a
+`Result` for each output, and is replayed on whole tensors. A tensor's value is a `Ref`: a node and
+a strided view of it.
 """
 
 import dataclasses
@@ -23,7 +28,14 @@ _NOT_SEARCHED: Mapping[rng.Bounds, Sequence[int]] = {}
 
 
 class Node:
-    """`label` and `site` say what the user asked for, and where. Plain copies have neither."""
+    """The contents of one flat storage at one moment.
+
+    Attributes:
+        label: The operation that the user asked for, for reports. Plain copies have none.
+        site: The line of the user's code that asked for it. Plain copies have none.
+        time: A counter that orders the nodes as they were recorded.
+        is_random: Whether this node or any of its ancestors draws random numbers.
+    """
 
     __slots__ = ("dtype", "is_random", "label", "numel", "position", "site", "time")
 
@@ -36,9 +48,10 @@ class Node:
         self.site = site
         self.time = next(_clock)
         self.is_random = False
-        self.position: rng.Position | None = None  # of the generator, if this node draws from it
+        self.position: rng.Position | None = None  # the generator's state, if this node draws
 
     def parents(self) -> Sequence["Node"]:
+        """Return the nodes that this node is computed from."""
         return ()
 
 
@@ -70,11 +83,12 @@ class Literal(Node):
     def __init__(self, values: torch.Tensor, label: str = "", site: Site | None = None) -> None:
         super().__init__(values.dtype, values.numel(), label, site)
         self.values = values
-        self.why_early: str | None = None  # if they come from an operator that could not wait
+        # Set if the values come from an operator that could not be deferred: its name and line.
+        self.why_early: str | None = None
 
 
 class Drawn(Node):
-    """A stretch of the random stream."""
+    """The values of one random fill, `draw`, with the generator starting at `position`."""
 
     __slots__ = ("draw", "rejected", "searched_by")
     position: rng.Position
@@ -84,20 +98,26 @@ class Drawn(Node):
         self.draw = draw
         self.position = position
         self.is_random = True
-        # What a search found: how many elements are out of bounds now, and after further rounds.
+        # The cached result of a search (rules/rejection.py): how many elements are out of bounds
+        # now, and after each further round.
         self.rejected: Mapping[rng.Bounds, Sequence[int]] = _NOT_SEARCHED
-        self.searched_by = 0  # ranks
+        self.searched_by = 0  # how many ranks shared that search
 
     def fill(self, start: int, out: torch.Tensor, row_stride: int | None = None) -> None:
+        """Write the elements from `start` on into `out`, as `rng.fill` does."""
         rng.fill(self.draw, self.position, start, out, row_stride)
 
     def rounds(self, bounds: rng.Bounds) -> rng.Rounds | None:
-        """These values as the rounds so far of a rejection loop, if they can be seen as that."""
+        """Return these values as the rounds of a rejection loop with `bounds`, if possible."""
         return rng.Rounds(self.draw, bounds, (self.position,))
 
 
 class Redrawn(Drawn):
-    """`earlier` where that is within `bounds`, and elsewhere the same draw made from `position`."""
+    """One more round of a rejection loop.
+
+    An element keeps its value from `earlier` if that is within `bounds`. Otherwise it takes its
+    value from the same draw, repeated with the generator at `position`.
+    """
 
     __slots__ = ("bounds", "earlier")
 
@@ -136,12 +156,12 @@ class External(Node):
         self.is_random = any(node.is_random for node in self.parents())
 
     def parents(self) -> Sequence[Node]:
-        nodes, todo = [], [self.source]
-        while todo:
-            source = todo.pop()
+        nodes, stack = [], [self.source]
+        while stack:
+            source = stack.pop()
             if isinstance(source, RecordedSource):
                 nodes.append(source.ref.node)
-            todo += source.inputs
+            stack += source.inputs
         return nodes
 
     @property
@@ -150,7 +170,7 @@ class External(Node):
 
 
 class TensorIndex(NamedTuple):
-    """Stands for a tensor among an operator's stored arguments."""
+    """Stands for a tensor among an operator's recorded arguments."""
 
     number: int
 
@@ -163,22 +183,25 @@ class Invocation(NamedTuple):
     kwargs: dict[str, Any]
 
     def __call__(self, tensors: Sequence[torch.Tensor], **more: Any) -> Any:
-        kwargs = {name: _bound(value, tensors) for name, value in self.kwargs.items()}
-        return self.op(*(_bound(value, tensors) for value in self.args), **(kwargs | more))
+        kwargs = {name: _insert_tensors(value, tensors) for name, value in self.kwargs.items()}
+        return self.op(*(_insert_tensors(value, tensors) for value in self.args), **(kwargs | more))
 
 
-# Not nested in its caller: a recursive closure is a reference cycle, which keeps tensors alive.
-def _bound(value: Any, tensors: Sequence[torch.Tensor]) -> Any:
+# This is not nested in its caller, because a recursive closure is a reference cycle, which would
+# keep the tensors alive.
+def _insert_tensors(value: Any, tensors: Sequence[torch.Tensor]) -> Any:
     if isinstance(value, TensorIndex):
         return tensors[value.number]
-    return [_bound(item, tensors) for item in value] if isinstance(value, list) else value
+    return [_insert_tensors(item, tensors) for item in value] if isinstance(value, list) else value
 
 
 class Write(Node):
-    """`before`, with `view` set to an elementwise function of `operands`, or to a copy of one.
+    """The contents of `before`, with the elements in `view` overwritten.
 
-    `view` is coalesced, and the operands have its shape, except those that the function must
-    see as 0-d. `before` is None when all of it is overwritten.
+    The new elements are an elementwise `function` of `operands`. If `function` is None, they are a
+    copy of the only operand. `view` is coalesced, and the operands have its shape, except for
+    operands that the function must see as 0-d. `before` is None when the whole storage is
+    overwritten. The constructor takes the storage's current node as `like`.
     """
 
     __slots__ = ("base", "before", "depth", "end", "function", "operands", "span", "view")
@@ -208,10 +231,12 @@ class Write(Node):
         self.function = function
         self.operands = operands
         self.is_random = any(node.is_random for node in self.parents())
-        # `depth` estimates the cost of searching the partial writes. Strided ones cost more.
+        # `depth` estimates the cost of searching the chain of partial writes. A strided write costs
+        # more than a contiguous one.
         cost = 1 if view.strides == (1,) else 8
         self.depth: int = cost + (before.depth if isinstance(before, Write) else 0)
-        # All the partial writes since `base` lie within `span`, so other parts can skip them all.
+        # All the partial writes since `base` lie within `span`, so the replay of a region outside
+        # `span` can skip straight to `base`.
         self.base, self.span = before, (view.offset, self.end)
         if isinstance(before, Write) and before.before is not None:
             low, high = before.span
@@ -223,7 +248,7 @@ class Write(Node):
 
 
 class Argument(NamedTuple):
-    """A value, and the memory layout in which an operator saw it (its bits may depend on that)."""
+    """An operator's input, with the layout it had in memory, which can affect the result's bits."""
 
     ref: Ref
     layout: View
@@ -231,7 +256,12 @@ class Argument(NamedTuple):
 
 
 class Call(Node):
-    """Work that needs whole tensors. It holds no storage itself: `Result`s point at it."""
+    """An operator call that is replayed on whole tensors.
+
+    This node stands for no storage itself: each output is a `Result` that points at it. `layouts`
+    are the outputs' layouts, and `reason` tells the report why whole tensors are needed. `settings`
+    are torch's global settings at the time of recording, which the replay restores.
+    """
 
     __slots__ = ("arguments", "device", "function", "layouts", "outputs", "reason", "settings")
 
@@ -251,7 +281,7 @@ class Call(Node):
         self.function = function
         self.arguments = arguments
         self.layouts = layouts
-        # Kept once a read has needed them, if they are small and would be costly to make again.
+        # The outputs are cached here after a read, if they are small and costly to compute.
         self.outputs: list[torch.Tensor] | None = None
         self.reason = reason
         self.position = position
@@ -278,7 +308,7 @@ class Result(Node):
 
 
 def as_whole(write: Write, reason: str) -> Result:
-    """The same contents, computed by applying the write to its whole storage."""
+    """Return a node with the same contents as `write`, but computed on the whole storage."""
     flat = View.flat(write.numel)
     before = Literal(torch.zeros(1, dtype=write.dtype, device="cpu"))
     start = Ref(write.before, flat) if write.before else Ref(before, View(flat.shape, (0,)))
@@ -294,6 +324,8 @@ def as_whole(write: Write, reason: str) -> Result:
 
 @dataclasses.dataclass(frozen=True, slots=True)
 class Apply:
+    """The function of an `as_whole` call: apply a write in place to the first of the tensors."""
+
     view: View
     function: Invocation | None
 

@@ -47,12 +47,16 @@ class Recording(RecordedSource):
 
 
 def recording(tensor: torch.Tensor) -> Recording:
+    """Return the current value of a placeholder as a source."""
     assert isinstance(tensor, Placeholder)
     return Recording(tensor)
 
 
 def copies_of(tensor: torch.Tensor) -> list[tuple[Source, Piece]] | None:
-    """If `tensor` only rearranges sources: where each part is in its source, and in `tensor`."""
+    """Return the parts of sources that `tensor` is a copy of, or None if it is more than that.
+
+    Each `Piece` says where a part lies in its source, and where in `tensor`.
+    """
     assert isinstance(tensor, Placeholder)
     node, view = ref_of(tensor)
     piece = Piece(*coalesce(view, View.contiguous(view.shape)))
@@ -64,6 +68,8 @@ def copies_of(tensor: torch.Tensor) -> list[tuple[Source, Piece]] | None:
 
 
 class Origin(NamedTuple):
+    """For the report: the steps that made a tensor, in words, and the line of the main step."""
+
     steps: str
     site: Site | None
     searched_by: int = 0
@@ -71,7 +77,7 @@ class Origin(NamedTuple):
 
 
 def is_drawn_after_sharding(tensor: torch.Tensor) -> bool:
-    """Whether a shard has random values of its own, which its `History` knows nothing of."""
+    """Return whether a shard got random values after it was cut, which its `History` omits."""
     assert isinstance(tensor, Placeholder)
     whole = tensor._cell.whole
     later = _ancestry(tensor._cell.node, after=whole.time) if whole else ()
@@ -79,10 +85,10 @@ def is_drawn_after_sharding(tensor: torch.Tensor) -> bool:
 
 
 class History:
-    """All that a tensor's values come from. For a shard, it is the whole tensor's history."""
+    """All the nodes that a tensor's values depend on. A shard has its whole tensor's history."""
 
     def __init__(self, tensor: torch.Tensor, steps: int | None = None) -> None:
-        """With `steps`, only that many of the last ones."""
+        """`steps` limits the history to that many nodes, starting from the tensor's own."""
         assert isinstance(tensor, Placeholder)
         cell = tensor._cell
         self.tape = cell.tape
@@ -93,7 +99,7 @@ class History:
 
     @property
     def positions(self) -> list[rng.Position]:
-        """Where the generator stood for each random step. Setting them changes the values."""
+        """The generator's position at each random step. Setting them changes the values."""
         return [node.position for node in self._random if node.position]
 
     @positions.setter
@@ -102,11 +108,11 @@ class History:
             node.position = position
 
     def results(self) -> list[Result]:
-        """The outputs of calls on whole tensors, in an order that only the graph decides."""
+        """Return the outputs of calls on whole tensors, in an order that only the graph decides."""
         return [node for node in self.nodes if isinstance(node, Result)]
 
     def digest(self) -> bytes:
-        """Equal wherever the same steps were recorded, whatever the `positions`."""
+        """Return a hash of the steps that is comparable between ranks. It ignores `positions`."""
         numbers = {node: number for number, node in enumerate(self.nodes)}
         digest = hashlib.blake2b(digest_size=16)
         for node in self.nodes:
@@ -118,18 +124,21 @@ class History:
         return digest.digest()
 
     def formula(self) -> Hashable | None:
-        """Equal in one process only for equal values. None with a draw or a source in them."""
+        """Return a key that, within this process, is equal only for equal values.
+
+        Returns None if the values depend on a random draw or on a source.
+        """
         if self.root.is_random or any(isinstance(node, External) for node in self.nodes):
             return None
         calls = [node for node in self.nodes if isinstance(node, Call)]
         conditions = (
-            (call.settings, call.device, *call.layouts, *(each.device for each in call.arguments))
+            (call.settings, call.device, *call.layouts, *(arg.device for arg in call.arguments))
             for call in calls
         )
         return self.digest(), *conditions
 
     def origin(self) -> Origin:
-        """The steps in words, and the line that asked for the main one."""
+        """Describe the steps in words, and find the line that asked for the main step."""
         steps = sorted((node for node in self.nodes if node.label), key=lambda node: node.time)
         if not steps:
             return Origin(_unlabelled(self.nodes), None)
@@ -142,19 +151,23 @@ class History:
 
 
 def _ancestry(root: Node, after: int = -1) -> Iterator[Node]:
-    """Each node that `root` depends on, once, in an order that only the graph decides."""
-    todo = [root] if root.time > after else []
-    seen = set(todo)
-    while todo:
-        node = todo.pop()
+    """Yield `root` and its ancestors once each, in an order that only the graph decides.
+
+    Only the nodes whose time is later than `after` are visited.
+    """
+    stack = [root] if root.time > after else []
+    seen = set(stack)
+    while stack:
+        node = stack.pop()
         yield node
         for parent in node.parents():
             if parent not in seen and parent.time > after:
                 seen.add(parent)
-                todo.append(parent)
+                stack.append(parent)
 
 
 def _unlabelled(nodes: list[Node]) -> str:
+    """Describe a history in which no node has a label."""
     for node in nodes:
         if isinstance(node, External):
             return node.source.label or type(node.source).__name__
@@ -162,6 +175,7 @@ def _unlabelled(nodes: list[Node]) -> str:
 
 
 def _details(node: Node) -> Any:
+    """Return what the digest covers of a node, besides its dtype, size and parents."""
     if isinstance(node, Drawn):
         return node.draw.kind, node.draw.params, getattr(node, "bounds", None)
     if isinstance(node, Write):
@@ -176,7 +190,7 @@ def _details(node: Node) -> Any:
 
 
 def _stable(value: Any) -> Any:
-    """`value` without the addresses and device numbers that differ between processes."""
+    """Return `value` without the addresses and device numbers that differ between processes."""
     if dataclasses.is_dataclass(value):
         return _stable([getattr(value, field.name) for field in dataclasses.fields(value)])
     if isinstance(value, dict):

@@ -1,4 +1,4 @@
-"""What the owner of placeholders does with them: keep them lazy, move them, fill them."""
+"""The operations on placeholders that other folders use: keep them lazy, move and fill them."""
 
 import copy
 from collections.abc import Callable, Hashable, Iterable
@@ -23,16 +23,18 @@ from paraminit.tape.tensor.placeholder import (
     settle,
 )
 
-# In elements. A smaller tensor is computed about as quickly as its recording is compared.
+# Equal tensors of at least this many elements are computed once and copied. For a smaller tensor,
+# comparing the recordings takes about as long as computing it.
 _MIN_COPIED = 1 << 14
 
 
 def from_source(
     source: Source, device: torch.device | str = CPU, *, block: Tape | None = None
 ) -> Placeholder:
-    """A placeholder for the values of `source`, which is read by region when they are needed.
+    """Return a placeholder for the values of `source`, which is read by region when needed.
 
-    With `block` it is like any tensor made there: it stays lazy afterwards only as part of a model.
+    With `block`, the placeholder behaves like any tensor made in that `InitContext` block: it stays
+    lazy afterwards only as part of a model.
     """
     tapes = [part.tape for part in source.inputs if isinstance(part, Recording)]
     state = CellState.TEMPORARY if block else CellState.IN_MODEL
@@ -42,7 +44,7 @@ def from_source(
 
 
 def supply(tensor: torch.Tensor, values: torch.Tensor) -> None:
-    """Give a placeholder the flat host `values` that it would compute, so that it need not."""
+    """Give a placeholder its values as a flat host tensor, so that it need not compute them."""
     assert isinstance(tensor, Placeholder)
     view, source = coalesce(tensor._view, View.contiguous(tensor.shape))
     cell = tensor._cell
@@ -50,14 +52,14 @@ def supply(tensor: torch.Tensor, values: torch.Tensor) -> None:
 
 
 def misalign(tensor: Placeholder, address: int) -> Placeholder:
-    """Have operators see the placeholder's memory aligned as if it began at `address`."""
+    """Make operators see the placeholder's memory aligned as if it began at `address`."""
     elements, rest = divmod(address % ALIGNMENT, tensor.dtype.itemsize)
     tensor._cell.misalignment = 0 if rest else elements
     return tensor
 
 
 def keep_lazy(tensor: torch.Tensor) -> None:
-    """Keep a placeholder lazy after its block has ended."""
+    """Keep a placeholder lazy after its `InitContext` block has ended."""
     if is_pending(tensor):
         _cell(tensor).state = CellState.IN_MODEL
     else:
@@ -65,38 +67,39 @@ def keep_lazy(tensor: torch.Tensor) -> None:
 
 
 def is_in_lazy_model(tensor: torch.Tensor) -> bool:
-    """Whether a placeholder shows a storage of a lazy model, and not a result computed from one."""
+    """Return whether a placeholder views a lazy model's storage, and not a result of it."""
     return is_pending(tensor) and _cell(tensor).state is CellState.IN_MODEL
 
 
 def fill_early_on_host(tensor: torch.Tensor) -> None:
-    """If code needs the memory of this placeholder or of a copy of it, keep that off the GPU."""
+    """Make an early fill of this placeholder, or of a copy of it, use host memory."""
     _cell(tensor).fills_early_on_host = True
 
 
 def retire(tensor: torch.Tensor) -> None:
-    """Mark a parameter that sharding replaced, so that an optimizer holding it raises."""
+    """Mark a parameter that sharding replaced, so that an optimizer that still uses it raises."""
     if is_pending(tensor):
         cell = _cell(tensor)
         cell.state, cell.parent, cell.is_replaced = CellState.TEMPORARY, None, True
 
 
 def was_sharded(tensor: torch.Tensor) -> bool:
-    """Whether torch.distributed has cut shards from this placeholder's storage."""
+    """Return whether torch.distributed has cut shards from this placeholder's storage."""
     return is_pending(tensor) and _cell(tensor).is_sharded
 
 
 def is_bound(tensor: torch.Tensor) -> bool:
-    """Whether a placeholder will live on an accelerator, though operators give the CPU's values."""
+    """Return whether a placeholder will be filled on an accelerator, with the CPU's values."""
     return is_pending(tensor) and _cell(tensor).on_host and _cell(tensor).device.type != "cpu"
 
 
 def destined_for(
     tensor: torch.Tensor, device: torch.device, moved: dict[Cell, Cell] | None = None
 ) -> Placeholder:
-    """A copy that will live on `device`, where later operators give the values that they did.
+    """Return a copy of a placeholder that is bound to `device`.
 
-    Tensors that share a storage go on sharing one if they are given the same `moved`.
+    The move does not change the values that later operators give. `moved` maps old cells to new
+    cells: tensors that share a storage go on sharing it if they are given the same dict.
     """
     assert isinstance(tensor, Placeholder)
     moved = {} if moved is None else moved
@@ -107,12 +110,13 @@ def destined_for(
 
 
 def follow_move(alias: torch.Tensor, moved: dict[Cell, Cell]) -> None:
-    """If the storage that `alias` shows is among the `moved`, take it along, as the same object."""
+    """Move `alias` in place to its storage's new cell, if that storage is in `moved`."""
     if is_pending(alias) and (cell := moved.get(_cell(alias))):
         alias.data = destined_for(alias, cell.device, moved)
 
 
 def real_class(tensor: torch.Tensor) -> type[torch.Tensor]:
+    """Return the class that a tensor has, or will have once it is filled."""
     return tensor.real_class if isinstance(tensor, Placeholder) else type(tensor)
 
 
@@ -123,7 +127,7 @@ def set_real_class(tensor: torch.Tensor, cls: type[torch.Tensor]) -> None:
 
 
 def storage_of(tensor: torch.Tensor) -> tuple[object, int]:
-    """An identity for the storage that a placeholder shows or was cut from, and its size."""
+    """Return a key for the storage that a placeholder views or was cut from, and its numel."""
     cell = _cell(tensor)
     while cell.whole is not None and cell.parent is not None:
         cell = cell.parent
@@ -131,7 +135,7 @@ def storage_of(tensor: torch.Tensor) -> tuple[object, int]:
 
 
 def snapshot(tensors: Iterable[torch.Tensor]) -> Callable[[], None]:
-    """A function that forgets how these placeholders are written, moved or cut from now on."""
+    """Return a function that rolls back later writes, moves and sharding of these placeholders."""
     saved = [
         (tensor, tensor._view, cell, cell.node, cell.is_sharded)
         for tensor in tensors
@@ -149,9 +153,9 @@ def snapshot(tensors: Iterable[torch.Tensor]) -> Callable[[], None]:
 
 
 class Staging:
-    """Computes placeholders' values into new memory. Nothing changes until `commit`.
+    """Computes placeholders' values into new memory. The placeholders change only at `commit`.
 
-    That must follow the end of the session, at which a device's memory has all its values.
+    Call `commit` after the session has ended, since uploads to a device may run until then.
     """
 
     def __init__(self, session: Session) -> None:
@@ -161,7 +165,7 @@ class Staging:
         self._by_formula: dict[Hashable, tuple[torch.Tensor, Findings]] = {}
 
     def add(self, tensor: torch.Tensor, device: torch.device | None = None) -> Findings:
-        """Tensors that share a storage go on sharing it."""
+        """Compute the storage of `tensor`, once for all its views, and return the findings."""
         assert isinstance(tensor, Placeholder)
         cell = tensor._cell
         if cell not in self._cells:
@@ -173,7 +177,10 @@ class Staging:
         return findings
 
     def _compute(self, tensor: Placeholder, device: torch.device) -> tuple[torch.Tensor, Findings]:
-        """A table that each layer makes for itself, such as RoPE's, is computed once and copied."""
+        """Return new memory with the values of the tensor's storage, and the replay's findings.
+
+        A table that each layer makes for itself, such as RoPE's, is computed once and copied.
+        """
         formula = _costly_formula(tensor)
         if formula is None or (formula, device) not in self._by_formula:
             made = tensor._cell.compute(device, defer=True), self._session.take_findings()
@@ -186,6 +193,7 @@ class Staging:
             return first.clone(), findings
 
     def commit(self) -> None:
+        """Turn every added placeholder into an ordinary tensor on its new memory."""
         for cell, (memory, _) in self._cells.items():
             cell.install(memory)
         for tensor in self._tensors:
@@ -193,6 +201,7 @@ class Staging:
 
 
 def _costly_formula(tensor: Placeholder) -> Hashable | None:
+    """Return the tensor's `History.formula` if copying an equal tensor would pay, or else None."""
     cell = tensor._cell
     if cell.whole or cell.is_page_locked or cell.node.is_random or cell.node.numel < _MIN_COPIED:
         return None
@@ -201,6 +210,7 @@ def _costly_formula(tensor: Placeholder) -> Hashable | None:
 
 
 def _shows_blank(tensor: Placeholder) -> bool:
+    """Return whether the elements that this tensor views depend on unwritten memory."""
     tasks = Planner({}).program((ref_of(tensor),)).values() if tensor._view.numel else ()
     return any(isinstance(segment.node, Blank) for task in tasks for segment in task)
 

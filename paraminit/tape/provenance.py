@@ -14,12 +14,16 @@ from paraminit.tape.tensor.placeholder import Placeholder, ref_of
 
 
 def now() -> int:
-    """The tape's clock: later than every node so far, and earlier than any that follows."""
+    """Return a time that is later than every node so far, and earlier than any future node."""
     return Blank(torch.uint8, 0).time
 
 
 def whole_value(tensor: torch.Tensor, shape: torch.Size, earlier: Recording | None) -> Ref | None:
-    """A placeholder's value or, for a shard, that of the tensor of `shape` that it was cut from."""
+    """Return a placeholder's value or, for a shard, the value of the tensor it was cut from.
+
+    Returns None if that value does not fit `shape`. `earlier` is an older recording of the whole
+    tensor, from which the strides are taken.
+    """
     assert isinstance(tensor, Placeholder)
     whole = tensor._cell.whole
     if whole is None:
@@ -30,30 +34,31 @@ def whole_value(tensor: torch.Tensor, shape: torch.Size, earlier: Recording | No
 
 
 def changes(before: Ref, after: Ref, box: Region, own: Container[Node] = ()) -> list[Node]:
-    """The steps that make `box` of `after` more than a copy or a cast of that of `before`.
+    """Return the steps that make `box` of `after` more than a copy or a cast of `before`'s.
 
-    Reading a checkpoint is not counted, but moving the values of the `own` nodes is.
+    Reading a checkpoint does not count as a step, but moving the values of the nodes in `own` does.
     """
     if before == after:
         return []
-    kept = set(_parts(Ref(before.node, before.view.box(box))))
+    old_parts = set(_parts(Ref(before.node, before.view.box(box))))
     parts = _parts(Ref(after.node, after.view.box(box)))
-    new = (node for node, piece in parts if (node, piece) not in kept)
+    new = (node for node, piece in parts if (node, piece) not in old_parts)
     return [node for node in new if _is_computed(node) or node in own]
 
 
 def is_cast_of(before: Ref, after: Ref) -> bool:
-    """Whether only copies and casts lie between the two, and every element is in its old place."""
+    """Return whether the values differ only by copies and casts that move no element."""
     is_alike = before.view.shape == after.view.shape
     return is_alike and (before == after or set(_parts(before)) == set(_parts(after)))
 
 
 def steps_of(value: Ref) -> list[Node]:
-    """The last steps, other than copies and casts, that made the parts of a value."""
+    """Return the last steps, other than copies and casts, that made the parts of a value."""
     return [node for node, _ in _parts(value)]
 
 
 def changes_after_sharding(tensor: torch.Tensor) -> list[Node]:
+    """Return the steps of a shard's value that were recorded after it was cut, except loads."""
     assert isinstance(tensor, Placeholder)
     if (whole := tensor._cell.whole) is None:
         return []
@@ -62,17 +67,17 @@ def changes_after_sharding(tensor: torch.Tensor) -> list[Node]:
 
 
 def ancestors(nodes: Iterable[Node], without: Iterable[Node] = ()) -> Iterator[Node]:
-    """`nodes` and all that they are made from, but not by way of those in `without`."""
-    seen, todo = set(without), list(nodes)
-    while todo:
-        if (node := todo.pop()) not in seen:
+    """Yield `nodes` and all their ancestors, without passing through the nodes in `without`."""
+    seen, stack = set(without), list(nodes)
+    while stack:
+        if (node := stack.pop()) not in seen:
             seen.add(node)
             yield node
-            todo += node.parents()
+            stack += node.parents()
 
 
 def sources_in(value: torch.Tensor | Source) -> list[Source]:
-    """The sources that a placeholder, the tensor that it is a shard of, or a source would read."""
+    """Return the sources that computing `value` would read. A shard counts as its whole tensor."""
     if isinstance(value, torch.Tensor):
         assert isinstance(value, Placeholder)
         root = value._cell.whole or value._cell.node
@@ -82,41 +87,43 @@ def sources_in(value: torch.Tensor | Source) -> list[Source]:
 
 
 class SourceFinder:
-    """`sources_in` for many placeholders, which visits the history that they share only once.
+    """Does `sources_in` for many placeholders, and visits their shared history only once.
 
-    It gives only the sources that are `wanted`, which should be few.
+    It returns only the sources that `wanted` accepts. These should be few, since they are cached
+    for every node.
     """
 
     def __init__(self, wanted: Callable[[Source], object]) -> None:
         self._wanted = wanted
-        self._found: dict[Node, tuple[External, ...]] = {}
+        self._externals: dict[Node, tuple[External, ...]] = {}
 
     def sources_in(self, tensor: torch.Tensor) -> list[Source]:
         assert isinstance(tensor, Placeholder)
-        todo = [root := tensor._cell.whole or tensor._cell.node]
-        while todo:
-            if (node := todo.pop()) in self._found:
+        root = tensor._cell.whole or tensor._cell.node
+        stack = [root]
+        while stack:
+            if (node := stack.pop()) in self._externals:
                 continue
             parents = node.parents()
-            if unknown := [parent for parent in parents if parent not in self._found]:
-                todo += [node, *unknown]
+            if unknown := [parent for parent in parents if parent not in self._externals]:
+                stack += [node, *unknown]
                 continue
-            own = [node] if isinstance(node, External) and self._wanted(node.source) else []
-            inherited = (each for parent in parents for each in self._found[parent])
-            self._found[node] = tuple(dict.fromkeys([*own, *inherited]))
-        return [each.source for each in self._found[root]]
+            direct = [node] if isinstance(node, External) and self._wanted(node.source) else []
+            inherited = (external for parent in parents for external in self._externals[parent])
+            self._externals[node] = tuple(dict.fromkeys([*direct, *inherited]))
+        return [external.source for external in self._externals[root]]
 
 
 def _parts(ref: Ref) -> Iterator[tuple[Node, Piece]]:
     """Follow each part of a value back through copies and casts, to the step that made it."""
     target = View.contiguous(ref.view.shape)
-    todo = [(ref.node, Piece(*coalesce(ref.view, target)))] if target.numel else []
-    while todo:
-        node, piece = todo.pop()
+    stack = [(ref.node, Piece(*coalesce(ref.view, target)))] if target.numel else []
+    while stack:
+        node, piece = stack.pop()
         for segment in Planner({}).split(node, piece, node.dtype)[0]:
             if isinstance(segment.node, Write) and segment.node.function is None:
                 ((source, view),) = segment.operands
-                todo.append((source, Piece(view, segment.piece.target)))
+                stack.append((source, Piece(view, segment.piece.target)))
             else:
                 yield segment.node, Piece(*coalesce(*segment.piece))
 

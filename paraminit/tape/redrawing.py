@@ -1,7 +1,7 @@
 """Give one placeholder the values that its steps would have drawn from other generator states.
 
-Nodes may be shared with other tensors, such as those of a deep copy, which must keep their values.
-So the random steps, and all that is made from them, are copied.
+Nodes may be shared with other tensors, such as a deep copy, which must keep their values. So the
+random nodes and all their descendants are copied, and only the copies are changed.
 """
 
 import copy
@@ -17,7 +17,7 @@ from paraminit.tape.tensor.placeholder import Placeholder
 
 
 def can_redraw(tensor: torch.Tensor) -> bool:
-    """Whether it shows all of its storage, and its draws pass through elementwise steps only."""
+    """Return whether `tensor` views all of its storage, and only `Write`s follow its draws."""
     assert isinstance(tensor, Placeholder)
     cell, view = tensor._cell, tensor._view
     shows_all = cell.whole is None and view.is_nested and view.numel == cell.node.numel
@@ -25,13 +25,12 @@ def can_redraw(tensor: torch.Tensor) -> bool:
 
 
 def redraw(tensor: torch.Tensor, positions: Sequence[rng.Position]) -> None:
-    """`positions` take the place of those of the tensor's `History`."""
+    """Replace the `History.positions` of this tensor alone with `positions`."""
     assert isinstance(tensor, Placeholder)
     with lock:
         twins = {node: copy.copy(node) for node in _random_nodes(tensor)}
-        for twin, position in zip(
-            (t for t in twins.values() if t.position), positions, strict=True
-        ):
+        drawing = (twin for twin in twins.values() if twin.position)
+        for twin, position in zip(drawing, positions, strict=True):
             twin.position = position
         for twin in twins.values():
             _relink(twin, twins)
@@ -43,8 +42,9 @@ def _random_nodes(tensor: torch.Tensor) -> list[Node]:
 
 
 def _relink(node: Node, twins: dict[Node, Node]) -> None:
+    """Point a copied node at the copies of its parents."""
     if isinstance(node, Drawn):
-        node.rejected, node.searched_by = {}, 0  # what was found out about the old values
+        node.rejected, node.searched_by = {}, 0  # the search was of the old values
     if isinstance(node, Redrawn):
         node.earlier = twins[node.earlier]  # type: ignore[assignment]
     if isinstance(node, Write):

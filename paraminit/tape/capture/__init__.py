@@ -1,1 +1,5 @@
-"""Intercept the operators of a block, and decide which to record and which to run now."""
+"""Intercept operators, and decide which to record and which to run at once.
+
+Read recorder.py first: its dispatch mode sees every operator in an `InitContext` block. Then read
+dispatch.py, which makes the decision.
+"""

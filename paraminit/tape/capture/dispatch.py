@@ -1,4 +1,9 @@
-"""Decide, for each operator call, whether to record it or to run it now."""
+"""Decide, for each operator call, whether to record it or to run it now.
+
+`dispatch` first tries to record the call with a rule from rules/. Any check or rule may raise
+`CannotDefer`, and the call then runs on real memory. In that case the placeholders that the
+operator writes or aliases are filled. It gets temporary copies of the others, which stay lazy.
+"""
 
 import contextlib
 import copy
@@ -50,9 +55,9 @@ _QUANTIZED = {torch.qint8, torch.quint8, torch.qint32, torch.quint4x2, torch.qui
 def dispatch(
     op: torch_ops.Op, types: Any, args: tuple[Any, ...], kwargs: dict[str, Any], block: Tape | None
 ) -> Any:
-    """`block` is the tape that this thread is recording on, if any."""
+    """Record or run one operator call. `block` is the tape that this thread records on, if any."""
     if block is not None and torch_ops.in_fake_mode():
-        return op(*args, **kwargs)  # as when DTensor tries an operator out, which draws nothing
+        return op(*args, **kwargs)  # e.g. DTensor's shape inference, which draws nothing
     if op in _PLAIN_VIEWS:
         # A shortcut for most of what sharding does. The checks below would give the same result.
         with lock, torch_ops.no_torch_function(), contextlib.suppress(CannotDefer):
@@ -75,7 +80,8 @@ def dispatch(
             if can_run_on_host(call):
                 return run_on_host(call)
             args, kwargs = _real_arguments(call)
-        result = _run_now(call, args, kwargs)  # unlocked: it may be slow, or wait for other threads
+        # The lock is released here, since the operator may be slow or wait for other threads.
+        result = _run_now(call, args, kwargs)
         _note_early_results(call, result)
         return result
 
@@ -93,6 +99,7 @@ def record_cut(op: torch_ops.Op, tensor: Any, args: tuple[Any, ...], kwargs: dic
 
 
 def _record(call: Operation) -> Any:
+    """Record the call with its rule and return its result, or raise `CannotDefer`."""
     pending = [tensor for tensor in call.placeholders if is_pending(tensor)]
     if not (pending or _creates(call)):
         raise CannotDefer
@@ -112,8 +119,8 @@ def _record(call: Operation) -> Any:
         return custom(call)
     if call.op not in DEVICE_NEUTRAL:
         if not _has_fitting_devices(call):
-            raise CannotDefer  # for torch to raise
-        if call.runs_on != CPU:  # its bits may differ from the CPU's, and depend on the shape
+            raise CannotDefer  # so that torch raises its own error
+        if call.runs_on != CPU:  # a device's bits may differ from the CPU's, and vary by shape
             return record_on_device(call)
     if torch_settings.flushes_denormals() and _may_meet_denormals(call):
         return record_whole(call)  # regions are replayed without flushing
@@ -122,6 +129,7 @@ def _record(call: Operation) -> Any:
 
 
 def _may_meet_denormals(call: Operation) -> bool:
+    """Return whether `torch.set_flush_denormal` could change the result of the call."""
     if call.op in DEVICE_NEUTRAL:  # of the casts, only those from and to float64 obey the flag
         dtypes = {tensor.dtype for tensor in call.tensors} | {call["dtype"]} - {None}
         is_cast = len(dtypes) > 1 and "copy" in call.traits.name
@@ -133,7 +141,7 @@ def _may_meet_denormals(call: Operation) -> bool:
 
 
 def _creates(call: Operation) -> bool:
-    """Whether this makes a tensor from nothing, or from the shape of a meta tensor."""
+    """Return whether the call is a factory to record: it has no inputs, or only a meta shape."""
     if (
         call.block is None
         or "device" not in call.traits.arguments
@@ -143,12 +151,17 @@ def _creates(call: Operation) -> bool:
     copies_shape = "_like" in call.traits.name or "new_" in call.traits.name
     if call.tensors and not (call.tensors[0].is_meta and copies_shape):
         return False
-    # torch makes empty tensors to point them at storages, as do users to let `out=` resize them.
+    # Tensors without elements stay real. torch makes them in order to point them at a storage, and
+    # users make them for `out=` to resize.
     return 0 not in (call["size"] or ())
 
 
 def _has_fitting_devices(call: Operation) -> bool:
-    """torch takes only indices and 0-d operands from the host. A bound model takes any."""
+    """Return whether torch would accept the mix of devices among the call's tensors.
+
+    On an accelerator, torch takes only indices and 0-d operands from the host. A bound placeholder
+    counts as a CPU tensor, so it may be mixed with any host tensor.
+    """
     device = call.device
     if call["device"] is not None or (device != CPU and call.runs_on == CPU):
         return True
@@ -160,7 +173,11 @@ def _has_fitting_devices(call: Operation) -> bool:
 
 
 def _wants_values(call: Operation) -> bool:
-    """Outside a block, real data meeting a placeholder is a computation, not an initialisation."""
+    """Return whether a call outside an `InitContext` block needs real values.
+
+    A call that mixes real data with placeholders is taken for a computation, unless it writes to a
+    lazy model, which makes it an initialisation.
+    """
     if all(is_pending(tensor) or not tensor.dim() for tensor in call.tensors):
         return False
     if any(tensor._cell.tape.is_open for tensor in call.placeholders):
@@ -169,17 +186,22 @@ def _wants_values(call: Operation) -> bool:
 
 
 def _collective(call: Operation) -> Any:
-    own = frames.own_part_of_distributed_tensor()
-    fills = any(tensor._cell.tape.fills_on_use for tensor in call.placeholders)
-    if own is None and (call.block is not None or fills):
+    """Record the scatter or broadcast of `distribute_tensor` as a local copy.
+
+    Any other collective runs on real memory in an `InitContext` block or with `fills_on_use`, and
+    is otherwise an error.
+    """
+    local_part = frames.own_part_of_distributed_tensor()
+    may_fill = any(tensor._cell.tape.fills_on_use for tensor in call.placeholders)
+    if local_part is None and (call.block is not None or may_fill):
         raise CannotDefer
-    if own is None and (shards := [each for each in call.placeholders if each._cell.whole]):
+    if local_part is None and (shards := [t for t in call.placeholders if t._cell.whole]):
         raise NotMaterializedError(
             f"{frames.user_site()} needs other ranks' parts of a sharded tensor that has no values "
             f"yet. This rank's part has shape {tuple(shards[0].shape)}. Move that line before "
             "sharding, or after paraminit.materialize(model)."
         )
-    if own is None:
+    if local_part is None:
         raise NotMaterializedError(
             f"{call.traits.name.strip('_')} was asked to send a tensor that has no values yet. "
             "Call paraminit.materialize(model) after sharding it, and before wrapping it in "
@@ -188,13 +210,13 @@ def _collective(call: Operation) -> Any:
     # Each rank has the recording, so it can cut out its own part instead of receiving it.
     (out,) = outputs = call.args[0]
     sharding.note_received(out._cell)
-    if out is not own:
-        assign(out._cell, out._view, [value_of(own)])
+    if out is not local_part:
+        assign(out._cell, out._view, [value_of(local_part)])
     return outputs, torch_dist.finished_work()
 
 
 def _note_early_results(call: Operation, result: Any) -> None:
-    """Tell the report of new memory that a recording would have saved, and what is made of it."""
+    """Mark, for the report, the real results of placeholders and of tensors filled early."""
     if call.traits.is_view or call.written or not (call.placeholders or call.block):
         return
     causes = () if call.placeholders else filter(None, map(why_early, call.tensors))
@@ -205,7 +227,7 @@ def _note_early_results(call: Operation, result: Any) -> None:
 
 
 def _real_arguments(call: Operation) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """Fill what the operator writes to or aliases, and hand it copies of the rest."""
+    """Return real arguments: fill what the operator writes or aliases, and copy the rest."""
     if call.traits.is_random and call.block is not None and call.device.type != "meta":
         call.block.note_random_read()
     if not call.placeholders:
@@ -227,20 +249,24 @@ def _real_arguments(call: Operation) -> tuple[tuple[Any, ...], dict[str, Any]]:
             return real_view(tensor, "") if is_custom else tensor
         return meta_twin(tensor) if on_meta else read(tensor).to(tensor.device)
 
-    distinct = {id(tensor): tensor for tensor in call.tensors}  # one passed twice stays one
+    # A tensor that is passed twice is converted only once.
+    distinct = {id(tensor): tensor for tensor in call.tensors}
     real = {key: convert(tensor) for key, tensor in distinct.items()}
     return call.mapped(lambda tensor: real[id(tensor)])
 
 
 def _is_custom(call: Operation) -> bool:
+    """Return whether the operator is a library's own: neither aten's nor a collective."""
     return call.op.namespace != "aten" and not call.traits.is_collective
 
 
 def _run_now(call: Operation, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Run the operator on real arguments, and update the placeholders that it wrote."""
     is_custom = _is_custom(call)
     may_draw = is_custom and call.block is not None
     before = rng.Position.of(torch.default_generator).anchor if may_draw else None
-    # A custom operator gets no placeholders, but may reach others, which need their dispatch.
+    # A custom operator is passed no placeholders, but may use others internally, so dispatch must
+    # stay on for it.
     with (
         torch_ops.no_dispatch() if call.placeholders and not is_custom else contextlib.nullcontext()
     ):
@@ -248,17 +274,18 @@ def _run_now(call: Operation, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
     if may_draw and before != rng.Position.of(torch.default_generator).anchor:
         call.tape.note_random_read()
     with lock:
-        given = tensors_in((*args, *kwargs.values())) if is_custom and call.written else None
-        for index in call.written_indices if call.placeholders and call.written else ():
-            if isinstance(tensor := call.tensors[index], Placeholder):
-                if given:
-                    torch_tensor.set_data(tensor, given[index])
-                _follow_storage(tensor)
+        if call.placeholders and call.written:
+            real_tensors = tensors_in((*args, *kwargs.values())) if is_custom else None
+            for index in call.written_indices:
+                if isinstance(tensor := call.tensors[index], Placeholder):
+                    if real_tensors:
+                        torch_tensor.set_data(tensor, real_tensors[index])
+                    _follow_storage(tensor)
     return result
 
 
 def _follow_storage(tensor: Placeholder) -> None:
-    """`resize_` and `set_` change what a bound placeholder shows."""
+    """Update a filled placeholder's view and cell, which `resize_` or `set_` may have changed."""
     tensor._view = View(*torch_tensor.true_view(tensor))
     real = tensor._cell.real
     assert real is not None

@@ -1,4 +1,4 @@
-"""The block in which new tensors are placeholders."""
+"""`record`: the context manager in which new tensors are placeholders."""
 
 import contextlib
 from collections.abc import Iterator
@@ -19,13 +19,16 @@ from paraminit.tape.tensor.cell import Tape
 from paraminit.tape.tensor.parameters import parameter_subclasses
 from paraminit.tape.tensor.placeholder import Placeholder
 
-# Operators reach `dispatch` by two ways: the mode below in a block, and a placeholder outside one.
+# Operators reach `dispatch` in two ways: through the dispatch mode below while recording, and
+# otherwise through `Placeholder.__torch_dispatch__`.
 Placeholder._dispatch = dispatch
 Placeholder._record_cut = record_cut
 Placeholder._parameter_subclasses = parameter_subclasses
 
 
 class _Recorder(torch_ops.DispatchMode):
+    """The dispatch mode that decomposes composite operators, and sends the rest to `dispatch`."""
+
     supports_higher_order_operators = True
 
     def __init__(self, tape: Tape) -> None:
@@ -35,7 +38,8 @@ class _Recorder(torch_ops.DispatchMode):
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
-        return True  # or compiled functions would run uncompiled, and may draw and round otherwise
+        # Otherwise compiled functions would run uncompiled, and might draw and round differently.
+        return True
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         interrupts.check()
@@ -52,13 +56,17 @@ class _Recorder(torch_ops.DispatchMode):
 
 @contextlib.contextmanager
 def record() -> Iterator[Tape]:
-    """Defer the CPU tensors that this thread creates. Only held ones stay lazy afterwards."""
+    """Make the tensors that this thread creates placeholders, and yield their tape.
+
+    Afterwards, a placeholder is filled at its first use, unless `keep_lazy` was called on it.
+    """
     tape = Tape(is_open=True, memo=Memo(), entry=rng.Position.of(torch.default_generator))
     was_recording, current_block.is_recording = is_recording(), True
     try:
         with parameter_subclasses, _hooks, _Recorder(tape) as recorder:
             yield tape
-        # One seed for the whole block counts the same on its first line as on the line before it.
+        # If the code seeded the generator once, before its first draw, treat that as a seed that
+        # was set just before the recording began.
         first = recorder.at_first_draw
         if first and tape.entry and tape.entry.seed != first.seed == torch.initial_seed():
             tape.entry = first

@@ -14,7 +14,7 @@ from paraminit.tape.tensor.placeholder import Placeholder, is_pending
 
 
 def is_shard_of(local: torch.Tensor, numel: int) -> bool:
-    """Whether `local` is a lazy shard of a tensor of `numel` elements, and not of a larger one."""
+    """Return whether `local` is a lazy shard of a tensor of at most `numel` elements."""
     if not (isinstance(local, Placeholder) and is_pending(local)):
         return False
     return local._cell.whole is not None and local._cell.whole.numel <= numel
@@ -26,9 +26,10 @@ def recut(
     make_whole: Callable[[torch.device], torch.Tensor],
     edit: Callable[[torch.Tensor], object] | None = None,
 ) -> None:
-    """Record `make_whole(device)`, and copy each box of its result to a place in `local`.
+    """Record a new whole tensor, `make_whole(device)`, and make `local` a shard of it.
 
-    With `edit`, that result starts as the old whole tensor, and `edit` overwrites the boxes.
+    Each of `boxes` pairs a box of the whole tensor with its place in `local`. With `edit`, the new
+    tensor starts with the values of the old whole tensor, and `edit` overwrites the boxes.
     """
     assert isinstance(local, Placeholder)
     cell = local._cell

@@ -1,4 +1,8 @@
-"""Run an operator now, on the host, for placeholders that are only bound for an accelerator."""
+"""Run an operator now, on the CPU, for placeholders that are bound to an accelerator.
+
+Binding must not change the values, so an operator that cannot be deferred still uses the CPU's
+kernel and generator. Its results are recorded as literals.
+"""
 
 from typing import Any
 
@@ -14,7 +18,7 @@ from paraminit.tape.tensor.placeholder import is_pending, read
 
 
 def can_run_on_host(call: Operation) -> bool:
-    """Whether the call is to give the CPU's bits, and copies of its arguments will do."""
+    """Return whether the call must give the CPU's bits, and can run on copies of its arguments."""
     traits = call.traits
     if call.device.type in ("cpu", "meta") or call.runs_on != CPU or call.op.namespace != "aten":
         return False
@@ -26,7 +30,11 @@ def can_run_on_host(call: Operation) -> bool:
 
 
 def run_on_host(call: Operation) -> Any:
-    """What it writes or makes stays a placeholder, so that later operators run on the host too."""
+    """Run the call on host copies of its arguments, and return its result.
+
+    The tensors that it writes or makes stay placeholders, so that later operators run on the host
+    too.
+    """
     written: Any = call.written
     why = f"{call.traits.name} at {user_site()}"
     if call.traits.is_random and call.block is not None:
@@ -43,9 +51,10 @@ def run_on_host(call: Operation) -> Any:
     needs_graph = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in call.tensors)
 
     def on_device(out: torch.Tensor) -> torch.Tensor:
-        for given, copied in zip(call.tensors, copies, strict=True):
+        """Return what the caller gets for a host output: usually a bound placeholder."""
+        for original, copied in zip(call.tensors, copies, strict=True):
             if out is copied:
-                return given
+                return original
         if needs_graph or not torch_tensor.is_plain(out) or not View.of(out).is_nested:
             return out.to(call.device)
         values: Ref = value_of(out)

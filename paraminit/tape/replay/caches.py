@@ -1,7 +1,8 @@
 """The two caches of computed values.
 
-`Memo` lasts for a block, and serves constructors that read values as they go. `Reuse` lasts for one
-fill, and keeps results that several tensors need, such as a QR that feeds many parameters.
+`Memo` lasts for an `InitContext` block, and serves constructors that read values as they go.
+`Reuse` lasts for one fill, and caches results that several tensors need, such as a QR decomposition
+that feeds many parameters.
 """
 
 import threading
@@ -19,7 +20,7 @@ SUMMARY_RATIO = 8
 
 
 class Memo:
-    """The storages computed last, so that a loop of update and read is not quadratic."""
+    """Caches the latest small storages, so that a loop of updates and reads is not quadratic."""
 
     def __init__(self) -> None:
         self.known: dict[Node, Literal] = {}
@@ -34,10 +35,12 @@ class Memo:
             self._wanted = parts[-1]
 
     def take_wanted(self) -> Node | None:
+        """Return and clear the node that `note_effort` asked to cache, unless it is cached."""
         node, self._wanted = self._wanted, None
         return None if node in self.known else node
 
     def remember(self, ref: Ref, values: torch.Tensor) -> None:
+        """Cache a copy of `values` if they are all of a small storage, evicting the oldest."""
         node, view = ref
         is_whole = view.numel == node.numel and view.is_nested and values.dtype == node.dtype
         if not (is_whole and _fits(node)):
@@ -53,12 +56,14 @@ class Memo:
 
 
 def keep_if_summary(call: Call, tensors: list[torch.Tensor], outputs: list[torch.Tensor]) -> None:
-    """Have a call hold on to small outputs of large arguments, for as long as the tape needs it.
+    """Cache a call's outputs on its node, if they are small and its arguments are large.
 
     Resizing an embedding reads its covariance several times, and then computes new rows from it.
     """
-    given, made = (sum(tensor.nbytes for tensor in each) for each in (tensors, outputs))
-    if given >= max(MEMO_BYTES, SUMMARY_RATIO * made) and not call.is_random:  # seeds may change
+    input_bytes = sum(tensor.nbytes for tensor in tensors)
+    output_bytes = sum(tensor.nbytes for tensor in outputs)
+    # Random results are not cached, since their generator positions may still be changed.
+    if input_bytes >= max(MEMO_BYTES, SUMMARY_RATIO * output_bytes) and not call.is_random:
         call.outputs = outputs
 
 
@@ -71,30 +76,33 @@ _ENTRY_BYTES = 1 << 10
 
 
 class Reuse:
-    """`kept` has a call's outputs by its node, and a `Literal` for a storage or a region of one.
+    """Caches results between the tensors of one fill.
 
-    Small values stay until newer ones push them out. Large ones stay until other large work begins,
-    so they never add to its peak.
+    `kept` maps a `Call` to its outputs, and a storage's node or a region's `Ref` to a `Literal`.
+    Small values stay until newer values evict them. Large values stay until other large work
+    begins, so they never add to its peak memory.
     """
 
     def __init__(self) -> None:
         self.kept: dict[Node | Ref, Any] = {}
         self._small: dict[Node | Ref, int] = {}
         self._large: set[Node] = set()
-        self.recent: set[Node] = set()  # the large values that the outermost replay has kept
+        self.recent: set[Node] = set()  # the large values cached during the outermost replay
         self._bytes = 0
         self._seen: set[Call] = set()
         self._shared: set[Call] = set()
-        self._lock = threading.Lock()  # workers keep regions
+        self._lock = threading.Lock()  # worker threads cache regions too
 
     def note_needed(self, call: Call) -> None:
+        """Count a use of `call`, so that `wants` can tell which calls are needed twice."""
         (self._shared if call in self._seen else self._seen).add(call)
 
     def wants(self, call: Call, outputs: list[torch.Tensor]) -> bool:
-        """Whether to keep an intermediate result. A large one must have been needed twice."""
+        """Return whether to cache an intermediate result: it is small, or was needed twice."""
         return call in self._shared or _is_small(outputs)
 
     def keep(self, key: Node | Ref, value: Literal | list[torch.Tensor]) -> None:
+        """Cache `value`, unless it is a large region, and evict the oldest small values."""
         tensors = [value.values] if isinstance(value, Literal) else value
         with self._lock:
             self._bytes -= self._small.pop(key, 0)

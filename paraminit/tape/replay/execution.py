@@ -13,12 +13,17 @@ from paraminit.tape.replay.planning import Segment
 
 Program = dict[Ref, list[Segment]]
 SMALL_SPAN = 1 << 16
-# The values of a longer program are kept, since the next tensor's may only add a step to it.
+# The values of a program with more steps than this are cached, since the next tensor's program may
+# be the same with one more step.
 LONG_PROGRAM = 8
 
 
 class Executor:
-    """`results` has the outputs of the calls that the segments need; `remember` sees each value."""
+    """Computes segments.
+
+    `results` has the outputs of the calls that the segments need. `remember` is called with each
+    temporary that is computed.
+    """
 
     def __init__(
         self,
@@ -30,7 +35,7 @@ class Executor:
         self.remember = remember
 
     def write(self, segment: Segment, program: Program, out: torch.Tensor) -> None:
-        """Put one segment in its place in `out`."""
+        """Write one segment to its place in the full output tensor `out`."""
         self.make(segment, program, segment.piece.target.on(out))
 
     def make(self, segment: Segment, program: Program, out: torch.Tensor) -> None:
@@ -38,6 +43,7 @@ class Executor:
         self._store(segment, self._run(program, segment.operands) if program else {}, out)
 
     def _run(self, program: Program, wanted: tuple[Ref, ...]) -> dict[Ref, torch.Tensor]:
+        """Run a program and return the `wanted` values. Free each temporary after its last use."""
         uses = Counter(ref for task in program.values() for part in task for ref in part.operands)
         uses.update(wanted)
         values: dict[Ref, torch.Tensor] = {}
@@ -56,6 +62,7 @@ class Executor:
     def _make(
         self, ref: Ref, segments: list[Segment], values: dict[Ref, torch.Tensor]
     ) -> torch.Tensor:
+        """Compute one temporary of a program, from the `values` of the earlier temporaries."""
         shape = ref.view.unexpanded().shape
         if len(segments) == 1 and isinstance(node := segments[0].node, Write):
             if segments[0].piece.target == View.contiguous(shape):
@@ -66,6 +73,7 @@ class Executor:
         return out
 
     def _store(self, segment: Segment, values: dict[Ref, torch.Tensor], out: torch.Tensor) -> None:
+        """Write a segment into `out`, given the `values` of its operands. A `Blank` gives zeros."""
         node, view = segment.node, segment.piece.source
         if isinstance(node, Drawn):
             _draw(node, view, out)
@@ -87,7 +95,11 @@ def _compute(write: Write, segment: Segment, values: dict[Ref, torch.Tensor]) ->
 
 
 def _draw(node: Drawn, view: View, out: torch.Tensor) -> None:
-    """`view` is coalesced: its last dimension is the finest."""
+    """Write `view` of a draw into `out`. The view is coalesced, so its last stride is smallest.
+
+    Contiguous rows are drawn straight into `out`. Any other view goes through a temporary, or row
+    by row if a temporary with all its gaps would be too large.
+    """
     shape, strides, start = view
     if strides[-1] == 1 == out.stride(-1):
         if len(shape) == 1:
@@ -112,6 +124,7 @@ def _draw(node: Drawn, view: View, out: torch.Tensor) -> None:
 
 
 def _read(source: Source, view: View, out: torch.Tensor) -> None:
+    """Write `view` of a source into `out`, box by box, or from a whole copy if it is irregular."""
     whole = View.contiguous(source.shape)
     try:
         hits, _ = intersect(Piece(view, View(view.shape, out.stride())), whole)

@@ -1,4 +1,4 @@
-"""Share out the chunks of one tensor among the workers, the readers and the upload."""
+"""Run the chunks of one tensor on the worker threads, the reader threads or the upload."""
 
 import functools
 from concurrent.futures import wait
@@ -24,20 +24,27 @@ MIN_SHARED_CHUNK = 1 << 17
 
 
 class Job(NamedTuple):
-    """One tensor to fill, in chunks."""
+    """The work that fills one tensor.
+
+    If `overlapping`, the chunks must be written in order. The `calls` must have run beforehand.
+    """
 
     chunks: list[tuple[Segment, Program]]
     overlapping: bool
     calls: set[Call]
-    # A source that it reads replays inputs in this session, or is ordered by this thread's stream.
+    # Whether a source must be read on the calling thread, because the source replays its inputs in
+    # this session, or is ordered by this thread's stream.
     needs_caller: bool = False
 
 
 class JobWriter:
+    """Writes jobs to host or device memory, with the threads of a session."""
+
     def __init__(self, session: Session, executor: Executor) -> None:
         self.session, self.executor = session, executor
 
     def to_host(self, job: Job, out: torch.Tensor, *, defer: bool = False) -> None:
+        """Write a job into `out`. With `defer`, reads of slow files may finish after the return."""
         readers = None if job.overlapping or job.needs_caller else self.session.readers
         reads = [s for s, _ in job.chunks if isinstance(s.node, External)] if readers else []
         if readers is None or not reads or not is_worth_handing_over(out, defer=defer):
@@ -54,19 +61,20 @@ class JobWriter:
             self._write_on_worker(segment, {}, out)
 
     def _fill_now(self, job: Job, out: torch.Tensor) -> None:
+        """Write all the chunks, on the worker threads if that pays, and wait for them."""
         pool = self.session.pool
-        # Only this thread's stream is ordered with a device's results.
+        # Results on a device can be read safely only on this thread's stream.
         is_serial = job.overlapping or any(call.device != CPU for call in job.calls)
         if pool is None or is_serial or out.numel() <= MIN_SHARED_CHUNK:
             for segment, program in job.chunks:
                 interrupts.check()
                 self.executor.write(segment, program, out)
             return
-        # Sources stay on this thread, from which their own replays can use the pool.
-        here = [chunk for chunk in job.chunks if isinstance(chunk[0].node, External)]
-        away = [chunk for chunk in job.chunks if not isinstance(chunk[0].node, External)]
-        futures = [pool.submit(self._write_on_worker, *chunk, out) for chunk in away]
-        for segment, program in here:
+        # Sources are read on this thread, so that their own replays can use the pool.
+        source_chunks = [chunk for chunk in job.chunks if isinstance(chunk[0].node, External)]
+        worker_chunks = [chunk for chunk in job.chunks if not isinstance(chunk[0].node, External)]
+        futures = [pool.submit(self._write_on_worker, *chunk, out) for chunk in worker_chunks]
+        for segment, program in source_chunks:
             self.executor.write(segment, program, out)
         for future in wait(futures).done:
             future.result()
@@ -76,14 +84,14 @@ class JobWriter:
             self.executor.write(segment, program, out)
 
     def to_device(self, job: Job, out: torch.Tensor) -> None:
-        """Values are made and cast on the host, so that no device's rounding can differ."""
+        """Upload a job to `out`. Values are cast on the host, since devices may round otherwise."""
         upload, blaming = self.session.upload, self.session.blaming
 
         def make(segment: Segment, program: Program, staged: torch.Tensor) -> None:
             with blaming():
                 self.executor.make(segment, program, staged)
 
-        # Work that waits for a thread would keep the calls' whole tensors alive.
+        # Compute at once if the job reads calls: queued work would keep their whole tensors alive.
         now = bool(job.calls)
         for segment, program in job.chunks:
             interrupts.check()
@@ -92,7 +100,8 @@ class JobWriter:
                 upload.flush()  # earlier segments may overlap this one
                 make(segment, program, target)
             elif job.needs_caller:
-                # Its source may upload inputs of its own, which would send a buffer half filled.
+                # The source may upload its own inputs, which would send a half-filled buffer. So
+                # compute the values before taking a buffer.
                 values = torch.empty(target.shape, dtype=target.dtype, device=CPU)
                 make(segment, program, values)
                 upload.write(target, functools.partial(torch.Tensor.copy_, other=values), now=True)
@@ -101,6 +110,7 @@ class JobWriter:
 
 
 def is_on_device(node: Node) -> bool:
+    """Return whether the node's values are produced on an accelerator, and need no upload."""
     if isinstance(node, Result):
         return node.call.device != CPU
     return isinstance(node, External) and not node.is_on_host

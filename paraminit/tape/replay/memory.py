@@ -1,4 +1,4 @@
-"""Memory with the strides and the alignment in which the recorded code saw a tensor."""
+"""Allocate memory with the strides and the alignment in which the recorded code saw a tensor."""
 
 import torch
 
@@ -15,7 +15,10 @@ ALIGNMENT = 64
 
 
 def allocate_argument(argument: Argument) -> tuple[torch.Tensor, bool]:
-    """Memory for an argument, and whether it has its values: a device makes a constant itself."""
+    """Allocate memory for an argument, and return it with whether it is already filled.
+
+    Only a constant on an accelerator is filled here, which saves its upload.
+    """
     (node, _), layout, device = argument
     if device == CPU:
         return allocate_host(layout, node.dtype), False
@@ -27,20 +30,23 @@ def allocate_argument(argument: Argument) -> tuple[torch.Tensor, bool]:
 
 
 def allocate_host(layout: View, dtype: torch.dtype) -> torch.Tensor:
-    """Memory with the strides and alignment of `layout`, which BLAS results can depend on."""
+    """Allocate with the strides and alignment of `layout`, which BLAS results can depend on."""
     offset = layout.offset % max(ALIGNMENT // dtype.itemsize, 1)
     storage = rng.allocate((layout.end - layout.offset + offset) * dtype.itemsize)
     return torch.empty(0, dtype=dtype, device="cpu").set_(storage, offset, *layout[:2])
 
 
 def distinct(argument: Argument) -> Ref:
-    """The argument without the repeats that its layout broadcasts."""
+    """Return the argument's value with the broadcast dimensions of its layout cut to size 1."""
     (node, view), layout, _ = argument
     return Ref(node, view._replace(shape=layout.unexpanded().shape))
 
 
 def laid_out(tensor: torch.Tensor, layout: View) -> torch.Tensor:
-    """A tensor on which `layout.on` finds the values of `tensor`."""
+    """Return memory in which `layout.on` finds the values of an operator's output, `tensor`.
+
+    Raises if the output does not have the shape and strides that were recorded.
+    """
     actual = View.of(tensor)
     strides = zip(actual.shape, actual.strides, layout.strides, strict=False)
     if actual.shape != layout.shape or any(n > 1 and a != b for n, a, b in strides if actual.numel):

@@ -1,4 +1,11 @@
-"""Work out what a region of a node is made from, without computing anything."""
+"""Work out what a region of a node is made from, without computing anything.
+
+The planner walks back from the node and intersects the region with the view of each `Write`. The
+part outside the view goes on to the storage's earlier contents. The part inside goes on to the
+operand of a copy, or becomes a segment if the write has a function. A part that reaches any other
+kind of node becomes a segment too. `Planner.program` then plans the segments' operands in the same
+way.
+"""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -9,12 +16,13 @@ from paraminit.base.views import IrregularOverlap, Piece, View, coalesce, inters
 from paraminit.tape.graph import Node, Ref, Write, as_whole
 
 MAX_OPEN_PIECES = 16
-# Planning gives up when it has followed partial writes again this often, and thrice per write.
+# Planning gives up when it has revisited partial writes more often than this, and more than three
+# times for each distinct visit.
 MIN_REPEATS = 256
 
 
 class Tangled(Exception):
-    """Parts of `storage` depend on one another, so going by region would repeat much work."""
+    """Parts of `storage` depend on one another, so a replay by region would repeat much work."""
 
     def __init__(self, storage: Write) -> None:
         self.storage = storage
@@ -28,6 +36,7 @@ class Segment(NamedTuple):
     operands: tuple[Ref, ...] = ()
 
     def chunks(self, limit: int) -> list["Segment"]:
+        """Cut this segment into segments of at most `limit` elements."""
         if self.piece.source.numel <= limit:
             return [self]
         # Operands have the piece's shape, so the same limit cuts them in the same places.
@@ -43,7 +52,11 @@ class Segment(NamedTuple):
 
 
 class Planner:
-    """`known` has a `Literal` for the nodes and regions that need no computing."""
+    """Splits regions into segments.
+
+    `known` has a `Literal` for the nodes and regions that are already computed. With `gives_up`,
+    the planner raises `Tangled` when it repeats too much work.
+    """
 
     def __init__(self, known: Mapping[Any, Any], gives_up: bool = False) -> None:
         self.known, self._gives_up = known, gives_up
@@ -54,13 +67,13 @@ class Planner:
     def split(self, node: Node, piece: Piece, dtype: torch.dtype) -> tuple[list[Segment], bool]:
         """Follow `piece` back through copies and partial writes, for a target of `dtype`.
 
-        Also says whether the segments overlap, in which case they must be written in order.
+        Returns the segments, and whether they overlap, in which case they must be written in order.
         """
         segments: list[Segment] = []
         overlapping = False
-        todo: list[Segment | tuple[Node, list[Piece]]] = [(node, [piece])]
-        while todo:
-            item = todo.pop()
+        stack: list[Segment | tuple[Node, list[Piece]]] = [(node, [piece])]
+        while stack:
+            item = stack.pop()
             if isinstance(item, Segment):
                 segments.append(item)
                 continue
@@ -72,7 +85,7 @@ class Planner:
             try:
                 cuts = [intersect(piece, node.view) for piece in pieces]
             except IrregularOverlap:
-                todo.append((self._whole(node), pieces))
+                stack.append((self._whole(node), pieces))
                 continue
             for hit in (hit for inside, _ in cuts for hit in inside):
                 if self._gives_up and node.before is not None:
@@ -84,24 +97,24 @@ class Planner:
                 # A segment is cast only when it is written out, so at most one cast can be skipped.
                 if node.function is None and node.dtype in (dtype, operands[0].node.dtype):
                     source, view = operands[0]
-                    todo.append((source, [Piece(view, hit.piece.target)]))
+                    stack.append((source, [Piece(view, hit.piece.target)]))
                 else:
-                    todo.append(Segment(node, hit.piece, operands))
+                    stack.append(Segment(node, hit.piece, operands))
             rest = [piece for _, outside in cuts for piece in outside]
             if len(rest) > MAX_OPEN_PIECES:
                 # With many partial writes, fill the whole region first and overwrite parts of it.
                 # Subtracting each write from the region would take quadratic time.
                 rest, overlapping = pieces, True
             if rest and node.before is not None:
-                todo.append((node.before, rest))
+                stack.append((node.before, rest))
         return segments, overlapping
 
     def program(self, operands: tuple[Ref, ...]) -> dict[Ref, list[Segment]]:
-        """How to make each operand and all that it needs in turn, earliest first."""
+        """Return the segments of each operand and of every temporary it needs, earliest first."""
         tasks: dict[Ref, list[Segment]] = {}
-        todo = list(operands)
-        while todo:
-            ref = todo.pop()
+        stack = list(operands)
+        while stack:
+            ref = stack.pop()
             if ref not in tasks:
                 view = ref.view.unexpanded()
                 piece = Piece(view, View.contiguous(view.shape))
@@ -111,10 +124,11 @@ class Planner:
                     tasks[ref] = [Segment(values, Piece(piece.target, piece.target))]
                     continue
                 tasks[ref] = self.split(ref.node, piece, ref.node.dtype)[0]
-                todo += [operand for segment in tasks[ref] for operand in segment.operands]
+                stack += [operand for segment in tasks[ref] for operand in segment.operands]
         return dict(sorted(tasks.items(), key=lambda task: task[0].node.time))
 
     def _count(self, write: Write, view: View) -> None:
+        """Count a visit to a partial write, and raise `Tangled` after too many repeats."""
         self._repeats += (write, view) in self._followed
         self._followed.add((write, view))
         if self._repeats > max(MIN_REPEATS, 3 * len(self._followed)):
@@ -122,6 +136,7 @@ class Planner:
             raise Tangled(max(versions, key=lambda node: node.time))
 
     def _skip_disjoint_writes(self, node: Node, pieces: list[Piece]) -> Node:
+        """Step back past the writes that cannot touch `pieces`, and prefer a cached node."""
         if isinstance(node, Write) and node.before is not None:
             low = min(piece.source.offset for piece in pieces)
             high = max(piece.source.end for piece in pieces)

@@ -16,8 +16,8 @@ from paraminit.base import interrupts
 from paraminit.tape.replay.planning import Segment
 
 READERS = 16
-# In elements: what one reader takes of a tensor. A plain copy is one call, which a disk likes long.
-# A cast or a slice of columns takes several in a row.
+# How many elements of a tensor one reader takes. A plain copy is a single read call, and disks are
+# faster with long reads. A cast or a slice of columns takes several calls in a row.
 PLAIN_CHUNK = 1 << 23
 READ_CHUNK = 1 << 20
 # A longer queue would only make the progress bar run ahead.
@@ -27,7 +27,7 @@ _slow_files: "weakref.WeakSet[object]" = weakref.WeakSet()
 
 
 def note_slow_file(file: object) -> None:
-    """It counts for as long as `file` is alive."""
+    """Make new sessions use the reader threads for as long as `file` is alive."""
     _slow_files.add(file)
 
 
@@ -36,11 +36,13 @@ def has_slow_files() -> bool:
 
 
 def is_worth_handing_over(out: torch.Tensor, *, defer: bool) -> bool:
-    """A caller that waits for a single chunk may as well read it itself."""
+    """Return whether to use the readers. They gain nothing if the caller waits for one chunk."""
     return defer or out.numel() > READ_CHUNK
 
 
 class Readers:
+    """A pool of threads for slow reads, with a bounded queue."""
+
     def __init__(self) -> None:
         self.pool = ThreadPoolExecutor(READERS, "paraminit-read")
         self._queued: deque[Future[None]] = deque()
@@ -59,7 +61,7 @@ class Readers:
         self._wait_until(0)
 
     def _wait_until(self, left: int) -> None:
-        """After an error, no read is still writing to memory."""
+        """Wait until at most `left` reads are queued. On an error, stop all reads first."""
         try:
             while len(self._queued) > left:
                 interrupts.check()

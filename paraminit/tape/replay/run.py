@@ -1,4 +1,10 @@
-"""Compute a recorded value: plan it, run the calls that need whole tensors, fill the rest."""
+"""Compute a recorded value: plan it, run the calls that need whole tensors, fill the rest.
+
+A replay first plans a job for the wanted region, and a job for each argument of every `Call` that
+the region depends on. It runs these calls in their recorded order, and frees each result after its
+last use. It then writes the region chunk by chunk. If planning finds a storage whose parts depend
+on one another, stepwise.py computes that storage whole, and planning starts again.
+"""
 
 from collections import Counter
 
@@ -31,9 +37,10 @@ from paraminit.tape.replay.session import Session, current_session
 from paraminit.tape.replay.stepwise import Stepwise
 from paraminit.tape.replay.upload import BUFFER_BYTES
 
-# In elements. Long enough to hide the jump to a chunk's start, short enough to share out.
+# The most elements in a chunk that is written straight to its target. This is enough to hide the
+# generator's jump to the chunk's start, and few enough to spread over threads.
 DIRECT_CHUNK = 1 << 24
-# A chunk that passes through temporaries should stay in the cache.
+# The elements in a chunk that passes through temporaries, which should fit the CPU's cache.
 STAGED_CHUNK = 1 << 19
 
 
@@ -63,14 +70,14 @@ def replay(ref: Ref, out: torch.Tensor, memo: Memo | None = None, *, defer: bool
 
 
 def read_source(source: Source, region: Region, out: torch.Tensor) -> None:
-    """Like `source.read`, but `out` may lack the values until `replaying` ends."""
+    """Read as `source.read` does, except that `out` may lack the values until `replaying` ends."""
     replay(Ref(External(source), View.contiguous(source.shape).box(region)), out, defer=True)
 
 
 def evaluate(
     ref: Ref, memo: Memo | None = None, layout: View | None = None, device: torch.device = CPU
 ) -> torch.Tensor:
-    """The values of `ref` on `device`, with the strides of `layout`, by default its own."""
+    """Return the values of `ref` on `device`, with the strides of `layout` or else of `ref`."""
     argument = Argument(ref, layout or ref.view, device)
     with torch_ops.plain_torch():
         tensor, is_done = allocate_argument(argument)
@@ -81,6 +88,8 @@ def evaluate(
 
 
 class _Replay:
+    """The state of one `replay`. `uses` counts the jobs that have yet to read each call."""
+
     def __init__(self, session: Session, memo: Memo | None) -> None:
         self.session = session
         self.memo = memo
@@ -92,6 +101,7 @@ class _Replay:
         self.uses: Counter[Node] = Counter()
 
     def run(self, ref: Ref, out: torch.Tensor, defer: bool) -> None:
+        """Plan the replay, run the calls that it needs, and write `ref` into `out`."""
         while True:
             try:
                 job = self._plan(ref, out.stride(), out.dtype, out.is_cpu)
@@ -116,7 +126,8 @@ class _Replay:
             self.memo.remember(ref, out)
 
     def _make_room(self) -> None:
-        # A source may read its inputs in turn, chunk by chunk.
+        """Evict the large cached results before other large work begins."""
+        # A nested replay keeps the recent results: a source may read its inputs chunk by chunk.
         self.reuse.drop_large(spare_recent=self.session.depth > 1)
 
     def _compute_whole(self, storage: Write) -> None:
@@ -136,6 +147,7 @@ class _Replay:
         return evaluate(argument.ref, self.memo, argument.layout, argument.device)
 
     def _plan(self, ref: Ref, strides: tuple[int, ...], dtype: torch.dtype, on_host: bool) -> Job:
+        """Plan the job that writes `ref` to memory with these strides, and note its findings."""
         if not ref.view.numel:
             return Job([], False, set())
         piece = Piece(*coalesce(ref.view, View(ref.view.shape, strides)))
@@ -161,6 +173,7 @@ class _Replay:
         return Job(chunks, overlapping, calls, needs_caller)
 
     def _chunk_size(self, segment: Segment, dtype: torch.dtype, on_host: bool) -> int:
+        """Return the most elements that one chunk of `segment` may have."""
         source, target = segment.piece
         if not on_host and is_on_device(segment.node):
             return source.numel
@@ -176,11 +189,11 @@ class _Replay:
         return min(max(-(-source.numel // self.session.threads), MIN_SHARED_CHUNK), DIRECT_CHUNK)
 
     def _plan_calls(self, job: Job) -> list[tuple[Call, list[Job]]]:
-        """Every call that the job needs, with the jobs for its arguments, earliest first."""
+        """Return every call that must run for `job`, with its arguments' jobs, earliest first."""
         planned: dict[Call, list[Job]] = {}
-        todo = list(job.calls)
-        while todo:
-            call = todo.pop()
+        stack = list(job.calls)
+        while stack:
+            call = stack.pop()
             if call in planned or call in self.results:
                 continue
             self.reuse.note_needed(call)
@@ -188,11 +201,11 @@ class _Replay:
             if call.outputs is not None:
                 self.results[call] = call.outputs
                 self.session.on_call(call, call.outputs)
-            elif (kept := self.reuse.kept.get(call)) is not None:
-                self.results[call] = kept
+            elif (cached := self.reuse.kept.get(call)) is not None:
+                self.results[call] = cached
             else:
                 planned[call] = [self._plan_argument(argument) for argument in call.arguments]
-                todo += [needed for job in planned[call] for needed in job.calls]
+                stack += [needed for job in planned[call] for needed in job.calls]
         return sorted(planned.items(), key=lambda item: item[0].time)
 
     def _plan_argument(self, argument: Argument) -> Job:
@@ -200,6 +213,7 @@ class _Replay:
         return self._plan(ref, argument.layout.strides, ref.node.dtype, argument.device == CPU)
 
     def _call(self, call: Call, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+        """Run a call with the generator state and the torch settings that were recorded."""
         interrupts.check()
         options = {"generator": call.position.generator(call.device)} if call.position else {}
         with torch_settings.applied(call.settings):
@@ -209,6 +223,7 @@ class _Replay:
         return results
 
     def _argument(self, argument: Argument, job: Job) -> torch.Tensor:
+        """Compute one argument of a call, and release the results that no other job needs."""
         (node, view), layout, device = argument
         wanted = {call for call in job.calls if self.reuse.wants(call, self.results[call])}
         unshared = {

@@ -38,9 +38,9 @@ class Session:
         self.pool = ThreadPoolExecutor(threads, "paraminit") if threads > 1 else None
         self.upload = Upload(readers.pool, READERS) if readers else Upload(self.pool, threads)
         self.findings = Findings()
-        # Sees the outputs of each call that is run on whole tensors.
+        # A hook that gets the outputs of each call that is run on whole tensors.
         self.on_call: Callable[[Call, list[torch.Tensor]], None] = lambda call, outputs: None
-        # Entered around deferred work, so that its errors can name the tensor that it was for.
+        # A context manager for deferred work, so that its errors can name the tensor being filled.
         self.blaming: Blaming = contextlib.nullcontext
         self.reuse = Reuse()
         self.depth = 0
@@ -51,6 +51,7 @@ class Session:
             self.readers.finish()
 
     def take_findings(self) -> Findings:
+        """Return the findings so far, and start new findings for the next tensor."""
         findings, self.findings = self.findings, Findings()
         return findings
 
@@ -60,6 +61,7 @@ _session: ContextVar[Session | None] = ContextVar("paraminit_replay", default=No
 
 @contextlib.contextmanager
 def replaying(threads: int) -> Iterator[Session]:
+    """Make the replays in this `with` block share a session. Its end waits for deferred work."""
     session = Session(threads, Readers() if has_slow_files() else None)
     token = _session.set(session)
     try:
@@ -76,7 +78,7 @@ def replaying(threads: int) -> Iterator[Session]:
 
 
 def is_filling() -> bool:
-    """Whether this is inside `replaying`, and so not a read that the script has asked for."""
+    """Return whether this is inside `replaying`, and so not a read that the script asked for."""
     return _session.get() is not None
 
 

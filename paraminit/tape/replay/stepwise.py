@@ -1,7 +1,7 @@
 """Compute a storage as the recorded code did: step by step, and in place.
 
-That takes the whole storage, but each step only once. Replay by region starts from the end, and
-repeats shared steps for every part that needs them.
+This needs memory for the whole storage, but runs each step only once. A replay by region starts
+from the end instead, and repeats shared steps for every part that needs them.
 """
 
 from collections import Counter
@@ -15,7 +15,11 @@ from paraminit.tape.graph import CPU, Argument, Blank, Call, Literal, Node, Ref,
 
 
 class Stepwise:
-    """`evaluate` copies out any value by region, and `run` calls an operator on its arguments."""
+    """Computes one storage.
+
+    `evaluate` returns a copy of any value by a replay, and `run` calls an operator on its
+    arguments. `known` has a `Literal` for the nodes that are already computed.
+    """
 
     def __init__(
         self,
@@ -28,6 +32,7 @@ class Stepwise:
         self._uses: Counter[Node] = Counter()
 
     def compute(self, root: Write) -> Literal:
+        """Run the steps behind `root` in their recorded order, and return its flat values."""
         steps: list[Node] = [root]
         for node in steps:
             for parent in node.parents():
@@ -47,9 +52,10 @@ class Stepwise:
         return isinstance(node, Write | Call | Result) and not is_known
 
     def _step(self, node: Node) -> Any:
+        """Compute one node: the outputs of a `Call`, or else the node's flat storage."""
         if isinstance(node, Call):
             is_read_only = getattr(node.function, "written", None) == ()
-            return self._run(node, [self._argument(each, is_read_only) for each in node.arguments])
+            return self._run(node, [self._argument(arg, is_read_only) for arg in node.arguments])
         if isinstance(node, Result):
             return View.flat(node.numel).on(self._memory[node.call][node.index]).cpu()
         assert isinstance(node, Write)
@@ -60,6 +66,7 @@ class Stepwise:
         return storage
 
     def _argument(self, argument: Argument, is_read_only: bool) -> torch.Tensor:
+        """Return an argument's values. They are a copy, unless a read-only view will do."""
         (node, view), layout, device = argument
         if node in self._memory:
             flat = self._memory[node]
@@ -72,10 +79,11 @@ class Stepwise:
         return self._evaluate(argument._replace(ref=Ref(Literal(flat), view)))
 
     def _storage_before(self, write: Write) -> torch.Tensor:
+        """Return memory with the storage's earlier contents, which `write` may overwrite."""
         before, flat = write.before, View.flat(write.numel)
         if before is None or isinstance(before, Blank):
             return torch.zeros(write.numel, dtype=write.dtype, device=CPU)
         if isinstance(before, Write) and self._uses[before] == write.parents().count(before):
             if before in self._memory:
-                return self._memory[before]  # nothing later reads it
+                return self._memory[before]  # no later step reads the old contents
         return self._argument(Argument(Ref(before, flat), flat), False)

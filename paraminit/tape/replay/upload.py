@@ -1,8 +1,8 @@
-"""The one path from the host to a device, for draws, files and computed values alike.
+"""Copy values from the host to a device. Draws, files and computed values all take this path.
 
-Values are made in a few pinned buffers. Threads fill some while others are being copied, and each
-is used again once its copy has ended. Only the calling thread talks to the device, on its current
-stream, so the copies are ordered with whatever the caller queued before and queues afterwards.
+Values are made in a few pinned buffers. Threads fill some buffers while others are being copied,
+and a buffer is reused once its copy has ended. Only the calling thread talks to the device, on its
+current stream, so the copies are ordered with whatever the caller queues before and afterwards.
 """
 
 from collections import deque
@@ -15,10 +15,10 @@ import torch
 
 from paraminit._compat import torch_ops
 
-# Large enough for a copy to reach the link's rate, and for a fill to dwarf the Python around it.
+# A buffer is large enough for a copy to reach full bandwidth, and to hide Python's overhead.
 BUFFER_BYTES = 8 << 20
 MAX_BUFFERS = 16
-# So many buffers are left to the link, however many threads could fill them.
+# This many buffers are reserved for copies in flight, however many threads could fill them.
 MIN_COPYING = 2
 # Parts that share a copy land in a device temporary, of at most 1/16 of all that was uploaded.
 PACKED_SHARE = 16
@@ -28,31 +28,32 @@ Fill = Callable[[torch.Tensor], object]
 
 
 class _Part(NamedTuple):
-    """Bytes [start, stop) of a buffer hold the values of `target`, in row-major order."""
+    """Bytes [start, stop) of a buffer contain the values of `target`, in row-major order."""
 
     target: torch.Tensor
     start: int
     stop: int
 
     def within(self, memory: torch.Tensor, origin: int = 0) -> torch.Tensor:
+        """Return this part's values in `memory`, which starts at byte `origin` of the buffer."""
         values = memory[self.start - origin : self.stop - origin].view(self.target.dtype)
         return values.view(self.target.shape)
 
     def leads_to(self, target: torch.Tensor) -> bool:
-        """Whether `target` is the next stretch of the same memory."""
-        own = self.target
+        """Return whether `target` directly follows this part's target in the same storage."""
+        current = self.target
         return (
-            own.is_contiguous()
+            current.is_contiguous()
             and target.is_contiguous()
-            and own.dtype == target.dtype
-            and own.untyped_storage() is target.untyped_storage()
-            and own.storage_offset() + own.numel() == target.storage_offset()
+            and current.dtype == target.dtype
+            and current.untyped_storage() is target.untyped_storage()
+            and current.storage_offset() + current.numel() == target.storage_offset()
         )
 
 
 @dataclass
 class _Batch:
-    """What one buffer carries on one trip."""
+    """One use of a pinned buffer: the parts in it, and the functions that will fill them."""
 
     buffer: torch.Tensor
     device: torch.device
@@ -60,7 +61,7 @@ class _Batch:
     fills: list[tuple[Fill, torch.Tensor]] = field(default_factory=list)
 
     def place(self, target: torch.Tensor) -> torch.Tensor | None:
-        """Memory for the values of `target`, if there is room."""
+        """Reserve and return buffer memory for the values of `target`, or None if it won't fit."""
         last = self.parts[-1] if self.parts else None
         extends = last is not None and last.leads_to(target)
         used = last.stop if last else 0
@@ -82,7 +83,10 @@ class _Batch:
 
 
 class Upload:
-    """Writes reach the device in the order given. Until `finish`, any of them may be under way."""
+    """The pipeline of pinned buffers. A batch is first open, then filling, and then copying.
+
+    Writes reach the device in the order given. Until `finish`, any of them may be under way.
+    """
 
     def __init__(self, pool: Executor | None, threads: int) -> None:
         self._pool = pool
@@ -94,9 +98,10 @@ class Upload:
         self._uploaded = 0
 
     def write(self, target: torch.Tensor, fill: Fill, *, now: bool = False) -> None:
-        """Give `target`, of at most `BUFFER_BYTES`, what `fill` writes into a host tensor like it.
+        """Queue a write to `target`, which has at most `BUFFER_BYTES`.
 
-        `fill` runs later and on any thread, unless it must run `now`. It must not upload anything.
+        `fill` writes the values into a host tensor of the target's shape and dtype. It runs later
+        and on any thread, unless `now` is set. It must not upload anything itself.
         """
         while self._open is None or (staged := self._open.place(target)) is None:
             self._close()
@@ -113,34 +118,38 @@ class Upload:
             self._send_oldest()
 
     def finish(self) -> None:
-        """Wait for the copies too, and let the buffers go."""
+        """Flush, wait for the copies to end, and release the buffers."""
         self.flush()
         while self._copying:
             self._copying.popleft()[1].synchronize()
 
     def _close(self) -> None:
+        """Hand the open batch to a thread that fills it."""
         batch, self._open = self._open, None
         if batch is not None:
             filled = self._pool.submit(batch.fill) if self._pool and batch.fills else None
             self._filling.append((batch, filled))
 
     def _free_buffer(self, device: torch.device) -> torch.Tensor:
+        """Return a buffer for the next batch: a new buffer, or the oldest once it is copied."""
         while self._filling:
             _, filled = self._filling[0]
             if filled and not filled.done() and len(self._filling) < self._most_filling:
                 break
             self._send_oldest()
-        # Pinning is slower than filling, so a new buffer is made only rather than wait.
+        # Pinning is slower than filling, so allocate a new buffer only to avoid waiting.
         is_idle = len(self._copying) > MIN_COPYING and self._copying[0][1].query()
         count = len(self._filling) + len(self._copying)
         if count < self._most_filling + MIN_COPYING and not is_idle:
-            with torch.accelerator.device_index(device.index):  # pinning starts the current one
+            # Pinning initialises the current device, so make the target's device current.
+            with torch.accelerator.device_index(device.index):
                 return torch.empty(BUFFER_BYTES, dtype=torch.uint8, device="cpu", pin_memory=True)
         buffer, copied = self._copying.popleft()
         copied.synchronize()
         return buffer
 
     def _send_oldest(self) -> None:
+        """Wait until the oldest batch is filled, and queue its copies to the device."""
         batch, filled = self._filling.popleft()
         if filled:
             filled.result()
@@ -153,7 +162,7 @@ class Upload:
 
 
 def _packs(parts: list[_Part], limit: int) -> Iterator[list[_Part]]:
-    """Runs of neighbours that span at most `limit` bytes. A larger part goes alone."""
+    """Group neighbouring parts into packs of at most `limit` bytes. A larger part goes alone."""
     pack: list[_Part] = []
     for part in parts:
         if pack and part.stop - pack[0].start > limit:
@@ -164,7 +173,7 @@ def _packs(parts: list[_Part], limit: int) -> Iterator[list[_Part]]:
 
 
 def _copy(parts: list[_Part], batch: _Batch) -> None:
-    """One copy over the link. The device spreads it to the targets, whatever their strides."""
+    """Send the parts in one transfer. The device then copies them to their strided targets."""
     first = parts[0]
     if len(parts) == 1 and first.target.is_contiguous():
         first.target.copy_(first.within(batch.buffer), non_blocking=True)

@@ -1,4 +1,4 @@
-"""Rules for random fills: note where the stream stood, and skip it forward."""
+"""Rules for random fills: record the generator's position, and jump the generator past the fill."""
 
 from typing import Any
 
@@ -23,6 +23,7 @@ _FILLS = {
 
 
 def _draw(call: Operation, target: Placeholder, kind: str, params: tuple[Any, ...]) -> Any:
+    """Record a random fill of `target`. If rng/ cannot slice it, record it as a whole call."""
     check_writable(target)
     cell, view, generator = target._cell, target._view, call["generator"]
     label = f"{kind}_({', '.join(f'{value:g}' for value in params)})"
@@ -62,7 +63,10 @@ def _randint(call: Operation) -> Any:
 
 
 def record_on_device(call: Operation) -> Any:
-    """An accelerator's operators are replayed whole. Its factories draw as its fills do."""
+    """Record an accelerator's operator as a whole call.
+
+    A random factory is recorded as an allocation and an in-place fill, which draw the same values.
+    """
     is_draw = RULES.get(call.op) in (_fill_in_place, _standard, _normal, _randint)
     result = RULES[call.op](call) if is_draw else NotImplemented
     return record_whole(call) if result is NotImplemented else result

@@ -1,7 +1,7 @@
-"""Elementwise operators whose bits do not depend on an element's position.
+"""Rules for elementwise operators whose bits do not depend on an element's position.
 
 torch computes the body of a tensor with vector code and its tail with scalar code. For `pow` or
-`sigmoid` the two can round differently, so they are not listed here.
+`sigmoid` the two can round differently, so such operators are not listed here.
 """
 
 import functools
@@ -38,7 +38,7 @@ _FUNCTIONAL = """
     lt.Scalar le.Scalar gt.Scalar ge.Scalar eq.Scalar ne.Scalar
     lt.Tensor le.Tensor gt.Tensor ge.Tensor eq.Tensor ne.Tensor
 """
-# Unpacking codes. `ldexp` is exact where its exponents are integers.
+# These operators unpack quantized codes. `ldexp` is exact where its exponents are integers.
 _OF_INTEGERS = (
     "bitwise_and.Scalar bitwise_or.Scalar __rshift__.Scalar __lshift__.Scalar ldexp.Tensor"
 )
@@ -55,6 +55,7 @@ OPERATORS = [*_WITH_IN_PLACE.split(), *_FUNCTIONAL.split()]
 
 @rule(" ".join([*OPERATORS, _OF_INTEGERS, *map(_in_place, _WITH_IN_PLACE.split())]))
 def _elementwise(call: Operation) -> Any:
+    """Record the call as a `Write`, if a region of it would get the whole tensor's bits."""
     views = [view_of(tensor) for tensor in call.tensors]
     shape = broadcast_shape([view.shape for view in views])
     dtype = _try_on_one_element(call)
@@ -80,7 +81,7 @@ def _elementwise(call: Operation) -> Any:
 
 
 def _try_on_one_element(call: Operation) -> torch.dtype:
-    """The result's dtype. Bad arguments raise here, as they would have without us."""
+    """Return the result's dtype. Bad arguments raise here, as they would without paraminit."""
     with torch_ops.no_dispatch():
         args, kwargs = call.mapped(
             lambda tensor: torch.zeros((1,) if tensor.dim() else (), dtype=tensor.dtype, device=CPU)
@@ -89,6 +90,7 @@ def _try_on_one_element(call: Operation) -> torch.dtype:
 
 
 def _is_position_free(call: Operation, result: torch.dtype) -> bool:
+    """Return whether, for these dtypes and arguments, a region gets the whole tensor's bits."""
     if result.is_complex:
         return False
     if "clamp" in call.traits.name and 0 in (call["min"], call["max"]):
@@ -101,7 +103,7 @@ def _is_position_free(call: Operation, result: torch.dtype) -> bool:
     dtypes = {result, *(tensor.dtype for tensor in numeric)}
     if any(isinstance(argument, float) for argument in call.args):
         dtypes.add(torch.float32)
-    if not any(each.is_floating_point or each.is_complex for each in dtypes):
+    if not any(dtype.is_floating_point or dtype.is_complex for dtype in dtypes):
         return True  # integers do not round
     # With mixed dtypes, 16-bit kernels keep more precision for an operand of one element.
     wide = {tensor.dtype for tensor in numeric if tensor.dim()}
@@ -109,9 +111,10 @@ def _is_position_free(call: Operation, result: torch.dtype) -> bool:
 
 
 def _scales_alike(call: Operation, shape: tuple[int, ...], dtype: torch.dtype) -> bool:
-    """Whether `a + alpha * b` rounds alike at every position.
+    """Return whether `a + alpha * b` rounds the same way at every position.
 
-    If `b` is broadcast, the product is moved out of the scalar loop, and no longer fused there.
+    If `b` is broadcast, the product is hoisted out of the scalar loop, which then has no fused
+    multiply-add.
     """
     if not (isinstance(other := call["other"], torch.Tensor) and dtype.is_floating_point):
         return False
@@ -120,7 +123,10 @@ def _scales_alike(call: Operation, shape: tuple[int, ...], dtype: torch.dtype) -
 
 @functools.cache
 def _fuses_alike(dtype: torch.dtype) -> bool:
-    """Whether vector code, its tails and scalar code agree. The compiler decided that."""
+    """Test whether vector code, its tails and scalar code agree on `a + alpha * b`.
+
+    That depends on the compiler that built torch.
+    """
     with torch_ops.plain_torch():
         generator = torch.Generator().manual_seed(0)
         a, b = torch.randn(2, 64, 128, generator=generator, dtype=dtype, device=CPU)
@@ -130,7 +136,10 @@ def _fuses_alike(dtype: torch.dtype) -> bool:
 
 
 class _OnDenseOperands(Invocation):
-    """A replay broadcasts operands that repeat a value, also where plain code stored each copy."""
+    """An invocation that makes its operands contiguous first, as `_scales_alike` assumes.
+
+    A replay broadcasts an operand that repeats a value, even if it was dense in the plain code.
+    """
 
     def __call__(self, tensors: Sequence[torch.Tensor], **more: Any) -> Any:
         return super().__call__([tensor.contiguous() for tensor in tensors], **more)

@@ -16,26 +16,30 @@ from paraminit._compat import torch_ops, torch_settings, torch_tensor
 from paraminit.base.views import View
 from paraminit.tape.rules.operation import CannotDefer, Operation, view_of
 
-# Integers up to this one are left alone, since they may name a dimension or a mode.
+# Integers up to this value are not shrunk, since they may name a dimension or a mode.
 LARGEST_KEPT = 8
 
 
 class Outline(NamedTuple):
-    """A tensor without its values."""
+    """The layout and dtype of a tensor, without its values."""
 
     view: View
     dtype: torch.dtype
 
 
 class Returned(NamedTuple):
-    """Each output is new, absent, or the tensor argument of that number."""
+    """What an operator returns.
+
+    An output is an `Outline` for a new tensor, None, or the index of the tensor argument that is
+    returned. `container` is `list` or `tuple`, or None for a single output.
+    """
 
     outputs: tuple[Outline | int | None, ...]
     container: type | None
 
 
 class _Signature(NamedTuple):
-    """A call, with an `Outline` for each tensor and a tuple for each list."""
+    """A hashable call, with an `Outline` for each tensor and a tuple for each list."""
 
     op: torch_ops.Op
     arguments: tuple[tuple[str, Any], ...]
@@ -43,7 +47,10 @@ class _Signature(NamedTuple):
 
 
 def rehearse(call: Operation, *, any_size: bool = False) -> Returned:
-    """`any_size` vouches that the kernel treats small and large tensors alike."""
+    """Return what the call would return, or raise `CannotDefer` if trials cannot tell.
+
+    With `any_size`, the caller guarantees that the kernel treats small and large tensors alike.
+    """
     args, kwargs = call.mapped(_outline)
     named = (*zip(call.traits.arguments, args, strict=False), *kwargs.items())
     arguments = tuple((name, None if name == "generator" else _frozen(v)) for name, v in named)
@@ -55,7 +62,7 @@ def rehearse(call: Operation, *, any_size: bool = False) -> Returned:
 
 
 def only_output(call: Operation) -> Outline:
-    """For an operator that has a rule, and makes one tensor."""
+    """Return the outline of the single output of an operator that has a rule."""
     (outline,) = rehearse(call, any_size=True).outputs
     assert isinstance(outline, Outline)
     return outline
@@ -75,7 +82,10 @@ def _frozen(value: Any) -> Any:
 def _rehearse(
     signature: _Signature, any_size: bool, settings: torch_settings.Settings, spelling: str
 ) -> Returned | None:
-    """The last two only key the cache: `spelling` tells 1 from 1.0 and True."""
+    """Run the trials, on small tensors if possible. Return None if the call cannot be deferred.
+
+    `settings` and `spelling` are only cache keys. `spelling` tells 1 from 1.0 and True.
+    """
     promised = _run(signature, "meta")
     if promised is None or not any(_outlines(value for _, value in signature.arguments)):
         return promised  # a factory has no argument to take a layout from
@@ -90,14 +100,14 @@ def _rehearse(
 
 
 def _is_row_major(signature: _Signature, promised: Returned) -> bool:
-    """Whether it makes one row-major tensor from row-major tensors, which leaves no choice."""
+    """Return whether all inputs and the only output are row-major, so the strides are certain."""
     outlines = _outlines([*(value for _, value in signature.arguments), *promised.outputs])
     is_single = promised.container is None
     return is_single and all(view == View.contiguous(view.shape) for view, _ in outlines)
 
 
 def _checked(signature: _Signature, promised: Returned | None) -> Returned | None:
-    """What the real kernel returns, if that is what was promised, but for its strides."""
+    """Run the CPU kernel. Return its outputs if their shapes and dtypes match `promised`."""
     actual = promised and _run(signature, "cpu")
     if promised and actual and _forms(actual, tuple) == _forms(promised, tuple):
         return actual
@@ -105,6 +115,7 @@ def _checked(signature: _Signature, promised: Returned | None) -> Returned | Non
 
 
 def _forms(returned: Returned, of_shape: Callable[[Any], Any]) -> list[Any]:
+    """Return the outputs in a comparable form: `of_shape(shape)` and dtype, without strides."""
     return [
         (of_shape(out.view.shape), out.dtype) if isinstance(out, Outline) else out
         for out in returned.outputs
@@ -112,7 +123,10 @@ def _forms(returned: Returned, of_shape: Callable[[Any], Any]) -> list[Any]:
 
 
 def _run(signature: _Signature, device: str) -> Returned | None:
-    """None if the kernel raises, resizes an argument, or returns anything but plain tensors."""
+    """Run the operator on dummy tensors on `device`, and describe its outputs.
+
+    Returns None if the kernel raises, resizes an argument, or returns anything but plain tensors.
+    """
     op, arguments, positional = signature
     tensors: list[torch.Tensor] = []
     options: dict[str, Any] = {"device": torch.device(device), "pin_memory": None}
@@ -135,8 +149,9 @@ def _run(signature: _Signature, device: str) -> Returned | None:
 
 
 def _stand_in(value: Any, device: str, made: list[torch.Tensor]) -> Any:
+    """Replace each `Outline` in `value` with a dummy tensor, which is also appended to `made`."""
     if isinstance(value, Outline):
-        # Zero is a valid index, and one a valid divisor or probability.
+        # Integers are 0, which is a valid index. Floats are 1, a valid divisor or probability.
         flat = torch.empty(value.view.end, dtype=value.dtype, device=device)
         if device != "meta":
             flat.fill_(value.dtype.is_floating_point or value.dtype.is_complex)
@@ -146,6 +161,7 @@ def _stand_in(value: Any, device: str, made: list[torch.Tensor]) -> Any:
 
 
 def _describe(result: Any, arguments: list[torch.Tensor]) -> Returned:
+    """Describe a kernel's result. Raise `CannotDefer` unless each new tensor has its own memory."""
     container = next((kind for kind in (list, tuple) if isinstance(result, kind)), None)
     numbers = {id(tensor): number for number, tensor in enumerate(arguments)}
     storages = set(map(torch_tensor.storage_id, arguments))
@@ -173,7 +189,7 @@ def _outlines(values: Any) -> Iterator[Outline]:
 
 
 def _shrunk(signature: _Signature, any_size: bool) -> _Signature | None:
-    """The same call with small sizes, which compare with each other as the large ones do."""
+    """Return the same call with small sizes in the same order, or None if it cannot be shrunk."""
     op, arguments, _ = signature
     kinds = torch_ops.integer_arguments(op)
     views = [outline.view for outline in _outlines(value for _, value in arguments)]
@@ -203,7 +219,7 @@ def _shrunk(signature: _Signature, any_size: bool) -> _Signature | None:
 
 
 def _resized(view: View, shape: tuple[int, ...]) -> View:
-    """A view of `shape` with the same order of dimensions, broadcasts and gaps."""
+    """Return a view of `shape` with the same order of dimensions, broadcasts and gaps."""
     strides = list(view.strides)
     old = new = 1
     for stride, size, dim in sorted(zip(view.strides, view.shape, range(len(shape)), strict=True)):
@@ -215,7 +231,10 @@ def _resized(view: View, shape: tuple[int, ...]) -> View:
 
 
 def _scaled(actual: Returned, promised: Returned) -> Returned | None:
-    """The promised outputs in the layouts of the small ones, if those leave no doubt."""
+    """Return the full-size outputs, `promised`, with the layouts of the small trial's, `actual`.
+
+    Returns None if the small outputs do not determine the layouts.
+    """
 
     def pattern(shape: tuple[int, ...]) -> list[int]:
         return [min(size, 2) for size in shape]
@@ -232,7 +251,7 @@ def _scaled(actual: Returned, promised: Returned) -> Returned | None:
 
 
 def _dense_like(view: View, shape: tuple[int, ...]) -> View:
-    """A view of `shape` in which each dimension steps over those that it steps over in `view`."""
+    """Return a dense view of `shape` whose dimensions are nested in the same order as `view`'s."""
     dims = [(size or 1, stride) for size, stride in zip(shape, view.strides, strict=True)]
     strides = (math.prod(size for size, inner in dims if inner < outer) for outer in view.strides)
     return View(shape, tuple(strides))

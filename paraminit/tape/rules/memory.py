@@ -30,7 +30,7 @@ _KEEPS_CONTIGUOUS = (None, torch.preserve_format, torch.contiguous_format)
     "empty.memory_format empty_strided empty_like new_empty new_empty_strided", device_neutral=True
 )
 def allocate(call: Operation, dtype: torch.dtype | None = None) -> Placeholder:
-    """The unwritten output of a factory, be it given a size or a tensor to resemble."""
+    """Return the unwritten output of a factory, which takes a size or a tensor to resemble."""
     like = call["self"]
     dtype = call["dtype"] or dtype or (torch.get_default_dtype() if like is None else like.dtype)
     size, strides, memory_format = call["size"], call["stride"], call["memory_format"]
@@ -76,7 +76,9 @@ def _full(call: Operation) -> Any:
 @rule("zero_ fill_.Scalar", device_neutral=True)
 def _fill_in_place(call: Operation) -> Placeholder:
     value = call["value"]
-    return _fill(call["self"], *((0, "zero_") if value is None else (value, f"fill_({value})")))
+    if value is None:
+        return _fill(call["self"], 0, "zero_")
+    return _fill(call["self"], value, f"fill_({value})")
 
 
 @rule("fill_.Tensor", device_neutral=True)
@@ -118,8 +120,9 @@ def _output_of(call: Operation) -> Placeholder:
 
 @rule("cat stack", device_neutral=True)
 def _join(call: Operation) -> Placeholder:
+    """Record `cat` or `stack` as one copy into the output for each input."""
     if call.runs_on.type != "cpu" and any(part.device != call.device for part in call["tensors"]):
-        raise CannotDefer  # for torch to raise
+        raise CannotDefer  # so that torch raises its own error
     out = _output_of(call)
     dim, start = call["dim"] % out.dim(), 0
     for part in call["tensors"]:
@@ -139,6 +142,7 @@ def _join(call: Operation) -> Placeholder:
 
 @rule("constant_pad_nd", device_neutral=True)
 def _pad(call: Operation) -> Any:
+    """Record constant padding as a fill of the output, and a copy into its interior."""
     source, pad = call["self"], call["pad"]
     is_valid = len(pad) % 2 == 0 and len(pad) <= 2 * source.dim()
     if not is_valid or min(pad, default=0) < 0:
@@ -146,13 +150,12 @@ def _pad(call: Operation) -> Any:
     ends = [*pad, *[0] * (2 * source.dim() - len(pad))]
     before, after = ends[-2::-2], ends[::-2]
     shape = [sum(sizes) for sizes in zip(before, source.shape, after, strict=True)]
-    # Other strides may suggest channels-last, even those of a dimension of size 1.
+    # With other strides, even on a dimension of size 1, torch may choose channels-last.
     is_plain = source.dim() < 4 or view_of(source).strides == View.contiguous(source.shape).strides
-    out = (
-        call.new(View.contiguous(shape), source.dtype)
-        if is_plain and any(pad)
-        else _output_of(call)
-    )
+    if is_plain and any(pad):
+        out = call.new(View.contiguous(shape), source.dtype)
+    else:
+        out = _output_of(call)
     _fill(out, call["value"], "")
     inner = tuple(slice(at, at + size) for at, size in zip(before, source.shape, strict=True))
     assign(out._cell, out._view.box(inner), [value_of(source)])
@@ -161,10 +164,11 @@ def _pad(call: Operation) -> Any:
 
 @rule("repeat", device_neutral=True)
 def _repeat(call: Operation) -> Placeholder:
+    """Record `repeat` as one copy from a broadcast view of the input."""
     out = _output_of(call)
     node, view = value_of(call["self"])
     view = view.expand((1,) * (out.dim() - len(view.shape)) + view.shape)
-    # Each dimension becomes two: which repeat, and where in it.
+    # Each dimension becomes two: the index of the repeat, and the index within the repeat.
     shape = tuple(n for pair in zip(call["repeats"], view.shape, strict=True) for n in pair)
     tiled = View(shape, tuple(s for stride in view.strides for s in (0, stride)), view.offset)
     assign(out._cell, View.contiguous(shape), [Ref(node, tiled)])

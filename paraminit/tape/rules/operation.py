@@ -1,4 +1,4 @@
-"""One intercepted operator call, and the ways of putting its effect on the tape."""
+"""`Operation`, one intercepted operator call, and the helpers with which rules record it."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -21,10 +21,10 @@ from paraminit.tape.tensor.placeholder import (
     tensors_in,
 )
 
-# These update their running statistics, though their schemas do not say so.
+# These operators update their running statistics, though their schemas do not say so.
 _UNDECLARED_WRITES = {"native_batch_norm", "cudnn_batch_norm", "batch_norm_update_stats"}
 _UNDECLARED_VIEWS = {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes"}
-# A schema gives the defaults of these as integers, which no function accepts.
+# A schema gives the defaults of these arguments as integers, which no function accepts.
 _ENUMS = {"dtype", "layout", "memory_format"}
 
 
@@ -33,6 +33,8 @@ class CannotDefer(Exception):
 
 
 class Traits(NamedTuple):
+    """The facts about an operator that its schema and tags give. `written` names arguments."""
+
     name: str
     arguments: tuple[str, ...]
     defaults: dict[str, Any]
@@ -43,7 +45,7 @@ class Traits(NamedTuple):
     is_collective: bool
     is_composite: bool
     writes_only_out: bool
-    reads_storage: bool  # beyond what its arguments show, as `as_strided_copy` does
+    reads_storage: bool  # it may read outside its arguments' views, like `as_strided_copy`
 
 
 @functools.cache
@@ -71,12 +73,19 @@ def traits(op: torch_ops.Op) -> Traits:
 
 
 class Operation:
+    """One call of an operator, with its arguments accessible by name.
+
+    `tensors` are all the tensor arguments, `written` the tensors that the operator writes, and
+    `placeholders` the tensors that are placeholders. `block` is the tape that this thread is
+    recording on, if any.
+    """
+
     def __init__(
         self, op: torch_ops.Op, args: tuple[Any, ...], kwargs: dict[str, Any], block: Tape | None
     ) -> None:
         self.traits = traits(op)
         if self.traits.is_random and "generator" in (names := self.traits.arguments[: len(args)]):
-            at = names.index("generator")  # a replay passes its own, by name
+            at = names.index("generator")  # a replay passes its own generator, by keyword
             args, kwargs = args[:at], dict(zip(names[at:], args[at:], strict=True), **kwargs)
         self.op, self.args, self.kwargs, self.block = op, args, kwargs, block
         self._named = {**self.traits.defaults}
@@ -87,7 +96,7 @@ class Operation:
         self._device: torch.device | None = None
 
     def __getitem__(self, name: str) -> Any:
-        """An argument by name; None if the operator has no such argument."""
+        """Return an argument by name, or None if the operator has no such argument."""
         return self._named.get(name)
 
     @property
@@ -96,14 +105,14 @@ class Operation:
 
     @property
     def written_indices(self) -> tuple[int, ...]:
-        """Which of `self.tensors` are written. One tensor may be both an input and an output."""
+        """The indices in `self.tensors` that are written. A tensor may be input and output."""
         named = [*zip(self.traits.arguments, self.args, strict=False), *self.kwargs.items()]
         names = (name for name, value in named for _ in tensors_in([value]))
         return tuple(index for index, name in enumerate(names) if name in self.traits.written)
 
     @property
     def device(self) -> torch.device:
-        """Where a new tensor goes."""
+        """The device of the call's outputs."""
         if self._device is None:
             self._device = self._find_device()
         return self._device
@@ -124,7 +133,7 @@ class Operation:
 
     @property
     def runs_on(self) -> torch.device:
-        """Whose kernel and generator decide the bits. A model bound for a GPU keeps the CPU's."""
+        """The device whose kernel and generator decide the bits: the CPU for a bound model."""
         device, generator = self.device, self["generator"]
         if device == CPU or (generator is not None and generator.device.type != "cpu"):
             return device
@@ -137,11 +146,12 @@ class Operation:
     def mapped(
         self, convert: Callable[[torch.Tensor], Any]
     ) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        """The arguments, with each tensor converted, in the order of `self.tensors`."""
+        """Return args and kwargs with each tensor converted, in the order of `self.tensors`."""
         args = tuple(_mapped(value, convert) for value in self.args)
         return args, {name: _mapped(value, convert) for name, value in self.kwargs.items()}
 
     def invocation(self, op: torch_ops.Op = None) -> Invocation:
+        """Return this call without its tensors, for a replay. `op` replaces the operator."""
         numbers = iter(range(len(self.tensors)))
         args, kwargs = self.mapped(lambda _: TensorIndex(next(numbers)))
         if kwargs.get("device") is not None:
@@ -149,7 +159,7 @@ class Operation:
         return Invocation(op or self.op, args, kwargs)
 
     def new(self, view: View, dtype: torch.dtype) -> Placeholder:
-        """An unwritten output."""
+        """Return a new placeholder for an output. Nothing has written its values yet."""
         cell = Cell(Blank(dtype, view.end), self.tape, self.device)
         cell.is_page_locked = bool(self["pin_memory"])
         if not cell.on_host:
@@ -159,6 +169,7 @@ class Operation:
         return make_placeholder(cell, view)
 
     def _inherit(self, cell: Cell, source: Cell) -> None:
+        """Pass the laziness and the sharding notes of an input's cell on to an output's cell."""
         if source.state is CellState.FILLED:
             return
         cell.parent = source if source.state is CellState.IN_MODEL else source.parent
@@ -174,7 +185,7 @@ def _mapped(value: Any, convert: Callable[[torch.Tensor], Any]) -> Any:
 
 
 def value_of(tensor: torch.Tensor) -> Ref:
-    """The tensor's value now. A real one is copied, since its owner may go on to change it."""
+    """Return the tensor's current value. A real tensor is copied, since it may change later."""
     if is_pending(tensor):
         return ref_of(tensor)  # type: ignore[arg-type]
     if tensor.layout != torch.strided or tensor.is_meta or tensor.is_quantized:
@@ -190,6 +201,7 @@ def value_of(tensor: torch.Tensor) -> Ref:
 
 
 def constant(value: Any, dtype: torch.dtype, label: str, site: Site | None) -> Ref:
+    """Return a 0-d value, which `assign` broadcasts."""
     make = _zero_or_one if isinstance(value, bool) else _one_element
     return Ref(Literal(make(value, dtype), label, site), View((), ()))
 
@@ -203,7 +215,10 @@ _zero_or_one = functools.cache(_one_element)  # every shard starts as zeros
 
 
 def check_writable(target: Placeholder, inputs: Sequence[torch.Tensor] = ()) -> None:
-    """With memory that overlaps, the result is an error or depends on the kernel's order."""
+    """Raise `CannotDefer` if `target` overlaps itself, or partly overlaps one of `inputs`.
+
+    The result of such a write is an error, or depends on the order in which the kernel works.
+    """
     if not target._view.is_nested:
         raise CannotDefer
     for tensor in inputs:
@@ -220,7 +235,10 @@ def assign(
     label: str = "",
     site: Site | None = None,
 ) -> None:
-    """Record that `view` now holds `function(operands)`, broadcast; or a copy of one operand."""
+    """Record a write of `function(operands)`, broadcast, to `view` of `cell`.
+
+    Without `function`, the write is a copy of the only operand.
+    """
     if not view.numel:
         return
     if function is None:
@@ -232,7 +250,7 @@ def assign(
         else:
             cell.node = Write(cell.node, view, None, (Ref(node, source),), label, site)
         return
-    # A 0-d operand takes less part in type promotion, so a function must see it as 0-d again.
+    # A 0-d operand has lower priority in type promotion, so the replay must pass it as 0-d too.
     wide = [ref.view.expand(view.shape) for ref in operands if ref.view.shape]
     view, *wide = coalesce(view, *wide)
     refs = tuple(Ref(ref.node, wide.pop(0)) if ref.view.shape else ref for ref in operands)
@@ -240,6 +258,7 @@ def assign(
 
 
 def meta_twin(tensor: torch.Tensor) -> torch.Tensor:
+    """Return a meta tensor with the same dtype, view and size of storage."""
     if tensor.layout != torch.strided:
         raise CannotDefer
     view = view_of(tensor)
@@ -248,6 +267,7 @@ def meta_twin(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def broadcast_shape(shapes: Sequence[tuple[int, ...]]) -> tuple[int, ...]:
+    """Return the shape that `shapes` broadcast to, or raise `CannotDefer` if there is none."""
     result = shapes[0]
     for shape in shapes[1:]:
         if shape != result:

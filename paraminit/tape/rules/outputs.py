@@ -1,4 +1,4 @@
-"""`out=` variants: where the operator itself has a rule, apply that and copy the result."""
+"""Rules for `out=` variants: apply the rule of the functional operator, and copy the result."""
 
 from typing import Any
 
@@ -9,10 +9,12 @@ from paraminit.tape.rules.registry import DEVICE_NEUTRAL, RULES, overload
 
 
 def _into_out(op: torch_ops.Op, call: Operation) -> Any:
+    """Record `call`, the `out=` variant of `op`, as `op` followed by a copy into `out`."""
     kwargs = dict(call.kwargs)
     out = kwargs.pop("out")
     plain = Operation(op, call.args, kwargs, call.block)
-    values = plain.tensors[:1] if plain.traits.name == "ldexp" else plain.tensors  # not exponents
+    # The exponents of `ldexp` are integers, so their dtype need not match.
+    values = plain.tensors[:1] if plain.traits.name == "ldexp" else plain.tensors
     if not plain.placeholders or any(tensor.dtype != out.dtype for tensor in values):
         return NotImplemented  # casts between the steps might round differently
     result = RULES[op](plain)

@@ -1,4 +1,4 @@
-"""The two operators with which bitsandbytes makes a 4-bit weight."""
+"""Rules for the two operators with which bitsandbytes makes a 4-bit weight."""
 
 import functools
 import math
@@ -23,12 +23,13 @@ from paraminit.tape.tensor.placeholder import Placeholder, is_pending, make_plac
 
 @custom_rule(bnb.QUANTIZE_4BIT)
 def _quantize_4_bit(call: Operation) -> Any:
+    """Return placeholders for the codes and the scales, which four_bit.py computes by region."""
     values, block, kind, storage = call.args
     device, view = call.runs_on, values._view
     if not (view.is_contiguous and view.numel and can_replay_on(device)):
         raise CannotDefer
     if math.ceil(view.numel / 2) % storage.itemsize:
-        raise CannotDefer  # for bitsandbytes to raise
+        raise CannotDefer  # so that bitsandbytes raises its own error
     flat = make_placeholder(values._cell, View((view.numel,), (1,), view.offset))
     quantize = functools.partial(_quantize, call.op, device, call.tape, block, kind)
     scales = Scales(Recording(flat), block, quantize, (block, kind, hardware_of(device)))
@@ -38,7 +39,7 @@ def _quantize_4_bit(call: Operation) -> Any:
 
 @custom_rule(bnb.QUANTIZE_SCALES)
 def _quantize_scales(call: Operation) -> Any:
-    """Double quantization. It follows the mean of all the scales, so it is replayed whole."""
+    """Record double quantization. It depends on the mean of all scales, so it replays whole."""
     values, _, block = call.args
     if not is_pending(values) or values.dim() != 1:
         raise CannotDefer
@@ -50,6 +51,7 @@ def _quantize_scales(call: Operation) -> Any:
 def _quantize(
     op: torch_ops.Op, device: torch.device, tape: Tape, block: int, kind: str, values: torch.Tensor
 ) -> tuple[torch.Tensor, torch.Tensor]:
+    """Quantize one chunk during a replay. Outside `materialize`, count it as an early fill."""
     if not is_filling():
         tape.note_early(values.nbytes, "A lazy model is being read and quantized")
     return op(values.to(device), block, kind, torch.uint8)

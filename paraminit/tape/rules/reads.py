@@ -1,7 +1,8 @@
-"""Rules for operators that exist to be read.
+"""Rules for `any`, `equal` and `is_set_to`, whose results Python code reads at once.
 
-`any()` of a mask that `rejection` does not recognise is settled by the range of the draws, if that
-proves it false. Otherwise the mask is searched in chunks, to bound the memory.
+`any()` gets here for a mask that rejection.py does not recognise. If the range of the draws proves
+that the mask is all false, nothing is computed. Otherwise the mask is searched in chunks, to bound
+the memory.
 """
 
 from typing import Any
@@ -28,6 +29,7 @@ _EITHER = (aten.bitwise_or.Tensor, aten.logical_or.default)
 
 @rule("any")
 def _any(call: Operation) -> Any:
+    """Compute `mask.any()` now, and record the answer as a constant."""
     mask = call["self"]
     if mask.dtype != torch.bool or not mask.numel():
         return NotImplemented
@@ -35,21 +37,21 @@ def _any(call: Operation) -> Any:
     program = Planner({}).program((ref,))
     if _needs_whole_tensors(program):
         return NotImplemented
-    found = False
+    has_true = False
     if _ranges(program)[ref] != FALSE:
         mask._cell.check_readable()
-        found = _scan(ref)
+        has_true = _scan(ref)
         for segment in (segment for task in program.values() for segment in task):
-            if isinstance(segment.node, Drawn) and not found:
+            if isinstance(segment.node, Drawn) and not has_true:
                 segment.node.searched_by = 1
     out = call.new(View((), ()), torch.bool)
-    assign(out._cell, out._view, [constant(found, torch.bool, "any", None)])
+    assign(out._cell, out._view, [constant(has_true, torch.bool, "any", None)])
     return out
 
 
 @rule("equal", device_neutral=True)
 def _equal(call: Operation) -> bool:
-    """In chunks, up to the first difference. transformers asks this of the two tensors of a tie."""
+    """Compare in chunks, up to the first difference. transformers calls this on tied weights."""
     first, second = call.args
     if not all(map(is_pending, call.args)) or first.device != second.device:
         raise CannotDefer
@@ -73,12 +75,12 @@ def _is_set_to(call: Operation) -> bool:
 
 
 def _needs_whole_tensors(program: Program) -> bool:
-    """If it does, chunks would save nothing."""
+    """Return whether the program reads a `Call`, in which case chunks would save nothing."""
     return any(isinstance(segment.node, Result) for task in program.values() for segment in task)
 
 
 def _ranges(program: Program) -> dict[Ref, Range | None]:
-    """The least and greatest possible value of each tensor, where they are known."""
+    """Return the least and greatest possible value of each temporary, or None if unknown."""
     ranges: dict[Ref, Range | None] = {}
     for ref, segments in program.items():
         parts = [_range(part, ranges) for part in segments if part.node.dtype == ref.node.dtype]
@@ -89,7 +91,7 @@ def _ranges(program: Program) -> dict[Ref, Range | None]:
 
 
 def _scan(mask: Ref) -> bool:
-    """Compute the mask a chunk at a time, up to its first true element."""
+    """Return whether any element of the mask is true, computing one chunk at a time."""
     view = coalesce(mask.view)[0]
     for chunk, _ in Piece(view, view).chunks(STAGED_CHUNK):
         values = torch.empty(chunk.shape, dtype=torch.bool, device="cpu")
@@ -100,6 +102,7 @@ def _scan(mask: Ref) -> bool:
 
 
 def _range(segment: Segment, ranges: dict[Ref, Range | None]) -> Range | None:
+    """Return a draw's range, `FALSE` for a comparison that is never true, or else None."""
     node = segment.node
     if isinstance(node, Drawn):
         return node.draw.bounds()

@@ -10,19 +10,23 @@ from paraminit.tape.rules.operation import Operation
 Rule = Callable[[Operation], Any]
 R = TypeVar("R", bound=Rule)
 RULES: dict[Any, Rule] = {}
-# For the operators of other libraries, by name, since those may not be imported yet.
+# Rules for other libraries' operators. The keys are names, as a library may not be imported yet.
 CUSTOM_RULES: dict[str, Rule] = {}
 # Operators that only move or repeat values, and so give the same bits on every device.
 DEVICE_NEUTRAL: set[Any] = set()
 
 
 def overload(name: str) -> Any:
+    """Return the aten operator with a name such as "add.Tensor" or "clone"."""
     packet, _, variant = name.partition(".")
     return getattr(getattr(torch.ops.aten, packet), variant or "default")
 
 
 def rule(names: str, *, device_neutral: bool = False) -> Callable[[R], R]:
-    """Register a rule for some aten operators. It returns NotImplemented to replay them whole."""
+    """Register a rule for the aten operators in `names`, which are separated by spaces.
+
+    The rule may return NotImplemented, to have a call replayed on whole tensors.
+    """
 
     def register(function: R) -> R:
         for op in map(overload, names.split()):
@@ -35,7 +39,10 @@ def rule(names: str, *, device_neutral: bool = False) -> Callable[[R], R]:
 
 
 def custom_rule(name: str) -> Callable[[R], R]:
-    """Register a rule that holds on every device. It raises `CannotDefer` to run the call now."""
+    """Register a rule for another library's operator. The rule is used on every device.
+
+    The rule may raise `CannotDefer`, to have a call run at once.
+    """
 
     def register(function: R) -> R:
         CUSTOM_RULES[name] = function

@@ -3,13 +3,13 @@
     while (mask := (x < low) | (x > high)).any():
         x = torch.where(mask, torch.empty_like(x).normal_(), x)
 
-Each `x` is recorded as one node, which any region can be made from. Only the number of rounds
-depends on the whole tensor, and one search finds it.
-Other uses of these operators keep their usual rules.
+Each `x` is recorded as one `Redrawn` node, from which any region can be computed. Only the number
+of rounds depends on the whole tensor, and one search of the draw finds that number. Outside such a
+loop, `where`, `any` and the other operators here keep their usual rules.
 
-A loop's mask can be spelled in many ways. A function that is made of comparisons with constants can
-change its value only at those constants, so running it on a few numbers around them shows which
-bounds it tests.
+A loop's mask can be written in many ways, so it is recognised by its behaviour. A function that is
+made of comparisons with constants can change its value only at those constants. Running the mask's
+expression on a few numbers around them therefore shows which bounds it tests.
 """
 
 import math
@@ -31,6 +31,7 @@ from paraminit.tape.tensor.placeholder import is_pending, ref_of
 
 
 def _tried_first(name: str) -> Callable[[Rule], Rule]:
+    """Register a rule that runs before the operator's usual rule, and returns None to pass."""
     usual = RULES.get(overload(name), lambda _: NotImplemented)
 
     def register(special: Rule) -> Rule:
@@ -56,6 +57,7 @@ def _where(call: Operation) -> Any:
 @_tried_first("sum")
 @_tried_first("count_nonzero")
 def _count(call: Operation) -> Any:
+    """Answer a reduction of a loop's mask by counting the rejected elements of its draw."""
     name, mask = call.traits.name, call["self"]
     is_plain = mask.dtype == torch.bool and call["dtype"] is None and call["dim"] is None
     if not is_plain or call.block is None:
@@ -70,12 +72,12 @@ def _count(call: Operation) -> Any:
     return out
 
 
-# In the first rounds, so few elements settle that there is to be another.
-_GLANCE = 1 << 12
+# Check this many elements first: one rejected value proves that another round is needed.
+_QUICK_CHECK = 1 << 12
 
 
 def redrawn(mask: Ref, if_true: Ref, if_false: Ref) -> Redrawn | None:
-    """The value of a `where`, if it is one more round."""
+    """Return the node for `where(mask, if_true, if_false)` if that is a round of a loop."""
     chosen = whole_node(if_true), whole_node(if_false)
     for outside, (new, old) in ((True, chosen), (False, chosen[::-1])):
         if type(new) is Drawn and isinstance(old, Drawn) and new.draw == old.draw:
@@ -90,7 +92,11 @@ def redrawn(mask: Ref, if_true: Ref, if_false: Ref) -> Redrawn | None:
 
 
 def count_rejected(cell: Cell, mask: Ref, outside: bool, *, at_most_one: bool) -> int | None:
-    """How often `mask`, a value of `cell`, is `outside`. None if it is no test of bounds."""
+    """Count the elements of `mask`, a value of `cell`, that equal `outside`.
+
+    Returns None if the mask is not a test of a draw against bounds. With `at_most_one`, any
+    positive count may be returned as 1.
+    """
     if (tested := bounds_tested(mask, outside)) is None:
         return None
     node, bounds = tested
@@ -100,7 +106,7 @@ def count_rejected(cell: Cell, mask: Ref, outside: bool, *, at_most_one: bool) -
         return None
     cell.check_readable()
     if bounds not in node.rejected:
-        if at_most_one and node.numel > _GLANCE and rounds.rejects_any_before(_GLANCE):
+        if at_most_one and node.numel > _QUICK_CHECK and rounds.rejects_any_before(_QUICK_CHECK):
             return 1
         counts, ranks = (cell.tape.search or _search_alone)(rounds)
         node.rejected, node.searched_by = {bounds: counts}, ranks
@@ -119,7 +125,7 @@ _MAX_DEPTH = 6
 
 
 class _Term(NamedTuple):
-    """An operator applied to numbers, constants, other terms, and the draw, which is `None`."""
+    """An operator applied to numbers, constants, other terms, and the draw, written as `None`."""
 
     op: torch_ops.Op
     args: tuple[Any, ...]
@@ -134,7 +140,7 @@ class _Constant(NamedTuple):
 
 
 def whole_node(ref: Ref) -> Node | None:
-    """The node whose elements `ref` shows, all and in order, be it through copies."""
+    """Return the node whose elements `ref` views, all and in order, looking through copies."""
     while ref.view.is_contiguous:
         node, (view,) = ref.node, coalesce(ref.view)
         if not isinstance(node, Write) or node.function is not None:
@@ -146,7 +152,10 @@ def whole_node(ref: Ref) -> Node | None:
 
 
 def bounds_tested(mask: Ref, outside: bool) -> tuple[Drawn, rng.Bounds] | None:
-    """The draw and the bounds, if `mask` is `outside` at just the elements that are out of them."""
+    """Return the draw and the bounds that `mask` tests, or None if it is no such test.
+
+    The mask must equal `outside` at exactly the elements that are out of bounds.
+    """
     leaves: set[Node | None] = set()
     term = _term(mask, leaves, _MAX_DEPTH)
     node = leaves.pop() if len(leaves) == 1 else None
@@ -157,7 +166,10 @@ def bounds_tested(mask: Ref, outside: bool) -> tuple[Drawn, rng.Bounds] | None:
 
 
 def _term(ref: Ref, leaves: set[Node | None], depth: int) -> _Term | _Constant | None:
-    """`leaves` collects what the term is a function of, with None for anything unsuitable."""
+    """Return the expression that computes `ref`, at most `depth` operators deep.
+
+    The expression's inputs are added to `leaves`, with None for an unsuitable input.
+    """
     if isinstance(ref.node, Literal) and not ref.view.shape:
         return _Constant(ref.node.values[ref.view.offset].item(), ref.node.dtype)
     node = whole_node(ref) if ref.view.shape else None  # 0-d tensors promote by other rules
@@ -173,6 +185,7 @@ def _term(ref: Ref, leaves: set[Node | None], depth: int) -> _Term | _Constant |
 
 @cached
 def _bounds(term: _Term, dtype: torch.dtype, outside: bool) -> rng.Bounds | None:
+    """Return the bounds that `term` tests, or None if its accepted values form no interval."""
     with torch_ops.plain_torch():
         numbers = [number for number in _numbers(term) if not math.isnan(number)]
         edges = torch.tensor([0, math.inf, *numbers], dtype=torch.float64, device="cpu").to(dtype)
@@ -194,6 +207,7 @@ def _numbers(term: Any) -> Iterator[float]:
 
 
 def _run(term: Any, points: torch.Tensor) -> Any:
+    """Evaluate `term`, with `points` in place of the draw."""
     if isinstance(term, _Term):
         return term.op(*(_run(arg, points) for arg in term.args)).to(term.dtype)
     if isinstance(term, _Constant):

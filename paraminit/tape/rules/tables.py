@@ -1,4 +1,4 @@
-"""`table[codes]` for a small table, which is how packed codes are turned into values."""
+"""The rule for `table[codes]` with a small table, which turns quantized codes into values."""
 
 import dataclasses
 from typing import Any
@@ -18,7 +18,7 @@ MAX_ENTRIES = 256
 
 @dataclasses.dataclass(frozen=True)
 class Lookup:
-    """With its table held as bytes, so that ranks can compare it like any other step."""
+    """An elementwise lookup. The table is bytes, so that ranks can compare it like any step."""
 
     table: bytes
     dtype: torch.dtype
@@ -30,13 +30,14 @@ class Lookup:
 
 @rule("index.Tensor")
 def _look_up(call: Operation) -> Any:
+    """Record indexing into a small, real, 1-D table as an elementwise function of the indices."""
     table, (codes, *more) = call.args
     is_small = table.dim() == 1 and 0 < len(table) <= MAX_ENTRIES and table.is_cpu
     if not is_small or is_pending(table) or more or codes.dtype not in (torch.int32, torch.int64):
         return NotImplemented
     view = View.contiguous(codes.shape)
     if view_of(codes).strides != view.strides or not view.shape:
-        return NotImplemented  # the result would follow their strides
+        return NotImplemented  # the result would take the strides of `codes`
     with torch_ops.plain_torch():
         entries = torch.empty(len(table), dtype=table.dtype, device="cpu").copy_(table)
         lookup = Lookup(entries.view(torch.uint8).numpy().tobytes(), table.dtype)

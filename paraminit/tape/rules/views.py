@@ -1,4 +1,4 @@
-"""Operators that make or change a view, and touch no values."""
+"""Rules for operators that make or change a view, and touch no values."""
 
 from typing import Any
 
@@ -15,6 +15,7 @@ _UNCHANGED = {aten.detach.default, aten.alias.default, aten.lift_fresh.default}
 
 
 def record_view(call: Operation) -> Any:
+    """Return the views that the call makes, or change the base's view if the call is in place."""
     base = call.args[0]
     if not isinstance(base, Placeholder) or len(call.tensors) > 1:
         raise CannotDefer
@@ -29,7 +30,7 @@ def record_view(call: Operation) -> Any:
 def view_by(
     op: torch_ops.Op, base: Placeholder, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Any:
-    """The placeholder, or the list of them, that `op` makes of `base`."""
+    """Return the placeholder, or the list of placeholders, that the view operator `op` makes."""
     cell = base._cell
     if op in _UNCHANGED:
         views: View | list[View] = base._view
@@ -47,6 +48,7 @@ def view_by(
 def _views(
     op: torch_ops.Op, view: View, numel: int, dtype: torch.dtype, /, *args: Any, **kwargs: Any
 ) -> View | list[View]:
+    """Run `op` on a meta tensor, and return the views that it makes."""
     try:
         twin = torch.empty(numel, dtype=dtype, device="meta").as_strided(*view)
         result = op(twin, *args, **kwargs)

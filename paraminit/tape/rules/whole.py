@@ -28,12 +28,15 @@ from paraminit.tape.tensor.placeholder import Placeholder, is_pending
 
 @dataclasses.dataclass(frozen=True, slots=True)
 class Run:
-    """Call an operator, and list the arguments that it wrote and then the tensors that it made."""
+    """The function of a `Call`: run an operator, and return what it wrote and then what it made.
+
+    `written` has indices into the arguments, and `made` has indices into the outputs.
+    """
 
     invocation: Invocation
     written: tuple[int, ...]
     made: tuple[int, ...]
-    # Ranks compare this too: what a seed gives depends on the model of GPU.
+    # The GPU's model. Ranks compare it too, since the values from a seed depend on it.
     hardware: str = ""
 
     def __call__(self, tensors: Sequence[torch.Tensor], **options: Any) -> list[torch.Tensor]:
@@ -43,7 +46,11 @@ class Run:
 
 
 def record_whole(call: Operation, label: str = "", returned: Returned | None = None) -> Any:
-    """With `returned`, the caller vouches that the operator gives that, and has no other effect."""
+    """Record the call as a `Call` node and return its outputs, or raise `CannotDefer`.
+
+    With `returned`, no trial is run: the caller guarantees that the operator returns that, and has
+    no other effect.
+    """
     if returned is None and call.op.namespace != "aten":
         raise CannotDefer  # its schema does not say whether it draws, or reads other state
     _check_replayable(call)
@@ -77,11 +84,11 @@ def record_whole(call: Operation, label: str = "", returned: Returned | None = N
 
 
 def can_replay_on(device: torch.device) -> bool:
-    """Whether this is the host, or an accelerator that exists and whose generator we can reach."""
+    """Return whether `device` is the CPU, or an accelerator whose generator is accessible."""
     if device == CPU:
         return True
-    found = torch.accelerator.current_accelerator()
-    is_accelerator = found is not None and found.type == device.type
+    accelerator = torch.accelerator.current_accelerator()
+    is_accelerator = accelerator is not None and accelerator.type == device.type
     return is_accelerator and device.index < len(torch_device.generators(device.type))
 
 
@@ -91,7 +98,7 @@ def hardware_of(device: torch.device) -> str:
 
 
 def _check_replayable(call: Operation) -> None:
-    """Running the operator later must give the same result, and have no other effect."""
+    """Raise `CannotDefer` unless a later run gives the same result, and has no other effect."""
     if call.traits.is_random and "generator" not in call.traits.arguments:
         raise CannotDefer  # it could not be replayed without touching the default generator
     if call.traits.reads_storage:
@@ -103,8 +110,11 @@ def _check_replayable(call: Operation) -> None:
 
 
 def _slots(call: Operation) -> list[int]:
-    """Which stored argument each tensor is. One that is passed twice must be replayed as one:
-    kernels ask whether two are the same, and may read what they have just written."""
+    """Return the index of each tensor of the call among the recorded arguments.
+
+    A tensor that is passed twice gets one index, so that it is replayed as one tensor. Kernels
+    check whether two arguments are the same, and may read what they have just written.
+    """
     written = {tensor._cell for tensor in call.written}  # type: ignore[attr-defined]
     keys = [
         (t._cell, t._view) if is_pending(t) and t._cell in written else id(t)  # type: ignore[attr-defined]
@@ -115,7 +125,10 @@ def _slots(call: Operation) -> list[int]:
 
 
 def _arguments(call: Operation, written: tuple[int, ...], slots: list[int]) -> list[Argument]:
-    """What is only written, by a random fill or as `out=`, needs no old values."""
+    """Return the arguments to record. The target of a random fill or `out=` becomes zeros.
+
+    Such a target is never read, so its old values need not be computed.
+    """
     is_fill = call.traits.is_random and call.traits.written == ("self",)
     unread = written if is_fill or call.traits.writes_only_out else ()
     read = {slot for i, slot in enumerate(slots) if i not in unread}
@@ -139,17 +152,18 @@ def _zeros(like: torch.Tensor) -> Ref:
 
 
 def _advance_generator(call: Operation, run: Run, arguments: list[Argument]) -> rng.Position:
-    """Only running the operator tells how many draws it takes. Its result is dropped."""
+    """Run a random operator to advance its generator, and return the position from before.
+
+    Only running the operator tells how many draws it takes. Its result is dropped.
+    """
     device, generator = call.runs_on, call["generator"]
     if generator is None:
-        is_host = device == CPU
-        generator = (
-            torch.default_generator
-            if is_host
-            else torch_device.generators(device.type)[device.index]
-        )
+        if device == CPU:
+            generator = torch.default_generator
+        else:
+            generator = torch_device.generators(device.type)[device.index]
     if generator.device.type != device.type:
-        raise CannotDefer  # for torch to raise
+        raise CannotDefer  # so that torch raises its own error
     if any(argument.ref.node.is_random for argument in arguments):
         call.tape.note_random_read()
     tensors = [evaluate(ref, call.tape.memo, layout, on) for ref, layout, on in arguments]

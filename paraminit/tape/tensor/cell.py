@@ -1,4 +1,4 @@
-"""A storage that has no memory yet, and the recording that it belongs to."""
+"""`Cell`, a storage that has no memory yet, and `Tape`, the recording that it belongs to."""
 
 import enum
 import threading
@@ -20,33 +20,36 @@ from paraminit.tape.replay.run import evaluate, replay
 from paraminit.tape.tensor.early_fills import LARGE, note_early, warn_if_large
 
 MAX_DEPTH = 2048
-# Held while a thread reads or changes a cell or a placeholder. Recording is Python code, which runs
-# on one thread at a time anyway, so a lock for each cell would gain nothing.
+# A thread acquires this lock to read or change any cell or placeholder. Recording is Python code,
+# which runs on one thread at a time anyway, so a lock for each cell would gain nothing.
 lock = threading.RLock()
 
 
 @dataclass(eq=False)
 class Tape:
-    """What the placeholders of one block have in common."""
+    """The state that the placeholders of one `InitContext` block share."""
 
     is_open: bool = False
     memo: Memo | None = None
-    # Where the default generator stood when the block began.
+    # The default generator's position when the block began.
     entry: rng.Position | None = None
-    # Where a random value first reached Python. It cannot be redrawn from another seed.
+    # The line at which a random value first reached Python. After such a read, the draws cannot be
+    # redone from another seed.
     random_read: Site | None = None
-    # Counts the rejected elements of a whole draw, and says how many ranks shared the work.
+    # A function that counts the rejected elements of a whole draw, and also returns how many ranks
+    # shared the work.
     search: Callable[[rng.Rounds], tuple[list[int], int]] | None = None
-    # Of the tensors that a model was waiting with, and that were computed whole after all.
+    # The total size of the tensors of lazy models that had to be computed whole and early.
     early_bytes: int = 0
-    # Whether a collective fills a placeholder, where it would otherwise refuse it.
+    # Whether a collective on a placeholder fills it. Otherwise the collective raises.
     fills_on_use: bool = False
-    seconds: float = 0.0  # that the block took
+    seconds: float = 0.0  # how long the block took
 
     def note_random_read(self) -> None:
         self.random_read = self.random_read or user_site()
 
     def note_early(self, size: int, what: str) -> None:
+        """Add `size` to `early_bytes`, and warn when the total first becomes large."""
         was_large, self.early_bytes = self.early_bytes >= LARGE, self.early_bytes + size
         if not was_large:  # warn once
             warn_if_large(self.early_bytes, what)
@@ -62,34 +65,37 @@ class CellState(enum.Enum):
 
 @dataclass(slots=True, eq=False, repr=False)
 class Cell:
-    """What all views of one placeholder share: `node` until it has memory, `real` afterwards."""
+    """The storage that the views of a placeholder share.
+
+    Its contents are `node` until it is filled, and the flat tensor `real` afterwards.
+    """
 
     node: Node
     tape: Tape
     device: torch.device = CPU
     state: CellState = CellState.TEMPORARY
     real: torch.Tensor | None = None
-    # The held cell from which this one was computed.
+    # The cell of a lazy model from which this cell was computed.
     parent: "Cell | None" = None
-    # For a shard: the tensor it was cut from.
+    # For a shard: the value of the whole tensor that it was cut from.
     whole: Node | None = None
     lease: object = None  # a `sharding.Lease`
-    # It comes from `DTensor.from_local`, so each rank recorded only its own part of the tensor.
+    # Whether it came from `DTensor.from_local`, so that each rank recorded only its own part.
     is_part: bool = False
-    # The process groups over which a plain `distribute_tensor` would have sent the first rank's.
+    # The process groups over which a stock `distribute_tensor` would have sent rank 0's values.
     sent_over: tuple[Any, ...] = ()
-    # The cell that torch.distributed moved to the mesh's device, to make this one.
+    # The original cell, if torch.distributed made this cell by a move to the mesh's device.
     moved_from: "Cell | None" = None
     is_sharded: bool = False
-    # Sharding put another parameter in this one's place, so asking for its gradient is an error.
+    # Whether sharding replaced this parameter, so that asking for its gradient is an error.
     is_replaced: bool = False
     is_page_locked: bool = False
-    # Its device has room for a part of it only, so a fill before sharding uses the host's memory.
+    # Whether an early fill uses host memory, because the device has room for a shard only.
     fills_early_on_host: bool = False
-    # How many elements past an aligned address its memory would begin, as in a mapped file.
+    # How many elements past an aligned address the plain tensor would begin, as in a mapped file.
     misalignment: int = 0
     dtype: torch.dtype = field(init=False)
-    # Whether operators are to give the CPU's bits, wherever the result will live.
+    # Whether operators must give the CPU's bits, even if the cell is filled on another device.
     on_host: bool = field(init=False)
 
     def __post_init__(self) -> None:
@@ -97,7 +103,7 @@ class Cell:
 
     @property
     def stays_lazy(self) -> bool:
-        """Whether a use is recorded. If not, a use turns the placeholder into a real tensor."""
+        """Whether operations on this cell are recorded. If not, its first use fills it."""
         if self.state is not CellState.TEMPORARY:
             return self.state is CellState.IN_MODEL
         return self.tape.is_open or (
@@ -105,16 +111,17 @@ class Cell:
         )
 
     def ref(self, view: View) -> Ref:
+        """Return the current value of `view`. A very long chain of writes is made a `Call`."""
         if isinstance(self.node, Write) and self.node.depth > MAX_DEPTH:
             self.node = as_whole(self.node, "it is read after thousands of partial writes")
         return Ref(self.node, view)
 
     def layout(self, view: View) -> View:
-        """`view` as an operator would find it in memory. BLAS results depend on the alignment."""
+        """Return `view` with the alignment it would have in memory, on which BLAS bits depend."""
         return view._replace(offset=view.offset + self.misalignment)
 
     def read(self, view: View) -> torch.Tensor:
-        """A copy of some values, on the host."""
+        """Return a host copy of the values in `view`, without filling the cell."""
         with lock:
             if self.real is not None:  # another thread has just filled it
                 with torch_ops.plain_torch():
@@ -123,6 +130,7 @@ class Cell:
             return evaluate(self.ref(view), self.tape.memo, self.layout(view))
 
     def check_readable(self) -> None:
+        """Raise if this cell is a shard. Otherwise, tell the tape if random values are read."""
         if self.whole is not None:
             raise NotMaterializedError(
                 f"{user_site()} needs the values of a sharded parameter that has none yet. "
@@ -132,7 +140,7 @@ class Cell:
             self.tape.note_random_read()
 
     def compute(self, device: torch.device, *, defer: bool = False) -> torch.Tensor:
-        """Memory with this cell's values. The cell itself is left as it is."""
+        """Return new flat memory with this cell's values. The cell itself does not change."""
         numel = self.node.numel
         with torch_ops.plain_torch():
             if device.type == "cpu" and not self.is_page_locked:
@@ -144,7 +152,7 @@ class Cell:
         return flat
 
     def _allocate_on_host(self, numel: int) -> torch.Tensor:
-        """Aligned as the plain tensor would be, since a forward pass on the CPU depends on that."""
+        """Allocate with the plain tensor's alignment, which can affect a CPU forward pass."""
         flat = allocate_host(View.flat(self.misalignment + numel), self.dtype)
         if self.misalignment:
             storage = flat.untyped_storage()[self.misalignment * self.dtype.itemsize :]
@@ -152,13 +160,14 @@ class Cell:
         return flat
 
     def install(self, real: torch.Tensor) -> None:
+        """Make the flat tensor `real` this cell's memory, and drop the recording."""
         self.real, self.device = real, real.device
         self.state, self.parent, self.whole = CellState.FILLED, None, None
         self.moved_from = self.lease = None
         del self.node
 
     def fill_now(self, why: str) -> torch.Tensor:
-        """Give up on deferring this cell."""
+        """Fill this cell if it is pending, and return its memory. `why` goes in the report."""
         with lock:
             if self.real is not None:
                 return self.real

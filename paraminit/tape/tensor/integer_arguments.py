@@ -1,6 +1,7 @@
-"""Some of torch's C++ functions read lengths or indices straight from memory.
+"""Retry the C++ functions of torch that read lengths or indices straight from memory.
 
-`tensor_split` and `ctc_loss` do, before they call any operator that could be recorded.
+`tensor_split` and `ctc_loss` do so before they call any operator that could be recorded, and
+therefore fail on an integer placeholder.
 """
 
 from collections.abc import Callable, Sequence
@@ -14,7 +15,10 @@ from paraminit._compat import torch_ops
 def retrying(
     call: Callable[[], Any], placeholders: Sequence[Any], fill_integers: Callable[[], Any]
 ) -> Any:
-    """If `call` fails for want of memory, undo what it recorded, give it some, and call again."""
+    """Return `call()`. If a tensor's missing memory makes it fail, fill the integers and retry.
+
+    The generator and the `placeholders` are rolled back before the second attempt.
+    """
     nodes = [(tensor._cell, tensor._cell.node) for tensor in placeholders]
     state = torch.default_generator.get_state()
     try:
@@ -27,5 +31,5 @@ def retrying(
     for cell, node in nodes:
         cell.node = node
     fill_integers()
-    with torch_ops.no_dispatch_modes():  # it may write to tensors of its own in the same way
+    with torch_ops.no_dispatch_modes():  # it may also write straight to its own new tensors
         return call()

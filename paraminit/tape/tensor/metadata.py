@@ -1,4 +1,4 @@
-"""Quick answers about a placeholder's shape, dtype and device."""
+"""Fast accessors for a placeholder's shape, dtype and device."""
 
 from typing import Any
 
@@ -10,9 +10,11 @@ from paraminit.tape.tensor.cell import Cell
 
 
 class Metadata(torch.Tensor):
-    """Sharding reads these very often. Overriding them skips the cost of `__torch_function__`.
+    """A base class of `Placeholder`, whose accessors skip the cost of `__torch_function__`.
 
-    They take no lock, so another thread may just have turned the tensor into an ordinary one.
+    Sharding calls them very often. They take no lock, so another thread may just have turned the
+    tensor into an ordinary tensor. `_cell` and `_view` are then missing, and torch is asked
+    instead.
     """
 
     _cell: Cell

@@ -1,4 +1,4 @@
-"""Making a parameter, of any class, from a placeholder."""
+"""Make a parameter of any class from a placeholder, and keep it lazy where possible."""
 
 import functools
 from collections.abc import Iterator
@@ -17,13 +17,14 @@ from paraminit.tape.tensor.placeholder import (
 )
 
 _stock_new_parameter = nn.Parameter.__new__
-# Subclasses that add no behaviour, and so may be the data of another parameter.
+# Parameter subclasses that add no behaviour, and so may be the data of another parameter.
 PLAIN_PARAMETERS: set[type] = set()
 
 
 def _make_subclass(
     cls: type[torch.Tensor], data: torch.Tensor, require_grad: bool = False, **options: Any
 ) -> Any:
+    """Replace `Tensor._make_subclass`. Fill a placeholder only if `cls` needs real memory."""
     cls = getattr(cls, "real_class", cls)
     if isinstance(data, Placeholder):
         is_plain = issubclass(cls, nn.Parameter) and not torch_tensor.has_own_hooks(cls)
@@ -37,7 +38,11 @@ def _make_subclass(
 
 @functools.cache
 def _lazy_4_bit_class(cls: Any) -> type[Placeholder]:
-    """bitsandbytes' parameter class has a torch function, but only to keep its class in chunks."""
+    """Return the placeholder class for bitsandbytes' 4-bit parameter class `cls`.
+
+    `cls` has its own `__torch_function__`, but only so that its chunks keep their class. It can
+    therefore stay lazy, unless other code than torch.distributed chunks or splits it.
+    """
 
     def to(self: Placeholder, *args: Any, **kwargs: Any) -> Any:
         with parameter_subclasses:
@@ -47,7 +52,7 @@ def _lazy_4_bit_class(cls: Any) -> type[Placeholder]:
         is_cut = func in (torch.chunk, torch.split) and isinstance(args[0], lazy)
         if is_cut and (chunks := frames.chunks_that_fsdp_reads()):
             return chunks
-        if is_cut and not frames.called_by_torch_distributed():  # which keeps only the values
+        if is_cut and not frames.called_by_torch_distributed():  # torch keeps only the values
             return func(settle(args[0], func.__name__), *args[1:], **kwargs or {})
         return Placeholder.__torch_function__(func, types, args, kwargs)
 
@@ -69,5 +74,5 @@ def _subclass_patches() -> Iterator[Patch]:
     yield Patch(torch.Tensor, torch_tensor.MAKE_SUBCLASS, staticmethod(_make_subclass))
 
 
-# Inside this block, parameter subclasses made from placeholders keep their class.
+# In this context manager, parameter subclasses made from placeholders keep their class.
 parameter_subclasses = SharedPatches(_subclass_patches)

@@ -1,4 +1,11 @@
-"""The tensor that has a shape, a dtype and a device, and a recording in place of values."""
+"""`Placeholder`: a tensor that has a shape, a dtype and a device, but a recording for values.
+
+Operators on a placeholder go to capture/dispatch.py. This file handles the uses that bypass the
+dispatcher: reading a number, asking for memory, assigning `.data`, copying, pickling and printing.
+
+`settle` turns a placeholder into an ordinary tensor. It fills the cell, and then swaps the class
+and the C++ tensor inside the same Python object, so that all references to the object stay valid.
+"""
 
 import contextlib
 import copy
@@ -23,25 +30,29 @@ _SEQUENCES = (list, tuple)
 _INDICES = (torch.int64, torch.int32)
 OWN_ATTRIBUTES = ("_cell", "_view", "_has_grad_dtype")
 ASSIGNED = "an assignment to .data after the block"
-# These reach for memory without passing through an operator that could be recorded.
+# Functions with this prefix access memory without an operator that could be recorded.
 _BELOW_DISPATCH = "_sobol_engine"
-# These wait for autograd's threads, which may need the lock.
+# These functions wait for autograd's threads, which may need the lock, so they run without it.
 _WAITS = frozenset({"backward", "grad"})
-# These read only metadata, so they never cause a placeholder to be filled.
+# These functions read only metadata, so they never cause a placeholder to be filled.
 _QUERIES = frozenset(
     {"__get__", "__len__", "__hash__", "size", "stride", "dim", "numel", "storage_offset"}
     | {"element_size", "is_contiguous", "is_floating_point", "is_complex", "is_inference"}
 )
-# Each sees a torch function's call on placeholders first, and returns its result or NotImplemented.
+# Hooks that see each torch function call on placeholders first. A hook returns the call's result,
+# or NotImplemented to let the call proceed.
 WATCHERS: list[Callable[[Any, Any, Any, dict[str, Any]], Any]] = []
 
 
 def _reads(name: str) -> Callable[..., Any]:
+    """Return a method, such as `item`, that reads the values but leaves a lazy tensor lazy."""
+
     def method(self: "Placeholder") -> Any:
         with lock:
-            values = (
-                read(self) if is_pending(self) and self._cell.stays_lazy else settle(self, name)
-            )
+            if is_pending(self) and self._cell.stays_lazy:
+                values = read(self)
+            else:
+                values = settle(self, name)
         with torch_ops.no_torch_function():
             return getattr(values, name)()
 
@@ -49,6 +60,8 @@ def _reads(name: str) -> Callable[..., Any]:
 
 
 def _needs_memory(name: str) -> Callable[..., Any]:
+    """Return a method, such as `numpy`, that settles the placeholder before it runs."""
+
     def method(self: "Placeholder", *args: Any, **kwargs: Any) -> Any:
         return getattr(settle(self, f"{name}()"), name)(*args, **kwargs)
 
@@ -56,31 +69,32 @@ def _needs_memory(name: str) -> Callable[..., Any]:
 
 
 def _cuts_for_fsdp2(name: str) -> Callable[..., Any]:
-    """A method that FSDP2 calls for every parameter, without autograd, to cut out a shard.
+    """Return a fast version of a method that FSDP2 calls, without autograd, to cut each shard.
 
-    The way through torch's dispatcher and back into Python would cost more than the recording.
+    It records FSDP2's calls directly. The round trip through torch's dispatcher and back into
+    Python would cost more than the recording itself.
     """
-    op, usual = getattr(torch.ops.aten, name).default, getattr(torch.Tensor, name)
+    op, stock = getattr(torch.ops.aten, name).default, getattr(torch.Tensor, name)
 
-    @functools.wraps(usual)
+    @functools.wraps(stock)
     def method(self: "Placeholder", *args: Any, **kwargs: Any) -> Any:
         if frames.is_fsdp2_cutting():
             if (result := Placeholder._record_cut(op, self, args, kwargs)) is not NotImplemented:
                 return result
-        return usual(self, *args, **kwargs)
+        return stock(self, *args, **kwargs)
 
     return method
 
 
 class Placeholder(Metadata):
-    """Operations on it are recorded. It turns into an ordinary tensor, as the same object."""
+    """A tensor whose operations are recorded. It later becomes a `real_class`, in place."""
 
     real_class: ClassVar[type[torch.Tensor]] = torch.Tensor
-    # These three make placeholders themselves, so capture/recorder.py supplies them.
+    # capture/recorder.py sets these three. They make placeholders, so an import would be circular.
     _dispatch: ClassVar[Callable[..., Any]]
     _record_cut: ClassVar[Callable[..., Any]]
     _parameter_subclasses: ClassVar[contextlib.AbstractContextManager[None]]
-    _has_grad_dtype = False  # one that was set stays when the tensor is cast
+    _has_grad_dtype = False  # a `grad_dtype` that was set explicitly survives a cast
 
     # `torch.tensor([placeholder])` calls these with dispatch switched off.
     __bool__ = _reads("__bool__")
@@ -110,13 +124,16 @@ class Placeholder(Metadata):
     copy_ = _cuts_for_fsdp2("copy_")
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
-        """For `type(parameter)(data)`, to which Accelerate adds `**parameter.__dict__`."""
+        """Support `type(parameter)(data)`, to which Accelerate adds `**parameter.__dict__`."""
         kwargs = {name: value for name, value in kwargs.items() if name not in OWN_ATTRIBUTES}
         with Placeholder._parameter_subclasses:
             return cls.real_class(*args, **kwargs)
 
     def detach(self) -> Any:
-        """Outside a block, `nn.Parameter(data)` wants `data.detach()` to keep its class."""
+        """Detach, but keep the class if `nn.Parameter(data)` calls, as it requires.
+
+        That happens only outside an `InitContext` block, where `nn.Parameter` is not patched.
+        """
         with lock:
             if parameter_class_being_made() is None or not is_pending(self):
                 return super().detach() if isinstance(self, Placeholder) else self.detach()
@@ -131,8 +148,8 @@ class Placeholder(Metadata):
         for watcher in WATCHERS:
             if (result := watcher(func, types, args, kwargs or {})) is not NotImplemented:
                 return result
-        # Fill arguments here: once an operator is dispatched, their class can no longer change.
-        # The lock keeps other threads from doing that while torch's C++ code has borrowed them.
+        # Settle arguments here: once an operator is dispatched, their class can no longer change.
+        # The lock keeps other threads from settling them while torch's C++ code has borrowed them.
         name = getattr(func, "__name__", "")
         with contextlib.nullcontext() if name in _WAITS else lock, torch_ops.no_subclass_function():
             if name in _QUERIES and len(types) == 1:
@@ -203,7 +220,8 @@ class Placeholder(Metadata):
         with lock:
             is_lazy = is_pending(self) and self._cell.stays_lazy
             if is_lazy and hf.only_compares_addresses(frames.calling_module(1)):
-                # Equal just where real addresses would be, and never that of any memory.
+                # These fake addresses are equal exactly when the real addresses would be. They are
+                # negative, so they never match any real memory.
                 return -((id(self._cell) << 64) + self._view.offset)
         return settle(self, "data_ptr()").data_ptr()
 
@@ -226,7 +244,7 @@ class Placeholder(Metadata):
     def __reduce_ex__(self, protocol: Any) -> Any:
         if not (self._cell.stays_lazy and self._cell.fills_early_on_host):
             return settle(self, "__reduce_ex__()").__reduce_ex__(protocol)
-        # It is to stay lazy until it is partitioned, so a copy is pickled.
+        # The tensor must stay lazy until it is partitioned, so a filled copy is pickled.
         twin = torch_tensor.make_subclass(_class_when_filled(self), read(self), self.requires_grad)
         vars(twin).update(attributes(self))
         return twin.__reduce_ex__(protocol)
@@ -244,11 +262,12 @@ class Placeholder(Metadata):
 
 
 def is_query(func: Any) -> bool:
+    """Return whether the torch function `func` reads only metadata."""
     return getattr(func, "__name__", "") in _QUERIES
 
 
 def _settle_all_but_lazy(tensors: list[torch.Tensor]) -> list[Placeholder]:
-    """Returns the placeholders that stay lazy."""
+    """Settle the placeholders that do not stay lazy, and return the other placeholders."""
     lazy = []
     for tensor in tensors:
         if isinstance(tensor, Placeholder):
@@ -260,7 +279,10 @@ def _settle_all_but_lazy(tensors: list[torch.Tensor]) -> list[Placeholder]:
 
 
 def parameter_class_being_made() -> type | None:
-    """The class that `nn.Parameter.__new__` is making, if it called the `detach` that asks."""
+    """Return the class that `nn.Parameter.__new__` is making, or None if that is not the caller.
+
+    Call this directly from a `detach` method, since it counts stack frames.
+    """
     if (arguments := frames.arguments_of_new_parameter(2)) is None:
         return None
     cls, data = arguments
@@ -272,7 +294,7 @@ def parameter_class_being_made() -> type | None:
 
 @functools.cache
 def placeholder_class(real_class: type[torch.Tensor]) -> type[Placeholder]:
-    """The placeholder that passes for a `real_class`, and will become one."""
+    """Return the placeholder class that subclasses `real_class`, and becomes it when settled."""
     if real_class is torch.Tensor:
         return Placeholder
     name = f"Lazy{real_class.__name__}"
@@ -287,7 +309,7 @@ def make_placeholder(cell: Cell, view: View, cls: type[Placeholder] = Placeholde
 
 
 def as_class(data: Placeholder, cls: type[Placeholder], requires_grad: bool) -> Placeholder:
-    """A new leaf on the same cell."""
+    """Return a new leaf tensor of class `cls`, with the same cell and view as `data`."""
     cell = data._cell
     if not cell.tape.is_open and cell.stays_lazy:
         cell.state = CellState.IN_MODEL  # a new parameter for a lazy model
@@ -296,38 +318,40 @@ def as_class(data: Placeholder, cls: type[Placeholder], requires_grad: bool) -> 
 
 
 def is_pending(tensor: object) -> bool:
-    """Whether `tensor` is a placeholder whose values are yet to be computed."""
+    """Return whether `tensor` is a placeholder whose values are yet to be computed."""
     return isinstance(tensor, Placeholder) and tensor._cell.state is not CellState.FILLED
 
 
 def ref_of(tensor: Placeholder) -> Ref:
+    """Return the current value of a pending placeholder, as a node and a view."""
     with lock:
         return tensor._cell.ref(tensor._view)
 
 
 def read(tensor: Placeholder) -> torch.Tensor:
-    """A copy of the values, which leaves `tensor` lazy."""
+    """Return a host copy of the values, and leave `tensor` lazy."""
     return tensor._cell.read(tensor._view)
 
 
 def attributes(tensor: torch.Tensor) -> dict[str, Any]:
-    """What user code has put on a tensor."""
-    ours = (*OWN_ATTRIBUTES, "_is_param")
-    return {name: value for name, value in vars(tensor).items() if name not in ours}
+    """Return the attributes that user code has set on a tensor."""
+    internal = (*OWN_ATTRIBUTES, "_is_param")
+    return {name: value for name, value in vars(tensor).items() if name not in internal}
 
 
 def tensors_in(values: Iterable[Any]) -> list[torch.Tensor]:
-    found = []
+    """Return the tensors among `values`, including those in nested lists and tuples."""
+    tensors = []
     for value in values:
         if isinstance(value, _SEQUENCES):
-            found += tensors_in(value)
+            tensors += tensors_in(value)
         elif isinstance(value, torch_tensor.TensorBase):  # quicker than through Tensor's metaclass
-            found.append(value)
-    return found
+            tensors.append(value)
+    return tensors
 
 
 def real_view(tensor: Placeholder, why: str) -> torch.Tensor:
-    """An ordinary tensor on the memory of `tensor`, which is filled now if need be."""
+    """Return an ordinary tensor on the memory of `tensor`, which is filled now if necessary."""
     flat = tensor._cell.fill_now(why)
     shape, strides, offset = tensor._view
     with torch_ops.plain_torch():
@@ -342,7 +366,10 @@ def attach_memory(tensor: Placeholder, why: str) -> None:
 
 
 def settle(tensor: torch.Tensor, why: str) -> torch.Tensor:
-    """Turn a placeholder into an ordinary tensor, in place. Returns the same object."""
+    """Turn a placeholder into an ordinary tensor, in place, and return the same object.
+
+    If that needs an early fill, `why` is the cause that the report names.
+    """
     with lock:
         if isinstance(tensor, Placeholder):
             _replace(tensor, real_view(tensor, why))
@@ -350,7 +377,7 @@ def settle(tensor: torch.Tensor, why: str) -> torch.Tensor:
 
 
 def become(tensor: Placeholder, other: torch.Tensor) -> None:
-    """`tensor.data = other`."""
+    """Do `tensor.data = other` for a placeholder. It stays lazy if `other` is pending."""
     with lock:
         if other is tensor:
             return
@@ -358,9 +385,9 @@ def become(tensor: Placeholder, other: torch.Tensor) -> None:
             tensor.data = other
             return
         if not is_pending(other):
-            was_held = tensor._cell.state is CellState.IN_MODEL
+            was_in_model = tensor._cell.state is CellState.IN_MODEL
             _replace(tensor, settle(other, "").detach(), keep_history=False)
-            if was_held and torch_tensor.is_plain(tensor.data):
+            if was_in_model and torch_tensor.is_plain(tensor.data):
                 note_early(tensor, ASSIGNED)
             return
         assert isinstance(other, Placeholder)
@@ -375,6 +402,7 @@ def become(tensor: Placeholder, other: torch.Tensor) -> None:
 
 
 def _fill_assigned_data(tensor: torch.Tensor, other: torch.Tensor) -> None:
+    """Give `other` memory before `real.data = other`, or torch would copy a null pointer."""
     if isinstance(other, Placeholder) and not isinstance(tensor, Placeholder):
         if not tensor.is_meta:
             attach_memory(other, "assignment to the .data of a real tensor")
@@ -386,6 +414,10 @@ def _class_when_filled(tensor: Placeholder) -> type[torch.Tensor]:
 
 
 def _replace(tensor: Placeholder, real: torch.Tensor, keep_history: bool = True) -> None:
+    """Turn the object `tensor` into an ordinary tensor on the memory of `real`.
+
+    With `keep_history`, a tensor that is no leaf of the autograd graph gets a `grad_fn` again.
+    """
     cls = _class_when_filled(tensor)
     with torch_ops.no_torch_function(), torch_ops.no_dispatch(), torch.inference_mode(False):
         grad = None
@@ -396,8 +428,8 @@ def _replace(tensor: Placeholder, real: torch.Tensor, keep_history: bool = True)
             new = torch_tensor.make_subclass(cls, real, tensor.requires_grad)
         _swap(tensor, new)
     # `new` is now the old tensor, which lives on as the base of any views that were taken of it.
-    own = {name: vars(tensor).pop(name, False) for name in OWN_ATTRIBUTES}
-    vars(new).update(own, successor=tensor)
+    internal = {name: vars(tensor).pop(name, False) for name in OWN_ATTRIBUTES}
+    vars(new).update(internal, successor=tensor)
     torch_tensor.forget_parameter_flag(tensor)
     if grad is not None and grad.shape == tensor.shape and tensor.grad_dtype in (grad.dtype, None):
         tensor.grad = settle(grad, "a backward pass").to(tensor.device)
@@ -417,7 +449,11 @@ def _is_leaf(tensor: torch.Tensor) -> bool:
 
 
 def _with_history(tensor: Placeholder, real: torch.Tensor) -> torch.Tensor:
-    """Views of a parameter go on passing gradients to it. Other results say that they cannot."""
+    """Return the real tensor, with a `grad_fn`, for a placeholder that is not a leaf.
+
+    A view of a parameter goes on passing gradients to the parameter. Any other result raises in the
+    backward pass, since its autograd graph is lost.
+    """
     base = torch_tensor.base_of(tensor)
     with torch.enable_grad():
         if isinstance(base, Placeholder) and base._cell is tensor._cell and base.is_leaf:
@@ -426,6 +462,8 @@ def _with_history(tensor: Placeholder, real: torch.Tensor) -> torch.Tensor:
 
 
 class _NoHistory(torch.autograd.Function):
+    """An identity function whose backward pass raises."""
+
     @staticmethod
     def forward(ctx: Any, anchor: torch.Tensor, real: torch.Tensor) -> torch.Tensor:
         return real.detach()

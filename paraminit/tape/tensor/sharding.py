@@ -25,28 +25,34 @@ from paraminit.tape.tensor.cell import Cell, CellState
 
 
 class Lease:
-    """Held by each lazy shard. The blocks in `while_lazy` stay entered until none is left."""
+    """A token that all lazy shards reference, to keep patches active while any shard is lazy.
+
+    The context managers in `while_lazy` are entered when the token is created, and exited when the
+    last reference to it is dropped.
+    """
 
     while_lazy: ClassVar[list[AbstractContextManager[None]]] = []
     _current: ClassVar[Callable[[], "Lease | None"]] = staticmethod(lambda: None)
 
     @staticmethod
     def take() -> "Lease":
+        """Return the live token, or create it if there is none."""
         if (lease := Lease._current()) is None:
             lease, stack = Lease(), contextlib.ExitStack()
-            for block in Lease.while_lazy:
-                stack.enter_context(block)
+            for manager in Lease.while_lazy:
+                stack.enter_context(manager)
             weakref.finalize(lease, stack.close)
             Lease._current = weakref.ref(lease)
         return lease
 
 
 def is_move_to_mesh(operator: str) -> bool:
+    """Return whether torch.distributed is calling `operator` to move a tensor to its mesh."""
     return operator == "_to_copy" and frames.called_by_torch_distributed()
 
 
 def note_result(result: Cell, source: Cell, operator: str, *, in_block: bool) -> None:
-    """`operator` has made `result` from `source`. What is made from a shard is a shard too."""
+    """Note that `operator` has made `result` from `source`. A result of a shard is a shard too."""
     result.whole, result.is_part, result.sent_over = source.whole, source.is_part, source.sent_over
     is_move = operator in ("_to_copy", "_pin_memory")
     if not in_block and not is_move and frames.called_by_torch_distributed():
@@ -59,16 +65,18 @@ def note_result(result: Cell, source: Cell, operator: str, *, in_block: bool) ->
 
 
 def note_from_local(cell: Cell) -> None:
+    """Note that `DTensor.from_local` got this cell. If it is no shard, it is a rank's own part."""
     cell.is_part |= cell.whole is None
 
 
 def note_received(cell: Cell) -> None:
-    """`distribute_tensor` would have sent the values of `cell` to this rank."""
+    """Note that a stock `distribute_tensor` would have sent the values of `cell` to this rank."""
     if (group := frames.group_that_first_rank_sends_to()) is not None:
         cell.sent_over += (group,)
 
 
 def refuse_draw_by_dtensor(operator: str) -> None:
+    """Raise if DTensor is calling a random operator on a lazy shard."""
     if frames.called_by_torch_distributed():
         raise NotMaterializedError(
             f"{operator} at {frames.user_site()} would give every shard of a lazy tensor "
