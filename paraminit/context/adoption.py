@@ -1,4 +1,4 @@
-"""What happens to the modules of a block when it ends: the cast, the move and the patch."""
+"""Adopt the modules of an `InitContext` block when it ends: cast, bind and patch them."""
 
 import collections
 import warnings
@@ -25,6 +25,8 @@ from paraminit.ranks.dtensor import is_dtensor, local
 
 
 class Settings(NamedTuple):
+    """The arguments of `InitContext` that can differ between nested blocks."""
+
     device: torch.device | None
     dtype: torch.dtype | None
     keep_fp32: Matcher | None
@@ -37,93 +39,107 @@ def adopt(
     recording: tape.Tape,
     builder: Builder | None = None,
 ) -> None:
-    """Modules that `settings_of` does not know, such as copies, go by their parent's settings."""
+    """Keep the tensors under `roots` lazy, cast and bind them, and patch their modules.
+
+    A module for which `settings_of` returns None, such as a copy, takes its parent's settings. Such
+    a root takes `default`.
+    """
     roots = _with_tensors(roots)
     settings: dict[int, Settings] = {}
     modules: dict[int, tuple[str, nn.Module]] = {}
-    for name, module in (named for root in roots for named in walk(root)):
-        modules.setdefault(id(module), (name, module))
-        chosen = settings[id(module)] = settings_of(module) or settings.get(id(module), default)
-        for child in children_of(module).values():
-            settings.setdefault(id(child), chosen)
+    for root in roots:
+        for name, module in walk(root):
+            modules.setdefault(id(module), (name, module))
+            chosen = settings[id(module)] = settings_of(module) or settings.get(id(module), default)
+            for child in children_of(module).values():
+                settings.setdefault(id(child), chosen)
     holdings = list(registered(modules.values()))
-    for held in holdings:
-        tape.keep_lazy(local(held.tensor))
+    for holding in holdings:
+        tape.keep_lazy(local(holding.tensor))
     for state in filter(None, (bnb.state_of(module) for _, module in modules.values())):
         for tensor in (*bnb.scales_in(state), *bnb.tables_in(state)):
             tape.keep_lazy(tensor)
-    kept = _kept_in_float32(roots, settings)
+    uncast = _kept_in_float32(roots, settings)
     if builder and default.dtype:
-        kept = kept.union(*(builder.not_to_cast(root, default.dtype) for root in roots))
-    if not builder or builder.holds_two_dtypes:  # else none can be kept
+        uncast = uncast.union(*(builder.not_to_cast(root, default.dtype) for root in roots))
+    if not builder or builder.holds_two_dtypes:  # otherwise the engine cannot keep any in float32
         casts = {id(h.tensor): settings[id(h.module)].dtype for h in holdings}
-        warn_of_rounding(roots, {key: to for key, to in casts.items() if to and key not in kept})
+        warn_of_rounding(roots, {key: to for key, to in casts.items() if to and key not in uncast})
     parameters_seen: set[int] = set()
-    for held in holdings:
-        if held.kind is TensorKind.PARAMETER and id(held.tensor) not in parameters_seen:
-            parameters_seen.add(id(held.tensor))
-            _adopt_parameter(
-                held, None if id(held.tensor) in kept else settings[id(held.module)].dtype
-            )
-    moves = ((held, device) for held in holdings if (device := settings[id(held.module)].device))
+    for holding in holdings:
+        if holding.kind is TensorKind.PARAMETER and id(holding.tensor) not in parameters_seen:
+            parameters_seen.add(id(holding.tensor))
+            dtype = None if id(holding.tensor) in uncast else settings[id(holding.module)].dtype
+            _adopt_parameter(holding, dtype)
+    moves = (
+        (holding, device) for holding in holdings if (device := settings[id(holding.module)].device)
+    )
     bind(moves, unregistered(modules.values()))
-    for held in unregistered(modules.values()):
-        if isinstance(held.tensor, nn.Parameter):
-            manage(held.tensor)
+    for holding in unregistered(modules.values()):
+        if isinstance(holding.tensor, nn.Parameter):
+            manage(holding.tensor)
     lazy = _with_lazy_tensors([module for _, module in modules.values()])
     for _, module in modules.values():
         if isinstance(module, torch.jit.ScriptModule):
-            continue  # it takes neither hooks nor new methods
+            continue  # a scripted module accepts neither hooks nor new methods
         record = patch(module)
         parameters = parameters_of(module)
         record.originals = {key: p for key, p in parameters.items() if p is not None}
         record.managed, record.tape = tuple(record.originals), recording
         record.deepspeed, record.dtype = builder and builder.config, settings[id(module)].dtype
         record.device = settings[id(module)].device
-        record.kept = tuple(key for key, p in record.originals.items() if id(p) in kept)
+        record.kept = tuple(key for key, p in record.originals.items() if id(p) in uncast)
         record.patch_resizing()
         if id(module) in lazy:
             guard(module)
 
 
 def _with_tensors(roots: list[nn.Module]) -> list[nn.Module]:
-    """The others, such as a function that a library wraps in a module, are left as they are."""
-    found = []
+    """Return the roots that have tensors, and drop the notes on the other roots.
+
+    The other roots, such as a function that a library wraps in a module, are not adopted.
+    """
+    adopted = []
     for root in roots:
         if any(registered(walk(root))) or any(unregistered(walk(root))):
-            found.append(root)
+            adopted.append(root)
         else:
             for _, module in walk(root):
                 drop_notes(module)
-    return found
+    return adopted
 
 
 def _with_lazy_tensors(modules: list[nn.Module]) -> set[int]:
-    """The ids of those that hold one, themselves or through a child."""
+    """Return the ids of the modules that have a lazy tensor, themselves or in a descendant."""
     parents = collections.defaultdict(list)
     for module in modules:
         for child in children_of(module).values():
             parents[id(child)].append(module)
-    found: set[int] = set()
-    todo = [held.module for held in registered(("", m) for m in modules) if is_lazy(held.tensor)]
-    while todo:
-        if id(module := todo.pop()) not in found:
-            found.add(id(module))
-            todo += parents[id(module)]
-    return found
+    lazy_ids: set[int] = set()
+    stack = [
+        holding.module
+        for holding in registered(("", m) for m in modules)
+        if is_lazy(holding.tensor)
+    ]
+    while stack:
+        if id(module := stack.pop()) not in lazy_ids:
+            lazy_ids.add(id(module))
+            stack += parents[id(module)]
+    return lazy_ids
 
 
-def _adopt_parameter(held: Holding, dtype: torch.dtype | None) -> None:
-    parameter = held.tensor
+def _adopt_parameter(holding: Holding, dtype: torch.dtype | None) -> None:
+    """Make a parameter a managed parameter, and cast it to `dtype` if that is given."""
+    parameter = holding.tensor
     if is_dtensor(parameter):
         if dtype is not None and parameter.is_floating_point() and parameter.dtype != dtype:
             raise ValueError(
-                f"{held.name} was sharded inside the block, before its cast to {dtype}. "
+                f"{holding.name} was sharded inside the block, before its cast to {dtype}. "
                 "Use lazy=True, and shard after the block."
             )
         return
     manage(parameter)
-    if bnb.is_4_bit(parameter):  # its dtype is only that in which the packed codes are stored
+    if bnb.is_4_bit(parameter):  # its dtype is only the container of the packed codes
         return
     if dtype not in (None, parameter.dtype) and parameter.is_floating_point():
         with torch.no_grad():
@@ -131,8 +147,8 @@ def _adopt_parameter(held: Holding, dtype: torch.dtype | None) -> None:
 
 
 def _kept_in_float32(roots: list[nn.Module], settings: dict[int, Settings]) -> set[int]:
-    """The parameters that a `keep_fp32` covers, by their own name or through a module above."""
-    kept: set[int] = set()
+    """Return the ids of the parameters that a `keep_fp32` matches, by name or by an ancestor."""
+    uncast: set[int] = set()
     matchers = {chosen.keep_fp32 for chosen in settings.values() if chosen.keep_fp32}
     for matches in matchers:
         covered: list[Holding] = []
@@ -144,5 +160,5 @@ def _kept_in_float32(roots: list[nn.Module], settings: dict[int, Settings]) -> s
         if not covered:
             message = "keep_fp32= matches no parameter or module, so every parameter is cast."
             warnings.warn(message, NoEffectWarning, stacklevel=2)
-        kept.update(id(h.tensor) for h in covered if settings[id(h.module)].keep_fp32 is matches)
-    return kept
+        uncast.update(id(h.tensor) for h in covered if settings[id(h.module)].keep_fp32 is matches)
+    return uncast

@@ -1,4 +1,11 @@
-"""See each module's construction begin and end."""
+"""Detect when each module's construction begins and ends.
+
+During an `InitContext` block, the `__init__` of every `nn.Module` subclass is wrapped, also for
+classes that are defined in the block. A module is built when the outermost wrapper on it returns.
+An `__init__` can escape the wrapping, as when `@dataclass` adds it after the class is created. That
+constructor is found on the stack when it calls a wrapped base class, and its module counts as built
+once its frame is gone.
+"""
 
 import contextlib
 import functools
@@ -15,7 +22,10 @@ from paraminit.tape.current import current_block
 
 
 class ConstructorWatch:
-    """The constructions that one thread runs inside a block."""
+    """Tracks the modules that one thread constructs inside an `InitContext` block.
+
+    `under_way` has the ids of the modules whose constructors are running.
+    """
 
     def __init__(self, on_built: Callable[[nn.Module], None]) -> None:
         self._on_built = on_built
@@ -26,23 +36,26 @@ class ConstructorWatch:
 
     @property
     def modules(self) -> list[nn.Module]:
-        """Those that are still alive."""
+        """The modules built or copied in the block that are still alive."""
         return list(self._seen.values())
 
     def note(self, module: nn.Module) -> None:
         self._seen[id(module)] = module
 
     def finish(self, module: nn.Module) -> None:
+        """Note that the constructor of `module` has returned, and call `on_built` once for it."""
         self.under_way.discard(id(module))
         self._unwrapped = [entry for entry in self._unwrapped if entry[0] is not module]
         if id(module) not in self._seen:
             self.note(module)
             self._on_built(module)
-            # What a checkpoint may be of: a model, one that it holds, or a library's at any depth.
+            # Note only the modules that a checkpoint may be loaded into: a top-level model, a
+            # module that its constructor builds, or a library's model at any depth.
             if len(self.under_way) < 2 or hasattr(type(module), "from_pretrained"):
                 note_built(module)
 
     def finish_after(self, module: nn.Module, frame: frames.Frame) -> None:
+        """Have `catch_up` finish `module` once its unwrapped constructor, `frame`, returns."""
         self.under_way.add(id(module))
         self._unwrapped.append((module, frame))
 
@@ -69,7 +82,7 @@ class InitMeta(type):
     def _construct(
         module: nn.Module, init: Callable[..., None], args: Any, kwargs: dict[str, Any]
     ) -> None:
-        """Run one of the `__init__`s of `module`. The outermost one finishes it."""
+        """Run one of the `__init__` methods of `module`. The outermost call finishes it."""
         watch = _current()
         if watch is None or id(module) in watch.under_way:
             return init(module, *args, **kwargs)
@@ -89,6 +102,7 @@ class InitMeta(type):
 
 @contextlib.contextmanager
 def watching(on_built: Callable[[nn.Module], None]) -> Iterator[ConstructorWatch]:
+    """Wrap all module constructors, and call `on_built` for each module this thread builds."""
     current_block.constructors = watch = ConstructorWatch(on_built)
     try:
         with _constructors:
@@ -117,11 +131,12 @@ _WRAPPER_CODE = _wrapper(print).__code__
 
 
 def _wrap_constructor(cls: type[nn.Module]) -> Iterator[Patch]:
+    """Yield the patch for `cls.__init__`, unless it or a base module's wrapper covers `cls`."""
     owner = next(base for base in cls.__mro__ if "__init__" in vars(base))
-    shown = init = vars(owner)["__init__"]
+    original = init = vars(owner)["__init__"]
     if _is_wrapper(init) or (owner is not cls and issubclass(owner, nn.Module)):
         return
-    if owner is not cls:  # a mixin that is no module, and may serve other classes too
+    if owner is not cls:  # `__init__` is a mixin's, and other classes may use the mixin too
 
         def init(self: nn.Module, /, *args: Any, **kwargs: Any) -> None:
             super(cls, self).__init__(*args, **kwargs)
@@ -129,19 +144,22 @@ def _wrap_constructor(cls: type[nn.Module]) -> Iterator[Patch]:
     elif not isinstance(init, type(_wrapper)):  # a descriptor, such as partialmethod
 
         def init(self: nn.Module, /, *args: Any, **kwargs: Any) -> None:
-            shown.__get__(self, type(self))(*args, **kwargs)
+            original.__get__(self, type(self))(*args, **kwargs)
 
-    yield Patch(cls, "__init__", functools.update_wrapper(_wrapper(init), shown))
+    yield Patch(cls, "__init__", functools.update_wrapper(_wrapper(init), original))
 
 
 def _wrap_loader(cls: type[nn.Module]) -> Iterator[Patch]:
-    """`from_pretrained` constructs a model without values, so it is built only when that ends."""
-    if not isinstance(found := vars(cls).get("from_pretrained"), classmethod):
+    """Yield the patch for `cls.from_pretrained`, which notes its model as built when it returns.
+
+    The end of the constructor is too early, since the model has not loaded its values by then.
+    """
+    if not isinstance(loader := vars(cls).get("from_pretrained"), classmethod):
         return
 
-    @functools.wraps(found.__func__)
+    @functools.wraps(loader.__func__)
     def from_pretrained(*args: Any, **kwargs: Any) -> Any:
-        result = found.__func__(*args, **kwargs)
+        result = loader.__func__(*args, **kwargs)
         model = result[0] if isinstance(result, tuple) else result
         if _current() and isinstance(model, nn.Module):
             note_built(model)
@@ -151,6 +169,8 @@ def _wrap_loader(cls: type[nn.Module]) -> Iterator[Patch]:
 
 
 def _patches() -> Iterator[Patch]:
+    """Yield the patches for all module classes, and the hooks that see new classes and copies."""
+
     def __init_subclass__(cls: type[nn.Module], **kwargs: Any) -> None:
         super(nn.Module, cls).__init_subclass__(**kwargs)
         if "__init__" in vars(cls):  # else @dataclass may be about to add one
@@ -160,7 +180,7 @@ def _patches() -> Iterator[Patch]:
     def __setstate__(self: nn.Module, state: dict[str, Any]) -> None:
         set_state(self, state)
         if watch := _current():
-            watch.note(self)  # a copy: it has no constructor, but is part of the build
+            watch.note(self)  # a copy runs no constructor, but belongs to the block
 
     set_state = nn.Module.__setstate__
     yield Patch(nn.Module, "__init_subclass__", classmethod(__init_subclass__))

@@ -73,7 +73,7 @@ class InitContext(contextlib.ContextDecorator):
         if group is not None:
             peers.check_group(group)
         self._group = group
-        is_nested = current_block.context is not None  # then the outer block tells
+        is_nested = current_block.context is not None  # then the outer block sends the errors
         with self._failing_together(), BlockGroup(None if is_nested else group).sending_errors():
             _check_arguments(device, dtype)
             self._builder = None if deepspeed is None else _engine().builder(deepspeed)
@@ -84,7 +84,10 @@ class InitContext(contextlib.ContextDecorator):
         self.report: Report | None = None
 
     def _failing_together(self) -> contextlib.AbstractContextManager[None]:
-        """The ranks of an eager block under DeepSpeed wait for each other at its end."""
+        """Return a context manager that raises an error on all the ranks that wait for this rank.
+
+        Ranks wait for each other at the end of a block that has `deepspeed` and is not lazy.
+        """
         if not self._is_collective:
             return contextlib.nullcontext()
         if (group := self._group) is not None:
@@ -130,28 +133,33 @@ class InitContext(contextlib.ContextDecorator):
 
 
 class _Build:
-    """One thread's outermost block, and those nested in it."""
+    """The state of one thread's outermost `InitContext` block, and of the blocks nested in it.
+
+    `levels` has each open context with its settings, outermost first. The constructor enters all
+    that a block needs, in order, and closing `stack` ends the block.
+    """
 
     def __init__(self, context: InitContext) -> None:
-        self._began, self._team = time.perf_counter(), BlockGroup(context._group)
-        self._inner: dict[int, tuple[weakref.ref[nn.Module], Settings]] = {}
+        self._began, self._block_group = time.perf_counter(), BlockGroup(context._group)
+        self._nested_settings: dict[int, tuple[weakref.ref[nn.Module], Settings]] = {}
         with contextlib.ExitStack() as stack:
             stack.enter_context(interrupts.deferred())
             stack.push(functools.partial(_restore_grad_mode, torch.is_grad_enabled()))
             stack.enter_context(context._failing_together())
-            with self._team.sending_errors():  # before a collective needs the current device
+            # Set the current device before any collective needs it.
+            with self._block_group.sending_errors():
                 device = _outer_device() if context.device is None else use_device(context.device)
             self.levels = [(context, Settings(device, context.dtype, context._keep_fp32))]
-            stack.enter_context(self._team.block())
+            stack.enter_context(self._block_group.block())
             stack.push(self._finish)
             if builder := context._builder:
-                tools, meet = Options().tools(), self._team.wait
+                tools, meet = Options().tools(), self._block_group.wait
                 stack.enter_context(builder.recording(tools, context._group, meet, context.lazy))
             stack.enter_context(no_full_collections())
             if torch.get_default_device().type != "cpu":
                 stack.enter_context(torch.device("cpu"))
             self.tape = stack.enter_context(tape.record())
-            self.tape.search = self._team.search
+            self.tape.search = self._block_group.search
             stack.callback(setattr, self.tape, "search", None)
             stack.enter_context(files_deferred(self.tape))
             for engine in engines.ENGINES:
@@ -160,39 +168,43 @@ class _Build:
             self.stack = stack.pop_all()
 
     def on_built(self, module: nn.Module) -> None:
+        """Run the engines' hooks and each open context's `post_init` on a new module."""
         for engine in engines.ENGINES:
             engine.after_constructor(module)
         if len(self.levels) > 1:
-            self._inner[id(module)] = weakref.ref(module), self.levels[-1][1]
+            self._nested_settings[id(module)] = weakref.ref(module), self.levels[-1][1]
         for context in {id(context): context for context, _ in reversed(self.levels)}.values():
             context.post_init(module)
 
     def _finish(self, kind: type[BaseException] | None, *_: object) -> None:
+        """End the block: unless it failed, adopt its modules, and fill them if it is not lazy."""
         current_block.context = None
         if kind is not None:
             return
-        context, roots = self.levels[0][0], self._hand_over()
+        context, roots = self.levels[0][0], self._adopt_modules()
         self.tape.seconds = time.perf_counter() - self._began
         builder = context._builder
         if not context.lazy:
             group = context._group if builder else None
-            self._team.wait()
+            self._block_group.wait()
             with context._failing_together():
                 context.report = materialize_all(roots, Options(), builder=builder, group=group)
         elif builder:
             builder.leave_lazy(roots, Options().tools())
 
     @no_full_collections()
-    def _hand_over(self) -> list[nn.Module]:
+    def _adopt_modules(self) -> list[nn.Module]:
+        """Adopt the modules that were built in the block, and return their roots."""
         context, settings = self.levels[0]
-        if context._builder and sum(map(_holds_tensors, roots_of(self.watch.modules))) > 1:
-            gc.collect()  # or a dropped module might be alive on some ranks only
+        if context._builder and sum(map(_has_tensors, roots_of(self.watch.modules))) > 1:
+            gc.collect()  # otherwise a dropped module might be alive on some ranks only
         roots = roots_of(self.watch.modules)
         adopt(roots, self._settings_of, settings, self.tape, context._builder)
         return roots
 
     def _settings_of(self, module: nn.Module) -> Settings | None:
-        entry = self._inner.get(id(module))
+        """Return the settings of the nested block that built `module`, if there was one."""
+        entry = self._nested_settings.get(id(module))
         return entry[1] if entry and entry[0]() is module else None
 
 
@@ -216,18 +228,18 @@ def _check_arguments(device: DeviceLike | None, dtype: torch.dtype | None) -> No
 
 
 def _restore_grad_mode(enabled: bool, kind: type[BaseException] | None, *_: object) -> None:
-    """An interrupt may have come just as a constructor entered or left `torch.no_grad`."""
+    """Restore grad mode after an error: an interrupt may have cut `torch.no_grad` short."""
     if kind is not None:
         torch.set_grad_enabled(enabled)
 
 
 def _outer_device() -> torch.device | None:
-    """A default device that was set around the block stands for `device=`."""
+    """Return the default device that was set around the block, which stands in for `device=`."""
     device = torch.get_default_device()
     return None if device.type == "cpu" else resolve_device(device)
 
 
-def _holds_tensors(module: nn.Module) -> bool:
+def _has_tensors(module: nn.Module) -> bool:
     return any(registered(walk(module)))
 
 

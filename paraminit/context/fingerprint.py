@@ -24,11 +24,12 @@ Groups = tuple[dist.ProcessGroup, ...]
 
 @torch.no_grad()
 def fingerprint(model: nn.Module) -> str:
-    """A digest of the names, shapes, dtypes and bits of all parameters, buffers and 4-bit scales.
+    """Hash the names, shapes, dtypes and bits of all parameters, buffers and 4-bit scales.
 
-    It is the same for a plain model and for one under DDP, FSDP, tensor parallelism or DeepSpeed,
-    at any world size. Nothing is gathered: the ranks that split a tensor add up their sums, so all
-    of them must call it. Replicas are not combined, and one that has drifted gets another digest.
+    The digest is the same for a plain model and for one under DDP, FSDP, tensor parallelism or
+    DeepSpeed, at any world size. Nothing is gathered: the ranks that split a tensor all-reduce
+    their checksums, so all of them must call it. Replicas are not combined, so a replica that has
+    drifted gets a different digest.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"fingerprint() takes an nn.Module, not {type(model).__name__}.")
@@ -47,21 +48,25 @@ def fingerprint(model: nn.Module) -> str:
             whole = View.contiguous(tensor.shape)
             parts = (Placed(values, whole.box(box)) for box, values in shard.boxes)
             sums[tuple(shard.groups)] += sum(checksum(part, key) for part in parts)
-    for groups, own in sums.items():
-        total += int(Peers(groups).reduce(torch.tensor([signed(own)]), dist.ReduceOp.SUM))
+    for groups, local_sum in sums.items():
+        total += int(Peers(groups).reduce(torch.tensor([signed(local_sum)]), dist.ReduceOp.SUM))
     return f"{total % MODULUS:016x}"
 
 
 def _tensors(model: nn.Module) -> Iterator[tuple[str, WholeTensor]]:
-    """A tied tensor comes under each of its names, so a tie is not part of the digest."""
+    """Yield each tensor under every name that it has, so that ties do not affect the digest."""
     modules = list(walk(model, every_name=True, unwrap=engines.without_wrappers))
-    for held in registered(modules):
-        if nn.parameter.is_lazy(held.tensor) or held.tensor.is_meta or is_lazy(held.tensor):
+    for holding in registered(modules):
+        if (
+            nn.parameter.is_lazy(holding.tensor)
+            or holding.tensor.is_meta
+            or is_lazy(holding.tensor)
+        ):
             raise NotMaterializedError(
-                f"{held.name} has no values to digest. Call paraminit.materialize(model) first."
+                f"{holding.name} has no values to digest. Call paraminit.materialize(model) first."
             )
-        if held.kind is TensorKind.BUFFER:
-            yield held.name, engines.whole_tensor(held.tensor)
+        if holding.kind is TensorKind.BUFFER:
+            yield holding.name, engines.whole_tensor(holding.tensor)
     parameters = engines.whole_parameters(model)
     for prefix, module in modules:
         yield from ((join(prefix, key), p) for key, p in parameters[module].items() if p)

@@ -1,4 +1,4 @@
-"""`shard_fsdp1`: FSDP1 around a lazy model."""
+"""`shard_fsdp1`: wrap a lazy model in FSDP1, and fill its shards."""
 
 import dataclasses
 import functools
@@ -18,18 +18,18 @@ if TYPE_CHECKING:
 def shard_fsdp1(
     model: nn.Module, *, blocks: "Selector | None" = None, **options: Any
 ) -> "FullyShardedDataParallel":
-    """Wrap `model` and its blocks in `FullyShardedDataParallel`, and fill this rank's shards.
+    """Wrap `model` and its `blocks` in `FullyShardedDataParallel`, and fill this rank's shards.
 
-    Use the wrapper that is returned; no `materialize` is needed. If the call fails, on any rank,
-    it raises on all and the model is as it was.
+    All ranks must call it. Use the wrapper that is returned; no `materialize` is needed. If the
+    call fails on any rank, it raises on all ranks and leaves the model as it was.
 
     Args:
         model: A lazy or a real model. Create its optimizer afterwards.
-        blocks: The units that are gathered together; by default, the model's repeated ones.
-        **options: Those of `FullyShardedDataParallel`, and those of `materialize` that do not
-            choose an engine or a device, such as `weights`, `threads` and `strict`.
+        blocks: The modules to wrap as FSDP units; by default, the model's repeated modules.
+        **options: The options of `FullyShardedDataParallel`, and those of `materialize` that do
+            not choose an engine or a device, such as `weights`, `threads` and `strict`.
     """
-    own = {field.name for field in dataclasses.fields(Options)}
+    fill_names = {field.name for field in dataclasses.fields(Options)}
     with peers.failing_together(lambda: groups_that_wait(options)):
-        how = Options(**{name: options.pop(name) for name in own & set(options)})
-        return wrap(model, blocks, options, functools.partial(fill, [model], how))
+        fill_options = Options(**{name: options.pop(name) for name in fill_names & set(options)})
+        return wrap(model, blocks, options, functools.partial(fill, [model], fill_options))

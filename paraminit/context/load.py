@@ -1,4 +1,4 @@
-"""Bind a checkpoint to a model at the point where the caller's code loads it."""
+"""`load`: record a checkpoint as a model's values, at the point where the script loads it."""
 
 import contextlib
 import dataclasses
@@ -35,10 +35,11 @@ def load(
 ) -> Report:
     """Load a checkpoint now, as `load_state_dict` would, and leave lazy tensors lazy.
 
-    What follows, such as adding DoRA or resizing an embedding, starts from the checkpoint's values.
-    It works inside a block or after it, and before or after sharding. `materialize` then reads this
-    rank's part, and checks that all ranks were given the same checkpoint. For a model that has all
-    its values, this is `materialize(model, weights=...)`. A failed call changes nothing.
+    Later steps, such as adding DoRA or resizing an embedding, start from the checkpoint's values.
+    `load` works inside an `InitContext` block or after it, and before or after sharding.
+    `materialize` then reads this rank's part, and checks that all ranks were given the same
+    checkpoint. For a model that has all its values, this is `materialize(model, weights=...)`. A
+    failed call changes nothing.
 
     Args:
         model: Any module. Tensors that already have values are overwritten at once.
@@ -84,8 +85,9 @@ def load(
             warnings.warn(problem, stacklevel=depth_of_caller())
         undo.pop_all()
     loading.commit()
-    for _, module in () if is_lazy(model) else walk(model):
-        drop_notes(module)  # no `materialize` may ever come for them
+    if not is_lazy(model):  # then `materialize`, which drops the notes, may never be called
+        for _, module in walk(model):
+            drop_notes(module)
     report = Report((), "none", threads, time.perf_counter() - began)
     return dataclasses.replace(
         report,

@@ -1,4 +1,4 @@
-"""Give values to what this rank owns."""
+"""`materialize`: compute the values of this rank's part of a lazy model."""
 
 import functools
 
@@ -40,8 +40,8 @@ def materialize(
 
     Args:
         model: A model from `InitContext(lazy=True)`, sharded or not, or any part of one.
-        device: Where tensors go; by default the mesh's device, or else the context's. Failing
-            those, a `group` that takes no host tensors, as NCCL's, means this rank's GPU.
+        device: Where tensors go; by default the mesh's device, or else the context's. If there is
+            neither, and `group` takes no host tensors (as with NCCL), they go to this rank's GPU.
         weights: A checkpoint file or folder, a Hub model id, a state dict, or a list of these in
             which later ones win. It is loaded into lazy and real tensors alike, and each rank
             reads its own part. A new head or adapter keeps its constructor's values.
@@ -71,14 +71,16 @@ def materialize(
 
 
 def _builder_for(roots: list[nn.Module], deepspeed: "EngineConfig | None") -> Builder | None:
+    """Return the builder for the `deepspeed` config, or else for the config of the roots' block."""
     engine = engines.named("deepspeed")
     return engine.builder_of(roots) if deepspeed is None else engine.builder(deepspeed)
 
 
 def _groups_that_wait(model: object, group: object, deepspeed: object) -> list[dist.ProcessGroup]:
-    """The groups of a call that has failed, as far as its arguments tell."""
+    """Return the process groups that must hear of a failed call, as far as its arguments tell."""
     roots = [model] if isinstance(model, nn.Module) else []
-    groups = [each for mesh in meshes_of(find_targets(roots)) for each in peers.groups_of(mesh)]
+    meshes = meshes_of(find_targets(roots))
+    groups = [mesh_group for mesh in meshes for mesh_group in peers.groups_of(mesh)]
     if isinstance(group, dist.ProcessGroup):
         return [group, *groups]
     if group is None and (deepspeed is not None or _builder_for(roots, None)):
@@ -94,6 +96,10 @@ def materialize_all(
     builder: Builder | None = None,
     group: dist.ProcessGroup | None = None,
 ) -> Report:
+    """Fill several models in one transaction, as `materialize` does for one model.
+
+    With DTensors, `builder` or `group`, all ranks must call it.
+    """
     if builder is not None:
         return builder.fill(roots, functools.partial(fill, roots, options), group, device)
     if device is None and group is not None and devices.accelerator():
@@ -105,7 +111,10 @@ def materialize_all(
 
 
 def _working_device(roots: list[nn.Module], device: torch.device | None) -> torch.device | None:
-    """The device for collectives and pinned memory. A mesh has made its own current already."""
+    """Return the device to make current for collectives and pinned memory, or None.
+
+    A model with DTensors needs none, since its mesh has already set the current device.
+    """
     if not devices.accelerator() or any(is_dtensor(p) for root in roots for p in root.parameters()):
         return None
     return device or next(filter(None, map(devices.device_of, roots)), None)

@@ -26,11 +26,14 @@ from paraminit.context.sharded_part import (
 )
 from paraminit.ranks.dtensor import local, owned_boxes
 
-# Each needs the whole tensor. The truncated normal draws again until all values are in bounds.
+# These initializers need the whole tensor. The truncated normal does because it draws again until
+# all values are in bounds.
 _WHOLE_INITIALIZERS = (TRUNCATED_NORMAL, "orthogonal_", "sparse_", "eye_", "dirac_")
 
 
 def _on_the_whole(stock: Callable[..., Any]) -> Callable[..., Any]:
+    """Wrap an in-place initializer so that, for a lazy shard, it runs on the whole tensor."""
+
     @functools.wraps(stock)
     def fill(tensor: Any, *args: Any, **kwargs: Any) -> Any:
         if isinstance(tensor, ShardedSlice):

@@ -1,7 +1,8 @@
 """Write to some rows of a lazy sharded tensor, as in `weight[padding_idx].zero_()`.
 
-DTensor gathers a tensor in order to index a sharded dimension, which needs its values. Such an
-index gives a `ShardedSlice` instead. That cannot be read, and each rank writes its own piece.
+To index a sharded dimension, DTensor gathers the tensor, which needs its values. On a lazy tensor,
+such an index returns a `ShardedSlice` instead. The slice cannot be read. A write to it is recorded
+by each rank for the part that lies in its own shard.
 """
 
 import functools
@@ -31,14 +32,21 @@ def is_lazy_shard(tensor: Any) -> bool:
 
 
 def whole_like(tensor: torch.Tensor, device: torch.device, arguments: list[Any]) -> torch.Tensor:
-    """An empty tensor for a fill with these `arguments`, whose generator decides the device."""
-    generators = (each for each in arguments if isinstance(each, torch.Generator))
-    device = next((each.device for each in generators), device)
+    """Return an empty tensor with the full shape of the DTensor `tensor`, for a random fill.
+
+    If the fill's `arguments` include a generator, its device is used instead of `device`.
+    """
+    generators = (argument for argument in arguments if isinstance(argument, torch.Generator))
+    device = next((generator.device for generator in generators), device)
     return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=device)
 
 
 def part_of(tensor: Any, index: Any) -> "ShardedSlice | None":
-    """None unless `index` has only integers and plain slices, and cuts a sharded dimension."""
+    """Return `tensor[index]` as a `ShardedSlice`, or None to leave the indexing to DTensor.
+
+    `tensor` must be lazy, and `index` must cut a sharded dimension with only integers and plain
+    slices.
+    """
     items = list(index) if isinstance(index, tuple) else [index]
     if not is_lazy_shard(tensor) or not all(map(_is_plain, items)):
         return None
@@ -107,7 +115,7 @@ class ShardedSlice:
         return self
 
     def assign(self, value: Any) -> None:
-        """As `tensor[index] = value`."""
+        """Record `tensor[index] = value` for this slice."""
         if (
             isinstance(value, ShardedSlice)
             and value._tensor is self._tensor
@@ -120,26 +128,28 @@ class ShardedSlice:
 
     @torch.no_grad()
     def _write(self, name: str, /, *args: Any, **kwargs: Any) -> "ShardedSlice":
+        """Apply the in-place method `name` to the pieces of this slice that this rank holds."""
         if any(
-            isinstance(each, ShardedSlice) or is_dtensor(each) for each in (*args, *kwargs.values())
+            isinstance(arg, ShardedSlice) or is_dtensor(arg) for arg in (*args, *kwargs.values())
         ):
             self._refuse()
         for operand in tensors_in_tree((*args, *kwargs.values())):
             operand.expand(self._meta.shape)  # so that a rank without a piece raises too
         for box, place in self._pieces():
-            own = functools.partial(self._piece_of, box)
-            options = {key: own(value) for key, value in kwargs.items()}
-            getattr(local(self._tensor)[place], name)(*map(own, args), **options)
+            piece_of = functools.partial(self._piece_of, box)
+            options = {key: piece_of(value) for key, value in kwargs.items()}
+            getattr(local(self._tensor)[place], name)(*map(piece_of, args), **options)
         return self
 
     def _piece_of(self, box: Region, operand: Any) -> Any:
+        """Return the part of a broadcast operand that belongs to `box`."""
         if not isinstance(operand, torch.Tensor) or not operand.dim():
             return operand
         within = relative(box, self._box)
         return operand.expand(self._meta.shape).reshape(shape_of(self._box))[within]
 
     def _pieces(self) -> Iterator[tuple[Region, Region]]:
-        """Like `owned_boxes`, for what lies in this part."""
+        """Yield this rank's boxes within the slice, each with its place in the local shard."""
         for box, place in owned_boxes(self._tensor):
             if (common := overlap(box, self._box)) is not None:
                 yield common, absolute(relative(common, box), place)

@@ -1,4 +1,4 @@
-"""Build a model both ways, and compare."""
+"""`verify`: build a model plainly and under `InitContext`, and compare the two."""
 
 import contextlib
 import dataclasses
@@ -47,6 +47,8 @@ class Verification:
 
 
 class Built(NamedTuple):
+    """A model, and the generator states that building it left."""
+
     model: nn.Module
     generator_state: torch.Tensor
     device_states: Sequence[torch.Tensor] = ()
@@ -85,17 +87,21 @@ def verify(build: Callable[[], nn.Module], *, seed: int = 0) -> Verification:
 def compare(
     plain: Built, other: Built, unwritten: frozenset[str] | set[str] = frozenset()
 ) -> str | None:
-    """The first difference. In the `unwritten` tensors, zeros may stand for marked memory."""
+    """Describe the first difference between two builds, or return None.
+
+    In the tensors named in `unwritten`, a zero in `other` matches memory that is marked as
+    unwritten in `plain`.
+    """
     expected, actual = _tensors(plain.model), _tensors(other.model)
-    if only := [name for name in (*expected, *actual) if (name in expected) != (name in actual)]:
+    only = [name for name in (*expected, *actual) if (name in expected) != (name in actual)]
+    if only:
         return f"{only[0]} exists only in the {'plain' if only[0] in expected else 'lazy'} build."
     ties, other_ties = _ties(expected), _ties(actual)
     for name, tensor in expected.items():
         if ties[name] != other_ties[name]:
             return f"{name} shares memory with {other_ties[name]}, but should with {ties[name]}."
-        if problem := _tensor_difference(
-            tensor, actual[name], not unwritten.isdisjoint(ties[name])
-        ):
+        has_gaps = not unwritten.isdisjoint(ties[name])
+        if problem := _tensor_difference(tensor, actual[name], has_gaps):
             return f"{name} {problem}."
     if not torch.equal(plain.generator_state, other.generator_state):
         return "torch's generator is left in another state."
@@ -105,6 +111,7 @@ def compare(
 
 
 def _run(build: Callable[[], nn.Module], seed: int) -> Built:
+    """Call `build` with every generator seeded, and restore the generators afterwards."""
     python_state, numpy_state = random.getstate(), np.random.get_state()
     kind = devices.accelerator()
     on_devices = torch_device.forked_generators(kind) if kind else contextlib.nullcontext()
@@ -123,12 +130,12 @@ def _run(build: Callable[[], nn.Module], seed: int) -> Built:
 
 
 def _device_states(kind: str | None) -> list[torch.Tensor]:
-    return [each.get_state() for each in torch_device.generators(kind)] if kind else []
+    return [generator.get_state() for generator in torch_device.generators(kind)] if kind else []
 
 
 @contextlib.contextmanager
 def _unwritten_memory_marked() -> Iterator[None]:
-    """In deterministic mode, `torch.empty` gives NaN, or the largest integer."""
+    """Mark unwritten memory: in deterministic mode, `torch.empty` gives NaN or the largest int."""
     was_on = torch.are_deterministic_algorithms_enabled()
     warned = torch.is_deterministic_algorithms_warn_only_enabled()
     torch.use_deterministic_algorithms(True, warn_only=True)
@@ -140,7 +147,9 @@ def _unwritten_memory_marked() -> Iterator[None]:
 
 def _tensors(model: nn.Module) -> dict[str, torch.Tensor]:
     modules = list(walk(model, every_name=True))
-    return {held.name: held.tensor for held in (*registered(modules), *unregistered(modules))}
+    return {
+        holding.name: holding.tensor for holding in (*registered(modules), *unregistered(modules))
+    }
 
 
 def _has_memory(tensor: torch.Tensor) -> bool:
@@ -148,7 +157,7 @@ def _has_memory(tensor: torch.Tensor) -> bool:
 
 
 def _ties(tensors: dict[str, torch.Tensor]) -> dict[str, list[str]]:
-    """For each name, all the names on the same storage."""
+    """Map each name to all the names whose tensors share its storage."""
     groups: dict[int, list[str]] = {}
     ties = {}
     for name, tensor in tensors.items():
@@ -160,6 +169,7 @@ def _ties(tensors: dict[str, torch.Tensor]) -> dict[str, list[str]]:
 
 
 def _tensor_difference(expected: torch.Tensor, actual: torch.Tensor, has_gaps: bool) -> str | None:
+    """Describe how two tensors differ, or return None. `has_gaps` allows unwritten elements."""
     if nn.parameter.is_lazy(expected) or nn.parameter.is_lazy(actual):
         return None if type(expected) is type(actual) else "has a shape in one build only"
     for what in ("shape", "dtype", "device", "requires_grad"):
@@ -171,7 +181,7 @@ def _tensor_difference(expected: torch.Tensor, actual: torch.Tensor, has_gaps: b
     if has_gaps:
         expected = expected.masked_fill(_is_marked(expected) & (actual == 0), 0)
     wrong = (_bytes(expected) != _bytes(actual)).any(dim=1)
-    wrong &= (expected == expected) | (actual == actual)  # NaN has many spellings
+    wrong &= (expected == expected) | (actual == actual)  # all NaN bit patterns count as equal
     if not wrong.any():
         return None
     first = int(wrong.nonzero()[0])
@@ -194,6 +204,7 @@ def _bytes(flat: torch.Tensor) -> torch.Tensor:
 
 
 def _is_marked(flat: torch.Tensor) -> torch.Tensor:
+    """Return the mask of the elements that have the mark of `_unwritten_memory_marked`."""
     if flat.is_floating_point() or flat.is_complex():
         return flat.isnan()
     return flat if flat.dtype == torch.bool else flat == torch.iinfo(flat.dtype).max
