@@ -1,7 +1,8 @@
 """Save a new folder where files cannot be renamed, as on mountpoint-s3.
 
 The files are written under their final names, weights first, and none of them may exist yet. The
-stage holds a plan that describes them, and a copy of each small file. After a kill, the next save
+other files, such as the config and the index, are small, and are called companions. The stage
+contains a plan that describes all files, and a copy of each companion. After a kill, the next save
 or load finishes the folder if all its weights are whole. Otherwise the next save deletes what was
 written. If anyone has written other files under those names since, nothing is touched.
 """
@@ -22,7 +23,7 @@ _PLAN = "in-place.json"
 
 
 class Weights(NamedTuple):
-    """What tells a planned weight file, or the start of it, from other files."""
+    """The size and header of a planned weight file, which identify it even if it is cut short."""
 
     size: int
     header_size: int
@@ -34,11 +35,11 @@ class Weights(NamedTuple):
 
 
 class SavePlan(NamedTuple):
-    """All names are relative to the folder."""
+    """The files that a save will write. All names are relative to the folder."""
 
     weights: Mapping[str, Weights]
     companions: list[str]
-    """The other files, in the order in which they are written."""
+    """The files other than the weights, in the order in which they are written."""
     rivals: list[str]
     """Names that this save does not use, and under which a loader would find other weights."""
 
@@ -49,6 +50,7 @@ def begin(
     companions: Mapping[str, bytes],
     rivals: Collection[str],
 ) -> None:
+    """Write the plan and a copy of each companion to the stage, before any weight is written."""
     for name, data in companions.items():
         write_file(make_subfolders(stage.new, name), data)
     plan = SavePlan(weights, list(companions), sorted(rivals))
@@ -58,7 +60,7 @@ def begin(
 
 
 def finish(stage: StagingFolder) -> None:
-    """Add the small files to the whole weights."""
+    """Write the companions beside the finished weights, and delete the plan."""
     if (plan := _plan_of(stage)) is None:
         raise taken_over_error(stage.folder)
     _add_companions(stage, plan)
@@ -66,13 +68,17 @@ def finish(stage: StagingFolder) -> None:
 
 
 def undo(stage: StagingFolder) -> None:
-    """Delete what this process has written, unless it has finished or another has taken over."""
+    """Delete the files of this save, unless it has finished or another process has taken over."""
     if (plan := _plan_of(stage)) is not None:
         _delete(stage, plan)
         (stage.path / _PLAN).unlink()
 
 
 def recover(stage: StagingFolder) -> None:
+    """Finish a stopped save if its weights are whole, and otherwise delete its files.
+
+    If someone has written other files under the planned names since, only the plan is deleted.
+    """
     if (plan := _plan_of(stage)) is None:
         return
     stage.revoke()
@@ -85,6 +91,7 @@ def recover(stage: StagingFolder) -> None:
 
 
 def lacks_only_companions(stage: StagingFolder) -> bool:
+    """Return whether all weights are whole, but a companion is missing or cut short."""
     if (plan := _plan_of(stage)) is None or not _has_whole_weights(stage, plan):
         return False
     return any(
@@ -93,6 +100,7 @@ def lacks_only_companions(stage: StagingFolder) -> bool:
 
 
 def may_be_running(stage: StagingFolder, is_locked: bool) -> bool:
+    """Return whether the process that wrote the stage's plan may still be writing."""
     if (plan := _plan_of(stage)) is None:
         return False
     weights = [stage.folder / name for name in plan.weights]
@@ -100,7 +108,7 @@ def may_be_running(stage: StagingFolder, is_locked: bool) -> bool:
 
 
 def _has_whole_weights(stage: StagingFolder, plan: SavePlan) -> bool:
-    return all(_size_of(stage.folder / name) == each.size for name, each in plan.weights.items())
+    return all(_size_of(stage.folder / name) == file.size for name, file in plan.weights.items())
 
 
 def _size_of(path: Path) -> int | None:
@@ -111,6 +119,7 @@ def _size_of(path: Path) -> int | None:
 
 
 def _plan_of(stage: StagingFolder) -> SavePlan | None:
+    """Return the stage's plan, or None if the plan is missing or cut short."""
     try:
         fields = json.loads((stage.path / _PLAN).read_bytes())
     except (FileNotFoundError, ValueError):  # no file was written before the plan was whole
@@ -118,11 +127,11 @@ def _plan_of(stage: StagingFolder) -> SavePlan | None:
     plan = SavePlan(*(fields[field] for field in SavePlan._fields))
     if not all(is_inside(name) for names in plan for name in names):
         raise OSError(f"{stage.path / _PLAN} names files outside its folder. Remove it.")
-    return plan._replace(weights={name: Weights(*each) for name, each in plan.weights.items()})
+    return plan._replace(weights={name: Weights(*values) for name, values in plan.weights.items()})
 
 
 def _is_untouched(stage: StagingFolder, plan: SavePlan) -> bool:
-    """Whether each of the files that exist is what the plan says, or the start of that."""
+    """Return whether each existing file is the planned file or its start, and no rival exists."""
     for name, weights in plan.weights.items():
         with contextlib.suppress(FileNotFoundError), open(stage.folder / name, "rb") as file:
             header = file.read(weights.header_size)
@@ -136,6 +145,7 @@ def _is_untouched(stage: StagingFolder, plan: SavePlan) -> bool:
 
 
 def _add_companions(stage: StagingFolder, plan: SavePlan) -> None:
+    """Copy the companions from the stage to the folder, and replace any that was cut short."""
     for name in plan.companions:
         data, path = (stage.new / name).read_bytes(), make_subfolders(stage.folder, name)
         if exists(path) and path.stat().st_size < len(data):

@@ -6,7 +6,7 @@ is on the disk, a journal lists the moves to come, and the files move in two pha
 1. Each old file moves from the folder to the stage's `old/`.
 2. Each new file moves from `new/` to the folder.
 
-So the folder never holds files of two saves. Loaders start from the config or the index, which
+So the folder never has files of two saves. Loaders start from the config or the index, which
 leave first and arrive last, so a folder that is half way does not load.
 
 Which moves were made can be told from where the files are. Recovery undoes a save that stopped in
@@ -14,7 +14,7 @@ phase 1, and finishes one that stopped in phase 2. Either way it only moves file
 should be free, so it notices what someone has written there since, and never overwrites that.
 
 When all new files are in place, `old/` is renamed to `trash/`, and then the journal is deleted.
-A stage without a journal therefore holds nothing of value. A save of a single file needs none of
+A stage without a journal therefore has nothing of value. A save of a single file needs none of
 this, since one rename replaces it.
 """
 
@@ -34,14 +34,14 @@ from typing import NamedTuple
 from paraminit.disk.lock import WORK_AREA
 from paraminit.disk.writing import Access, flush_folders, make_subfolders, write_file
 
-# A save whose files have not moved for this long is taken for killed.
+# A save whose files have not moved for this long is assumed to have been killed.
 QUIET_SECONDS = 60
 _JOURNAL = "journal.json"
 _STAGE_NAME = re.compile(r"[0-9a-f]{16}")
 
 
 class Journal(NamedTuple):
-    """All names are relative to the folder."""
+    """The old files that leave a folder, and the new files that arrive, relative to the folder."""
 
     outgoing: list[str]
     incoming: list[str]
@@ -50,16 +50,20 @@ class Journal(NamedTuple):
 
 
 class StagingFolder:
-    """The files of one save that are not in its folder."""
+    """The stage of one save: its journal, and the new and old files outside the folder."""
 
     def __init__(self, folder: Path, name: str | None = None) -> None:
         self.folder, self.path = folder, folder / WORK_AREA / (name or secrets.token_hex(8))
         self.new, self.old = self.path / "new", self.path / "old"
         self.marker = self.path / "marker"
-        """It exists while the save may go on. A rank that sees it sees the first rank's folder."""
+        """This file exists while the save may go on.
+
+        A rank that can see the marker shares the first rank's folder.
+        """
 
     @staticmethod
     def all_in(folder: Path) -> list["StagingFolder"]:
+        """Return the stages in the work area of `folder`."""
         try:
             with os.scandir(folder / WORK_AREA) as entries:
                 names = [entry.name for entry in entries if entry.is_dir(follow_symlinks=False)]
@@ -73,14 +77,18 @@ class StagingFolder:
     def take_over_all_in(
         folder: Path, spared: "StagingFolder | None" = None
     ) -> Iterator["StagingFolder"]:
-        """This looks again at the end, since another process may be renaming the stages too."""
-        done = {spared.path} if spared else set()
-        while stages := [stage for stage in StagingFolder.all_in(folder) if stage.path not in done]:
+        """Take over each stage of `folder` except `spared`, and yield it under its new name.
+
+        The stages are listed again after each one, since another process may be renaming them too.
+        """
+        seen = {spared.path} if spared else set()
+        while stages := [stage for stage in StagingFolder.all_in(folder) if stage.path not in seen]:
             taken = stages[0].taken_over()
-            done |= {stages[0].path, taken.path}
+            seen |= {stages[0].path, taken.path}
             yield taken
 
     def create(self) -> None:
+        """Create the stage's folders, with the owner and permissions of the save's folder."""
         access = Access.of(self.folder)
         for path in (self.path, self.new, self.old):
             path.mkdir()
@@ -92,7 +100,7 @@ class StagingFolder:
         self.marker.unlink(missing_ok=True)
 
     def commit(self, journal: Journal) -> None:
-        """Make the moves. If that fails, the old files are put back."""
+        """Write the journal and move the files. If that fails, put the old files back."""
         if len(journal.incoming) == 1 and journal.outgoing == journal.incoming:
             self._replace(journal.incoming[0])
             return
@@ -106,7 +114,7 @@ class StagingFolder:
             self._move(journal.incoming, self.new, self.folder)
         except BaseException as error:
             try:
-                if self.path.is_dir():  # or another process has taken over
+                if self.path.is_dir():  # otherwise another process has taken over
                     arrived = self._arrived(journal) if is_phase_2 else []
                     self._move(arrived[::-1], self.folder, self.new)
                     self._undo_phase_1(journal)
@@ -119,7 +127,7 @@ class StagingFolder:
             raise
 
     def recover(self) -> None:
-        """Finish or undo the moves of a save that was stopped. The caller holds the lock."""
+        """Finish or undo the moves of a stopped save. The caller has acquired the folder's lock."""
         if (journal := self.journal()) is None:
             return
         if all(exists(self.old / name) for name in journal.outgoing):
@@ -133,7 +141,7 @@ class StagingFolder:
             self._move_unless_taken(waiting, self.new)
 
     def discard(self) -> None:
-        """Delete what is no longer needed. The next save tries again if that fails."""
+        """Delete the stage, unless recovery needs it. If deleting fails, the next save retries."""
         with contextlib.suppress(OSError):
             if (journal := self.journal()) is not None:
                 if self.is_half_way(journal):
@@ -146,10 +154,10 @@ class StagingFolder:
             shutil.rmtree(self.path)
 
     def taken_over(self) -> "StagingFolder":
-        """This stage under a new name.
+        """Rename this stage and return the renamed stage, or `self` if it cannot be renamed.
 
         Where locks do not reach across machines, the save that made the stage may still be running.
-        Its paths now lead nowhere, so it fails, and cannot move a file behind our back.
+        After the rename its paths lead nowhere, so that save fails, and cannot move another file.
         """
         renamed = StagingFolder(self.folder)
         try:
@@ -159,7 +167,7 @@ class StagingFolder:
         return renamed
 
     def journal(self) -> Journal | None:
-        """None if it was never completed, in which case no file has moved."""
+        """Read the journal. Return None if it was never completed: then no file has moved."""
         try:
             fields = json.loads((self.path / _JOURNAL).read_bytes())
         except (FileNotFoundError, ValueError):
@@ -173,6 +181,7 @@ class StagingFolder:
         return may_be_running(self.path / _JOURNAL, [self.path, self.new, self.old], is_locked)
 
     def is_half_way(self, journal: Journal) -> bool:
+        """Return whether the moves have begun and not ended, so that the folder is incomplete."""
         if self._arrived(journal):
             return any(exists(self.new / name) for name in journal.incoming)
         return any(exists(self.old / name) for name in journal.outgoing)
@@ -183,30 +192,38 @@ class StagingFolder:
             flush_folders((self.folder / name).parent)
 
     def _drop_old_files(self) -> None:
-        """Deleting takes long, and a kill meanwhile must not leave them looking worth restoring."""
+        """Rename `old/` to `trash/`, so that recovery will not restore its files.
+
+        Deleting them takes long, and a kill meanwhile would leave a part of the old save in `old/`.
+        """
         try:
             os.rename(self.old, self.path / "trash")
         except OSError:  # some mounts rename files only
             shutil.rmtree(self.old)
 
     def _arrived(self, journal: Journal) -> list[str]:
+        """Return the new files that have left the stage and are in the folder."""
         left_the_stage = (name for name in journal.incoming if not exists(self.new / name))
         return [name for name in left_the_stage if exists(self.folder / name)]
 
     def _undo_phase_1(self, journal: Journal) -> None:
+        """Move the old files back into the folder, and delete the journal."""
         if moved := [name for name in reversed(journal.outgoing) if exists(self.old / name)]:
             self._check_weights(journal, set(journal.outgoing).difference(moved), self.old)
             self._move_unless_taken(moved, self.old)
         self._delete_journal()
 
     def _delete_journal(self) -> None:
-        """This comes before `new/` is deleted, whose files would then seem to have arrived."""
+        """Delete the journal. Do so before deleting `new/`, or its files seem to have arrived."""
         if exists(self.path / _JOURNAL):
             (self.path / _JOURNAL).unlink(missing_ok=True)
             flush_folders(self.path)
 
     def _move_unless_taken(self, names: list[str], source: Path) -> None:
-        """A config or tokenizer that was written after the kill is the newer one, so it stays."""
+        """Move files from `source` into the folder, or delete those whose name is taken there.
+
+        A config or tokenizer that was written to the folder after the kill is newer, so it stays.
+        """
         for name in names:
             if exists(self.folder / name):
                 os.unlink(source / name)
@@ -224,7 +241,10 @@ class StagingFolder:
                 )
 
     def _is_also_in(self, source: Path, name: str) -> bool:
-        """Object stores rename by copying, so a kill can leave a file in both places."""
+        """Return whether the folder and `source` have equal copies of the file `name`.
+
+        Object stores rename by copying, so a kill can leave a file in both places.
+        """
         paths = self.folder / name, source / name
         return all(map(os.path.isfile, paths)) and filecmp.cmp(*paths, shallow=False)
 
@@ -235,9 +255,10 @@ class StagingFolder:
 
 
 def may_be_running(record: Path, changing: list[Path], is_locked: bool) -> bool:
-    """Whether the save that wrote the JSON file `record` may still be at work on those paths.
+    """Return whether the save that wrote the JSON file `record` may still be writing to `changing`.
 
-    That the caller has the lock proves the end of a save on the same machine only.
+    If the caller has acquired the lock, a save on the same machine has ended. Any other save counts
+    as running until the paths have not changed for `QUIET_SECONDS`.
     """
     try:
         host = json.loads(record.read_bytes()).get("host")
@@ -253,7 +274,7 @@ def taken_over_error(folder: Path) -> FileNotFoundError:
 
 
 def exists(path: Path) -> bool:
-    """Unlike `os.path.lexists`, this does not take a failing disk for a missing file."""
+    """Return whether `path` exists. Unlike `os.path.lexists`, raise if the disk fails."""
     try:
         os.lstat(path)
     except (FileNotFoundError, NotADirectoryError):
@@ -262,6 +283,7 @@ def exists(path: Path) -> bool:
 
 
 def is_inside(name: str) -> bool:
+    """Return whether `name` is a relative path that cannot lead out of its folder."""
     path = PurePosixPath(name)
     return bool(path.parts) and not path.is_absolute() and ".." not in path.parts
 

@@ -1,8 +1,9 @@
 """The lock that lets one process at a time change a folder's save.
 
-It is a `flock` on a file in the folder's work area, so the system releases it when its holder is
-killed. The holder deletes the file at the end, to leave nothing in the folder. A waiting process
-may then get the lock of a deleted file, so it checks afterwards that the file still has its name.
+The lock is a `flock` on a file in the folder's work area, so the system releases it when its owner
+is killed. The owner deletes the file at the end, to leave nothing in the folder. A waiting process
+may then acquire the lock of a deleted file, so it checks afterwards that the file still has its
+name.
 """
 
 import contextlib
@@ -17,21 +18,22 @@ from paraminit.base import interrupts
 from paraminit.disk.writing import Access, make_folders
 
 WORK_AREA = ".paraminit-save"
-# Less than NCCL's default timeout, after which the ranks that wait for this one would be killed.
+# This is less than NCCL's default timeout, which would kill the ranks that wait for this rank.
 PATIENCE_SECONDS = 300
 _POLL_SECONDS = 0.05
 _MAX_MISSES = 20
 logger = logging.getLogger("paraminit")
-_held: set[tuple[Path, int]] = set()
+_acquired: set[tuple[Path, int]] = set()
 
 
 @contextlib.contextmanager
 def locked(folder: Path) -> Iterator[bool]:
-    """Creates `folder` if it is missing, and removes it if it stays empty.
+    """Acquire the folder's lock for the `with` block, and yield whether locking worked.
 
-    Gives False if the file system has no locks. True may still mean one for this machine alone.
+    This yields False if the file system has no locks. Even with True, the lock may exclude only
+    processes on this machine. A missing `folder` is created, and removed again if it stays empty.
     """
-    if (holder := (folder, threading.get_ident())) in _held:
+    if (owner := (folder, threading.get_ident())) in _acquired:
         raise RuntimeError(
             f"This thread is saving to {folder} already. In a signal handler, set a flag or save "
             "to another folder."
@@ -42,13 +44,14 @@ def locked(folder: Path) -> Iterator[bool]:
         descriptor, is_locked = _wait_for_lock(area, created)
         if descriptor is not None:
             stack.callback(_release, area / "lock", descriptor)
-        _held.add(holder)
-        stack.callback(_held.remove, holder)
+        _acquired.add(owner)
+        stack.callback(_acquired.remove, owner)
         yield is_locked
 
 
 def _wait_for_lock(area: Path, created: list[Path]) -> tuple[int | None, bool]:
-    deadline, has_said_so, misses = time.monotonic() + PATIENCE_SECONDS, False, 0
+    """Retry `_lock` until the lock is free. Append the folders that this makes to `created`."""
+    deadline, has_warned, misses = time.monotonic() + PATIENCE_SECONDS, False, 0
     while True:
         try:
             created += make_folders(area.parent)
@@ -56,7 +59,7 @@ def _wait_for_lock(area: Path, created: list[Path]) -> tuple[int | None, bool]:
                 raise OSError(f"{area} is a link, where paraminit needs a folder. Remove it.")
             make_folders(area, Access.of(area.parent))
             return _lock(area / "lock")
-        except FileNotFoundError:  # the last holder has just removed the work area
+        except FileNotFoundError:  # the last owner has just removed the work area
             if (misses := misses + 1) > _MAX_MISSES:
                 raise
         except BlockingIOError:
@@ -65,15 +68,18 @@ def _wait_for_lock(area: Path, created: list[Path]) -> tuple[int | None, bool]:
                     f"Another process has been saving to {area.parent} for {PATIENCE_SECONDS} "
                     "seconds. Give each job a folder of its own."
                 ) from None
-            if not has_said_so:
+            if not has_warned:
                 logger.warning(f"Waiting for another process to finish saving to {area.parent}.")
-            has_said_so, misses = True, 0
+            has_warned, misses = True, 0
         time.sleep(_POLL_SECONDS)
         interrupts.check()
 
 
 def _lock(path: Path) -> tuple[int | None, bool]:
-    """The open file, and whether it is locked. Raises `BlockingIOError` if the lock is taken."""
+    """Try once to lock `path`. Return its descriptor, if any, and whether it is locked.
+
+    Raise `BlockingIOError` if another process has the lock.
+    """
     import fcntl
 
     try:

@@ -1,4 +1,4 @@
-"""What a load does about a save that is under way in its folder, or was killed there."""
+"""Before a load, wait for a save that is under way in its folder, or repair a killed save."""
 
 import os
 import time
@@ -10,7 +10,7 @@ from paraminit.disk.lock import PATIENCE_SECONDS, WORK_AREA, locked
 
 
 def recover_before_load(folder: Path) -> None:
-    """If a save to `folder` is in its last step, wait for it. If one stopped there, recover."""
+    """Wait for a save to `folder` that is in its last step, or recover one that stopped there."""
     if not os.access(folder / WORK_AREA, os.R_OK) or not _interrupted(folder):
         return
     with locked(folder.resolve()) as is_locked:
@@ -24,13 +24,14 @@ def recover_before_load(folder: Path) -> None:
 
 
 def recover(stage: StagingFolder) -> None:
-    """Finish or undo a save that has stopped. The caller holds the folder's lock."""
+    """Finish or undo a save that has stopped. The caller has acquired the folder's lock."""
     stage.recover()
     in_place.recover(stage)
     stage.discard()
 
 
 def _interrupted(folder: Path) -> list[StagingFolder]:
+    """Return the stages whose saves, running or stopped, have left `folder` incomplete."""
     return [
         stage
         for stage in StagingFolder.all_in(folder)

@@ -7,13 +7,15 @@ import stat
 from pathlib import Path
 from typing import NamedTuple
 
-# A half-filled page of the cache would go to the disk twice, and hold up the write that fills it.
+# The write-back stops at a multiple of this size. A half-filled page of the page cache would go to
+# the disk twice, and delay the write that fills it.
 _LARGEST_PAGE = 2 << 20
+# Each write asks the system to free the cached pages of this many bytes before it.
 _FREED_BEHIND = 256 << 20
 
 
 class Access(NamedTuple):
-    """Who may use a file or a folder."""
+    """The permissions, owner and group of a file or a folder."""
 
     mode: int
     user: int
@@ -28,11 +30,15 @@ class Access(NamedTuple):
         return Access(stat.S_IMODE(status.st_mode), status.st_uid, status.st_gid)
 
     def grant(self, target: Path | int) -> None:
-        """As far as this user and file system can. Only root can give a file to another user."""
+        """Give a path or descriptor this access, as far as this user and the file system can.
+
+        Only root can give a file to another user.
+        """
         for user, group in ((-1, self.group), (self.user, -1)):
             with contextlib.suppress(OSError):
                 os.chown(target, user, group)
-        # An outsider's chmod would clear the bit that passes the folder's group on to new files.
+        # A chmod by a user outside the group would clear the setgid bit, which passes the folder's
+        # group on to new files.
         is_outsider = os.geteuid() != 0 and self.group not in (os.getegid(), *os.getgroups())
         if not (is_outsider and self.mode & stat.S_ISGID):
             with contextlib.suppress(OSError):
@@ -40,7 +46,7 @@ class Access(NamedTuple):
 
 
 class NewFile:
-    """A file that does not exist yet. It is on the disk once `finish` has flushed it."""
+    """A file that is created here and only appended to. It is on the disk after `finish`."""
 
     def __init__(self, path: Path, access: Access | None = None) -> None:
         flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
@@ -53,8 +59,8 @@ class NewFile:
         assert self._descriptor is not None
         start, rest = self.size, memoryview(data)
         while rest:
-            done = os.pwrite(self._descriptor, rest, self.size)
-            rest, self.size = rest[done:], self.size + done
+            written = os.pwrite(self._descriptor, rest, self.size)
+            rest, self.size = rest[written:], self.size + written
         end = self.size - self.size % _LARGEST_PAGE
         if end > start and hasattr(os, "posix_fadvise"):
             # This starts the write-back, so that the disk works while the next data is made. It
@@ -64,7 +70,7 @@ class NewFile:
                 os.posix_fadvise(self._descriptor, begin, end - begin, os.POSIX_FADV_DONTNEED)
 
     def finish(self, *, flush: bool = True) -> None:
-        """Network file systems may report a failed write only here."""
+        """Flush and close the file. Network file systems may report a failed write only here."""
         assert self._descriptor is not None
         if flush:
             os.fsync(self._descriptor)
@@ -72,7 +78,7 @@ class NewFile:
         os.close(descriptor)
 
     def close(self) -> None:
-        """Give up on the file, unless it is finished."""
+        """Close the file without flushing it or raising, unless it is finished already."""
         descriptor, self._descriptor = self._descriptor, None
         if descriptor is not None:
             with contextlib.suppress(OSError):
@@ -86,7 +92,7 @@ def write_file(path: Path, data: bytes) -> None:
 
 
 def make_folders(path: Path, access: Access | None = None) -> list[Path]:
-    """Create `path` and its missing parents. Returns those that were created, outermost first."""
+    """Create `path` and its missing parents. Return the created folders, outermost first."""
     if path.is_dir():
         return []
     created = make_folders(path.parent, access)
@@ -102,7 +108,7 @@ def make_folders(path: Path, access: Access | None = None) -> list[Path]:
 
 
 def make_subfolders(root: Path, name: str) -> Path:
-    """The path of the file `name` in `root`, with the folders between them.
+    """Create the folders between `root` and its file `name`, and return the file's path.
 
     `root` itself is never created: if it is gone, another process has taken over the save.
     """
@@ -115,7 +121,7 @@ def make_subfolders(root: Path, name: str) -> Path:
 
 
 def flush_folders(*folders: Path) -> None:
-    """Put the folders' lists of names on the disk, or a power cut could reorder their changes."""
+    """Call `fsync` on each folder, so that a power cut cannot reorder changes to its entries."""
     for folder in dict.fromkeys(folders):
         try:
             descriptor = os.open(folder, os.O_RDONLY)
