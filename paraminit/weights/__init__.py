@@ -1,6 +1,17 @@
-"""Checkpoints as sources: named tensors, of which any region can be read alone.
+"""Open checkpoints of any format as named sources, of which any region can be read alone.
 
-This folder knows nothing of modules or ranks.
+Read `opening.py` first, and then `checkpoint.py`. `saves.py` chooses among the saves in a folder,
+`formats.py` picks the reader for a file, and `files.py` reads the bytes. `zero/` reads DeepSpeed's
+saves. `deferral/` makes other libraries' readers return placeholders. This folder knows nothing of
+modules or of the running job's ranks.
+
+Terms:
+
+- A sample is a few values of a tensor, which are cheap to read and compare (`identity.py`).
+- A source's `place` is equal in two processes only if both read the same bytes (`places.py`).
+- A `nesting.Place` is something else: the keys that lead to a value in nested dicts.
+- A pin keeps a file's bytes readable after its name is removed or reused (`pinning.py`).
+- Codes are the low-precision numbers of a quantized tensor, before their scales are applied.
 """
 
 from paraminit.weights.checkpoint import Checkpoint

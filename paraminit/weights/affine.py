@@ -1,4 +1,4 @@
-"""Where the elements of a shard lie in the whole tensor.
+"""Translate DeepSpeed's affine maps into the boxes of the whole tensor that a shard holds.
 
 DeepSpeed describes a split as an affine map: for each rank a list of pieces, and for each piece a
 shape with an offset and strides in the whole tensor and in the shard. The rest of paraminit reads
@@ -37,7 +37,7 @@ class Regions(NamedTuple):
 
     @staticmethod
     def everything(shape: Sequence[int]) -> "Regions":
-        """For a shard that is the whole tensor."""
+        """Return the regions of a shard that is the whole tensor."""
         parts = [ShardBox(whole(shape), View.contiguous(shape))] if prod(shape) else []
         return Regions(tuple(shape), parts)
 
@@ -45,10 +45,11 @@ class Regions(NamedTuple):
     def of_map(
         stored: Mapping[str, Any], rank: int, shape: Sequence[int] | None = None
     ) -> "Regions":
-        """From `ParamAffineMap.to_dict()`, for one of the map's own ranks.
+        """Return the regions of `rank` in the map `stored`, from `ParamAffineMap.to_dict()`.
 
-        A map may describe a reshaped tensor, such as (3, heads, columns) for a fused projection.
-        Pass the tensor's own `shape` to get boxes of that.
+        `rank` counts among the map's own ranks. A map may describe a reshaped tensor, such as (3,
+        heads, columns) for a fused projection. Pass the tensor's own `shape` to get boxes in that
+        shape.
         """
         shape = tuple(stored["logical_shape"] if shape is None else shape)
         if prod(shape) != prod(stored["logical_shape"]):
@@ -65,11 +66,11 @@ class Regions(NamedTuple):
         return Regions(shape, parts)
 
     def without_repeats(self) -> "Regions":
-        """With these parts only, the ranks of a map hold each element exactly once."""
+        """Drop the parts that an earlier rank holds too, so that each element has one rank."""
         return self._replace(parts=[part for part in self.parts if not part.is_repeat])
 
     def in_range(self, start: int, stop: int) -> "Regions":
-        """What the flattened shard's elements from `start` to `stop` hold.
+        """Return the regions that the flattened shard holds from element `start` to `stop`.
 
         The new views count from `start`, so they apply to a ZeRO partition or fragment itself.
         """
@@ -78,7 +79,10 @@ class Regions(NamedTuple):
         return self._seen_through(View((stop - start,), (1,), start), View.flat(stop - start))
 
     def on(self, shard: torch.Tensor) -> list[tuple[Region, torch.Tensor]]:
-        """Each box with its memory in `shard`, in any shape or strides. Scales are not applied."""
+        """Pair each box with its view of `shard`, which may have any shape and strides.
+
+        Scales are not applied.
+        """
         regions = self
         if not shard.is_contiguous():
             strided = View(tuple(shard.shape), shard.stride())
@@ -86,7 +90,11 @@ class Regions(NamedTuple):
         return [(part.box, part.view.on(shard)) for part in regions.parts]
 
     def _seen_through(self, window: View, memory: View) -> "Regions":
-        """The parts inside `window`, for a shard whose elements there lie as `memory` says."""
+        """Return the parts inside `window`, a view of the flattened shard.
+
+        `memory` says where the window's elements really lie, and the new views refer to that
+        memory.
+        """
         parts, tensor = [], View.contiguous(self.shape)
         for part in self.parts:
             for hit in intersect(Piece(part.view, tensor.box(part.box)), window)[0]:
@@ -99,12 +107,13 @@ def shard_shape(stored: Mapping[str, Any], rank: int) -> tuple[int, ...]:
     return tuple(_entry(stored, rank)["shard_shape"])
 
 
-def _entry(stored: Mapping[str, Any], rank: int) -> Mapping[str, Any]:
-    """JSON turns the ranks into strings."""
-    return {int(key): entry for key, entry in stored["ranks"].items()}[rank]
+def _entry(affine_map: Mapping[str, Any], rank: int) -> Mapping[str, Any]:
+    """Return the map's entry for `rank`. In a map from JSON, the ranks are strings."""
+    return {int(key): entry for key, entry in affine_map["ranks"].items()}[rank]
 
 
 def _boxes(shape: tuple[int, ...], in_whole: View, in_shard: View) -> Iterator[tuple[Region, View]]:
+    """Cut a piece of a map into boxes of the whole tensor, each with its view of the shard."""
     if not in_whole.numel:
         return
     if in_whole.offset < 0 or in_whole.end > prod(shape):

@@ -1,4 +1,4 @@
-"""What every format is read into."""
+"""`Checkpoint`, which every format is read into, and the way to make one from a state dict."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -20,22 +20,23 @@ from paraminit.weights.identity import CheckpointTensor, read_sample
 
 @dataclass
 class Checkpoint:
-    """Sources by name.
+    """The tensors of one checkpoint, as sources by key, and what else is known about it.
 
     Attributes:
-        label: Names it in messages.
-        notes: What the report should say about it.
-        quantization: The `quantization_config` that was saved with it, while it holds codes.
-        sections: For a key that was in nested dicts, the prefix that those gave it.
+        label: The checkpoint's name in messages.
+        notes: Remarks about the checkpoint for the report.
+        quantization: The saved `quantization_config`. It is emptied when codes are dequantized.
+        sections: For a key that was in nested dicts, the prefix that those dicts gave it.
         optimizer: The keys that are an optimizer's state.
-        extra_state: Modules' extra state, where that is more than one tensor.
-        versions: What `state_dict()` noted for each module's load hooks, by the module's prefix.
-            None for a format that is loaded into the model's own state dict, and so has its notes.
-        folder: The folder that it was found in, where its config would be.
+        extra_state: Modules' extra state, unless that is a single tensor.
+        versions: The metadata that `state_dict()` saved for load hooks, by the module's prefix.
+            It is None for a format that torch loads into the model's own state dict, so that the
+            hooks get the model's own metadata.
+        folder: The folder that the checkpoint was found in, where its config would be.
         adapter: The file of an adapter that lies beside these weights.
-        tied: For each name that its file says was left out for a tie, the key that has its values.
-        has_inferred_shapes: Whether a missing file would only make its tensors look smaller.
-        may_lack_files: Whether nothing shows that the last rank's file is there.
+        tied: For each name that the file says was left out for a tie, the key that has its values.
+        has_inferred_shapes: Whether a missing file would only make the tensors look smaller.
+        may_lack_files: Whether the last rank's file could be missing without any sign of that.
     """
 
     label: str
@@ -53,11 +54,11 @@ class Checkpoint:
     may_lack_files: bool = False
 
     def weights(self) -> dict[str, Source]:
-        """The tensors that are not an optimizer's."""
+        """Return the tensors that are not an optimizer's state."""
         return {key: source for key, source in self.tensors.items() if key not in self.optimizer}
 
     def add(self, shard: "Checkpoint") -> None:
-        """Take in another file of the same save. A key that both have keeps its source."""
+        """Merge in another file of the same save. A key that is here already keeps its source."""
         for key, source in shard.tensors.items():
             self.tensors.setdefault(key, source)
         self.notes += shard.notes
@@ -69,15 +70,21 @@ class Checkpoint:
 
 
 def refuse(name: object, cause: str) -> WeightsError:
+    """Return, for the caller to raise, the error that says why `name` cannot be loaded."""
     return WeightsError(f"Cannot load {name}: {cause}")
 
 
 def saved_over(name: object) -> WeightsError:
+    """Return the error for a checkpoint that was overwritten while it was being opened."""
     return refuse(name, "it was saved over while it was being opened. Load it again.")
 
 
 class MemoryTensor(CheckpointTensor):
-    """The caller's own tensor. A copy would double its memory, so it is watched for changes."""
+    """A source for a tensor in the caller's memory.
+
+    A copy would double the memory, so the tensor itself is kept, and a read raises if it has
+    changed.
+    """
 
     def __init__(self, tensor: torch.Tensor, label: str) -> None:
         self.shape, self.dtype, self.label = tensor.shape, tensor.dtype, label
@@ -86,7 +93,10 @@ class MemoryTensor(CheckpointTensor):
         self._hash: torch.Tensor | None = None
 
     def watch_all_values(self) -> None:
-        """For when the caller's code runs before it is read. That may write through `.data`."""
+        """Hash all values, so that `read` notices any change, even a write through `.data`.
+
+        Call this if the user's code will run before the tensor is read.
+        """
         with torch_ops.plain_torch():
             if self._hash is None and self._tensor.numel():
                 self._tensor = self._tensor.resolve_conj().resolve_neg().contiguous()
@@ -105,10 +115,14 @@ class MemoryTensor(CheckpointTensor):
         self._copy(region, out)
 
     def _has_changed(self, region: Region) -> bool:
-        """A hash decides alone, since the version also counts writes to other views of a buffer."""
+        """Return whether the tensor was written to. With a hash, only `region` is checked.
+
+        A hash overrules torch's version counter, which also counts writes to other views of a
+        storage.
+        """
         if self._hash is None:
             is_written = torch_tensor.version(self._tensor) != self._version
-            # On a device, even a sample would stall the copies.
+            # On an accelerator, even reading a sample would stall the copies.
             return is_written or (self._tensor.is_cpu and self._sample_now() != self._sample)
         view, size = View.contiguous(self.shape).box(region), self.dtype.itemsize
         first, last = view.offset * size // BLOCK_BYTES, -(-view.end * size // BLOCK_BYTES)
@@ -141,9 +155,9 @@ def from_leaves(
     leaves: Mapping[nesting.Place, Any],
     source_of: Callable[[str, Any], Source | None],
 ) -> Checkpoint:
-    """The tensors of nested dicts, such as a trainer saves, under dotted names.
+    """Make a checkpoint from the leaves of nested dicts, as trainers save, with dotted keys.
 
-    `source_of(key, value)` gives None for a value that is not a tensor.
+    `source_of(key, value)` must return None for a value that is not a tensor.
     """
     checkpoint, of_optimizers = Checkpoint(label, {}), nesting.of_optimizers(leaves)
     for place, value in leaves.items():
@@ -162,11 +176,13 @@ def from_leaves(
 
 
 def is_dense(tensor: torch.Tensor) -> bool:
+    """Return whether `tensor` is an ordinary strided tensor, with no dispatch of its own."""
     is_special = tensor.layout != torch.strided or tensor.is_quantized or tensor.is_nested
     return not (is_special or torch_tensor.has_own_dispatch(type(tensor)))
 
 
 def _source(key: str, tensor: torch.Tensor, label: str) -> Source:
+    """Return a source for a state dict's tensor. A lazy tensor stays lazy."""
     if tape.is_pending(tensor):
         return tape.recording(tensor)
     tensor = tape.settle(tensor, "weights=") if isinstance(tensor, tape.Placeholder) else tensor

@@ -1,4 +1,4 @@
-"""A tensor of which several ranks each saved a box."""
+"""A source for a tensor that several ranks saved in chunks, each of which is a box."""
 
 from collections.abc import Sequence
 from math import prod
@@ -14,6 +14,8 @@ from paraminit.weights.identity import CheckpointTensor
 
 
 class Chunk(Protocol):
+    """One saved box of a tensor. Its `source` may open a file, and its `place` does not."""
+
     @property
     def box(self) -> Region: ...
 
@@ -36,6 +38,8 @@ class OpenChunk(NamedTuple):
 
 
 class Chunked(CheckpointTensor):
+    """A whole tensor that is read from its chunks. Their sizes must add up to its size."""
+
     def __init__(
         self, path: Path, key: str, shape: torch.Size, dtype: torch.dtype, chunks: Sequence[Chunk]
     ) -> None:

@@ -1,4 +1,4 @@
-"""Quantized tensors as sources of their values. A region reads only its own codes and scales."""
+"""Sources that dequantize a tensor as it is read. A region reads only its codes and scales."""
 
 from collections.abc import Sequence
 from math import prod
@@ -14,10 +14,10 @@ _FP4 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 
 
 class Scaled(Derived):
-    """`(codes - zeros) * scales`, where each scale covers one `block` of codes.
+    """The values `(codes - zeros) * scales`, where each scale covers one quantization `block`.
 
     The arithmetic is done in `precision`. `scales` and `zeros` have the shape of the grid of
-    blocks, perhaps without its trailing ones.
+    quantization blocks, perhaps without its trailing dimensions of size 1.
     """
 
     def __init__(
@@ -43,11 +43,11 @@ class Scaled(Derived):
             out[relative(box, region)].copy_(values.to(self.dtype).to(out.dtype))
 
     def _spread(self, grid: Source, box: Region, is_exponent: bool = False) -> torch.Tensor:
-        """The entry of `grid` for each element of `box`, in a shape that broadcasts to the box."""
+        """Return the entry of `grid` for each element of `box`, in a shape that broadcasts."""
         pairs = zip(box, self._block, strict=True)
         cells = tuple(slice(part.start // n, -(-part.stop // n)) for part, n in pairs)
-        stored = (*cells, *[slice(0, 1)] * len(grid.shape))[: len(grid.shape)]
-        values = read_box(grid, stored, self._precision).view(shape_of(cells))
+        grid_box = (*cells, *[slice(0, 1)] * len(grid.shape))[: len(grid.shape)]
+        values = read_box(grid, grid_box, self._precision).view(shape_of(cells))
         if is_exponent:
             values = (values - 127).exp2()
         for dim, (part, size) in enumerate(zip(box, self._block, strict=True)):
@@ -59,7 +59,10 @@ class Scaled(Derived):
 
 
 class Fp4(Derived):
-    """Two 4-bit floats in each byte, the low half first. The last `dims` dimensions become one."""
+    """Unpacks two 4-bit floats from each byte, the low half first.
+
+    The last `dims` dimensions of the packed tensor are merged into one.
+    """
 
     dtype = torch.float32
 
@@ -82,7 +85,7 @@ class Fp4(Derived):
 
 
 class Transposed(Derived):
-    """With its last two dimensions swapped."""
+    """A source with the last two dimensions of another source swapped."""
 
     def __init__(self, source: Source) -> None:
         super().__init__(source)
@@ -94,6 +97,7 @@ class Transposed(Derived):
 
 
 def read_box(source: Source, box: Region, dtype: torch.dtype) -> torch.Tensor:
+    """Read `box` of `source` into a new CPU tensor of `dtype`."""
     values = torch.empty(shape_of(box), dtype=dtype, device="cpu")
     source.read(box, values)
     return values

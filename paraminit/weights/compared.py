@@ -1,4 +1,4 @@
-"""Compare stored tensors with one another, bit for bit and a few rows at a time."""
+"""Compare checkpoint tensors with one another, bit for bit and a few rows at a time."""
 
 import torch
 
@@ -11,12 +11,12 @@ from paraminit.weights.identity import Derived, sample
 
 
 def common_dtype(first: Source | torch.Tensor, second: Source | torch.Tensor) -> torch.dtype:
-    """One save may be the other's rounded copy, so they are compared in the narrower dtype."""
-    return min(first.dtype, second.dtype, key=lambda each: each.itemsize)
+    """Return the narrower dtype to compare in: one tensor may be the other's rounded copy."""
+    return min(first.dtype, second.dtype, key=lambda dtype: dtype.itemsize)
 
 
 def have_equal_values(first: Source, second: Source, dtype: torch.dtype) -> bool:
-    """As values of `dtype`. It reads both whole, unless they differ."""
+    """Return whether two sources are equal in `dtype`. This reads up to the first difference."""
     with torch_ops.plain_torch():
         return first.shape == second.shape and all(
             _have_equal_bits(read_box(first, box, dtype), read_box(second, box, dtype))
@@ -25,9 +25,10 @@ def have_equal_values(first: Source, second: Source, dtype: torch.dtype) -> bool
 
 
 class Compared(Derived):
-    """The values of the first of some `copies`, which the others must have too in `common` dtype.
+    """A source that reads the first of several `copies`, and raises if another copy differs.
 
-    Whatever is read is checked. So each rank compares its own part, and together they compare all.
+    The copies are compared in the dtype `common`, and `complaint` is the error's message. Only the
+    region that is read is checked. So each rank compares its shard, and together they compare all.
     """
 
     def __init__(self, copies: list[Source], common: torch.dtype, complaint: str) -> None:
@@ -53,7 +54,7 @@ class Compared(Derived):
 
 
 class Unreadable(Source):
-    """A tensor whose stored parts do not join. That is an error only if the tensor is used."""
+    """A tensor whose saved parts do not join. That is an error only if the tensor is read."""
 
     def __init__(self, complaint: str) -> None:
         self.shape, self.dtype, self._complaint = torch.Size([1]), torch.float32, complaint
@@ -63,11 +64,14 @@ class Unreadable(Source):
 
 
 def check_sample(source: Source) -> None:
-    """Call it before judging a tensor's shape: copies that differ may be shards of a larger one."""
+    """Read a sample, so that a `Compared` or `Unreadable` source raises its error now.
+
+    Call this before reporting a wrong shape: copies that differ may be shards of a larger tensor.
+    """
     if isinstance(source, Compared | Unreadable):
         sample(source)
 
 
 def _have_equal_bits(first: torch.Tensor, second: torch.Tensor) -> bool:
-    """NaN is not equal to itself, but its bits are."""
+    """Compare the tensors as bytes, so that NaN equals NaN."""
     return torch.equal(first.flatten().view(torch.uint8), second.flatten().view(torch.uint8))

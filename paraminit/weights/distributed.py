@@ -1,4 +1,4 @@
-"""A `torch.distributed.checkpoint` folder, however many ranks wrote it.
+"""Read a `torch.distributed.checkpoint` folder, however many ranks wrote it.
 
 torch's own reader loads every saved chunk that a region touches whole, and unpickles the metadata
 without limits. Here each chunk is read by region like any other `torch.save` archive.
@@ -40,13 +40,14 @@ _ALLOWED = {
 
 
 def metadata_files(folder: Path, names: list[str]) -> list[list[Path]]:
-    """For each save among these files of `folder`, the files that describe it."""
+    """Return the metadata files of each save among the files `names` of `folder`."""
     of_ranks = sorted(filter(_RANK_METADATA.fullmatch, names), key=lambda name: (len(name), name))
     saves = [[METADATA] if METADATA in names else [], of_ranks]
     return [[folder / name for name in save] for save in saves if save]
 
 
 def open_distributed(metadata_files: list[Path]) -> Checkpoint:
+    """Open the save that these metadata files describe. A chunk is parsed when it is first read."""
     from torch.distributed.checkpoint import TensorStorageMetadata
 
     folder = metadata_files[0].parent
@@ -54,19 +55,21 @@ def open_distributed(metadata_files: list[Path]) -> Checkpoint:
     entries: dict[Place, Any] = {}
     chunks: dict[str, dict[torch.Size, _Chunk]] = {}
     for metadata in (_read_metadata(File(path)) for path in metadata_files):
-        stored = {(at.fqn, at.offset): place for at, place in metadata.storage_data.items()}
+        locations = {(at.fqn, at.offset): place for at, place in metadata.storage_data.items()}
         # The default planner notes the keys of the nested dicts that it has flattened.
         nested = metadata.planner_data if isinstance(metadata.planner_data, dict) else {}
         for key, entry in metadata.state_dict_metadata.items():
             place = tuple(map(str, nested.get(key, [key])))
             entries.setdefault(place if ".".join(place) == key else (key,), entry)
-            found = chunks.setdefault(key, {})
-            for chunk in entry.chunks if isinstance(entry, TensorStorageMetadata) else ():
-                if at := stored.get((key, chunk.offsets)):
+            by_offset = chunks.setdefault(key, {})
+            if not isinstance(entry, TensorStorageMetadata):
+                continue
+            for chunk in entry.chunks:
+                if at := locations.get((key, chunk.offsets)):
                     box = box_at(chunk.offsets, chunk.sizes)
                     saved = _Chunk(key, box, data_file(at.relative_path), at)
                     if torch.Size(chunk.sizes).numel():
-                        found.setdefault(chunk.offsets, saved)
+                        by_offset.setdefault(chunk.offsets, saved)
 
     def source_of(key: str, entry: Any) -> Source | None:
         if not isinstance(entry, TensorStorageMetadata):
@@ -80,47 +83,48 @@ def open_distributed(metadata_files: list[Path]) -> Checkpoint:
 
 
 def optimizer_leaves(metadata_files: list[Path]) -> dict[Place, Any]:
-    """What belongs to an optimizer: a source for each tensor, and each other value itself."""
+    """Return the optimizers' part of a save: a source for each tensor, and other values as such."""
     folder, tensors = metadata_files[0].parent, open_distributed(metadata_files).tensors
-    stored: dict[Place, Any] = {}
+    locations: dict[Place, Any] = {}
     for metadata in (_read_metadata(File(path)) for path in metadata_files):
         nested = metadata.planner_data if isinstance(metadata.planner_data, dict) else {}
         for index, at in metadata.storage_data.items():
-            stored.setdefault(tuple(map(str, nested.get(index.fqn, [index.fqn]))), at)
+            locations.setdefault(tuple(map(str, nested.get(index.fqn, [index.fqn]))), at)
 
     def value_at(place: Place) -> Any:
         if (key := ".".join(place)) in tensors:
             return tensors[key]
-        file = File(folder / inside(folder / METADATA, stored[place].relative_path))
+        file = File(folder / inside(folder / METADATA, locations[place].relative_path))
         with file.open() as stream:
-            stream.seek(stored[place].offset)
-            data = stream.read(stored[place].length)
+            stream.seek(locations[place].offset)
+            data = stream.read(locations[place].length)
         try:
             return torch.load(io.BytesIO(data), "cpu", weights_only=True)
         except Exception as error:
             raise refuse(file.path, f"{key} is truncated, or is not a plain value.") from error
 
-    wanted = of_optimizers(stored)
-    return {place: value_at(place) for place in stored if place in wanted}
+    wanted = of_optimizers(locations)
+    return {place: value_at(place) for place in locations if place in wanted}
 
 
 class _DataFile(File):
-    """What one rank wrote: an archive for each chunk, or all its tensors as safetensors."""
+    """A file that one rank wrote: an archive for each chunk, or all tensors as safetensors."""
 
     def safetensors_from(self, start: int) -> dict[str, Source] | None:
-        """None if an archive begins at `start`."""
+        """Return the safetensors at byte `start`, or None if a zip archive begins there."""
         with self.open() as stream:
             stream.seek(start)
             if stream.read(len(ZIP_MAGIC)) == ZIP_MAGIC:
                 return None
-        # torch gives all of them the offset of the header, which follows what is not a tensor.
+        # torch gives every tensor the same offset: that of the header, which follows the values
+        # that are not tensors. So the header is parsed once.
         if "_tensors" not in vars(self):
             self._tensors = read_safetensors(self, start).tensors
         return self._tensors
 
 
 class _Chunk:
-    """What one rank saved of a tensor. It is opened only if some region needs it."""
+    """The box of a tensor that one rank saved. It is opened only if some region needs it."""
 
     def __init__(self, key: str, box: Region, file: _DataFile, place: Any) -> None:
         if place.offset + place.length > file.size:
@@ -168,9 +172,11 @@ def _read_metadata(file: File) -> Any:
 
 
 class _MetadataUnpickler(pickle.Unpickler):
+    """An unpickler that allows only the classes that a checkpoint's metadata consists of."""
+
     def find_class(self, module: str, name: str) -> Any:
         if module in ("pathlib", "pathlib._local") and name.endswith("Path"):
-            return PurePath  # where it was saved, perhaps on another system
+            return PurePath  # the path that the checkpoint was saved to, perhaps on another system
         is_dtype = module == "torch" and isinstance(vars(torch).get(name), torch.dtype)
         if is_dtype or (module, name) in _ALLOWED:
             return super().find_class(module, name)

@@ -2,6 +2,10 @@
 
 Bytes are read, not mapped: they land in their final memory, no file page counts towards the
 process, and a file that shrinks meanwhile gives an error rather than a SIGBUS.
+
+A box is read with as few calls as pay off. Short gaps between its elements are read through, and
+long gaps are skipped. Data that needs a cast or other strides passes through a small staging
+buffer.
 """
 
 import contextlib
@@ -23,11 +27,11 @@ from paraminit.weights.identity import CheckpointTensor, read_sample, sampled_ra
 from paraminit.weights.pinning import Pin, Stream, Version
 from paraminit.weights.places import place_of_file
 
-# What passes through a temporary, to be cast or strided, should stay in the cache.
+# The size of the staging buffer, which should fit in the processor's cache.
 STAGED_BYTES = 1 << 20
-# Reading through a shorter gap costs less than another call.
+# Reading through a gap shorter than this costs less than another call.
 GAP_BYTES = 1 << 14
-# A read that takes longer did not come from the page cache.
+# A read that takes longer than this did not come from the page cache.
 CACHED_SECONDS = 20e-6
 # With round trips this long, as on shared storage, a gap of many rows costs less than another call.
 REMOTE_SECONDS = 1e-3
@@ -39,7 +43,13 @@ _IN_HUB_CACHE = re.compile(r"/snapshots/([0-9a-f]{40})/")
 
 
 class File:
-    """A file as it was when first seen. What happens to its name afterwards does not matter."""
+    """A checkpoint file, pinned as it was when opened, whatever happens to its name afterwards.
+
+    Attributes:
+        head: The first bytes, which show the format.
+        commit: The Hub commit that the file is from, if it is in the Hub's cache.
+        is_remote: Whether a read takes as long as on network storage.
+    """
 
     def __init__(self, path: Path) -> None:
         if not path.is_file():
@@ -63,6 +73,7 @@ class File:
             raise refuse(path, "it is a web page, not the weights. Download the file itself.")
 
     def is_at_its_path(self) -> bool:
+        """Return whether `path` still leads to this file, unchanged."""
         return self.path.exists() and Version.of(self.path.stat()) == self._pin.version
 
     @contextlib.contextmanager
@@ -73,7 +84,7 @@ class File:
 
 
 def _latency(stream: Stream, size: int) -> float:
-    """The seconds that it takes to read a byte, at places that no other rank has just cached."""
+    """Measure the seconds to read a byte, at random offsets that no other rank has just cached."""
     seconds, byte, places = [], memoryview(bytearray(1)), random.SystemRandom()
     for place in [places.randrange(size or 1) for _ in range(3)]:
         began = time.perf_counter()
@@ -84,6 +95,7 @@ def _latency(stream: Stream, size: int) -> float:
 
 @contextlib.contextmanager
 def _refusing(path: Path) -> Iterator[None]:
+    """Turn an `OSError` into a `WeightsError` that names `path`."""
     try:
         yield
     except OSError as error:
@@ -91,7 +103,7 @@ def _refusing(path: Path) -> Iterator[None]:
 
 
 class FileTensor(CheckpointTensor):
-    """The elements that `view` shows of a storage that begins at byte `start` of `file`."""
+    """A tensor in a file: a `view` of the storage that begins at byte `start` of `file`."""
 
     def __init__(self, file: File, start: int, view: View, dtype: torch.dtype) -> None:
         self.shape, self.dtype, self.label = torch.Size(view.shape), dtype, file.path.name
@@ -100,11 +112,11 @@ class FileTensor(CheckpointTensor):
 
     @property
     def place(self) -> object:
-        """Equal in two processes only if both read the same bytes."""
+        """A value that is equal in two processes only if both read the same bytes."""
         return self._file.place, self.start, self._view, self.dtype
 
     def has_place_of(self, other: object) -> bool:
-        """Whether both are the same bytes, as tied tensors are in a file from `torch.save`."""
+        """Return whether both are the same bytes, as tied tensors are in a `torch.save` file."""
         return isinstance(other, FileTensor) and vars(self) == vars(other)
 
     def sample(self) -> bytes:
@@ -136,7 +148,7 @@ class FileTensor(CheckpointTensor):
                     self._read_staged(stream, Piece(source, target), out)
 
     def _is_column_slice(self, piece: Piece) -> bool:
-        """Whether it is short rows with long gaps between them."""
+        """Return whether the piece consists of short rows with long gaps between them."""
         shape, strides, _ = piece.source
         is_short = shape[-1] * self.dtype.itemsize <= STAGED_BYTES
         return strides[1:] == (1,) and is_short and self._has_gap(piece.source)
@@ -146,7 +158,10 @@ class FileTensor(CheckpointTensor):
         return _has_gap(view, self.dtype.itemsize, gap)
 
     def _read_rows(self, stream: Stream, piece: Piece, out: torch.Tensor) -> None:
-        """Tensor parallelism asks for thousands of rows, so each gets one call and no more."""
+        """Read a column slice with one call for each row, and little other work.
+
+        Tensor parallelism asks for thousands of such rows.
+        """
         size = self.dtype.itemsize
         width, stride = piece.source.shape[1] * size, piece.source.strides[0] * size
         memory = memoryview(bytearray(min(piece.source.numel * size, STAGED_BYTES)))
@@ -168,6 +183,7 @@ class FileTensor(CheckpointTensor):
             yield from self._spans(piece.narrow(dim, index, index + 1), dim + 1)
 
     def _read_staged(self, stream: Stream, piece: Piece, out: torch.Tensor) -> None:
+        """Read a piece into the staging buffer, and copy it from there to `out`, part by part."""
         limit = STAGED_BYTES // self.dtype.itemsize
         span = piece.source.end - piece.source.offset
         buffer = torch.empty(min(span, limit), dtype=self.dtype, device="cpu")
@@ -176,7 +192,7 @@ class FileTensor(CheckpointTensor):
             target.on(out).copy_(source._replace(offset=0).on(buffer))
 
     def _read_bytes(self, stream: Stream, view: View, address: int) -> None:
-        """Copy all from the view's first element to its last."""
+        """Read all bytes from the view's first element to its last into memory at `address`."""
         count = (view.end - view.offset) * self.dtype.itemsize
         # Going through numpy would make the storage unresizable for good.
         memory = memoryview((ctypes.c_ubyte * count).from_address(address)).cast("B")
@@ -185,13 +201,14 @@ class FileTensor(CheckpointTensor):
 
 
 def bytes_to_read(view: View, itemsize: int) -> int:
-    """For the elements of a stored tensor that `view` shows, with the short gaps between them."""
+    """Return how many bytes a read of `view` fetches: its elements, and the short gaps between."""
     if not _has_gap(view, itemsize, GAP_BYTES):
         return (view.end - view.offset) * itemsize
     return view.shape[0] * bytes_to_read(View(view.shape[1:], view.strides[1:]), itemsize)
 
 
 def _has_gap(view: View, itemsize: int, gap: int) -> bool:
+    """Return whether the view skips at least `gap` bytes between two of its elements."""
     reach = 1
     for size, stride in zip(view.shape[::-1], view.strides[::-1], strict=True):
         if size > 1 and (stride - reach) * itemsize >= gap:

@@ -1,4 +1,4 @@
-"""Which files of a folder hold its weights, by the conventions of transformers and diffusers."""
+"""Find the weight files of a folder, by the conventions of transformers and diffusers."""
 
 import json
 import re
@@ -13,7 +13,7 @@ from paraminit.weights.checkpoint import refuse
 from paraminit.weights.files import File
 
 INDEX = ".index.json"
-# In the order in which `from_pretrained` prefers them.
+# These names are in the order in which `from_pretrained` prefers them.
 MODEL_NAMES = [
     name + ending
     for name in (
@@ -32,18 +32,21 @@ GGUF = (
     "release, or convert it with from_pretrained(gguf_file=...) and save_pretrained."
 )
 NUMBERED = re.compile(r"(.*)-(\d+)-of-(\d+)(.*)")
-# What `Trainer`, Accelerate, Lightning and verl write beside a model, for resuming.
+# The files that `Trainer`, Accelerate, Lightning and verl write beside a model, for resuming.
 TRAINER_STATE = re.compile(
     r"(optimizer|scheduler|scaler|sampler|rng_state|random_states|custom_checkpoint|dl_state_dict)"
     r"(_\d+)?\.(pt|pth|bin|pkl)|training_args\.bin|trainer_state\.json|meta\.pt"
     r"|(optim|extra_state)_world_size_\d+_rank_\d+\.pt"
 )
-# The index of a model with a million tensors is smaller.
+# Even the index of a model with a million tensors is smaller than this.
 _MAX_JSON_BYTES = 256 << 20
 
 
 def loose_files(names: list[str]) -> list[list[str]]:
-    """Of files with no usual name, each set that may be a save: by index, or else by format."""
+    """Group files with unconventional names into possible saves.
+
+    If there are index files, they are the only group. Otherwise each format is a group.
+    """
     names = [name for name in names if not (name[0] == "." or TRAINER_STATE.fullmatch(name))]
     if indexes := [name for name in names if name.endswith(".json") and ".index." in name]:
         return [indexes]
@@ -54,7 +57,10 @@ def loose_files(names: list[str]) -> list[list[str]]:
 
 
 def check_is_one_save(folder: Path, names: list[str]) -> None:
-    """Without an index, only the files' numbers can show that one is missing."""
+    """Raise if these files are several checkpoints, or if a numbered shard file is missing.
+
+    Without an index, only the numbers in the names can show that a file is missing.
+    """
     are_parts = all(name.endswith(".safetensors") or NUMBERED.fullmatch(name) for name in names)
     if len(names) > 1 and not are_parts:
         raise refuse(folder, f"it holds several checkpoints ({', '.join(names)}). Name one.")
@@ -69,6 +75,7 @@ def check_is_one_save(folder: Path, names: list[str]) -> None:
 
 
 def no_weights(folder: Path, names: list[str]) -> WeightsError:
+    """Return the error for a folder in which no save was found, with the likely cause."""
     if gguf := [name for name in names if name.endswith(".gguf")]:
         return refuse(folder / gguf[0], GGUF)
     if any(name.endswith(".distcp") for name in names):
@@ -81,12 +88,12 @@ def no_weights(folder: Path, names: list[str]) -> WeightsError:
 
 
 def read_index(path: Path) -> dict[str, list[str]]:
-    """The keys that each shard should have, by the shard's name."""
-    places = read_json(path).get("weight_map")
-    if not isinstance(places, dict) or not places:
+    """Return the keys that each shard file should have, by the file's name."""
+    weight_map = read_json(path).get("weight_map")
+    if not isinstance(weight_map, dict) or not weight_map:
         raise refuse(path, 'it has no "weight_map" from tensor names to files.')
     shards = defaultdict(list)
-    for key, name in places.items():
+    for key, name in weight_map.items():
         shards[name if isinstance(name, str) else ""].append(key)
     if "" in shards:
         raise refuse(path, f"it names no file for {shards[''][0]}.")
@@ -94,28 +101,32 @@ def read_index(path: Path) -> dict[str, list[str]]:
 
 
 def read_quantization(folder: Path) -> dict[str, Any]:
-    """The `quantization_config` of the model in `folder`, or of its language model."""
+    """Return the `quantization_config` of the model in `folder`, or of its language model."""
     config = read_json(folder / CONFIG) if (folder / CONFIG).exists() else {}
     parts = (part for part in (config, config.get("text_config")) if isinstance(part, dict))
-    found = (part.get("quantization_config") or part.get("compression_config") for part in parts)
-    return next((each for each in found if isinstance(each, dict)), {})
+    sections = (part.get("quantization_config") or part.get("compression_config") for part in parts)
+    return next((section for section in sections if isinstance(section, dict)), {})
 
 
 def read_json(path: Path) -> dict[str, Any]:
+    """Return the JSON object in a file, or an empty dict if the file has another JSON value."""
     if (file := File(path)).size > _MAX_JSON_BYTES:
         raise refuse(path, f"it has {file.size} bytes, which is too many for a config or an index.")
     with file.open() as stream:
         text = stream.readall()
     try:
-        found = json.loads(text, object_pairs_hook=partial(unique_keys, allow_equal=True))
+        value = json.loads(text, object_pairs_hook=partial(unique_keys, allow_equal=True))
     except (ValueError, RecursionError) as error:
         raise refuse(path, f"it is not valid JSON ({error}).") from error
-    return found if isinstance(found, dict) else {}
+    return value if isinstance(value, dict) else {}
 
 
 def inside(index: Path, name: str) -> str:
-    """Judged by the name alone, since the Hub's cache links each file to a blob elsewhere."""
-    parsed = PureWindowsPath(name)  # it knows both systems' separators and roots
+    """Return the file `name` that `index` refers to, or raise if it leads out of the folder.
+
+    Links are not resolved, since the Hub's cache links each file to a blob elsewhere.
+    """
+    parsed = PureWindowsPath(name)  # this class knows the separators and roots of POSIX too
     if parsed.anchor or ".." in parsed.parts or "\0" in name:
         raise refuse(index, f"it points outside its folder, to {name!r}.")
     return name

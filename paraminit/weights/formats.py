@@ -14,27 +14,28 @@ from paraminit.weights.torch_files import open_torch_file
 
 
 def open_file(path: Path) -> Checkpoint:
+    """Open a weight file, an index, or the metadata of a distributed checkpoint."""
     if PIECE.fullmatch(path.name):
         raise refuse(path, "it holds one rank's pieces of the tensors. Name its folder.")
     if path.name.endswith(distributed.METADATA):
-        names = sorted(each.name for each in path.parent.iterdir())
+        names = sorted(file.name for file in path.parent.iterdir())
         saves = distributed.metadata_files(path.parent, names)
         return distributed.open_distributed(next((s for s in saves if path in s), [path]))
     return _open_index(path) if path.suffix == ".json" else _open_tensors(File(path))
 
 
 def open_files(folder: Path, names: list[str]) -> Checkpoint:
-    """Files that should together hold each tensor once, though no index says so."""
+    """Open files without an index as one checkpoint. Raise if two of them have the same key."""
     folders.check_is_one_save(folder, names)
     merged = Checkpoint(str(folder), {})
-    homes: dict[str, str] = {}
+    file_of: dict[str, str] = {}
     for name in names:
         part = open_file(folder / name)
         for key in part.tensors:
-            if homes.setdefault(key, name) != name:
+            if file_of.setdefault(key, name) != name:
                 raise refuse(
                     folder,
-                    f"{key} is in both {homes[key]} and {name}, and no index says which to use. "
+                    f"{key} is in both {file_of[key]} and {name}, and no index says which to use. "
                     "Name one file.",
                 )
         merged.add(part)
@@ -44,7 +45,7 @@ def open_files(folder: Path, names: list[str]) -> Checkpoint:
 
 
 def _may_be_of_ranks(names: list[str]) -> bool:
-    """Whether the files are numbered, and neither an index nor their names give the total."""
+    """Return whether the files are numbered, and neither an index nor a name gives the total."""
     if all(name.endswith(".json") or folders.NUMBERED.fullmatch(name) for name in names):
         return False
     has_series = any(len(series) > 1 for series in series_of_ranks(names).values())
@@ -59,17 +60,19 @@ def _open_tensors(file: File) -> Checkpoint:
 
 
 def _open_index(index: Path) -> Checkpoint:
+    """Open all shard files that an index lists, and check that they have the listed keys."""
     merged, pinned = Checkpoint(str(index), {}), File(index)
     for name, keys in folders.read_index(index).items():
         if not (index.parent / name).exists():
             raise refuse(index, f"its shard {name} is missing.")
         shard = _open_tensors(File(index.parent / name))
-        held = {*shard.tensors, *shard.extra_state}
-        if absent := [key for key in keys if key not in held]:
+        present = {*shard.tensors, *shard.extra_state}
+        if absent := [key for key in keys if key not in present]:
             raise refuse(index, f"it places {absent[0]} in {name}, which has no such tensor.")
         merged.add(shard)  # as in `from_pretrained`, a tensor that the index leaves out counts
         merged.tensors.update({key: shard.tensors[key] for key in keys if key in shard.tensors})
-    # A save removes the index before it touches a shard, so these are all of one save.
+    # A save removes the index before it touches a shard file. So if the index is unchanged, all
+    # shard files are from one save.
     if not pinned.is_at_its_path():
         raise saved_over(index)
     return merged

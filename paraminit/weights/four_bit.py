@@ -1,9 +1,10 @@
-"""A weight that was saved in bitsandbytes' 4 bits, as a source of its values.
+"""Read a weight that was saved in bitsandbytes' 4 bits, as a source of its values.
 
-The checkpoint has the codes of the flattened weight, packed two to a byte and stored in any dtype.
-Beside them are a scale for each block, and a description in JSON. With double quantization the
-scales are codes too, and each group of them has a scale. A region reads only the blocks, or the
-groups, that its rows touch. They go through bitsandbytes' own `dequantize_4bit`, on the CPU.
+The checkpoint has the codes of the flattened weight, packed two to a byte and saved in any dtype.
+Beside the codes are their companions: a scale for each quantization block, and a description in
+JSON. With double quantization the scales are codes too, and each group of scales has a scale. A
+region reads only the quantization blocks, or the groups, that its rows touch. These go through
+bitsandbytes' own `dequantize_4bit`, on the CPU.
 """
 
 import json
@@ -25,16 +26,22 @@ _BLOCK_SIZES = [1 << power for power in range(5, 13)]
 
 
 class Damaged(ValueError):
-    """The first argument is a companion's name, or None for the codes. The second is the fault."""
+    """A saved 4-bit weight is malformed.
+
+    The first argument is a companion's name, or None for the codes. The second describes the fault.
+    """
 
 
 class FourBit(Derived):
-    """`companions` go by what follows `weight.` in their keys. Making one checks their forms."""
+    """The dequantized values of a 4-bit weight. The constructor checks all shapes and dtypes.
+
+    `companions` are keyed by what follows `weight.` in their checkpoint keys.
+    """
 
     def __init__(self, codes: Source, companions: Mapping[str, Source], dtype: torch.dtype) -> None:
         super().__init__(codes, *(companions[name] for name in sorted(companions)))
         self._companions, self.dtype = companions, dtype
-        name = next((each for each in companions if each.startswith(_DESCRIPTION)), None)
+        name = next((key for key in companions if key.startswith(_DESCRIPTION)), None)
         if name is None:
             raise Damaged(f"{_DESCRIPTION}*", "is missing")
         self._description = _read_description(name, companions[name])
@@ -63,7 +70,7 @@ class FourBit(Derived):
                 out[start - rows.start : stop - rows.start].copy_(values)
 
     def _values(self, start: int, stop: int) -> torch.Tensor:
-        """A range of the flattened weight, in the dtype that was quantized."""
+        """Dequantize a range of the flattened weight, to the weight's original dtype."""
         description, block, group = self._description, self._block, self._group or 1
         first, end = start // block // group * group, math.ceil(stop / block)
         settings: dict[str, Any] = {}
@@ -91,7 +98,7 @@ class FourBit(Derived):
         return values.view(-1)[start - first * block : stop - first * block]
 
     def _packed(self, first: int, end: int) -> torch.Tensor:
-        """The bytes of some blocks, as a column. A last block that is cut short is padded."""
+        """Read the quantization blocks `first` to `end` as a column of bytes, padding the last."""
         codes = self.inputs[0]
         per_block = self._block // 2 // codes.dtype.itemsize
         box = (slice(first * per_block, min(end * per_block, codes.shape[0])), slice(0, 1))
@@ -104,7 +111,10 @@ class FourBit(Derived):
         return read_box(source, (slice(start, stop),), source.dtype)
 
     def _check_forms(self, description: str) -> None:
-        """The kernels check no size, and would read past the end of a tensor that is too short."""
+        """Raise `Damaged` unless the codes and companions have the expected shapes and dtypes.
+
+        The kernels check no size, and would read past the end of a tensor that is too short.
+        """
         codes, blocks = self.inputs[0], math.ceil(self.shape.numel() / self._block)
         length = math.ceil(self.shape.numel() / 2 / codes.dtype.itemsize)
         if codes.shape != (length, 1):
@@ -119,33 +129,34 @@ class FourBit(Derived):
             if (source := self._companions.get(name)) is None:
                 raise Damaged(name, "is missing")
             if (source.shape, source.dtype) != ((size,), dtype):
-                found = f"{source.dtype} of shape {tuple(source.shape)}"
-                raise Damaged(name, f"is {found}, and must be {dtype} of shape {(size,)}")
+                actual = f"{source.dtype} of shape {tuple(source.shape)}"
+                raise Damaged(name, f"is {actual}, and must be {dtype} of shape {(size,)}")
         if others := sorted(self._companions.keys() - {description, *forms}):
             raise Damaged(others[0], "does not go with the others")
 
 
 def _read_description(name: str, source: Source) -> dict[str, Any]:
+    """Parse and check the JSON that bitsandbytes saves as a tensor of bytes."""
     with torch_ops.plain_torch():
         text = bytes(read_box(source, whole(source.shape), torch.uint8).flatten().tolist())
     try:
-        found = json.loads(text)
+        fields = json.loads(text)
         is_valid = (
-            found["quant_type"] in ("nf4", "fp4")
-            and name == _DESCRIPTION + found["quant_type"]
-            and found["dtype"] in _DTYPES
-            and found["blocksize"] in _BLOCK_SIZES
-            and found["shape"]
+            fields["quant_type"] in ("nf4", "fp4")
+            and name == _DESCRIPTION + fields["quant_type"]
+            and fields["dtype"] in _DTYPES
+            and fields["blocksize"] in _BLOCK_SIZES
+            and fields["shape"]
             and all(
-                type(size) is int and size > 0 for size in [*found["shape"], found["blocksize"]]
+                type(size) is int and size > 0 for size in [*fields["shape"], fields["blocksize"]]
             )
         )
-        if is_valid and "nested_blocksize" in found:
-            group, offset = found["nested_blocksize"], found["nested_offset"]
+        if is_valid and "nested_blocksize" in fields:
+            group, offset = fields["nested_blocksize"], fields["nested_offset"]
             is_valid = type(group) is int and group in _BLOCK_SIZES and type(offset) is float
-            is_valid = is_valid and found["nested_dtype"] == "float32"
+            is_valid = is_valid and fields["nested_dtype"] == "float32"
     except (ValueError, KeyError, TypeError):
         is_valid = False
     if not is_valid:
         raise Damaged(name, "does not describe a 4-bit weight")
-    return found
+    return fields

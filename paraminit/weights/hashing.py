@@ -11,16 +11,17 @@ import torch
 from torch import Tensor
 
 BLOCK_BYTES = 1 << 14
-# Blocks at a time. On the CPU the products should stay in the cache.
+# How many blocks of bytes are hashed at a time. On the CPU the products should stay in the cache.
 _CPU_STEP, _DEVICE_STEP = 1 << 4, 1 << 10
 
 
 def bytes_of(memory: torch.UntypedStorage) -> Tensor:
+    """Return a uint8 tensor that views all of a storage."""
     return torch.empty(0, dtype=torch.uint8, device=memory.device).set_(memory)
 
 
 def hash_of(data: Tensor) -> Tensor:
-    """One number for each block of the bytes in `data`."""
+    """Return one int64 for each `BLOCK_BYTES` bytes of `data`."""
     sums, factors = [data.new_empty(0, dtype=torch.int64)], _factors(data.device)
     for step in data.split(BLOCK_BYTES * (_CPU_STEP if data.is_cpu else _DEVICE_STEP)):
         if len(step) % BLOCK_BYTES or step.storage_offset() % 4:

@@ -20,18 +20,19 @@ _ID = re.compile(rf"(?P<repo>{_PART}(/{_PART})?)(/(?P<folder>[\w./-]+))?(@(?P<re
 
 
 def is_model_id(text: str) -> bool:
-    """Whether a path that does not exist reads as `owner/name[/subfolder][@revision]`."""
+    """Return whether a path that does not exist reads as `owner/name[/subfolder][@revision]`."""
     is_file = text.endswith((".safetensors", ".json", ".gguf", *PICKLE_SUFFIXES))
     return bool(_ID.fullmatch(text)) and not is_file and not Path(text.split("/")[0]).exists()
 
 
 def download(model_id: str) -> Path:
-    """The cached weights file or index."""
+    """Download a model's weights, and return the path of the cached weight file or index."""
     for name in (*MODEL_NAMES, *ADAPTER_NAMES):
         if (path := _fetch(model_id, name)) is not None:
-            for shard in read_index(path) if name.endswith(INDEX) else ():
-                if _fetch(model_id, shard, beside=path) is None:
-                    raise refuse(model_id, f"its shard {shard} is missing.")
+            if name.endswith(INDEX):
+                for shard in read_index(path):
+                    if _fetch(model_id, shard, beside=path) is None:
+                        raise refuse(model_id, f"its shard {shard} is missing.")
             return path
     raise refuse(model_id, f"{_NOT_LOCAL} no weights were found on the Hub or in its cache.")
 
@@ -42,7 +43,10 @@ def download_config(model_id: str, weights: Path) -> None:
 
 
 def _fetch(model_id: str, name: str, beside: Path | None = None) -> Path | None:
-    """None only if the file is known not to exist. With `beside`, from that file's commit."""
+    """Download one file and return its path. Return None only if it is known not to exist.
+
+    With `beside`, the file comes from the same commit as that cached file.
+    """
     try:
         from huggingface_hub import constants, errors, hf_hub_download, try_to_load_from_cache
     except ImportError as error:
@@ -71,7 +75,7 @@ def _fetch(model_id: str, name: str, beside: Path | None = None) -> Path | None:
 
 
 def download_matching(model_id: str, patterns: Iterable[str]) -> Path:
-    """The cached folder, with the files whose names match."""
+    """Download the files whose names match `patterns`, and return their cached folder."""
     from huggingface_hub import snapshot_download
 
     match = _ID.fullmatch(model_id)
@@ -84,5 +88,5 @@ def download_matching(model_id: str, patterns: Iterable[str]) -> Path:
 
 
 def _commit(path: Path, folder: str | None) -> str:
-    """A snapshot's folder is named for its commit."""
+    """Return the commit of a cached file, which is the name of its snapshot's folder."""
     return path.parents[len(Path(folder or "").parts)].name

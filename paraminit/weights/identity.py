@@ -1,7 +1,8 @@
-"""What tells one checkpoint's tensor from another's without reading it: never a path.
+"""Tell checkpoint tensors apart cheaply, so that ranks can check that they load the same weights.
 
-It is the tensor's shape, its dtype and a few of its values, and the Hub commit where one is known.
-Equal identities are no proof of equal values: fill/copies.py has that.
+A tensor's identity is its shape, its dtype and a sample of its values, and the Hub commit where
+that is known. A path is never part of it. Equal identities do not prove equal values:
+`fill/copies.py` does that.
 """
 
 import hashlib
@@ -17,26 +18,28 @@ from paraminit.base.boxes import Region, boxes_of_range, shape_of
 from paraminit.base.source import Source
 from paraminit.tape.replay import readers
 
-# Elements in each of a tensor's three samples. Its end shares a page of the file with the start of
-# the next tensor, so the samples cost two pages for each tensor.
+# A sample takes this many elements from each of three ranges. A tensor's end shares a page of the
+# file with the start of the next tensor, so a sample costs two pages for each tensor.
 SAMPLE = 32
 _sampled_ahead = WeakIdKeyDictionary()
 
 
 class Identity(NamedTuple):
+    """A digest of some tensors' shapes, dtypes and samples, and the Hub commits of their files."""
+
     digest: bytes
     commits: tuple[str, ...]
 
 
 class CheckpointTensor(Source):
-    """A tensor in a file or in the caller's state dict. Ranks check that they load the same one."""
+    """A tensor in a file or in the caller's state dict. Ranks compare its identity."""
 
     label: str
     commit: str | None = None
     """The Hub commit that its file comes from."""
 
     def sample(self) -> bytes:
-        """A few of its values. Equal tensors have equal samples, in any format."""
+        """Return a few values as bytes. Equal tensors have equal samples, in any format."""
         return read_sample(self.shape, self.dtype, self.read)
 
 
@@ -50,7 +53,10 @@ class Derived(Source):
 
 
 def identify(sources: Iterable[Source], also: Identity | None = None) -> Identity | None:
-    """None if no stored tensor is among `sources`."""
+    """Return one identity for the checkpoint tensors behind `sources`, merged with `also`.
+
+    Return None if there are no such tensors and `also` is None.
+    """
     digests, commits = ([also.digest], {*also.commits}) if also else ([], set())
     for source in checkpoint_tensors(sources):
         digests.append(repr((tuple(source.shape), source.dtype)).encode() + sample(source))
@@ -60,13 +66,14 @@ def identify(sources: Iterable[Source], also: Identity | None = None) -> Identit
 
 
 def sampled_ranges(numel: int) -> list[range]:
-    """Of the flattened tensor: its start, its middle, and its end, where new tokens go."""
+    """Return a sample's flat ranges: the start, the middle, and the end, where new tokens go."""
     if numel <= 3 * SAMPLE:
         return [range(numel)]
     return [range(start, start + SAMPLE) for start in (0, numel // 2, numel - SAMPLE)]
 
 
 def sample(source: Source) -> bytes:
+    """Return the sample of any source, from the cache of `sample_ahead` if it is there."""
     if source in _sampled_ahead:
         return _sampled_ahead[source]
     if isinstance(source, CheckpointTensor):
@@ -75,16 +82,17 @@ def sample(source: Source) -> bytes:
 
 
 def sample_ahead(sources: Iterable[Source]) -> None:
-    """On slow storage, take at once the samples that `identify` will ask for one by one."""
+    """On slow storage, read in parallel the samples that `identify` will ask for one by one."""
     if readers.has_slow_files():
-        todo = dict.fromkeys(checkpoint_tensors(sources))
+        tensors = dict.fromkeys(checkpoint_tensors(sources))
         with ThreadPoolExecutor(readers.READERS, "paraminit-read") as pool:
-            _sampled_ahead.update(zip(todo, list(pool.map(sample, todo)), strict=True))
+            _sampled_ahead.update(zip(tensors, list(pool.map(sample, tensors)), strict=True))
 
 
 def read_sample(
     shape: torch.Size, dtype: torch.dtype, read: Callable[[Region, torch.Tensor], None]
 ) -> bytes:
+    """Take the sample of a tensor of `shape` through its function `read`, as bytes of `dtype`."""
     parts = []
     with torch_ops.plain_torch():
         for span in sampled_ranges(shape.numel()):
@@ -95,7 +103,10 @@ def read_sample(
 
 
 def checkpoint_tensors(sources: Iterable[Source]) -> Iterator[CheckpointTensor]:
-    """The tensors in files or in memory that `sources` are made from. The tape has the rest."""
+    """Yield the checkpoint tensors that `sources` are made from, by following their `inputs`.
+
+    This does not look into the tape's recordings. `sources_in` does that.
+    """
     for source in sources:
         if isinstance(source, CheckpointTensor):
             yield source

@@ -3,11 +3,11 @@
 Without the file of a pipeline's last stage, the other stages' tensors are still whole, and the
 ranks' numbers have no gap. Only the size of the job shows that a file is missing. The files' names
 may state it, and sharded tensors may record it. If a file is known to be missing, that is an error.
-If nothing gives the size, the checkpoint `may_lack_files`, and only a model can show that it is
-whole: then every tensor of the model must be in it, even a head.
+If nothing gives the size, `Checkpoint.may_lack_files` is set, and only a model can show that the
+checkpoint is whole: it must then have every tensor of the model, even a head.
 
-A rank in the mesh of a tensor that is whole without its file was a replica, so that file may be
-absent. The rank may have had further tensors, though, so the checkpoint `may_lack_files` then too,
+If a tensor is whole without the file of a rank in its mesh, that rank was a replica, so its file
+may be absent. The rank may have had further tensors, though. So `may_lack_files` is set then too,
 unless the names state the number of files that are there.
 """
 
@@ -19,7 +19,8 @@ from paraminit._compat.pickled_ranks import Ranks
 from paraminit.weights.checkpoint import refuse
 
 RANK = re.compile(r"rank[_-]?(\d+)", re.IGNORECASE)
-# A rank, or a place on one axis of a mesh. Not `ep`, `cp` or `stage`, which also number saves.
+# This matches a rank, or a position on one axis of a mesh. It leaves out `ep`, `cp` and `stage`,
+# because people also number their saves with those.
 COORDINATE = re.compile(r"(rank|(?<![a-z])(?:fsdp|[dmpt]p))[_-]?(\d+)", re.IGNORECASE)
 _WORLD_SIZE = re.compile(r"world_size_(\d+)")
 STATE_THE_SIZE = (
@@ -30,36 +31,41 @@ NAME_BY_RANK = "rename them to differ only in the global rank, as in model_rank0
 
 
 def coordinates(name: str) -> tuple[int, ...]:
-    """The numbers in a file's name that say which rank wrote it."""
+    """Return the numbers in a file's name that say which rank wrote it."""
     return tuple(int(number) for _, number in COORDINATE.findall(name))
 
 
 def has_all_ranks(path: Path, names: Sequence[str], recorded: Collection[Ranks] = ()) -> bool:
-    """Whether that is proved, for the files `names` whose sharded tensors have `recorded` this."""
-    stated = int(found[1]) if (found := _WORLD_SIZE.search(names[0])) else 0
-    size = max([stated, *(each.size for each in recorded)])
+    """Return whether the files `names` are proved to come from all ranks of the save.
+
+    `recorded` is what their sharded tensors say about the ranks. If `path` is a folder and a file
+    is known to be missing, raise.
+    """
+    stated = int(match[1]) if (match := _WORLD_SIZE.search(names[0])) else 0
+    size = max([stated, *(ranks.size for ranks in recorded)])
     writers = _count_writers(names)
-    if (stated or any(each.is_whole_job for each in recorded)) and writers >= size:
+    if (stated or any(ranks.is_whole_job for ranks in recorded)) and writers >= size:
         return True
     if not path.is_dir():
         return False
-    replicas = {rank for each in recorded for rank in each.holders}
+    replicas = {rank for ranks in recorded for rank in ranks.holders}
     _check_none_is_missing(path, names, size, replicas)
     return writers == stated
 
 
 def _count_writers(names: Sequence[str]) -> int:
-    """One rank may have written several files."""
+    """Count the ranks that wrote these files. One rank may have written several."""
     return len(set(map(coordinates, names))) if all(map(RANK.search, names)) else len(names)
 
 
 def _check_none_is_missing(
     folder: Path, names: Sequence[str], size: int, replicas: Set[int]
 ) -> None:
+    """Raise if a rank has no file and is not among the `replicas`. `size` is 0 if unknown."""
     advice = f"If all files are there, {NAME_BY_RANK}"
     # Beside another coordinate, as in pp1_rank0, a rank may count within its own group.
     are_global = all(len(coordinates(name)) <= 1 for name in names)
-    ranks = {int(found[1]) for name in names if (found := RANK.search(name))}
+    ranks = {int(match[1]) for name in names if (match := RANK.search(name))}
     # A lone number may mean something else, as in lora_rank16.
     if are_global and (len(ranks) > 1 or (ranks and size)):
         if absent := set(range(max(size, max(ranks) + 1))) - ranks - replicas:

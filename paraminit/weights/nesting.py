@@ -1,4 +1,4 @@
-"""The structure of a checkpoint that holds more than one state dict.
+"""Walk a checkpoint that nests state dicts, and tell the optimizer's part from the model's.
 
 A module's state dict is flat, with dots in its keys. Trainers nest it in dicts and lists, beside
 the optimizer's state and their own. So the containers on the way to a tensor say what it belongs
@@ -10,17 +10,17 @@ from typing import Any, TypeAlias
 
 from paraminit._compat.torch_module import EXTRA_STATE_KEY, versions_in
 
-# What DDP, PEFT, trainers and their checkpoints call the network that they hold.
+# The names under which DDP, PEFT, trainers and their checkpoints keep the network that they wrap.
 HOLDERS = {"module", "model", "base_model", "state_dict", "model_state_dict", "app", "state"}
 # The keys and indices that lead to a value.
 Place: TypeAlias = tuple[str, ...]
 
 
 def containers(state: Any) -> Iterator[tuple[Place, Any]]:
-    """`state` and every dict, list and tuple in it. One that contains itself comes once."""
-    todo: list[tuple[Place, Any, tuple[int, ...]]] = [((), state, ())]
-    while todo:
-        place, container, outer = todo.pop()
+    """Yield `state` and every dict, list and tuple in it, with its place. Cycles are cut."""
+    stack: list[tuple[Place, Any, tuple[int, ...]]] = [((), state, ())]
+    while stack:
+        place, container, outer = stack.pop()
         yield place, container
         outer = (*outer, id(container))
         inner = [
@@ -28,11 +28,11 @@ def containers(state: Any) -> Iterator[tuple[Place, Any]]:
             for key, value in _items(container)
             if _is_container(key, value) and id(value) not in outer
         ]
-        todo += reversed(inner)
+        stack += reversed(inner)
 
 
 def leaves(state: Any) -> dict[Place, Any]:
-    """Every value that is not a container. A module's extra state counts as one value."""
+    """Return each value that is no container, by its place. A module's extra state is one value."""
     return {
         (*place, key): value
         for place, container in containers(state)
@@ -42,7 +42,7 @@ def leaves(state: Any) -> dict[Place, Any]:
 
 
 def versions(state: Any) -> dict[str, Any]:
-    """What `state_dict()` noted about each module for its load hooks, by the module's prefix."""
+    """Return the metadata that `state_dict()` saved for load hooks, by the module's prefix."""
     return {
         prefix_of((*place, name) if name else place): noted
         for place, container in containers(state)
@@ -59,10 +59,10 @@ def is_extra_state(key: str) -> bool:
 
 
 def of_optimizers(places: Iterable[Place]) -> set[Place]:
-    """The places that belong to an optimizer's state dict.
+    """Return the places that belong to an optimizer's state dict.
 
-    That is a dict with the entries `param_groups` and `state`, or with keys that begin so if torch
-    has flattened it. Where `param_groups` was not saved, the layout `state[parameter][name]` tells.
+    Such a dict has the entries `param_groups` and `state`, or keys with these prefixes if torch has
+    flattened it. Where `param_groups` was not saved, the layout `state[parameter][name]` shows it.
     """
     places = list(places)
     optimizers = {

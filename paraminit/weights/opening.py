@@ -1,4 +1,4 @@
-"""From what the caller passes as `weights=` to checked checkpoints. Only headers are read."""
+"""Turn what the caller passes as `weights=` into checked checkpoints. Only headers are read."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -20,11 +20,15 @@ Weights: TypeAlias = _One | Sequence[_One]
 
 
 def open_weights(weights: Weights, dtype: torch.dtype | None = None) -> list[Checkpoint]:
-    """Quantized tensors give their values in `dtype`, by default that of the other weights."""
+    """Open each checkpoint in `weights`, with its quantized tensors dequantized to `dtype`.
+
+    The default is the dtype of the checkpoint's other weights.
+    """
     return [dequantized(checkpoint, dtype) for checkpoint in open_as_stored(weights)]
 
 
 def open_as_stored(weights: Weights) -> list[Checkpoint]:
+    """Open each checkpoint in `weights`, and leave quantized tensors as codes and scales."""
     items = list(weights) if isinstance(weights, list | tuple) else [weights]
     if not items or "" in items:
         raise ValueError(f"weights={weights!r} names nothing. To load nothing, pass None.")
@@ -32,7 +36,7 @@ def open_as_stored(weights: Weights) -> list[Checkpoint]:
 
 
 def saved_config(checkpoint: Checkpoint) -> dict[str, Any] | None:
-    """The config that lies with its files. That of a Hub model is downloaded only now."""
+    """Return the config beside a checkpoint's files, if any. For a Hub model, download it now."""
     if checkpoint.folder is None:
         return None
     if not os.path.lexists(Path(checkpoint.label).expanduser()):
@@ -52,13 +56,14 @@ def _open(item: object) -> Checkpoint:
             f"not {type(item).__name__}."
         )
     path = Path(item).expanduser()
-    for folder in (path, path.parent):  # a file, or an adapter in a subfolder, is its parent's
+    # A single file, or an adapter in a subfolder, belongs to the save in its parent folder.
+    for folder in (path, path.parent):
         recover_before_load(folder)
     if is_on_hub := not os.path.lexists(path):
         if not (isinstance(item, str) and hub.is_model_id(item)):
             raise FileNotFoundError(f"Cannot load {item}: there is no such file or folder.")
         path = hub.download(item)
-    # A link such as `latest` may be pointed elsewhere while the shards are being opened.
+    # A link such as `latest` may be pointed elsewhere while the files are being opened.
     path = path.resolve() if path.is_dir() else path.parent.resolve() / path.name
     checkpoint = open_folder(path) if path.is_dir() else open_file(path)
     checkpoint.label = os.fspath(item)

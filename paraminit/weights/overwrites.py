@@ -1,8 +1,8 @@
 """Learn that this process is about to write to an existing file, before it does.
 
-Python announces every `open`, `truncate` and `utime` to audit hooks. The last counts as a write,
-since a file's time is how a write is noticed. torch and older releases of safetensors open their
-files in native code, so their writers are wrapped while anyone is watching.
+Python announces every `open`, `truncate` and `utime` to audit hooks. `utime` counts as a write,
+since pins detect a write by the modification time. torch and older releases of safetensors open
+their files in native code, so their writers are wrapped while anyone is watching.
 """
 
 import functools
@@ -18,7 +18,7 @@ Listener = Callable[[Any], None]
 
 
 def watch_overwrites(listener: Listener) -> Callable[[], None]:
-    """Call `listener(path)` before each such write. Returns a function that ends this watch."""
+    """Call `listener(path)` before each write to a file. Return a function that ends the watch."""
     patches = _patches_for(listener)
     patches.__enter__()
     return patches.__exit__
@@ -45,6 +45,8 @@ def _patches_for(listener: Listener) -> SharedPatches:
 
 
 def _announcing(stock: Callable[..., Any], listener: Listener) -> Callable[..., Any]:
+    """Wrap a native writer so that it first calls `listener` with each argument that is a path."""
+
     @functools.wraps(stock)
     def write(*args: Any, **kwargs: Any) -> Any:
         for path in (*args, *kwargs.values()):

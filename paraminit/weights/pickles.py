@@ -1,4 +1,7 @@
-"""What `torch.save` wrote: a whole `.pt` or `.bin` file, or a stretch of a larger one."""
+"""Read a `torch.save` archive with torch's own loader, and locate its tensors in the file.
+
+The archive is a whole `.pt` or `.bin` file, or a byte range of a larger file.
+"""
 
 import io
 import pickle
@@ -18,14 +21,14 @@ from paraminit.weights.files import File, FileTensor
 from paraminit.weights.pinning import Stream
 
 ZIP_MAGIC = b"PK\x03\x04"
-# Of a zip record's own header, only the lengths of the two fields that precede its data.
+# This unpacks, from a zip record's local header, the lengths of the two fields before its data.
 _RECORD_HEADER = struct.Struct("<26xHH")
 
 
 def read_whole(file: File) -> Checkpoint:
-    """With torch's own loader, for what cannot be read in place."""
+    """Load a file that cannot be read by region into memory, with `torch.load`."""
     if file.head.startswith(ZIP_MAGIC):
-        Archive(file, 0, file.size)  # it names the cause if the archive is damaged
+        Archive(file, 0, file.size)  # this raises with the cause if the archive is damaged
     state = _load(file, 0, file.size, "cpu")
     if not isinstance(state, Mapping):
         raise refuse(file.path, f"it holds a {type(state).__name__}, not a state dict.")
@@ -38,7 +41,7 @@ def read_whole(file: File) -> Checkpoint:
 
 
 class Archive:
-    """The zip archive in `length` bytes of a file."""
+    """The zip archive in the `length` bytes of a file that begin at `start`."""
 
     def __init__(self, file: File, start: int, length: int) -> None:
         self._file, self._start, self._length = file, start, length
@@ -52,14 +55,16 @@ class Archive:
 
     @property
     def is_plain(self) -> bool:
-        """Whether its tensors lie in the file just as they would in memory."""
+        """Whether the tensors are uncompressed and in this machine's byte order."""
         return bool(self._sizes)
 
     def load(self, device: str) -> Any:
         return _load(self._file, self._start, self._length, device)
 
     def locate(self, tensor: torch.Tensor) -> FileTensor | None:
-        """The place of a tensor from `load("meta")`, if the archive's directory confirms it."""
+        """Return a source for a tensor from `load("meta")`, if the zip directory confirms its
+        place.
+        """
         if not is_dense(tensor) or tensor.is_conj() or tensor.is_neg():
             return None
         offset, view = torch_tensor.checkpoint_offset(tensor), View.of(tensor)
@@ -71,7 +76,10 @@ class Archive:
 
 
 def _raw_records(stream: IO[bytes]) -> dict[int, int]:
-    """Each record's size by the offset of its data; nothing if they are not plain bytes."""
+    """Return each record's size by the offset of its data.
+
+    The result is empty if the archive is compressed or has another byte order.
+    """
     sizes = {}
     with zipfile.ZipFile(stream) as archive:
         for record in archive.infolist():
@@ -85,12 +93,14 @@ def _raw_records(stream: IO[bytes]) -> dict[int, int]:
 
 
 def data_offset(stream: IO[bytes] | Stream, record: zipfile.ZipInfo) -> int:
+    """Return the offset in the archive at which the data of `record` begins."""
     stream.seek(record.header_offset)
     names = sum(_RECORD_HEADER.unpack(stream.read(_RECORD_HEADER.size)))
     return record.header_offset + _RECORD_HEADER.size + names
 
 
 def _load(file: File, start: int, length: int, device: str) -> Any:
+    """Run `torch.load(weights_only=True)` on a byte range, and explain a failure."""
     with file.open() as stream:
         try:
             return torch.load(_window(stream, start, length), device, weights_only=True)
@@ -125,7 +135,7 @@ def _window(stream: Stream, start: int, length: int) -> IO[bytes]:
 
 
 class _Window(io.RawIOBase):
-    """A stretch of a file, as a file."""
+    """A byte range of a file, presented as a file of its own."""
 
     def __init__(self, stream: Stream, start: int, length: int) -> None:
         self._stream, self._start, self._length = stream, start, length

@@ -1,8 +1,9 @@
-"""A folder from torch's `HuggingFaceStorageWriter(save_distributed=True)`.
+"""Read a folder that torch's `HuggingFaceStorageWriter(save_distributed=True)` wrote.
 
 Each rank wrote its own piece of every tensor to safetensors files, whose metadata says where the
-piece begins. Nothing records a tensor's whole shape: it is the box around its pieces. Nor does
-anything record how many ranks there were, so only a model's shapes can show that all are here.
+piece begins. Nothing records a tensor's whole shape, so it is taken to be the box around the
+pieces. Nothing records the number of ranks either, so only a model's shapes can show that all files
+are here.
 """
 
 import json
@@ -31,13 +32,13 @@ def open_pieces(folder: Path) -> Checkpoint:
         for key, piece in _pieces_in(File(folder / name[0])).items():
             pieces[key].append(piece)
     checkpoint = Checkpoint(str(folder), {}, has_inferred_shapes=True, may_lack_files=True)
-    for key, found in pieces.items():
-        if len({(len(box), source.dtype) for box, source in found}) > 1:
+    for key, chunks in pieces.items():
+        if len({(len(box), source.dtype) for box, source in chunks}) > 1:
             raise refuse(folder, f"the pieces of {key} are from different saves.")
-        filled = [piece for piece in found if piece.source.shape.numel()] or found[:1]
+        filled = [piece for piece in chunks if piece.source.shape.numel()] or chunks[:1]
         sides = zip(*(piece.box for piece in filled), strict=True)
         shape = torch.Size([max(part.stop for part in side) for side in sides])
-        checkpoint.tensors[key] = Chunked(folder, key, shape, found[0].source.dtype, filled)
+        checkpoint.tensors[key] = Chunked(folder, key, shape, chunks[0].source.dtype, filled)
     return checkpoint
 
 

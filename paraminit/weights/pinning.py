@@ -1,11 +1,11 @@
 """Keep a file's bytes readable for as long as a lazy tensor needs them.
 
 Plain code is done with a file when its load returns, so scripts feel free to delete it, save over
-it, or point a link elsewhere. A `Pin` therefore holds on to the file itself, and not to its name:
+it, or point a link elsewhere. A `Pin` therefore refers to the file itself, and not to its name:
 
 - It keeps a descriptor open, which outlasts removing, renaming and replacing the file.
-- When descriptors run short, it maps one page of the file instead. That holds the file just as
-  well, and does not count towards `ulimit -n`. If the file is removed, it is read through a longer
+- When descriptors run short, it maps one page of the file instead. That keeps the file alive
+  too, and does not count towards `ulimit -n`. If the file is removed, it is read through a longer
   duplicate of the mapping, and a `Watch` says whether it was changed.
 - Before this process rewrites the file in place, the pin moves to a nameless copy.
 
@@ -30,13 +30,16 @@ from typing import IO, Any, NamedTuple
 from paraminit.weights.overwrites import watch_overwrites
 from paraminit.weights.watching import Watch
 
-# `select` fails on descriptors from 1,024 on, so the script's own must stay well below that.
+# Pins use descriptors only below this number. `select` fails on descriptors from 1,024 on, so the
+# script needs free numbers well below that.
 MAX_DESCRIPTOR = 512
 _COPY_BYTES = 8 << 20
 _MREMAP_MAYMOVE, _MAP_FAILED = 1, ctypes.c_void_p(-1).value
 
 
 class FileChanged(OSError):
+    """The pinned file was rewritten in place before it was read."""
+
     def __init__(self) -> None:
         super().__init__(
             "another process, or native code, changed the file after it was opened and before it "
@@ -45,6 +48,8 @@ class FileChanged(OSError):
 
 
 class FileLost(OSError):
+    """The pinned file has lost its name, and cannot be read or checked without it."""
+
     def __init__(self) -> None:
         super().__init__(
             "the file was removed or replaced before it was read, and the system's limits did not "
@@ -53,7 +58,7 @@ class FileLost(OSError):
 
 
 class Version(NamedTuple):
-    """Tells one file, as it was at one time, from any other on this machine."""
+    """Identifies one file on this machine at one time. The first two fields identify the file."""
 
     device: int
     inode: int
@@ -66,13 +71,16 @@ class Version(NamedTuple):
 
 
 class Stream(io.RawIOBase):
-    """The `size` bytes of a descriptor from `start` on. Threads may share the descriptor."""
+    """A file object for `size` bytes of a descriptor, from `start` on.
+
+    Each stream has its own position, so threads may share the descriptor.
+    """
 
     def __init__(self, descriptor: int, size: int, start: int = 0) -> None:
         self._descriptor, self._size, self._start, self._position = descriptor, size, start, 0
 
     def read_at(self, memory: memoryview, position: int) -> int:
-        """Fill `memory`, or as much of it as the file has. Returns the number of bytes."""
+        """Read from `position` until `memory` is full or the file ends. Return the bytes read."""
         done, wanted = 0, min(len(memory), self._size - position)
         while done < wanted:
             count = os.preadv(
@@ -111,11 +119,11 @@ class Stream(io.RawIOBase):
 
 
 class Pin:
-    """One version of one file. `Pin.of` gives all readers of that version the same pin."""
+    """Keeps one version of one file readable. `Pin.of` gives all its readers the same pin."""
 
     def __init__(self, path: Path, file: IO[bytes]) -> None:
         self.version = Version.of(os.fstat(file.fileno()))
-        self._path, self._hold = path, _hold(file, path)
+        self._path, self._handle = path, _handle_for(file, path)
         weakref.finalize(self, watch_overwrites(_before_overwrite)).atexit = False  # type: ignore[misc]
 
     @staticmethod
@@ -125,29 +133,33 @@ class Pin:
             return _pins.get(version) or _pins.setdefault(version, Pin(path.resolve(), file))
 
     def open(self) -> contextlib.AbstractContextManager[Stream]:
-        return self._hold.open()
+        """Open the pinned bytes. The end of the `with` block raises if the file has changed."""
+        return self._handle.open()
 
     def move_to_copy(self) -> None:
+        """Copy the bytes to a nameless file, and read from that copy from now on."""
         # The copy goes beside the file, since the temporary folder may be too small for it.
         folder = self._path.parent if os.access(self._path.parent, os.W_OK) else None
         with self.open() as stream, tempfile.TemporaryFile(dir=folder) as copy:
             stream.allow_read_ahead(True)
             shutil.copyfileobj(stream, copy, _COPY_BYTES)
             copy.flush()
-            hold = _hold(copy, None)
-        self._hold = hold
+            handle = _handle_for(copy, None)
+        self._handle = handle
 
 
 _pins: "weakref.WeakValueDictionary[Version, Pin]" = weakref.WeakValueDictionary()
 
 
 def _before_overwrite(path: Any) -> None:
+    """Move each pin of the file at `path` to a copy, since the file is about to be written."""
     try:
         version = Version.of(os.stat(path))
     except (OSError, ValueError, TypeError):  # a new file, or an argument that the caller rejects
         return
     versions = {pin.version for pin in _pins_of(version)}
-    # Tensors that nobody can reach need no copy. Finding them takes longer than a small copy does.
+    # Unreachable tensors need no copy, so collect them first. Skip that for a small, unchanged
+    # file, where the copy takes less time than the collection.
     if versions and (version.size > _COPY_BYTES or versions != {version}):
         gc.collect()
     for pin in _pins_of(version):
@@ -162,13 +174,19 @@ def _before_overwrite(path: Any) -> None:
 
 
 def _pins_of(file: Version) -> list[Pin]:
-    """Those of older versions count too: their tensors may be about to be saved over it."""
+    """Return the pins of all versions of a file.
+
+    Older versions count too, since their tensors may be about to be saved over the file.
+    """
     pins = [ref() for ref in _pins.valuerefs()]
     return [pin for pin in pins if pin and pin.version[:2] == file[:2]]
 
 
-def _hold(file: IO[bytes], path: Path | None) -> "_ByDescriptor | _ByMapping":
-    """`path` leads to `file`, unless that has no name."""
+def _handle_for(file: IO[bytes], path: Path | None) -> "_ByDescriptor | _ByMapping":
+    """Keep `file` alive by a descriptor or, if descriptors are scarce, by a mapping.
+
+    `path` leads to `file`, and is None for a nameless file.
+    """
     # A new descriptor gets the lowest free number, so its number tells how many are in use.
     opened = _ByDescriptor(file)
     if opened.descriptor < min(os.sysconf("SC_OPEN_MAX") // 2, MAX_DESCRIPTOR):
@@ -178,6 +196,8 @@ def _hold(file: IO[bytes], path: Path | None) -> "_ByDescriptor | _ByMapping":
 
 
 class _ByDescriptor:
+    """Keeps a file alive with an open descriptor."""
+
     def __init__(self, file: IO[bytes]) -> None:
         self._version = Version.of(os.fstat(file.fileno()))
         self.descriptor = os.dup(file.fileno())
@@ -187,14 +207,18 @@ class _ByDescriptor:
     def open(self) -> Iterator[Stream]:
         with contextlib.ExitStack() as stack:
             descriptor = self.descriptor
-            # Read-ahead is kept for each opening of a file, so threads would disturb each other's.
+            # Open the file anew: the read-ahead setting belongs to an open file, so threads that
+            # shared one would change it for each other.
             with contextlib.suppress(OSError):
                 descriptor = stack.enter_context(io.FileIO(f"/proc/self/fd/{descriptor}")).fileno()
             yield stack.enter_context(_unchanged(descriptor, self._version))
 
 
 class _ByMapping:
-    """`address` is None if the file could not be mapped. Only its name then leads to it."""
+    """Keeps a file alive by mapping one page of it, which uses no descriptor.
+
+    `address` is None if the file could not be mapped. Then it can be reached only by its name.
+    """
 
     def __init__(self, file: IO[bytes], path: Path | None) -> None:
         self._version, self._path = Version.of(os.fstat(file.fileno())), path
@@ -226,7 +250,7 @@ class _ByMapping:
                 raise FileChanged
 
     def _open_by_name(self, stack: contextlib.ExitStack) -> int | None:
-        """None if no name leads to this file any more."""
+        """Open the file and return the descriptor, or None if no name leads to it any more."""
         for name in self._names():
             with contextlib.suppress(FileNotFoundError, NotADirectoryError):
                 descriptor = stack.enter_context(io.FileIO(name)).fileno()
@@ -235,7 +259,7 @@ class _ByMapping:
         return None
 
     def _names(self) -> Iterator[Path]:
-        """The name that the file had, and then the one that Linux says it has now."""
+        """Yield the name that the file had, and then the name that Linux says it has now."""
         if self._path is None:
             return
         yield self._path
@@ -247,6 +271,7 @@ class _ByMapping:
 
 @contextlib.contextmanager
 def _unchanged(descriptor: int, version: Version) -> Iterator[Stream]:
+    """Yield a stream, and raise afterwards if the file's size or modification time has changed."""
     yield Stream(descriptor, version.size)
     status = os.fstat(descriptor)
     if (status.st_size, status.st_mtime_ns) != (version.size, version.modified_ns):
@@ -254,7 +279,10 @@ def _unchanged(descriptor: int, version: Version) -> Iterator[Stream]:
 
 
 def _map_one_page(descriptor: int) -> int | None:
-    """Python's `mmap` would keep a descriptor of its own, so this calls the C library."""
+    """Map a file's first page and return the address, or None if that is impossible.
+
+    Python's `mmap` would keep a descriptor of its own, so this calls the C library.
+    """
     if sys.platform != "linux":
         return None
     address = _libc().mmap(None, mmap.PAGESIZE, mmap.PROT_READ, mmap.MAP_SHARED, descriptor, 0)

@@ -1,7 +1,9 @@
-"""Which tensors of a checkpoint are quantized, and how.
+"""Find the quantized tensors of a checkpoint, and replace them with sources of their values.
 
-Dtypes tell codes from values. `quantization_config` names the method and the size of a block.
-Codes whose scales are understood become sources of their values, and all others are refused.
+The keys are grouped by layer. In each layer, the dtypes show which tensors are codes, and the names
+show which are their scales. `quantization_config` gives the method and the size of a quantization
+block. Codes whose scales are understood are dequantized as they are read, and all other codes are
+refused.
 """
 
 import dataclasses
@@ -23,7 +25,7 @@ from paraminit.weights.four_bit import Damaged, FourBit
 
 _METHODS = ("fp8", "mxfp8", "fbgemm_fp8", "compressed-tensors", "mxfp4")
 _USUAL_BLOCK = 128
-# What a layer stores about its activations. It has no meaning once the weight is dequantized.
+# These tensors describe a layer's activations, and mean nothing once its weight is dequantized.
 _OF_ACTIVATIONS = re.compile(
     r"(.*_)?(input|output|activation)_(scale|scale_ub|zero_point)|[kv]_scale"
     r"|scale_input|qscale_act|comfy_quant|scaled_fp8"
@@ -31,7 +33,7 @@ _OF_ACTIVATIONS = re.compile(
 _OF_4_BITS = re.compile(r"weight\.((nested_)?(absmax|quant_map)|quant_state\.)")
 _OF_CACHE = re.compile(r"[qkv]_(scale|zero_point)")
 _COMFY_MARKER = "scaled_fp8"
-# Only to name the method in an error, where no config does.
+# These patterns of keys serve only to name the method in an error, where no config does.
 _SIGNS = {
     r"\.g_idx$": "GPTQ",
     r"\.qweight$": "GPTQ or AWQ",
@@ -42,14 +44,17 @@ _SIGNS = {
 
 
 def holds_codes(source: Source) -> bool:
-    """Whether its dtype is one in which quantized weights are stored."""
+    """Return whether `source` has a dtype that quantized weights are saved in, and is no scalar."""
     dtype = source.dtype
     is_narrow = dtype.itemsize <= (1 if dtype.is_floating_point else 4)
     return is_narrow and dtype != torch.bool and bool(source.shape)
 
 
 def may_be_quantized(checkpoint: Checkpoint) -> bool:
-    """Not for a vector of bytes, such as a generator's state, unless that is about a weight."""
+    """Return whether any weight looks like codes, or like the scales of a 4-bit weight.
+
+    A vector of bytes, such as a generator's state, counts only if its key contains "weight".
+    """
     return any(
         (holds_codes(source) and (len(source.shape) > 1 or "weight" in key))
         or key.endswith("weight.absmax")
@@ -58,7 +63,7 @@ def may_be_quantized(checkpoint: Checkpoint) -> bool:
 
 
 def quantized_layers(checkpoint: Checkpoint) -> list[list[str]]:
-    """For every layer that has codes, the keys that its weights need."""
+    """Return the keys of each layer that has codes, without those about its activations."""
     if not may_be_quantized(checkpoint):
         return []
     return [
@@ -69,13 +74,16 @@ def quantized_layers(checkpoint: Checkpoint) -> list[list[str]]:
 
 
 def companions_of_4_bits(checkpoint: Checkpoint) -> dict[str, dict[str, Source]]:
-    """By the key of each weight in bitsandbytes' 4 bits, what is stored under that key."""
-    found = {f"{layer.stem}weight": layer.companions() for layer in _layers(checkpoint)}
-    return {key: companions for key, companions in found.items() if companions}
+    """Return the companions of each weight in bitsandbytes' 4 bits, by the weight's key."""
+    by_weight = {f"{layer.stem}weight": layer.companions() for layer in _layers(checkpoint)}
+    return {key: companions for key, companions in by_weight.items() if companions}
 
 
 def dequantized(checkpoint: Checkpoint, dtype: torch.dtype | None = None) -> Checkpoint:
-    """With values in place of codes and scales; by default in the dtype of the other weights."""
+    """Return the checkpoint with sources of values in place of its codes and scales.
+
+    The values have `dtype`, which by default is the dtype of the other weights.
+    """
     if not may_be_quantized(checkpoint):
         return checkpoint
     config = checkpoint.quantization
@@ -86,11 +94,12 @@ def dequantized(checkpoint: Checkpoint, dtype: torch.dtype | None = None) -> Che
     dtype = dtype or _usual_dtype(checkpoint)
     tensors, count = {}, 0
     for layer in _layers(checkpoint):
-        count += (found := layer.dequantize(dtype))
+        replaced = layer.dequantize(dtype)
+        count += replaced
         for name, source in layer.items():
             is_of_cache = config.get("kv_cache_scheme") and _OF_CACHE.fullmatch(name)
             is_marker = name == _COMFY_MARKER and holds_codes(source)
-            if not (is_of_cache or is_marker or (found and _OF_ACTIVATIONS.fullmatch(name))):
+            if not (is_of_cache or is_marker or (replaced and _OF_ACTIVATIONS.fullmatch(name))):
                 tensors[layer.stem + name] = source
     if not count:
         return checkpoint
@@ -100,6 +109,7 @@ def dequantized(checkpoint: Checkpoint, dtype: torch.dtype | None = None) -> Che
 
 
 def cannot_dequantize(checkpoint: Checkpoint, key: str, cause: str = "") -> WeightsError:
+    """Return the error for codes under `key` that paraminit cannot dequantize."""
     config, source = checkpoint.quantization, checkpoint.tensors[key]
     named = (
         name
@@ -120,13 +130,13 @@ def cannot_dequantize(checkpoint: Checkpoint, key: str, cause: str = "") -> Weig
 
 
 class _Layer(dict[str, Source]):
-    """The tensors of one module, by their names in it."""
+    """The tensors of one module, by their names in it. `stem` is the prefix of their keys."""
 
     def __init__(self, checkpoint: Checkpoint, stem: str) -> None:
         self.checkpoint, self.stem = checkpoint, stem
 
     def dequantize(self, dtype: torch.dtype) -> int:
-        """In place. Returns the number of weights that had scales."""
+        """Replace codes and scales with values, in place. Return how many weights were replaced."""
         count = int(self._four_bit(dtype))
         for name in [name for name, source in self.items() if holds_codes(source)]:
             if name in self:
@@ -137,13 +147,17 @@ class _Layer(dict[str, Source]):
         return count
 
     def companions(self) -> dict[str, Source]:
-        """bitsandbytes may store its codes in a floating dtype, so only these give them away."""
+        """Return the tensors under `weight.` if the weight is in bitsandbytes' 4 bits.
+
+        bitsandbytes may save its codes in a floating dtype, so only the companions reveal them.
+        """
         if not any(map(_OF_4_BITS.match, self)):
             return {}
         under = (name for name in self if name.startswith("weight."))
         return {name.removeprefix("weight."): self[name] for name in under}
 
     def _four_bit(self, dtype: torch.dtype) -> bool:
+        """Dequantize the weight if it is in bitsandbytes' 4 bits, and return whether it was."""
         config, codes = self.checkpoint.quantization, self.get("weight")
         if not (companions := self.companions()):
             if codes is not None and _is_in_4_bits(config) and codes.shape[1:] == (1,):
@@ -166,7 +180,11 @@ class _Layer(dict[str, Source]):
         return True
 
     def _mxfp4(self, name: str, dtype: torch.dtype) -> bool:
-        """gpt-oss stores (experts, outputs, groups, 16 bytes) for (experts, inputs, outputs)."""
+        """Dequantize `name` if it is in MXFP4, and return whether it was.
+
+        gpt-oss saves a weight of (experts, inputs, outputs) as (experts, outputs, groups, 16
+        bytes).
+        """
         weight, blocks = name.removesuffix("_blocks"), self[name]
         if weight == name or blocks.dtype != torch.uint8:
             return False
@@ -180,10 +198,14 @@ class _Layer(dict[str, Source]):
         return True
 
     def _scaled(self, name: str, dtype: torch.dtype) -> bool:
+        """Dequantize `name` if it has fp8 or int8 codes with scales, and return whether it had."""
         codes, is_weight = self[name], name == "weight"
-        of_blocks = [f"{name}_scale_inv", *(["scale", "qscale_weight"] if is_weight else [])]
-        names = [*of_blocks, f"{name}_scale", *(["scale_weight"] if is_weight else [])]
-        scale = next((each for each in names if each in self), None)
+        of_blocks, other_scales = [f"{name}_scale_inv"], [f"{name}_scale"]
+        if is_weight:
+            of_blocks += ["scale", "qscale_weight"]
+            other_scales.append("scale_weight")
+        names = [*of_blocks, *other_scales]
+        scale = next((candidate for candidate in names if candidate in self), None)
         is_known = codes.dtype == torch.int8 or codes.dtype.is_floating_point
         if scale is None or not is_known or len(codes.shape) < 2:
             return False
@@ -203,12 +225,15 @@ class _Layer(dict[str, Source]):
         return True
 
     def _rounds_to_scale(self, codes: Source, scales: Source) -> bool:
-        """compressed-tensors does, but transformers takes fp8 experts out of its hands."""
+        """Return whether the stock code multiplies in the 16-bit dtype of the scales.
+
+        compressed-tensors does so. But transformers dequantizes fp8 experts itself, in float32.
+        """
         is_expert = codes.dtype.is_floating_point and re.search(r"experts\.\d+\.", self.stem)
         return scales.dtype in (torch.float16, torch.bfloat16) and not is_expert
 
     def _check_alone(self, name: str) -> None:
-        """A tensor beside the codes that is not understood may change what they mean."""
+        """Raise if an unknown tensor lies beside the codes, since it may change what they mean."""
         for other, source in self.items():
             is_about_it = other != name and (name == "weight" or other.startswith(name))
             if other == "comfy_quant" and not (kind := _comfy_format(source)).startswith("float8"):
@@ -217,7 +242,7 @@ class _Layer(dict[str, Source]):
                 raise self._refuse(name, f", with {self.stem}{other}")
 
     def _check_is_plain(self, name: str) -> None:
-        """Let a table of integers pass, and a weight that was only cast to fp8."""
+        """Raise unless `name` is a table of integers, or a weight that was only cast to fp8."""
         dtype = self[name].dtype
         beside = [other for other in self if "scale" in other or other.startswith(f"{name}.")]
         if name == "weight":
@@ -246,7 +271,11 @@ def _layers(checkpoint: Checkpoint) -> Iterator[_Layer]:
 
 
 def _block(shape: torch.Size, grid: torch.Size, config: Mapping[str, Any]) -> list[int] | None:
-    """How many codes each scale covers along each dimension. The last blocks may be cut short."""
+    """Return how many codes each scale covers along each dimension, or None if nothing fits.
+
+    `shape` is that of the codes, and `grid` that of the scales. The last quantization blocks may be
+    cut short.
+    """
     if grid.numel() == 1:
         return list(shape)
     if len(grid) < len(shape):  # one scale for each expert or each output channel
@@ -260,7 +289,9 @@ def _block(shape: torch.Size, grid: torch.Size, config: Mapping[str, Any]) -> li
             -(-size // n) == count for size, n, count in zip(shape, block, grid, strict=True)
         )
 
-    groups = [each for each in (config.get("config_groups") or {}).values() if type(each) is dict]
+    groups = [
+        entry for entry in (config.get("config_groups") or {}).values() if type(entry) is dict
+    ]
     stated = [config.get("weight_block_size")]
     stated += [(group.get("weights") or {}).get("block_structure") for group in groups]
     even = [max(size // count, 1) for size, count in zip(shape, grid, strict=True)]
@@ -281,7 +312,7 @@ def _is_in_4_bits(config: Mapping[str, Any]) -> bool:
 
 
 def _comfy_format(note: Source) -> str:
-    """ComfyUI describes each layer in JSON, stored as a tensor of bytes."""
+    """Return a layer's format from ComfyUI's JSON description, which is a tensor of bytes."""
     with torch_ops.plain_torch():
         text = bytes(read_box(note, whole(note.shape), torch.uint8).flatten().tolist())
     try:
@@ -291,6 +322,7 @@ def _comfy_format(note: Source) -> str:
 
 
 def _usual_dtype(checkpoint: Checkpoint) -> torch.dtype:
+    """Return the floating dtype that most elements of the unquantized weights have."""
     sizes: Counter[torch.dtype] = Counter()
     packed = companions_of_4_bits(checkpoint)
     for key, source in checkpoint.weights().items():

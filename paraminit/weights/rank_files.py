@@ -1,9 +1,10 @@
-"""One `torch.save` file of DTensors for each rank, as RL frameworks write under FSDP2.
+"""Read one `torch.save` file of DTensors for each rank, as RL frameworks write under FSDP2.
 
-Each DTensor was pickled with its placements and with its rank's place in the mesh, which say where
-its values belong. FSDP1's ShardedTensors have their shards' offsets instead. Nothing is
-unpickled for real, so no process group is needed. Whatever several ranks hold is compared as it is
-read, since the ranks may have drifted apart, or the files may be of different saves.
+Each DTensor was pickled with its placements and with its rank's coordinate in the mesh, which say
+where its values belong. FSDP1's ShardedTensors have their shards' offsets instead. The files are
+read with `load_inert`, which builds no DTensor, so no process group is needed. A box that several
+ranks saved is compared as it is read, since the replicas may have drifted apart, or the files may
+be from different saves.
 """
 
 import re
@@ -38,7 +39,7 @@ _LAST_NUMBER = re.compile(r"\d+(?=\D*$)")
 
 
 def series_of_ranks(names: Iterable[str]) -> dict[str, list[str]]:
-    """The names that differ only in what may be a rank's number, by their pattern."""
+    """Group the names that differ only in what may be a rank's number, by their pattern."""
     names = sorted(names, key=lambda name: (len(name), name))
     patterns = {name: COORDINATE.sub(r"\1*", name) for name in names}
     counts = Counter(patterns.values())
@@ -56,11 +57,13 @@ def _is_dtensor(value: object) -> bool:
 
 
 def is_sharded(value: object) -> bool:
+    """Return whether a value from `load_inert` stands for a DTensor or a ShardedTensor."""
     is_of_fsdp1 = isinstance(value, Inert) and value.name == torch_dist.PICKLED_SHARDED_TENSOR
     return is_of_fsdp1 or _is_dtensor(value)
 
 
 def holds_sharded_weights(file: File) -> bool:
+    """Return whether the file has a sharded tensor outside any optimizer's state."""
     state = load_inert(file)
     leaves = nesting.leaves(state) if isinstance(state, dict) else {}
     weights = leaves.keys() - nesting.of_optimizers(leaves)
@@ -68,13 +71,17 @@ def holds_sharded_weights(file: File) -> bool:
 
 
 def open_rank_files(path: Path, files: Sequence[File]) -> Checkpoint:
-    """`path` names them in errors. The ranks of a pipeline's stages may have different keys."""
+    """Join the ranks' `files` into one checkpoint, which errors call `path`.
+
+    The ranks of different pipeline stages may have different keys.
+    """
     states = [load_inert(file) for file in files]
     saved: dict[nesting.Place, list[Any]] = defaultdict(list)
     for state in states:
         for place, value in nesting.leaves(state).items():
             saved[place].append(value)
-    # Files that are only numbered may as well be the same rank's at different steps.
+    # Equal boxes count as replicas only if the names give each file its own rank. Files that are
+    # merely numbered could be one rank's files from different steps.
     has_replicas = len({coordinates(file.path.name) for file in files}) == len(files)
 
     def source_of(key: str, values: list[Any]) -> Source | None:
@@ -99,6 +106,7 @@ def open_rank_files(path: Path, files: Sequence[File]) -> Checkpoint:
 
 
 def _ranks_of(path: Path, value: Any) -> pickled_ranks.Ranks | None:
+    """Return what a sharded tensor records about its job's ranks, or None for another value."""
     if not is_sharded(value):
         return None
     read = pickled_ranks.of_dtensor if _is_dtensor(value) else pickled_ranks.of_sharded_tensor
@@ -109,6 +117,7 @@ def _ranks_of(path: Path, value: Any) -> pickled_ranks.Ranks | None:
 
 
 def _joined(path: Path, key: str, values: list[Inert], has_replicas: bool) -> Source:
+    """Return the whole tensor, given each rank's pickled DTensor."""
     try:
         parts = [torch_dist.read_pickled_dtensor(value, Inert.attributes) for value in values]
     except (LookupError, TypeError, ValueError) as error:
@@ -129,7 +138,9 @@ def _joined(path: Path, key: str, values: list[Inert], has_replicas: bool) -> So
             boxes = held_boxes(part.shape, part.local.view.shape, splits)
         except ValueError:
             boxes = []  # the last ranks are missing, which `Chunked` reports
-        for box, place in boxes if part.local.view.numel else ():
+        if not part.local.view.numel:
+            continue
+        for box, place in boxes:
             local = part.local._replace(view=part.local.view.box(place))
             pieces.append(OpenChunk(box, local.source()))
     shape, dtype = torch.Size(parts[0].shape), parts[0].local.dtype
@@ -137,8 +148,11 @@ def _joined(path: Path, key: str, values: list[Inert], has_replicas: bool) -> So
 
 
 def _joined_by_offsets(path: Path, key: str, values: list[Inert], has_replicas: bool) -> Source:
+    """Return the whole tensor, given each rank's pickled ShardedTensor."""
     try:
-        parts = [torch_dist.read_pickled_sharded_tensor(each, Inert.attributes) for each in values]
+        parts = [
+            torch_dist.read_pickled_sharded_tensor(value, Inert.attributes) for value in values
+        ]
         pieces = [
             OpenChunk(box_at(corner, local.view.shape), local.source())
             for _, shards in parts
@@ -166,7 +180,7 @@ def _same_shard(path: Path, key: str) -> WeightsError:
 
 
 def _each_once(path: Path, key: str, pieces: list[OpenChunk]) -> list[OpenChunk]:
-    """One piece for each box. Reading it compares the copies that several ranks have saved."""
+    """Return one chunk for each box. Reading it compares the copies that several ranks saved."""
     error = refuse(
         path,
         f"its ranks hold different values for the same part of {key}. The replicas have drifted "
@@ -184,7 +198,10 @@ def _each_once(path: Path, key: str, pieces: list[OpenChunk]) -> list[OpenChunk]
 
 
 def _replicated(path: Path, key: str, copies: list[Source]) -> Source:
-    """A batch norm's statistics differ between ranks, and are the first one's, as under DDP."""
+    """Return one source for a plain tensor that several ranks saved. Their copies must be equal.
+
+    A batch norm's statistics differ between ranks, so the first rank's are used, as under DDP.
+    """
     first = copies[0]
     error = refuse(
         path,

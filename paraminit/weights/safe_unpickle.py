@@ -37,9 +37,9 @@ _STORAGES = {
 
 
 class Inert:
-    """Stands for an object of the class, or the result of the function, called `name`.
+    """Stands for an instance of the class `name`, or for a result of the function `name`.
 
-    `parts` has all that the pickle gave it: its arguments, then its state and its items.
+    `parts` lists all that the pickle gave the object: its arguments, then its state and its items.
     """
 
     name = ""
@@ -54,7 +54,7 @@ class Inert:
         self.parts += values
 
     def attributes(self) -> dict[str, Any]:
-        """Those of its state: a dict, or one dict for `__dict__` and one for `__slots__`."""
+        """Return the pickled attributes, from a state of one dict or of `__dict__` and slots."""
         state = self.parts[-1] if self.parts else None
         tables = state if isinstance(state, tuple) else (state,)
         return {k: v for table in tables if isinstance(table, dict) for k, v in table.items()}
@@ -63,7 +63,7 @@ class Inert:
 
 
 class Stored(NamedTuple):
-    """A tensor of the archive: `view` of the storage that begins at byte `start` of `file`."""
+    """A tensor in the archive: a `view` of the storage that begins at byte `start` of `file`."""
 
     file: File
     start: int
@@ -75,21 +75,22 @@ class Stored(NamedTuple):
 
 
 def find_inside(value: Any, kind: type) -> Any:
-    """The first instance of `kind` in a loaded value, at any depth, or None."""
-    seen, todo = set(), [value]
-    while todo:
-        if isinstance(value := todo.pop(), kind):
+    """Return an instance of `kind` at any depth in a value from `load_inert`, or None."""
+    seen, stack = set(), [value]
+    while stack:
+        if isinstance(value := stack.pop(), kind):
             return value
         if id(value) not in seen and not isinstance(value, Stored):
             seen.add(id(value))
             if isinstance(value, Inert):
-                todo += value.parts
+                stack += value.parts
             elif isinstance(value, dict | list | tuple):
-                todo += value.values() if isinstance(value, dict) else value
+                stack += value.values() if isinstance(value, dict) else value
     return None
 
 
 def load_inert(file: File) -> Any:
+    """Unpickle a `torch.save` file, with `Stored` for tensors and `Inert` for unknown objects."""
     with file.open() as stream:
         try:
             return _Unpickler(file, stream).load()
@@ -99,11 +100,13 @@ def load_inert(file: File) -> Any:
 
 
 class _Unpickler(pickle.Unpickler):
+    """Unpickles the archive's `data.pkl` without importing anything or reading any tensor."""
+
     def __init__(self, file: File, stream: Stream) -> None:
         self._file, self._stream = file, stream
         with zipfile.ZipFile(stream) as archive:
-            self._records = {each.filename.partition("/")[2]: each for each in archive.infolist()}
-            if any(each.compress_type != zipfile.ZIP_STORED for each in self._records.values()):
+            self._records = {info.filename.partition("/")[2]: info for info in archive.infolist()}
+            if any(info.compress_type != zipfile.ZIP_STORED for info in self._records.values()):
                 raise ValueError("it is compressed")
             if order := self._records.get("byteorder"):
                 if archive.read(order).decode() != sys.byteorder:
@@ -111,7 +114,10 @@ class _Unpickler(pickle.Unpickler):
             super().__init__(io.BytesIO(archive.read(self._records["data.pkl"])))
 
     def find_class(self, module: str, name: str) -> Any:
-        """Functions and classes are made anew, since a pickle can set attributes on them."""
+        """Return a harmless substitute for a global that the pickle names.
+
+        Functions and classes are made anew each time, since a pickle can set attributes on them.
+        """
         if (module, name) == ("collections", "OrderedDict"):
             return OrderedDict
         if module.partition(".")[0] == "torch":
@@ -135,8 +141,8 @@ class _Unpickler(pickle.Unpickler):
 
     def _tensor(self, storage: Any, offset: int, shape: Any, strides: Any, *rest: Any) -> Stored:
         record, dtype = storage
-        dtype = next((each for each in rest if isinstance(each, torch.dtype)), dtype)
-        if any(isinstance(each, dict) and each for each in rest):
+        dtype = next((extra for extra in rest if isinstance(extra, torch.dtype)), dtype)
+        if any(isinstance(extra, dict) and extra for extra in rest):
             raise ValueError("a tensor is stored negated or conjugated")
         view = View(tuple(shape), tuple(strides), offset)
         is_inside = not view.numel or view.end * dtype.itemsize <= record.file_size
@@ -150,6 +156,10 @@ def _inert_class(name: str) -> type:
 
 
 def _with_attributes(rebuild: Any, cls: Any, arguments: Any, state: Any) -> Any:
-    """A subclass without memory of its own, such as DTensor, has its values in its attributes."""
-    made = rebuild(*arguments)
-    return made if isinstance(made, Stored) else cls(made, state)
+    """Rebuild a tensor that was pickled with attributes.
+
+    A subclass without memory of its own, such as DTensor, has its values in those attributes, so it
+    becomes an `Inert` that keeps them. For any other tensor they are dropped.
+    """
+    tensor = rebuild(*arguments)
+    return tensor if isinstance(tensor, Stored) else cls(tensor, state)

@@ -1,7 +1,7 @@
-"""A safetensors file: the length of a JSON header, the header, and the tensors back to back.
+"""Read a safetensors file: the length of a JSON header, the header, and the tensors back to back.
 
-The library does not tell the offsets that are in the header, and maps the whole file to check it,
-which a limit on the address space forbids. So the header is parsed and checked here.
+The safetensors library does not expose the offsets in the header. It also maps the whole file to
+check it, which fails under a limit on the address space. So the header is parsed and checked here.
 """
 
 import json
@@ -47,6 +47,8 @@ def is_safetensors(file: File) -> bool:
 
 
 class Contents(NamedTuple):
+    """The tensors of a safetensors file, and the `__metadata__` of its header."""
+
     tensors: dict[str, Source]
     metadata: Any
 
@@ -60,7 +62,7 @@ def open_safetensors(file: File) -> Checkpoint:
 
 
 def read_safetensors(file: File, start: int = 0) -> Contents:
-    """Of the bytes from `start` to the end of `file`."""
+    """Parse and check the safetensors data that runs from byte `start` to the end of `file`."""
     if sys.byteorder != "little":
         raise refuse(file.path, "this machine is big-endian. Pass a state dict instead.")
     try:
@@ -78,7 +80,7 @@ def read_safetensors(file: File, start: int = 0) -> Contents:
 
 
 def _read_header(file: File, start: int) -> tuple[dict[str, Any], int]:
-    """Also returns where the tensors begin."""
+    """Return the parsed header, and the offset at which the tensors begin."""
     with file.open() as stream:
         stream.seek(start)
         length = int.from_bytes(stream.read(_LENGTH_BYTES), "little")
@@ -100,6 +102,7 @@ def _tensor(file: File, data: int, key: str, entry: dict[str, Any]) -> Source:
 
 
 def _check_back_to_back(spans: list[list[int]], size: int) -> None:
+    """Raise unless the tensors' byte ranges cover `size` bytes without gap or overlap."""
     reached = 0
     for begin, end in sorted(spans):
         if begin != reached:

@@ -3,10 +3,10 @@
 A folder may hold several: `Trainer` writes one model in two formats, and people save a final model
 beside an earlier checkpoint. File names and dates cannot tell these cases apart, so all saves are
 opened, and a few values of each tensor are compared. If they differ, the caller has to name one. If
-not, the first in the order of `_saves_in` is taken, and the rest is compared as it is read.
+not, the first in the order of `_saves_in` is taken, and its other values are compared when read.
 
 A published model often has safetensors and a pickle of an older date. Its libraries read only the
-former, so that is what the folder means, and the pickle's values are not read.
+safetensors, so these are taken, and the pickle's values are not compared.
 """
 
 import re
@@ -29,23 +29,28 @@ from paraminit.weights.nesting import HOLDERS
 from paraminit.weights.pickles import ZIP_MAGIC
 from paraminit.weights.pieces import PIECE, open_pieces
 
-# What Accelerate, and so `Trainer`, calls the first model under FSDP: whole, sharded, and by rank.
+# Accelerate, and so `Trainer`, saves the first model under FSDP with these names: as one file, as a
+# distributed checkpoint, or as a file for each rank.
 _FSDP_FILE, _FSDP_FOLDER = "pytorch_model_fsdp.bin", "pytorch_model_fsdp_0"
 _FSDP_RANK = re.compile(r"pytorch_model_fsdp(_0)?_rank\d+\.bin")
 _OTHER_MODELS = re.compile(r"(pytorch_)?model(_fsdp)?_[1-9]\d*(_rank\d+)?(\.\w+)?")
 # PEFT leaves these parts out of a name when it saves an adapter.
 _NOT_IN_EVERY_FORMAT = HOLDERS | {"default", "modules_to_save"}
-# In an adapter's name these parts stay, since they tell nested adapters apart.
+# This matches `base_layer` only just before a base weight's name. In the name of an adapter's
+# tensor these parts must stay, since they tell nested adapters apart.
 _AROUND_BASE_WEIGHT = re.compile(r"(base_layer\.)+(?=[^.]+$)")
 _DIFFERS = "{} has different values in them"
 
 
 class _Save(NamedTuple):
+    """A save that a folder seems to contain: its name in messages, and a function that opens it."""
+
     name: str
     open: Callable[[], Checkpoint]
 
 
 def open_folder(folder: Path) -> Checkpoint:
+    """Open the preferred save in `folder`. Raise if another save there has different weights."""
     names = sorted(path.name for path in folder.iterdir())
     if not (saves := list(_saves_in(folder, names))):
         raise folders.no_weights(folder, names)
@@ -67,17 +72,17 @@ def open_folder(folder: Path) -> Checkpoint:
             if one.shape == twin.shape:
                 error = _two_saves(folder, name, other_name, _DIFFERS.format(key))
                 checkpoint.tensors[key] = Compared([one, twin], common_dtype(one, twin), str(error))
-    if others := [each for each in names if _OTHER_MODELS.fullmatch(each)]:
+    if others := [file for file in names if _OTHER_MODELS.fullmatch(file)]:
         if name in folders.MODEL_NAMES or name.startswith("pytorch_model_fsdp"):
             checkpoint.notes.append(f"{name} was read, and not the models {', '.join(others)}.")
-    adapters = [each for each in folders.ADAPTER_NAMES if each in names]
+    adapters = [file for file in folders.ADAPTER_NAMES if file in names]
     if adapters and name in folders.MODEL_NAMES:
         checkpoint.adapter = folder / adapters[0]
     return checkpoint
 
 
 def _is_passed_over(name: str, other: str, names: list[str]) -> bool:
-    """Whether `from_pretrained` takes the safetensors `name`, and ignores the pickle `other`."""
+    """Return whether `from_pretrained` takes the safetensors `name` over the pickle `other`."""
     is_usual = {name, other} <= {*folders.MODEL_NAMES, *folders.ADAPTER_NAMES}
     has_config = folders.CONFIG in names or folders.ADAPTER_CONFIG in names
     return is_usual and has_config and ".safetensors" in name and ".bin" in other
@@ -92,6 +97,8 @@ def _two_saves(folder: Path, first: str, second: str, cause: str) -> WeightsErro
 
 
 def _saves_in(folder: Path, names: list[str]) -> Iterator[_Save]:
+    """Yield each save that the file names suggest, in the order of preference."""
+
     def file(name: str) -> _Save:
         return _Save(name, partial(open_file, folder / name))
 
@@ -123,11 +130,13 @@ def _saves_in(folder: Path, names: list[str]) -> Iterator[_Save]:
 
 
 def _is_of_a_format(name: str) -> bool:
+    """Return whether `name` belongs to a format that `_saves_in` recognises by its own rule."""
     is_known = name == _FSDP_FILE or zero.is_zero_file(name) or PIECE.fullmatch(name)
     return bool(is_known) or (name.startswith("pytorch_model_fsdp_") and not _FSDP_RANK.match(name))
 
 
 def _is_old(path: Path) -> bool:
+    """Return whether `path` is a `.bin` file from before torch saved zip archives."""
     try:
         return path.suffix == ".bin" and not File(path).head.startswith(ZIP_MAGIC)
     except WeightsError:
@@ -146,7 +155,10 @@ def _open_rank_files(folder: Path, names: list[str]) -> Checkpoint:
 
 
 def _others(saves: list[_Save], notes: list[str]) -> Iterator[tuple[str, Checkpoint]]:
-    """Those that hold weights. People delete a save's large files, and leave its small ones."""
+    """Open and yield the saves that have weights. Add a note for each save that cannot be opened.
+
+    Such a save is no error: people delete a save's large files, and leave its small files.
+    """
     for save in saves:
         try:
             checkpoint = save.open()
@@ -159,12 +171,12 @@ def _others(saves: list[_Save], notes: list[str]) -> Iterator[tuple[str, Checkpo
 
 def _has_weights(checkpoint: Checkpoint) -> bool:
     return any(
-        each.dtype.is_floating_point and each.shape for each in checkpoint.weights().values()
+        source.dtype.is_floating_point and source.shape for source in checkpoint.weights().values()
     )
 
 
 def _pairs(first: Checkpoint, second: Checkpoint) -> Iterator[tuple[str, Source, Source]]:
-    """The tensors that both have, whatever wraps the model in each."""
+    """Yield each tensor that both checkpoints have, ignoring wrappers' prefixes in the keys."""
 
     def by_name(checkpoint: Checkpoint) -> dict[tuple[str, ...], str]:
         paths = {key: _AROUND_BASE_WEIGHT.sub("", key).split(".") for key in checkpoint.weights()}
@@ -180,12 +192,16 @@ def _pairs(first: Checkpoint, second: Checkpoint) -> Iterator[tuple[str, Source,
 
 
 def _has_emptied(first: Checkpoint, second: Checkpoint) -> bool:
-    """Under ZeRO-3, a model that is saved without a gather has empty tensors for its weights."""
+    """Return whether `first` has an empty tensor where `second` has values.
+
+    Under ZeRO-3, a model that is saved without a gather has empty tensors for its weights.
+    """
     pairs = _pairs(first, second)
     return any(one.shape == (0,) and other.shape.numel() for _, one, other in pairs)
 
 
 def _difference(first: Checkpoint, second: Checkpoint) -> str | None:
+    """Describe the first difference in the checkpoints' shapes or samples, or return None."""
     if not (pairs := list(_pairs(first, second))):
         return "they have no tensor in common"
     for key, one, other in pairs:
@@ -201,5 +217,6 @@ def _difference(first: Checkpoint, second: Checkpoint) -> str | None:
 
 
 def _is_more_precise(first: Checkpoint, second: Checkpoint) -> bool:
+    """Return whether `first` has a tensor in float32 that `second` has in 16 bits."""
     dtypes = {(one.dtype, other.dtype) for _, one, other in _pairs(first, second)}
     return any(one == torch.float32 and other.itemsize == 2 for one, other in dtypes)

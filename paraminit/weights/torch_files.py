@@ -1,4 +1,4 @@
-"""A file from `torch.save`, read in place wherever that gives what `torch.load` would."""
+"""Open a `torch.save` file, by region wherever that gives the same values as `torch.load`."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -31,18 +31,25 @@ def open_torch_file(file: File) -> Checkpoint:
 
 
 def from_inert(label: str, state: Mapping[Any, Any]) -> Checkpoint | None:
-    """None if some of the model may be inside an object that only its class can rebuild."""
+    """Make a checkpoint from the result of `load_inert`.
+
+    Return None if a part of the model may be inside an object that only its class can rebuild.
+    """
     leaves = nesting.leaves(state)
     checkpoint = from_leaves(label, leaves, _source_of)
-    held = {place[0] for place, value in leaves.items() if place[1:] and isinstance(value, Stored)}
-    held &= nesting.HOLDERS
+    # These are the top-level keys, such as "state_dict", under which the model's tensors lie.
+    model_keys = {
+        place[0] for place, value in leaves.items() if place[1:] and isinstance(value, Stored)
+    }
+    model_keys &= nesting.HOLDERS
     for place, value in leaves.items():
         is_extra_state = nesting.is_extra_state(place[-1])
         if is_extra_state and find_inside(value, Inert):
             return None
         if isinstance(value, Inert) and _hides_tensors(value):
-            # Beside the model's own dict it is the trainer's, as Lightning's hyperparameters are.
-            if not held or place[0] in held:
+            # An object beside the model's own dict belongs to the trainer, as Lightning's
+            # hyperparameters do, and can be skipped.
+            if not model_keys or place[0] in model_keys:
                 return None
             checkpoint.notes.append(f"{'.'.join(place)} is a {value.name}, and was not read.")
     with torch_ops.plain_torch():
@@ -56,12 +63,18 @@ def _source_of(key: str, value: Any) -> Any:
 
 
 def _hides_tensors(value: Inert) -> bool:
-    """Sparse, quantized and meta tensors each have a function of their own to rebuild them."""
+    """Return whether an object contains a tensor, or is a special tensor itself.
+
+    Sparse, quantized and meta tensors each have a `_rebuild` function of their own.
+    """
     return value.name.startswith("torch._utils._rebuild") or bool(find_inside(value, Stored))
 
 
 def _with_values(value: Any) -> Any:
-    """Extra state is small, and modules keep it as it is, so its tensors are read now."""
+    """Return `value` with each `Stored` in it read into a real tensor.
+
+    This is for extra state, which is small, and which modules keep just as they get it.
+    """
     if isinstance(value, Stored):
         return read_box(value.source(), whole(value.view.shape), value.dtype)
     if isinstance(value, dict):

@@ -1,8 +1,8 @@
 """Notice a write to a file without keeping a descriptor of it, through Linux's inotify.
 
-A file that has been removed, and that only a mapping holds, can no longer be asked for its time of
-modification. A watch that was set earlier still tells whether anyone has written to it. All watches
-of a process share one descriptor.
+A file that has been removed, and that only a mapping keeps alive, can no longer be asked for its
+modification time. A watch that was set earlier still tells whether anyone has written to the file.
+All watches of a process share one descriptor.
 """
 
 import contextlib
@@ -17,21 +17,25 @@ from pathlib import Path
 _IN_MODIFY, _IN_CLOSE_WRITE, _IN_ONESHOT = 0x2, 0x8, 0x80000000
 # A write through a mapping is reported only when the writer closes the file.
 _EVENTS = _IN_MODIFY | _IN_CLOSE_WRITE | _IN_ONESHOT
-# The watch's number comes first. An event about a file has no name behind it.
+# This is `struct inotify_event`, which starts with the watch's number. An event about a watched
+# file is not followed by a name, so all events have this size.
 _EVENT = struct.Struct("iIII")
 _EVENTS_WERE_LOST = -1
 
 
 class Watch:
+    """An inotify watch on one file, which fires at the first write."""
+
     def __init__(self, queue: "_Queue", number: int) -> None:
         self._queue, self._number, self.has_fired = queue, number, False
 
     @staticmethod
     def of(descriptor: int) -> "Watch | None":
-        """None if the system has no watches, or none left."""
+        """Watch an open file. Return None if the system has no inotify, or no watches left."""
         return _queue_of(os.getpid()).add(descriptor)
 
     def proves_unchanged(self) -> bool:
+        """Return whether it is certain that the file was not written to while watched."""
         # A forked process must not take the events that its parent is waiting for.
         if self._queue.process != os.getpid():
             return self._queue.has(self._number)
@@ -40,6 +44,8 @@ class Watch:
 
 
 class _Queue:
+    """The inotify descriptor of one process, and the watches that report to it."""
+
     def __init__(self, process: int) -> None:
         self.process, self._libc, self._lock = process, ctypes.CDLL(None), threading.RLock()
         self._watches: weakref.WeakValueDictionary[int, Watch] = weakref.WeakValueDictionary()
@@ -57,15 +63,21 @@ class _Queue:
             return watch
 
     def has(self, number: int) -> bool:
-        """A watch ends when it fires. This reads the list of all watches, so it is slower."""
+        """Return whether a watch still exists, which means that it has not fired.
+
+        This consumes no event, but reads the list of all watches, so it is slower than
+        `read_events`.
+        """
         return f" wd:{number:x} " in Path(f"/proc/self/fdinfo/{self._descriptor}").read_text()
 
     def read_events(self) -> None:
+        """Mark the watches that have fired. If the queue has overflowed, mark all watches."""
         with self._lock, contextlib.suppress(BlockingIOError):
             while events := os.read(self._descriptor, 256 * _EVENT.size):
                 for number, *_ in _EVENT.iter_unpack(events):
-                    for each in list(self._watches) if number == _EVENTS_WERE_LOST else [number]:
-                        if watch := self._watches.get(each):
+                    fired = list(self._watches) if number == _EVENTS_WERE_LOST else [number]
+                    for watch_number in fired:
+                        if watch := self._watches.get(watch_number):
                             watch.has_fired = True
 
     def _remove(self, number: int) -> None:

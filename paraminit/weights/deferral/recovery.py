@@ -1,4 +1,4 @@
-"""Have `from_pretrained` and `load_file` finish or undo an interrupted save before they look."""
+"""Make `from_pretrained` and `load_file` finish or undo an interrupted save before they read."""
 
 import functools
 import inspect
@@ -14,20 +14,21 @@ from paraminit.disk.recovery import recover_before_load
 
 
 def patches() -> Iterator[Patch]:
+    """Yield patches for `safe_open` and for the config readers of the imported libraries."""
     if library := sys.modules.get("safetensors.torch"):
         yield Patch(library, "safe_open", _recovering_file(library.safe_open))
     for target in CONFIG_READERS:
         *path, name = target.name.split(".")
         owner: Any = sys.modules.get(target.module)
         owner = functools.reduce(lambda inner, part: getattr(inner, part, None), path, owner)
-        if (found := vars(owner).get(name) if owner else None) is not None:
-            is_method = isinstance(found, classmethod)
-            patched = _recovering(found.__func__ if is_method else found, target.parameters[0])
+        if (reader := vars(owner).get(name) if owner else None) is not None:
+            is_method = isinstance(reader, classmethod)
+            patched = _recovering(reader.__func__ if is_method else reader, target.parameters[0])
             yield Patch(owner, name, classmethod(patched) if is_method else patched)
 
 
 def recover_folder(name: object, options: Mapping[str, Any]) -> None:
-    """`name` and the `subfolder` option are those of a `from_pretrained` call."""
+    """Recover any interrupted save that a `from_pretrained(name, **options)` call would read."""
     if isinstance(name, str | os.PathLike):
         # A named adapter lies in a subfolder of its save.
         for folder in {Path(name).parent, Path(name), Path(name, options.get("subfolder") or "")}:
@@ -35,6 +36,8 @@ def recover_folder(name: object, options: Mapping[str, Any]) -> None:
 
 
 def _recovering_file(stock: Callable[..., Any]) -> Callable[..., Any]:
+    """Wrap `safe_open` so that it first recovers the file's folder."""
+
     def safe_open(filename: Any, *args: Any, **kwargs: Any) -> Any:
         recover_before_load(Path(os.fsdecode(filename)).parent)
         return stock(filename, *args, **kwargs)
@@ -43,10 +46,12 @@ def _recovering_file(stock: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _recovering(stock: Callable[..., Any], parameter: str) -> Callable[..., Any]:
+    """Wrap a config reader so that it first recovers the folder in its argument `parameter`."""
+
     @functools.wraps(stock)
     def read_config(*args: Any, **kwargs: Any) -> Any:
-        given = dict(zip(inspect.signature(stock).parameters, args, strict=False)) | kwargs
-        recover_folder(given.get(parameter), given)
+        arguments = dict(zip(inspect.signature(stock).parameters, args, strict=False)) | kwargs
+        recover_folder(arguments.get(parameter), arguments)
         return stock(*args, **kwargs)
 
     return read_config

@@ -1,8 +1,8 @@
-"""The safetensors library in a block.
+"""Patch the safetensors library to return placeholders inside an `InitContext` block.
 
-Libraries bind `safe_open` at import, so the methods of the class are replaced, and not the name.
-The library still opens the file, and answers every question but the one for values. A handle
-belongs to the block of the thread that opened it, whichever thread reads from it.
+Libraries import `safe_open` by name, so the methods of that class are replaced, and not the name.
+The library still opens the file and answers all queries, except those for values. A handle belongs
+to the `InitContext` block of the thread that opened it, whichever thread reads from it.
 """
 
 import os
@@ -39,22 +39,26 @@ def patches() -> Iterator[Patch]:
 
 
 class _Opened(NamedTuple):
+    """The state that paraminit keeps for a `safe_open` handle."""
+
     block: tape.Tape
     sources: dict[str, Any]
     device: torch.device
     is_mapped: bool
 
     def defers(self, name: str) -> bool:
+        """Return whether the tensor `name` can be deferred. After the tape closes, none can."""
         return self.block.is_open and name in self.sources
 
     def placeholder(self, name: str) -> torch.Tensor:
+        """Return a placeholder for `name`, aligned as the library's mapped tensor would be."""
         source = self.sources[name]
         tensor = tape.from_source(source, block=self.block)
         return tape.misalign(tensor, source.start) if self.is_mapped else tensor
 
 
 class _Slice:
-    """What `get_slice` returns: a tensor's shape and dtype, and any part of it."""
+    """The result of `get_slice`: it has a tensor's shape and dtype, and indexing defers a part."""
 
     def __init__(self, stock: Any, opened: _Opened, name: str) -> None:
         self._stock, self._opened, self._name = stock, opened, name
@@ -67,9 +71,10 @@ class _Slice:
 
 
 def _handle_patches(safe_open: type) -> Iterator[Patch]:
+    """Yield patches for the methods of the class `safe_open`."""
     stock = dict(vars(safe_open))
-    # By id, since a handle takes neither attributes nor weak references. An id that is used again
-    # passes through `__init__` first.
+    # Handles are keyed by id, since they take neither attributes nor weak references. A new handle
+    # that reuses an id passes through `__init__`, which drops the stale entry.
     handles: dict[int, _Opened] = {}
 
     def __init__(
@@ -112,12 +117,15 @@ def _sources(filename: Any) -> dict[str, Source]:
 
 
 def _function_patches(library: Any) -> Iterator[Patch]:
+    """Yield patches for the functions of `safetensors.torch` that parse bytes and find ties."""
     stock = dict(vars(library))
 
     def from_bytes(*args: Any) -> _Tensors:
         tensors = stock[hf.TENSORS_FROM_BYTES](*args)
-        for name, tensor in tensors.items() if (block := files_tape()) else ():
-            assert block is not None
+        block = files_tape()
+        if not block:
+            return tensors
+        for name, tensor in tensors.items():
             if not tape.is_pending(tensor):
                 source = ReadWhole(tensor, "safetensors", _FROM_BYTES)
                 tensors[name] = deferred(tape.from_source(source, block=block), tensor.device)
@@ -131,9 +139,11 @@ def _function_patches(library: Any) -> Iterator[Patch]:
 
 
 def _with_addresses(state: _Tensors) -> _Tensors:
-    """`load_model` finds ties by address, which would fill a placeholder.
+    """Return a state dict in which `load_model` can find ties without filling a placeholder.
 
-    Those that share a storage get stand-ins on memory that is never touched. The rest are left out.
+    `load_model` compares addresses, and asking for one would fill a placeholder. So placeholders
+    that share a storage are replaced with views of memory that is never touched. The other
+    placeholders are left out.
     """
     real = {name: tensor for name, tensor in state.items() if not tape.is_pending(tensor)}
     storages = defaultdict(dict)  # type: ignore[var-annotated]

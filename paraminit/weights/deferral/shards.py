@@ -1,4 +1,4 @@
-"""Notice a save that lands while a library is between two shards of the checkpoint."""
+"""Notice a save that replaces a checkpoint while a library is between two of its shard files."""
 
 import os
 import re
@@ -15,7 +15,7 @@ _opened: "weakref.WeakKeyDictionary[tape.Tape, dict[Path, _Series]]" = weakref.W
 
 
 def note_opened(block: tape.Tape, path: Path) -> None:
-    """Raise if the shard that `block` opened before this one has been replaced since."""
+    """Record that a shard file is opened. Raise if the previous one has been replaced since."""
     if not _NUMBER.search(path.name):
         return
     series = _opened.setdefault(block, {}).setdefault(

@@ -1,7 +1,9 @@
-"""`torch.load` in a block.
+"""Patch `torch.load` to return placeholders inside an `InitContext` block.
 
 The file is unpickled on the meta device, with the caller's own options, and each tensor in the
-result is exchanged for a placeholder. A file that this does not suit is loaded as usual.
+result is exchanged for a placeholder. If that is impossible, the file is loaded into memory as
+usual. Its tensors are then wrapped in placeholders where possible, so that the report gives the
+cause.
 """
 
 import contextlib
@@ -32,7 +34,7 @@ _Load = Callable[..., Any]
 
 
 class _CannotDefer(Exception):
-    """The message completes "the file was read whole, because"."""
+    """The file cannot be deferred. The message completes "the file was read whole, because"."""
 
 
 def patches() -> Iterator[Patch]:
@@ -60,7 +62,10 @@ def _deferring(stock: _Load) -> _Load:
 
 
 def _path_of(f: Any) -> Path | None:
-    """The file, if `f` names one or is open at its start. torch hands safetensors on itself."""
+    """Return the path of the file that `f` names or has open at its start, or else None.
+
+    A safetensors file gives None too, since torch passes it on to the safetensors library.
+    """
     if isinstance(f, io.BufferedReader | io.FileIO) and f.seekable() and not f.tell():
         name = getattr(f, "name", None)
         is_same = isinstance(name, str) and os.path.isfile(name)
@@ -72,6 +77,8 @@ def _path_of(f: Any) -> Path | None:
 
 
 def _rewinding(load: _Load, f: Any) -> _Load:
+    """Wrap `load` for trial runs: without mmap, and rewinding an open file `f` afterwards."""
+
     def trial(where: Any) -> Any:
         try:
             return load(where, mmap=False)
@@ -83,6 +90,7 @@ def _rewinding(load: _Load, f: Any) -> _Load:
 
 
 def _from_file(path: Path, load: _Load, map_location: Any, block: tape.Tape) -> Any:
+    """Load `path` with placeholders that read from the file, or raise `_CannotDefer`."""
     try:
         file = File(path)
         archive = Archive(file, 0, file.size) if file.head.startswith(ZIP_MAGIC) else None
@@ -107,6 +115,8 @@ def _from_file(path: Path, load: _Load, map_location: Any, block: tape.Tape) -> 
 
 
 def _from_memory(result: Any, label: str, why: str, block: tape.Tape) -> Any:
+    """Replace the tensors of a loaded `result` with placeholders, if all can be replaced."""
+
     def wrap(tensor: torch.Tensor) -> torch.Tensor:
         if not tensor.is_cpu:
             raise _CannotDefer
@@ -119,7 +129,7 @@ def _from_memory(result: Any, label: str, why: str, block: tape.Tape) -> Any:
 
 
 def _device(load: _Load, map_location: Any) -> torch.device:
-    """Where `torch.load` would put the tensors."""
+    """Return the one device on which `torch.load` would put the tensors."""
     if isinstance(map_location, str | torch.device):
         return torch.device(map_location)
     saved_on = set()
@@ -141,54 +151,63 @@ def _exchange(
     storage_key: Callable[[torch.Tensor], object],
     defer: Callable[[torch.Tensor], torch.Tensor],
 ) -> None:
-    """Put placeholders in place of all tensors, or of none. Shared storages stay shared."""
+    """Replace all tensors in `loaded` with placeholders, or none. Shared storages stay shared.
+
+    `storage_key` identifies a tensor's storage, and `defer` makes the placeholder for a storage.
+    """
     places = list(_places(loaded, set()))
     storages = defaultdict(list)
-    for tensor in {id(holder[key]): holder[key] for holder, key in places}.values():
+    for tensor in {id(container[key]): container[key] for container, key in places}.values():
         storages[storage_key(tensor)].append(tensor)
     twins = {}
     for tensors in storages.values():
         storage = defer(_whole_storage(tensors))
         twins.update({id(tensor): _like(tensor, storage) for tensor in tensors})
-    for holder, key, twin in [(holder, key, twins[id(holder[key])]) for holder, key in places]:
-        holder[key] = twin
+    for container, key, twin in [
+        (container, key, twins[id(container[key])]) for container, key in places
+    ]:
+        container[key] = twin
 
 
-def _places(holder: Any, seen: set[int]) -> Iterator[tuple[Any, Any]]:
-    """Each dict or list that has a tensor, with its key. Raises if one could hide elsewhere."""
-    if isinstance(holder, _LEAVES) or id(holder) in seen:
+def _places(container: Any, seen: set[int]) -> Iterator[tuple[Any, Any]]:
+    """Yield (dict or list, key) for each tensor. Raise if a tensor could be anywhere else."""
+    if isinstance(container, _LEAVES) or id(container) in seen:
         return
-    seen.add(id(holder))
-    if isinstance(holder, dict | list | tuple | set):
-        for key, value in holder.items() if isinstance(holder, dict) else enumerate(holder):
+    seen.add(id(container))
+    if isinstance(container, dict | list | tuple | set):
+        items = container.items() if isinstance(container, dict) else enumerate(container)
+        for key, value in items:
             yield from _places(key, seen)
-            if _is_plain_tensor(value) and isinstance(holder, dict | list):
-                yield holder, key
+            if _is_plain_tensor(value) and isinstance(container, dict | list):
+                yield container, key
             else:
                 yield from _places(value, seen)
-    elif isinstance(holder, np.ndarray) and not holder.dtype.hasobject:
+    elif isinstance(container, np.ndarray) and not container.dtype.hasobject:
         return
-    elif not _is_plain_object(holder):
-        raise _CannotDefer(f"it has a {type(holder).__name__} where a state dict has none")
-    yield from _places(getattr(holder, "__dict__", None), seen)
+    elif not _is_plain_object(container):
+        raise _CannotDefer(f"it has a {type(container).__name__} where a state dict has none")
+    yield from _places(getattr(container, "__dict__", None), seen)
 
 
 def _is_plain_tensor(value: Any) -> bool:
     if type(value) not in (torch.Tensor, nn.Parameter):
         return False
-    has_plain_attributes = all(isinstance(each, _LEAVES) for each in vars(value).values())
+    has_plain_attributes = all(isinstance(item, _LEAVES) for item in vars(value).values())
     return is_dense(value) and has_plain_attributes and not (value.is_conj() or value.is_neg())
 
 
 def _is_plain_object(value: Any) -> bool:
-    """Whether unpickling it only filled its `__dict__`, as with an `argparse.Namespace`."""
+    """Return whether unpickling `value` only set its `__dict__`, as for `argparse.Namespace`."""
     cls = type(value)
     is_stock = cls.__reduce_ex__ is object.__reduce_ex__ and cls.__reduce__ is object.__reduce__
     return is_stock and not hasattr(cls, "__setstate__") and not hasattr(cls, "__slots__")
 
 
 def _whole_storage(tensors: list[torch.Tensor]) -> torch.Tensor:
-    """All of the storage of `tensors`, if possible in the shape of one, so that boxes read well."""
+    """Return a tensor that covers the shared storage of `tensors`.
+
+    One of `tensors` is preferred to a flat view, since boxes in its shape are read efficiently.
+    """
     numel = tensors[0].untyped_storage().nbytes() // tensors[0].element_size()
     covering = (t for t in tensors if t.numel() == numel and t.is_contiguous())
     with torch_ops.plain_torch():
@@ -196,6 +215,7 @@ def _whole_storage(tensors: list[torch.Tensor]) -> torch.Tensor:
 
 
 def _like(tensor: torch.Tensor, storage: torch.Tensor) -> torch.Tensor:
+    """Return a view of `storage` with the layout, type and attributes of `tensor`."""
     twin = storage.as_strided(*View.of(tensor)).detach()
     if isinstance(tensor, nn.Parameter):
         twin = nn.Parameter(twin, tensor.requires_grad)

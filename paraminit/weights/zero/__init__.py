@@ -1,9 +1,13 @@
-"""What DeepSpeed's `save_checkpoint` wrote, as the whole model that DeepSpeed was given.
+"""Read what DeepSpeed's `save_checkpoint` wrote, as the whole model that DeepSpeed was given.
 
-`folder.py` finds the files. `partitions.py` undoes ZeRO's cuts, which gives each parameter as a
-model-parallel rank held it. `experts.py` and `layers.py` read the files of experts and of a
-pipeline's layers. `joining.py` puts the ranks' parts together, and `save.py` runs these steps.
-`buffers.py` reads each rank's own buffers, and `stage_0.py` checks that files are of one step.
+Read `save.py` first: it runs the steps. `folder.py` finds the files. `partitions.py` undoes ZeRO's
+partitioning, which gives each parameter as a model-parallel rank held it (a shard, see
+`shards.py`). `experts.py` and `layers.py` read the files of experts and of a pipeline's layers.
+`joining.py` puts the shards together, and `autoep.py` restores the model's own names. `buffers.py`
+reads each rank's buffers, and `stage_0.py` checks that all files are from one training step.
+
+A master is the optimizer's float32 copy of a weight. A tag is the name of one save's folder.
+"Stage" with a number is a ZeRO stage, and otherwise a pipeline stage.
 """
 
 from paraminit.weights.zero.folder import (

@@ -1,10 +1,11 @@
 """Undo the names and the packing that AutoEP gives to a mixture-of-experts layer.
 
-AutoEP puts a layer of its own in the place of the model's. The router's tensors move to
+AutoEP replaces the model's layer with a layer of its own. The router's tensors move to
 `router.gate`, the experts' fused `gate_up_proj` is cut into `w1` and `w3`, and `down_proj` becomes
-`w2`. The save has the old names only where the config changed them. All of DeepSpeed's presets have
-the same ones, apart from the shared expert's. A live engine asks AutoEP's parser, in
-`engines/deepspeed/autoep.py`. That needs DeepSpeed and the model, which a reader may lack.
+`w2`. The save records the original names only where the config overrides them. All of DeepSpeed's
+presets use the same names, apart from the shared expert's, so those defaults are written out here.
+For a live engine, `engines/deepspeed/autoep.py` asks AutoEP's parser instead. The parser needs
+DeepSpeed and the model, which a reader of files may lack.
 """
 
 from typing import Any
@@ -18,6 +19,8 @@ from paraminit.weights.zero.folder import Folder
 
 
 class Unmodified:
+    """Translates AutoEP's names and tensors back to those of the unmodified model."""
+
     def __init__(self, folder: Folder, layers: list[dict[str, Any]]) -> None:
         self._folder, self._renamed, self._aliases = folder, dict[str, str](), list[str]()
         self._second_halves: dict[str, str] = {}
@@ -25,24 +28,26 @@ class Unmodified:
             self._add(f"{layer['module_path']}." if layer["module_path"] else "")
 
     def name(self, name: str) -> str | None:
-        """None for the second name that AutoEP gives to its router."""
+        """Return the model's name for a saved `name`, or None for AutoEP's alias of the router."""
         if name.startswith(tuple(self._aliases)):
             return None
         old = next((old for old in self._renamed if name.startswith(old)), None)
         return name if old is None else self._renamed[old] + name.removeprefix(old)
 
     def tensors(self, wholes: dict[str, Source]) -> dict[str, Source]:
+        """Return the whole tensors under the model's names, with `w1` and `w3` fused again."""
         if not self._renamed:
             return wholes
-        found = {}
+        tensors = {}
         for name, source in wholes.items():
             if name in self._second_halves:
                 source = self._fused(name, source, wholes.get(self._second_halves[name]))
             if (new := self.name(name)) and name not in self._second_halves.values():
-                found[new] = source
-        return found
+                tensors[new] = source
+        return tensors
 
     def _add(self, layer: str) -> None:
+        """Record the renames and aliases of the AutoEP layer whose prefix is `layer`."""
         config = self._folder.first["ds_config"].get("expert_parallel", {})
         router = layer + (config.get("router_pattern") or "gate")
         experts = layer + (config.get("expert_pattern") or "experts")
@@ -68,6 +73,7 @@ class Unmodified:
                 self._aliases.append(f"{layer}{child}.")
 
     def _fused(self, name: str, gate: Source, up: Source | None) -> Source:
+        """Return `gate` and `up` concatenated along the rows of each expert."""
         if up is None:
             raise self._folder.refuse(f"it has {name} without w3, and the model has both in one.")
         experts, rows, columns = gate.shape

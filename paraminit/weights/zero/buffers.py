@@ -1,6 +1,7 @@
-"""At stage 3, each data-parallel rank saves its own buffers, and DeepSpeed gives them back to it.
+"""Read the buffers that each data-parallel rank saved at ZeRO stage 3.
 
-As one model, the save has the first rank's, as `zero_to_fp32.py` does.
+DeepSpeed gives each rank its own buffers back on a resume. When the save is read as one model, the
+first rank's buffers are used, as in `zero_to_fp32.py`.
 """
 
 import torch.distributed as dist
@@ -13,21 +14,22 @@ from paraminit.weights.zero.shards import ShardKey
 
 
 def buffers_of(folder: Folder, data_rank: int) -> dict[ShardKey, Source]:
-    """Empty if that rank has no model file, as below stage 3."""
-    found: dict[ShardKey, Source] = {}
+    """Return a data-parallel rank's buffers. Below stage 3, only the first rank saves any."""
+    buffers: dict[ShardKey, Source] = {}
     for rank in range(folder.degrees.model):
         if (data_rank, rank) in folder.files[FileKind.MODEL]:
             model, place = folder.model(rank, data_rank), divmod(rank, folder.degrees.tensor)
             for name in model["buffer_names"]:
                 if isinstance(value := model["module"].get(name), Stored):
-                    found[ShardKey(name, *place)] = value.source()
-    return found
+                    buffers[ShardKey(name, *place)] = value.source()
+    return buffers
 
 
 def differing_buffers(folder: Folder) -> list[str]:
-    """The names of those that some rank saved with other values than the first rank.
+    """Return the names of the buffers that some rank saved with other values than the first rank.
 
-    This parses every rank's model file. So only a job's first rank looks, and the others get none.
+    This parses every rank's model file, so only the running job's first rank does it. The other
+    ranks get an empty list.
     """
     if not folder.is_stage_3 or (dist.is_initialized() and dist.get_rank()):
         return []
@@ -35,8 +37,8 @@ def differing_buffers(folder: Folder) -> list[str]:
     if not first:
         return []
     for rank in range(1, folder.degrees.data):
-        for key, own in buffers_of(folder, rank).items():
-            if key.name not in names and not _are_equal(first.get(key), own):
+        for key, buffer in buffers_of(folder, rank).items():
+            if key.name not in names and not _are_equal(first.get(key), buffer):
                 names[key.name] = None
     return list(names)
 

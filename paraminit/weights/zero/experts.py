@@ -1,4 +1,4 @@
-"""The experts of `deepspeed.moe.layer.MoE` and of AutoEP: who held which, and their files.
+"""Read the experts of `deepspeed.moe.layer.MoE` and of AutoEP, and find which ranks held them.
 
 Below stage 3, each expert has a file of its own, under its number in the whole layer. The optimizer
 knows only the experts of its own rank. A `MoE` layer numbers those from zero on every rank, and
@@ -26,12 +26,12 @@ _GATE = "deepspeed_moe.gate.wg.weight"
 
 
 class Experts:
-    """False for a save that has none.
+    """The experts of one save. The object is false if the save has no experts.
 
     Attributes:
-        autoep: What the save says of each AutoEP layer.
+        autoep: The save's description of each AutoEP layer.
         maps: The affine map of each of AutoEP's stacked tensors, over the expert-parallel ranks.
-        files: For each tensor that `stored` has given, its files' names. A stack has one a row.
+        files: The file names of each tensor that `stored` returned. A stack has one for each row.
     """
 
     def __init__(self, folder: Folder) -> None:
@@ -40,13 +40,13 @@ class Experts:
             first.get("ds_autoep_layers") or first.get("autoep_layers") or []
         )
         self.maps = {
-            name: stored
+            name: affine_map
             for layer in self.autoep
-            for name, stored in layer["affine_maps"]["params"].items()
+            for name, affine_map in layer["affine_maps"]["params"].items()
         }
         self.files: dict[ShardKey, list[str]] = {}
         self._expected: set[tuple[int, ...]] = set()
-        # A script may keep a "num_experts" of its own in the client's state.
+        # Look for a gate, since a script may put a "num_experts" of its own in the client state.
         self._has_moe = any(name.endswith(_GATE) for name in first.get("module") or ())
         self._counts: dict[str, int] = {}
         if not (self or folder.files[FileKind.EXPERT]):
@@ -66,6 +66,7 @@ class Experts:
         return bool(self.autoep) or self._has_moe
 
     def has(self, name: str) -> bool:
+        """Return whether `name` is a tensor of an expert, or AutoEP's stack of such tensors."""
         return name in self.maps or (self._has_moe and bool(_OF_MOE.fullmatch(name)))
 
     def is_made_by_autoep(self, name: str) -> bool:
@@ -73,7 +74,10 @@ class Experts:
         return any(name.startswith((f"{path}router.", f"{path}experts.")) for path in paths)
 
     def key(self, stage: int, rank: int, ranks: int, name: str) -> ShardKey:
-        """For a tensor that the optimizer of expert-parallel `rank` out of `ranks` calls `name`."""
+        """Return the key of the tensor that expert-parallel `rank` out of `ranks` calls `name`.
+
+        The local number of a `MoE` expert is replaced with its number in the whole layer.
+        """
         if name in self.maps:
             return ShardKey(name, stage, rank)
         if not (match := _OF_MOE.fullmatch(name)):
@@ -82,29 +86,32 @@ class Experts:
         return ShardKey(f"{match[1]}experts.deepspeed_experts.{number}.{match[3]}", stage, 0)
 
     def degree_at_stage_0(self) -> int:
-        """The number of expert-parallel ranks, each of which has saved its own optimizer."""
-        own = self._folder.first["optimizer"]
-        names = (each.get("name") for each in own.get("optimizer_state_dict", own)["param_groups"])
+        """Return the number of expert-parallel ranks, each of which saved its own optimizer."""
+        saved = self._folder.first["optimizer"]
+        names = (
+            group.get("name") for group in saved.get("optimizer_state_dict", saved)["param_groups"]
+        )
         stated = {int(match[1]) for name in names if (match := _GROUP.fullmatch(str(name)))}
         stated |= {layer["ep_size"] for layer in self.autoep}
         files = self._folder.files[FileKind.EXPERT_OPTIMIZER]
         return max(stated or {1 + rank for rank, _ in files}, default=1)
 
     def is_held_by(self, key: ShardKey, rank: int, ranks: int) -> bool:
+        """Return whether expert-parallel `rank` out of `ranks` held the tensor `key`."""
         if match := _OF_MOE.fullmatch(key.name):
             return int(match[2]) * ranks // self._counts[match[1]] == rank
         return key.rank == rank
 
     def comes_after(self, name: str) -> str:
-        """How the names begin that come just before this expert's in the model: its router's."""
+        """Return the prefix of the router, whose tensors precede the expert `name` in the model."""
         if match := _OF_MOE.fullmatch(name):
             return f"{match[1]}gate."
         return name.rpartition("experts.")[0] + "router."
 
     def holders(self, stage: int, copies: int) -> list[tuple[tuple[int, int], ...]]:
-        """For each expert-parallel rank, the `copies` ranks that have its experts.
+        """Return, for each expert-parallel rank, the `copies` ranks that hold its experts.
 
-        Each is given by the two numbers in the name of its optimizer's file.
+        A rank is given as the two numbers in the name of its optimizer's file.
         """
         _, tensor, data = self._folder.degrees
         ranks = [*itertools.product(range(data), range(stage * tensor, (stage + 1) * tensor))]
@@ -114,18 +121,20 @@ class Experts:
         return [tuple(ranks[at::degree]) for at in range(degree)]
 
     def stored(self) -> dict[ShardKey, Source]:
-        """What the experts' own files hold. Stage 3 has no such files."""
-        found: dict[ShardKey, Source] = {}
+        """Return the tensors in the experts' own files. Stage 3 has no such files."""
+        tensors: dict[ShardKey, Source] = {}
         if not self._folder.is_stage_3:
-            for stage in range(self._folder.degrees.stages if self._has_moe else 0):
-                found.update(self._of_moe(stage))
+            if self._has_moe:
+                for stage in range(self._folder.degrees.stages):
+                    tensors.update(self._of_moe(stage))
             for layer in self.autoep:
-                for held in layer["expert_placement"]["ranks"]:
-                    found.update(self._of_autoep(layer, held["rank"], held["experts"]))
+                for placement in layer["expert_placement"]["ranks"]:
+                    tensors.update(self._of_autoep(layer, placement["rank"], placement["experts"]))
         self._folder.check_no_others(FileKind.EXPERT, self._expected)
-        return found
+        return tensors
 
     def _of_moe(self, stage: int) -> Iterator[tuple[ShardKey, Source]]:
+        """Yield the experts' tensors of each `MoE` layer in a pipeline stage."""
         gates = [name for name in self._folder.model(stage)["module"] or () if name.endswith(_GATE)]
         if len(gates) != len(self._folder.model(stage).get("num_experts") or ()):
             raise self._folder.refuse(
@@ -147,10 +156,11 @@ class Experts:
     def _of_autoep(
         self, layer: dict[str, Any], rank: int, experts: list[int]
     ) -> Iterator[tuple[ShardKey, Source]]:
+        """Yield the stacked tensors that `rank` held of an AutoEP layer, one row from each file."""
         folder, model_rank = self._folder, rank % self._folder.degrees.tensor
         files = [self._load(layer["moe_layer_id"], expert, model_rank) for expert in experts]
-        for name, stored in layer["affine_maps"]["params"].items():
-            _, *shape = stored["logical_shape"]
+        for name, affine_map in layer["affine_maps"]["params"].items():
+            _, *shape = affine_map["logical_shape"]
             pieces = []
             for row, (expert, (file_name, state)) in enumerate(zip(experts, files, strict=True)):
                 value = state.get(f"{name}.{expert}")
@@ -164,6 +174,7 @@ class Experts:
             yield key, Chunked(folder.path, name, size, pieces[0].source.dtype, pieces)
 
     def _load(self, *numbers: int) -> tuple[str, dict[str, Any]]:
+        """Return the name and contents of an expert's file, and mark the file as expected."""
         self._expected.add(numbers)
         name = self._folder.file(FileKind.EXPERT, *numbers).path.name
         return name, self._folder.load(FileKind.EXPERT, *numbers)

@@ -1,4 +1,4 @@
-"""The files of one save, by the numbers in their names, and the ranks that wrote them."""
+"""Index the files of one DeepSpeed save by the numbers in their names, and parse them on demand."""
 
 import contextlib
 import enum
@@ -19,12 +19,12 @@ LATEST = "latest"
 _MAX_TAG = 255
 _ENDINGS = ("_model_states.pt", "_optim_states.pt")
 _RANK = r"(?:(?:bf16_)?zero_pp_rank_(\d+)_?)?mp_rank_(\d+)"
-# Every model file of one save has the same values for these.
+# Every model file of one save has the same values for these keys.
 _OF_THE_RUN = ("global_steps", "global_samples", "dp_world_size", "mp_world_size", "ds_version")
 
 
 class FileKind(enum.Enum):
-    """The pattern of a file's name, and how an error names a missing one.
+    """A kind of file: the pattern of its name, and the words for a missing file in an error.
 
     In these names `zero_pp_rank` is the data-parallel rank, and `mp_rank` counts the
     tensor-parallel ranks of one pipeline stage after another.
@@ -47,11 +47,11 @@ class FileKind(enum.Enum):
 
 
 class MissingFileError(WeightsError):
-    """A file that the other files of its save call for."""
+    """The save lacks a file that its other files call for."""
 
 
 class Degrees(NamedTuple):
-    """How many ranks each kind of parallelism had, apart from the experts'."""
+    """The number of ranks in each kind of parallelism, except expert parallelism."""
 
     stages: int
     tensor: int
@@ -59,6 +59,7 @@ class Degrees(NamedTuple):
 
     @property
     def model(self) -> int:
+        """The number of model-parallel ranks, which `mp_rank` counts."""
         return self.stages * self.tensor
 
 
@@ -71,12 +72,13 @@ def is_zero_file(name: str) -> bool:
 
 
 def latest_tag(folder: Path) -> str:
-    """The name of the save that DeepSpeed wrote last, from its file `latest`."""
+    """Return the name of the save that DeepSpeed wrote last, from the file `latest`."""
     with open(folder / LATEST, encoding="utf-8-sig", errors="replace") as file:
         return file.read(_MAX_TAG).strip()
 
 
 def latest_save(folder: Path) -> Path:
+    """Return the folder of the save that the file `latest` names. Raise if it is missing."""
     tag = latest_tag(folder)
     save = folder / inside(folder / LATEST, tag)
     if not tag or not save.is_dir():
@@ -86,6 +88,7 @@ def latest_save(folder: Path) -> Path:
 
 @contextlib.contextmanager
 def expecting_zero(folder: Path) -> Iterator[None]:
+    """Turn the errors that unexpected file contents cause into a `WeightsError`."""
     try:
         yield
     except (LookupError, TypeError, AttributeError, ValueError) as error:
@@ -97,29 +100,31 @@ class Folder:
     """One tag's folder. A file is parsed when it is first asked for.
 
     Attributes:
-        first: What the first rank's model file holds.
+        first: The contents of the first rank's model file.
+        files: The files of each kind, by the numbers in their names.
     """
 
     def __init__(self, path: Path) -> None:
         self.path, self._load = path, functools.cache(load_inert)
         self.files: dict[FileKind, dict[tuple[int, ...], File]] = {kind: {} for kind in FileKind}
-        for each in sorted(path.glob("*_states.pt")):
-            self._add(each)
+        for file_path in sorted(path.glob("*_states.pt")):
+            self._add(file_path)
         self.first = self.load(FileKind.MODEL, 0, 0)
         self.is_stage_3 = self.file(FileKind.MODEL, 0, 0).path.name.startswith("zero_pp_rank")
-        # Stage 0 keeps its optimizer in the model's file, so any others are from an older save.
-        # Only a pipeline in bfloat16 partitions its optimizer at that stage too.
-        own = self.first.get("optimizer") or {}
-        is_whole = own and not (self.is_pipeline and "partition_count" in own)
+        # Stage 0 saves its optimizer in the model file, so any optimizer files are from an older
+        # save. The exception is a pipeline in bfloat16, which partitions its optimizer at stage 0.
+        optimizer = self.first.get("optimizer") or {}
+        is_whole = optimizer and not (self.is_pipeline and "partition_count" in optimizer)
         self.has_optimizer_files = bool(self.files[FileKind.OPTIMIZER]) and not is_whole
         self.degrees = self._degrees()
 
     @property
     def is_pipeline(self) -> bool:
-        """Whether it has a file for each layer. With MoE layers, a pipeline has none."""
+        """Whether the save has a file for each layer. A pipeline with MoE layers has none."""
         return self.first["module"] is None
 
     def file(self, kind: FileKind, *numbers: int) -> File:
+        """Return the file with these `numbers` in its name, or raise `MissingFileError`."""
         if numbers not in self.files[kind]:
             error = self.refuse(
                 f"{kind.value[1].format(*numbers)} is missing. If each node saved to a disk of its "
@@ -129,9 +134,11 @@ class Folder:
         return self.files[kind][numbers]
 
     def load(self, kind: FileKind, *numbers: int) -> Any:
+        """Return a file's contents, as `load_inert` gives them. The result is cached."""
         return self._load(self.file(kind, *numbers))
 
     def model(self, model_rank: int, data_rank: int = 0) -> dict[str, Any]:
+        """Return the contents of a rank's model file. Raise if the file is from another save."""
         state = self.load(FileKind.MODEL, data_rank, model_rank)
         for key in _OF_THE_RUN:
             if state.get(key) != self.first.get(key):
@@ -142,6 +149,7 @@ class Folder:
         return state
 
     def check_no_others(self, kind: FileKind, expected: set[tuple[int, ...]]) -> None:
+        """Raise if the folder has a file of this `kind` whose numbers are not `expected`."""
         for numbers, file in self.files[kind].items():
             if numbers not in expected:
                 raise self.refuse(
@@ -152,11 +160,12 @@ class Folder:
         return refuse(self.path, cause)
 
     def foreign(self, name: str, cause: str) -> WeightsError:
+        """Return the error that says that the file `name` is from another save."""
         return self.refuse(f"{name} is from another save than the other files: {cause}.")
 
     @functools.cached_property
     def place(self) -> bytes:
-        """Equal in two processes only if both read the same bytes."""
+        """A digest that is equal in two processes only if both read the same bytes."""
         files = [file.place for of_kind in self.files.values() for file in of_kind.values()]
         return hashlib.sha256(repr(files).encode()).digest()
 

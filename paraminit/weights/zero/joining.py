@@ -1,7 +1,9 @@
-"""From the shards that the ranks held to whole tensors, under the unmodified model's names.
+"""Join the shards that the ranks held into whole tensors, under the unmodified model's names.
 
-AutoTP and AutoEP store an affine map for each parameter. A script that passes `mpu=` has split its
-model itself, and nothing in the files says how. Such a tensor stays `Unjoined` until a model does.
+AutoTP and AutoEP save an affine map for each parameter, which says where each shard belongs. A
+script that passes `mpu=` has split its model itself, and nothing in the files says how. Such a
+tensor stays `Unjoined` until a model supplies Megatron's marks: the attributes
+`tensor_model_parallel`, `partition_dim` and `partition_stride` of its parameter.
 """
 
 import math
@@ -27,12 +29,13 @@ from paraminit.weights.zero.folder import Folder
 from paraminit.weights.zero.layers import TIED
 from paraminit.weights.zero.shards import ShardKey, Window, first_values, from_regions
 
-# Copies take the same steps on each stage or rank, but at other places in a vectorized loop.
+# The relative difference that replicas may have. They take the same optimizer steps on each stage
+# or rank, but at other positions in a vectorized loop, so they may round differently.
 _ROUNDING = 1e-3
 
 
 class Unjoined(Unreadable):
-    """Each tensor-parallel rank's tensor of one name. They may be shards, or copies."""
+    """The tensors that the tensor-parallel ranks saved under one name: shards, or replicas."""
 
     def __init__(self, folder: Path, name: str, shards: Sequence[Source]) -> None:
         self._folder, self._name, self.shards = folder, name, shards
@@ -40,7 +43,10 @@ class Unjoined(Unreadable):
         self.dtype = shards[0].dtype
 
     def joined(self, shape: torch.Size, parameter: torch.Tensor) -> Source:
-        """For a `parameter` of the whole `shape`, which has Megatron's marks if it is split."""
+        """Return the whole tensor of `shape`, joined as Megatron's marks on `parameter` say.
+
+        If the parameter has no marks, the ranks' tensors are replicas, and must be equal.
+        """
         first, ranks = self.shards[0], len(self.shards)
         if not zero_layouts.is_marked_as_split(parameter):
             if any(shard.shape != shape for shard in self.shards):
@@ -72,7 +78,7 @@ class Unjoined(Unreadable):
 
 
 class Joiner:
-    """Joins weights, master weights and moments alike."""
+    """Joins shards into whole tensors. It serves for weights, masters and optimizer moments."""
 
     def __init__(self, folder: Folder, experts: Experts) -> None:
         self._folder, self._experts = folder, experts
@@ -83,6 +89,7 @@ class Joiner:
         self._buffers = set(folder.first["buffer_names"])
 
     def join(self, shards: Mapping[ShardKey, Source]) -> dict[str, Source]:
+        """Return a source for each whole tensor, by its name in the unmodified model."""
         by_name: dict[str, dict[int, dict[int, Source]]] = defaultdict(lambda: defaultdict(dict))
         for key, shard in shards.items():
             by_name[key.name][key.stage][key.rank] = shard
@@ -90,21 +97,21 @@ class Joiner:
         return self.unmodified.tensors(wholes)
 
     def check_copies(self, shards: Mapping[ShardKey, Source]) -> None:
-        """Refuse a part that AutoTP's ranks each have, if their copies have trained apart.
+        """Raise if AutoTP's ranks have replicas of a box, and these diverged during training.
 
-        DeepSpeed's `ds_to_universal` refuses it too. A few values are compared, up to rounding.
+        DeepSpeed's `ds_to_universal` refuses that too. A few values are compared, up to rounding.
         """
         firsts: dict[tuple[str, int, str], tuple[int, Source]] = {}
         for key, shard in shards.items():
-            stored = self._maps.get(_pattern(key.name))
-            if not stored or self._experts.has(key.name):
+            affine_map = self._maps.get(_pattern(key.name))
+            if not affine_map or self._experts.has(key.name):
                 continue
-            if shard.shape.numel() != math.prod(affine.shard_shape(stored, key.rank)):
+            if shard.shape.numel() != math.prod(affine.shard_shape(affine_map, key.rank)):
                 continue  # `join` refuses it
-            for part in Regions.of_map(stored, key.rank).parts:
-                own = Window(shard, part.view)
-                rank, first = firsts.setdefault((*key[:2], repr(part.box)), (key.rank, own))
-                if first is not own and not _are_close(first, own):
+            for part in Regions.of_map(affine_map, key.rank).parts:
+                replica = Window(shard, part.view)
+                rank, first = firsts.setdefault((*key[:2], repr(part.box)), (key.rank, replica))
+                if first is not replica and not _are_close(first, replica):
                     raise self._folder.refuse(
                         f"tensor-parallel ranks {rank} and {key.rank} have different values for "
                         f"{key.name}, so the whole model has none. To keep the first rank's, "
@@ -113,7 +120,7 @@ class Joiner:
                     )
 
     def is_second_name(self, name: str) -> bool:
-        """Whether AutoTP has passed over `name`, as it does with a tied parameter's later names."""
+        """Return whether AutoTP has no map for `name`, as for a tied parameter's later names."""
         is_known = {_pattern(name)} & (self._maps.keys() | self._unsupported.keys())
         is_of_autotp = self._maps and self._folder.degrees.tensor > 1
         return bool(is_of_autotp) and not (
@@ -121,6 +128,7 @@ class Joiner:
         )
 
     def _of_stages(self, name: str, stages: dict[int, dict[int, Source]]) -> Source:
+        """Join a tensor from its shards by stage and rank. Only a tied one is on several stages."""
         (stage, first), *others = stages.items()
         if others and not name.startswith(TIED):
             raise self._folder.refuse(
@@ -135,40 +143,46 @@ class Joiner:
         return self._of_ranks(name, stage, first)
 
     def _of_ranks(self, name: str, stage: int, shards: dict[int, Source]) -> Source:
+        """Join a tensor from the shards of one pipeline stage, given by rank."""
         folder, ranks = self._folder, self._folder.degrees.tensor
         if name in self._experts.maps:
             return self._by_map(name, self._experts.maps[name], shards)
         if ranks == 1:
             return shards[0]
-        if stored := self._maps.get(_pattern(name)):
-            return self._by_map(name, stored, shards)
+        if affine_map := self._maps.get(_pattern(name)):
+            return self._by_map(name, affine_map, shards)
         if lacking := set(range(ranks)) - shards.keys():
             rank = f"tensor-parallel rank {min(lacking)} of stage {stage}"
             return self._unreadable(f"{rank} has no {name}, so its files are from another save.")
         if reason := self._unsupported.get(_pattern(name)):
             return self._unreadable(f"DeepSpeed cannot say how {name} is split: {reason}")
         in_order = [shards[rank] for rank in range(ranks)]
-        if self._maps and name in self._buffers and len({each.shape for each in in_order}) == 1:
+        if self._maps and name in self._buffers and len({shard.shape for shard in in_order}) == 1:
             cause = f"its tensor-parallel ranks have different values for the buffer {name}."
             return Compared(in_order, in_order[0].dtype, str(folder.refuse(cause)))
         return Unjoined(folder.path, name, in_order)
 
-    def _by_map(self, name: str, stored: Mapping[str, Any], shards: dict[int, Source]) -> Source:
-        """An optimizer leaves out an empty shard, as when there are fewer heads than ranks."""
+    def _by_map(
+        self, name: str, affine_map: Mapping[str, Any], shards: dict[int, Source]
+    ) -> Source:
+        """Join shards as their affine map says.
+
+        An empty shard may be absent: an optimizer leaves it out, as with fewer heads than ranks.
+        """
         placed, dims = [], len(next(iter(shards.values())).shape)
-        for rank in sorted(map(int, stored["ranks"])):
-            expected = _with_dims(affine.shard_shape(stored, rank), dims)
-            found = tuple(shards[rank].shape) if rank in shards else None
+        for rank in sorted(map(int, affine_map["ranks"])):
+            expected = _with_dims(affine.shard_shape(affine_map, rank), dims)
+            actual = tuple(shards[rank].shape) if rank in shards else None
             if not expected.numel():
                 continue
-            if found != expected:
+            if actual != expected:
                 raise self._folder.refuse(
                     f"its map gives rank {rank} a shard of {name} in the shape {tuple(expected)}, "
-                    f"and its files have {found}. They are from different saves, or the layer is "
+                    f"and its files have {actual}. They are from different saves, or the layer is "
                     "a Conv1D, which AutoTP does not cut as its map says."
                 )
-            shape = _with_dims(stored["logical_shape"], dims)
-            placed.append((Regions.of_map(stored, rank, shape), shards[rank]))
+            shape = _with_dims(affine_map["logical_shape"], dims)
+            placed.append((Regions.of_map(affine_map, rank, shape), shards[rank]))
         if any(part.scale != 1 for regions, _ in placed for part in regions.parts):
             return self._unreadable(f"AutoTP has scaled {name}, which cannot be undone exactly.")
         return from_regions(self._folder.path, name, placed)
@@ -178,16 +192,21 @@ class Joiner:
 
 
 def _pattern(name: str) -> str:
+    """Return the key under which AutoTP lists the parameter `name`."""
     return f"^{re.escape(name)}$"
 
 
 def _with_dims(shape: Sequence[int], dims: int) -> torch.Size:
-    """A map may divide a tensor's rows, such as into (3, heads) for a fused projection."""
+    """Merge the leading dimensions of `shape` until `dims` dimensions are left.
+
+    A map may divide a tensor's rows, such as into (3, heads) for a fused projection.
+    """
     extra = len(shape) - dims
     return torch.Size([math.prod(shape[: extra + 1]), *shape[extra + 1 :]] if extra > 0 else shape)
 
 
 def _are_close(first: Source, second: Source) -> bool:
+    """Return whether two tensors have one shape, and equal first values up to rounding."""
     if first.shape != second.shape:
         return False
     with torch_ops.plain_torch():

@@ -1,9 +1,10 @@
-"""Undo ZeRO's cuts, with the values of `zero_to_fp32.py`.
+"""Undo ZeRO's partitioning, with the same values as `zero_to_fp32.py` gives.
 
-The float32 master weights lie in the optimizer's files, one for each rank that saved. Stages 1 and
-2 join each group of parameters and cut the result; stage 3 cuts each parameter alone. A group of
-experts is cut only among the ranks that have the same experts. Only the first of these ranks' files
-is parsed at once, and another's when a region needs it.
+The float32 master weights are in the optimizer files, one file for each rank that saved. Stages 1
+and 2 flatten and concatenate each group of parameters, and partition the result. Stage 3 partitions
+each parameter alone. A group of experts is partitioned only among the ranks that hold the same
+experts. The first rank's file is parsed at once, and another rank's file only when a region needs
+it.
 """
 
 import functools
@@ -27,29 +28,34 @@ from paraminit.weights.zero.folder import FileKind, Folder, expecting_zero
 from paraminit.weights.zero.layers import param_shapes
 from paraminit.weights.zero.shards import ShardKey, first_values
 
+# Given the index of a partition, this returns the flat tensor that the partition's rank saved.
 _Part = Callable[[int], Stored]
 
 
 class Flat(NamedTuple):
-    """Flat tensor `number` of the optimizers in `files`, which have one partition of it each."""
+    """The flat tensor `number` of an optimizer, and the `files` that have its partitions."""
 
     number: int
     files: tuple[tuple[int, int], ...]
 
 
 class SavedMaster(NamedTuple):
+    """A master weight, with the flat tensor that contains it."""
+
     key: ShardKey
     flat: Flat
     source: "Partitioned"
 
 
 class SavedPartitions:
+    """Locates master weights and optimizer state in the partitions of one save."""
+
     def __init__(self, folder: Folder, experts: Experts) -> None:
         self._folder, self._experts = folder, experts
         self.optimizer = functools.cache(self._checked_optimizer)
 
     def masters(self) -> Iterator[SavedMaster]:
-        """Each trained parameter, as each model-parallel or expert-parallel rank held it."""
+        """Yield each trained parameter, as each model-parallel or expert-parallel rank held it."""
         read = self._stage_3 if self._folder.is_stage_3 else self._stages_1_and_2
         for model_rank in range(self._folder.degrees.model):
             for master in read(model_rank):
@@ -57,6 +63,7 @@ class SavedPartitions:
                 yield master
 
     def frozen_at_stage_3(self, model_rank: int) -> Iterator[tuple[str, "Partitioned"]]:
+        """Yield each frozen parameter by name. Its partitions are in the ranks' model files."""
         folder, ranks = self._folder, self._ranks
         for name, shape in (folder.model(model_rank).get("frozen_param_shapes") or {}).items():
             folder.file(FileKind.MODEL, ranks - 1, model_rank)
@@ -66,11 +73,12 @@ class SavedPartitions:
             yield name, source
 
     def inner(self, file: tuple[int, int]) -> Any:
-        """The torch optimizer's state dict. With `elastic_checkpoint`, a list of the states."""
+        """Return the torch optimizer's state dict, or a list under `elastic_checkpoint`."""
         key = "optimizer_state_dict" if self._folder.is_stage_3 else "base_optimizer_state"
         return self.optimizer(file).get(key)
 
     def state(self, flat: Flat, partition: int) -> dict[str, Any]:
+        """Return the optimizer's state, such as its moments, for one partition of `flat`."""
         inner = self.inner(flat.files[partition])
         return (
             inner[flat.number] if isinstance(inner, list) else inner["state"].get(flat.number, {})
@@ -78,7 +86,7 @@ class SavedPartitions:
 
     @functools.cached_property
     def _ranks(self) -> int:
-        """The number of data-parallel ranks, all of whose files must be here."""
+        """The number of data-parallel ranks. This checks that exactly their files are there."""
         folder = self._folder
         ranks = self.optimizer((0, 0))["partition_count"]
         ranks = max(ranks) if isinstance(ranks, list) else ranks
@@ -90,24 +98,27 @@ class SavedPartitions:
         return ranks
 
     def _stages_1_and_2(self, model_rank: int) -> Iterator[SavedMaster]:
-        own, path = self.optimizer((0, model_rank)), self._folder.path
-        paddings, counts = own.get("param_alignment_paddings"), own["partition_count"]
+        optimizer, path = self.optimizer((0, model_rank)), self._folder.path
+        paddings, counts = optimizer.get("param_alignment_paddings"), optimizer["partition_count"]
         for group, shapes in enumerate(param_shapes(self._folder, model_rank)):
             count = counts[group] if isinstance(counts, list) else counts
-            for place, flat in self._flats(next(iter(shapes), ""), group, model_rank, count):
+            for key_of, flat in self._flats(next(iter(shapes), ""), group, model_rank, count):
                 part = functools.partial(self._partition, "single_partition_of_fp32_groups", flat)
                 size, start, ranks = part(0).view.numel, 0, len(flat.files)
                 for number, (name, shape) in enumerate(shapes.items()):
                     source = Partitioned(path, torch.Size(shape), part, size, start)
-                    yield SavedMaster(place(name), flat, source)
+                    yield SavedMaster(key_of(name), flat, source)
                     start += source.shape.numel() + (paddings[group][number] if paddings else 0)
                 if not start <= size * ranks < start + 2 * ranks:
                     raise self._does_not_add_up()
 
     def _stage_3(self, model_rank: int) -> Iterator[SavedMaster]:
-        own, start = self.optimizer((0, model_rank)), 0
-        starts = [0, *itertools.accumulate(flat.view.numel for flat in own["fp32_flat_groups"])]
-        stated, flats = own.get("ds_zero_partition_groups"), {}
+        optimizer, start = self.optimizer((0, model_rank)), 0
+        starts = [
+            0,
+            *itertools.accumulate(flat.view.numel for flat in optimizer["fp32_flat_groups"]),
+        ]
+        stated, flats = optimizer.get("ds_zero_partition_groups"), {}
         for shapes in self._folder.model(model_rank)["param_shapes"]:
             for name, shape in shapes.items():
                 group = min(bisect_right(starts, start), len(starts) - 1) - 1
@@ -117,11 +128,11 @@ class SavedPartitions:
                     raise self._does_not_add_up()
                 if group not in flats:
                     flats[group] = self._flats(name, group, model_rank, count)
-                for place, flat in flats[group]:
+                for key_of, flat in flats[group]:
                     part = functools.partial(self._partition, "fp32_flat_groups", flat)
                     cut = {"size": size, "skipped": skipped}
                     source = Partitioned(self._folder.path, torch.Size(shape), part, **cut)
-                    yield SavedMaster(place(name), flat, source)
+                    yield SavedMaster(key_of(name), flat, source)
                 start += size
         if start != starts[-1]:
             raise self._does_not_add_up()
@@ -129,15 +140,17 @@ class SavedPartitions:
     def _flats(
         self, first_name: str, number: int, model_rank: int, count: int
     ) -> list[tuple[Callable[[str], ShardKey], Flat]]:
-        """A flat tensor of `count` partitions, with what makes a `ShardKey` of each name in it.
+        """Return a group's flat tensors, each with a function from a name in it to its `ShardKey`.
 
-        One of experts stands for several: one for each expert-parallel rank.
+        Each has `count` partitions. An ordinary group has one flat tensor. A group of experts,
+        which `first_name` shows, has one for each expert-parallel rank.
         """
         stage, rank = divmod(model_rank, self._folder.degrees.tensor)
         files = tuple((data_rank, model_rank) for data_rank in range(self._ranks))
         if not self._experts.has(first_name):
             return [(lambda name: ShardKey(name, stage, rank), Flat(number, files))]
-        if rank:  # the experts are spread over all ranks of a stage, and come with its first
+        # The experts are spread over all ranks of a stage, and are listed with its first rank.
+        if rank:
             return []
         holders = self._experts.holders(stage, count)
         return [
@@ -152,13 +165,14 @@ class SavedPartitions:
         return self._folder.model(model_rank, data_rank)["frozen_param_fragments"][name]
 
     def _checked_optimizer(self, file: tuple[int, int]) -> dict[str, Any]:
-        own = self._folder.load(FileKind.OPTIMIZER, *file)["optimizer_state_dict"]
+        """Return the optimizer state in `file`. For a split model, check its training step too."""
+        optimizer = self._folder.load(FileKind.OPTIMIZER, *file)["optimizer_state_dict"]
         is_split = self._folder.degrees.model > 1 or self._experts
-        step = _step_of(own) if is_split and file != (0, 0) else None
+        step = _step_of(optimizer) if is_split and file != (0, 0) else None
         if step is not None and self._step not in (step, None):
             name = self._folder.file(FileKind.OPTIMIZER, *file).path.name
             raise self._folder.foreign(name, f"it is of step {step}, and not {self._step}")
-        return own
+        return optimizer
 
     @functools.cached_property
     def _step(self) -> int | None:
@@ -172,7 +186,7 @@ class SavedPartitions:
 
 
 def _step_of(optimizer: dict[str, Any]) -> int | None:
-    """How often the first flat tensor was stepped, if the optimizer counts that."""
+    """Return how often the first flat tensor was stepped, if the optimizer counts that."""
     inner = optimizer.get("base_optimizer_state") or optimizer.get("optimizer_state_dict")
     states = inner.get("state", {}).values() if isinstance(inner, dict) else inner or ()
     step = next(iter(states), dict[str, Any]()).get("step")
@@ -180,12 +194,12 @@ def _step_of(optimizer: dict[str, Any]) -> int | None:
 
 
 class Partitioned(CheckpointTensor):
-    """A tensor that begins at element `start` of the ranks' partitions, joined.
+    """A tensor that begins at element `start` of the concatenation of the ranks' partitions.
 
     A partition is the `size` elements of `part(rank)` that follow the first `skipped`.
     """
 
-    place: object = None  # set by whoever knows the save that the partitions belong to
+    place: object = None  # set by the caller, which knows the save that the partitions are from
 
     def __init__(
         self,
@@ -202,11 +216,11 @@ class Partitioned(CheckpointTensor):
 
     @property
     def first_length(self) -> int:
-        """Of the first rank's flat tensor."""
+        """The number of elements in the first rank's flat tensor."""
         return self._part(0).view.numel
 
     def like(self, part: _Part, key: str) -> "Partitioned":
-        """The tensor that lies in other flat tensors as this one does, such as its moment `key`."""
+        """Return the tensor at this position in other flat tensors, such as the moment `key`."""
         other = Partitioned(self._folder, self.shape, part, self._size, self._start, self._skipped)
         other.place = self.place, key
         return other
@@ -222,10 +236,10 @@ class Partitioned(CheckpointTensor):
             end = min(begin + size, whole.numel)
             with expecting_zero(self._folder):
                 flat = self._part(rank)
-                holds_it = (
+                is_complete = (
                     flat.view.is_contiguous and flat.view.numel >= self._skipped + end - begin
                 )
-            if not holds_it or flat.dtype != self.dtype:
+            if not is_complete or flat.dtype != self.dtype:
                 raise refuse(flat.file.path, "its partition does not fit those of the first rank.")
             shift = flat.view.offset + self._skipped - begin
             for box in boxes_of_range(self.shape, max(begin, 0), end):

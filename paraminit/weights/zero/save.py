@@ -1,4 +1,9 @@
-"""One save as a `Checkpoint`: the model's own tensors, with the master weights in their place."""
+"""Open one DeepSpeed save as a `Checkpoint`.
+
+The tensors in the model, expert and layer files are collected as shards. Where the optimizer files
+have a master for a shard, the master replaces it. After checks that all files are from one save,
+the shards are joined into whole tensors.
+"""
 
 import functools
 from collections.abc import Iterator, Mapping
@@ -27,7 +32,10 @@ def open_zero(folder: Path) -> Checkpoint:
 
 
 class ZeroSave:
-    """One tag's folder. `model` is the first rank's model file. Use it in `expecting_zero`."""
+    """The save in one tag's folder. Use it inside `expecting_zero`.
+
+    `model` has the contents of the first rank's model file.
+    """
 
     def __init__(self, path: Path) -> None:
         self.folder = folder = Folder(path)
@@ -44,19 +52,21 @@ class ZeroSave:
 
     @functools.cached_property
     def layers(self) -> Layers | None:
+        """The pipeline's layer files, or None if the save has no file for each layer."""
         if self.folder.is_pipeline:
             return Layers(self.folder)
         self.folder.check_no_others(FileKind.LAYER, set())
         return None
 
     def checkpoint(self) -> Checkpoint:
+        """Check the files, and return the whole model's tensors, preferring the masters."""
         folder = self.folder
         checkpoint = Checkpoint(str(folder.path), {})
         for rank in range(0, folder.degrees.model, folder.degrees.tensor):
             module = folder.model(rank)["module"] or {}
             checkpoint.versions = (checkpoint.versions or {}) | nesting.versions(module)
-            if own := from_inert(checkpoint.label, module):
-                checkpoint.extra_state |= own.extra_state
+            if of_stage := from_inert(checkpoint.label, module):
+                checkpoint.extra_state |= of_stage.extra_state
         masters: dict[ShardKey, Source] = {}
         if self.has_optimizer_files or self.is_stage_3:
             masters = {master.key: master.source for master in self.partitions.masters()}
@@ -94,12 +104,13 @@ class ZeroSave:
         return checkpoint
 
     def buffers(self, data_rank: int) -> Checkpoint:
-        """Those that one data-parallel rank saved."""
+        """Return the buffers that one data-parallel rank saved."""
         with expecting_zero(self.folder.path):
             tensors = self.joiner.join(buffers_of(self.folder, data_rank))
         return Checkpoint(str(self.folder.path), tensors)
 
     def check_stage_0(self, shards: Mapping[ShardKey, Source]) -> None:
+        """Raise if, at stage 0, an expert's or a layer's file is from another training step."""
         files = self.layers.files if self.layers else self.experts.files
         if self.has_optimizer_files or not files:
             return
@@ -113,7 +124,7 @@ class ZeroSave:
         stage_0.check_masters(self.folder, tensors)
 
     def shards(self) -> dict[ShardKey, Source]:
-        """The tensors outside the optimizer's files, with each rank's in the model's order."""
+        """Return the tensors outside the optimizer files, each rank's in the model's order."""
         folder = self.folder
         data_ranks = folder.degrees.data if self.is_stage_3 else 1
         for rank in range(folder.degrees.model):
@@ -144,7 +155,7 @@ class ZeroSave:
                     yield ShardKey(name, *place), source
 
     def _second_names(self, shards: Mapping[ShardKey, Source], has_masters: bool) -> dict[str, str]:
-        """For each later name of a tied parameter, the first, which has the masters and a map."""
+        """Map a tied parameter's later names to its first, which has the master and the map."""
         if has_masters and not self.layers:
             known = {key.name for key in shards} | {
                 name for shapes in self.model["param_shapes"] for name in shapes
@@ -152,42 +163,45 @@ class ZeroSave:
             pairs = (self.model.get("shared_params") or {}).items()
             frozen = self.model.get("frozen_param_shapes") or {}
             return {name: other for name, other in pairs if other in known or other in frozen}
-        found = {}
+        first_names = {}
         for name in filter(self.joiner.is_second_name, {key.name: None for key in shards}):
-            own = [key for key in shards if key.name == name]
+            keys = [key for key in shards if key.name == name]
             for other in (key.name for key in shards if not self.joiner.is_second_name(key.name)):
-                if all(is_rounded_copy(shards[k], shards.get(k._replace(name=other))) for k in own):
-                    found[name] = other
+                if all(
+                    is_rounded_copy(shards[k], shards.get(k._replace(name=other))) for k in keys
+                ):
+                    first_names[name] = other
                     break
-        return found
+        return first_names
 
     def _check_is_one_save(
         self, shards: Mapping[ShardKey, Source], masters: Mapping[ShardKey, Source]
     ) -> None:
-        """An expert's or a layer's file has no step in it, so a few of its values are compared.
+        """Raise if a file's weights differ from their masters, so that it is from another save.
 
-        That is done with its last trained tensor. An embedding, which often comes first, has rows
-        that no step changes.
+        An expert's or a layer's file does not record its training step, so a few values are
+        compared. They come from the file's last trained tensor, because the first is often an
+        embedding, which has rows that no step changes.
         """
         named = self.layers.files if self.layers else self.experts.files
         files = {(key.name, key.rank): names for key, names in named.items()}
         pairs: dict[str, tuple[str, Source, Source]] = {}
-        for key, own in shards.items():
-            if (master := masters.get(key)) is None or not own.shape.numel():
+        for key, shard in shards.items():
+            if (master := masters.get(key)) is None or not shard.shape.numel():
                 continue
-            if key.name.startswith(TIED):  # `Layers` has found these by their values
+            if key.name.startswith(TIED):  # `Layers` has matched tied tensors by their values
                 continue
             rank = key.stage * self.folder.degrees.tensor + key.rank
             names = files.get((key.name, key.rank)) or [
                 self.folder.file(FileKind.MODEL, 0, rank).path.name
             ]
-            if own.shape != master.shape:
-                raise self.folder.foreign(names[0], f"its {key.name} is {tuple(own.shape)}")
+            if shard.shape != master.shape:
+                raise self.folder.foreign(names[0], f"its {key.name} is {tuple(shard.shape)}")
             for row, name in enumerate(names):
-                pair = (own, master) if len(names) == 1 else (_row(own, row), _row(master, row))
+                pair = (shard, master) if len(names) == 1 else (_row(shard, row), _row(master, row))
                 pairs[name] = key.name, *pair
-        for name, (tensor, own, master) in pairs.items():
-            if not is_rounded_copy(own, master):
+        for name, (tensor, shard, master) in pairs.items():
+            if not is_rounded_copy(shard, master):
                 raise self.folder.refuse(
                     f"{tensor} in {name} is not what the optimizer's files have for it, so these "
                     "files are from different saves. Copy them again."

@@ -1,4 +1,4 @@
-"""What one rank held of a tensor, and sources that are made of such parts."""
+"""The key of a shard that one rank saved, and sources that are cut or assembled from shards."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -20,9 +20,9 @@ _FIRST_VALUES = 1024
 
 
 class ShardKey(NamedTuple):
-    """The tensor that the engine calls `name`, on one rank of a pipeline's `stage`.
+    """Identifies the tensor that the engine calls `name`, on one rank of a pipeline's `stage`.
 
-    `rank` is the expert-parallel one for AutoEP's experts, and otherwise the tensor-parallel one.
+    `rank` is the expert-parallel rank for AutoEP's experts, and otherwise the tensor-parallel rank.
     """
 
     name: str
@@ -31,7 +31,7 @@ class ShardKey(NamedTuple):
 
 
 class Window(Source):
-    """The elements that `view` shows of a flattened source."""
+    """A source for a strided `view` of another source, whose elements count as flattened."""
 
     def __init__(self, source: Source, view: View) -> None:
         self.shape, self.dtype = torch.Size(view.shape), source.dtype
@@ -55,20 +55,24 @@ class Window(Source):
 
 
 def _as_box(view: View, shape: torch.Size) -> Region | None:
-    """The box of a tensor of `shape` that is the same elements in the same arrangement, if any."""
+    """Return the box of a tensor of `shape` that has exactly the view's elements and layout, if
+    any.
+    """
     if len(view.shape) != len(shape):
         return None
     strides = View.contiguous(shape).strides
     corner = [view.offset // stride % size for size, stride in zip(shape, strides, strict=True)]
     sides = zip(corner, view.shape, shape, view.strides, strides, strict=True)
-    is_box = all(at + n <= size and (n == 1 or own == step) for at, n, size, own, step in sides)
+    is_box = all(
+        at + n <= size and (n == 1 or view_step == step) for at, n, size, view_step, step in sides
+    )
     return box_at(corner, view.shape) if is_box else None
 
 
 def from_regions(folder: Path, name: str, shards: Sequence[tuple[Regions, Source]]) -> Source:
-    """The whole tensor, from each shard with the regions that it holds.
+    """Return the whole tensor, given each shard with the regions that it holds.
 
-    Of a box that several ranks held, the first rank's values count, as in DeepSpeed's own gather.
+    If several ranks held a box, the first rank's values are used, as in DeepSpeed's own gather.
     """
     regions, first = shards[0]
     if any(shard.dtype != first.dtype for _, shard in shards):
@@ -77,14 +81,14 @@ def from_regions(folder: Path, name: str, shards: Sequence[tuple[Regions, Source
         return first
     pieces = [
         OpenChunk(part.box, Window(shard, part.view))
-        for each, shard in shards
-        for part in each.without_repeats().parts
+        for shard_regions, shard in shards
+        for part in shard_regions.without_repeats().parts
     ]
     return Chunked(folder, name, torch.Size(regions.shape), first.dtype, pieces)
 
 
 def first_values(source: Source) -> torch.Tensor:
-    """A few of them, flattened."""
+    """Read up to `_FIRST_VALUES` elements from the start of the flattened source."""
     with torch_ops.plain_torch():
         return _read_range(source, 0, min(source.shape.numel(), _FIRST_VALUES))
 
@@ -96,7 +100,7 @@ def _read_range(source: Source, start: int, stop: int) -> torch.Tensor:
 
 
 def is_rounded_copy(copy: Source, original: Source | None) -> bool:
-    """Whether a sample of `copy` has the values of `original`, in the dtype of `copy`."""
+    """Return whether a sample of `copy` equals that of `original`, in the dtype of `copy`."""
     if original is None:
         return False
     return copy.shape == original.shape and (

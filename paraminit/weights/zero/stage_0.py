@@ -1,9 +1,9 @@
-"""Find an expert's or a layer's file of another step in a save of ZeRO stage 0.
+"""Detect an expert's or a layer's file from another training step, in a save of ZeRO stage 0.
 
-Those files have no step in them. In half precision the optimizers have master weights, though
-without names, and each is one trained tensor or several joined. So each master must be made up,
-from its start to its end, of tensors that the save has rounded. A sample of each is compared. In
-float32 there are no masters, and nothing shows such a file.
+Those files do not record their step. In half precision the optimizers have master weights, though
+without names. Each master is one trained tensor, or several concatenated. So each master must be
+covered, from its start to its end, by saved tensors that equal it after rounding. Only a sample of
+each tensor is compared. In float32 there are no masters, so such a file cannot be detected.
 """
 
 from collections.abc import Iterator, Sequence
@@ -20,17 +20,22 @@ _Form = tuple[torch.Size, torch.dtype]
 
 
 def check_masters(folder: Folder, tensors: Sequence[tuple[str | None, Source]]) -> None:
-    """Each of `tensors` has the name of its file, if that is an expert's or a layer's."""
+    """Raise if the saved `tensors` do not make up each of the optimizers' masters.
+
+    Each tensor is paired with the name of its file if that is an expert's or a layer's, else None.
+    """
     if not (folder.first.get("optimizer") or {}).keys() & {"fp32_groups", "fp32_groups_flat"}:
         return
     masters = _masters(folder)
-    samples = [(file, _sample(each, each.dtype)) for file, each in tensors if each.shape.numel()]
+    samples = [
+        (file, _sample(tensor, tensor.dtype)) for file, tensor in tensors if tensor.shape.numel()
+    ]
     known = {sample for _, sample in samples}
     forms = {form for form, _ in known}
-    found: set[tuple[_Form, bytes]] = set()
-    lacking = [file for file, master in masters if not _is_made_of(master, forms, known, found)]
+    matched: set[tuple[_Form, bytes]] = set()
+    lacking = [file for file, master in masters if not _is_made_of(master, forms, known, matched)]
     if lacking:
-        others = dict.fromkeys(file for file, sample in samples if file and sample not in found)
+        others = dict.fromkeys(file for file, sample in samples if file and sample not in matched)
         which = f" These have other values: {', '.join([*others][:4])}." if others else ""
         raise folder.refuse(
             f"no file has the weights that the optimizer in {lacking[0]} trains, so a file is "
@@ -39,11 +44,14 @@ def check_masters(folder: Folder, tensors: Sequence[tuple[str | None, Source]]) 
 
 
 def _masters(folder: Folder) -> Iterator[tuple[str, Source]]:
+    """Yield each master, with the name of its file."""
     for kind in (FileKind.MODEL, FileKind.EXPERT_OPTIMIZER):
         for numbers, file in folder.files[kind].items():
-            own = folder.load(kind, *numbers).get("optimizer") or {}
-            by_parameter = [master for group in own.get("fp32_groups", ()) for master in group]
-            for master in own.get("fp32_groups_flat", by_parameter):
+            optimizer = folder.load(kind, *numbers).get("optimizer") or {}
+            by_parameter = [
+                master for group in optimizer.get("fp32_groups", ()) for master in group
+            ]
+            for master in optimizer.get("fp32_groups_flat", by_parameter):
                 yield file.path.name, master.source()
 
 
@@ -51,9 +59,13 @@ def _is_made_of(
     master: Source,
     forms: set[_Form],
     known: set[tuple[_Form, bytes]],
-    found: set[tuple[_Form, bytes]],
+    matched: set[tuple[_Form, bytes]],
 ) -> bool:
-    """Adds the samples that fit to `found`. Constant tensors fit in several ways."""
+    """Return whether `master` is a concatenation of tensors whose samples are `known`.
+
+    This searches over start offsets, because constant tensors fit in several ways. Each sample that
+    fits is added to `matched`.
+    """
     end, starts, tried = master.shape.numel(), [0], {0}
     while starts and end not in tried:
         start = starts.pop()
@@ -65,7 +77,7 @@ def _is_made_of(
                 continue
             window = Window(master, View.contiguous(shape)._replace(offset=start))
             if (sample := _sample(window, dtype)) in known:
-                found.add(sample)
+                matched.add(sample)
                 starts += {stop} - tried
                 tried.add(stop)
     return end in tried
