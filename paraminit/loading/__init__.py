@@ -1,4 +1,17 @@
-"""Join checkpoints to a model: which tensor goes where, and which part of it this rank reads."""
+"""Load checkpoints into a model: decide which tensor goes where, and read this rank's shard.
+
+Read `load.py` first. It lists the model's entries (`entries.py`), matches each checkpoint to them
+(`matching.py`), and runs the modules' load hooks (`hooks.py`). It then checks that the load does
+not come too late (`order.py`) and that nothing is left over (`accounting.py`). Only after that does
+it change the model (`transfers.py`).
+
+Terms:
+
+- An entry is one item of the model's state dict. It has a name, and a checkpoint tensor has a key.
+- A network is a module that a checkpoint may have been saved from: the model, or one inside it.
+- A head is an output part that fine-tuning may add or leave out (`heads.py`).
+- A stray key has no place in the model, and is not known to be harmless.
+"""
 
 from paraminit.loading.load import Load, Mismatch, check_options
 from paraminit.loading.outcome import StoredIn, stored_in

@@ -1,7 +1,8 @@
 """Account for every tensor of a model and of its checkpoints, before any is loaded.
 
-With `strict=True` all must have a partner. By default a whole head or adapter may be new, and a
-whole head may be left out. With `strict=False` anything may.
+With `strict=True` every tensor must have a partner on the other side. By default a whole head or
+adapter may be new, and a whole head may be left out. With `strict=False` any tensor may lack a
+partner.
 """
 
 import re
@@ -28,13 +29,13 @@ NAMES_SHOWN = 20
 
 
 class Books(NamedTuple):
-    """What a call's checkpoints leave open.
+    """The outcome of matching one call's checkpoints to a model, which `check` judges.
 
     Attributes:
-        given: The model's names under which a checkpoint has a tensor, in this call.
-        loaded: Its names that get values in this call.
-        earlier: Its names that got their values from a checkpoint before this call.
-        missing: Its names that get no values in this call, and that nothing excuses.
+        given: The model's names for which a checkpoint of this call has a tensor.
+        loaded: The model's names that get values in this call.
+        earlier: The model's names that got their values from a checkpoint before this call.
+        missing: The model's names that get no values in this call, and that nothing excuses.
     """
 
     model: nn.Module
@@ -47,10 +48,12 @@ class Books(NamedTuple):
 
     @property
     def stray(self) -> list[str]:
+        """The unused keys of all checkpoints, except the harmless ones."""
         return [key for _, matched in self.matches for key in matched.stray]
 
 
 def check(books: Books, strict: bool | None) -> None:
+    """Raise if the model and its checkpoints differ by more than `strict` allows."""
     if strict:
         _refuse(books.missing, books.stray, "Match them with rename=, or pass strict=False.")
     elif strict is None:
@@ -63,7 +66,7 @@ def check(books: Books, strict: bool | None) -> None:
 
 
 def _check_heads_are_new(books: Books, heads: list[ModelPart]) -> None:
-    """A head may also be missing because it was tied, or because its file is."""
+    """Raise if a head may be missing because it was tied, or because a rank's file is lost."""
     entries = books.entries
     shapes = {name: entries[name].shape for name in books.missing if name in entries}
     for checkpoint, matched in books.matches:
@@ -82,7 +85,7 @@ def _check_heads_are_new(books: Books, heads: list[ModelPart]) -> None:
 def _check_only_heads_and_adapters_differ(
     books: Books, new: list[tuple[ModelPart, tuple[Shape, ...]]]
 ) -> None:
-    left = [pair for each in books.matches for pair in _left_parts(*each)]
+    left = [pair for matching in books.matches for pair in _left_parts(*matching)]
     missing = [name for part, _ in new if not part.is_head for name in part.tensors]
     unused = [key for part, _ in left if not part.is_head for key in part.tensors]
     advice = (
@@ -113,12 +116,18 @@ def _refuse(missing: list[str], unused: list[str], advice: str) -> None:
 
 
 def _new_parts(books: Books) -> list[tuple[ModelPart, tuple[Shape, ...]]]:
+    """Group the model's missing names into parts, and return each part with its shapes.
+
+    An adapter that no checkpoint has anything of is left out, since it may be new. The missing
+    tensors of partly loaded adapters form the last part.
+    """
     if not books.missing:
         return []
     adapters, networks = Adapters(books.model), networks_in(books.model)
     known = books.given | books.earlier
-    begun = {adapters.owner(name) for name in known}
-    # An adapter's checkpoint has nothing of the base's blocks but perhaps their biases.
+    partly_loaded = {adapters.owner(name) for name in known}
+    # An adapter's checkpoint has no tensor of the base model's transformer blocks, except perhaps
+    # their biases.
     of_blocks = (name for name in books.given if re.search(r"\.\d+\..*(?<!bias)$", name))
     is_only_adapter = any(map(adapters.owner, books.given)) and all(
         adapters.owner(name) or adapters.is_copy(name) or adapters.is_never_saved(name)
@@ -127,11 +136,13 @@ def _new_parts(books: Books) -> list[tuple[ModelPart, tuple[Shape, ...]]]:
     missing, of_adapters = [], []
     for name in books.missing:
         if owner := adapters.owner(name):
-            of_adapters += [name] if owner in begun else []
+            if owner in partly_loaded:
+                of_adapters.append(name)
         elif not (adapters.is_never_saved(name) or may_be_missing(networks, name)):
             entry = books.entries.get(name)
             has_values = entry and not tape.is_pending(local(entry.holdings[0].tensor))
-            missing += [] if is_only_adapter and has_values else [name]
+            if not (is_only_adapter and has_values):
+                missing.append(name)
     entries = {name: e for name, e in books.entries.items() if not adapters.owner(name)}
     # An adapter's loaded copy of a module says nothing about the original, which may be a new head.
     lacking = {name.partition(".modules_to_save.")[0] for name in missing}
@@ -161,6 +172,7 @@ def _new_parts(books: Books) -> list[tuple[ModelPart, tuple[Shape, ...]]]:
 def _left_parts(
     checkpoint: Checkpoint, matched: Match
 ) -> list[tuple[ModelPart, tuple[Shape, ...]]]:
+    """Group a checkpoint's stray keys into parts, and return each part with its shapes."""
     if not (stray := [key for key in matched.stray if key not in matched.beside]):
         return []
     shapes = dict.fromkeys(stray, ()) | {k: tuple(s.shape) for k, s in checkpoint.tensors.items()}
@@ -173,15 +185,21 @@ def _left_parts(
 
 
 def _base_prefixes(keys: Set[str], network: nn.Module) -> list[str]:
-    """Where a transformers model's base lies among `keys`. A wrapper may have its name too."""
+    """Return the prefixes under which `keys` have a transformers model's base model.
+
+    A wrapper may have the same name as the base model, so the longest match counts.
+    """
     if not is_pretrained(network):
         return []
     pattern = re.compile(rf"(.*\.)?{re.escape(str(network.base_model_prefix))}\.")
-    return list({found[0] for key in keys if (found := pattern.match(key))})
+    return list({match[0] for key in keys if (match := pattern.match(key))})
 
 
 def _is_counter(checkpoint: Checkpoint, key: str) -> bool:
-    """Scripts put the step, the loss or a generator's state among the weights, with no prefix."""
+    """Return whether `key` looks like a step, a loss or a generator's state.
+
+    Scripts save such values among the weights, with no prefix.
+    """
     if "." in key or (source := checkpoint.tensors.get(key)) is None:
         return False
     is_of_layer = key in ("weight", "bias")

@@ -1,6 +1,6 @@
-"""The renames and merges that transformers applies on load, from its own tables.
+"""Apply the renames and merges that transformers applies on load, from its own tables.
 
-Its operations run on placeholders, so a merged or split tensor is still read by region.
+transformers' operations run on placeholders, so a merged or split tensor is still read by region.
 """
 
 import copy
@@ -19,12 +19,12 @@ from paraminit.modules.copying import copy_tree, shallow_copy
 from paraminit.modules.matcher import unwrap
 from paraminit.weights.checkpoint import from_state_dict
 
-# Saved by older versions, and computed by today's.
+# Older versions of transformers saved these buffers, and current versions compute them.
 _OBSOLETE = (r"rotary_emb\.inv_freq$", r"(^|\.)position_ids$")
 
 
 class Route(NamedTuple):
-    """Where a key goes, and the pattern of the converter that takes it there, if one does."""
+    """The name that a key goes to, and the pattern of the converter that takes it there, if any."""
 
     name: str
     pattern: str | None = None
@@ -35,7 +35,7 @@ def is_pretrained(module: nn.Module) -> bool:
 
 
 def is_obsolete(module: nn.Module, key: str) -> bool:
-    """Whether `from_pretrained` would pass over this unused key in silence."""
+    """Return whether `from_pretrained` would ignore this unused key without a warning."""
     if not is_pretrained(module):
         return False
     patterns = getattr(module, hf.IGNORED_KEYS, None) or ()
@@ -43,7 +43,7 @@ def is_obsolete(module: nn.Module, key: str) -> bool:
 
 
 def may_be_missing(networks: dict[str, nn.Module], name: str) -> bool:
-    """Whether `from_pretrained` would leave this tensor at its initial values in silence."""
+    """Return whether `from_pretrained` would let the tensor `name` be missing without a warning."""
     return any(
         re.search(pattern, name.removeprefix(path))
         for path, network in networks.items()
@@ -53,14 +53,18 @@ def may_be_missing(networks: dict[str, nn.Module], name: str) -> bool:
 
 
 class Conversions:
-    """For one reading of one checkpoint: some renames remember the keys that they have seen."""
+    """transformers' renames and converters for one model.
+
+    Use an instance for one reading of one checkpoint: some renames remember the keys they have
+    seen.
+    """
 
     def __init__(self, model: nn.Module) -> None:
         self._model: Any = _as_built(model)
         self._library, self._renamings, self._converters = hf.conversion_tables(self._model)
 
     def routes(self, keys: Collection[str], names: dict[str, Any]) -> dict[str, Route]:
-        """In the order in which a converter must get its tensors: expert 10 comes after 9."""
+        """Return each key's route, in the order that converters need: expert 10 comes after 9."""
         steps = self._renamings, self._converters, self._model.base_model_prefix, names
         return {
             key: Route(*self._library.rename_source_key(key, *steps))
@@ -68,7 +72,7 @@ class Conversions:
         }
 
     def convert(self, name: str, inputs: list[tuple[str, Source]]) -> dict[str, Source]:
-        """What the converter that leads to `name` makes of its (pattern, source) pairs."""
+        """Run the converter for `name` on (pattern, source) pairs, and return its outputs."""
         converter = next(c for c in self._converters[::-1] if inputs[0][0] in c.source_patterns)
         converter = copy.deepcopy(converter)
         for pattern, source in inputs:
@@ -79,7 +83,7 @@ class Conversions:
 
 
 def _as_built(model: nn.Module) -> nn.Module:
-    """A shallow copy without the wrappers and mixins that would hide the model from the tables."""
+    """Return a shallow copy without the wrappers and mixins that hide the model from the tables."""
     return copy_tree(
         model,
         lambda _, module: shallow_copy(module, own_class(module)),

@@ -1,4 +1,4 @@
-"""The entries of a model's state_dict, found without computing or gathering any."""
+"""List the entries of a model's state dict, without computing or gathering any tensor."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -16,7 +16,7 @@ from paraminit.modules.stored import Encoding, stored_weights
 
 
 class Found(NamedTuple):
-    """Values for an entry, and the checkpoint's keys that they come from."""
+    """The values that a checkpoint has for an entry, and the keys that they come from."""
 
     source: Source
     keys: list[str]
@@ -24,7 +24,14 @@ class Found(NamedTuple):
 
 @dataclass(eq=False)
 class Entry:
-    """One key. Behind it is one tensor, or the several of a weight in low-precision storage."""
+    """One item of a model's state dict.
+
+    Attributes:
+        name: The full name, without the parts that wrappers add.
+        shape: The shape of the whole tensor, however it is sharded.
+        holdings: One tensor, or the several tensors of a weight in low-precision storage.
+        stored: The encoding of a weight in low-precision storage, and otherwise None.
+    """
 
     name: str
     shape: torch.Size
@@ -33,40 +40,48 @@ class Entry:
 
     @property
     def key(self) -> str:
+        """The last part of the name, such as `weight`."""
         return self.name.rpartition(".")[2]
 
     def destinations(self, source: Source) -> list[tuple[torch.Tensor, Source]]:
+        """Pair each of the entry's tensors with its new values, encoded if the weight is stored."""
         if self.stored is None:
             return [(self.holdings[0].tensor, source)]
         encoded = self.stored.encode(source)
-        return [(held.tensor, encoded[held.key]) for held in self.holdings]
+        return [(holding.tensor, encoded[holding.key]) for holding in self.holdings]
 
     def note_loaded(self) -> None:
+        """Tell a stored weight that it was loaded, which supersedes writes to its copies."""
         if self.stored:
             self.stored.accept_writes()
 
 
 def find_entries(model: nn.Module) -> dict[str, Entry]:
-    """In the order in which `load_state_dict` writes them, which decides between tied names."""
+    """Return the model's entries by name, in the order in which `load_state_dict` writes them.
+
+    That order decides between tied names.
+    """
     entries: dict[str, Entry] = {}
     for prefix, module in walk(model, every_name=True):
         engines.maker_of(module).check_loadable(module, prefix)
         weights = stored_weights(module)
         owners = {name: key for key, weight in weights.items() for name in weight.parameter_names}
-        for held in registered([(prefix, module)]):
-            if held.kind is TensorKind.BUFFER and not torch_module.is_persistent(module, held.key):
+        for holding in registered([(prefix, module)]):
+            if holding.kind is TensorKind.BUFFER and not torch_module.is_persistent(
+                module, holding.key
+            ):
                 continue
-            key = owners.get(held.key, held.key)
+            key = owners.get(holding.key, holding.key)
             name, stored = plain_name(join(prefix, key)), weights.get(key)
-            shape = stored.shape if stored else _shape_of(held)
-            entries.setdefault(name, Entry(name, shape, [], stored)).holdings.append(held)
+            shape = stored.shape if stored else _shape_of(holding)
+            entries.setdefault(name, Entry(name, shape, [], stored)).holdings.append(holding)
     return entries
 
 
-def _shape_of(held: Holding) -> torch.Size:
-    if nn.parameter.is_lazy(held.tensor):
+def _shape_of(holding: Holding) -> torch.Size:
+    if nn.parameter.is_lazy(holding.tensor):
         raise WeightsError(
-            f"Cannot load {held.name}, which has no shape yet. Run one forward pass of its lazy "
+            f"Cannot load {holding.name}, which has no shape yet. Run one forward pass of its lazy "
             "layer inside the block."
         )
-    return engines.whole_shape(held.tensor)
+    return engines.whole_shape(holding.tensor)

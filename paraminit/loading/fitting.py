@@ -1,7 +1,8 @@
-"""Settle, from the model, what a save of DeepSpeed leaves open.
+"""Use the model to decide what a DeepSpeed save leaves open.
 
-Under `mpu=` the files do not say how the ranks' shards join, and the model's marks do. A pipeline's
-tied layer is saved under its numbers or under its key, and the model may have either name.
+Under `mpu=` the files do not say how the ranks' shards join, but Megatron's marks on the model's
+parameters do. A pipeline's tied layer is saved under its layer numbers or under its key, and the
+model may have either name.
 """
 
 import dataclasses
@@ -19,10 +20,13 @@ from paraminit.weights.zero.layers import TIED, layer_of
 
 
 def fitted(checkpoint: Checkpoint, model: nn.Module) -> Checkpoint:
-    """Any other checkpoint stays as it is. Call it while the model is shown as unmodified."""
+    """Return the checkpoint with its shards joined and its tied layers named as in `model`.
+
+    A checkpoint that needs neither is returned as it is. Call this inside `Unmodified.shown()`.
+    """
     tensors = _with_keys(checkpoint.tensors, model)
     numbered = {name: key for name, key in checkpoint.tied.items() if key.startswith(TIED)}
-    if not (numbered or any(isinstance(each, Unjoined) for each in tensors.values())):
+    if not (numbered or any(isinstance(source, Unjoined) for source in tensors.values())):
         is_same = tensors is checkpoint.tensors
         return checkpoint if is_same else dataclasses.replace(checkpoint, tensors=tensors)
     entries, tensors = find_entries(model), dict(tensors)
@@ -36,7 +40,10 @@ def fitted(checkpoint: Checkpoint, model: nn.Module) -> Checkpoint:
 
 
 def joined_for(tensor: Tensor, value: Any) -> Any:
-    """`value`, with its shards joined as the marks of the unmodified model's `tensor` say."""
+    """Join an `Unjoined` value as the marks of the unmodified model's `tensor` say.
+
+    Any other value is returned as it is.
+    """
     if not isinstance(value, Unjoined):
         return value
     cuts = engines.cuts_of(tensor)
@@ -44,13 +51,16 @@ def joined_for(tensor: Tensor, value: Any) -> Any:
 
 
 def _with_keys(tensors: dict[str, Source], model: nn.Module) -> dict[str, Source]:
-    """Give tied layers the names that a pipeline has for them. A stage prefers its own copy."""
+    """Rename tied layers from their numbers to the keys that the pipeline `model` has for them.
+
+    If several numbers have the same key, a stage prefers the copy of one of its own layers.
+    """
     if not (tied := zero_splits.tied_layers(model)):
         return tensors
-    own, modules = zero_splits.own_layers(model), {f"{n}.": key for n, key in tied.items()}
-    found = {name: each for name, each in tensors.items() if layer_of(name) not in modules}
-    for number in sorted(tied, key=lambda number: number not in own):
+    own_layers, modules = zero_splits.own_layers(model), {f"{n}.": key for n, key in tied.items()}
+    renamed = {name: source for name, source in tensors.items() if layer_of(name) not in modules}
+    for number in sorted(tied, key=lambda number: number not in own_layers):
         layer = f"{number}."
         for name in (name for name in tensors if name.startswith(layer)):
-            found.setdefault(modules[layer] + name.removeprefix(layer), tensors[name])
-    return found
+            renamed.setdefault(modules[layer] + name.removeprefix(layer), tensors[name])
+    return renamed

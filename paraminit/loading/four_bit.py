@@ -1,8 +1,8 @@
-"""Loading where the checkpoint or the model is in bitsandbytes' 4 bits.
+"""Load weights where the checkpoint or the model is in bitsandbytes' 4 bits.
 
-A 4-bit layer's scales are no parameters, and its codes mean nothing without them. So a load never
-changes such a weight. A checkpoint may hold the very weight that the layer has, as one of the same
-run does. Any other is refused.
+A 4-bit layer's scales are not parameters, and its codes mean nothing without them. So a load never
+changes such a weight. A checkpoint may have exactly the weight that the layer has, as a checkpoint
+of the same run does. Any other weight for that layer is refused.
 """
 
 import dataclasses
@@ -32,7 +32,10 @@ from paraminit.weights.quantized import companions_of_4_bits
 def oriented(
     model: nn.Module, entries: dict[str, Entry], checkpoint: Checkpoint, rename: Rename | None
 ) -> Checkpoint:
-    """transformers transposes a `Conv1D`'s weight to quantize it, which only the model shows."""
+    """Return the checkpoint with each 4-bit weight for a `Conv1D` transposed back.
+
+    transformers transposes such a weight to quantize it, and only the model shows which these are.
+    """
     tensors = checkpoint.tensors
     if not any(isinstance(source, FourBit) for source in tensors.values()):
         return checkpoint
@@ -47,16 +50,21 @@ def oriented(
 
 
 def state_of(entry: Entry) -> Any:
-    """The `QuantState` of an entry that holds 4-bit codes, or None."""
-    held = entry.holdings[0]
-    of_layer = bnb.state_of(held.module) if held.key == "weight" else None
-    return of_layer or (bnb.state_of_weight(held.tensor) if bnb.is_4_bit(held.tensor) else None)
+    """Return the `QuantState` of an entry that has 4-bit codes, or None."""
+    holding = entry.holdings[0]
+    of_layer = bnb.state_of(holding.module) if holding.key == "weight" else None
+    return of_layer or (
+        bnb.state_of_weight(holding.tensor) if bnb.is_4_bit(holding.tensor) else None
+    )
 
 
 def set_codes_aside(
     model: nn.Module, entries: dict[str, Entry], stored: Checkpoint, rename: Rename | None
 ) -> tuple[Checkpoint, dict[str, Source]]:
-    """Takes out the codes that are for 4-bit weights, once their scales are found equal."""
+    """Split off the codes that are for the model's 4-bit weights, and check their scales.
+
+    Return the checkpoint without those codes and their companions, and the codes by key.
+    """
     if not any(map(state_of, entries.values())):
         return stored, {}
     bnb.undo_cpu_packing(model)
@@ -65,16 +73,19 @@ def set_codes_aside(
         if (state := state_of(entry)) is None:
             continue
         for key in found.keys:
-            if (own := companions.get(key)) and not _has_scales(state, own):
+            if (scales := companions.get(key)) and not _has_scales(state, scales):
                 raise _cannot_change(stored, entry, f"{key} has other scales")
             codes[key] = stored.tensors[key]
-            for name in (key, *(f"{key}.{name}" for name in own or ())):
+            for name in (key, *(f"{key}.{name}" for name in scales or ())):
                 rest.pop(name, None)
     return dataclasses.replace(stored, tensors=rest), codes
 
 
 def check_codes_stay(checkpoint: Checkpoint, entry: Entry, found: Found) -> None:
-    """Each rank compares its own part."""
+    """Raise if loading `found` would change a 4-bit weight, or cast values to 8-bit codes.
+
+    Each rank compares only its own shard.
+    """
     source, tensor = found.source, entry.holdings[0].tensor
     if bnb.is_8_bit(tensor) and source.dtype != tensor.dtype:
         raise refuse(
@@ -95,22 +106,23 @@ def check_codes_stay(checkpoint: Checkpoint, entry: Entry, found: Found) -> None
 
 
 def _has_scales(state: Any, companions: Mapping[str, Source]) -> bool:
+    """Return whether a layer's `QuantState` equals the checkpoint's `companions`."""
     if any(map(tape.is_pending, bnb.scales_in(state))):
-        return True  # the weight is lazy too, and is refused as such
+        return True  # the weight is lazy too, so `check_codes_stay` refuses it
     with torch_ops.plain_torch():
-        own = state.as_dict(packed=True)
-    return own.keys() == companions.keys() and all(
-        (source.shape, source.dtype) == (own[name].shape, own[name].dtype)
-        and _is_equal(source, whole(source.shape), own[name])
+        live = state.as_dict(packed=True)
+    return live.keys() == companions.keys() and all(
+        (source.shape, source.dtype) == (live[name].shape, live[name].dtype)
+        and _is_equal(source, whole(source.shape), live[name])
         for name, source in companions.items()
     )
 
 
 def _is_equal(source: Source, box: Region, values: torch.Tensor) -> bool:
-    """As bytes, because codes that are stored as floats include NaNs."""
+    """Compare `box` of `source` with `values` as bytes: codes in a float dtype include NaNs."""
     with torch_ops.plain_torch():
         pair = read_box(source, box, source.dtype), values.detach().cpu().contiguous()
-        return torch.equal(*(each.view(-1).view(torch.uint8) for each in pair))
+        return torch.equal(*(tensor.view(-1).view(torch.uint8) for tensor in pair))
 
 
 def _cannot_change(checkpoint: Checkpoint, entry: Entry, cause: str) -> WeightsError:

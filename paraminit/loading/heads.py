@@ -1,18 +1,19 @@
-"""Tell a head from any other part that only one of a model and a checkpoint has.
+"""Tell a head from any other part that is only in the model, or only in the checkpoint.
 
 Fine-tuning swaps heads, so a head may be new or left out. Any other difference is a mistake. The
-same rules serve for both sides, so they go by names and shapes alone.
+same rules serve for the model and for the checkpoint, so they use only names and shapes.
 
-The tensors without a partner are grouped into parts: the outermost modules in which nothing has
-one. A head is such a module, outside the network's repeated blocks, for which one of these holds:
+The tensors without a partner are grouped into parts: the outermost modules in which no tensor has a
+partner. A part is a head if it is outside the network's repeated blocks (such as its transformer
+blocks), and one of these is true:
 
-- It is named like one.
-- It lies beside a transformers model's base, and has no blocks of its own.
-- It is the network's last layer, and changes the width, which a hidden layer need not.
+- It is named like a head.
+- It lies beside a transformers model's base model, and has no repeated blocks of its own.
+- It is the network's last layer, and changes the width, which a hidden layer need not do.
 
 A mask token counts as a head too, since only a head for pretraining needs it.
 
-In doubt a part is no head, since the caller then gets an error that can be overruled.
+In doubt a part is not a head, since the caller then gets an error that can be overruled.
 """
 
 import re
@@ -31,12 +32,14 @@ HEAD_NAME = re.compile(
 )
 _MASK_TOKEN = re.compile(r"mask_token|mask_emb(ed|edding)?|masked_spec_embed")
 _GROUP_OF_HEADS = re.compile(r"(heads|classifiers|probes)$", re.IGNORECASE)
-# Files sort their keys, so there only such a name shows that a layer was the last.
+# Files sort their keys, so in a checkpoint only such a name shows that a layer was the last.
 _LAST_LAYER = re.compile(r"fc|out|linear|proj|final|last|regress|predict|class", re.IGNORECASE)
 _BODY = re.compile(r"emb|stem|^w[tp]e$|attn|attention|coder|backbone|trunk|body", re.IGNORECASE)
 
 
 class ModelPart(NamedTuple):
+    """A group of tensors without a partner, and whether the group is a head."""
+
     name: str
     tensors: list[str]
     is_head: bool
@@ -44,11 +47,12 @@ class ModelPart(NamedTuple):
 
 @dataclass
 class Side:
-    """The tensors of a model, or those of a checkpoint.
+    """The tensors of a model, or of a checkpoint, arranged as a tree of module paths.
 
     Attributes:
+        shapes: The shape of each tensor, by name.
         matched: The names that have a partner on the other side.
-        bases: The prefixes of the transformers models without a head in it, such as `bert.`.
+        bases: The prefixes of transformers' base models, which have no head, such as `bert.`.
         is_ordered: Whether `shapes` is in the order in which the modules were made.
     """
 
@@ -70,7 +74,10 @@ class Side:
                     self._has_match.add(path[:depth])
 
     def parts(self, left_over: list[str]) -> list[ModelPart]:
-        """The modules beside a transformers model's base count as one head."""
+        """Group the names in `left_over` into parts, and decide which parts are heads.
+
+        All modules beside a transformers model's base model together count as one head.
+        """
         groups: dict[_Path, list[str]] = defaultdict(list)
         for name in left_over:
             path = _path(name)
@@ -81,13 +88,15 @@ class Side:
             beside = []
         names = [name for path in beside for name in groups.pop(path)]
         parts = [
-            ModelPart(".".join(path), each, self._is_head(path)) for path, each in groups.items()
+            ModelPart(".".join(path), tensors, self._is_head(path))
+            for path, tensors in groups.items()
         ]
-        return (
-            [*parts, ModelPart(", ".join(map(".".join, beside)), names, True)] if names else parts
-        )
+        if names:
+            parts.append(ModelPart(", ".join(map(".".join, beside)), names, is_head=True))
+        return parts
 
     def _is_beside_base(self, path: _Path) -> bool:
+        """Return whether `path` is a sibling of a matched base model, and may be in its head."""
         bases = (_path(base.removesuffix(".")) for base in self.bases)
         if not any(base in self._has_match and path[:-1] == base[:-1] for base in bases):
             return False
@@ -100,7 +109,7 @@ class Side:
 
     def _is_head(self, path: _Path) -> bool:
         if any(self._is_numbered(path[:depth]) for depth in range(1, len(path))):
-            return False  # it is a piece of a block
+            return False  # it is inside one of the repeated blocks
         is_mask_token = bool(_MASK_TOKEN.fullmatch(path[-1]))
         return is_mask_token or self._is_named_head(path) or self._is_last_layer(path)
 
@@ -122,11 +131,11 @@ class Side:
         if not any(shape[0] != shape[1] or path[-1] == "fc" for shape in matrices):
             return False
         if self._is_numbered(path):
-            others = [each for each in self._series(path) if each != path]
-            is_highest = all(_number(each) < _number(path) for each in others)
+            others = [other for other in self._series(path) if other != path]
+            is_highest = all(_number(other) < _number(path) for other in others)
             return is_highest and self._signature(path) not in map(self._signature, others)
-        siblings = ((*path[:-1], each) for each in self._children[path[:-1]])
-        if any(each in self._has_match and self._is_named_head(each) for each in siblings):
+        siblings = ((*path[:-1], other) for other in self._children[path[:-1]])
+        if any(other in self._has_match and self._is_named_head(other) for other in siblings):
             return False
         if not self.is_ordered:
             return bool(_LAST_LAYER.search(path[-1]))
@@ -137,31 +146,36 @@ class Side:
         return any(len(self.shapes[name]) > 1 for name in self._below[path])
 
     def _is_tied_decoder(self, path: _Path) -> bool:
-        """A head that shares its matrix with the embedding is saved as a bias alone."""
+        """Return whether `path` has only a bias, as a head tied to the embedding is saved."""
         return self._children.get(path) == {"bias"}
 
     def _has_blocks(self, path: _Path) -> bool:
-        """As a decoder or a vision tower does."""
-        return any(self._is_numbered(each) and self._is_composite(each) for each in self._all(path))
+        """Return whether `path` contains repeated blocks, as a decoder or a vision tower does."""
+        return any(
+            self._is_numbered(inner) and self._is_composite(inner)
+            for inner in self._descendants(path)
+        )
 
-    def _all(self, path: _Path) -> Iterator[_Path]:
+    def _descendants(self, path: _Path) -> Iterator[_Path]:
         for child in self._children.get(path, ()):
             yield (*path, child)
-            yield from self._all((*path, child))
+            yield from self._descendants((*path, child))
 
     def _is_numbered(self, path: _Path) -> bool:
-        """Like `layers.3`, or `block3` beside `block2`, but not like `wav2vec2`."""
+        """Return whether `path` is like `layers.3`, or `block3` beside `block2`, not `wav2vec2`."""
         return path[-1].isdecimal() or (path[-1][-1:].isdecimal() and len(self._series(path)) > 1)
 
     def _series(self, path: _Path) -> list[_Path]:
-        """`path` and its siblings that differ from it only in a number at the end."""
+        """Return `path` and its siblings that differ from it only in a number at the end."""
         stem, siblings = _stem(path[-1]), self._children[path[:-1]]
-        return [(*path[:-1], each) for each in siblings if _stem(each) == stem != each]
+        return [(*path[:-1], sibling) for sibling in siblings if _stem(sibling) == stem != sibling]
 
     def _is_composite(self, path: _Path) -> bool:
+        """Return whether `path` has submodules, and not only tensors."""
         return any((*path, child) in self._children for child in self._children.get(path, ()))
 
     def _signature(self, path: _Path) -> frozenset[tuple[_Path, Shape]]:
+        """Return the relative names and shapes of the tensors under `path`."""
         return frozenset(
             (_path(name)[len(path) :], self.shapes[name]) for name in self._below[path]
         )

@@ -1,4 +1,4 @@
-"""One call's loading: what goes where is decided and checked before any value is read."""
+"""Plan and carry out one call's loading. All is decided and checked before the model changes."""
 
 import contextlib
 from collections.abc import Mapping
@@ -43,6 +43,7 @@ Mismatch: TypeAlias = Literal["error", "init", "overlap"]
 
 
 def check_options(weights: Weights | None, rename: Rename | None, on_mismatch: Mismatch) -> None:
+    """Raise if `rename` or `on_mismatch` is invalid, or is passed without `weights`."""
     if on_mismatch not in get_args(Mismatch):
         raise ValueError(f"on_mismatch={on_mismatch!r} is not one of {get_args(Mismatch)}.")
     if not (rename is None or callable(rename) or isinstance(rename, Mapping)):
@@ -52,12 +53,18 @@ def check_options(weights: Weights | None, rename: Rename | None, on_mismatch: M
 
 
 class Load:
-    """Making one reads only headers and a few values, and changes nothing.
+    """The plan for loading some checkpoints into one model.
+
+    The constructor makes the plan. It reads only headers and a few values, and changes nothing.
+    `apply` then changes the model in a way that can be rolled back, and `commit` follows once no
+    rank can fail any more.
 
     Attributes:
-        loaded: The state_dict keys that get values; a tied tensor comes under all its names.
-        missing: Those that do not.
+        loaded: The state dict's names that get values. A tied tensor is listed under all its names.
+        missing: The state dict's names that get no values.
         unused: The checkpoints' keys that have no place in the model.
+        notes: Remarks for the report.
+        warnings: Messages for the caller to warn with.
     """
 
     def __init__(
@@ -75,7 +82,8 @@ class Load:
         self._transfers: list[Transfer] = []
         self._loaded_in_place: list[torch.Tensor] = []
         self._overwritten: list[Overwritten] = []
-        # By the id of a tensor: where its values are from, and whether all or none of them are.
+        # These are keyed by `_id`. `_found` has the origins of a tensor's values, `_settled` the
+        # tensors that get all their values, and `_skipped` those that `on_mismatch="init"` leaves.
         self._found: dict[int, list[Found]] = {}
         self._settled: set[int] = set()
         self._skipped: set[int] = set()
@@ -84,6 +92,7 @@ class Load:
             self._plan(weights, rename, strict)
 
     def _plan(self, weights: Weights, rename: Rename | None, strict: bool | None) -> None:
+        """Match the checkpoints, choose each entry's source, and run all checks."""
         model = self._model
         self._entries = entries = find_entries(model)
         self._hooks = Hooks(model, entries)
@@ -94,7 +103,7 @@ class Load:
             self._add(checkpoint, matched)
         self._transfers.reverse()
         sources = [
-            (each.entry, self._found[_id(each.entry)][0].source) for each in self._overwritten
+            (item.entry, self._found[_id(item.entry)][0].source) for item in self._overwritten
         ]
         kept_rows = list(transfers_to_kept_rows(model, sources))
         self._transfers += kept_rows
@@ -103,14 +112,17 @@ class Load:
         }
         self.loaded = [name for name in entries if is_loaded[name]]
         self.missing = [name for name in entries if not is_loaded[name]]
-        if problem := too_late(model, self._overwritten, [each.tensor for each in kept_rows]):
+        if problem := too_late(model, self._overwritten, [item.tensor for item in kept_rows]):
             if strict is not False:
                 raise WeightsError(f"{problem} To load them all the same, pass strict=False.")
             self.warnings.append(problem)
         self._account(matches, strict)
 
     def apply(self, undo: contextlib.ExitStack, threads: int, *, on_host: bool = False) -> None:
-        """Lazy tensors only take note, which a `tape.snapshot` undoes; real ones are read now."""
+        """Change the model: record the load for lazy tensors, and overwrite real tensors now.
+
+        The caller's `tape.snapshot` rolls back the lazy tensors, and `undo` rolls back the rest.
+        """
         undo.callback(self._undo_hooks, of_hooks := contextlib.ExitStack())
         with self._unmodified.shown():
             self._hooks.apply(of_hooks)
@@ -123,50 +135,57 @@ class Load:
         self._loaded_in_place = [transfer.tensor for transfer in real]
 
     def _undo_hooks(self, undo: contextlib.ExitStack) -> None:
-        """They have noted the modules' state as it is shown, so they must restore it there."""
+        """Roll back the hooks inside `Unmodified.shown()`, where their snapshot was taken."""
         with self._unmodified.shown():
             undo.close()
 
     def watch_state_dicts(self) -> None:
-        """Lazy tensors read them only later, so until then they must not change."""
-        for transfer in (each for each in self._transfers if each.is_lazy):
+        """Hash the caller's tensors that lazy tensors will read later, to detect any change."""
+        for transfer in self._transfers:
+            if not transfer.is_lazy:
+                continue
             for source in checkpoint_tensors(sources_in(transfer.source)):
                 if isinstance(source, MemoryTensor):
                     source.watch_all_values()
 
     def sources(self) -> dict[int, Source]:
-        """By the id of each tensor that gets values, those values in the checkpoint's dtype."""
+        """Return the source of each tensor that gets values, by the tensor's id.
+
+        The sources have the checkpoint's dtype.
+        """
         return {id(transfer.tensor): transfer.source for transfer in self._transfers}
 
     def commit(self) -> None:
-        """Once no rank can fail any more, let running engines follow what `apply` wrote."""
+        """Tell running engines what `apply` wrote. Call this once no rank can fail any more."""
         for engine in engines.ENGINES:
             engine.after_load(self._loaded_in_place)
         for name in self.loaded:
             self._entries[name].note_loaded()
 
     def _take_notes(self, undo: contextlib.ExitStack) -> None:
-        """For `materialize`, which reports what was loaded and compares it between ranks."""
+        """Record on the modules what was loaded, for `materialize` to report and compare."""
         entries = [entry for entry in self._entries.values() if _id(entry) in self._found]
-        given = (each.source for found in self._found.values() for each in found)
-        sample_ahead(source for each in given for source in sources_in(each))
+        values = (item.source for found in self._found.values() for item in found)
+        sample_ahead(source for value in values for source in sources_in(value))
         live = LivePlaces(self._model)
         for entry in entries:
             found = self._found[_id(entry)]
             label = f"{getattr(found[0].source, 'label', 'converted')}: {some_of(found[0].keys, 1)}"
-            label += "" if _id(entry) in self._settled else ", in part"
+            if _id(entry) not in self._settled:
+                label += ", in part"
             sources = tuple(
-                checkpoint_tensors(one for each in found for one in sources_in(each.source))
+                checkpoint_tensors(source for item in found for source in sources_in(item.source))
             )
             identity = identify(sources)
-            for held, key in live.of(entry):
+            for holding, key in live.of(entry):
                 note = Loaded(key, label, identity, sources)
-                change_notes(held.module, undo).loaded[held.key] = note
+                change_notes(holding.module, undo).loaded[holding.key] = note
         notes = change_notes(self._model, undo)
         notes.unused += tuple(self.unused)
         notes.remarks += tuple(self.notes)
 
     def _match(self, opened: Checkpoint, rename: Rename | None) -> tuple[Checkpoint, Match]:
+        """Match one checkpoint to the entries. Return it as adapted to the model, and its match."""
         opened = fitted(opened, self._model)
         if opened.adapter and Adapters(self._model).has_layers:
             raise refuse(
@@ -184,6 +203,7 @@ class Load:
         return checkpoint, matched
 
     def _add(self, checkpoint: Checkpoint, matched: Match) -> None:
+        """Plan the transfers from one checkpoint, except to tensors that a later one fills."""
         misfits: dict[Entry, Found] = {}
         chosen: dict[int, tuple[Entry, Found]] = {}
         for entry in self._entries.values():
@@ -220,6 +240,7 @@ class Load:
             self._settled.add(_id(entry))
 
     def _note_misfits(self, checkpoint: Checkpoint, misfits: dict[Entry, Found]) -> None:
+        """Raise for tensors of the wrong shape, or make a note of them, as `on_mismatch` says."""
         shapes = [
             f"{entry.name} is {tuple(found.source.shape)} there and {tuple(entry.shape)} "
             "in the model"
@@ -244,8 +265,11 @@ class Load:
         self.notes.append(f"{outcome}: {some_of(shapes, 10)}.")
 
     def _account(self, matches: list[tuple[Checkpoint, Match]], strict: bool | None) -> None:
+        """Check the missing and unused tensors against `strict`, and warn of new parameters."""
         entries = (self._entries[name] for name in self.missing)
-        new = {each.name: each for each in entries if not is_from_checkpoint(Target(each.holdings))}
+        new = {
+            entry.name: entry for entry in entries if not is_from_checkpoint(Target(entry.holdings))
+        }
         missing = [
             name
             for name in self.missing
@@ -260,9 +284,10 @@ class Load:
         books = Books(self._model, self._entries, matches, given, {*self.loaded}, earlier, missing)
         check(books, strict)
         names = [
-            name for name, each in new.items() if each.holdings[0].kind is TensorKind.PARAMETER
+            name for name, entry in new.items() if entry.holdings[0].kind is TensorKind.PARAMETER
         ]
-        if names := names + extra_state:
+        names += extra_state
+        if names:
             unused = f" Unused in the weights: {some_of(books.stray)}." if books.stray else ""
             self.warnings.append(
                 f"{len(names)} parameter(s) were not loaded, and keep their initial values: "
@@ -271,12 +296,12 @@ class Load:
 
 
 def _id(entry: Entry) -> int:
-    """Tied entries have the same one."""
+    """Return the id of the entry's tensor, which tied entries share."""
     return id(entry.holdings[0].tensor)
 
 
 def _as_scalar(source: Source, entry: Entry) -> Source:
-    """`load_state_dict` lets a tensor of shape (1,) fill a 0-d one."""
+    """Reshape a source of shape (1,) for a 0-d entry, as `load_state_dict` does."""
     if source.shape != (1,) or entry.shape != ():
         return source
     with torch_ops.plain_torch():

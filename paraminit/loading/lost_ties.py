@@ -1,12 +1,14 @@
-"""A checkpoint stores a tied weight once, so to a model without that tie it seems to lack a head.
+"""Detect a head that seems new only because the checkpoint's model had it tied.
 
-That head is not new: the checkpoint's model had it, with the values of the embedding. A file's
-header, or the table of a transformers class with the config beside the file, may record the tie.
+A checkpoint saves a tied weight once, so to a model without that tie it seems to lack a head. That
+head is not new: the checkpoint's model had it, with the values of the embedding. The tie may be
+recorded in a file's header, or in a transformers class's table together with the saved config.
 
-Without a record, a head is new unless a tie explains all that is missing. A tie explains a matrix
-in the shape of the token embedding or of another head. It explains no bias and no further matrix,
-which would have been stored, unless the checkpoint lists the head among its modules: then the whole
-layer was shared. Where a tie and a new head look the same, the caller has to say which is meant.
+Without such a record, a head is new unless a tie explains all its missing tensors. A tie explains a
+matrix with the shape of the token embedding or of another head, which is then called its twin. A
+tie explains no bias and no further matrix, since these would have been saved. The exception is a
+head that the checkpoint lists among its modules: then the whole layer was shared. Where a tie and a
+new head look the same, the caller has to say which is meant.
 """
 
 import re
@@ -30,7 +32,8 @@ from paraminit.weights.opening import saved_config
 
 _TIE = "tie_word_embeddings"
 _TOKEN_TABLE = re.compile(r"emb|tok|word|vocab|\bwte\b", re.IGNORECASE)
-# A head predicts tokens or labels, and never what these tables are indexed by.
+# These name embeddings of positions, types and the like. A head predicts tokens or labels, so it is
+# never tied to such a table.
 _OTHER_TABLE = re.compile(
     r"(?<![a-z])(pos|position(s|al)?|w?pe|types?|seg(ment)?s?|time(step)?s?|rel(ative)?)(?![a-z])"
     r"|^pos(ition)?emb",
@@ -41,11 +44,15 @@ _OTHER_TABLE = re.compile(
 def check_no_tie_is_lost(
     checkpoint: Checkpoint, matched: Match, missing: Mapping[str, torch.Size]
 ) -> None:
-    """`missing` has the shapes of the model's tensors that get no values."""
+    """Raise if there is a record that a missing tensor was tied to one that the checkpoint has.
+
+    `missing` has the shapes of the model's tensors that get no values.
+    """
     for name, key in _lost_ties(checkpoint, matched, list(missing)):
         # The embedding may be larger in the model, if it is loaded in part.
         shapes = [entry.shape for entry, found in matched.found.items() if key in found.keys]
-        shapes += [checkpoint.tensors[key].shape] if key in checkpoint.tensors else []
+        if key in checkpoint.tensors:
+            shapes.append(checkpoint.tensors[key].shape)
         if missing[name] not in shapes:
             continue
         raise refuse(
@@ -68,8 +75,8 @@ def check_head_is_new(checkpoint: Checkpoint, matched: Match, head: list[Entry])
         return
     name, twin = matrices[0].name, twins[0] or ""
     has_more = len(_parameters_beside(matrices[0], head)) > 1
-    sides = [each.rpartition(".")[0] if has_more else each for each in (name, twin)]
-    tie = " = ".join(re.sub(r"\.(\d+)\b", r"[\1]", f"model.{each}") for each in sides)
+    sides = [side.rpartition(".")[0] if has_more else side for side in (name, twin)]
+    tie = " = ".join(re.sub(r"\.(\d+)\b", r"[\1]", f"model.{side}") for side in sides)
     raise refuse(
         checkpoint.label,
         f"it has no {name}, which has the shape of {twin}, and nothing says whether the two were "
@@ -81,12 +88,12 @@ def check_head_is_new(checkpoint: Checkpoint, matched: Match, head: list[Entry])
 def _twin_of(
     matrix: Entry, head: list[Entry], checkpoint: Checkpoint, matched: Match
 ) -> str | None:
-    """The matrix of a loaded embedding or head whose tie explains all of `matrix`'s layer."""
+    """Return the name of a loaded matrix whose tie would explain all of `matrix`'s layer."""
     layer, needed = _layer_of(matrix), _parameters_beside(matrix, head)
-    # `state_dict()` lists its modules. An embedding is a twin even if the head is not listed, since
-    # a model may compute its logits from the embedding, with no module for the head.
+    # The metadata of a `state_dict()` lists its modules. An embedding is a twin even if the head is
+    # not listed, since a model may compute its logits from the embedding, without a head module.
     modules = [plain_name(prefix) for prefix in checkpoint.versions or () if prefix]
-    is_listed = any(f".{each}".endswith(f".{_in_network(layer, matched)}.") for each in modules)
+    is_listed = any(f".{module}".endswith(f".{_in_network(layer, matched)}.") for module in modules)
     is_bare = needed == {matrix.key}
     may_share_a_head = is_listed or (is_bare and not modules)
     for entry, found in matched.found.items():
@@ -101,6 +108,7 @@ def _twin_of(
 
 
 def _is_token_table(entry: Entry, head: Entry) -> bool:
+    """Return whether `entry` looks like the token embedding, to which `head` could be tied."""
     module = entry.holdings[0].module
     is_of_layer = entry.key == "weight"
     name = _layer_of(entry).rpartition(".")[2] if is_of_layer else entry.key
@@ -114,9 +122,9 @@ def _is_token_table(entry: Entry, head: Entry) -> bool:
 
 
 def _parameters_beside(matrix: Entry, entries: Iterable[Entry]) -> set[str]:
-    """The keys of the parameters of `matrix`'s layer, its own included."""
+    """Return the keys of the parameters in `matrix`'s layer, including that of `matrix`."""
     layer = _layer_of(matrix)
-    return {each.key for each in entries if _layer_of(each) == layer and _is_parameter(each)}
+    return {entry.key for entry in entries if _layer_of(entry) == layer and _is_parameter(entry)}
 
 
 def _layer_of(entry: Entry) -> str:
@@ -130,28 +138,32 @@ def _is_parameter(entry: Entry) -> bool:
 def _lost_ties(
     checkpoint: Checkpoint, matched: Match, missing: list[str]
 ) -> Iterator[tuple[str, str]]:
-    """Each missing name, and the stored key that has its values."""
+    """Yield each missing name that is recorded as tied, with the key that has its values."""
     if not missing:
         return
     names = {_in_network(name, matched): name for name in missing if name.startswith(matched.path)}
     for left_out, key in checkpoint.tied.items():
-        yield from ((names[own], key) for own in names if f".{left_out}".endswith(f".{own}"))
+        yield from ((names[inner], key) for inner in names if f".{left_out}".endswith(f".{inner}"))
     if not is_pretrained(matched.network):
         return
-    keys = {_in_network(entry.name, matched): each.keys[0] for entry, each in matched.found.items()}
+    keys = {
+        _in_network(entry.name, matched): found.keys[0] for entry, found in matched.found.items()
+    }
     # Both sides of the class's table are patterns.
     for follower, leader in (getattr(matched.network, hf.TIED_KEYS, None) or {}).items():
-        name = next((names[own] for own in names if re.match(follower, own)), None)
-        own = next((own for own in keys if re.match(leader, own)), None)
-        if name and own and _may_have_been_tied(checkpoint, keys[own].endswith(own)):
-            yield name, keys[own]
+        name = next((names[inner] for inner in names if re.match(follower, inner)), None)
+        inner = next((inner for inner in keys if re.match(leader, inner)), None)
+        if name and inner and _may_have_been_tied(checkpoint, keys[inner].endswith(inner)):
+            yield name, keys[inner]
 
 
 def _in_network(name: str, matched: Match) -> str:
+    """Return a model's `name` relative to the checkpoint's network, and without PEFT's parts."""
     return name_in_base(name.removeprefix(matched.path))
 
 
 def _may_have_been_tied(checkpoint: Checkpoint, has_base_prefix: bool) -> bool:
+    """Return whether the saved model may have had its head tied to its embedding."""
     if (config := saved_config(checkpoint)) is None:
         return has_base_prefix  # only a model with a head gives its base a prefix
     # Older versions of transformers left the setting out when it was true.
@@ -159,5 +171,6 @@ def _may_have_been_tied(checkpoint: Checkpoint, has_base_prefix: bool) -> bool:
 
 
 def _stated_tie(config: Mapping[str, Any]) -> bool | None:
+    """Return the config's `tie_word_embeddings`, or None if the config does not have it."""
     stated = config.get(_TIE, (config.get("text_config") or {}).get(_TIE))
     return None if stated is None else bool(stated)

@@ -1,7 +1,8 @@
-"""Decide which of a checkpoint's tensors goes into which entry.
+"""Decide which of a checkpoint's tensors goes into which entry of the model.
 
-A checkpoint and a model may each wrap the same network in their own way. Every known way to line
-them up is a reading, and the reading that fits the most tensors is taken.
+A checkpoint and a model may each wrap the same network in their own way. A reading is one way to
+line them up: a network in the model, a prefix to strip from the keys, and whether to apply
+transformers' conversions. Each reading is scored, and the one that fits the most tensors is taken.
 """
 
 import re
@@ -37,12 +38,13 @@ class Match(NamedTuple):
     """Where one checkpoint's tensors go.
 
     Attributes:
+        found: The values for each entry that the checkpoint has.
         unused: The keys that have no place in the model.
-        harmless: Those of them that are no weights, or that the caller or transformers drops.
-        beside: Those of them that a trainer saved beside the model's state dict, and not in it.
-        names: What each key would be called in the model, whether or not it has that name.
+        harmless: The unused keys that are not weights, or that the caller or transformers drops.
+        beside: The keys that a trainer saved beside the model's state dict, and not in it.
+        names: The name that each key would have in the model, whether or not the model has it.
         path: The prefix of `network` in the model.
-        network: The module that the checkpoint was saved from: the model, or one inside it.
+        network: The module that the checkpoint was saved from: the model, or a module inside it.
     """
 
     found: dict[Entry, Found]
@@ -55,12 +57,20 @@ class Match(NamedTuple):
 
     @property
     def stray(self) -> list[str]:
+        """The unused keys, except the harmless ones."""
         return [key for key in self.unused if key not in self.harmless]
 
 
 @dataclass
 class _Reading:
-    """The keys under a prefix, as the names of one module of the model."""
+    """One way to line up a checkpoint with the model: some keys, as the names of one module.
+
+    Attributes:
+        path: The prefix of `module` in the model.
+        entries: The module's entries, by their names and aliases relative to it.
+        keys: The checkpoint's keys, by their names without the stripped prefix.
+        routes: For each name in `keys` that has a place, the name in `entries` that it goes to.
+    """
 
     path: str
     module: nn.Module
@@ -79,13 +89,14 @@ class _Reading:
                 self.routes[name] = route
 
     def _spellings(self, name: str) -> Iterator[str]:
+        """Yield the names to try for `name`: old or new, with or without the base's prefix."""
         base = getattr(self.module, "base_model_prefix", "")
         olds = [old for old in _OLD_NAMES if f".{name}".endswith(f".{old}")]
         for spelling in (name, *(name.removesuffix(old) + _OLD_NAMES[old] for old in olds)):
             yield from (spelling, f"{base}.{spelling}", spelling.removeprefix(f"{base}."))
 
     def score(self, sources: dict[str, Source]) -> tuple[int, int]:
-        """How many keys fit their entry, and how many have one."""
+        """Return how many keys have an entry of their shape, and how many have any entry."""
         fitting = sum(
             pattern is not None or sources[self.keys[name]].shape == self.entries[to][0].shape
             for name, (to, pattern) in self.routes.items()
@@ -96,6 +107,7 @@ class _Reading:
 def match(
     model: nn.Module, entries: dict[str, Entry], checkpoint: Checkpoint, rename: Rename | None
 ) -> Match:
+    """Match a checkpoint to the model's `entries` by the best reading, after applying `rename`."""
     new_names = renamed(checkpoint, rename)
     keys = {plain_name(name): k for name, k in new_names.items() if k not in checkpoint.optimizer}
     reading = _best(model, Adapters(model).aliases(entries, list(keys)), keys, checkpoint)
@@ -105,16 +117,17 @@ def match(
             _add(by_name, entry.name, item, checkpoint.label)
     found = {entries[name]: item for name, item in by_name.items()}
     used = {key for item in found.values() for key in item.keys}
-    for name, key in keys.items():  # Other keys still load if the model has their exact name.
+    # A key outside the best reading still loads if the model has its exact name.
+    for name, key in keys.items():
         if key not in used and name in entries and entries[name] not in found:
             found[entries[name]] = Found(checkpoint.tensors[key], [key])
             used.add(key)
     unused = [key for key in checkpoint.tensors if key not in used]
-    kept, beside = set(keys.values()), _beside(checkpoint, used or set(reading.keys.values()))
+    candidates, beside = set(keys.values()), _beside(checkpoint, used or set(reading.keys.values()))
     harmless = {
         key
         for key in unused
-        if key not in kept
+        if key not in candidates
         or is_obsolete(reading.module, key)
         or (key in beside and len(checkpoint.tensors[key].shape) < 2)
     }
@@ -123,7 +136,11 @@ def match(
 
 
 def _beside(checkpoint: Checkpoint, used: set[str]) -> set[str]:
-    """The keys outside the one dict that has all the `used` ones, if that is not one of a list."""
+    """Return the keys outside the nested dict that has all `used` keys.
+
+    The result is empty if the used keys are in several dicts, or if their dict is an item of a
+    list.
+    """
     sections = {checkpoint.sections.get(key, "") for key in used}
     if len(sections) != 1 or re.search(r"(^|\.)\d+\.", section := sections.pop()):
         return set()
@@ -133,7 +150,10 @@ def _beside(checkpoint: Checkpoint, used: set[str]) -> set[str]:
 
 
 def _names_in_model(reading: _Reading) -> dict[str, str]:
-    """Every key gains or loses a base model's prefix as the first key with a place does."""
+    """Return the name that each key of the reading would have in the model.
+
+    Every key gains or loses the base model's prefix in the same way as the first matched key.
+    """
     name, route = next(iter(reading.routes.items()), ("", Route("")))
     gained = route.name.removesuffix(name) if route.name.endswith(name) else ""
     lost = name.removesuffix(route.name) if name.endswith(route.name) else ""
@@ -143,7 +163,10 @@ def _names_in_model(reading: _Reading) -> dict[str, str]:
 
 
 def _saved_from(model: nn.Module, reading: _Reading) -> tuple[str, nn.Module]:
-    """A reading may reach into a wrapper by adding a prefix, which is then the network's path."""
+    """Return the path and the module of the network that the checkpoint was saved from.
+
+    A reading may reach into a wrapper by adding a prefix, which is then part of the network's path.
+    """
     name, route = next(iter(reading.routes.items()), ("", Route("")))
     path = reading.path + (route.name.removesuffix(name) if route.name.endswith(name) else "")
     networks = networks_in(model)
@@ -154,7 +177,10 @@ def _saved_from(model: nn.Module, reading: _Reading) -> tuple[str, nn.Module]:
 def _best(
     model: nn.Module, entries: dict[str, list[Entry]], keys: dict[str, str], checkpoint: Checkpoint
 ) -> _Reading:
-    """Among equals the first wins, so a model's own state_dict is never converted."""
+    """Return the reading with the best score. Raise if two separate networks fit equally well.
+
+    Among equal scores the first reading wins, so a model's own state dict is never converted.
+    """
     scored = []
     for reading in _readings(model, entries, keys):
         scored.append((reading.score(checkpoint.tensors), reading))
@@ -177,7 +203,10 @@ def _best(
 def _for_hooks(
     model: nn.Module, entries: dict[str, list[Entry]], keys: dict[str, str], checkpoint: Checkpoint
 ) -> _Reading:
-    """No name fits, but the model's load hooks may change that. They get the largest state dict."""
+    """Return the reading for when no name fits: the checkpoint's largest state dict, as it is.
+
+    The model's load hooks may still rename its keys.
+    """
     sections = Counter(checkpoint.sections.get(key, "") for key in keys.values())
     section = max(sections, key=sections.__getitem__, default="")
     under = {n.removeprefix(section): key for n, key in keys.items() if n.startswith(section)}
@@ -187,9 +216,10 @@ def _for_hooks(
 def _readings(
     model: nn.Module, entries: dict[str, list[Entry]], keys: dict[str, str]
 ) -> Iterator[_Reading]:
+    """Yield a reading for each network and prefix, without and then with conversions."""
     prefixes = sorted({prefix for name in keys for prefix in _holder_prefixes(name)}, key=len)
     for path, module in networks_in(model).items():
-        inner = {n.removeprefix(path): found for n, found in entries.items() if n.startswith(path)}
+        inner = {n.removeprefix(path): items for n, items in entries.items() if n.startswith(path)}
         for prefix in dict.fromkeys([*prefixes, *(prefix + path for prefix in prefixes), path]):
             under = {n.removeprefix(prefix): key for n, key in keys.items() if n.startswith(prefix)}
             yield _Reading(path, module, inner, under)
@@ -198,6 +228,7 @@ def _readings(
 
 
 def _holder_prefixes(name: str) -> Iterator[str]:
+    """Yield the prefixes of `name` that consist only of wrappers' names, starting with none."""
     prefix = ""
     for part in name.split("."):
         yield prefix
@@ -207,18 +238,24 @@ def _holder_prefixes(name: str) -> Iterator[str]:
 
 
 def networks_in(model: nn.Module) -> dict[str, nn.Module]:
-    """The modules that a checkpoint may be of: the model, what it wraps, and libraries' models."""
-    found: dict[str, nn.Module] = {}
+    """Return, by prefix, the modules that a checkpoint may have been saved from.
+
+    These are the model, the modules that it merely wraps, and libraries' models inside it.
+    """
+    networks: dict[str, nn.Module] = {}
     for name, module in walk(model):
         path = plain_name(f"{name}.") if name else ""
-        is_held = all(part in HOLDERS for part in path.split(".")[:-1])
-        if is_held or hasattr(type(module), "from_pretrained"):
-            if not any(is_pretrained(outer) and path.startswith(at) for at, outer in found.items()):
-                found[path] = module
-    return found
+        is_wrapped = all(part in HOLDERS for part in path.split(".")[:-1])
+        if is_wrapped or hasattr(type(module), "from_pretrained"):
+            if not any(
+                is_pretrained(outer) and path.startswith(at) for at, outer in networks.items()
+            ):
+                networks[path] = module
+    return networks
 
 
 def _gather(reading: _Reading, checkpoint: Checkpoint) -> dict[str, Found]:
+    """Return the values for each name that the reading routes to, running its converters."""
     found: dict[str, Found] = {}
     groups: dict[str, list[tuple[str, str]]] = defaultdict(list)
     for name, (to, pattern) in reading.routes.items():
@@ -226,20 +263,24 @@ def _gather(reading: _Reading, checkpoint: Checkpoint) -> dict[str, Found]:
         if pattern is not None:
             groups[to].append((pattern, key))
         elif name == to or reading.routes.get(to) != Route(to):
-            # Beside the model's own name, another spelling is unused, as in `load_state_dict`.
+            # If the checkpoint has the model's own name too, another spelling is unused, as in
+            # `load_state_dict`.
             _add(found, to, Found(checkpoint.tensors[key], [key]), checkpoint.label)
     for to, group in groups.items():
         assert reading.conversions is not None
         keys = [key for _, key in group]
         try:
-            made = reading.conversions.convert(to, [(p, checkpoint.tensors[k]) for p, k in group])
+            converted = reading.conversions.convert(
+                to, [(p, checkpoint.tensors[k]) for p, k in group]
+            )
         except Exception as error:
             cause = f"transformers could not make {to} from {some_of(keys)}: {error}"
             raise refuse(checkpoint.label, cause) from error
-        for name, source in made.items():
+        for name, source in converted.items():
             _add(found, name, Found(source, keys), checkpoint.label)
     return found
 
 
 def _add(found: dict[str, Found], name: str, item: Found, label: str) -> None:
+    """Add `item` under `name`. If the name has values already, both must be equal."""
     found[name] = repeated(label, name, found[name], item) if name in found else item

@@ -1,14 +1,16 @@
-"""Find the steps that should have come after the checkpoint, and came before it.
+"""Detect a load that comes too late: after steps that should have seen the checkpoint's values.
 
-Plain code loads a model straight after building it. What is done to a lazy model in between starts
-from the constructor's values: an edit is lost, and a tensor computed from them is wrong. The tape
-shows both, and only what it shows is reported. A tensor with values has no tape, so there only
-PEFT's names and configs can show that an adapter was made from the weights.
+Plain code loads a model straight after building it. A step that runs on a lazy model between the
+constructor and the load starts from the constructor's values. So an edit of a weight is lost, and a
+tensor computed from a weight is stale. The tape shows both, and only what the tape shows is
+reported. A real tensor has no tape, so there only PEFT's names and configs can show that an adapter
+was made from the weights.
 
-`model.apply(init)` is no edit: it is the initialisation that a checkpoint is meant to overwrite. It
-is recognised by what it does. It gives a tensor values that owe nothing to the old ones, and does
-so in every layer of a class. New values for only some of those layers are an edit, except for a
-head's after an earlier checkpoint: that is a script which started a run, and now resumes it.
+`model.apply(init)` is not an edit: it is the initialisation that a checkpoint is meant to
+overwrite. It is recognised by its effect. It gives a tensor fresh values, which do not depend on
+the old values, and does so in every layer of a class. Fresh values for only some of those layers
+are an edit. The exception is a head that was initialised after an earlier checkpoint was loaded:
+that is a script which started a run, and now resumes it.
 """
 
 import functools
@@ -44,40 +46,51 @@ _DORA_MAGNITUDE = "lora_magnitude_vector."
 
 
 class Overwritten:
-    """A tensor, and the shape of the corner of it that the `checkpoint` fills."""
+    """A tensor that `checkpoint` overwrites, with the history of its values.
+
+    Attributes:
+        shape: The shape of the leading corner of the tensor that the checkpoint fills.
+        built_at: The tape's time when the network's constructor ended, or infinity if unknown.
+        built: The recording of the tensor's values at that time, if there is one.
+        now: The tensor's present value on the tape, if it is still lazy.
+    """
 
     def __init__(
         self, entry: Entry, shape: torch.Size, checkpoint: Checkpoint, matched: Match
     ) -> None:
-        held = entry.holdings[-1]  # of a stored weight, its codes
-        self.entry, self.shape, self.tensor, self.matched = entry, shape, held.tensor, matched
+        holding = entry.holdings[-1]  # for a weight in low-precision storage, these are its codes
+        self.entry, self.shape, self.tensor, self.matched = entry, shape, holding.tensor, matched
         self.checkpoint = checkpoint
         self.built_at = notes_of(matched.network).built_at or math.inf
-        self.built = notes_of(held.module).values_at(self.built_at).get(entry.key)
+        self.built = notes_of(holding.module).values_at(self.built_at).get(entry.key)
         self.now = _value(self.tensor, self.built)
-        if entry.stored:  # its codes are made from the values that it had
+        if entry.stored:  # look behind the codes, at the values that they were made from
             self.now = self.now and _value_behind(self.now.node)
 
     @functools.cached_property
     def nodes(self) -> list[Node]:
-        """Its values as built, as an earlier checkpoint gave them, and now."""
+        """The tape's nodes for the tensor as built, as it is now, and from earlier checkpoints."""
         nodes = [ref.node for ref in (self.built and self.built.ref, self.now) if ref]
         earlier = provenance.ancestors([self.now.node] if self.now else [])
         return nodes + [node for node in earlier if _is_checkpoint(node)]
 
     @property
     def kind(self) -> tuple[type, str]:
-        """Such as the weight of an `nn.Linear`."""
+        """The module's class and the tensor's key, such as `(nn.Linear, "weight")`."""
         return own_class(self.entry.holdings[0].module), self.entry.key
 
     @property
     def is_whole_head(self) -> bool:
+        """Whether the tensor is in a module named like a head, and is overwritten completely."""
         path = self.entry.name.split(".")[:-1]
         is_head = any(map(HEAD_NAME.search, path)) and not any(map(str.isdecimal, path))
         return is_head and self.shape == self.entry.shape
 
     def edit(self, as_built: set[Node]) -> "_Edit | None":
-        """What was done to the overwritten part, since the model had the values `as_built`."""
+        """Return what was done to the overwritten part since the constructor, or None.
+
+        `as_built` has the nodes that the constructor's values are made from.
+        """
         built, shape = self.built, self.entry.shape
         is_of_edited = built and self.shape == shape != built.shape  # as when a run is resumed
         if built is None or is_of_edited or len(built.shape) != len(shape):
@@ -101,10 +114,12 @@ class Overwritten:
 
 
 class _Edit(NamedTuple):
+    """A change to the tensor `of` after the constructor, and the tape's `nodes` behind it."""
+
     of: Overwritten
     nodes: list[Node]
     is_fresh: bool
-    """Whether it has nothing of the constructor's values in it, nor of a checkpoint's."""
+    """Whether the new values depend neither on the constructor's values nor on a checkpoint's."""
 
     def __str__(self) -> str:
         later = (node for node in self.nodes if node.site and node.time > self.of.built_at)
@@ -115,27 +130,28 @@ class _Edit(NamedTuple):
 def too_late(
     model: nn.Module, overwritten: list[Overwritten], refilled: list[torch.Tensor]
 ) -> str | None:
-    """What goes wrong if these tensors are only loaded now, if anything does.
+    """Describe what goes wrong if these tensors are loaded only now, or return None.
 
     The `refilled` tensors are in no checkpoint, but are made anew from the loaded values.
     """
-    entries = (each.entry for each in overwritten if each.shape == each.entry.shape)
-    complete = {id(held.tensor) for entry in entries for held in entry.holdings}
+    entries = (item.entry for item in overwritten if item.shape == item.entry.shape)
+    complete = {id(holding.tensor) for entry in entries for holding in entry.holdings}
     complete |= {id(tensor) for tensor in refilled}
     others = [target for target in find_targets([model]) if id(target.tensor) not in complete]
     residuals, unsplit = _decompositions(model, overwritten)
     stale = dict(_magnitudes(overwritten, others)) | unsplit
-    overwritten = [each for each in overwritten if each.nodes]
+    overwritten = [item for item in overwritten if item.nodes]
     problems = []
     if edits := [str(edit) for edit in _lost_edits(overwritten) if edit.of not in residuals]:
         problems.append(
             f"They overwrite what was done to {some_of(edits, 2)} after the constructor."
         )
-    for built_at in {each.built_at for each in overwritten}:
+    for built_at in {item.built_at for item in overwritten}:
         stale.update(_computed([o for o in overwritten if o.built_at == built_at], others))
     if stale:
         first, *more = stale.values()
-        problems.append(f"{first}{f', and so on for {len(more)} more' if more else ''}.")
+        rest = f", and so on for {len(more)} more" if more else ""
+        problems.append(f"{first}{rest}.")
     if not problems:
         return None
     return (
@@ -145,26 +161,31 @@ def too_late(
 
 
 def _lost_edits(overwritten: list[Overwritten]) -> list[_Edit]:
-    nodes = set(provenance.ancestors(each.built.ref.node for each in overwritten if each.built))
-    edits = [(each, each.edit(nodes)) for each in overwritten]
-    as_built = {
-        each.kind for each, edit in edits if each.built and not edit and local(each.tensor).numel()
+    """Return the edits that the load would overwrite, apart from plain initialisation."""
+    nodes = set(provenance.ancestors(item.built.ref.node for item in overwritten if item.built))
+    edits = [(item, item.edit(nodes)) for item in overwritten]
+    unedited_kinds = {
+        item.kind for item, edit in edits if item.built and not edit and local(item.tensor).numel()
     }
-    is_resumed = any(_is_checkpoint(node) for each in overwritten for node in each.nodes)
+    is_resumed = any(_is_checkpoint(node) for item in overwritten for node in item.nodes)
 
-    def may_be_initialised(each: Overwritten) -> bool:
-        return each.kind not in as_built or (is_resumed and each.is_whole_head)
+    def may_be_initialised(item: Overwritten) -> bool:
+        return item.kind not in unedited_kinds or (is_resumed and item.is_whole_head)
 
     return [
-        edit for each, edit in edits if edit and not (edit.is_fresh and may_be_initialised(each))
+        edit for item, edit in edits if edit and not (edit.is_fresh and may_be_initialised(item))
     ]
 
 
 def _magnitudes(overwritten: list[Overwritten], others: list[Target]) -> Iterator[tuple[str, str]]:
-    """DoRA's magnitudes are their layer's norms, also where they were computed off the tape."""
-    loaded = {each.entry.name for each in overwritten}
+    """Yield the name of each DoRA magnitude that the load makes stale, with a message.
+
+    A magnitude is the norm of its layer's weight, even if it was not computed on the tape.
+    """
+    loaded = {item.entry.name for item in overwritten}
     for target in others:
-        layer, is_magnitude, _ = (name := plain_name(target.name)).partition(_DORA_MAGNITUDE)
+        name = plain_name(target.name)
+        layer, is_magnitude, _ = name.partition(_DORA_MAGNITUDE)
         weight = f"{layer}base_layer.weight"
         if is_magnitude and weight in loaded and not is_from_checkpoint(target):
             yield name, f"{name} was computed from the initial {weight}"
@@ -173,21 +194,25 @@ def _magnitudes(overwritten: list[Overwritten], others: list[Target]) -> Iterato
 def _decompositions(
     model: nn.Module, overwritten: list[Overwritten]
 ) -> tuple[set[Overwritten], dict[str, str]]:
-    """PiSSA and its like split a weight in two, so both parts must come from one run.
+    """Check the adapters that split a weight in two, as PiSSA does: both parts must match.
 
-    Returns the weights for which they do, and the adapter's tensors for which they do not.
+    Return the weights that are loaded together with their adapter from one run. Also return a
+    message for each adapter tensor that does not match its weight, by the tensor's name.
     """
     methods = {
         adapter: str(getattr(config, "init_lora_weights", "")).lower()
         for _, module in walk(model)
         for adapter, config in _adapter_configs(module).items()
     }
-    methods = {name: each for name, each in methods.items() if splits_weights(each)}
-    loaded = {each.entry.name: each for each in overwritten}
-    checkpoints = {id(each.checkpoint): each.checkpoint for each in overwritten}
+    methods = {name: method for name, method in methods.items() if splits_weights(method)}
+    loaded = {item.entry.name: item for item in overwritten}
+    checkpoints = {id(item.checkpoint): item.checkpoint for item in overwritten}
     adapters = functools.cache(lambda key: SavedAdapter(checkpoints[key]))
-    residuals, unsplit = set(), {}
-    for name in find_entries(model) if methods else ():
+    residuals: set[Overwritten] = set()
+    unsplit: dict[str, str] = {}
+    if not methods:
+        return residuals, unsplit
+    for name in find_entries(model):
         layer, is_factor, rest = name.partition("lora_B.")
         weight, factor = loaded.get(f"{layer}base_layer.weight"), loaded.get(name)
         if not (is_factor and weight and (method := methods.get(rest.removesuffix(".weight")))):
@@ -208,13 +233,13 @@ def _adapter_configs(module: nn.Module) -> dict[str, object]:
 
 
 def _computed(overwritten: list[Overwritten], others: list[Target]) -> Iterator[tuple[str, str]]:
-    """Each tensor that stays, and was made from one that does not; and that in words."""
+    """Yield a name and a message for each of `others` that depends on an overwritten tensor."""
     built_at = overwritten[0].built_at
-    owners = {node: each.entry.name for each in overwritten for node in each.nodes}
-    in_part = {id(each.tensor): each for each in overwritten if each.shape != each.entry.shape}
+    owners = {node: item.entry.name for item in overwritten for node in item.nodes}
+    in_part = {id(item.tensor): item for item in overwritten if item.shape != item.entry.shape}
     for target in others:
-        held, name = target.holdings[0], plain_name(target.name)
-        built = notes_of(held.module).values_at(built_at).get(held.key)
+        holding, name = target.holdings[0], plain_name(target.name)
+        built = notes_of(holding.module).values_at(built_at).get(holding.key)
         if (now := _value(target.tensor, built)) is None:
             if id(target.tensor) in in_part and built and built.shape != target.tensor.shape:
                 yield name, f"{name} was resized while it had its initial values"
@@ -225,11 +250,12 @@ def _computed(overwritten: list[Overwritten], others: list[Target]) -> Iterator[
         elif built and built.shape == now.view.shape:
             made = provenance.changes(built.ref, now, whole(built.shape))
             used = provenance.ancestors([now.node] if made else [], without=[built.ref.node])
-        elif held.kind is TensorKind.ATTRIBUTE:  # it has no notes, so only the time tells
+        # A plain attribute has no notes, so only the time shows when it was made.
+        elif holding.kind is TensorKind.ATTRIBUTE:
             made = [now.node] if now.node.time > built_at else []
             used = provenance.ancestors(made)
         else:
-            used = provenance.ancestors(made := [now.node])
+            used = provenance.ancestors([now.node])
         if owner := next((owners[node] for node in used if node in owners), None):
             yield (
                 name,
@@ -242,23 +268,32 @@ def _is_checkpoint(node: Node) -> bool:
 
 
 def _value(tensor: torch.Tensor, built: tape.Recording | None) -> Ref | None:
+    """Return the tape's value for the whole of a lazy tensor, or None for a real tensor."""
     if not tape.is_pending(local(tensor)):
         return None
     return provenance.whole_value(local(tensor), tensor.shape, built)
 
 
 def _value_behind(node: Node) -> Ref | None:
+    """Return the value that the codes at `node` were encoded from, if it is on the tape."""
     codes = next(
-        (each for each in provenance.ancestors([node]) if isinstance(each, External)), None
+        (ancestor for ancestor in provenance.ancestors([node]) if isinstance(ancestor, External)),
+        None,
     )
     values = next(iter(codes.source.inputs), None) if codes else None
     return values.ref if isinstance(values, tape.Recording) else None
 
 
 def _has_values(tensor: torch.Tensor, built: tape.Recording, box: Region) -> bool:
-    """For a tensor that is no longer lazy. It has cost its memory, so comparing costs little."""
+    """Return whether this rank's shard of a real tensor still has the values `built` in `box`.
+
+    The tensor is in memory already, so comparing its values costs little more.
+    """
     for owned, memory in engines.owner_of(tensor).destinations(tensor):
-        for step in steps(shared) if (shared := overlap(owned, box)) is not None else ():
+        shared = overlap(owned, box)
+        if shared is None:
+            continue
+        for step in steps(shared):
             with torch_ops.plain_torch():
                 values = memory[relative(step, owned)].cpu()
                 if not torch.equal(values, read_box(built, step, values.dtype)):

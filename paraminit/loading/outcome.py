@@ -1,4 +1,4 @@
-"""What loading has left in a model's notes, for the ranks' agreement and for the report."""
+"""Look up which checkpoint a tensor's values come from, for the ranks' agreement and the report."""
 
 from typing import NamedTuple
 
@@ -11,20 +11,21 @@ from paraminit.weights.identity import Identity, checkpoint_tensors, identify
 
 
 class StoredIn(NamedTuple):
-    """The stored tensors that give a tensor its values, if any do."""
+    """The identity of the checkpoint tensors that give a tensor its values, if there are any."""
 
     identity: Identity | None = None
     is_cut: bool = False
-    """Whether each rank takes a part of the same ones, though no mesh or group says so."""
+    """Whether all ranks take shards of the same tensors, though no mesh or group says so."""
 
 
 def loaded_note(target: Target) -> Loaded | None:
-    notes = (notes_of(held.module).loaded.get(held.key) for held in target.holdings)
+    """Return the note that an earlier `load` left for this tensor, or None."""
+    notes = (notes_of(holding.module).loaded.get(holding.key) for holding in target.holdings)
     return next(filter(None, notes), None)
 
 
 def is_from_checkpoint(target: Target) -> bool:
-    """Whether an earlier `load`, or a file opened in the block, gave it its values."""
+    """Return whether `target` has values from an earlier `load`, or from a deferred file."""
     return bool(
         loaded_note(target)
         or (target.is_pending and any(checkpoint_tensors(sources_in(target.local))))
@@ -32,17 +33,20 @@ def is_from_checkpoint(target: Target) -> bool:
 
 
 def stored_in(target: Target) -> StoredIn:
-    """The tape knows the files that were opened in a block.
+    """Identify the checkpoint tensors behind `target`, from the tape and from the notes.
 
-    It has no history of a real tensor, and a shard's ends at the cut, so what was loaded into those
-    is in the notes.
+    The tape knows the files that were opened in an `InitContext` block. But it has no history of a
+    real tensor, and a shard's history ends where it was cut. So what was loaded into a real tensor
+    or a shard is in the notes.
     """
     note, tensor = loaded_note(target), target.tensor
     sources = list(checkpoint_tensors(sources_in(target.local))) if target.is_pending else []
     is_cut = engines.owner_of(tensor) is not engines.NONE and not is_dtensor(tensor)
     if is_dtensor(tensor) and target.is_pending and (sources or note):
         if tape.History(target.local).is_part:
-            # Otherwise each rank may have tensors of its own in the files, such as its experts.
-            is_cut = bool(note) or sum(each.shape.numel() for each in sources) >= tensor.numel()
+            # The tensor is cut only if it was loaded, or if its sources are as large as the whole
+            # tensor. Otherwise each rank may have tensors of its own in the files, such as its
+            # experts.
+            is_cut = bool(note) or sum(source.shape.numel() for source in sources) >= tensor.numel()
             sources = [] if note else sources
     return StoredIn(identify(sources, note and note.identity), is_cut)

@@ -1,4 +1,4 @@
-"""Match a quantized checkpoint: its codes to a model that holds codes, its values to any other."""
+"""Match a quantized checkpoint: as codes if the model has codes too, and otherwise as values."""
 
 import contextlib
 import dataclasses
@@ -25,6 +25,10 @@ from paraminit.weights.quantized import (
 def match_quantized(
     model: nn.Module, entries: dict[str, Entry], stored: Checkpoint, rename: Rename | None
 ) -> tuple[Checkpoint, Match]:
+    """Match a checkpoint, dequantizing it unless the model has places for its codes and scales.
+
+    Return the checkpoint in the form that was matched, and the match.
+    """
     rest, codes = four_bit.set_codes_aside(model, entries, stored, rename)
     if codes:
         return _match_values(model, entries, rest, rename, codes)
@@ -52,7 +56,7 @@ def _match_values(
     rename: Rename | None,
     codes: dict[str, Source],
 ) -> tuple[Checkpoint, Match]:
-    """`codes` are for the model's 4-bit weights, and stay as they are."""
+    """Dequantize and match a checkpoint. The `codes` for 4-bit weights are matched as they are."""
     # float32 holds the exact product, so the cast to the model's dtype is the only rounding.
     checkpoint = dequantized(stored, torch.float32)
     if codes:
@@ -66,13 +70,18 @@ def _match_values(
 def _check_no_codes_are_left(
     checkpoint: Checkpoint, entries: dict[str, Entry], matched: Match
 ) -> None:
-    """By dtypes alone, for the methods that no config and no name gave away."""
+    """Raise if codes would be loaded into a floating-point parameter, or stand in its place.
+
+    This uses dtypes and shapes, to catch the methods that no config and no name revealed.
+    """
     lacking = {}
     for entry in entries.values():
-        held, found = entry.holdings[0], matched.found.get(entry)
+        holding, found = entry.holdings[0], matched.found.get(entry)
         if four_bit.state_of(entry):
             continue
-        if held.kind is TensorKind.PARAMETER and (entry.stored or held.tensor.is_floating_point()):
+        if holding.kind is TensorKind.PARAMETER and (
+            entry.stored or holding.tensor.is_floating_point()
+        ):
             if found is None:
                 lacking[_layer(entry.name)] = entry.name
             elif len(found.source.shape) > 1 and holds_codes(found.source):
@@ -87,7 +96,10 @@ def _check_no_codes_are_left(
 
 
 def _is_packed(source: Source, shape: torch.Size) -> bool:
-    """bitsandbytes stores a matrix of 4-bit codes as one column, perhaps of a floating dtype."""
+    """Return whether `source` is a matrix of `shape` in bitsandbytes' 4-bit codes.
+
+    bitsandbytes saves those as one column, perhaps of a floating dtype.
+    """
     is_column = len(shape) == 2 and source.shape[1:] == (1,) and shape[1] > 1
     return is_column and source.shape[0] * source.dtype.itemsize == (shape.numel() + 1) // 2
 
@@ -97,5 +109,5 @@ def _last_part(name: str) -> str:
 
 
 def _layer(name: str) -> str:
-    """The end of its module's path, which prefixes leave alone."""
+    """Return the last three parts of the path of a tensor's module, which no prefix changes."""
     return ".".join(name.replace("base_layer.", "").split(".")[-4:-1])

@@ -1,4 +1,4 @@
-"""`rename=`: the caller's own changes to a checkpoint's names."""
+"""Apply `rename=`, the caller's changes to a checkpoint's keys, and suggest one if none fits."""
 
 import re
 from collections import Counter, defaultdict
@@ -15,7 +15,7 @@ Rename: TypeAlias = Mapping[Any, str | None] | Callable[[str], str | None]
 
 
 def renamed(checkpoint: Checkpoint, rename: Rename | None) -> dict[str, str]:
-    """The checkpoint's keys by their new names, without those that were dropped."""
+    """Return the checkpoint's keys by their new names, without the keys that `rename` drops."""
     if isinstance(rename, Mapping):
         rename = _as_function(rename, checkpoint.tensors)
     keys: dict[str, str] = {}
@@ -35,7 +35,10 @@ def renamed(checkpoint: Checkpoint, rename: Rename | None) -> dict[str, str]:
 def _as_function(
     mapping: Mapping[Any, str | None], keys: Collection[str]
 ) -> Callable[[str], str | None]:
-    """A rule for a whole key changes that key alone. Any other applies once to each key."""
+    """Turn a `rename=` mapping into a function from a key to its new name, or to None.
+
+    A rule for a whole key changes that key alone. Any other rule applies once to each key.
+    """
     if odd := [old for old in mapping if not isinstance(old, str | re.Pattern)]:
         raise TypeError(f"rename= has the key {odd[0]!r}. Use strings or compiled patterns.")
     patterns = {old: new for old, new in mapping.items() if isinstance(old, re.Pattern)}
@@ -58,7 +61,11 @@ def _as_function(
 
 
 def _replace_parts(rest: list[str], changes: dict[str, str | None]) -> str | None:
-    """From left to right, the longest run of parts first. A replacement is not looked at again."""
+    """Apply `changes` to a key's dotted parts, and return the new key, or None to drop it.
+
+    This works from left to right, and tries the longest run of parts first. A replacement is not
+    looked at again. The rule for the empty string adds a prefix.
+    """
     done, used = [changes.get("", "")], set()
     while rest:
         runs = ((size, ".".join(rest[:size])) for size in range(len(rest), 0, -1))
@@ -76,6 +83,7 @@ def _replace_parts(rest: list[str], changes: dict[str, str | None]) -> str | Non
 def nothing_matches(
     checkpoint: Checkpoint, rename: Rename | None, names: list[str]
 ) -> WeightsError:
+    """Return the error for a checkpoint of which no tensor has a place in the model."""
     keys = [plain_name(name) for name in renamed(checkpoint, rename)]
     return refuse(
         checkpoint.label,
@@ -87,7 +95,7 @@ def nothing_matches(
 
 
 def _suggestion(keys: list[str], names: list[str]) -> str:
-    """The change of prefix that would match the most keys."""
+    """Suggest the change of prefix that would match the most keys, if it matches over half."""
     heads = defaultdict(list)
     for head, tail in (cut for name in names for cut in _cuts(name)):
         heads[tail].append(head)
@@ -99,5 +107,6 @@ def _suggestion(keys: list[str], names: list[str]) -> str:
 
 
 def _cuts(name: str) -> Iterator[tuple[str, str]]:
+    """Yield each way to cut `name` into a prefix and a rest: at its start, and after each dot."""
     starts = [0, *(dot.end() for dot in re.finditer(r"\.", name))]
     return ((name[:start], name[start:]) for start in starts)

@@ -1,4 +1,4 @@
-"""What loading has to know of a model that an engine has spread over ranks by layers or slices."""
+"""Support for loading a model that an engine has split over ranks, by layers or by slices."""
 
 from collections import defaultdict
 
@@ -12,7 +12,7 @@ from paraminit.modules.matcher import plain_name
 
 
 def without_other_stages(model: nn.Module, matched: Match) -> Match:
-    """The keys of the layers that other pipeline stages load are not unused."""
+    """Return `matched` without the unused keys of layers that other pipeline stages load."""
     if not matched.unused:
         return matched
     elsewhere = tuple(
@@ -28,17 +28,19 @@ def without_other_stages(model: nn.Module, matched: Match) -> Match:
 
 
 class LivePlaces:
-    """Where the model holds the tensors of its entries, outside `Unmodified.shown()`."""
+    """Finds where the live model, outside `Unmodified.shown()`, has the tensors of an entry."""
 
     def __init__(self, model: nn.Module) -> None:
         self._holdings: dict[int, list[Holding]] = defaultdict(list)
-        for held in registered(walk(model)):
-            self._holdings[id(held.tensor)].append(held)
+        for holding in registered(walk(model)):
+            self._holdings[id(holding.tensor)].append(holding)
 
     def of(self, entry: Entry) -> list[tuple[Holding, str]]:
-        """Each with the last part of its key in the live model's state dict."""
+        """Return the entry's live holdings, each with the last part of its live key."""
         first = entry.holdings[0]
-        if any(held.module is first.module for held in self._holdings[id(first.tensor)]):
-            return [(held, entry.key) for held in entry.holdings]
+        if any(holding.module is first.module for holding in self._holdings[id(first.tensor)]):
+            return [(holding, entry.key) for holding in entry.holdings]
         cuts = engines.cuts_of(first.tensor)
-        return [(held, held.key) for cut in cuts for held in self._holdings[id(cut.tensor)]]
+        return [
+            (holding, holding.key) for cut in cuts for holding in self._holdings[id(cut.tensor)]
+        ]

@@ -23,7 +23,9 @@ from paraminit.weights.checkpoint import from_state_dict
 
 
 class StandIns:
-    """Hooks see plain modules, with no engine's hooks and with whole, decoded tensors.
+    """Replaces modules' tensors with placeholders, and collects what load hooks write to them.
+
+    The hooks see plain modules, with no engine's hooks and with whole, decoded tensors.
 
     Attributes:
         sources: For each entry that was written to, its new values.
@@ -42,13 +44,14 @@ class StandIns:
         self.replaced: set[str] = set()
         self.requires_grad: dict[Entry, bool] = {}
         self._entries, self._loaded = entries, loaded
-        # A module that is held twice is loaded under each name, and into the same tensors.
+        # A module with two names is loaded under each name, into the same stand-ins.
         self._modules = {id(m): (name, m) for name, m in reversed(modules.items())}.values()
         self._initial: dict[str, tuple[torch.Tensor, _Present]] = {}
 
     @contextlib.contextmanager
     def installed(self) -> Iterator[None]:
-        before = {id(held.tensor): held for held in unregistered(self._modules)}
+        """Install the stand-ins for the `with` block. Then collect the writes, and remove them."""
+        before = {id(holding.tensor): holding for holding in unregistered(self._modules)}
         with contextlib.ExitStack() as restore:
             for name, module in self._modules:
                 self._install(name, module, restore)
@@ -57,15 +60,17 @@ class StandIns:
                 self._collect_parameters(name, module)
         for name, module in self._modules:
             self._collect_buffers(name, module)
-        for held in unregistered(self._modules):
-            if id(held.tensor) not in before:
-                tape.settle(held.tensor, "a load hook")
+        for holding in unregistered(self._modules):
+            if id(holding.tensor) not in before:
+                tape.settle(holding.tensor, "a load hook")
         for source in self.sources.values():
-            for each in sources_in(source):
-                if isinstance(each, _Present):
-                    each.keep()
+            for origin in sources_in(source):
+                if isinstance(origin, _Present):
+                    origin.keep()
 
     def _install(self, prefix: str, module: nn.Module, restore: contextlib.ExitStack) -> None:
+        """Give one module stand-ins for its tensors, and remove the engines' load hooks from it."""
+
         def swap(attribute: str, value: Any) -> None:
             restore.callback(vars(module).__setitem__, attribute, vars(module)[attribute])
             vars(module)[attribute] = value
@@ -88,13 +93,13 @@ class StandIns:
         for table in torch_module.LOAD_HOOK_TABLES:
             hooks = vars(module)[table]
             restore.callback(restore_table, hooks, dict(hooks))
-            for number in [
-                number for number, hook in hooks.items() if engines.is_engine_hook(hook)
-            ]:
+            of_engines = [number for number, hook in hooks.items() if engines.is_engine_hook(hook)]
+            for number in of_engines:
                 del hooks[number]
         module.register_load_state_dict_pre_hook(functools.partial(self._hold_back_misfits, prefix))
 
     def _stand_in(self, name: str, tensor: torch.Tensor, is_stored: bool = False) -> torch.Tensor:
+        """Return a placeholder for the whole values that `tensor` has before this load."""
         shape = self._entries[name].shape if is_stored else engines.whole_shape(tensor)
         source = self._loaded.get(name)
         self._initial[name] = tensor, _Present(name, tensor, shape, source, is_stored)
@@ -104,15 +109,20 @@ class StandIns:
     def _hold_back_misfits(
         self, name: str, module: nn.Module, state: dict[str, Any], prefix: str, *_: Any
     ) -> None:
-        """As the last hook. torch would refuse other shapes, which are for `on_mismatch`."""
-        own = torch_module.parameters_of(module) | torch_module.buffers_of(module)
-        for key, tensor in own.items():
-            given = state.get(prefix + key)
-            if join(name, key) in self._entries and isinstance(given, torch.Tensor):
-                if tensor is not None and (given.shape != tensor.shape or not given.numel()):
+        """Take tensors of another shape, or empty ones, out of `state`, and record them as sources.
+
+        This runs as the last pre-hook. torch would refuse another shape, but `on_mismatch` must
+        decide.
+        """
+        tensors = torch_module.parameters_of(module) | torch_module.buffers_of(module)
+        for key, tensor in tensors.items():
+            incoming = state.get(prefix + key)
+            if join(name, key) in self._entries and isinstance(incoming, torch.Tensor):
+                if tensor is not None and (incoming.shape != tensor.shape or not incoming.numel()):
                     self.sources[join(name, key)] = _source_of(state.pop(prefix + key))
 
     def _collect_parameters(self, prefix: str, module: nn.Module) -> None:
+        """Record writes to a module's parameters. Raise if one was added, removed or resized."""
         for key, parameter in torch_module.parameter_items(module):
             name = join(prefix, key)
             if parameter is None and name not in self._initial:
@@ -130,7 +140,11 @@ class StandIns:
                 self.sources[name] = source
 
     def _collect_buffers(self, prefix: str, module: nn.Module) -> None:
-        """A buffer that cannot take its new values in place is replaced, as the hook did it."""
+        """Record the writes to a module's buffers, and put the original buffers back.
+
+        If a buffer cannot take its new values in place, the hook's replacement stays, and is filled
+        now.
+        """
         buffers = torch_module.buffers_of(module)
         for key, buffer in buffers.items():
             if buffer is None:
@@ -145,11 +159,12 @@ class StandIns:
                 buffers[key], self.sources[name] = original, source
             else:
                 tape.settle(buffer, "a load hook")
-                self.replaced.update([name] if entry else [])
+                if entry:
+                    self.replaced.add(name)
 
 
 class _Present(Source):
-    """The values that a tensor has before the load. Most hooks never read them."""
+    """A source of the values that a tensor has before the load. Most hooks never read them."""
 
     def __init__(
         self,
@@ -198,7 +213,10 @@ class _Present(Source):
 
 
 def _source_of(tensor: torch.Tensor) -> Source:
-    """For a plain copy of one source, that source itself, which keeps its dtype and its label."""
+    """Return a source of the values of `tensor`.
+
+    For a plain copy of one source this is that source itself, which keeps its dtype and its label.
+    """
     if not tape.is_pending(tensor):
         with torch_ops.plain_torch():
             tensor = tape.settle(tensor, "a load hook").detach().clone()
@@ -206,7 +224,8 @@ def _source_of(tensor: torch.Tensor) -> Source:
     if not tensor.numel():
         return sources_in(tensor)[0]
     copies = tape.copies_of(tensor) or ()
-    for source, piece in copies if len(copies) == 1 else ():
+    if len(copies) == 1:
+        [(source, piece)] = copies
         if source.shape == tensor.shape and piece.source == piece.target:
             return source
     return tape.recording(tensor)

@@ -1,4 +1,4 @@
-"""A checkpoint may store one tensor under several names, but only with the same values."""
+"""Check that the keys which go into one tensor of the model have the same values."""
 
 import torch
 
@@ -13,7 +13,7 @@ from paraminit.weights.identity import read_sample
 
 
 def tied(label: str, first: Found, second: Found, dtype: torch.dtype) -> Found:
-    """`first`, which is compared with `second`, as values of `dtype`, wherever it is read."""
+    """Return `first`, changed so that each read raises if `second` differs from it in `dtype`."""
     error = refuse(
         label,
         f"{second.keys[0]} and {first.keys[0]} are one tied weight in the model, but hold "
@@ -25,7 +25,7 @@ def tied(label: str, first: Found, second: Found, dtype: torch.dtype) -> Found:
 
 
 def repeated(label: str, name: str, first: Found, second: Found) -> Found:
-    """As `tied`, for two keys that both stand for the model's one `name`."""
+    """Like `tied`, for two keys that both map to the same `name` in the model."""
     error = refuse(
         label,
         f"{first.keys[0]} and {second.keys[0]} both stand for {name}, but hold different values. "
@@ -46,6 +46,7 @@ def _compared(first: Found, second: Found, dtype: torch.dtype, error: WeightsErr
 
 
 def _is_one_tensor(one: Source, other: Source) -> bool:
+    """Return whether both sources are known to be the same tensor, without reading them."""
     if isinstance(one, tape.Recording) and isinstance(other, tape.Recording):
         return one.ref == other.ref
     return one is other or (isinstance(one, FileTensor) and one.has_place_of(other))

@@ -1,6 +1,7 @@
-"""For trainable tokens, PEFT keeps a copy of an embedding's rows, which `unmerge` puts back.
+"""Refill the copy of an embedding's rows that PEFT keeps for trainable tokens.
 
-No checkpoint has that copy, so it is filled from the same values as the embedding.
+PEFT's `unmerge` puts those rows back. No checkpoint has the copy, so it is filled from the same
+values as the embedding.
 """
 
 from collections.abc import Iterator, Sequence
@@ -17,6 +18,8 @@ from paraminit.weights.identity import Derived
 
 
 class _Rows(Derived):
+    """A source for the given rows of a table."""
+
     def __init__(self, table: Source, rows: Sequence[int]) -> None:
         super().__init__(table)
         self.shape, self.dtype = torch.Size([len(rows), *table.shape[1:]]), table.dtype
@@ -30,12 +33,13 @@ class _Rows(Derived):
 def transfers_to_kept_rows(
     model: nn.Module, loaded: Sequence[tuple[Entry, Source]]
 ) -> Iterator[Transfer]:
-    whole = {id(each.holdings[0].tensor): new for each, new in loaded if new.shape == each.shape}
+    """Yield a transfer to each such copy whose embedding is `loaded` completely."""
+    whole = {id(entry.holdings[0].tensor): new for entry, new in loaded if new.shape == entry.shape}
     for _, layer in walk(model):
         # A tied head shares the embedding's copy.
-        kept = dict(layer.named_children()).get("trainable_tokens_original")
-        if kept is None or getattr(layer, "tied_adapter", None):
+        originals = dict(layer.named_children()).get("trainable_tokens_original")
+        if originals is None or getattr(layer, "tied_adapter", None):
             continue
         if (table := whole.get(id(layer.get_submodule("base_layer").weight))) is not None:
-            for adapter, copy in kept.named_buffers():
+            for adapter, copy in originals.named_buffers():
                 yield Transfer(copy, _Rows(table, vars(layer)["token_indices"][adapter]))

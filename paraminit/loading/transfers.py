@@ -1,4 +1,4 @@
-"""Put this rank's part of a source into a tensor, lazy or real."""
+"""Copy this rank's shard of a source into a tensor, lazy or real."""
 
 import contextlib
 from collections.abc import Iterator
@@ -14,7 +14,7 @@ from paraminit.ranks.progress import Progress
 
 
 class Transfer(NamedTuple):
-    """`source` goes into the leading corner of `tensor`: all of it, if their shapes agree."""
+    """A copy of `source` into the leading corner of `tensor`, or all of it if the shapes agree."""
 
     tensor: torch.Tensor
     source: Source
@@ -24,7 +24,11 @@ class Transfer(NamedTuple):
         return tape.is_pending(local(self.tensor))
 
     def record(self) -> None:
-        """Replay will read straight into the final memory, and skip what this overwrites."""
+        """Record the copy on the tape of a lazy tensor.
+
+        The replay will read straight into the final memory, and skip the steps that this
+        overwrites.
+        """
         tape.keep_lazy(local(self.tensor))
         values = tape.from_source(self.source)
         with torch.no_grad():
@@ -32,7 +36,10 @@ class Transfer(NamedTuple):
                 destination.copy_(values[box])
 
     def read(self, on_host: bool) -> list[tuple[torch.Tensor, torch.Tensor]]:
-        """For a real tensor: views of it, and the values that they get once `replaying` ends."""
+        """Start reading for a real tensor, and return pairs of a view of it and its new values.
+
+        The values are complete only when the caller's `tape.replaying` ends.
+        """
         copies = []
         for box, destination in self._parts():
             device = "cpu" if on_host else destination.device
@@ -42,6 +49,7 @@ class Transfer(NamedTuple):
         return copies
 
     def _parts(self) -> Iterator[tuple[Region, torch.Tensor]]:
+        """Yield each box of the source that this rank holds, with the memory that it goes to."""
         for box, memory in engines.owner_of(self.tensor).destinations(self.tensor):
             if (shared := overlap(box, whole(self.source.shape))) is not None:
                 yield shared, memory[relative(shared, box)]
@@ -51,9 +59,10 @@ class Transfer(NamedTuple):
 def overwrite(
     transfers: list[Transfer], undo: contextlib.ExitStack, threads: int, on_host: bool
 ) -> None:
-    """Read everything for real tensors before changing any. Their old values wait in `undo`.
+    """Read the new values of all real tensors, and only then copy them in.
 
-    With `on_host`, the new and the old values wait in host memory, and not on the tensors' device.
+    The old values are kept in `undo`, for a rollback. With `on_host`, the new and the old values
+    wait in host memory, and not on the tensors' device.
     """
     copies = []
     sizes = [
