@@ -176,3 +176,15 @@ def own_values(name: str, parameter: Any) -> Iterator[tuple[torch.Tensor, int, d
     finally:
         if is_on_disk:
             parameter.nvme_swapper.remove_partition_and_release_buffers([parameter])
+
+
+@contextlib.contextmanager
+def ids_restored_on_error() -> Iterator[None]:
+    """If the block fails, take back the `ds_id`s that it gave out. Ranks must count them alike."""
+    init = internals().Init
+    next_id = init.param_id
+    try:
+        yield
+    except BaseException:
+        init.param_id = next_id
+        raise

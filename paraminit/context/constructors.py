@@ -15,6 +15,7 @@ from typing import Any
 
 from torch import nn
 
+from paraminit import engines
 from paraminit._compat import frames
 from paraminit.base.patches import Patch, SharedPatches
 from paraminit.managed.notes import note_built
@@ -163,6 +164,9 @@ def _wrap_loader(cls: type[nn.Module]) -> Iterator[Patch]:
         model = result[0] if isinstance(result, tuple) else result
         if _current() and isinstance(model, nn.Module):
             note_built(model)
+            for module in model.modules():  # the loader has replaced their parameters
+                for engine in engines.ENGINES:
+                    engine.after_constructor(module)
         return result
 
     yield Patch(cls, "from_pretrained", classmethod(from_pretrained))

@@ -79,6 +79,7 @@ def test_a_fill_that_fails_on_one_rank_stops_every_engine():
 
 @on_ranks(WORLD_SIZE)
 def test_under_enable_a_fill_that_fails_on_one_rank_stops_every_engine():
+    next_id = quick_deepspeed().zero.Init.param_id
     for config in (zero_config(2), zero_config(3), zero_config(1) | {"my_offload": 1}):
         forget_groups()
         failing = mock.patch("paraminit.rng.fill", side_effect=MemoryError("no room"))
@@ -87,6 +88,7 @@ def test_under_enable_a_fill_that_fails_on_one_rank_stops_every_engine():
             with failing if dist.get_rank() == 2 else contextlib.nullcontext():
                 with pytest.raises(RuntimeError, match="no room"):
                     initialize(model, config)
+        assert quick_deepspeed().zero.Init.param_id == next_id
 
 
 @on_ranks(WORLD_SIZE)

@@ -102,7 +102,30 @@ def a_gathering_of_a_parameter_that_replaced_a_meta_one(model, rank):
         model.loaded.weight.data.fill_(rank)
 
 
+def a_gathering_of_a_parameter_that_the_script_assigned(model, rank):
+    model.loaded = nn.utils.skip_init(nn.Linear, 4, 4, bias=False)
+    model.loaded.weight = nn.Parameter(torch.ones(4, 4))
+    with gathered(model.loaded.weight, 1):
+        model.loaded.weight.data.fill_(rank)
+
+
+def a_gathering_of_a_pretrained_parameter(model, rank):
+    class Pretrained(nn.Linear):
+        @classmethod
+        def from_pretrained(cls):
+            layer = cls(4, 4, bias=False)
+            if not hasattr(layer.weight, "ds_id"):  # as transformers' loader does
+                layer.weight = nn.Parameter(layer.weight.detach().clone())
+            return layer
+
+    model.loaded = Pretrained.from_pretrained()
+    with gathered(model.loaded.weight, 1):
+        model.loaded.weight.data.fill_(rank)
+
+
 WRITES = [
+    a_gathering_of_a_parameter_that_the_script_assigned,
+    a_gathering_of_a_pretrained_parameter,
     a_gathering_of_a_parameter_that_replaced_a_meta_one,
     a_gathering_of_its_own_parameter,
     constant_on_rank_0,

@@ -11,7 +11,6 @@ on exit, so it never holds more than the parameters that are gathered at the tim
 import contextlib
 import dataclasses
 import threading
-import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -22,6 +21,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from paraminit import tape
 from paraminit._compat import torch_ops, zero, zero_layouts, zero_start
+from paraminit._compat.targets import PatchPoint
 from paraminit._compat.torch_module import parameters_of
 from paraminit.base.boxes import whole
 from paraminit.engines.deepspeed.wrapping import Stock, wrapped
@@ -78,36 +78,10 @@ class _Gathering:
             self.drop_sent()
 
 
-class _Built:
-    """The parameters of the modules whose constructors have returned."""
-
-    def __init__(self) -> None:
-        self._parameters = WeakIdKeyDictionary()
-        # A loader such as `from_pretrained` constructs on the meta device, and then replaces each
-        # parameter. Under `zero.Init` it loads into the partitioned ones, so the new ones count.
-        self._on_meta: list[tuple[weakref.ref[nn.Module], str]] = []
-
-    def add(self, module: nn.Module, keys: Iterable[str] | None = None) -> None:
-        own = parameters_of(module)
-        for key in own if keys is None else keys:
-            if (parameter := own.get(key)) is not None:
-                self._parameters[parameter] = True
-                if parameter.is_meta:
-                    self._on_meta.append((weakref.ref(module), key))
-
-    def __contains__(self, parameter: nn.Parameter) -> bool:
-        if parameter not in self._parameters:
-            places, self._on_meta = self._on_meta, []
-            for reference, key in places:
-                if (module := reference()) is not None:
-                    self.add(module, [key])
-        return parameter in self._parameters
-
-
 @contextlib.contextmanager
 def as_under_zero_init(ranks: PartitionRanks) -> Iterator[None]:
     """For the length of a recording on this thread."""
-    _this_thread.ranks, _this_thread.built = ranks, _Built()
+    _this_thread.ranks, _this_thread.built = ranks, WeakIdKeyDictionary()
     try:
         with _patches:
             yield
@@ -118,7 +92,17 @@ def as_under_zero_init(ranks: PartitionRanks) -> Iterator[None]:
 def note_built(module: nn.Module) -> None:
     """`zero.Init` partitions a module's own parameters only now. Till then they are each rank's."""
     if getattr(_this_thread, "ranks", None):
-        _this_thread.built.add(module)
+        own = filter(torch.is_tensor, parameters_of(module).values())
+        _this_thread.built.update((parameter, True) for parameter in own)
+
+
+def _to_empty(stock: Stock, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    """Count the parameters that replace built ones as built, as in `nn.utils.skip_init`."""
+    built = _this_thread.built
+    names = [name for name, parameter in module.named_parameters() if parameter in built]
+    result = stock(module, *args, **kwargs)
+    built.update((module.get_parameter(name), True) for name in names)
+    return result
 
 
 def _value_on(source: int, parameter: torch.Tensor, group: dist.ProcessGroup) -> torch.Tensor:
@@ -179,6 +163,7 @@ _patches = wrapped(
         zero_start.GATHER: _construct,
         zero_start.ENTER_GATHERING: _enter,
         zero_start.EXIT_GATHERING: _exit,
+        PatchPoint("torch.nn", "Module.to_empty"): _to_empty,
     },
     lambda: getattr(_this_thread, "ranks", None),
 )

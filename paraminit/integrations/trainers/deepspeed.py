@@ -4,12 +4,13 @@ import contextlib
 import functools
 import os
 import weakref
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import nn
 
-from paraminit._compat import targets
+from paraminit._compat import targets, zero
 from paraminit.engines.deepspeed import filling, placement_keys, start
 from paraminit.engines.deepspeed.config import ZeroConfig, read_config
 from paraminit.engines.tools import Tools
@@ -109,9 +110,11 @@ def _fill(model: nn.Module, config: ZeroConfig, device: torch.device | None, cas
         handover.fill_here([model], stage)
 
 
-def _on_all_ranks() -> contextlib.AbstractContextManager[object]:
+@contextlib.contextmanager
+def _on_all_ranks() -> Iterator[None]:
     """If this rank's fill fails, the others raise too, and do not wait for it in the engine."""
-    return peers.Peers(handover.world()).together()
+    with zero.ids_restored_on_error(), peers.Peers(handover.world()).together():
+        yield
 
 
 def _whole_parameters(model: nn.Module) -> list[Target]:
