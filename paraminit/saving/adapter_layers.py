@@ -15,7 +15,7 @@ from paraminit.managed.laziness import some_of
 
 
 def check_has_layers(base: nn.Module, config: Any, adapter: str) -> None:
-    """`base` is the model that the adapter was added to."""
+    """Raise if a module that `config` names has no adapter layer in the base model `base`."""
     if not config.is_prompt_learning and (bare := list(_bare_targets(base, config))):
         raise layers_are_gone(adapter, f"in {some_of(bare)}, which its config names")
 
@@ -29,7 +29,7 @@ def layers_are_gone(adapter: str, where: str) -> ValueError:
 
 
 def _input_embedding(base: Any) -> list[str]:
-    """Its name, unless this pipeline stage lacks it."""
+    """Return the input embedding's name in a list, which is empty if this stage lacks it."""
     try:
         embedding = base.get_input_embeddings()
     except (AttributeError, NotImplementedError):
@@ -38,22 +38,29 @@ def _input_embedding(base: Any) -> list[str]:
 
 
 def _bare_targets(base: nn.Module, config: Any) -> Iterator[str]:
+    """Yield the names of the modules that `config` targets but that have no adapter layer."""
     tokens = getattr(config, "trainable_token_indices", None)
     wrapped = [*(getattr(config, "modules_to_save", None) or ())]
     if isinstance(tokens, dict):
         wrapped += tokens
     elif tokens:
         wrapped += _input_embedding(base)
-    modules = tuple(f".{name}" for name in wrapped)
-    parameters = tuple(f".{name}" for name in getattr(config, "target_parameters", None) or ())
-    inside: tuple[str, ...] = ()
+    module_suffixes = tuple(f".{name}" for name in wrapped)
+    parameter_suffixes = tuple(
+        f".{name}" for name in getattr(config, "target_parameters", None) or ()
+    )
+    adapter_prefixes: tuple[str, ...] = ()
     for name, module in base.named_modules():
         if hf_saving.is_adapter_layer(module):
-            inside += (f"{name}.",)
-        if f"{name}.".startswith(inside):
+            adapter_prefixes += (f"{name}.",)
+        if f"{name}.".startswith(adapter_prefixes):
             continue
-        own = [f".{name}.{key}" for key, _ in module.named_parameters(recurse=False)]
-        is_target = bool(own) and hf_saving.is_adapter_target(config, name)
-        is_wrapped = f".{name}".endswith(modules) and any(True for _ in module.parameters())
-        if is_target or is_wrapped or any(key.endswith(parameters) for key in own):
+        parameter_names = [f".{name}.{key}" for key, _ in module.named_parameters(recurse=False)]
+        is_target = bool(parameter_names) and hf_saving.is_adapter_target(config, name)
+        is_wrapped = f".{name}".endswith(module_suffixes) and any(True for _ in module.parameters())
+        if (
+            is_target
+            or is_wrapped
+            or any(key.endswith(parameter_suffixes) for key in parameter_names)
+        ):
             yield name

@@ -1,7 +1,7 @@
-"""Learn whether the other ranks make a call too, where one rank is allowed to make it alone.
+"""Find out whether the other ranks also make a call that one rank is allowed to make alone.
 
 A collective would hang if they do not. So the ranks count themselves in the job's key-value store,
-and a rank that waits for the others gives up after a while.
+and a rank that waits for the others gives up after a timeout.
 """
 
 import collections
@@ -16,10 +16,11 @@ _calls: collections.Counter[str] = collections.Counter()
 
 
 def all_ranks_come(name: str, seconds: float) -> bool:
-    """Whether every rank calls this with `name` in time. All that wait together get one answer.
+    """Return whether every rank calls this function with `name` within `seconds`.
 
-    A meeting has a number, a counter and a verdict. The verdict is set once: by the last rank to
-    come, or by the first to give up. Ranks that find it set on arrival go to the next meeting.
+    All ranks that wait together get the same answer. Each meeting has a number, a counter and a
+    verdict in the store. The verdict is set once: by the last rank to arrive, or by the first to
+    give up. A rank that finds the verdict already set on arrival joins the next meeting.
     """
     if not _has_peers():
         return True
@@ -33,7 +34,7 @@ def all_ranks_come(name: str, seconds: float) -> bool:
 
 
 class Attendance:
-    """Counts the ranks that have begun, and those that have finished, their files in a folder."""
+    """Counts the ranks that have begun writing their files in a folder, and that have finished."""
 
     def __init__(self, name: str) -> None:
         _calls[name] += 1
@@ -41,16 +42,17 @@ class Attendance:
         self._add("begun", 1)
 
     def finish(self) -> None:
-        """A rank that has failed does not call this."""
+        """Count this rank as finished. A rank that has failed must not call this."""
         if not self._has_finished:
             self._has_finished = True
             self._add("finished", 1)
 
     def wait_for_the_others(self, seconds: float) -> bool:
-        """Whether all that have begun finish in time."""
+        """Return whether all ranks that have begun finish within `seconds`."""
         return _wait_until(lambda: self._add("finished", 0) >= self._add("begun", 0), seconds)
 
     def _add(self, counter: str, amount: int) -> int:
+        """Add `amount` to a counter in the store, and return the new count."""
         return job_store().add(f"{self._key}/{counter}", amount) if _has_peers() else 0
 
 

@@ -1,4 +1,4 @@
-"""What `dtype=` does to the tensors that are saved."""
+"""Cast the saved tensors to the `dtype=` that was passed to `save`."""
 
 import contextlib
 import math
@@ -45,7 +45,7 @@ class Cast(Source):
 
 @contextlib.contextmanager
 def _buffer(shape: Sequence[int], dtype: torch.dtype) -> Iterator[torch.Tensor]:
-    """Memory that is used again. Thousands of short-lived tensors would fragment the heap."""
+    """Lend a reusable buffer. Thousands of short-lived tensors would fragment the heap."""
     try:
         memory = _spare_buffers.pop()
     except IndexError:
@@ -55,25 +55,35 @@ def _buffer(shape: Sequence[int], dtype: torch.dtype) -> Iterator[torch.Tensor]:
 
 
 def cast(name: str, source: Source, dtype: torch.dtype | None) -> Source:
-    """Only floats are cast. Those of 8 bits are codes that go with a scale, so they stay too."""
-    own = source.dtype
-    if dtype is None or dtype == own or not own.is_floating_point or own.itemsize == 1:
+    """Return `source` cast to `dtype`, or unchanged if it is not a float of at least 16 bits.
+
+    8-bit floats are codes that belong with a scale, so they keep their dtype.
+    """
+    original = source.dtype
+    if (
+        dtype is None
+        or dtype == original
+        or not original.is_floating_point
+        or original.itemsize == 1
+    ):
         return source
     return Cast(name, source, dtype)
 
 
 def kept_in_float32(model: nn.Module, dtype: torch.dtype | None) -> set[int]:
-    """The ids of the tensors that `from_pretrained(dtype=dtype)` would load in float32."""
-    kept: set[int] = set()
+    """Return the ids of the tensors that `from_pretrained(dtype=dtype)` would load in float32."""
+    ids: set[int] = set()
     if dtype is None or dtype.itemsize >= 4:
-        return kept
+        return ids
     for _, module in walk(model):
         if patterns := "|".join(float32_patterns(module, dtype)):
-            tensors = registered(walk(module, every_name=True))
-            kept.update(id(held.tensor) for held in tensors if re.search(patterns, held.name))
-    return kept
+            holdings = registered(walk(module, every_name=True))
+            ids.update(
+                id(holding.tensor) for holding in holdings if re.search(patterns, holding.name)
+            )
+    return ids
 
 
 def _is_finite(values: torch.Tensor) -> bool:
-    """In one pass, and with no temporary of the size of `values`."""
+    """Return whether all values are finite, in one pass and without a full-size temporary."""
     return all(end.isfinite() for end in values.aminmax())

@@ -1,4 +1,4 @@
-"""What each library's `save_pretrained` would put in the folder."""
+"""Work out which tensors and configs each library's `save_pretrained` would write."""
 
 import copy
 import functools
@@ -26,26 +26,31 @@ _TUNER_LAYER = "peft.tuners.tuners_utils", "BaseTunerLayer"
 
 
 class Contents(NamedTuple):
+    """Everything that one save writes into its folder."""
+
     weights: dict[str, StateDict]
-    """By the path of their file, without `.safetensors`."""
+    """The state dicts, by the path of their file without `.safetensors`."""
     write_configs: Callable[[Path], None] = lambda folder: None
     metadata: dict[str, int] | None = None
-    """For the index."""
+    """The metadata for the index file."""
     stored: Sequence[LocalStoredWeight] = ()
     """The weights in low-precision storage that `weights` read from."""
     header: Mapping[str, str] | None = None
     """More metadata for the header of each weights file."""
     outdated: Callable[[Path], Collection[str]] = lambda folder: ()
-    """Names the other files to remove with the old weights. It is called with the folder locked."""
+    """Returns other files to remove with the old weights. It is called with the folder locked."""
     stage: PipelineStage = PipelineStage()
     complete: Callable[[Peers], "Contents"] | None = None
-    """A collective that gives the same weights, with the configs that take all ranks to write."""
+    """Returns these contents plus the configs that need every rank. All ranks must call it."""
     adapters: Mapping[str, str] = {}
-    """The name of the adapter in each of `weights` that some rank must have a tensor for."""
+    """The adapter's name for each stem of `weights`. Some rank must have a tensor for each."""
 
 
 def contents_of(model: Any) -> Contents:
-    """`model` is a stand-in, whose attributes may be replaced."""
+    """Return what the model's library would save.
+
+    `model` must be a stand-in, because its attributes may be replaced.
+    """
     if is_instance(model, "peft.peft_model", "PeftModel"):
         folders = {name: "" if name == "default" else f"{name}/" for name in model.peft_config}
         return _adapters(model, model.get_base_model(), folders, "")
@@ -68,12 +73,16 @@ def contents_of(model: Any) -> Contents:
 
 
 def _active_adapters(model: Any) -> list[str]:
-    """transformers asks a layer for them, and a pipeline stage may have none."""
-    has_layers = any(is_instance(each, *_TUNER_LAYER) for each in model.modules())
+    """Return the active adapters' names, or all names if the model has no adapter layer.
+
+    transformers asks an adapter layer for these names, and a pipeline stage may have no such layer.
+    """
+    has_layers = any(is_instance(module, *_TUNER_LAYER) for module in model.modules())
     return model.active_adapters() if has_layers else list(model.peft_config)
 
 
 def _whole_state(model: nn.Module) -> StateDict:
+    """Return the model's state dict, including the scales of its 4-bit layers."""
     four_bit.add_scales(four_bit.layers_in(model))
     return model.state_dict()
 
@@ -92,10 +101,12 @@ def _check_not_quantized(model: nn.Module) -> None:
 
 
 def _transformers(model: Any, state: StateDict) -> Contents:
-    # Ties are found by address, so each storage is shown as one element of real memory.
+    """Return the contents for a transformers model: each tie once, under the published names."""
+    # transformers finds ties by address, so each storage is represented by a real tensor of one
+    # element.
     storages = functools.cache(lambda _: torch.empty(1, device="cpu"))
-    shown = {key: storages(_memory_of(tensor)) for key, tensor in state.items()}
-    state = {key: state[key] for key in hf_saving.kept(model, shown)}
+    proxies = {key: storages(_memory_of(tensor)) for key, tensor in state.items()}
+    state = {key: state[key] for key in hf_saving.kept(model, proxies)}
     tied = {
         published: Tied(source, key == source)
         for key, source in hf.sources_of_ties(model).items()
@@ -118,19 +129,24 @@ def _transformers(model: Any, state: StateDict) -> Contents:
         model.save_pretrained(folder, state_dict={}, save_original_format=False)
 
     packed = four_bit.uncounted(model)
-    sizes = {name: each.numel() + packed.get(name, 0) for name, each in model.named_parameters()}
+    sizes = {
+        name: parameter.numel() + packed.get(name, 0)
+        for name, parameter in model.named_parameters()
+    }
     stage = PipelineStage(model.config.to_json_string(), sizes, tied)
     metadata = {"total_parameters": model.num_parameters() + sum(packed.values())}
     return Contents({"model": state}, write_configs, metadata, stage=stage)
 
 
 def _memory_of(tensor: torch.Tensor) -> object:
+    """Return a key that is equal for tensors that are tied."""
     if not tape.is_pending(tensor):
         return id(tensor)
     return tape.storage_of(tensor), tensor.shape, tensor.stride(), tensor.storage_offset()
 
 
 def _adapters(model: Any, base: nn.Module, folders: dict[str, str], prefix: str) -> Contents:
+    """Return the contents for PEFT adapters. `folders` gives each adapter's subfolder."""
     from peft import get_peft_model_state_dict
 
     for name in folders:

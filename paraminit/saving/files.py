@@ -1,4 +1,4 @@
-"""Which tensors go into which safetensors file, and where in it."""
+"""Decide which tensors go into which safetensors file, and at which offsets."""
 
 import itertools
 import json
@@ -21,7 +21,10 @@ _DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 
 
 class TensorFile:
-    """A `header`, followed by `nbytes` of data. `starts` has each tensor's first byte in that."""
+    """The layout of one safetensors file: a `header`, followed by `nbytes` of data.
+
+    `starts` has the offset of each tensor's first byte within the data.
+    """
 
     def __init__(
         self, name: str, stem: str, forms: dict[str, Form], header: Mapping[str, str] | None = None
@@ -54,6 +57,10 @@ def size_of(form: Form) -> int:
 def split_into_files(
     listing: Listing, max_bytes: int, header: Mapping[str, str] | None = None
 ) -> list[TensorFile]:
+    """Split the tensors into shard files of at most `max_bytes`, as the Hub's library does.
+
+    An adapter always gets a single file, because PEFT reads no index.
+    """
     try:
         from huggingface_hub import split_state_dict_into_shards_factory as split
     except ImportError as error:
@@ -62,16 +69,16 @@ def split_into_files(
     for stem, forms in listing.items():
         limit = 1 << 62 if stem.endswith(ADAPTER) else max_bytes
         pattern = f"{{suffix}}{SUFFIX}"
-        found = split(
+        sharding = split(
             forms, get_storage_size=size_of, filename_pattern=pattern, max_shard_size=limit
         )
-        for ending, keys in (found.filename_to_tensors or {SUFFIX: []}).items():
+        for ending, keys in (sharding.filename_to_tensors or {SUFFIX: []}).items():
             files.append(TensorFile(stem + ending, stem, {key: forms[key] for key in keys}, header))
     return files
 
 
 def indexes_of(files: list[TensorFile], metadata: Mapping[str, int]) -> dict[str, bytes]:
-    """The index of each stem that has several files, by the index's name."""
+    """Return the index file of each stem that has several shard files, by the index's name."""
     indexes = {}
     for stem, group in itertools.groupby(files, lambda file: file.stem):
         if len(shards := list(group)) > 1:

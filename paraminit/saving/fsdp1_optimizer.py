@@ -1,7 +1,8 @@
-"""What `FullyShardedDataParallel.optim_state_dict` gathers on rank 0, with placeholders as moments.
+"""Build the result of FSDP1's `optim_state_dict` on rank 0, with placeholders as moments.
 
-A rank has state only for the parameters that it holds a part of. So the ranks first tell each other
-which keys each parameter's state has, and the values of its counters.
+A rank has state only for the parameters that it holds a part of. So the ranks first exchange an
+*outline* of each parameter's state: its keys, its moments' dtypes and its counters' values. The
+moments stay sharded until rank 0 reads them through `serving.py`.
 """
 
 import contextlib
@@ -24,13 +25,13 @@ from paraminit.saving.state_dicts import DECLINED, hold
 
 
 class _Moment(NamedTuple):
-    """Stands for a tensor that has an element for each of its parameter's."""
+    """Stands in an outline for a tensor that has one element per element of its parameter."""
 
     dtype: torch.dtype
 
 
 class _Counter(NamedTuple):
-    """A tensor of no dimensions, in a form that can be compared."""
+    """A zero-dimensional tensor, in a form that can be compared with `==`."""
 
     value: float
     dtype: torch.dtype
@@ -39,18 +40,22 @@ class _Counter(NamedTuple):
 def state_dict_of(
     service: Service, root: nn.Module, optimizer: Any, stock: Callable[..., Any]
 ) -> Any:
-    """A collective, like those of `state_dicts.py`. `stock` is FSDP1's function."""
-    peers, listed = Peers([world()]), optimizer.state_dict()
+    """Return the full optimizer state dict on rank 0, and `{}` elsewhere. All ranks must call it.
+
+    `stock` is FSDP1's own function. As in `state_dicts.py`, all ranks get `DECLINED` if the stock
+    code has to gather.
+    """
+    peers, local_state = Peers([world()]), optimizer.state_dict()
     with peers.together():
         try:
-            members = _members(root, optimizer, listed)
-            own = [_outline(slot, member) for slot, member in members]
+            members = _members(root, optimizer, local_state)
+            local_outlines = [_outline(slot, member) for slot, member in members]
         except ValueError:
-            own = None
-    if (outlines := _merged(peers.gather(own))) is None:
+            local_outlines = None
+    if (outlines := _merged(peers.gather(local_outlines))) is None:
         return DECLINED
     # Given no state, FSDP1 only names the parameters of each group, and answers on rank 0.
-    groups = stock(root, optimizer, listed | {"state": {}}).get("param_groups", [])
+    groups = stock(root, optimizer, local_state | {"state": {}}).get("param_groups", [])
     names = peers.first_object([name for group in groups for name in group["params"]])
     if len(names) != len(members):
         return DECLINED
@@ -59,7 +64,7 @@ def state_dict_of(
     moments = [(n, key) for n in state for key in state[n] if isinstance(state[n][key], _Moment)]
 
     def describe() -> list[LocalTensor]:
-        return [_hold(by_name[name], key, state[name][key].dtype) for name, key in moments]
+        return [_local_moment(by_name[name], key, state[name][key].dtype) for name, key in moments]
 
     if (placeholders := service.start(describe)) is None:
         return DECLINED
@@ -70,19 +75,26 @@ def state_dict_of(
     return {"state": _in_stock_order(root, state, by_name), "param_groups": groups}
 
 
-def _members(root: nn.Module, optimizer: Any, listed: dict[str, Any]) -> list[tuple[Slot, Member]]:
+def _members(
+    root: nn.Module, optimizer: Any, local_state: dict[str, Any]
+) -> list[tuple[Slot, Member]]:
+    """Return each parameter with its slot. Raise ValueError if only the stock code can gather."""
     live = slots.describe(root, optimizer)
     if any(member.held is None for slot in live.slots for member in slot.members):
         raise ValueError("FSDP1 does not shard every parameter.")
     for number, slot in enumerate(live.slots):
-        shown = listed["state"].get(number, {})
-        if shown.keys() != slot.state.keys() or any(shown[k] is not slot.state[k] for k in shown):
+        entry = local_state["state"].get(number, {})
+        if entry.keys() != slot.state.keys() or any(entry[k] is not slot.state[k] for k in entry):
             raise ValueError("The optimizer's state_dict() changes its state.")
     return [(slot, member) for slot in live.slots for member in slot.members]
 
 
 def _outline(slot: Slot, member: Member) -> dict[str, Any]:
-    """Empty if this rank holds none of the parameter, whose counters may then lag behind."""
+    """Return the outline of a parameter's state.
+
+    The outline is empty if this rank holds none of the parameter, because its counters may then lag
+    behind.
+    """
     outline: dict[str, Any] = {}
     for key, value in sorted(slot.state.items()):
         if value is None or isinstance(value, int | float | str):
@@ -97,18 +109,19 @@ def _outline(slot: Slot, member: Member) -> dict[str, Any]:
 
 
 def _merged(by_rank: dict[int, list[dict[str, Any]]]) -> list[dict[str, Any]] | None:
-    """None unless all ranks that have a parameter's state agree on its outline."""
+    """Return each parameter's outline, or None if a rank sent none or the ranks disagree."""
     if len(by_rank) < dist.get_world_size() or len(set(map(len, by_rank.values()))) > 1:
         return None
     merged: list[dict[str, Any]] = []
     for outlines in zip(*by_rank.values(), strict=True):
         merged.append(max(outlines, key=len))
-        if any(each and each != merged[-1] for each in outlines):
+        if any(outline and outline != merged[-1] for outline in outlines):
             return None
     return merged
 
 
-def _hold(place: tuple[Slot, Member], key: str, dtype: torch.dtype) -> LocalTensor:
+def _local_moment(place: tuple[Slot, Member], key: str, dtype: torch.dtype) -> LocalTensor:
+    """Return this rank's part of a parameter's moment `key`."""
     slot, member = place
     shard = slot.shard(member, slot.state[key]) if key in slot.state else LocalShard(dtype, [])
     whole = member.whole._replace(
@@ -120,7 +133,10 @@ def _hold(place: tuple[Slot, Member], key: str, dtype: torch.dtype) -> LocalTens
 def _in_stock_order(
     root: nn.Module, state: dict[str, dict[str, Any]], members: dict[str, tuple[Slot, Member]]
 ) -> dict[str, Any]:
-    """With `use_orig_params`, FSDP1 sorts by name, and keeps each unit's parameters together."""
+    """Return `state` with its entries in FSDP1's order, and its counters as tensors.
+
+    With `use_orig_params`, FSDP1 sorts by name, and keeps each unit's parameters together.
+    """
     names, kinds = list(state), [torch.Tensor, _Counter, object]
     if is_sorted := saving_targets.fsdp1_uses_original_parameters(root):
         units = {
@@ -134,16 +150,18 @@ def _in_stock_order(
         names = [name for unit in by_unit.values() for name in unit]
 
     def place(item: tuple[str, Any]) -> int:
-        kind = next(number for number, each in enumerate(kinds) if isinstance(item[1], each))
+        kind = next(number for number, cls in enumerate(kinds) if isinstance(item[1], cls))
         return -kind if is_sorted else kind
 
     return {
-        name: {key: _real(value) for key, value in sorted(state[name].items(), key=place)}
+        name: {
+            key: _counter_as_tensor(value) for key, value in sorted(state[name].items(), key=place)
+        }
         for name in names
     }
 
 
-def _real(value: Any) -> Any:
+def _counter_as_tensor(value: Any) -> Any:
     if isinstance(value, _Counter):
         return torch.tensor(value.value, dtype=value.dtype, device="cpu")
     return value

@@ -1,4 +1,4 @@
-"""A model's tensors as sources, of which each rank can read the boxes that it holds."""
+"""A model's tensors as sources, from which each rank can read the boxes that it holds."""
 
 import contextlib
 import functools
@@ -26,9 +26,9 @@ class LocalTensor(Source):
     """One parameter or buffer, lazy or real, on any device.
 
     Attributes:
-        boxes: What this rank holds of it.
+        boxes: The boxes of the tensor that this rank holds.
         is_split: Whether other ranks hold the rest.
-        replicas: Each set of ranks that an engine or a mesh keeps it equal on.
+        replicas: Each set of ranks that an engine or a mesh keeps the tensor equal on.
         borrowed: Small parts from other ranks, which a stored weight needs in order to be decoded.
     """
 
@@ -46,12 +46,14 @@ class LocalTensor(Source):
         with whole.local_shard(name) as shard:
             self.boxes, self.is_split = [box for box, _ in shard.boxes], bool(shard.groups)
             self.dtype = shard.dtype
-            # An engine may lend such memory for the length of this block only.
+            # An engine may provide the shard's memory only during this `with` block. Such a shard
+            # is opened again for each read.
             is_lent = engines.owner_of(whole.like).is_released(whole.like)
-            self._own = None if is_lent else self._parts(shard)
+            self._cached_parts = None if is_lent else self._parts(shard)
 
     @property
     def tensors(self) -> list["LocalTensor"]:
+        """The local tensors behind this source. A `LocalStoredWeight` has two."""
         return [self]
 
     def read(self, region: Region, out: torch.Tensor) -> None:
@@ -65,13 +67,17 @@ class LocalTensor(Source):
             )
 
     def values(self, box: Region) -> torch.Tensor:
+        """Read `box` into a new tensor on the CPU."""
         out = torch.empty(shape_of(box), dtype=self.dtype, device="cpu")
         self.read(box, out)
         return out
 
     @functools.cached_property
     def origin(self) -> object:
-        """What decides a lazy tensor's values, and must be the same on all ranks. Or else None."""
+        """A description of what decides a lazy tensor's values, which must be equal on all ranks.
+
+        It is None if the tensor is real, or if the ranks have nothing to compare.
+        """
         if self._lazy is None:
             return None
         description = describe(self._lazy)
@@ -83,23 +89,27 @@ class LocalTensor(Source):
 
     @functools.cached_property
     def stored_tensors(self) -> list[Source]:
-        """What a lazy tensor reads from checkpoints, if all ranks should read the same ones."""
+        """The checkpoint tensors that a lazy tensor reads, if all ranks should read the same."""
         return [] if self._lazy is None or self.origin is None else stored_tensors(self._lazy)
 
     @property
     def origin_is_proof(self) -> bool:
-        """A shard's recording ends where it was cut, and says nothing of later writes."""
+        """Whether equal origins prove equal values.
+
+        They do not for a DTensor: its recording ends where the shard was cut, and omits later
+        writes.
+        """
         return self._lazy is not None and not is_dtensor(self._lazy.tensor)
 
     @property
     def is_costly_in_parts(self) -> bool:
-        """Whether it is a lazy shard, each part of which takes the whole tensor's computation."""
+        """Whether this is a lazy shard, and reading any part computes the whole tensor."""
         return self.is_split and bool(self._lazy and tape.History(self._lazy.local).results())
 
     @contextlib.contextmanager
     def _opened(self) -> Iterator[Parts]:
-        if self._own is not None:
-            yield self._own
+        if self._cached_parts is not None:
+            yield self._cached_parts
             return
         with self._whole.local_shard(self.name) as shard:
             yield self._parts(shard)
@@ -120,7 +130,7 @@ class LocalStoredWeight(Source):
         self._second_bytes = [box for box in codes.boxes if any(p.start for p in box[ndim:])]
 
     def to_lend(self) -> Iterator[tuple[LocalTensor, Region]]:
-        """What other ranks may need of this one's: scales, and the ends of codes."""
+        """Yield the boxes that other ranks may need: scales, and second bytes of split codes."""
         yield from ((self._codes, box) for box in self._second_bytes)
         if self._scales.is_split and self._format.scaled:
             yield from ((self._scales, box) for box in self._scales.boxes)
@@ -128,8 +138,8 @@ class LocalStoredWeight(Source):
     def read(self, region: Region, out: torch.Tensor) -> None:
         format, scales = self._format, None
         if format.scaled:
-            every = self._scales.values((slice(0, format.channels.count),))
-            scales = MemoryTensor(format.channels.spread(every), self._scales.name)
+            all_scales = self._scales.values((slice(0, format.channels.count),))
+            scales = MemoryTensor(format.channels.spread(all_scales), self._scales.name)
         sources.Decoded(self._codes, scales, format.storage, self._scales.dtype).read(region, out)
 
 
@@ -140,15 +150,17 @@ class Borrowing:
         self._weights = weights
 
     def to_lend(self) -> Lent:
+        """Return the name, box and values of each part that this rank sends to the others."""
         pairs = (pair for weight in self._weights for pair in weight.to_lend())
-        return [(held.name, box, held.values(box)) for held, box in pairs]
+        return [(tensor.name, box, tensor.values(box)) for tensor, box in pairs]
 
     def borrow(self, by_rank: list[Lent]) -> None:
-        by_name = {held.name: held for weight in self._weights for held in weight.tensors}
+        """Keep those of the parts lent by all ranks that this rank lacks."""
+        by_name = {tensor.name: tensor for weight in self._weights for tensor in weight.tensors}
         for name, box, values in (part for lent in by_rank for part in lent):
-            if (held := by_name.get(name)) is not None:
-                if box not in held.boxes and all(box != other for other, _ in held.borrowed):
-                    held.borrowed.append((box, MemoryTensor(values, name)))
+            if (tensor := by_name.get(name)) is not None:
+                if box not in tensor.boxes and all(box != other for other, _ in tensor.borrowed):
+                    tensor.borrowed.append((box, MemoryTensor(values, name)))
 
 
 def _source(name: str, memory: torch.Tensor) -> Source:
@@ -158,6 +170,7 @@ def _source(name: str, memory: torch.Tensor) -> Source:
 
 
 def check_dense(name: str, tensor: object) -> torch.Tensor:
+    """Return `tensor`, or raise ValueError unless it is a dense tensor that has values."""
     if not isinstance(tensor, torch.Tensor) or not is_dense(tensor):
         raise ValueError(
             f"safetensors holds plain dense tensors only, and {name} is not one "

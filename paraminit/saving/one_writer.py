@@ -1,6 +1,6 @@
-"""The files of `safetensors.torch.save_file` and `torch.save`, from tensors that stay lazy.
+"""Write the files of `safetensors.torch.save_file` and `torch.save` while tensors stay lazy.
 
-One process writes each from start to end, and holds a few chunks at a time.
+One process writes each file from start to end, with only a few chunks in memory at a time.
 """
 
 import contextlib
@@ -21,15 +21,18 @@ from paraminit.saving.files import TensorFile
 from paraminit.weights.checkpoint import is_dense
 from paraminit.weights.safetensors import DTYPES
 
-# The library stores tensors by dtype in this order, and then by name.
+# safetensors sorts tensors by dtype in this order, and then by name.
 _ORDER = ("U64", "I64", "F64", "C64", "F32", "U32", "I32", "BF16", "F16", "U16", "I16")
 
 
 def can_write_safetensors(tensors: object, metadata: Mapping[str, str] | None) -> bool:
-    """Anything else is left to the library, which has its own errors for it."""
+    """Return whether `write_safetensors` supports these arguments.
+
+    All other arguments are left to the library, which has its own errors for them.
+    """
     if not isinstance(tensors, dict) or (metadata or {}).get("format") != "pt":
         return False
-    return all(_is_plain(each) and each.is_contiguous() for each in tensors.values())
+    return all(_is_plain(tensor) and tensor.is_contiguous() for tensor in tensors.values())
 
 
 def write_safetensors(
@@ -47,10 +50,13 @@ def write_safetensors(
 
 
 def write_archive(save: Callable[..., None], value: Any, path: Path) -> bool:
-    """`save` is torch's. Returns False, with nothing written, if only torch can write `value`."""
+    """Write `value` as `save` would, which is the stock `torch.save`.
+
+    Return False, with nothing written, if only torch can write `value`.
+    """
     skeleton = Skeleton(save, value, tape.is_pending)
     lazy = list(filter(tape.is_pending, skeleton.tensors))
-    has_views = len({tape.storage_of(each)[0] for each in lazy}) < len(lazy)
+    has_views = len({tape.storage_of(tensor)[0] for tensor in lazy}) < len(lazy)
     if has_views or not (lazy and skeleton.is_understood and all(map(_is_bare, lazy))):
         return False
     with _output_to(path) as output:
@@ -65,7 +71,7 @@ def _is_plain(tensor: object) -> bool:
 
 
 def _is_bare(tensor: torch.Tensor) -> bool:
-    """Whether a new tensor of its shape and dtype on the host is pickled in the same way."""
+    """Return whether `tensor` is pickled like a new CPU tensor of its shape and dtype."""
     has_more = isinstance(tensor, torch.nn.Parameter) or tensor.requires_grad
     return tensor.is_cpu and tensor.is_contiguous() and not (has_more or tape.attributes(tensor))
 
@@ -77,7 +83,7 @@ def _storage_chunks(output: streaming.Output, tensor: torch.Tensor) -> Iterator[
 
 
 def _chunks(output: streaming.Output, tensor: torch.Tensor) -> Iterator[memoryview]:
-    """Each must be appended to `output` before the next is asked for."""
+    """Yield the tensor's bytes. Append each chunk to `output` before asking for the next."""
     dtype, recording = tensor.dtype, tape.recording(tensor) if tape.is_pending(tensor) else None
     for box, _ in parts_of(whole(tensor.shape), streaming.CHUNK_BYTES // dtype.itemsize):
         shape = torch.Size(shape_of(box))
@@ -91,20 +97,24 @@ def _chunks(output: streaming.Output, tensor: torch.Tensor) -> Iterator[memoryvi
 
 @contextlib.contextmanager
 def _output_to(path: Path) -> Iterator[streaming.Output]:
-    """An earlier file stays until the new one is whole, since lazy tensors may read from it."""
+    """Open `path` for writing, and remove the new file if the `with` block fails.
+
+    An existing file is replaced only when the new file is complete, since lazy tensors may read
+    from it.
+    """
     access = None if path.is_symlink() else Access.of(path)
     try:
         file = NewFile(path, access)
     except FileExistsError:  # the name is random, since several processes may save at once
         file = NewFile(path.with_name(f".{path.name}.{secrets.token_hex(4)}"), access)
-    first = file.path
+    written_path = file.path
     try:
         with contextlib.closing(streaming.Output(file)) as output:
             yield output
             # The libraries do not wait for the disk. That is needed only before a file is replaced.
-            output.finish(flush=first != path)
-        if first != path:
-            first.replace(path)
+            output.finish(flush=written_path != path)
+        if written_path != path:
+            written_path.replace(path)
     except BaseException:
-        first.unlink(missing_ok=True)
+        written_path.unlink(missing_ok=True)
         raise

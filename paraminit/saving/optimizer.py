@@ -1,7 +1,8 @@
-"""What `save(optimizer=)` adds to a folder, in the format of `resuming/own_format.py`.
+"""Describe the files that `save(optimizer=)` adds, in the format of `resuming/own_format.py`.
 
-A moment is written as a parameter is: whole, from the regions that each rank holds. State that is
-not element by element cannot be joined, so unless its parameter is whole, each rank writes its own.
+A moment is written like a parameter: as a whole tensor, from the regions that each rank holds.
+State that is not element-wise cannot be joined, so each rank writes its own copy, unless the
+parameter is unsharded.
 """
 
 import contextlib
@@ -34,12 +35,13 @@ from paraminit.tape.provenance import sources_in
 
 
 def with_optimizer(contents: Contents, model: nn.Module, optimizer: Any) -> Contents:
+    """Return `contents` plus the optimizer's tensors. Its `complete` then adds the manifest."""
     live = slots.describe(model, optimizer)
-    own, own_buffers = _Description(live, model, contents), OwnBuffers(live)
-    both = contents._replace(weights=contents.weights | {own_format.STEM: own.tensors})
+    description, own_buffers = _Description(live, model, contents), OwnBuffers(live)
+    combined = contents._replace(weights=contents.weights | {own_format.STEM: description.tensors})
 
     def complete(peers: Peers) -> Contents:
-        manifest = own.manifest(peers)
+        manifest = description.manifest(peers)
         if buffers := own_buffers.differing(peers):
             manifest["ranks_with_buffers"] = len(buffers)
 
@@ -51,9 +53,9 @@ def with_optimizer(contents: Contents, model: nn.Module, optimizer: Any) -> Cont
                 own_format.write_buffers(root, buffers)
 
         header = {own_format.ID_IN_HEADER: manifest["id"]}
-        return both._replace(write_configs=write_configs, header=header)
+        return combined._replace(write_configs=write_configs, header=header)
 
-    return both._replace(complete=complete)
+    return combined._replace(complete=complete)
 
 
 class _Description:
@@ -73,16 +75,19 @@ class _Description:
             self._add(slot)
 
     def manifest(self, peers: Peers) -> dict[str, Any]:
-        """A collective, since ranks know of different parameters under FSDP1 and in a pipeline."""
-        own = self._parameters, self._by_rank
-        described = {0: own}
+        """Merge the ranks' descriptions into the manifest. All ranks must call it.
+
+        Ranks know of different parameters under FSDP1 and in a pipeline.
+        """
+        local = self._parameters, self._by_rank
+        described = {0: local}
         if peers:
-            hashes = peers.gather(own_hash := short_hash(own))
-            first = min(rank for rank, each in hashes.items() if each == own_hash)
+            hashes = peers.gather(own_hash := short_hash(local))
+            first = min(rank for rank, digest in hashes.items() if digest == own_hash)
             described = dict(
-                sorted(peers.gather(own if first == launcher.rank() else None).items())
+                sorted(peers.gather(local if first == launcher.rank() else None).items())
             )
-        parameters = _merged({rank: each[0] for rank, each in described.items()})
+        parameters = _merged({rank: entries for rank, (entries, _) in described.items()})
         groups: dict[str, tuple[int, Any]] = {}
         for entry in parameters.values():
             entry["group"], _ = groups.setdefault(
@@ -96,17 +101,18 @@ class _Description:
             "engine": self._engine,
             "groups": [group for _, group in groups.values()],
             "parameters": parameters,
-            "by_rank": [each for _, by_rank in described.values() for each in by_rank],
+            "by_rank": [state for _, by_rank in described.values() for state in by_rank],
         }
         # The first rank writes the manifest, and every writer needs its id.
         return manifest | {"id": peers.first_object(secrets.token_hex(16))}
 
     def _add(self, slot: Slot) -> None:
+        """Record the state, group settings and master weights of the parameters in `slot`."""
         can_be_cut = is_element_wise(slot.state, slot.is_laid_out_like)
         is_by_rank = not (can_be_cut or slot.is_whole)
         if is_by_rank:
             prefix = f"rank{launcher.rank()}.{slot.members[0].name}"
-            state = encode(self._as_it_is(prefix, slot))
+            state = encode(self._uncut_state(prefix, slot))
             self._by_rank.append({"rank": launcher.rank(), "slot": slot.layout, "state": state})
         group = encode(settings.own_settings(self._live.optimizer, slot.group))
         for member in slot.members:
@@ -114,36 +120,47 @@ class _Description:
             if is_by_rank:
                 entry["is_by_rank"] = True
             elif slot.state:
-                state = self._cut(slot, member) if can_be_cut else self._as_it_is(member.name, slot)
+                state = (
+                    self._element_wise_state(slot, member)
+                    if can_be_cut
+                    else self._uncut_state(member.name, slot)
+                )
                 entry["state"] = encode(state)
             if self._needs_master(slot, member):
-                entry["master"] = encode(self._whole(slot, member, "master", slot.tensor))
+                entry["master"] = encode(self._add_whole(slot, member, "master", slot.tensor))
 
     def _needs_master(self, slot: Slot, member: Member) -> bool:
-        """Whether the model's files lack the weight as the optimizer steps it."""
+        """Return whether the model's files lack the exact weight that the optimizer steps."""
         if not member.whole.like.requires_grad:
             return False
         is_rounded = slot.tensor.dtype != member.whole.like.dtype
-        # A split parameter has another stand-in in each view of the unmodified model.
+        # A split parameter has a new identity each time the unmodified model is shown, so it is
+        # known by its name.
         known_as = member.whole.identity if member.regions is None else member.name
         return is_rounded or known_as not in self._in_weights
 
-    def _cut(self, slot: Slot, member: Member) -> dict[str, Any]:
+    def _element_wise_state(self, slot: Slot, member: Member) -> dict[str, Any]:
+        """Return the member's state, with each moment registered as a whole tensor."""
         return {
             key: value
             if key in COUNTERS or value is None
-            else self._whole(slot, member, key, value)
+            else self._add_whole(slot, member, key, value)
             for key, value in slot.state.items()
         }
 
-    def _whole(self, slot: Slot, member: Member, key: str, values: torch.Tensor) -> InFile:
-        """Of the ranks that hold the same elements, ZeRO cuts each one's at other places."""
+    def _add_whole(self, slot: Slot, member: Member, key: str, values: torch.Tensor) -> InFile:
+        """Register the member's regions of `values` as part of a whole tensor to be saved.
+
+        Repeated regions are left out, because ZeRO partitions each rank's copy of them at different
+        places.
+        """
         name = f"{member.name}.{key}"
         if member.regions is not None:
             member = member._replace(regions=member.regions.without_repeats())
-        # AutoEP has the two halves of one parameter in two.
+        # AutoEP keeps the halves of one parameter in two live parameters, so boxes accumulate.
         boxes = self._boxes.setdefault(name, [])
-        boxes += [] if member.is_repeat else slot.shard(member, values).boxes
+        if not member.is_repeat:
+            boxes += slot.shard(member, values).boxes
         shard = LocalShard(values.dtype, boxes)
         whole = member.whole._replace(
             like=torch.empty(0), local_shard=lambda _: contextlib.nullcontext(shard)
@@ -152,7 +169,9 @@ class _Description:
         self.tensors[name] = tape.from_source(LocalTensor(name, whole, True, replicas, None))
         return InFile(name)
 
-    def _as_it_is(self, prefix: str, slot: Slot) -> dict[str, Any]:
+    def _uncut_state(self, prefix: str, slot: Slot) -> dict[str, Any]:
+        """Return the slot's state, with its tensors registered unchanged under `prefix`."""
+
         def put(key: str, leaf: Any) -> Any:
             if key in COUNTERS or not isinstance(leaf, torch.Tensor):
                 return leaf
@@ -172,12 +191,12 @@ class _Description:
 
 
 def _unrounded(contents: Contents) -> set[Hashable]:
-    """The parameters that the model's files have exactly, and the names of the split ones."""
+    """Return the identities of the parameters that are saved exactly, and the split ones' names."""
     tensors = (t for state in contents.weights.values() for t in state.values())
     sources = (source for t in tensors if tape.is_pending(t) for source in sources_in(t))
-    exact = (each.source if _is_widened(each) else each for each in sources)
-    held = [source for source in exact if isinstance(source, LocalTensor)]
-    return {each.identity for each in held} | {each.name for each in held if each.is_split}
+    exact = (leaf.source if _is_widened(leaf) else leaf for leaf in sources)
+    local_tensors = [source for source in exact if isinstance(source, LocalTensor)]
+    return {t.identity for t in local_tensors} | {t.name for t in local_tensors if t.is_split}
 
 
 def _is_widened(source: object) -> TypeGuard[Cast]:
@@ -185,6 +204,7 @@ def _is_widened(source: object) -> TypeGuard[Cast]:
 
 
 def _merged(by_rank: dict[int, dict[str, dict[str, Any]]]) -> dict[str, dict[str, Any]]:
+    """Merge the ranks' entries for each parameter. Raise if two ranks disagree."""
     merged: dict[str, dict[str, Any]] = {}
     for rank, parameters in by_rank.items():
         for name, entry in parameters.items():

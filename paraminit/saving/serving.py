@@ -1,10 +1,11 @@
 """Let rank 0 read whole tensors that no rank holds, while the other ranks serve their parts.
 
 A library saves by gathering a state dict on rank 0, which then renames, filters and writes it
-alone. Here rank 0 gets placeholders in place of the gathered tensors. The other ranks stay where
-they would have sent their shards, and wait for requests. When rank 0 reads a box of a placeholder,
-it broadcasts the tensor's number and the box, and the ranks that hold parts of it send those. What
-rank 0 never reads, such as the base of an adapter, is never moved. A last request ends the service.
+alone. Here rank 0 gets placeholders instead of the gathered tensors. The other ranks block in the
+call that would have sent their shards, and wait for requests. When rank 0 reads a box of a
+placeholder, it broadcasts the tensor's number and the box, and the ranks that hold parts of the box
+send them. A tensor that rank 0 never reads, such as an adapter's base weight, is never moved. A
+last request ends the service.
 
 Each request ends with an all-reduce that carries errors, so all ranks raise if one fails. Rank 0
 must call no collective of its own while the others serve.
@@ -36,44 +37,48 @@ _Holders = dict[tuple[tuple[int, ...], tuple[int, ...]], int]
 
 
 class Service:
-    """All ranks call `start`. Rank 0 then calls `finish` or `fail`, and the others return."""
+    """One run of the protocol. All ranks call `start`, and rank 0 then calls `finish` or `fail`."""
 
     def __init__(self) -> None:
         self._peers, self._rank = Peers([world()]), dist.get_rank()
-        self._held: list[LocalTensor] = []
+        self._tensors: list[LocalTensor] = []
         self._holders: list[list[tuple[Region, int]]] = []
         self._sources: weakref.WeakSet[_Remote] = weakref.WeakSet()
         self._lock = threading.RLock()
         self.is_running = False
 
     def start(self, describe: Callable[[], list[LocalTensor]]) -> list[torch.Tensor] | None:
-        """A placeholder for each tensor on rank 0, and none on the others once they have served.
+        """Start serving the tensors that `describe` returns. All ranks must call it.
 
-        All get None if a rank's `describe` raises ValueError, or if the parts do not add up.
+        Rank 0 gets a placeholder for each tensor. The other ranks block until the service ends, and
+        get an empty list. All ranks get None if a rank's `describe` raises ValueError, or if the
+        parts do not add up.
         """
         with self._peers.together():
             try:
-                self._held = describe()
-                own = [(h.name, h.shape, h.dtype, list(map(_corners, h.boxes))) for h in self._held]
+                self._tensors = describe()
+                description = [
+                    (t.name, t.shape, t.dtype, list(map(_corners, t.boxes))) for t in self._tensors
+                ]
             except ValueError:
-                own = None
-        described = self._peers.gather(own)
+                description = None
+        described = self._peers.gather(description)
         if len(described) < dist.get_world_size() or not self._find_holders(described):
             return None
-        self._request_length = 1 + 2 * max((len(each.shape) for each in self._held), default=0)
+        self._request_length = 1 + 2 * max((len(t.shape) for t in self._tensors), default=0)
         with self._peers.together():
-            self._carrier = transport.for_peers(self._peers, streaming.CHUNK_BYTES)
+            self._transport = transport.for_peers(self._peers, streaming.CHUNK_BYTES)
         self.is_running = True
         if self._rank != 0:
             while self.is_running:
                 self._exchange(_END, (), None)
             return []
-        sources = [_Remote(self, number, held) for number, held in enumerate(self._held)]
+        sources = [_Remote(self, number, tensor) for number, tensor in enumerate(self._tensors)]
         self._sources.update(sources)
         return [tape.from_source(source) for source in sources]
 
     def finish(self) -> None:
-        """A placeholder that something still refers to gets its values now, while it can."""
+        """End the service, after fetching the values of each placeholder that is still in use."""
         if not self.is_running:
             return
         if self._sources:
@@ -89,42 +94,49 @@ class Service:
                 self._exchange(_END, (), None, error)
 
     def read(self, number: int, region: Region, out: torch.Tensor) -> None:
-        held = self._held[number]
+        """On rank 0, read `region` of the tensor with this `number` into `out`."""
+        tensor = self._tensors[number]
         if not self.is_running:
-            raise RuntimeError(f"{held.name} has no values, because its save has failed.")
-        for box, within in parts_of(region, streaming.CHUNK_BYTES // held.dtype.itemsize):
+            raise RuntimeError(f"{tensor.name} has no values, because its save has failed.")
+        for box, within in parts_of(region, streaming.CHUNK_BYTES // tensor.dtype.itemsize):
             if all(rank == 0 for _, rank in self._parts_in(number, box)):
-                held.read(box, out[within])
+                tensor.read(box, out[within])
                 continue
             target = out[within]
-            is_direct = target.is_contiguous() and target.is_cpu and target.dtype == held.dtype
+            is_direct = target.is_contiguous() and target.is_cpu and target.dtype == tensor.dtype
             chunk = (
-                target if is_direct else torch.empty(target.shape, dtype=held.dtype, device="cpu")
+                target if is_direct else torch.empty(target.shape, dtype=tensor.dtype, device="cpu")
             )
             self._exchange(number, box, chunk.view(-1).view(torch.uint8))
             if not is_direct:
                 target.copy_(chunk)
 
     def _find_holders(self, described: dict[int, list]) -> bool:
-        """Of the ranks that hold the same box, the first one supplies it, as it would gather."""
-        forms = [each[:3] for each in described[0]]
+        """Choose the rank that supplies each box. Return whether the boxes add up to the tensors.
+
+        Of the ranks that hold the same box, the first supplies it, as in a gather.
+        """
+        forms = [description[:3] for description in described[0]]
         holders: list[_Holders] = [{} for _ in forms]
         for rank, tensors in sorted(described.items()):
-            if [each[:3] for each in tensors] != forms:
+            if [description[:3] for description in tensors] != forms:
                 return False
-            for found, (*_, boxes) in zip(holders, tensors, strict=True):
+            for ranks_by_box, (*_, boxes) in zip(holders, tensors, strict=True):
                 for box in boxes:
-                    found.setdefault(box, rank)
-        self._holders = [[(box_at(*box), rank) for box, rank in each.items()] for each in holders]
-        sizes = [sum(math.prod(shape) for _, shape in each) for each in holders]
+                    ranks_by_box.setdefault(box, rank)
+        self._holders = [
+            [(box_at(*box), rank) for box, rank in by_box.items()] for by_box in holders
+        ]
+        sizes = [sum(math.prod(shape) for _, shape in by_box) for by_box in holders]
         return sizes == [math.prod(shape) for _, shape, _ in forms]
 
     def _parts_in(self, number: int, box: Region) -> list[tuple[Region, int]]:
-        parts = ((overlap(own, box), rank) for own, rank in self._holders[number])
+        """Return each part of `box` with the rank that supplies it."""
+        parts = ((overlap(shard, box), rank) for shard, rank in self._holders[number])
         return [(part, rank) for part, rank in parts if part is not None]
 
     def _request(self, number: int, box: Region) -> list[int]:
-        """Rank 0's tensor number, followed by the start and stop of each side of its box."""
+        """Broadcast rank 0's tensor number, then the start and stop of each side of its box."""
         numbers = [number, *(end for side in box for end in (side.start, side.stop))]
         numbers += [0] * (self._request_length - len(numbers))
         return self._peers.first_tensor(torch.tensor(numbers, device="cpu")).tolist()
@@ -136,38 +148,40 @@ class Service:
         chunk: torch.Tensor | None,
         error: BaseException | None = None,
     ) -> None:
-        """One request. Only rank 0's `number` and `box` count."""
+        """Run one request. All ranks must call it. Only rank 0's `number` and `box` are used."""
         errors = [] if error is None else [error]
         with self._lock, self._peers.uninterrupted():
-            self.is_running = False  # if the block below raises, it does on every rank
+            self.is_running = False  # an error below is raised on every rank, and ends the service
             with self._peers.together():
                 number, *ends = self._request(number, box)
                 if number != _END:
-                    box = tuple(map(slice, ends[::2], ends[1::2]))[: len(self._held[number].shape)]
-                    errors += self._carrier.deliver([self._delivery(number, box, chunk)])
+                    box = tuple(map(slice, ends[::2], ends[1::2]))[
+                        : len(self._tensors[number].shape)
+                    ]
+                    errors += self._transport.deliver([self._delivery(number, box, chunk)])
                 if errors:
                     raise errors[0]
             self.is_running = number != _END
 
     def _delivery(self, number: int, box: Region, chunk: torch.Tensor | None) -> Delivery:
-        held, layout = self._held[number], View.contiguous(shape_of(box))
-        own, expected = [], dict[int, list[Place]]()
+        tensor, layout = self._tensors[number], View.contiguous(shape_of(box))
+        local_parts, expected = [], dict[int, list[Place]]()
         for part, rank in (parts := self._parts_in(number, box)):
-            place = Place(layout.box(relative(part, box)), held.dtype)
+            place = Place(layout.box(relative(part, box)), tensor.dtype)
             if rank == self._rank:
-                own.append(LocalValues(place, functools.partial(held.read, part)))
+                local_parts.append(LocalValues(place, functools.partial(tensor.read, part)))
             else:
                 expected.setdefault(rank, []).append(place)
-        senders, size = {rank for _, rank in parts}, layout.numel * held.dtype.itemsize
+        senders, size = {rank for _, rank in parts}, layout.numel * tensor.dtype.itemsize
         only_sender = senders.pop() if len(senders) == 1 else None
-        return Delivery(0, size, own, True, chunk, expected, only_sender)
+        return Delivery(0, size, local_parts, True, chunk, expected, only_sender)
 
 
 class _Remote(Source):
     """One whole tensor, as a source on rank 0."""
 
-    def __init__(self, service: Service, number: int, held: LocalTensor) -> None:
-        self.shape, self.dtype = held.shape, held.dtype
+    def __init__(self, service: Service, number: int, tensor: LocalTensor) -> None:
+        self.shape, self.dtype = tensor.shape, tensor.dtype
         self._read = functools.partial(service.read, number)
         self._values: torch.Tensor | None = None
 
@@ -181,7 +195,7 @@ class _Remote(Source):
         values = torch.empty(self.shape, dtype=self.dtype, device="cpu")
         self._read(whole(self.shape), values)
         self._values = values
-        del self._read  # which would keep the model's shards alive
+        del self._read  # the service would keep the model's shards alive
 
 
 def _corners(box: Region) -> tuple[tuple[int, ...], tuple[int, ...]]:

@@ -1,8 +1,9 @@
-"""Which values of each saved tensor this rank can supply.
+"""Find out which values of each saved tensor this rank can supply.
 
 A saved tensor is usually one of the model's tensors, but a library may also join, split or
-transpose them, as transformers does with experts. The tape has recorded that, so each such piece is
-followed back to the parameter that it comes from, and cut down to the boxes that this rank holds.
+transpose them, as transformers does with experts. The tape has recorded those operations. So each
+piece of a saved tensor is traced back to the parameter that it comes from, and cut down to the
+boxes that this rank holds.
 """
 
 from collections.abc import Iterator
@@ -22,7 +23,14 @@ from paraminit.tape.provenance import SourceFinder
 
 
 class Share(NamedTuple):
-    """This rank's part of one piece of a saved tensor. Its views are of `flat`."""
+    """This rank's part of one piece of a saved tensor.
+
+    Attributes:
+        flat: The whole saved tensor, flattened. `piece` and `views` index into it.
+        piece: The elements that come from one source, on whichever ranks they are.
+        views: The elements of the piece that this rank holds.
+        made_from: The model's tensors that the piece reads.
+    """
 
     stem: str
     key: str
@@ -40,6 +48,7 @@ class Share(NamedTuple):
 
 
 def listing_of(contents: Contents) -> Listing:
+    """Return the shape and dtype of each tensor in `contents`. Raise for one that is not dense."""
     return {
         stem: {
             key: (tuple((t if tape.is_pending(t) else check_dense(key, t)).shape), t.dtype)
@@ -51,7 +60,7 @@ def listing_of(contents: Contents) -> Listing:
 
 def shares_of(contents: Contents) -> list[Share]:
     # Thousands of experts may be cut from one tensor, with all of them in its history.
-    finder = SourceFinder(_held_behind)
+    finder = SourceFinder(_local_source)
     return [
         share
         for stem, state in contents.weights.items()
@@ -63,28 +72,30 @@ def shares_of(contents: Contents) -> list[Share]:
 
 
 def _shares(stem: str, key: str, flat: torch.Tensor, finder: SourceFinder) -> Iterator[Share]:
+    """Yield this rank's share of each piece of the saved tensor `flat`."""
     is_recorded = tape.is_pending(flat)
     copies = tape.copies_of(flat) if is_recorded else None
-    if copies is not None and all(_held_behind(source) for source, _ in copies):
+    if copies is not None and all(_local_source(source) for source, _ in copies):
         for source, piece in copies:
-            held = _held_behind(source)
-            assert held is not None
-            views = list(_held_views(held, piece, key))
-            yield Share(stem, key, flat, piece.target, views, held.tensors)
+            local = _local_source(source)
+            assert local is not None
+            views = list(_local_views(local, piece, key))
+            yield Share(stem, key, flat, piece.target, views, local.tensors)
         return
-    # It is computed, or it is not the model's, so one rank has to supply all of it.
-    inputs = filter(None, map(_held_behind, finder.sources_in(flat) if is_recorded else ()))
+    # The tensor is computed, or is not the model's, so one rank has to supply all of it.
+    inputs = filter(None, map(_local_source, finder.sources_in(flat) if is_recorded else ()))
     everything = View.flat(len(flat))
     yield Share(stem, key, flat, everything, [everything], [t for i in inputs for t in i.tensors])
 
 
-def _held_behind(source: Source) -> LocalTensor | LocalStoredWeight | None:
+def _local_source(source: Source) -> LocalTensor | LocalStoredWeight | None:
+    """Return the model's tensor behind `source`, looking through a cast, or else None."""
     source = source.source if isinstance(source, Cast) else source
     return source if isinstance(source, LocalTensor | LocalStoredWeight) else None
 
 
-def _held_views(source: LocalTensor | LocalStoredWeight, piece: Piece, key: str) -> Iterator[View]:
-    """Where the values of `piece` go, as far as this rank holds them."""
+def _local_views(source: LocalTensor | LocalStoredWeight, piece: Piece, key: str) -> Iterator[View]:
+    """Yield the places in the saved tensor of the values of `piece` that this rank holds."""
     for box in source.boxes:
         try:
             hits, _ = intersect(piece, coalesce(View.contiguous(source.shape).box(box))[0])

@@ -1,6 +1,7 @@
-"""The model as one process would have it, made of placeholders that refer to the real one.
+"""Copy a model as a single process would have it, with placeholders that read the real tensors.
 
-Libraries decide their keys, ties and conversions on it, and the tape notes where each value goes.
+A library decides its keys, ties and conversions on this copy, and the tape records where each value
+goes.
 """
 
 from collections.abc import Hashable
@@ -28,9 +29,10 @@ from paraminit.upcasting.stored import Format
 
 
 class StandIn:
-    """`model` is a shallow copy without wrappers, engines or low-precision storage.
+    """Builds `model`, a shallow copy without wrappers, engines or low-precision storage.
 
-    Its placeholders read from what this rank holds. `stored` lists the weights in such storage.
+    The copy's placeholders read from the shards that this rank holds. `stored` lists the weights
+    that are in low-precision storage in the original.
     """
 
     def __init__(self, model: nn.Module, dtype: torch.dtype | None) -> None:
@@ -43,22 +45,28 @@ class StandIn:
         self._lazy: dict[Hashable, Target] = {
             id(target.tensor): target for target in find_targets([model]) if target.is_pending
         }
-        self._made: dict[Hashable, torch.Tensor] = {}
+        self._placeholders: dict[Hashable, torch.Tensor] = {}
         self._sources: dict[int, tuple[str, Source]] = {}
         self.model = copy_tree(model, self._copy, engines.without_wrappers)
         self._cast(dtype)
 
     def _cast(self, dtype: torch.dtype | None) -> None:
-        """This comes last, since a model names the tensors to keep as it has them unwrapped."""
-        kept = kept_in_float32(self.model, dtype)
-        for held in registered(walk(self.model)):
-            if (found := self._sources.pop(id(held.tensor), None)) is not None:
-                name, source = found
-                result = cast(name, source, torch.float32 if id(held.tensor) in kept else dtype)
+        """Cast the placeholders to `dtype`, except those that the model keeps in float32.
+
+        This step comes last, because a model names those tensors by their unwrapped names.
+        """
+        float32_ids = kept_in_float32(self.model, dtype)
+        for holding in registered(walk(self.model)):
+            if (named_source := self._sources.pop(id(holding.tensor), None)) is not None:
+                name, source = named_source
+                result = cast(
+                    name, source, torch.float32 if id(holding.tensor) in float32_ids else dtype
+                )
                 if result is not source:
-                    held.tensor.data = tape.from_source(result)
+                    holding.tensor.data = tape.from_source(result)
 
     def _copy(self, prefix: str, module: nn.Module) -> nn.Module:
+        """Return a copy of one module, with placeholders as parameters and persistent buffers."""
         copy = self._empty_copy(module)
         torch_module.set_parameters(copy, self._parameters(prefix, module))
         if state := bnb.state_of(module):
@@ -73,7 +81,7 @@ class StandIn:
         return copy
 
     def _empty_copy(self, module: nn.Module) -> nn.Module:
-        """With the module's class, attributes and hooks, but none of an engine's or of ours."""
+        """Copy the module's class, attributes and hooks, without an engine's or paraminit's."""
         if isinstance(module, torch.jit.ScriptModule):
             return nn.Module()  # its state lives in C++, and its state dict is its tensors
         copy = shallow_copy(module, own_class(module))
@@ -82,7 +90,7 @@ class StandIn:
             vars(copy).pop(key, None)
         for key, value in vars(module).items():
             if isinstance(getattr(value, "__self__", value), Record):
-                del vars(copy)[key]  # it would answer for the original
+                del vars(copy)[key]  # the record describes the original module
         for table in (*torch_module.HOOK_TABLES, *torch_module.STATE_DICT_HOOK_TABLES):
             hooks = vars(module)[table].items()
             vars(copy)[table] = {k: hook for k, hook in hooks if not engines.is_engine_hook(hook)}
@@ -92,37 +100,40 @@ class StandIn:
     def _parameters(self, prefix: str, module: nn.Module) -> dict[str, torch.Tensor | None]:
         wholes = self._wholes[module]
         weights = {name: w for w in stored_weights(module).values() for name in w.parameter_names}
-        found: dict[str, torch.Tensor | None] = {}
+        parameters: dict[str, torch.Tensor | None] = {}
         for key, whole in wholes.items():
             if (weight := weights.get(key)) is None:
-                found[key] = whole and self._parameter({join(prefix, key): whole})
-            elif weight.name not in found:
+                parameters[key] = whole and self._parameter({join(prefix, key): whole})
+            elif weight.name not in parameters:
                 parts = {join(prefix, name): wholes[name] for name in weight.parameter_names}
-                found[weight.name] = self._parameter(parts, weight.format)
-        return found
+                parameters[weight.name] = self._parameter(parts, weight.format)
+        return parameters
 
     def _parameter(self, parts: dict[str, Any], format: Format | None = None) -> torch.Tensor:
-        """`parts` are one parameter, or the scales and codes of a weight in that `format`."""
+        """Return the placeholder for a parameter. Tied parameters get the same placeholder.
+
+        `parts` has one parameter, or the scales and codes of a weight that is stored in `format`.
+        """
         name, first = next(iter(parts.items()))
-        if first.identity not in self._made:
-            held = [self._held(*part, is_parameter=True) for part in parts.items()]
+        if first.identity not in self._placeholders:
+            tensors = [self._local_tensor(*part, is_parameter=True) for part in parts.items()]
             if format:
                 check_no_write_is_lost(format)
-                self.stored.append(LocalStoredWeight(format, held[0], held[1]))
-            source = self.stored[-1] if format else held[0]
+                self.stored.append(LocalStoredWeight(format, tensors[0], tensors[1]))
+            source = self.stored[-1] if format else tensors[0]
             parameter = nn.Parameter(tape.from_source(source), first.like.requires_grad)
-            self._made[first.identity] = parameter
+            self._placeholders[first.identity] = parameter
             if not (bnb.is_4_bit(first.like) and bnb.state_of_weight(first.like)):
                 self._sources[id(parameter)] = name, source
-        return self._made[first.identity]
+        return self._placeholders[first.identity]
 
     def _buffer(self, name: str, buffer: torch.Tensor) -> torch.Tensor:
-        if id(buffer) not in self._made:
-            source = self._held(name, engines.whole_tensor(buffer), is_parameter=False)
-            placeholder = self._made[id(buffer)] = tape.from_source(source)
+        if id(buffer) not in self._placeholders:
+            source = self._local_tensor(name, engines.whole_tensor(buffer), is_parameter=False)
+            placeholder = self._placeholders[id(buffer)] = tape.from_source(source)
             self._sources[id(placeholder)] = name, source
-        return self._made[id(buffer)]
+        return self._placeholders[id(buffer)]
 
-    def _held(self, name: str, whole: WholeTensor, is_parameter: bool) -> LocalTensor:
+    def _local_tensor(self, name: str, whole: WholeTensor, is_parameter: bool) -> LocalTensor:
         replicas = self._replicas.get(whole.identity, ()) if is_parameter else self._buffer_replicas
         return LocalTensor(name, whole, is_parameter, replicas, self._lazy.get(whole.identity))

@@ -1,7 +1,7 @@
-"""The state dicts that FSDP2, FSDP1 and ZeRO-3 gather on rank 0, with placeholders as values.
+"""Build the state dicts that FSDP2, FSDP1 and ZeRO-3 gather on rank 0, with placeholder values.
 
-Each function is a collective, and returns on the other ranks only when the `Service` has ended.
-It returns `DECLINED` on all ranks if the engine's own code has to gather.
+All ranks must call the `of_*` functions. On ranks other than 0, they return only when the `Service`
+has ended. They return `DECLINED` on all ranks if the engine's own code has to gather.
 """
 
 import functools
@@ -26,25 +26,29 @@ DECLINED: Any = object()
 
 
 def hold(name: str, whole: WholeTensor) -> LocalTensor:
+    """Return a source for this rank's shard of the parameter `whole`."""
     return LocalTensor(name, whole, True, (), None)
 
 
 def of_dtensors(service: Service, state: dict[str, Any]) -> Any:
-    """`state` is a model's or an optimizer's, after its hooks. Other values stay as they are."""
+    """Return `state` with a placeholder for each sharded DTensor. Other values stay as they are.
+
+    `state` is the state dict of a model or an optimizer, after its hooks have run.
+    """
     leaves = tree_leaves(state)
     split = list(filter(_is_split, leaves))
     if not split or not all(map(_is_understood, leaves)):
         return DECLINED
 
     def describe() -> list[LocalTensor]:
-        return [hold("A tensor", engines.whole_tensor(each.detach())) for each in split]
+        return [hold("A tensor", engines.whole_tensor(dtensor.detach())) for dtensor in split]
 
-    if (found := service.start(describe)) is None:
+    if (served := service.start(describe)) is None:
         return DECLINED
     if dist.get_rank() != 0:
         return {}
     # Each use of a tied tensor is gathered by itself, so each has a placeholder of its own.
-    placeholders = iter(found)
+    placeholders = iter(served)
     return tree_map(lambda leaf: next(placeholders) if _is_split(leaf) else leaf, state)
 
 
@@ -52,23 +56,25 @@ def _is_split(leaf: Any) -> bool:
     if not (isinstance(leaf, torch.Tensor) and is_dtensor(leaf)):
         return False
     placements = enumerate(leaf.placements)
-    return any(not each.is_replicate() and leaf.device_mesh.size(n) > 1 for n, each in placements)
+    return any(
+        not placement.is_replicate() and leaf.device_mesh.size(n) > 1 for n, placement in placements
+    )
 
 
 def _is_understood(leaf: Any) -> bool:
-    """Anything else might need a collective while the other ranks serve."""
+    """Return whether rank 0 can use `leaf` without a collective while the other ranks serve."""
     if isinstance(leaf, torch.Tensor) and is_dtensor(leaf):
-        return not any(each.is_partial() for each in leaf.placements)
+        return not any(placement.is_partial() for placement in leaf.placements)
     return type(leaf) in (torch.Tensor, nn.Parameter) or not isinstance(leaf, torch.Tensor)
 
 
 def of_fsdp1(service: Service, root: nn.Module) -> Any:
-    """As `FULL_STATE_DICT` with `offload_to_cpu` and `rank0_only` gives it."""
+    """Return the state dict of `FULL_STATE_DICT` with `offload_to_cpu` and `rank0_only`."""
     modules = list(walk(root, every_name=True))
     if not all(saving_targets.has_plain_state_dict(module) for _, module in modules):
         return DECLINED
     wrappers = [module for _, module in modules if engines.named("fsdp1").is_wrapper(module)]
-    if any(each.sharding_strategy.name == "NO_SHARD" for each in wrappers):  # type: ignore[union-attr]
+    if any(unit.sharding_strategy.name == "NO_SHARD" for unit in wrappers):  # type: ignore[union-attr]
         return DECLINED  # one rank may save such a model alone
     wholes = engines.whole_parameters(root)
     entries: dict[str, Any] = {}
@@ -87,7 +93,10 @@ def of_fsdp1(service: Service, root: nn.Module) -> Any:
 
 
 def of_zero3(service: Service, engine: Any, exclude_frozen: bool) -> Any:
-    """DeepSpeed calls no state-dict hook, keeps ties, and gives the other ranks None."""
+    """Return ZeRO-3's consolidated state dict on rank 0, and None on the other ranks.
+
+    Like DeepSpeed, this calls no state-dict hook, and keeps ties.
+    """
     if not engine.zero_optimization_partition_weights() or zero.has_own_model_parallelism(engine):
         return DECLINED
     if not all(map(zero.has_partition, engine.module.parameters())):
@@ -98,6 +107,7 @@ def of_zero3(service: Service, engine: Any, exclude_frozen: bool) -> Any:
 
 
 def _as_zero3_lists(prefix: str, module: nn.Module, exclude_frozen: bool) -> Iterator[Any]:
+    """Yield each key with its parameter or buffer, in the order of ZeRO-3's state dict."""
     for name, parameter in module.named_parameters(recurse=False):
         if parameter.requires_grad or not exclude_frozen:
             yield join(prefix, name), engines.whole_tensor(parameter)
@@ -110,21 +120,29 @@ def _as_zero3_lists(prefix: str, module: nn.Module, exclude_frozen: bool) -> Ite
 
 def _buffers_of(module: nn.Module) -> Iterator[tuple[str, torch.Tensor | None]]:
     is_saved = functools.partial(torch_module.is_persistent, module)
-    return (each for each in torch_module.buffers_of(module).items() if is_saved(each[0]))
+    return (item for item in torch_module.buffers_of(module).items() if is_saved(item[0]))
 
 
 def _served(service: Service, entries: dict[str, WholeTensor | torch.Tensor]) -> Any:
-    """Parameters of one identity share a placeholder. Buffers are rank 0's own."""
+    """Start the service, and return `entries` with a placeholder for each parameter.
+
+    Parameters with the same identity share a placeholder. Buffers are rank 0's own.
+    """
     firsts: dict[Hashable, tuple[str, WholeTensor]] = {}
     for key, value in entries.items():
         if isinstance(value, WholeTensor):
             firsts.setdefault(value.identity, (key, value))
-    if (found := service.start(lambda: [hold(*each) for each in firsts.values()])) is None:
+    if (served := service.start(lambda: [hold(*named) for named in firsts.values()])) is None:
         return DECLINED
     if dist.get_rank() != 0:
         return OrderedDict()
-    placeholders = dict(zip(firsts, found, strict=True))
+    placeholders = dict(zip(firsts, served, strict=True))
     return OrderedDict(
-        (key, placeholders[each.identity] if isinstance(each, WholeTensor) else each.detach().cpu())
-        for key, each in entries.items()
+        (
+            key,
+            placeholders[entry.identity]
+            if isinstance(entry, WholeTensor)
+            else entry.detach().cpu(),
+        )
+        for key, entry in entries.items()
     )

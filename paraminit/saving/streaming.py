@@ -1,12 +1,12 @@
 """Bring each file's bytes to its one writer, a chunk at a time and in order.
 
-Files are written in waves, in which each has another writer. A wave goes in rounds, and a round
-completes the next chunk of each file: the ranks that hold parts of the chunk send them, and the
-writer hands the chunk to a thread that appends it to the file. So a rank needs a few chunks of
-memory, and the file system sees only sequential writes from one process.
+Files are written in *waves*, and each file of a wave has a different writer. A wave proceeds in
+*rounds*, and a round completes the next chunk of each file: the ranks that hold parts of the chunk
+send them, and the writer hands the chunk to a thread that appends it to the file. So a rank needs a
+few chunks of memory, and the file system sees only sequential writes from one process.
 
 Each round begins with an all-reduce that carries errors. A rank that fails during a round still
-sends and receives all that it should, and raises afterwards, so no other rank is left waiting.
+completes its sends and receives, and raises afterwards, so no other rank is left waiting.
 """
 
 import contextlib
@@ -37,13 +37,16 @@ _SharesByTensor = dict[tuple[str, str], list[Share]]
 
 
 def choose_writers(count: int, candidates: list[int]) -> list[int]:
-    """At most `count` ranks, spread evenly, so that they are on as many nodes as can be."""
+    """Return at most `count` ranks, evenly spaced so that they cover as many nodes as possible."""
     count = min(count, len(candidates), MAX_WRITERS)
     return [candidates[number * len(candidates) // count] for number in range(count)]
 
 
 class Streams:
-    """`supplied_to(writer)` gives this rank's shares. `create(name)` opens a file to write."""
+    """Writes the weights files from the shares of all ranks.
+
+    `supplied_to(writer)` returns this rank's shares for a writer. `create(name)` opens a new file.
+    """
 
     def __init__(
         self,
@@ -56,7 +59,7 @@ class Streams:
         self._rank = dist.get_rank() if peers else 0
 
     def write(self, waves: list[dict[int, TensorFile]]) -> None:
-        """Each wave has a file for each of its writers. A collective."""
+        """Write all files. Each wave maps a writer to its file. All ranks must call it."""
         total = sum(file.nbytes for wave in waves for file in wave.values())
         with self._peers.together() as ballot, Progress("Saving", total) as progress:
             carrier = transport.for_peers(self._peers, CHUNK_BYTES)
@@ -75,10 +78,15 @@ class Streams:
                             progress.advance(delivery.size)
 
     def _routes(self, wave: dict[int, TensorFile], ballot: Ballot) -> list["_Route"]:
-        """Tell each writer where this rank's parts go. A writer unpickles only its own messages."""
+        """Tell each writer where this rank's parts go. All ranks must call it.
+
+        The messages are pickled separately, so that a writer unpickles only its own.
+        """
         parts = {writer: _parts_of(file, self._shares_for(writer)) for writer, file in wave.items()}
         messages = {
-            writer: pickle.dumps({start: [p.place for p in each] for start, each in chunks.items()})
+            writer: pickle.dumps(
+                {start: [p.place for p in values] for start, values in chunks.items()}
+            )
             for writer, chunks in parts.items()
             if chunks and writer != self._rank
         }
@@ -95,6 +103,7 @@ class Streams:
 
     @contextlib.contextmanager
     def _output_for(self, wave: dict[int, TensorFile]) -> Iterator["Output | None"]:
+        """Open the file that this rank writes in `wave`, if any, and write its header."""
         if (file := wave.get(self._rank)) is None:
             yield None
             return
@@ -105,7 +114,7 @@ class Streams:
 
 
 class _Route(NamedTuple):
-    """How one file's data gets to its writer. Chunks go by their first byte."""
+    """How one file's data gets to its writer. Chunks are keyed by their first byte's offset."""
 
     writer: int
     nbytes: int
@@ -116,12 +125,15 @@ class _Route(NamedTuple):
 
 
 def _deliveries(routes: list[_Route], start: int, output: "Output | None") -> list[Delivery]:
+    """Return the delivery of the chunk at byte `start`, for each file that is that long."""
     deliveries = []
-    for route in (route for route in routes if route.nbytes > start):
+    for route in routes:
+        if route.nbytes <= start:
+            continue
         size = min(route.nbytes - start, CHUNK_BYTES)
         delivery = Delivery(route.writer, size, route.parts.get(start, []), route.has_senders)
         if output and route.expected is not None:
-            places = {rank: each.get(start, []) for rank, each in route.expected.items()}
+            places = {rank: by_chunk.get(start, []) for rank, by_chunk in route.expected.items()}
             delivery = delivery._replace(chunk=output.next_chunk(size), expected=places)
         deliveries.append(delivery)
     return deliveries
@@ -141,7 +153,7 @@ class Output:
         self._file.close()
 
     def next_chunk(self, size: int) -> torch.Tensor:
-        """Memory to fill and then `append`. No chunk is larger than an earlier one."""
+        """Return a buffer to fill and then `append`. `size` must not exceed an earlier call's."""
         self._wait(_CHUNKS_IN_FLIGHT - 1)
         if len(self._buffers) < _CHUNKS_IN_FLIGHT:
             self._buffers.append(transport.allocate(size))
@@ -171,14 +183,14 @@ class Output:
 
 
 def _by_tensor(shares: list[Share]) -> _SharesByTensor:
-    found = defaultdict(list)
+    grouped = defaultdict(list)
     for share in shares:
-        found[share.stem, share.key].append(share)
-    return found
+        grouped[share.stem, share.key].append(share)
+    return grouped
 
 
 def _parts_of(file: TensorFile, shares: _SharesByTensor) -> dict[int, list[LocalValues]]:
-    """This rank's parts of the file, by the first byte of their chunk."""
+    """Return this rank's parts of the file, by the offset of their chunk's first byte."""
     parts = defaultdict(list)
     for key, tensor_start in file.starts.items():
         for share in shares.get((file.stem, key), ()):
@@ -191,6 +203,7 @@ def _parts_of(file: TensorFile, shares: _SharesByTensor) -> dict[int, list[Local
 def _cut_at_chunks(
     share: Share, view: View, tensor_start: int
 ) -> Iterator[tuple[int, LocalValues]]:
+    """Cut `view` at the file's chunk boundaries, and yield each part with its chunk's offset."""
     dtype = share.flat.dtype
     per_chunk, shift = CHUNK_BYTES // dtype.itemsize, tensor_start // dtype.itemsize
     in_file = view._replace(offset=view.offset + shift)

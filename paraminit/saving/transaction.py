@@ -1,7 +1,7 @@
 """The first rank's side of a save: lock the folder, stage the new files, and move them in.
 
-Only the files of this save and the shards that the old index names are touched, and the folder is
-never listed. `disk/journal.py` says how the files are exchanged.
+Only the files of this save and the shard files that the old index names are touched, and the folder
+is never listed. `disk/journal.py` says how the files are exchanged.
 
 Where files cannot be renamed, a folder without an earlier save is written by `disk/in_place.py`.
 """
@@ -27,7 +27,7 @@ _CONFIGS = ("config.json", "adapter_config.json")
 
 
 class Destination(NamedTuple):
-    """What a rank needs to know to write some of the files. Paths are relative to the folder."""
+    """Tells the writers where and how to create their files. Paths are relative to the folder."""
 
     marker: Path
     """A rank that sees this file sees the first rank's folder."""
@@ -35,6 +35,7 @@ class Destination(NamedTuple):
     access: dict[str, Access | None]
 
     def is_in(self, folder: Path) -> bool:
+        """Return whether `folder`, as this rank sees it, is the first rank's folder."""
         return os.path.exists(folder / self.marker)
 
     def create(self, folder: Path, name: str) -> NewFile:
@@ -42,9 +43,10 @@ class Destination(NamedTuple):
 
 
 class Transaction:
-    """The ranks write the weight `files`. `companions` are all other files.
+    """Replaces a folder's earlier save with a new save, completely or not at all.
 
-    The files named in `outdated` leave the folder together with the old weights.
+    The ranks write the weights `files` between `begin` and `commit`. `companions` has the bytes of
+    all other files. The files named in `outdated` are removed together with the old weights.
     """
 
     def __init__(
@@ -58,13 +60,14 @@ class Transaction:
         self._stage, self._folder, self._stems = stage, stage.folder, stems
         self._files = {file.name: file for file in files}
         self._companions = {
-            name: companions[name] for name in sorted(companions, key=self._arrival)
+            name: companions[name] for name in sorted(companions, key=self._arrival_order)
         }
         self._names = [*self._files, *companions]
         self._outdated = [name for name in outdated if name not in self._names]
         self._is_in_place = False
 
     def begin(self) -> Destination:
+        """Check that the old files may be replaced, and return where the ranks should write."""
         stage, old = self._stage, self._old_weights()
         for name in (*old, *self._names, *self._outdated):
             _check_may_replace(self._folder / name)
@@ -94,7 +97,7 @@ class Transaction:
         return Destination(marker, directory, access)
 
     def commit(self, destination: Destination) -> None:
-        """Call it when all weight files are finished."""
+        """Write the companions, and move the new files in. All weights files must be finished."""
         self._check_files(destination)
         if self._is_in_place:
             in_place.finish(self._stage)
@@ -106,12 +109,13 @@ class Transaction:
         old = self._old_weights()
         others = (*self._names, *self._outdated)
         replaced = {*old, *(name for name in others if exists(self._folder / name))}
-        outgoing = sorted(replaced, key=self._arrival, reverse=True)
-        incoming = sorted(self._names, key=self._arrival)
+        outgoing = sorted(replaced, key=self._arrival_order, reverse=True)
+        incoming = sorted(self._names, key=self._arrival_order)
         weights = sorted({*old, *self._entries(), *self._files})
         self._stage.commit(Journal(outgoing, incoming, weights))
 
     def _begin_in_place(self, old: list[str], cause: OSError) -> None:
+        """Prepare to write into a folder without renames. Raise if a file is in the way."""
         companions = {
             name: data
             for name, data in self._companions.items()
@@ -141,29 +145,31 @@ class Transaction:
                 )
 
     def _entries(self) -> list[str]:
-        """The names that a loader looks for: one file with all weights, or an index."""
+        """Return the names that a loader looks for: one file with all weights, or an index."""
         return [stem + ending for stem in self._stems for ending in (SUFFIX, SUFFIX + INDEX)]
 
     def _old_weights(self) -> list[str]:
-        """The files of the earlier save that exist, shards first."""
+        """Return the earlier save's weights files that still exist, shard files first."""
         shards = []
-        for index in (name for name in self._entries() if name.endswith(INDEX)):
+        for index in self._entries():
+            if not index.endswith(INDEX):
+                continue
             home = PurePosixPath(index).parent
             shards += [str(home / name) for name in _shards_named_by(self._folder / index)]
         paths = {name: self._folder / name for name in (*shards, *self._entries())}
         return [name for name, path in paths.items() if exists(path) and not path.is_dir()]
 
-    def _arrival(self, name: str) -> tuple[bool, bool, bool, str]:
-        """Shards come first. The files that make a folder load come last."""
+    def _arrival_order(self, name: str) -> tuple[bool, bool, bool, str]:
+        """Return a sort key: shard files first, and the files that make a folder load last."""
         is_config = PurePosixPath(name).name in _CONFIGS
         return is_config, name in self._entries(), not name.endswith(SUFFIX), name
 
 
 @contextlib.contextmanager
 def staged(folder: Path) -> Iterator[StagingFolder]:
-    """An empty stage in the locked folder, after any interrupted save there has been cleared up."""
+    """Lock `folder`, recover any interrupted save in it, and yield an empty staging folder."""
     with locked(folder):
-        _clear_up(folder)  # first, since what a kill left may fill the disk
+        _clear_up(folder)  # first, since a killed save's files may fill the disk
         stage = StagingFolder(folder)
         try:
             stage.create()
@@ -193,7 +199,7 @@ def _shards_named_by(index: Path) -> list[str]:
 
 
 def _check_may_replace(path: Path) -> None:
-    """Moving a file needs no right to write to it, so this refuses what writing would."""
+    """Raise if `path` could not be overwritten. A rename alone would ignore write protection."""
     if path.is_dir():
         raise IsADirectoryError(f"Cannot save {path}: it is a folder.")
     if exists(path) and not (os.lstat(path).st_mode & 0o222 or os.access(path, os.W_OK)):
@@ -201,7 +207,10 @@ def _check_may_replace(path: Path) -> None:
 
 
 def _access_after(path: Path) -> Access | None:
-    """That of the file which takes this one's place. A link may lead to a read-only cache."""
+    """Return the permissions for the file that replaces `path`, or None if there is no such file.
+
+    A link may lead to a read-only cache, so its replacement is made writable by its owner.
+    """
     access = Access.of(path)
     if access and path.is_symlink():
         return access._replace(mode=access.mode | stat.S_IWUSR)

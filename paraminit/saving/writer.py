@@ -1,4 +1,9 @@
-"""`save`, and the steps that it shares with `paraminit convert`."""
+"""`save`, and `write_folder`, which it shares with `paraminit convert`.
+
+Each rank describes its tensors, and the ranks check that they hold one model. The first rank then
+locks the folder and prepares a staging folder. Writers are chosen among the ranks that see that
+folder, and the tensors are streamed to them. Finally the first rank moves the new files in.
+"""
 
 import contextlib
 import functools
@@ -51,14 +56,14 @@ def save(
     earlier save is as it was.
 
     Args:
-        model: Sharded, wrapped or neither; or this rank's pipeline stage. A PEFT model gives its
-            adapters, and a plain module its state dict.
-        folder: As rank 0 sees it. Its other files are kept.
-        dtype: What floating tensors are cast to, except those that the model keeps in float32.
-            By default each keeps its own.
-        max_shard_size: The most that one file holds, unless a single tensor is larger.
+        model: A model, which may be sharded or wrapped, or this rank's pipeline stage. A PEFT
+            model saves its adapters, and a plain module saves its state dict.
+        folder: The target folder, as rank 0 sees it. Its other files are kept.
+        dtype: The dtype for floating tensors, except those that the model keeps in float32.
+            By default each tensor keeps its dtype.
+        max_shard_size: The largest size of one file, unless a single tensor is larger.
         optimizer: Its state is written beside the weights, for `load` to resume on any layout.
-            Without it, the state that an earlier save left in the folder is removed.
+            Without an optimizer, the state that an earlier save left in the folder is removed.
     """
 
     def describe() -> Contents:
@@ -74,8 +79,8 @@ def save(
         contents = contents._replace(stored=stand_in.stored, outdated=own_format.files_in)
         return contents if optimizer is None else with_optimizer(contents, model, optimizer)
 
-    given = None if optimizer is None else "given"
-    write_folder(describe, folder, max_shard_size, {"dtype": dtype, "optimizer": given})
+    optimizer_flag = None if optimizer is None else "given"
+    write_folder(describe, folder, max_shard_size, {"dtype": dtype, "optimizer": optimizer_flag})
 
 
 @interrupts.handlers_postponed()
@@ -87,14 +92,17 @@ def write_folder(
     max_shard_size: int | str,
     arguments: Mapping[str, object] | None = None,
 ) -> None:
-    """Write what `describe` gives, all of it or nothing. `arguments` must be equal on all ranks."""
+    """Write the contents that `describe` returns, completely or not at all.
+
+    All ranks must call it, with equal `arguments`.
+    """
     peers = Peers([world()] if dist.is_initialized() else [])
     is_first = not peers or dist.get_rank() == 0
     # After a failure, the ranks meet once more at the end of `together`. So all writers have closed
-    # their files before `folder_held` deletes them.
-    with contextlib.ExitStack() as folder_held, peers.together() as ballot, _replaying():
+    # their files before `folder_lock` deletes them.
+    with contextlib.ExitStack() as folder_lock, peers.together() as ballot, _replaying():
         with _saying_why_it_waits(), peers.together():
-            given, limit = _expanded(folder), parse_size(max_shard_size)
+            path, limit = _expanded(folder), parse_size(max_shard_size)
             contents = describe()
             agreement = Agreement(contents, peers)
         with peers.collectives(ballot):
@@ -109,7 +117,7 @@ def write_folder(
         transaction = destination = None
         if is_first:
             companions = _companions(contents) | indexes_of(files, agreement.metadata)
-            stage = folder_held.enter_context(staged(given.resolve()))
+            stage = folder_lock.enter_context(staged(path.resolve()))
             outdated = contents.outdated(stage.folder)
             transaction = Transaction(stage, list(agreement.listing), files, companions, outdated)
             destination = transaction.begin()
@@ -117,16 +125,16 @@ def write_folder(
             destination = peers.first_object(destination)
         assert destination is not None
 
-        own = _Standpoint.of(given, destination, agreement.shares)
+        rank_info = _RankInfo.of(path, destination, agreement.shares)
         with peers.collectives(ballot):
-            waves = _plan_waves(files, peers.gather(own) if peers else {0: own})
-        create = functools.partial(destination.create, own.folder or given)
+            waves = _plan_waves(files, peers.gather(rank_info) if peers else {0: rank_info})
+        create = functools.partial(destination.create, rank_info.folder or path)
         streaming.Streams(peers, agreement.supplied_to, create).write(waves)
 
         if transaction is not None:
             with interrupts.blocked():
                 transaction.commit(destination)
-                folder_held.close()  # so that no rank returns before the folder is unlocked
+                folder_lock.close()  # so that no rank returns before the folder is unlocked
 
 
 def _replaying() -> contextlib.AbstractContextManager[object]:
@@ -140,52 +148,59 @@ def _expanded(folder: str | os.PathLike[str]) -> Path:
 
 
 def _companions(contents: Contents) -> dict[str, bytes]:
-    """Libraries write these on a local disk, since the folder may not allow what they do."""
+    """Return the bytes of each config file, by its relative path.
+
+    Libraries write these files into a temporary folder, since the target may not support their file
+    operations.
+    """
     with tempfile.TemporaryDirectory() as name:
         contents.write_configs(root := Path(name))
         paths = (path for path in root.rglob("*") if path.is_file())
         return {path.relative_to(root).as_posix(): path.read_bytes() for path in paths}
 
 
-class _Standpoint(NamedTuple):
-    """What the choice of writers needs to know of a rank."""
+class _RankInfo(NamedTuple):
+    """The facts about one rank that decide which ranks write."""
 
     folder: Path | None
-    """Its path to the first rank's folder, if it sees that."""
+    """This rank's path to the first rank's folder, or None if it cannot see that folder."""
     names: list[str]
     """The folder as it was given, and as an absolute path."""
     needs_one_file_at_a_time: bool
 
     @staticmethod
-    def of(given: Path, destination: Destination, shares: list[Share]) -> "_Standpoint":
-        names = [str(given)]
+    def of(path: Path, destination: Destination, shares: list[Share]) -> "_RankInfo":
+        names = [str(path)]
         with contextlib.suppress(FileNotFoundError):  # the working directory is gone
-            names.append(os.path.abspath(given))
+            names.append(os.path.abspath(path))
         # Turning to another file would push such a tensor's whole result out of replay's cache.
-        is_costly = any(held.is_costly_in_parts for share in shares for held in share.made_from)
-        return _Standpoint(given.resolve() if destination.is_in(given) else None, names, is_costly)
+        is_costly = any(tensor.is_costly_in_parts for share in shares for tensor in share.made_from)
+        return _RankInfo(path.resolve() if destination.is_in(path) else None, names, is_costly)
 
 
 def _plan_waves(
-    files: list[TensorFile], ranks: dict[int, _Standpoint]
+    files: list[TensorFile], ranks: dict[int, _RankInfo]
 ) -> list[dict[int, TensorFile]]:
-    """The files to write at a time, each by its writer."""
-    for rank, own in sorted(ranks.items()):
-        if own.folder is None and set(own.names).isdisjoint(ranks[0].names):
+    """Assign a writer to each file, and group the files into waves that are written together."""
+    for rank, info in sorted(ranks.items()):
+        if info.folder is None and set(info.names).isdisjoint(ranks[0].names):
             raise RankMismatchError(
-                f"folder is {ranks[0].names[0]} on rank 0, but {own.names[0]} on rank {rank}, "
+                f"folder is {ranks[0].names[0]} on rank 0, but {info.names[0]} on rank {rank}, "
                 "which is another folder. Pass the same one on every rank."
             )
-    candidates = [rank for rank, own in sorted(ranks.items()) if own.folder or rank == 0]
+    candidates = [rank for rank, info in sorted(ranks.items()) if info.folder or rank == 0]
     writers = streaming.choose_writers(len(files), candidates)
     assigned = [(writers[number % len(writers)], file) for number, file in enumerate(files)]
-    step = 1 if any(own.needs_one_file_at_a_time for own in ranks.values()) else len(writers)
+    step = 1 if any(info.needs_one_file_at_a_time for info in ranks.values()) else len(writers)
     return [dict(assigned[start : start + step]) for start in range(0, len(files), step)]
 
 
 @contextlib.contextmanager
 def _saying_why_it_waits() -> Iterator[None]:
-    """Scripts are used to calling `save_pretrained` on rank 0 alone."""
+    """Log a warning if the `with` block takes long, as it does when a rank has not called `save`.
+
+    Many scripts call `save_pretrained` on rank 0 alone.
+    """
     message = "paraminit.save() is waiting for other ranks. It must be called on every rank."
     timer = threading.Timer(_WAITING_SECONDS, logger.warning, [message])
     if dist.is_initialized():
