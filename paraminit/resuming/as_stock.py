@@ -1,7 +1,7 @@
-"""Whether reading a checkpoint by region gives exactly what `load_state_dict` would.
+"""Check that reading a checkpoint by region gives exactly what `load_state_dict` would.
 
-FSDP's own loaders can resume a full checkpoint, but they read all of it on one rank or on each.
-Reading by region takes their place only where this file finds no way for the results to differ.
+FSDP's own loaders can resume a full checkpoint, but they read all of it on one rank or on every
+rank. Reading by region replaces them only if these checks find no way for the results to differ.
 """
 
 from typing import Any
@@ -17,15 +17,17 @@ from paraminit.resuming.slots import LiveOptimizer
 
 
 class RegroupedError(WeightsError):
-    """Parameters are in other groups than they were saved in. The stock code goes by position."""
+    """Parameters were saved in other groups. The stock code would match them by position."""
 
 
 def check_model(model: nn.Module) -> None:
+    """Raise WeightsError if the model overrides `load_state_dict`."""
     if not _is_defined_in(model.load_state_dict, "torch.nn."):
         raise _may_differ("the model has a load_state_dict of its own")
 
 
 def check_optimizer(saved: SavedOptimizer, live: LiveOptimizer, match: OptimizerMatch) -> None:
+    """Raise WeightsError if the optimizer's `load_state_dict` might give another result."""
     optimizer = live.optimizer
     if has_load_hooks(optimizer) or not all(
         _is_defined_in(method, "torch.optim.")
@@ -33,20 +35,20 @@ def check_optimizer(saved: SavedOptimizer, live: LiveOptimizer, match: Optimizer
     ):
         raise _may_differ("the optimizer has its own code for loading")
     origins = enumerate(match.origins_of_groups() or ())
-    if any(each not in ([], [number]) for number, each in origins):
+    if any(groups not in ([], [number]) for number, groups in origins):
         raise RegroupedError("The parameters were saved in other groups.")
     if match.warnings or len(saved.groups) != len(optimizer.param_groups):
         raise _may_differ("the groups differ")
-    for group, theirs in zip(optimizer.param_groups, saved.groups, strict=True):
-        if not settings.restores_all(optimizer, group, theirs):
+    for group, saved_group in zip(optimizer.param_groups, saved.groups, strict=True):
+        if not settings.restores_all(optimizer, group, saved_group):
             raise _may_differ("a setting such as fused differs")
     for assignment in match.assignments:
         for member in (slot := assignment.slot).members:
-            each = match.parameters.get(member.name)
-            if each is None or optimizer.param_groups[each.group] is not slot.group:
+            parameter = match.parameters.get(member.name)
+            if parameter is None or optimizer.param_groups[parameter.group] is not slot.group:
                 raise _may_differ("the groups differ")
             # `load_state_dict` casts all counters but the step to the parameter's dtype.
-            if assignment.as_it_is or (each.state.keys() & COUNTERS) - {"step"}:
+            if assignment.as_it_is or (parameter.state.keys() & COUNTERS) - {"step"}:
                 raise _may_differ("the state is not moments and a step")
 
 

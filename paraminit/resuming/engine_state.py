@@ -1,6 +1,6 @@
-"""What goes with an optimizer: a scheduler, the loss scale, and DeepSpeed's counts of steps.
+"""Save and restore an optimizer's scheduler, its loss scale, and DeepSpeed's step counts.
 
-A DeepSpeed engine holds all of these. Under the other engines a trainer holds the first two.
+A DeepSpeed engine owns all three. Under the other engines, a trainer owns the first two.
 """
 
 import contextlib
@@ -24,6 +24,7 @@ _PARTS = {
 
 
 def state_of(engine: Any) -> dict[str, Any]:
+    """Return a DeepSpeed engine's step counts, scheduler state and loss scale, or {} for None."""
     if engine is None:
         return {}
     scaler, scheduler = zero_optimizers.dynamic_scaler(engine), engine.lr_scheduler
@@ -34,11 +35,11 @@ def state_of(engine: Any) -> dict[str, Any]:
 
 
 class EngineState:
-    """Making one checks the saved state, and changes nothing.
+    """Restores the scheduler, loss scale and step counts. The constructor only checks them.
 
     Attributes:
-        restored: The names of the parts that both sides have.
-        warnings: One for each part that only one side has.
+        restored: The names of the parts that both the checkpoint and this job have.
+        warnings: A warning for each part that only one of the two has.
     """
 
     def __init__(
@@ -51,13 +52,13 @@ class EngineState:
             self._saved |= _in_files_of_trainer(request.trainer_folder, request.parts)
         self.restored, self.warnings = list[str](), list[str]()
         self._schedule: Schedule | None = None
-        own_parts = scheduler, self._scaler
-        for (key, (what, part)), own in zip(_PARTS.items(), own_parts, strict=True):
+        live_parts = scheduler, self._scaler
+        for (key, (what, part)), live_part in zip(_PARTS.items(), live_parts, strict=True):
             if part not in request.parts:
                 self._saved.pop(key, None)
-            elif own is not None and self._saved.get(key):
+            elif live_part is not None and self._saved.get(key):
                 self.restored.append(f"the {what}")
-            elif own is not None:
+            elif live_part is not None:
                 self.warnings.append(f"{saved.layout} saved no {what}, so that starts anew.")
             elif self._saved.get(key):
                 self.warnings.append(f"The {what} of {saved.layout} has no place here.")
@@ -66,12 +67,19 @@ class EngineState:
             self.restored[0] = self._schedule.summary
 
     def restore_scheduler(self, undo: contextlib.ExitStack) -> None:
-        """Apart from `commit`, since a scheduler's own code may fail."""
+        """Load the scheduler's state, and register the rollback on `undo`.
+
+        This is separate from `commit`, since a scheduler's own code may fail.
+        """
         if self._schedule is not None:
             self._schedule.restore(undo)
 
     def commit(self, step: int | None) -> None:
-        """`step` is the optimizer's, which is all that another engine has counted."""
+        """Apply the remaining state.
+
+        `step` is the optimizer's step. It stands in for DeepSpeed's counts if another engine saved
+        the checkpoint.
+        """
         if self._schedule is not None:
             self._schedule.commit()
         scale = self._saved.get("loss_scale")
@@ -92,6 +100,8 @@ class EngineState:
 
 
 def _in_files_of_trainer(folder: Path, parts: StatePart) -> dict[str, Any]:
+    """Read the scheduler's state and the loss scale from a trainer's own files."""
+
     def read(*names: str) -> Any:
         path = next(filter(Path.is_file, (folder / name for name in names)), None)
         if path is None:
@@ -102,21 +112,28 @@ def _in_files_of_trainer(folder: Path, parts: StatePart) -> dict[str, Any]:
             cause = f"it is cut short, or holds more than plain values and tensors ({error!r})."
             raise refuse(path, cause) from error
 
-    found = {}
+    states = {}
     if StatePart.SCHEDULER in parts and (state := read("scheduler.pt", "scheduler.bin")):
-        found["lr_scheduler"] = state
+        states["lr_scheduler"] = state
     if StatePart.LOSS_SCALE in parts and (state := read("scaler.pt")):
-        found["loss_scale"] = _as_dynamic_scale(state)
-    return found
+        states["loss_scale"] = _as_dynamic_scale(state)
+    return states
 
 
 def _as_dynamic_scale(state: Mapping[str, Any]) -> dict[str, Any]:
-    """A `GradScaler` counts the steps since it last changed, and DeepSpeed since an overflow."""
+    """Convert a `GradScaler`'s state to DeepSpeed's form.
+
+    A `GradScaler` counts the steps since its scale last changed, and DeepSpeed those since an
+    overflow.
+    """
     steps = state["_growth_tracker"]
     return {"cur_scale": state["scale"], "cur_iter": steps, "last_overflow_iter": -1}
 
 
 def _put_into_grad_scaler(scaler: Any, scale: Mapping[str, Any]) -> None:
-    own, steps = scaler.state_dict(), scale["cur_iter"] - scale["last_overflow_iter"] - 1
-    new = {"scale": float(scale["cur_scale"]), "_growth_tracker": steps % own["growth_interval"]}
-    scaler.load_state_dict(own | new)
+    current, steps = scaler.state_dict(), scale["cur_iter"] - scale["last_overflow_iter"] - 1
+    new = {
+        "scale": float(scale["cur_scale"]),
+        "_growth_tracker": steps % current["growth_interval"],
+    }
+    scaler.load_state_dict(current | new)

@@ -1,4 +1,4 @@
-"""Find the optimizer's state in a checkpoint, by the conventions of whatever saved it."""
+"""Find the optimizer's state in a checkpoint, by the conventions of the code that saved it."""
 
 import os
 from collections.abc import Iterator
@@ -21,7 +21,7 @@ _FOLDERS = (origins.SHARDED_OPTIMIZER, "optimizer")  # the second is the usual n
 
 
 def split_last(weights: Weights) -> tuple[list[Any], Path]:
-    """Of a list, the last item has the optimizer's state."""
+    """Return the earlier items of `weights`, and the path of the last, which has the optimizer."""
     *earlier, last = weights if isinstance(weights, list | tuple) and weights else [weights]
     if not isinstance(last, str | os.PathLike):
         raise TypeError(
@@ -35,26 +35,28 @@ def split_last(weights: Weights) -> tuple[list[Any], Path]:
 
 
 def open_optimizer(path: Path, origin: SavedBy | None) -> SavedOptimizer:
-    found = list(filter(None, _optimizers_in(path, origin)))
-    if not found:
+    """Open the optimizer state at `path`. Raise if there is none, or more than one."""
+    optimizers = list(filter(None, _optimizers_in(path, origin)))
+    if not optimizers:
         raise refuse(
             path,
             "it holds no optimizer state. To load the weights and start a new optimizer, leave "
             "out optimizer=.",
         )
-    if len(found) > 1:
-        both = " and ".join(each.layout for each in found[:2])
+    if len(optimizers) > 1:
+        both = " and ".join(saved.layout for saved in optimizers[:2])
         raise refuse(path, f"it holds two optimizers' states, {both}. Move one away.")
-    found[0].is_of_trainer = (path / "trainer_state.json").is_file()
-    return found[0]
+    optimizers[0].is_of_trainer = (path / "trainer_state.json").is_file()
+    return optimizers[0]
 
 
 def _optimizers_in(path: Path, origin: SavedBy | None) -> Iterator[SavedOptimizer | None]:
+    """Yield the saved optimizer, or None, for each place where `origin` may have put one."""
     if not path.is_dir():
         yield state_dicts.in_file(path) if path.suffix in folders.PICKLE_SUFFIXES else None
         return
     if origin in (None, SavedBy.PARAMINIT) and (path / own_format.MANIFEST).is_file():
-        yield own_format.in_own_folder(path)  # which proves that it goes with the weights
+        yield own_format.in_own_folder(path)  # its id proves that it goes with the weights
         return
     files = (path / name for name in _FILES.get(origin or SavedBy.PLAIN, ()))
     yield from (state_dicts.in_file(file) for file in files if file.is_file())

@@ -22,7 +22,11 @@ from paraminit.weights.checkpoint import refuse
 
 @dataclass
 class Assignment:
-    """One slot's new state: cut from its members' `parts`, or else taken `as_it_is`."""
+    """One slot's new state.
+
+    Element-wise state is cut from `parts`, the saved state of each member. Any other state is
+    `as_it_is`, and is loaded unchanged.
+    """
 
     slot: Slot
     parts: list[tuple[Member, State]] = field(default_factory=list)
@@ -30,18 +34,22 @@ class Assignment:
 
 
 class NewSettings(NamedTuple):
+    """The `values` to set in a live parameter group, and the keys to remove from it."""
+
     group: dict[str, Any]
     values: dict[str, Any]
     dropped: list[str]
 
 
 class OptimizerMatch:
-    """Making one reads no tensor, and changes nothing.
+    """Pairs the saved state with the live slots, without reading a tensor or changing anything.
 
     Attributes:
-        parameters: The saved ones, by their names in the model.
-        unclaimed: Those with state that this rank's optimizer lacks. Another stage's may have them.
-        settings: Each live group, with what it gets.
+        parameters: The saved parameters, by their names in the model.
+        unclaimed: The saved parameters with state that this rank's optimizer lacks. Another
+            pipeline stage's optimizer may have them.
+        assignments: The new state of each slot.
+        settings: The new settings of each live group.
     """
 
     def __init__(self, saved: SavedOptimizer, live: LiveOptimizer, is_wanted: bool) -> None:
@@ -59,48 +67,53 @@ class OptimizerMatch:
             raise self.other_parameters(missing, "this optimizer trains, and the saved one did not")
         self.unclaimed = [
             name
-            for name, each in self.parameters.items()
-            if name not in members and (each.state or each.is_by_rank)
+            for name, parameter in self.parameters.items()
+            if name not in members and (parameter.state or parameter.is_by_rank)
         ]
         self._check_can_be_cut()
         self.assignments = [self._assign(slot) for slot in live.slots]
         self.settings = self._settings()
 
     def other_parameters(self, names: list[str], how: str) -> WeightsError:
+        """Return the error for parameters that only one of the two optimizers trains."""
         return refuse(
             self._saved.label,
             f"it is of another model or other trained parameters. There are {len(names)} that "
             f"{how}: {some_of(names, 10)}. To start a new optimizer, leave out optimizer=.",
         )
 
-    def _of(self, member: Member) -> SavedParameter:
+    def _saved_parameter(self, member: Member) -> SavedParameter:
         return self.parameters.get(member.name) or SavedParameter(group=-1)
 
     def _can_be_cut(self, member: Member) -> bool:
+        """Return whether the member's saved state is element-wise, and so fits any layout."""
+
         def has_own_elements(value: Any) -> bool:
             return is_source(value) and value.shape == member.whole.shape
 
-        saved = self._of(member)
+        saved = self._saved_parameter(member)
         return not saved.is_by_rank and is_element_wise(saved.state, has_own_elements)
 
-    def _as_it_was(self, slot: Slot) -> State | None:
-        """The slot's state, if one that held the same elements was saved."""
-        if slot.is_whole and not (saved := self._of(slot.members[0])).is_by_rank:
+    def _state_of_same_slot(self, slot: Slot) -> State | None:
+        """Return the saved state of a slot that held the same elements, or None without one."""
+        if slot.is_whole and not (saved := self._saved_parameter(slot.members[0])).is_by_rank:
             return saved.state
         if not slot.tensor.numel():  # FSDP1 has left this rank nothing of the parameter
             return {}
         return self._saved.by_rank.get((launcher.rank(), slot.layout))
 
     def _check_can_be_cut(self) -> None:
+        """Raise if a saved shape differs, or if some state cannot be moved to this layout."""
         misfits, stuck = [], []
         for slot in self._live.slots:
             for member in slot.members:
-                saved, shape = self._of(member), member.whole.shape
+                saved, shape = self._saved_parameter(member), member.whole.shape
                 moment = saved.master or saved.state.get("exp_avg")
                 if is_source(moment) and moment.shape != shape:
                     misfits.append(f"{member.name} is {tuple(moment.shape)}, not {tuple(shape)}")
             uncut = [member.name for member in slot.members if not self._can_be_cut(member)]
-            stuck += uncut if uncut and self._as_it_was(slot) is None else []
+            if uncut and self._state_of_same_slot(slot) is None:
+                stuck += uncut
         if misfits:
             cause = f"it is of another model: {some_of(misfits, 10)}."
             raise OtherJobError(*refuse(self._saved.label, cause).args)
@@ -115,8 +128,12 @@ class OptimizerMatch:
 
     def _assign(self, slot: Slot) -> Assignment:
         if not all(map(self._can_be_cut, slot.members)):
-            return Assignment(slot, as_it_is=self._as_it_was(slot))
-        parts = [(member, state) for member in slot.members if (state := self._of(member).state)]
+            return Assignment(slot, as_it_is=self._state_of_same_slot(slot))
+        parts = [
+            (member, state)
+            for member in slot.members
+            if (state := self._saved_parameter(member).state)
+        ]
         for member, state in parts[1:]:
             if differing := _differences(state, parts[0][1]):
                 raise refuse(
@@ -125,7 +142,7 @@ class OptimizerMatch:
                     f"{self._live.layout} keeps one for both. Resume under FSDP2 or DDP, which "
                     "keep state for each parameter.",
                 )
-        if parts and (new := [m.name for m in slot.members if not self._of(m).state]):
+        if parts and (new := [m.name for m in slot.members if not self._saved_parameter(m).state]):
             self.warnings.append(
                 f"{some_of(new)} never had a gradient. {self._live.layout} steps them together "
                 "with others, so they start with moments of zero at those parameters' step."
@@ -133,42 +150,48 @@ class OptimizerMatch:
         return Assignment(slot, parts)
 
     def origins_of_groups(self) -> list[list[int]] | None:
-        """For each live group, the saved groups of its parameters. None if nothing shows that."""
+        """Return, for each live group, the saved groups of its parameters, or None if unknown."""
         if self._live.optimizer is None:
             return None
         try:  # a scheduler may be restored without the optimizer's state
             named = self.parameters or numbering.by_name(self._saved, self._live)
         except WeightsError:
             return None
-        empty = set(range(len(self._saved.groups))) - {each.group for each in named.values()}
-        found = []
+        empty = set(range(len(self._saved.groups))) - {
+            parameter.group for parameter in named.values()
+        }
+        by_group = []
         for number, group in enumerate(self._live.optimizer.param_groups):
             members = (m for slot in self._live.slots if slot.group is group for m in slot.members)
             origins = sorted({named[m.name].group for m in members if m.name in named})
             # An empty group, such as Trainer's for an adapter's norms, goes by its position.
-            found.append(origins or sorted(empty & {number}))
-        return found
+            by_group.append(origins or sorted(empty & {number}))
+        return by_group
 
     def _settings(self) -> list[NewSettings]:
-        found, optimizer = [], self._live.optimizer
+        new_settings, optimizer = [], self._live.optimizer
         for number, origins in enumerate(self.origins_of_groups() or ()):
             if not origins:
                 continue
             group = optimizer.param_groups[number]
-            saved = [self._saved.groups[at] for at in origins]
+            saved = [self._saved.groups[index] for index in origins]
             shared, differing = settings.carried_over(saved)
-            found.append(NewSettings(group, shared, settings.added_since(optimizer, group, saved)))
+            new_settings.append(
+                NewSettings(group, shared, settings.added_since(optimizer, group, saved))
+            )
             if differing:
                 self.warnings.append(
                     f"The parameters of the optimizer's group {number} were saved with different "
                     f"values of {', '.join(differing)}, so the group keeps its own."
                 )
-        return found
+        return new_settings
 
 
 def _differences(state: State, other: State) -> list[str]:
-    def has_tensor(each: State) -> set[str]:
-        return {key for key, value in each.items() if value is not None}
+    """Return the keys that only one state has, and the counters whose values differ."""
+
+    def has_tensor(entries: State) -> set[str]:
+        return {key for key, value in entries.items() if value is not None}
 
     unequal = (key for key in COUNTERS if not settings.is_same(state.get(key), other.get(key)))
     return [*(has_tensor(state) ^ has_tensor(other)), *unequal]

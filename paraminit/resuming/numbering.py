@@ -1,12 +1,13 @@
-"""Give each saved parameter its name in this model, or refuse.
+"""Give each saved parameter its name in this model, or refuse the checkpoint.
 
-A plain state dict numbers its parameters group by group, and a model has many of one shape, so a
-wrong guess would go unnoticed. A reading is taken only if all shapes fit and no other one does:
+A plain state dict numbers its parameters group by group. A model has many parameters of the same
+shape, so a wrong guess would go unnoticed. A *reading*, which maps numbers to names, is accepted
+only if all shapes fit and no other reading fits too. These readings are tried:
 
-- The saved groups are this optimizer's, which is what `load_state_dict` assumes. Each lists its
-  parameters as this optimizer does, or in the model's order.
-- Failing that, `Trainer` wrote it. Its groups each keep the model's order, so the shapes may show
-  how they were dealt out.
+- The saved groups are this optimizer's, as `load_state_dict` assumes. Each group lists its
+  parameters either in this optimizer's order or in the model's order.
+- If that fails and `Trainer` wrote the checkpoint, each group keeps the model's order. The shapes
+  may then show which group each parameter went to.
 """
 
 import dataclasses
@@ -33,7 +34,10 @@ _ADVICE = (
 
 
 def by_name(saved: SavedOptimizer, live: LiveOptimizer) -> Named:
-    """A parameter that the model lacks keeps the name that it was saved under."""
+    """Return the saved parameters by their names in the model.
+
+    A parameter that the model lacks keeps the name that it was saved under.
+    """
     if saved.stage_0 is not None and (saved.stage_0.is_split or live.is_split):
         saved = dataclasses.replace(saved, parameters=zero_stage_0.named(saved.stage_0, live))
     if all(isinstance(key, str) for key in saved.parameters):
@@ -49,7 +53,7 @@ def by_name(saved: SavedOptimizer, live: LiveOptimizer) -> Named:
     if not readings:
         sizes = [len(group) for group in groups]
         cause = f"its groups, of {sizes} tensors, are not this optimizer's in size or in shapes"
-    elif any(list(each) != list(readings[0]) for each in readings):
+    elif any(list(reading) != list(readings[0]) for reading in readings):
         cause = "they fit both this optimizer's order and the model's, which differ"
     else:
         return readings[0]
@@ -57,6 +61,7 @@ def by_name(saved: SavedOptimizer, live: LiveOptimizer) -> Named:
 
 
 def _in_model(saved: SavedOptimizer, live: LiveOptimizer) -> Named:
+    """Translate saved names into the model's. A tied parameter gets its first name."""
     names = [plain_name(name) for name in saved.parameters]
     if not any(name in live.parameters for name in names):
         names = [name.removeprefix("module.") for name in names]  # as DDP names them
@@ -71,15 +76,18 @@ def _in_model(saved: SavedOptimizer, live: LiveOptimizer) -> Named:
 
 
 def _joined(named: Named, live: LiveOptimizer) -> Named:
-    """Only the model's marks can say how the shards of a save under `mpu=` join."""
-    for name in [name for name in named if name in live.parameters]:
-        each, join = named[name], functools.partial(joined_for, live.parameters[name].like)
-        state, master = map_leaves((each.state, each.master), join)
-        named[name] = dataclasses.replace(each, state=state, master=master)
+    """Join the shards of a save under `mpu=`. Only marks on the model's parameters say how."""
+    for name in list(named):
+        if name not in live.parameters:
+            continue
+        parameter, join = named[name], functools.partial(joined_for, live.parameters[name].like)
+        state, master = map_leaves((parameter.state, parameter.master), join)
+        named[name] = dataclasses.replace(parameter, state=state, master=master)
     return named
 
 
 def _orders(live: LiveOptimizer) -> Iterator[list[list[Member]]]:
+    """Yield each order in which the saved optimizer may have listed the members of its groups."""
     groups: dict[int, list[Member]] = {}
     for slot in live.slots:
         groups.setdefault(id(slot.group), []).extend(slot.members)
@@ -93,13 +101,14 @@ def _orders(live: LiveOptimizer) -> Iterator[list[list[Member]]]:
 
 
 def _by_position(groups: list[list[SavedParameter]], order: list[list[Member]]) -> Named | None:
+    """Pair saved and live parameters by position. Return None if counts or shapes differ."""
     if list(map(len, groups)) != list(map(len, order)):
-        # One of them may list frozen parameters too, which DeepSpeed leaves out.
-        groups = [kept for group in groups if (kept := [p for p in group if p.state])]
-        order = [some for group in order if (some := [m for m in group if _is_trained(m)])]
+        # Either optimizer may list frozen parameters too, which DeepSpeed leaves out.
+        with_state = ([p for p in group if p.state] for group in groups)
+        groups, order = list(filter(None, with_state)), _trained_only(order)
         if list(map(len, groups)) != list(map(len, order)):
             return None
-    pairs = [pair for each in zip(order, groups, strict=True) for pair in zip(*each, strict=True)]
+    pairs = [pair for both in zip(order, groups, strict=True) for pair in zip(*both, strict=True)]
     if not all(_fits(parameter, member) for member, parameter in pairs):
         return None
     return {member.name: parameter for member, parameter in pairs}
@@ -108,7 +117,8 @@ def _by_position(groups: list[list[SavedParameter]], order: list[list[Member]]) 
 def _from_flat_groups(
     groups: list[list[SavedParameter]], order: list[list[Member]]
 ) -> Named | None:
-    order = [some for group in order if (some := [m for m in group if _is_trained(m)])]
+    """Cut each group's flat state into its parameters. Return None if the sizes differ."""
+    order = _trained_only(order)
     sizes = [{(sum(member.whole.shape.numel() for member in group),)} for group in order]
     if sizes != [flat.shapes() for (flat,) in groups]:
         return None
@@ -131,6 +141,10 @@ def _cut(flat: SavedParameter, start: int, shape: torch.Size) -> SavedParameter:
 
 
 def _dealt_in_model_order(groups: list[list[SavedParameter]], live: LiveOptimizer) -> Named | None:
+    """Give each trained parameter, in model order, the next entry of the one group that fits.
+
+    Return None if no group or several groups fit, or if entries are left over.
+    """
     members, queues, named = live.members(), list(map(deque, groups)), {}
     for member in (members[name] for name in live.parameters if name in members):
         if _is_trained(member):
@@ -141,11 +155,21 @@ def _dealt_in_model_order(groups: list[list[SavedParameter]], live: LiveOptimize
     return None if any(queues) else named
 
 
+def _trained_only(order: list[list[Member]]) -> list[list[Member]]:
+    """Drop the frozen members, and the groups that are then empty."""
+    trained = ([member for member in group if _is_trained(member)] for group in order)
+    return list(filter(None, trained))
+
+
 def _is_trained(member: Member) -> bool:
     return member.whole.like.requires_grad
 
 
 def _fits(parameter: SavedParameter, member: Member) -> bool:
-    """State of several shapes, such as an 8-bit optimizer's, does not show the parameter's."""
+    """Return whether the saved shapes allow `parameter` to be `member`.
+
+    State with several shapes, such as an 8-bit optimizer's, does not show the parameter's shape,
+    and so fits any member.
+    """
     shapes = parameter.shapes() - {()}
     return len(shapes) != 1 or member.whole.shape in shapes

@@ -1,4 +1,4 @@
-"""Which engines have saved an optimizer in a folder."""
+"""Find out which engines have saved an optimizer in a folder."""
 
 import enum
 from pathlib import Path
@@ -18,6 +18,8 @@ SHARDED_OPTIMIZER = "optimizer_0"
 
 
 class SavedBy(enum.Enum):
+    """The code that wrote a checkpoint, which decides where its files are."""
+
     PARAMINIT = enum.auto()
     DEEPSPEED = enum.auto()
     FSDP_FULL = enum.auto()
@@ -26,7 +28,7 @@ class SavedBy(enum.Enum):
 
 
 def origins_of(folder: Path) -> set[SavedBy]:
-    """There are several if one job has saved over another's checkpoint."""
+    """Return who saved an optimizer in `folder`: several, if one job saved over another's."""
     has_bin = (folder / ACCELERATE_OPTIMIZER).is_file()
     is_of_fsdp = has_bin and (folder / FULL_MODEL).is_file() and not _is_numbered(folder)
     signs = {
@@ -36,20 +38,28 @@ def origins_of(folder: Path) -> set[SavedBy]:
         SavedBy.FSDP_SHARDED: (folder / SHARDED_OPTIMIZER).is_dir(),
         SavedBy.PLAIN: (folder / TRAINER_OPTIMIZER).is_file() or (has_bin and not is_of_fsdp),
     }
-    found = {origin for origin, is_there in signs.items() if is_there}
-    if len(found) > 1 and not (folder / zero.LATEST).is_file() and not zero.is_zero_folder(folder):
-        found.discard(SavedBy.DEEPSPEED)  # nothing says that this subfolder belongs to the rest
-    if not found and zero_save_in(folder) is None and (saves := _zero_saves(folder)):
+    origins = {origin for origin, is_there in signs.items() if is_there}
+    if (
+        len(origins) > 1
+        and not (folder / zero.LATEST).is_file()
+        and not zero.is_zero_folder(folder)
+    ):
+        origins.discard(SavedBy.DEEPSPEED)  # nothing says that this subfolder belongs to the rest
+    if not origins and zero_save_in(folder) is None and (saves := _zero_saves(folder)):
         raise refuse(
             folder,
             f"it has DeepSpeed's {', '.join(save.name for save in saves)}, and no file "
             f"{zero.LATEST} that names one of them. Write the name of a save into that file.",
         )
-    return found
+    return origins
 
 
 def zero_save_in(folder: Path) -> Path | None:
-    """The one that `latest` names, or without that file the only one. None if it is deleted."""
+    """Return the folder of DeepSpeed's save in `folder`, or None if there is none.
+
+    That is `folder` itself, or the save that the file `latest` names. Without that file, it is the
+    only save. The result is also None if the named save has been deleted.
+    """
     if zero.is_zero_folder(folder):
         return folder
     if not (folder / zero.LATEST).is_file():
@@ -62,7 +72,7 @@ def zero_save_in(folder: Path) -> Path | None:
 
 
 def lacks_latest(folder: Path) -> bool:
-    """Whether it holds saves of DeepSpeed without the file that DeepSpeed writes after each."""
+    """Return whether `folder` has DeepSpeed saves, but not the `latest` file written after each."""
     return not (folder / zero.LATEST).is_file() and bool(_zero_saves(folder))
 
 
@@ -71,7 +81,7 @@ def _zero_saves(folder: Path) -> list[Path]:
 
 
 def _is_numbered(folder: Path) -> bool:
-    """A plain optimizer numbers its parameters, and FSDP names them."""
+    """Return whether `optimizer.bin` numbers its parameters. FSDP would name them."""
     try:
         groups = load_inert(File(folder / ACCELERATE_OPTIMIZER))["param_groups"]
         return any(isinstance(key, int) for group in groups for key in group["params"])
@@ -80,7 +90,7 @@ def _is_numbered(folder: Path) -> bool:
 
 
 def _has_zero_optimizer(folder: Path) -> bool:
-    """People delete a save's optimizer files, and keep its weights."""
+    """Return whether DeepSpeed's save has an optimizer. Users often keep only the weights."""
     if (save := zero_save_in(folder)) is None or not zero.is_zero_folder(save):
         return False
     if any(save.glob("*_optim_states.pt")):

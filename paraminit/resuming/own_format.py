@@ -1,9 +1,10 @@
-"""The folder `optimizer_state/` that `save(optimizer=)` writes beside the weights.
+"""The format of the folder `optimizer_state/` that `save(optimizer=)` writes beside the weights.
 
-`state.safetensors`, or its shards, has whole tensors under their parameters' names. `state.json`
-has the rest, and refers to those tensors by key. It also has an id that is in the header of each
-file of the same save, which shows if other code has since replaced the weights. `buffers.pt`
-is there only if ZeRO-3's ranks differed in some buffers, and has each rank's as `RANK.NAME`.
+`state.safetensors`, or its shard files, has whole tensors under their parameters' names.
+`state.json`, the *manifest*, has everything else, and refers to those tensors by key. It also has
+an id that is repeated in the header of each safetensors file of the same save, which shows whether
+other code has since replaced the weights. `buffers.pt` exists only if ZeRO-3's ranks differed in
+some buffers, and has each rank's values as `RANK.NAME`.
 """
 
 import json
@@ -39,7 +40,7 @@ class InFile(NamedTuple):
 
 
 class LocalPart(NamedTuple):
-    """One rank's part of a DTensor that has not its parameter's shape."""
+    """One rank's part of a DTensor whose shape differs from its parameter's."""
 
     local: Any
     shape: list[int]
@@ -47,7 +48,7 @@ class LocalPart(NamedTuple):
 
 
 def encode(value: Any) -> Any:
-    """As JSON. What JSON has no form for becomes an object with one key, which begins with `$`."""
+    """Convert `value` to JSON data. A type that JSON lacks becomes `{"$TAG": ...}`."""
     if isinstance(value, InFile):
         return {"$tensor": value.key}
     if isinstance(value, LocalPart):
@@ -77,6 +78,7 @@ def encode(value: Any) -> Any:
 
 
 def decode(value: Any, tensors: dict[str, Source]) -> Any:
+    """Reverse `encode`. A reference to a tensor becomes its source in `tensors`."""
     if isinstance(value, list):
         return [decode(item, tensors) for item in value]
     if not isinstance(value, dict):
@@ -102,6 +104,7 @@ def dumps(manifest: dict[str, Any]) -> str:
 
 
 def in_own_folder(folder: Path) -> SavedOptimizer:
+    """Open the optimizer state in `folder`, and check that it belongs to the weights there."""
     manifest = folders.read_json(path := folder / MANIFEST)
     if manifest.get("format") != FORMAT:
         cause = f"it has format {manifest.get('format')!r}, and this paraminit reads {FORMAT}."
@@ -110,8 +113,10 @@ def in_own_folder(folder: Path) -> SavedOptimizer:
         for stem in manifest["weights"]:
             _tensors_of(folder, stem, manifest["id"])
         manifest = decode(manifest, _tensors_of(folder, STEM, manifest["id"]))
-        parameters = {name: SavedParameter(**each) for name, each in manifest["parameters"].items()}
-        by_rank = {(each["rank"], each["slot"]): each["state"] for each in manifest["by_rank"]}
+        parameters = {
+            name: SavedParameter(**entry) for name, entry in manifest["parameters"].items()
+        }
+        by_rank = {(entry["rank"], entry["slot"]): entry["state"] for entry in manifest["by_rank"]}
         described = {key: manifest[key] for key in ("layout", "groups", "kind", "engine")}
     except (LookupError, TypeError, ValueError, AttributeError) as error:
         raise refuse(path, f"it is damaged ({error!r}).") from error
@@ -122,30 +127,34 @@ def in_own_folder(folder: Path) -> SavedOptimizer:
 
 
 def write_buffers(folder: Path, by_rank: list[dict[str, torch.Tensor]]) -> None:
-    named = {f"{at}.{name}": each for at, own in enumerate(by_rank) for name, each in own.items()}
+    named = {
+        f"{rank}.{name}": buffer
+        for rank, buffers in enumerate(by_rank)
+        for name, buffer in buffers.items()
+    }
     torch.save(named, folder / _BUFFERS)
 
 
 def _read_buffers(folder: Path, ranks: int) -> RankBuffers:
     if not (folder / _BUFFERS).is_file():
         raise refuse(folder, f"{_BUFFERS} is missing.")
-    (stored,) = open_as_stored(folder / _BUFFERS)
-    by_rank = [Checkpoint(stored.label, {}) for _ in range(ranks)]
-    for key, source in stored.tensors.items():
+    (saved,) = open_as_stored(folder / _BUFFERS)
+    by_rank = [Checkpoint(saved.label, {}) for _ in range(ranks)]
+    for key, source in saved.tensors.items():
         rank, _, name = key.partition(".")
         by_rank[int(rank)].tensors[name] = source
-    names = {name: None for each in by_rank for name in each.tensors}
+    names = {name: None for checkpoint in by_rank for name in checkpoint.tensors}
     return RankBuffers(ranks, by_rank.__getitem__, lambda: list(names))
 
 
 def files_in(folder: Path) -> list[str]:
-    """The files of an earlier save's optimizer, which the next save replaces or removes."""
+    """Return the files of an earlier save's optimizer, which the next save replaces or removes."""
     if not (folder / MANIFEST).is_file():
         return []
     try:
         tensors = _files_of(folder, STEM)
     except WeightsError:
-        tensors = []  # a damaged index goes, and the files that it may have meant stay
+        tensors = []  # a damaged index is removed, and the files that it may have named stay
     names = [MANIFEST, _BUFFERS, f"{STEM}.safetensors{folders.INDEX}", *tensors]
     return [name for name in names if (folder / name).is_file()]
 
@@ -160,6 +169,7 @@ def _files_of(folder: Path, stem: str) -> list[str]:
 
 
 def _tensors_of(folder: Path, stem: str, save: str) -> dict[str, Source]:
+    """Return the tensors in the files of `stem`. Raise unless each file has the id `save`."""
     tensors: dict[str, Source] = {}
     for name in _files_of(folder, stem):
         if not (folder / name).exists():

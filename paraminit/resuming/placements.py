@@ -1,4 +1,4 @@
-"""State that is a DTensor of another shape than its parameter, such as Adafactor's row averages."""
+"""Save and restore DTensor state that is not shaped like its parameter, as Adafactor's is."""
 
 from typing import Any
 
@@ -11,27 +11,31 @@ _AS_PARAMETER, _REPLICATE = "as the parameter", "replicate"
 
 
 def as_local_part(name: str, tensor: Any, parameter: Any) -> LocalPart:
-    """A placement becomes a word, the dimension that it shards, or a list with its reduction."""
+    """Return this rank's part of the DTensor, with placements that JSON can represent.
+
+    A placement becomes a word, the dimension that it shards, or a list with its reduction.
+    """
     from torch.distributed.tensor import Partial, Replicate, Shard
 
     if tensor.device_mesh != getattr(parameter, "device_mesh", None):
         raise ValueError(f"{name} is on another mesh than its parameter, and cannot be saved.")
     placements: list[Any] = []
-    for own, of_parameter in zip(tensor.placements, parameter.placements, strict=True):
-        if own == of_parameter:
+    for placement, of_parameter in zip(tensor.placements, parameter.placements, strict=True):
+        if placement == of_parameter:
             placements.append(_AS_PARAMETER)
-        elif type(own) is Replicate:
+        elif type(placement) is Replicate:
             placements.append(_REPLICATE)
-        elif type(own) is Shard:
-            placements.append(own.dim)
-        elif type(own) is Partial:
-            placements.append([own.reduce_op])
+        elif type(placement) is Shard:
+            placements.append(placement.dim)
+        elif type(placement) is Partial:
+            placements.append([placement.reduce_op])
         else:
-            raise ValueError(f"{name} is placed as {own}, and cannot be saved.")
+            raise ValueError(f"{name} is placed as {placement}, and cannot be saved.")
     return LocalPart(local(tensor), list(tensor.shape), placements)
 
 
 def as_dtensor(part: LocalPart, parameter: Any) -> torch.Tensor:
+    """Rebuild the DTensor on the mesh of `parameter`. This reverses `as_local_part`."""
     from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
     placements = []

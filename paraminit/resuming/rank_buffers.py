@@ -1,8 +1,8 @@
-"""Buffers in which the data-parallel ranks differ, such as running statistics.
+"""Save and restore buffers that differ between data-parallel ranks, such as running statistics.
 
-At ZeRO stage 3, DeepSpeed saves each rank's and gives them back to it. So does a resume here, if
-the engine has as many data-parallel ranks as the one that saved. Any other job gets the first
-rank's, which are the ones in the weights, and a warning.
+At ZeRO stage 3, DeepSpeed saves each rank's buffers and restores them to that rank. paraminit does
+the same if the engine has as many data-parallel ranks as the engine that saved. Any other job gets
+a warning and the first rank's buffers, which are saved with the weights.
 """
 
 import hashlib
@@ -21,6 +21,8 @@ from paraminit.weights import Checkpoint
 
 
 class RankBuffers(NamedTuple):
+    """The saved buffers of all data-parallel ranks. `differing()` names those that differ."""
+
     ranks: int
     of_rank: Callable[[int], Checkpoint]
     differing: Callable[[], list[str]]
@@ -29,15 +31,15 @@ class RankBuffers(NamedTuple):
 def to_restore(
     saved: RankBuffers | None, live: LiveOptimizer
 ) -> tuple[list[Checkpoint], list[str]]:
-    """What to load over the weights, and what to warn of."""
+    """Return the checkpoints to load over the weights, and the warnings to give."""
     if saved is None:
         return [], []
     if live.engine is not None and live.engine.seq_dp_world_size == saved.ranks:
-        own = saved.of_rank(live.engine.seq_data_parallel_group.rank())
+        of_rank = saved.of_rank(live.engine.seq_data_parallel_group.rank())
         # A buffer that the model lacks is reported with the weights, which have it too.
         places = _persistent_buffers(live)
-        if tensors := {name: each for name, each in own.tensors.items() if name in places}:
-            return [Checkpoint(own.label, tensors)], []
+        if tensors := {name: source for name, source in of_rank.tensors.items() if name in places}:
+            return [Checkpoint(of_rank.label, tensors)], []
     if not (names := saved.differing()):
         return [], []
     return [], [
@@ -48,27 +50,33 @@ def to_restore(
 
 
 class OwnBuffers:
-    """Those that DeepSpeed would save for this rank. Making one communicates nothing."""
+    """The buffers that DeepSpeed would save for this rank. The constructor does not communicate."""
 
     def __init__(self, live: LiveOptimizer) -> None:
         self._engine, self._buffers = live.engine, dict[str, torch.Tensor]()
-        self._is_kept = bool(live.engine and live.engine.zero_optimization_partition_weights())
-        if self._is_kept:
+        self._is_stage_3 = bool(live.engine and live.engine.zero_optimization_partition_weights())
+        if self._is_stage_3:
             buffers = _persistent_buffers(live).items()
-            self._buffers = {name: tape.settle(each, "save()") for name, each in buffers}
+            self._buffers = {name: tape.settle(tensor, "save()") for name, tensor in buffers}
         self._hashes = {name: _hash(buffer) for name, buffer in self._buffers.items()}
 
     def differing(self, peers: Peers) -> list[dict[str, torch.Tensor]]:
-        """A collective. For each data-parallel rank its buffers that differ, if any do."""
-        if not (self._is_kept and peers):
+        """Return each data-parallel rank's values of the buffers that differ, or [] if none does.
+
+        All ranks must call it.
+        """
+        if not (self._is_stage_3 and peers):
             return []
         everyone = peers.gather(self._hashes).values()
-        names = {name for each in everyone for name in each}
-        if not (names := {n for n in names if len({each.get(n) for each in everyone}) > 1}):
+        names = {name for hashes in everyone for name in hashes}
+        names = {name for name in names if len({hashes.get(name) for hashes in everyone}) > 1}
+        if not names:
             return []
-        own = {n: each.to("cpu", copy=True) for n, each in self._buffers.items() if n in names}
-        by_rank = peers.gather((self._engine.seq_data_parallel_group.rank(), own))
-        # Of the tensor-parallel ranks of one replica, the first one's count.
+        local = {
+            n: buffer.to("cpu", copy=True) for n, buffer in self._buffers.items() if n in names
+        }
+        by_rank = peers.gather((self._engine.seq_data_parallel_group.rank(), local))
+        # Of the tensor-parallel ranks of one replica, the first rank's buffers are saved.
         replicas = dict(by_rank[rank] for rank in sorted(by_rank, reverse=True))
         return [replicas[rank] for rank in sorted(replicas)]
 
@@ -77,9 +85,9 @@ def _persistent_buffers(live: LiveOptimizer) -> dict[str, torch.Tensor]:
     with live.unmodified.shown():
         modules = walk(live.model, every_name=True, unwrap=engines.without_wrappers)
         return {
-            held.name: held.tensor
-            for held in registered(modules)
-            if held.kind is TensorKind.BUFFER and is_persistent(held.module, held.key)
+            holding.name: holding.tensor
+            for holding in registered(modules)
+            if holding.kind is TensorKind.BUFFER and is_persistent(holding.module, holding.key)
         }
 
 

@@ -1,4 +1,4 @@
-"""What a caller wants of a checkpoint. `load(optimizer=)` wants all of it at once."""
+"""Describe which parts of a checkpoint to restore. `load(optimizer=)` asks for all of them."""
 
 import contextlib
 import enum
@@ -14,7 +14,7 @@ _KEYWORD_OF_LOAD = re.compile(r"\b(optimizer|rename|strict|on_mismatch)=")
 
 
 class StatePart(enum.Flag):
-    """`OPTIMIZER` is the state, the groups' settings and the master weights."""
+    """The parts of a checkpoint. `OPTIMIZER` is the state, group settings and master weights."""
 
     NONE = 0
     WEIGHTS = 1
@@ -25,13 +25,14 @@ class StatePart(enum.Flag):
 
 
 class Request(NamedTuple):
-    """The defaults are those of `load(optimizer=)`.
+    """The options of `restore`. The defaults are those of `load(optimizer=)`.
 
     Attributes:
-        origin: Whose files to read. With None, all saves in the folder must agree.
+        origin: Whose files to read. With None, the folder must have only one optimizer's state,
+            or a save of paraminit's own.
         scheduler: A trainer's scheduler. A DeepSpeed engine's own is found without this.
         scaler: A trainer's `GradScaler`.
-        trainer_folder: Where a trainer has saved those two.
+        trainer_folder: Where a trainer has saved its scheduler and its scaler.
         advice: How a trainer's user starts a new optimizer. None if no trainer is asking.
         keeps_weights: Whether the script has set the weights, so that no masters may replace them.
         as_stock: Refuse unless the result is provably that of Accelerate's own FSDP loaders.
@@ -48,12 +49,17 @@ class Request(NamedTuple):
 
     @contextlib.contextmanager
     def advising(self) -> Iterator[None]:
-        """A trainer's user cannot pass the keywords of `load`, so advice on those is replaced."""
+        """Replace advice about `load`'s keywords with `advice` in a WeightsError raised inside.
+
+        A trainer's user cannot pass those keywords.
+        """
         try:
             yield
         except WeightsError as error:
             sentences = re.split(r"(?<=\.) (?=[A-Z])|\n(?=[A-Z])", str(error))
-            kept = [each for each in sentences if not _KEYWORD_OF_LOAD.search(each)]
-            if self.advice is not None and kept != sentences:
-                error.args = (" ".join([*kept, self.advice]),)
+            remaining = [
+                sentence for sentence in sentences if not _KEYWORD_OF_LOAD.search(sentence)
+            ]
+            if self.advice is not None and remaining != sentences:
+                error.args = (" ".join([*remaining, self.advice]),)
             raise

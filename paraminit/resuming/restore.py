@@ -1,4 +1,9 @@
-"""`load(optimizer=)`: the weights and the optimizer's state, on all ranks or on none."""
+"""`load(optimizer=)`: restore the weights and the optimizer's state, on all ranks or on none.
+
+The first phase matches the checkpoint to the live optimizer, compares the ranks, and reads all
+values into staging memory. Its few changes register a rollback, and an error on any rank is raised
+on all. The second phase commits the staged values, with interrupts blocked.
+"""
 
 import contextlib
 import logging
@@ -56,16 +61,14 @@ def restore(
     strict: bool | None,
     request: Request = _EVERYTHING,
 ) -> Report:
-    """Check everything, then read everything, and only then let the optimizer see it.
+    """Check everything, read everything, and only then change the optimizer.
 
-    `optimizer` may be None if the request is not for its state.
+    All ranks must call it. `optimizer` may be None if the request does not include its state.
     """
     began, threads = time.perf_counter(), launcher.default_threads()
     peers = Peers([world()] if dist.is_initialized() else [])
-    has_weights, has_state = (
-        StatePart.WEIGHTS in request.parts,
-        StatePart.OPTIMIZER in request.parts,
-    )
+    has_weights = StatePart.WEIGHTS in request.parts
+    has_state = StatePart.OPTIMIZER in request.parts
     with contextlib.ExitStack() as shown, contextlib.ExitStack() as undo:
         with peers.together() as ballot, request.advising():
             _check_has_values(model)
@@ -82,9 +85,8 @@ def restore(
             _check_all_is_claimed(peers, ballot, match)
 
             inner = shown.enter_context(unflattened(engines.inner_model(model)))
-            (unmodified := shown.enter_context(contextlib.ExitStack())).enter_context(
-                live.unmodified.shown()
-            )
+            unmodified = shown.enter_context(contextlib.ExitStack())
+            unmodified.enter_context(live.unmodified.shown())
             files = [*earlier, *_weight_files(inner, path, request)] if has_weights else []
             if has_weights:
                 own_buffers, lost = rank_buffers.to_restore(saved.buffers, live)
@@ -113,7 +115,7 @@ def restore(
             undo.pop_all()
             unmodified.close()
             if loading:
-                loading.commit()  # which rounds DeepSpeed's master weights, so it comes first
+                loading.commit()  # this rounds DeepSpeed's master weights, so it comes first
             staging.commit()
             for group, carried, dropped in match.settings:
                 settings.put_settings(group, carried)
@@ -124,12 +126,15 @@ def restore(
                 drop_notes(module)
 
     summary = _summary(saved, live, match, request.parts, extras.restored)
-    if launcher.rank() == 0 and request.advice is None:  # a trainer has a logger that is shown
+    if launcher.rank() == 0 and request.advice is None:  # a trainer logs the summary itself
         logger.info(summary)
     fields: dict[str, Any] = {}
     if loading and has_weights:
         names = {"loaded": loading.loaded, "initialized": loading.missing, "unused": loading.unused}
-        fields, notes = {key: tuple(each) for key, each in names.items()}, loading.notes + notes
+        fields, notes = (
+            {key: tuple(group_names) for key, group_names in names.items()},
+            loading.notes + notes,
+        )
     seconds = time.perf_counter() - began
     return Report((), "none", threads, seconds, (summary, *problems, *notes), **fields)
 
@@ -144,7 +149,10 @@ def _weight_files(model: nn.Module, path: Path, request: Request) -> list[Any]:
 def _load_of(
     model: nn.Module, files: list[Any], masters: dict[str, torch.Tensor], strict: bool | None
 ) -> Load | None:
-    """The master weights come last, and so win over the rounded ones."""
+    """Return the `Load` of the weights, or None if there are none.
+
+    The master weights come last, and so override the rounded weights.
+    """
     if not files:
         return Load(model, masters, None, "error", False) if masters else None
     files = [fitted(checkpoint, model) for checkpoint in open_as_stored(files)]
@@ -162,25 +170,30 @@ def _check_has_values(model: nn.Module) -> None:
 
 
 def _check_all_is_claimed(peers: Peers, ballot: Ballot, match: OptimizerMatch) -> None:
-    """In a pipeline, each saved parameter need only be in some rank's optimizer."""
+    """Raise if a saved parameter is in no rank's optimizer. All ranks must call it.
+
+    In a pipeline, each rank's optimizer has only some of the parameters.
+    """
     with peers.collectives(ballot):
         by_rank = list(peers.gather(set(match.unclaimed)).values()) if peers else []
-    if names := [name for name in match.unclaimed if all(name in each for each in by_rank)]:
+    if names := [
+        name for name in match.unclaimed if all(name in unclaimed for unclaimed in by_rank)
+    ]:
         raise match.other_parameters(names, "the saved optimizer trained, and this one does not")
 
 
 def _masters(match: OptimizerMatch, live: slots.LiveOptimizer) -> dict[str, torch.Tensor]:
     return {
-        name: tape.from_source(each.master)
-        for name, each in match.parameters.items()
-        if each.master is not None and name in live.parameters
+        name: tape.from_source(parameter.master)
+        for name, parameter in match.parameters.items()
+        if parameter.master is not None and name in live.parameters
     }
 
 
 def _trained_values(
     model: nn.Module, loading: Load, live: slots.LiveOptimizer
 ) -> dict[str, Source]:
-    """The saved value of each parameter in the optimizer, before any rounding."""
+    """Return the saved value of each parameter in the optimizer, before any rounding."""
     sources, members = loading.sources(), live.members()
     return {
         name: sources[id(parameter)]
@@ -206,13 +219,16 @@ def _check_ranks_agree(
     match: OptimizerMatch,
     values: dict[str, Source],
 ) -> None:
+    """Raise if the ranks were given different checkpoints. All ranks must call it."""
     if not peers:
         return
     ballot.number = short_hash((saved.groups, saved.engine, _step(match)))
     with peers.collectives(ballot):
         is_one_step = ballot.is_unanimous
     readings = {(name, "weight"): source for name, source in values.items()}
-    for name in (member.name for each in match.assignments for member in each.slot.members):
+    for name in (
+        member.name for assignment in match.assignments for member in assignment.slot.members
+    ):
         state = match.parameters[name].state if name in match.parameters else {}
         readings |= {(name, key): value for key, value in state.items() if is_source(value)}
     stored_in = {
@@ -227,10 +243,13 @@ def _check_ranks_agree(
 def _stage(
     match: OptimizerMatch, live: slots.LiveOptimizer, values: dict[str, Source]
 ) -> StagedState:
+    """Read the new state and master weights into a `StagedState`, which is not yet committed."""
     staging = StagedState()
     for assignment in match.assignments:
         staging.add_state(assignment, values)
-    for slot in (each for each in live.slots if each.is_master):
+    for slot in live.slots:
+        if not slot.is_master:
+            continue
         for member in slot.members:
             if member.name in values and member.whole.like.dtype != slot.tensor.dtype:
                 staging.add_master(slot, member, values[member.name])
@@ -238,7 +257,8 @@ def _stage(
 
 
 def _step(match: OptimizerMatch) -> int | None:
-    steps = (each.state.get("step") for each in match.parameters.values())
+    """Return the highest saved step of any parameter, or None if none has a step."""
+    steps = (parameter.state.get("step") for parameter in match.parameters.values())
     return max((int(step) for step in steps if step is not None), default=None)
 
 
@@ -249,20 +269,19 @@ def _summary(
     wanted: StatePart,
     extras: list[str],
 ) -> str:
-    weights, places = (
-        ["the weights"] * (StatePart.WEIGHTS in wanted),
-        f"{saved.layout} onto {live.layout}",
-    )
+    weights = ["the weights"] if StatePart.WEIGHTS in wanted else []
+    places = f"{saved.layout} onto {live.layout}"
     if StatePart.OPTIMIZER not in wanted:
         return f"Restored {' and '.join(weights + extras) or 'nothing'} from {places}."
-    own = [match.parameters[name] for name in live.members() if name in match.parameters]
-    parts = dict.fromkeys(key for each in own for key in each.state)
-    if any(each.is_by_rank for each in own):
+    restored = [match.parameters[name] for name in live.members() if name in match.parameters]
+    parts = dict.fromkeys(key for parameter in restored for key in parameter.state)
+    if any(parameter.is_by_rank for parameter in restored):
         parts["each rank's own state"] = None
-    if any(each.master is not None for each in own):
+    if any(parameter.master is not None for parameter in restored):
         parts["master weights"] = None
     at_step = "" if (step := _step(match)) is None else f" at step {step}"
     return (
         f"Restored {' and '.join([*weights, settings.kind_of(live.optimizer)])}{at_step} for "
-        f"{len(own)} parameters ({', '.join([*parts, 'group settings', *extras])}), from {places}."
+        f"{len(restored)} parameters ({', '.join([*parts, 'group settings', *extras])}), "
+        f"from {places}."
     )

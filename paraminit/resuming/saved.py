@@ -1,4 +1,4 @@
-"""What every format of optimizer state is read into."""
+"""`SavedOptimizer`, the common form that every format of optimizer state is read into."""
 
 from collections import Counter
 from collections.abc import Callable
@@ -16,15 +16,15 @@ from paraminit.weights.codes import read_box
 from paraminit.weights.safe_unpickle import Inert, Stored
 from paraminit.weights.zero import ZeroSave
 
-# The single numbers in torch's optimizers that depend on the count of steps alone. They are the
-# same for every part of a parameter, which cannot be said of a norm such as Adafactor's `RMS`.
+# The scalars in torch's optimizers that depend only on the number of steps. They are the same for
+# every part of a parameter, unlike a norm such as Adafactor's `RMS`.
 COUNTERS = ("step", "mu_product", "eta", "mu")
 _NESTED = "__bnb_optimizer_quant_state__"
 State = dict[str, Any]
 
 
 class OtherJobError(WeightsError):
-    """The checkpoint is of a model or an optimizer that no loader could resume this one from."""
+    """The checkpoint is of such a different model or optimizer that no loader could resume it."""
 
 
 @dataclass
@@ -44,9 +44,9 @@ class SavedParameter:
     is_by_rank: bool = False
 
     def shapes(self) -> set[torch.Size]:
-        """Of its tensors, without Adafactor's averages over rows and columns."""
+        """Return the shapes of its tensors, without Adafactor's averages over rows and columns."""
         state = (value for key, value in self.state.items() if not key.endswith(("_row", "_col")))
-        return {each.shape for each in (self.master, *state) if is_source(each)}
+        return {tensor.shape for tensor in (self.master, *state) if is_source(tensor)}
 
 
 @dataclass
@@ -54,17 +54,18 @@ class SavedOptimizer:
     """One optimizer's state. Only headers and counters have been read.
 
     Attributes:
-        label: Names it in messages.
+        label: The checkpoint's name in messages.
         layout: What saved it, such as "ZeRO-3 on 2 ranks".
         groups: Each group's settings.
-        parameters: By name. Where the format has no names, by number, until `numbering.py` has run.
+        parameters: The parameters by name, or by number if the format has no names.
+            `numbering.py` finds the names for those.
         kind: The name of the optimizer's class, if the format has it.
         engine: DeepSpeed's counts of steps, its scheduler's state and its loss scale.
         by_rank: State that is not element by element, by the rank and the slot that it was in.
         is_flat: Whether each numbered parameter stands for a whole group, flattened and joined.
         is_of_trainer: Whether transformers' `Trainer` wrote it.
         stage_0: DeepSpeed's save, if that has numbered optimizers beside a model with names.
-        buffers: Each data-parallel rank's own, if the save has more than the first rank's.
+        buffers: Each data-parallel rank's buffers, if the save has more than the first rank's.
     """
 
     label: str
@@ -85,7 +86,10 @@ def is_source(value: object) -> TypeGuard[Source]:
 
 
 def is_element_wise(state: State, has_own_elements: Callable[[Any], bool]) -> bool:
-    """Whether `state` can be cut anywhere: it has only counters, and floats for each element."""
+    """Return whether `state` has only counters and moments, and so can be cut anywhere.
+
+    `has_own_elements(value)` says whether `value` has one element per element of the parameter.
+    """
     if "variance" in state:  # Adafactor has this for a flat tensor, and two factors for a matrix
         return False
     return all(
@@ -95,12 +99,18 @@ def is_element_wise(state: State, has_own_elements: Callable[[Any], bool]) -> bo
 
 
 def _is_wide_float(tensor: Any) -> bool:
-    """Narrower numbers are codes, which go with a scale for each block."""
+    """Return whether the dtype is a float of 16 bits or more.
+
+    Narrower numbers are codes, which need the scale of their quantization block.
+    """
     return (tensor.dtype.is_floating_point or tensor.dtype.is_complex) and tensor.dtype.itemsize > 1
 
 
 def map_leaves(value: Any, change: Callable[[Any], Any]) -> Any:
-    """A copy of nested dicts, lists and tuples. Named tuples and `Counter`s count as leaves."""
+    """Copy nested dicts, lists and tuples, with `change` applied to each leaf.
+
+    Named tuples and `Counter`s count as leaves.
+    """
     if isinstance(value, dict) and not isinstance(value, Counter):
         return {key: map_leaves(item, change) for key, item in value.items()}
     if type(value) in (list, tuple):
@@ -109,7 +119,10 @@ def map_leaves(value: Any, change: Callable[[Any], Any]) -> Any:
 
 
 def as_state(label: str, state: State) -> State:
-    """One parameter's state, from what `load_inert` or a distributed checkpoint gave."""
+    """Convert one parameter's state, as `load_inert` or a distributed checkpoint gave it.
+
+    Counters are read now, and other tensors become sources.
+    """
     return {
         key: with_values(label, value) if key in COUNTERS else _with_sources(label, value)
         for key, value in unnested(state).items()
@@ -117,12 +130,15 @@ def as_state(label: str, state: State) -> State:
 
 
 def unnested(state: State) -> State:
-    """In its state dict, bitsandbytes puts tensors one level down, where FSDP leaves them alone."""
+    """Return `state` with bitsandbytes' nested entries moved to the top level.
+
+    bitsandbytes nests tensors in its state dict so that FSDP leaves them alone.
+    """
     return {k: v for k, v in state.items() if k != _NESTED} | state.get(_NESTED, {})
 
 
 def with_values(label: str, value: Any) -> Any:
-    """For settings and counters, whose tensors are small and are read at once."""
+    """Return `value` with its tensors read. Use it for settings and counters, which are small."""
 
     def read(leaf: Any) -> Any:
         return read_box(leaf, whole(leaf.shape), leaf.dtype) if is_source(leaf) else leaf
@@ -131,6 +147,8 @@ def with_values(label: str, value: Any) -> Any:
 
 
 def _with_sources(label: str, value: Any) -> Any:
+    """Turn each unpickled tensor in `value` into a source, and refuse unknown objects."""
+
     def convert(leaf: Any) -> Any:
         if isinstance(leaf, Stored):
             return leaf.source()

@@ -1,9 +1,11 @@
-"""A saved scheduler's state, for a job with other groups or with another kind of scheduler.
+"""Restore a saved scheduler in a job that has other groups or another kind of scheduler.
 
 A scheduler keeps lists with an item for each of the optimizer's groups. Engines drop empty groups,
-and a script may reorder or split them, so each group gets the item of the saved group that had its
-parameters. A scheduler from DeepSpeed's config and a `LambdaLR` both compute their rates from the
-count of steps alone, so each can go on at the other's step, with its own rates.
+and a script may reorder or split groups, so each live group gets the item of the saved group that
+had its parameters.
+
+A scheduler from DeepSpeed's config and a `LambdaLR` both compute their rates from the step count
+alone. So either can continue from the other's step, with its own rates.
 """
 
 import contextlib
@@ -20,7 +22,7 @@ from paraminit.weights.checkpoint import refuse
 
 
 class Schedule:
-    """Making one checks the saved state, and changes nothing.
+    """Restores one scheduler. The constructor only checks the saved state.
 
     Attributes:
         summary: What is restored, for the log.
@@ -36,10 +38,10 @@ class Schedule:
         """`origins` has, for each live group, the saved groups that its parameters were in."""
         self._scheduler, self._saved, self._origins = _unwrapped(scheduler), saved, origins
         self._position: int | None = None
-        self.summary, own = "the scheduler", scheduler.state_dict()
-        lacking = sorted(key for key in own.keys() - state.keys() if not key.startswith("_"))
+        self.summary, live_state = "the scheduler", scheduler.state_dict()
+        lacking = sorted(key for key in live_state.keys() - state.keys() if not key.startswith("_"))
         if not lacking:
-            self._state = self._regrouped(state, own)
+            self._state = self._regrouped(state, live_state)
             return
         steps, per_step = _steps_taken(state, saved), _calls_per_step(scheduler)
         if steps is None or per_step is None:
@@ -50,18 +52,24 @@ class Schedule:
         self.summary = f"the scheduler's step {steps}, with the rates of this job's own {kind}"
 
     def restore(self, undo: contextlib.ExitStack) -> None:
-        """Apart from `commit`, since a scheduler's own code may fail."""
+        """Load the saved state or position into the scheduler, and register the rollback on `undo`.
+
+        This is separate from `commit`, since a scheduler's own code may fail.
+        """
         undo.callback(self._scheduler.load_state_dict, copy.deepcopy(self._scheduler.state_dict()))
         if self._position is None:
             self._scheduler.load_state_dict(self._state)
             return
         for group in self._scheduler.optimizer.param_groups:
-            own = {key: copy.deepcopy(group[key]) for key in ("lr", "betas") if key in group}
-            undo.callback(settings.put_settings, group, own)
+            rates = {key: copy.deepcopy(group[key]) for key in ("lr", "betas") if key in group}
+            undo.callback(settings.put_settings, group, rates)
         self.commit()
 
     def commit(self) -> None:
-        """Call it after the groups get their saved settings, which hold the old schedule's rate."""
+        """Move a scheduler of another kind to the saved step, and set the groups' rates.
+
+        Call it after the groups get their saved settings, which include the old schedule's rate.
+        """
         if self._position is None:
             return
         if not isinstance(self._scheduler, LambdaLR):
@@ -71,49 +79,61 @@ class Schedule:
         for group, rate in zip(self._scheduler.optimizer.param_groups, rates, strict=True):
             settings.put_settings(group, {"lr": rate})
 
-    def _regrouped(self, state: dict[str, Any], own: dict[str, Any]) -> dict[str, Any]:
+    def _regrouped(self, state: dict[str, Any], live_state: dict[str, Any]) -> dict[str, Any]:
+        """Return the saved `state`, with its per-group lists rearranged for the live groups."""
         new = dict(state)
-        for key, theirs in state.items():
-            ours = own.get(key)
-            if not (isinstance(theirs, list) and isinstance(ours, list)):
+        for key, saved_items in state.items():
+            live_items = live_state.get(key)
+            if not (isinstance(saved_items, list) and isinstance(live_items, list)):
                 continue
             if key == torch_optim.INNER:
-                if len(theirs) != len(ours):
-                    cause = f"its scheduler has {len(theirs)} inside, and this one has {len(ours)}."
+                if len(saved_items) != len(live_items):
+                    cause = (
+                        f"its scheduler has {len(saved_items)} inside, "
+                        f"and this one has {len(live_items)}."
+                    )
                     raise refuse(self._saved.label, f"{cause} Resume with the one that saved it.")
-                new[key] = list(map(self._regrouped, theirs, ours))
+                new[key] = list(map(self._regrouped, saved_items, live_items))
             elif key in torch_optim.BY_GROUP:
-                new[key] = self._by_group(key, theirs, ours)
-            elif self._has_lengths_of_groups(theirs, ours) and not settings.is_same(theirs, ours):
-                # In another library's scheduler, only the lengths show what a list is for. One that
-                # is the same in both jobs, such as a list of milestones, stays in its order.
-                new[key] = self._by_group(key, theirs, ours)
+                new[key] = self._by_group(key, saved_items, live_items)
+            elif self._has_lengths_of_groups(saved_items, live_items) and not settings.is_same(
+                saved_items, live_items
+            ):
+                # In another library's scheduler, only a list's length shows that it is per group. A
+                # list that is the same in both jobs, such as milestones, keeps its order.
+                new[key] = self._by_group(key, saved_items, live_items)
         return new
 
-    def _has_lengths_of_groups(self, theirs: list[Any], ours: list[Any]) -> bool:
+    def _has_lengths_of_groups(self, saved_items: list[Any], live_items: list[Any]) -> bool:
         if self._origins is None:
             return False
-        return (len(theirs), len(ours)) == (len(self._saved.groups), len(self._origins))
+        return (len(saved_items), len(live_items)) == (len(self._saved.groups), len(self._origins))
 
-    def _by_group(self, key: str, theirs: list[Any], ours: list[Any]) -> list[Any]:
-        if self._origins is not None and self._has_lengths_of_groups(theirs, ours):
-            choices = [[theirs[at] for at in each] for each in self._origins]
-        elif len(theirs) == len(ours):  # nothing names the groups, so they go by position
-            return theirs
+    def _by_group(self, key: str, saved_items: list[Any], live_items: list[Any]) -> list[Any]:
+        """Return the saved item for each live group. Raise if a group would need several items."""
+        if self._origins is not None and self._has_lengths_of_groups(saved_items, live_items):
+            choices = [[saved_items[index] for index in origins] for origins in self._origins]
+        elif len(saved_items) == len(
+            live_items
+        ):  # nothing names the groups, so they go by position
+            return saved_items
         else:
-            choices = [theirs] * len(ours)
+            choices = [saved_items] * len(live_items)
         if any(not settings.is_same(item, items[0]) for items in choices for item in items):
             raise refuse(
                 self._saved.label,
-                f"its scheduler has {theirs} as {key} for its groups, and a group of this "
+                f"its scheduler has {saved_items} as {key} for its groups, and a group of this "
                 "optimizer would need several of those values. Resume with the saved groups.",
             )
         # A group without saved parameters keeps its own item.
-        return [items[0] if items else own for items, own in zip(choices, ours, strict=True)]
+        return [
+            items[0] if items else live_item
+            for items, live_item in zip(choices, live_items, strict=True)
+        ]
 
 
 def _steps_taken(state: dict[str, Any], saved: SavedOptimizer) -> int | None:
-    """None unless the saved state is only a position, and shows the optimizer's steps."""
+    """Return the number of optimizer steps, or None unless the saved state is only a position."""
     if torch_optim.is_of_deepspeed(state):
         return state[torch_optim.DEEPSPEED_POSITION] + 1
     if not torch_optim.is_of_stateless_lambdas(state):
@@ -121,12 +141,15 @@ def _steps_taken(state: dict[str, Any], saved: SavedOptimizer) -> int | None:
     if saved.is_of_trainer:
         return state["last_epoch"]
     # Accelerate may have stepped the scheduler once for each rank, so the optimizer is asked.
-    steps = (each.state.get("step") for each in saved.parameters.values())
+    steps = (parameter.state.get("step") for parameter in saved.parameters.values())
     return max((int(step) for step in steps if step is not None), default=None)
 
 
 def _calls_per_step(scheduler: Any) -> int | None:
-    """How far each step of the optimizer moves it. None unless its state is only a position."""
+    """Return how often the scheduler is stepped for each step of the optimizer.
+
+    Return None if that is unknown, or if the scheduler's state is more than a position.
+    """
     inner, state = _unwrapped(scheduler), scheduler.state_dict()
     if torch_optim.is_of_deepspeed(state):
         return 1

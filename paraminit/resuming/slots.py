@@ -1,10 +1,12 @@
-"""A live optimizer, as the tensors that it steps and the regions of parameters that those hold.
+"""Describe a live optimizer by the tensors that it steps, and the parameter regions in them.
 
-Plainly and under FSDP2, such a tensor is a parameter. FSDP1 and DeepSpeed join ranges of several
-parameters into one flat tensor. Either way a moment has that tensor's shape, and so its regions.
+Each such tensor is a `Slot`. Without an engine and under FSDP2, a slot is one parameter. FSDP1 and
+DeepSpeed join ranges of several parameters into one flat tensor. In both cases a moment has the
+slot's shape, and therefore the same regions.
 
-Names and regions are those of the unmodified model. Under DeepSpeed's tensor and expert parallelism
-a live parameter has only some regions of such a parameter, or has regions of several.
+Names and regions are those of the unmodified model. Under DeepSpeed's tensor and expert
+parallelism, a live parameter has only some regions of an unmodified parameter, or has regions of
+several.
 """
 
 from collections.abc import Hashable, Iterator
@@ -28,10 +30,14 @@ _NAMES = {"fsdp2": "FSDP2", "fsdp1": "FSDP1", "ddp": "DDP"}
 
 
 class Member(NamedTuple):
-    """A parameter in a slot. In a flat one, the live parameter's `held` lie from `offset` on.
+    """A parameter that has elements in a slot.
 
-    `regions` are those of `whole` in the live parameter, unless that is `whole` itself.
-    `is_repeat` says that an earlier tensor-parallel rank or pipeline stage steps a copy of it.
+    Attributes:
+        whole: The parameter in the unmodified model.
+        held: In a flat slot, the range of the flattened live parameter that this rank holds.
+        offset: Where that range begins in the slot.
+        regions: The regions of `whole` in the live parameter, or None if that is `whole` itself.
+        is_repeat: Whether an earlier tensor-parallel rank or pipeline stage steps a copy.
     """
 
     name: str
@@ -46,7 +52,10 @@ Members = dict[Hashable, list[Member]]
 
 
 class Slot(NamedTuple):
-    """A key of `optimizer.state`. It `is_master` if the engine copies it to the parameters."""
+    """One tensor that the optimizer steps, which is a key of `optimizer.state`.
+
+    `is_master` says that the engine copies the tensor into the parameters.
+    """
 
     tensor: torch.Tensor
     members: list[Member]
@@ -60,13 +69,13 @@ class Slot(NamedTuple):
 
     @property
     def is_whole(self) -> bool:
-        """Whether it is all of one parameter, in that one's shape."""
+        """Whether the slot is one whole parameter, in that parameter's shape."""
         first = self.members[0]
         return first.held is None and first.regions is None and not is_dtensor(self.tensor)
 
     @property
     def layout(self) -> str:
-        """Equal for two slots if they hold the same elements in the same places."""
+        """A string that is equal for slots that hold the same elements in the same places."""
         parts = [
             (m.name, m.offset, [box for box, _ in self.shard(m, self.tensor).boxes])
             for m in self.members
@@ -79,7 +88,7 @@ class Slot(NamedTuple):
         return getattr(value, "placements", None) == getattr(self.tensor, "placements", None)
 
     def shard(self, member: Member, values: torch.Tensor) -> LocalShard:
-        """The member's regions in `values`, which is laid out like the slot's own tensor."""
+        """Return the member's regions in `values`, which is laid out like the slot's tensor."""
         values = values.detach()
         if member.held is None and member.regions is None:
             return LocalShard(values.dtype, engines.owner_of(values).destinations(values))
@@ -95,13 +104,13 @@ class Slot(NamedTuple):
 
 @dataclass
 class LiveOptimizer:
-    """`optimizer` is the one that steps, inside any wrappers.
+    """This job's optimizer and model. `optimizer` is the one that steps, inside any wrappers.
 
     Attributes:
         engine: The DeepSpeed engine, or None.
-        parameters: All of the model's, by name and in its order. A tied one has several names.
-        unmodified: Shows the model with these very parameters.
-        model: What `describe` was given.
+        parameters: The model's parameters by name, in its order. A tied one has several names.
+        unmodified: Its `shown()` presents the unmodified model, with the same `parameters`.
+        model: The model as it was passed to `describe`.
     """
 
     optimizer: Any
@@ -114,7 +123,7 @@ class LiveOptimizer:
 
     @property
     def is_split(self) -> bool:
-        """Whether DeepSpeed has given the ranks different parameters, apart from ZeRO's cuts."""
+        """Whether DeepSpeed's model parallelism has given the ranks different parameters."""
         return self.engine is not None and zero.has_own_model_parallelism(self.engine)
 
     def members(self) -> dict[str, Member]:
@@ -122,7 +131,10 @@ class LiveOptimizer:
 
 
 def describe(model: nn.Module, optimizer: Any) -> LiveOptimizer:
-    """Nothing is communicated, and the optimizer is not changed. With None, there are no slots."""
+    """Return the optimizer's slots, without communicating or changing the optimizer.
+
+    If `optimizer` is None, there are no slots.
+    """
     while is_instance(optimizer, "accelerate.optimizer", "AcceleratedOptimizer"):
         optimizer = optimizer.optimizer
     if optimizer is not None and not hasattr(optimizer, "param_groups"):
@@ -148,16 +160,17 @@ def describe(model: nn.Module, optimizer: Any) -> LiveOptimizer:
 
 
 def _members(parameters: dict[str, WholeTensor], engine: Any) -> Members:
-    """By the identity of each live parameter. A tied one has its first name."""
-    found: Members = {}
+    """Return the members by the identity of their live parameter. A tied one has its first name."""
+    members: Members = {}
     repeats = set() if engine is None else zero_splits.repeated_parameters(engine)
-    for name, whole in {w.identity: (n, w) for n, w in reversed(parameters.items())}.values():
+    firsts = {whole.identity: (name, whole) for name, whole in reversed(parameters.items())}
+    for name, whole in firsts.values():
         cuts = engines.owner_of(whole.like).cuts(whole.like)
         if cuts is None:
-            found[whole.identity] = [Member(name, whole, is_repeat=whole.identity in repeats)]
+            members[whole.identity] = [Member(name, whole, is_repeat=whole.identity in repeats)]
         for tensor, regions in cuts or ():
-            found.setdefault(id(tensor), []).insert(0, Member(name, whole, regions=regions))
-    return found
+            members.setdefault(id(tensor), []).insert(0, Member(name, whole, regions=regions))
+    return members
 
 
 def _named_parameters(model: nn.Module) -> dict[str, WholeTensor]:
@@ -172,13 +185,13 @@ def _named_parameters(model: nn.Module) -> dict[str, WholeTensor]:
 
 def _slots_of_deepspeed(engine: Any, members: Members) -> Iterator[Slot]:
     for master in zero_optimizers.masters(engine):
-        held = [
-            member._replace(held=own, offset=offset)
-            for parameter, own, offset in master.parameters
+        in_slot = [
+            member._replace(held=elements, offset=offset)
+            for parameter, elements, offset in master.parameters
             for member in _members_of(parameter, members)
         ]
-        if held:
-            yield Slot(master.tensor, held, master.optimizer, master.group, is_master=True)
+        if in_slot:
+            yield Slot(master.tensor, in_slot, master.optimizer, master.group, is_master=True)
 
 
 def _slots_of_torch(model: nn.Module, optimizer: Any, members: Members) -> Iterator[Slot]:
@@ -192,10 +205,10 @@ def _slots_of_torch(model: nn.Module, optimizer: Any, members: Members) -> Itera
             flattened.setdefault(id(part.like), []).append(member)
     for group in optimizer.param_groups:
         for tensor in group["params"]:
-            found = flattened.get(id(tensor)) or _members_of(tensor, members)
+            in_slot = flattened.get(id(tensor)) or _members_of(tensor, members)
             if zero.is_partitioned_by_an_optimizer(tensor) or zero.has_partition(tensor):
                 raise ValueError("Under DeepSpeed, pass the engine as the model.")
-            yield Slot(tensor, found, optimizer, group)
+            yield Slot(tensor, in_slot, optimizer, group)
 
 
 def _members_of(tensor: torch.Tensor, members: Members) -> list[Member]:
@@ -209,14 +222,19 @@ def _members_of(tensor: torch.Tensor, members: Members) -> list[Member]:
 
 
 def _check_state_is_by_parameter(optimizer: Any, slots: list[Slot]) -> None:
-    """Otherwise a save would look whole, and a resume would start part of the optimizer anew."""
-    held = [
-        each
+    """Raise if the optimizer has state that belongs to no slot.
+
+    A save would otherwise look complete, and a resume would silently reset that state.
+    """
+    attributes = [
+        item
         for value in vars(optimizer).values()
-        for each in (value if isinstance(value, list | tuple) else [value])
+        for item in (value if isinstance(value, list | tuple) else [value])
     ]
     stepped = {id(slot.tensor) for slot in slots}
-    if inner := next((each for each in held if isinstance(each, torch.optim.Optimizer)), None):
+    if inner := next(
+        (item for item in attributes if isinstance(item, torch.optim.Optimizer)), None
+    ):
         what = f"another optimizer, a {type(inner).__name__}"
     elif keys := [k for k, state in optimizer.state.items() if id(k) not in stepped and state]:
         what = "the state of a tensor that it no longer steps"
@@ -234,13 +252,17 @@ def _check_state_is_by_parameter(optimizer: Any, slots: list[Slot]) -> None:
 
 
 def _own_state_dict(optimizer: Any) -> dict[str, Any]:
-    """Empty if that is torch's, which has nothing else, and which fails between ZeRO-3's steps."""
+    """Return the optimizer's state dict if its class overrides `state_dict`, and otherwise {}.
+
+    torch's own method adds no other keys, and fails between ZeRO-3's steps.
+    """
     is_of_torch = type(optimizer).state_dict is torch.optim.Optimizer.state_dict
     is_listed = any(group["params"] for group in optimizer.param_groups)
     return optimizer.state_dict() if is_listed and not is_of_torch else {}
 
 
 def _layout(model: nn.Module, engine: Any) -> str:
+    """Return the layout's name for messages, such as "FSDP2 on 4 ranks"."""
     makers = (engines.maker_of(module).name for module in model.modules())
     name = next((_NAMES[maker] for maker in makers if maker in _NAMES), None)
     if engine is not None:
@@ -248,4 +270,4 @@ def _layout(model: nn.Module, engine: Any) -> str:
     elif name is None:
         name = "DTensors" if any(map(is_dtensor, model.parameters())) else "a plain model"
     ranks = dist.get_world_size() if dist.is_initialized() else 1
-    return f"{name} on {ranks} rank{'s' * (ranks > 1)}"
+    return f"{name} on {ranks} {'ranks' if ranks > 1 else 'rank'}"

@@ -1,7 +1,7 @@
 """Read this rank's part of the state into memory that the optimizer does not see until `commit`.
 
-A new optimizer has no moments, so those are read straight into their final place. Values for memory
-that exists, such as master weights, wait on the host.
+A new optimizer has no moments yet, so they are read straight into new tensors on the device. Values
+for memory that already exists, such as master weights, wait on the CPU.
 """
 
 from typing import Any
@@ -21,14 +21,18 @@ from paraminit.resuming.slots import Member, Slot
 
 
 class StagedState:
-    """Fill it inside `tape.replaying`, at whose end the values have arrived."""
+    """State that waits for `commit`. Add to it inside `tape.replaying`, which ends the reads."""
 
     def __init__(self) -> None:
         self._states: list[tuple[Slot, State]] = []
         self._copies: list[tuple[torch.Tensor, torch.Tensor]] = []
 
     def add_state(self, assignment: Assignment, weights: dict[str, Source]) -> None:
-        """`weights` has the parameters that are loaded too, as the saved optimizer stepped them."""
+        """Stage one slot's state.
+
+        `weights` has the saved value of each parameter that is loaded too, as the saved optimizer
+        stepped it.
+        """
         slot, parts, state = assignment.slot, assignment.parts, {}
         if assignment.as_it_is is not None:
             for key, value in assignment.as_it_is.items():
@@ -50,6 +54,7 @@ class StagedState:
         self._read_for_later(slot, member, source, slot.tensor)
 
     def commit(self) -> None:
+        """Copy the waiting values into place, and give each slot its new state."""
         while self._copies:
             memory, values = self._copies.pop()
             memory.copy_(values)
@@ -61,6 +66,7 @@ class StagedState:
     def _moment(
         self, slot: Slot, key: str, dtype: torch.dtype, parts: list[tuple[Member, State]]
     ) -> torch.Tensor:
+        """Stage the moment `key`, and return its tensor. A suitable existing tensor is reused."""
         old: Any = slot.state.get(key)
         if slot.is_laid_out_like(old) and old.dtype == dtype and len(parts) == len(slot.members):
             for member, state in parts:
@@ -73,6 +79,7 @@ class StagedState:
         return new
 
     def _read_for_later(self, slot: Slot, member: Member, source: Source, to: torch.Tensor) -> None:
+        """Read the member's regions onto the CPU, for `commit` to copy into `to`."""
         for box, memory in slot.shard(member, to).boxes:
             values = torch.empty(memory.shape, dtype=memory.dtype, device="cpu")
             tape.read_source(source, box, values)
@@ -80,7 +87,7 @@ class StagedState:
 
 
 def _moment_dtype(slot: Slot, saved: torch.dtype, of_weight: torch.dtype) -> torch.dtype:
-    """A moment has its parameter's dtype, unless the optimizer chooses one of its own."""
+    """Return a moment's dtype: its parameter's, unless the optimizer chooses another."""
     if getattr(slot.optimizer, "fp32_optimizer_states", False):
         return torch.float32
     is_known = settings.is_of_torch(slot.optimizer) or settings.is_deepspeed_adam(slot.optimizer)
@@ -88,7 +95,10 @@ def _moment_dtype(slot: Slot, saved: torch.dtype, of_weight: torch.dtype) -> tor
 
 
 def _counter(slot: Slot, key: str, value: Any) -> Any:
-    """torch counts in a tensor, and DeepSpeed's Adams in an int."""
+    """Convert a saved counter to the type and device that the live optimizer expects.
+
+    torch counts in a tensor, and DeepSpeed's Adams count in an int.
+    """
     if value is None:
         return None
     if settings.is_deepspeed_adam(slot.optimizer):
@@ -106,6 +116,8 @@ def _counter(slot: Slot, key: str, value: Any) -> Any:
 
 
 def _read_all(slot: Slot, value: Any) -> Any:
+    """Return `value` with each source in it read whole, onto the slot's device."""
+
     def read(leaf: Any) -> Any:
         if isinstance(leaf, LocalPart):
             return as_dtensor(leaf._replace(local=read(leaf.local)), slot.tensor)

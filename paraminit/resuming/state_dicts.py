@@ -1,4 +1,4 @@
-"""`optimizer.state_dict()` in a `torch.save` file or a distributed checkpoint.
+"""Read an `optimizer.state_dict()` from a `torch.save` file or a distributed checkpoint.
 
 A plain optimizer numbers its parameters. FSDP and `get_optimizer_state_dict` put names in the place
 of the numbers, and give each tensor its parameter's whole shape.
@@ -17,15 +17,23 @@ _NOT_SETTINGS = ("params", "param_names")
 
 
 def in_file(path: Path) -> SavedOptimizer | None:
-    """The file may be the state dict, or have it inside, beside a model's."""
-    found = [each for _, each in nesting.containers(load_inert(File(path))) if _is_one(each)]
-    if not found:
+    """Return the optimizer in a `torch.save` file, or None if it has none.
+
+    The file may be the state dict itself, or contain it beside a model's state dict.
+    """
+    state_dicts = [
+        container
+        for _, container in nesting.containers(load_inert(File(path)))
+        if _is_optimizer_state(container)
+    ]
+    if not state_dicts:
         return None
-    _check_is_alone(path, len(found))
-    return from_state_dict(str(path), f"the whole tensors in {path.name}", found[0])
+    _check_is_alone(path, len(state_dicts))
+    return from_state_dict(str(path), f"the whole tensors in {path.name}", state_dicts[0])
 
 
 def in_distributed(folder: Path) -> SavedOptimizer | None:
+    """Return the optimizer in a distributed checkpoint, or None if it has none."""
     saves = distributed.metadata_files(folder, sorted(path.name for path in folder.iterdir()))
     leaves = distributed.optimizer_leaves(saves[0]) if saves else {}
     homes = {place[: place.index("param_groups")] for place in leaves if "param_groups" in place}
@@ -62,14 +70,16 @@ def from_state_dict(label: str, layout: str, state_dict: dict[str, Any]) -> Save
             f"its optimizer keeps {next(iter(states))!r}, which belongs to no parameter. Resume it "
             "with the code that saved it.",
         )
-    return SavedOptimizer(label, layout, [settings_of(label, each) for each in groups], parameters)
+    return SavedOptimizer(
+        label, layout, [settings_of(label, param_group) for param_group in groups], parameters
+    )
 
 
 def settings_of(label: str, group: dict[str, Any]) -> dict[str, Any]:
     return with_values(label, {k: v for k, v in group.items() if k not in _NOT_SETTINGS})
 
 
-def _is_one(value: Any) -> bool:
+def _is_optimizer_state(value: Any) -> bool:
     return isinstance(value, dict) and "state" in value and "param_groups" in value
 
 

@@ -1,8 +1,8 @@
 """Choose the weights that go with an optimizer's state.
 
-A trainer's checkpoint may hold the model twice: in the engine's format, and as `save_pretrained`
-writes it. The engine's copy is the one that was saved with the optimizer. Under PEFT it has only
-the trained adapter, so the other adapters come from PEFT's own files.
+A trainer's checkpoint may contain the model twice: in the engine's format, and as `save_pretrained`
+writes it. The engine's copy is preferred, since it was saved with the optimizer. Under PEFT that
+copy has only the trained adapter, so the other adapters come from PEFT's own files.
 """
 
 import re
@@ -28,7 +28,7 @@ _OF_FSDP = {SavedBy.FSDP_FULL: origins.FULL_MODEL, SavedBy.FSDP_SHARDED: origins
 
 
 def adapter_names(model: nn.Module) -> list[str]:
-    """PEFT's adapters, the active one first."""
+    """Return the names of the model's PEFT adapters, the active adapter first."""
     model = unwrap("", model)[1]
     if not isinstance(configs := getattr(model, "peft_config", None), dict) or not configs:
         return []
@@ -40,12 +40,12 @@ def adapter_names(model: nn.Module) -> list[str]:
 def weights_in(
     path: Path, model: nn.Module, origin: SavedBy | None, *, other_adapters: bool
 ) -> list[Any]:
-    """A list for `Load`, in which later items win."""
+    """Return the weights in `path` as a list for `Load`, in which later items win."""
     if not path.is_dir():
         return [path]
     names = adapter_names(model)
-    if origin is None and names and len(found := origins.origins_of(path)) == 1:
-        (origin,) = found
+    if origin is None and names and len(saved_by := origins.origins_of(path)) == 1:
+        (origin,) = saved_by
     files = {name: file for name in names if (file := _adapter_file(path, name, names))}
     active = files.pop(names[0], None) if names else None
     others = [_by_full_name(model, name, file) for name, file in files.items() if other_adapters]
@@ -53,13 +53,14 @@ def weights_in(
 
 
 def renaming(model: nn.Module) -> Rename | None:
-    """PEFT saves the table of the active prompt under a name of its own."""
+    """Return the rename rule for the active prompt's table, which PEFT saves under its own name."""
     if not (names := adapter_names(model)) or not hasattr(model, "prompt_encoder"):
         return None
     return {re.compile(rf"{_PROMPT}$"): _prompt_table(names[0])}
 
 
 def _main_weights(folder: Path, origin: SavedBy | None, adapter: Path | None) -> Path:
+    """Return the file or folder with the weights that were saved with the optimizer."""
     if origin is SavedBy.DEEPSPEED and (save := origins.zero_save_in(folder)):
         return save
     if origin in _OF_FSDP and (folder / _OF_FSDP[origin]).exists():
@@ -72,7 +73,11 @@ def _main_weights(folder: Path, origin: SavedBy | None, adapter: Path | None) ->
 
 
 def _adapter_file(folder: Path, name: str, names: list[str]) -> Path | None:
-    """PEFT gives each adapter but the default a subfolder. transformers saves the active one."""
+    """Return the file of the adapter `name`, or None.
+
+    PEFT gives each adapter but the default a subfolder. transformers saves the active adapter at
+    the top.
+    """
     at_top = _DEFAULT if _DEFAULT in names else names[0]
     in_subfolder = _first_file(folder / name, folders.ADAPTER_NAMES)
     return in_subfolder or (_first_file(folder, folders.ADAPTER_NAMES) if name == at_top else None)
@@ -83,11 +88,14 @@ def _first_file(folder: Path, names: list[str]) -> Path | None:
 
 
 def _by_full_name(model: nn.Module, adapter: str, file: Path) -> dict[str, torch.Tensor]:
-    """The tensors of an adapter that is not the active one. Its file leaves its name out."""
+    """Return an inactive adapter's tensors by their names in the model.
+
+    The keys in its file leave out the adapter's name.
+    """
     (checkpoint,) = open_as_stored(file)
     entries = find_entries(model)
     aliases = Adapters(model, adapter).aliases(entries, list(checkpoint.tensors))
-    found: dict[str, Found] = {}
+    by_name: dict[str, Found] = {}
     for key, source in checkpoint.tensors.items():
         if source.shape == (0,):  # ZeRO-3 does not gather frozen weights for `Trainer`
             continue
@@ -96,8 +104,10 @@ def _by_full_name(model: nn.Module, adapter: str, file: Path) -> dict[str, torch
         # A key without a place stays, so that `Load` reports it.
         for name in names or [key]:
             item = Found(source, [key])
-            found[name] = repeated(str(file), name, found[name], item) if name in found else item
-    return {name: tape.from_source(item.source) for name, item in found.items()}
+            by_name[name] = (
+                repeated(str(file), name, by_name[name], item) if name in by_name else item
+            )
+    return {name: tape.from_source(item.source) for name, item in by_name.items()}
 
 
 def _prompt_table(adapter: str) -> str:

@@ -1,8 +1,8 @@
-"""The optimizer's state in what DeepSpeed's `save_checkpoint` wrote, at any stage.
+"""Read the optimizer's state from what DeepSpeed's `save_checkpoint` wrote, at any stage.
 
-From stage 1 on, each moment lies exactly as the master weights do, so `weights/zero` knows where
-its regions are and how the ranks' shards join. At stage 0 each rank has an ordinary state dict
-without names, which `zero_stage_0.py` finds once the live optimizer is known.
+From stage 1 on, each moment is laid out exactly like the master weights, so `weights/zero` knows
+where its regions are and how the ranks' shards join. At stage 0, each rank has an ordinary state
+dict without names. `zero_stage_0.py` finds the names once the live optimizer is known.
 """
 
 import functools
@@ -33,38 +33,43 @@ from paraminit.weights.zero.shards import ShardKey
 
 
 def in_zero_folder(folder: Path) -> SavedOptimizer | None:
+    """Return the optimizer of the DeepSpeed save in `folder`, or None if it has none."""
     label = str(folder)
     with expecting_zero(folder):
         save = ZeroSave(folder)
         stage = save.model["ds_config"].get("zero_optimization", {}).get("stage", 0)
         ranks = save.model["dp_world_size"] * save.folder.degrees.model
         layout = zero_splits.layout_name(stage, splits_of(save.folder))
-        layout = f"{layout} on {ranks} rank{'s' * (ranks > 1)}"
+        layout = f"{layout} on {ranks} {'ranks' if ranks > 1 else 'rank'}"
         if save.has_optimizer_files:
-            own, saved = save.partitions.optimizer((0, 0)), _partitioned(label, layout, save)
-        elif own := save.model.get("optimizer"):
-            saved = zero_stage_0.numbered(label, layout, own)
+            state_dict, saved = save.partitions.optimizer((0, 0)), _partitioned(label, layout, save)
+        elif state_dict := save.model.get("optimizer"):
+            saved = zero_stage_0.numbered(label, layout, state_dict)
             saved.groups, saved.stage_0 = zero_stage_0.groups_of(save).settings, save
         else:
             return None
         if save.is_stage_3:
             differing = functools.partial(differing_buffers, save.folder)
             saved.buffers = RankBuffers(save.folder.degrees.data, save.buffers, differing)
-        scaler = own.get("loss_scaler")
-        scaler = scaler.attributes() if isinstance(scaler, Inert) else own
-        scale = zero_optimizers.dynamic_scale(scaler) if own.get("dynamic_loss_scale") else None
+        scaler = state_dict.get("loss_scaler")
+        scaler = scaler.attributes() if isinstance(scaler, Inert) else state_dict
+        scale = (
+            zero_optimizers.dynamic_scale(scaler) if state_dict.get("dynamic_loss_scale") else None
+        )
         engine = {key: save.model.get(key) for key in (*zero_optimizers.COUNTS, "lr_scheduler")}
         saved.engine = with_values(label, engine | {"loss_scale": scale})
     return saved
 
 
 def splits_of(folder: Folder) -> zero_splits.Splits:
+    """Return the pipeline, tensor and expert parallelism of the job that wrote `folder`."""
     has_autoep = bool(folder.first.get("ds_autoep_layers") or folder.first.get("autoep_layers"))
     has_moe = bool(folder.files[FileKind.EXPERT]) and not has_autoep
     return zero_splits.Splits(folder.degrees.stages, folder.degrees.tensor, has_autoep, has_moe)
 
 
 def _partitioned(label: str, layout: str, save: ZeroSave) -> SavedOptimizer:
+    """Return the optimizer of a save whose state is in flat partitions."""
     partitions, groups = save.partitions, Groups(save)
 
     def part_of(flat: Flat, key: str) -> Callable[[int], Stored]:
@@ -72,12 +77,16 @@ def _partitioned(label: str, layout: str, save: ZeroSave) -> SavedOptimizer:
 
     @functools.cache
     def groups_in(file: tuple[int, int]) -> dict[int, int]:
-        """By the number of each flat tensor."""
+        """Map the number of each flat tensor in `file` to the number of its group."""
         inner = partitions.inner(file)
-        own = [{"params": range(len(inner))}] if isinstance(inner, list) else inner["param_groups"]
-        numbers = groups.add([state_dicts.settings_of(label, group) for group in own])
+        of_file = (
+            [{"params": range(len(inner))}] if isinstance(inner, list) else inner["param_groups"]
+        )
+        numbers = groups.add([state_dicts.settings_of(label, group) for group in of_file])
         return {
-            flat: at for at, group in zip(numbers, own, strict=True) for flat in group["params"]
+            flat: number
+            for number, group in zip(numbers, of_file, strict=True)
+            for flat in group["params"]
         }
 
     first_state = functools.cache(lambda flat: as_state(label, partitions.state(flat, 0)))

@@ -1,4 +1,4 @@
-"""Whether DeepSpeed's own `load_checkpoint` can resume a save, and so is left to do it."""
+"""Decide whether DeepSpeed's own `load_checkpoint` can resume a save. If so, it is left to."""
 
 from pathlib import Path
 from typing import Any
@@ -14,10 +14,11 @@ _EXPERTS_FIRST = "use_data_before_expert_parallelism"
 
 
 def can_load(save: Path, engine: Any, *, masters: bool, state: bool, scheduler: Any) -> bool:
-    """Whether the engine reads this save, if asked for the `masters` and the optimizer's `state`.
+    """Return whether the engine's own loader can read this save.
 
-    `scheduler` is the one that is to be restored, if any.
-    True also where the files cannot be told, so that DeepSpeed says what is wrong with them.
+    `masters` and `state` say whether the master weights and the optimizer's state are wanted.
+    `scheduler` is the scheduler to restore, if any. The result is also True if the files cannot be
+    understood, so that DeepSpeed reports what is wrong with them.
     """
     try:
         with expecting_zero(save):
@@ -26,34 +27,39 @@ def can_load(save: Path, engine: Any, *, masters: bool, state: bool, scheduler: 
             reads_optimizer = masters if engine.zero_optimization() else state
             if not _has_same_split(folder, engine, reads_optimizer or folder.is_stage_3):
                 return False
-            is_cut = masters and engine.zero_optimization() and engine.basic_optimizer is not None
-            own_file = folder.model(zero_splits.model_rank(engine)) if is_cut else {}
+            is_partitioned = (
+                masters and engine.zero_optimization() and engine.basic_optimizer is not None
+            )
+            own_file = folder.model(zero_splits.model_rank(engine)) if is_partitioned else {}
     except WeightsError:
         return True
     if scheduler is not None:
         was_configured = torch_optim.is_of_deepspeed(folder.first.get("lr_scheduler"))
-        own = scheduler.state_dict()
-        if was_configured and torch_optim.is_of_stateless_lambdas(own):
+        live_state = scheduler.state_dict()
+        if was_configured and torch_optim.is_of_stateless_lambdas(live_state):
             return False  # DeepSpeed would start this schedule anew
-        if not was_configured and torch_optim.is_of_deepspeed(own):
+        if not was_configured and torch_optim.is_of_deepspeed(live_state):
             return False
     if folder.is_stage_3 != engine.zero_optimization_partition_weights():
         return False
     if engine.zero_optimization():
-        is_same_cut = folder.has_optimizer_files and ranks == engine.seq_dp_world_size
-        if is_same_cut and _has_other_places(own_file.get("param_shapes"), engine):
+        has_same_partitions = folder.has_optimizer_files and ranks == engine.seq_dp_world_size
+        if has_same_partitions and _has_other_places(own_file.get("param_shapes"), engine):
             return False
-        return is_same_cut or not (masters or folder.is_stage_3)
+        return has_same_partitions or not (masters or folder.is_stage_3)
     if not state:
         return True
     if folder.is_pipeline and folder.has_optimizer_files:
-        return False  # it fails even on its own partitions of a pipeline in bfloat16
+        return False  # DeepSpeed fails even on its own partitions of a pipeline in bfloat16
     # Each rank has everything. Only the wrapper of half precision has master weights.
     return bool(of_stage_0) and ("param_groups" in of_stage_0) != zero_optimizers.is_wrapped(engine)
 
 
 def missing_file(save: Path, state: bool) -> str | None:
-    """Why a file of an expert or of a layer is missed, if this disk has all the model files."""
+    """Return the message for a missing file of an expert or a layer, or None.
+
+    The check applies only if this disk has all the model files.
+    """
     try:
         with expecting_zero(save):
             folder = Folder(save)
@@ -62,7 +68,8 @@ def missing_file(save: Path, state: bool) -> str | None:
             if folder.first["ds_config"].get("checkpoint", {}).get("use_node_local_storage"):
                 return None
             if not folder.is_stage_3:
-                (opened := ZeroSave(save)).shards()
+                opened = ZeroSave(save)
+                opened.shards()
                 if state and opened.experts and folder.first.get("optimizer"):
                     for rank in range(opened.experts.degree_at_stage_0()):
                         folder.file(FileKind.EXPERT_OPTIMIZER, rank, rank % folder.degrees.tensor)
@@ -74,25 +81,28 @@ def missing_file(save: Path, state: bool) -> str | None:
 
 
 def _has_same_split(folder: Folder, engine: Any, reads_optimizer: bool) -> bool:
-    """The files of layers and experts fit any degree. The optimizer's fit only their own."""
-    saved, own = splits_of(folder), zero_splits.of(engine)
-    if (
-        folder.files[FileKind.EXPERT] and folder.files[FileKind.LAYER]
-    ):  # only some stages have experts
-        return (saved.stages, saved.tensor) == (own.stages, own.tensor)
+    """Return whether the save's model parallelism fits the engine's.
+
+    The files of layers and experts fit any degree of parallelism. The optimizer's files fit only
+    the degree that saved them.
+    """
+    saved, live = splits_of(folder), zero_splits.of(engine)
+    if folder.files[FileKind.EXPERT] and folder.files[FileKind.LAYER]:
+        # Only some stages have experts.
+        return (saved.stages, saved.tensor) == (live.stages, live.tensor)
     is_pipeline = zero_splits.has_layer_files(engine)
     if folder.is_pipeline and is_pipeline and not reads_optimizer:
-        saved = saved._replace(stages=own.stages)
-    if saved != own or folder.is_pipeline != is_pipeline:
+        saved = saved._replace(stages=live.stages)
+    if saved != live or folder.is_pipeline != is_pipeline:
         return False
     maps = (folder.first.get("universal_checkpoint_info") or {}).get("affine_map")
-    own_maps = getattr(engine.module, "universal_checkpoint_info", {}).get("affine_map")
-    if own.tensor > 1 and maps and own_maps and maps != own_maps:
+    live_maps = getattr(engine.module, "universal_checkpoint_info", {}).get("affine_map")
+    if live.tensor > 1 and maps and live_maps and maps != live_maps:
         return False
-    if not (own.has_autoep or own.has_moe):
+    if not (live.has_autoep or live.has_moe):
         return True
     degree, layers = zero_splits.expert_degree(engine), folder.first.get("ds_autoep_layers")
-    if layers and (reads_optimizer or own.tensor > 1) and layers[0]["ep_size"] != degree:
+    if layers and (reads_optimizer or live.tensor > 1) and layers[0]["ep_size"] != degree:
         return False
     if not reads_optimizer:
         return True
@@ -103,11 +113,14 @@ def _has_same_split(folder: Folder, engine: Any, reads_optimizer: bool) -> bool:
 
 
 def _has_other_places(saved_groups: Any, engine: Any) -> bool:
-    """DeepSpeed loads its flat tensors by position, whichever parameters they were saved for."""
+    """Return whether the saved flat tensors have their parameters in other places.
+
+    DeepSpeed loads flat tensors by position, whichever parameters they were saved for.
+    """
     if not isinstance(saved_groups, list):
         return False
-    own_groups = zero_optimizers.shapes_by_group(engine)
+    live_groups = zero_optimizers.shapes_by_group(engine)
     if zero.has_own_model_parallelism(engine):  # the stage or the experts may be other ones
-        return [[*each.items()] for each in saved_groups] != [[*e.items()] for e in own_groups]
-    saved, own = ([list(each) for each in groups] for groups in (saved_groups, own_groups))
-    return saved != own and set().union(*saved) == set().union(*own)
+        return [[*g.items()] for g in saved_groups] != [[*g.items()] for g in live_groups]
+    saved, live = ([list(group) for group in groups] for groups in (saved_groups, live_groups))
+    return saved != live and set().union(*saved) == set().union(*live)

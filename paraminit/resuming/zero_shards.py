@@ -1,4 +1,4 @@
-"""Join the optimizers of DeepSpeed's model-parallel ranks into that of the unmodified model."""
+"""Join the optimizers of DeepSpeed's model-parallel ranks into one for the unmodified model."""
 
 from collections import defaultdict
 from collections.abc import Mapping
@@ -12,7 +12,7 @@ from paraminit.weights.zero.shards import ShardKey
 
 
 class Groups:
-    """The groups' settings of all ranks, beginning with the first rank's in their order.
+    """The settings of all ranks' parameter groups, beginning with the first rank's in order.
 
     DeepSpeed drops a group that a pipeline stage has no parameters for, so the numbers may differ.
     """
@@ -21,21 +21,27 @@ class Groups:
         self._save, self.settings = save, list[dict[str, Any]]()
 
     def add(self, of_rank: list[dict[str, Any]]) -> list[int]:
-        """Returns the number that each of these groups has among all."""
+        """Add one rank's groups, and return their numbers among the groups of all ranks."""
         if not self.settings:
             self.settings += of_rank
         numbers = []
-        for own_number, group in enumerate(of_rank):
-            equal = [at for at, known in enumerate(self.settings) if _are_equal(group, known)]
+        for local_number, group in enumerate(of_rank):
+            equal = [
+                number for number, known in enumerate(self.settings) if _are_equal(group, known)
+            ]
             if not equal:
                 self._check_has_one_scheduler()
                 equal = [len(self.settings)]
                 self.settings.append(group)
-            numbers.append(own_number if own_number in equal else equal[0])
+            numbers.append(local_number if local_number in equal else equal[0])
         return numbers
 
     def _check_has_one_scheduler(self) -> None:
-        """Only the first rank's is restored, and that has no rate for a group that it lacks."""
+        """Raise if the ranks saved different schedulers.
+
+        Only the first rank's scheduler is restored, and it has no rate for a group that its rank
+        lacks.
+        """
         folder = self._save.folder
         states = (folder.model(rank).get("lr_scheduler") for rank in range(folder.degrees.model))
         first, *others = with_values(str(folder.path), list(states))
@@ -53,15 +59,17 @@ def _are_equal(first: Mapping[str, Any], second: Mapping[str, Any]) -> bool:
 
 
 def joined(save: ZeroSave, shards: Mapping[ShardKey, SavedParameter]) -> dict[str, SavedParameter]:
-    """By the unmodified model's names."""
+    """Join each parameter's shards, and return the results by the unmodified model's names."""
     by_name: dict[str, dict[ShardKey, SavedParameter]] = defaultdict(dict)
     for key, shard in shards.items():
         if name := save.joiner.unmodified.name(key.name):
             by_name[name][key] = shard
-    return {name: _of_one(save, name, own) for name, own in by_name.items()}
+    return {name: _joined_parameter(save, name, parts) for name, parts in by_name.items()}
 
 
-def _of_one(save: ZeroSave, name: str, shards: dict[ShardKey, SavedParameter]) -> SavedParameter:
+def _joined_parameter(
+    save: ZeroSave, name: str, shards: dict[ShardKey, SavedParameter]
+) -> SavedParameter:
     first, *others = shards.values()
     if not save.is_split:
         return first
@@ -81,7 +89,7 @@ def _of_one(save: ZeroSave, name: str, shards: dict[ShardKey, SavedParameter]) -
                 "different saves. Copy them again."
             )
     for key, value in first.state.items():
-        parts = {at: shard.state[key] for at, shard in shards.items()}
+        parts = {shard_key: shard.state[key] for shard_key, shard in shards.items()}
         whole.state[key] = join(parts) if is_source(value) else value
     return whole
 

@@ -1,13 +1,14 @@
-"""Name the optimizers' state in a save of DeepSpeed at stage 0, where a model is split over ranks.
+"""Find the parameter names for optimizer state that a model-parallel job saved at ZeRO stage 0.
 
-Each rank's optimizer numbers its own shards, so their numbers cannot be compared with those of
-another layout. But the same rank's model file has their names, in the model's order. Those are
-dealt out to the groups one by one, and each must fit the next entry of exactly one group. In half
-precision the master weights prove each choice. In float32 only shapes can be compared, so this
-job's own groups have to be in the model's order, as a sign that the script makes them so. An
-optimizer that was given `named_parameters()` has saved the names, and then those decide.
+Each rank's optimizer numbers its own shards, so the numbers mean nothing in another layout. But the
+same rank's model file has the shards' names, in the model's order. The shards are *dealt* to the
+groups one by one, like cards: each shard must fit the next entry of exactly one group. In half
+precision, the master weights prove each choice. In float32, only shapes can be compared. This job's
+own groups must then be in the model's order, as evidence that the script builds them that way. An
+optimizer that was given `named_parameters()` has saved the names, and those decide.
 
-A pipeline's files do not say where a stage ends. It ends where its optimizer's entries run out.
+A pipeline's files do not say where a stage ends. A stage is taken to end where its optimizer's
+entries run out.
 """
 
 import functools
@@ -47,27 +48,35 @@ class _Listing(NamedTuple):
     with_empty: bool = False
 
 
-def numbered(label: str, layout: str, own: dict[str, Any]) -> SavedOptimizer:
-    """In half precision, a wrapper adds master weights: by parameter, or joined by group."""
-    saved = state_dicts.from_state_dict(label, layout, own.get("optimizer_state_dict", own))
-    saved.is_flat = "fp32_groups_flat" in own
-    by_parameter = [master for group in own.get("fp32_groups", ()) for master in group]
-    if masters := own.get("fp32_groups_flat", by_parameter):
+def numbered(label: str, layout: str, state_dict: dict[str, Any]) -> SavedOptimizer:
+    """Return one rank's saved optimizer, whose parameters usually have numbers and no names.
+
+    In half precision, DeepSpeed's wrapper adds master weights: one for each parameter, or one flat
+    tensor for each group.
+    """
+    saved = state_dicts.from_state_dict(
+        label, layout, state_dict.get("optimizer_state_dict", state_dict)
+    )
+    saved.is_flat = "fp32_groups_flat" in state_dict
+    by_parameter = [master for group in state_dict.get("fp32_groups", ()) for master in group]
+    if masters := state_dict.get("fp32_groups_flat", by_parameter):
         for parameter, master in zip(saved.parameters.values(), masters, strict=True):
             parameter.master = master.source()
     return saved
 
 
 def groups_of(save: ZeroSave) -> Groups:
+    """Return the parameter groups of all pipeline stages."""
     groups, label = Groups(save), str(save.folder.path)
     for rank in range(0, save.folder.degrees.model, save.folder.degrees.tensor):
-        own = save.folder.model(rank)["optimizer"]
-        of_rank = own.get("optimizer_state_dict", own)["param_groups"]
+        state_dict = save.folder.model(rank)["optimizer"]
+        of_rank = state_dict.get("optimizer_state_dict", state_dict)["param_groups"]
         groups.add([state_dicts.settings_of(label, group) for group in of_rank])
     return groups
 
 
 def named(save: ZeroSave, live: LiveOptimizer) -> dict[str, SavedParameter]:
+    """Return the saved parameters by name. Raise if nothing proves which is which."""
     with expecting_zero(save.folder.path):
         dealer = _Dealer(save, live)
         for with_frozen, with_empty in itertools.product((False, True), repeat=2):
@@ -82,11 +91,13 @@ def named(save: ZeroSave, live: LiveOptimizer) -> dict[str, SavedParameter]:
 
 
 class _Dealer:
+    """Pairs each rank's shards with its optimizer's entries. A failed attempt returns None."""
+
     def __init__(self, save: ZeroSave, live: LiveOptimizer) -> None:
         self._save, self._live, self._groups = save, live, groups_of(save)
         self._shards, self._members = save.shards(), live.members()
         self._first_names = {w.identity: name for name, w in reversed(live.parameters.items())}
-        numbers = {id(group): at for at, group in enumerate(live.optimizer.param_groups)}
+        numbers = {id(group): number for number, group in enumerate(live.optimizer.param_groups)}
         self._live_groups = {m.name: numbers[id(s.group)] for s in live.slots for m in s.members}
         ranks = range(save.folder.degrees.model)
         self._buffers = {name for rank in ranks for name in save.folder.model(rank)["buffer_names"]}
@@ -96,15 +107,18 @@ class _Dealer:
         self._replaced = set(map(save.joiner.unmodified.name, replaced))
 
     def deal_in_either_order(self, with_frozen: bool, with_empty: bool) -> Dealt | None:
-        """With AutoEP's parameters in the model's order, or last. Equal shapes may fit both."""
+        """Deal with AutoEP's parameters in the model's order, and then with them last.
+
+        Equal shapes may fit both orders. The live optimizer's order then decides.
+        """
         in_order = self._deal_all(_Listing(False, with_frozen, with_empty))
-        is_proved = in_order is not None and all(each.master for each in in_order.values())
+        is_proved = in_order is not None and all(entry.master for entry in in_order.values())
         if is_proved or not self._replaced:
             return in_order
         last = self._deal_all(_Listing(True, with_frozen, with_empty))
         if in_order is None or last is None:
             return last if in_order is None else in_order
-        if all(each.state is last[key].state for key, each in in_order.items()):
+        if all(entry.state is last[key].state for key, entry in in_order.items()):
             return in_order
         # Only a job that has AutoEP too shows which of the two its script does.
         if self._live.engine is None or not zero_splits.of(self._live.engine).has_autoep:
@@ -112,6 +126,7 @@ class _Dealer:
         return in_order if self._is_in_model_order(ignored=()) else last
 
     def _deal_all(self, listing: _Listing) -> Dealt | None:
+        """Deal the shards of every rank, assuming that the script listed them as `listing` says."""
         self._listing = listing
         if self._save.layers:
             if not zero_splits.tied_layers(self._live.model) and self._has_equal_layers():
@@ -119,7 +134,7 @@ class _Dealer:
             ranks = range(self._save.folder.degrees.tensor)
             results = [self._deal_stages(0, rank, self._layers(rank)) for rank in ranks]
         else:
-            results = [self._deal(self._optimizer(*file), held) for file, held in self._ranks()]
+            results = [self._deal(self._optimizer(*file), shards) for file, shards in self._ranks()]
         dealt: Dealt = {}
         for result in results:
             if result is None:
@@ -128,19 +143,25 @@ class _Dealer:
         return dealt
 
     def _ranks(self) -> Iterator[tuple[tuple[Any, ...], Shards]]:
-        """Each optimizer's file, with what its rank held."""
+        """Yield each optimizer's file, with the shards that its rank held."""
         folder, experts = self._save.folder, self._save.experts
         tensor, degree = folder.degrees.tensor, experts.degree_at_stage_0() if experts else 1
         for model_rank in range(folder.degrees.model):
             stage, rank = divmod(model_rank, tensor)
-            yield (FileKind.MODEL, 0, model_rank), self._held(stage, rank, rank % degree, degree)
-            for at in range(rank, degree if experts else 0, tensor):
+            yield (
+                (FileKind.MODEL, 0, model_rank),
+                self._shards_of_rank(stage, rank, rank % degree, degree),
+            )
+            if not experts:
+                continue
+            for expert_rank in range(rank, degree, tensor):
                 yield (
-                    (FileKind.EXPERT_OPTIMIZER, at, model_rank),
-                    self._held(stage, rank, at, degree),
+                    (FileKind.EXPERT_OPTIMIZER, expert_rank, model_rank),
+                    self._shards_of_rank(stage, rank, expert_rank, degree),
                 )
 
-    def _held(self, stage: int, rank: int, expert_rank: int, degree: int) -> Shards:
+    def _shards_of_rank(self, stage: int, rank: int, expert_rank: int, degree: int) -> Shards:
+        """Return the shards that one rank held, in the order in which its optimizer got them."""
         experts, of_stage = self._save.experts, [key for key in self._shards if key.stage == stage]
         dense = [key for key in of_stage if key.rank == rank and not experts.has(key.name)]
         place: dict[ShardKey, int] = {key: number for number, key in enumerate(dense)}
@@ -149,8 +170,8 @@ class _Dealer:
         def last_with(prefix: str) -> int:
             return max(place[key] for key in dense if key.name.startswith(prefix))
 
-        for key in (key for key in of_stage if experts.has(key.name)):
-            if experts.is_held_by(key, expert_rank, degree):
+        for key in of_stage:
+            if experts.has(key.name) and experts.is_held_by(key, expert_rank, degree):
                 place[key] = last_with(experts.comes_after(key.name))
         keys = sorted(place, key=place.__getitem__)
         if self._listing.replaced_last:
@@ -158,7 +179,10 @@ class _Dealer:
         return {key: self._shards[key] for key in keys}
 
     def _layers(self, rank: int) -> list[tuple[bool, dict[str, Source]]]:
-        """In order, whether each layer is tied, and its tensors. A tied one may have no file."""
+        """Return, for each pipeline layer in order, whether it is tied, and its tensors.
+
+        A tied layer may have no file.
+        """
         tied = zero_splits.tied_layers(self._live.model)
         modules: dict[str, dict[str, Source]] = {}
         for key, shard in self._shards.items():
@@ -168,24 +192,33 @@ class _Dealer:
                 name = module + key.name.removeprefix(layer)
                 modules.setdefault(module, {}).setdefault(name, shard)
         numbers = {int(layer_of(key.name)[:-1]) for key in self._shards} | tied.keys()
-        return [(at in tied, modules.get(tied.get(at, f"{at}."), {})) for at in sorted(numbers)]
+        return [
+            (number in tied, modules.get(tied.get(number, f"{number}."), {}))
+            for number in sorted(numbers)
+        ]
 
     def _has_equal_layers(self) -> bool:
-        """Those are tied, and come first in their stages. Only a live pipeline can say so."""
+        """Return whether two saved matrices look equal, which suggests tied layers.
+
+        Tied layers come first in their stages, and only a live pipeline can say which they are.
+        """
         matrices = [s for key, s in self._shards.items() if len(s.shape) > 1 and not key.rank]
-        return len({(each.shape, sample(each)) for each in matrices}) < len(matrices)
+        return len({(matrix.shape, sample(matrix)) for matrix in matrices}) < len(matrices)
 
     def _deal_stages(
         self, stage: int, rank: int, layers: list[tuple[bool, dict[str, Source]]]
     ) -> Dealt | None:
+        """Deal `layers` to `stage` and the later stages, trying each possible end of `stage`."""
         degrees = self._save.folder.degrees
         if stage == degrees.stages:
             return None if layers else {}
         saved = self._optimizer(FileKind.MODEL, 0, stage * degrees.tensor + rank)
         for end in range(len(layers) + 1):
             in_order = sorted(layers[:end], key=lambda layer: not layer[0])  # tied modules first
-            held = {ShardKey(n, stage, rank): s for _, own in in_order for n, s in own.items()}
-            if (dealt := self._deal(saved, held)) is not None:
+            shards = {
+                ShardKey(n, stage, rank): s for _, tensors in in_order for n, s in tensors.items()
+            }
+            if (dealt := self._deal(saved, shards)) is not None:
                 if (rest := self._deal_stages(stage + 1, rank, layers[end:])) is not None:
                     return dealt | rest
         return None
@@ -194,35 +227,42 @@ class _Dealer:
         folder = self._save.folder
         return numbered(str(folder.path), "", folder.load(kind, *numbers)["optimizer"])
 
-    def _deal(self, saved: SavedOptimizer, held: Shards) -> Dealt | None:
-        held = {key: shard for key, shard in held.items() if self._is_listed(key, shard)}
+    def _deal(self, saved: SavedOptimizer, shards: Shards) -> Dealt | None:
+        """Deal one rank's shards to the entries of its optimizer."""
+        shards = {key: shard for key, shard in shards.items() if self._is_listed(key, shard)}
         entries = list(saved.parameters.values())
         if saved.is_flat:
-            sizes = [sum(each.master.shape.numel() for each in entries if each.master)]
-            adds_up = sizes == [sum(shard.shape.numel() for shard in held.values())]
+            sizes = [
+                sum(parameter.master.shape.numel() for parameter in entries if parameter.master)
+            ]
+            adds_up = sizes == [sum(shard.shape.numel() for shard in shards.values())]
         else:
-            adds_up = len(entries) == len(held)
+            adds_up = len(entries) == len(shards)
         is_proved = all(entry.master is not None for entry in entries)
         if not adds_up:
             return None
-        if not saved.is_flat and (keys := _keys_named(saved, held)):
+        if not saved.is_flat and (keys := _keys_named(saved, shards)):
             groups = {self._unmodified(k): e.group for k, e in zip(keys, entries, strict=True)}
-            return self._deal_in_order(saved, {key: held[key] for key in keys}, groups)
+            return self._deal_in_order(saved, {key: shards[key] for key in keys}, groups)
         if not (is_proved or self._is_in_model_order(ignored=self._replaced)):
             return None
         has_same_groups = len(saved.groups) == len(self._live.optimizer.param_groups)
-        dealt = self._deal_in_order(saved, held, self._live_groups) if has_same_groups else None
-        return self._deal_in_order(saved, held, {}) if dealt is None else dealt
+        dealt = self._deal_in_order(saved, shards, self._live_groups) if has_same_groups else None
+        return self._deal_in_order(saved, shards, {}) if dealt is None else dealt
 
     def _deal_in_order(
-        self, saved: SavedOptimizer, held: Shards, known_groups: dict[str, int]
+        self, saved: SavedOptimizer, shards: Shards, known_groups: dict[str, int]
     ) -> Dealt | None:
+        """Give each shard, in order, the next entry of the only group that fits.
+
+        `known_groups` restricts some parameters, by name, to one group.
+        """
         queues: list[list[SavedParameter]] = [[] for _ in saved.groups]
         for entry in saved.parameters.values():
             queues[entry.group].append(entry)
         numbers, positions, dealt = self._groups.add(saved.groups), [0] * len(queues), {}
         has_expert_groups = any(group.get("moe") for group in saved.groups)
-        for key, shard in held.items():
+        for key, shard in shards.items():
             known = known_groups.get(self._unmodified(key))
             is_expert = has_expert_groups and self._save.experts.has(key.name)
             fitting = [
@@ -233,18 +273,21 @@ class _Dealer:
             ]
             if len(fitting) != 1:
                 return None
-            ((group, own),) = fitting
+            ((group, chosen),) = fitting
             positions[group] += shard.shape.numel() if saved.is_flat else 1
-            is_by_rank = not is_element_wise(own.state, functools.partial(_is_like, shard))
+            is_by_rank = not is_element_wise(chosen.state, functools.partial(_is_like, shard))
             if shard.shape.numel():
-                dealt[key] = SavedParameter(numbers[group], own.state, own.master, is_by_rank)
+                dealt[key] = SavedParameter(numbers[group], chosen.state, chosen.master, is_by_rank)
         return dealt
 
     def _unmodified(self, key: ShardKey) -> str:
         return self._save.joiner.unmodified.name(key.name) or key.name
 
     def _is_listed(self, key: ShardKey, shard: Source) -> bool:
-        """A parameter that this rank lacks, such as another stage's, is taken to be trained."""
+        """Return whether the saved optimizer should have an entry for this shard.
+
+        A parameter that this rank lacks, such as another stage's, is assumed to be trained.
+        """
         name = self._save.joiner.unmodified.name(key.name)
         if name is None or key.name in self._buffers or name.endswith("_extra_state"):
             return False
@@ -256,6 +299,7 @@ class _Dealer:
         return is_first_name and (whole.like.requires_grad or self._listing.with_frozen)
 
     def _is_in_model_order(self, ignored: Collection[object]) -> bool:
+        """Return whether each live group lists its parameters in the model's order."""
         position = {name: number for number, name in enumerate(self._live.parameters)}
         groups: dict[int, list[int]] = {}
         for name, number in self._live_groups.items():
@@ -264,9 +308,9 @@ class _Dealer:
         return all(group == sorted(group) for group in groups.values())
 
 
-def _keys_named(saved: SavedOptimizer, held: Shards) -> list[ShardKey] | None:
-    """The shard of each of the optimizer's entries, if those have the names of these shards."""
-    keys = {key.name: key for key in held}
+def _keys_named(saved: SavedOptimizer, shards: Shards) -> list[ShardKey] | None:
+    """Return the shard of each optimizer entry, or None unless the entries have their names."""
+    keys = {key.name: key for key in shards}
     if keys.keys() != saved.parameters.keys():
         return None
     return [keys[name] for name in saved.parameters]
@@ -275,7 +319,10 @@ def _keys_named(saved: SavedOptimizer, held: Shards) -> list[ShardKey] | None:
 def _next_entry(
     queue: list[SavedParameter], position: int, shard: Source, is_flat: bool
 ) -> SavedParameter | None:
-    """The group's entry at `position`, if that can be the shard's. A flat one counts elements."""
+    """Return the group's entry at `position` if it can belong to `shard`, and otherwise None.
+
+    In a flat group, `position` counts elements.
+    """
     if is_flat and queue and (flat := queue[0]).master:
         view = View.contiguous(shard.shape)._replace(offset=position)
         if position + view.numel > flat.master.shape.numel():
