@@ -1,12 +1,13 @@
-"""Decide about every tensor that only one of the checkpoint and the model has.
+"""Decide what happens to each tensor that only the checkpoint has, or only the model.
 
-A stored tensor without a place is carried over if it is a part of its own: a head, prediction
-layers, or what the model's class says to ignore. If it would add to the model's blocks or to one of
-its layers, the config is wrong for these weights, and that is an error. So is a head that
-was saved in place of the model's own: a tie can fill that one, but the weights are not its.
+A checkpoint tensor without a place in the model is carried over if it belongs to a separate part: a
+head, prediction layers, or something that the model's class says to ignore. If it would add to the
+model's transformer blocks or to one of its layers, the config is wrong for these weights, and that
+is an error. A head that was saved instead of the model's own head is an error too: a tie could fill
+the model's head, but the weights were not trained for it.
 
-A tensor of the model without values stays absent if the published checkpoint lacks it too, and the
-model can do without it. Otherwise that is an error as well.
+A model tensor without values stays absent if the published checkpoint lacks it too, and the model
+can do without it. Otherwise it is an error.
 """
 
 import re
@@ -31,8 +32,11 @@ _TASK_HEAD = re.compile(r"score|classifier|qa_outputs")
 
 
 def unfilled_in(model: nn.Module) -> dict[str, Unfilled]:
-    found = {name: Unfilled.behind(tensor_of(each)) for name, each in find_entries(model).items()}
-    return {name: each for name, each in found.items() if each is not None}
+    """Return the model's tensors that got no values, by name."""
+    sources = {
+        name: Unfilled.behind(tensor_of(entry)) for name, entry in find_entries(model).items()
+    }
+    return {name: source for name, source in sources.items() if source is not None}
 
 
 def check(
@@ -41,13 +45,16 @@ def check(
     outside: list[str],
     lacked_when_published: Callable[[], Collection[str]],
 ) -> list[str]:
-    """Returns the model's names that stay absent. `outside` are keys outside the model's prefix."""
+    """Raise if the checkpoint does not fit the model, and return the names that stay absent.
+
+    `outside` has the checkpoint's keys that lie outside the model's prefix.
+    """
     model, entries = filled.model, find_entries(filled.model)
     unfilled = unfilled_in(model)
-    if misfits := [each for each in dict.fromkeys(unfilled.values()) if each.misfit is not None]:
+    if misfits := [item for item in dict.fromkeys(unfilled.values()) if item.misfit is not None]:
         shapes = (
-            f"{each.name} is {tuple(each.misfit or ())} there and {tuple(each.shape)} in the model"
-            for each in misfits
+            f"{item.name} is {tuple(item.misfit or ())} there and {tuple(item.shape)} in the model"
+            for item in misfits
         )
         raise WeightsError(
             f"{label} does not fit {type(model).__name__}: {listed(shapes)}. A rank's file is "
@@ -56,7 +63,8 @@ def check(
     missing = [name for name in unfilled if not _is_optional(model, name)]
     with_values = {path for name in entries.keys() - unfilled.keys() for path in _modules(name)}
     needless = {name for name in missing if _is_loose(entries[name])}
-    if not filled.has_new_head:  # which may have been trained on a random pooler that nobody saved
+    # A new head may have been trained on a random pooler that nobody saved.
+    if not filled.has_new_head:
         needless |= {name for name in missing if _is_of_absent_module(name, with_values)}
     if needless and len(needless) == len(missing):
         needless &= set(lacked_when_published())
@@ -77,7 +85,11 @@ def check(
 
 
 def check_head(filled: Filled, label: str, is_named: bool) -> None:
-    """A model `is_named` by --model. A source's own config may mean a head of its own beside it."""
+    """Raise if the checkpoint has another task's head instead of the model's own.
+
+    `is_named` says that --model chose the model. Otherwise only transformers' task heads count,
+    since a checkpoint with its own config may have a custom head on purpose.
+    """
     model = filled.model
     if filled.has_new_head or not is_pretrained(model):
         return
@@ -100,38 +112,45 @@ def check_head(filled: Filled, label: str, is_named: bool) -> None:
 
 
 def dispensable(model: nn.Module, names: Collection[str]) -> list[str]:
-    """Those of `names` that a model works without: heads, counters and loose tensors."""
+    """Return the `names` that a model works without: heads, counters and tensors outside layers."""
     entries = find_entries(model)
 
     def is_dispensable(name: str) -> bool:
-        held = entries[name].holdings[0]
-        is_in_layer = next(held.module.children(), None) is None
+        holding = entries[name].holdings[0]
+        is_in_layer = next(holding.module.children(), None) is None
         is_of_head = any(map(HEAD_NAME.search, name.split(".")[:-1]))
-        return is_of_head or not (is_in_layer and held.tensor.is_floating_point())
+        return is_of_head or not (is_in_layer and holding.tensor.is_floating_point())
 
     return list(filter(is_dispensable, names))
 
 
 def _is_optional(model: nn.Module, name: str) -> bool:
-    """Whether the model's class says that checkpoints need not have it."""
+    """Return whether the model's class says that checkpoints need not have the tensor `name`."""
     if not is_pretrained(model):
         return False
     return may_be_missing({"": model}, name) or not hf_saving.kept(model, {name: torch.empty(1)})
 
 
 def _is_loose(entry: Entry) -> bool:
-    """A buffer, or a parameter that is in no layer and no block, such as a mask token."""
-    held = entry.holdings[0]
-    is_in_layer = next(held.module.children(), None) is None
-    return held.kind is TensorKind.BUFFER or not (is_in_layer or _is_in_block(entry.name))
+    """Return whether the entry is a buffer, or a parameter outside all layers and blocks.
+
+    A mask token is such a parameter.
+    """
+    holding = entry.holdings[0]
+    is_in_layer = next(holding.module.children(), None) is None
+    return holding.kind is TensorKind.BUFFER or not (is_in_layer or _is_in_block(entry.name))
 
 
 def _is_of_absent_module(name: str, with_values: set[str]) -> bool:
-    """Of one that is more than a layer and is outside the blocks, such as a pooler."""
+    """Return whether `name` is in a module that got no values at all, such as a pooler.
+
+    The module must be more than a single layer, and lie outside the transformer blocks.
+    """
     return not _is_in_block(name) and not with_values.issuperset(list(_modules(name))[:-1])
 
 
 def _surplus(filled: Filled) -> list[str]:
+    """Return the unused keys that would add a transformer block or extend a block or a layer."""
     used = {key for keys in filled.keys.values() for key in keys}
     with_place = {path for key in used for path in _modules(key)}
 
@@ -144,10 +163,11 @@ def _surplus(filled: Filled) -> list[str]:
 
 
 def _modules(name: str) -> Iterator[str]:
-    """The paths of the modules that hold a tensor, outermost first, without the root."""
+    """Return the paths of the modules that contain a tensor, outermost first, without the root."""
     parts = name.split(".")
     return (".".join(parts[:depth]) for depth in range(1, len(parts)))
 
 
 def _is_in_block(path: str) -> bool:
+    """Return whether `path` is inside a numbered module, such as a transformer block."""
     return any(part.isdecimal() for part in path.split("."))

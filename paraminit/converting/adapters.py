@@ -1,7 +1,7 @@
 """Recognise a PEFT adapter, and give its tensors the names that `save_pretrained` would.
 
-An engine saves the state dict of the whole PEFT model. There each tensor has the adapter's name in
-its key, and the frozen base model may lie between them.
+An engine saves the state dict of the whole PEFT model. In that state dict each adapter tensor has
+the adapter's name in its key, and the frozen base model's tensors may be present too.
 """
 
 import re
@@ -32,8 +32,8 @@ class Adapter(NamedTuple):
     """An adapter, under the names that PEFT saves it with.
 
     Attributes:
-        of_base: The base model's tensors, if it is a run's whole state dict.
-        model_config: The config of the model, if that was saved with it.
+        of_base: The base model's tensors, if the source is a run's whole state dict.
+        model_config: The config of the model, if one was saved with the adapter.
         new_tokens: The ids that its tokenizer has added, and the base model's has not.
     """
 
@@ -46,6 +46,7 @@ class Adapter(NamedTuple):
 
 
 def is_adapter(source: Opened, has_adapter_config: bool) -> bool:
+    """Return whether `source` is a PEFT adapter, or a run that contains one."""
     if source.adapter_beside:
         return False
     if any(re.search(rf"\.({_TABLES})(\.|$)", key) for key in source.tensors):
@@ -72,9 +73,9 @@ def no_config(label: str) -> WeightsError:
 
 
 def split(source: Opened, config: Mapping[str, Any]) -> tuple[Tensors, Tensors]:
-    """What PEFT would save, under its names, and the rest, which is the base model's."""
+    """Return the tensors that PEFT would save, under PEFT's names, and the base model's tensors."""
     tensors = under_one_prefix(source)
-    names = sorted({found[1] for key in tensors if (found := _ADAPTER_NAME.search(key))})
+    names = sorted({match[1] for key in tensors if (match := _ADAPTER_NAME.search(key))})
     if not names:
         if any("default" in key.split(".") for key in tensors):
             raise refuse(
@@ -90,38 +91,45 @@ def split(source: Opened, config: Mapping[str, Any]) -> tuple[Tensors, Tensors]:
             f"--rename {names[-1]}=None.",
         )
     frozen = _of_base_model(tensors, config)
-    if isinstance(config.get("trainable_token_indices"), list):  # a head has them only by its tie
+    if isinstance(config.get("trainable_token_indices"), list):  # a head has tokens only by a tie
         frozen |= dict.fromkeys(key for key in tensors if TOKENS_OF_HEAD in key)
-    own = {key: each for key, each in tensors.items() if key not in frozen}
-    return with_names(source.label, own, _without_adapter_name), {k: tensors[k] for k in frozen}
+    of_adapter = {key: tensor for key, tensor in tensors.items() if key not in frozen}
+    return with_names(source.label, of_adapter, _without_adapter_name), {
+        k: tensors[k] for k in frozen
+    }
 
 
 def under_one_prefix(source: Opened) -> Tensors:
-    """DDP and Lightning add to PEFT's prefix, and transformers' `add_adapter` has none."""
-    prefixes = {key: (m[0] if (m := _UNDER_PREFIX.match(key)) else "") for key in source.tensors}
+    """Return the source's tensors under PEFT's standard prefix.
+
+    DDP and Lightning put more in front of that prefix, and transformers' `add_adapter` omits it.
+    """
+    matches = {key: _UNDER_PREFIX.match(key) for key in source.tensors}
+    prefixes = {key: match[0] if match else "" for key, match in matches.items()}
     if not any(prefixes.values()):
         is_of_layers = any(re.search(rf"\.({_TABLES})(\.|$)", key) for key in source.tensors)
-        return {PREFIX * is_of_layers + key: each for key, each in source.tensors.items()}
+        added = PREFIX if is_of_layers else ""
+        return {added + key: tensor for key, tensor in source.tensors.items()}
     prefix = next(filter(None, prefixes.values()))
     outer = prefix.removesuffix(PREFIX)
-    if outer and (others := [key for key, found in prefixes.items() if found != prefix]):
+    if outer and (others := [key for key, key_prefix in prefixes.items() if key_prefix != prefix]):
         raise refuse(
             source.label,
             f"the adapter is under {prefix}, and these tensors are not: {listed(others)}. Leave "
             "them out with --rename NAME=None.",
         )
-    return {key.removeprefix(outer): each for key, each in source.tensors.items()}
+    return {key.removeprefix(outer): tensor for key, tensor in source.tensors.items()}
 
 
 def _without_adapter_name(key: str) -> str:
-    if found := _ADAPTER_NAME.search(key):
-        key = key[: found.start(1) - 1] + key[found.end(1) :]
+    if match := _ADAPTER_NAME.search(key):
+        key = key[: match.start(1) - 1] + key[match.end(1) :]
     key = key.replace(".modules_to_save.", ".")
     return re.sub(r"(?<=lora_magnitude_vector)\.weight$", "", key)
 
 
 def _of_base_model(tensors: Tensors, config: Mapping[str, Any]) -> dict[str, None]:
-    """The keys that PEFT would not save. An engine that skips frozen weights has none of them."""
+    """Return the keys that PEFT would not save. An engine that skips frozen weights has none."""
     others = [key for key in tensors if not _ADAPTER_NAME.search(key)]
     wrapped = [key for key in others if ".base_layer." in key and not key.endswith("bias")]
     has_other_layers = any(len(tensors[k].shape) > 1 and not _EMBEDDING.search(k) for k in others)
@@ -147,17 +155,24 @@ def _of_base_model(tensors: Tensors, config: Mapping[str, Any]) -> dict[str, Non
 
 
 def is_in_use(key: str, source: Source) -> bool:
-    """Whether a run's tensor affects its outputs. ZeRO-3 leaves empty ones for frozen weights."""
+    """Return whether a run's tensor affects the model's outputs.
+
+    An empty tensor does not: ZeRO-3 leaves those for frozen weights.
+    """
     return bool(source.shape.numel()) and not (is_unused_original(key) or TOKENS_OF_HEAD in key)
 
 
 def is_unused_original(key: str) -> bool:
-    """Of a module or of rows that the adapter replaces with its own."""
+    """Return whether `key` is the original of a module or of rows that the adapter replaces."""
     return ".original_module." in key or ".trainable_tokens_original." in key
 
 
 def _may_be_resized(config: Mapping[str, Any], rows: set[int]) -> bool:
-    """If the base model is gone, an embedding too many does less harm than one too few."""
+    """Return whether the run's embeddings may have another size than the base model's.
+
+    If the base model's config cannot be read, the answer is True: saving an unneeded embedding does
+    less harm than dropping a needed one.
+    """
     if not (name := config.get("base_model_name_or_path")):
         return False
     try:

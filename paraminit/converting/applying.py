@@ -1,7 +1,8 @@
 """Apply an adapter to a filled lazy model, with PEFT's own code.
 
-PEFT merges in place, which would change both names of a tied weight. So each adapted weight is
-first given a tensor of its own, and the names are tied again where the results are equal.
+PEFT merges in place, which would change a tied weight under both of its names. So each adapted
+weight first gets a tensor of its own, and afterwards the names are tied again where the results are
+equal.
 """
 
 import copy
@@ -24,18 +25,21 @@ from paraminit.weights.folders import ADAPTER_CONFIG
 
 
 class Misfit(WeightsError):
-    """The adapter was not made for this class."""
+    """The adapter was not made for the model's class."""
 
 
 def apply(adapter: Adapter, config: Any, filled: Filled) -> None:
-    """`config` is the adapter's `peft_config`. The merged model takes the place of `filled`'s."""
+    """Merge `adapter` into `filled.model`, and replace that attribute with the merged model.
+
+    `config` is the result of `peft_config(adapter)`.
+    """
     from peft import get_peft_model
     from peft.tuners.tuners_utils import BaseTunerLayer
 
     model: Any = filled.model
     is_tied = getattr(getattr(model, "config", None), "tie_word_embeddings", None)
     with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", r"(?s).*\btie")  # they are taken care of here
+        warnings.filterwarnings("ignore", r"(?s).*\btie")  # this function handles the ties
         try:
             adapted = get_peft_model(model, copy.deepcopy(config)).eval()
         except ValueError as error:
@@ -43,11 +47,11 @@ def apply(adapter: Adapter, config: Any, filled: Filled) -> None:
         _untie_as_in_run(adapter, adapted)
         filled.retrained = _load_retrained(adapter, adapted)
         _load(adapter, adapted)
-        holders = Counter(id(p) for _, p in adapted.named_parameters(remove_duplicate=False))
+        name_counts = Counter(id(p) for _, p in adapted.named_parameters(remove_duplicate=False))
         for layer in [m for m in adapted.modules() if isinstance(m, BaseTunerLayer)]:
             base = layer.get_base_layer()
             for key, parameter in list(base.named_parameters(recurse=False)):
-                if holders[id(parameter)] > 1:
+                if name_counts[id(parameter)] > 1:
                     setattr(base, key, nn.Parameter(parameter.detach().clone(), False))
         filled.model = adapted.merge_and_unload()
     if is_tied:
@@ -56,21 +60,26 @@ def apply(adapter: Adapter, config: Any, filled: Filled) -> None:
 
 
 def _untie_as_in_run(adapter: Adapter, adapted: Any) -> None:
-    """Otherwise the values of one name of a tied weight would overwrite those of the other."""
+    """Untie the weights for which the run saved different values under different names.
+
+    Loading one name's values would otherwise overwrite the other's.
+    """
     parameters = dict(adapted.named_parameters(remove_duplicate=False))
     saved = {
-        k: each for k, each in (adapter.of_base | adapter.tensors).items() if is_in_use(k, each)
+        k: source
+        for k, source in (adapter.of_base | adapter.tensors).items()
+        if is_in_use(k, source)
     }
     for _, name in ties.parted(parameters, saved):
         path, _, key = name.rpartition(".")
-        own = nn.Parameter(parameters[name].detach().clone(), False)
-        setattr(adapted.get_submodule(path), key, own)
+        untied = nn.Parameter(parameters[name].detach().clone(), False)
+        setattr(adapted.get_submodule(path), key, untied)
 
 
 def _load_retrained(adapter: Adapter, adapted: Any) -> list[str]:
-    """A run may have trained parts of the base model too, such as its norms."""
+    """Copy in the base tensors that the run has changed, such as norms, and return their names."""
     state, retrained = adapted.state_dict(), []
-    in_use = {key: each for key, each in adapter.of_base.items() if is_in_use(key, each)}
+    in_use = {key: source for key, source in adapter.of_base.items() if is_in_use(key, source)}
     # Older versions of a model saved buffers that it now computes.
     places = state.keys() | dict(adapted.named_buffers(remove_duplicate=False)).keys()
     if stray := [key for key in in_use if key not in places]:
@@ -80,26 +89,29 @@ def _load_retrained(adapter: Adapter, adapted: Any) -> list[str]:
             f"task_type in {ADAPTER_CONFIG}. Otherwise name the base model that it was trained "
             "on, or leave them out with --rename NAME=None."
         )
-    for key in (key for key in in_use if key in state):
-        own, saved = state[key], tape.from_source(in_use[key])
-        if own.shape != saved.shape:
-            shapes = f"{tuple(saved.shape)} there and {tuple(own.shape)} in the model"
+    for key in in_use:
+        if key not in state:
+            continue
+        current, saved = state[key], tape.from_source(in_use[key])
+        if current.shape != saved.shape:
+            shapes = f"{tuple(saved.shape)} there and {tuple(current.shape)} in the model"
             raise _misfit(adapter, adapted.get_base_model(), f"{key} is {shapes}.")
-        if Unfilled.behind(own) or not ties.are_equal_but_for_dtype(own, saved):
-            own.copy_(saved)
+        if Unfilled.behind(current) or not ties.are_equal_but_for_dtype(current, saved):
+            current.copy_(saved)
             retrained.append(key.removeprefix(PREFIX))
     return retrained
 
 
 def _load(adapter: Adapter, adapted: Any) -> None:
+    """Load the adapter's tensors. Raise `Misfit` if some are missing or have no place."""
     from peft import set_peft_model_state_dict
 
     model = adapted.get_base_model()
     tensors = adapter.tensors
-    # PEFT stores a trained embedding a second time if it was resized, and never reads that.
+    # PEFT saves a trained embedding a second time if it was resized, and never reads that copy.
     repeated = {key for key in tensors if ".modules_to_save." in key}
     repeated = {key for key in repeated if key.replace(".modules_to_save.", ".") in tensors}
-    state = {k: tape.from_source(each) for k, each in tensors.items() if k not in repeated}
+    state = {k: tape.from_source(source) for k, source in tensors.items() if k not in repeated}
     try:
         result = set_peft_model_state_dict(adapted, state)
     except KeyError as error:
@@ -118,7 +130,7 @@ def _load(adapter: Adapter, adapted: Any) -> None:
         if id(parameters.get(f"{key}.default")) not in loaded
     ]:
         raise _misfit(adapter, model, f"These tensors have no place: {listed(stray)}.")
-    # The layers name what they make anew from the config, such as AdaLoRA's `ranknum`.
+    # The layers list the tensors that they rebuild from the config, such as AdaLoRA's `ranknum`.
     remade = {name for m in adapted.modules() for name in getattr(m, "other_param_names", ())}
     if missing := [
         name.replace(".default", "")
@@ -137,6 +149,7 @@ def _misfit(adapter: Adapter, model: nn.Module, cause: str) -> Misfit:
 
 
 def peft_config(adapter: Adapter) -> Any:
+    """Return PEFT's config object for the adapter. Raise if the adapter cannot be merged."""
     try:
         import peft
     except ImportError:
@@ -161,7 +174,11 @@ def peft_config(adapter: Adapter) -> Any:
 
 
 def _check_types(config_class: Any, config: configs.Json, path: str) -> None:
-    """PEFT takes the text "false" for a yes, and fails on other wrong types without a name."""
+    """Raise if a boolean or numeric setting has the wrong type.
+
+    PEFT takes the string "false" for true, and fails on other wrong types without naming the
+    setting.
+    """
     for field in dataclasses.fields(config_class):
         kind, value = getattr(field.type, "__name__", field.type), config.get(field.name)
         if kind == "bool":

@@ -1,7 +1,8 @@
-"""Which of the base model's weights a LoRA run has changed, as by unfreezing its norms.
+"""Find the base model's weights that a LoRA run has changed, for example by unfreezing norms.
 
-A state dict does not say what was frozen, so its values are compared with the base model's. Those
-that differ stay in the adapter's file: PEFT loads whatever it finds there under the model's names.
+A state dict does not say what was frozen, so its values are compared with the base model's. Tensors
+that differ stay in the adapter's file, because PEFT loads whatever it finds there under the model's
+names.
 """
 
 import contextlib
@@ -29,8 +30,11 @@ def not_in_base(
     trust_remote_code: bool,
     report: ConversionReport,
 ) -> Tensors:
-    """Those of a run's tensors `of_base` whose values the checkpoint `base` does not have."""
-    in_use = {key: each for key, each in of_base.items() if adapters.is_in_use(key, each)}
+    """Return the run's tensors in `of_base` whose values differ from the checkpoint `base`.
+
+    If `base` cannot be opened, return all tensors that are in use.
+    """
+    in_use = {key: source for key, source in of_base.items() if adapters.is_in_use(key, source)}
     if not in_use:
         return {}
     with InitContext("cpu", lazy=True):
@@ -43,28 +47,28 @@ def not_in_base(
                 in_use,
             )
             return in_use
-        _check_ties_hold(run, originals, base)
+        _check_still_tied(run, originals, base)
         changed = {
-            key: each
-            for key, each in in_use.items()
+            key: source
+            for key, source in in_use.items()
             if not _is_copy_of(
                 originals.get(name_in_base(key.removeprefix(adapters.PREFIX))),
-                tape.from_source(each),
+                tape.from_source(source),
             )
         }
     report.add(f"Kept in the adapter, as {base} does not have the same values", changed)
     return changed
 
 
-def _check_ties_hold(run: Opened, originals: dict[str, torch.Tensor], base: str | None) -> None:
-    """PEFT would load both sides of a tie that the run has undone into one tensor."""
+def _check_still_tied(run: Opened, originals: dict[str, torch.Tensor], base: str | None) -> None:
+    """Raise if the run has untied two weights. PEFT would load both into one tensor."""
     # PEFT gives a module that the adapter trains whole a tensor of its own.
     of_run = adapters.under_one_prefix(run).items()
-    tensors = ((key, each) for key, each in of_run if ".modules_to_save." not in key)
+    tensors = ((key, source) for key, source in of_run if ".modules_to_save." not in key)
     saved = {
-        name_in_base(key.removeprefix(adapters.PREFIX)): each
-        for key, each in tensors
-        if adapters.is_in_use(key, each)
+        name_in_base(key.removeprefix(adapters.PREFIX)): source
+        for key, source in tensors
+        if adapters.is_in_use(key, source)
     }
     for first, second in parted(originals, saved):
         raise refuse(
@@ -75,28 +79,35 @@ def _check_ties_hold(run: Opened, originals: dict[str, torch.Tensor], base: str 
 
 
 def _tensors_of(base: str | None, trust_remote_code: bool) -> dict[str, torch.Tensor]:
-    """By the names that they have in a model, where experts may be fused, with any head or none."""
+    """Return the base checkpoint's tensors, by every name that a run may have for them.
+
+    Those are the saved keys, and the names in a model, where experts may be fused. A model's names
+    are given with and without its base prefix, since the run may have any head or none.
+    """
     if not base:
         raise ValueError("The adapter's config names none.")
-    stored = open_source(base, {}, None, ConversionReport()).tensors
-    tensors: dict[str, torch.Tensor] = {key: tape.from_source(each) for key, each in stored.items()}
+    saved = open_source(base, {}, None, ConversionReport()).tensors
+    tensors: dict[str, torch.Tensor] = {
+        key: tape.from_source(value) for key, value in saved.items()
+    }
     if not (path := homes.folder_of(base, [CONFIG]) / CONFIG).is_file():
         return tensors
     with contextlib.suppress(models.UnknownModel):
         config = configs.without_quantization(read_json(path))
         model = models.builder(config, path, trust_remote_code, may_guess=True)()
-        entries = find_entries(fill(model, base, stored, None).model)
+        entries = find_entries(fill(model, base, saved, None).model)
         tensors |= {name: tensor_of(entry) for name, entry in entries.items()}
         prefix = f"{model.base_model_prefix}."
-        bare = {name.removeprefix(prefix): each for name, each in tensors.items()}
-        tensors = bare | {prefix + name: each for name, each in bare.items()} | tensors
-    return {name: each for name, each in tensors.items() if not Unfilled.behind(each)}
+        bare = {name.removeprefix(prefix): value for name, value in tensors.items()}
+        tensors = bare | {prefix + name: value for name, value in bare.items()} | tensors
+    return {name: value for name, value in tensors.items() if not Unfilled.behind(value)}
 
 
 def _is_copy_of(original: torch.Tensor | None, saved: torch.Tensor) -> bool:
-    """The run may have loaded the base in 16 bits, and saved it in 32.
+    """Return whether `saved` equals `original`, possibly after rounding `original` to 16 bits.
 
-    The saved values are never rounded for this, since that would hide small updates.
+    The run may have loaded the base in 16 bits, and saved it in 32. The saved values are never
+    rounded for this comparison, since that would hide small updates.
     """
     if original is None:
         return False

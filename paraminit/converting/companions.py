@@ -1,8 +1,8 @@
-"""The files that go beside the weights: configs, tokenizers, processors and a model's own code.
+"""Collect the files beside the weights: configs, tokenizers, processors and a model's own code.
 
-They may come from several folders: the named model's, the checkpoint's, and the adapter's. A later
-one was nearer to the training, and wins. A tokenizer is several files that only work together, so
-it wins as a whole.
+They may come from several folders, in this order: the named model's, the checkpoint's, and the
+adapter's. A later folder was nearer to the training, so its files win. A tokenizer is several files
+that only work together, so it is replaced as a whole.
 """
 
 import contextlib
@@ -17,7 +17,7 @@ from paraminit.errors import WeightsError
 from paraminit.weights.folders import ADAPTER_CONFIG, CONFIG, read_json
 
 GENERATION_CONFIG = "generation_config.json"
-# What to fetch of a model on the Hub.
+# The files to download for a model on the Hub.
 _ENDINGS = "json txt jinja py model model.v* spm tiktoken codes tokenizer vocab bpe"
 PATTERNS = [f"*.{ending}" for ending in _ENDINGS.split()]
 # Companions are held in memory. A larger file with an unknown name is data, and not a setting.
@@ -48,13 +48,14 @@ class CompanionKind(enum.Enum):
     OTHER = r"[^/]*\.(json|txt|jinja|py)|\d+_[A-Z]\w+/.*"
 
 
-# Names that only a tokenizer has. A `label_vocab.json` or an `xgboost.model` alone is none.
+# Names that only a tokenizer has. A `label_vocab.json` or an `xgboost.model` is no proof.
 _OF_EVERY_TOKENIZER = {"tokenizer.json", "tokenizer_config.json", "tokenizer.model", "tekken.json"}
-# Those that transformers would read together with another tokenizer's files.
+# The files that transformers would read together with another tokenizer's files.
 _READ_WITH_A_TOKENIZER = re.compile(
     r"(tokenizer(_config|\.[\d.]+)?|special_tokens_map|added_tokens|tekken|vocab)\.json"
     r"|(vocab|merges)\.txt|(tokenizer|spiece|spm|sentencepiece\.bpe)\.model(\.v\d+)?"
 )
+# A new file of each kind replaces the old files of these kinds.
 _REPLACES = {
     CompanionKind.TOKENIZER: {CompanionKind.TOKENIZER, CompanionKind.TEMPLATE},
     CompanionKind.TEMPLATE: {CompanionKind.TEMPLATE, CompanionKind.PROCESSOR_TEMPLATE},
@@ -77,23 +78,26 @@ def kind_of(name: str) -> CompanionKind:
 
 
 def files_in(folder: Path) -> Iterator[str]:
-    """The paths of its files, and of those in the subfolders that libraries read."""
+    """Yield the relative paths of the folder's files, and of those in subfolders that are read."""
     for path in sorted(folder.iterdir()):
         inner = sorted(path.rglob("*")) if _SUBFOLDER.fullmatch(path.name) else []
         yield from (p.relative_to(folder).as_posix() for p in (path, *inner) if p.is_file())
 
 
 def superseded(old: Iterable[str], new: Collection[str]) -> list[str]:
-    """The `old` files that would mix with a tokenizer or a processor among the `new` ones."""
-    found = {kind_of(name) for name in new}
+    """Return the `old` files that would mix with a tokenizer or processor in the `new` files."""
+    new_kinds = {kind_of(name) for name in new}
     if _OF_EVERY_TOKENIZER.isdisjoint(new):
-        found.discard(CompanionKind.TOKENIZER)
-    kinds = {kind for each in found for kind in _REPLACES.get(each, ())}
+        new_kinds.discard(CompanionKind.TOKENIZER)
+    kinds = {kind for new_kind in new_kinds for kind in _REPLACES.get(new_kind, ())}
     return [name for name in old if name not in new and kind_of(name) in kinds]
 
 
 def superseded_in_target(old: Collection[str], new: Collection[str]) -> list[str]:
-    """These are deleted, so a name that is merely like a tokenizer's is not enough."""
+    """Return the `superseded` files that may be deleted from the target folder.
+
+    Since they are deleted, a name that merely looks like a tokenizer's is not enough.
+    """
     has_tokenizer = not _OF_EVERY_TOKENIZER.isdisjoint(old)
     return [
         name
@@ -104,26 +108,26 @@ def superseded_in_target(old: Collection[str], new: Collection[str]) -> list[str
 
 
 def added_token_ids(folder: Path) -> set[int]:
-    """Those that the folder's tokenizer lists, if it has one that says."""
+    """Return the ids of the added tokens that the folder's tokenizer files list."""
     ids: set[int] = set()
     with contextlib.suppress(WeightsError, LookupError, TypeError):
-        ids.update(each["id"] for each in read_json(folder / "tokenizer.json")["added_tokens"])
+        ids.update(token["id"] for token in read_json(folder / "tokenizer.json")["added_tokens"])
     with contextlib.suppress(WeightsError):
         ids.update(read_json(folder / "added_tokens.json").values())
     return ids
 
 
 class Companions:
-    """`paths` has each file by its name in the new folder."""
+    """The files to copy. `paths` maps each name in the new folder to the file's current path."""
 
     def __init__(self, report: ConversionReport) -> None:
         self.paths: dict[str, Path] = {}
         self._report = report
 
     def add(self, folder: Path, without: Collection[str] = ()) -> None:
-        """Take a folder's files, in the place of those that were added before."""
+        """Add a folder's files, except `without`. They replace the files that were added before."""
         kinds = {name: kind_of(name) for name in files_in(folder)}
-        # Without a config, it is not a model's folder, and may hold anything.
+        # A folder without a config is not a model's, and may contain anything.
         is_model = CONFIG in kinds or ADAPTER_CONFIG in kinds
         if not (is_model or "tokenizer_config.json" in kinds or "trainer_state.json" in kinds):
             kinds = {name: kind for name, kind in kinds.items() if _is_unmistakable(name)}
@@ -140,7 +144,10 @@ class Companions:
         self.paths = {name: path for name, path in self.paths.items() if name not in mixed} | new
 
     def processor_without_outdated_parts(self) -> dict[str, Any] | None:
-        """None unless a later folder has a file for one of the processor's parts."""
+        """Return the processor's config without the parts that a later folder has a file for.
+
+        Return None if there are no such parts.
+        """
         if (path := self.paths.get(PROCESSOR)) is None:
             return None
         newer = (n for n in _PARTS_OF_PROCESSOR if self.paths.get(n, path).parent != path.parent)
@@ -158,7 +165,7 @@ def _is_small(path: Path) -> bool:
 
 
 def _is_weights(name: str) -> bool:
-    """Whether it is among the files that were read as the source, or is hidden."""
+    """Return whether the file is hidden, or is named like the weights that were read."""
     usual = (
         "model",
         "adapter_model",

@@ -1,7 +1,7 @@
 """Edit a config.json, so that it describes the new weights.
 
-The file is edited, and not written anew by transformers, which would change it to the layout of
-the installed version. Programs with an older one may misread that.
+The file is edited directly. If transformers wrote it again, it would get the layout of the
+installed version, which programs with an older version may misread.
 """
 
 import json
@@ -25,12 +25,16 @@ def without_quantization(config: Json) -> Json:
 
 
 def are_of_one_model(first: Json, second: Json) -> bool:
+    """Return whether two configs are equal, apart from settings that vary between saves."""
     of_the_save = (*_DTYPE_KEYS, *_QUANTIZATION_KEYS, "transformers_version", "use_cache")
     return _without(first, of_the_save) == _without(second, of_the_save)
 
 
 def with_dtype(config: Json, usual: torch.dtype, present: Collection[torch.dtype]) -> Json:
-    """`from_pretrained` casts to the stated dtype, so it must be one that the weights have."""
+    """Replace each float dtype in `config` that is not among `present` with `usual`.
+
+    `from_pretrained` casts to the stated dtype, so the weights must have that dtype.
+    """
     names = [_name(dtype) for dtype in present]
 
     def edited(key: str, value: Any) -> Any:
@@ -43,16 +47,20 @@ def with_dtype(config: Json, usual: torch.dtype, present: Collection[torch.dtype
 
 
 def stating_dtype(config: Json, dtype: torch.dtype) -> Json:
+    """Return `config` with `dtype` added, unless it states a dtype already."""
     return config if any(map(config.get, _DTYPE_KEYS)) else config | {"dtype": _name(dtype)}
 
 
 def values_of(config: Any) -> Json:
-    """All the settings of a transformers config object, with its defaults."""
+    """Return all the settings of a transformers config object, including its defaults."""
     return json.loads(config.to_json_string(use_diff=False))
 
 
 def with_changes(config: Json, before: Mapping[str, Any], after: Mapping[str, Any]) -> Json:
-    """`before` and `after` are `values_of` the config object that was made from `config`."""
+    """Return `config` with the settings that changed between `before` and `after`.
+
+    Both are `values_of` the config object that was made from `config`.
+    """
     config = dict(config)
     for key, value in after.items():
         if value == before.get(key) or key.startswith("_") or key in _DTYPE_KEYS:
@@ -65,7 +73,10 @@ def with_changes(config: Json, before: Mapping[str, Any], after: Mapping[str, An
 
 
 def untied(config: Json, config_class: Any) -> Json | None:
-    """None for a class that always ties, to which the setting means something else, as for T5."""
+    """Return `config` with its word embeddings untied, or None if the class always ties them.
+
+    For such a class, as for T5, the setting means something else.
+    """
     config = config | {_TIE: False}
     if isinstance(text := config.get("text_config"), dict):
         config["text_config"] = text | {_TIE: False}

@@ -1,7 +1,7 @@
-"""The one path of `paraminit convert`: open, account, and write.
+"""The steps of `paraminit convert`: open the source, account for its tensors, and write them.
 
-Nothing is read but headers and a few values until the last step, which streams every tensor
-through `save`'s transaction. So an error at any point leaves the target folder as it was.
+Only headers and a few values are read until the last step, which streams every tensor through
+`save`'s transaction. So an error at any point leaves the target folder as it was.
 """
 
 import contextlib
@@ -55,7 +55,7 @@ class ConvertOptions:
 
 
 def convert(source: str, folder: str, options: ConvertOptions) -> ConversionReport:
-    """Write all of the folder, or raise and leave it as it was."""
+    """Convert `source` into `folder`. On an error, the folder is left as it was."""
     if not source or options.model == "" or options.adapter == "":
         raise ValueError("SOURCE, --model and --adapter must not be empty.")
     with tempfile.TemporaryDirectory() as scratch, torch.no_grad():
@@ -66,6 +66,8 @@ def convert(source: str, folder: str, options: ConvertOptions) -> ConversionRepo
 
 
 class _Conversion:
+    """The state of one conversion. Call `account`, and then `write`."""
+
     def __init__(self, source: str, options: ConvertOptions, scratch: Path) -> None:
         """Open the checkpoints, and find their companion files."""
         self.report = ConversionReport()
@@ -94,7 +96,7 @@ class _Conversion:
             )
 
     def account(self) -> tuple[str, StateDict]:
-        """The name of the weights' file, without its ending, and all that goes into it."""
+        """Return the stem of the weights file and the tensors to write, and edit the configs."""
         paths, source = self._companions.paths, self._source
         if self._is_adapter:
             if ADAPTER_CONFIG not in paths:
@@ -104,9 +106,11 @@ class _Conversion:
             self._check_is_whole("Merge it into its base model, with --adapter.")
             base, is_trusted = self._base_of_run(config), self._options.trust_remote_code
             tensors, of_base = adapters.split(source, config | {"base_model_name_or_path": base})
-            kept = bases.not_in_base(source, of_base, base, is_trusted, self.report)
-            self.report.add("Left out, as the base model's", (k for k in of_base if k not in kept))
-            return ADAPTER, self._cast(tensors | kept)
+            changed = bases.not_in_base(source, of_base, base, is_trusted, self.report)
+            self.report.add(
+                "Left out, as the base model's", (k for k in of_base if k not in changed)
+            )
+            return ADAPTER, self._cast(tensors | changed)
 
         paths.pop(ADAPTER_CONFIG, None)
         if CONFIG in paths:
@@ -124,15 +128,18 @@ class _Conversion:
         return "diffusion_pytorch_model" if is_diffusers else "model", state
 
     def write(self, stem: str, state: StateDict, folder: str) -> None:
+        """Write `state` and the companion files into `folder`."""
         paths, place = self._companions.paths, Path(folder).expanduser().resolve()
         if (processor := self._companions.processor_without_outdated_parts()) is not None:
             self._edited[PROCESSOR] = processor
         files = {name: path.read_bytes() for name, path in paths.items()}
         files |= {name: configs.to_bytes(config) for name, config in self._edited.items()}
-        own = {name for name, path in paths.items() if _folder_of(path, name) == place}
+        already_there = {name for name, path in paths.items() if _folder_of(path, name) == place}
         is_in_place = place in (self._source.folder.resolve(), self._home.resolve())
         is_merge = self._adapter is not None
-        target = OutputFolder(stem, state.keys(), files, own, is_in_place, is_merge, self.report)
+        target = OutputFolder(
+            stem, state.keys(), files, already_there, is_in_place, is_merge, self.report
+        )
         if is_in_place and _may_be_unrelated(self._source):
             target.check_holds_no_other_model(place)
 
@@ -146,7 +153,9 @@ class _Conversion:
         )
         write_folder(lambda: contents, folder, _MAX_SHARD_SIZE)
         dtypes = sorted({str(tensor.dtype).removeprefix("torch.") for tensor in state.values()})
-        what = f"{'an adapter of ' * (stem == ADAPTER)}{len(state)} tensors in {', '.join(dtypes)}"
+        what = f"{len(state)} tensors in {', '.join(dtypes)}"
+        if stem == ADAPTER:
+            what = f"an adapter of {what}"
         beside = f", and {listed(sorted(files))}" if files else ""
         self.report.lines.append(f"Wrote {folder}: {what}{beside}")
 
@@ -154,7 +163,10 @@ class _Conversion:
         return open_source(name, self._options.rename, self._options.dtype, self.report)
 
     def _add_companions(self, scratch: Path) -> None:
-        """The config is the named model's. For the tokenizer, the checkpoint's own comes first."""
+        """Collect the companion files of --model and of the checkpoint.
+
+        The named model's config wins, but the checkpoint's own tokenizer wins.
+        """
         model, companions = self._options.model, self._companions
         if callable(model):
             with InitContext("cpu", lazy=True):
@@ -175,12 +187,12 @@ class _Conversion:
             companions.paths[ADAPTER_CONFIG if path.name == ADAPTER_CONFIG else CONFIG] = path
 
     def _open_adapter(self, name: str, rules_used: set[Any]) -> adapters.Adapter:
-        # Its folder may hold the base model too.
-        opened = open_source(name, self._options.rename, None, report := ConversionReport())
-        if opened.adapter_beside:
-            opened = open_source(
-                str(opened.adapter_beside), self._options.rename, None, report := ConversionReport()
-            )
+        """Open the adapter of --adapter. Add the rename rules that it uses to `rules_used`."""
+        report = ConversionReport()
+        opened = open_source(name, self._options.rename, None, report)
+        if opened.adapter_beside:  # the adapter's folder has the base model too
+            report = ConversionReport()
+            opened = open_source(str(opened.adapter_beside), self._options.rename, None, report)
         self.report.lines += report.lines
         rules_used |= opened.rules_used
         home = _home_of(opened)
@@ -198,14 +210,15 @@ class _Conversion:
         # PEFT saves the weight of an adapted head too. In 4 bits it cannot have been trained, so
         # the head is taken from the base model, like every other 4-bit layer.
         tensors = {
-            key: each
-            for key, each in tensors.items()
-            if not (isinstance(each, FourBit) and key.endswith(".base_layer.weight"))
+            key: source
+            for key, source in tensors.items()
+            if not (isinstance(source, FourBit) and key.endswith(".base_layer.weight"))
         }
         _check_none_has_4_bits(name, tensors | of_base, "Save the adapter without its base model.")
         return adapters.Adapter(name, tensors, of_base, config, of_model, new_tokens)
 
     def _builder(self) -> models.Build:
+        """Return a function that builds the model, or raise `UnknownModel`."""
         options = self._options
         if callable(options.model):
             return options.model
@@ -216,7 +229,7 @@ class _Conversion:
         return models.builder(self._edited[CONFIG], path, options.trust_remote_code, is_asked_for)
 
     def _unchecked(self, cause: models.UnknownModel) -> StateDict:
-        """With no model to go by, the keys stay as they are."""
+        """Return the tensors under their saved keys, for lack of a model to check them against."""
         is_diffusers = "_diffusers_version" in self._edited.get(CONFIG, ())
         if (self._options.model is not None and not is_diffusers) or self._adapter is not None:
             advice = "" if self._options.model else " Or else name the model with --model."
@@ -235,6 +248,7 @@ class _Conversion:
         return self._cast(self._source.tensors)
 
     def _check_is_whole(self, advice: str) -> None:
+        """Raise if the source's files cannot show that no rank's file is missing."""
         if self._source.has_inferred_shapes:
             raise refuse(
                 self._source.label,
@@ -249,7 +263,7 @@ class _Conversion:
             )
 
     def _base_of_run(self, config: configs.Json) -> str | None:
-        """The model that `--model` names, if that has weights, or else the adapter's base."""
+        """Return the model that `--model` names if it has weights, or else the adapter's base."""
         if isinstance(model := self._options.model, str):
             path = Path(model).expanduser()
             is_other_folder = path.is_dir() and path.resolve() != self._home.resolve()
@@ -259,14 +273,15 @@ class _Conversion:
         return config.get("base_model_name_or_path")
 
     def _through_model(self, build: models.Build) -> StateDict:
+        """Fill a lazy model from the source, merge any adapter, and return the tensors to write."""
         source, options = self._source, self._options
         with InitContext("cpu", lazy=True):
-            own: Any = build()
-            before = configs.values_of(own.config) if is_pretrained(own) else {}
-            prefix = find_prefix(own, source.label, source.tensors)
+            original: Any = build()
+            before = configs.values_of(original.config) if is_pretrained(original) else {}
+            prefix = find_prefix(original, source.label, source.tensors)
             tensors = under(prefix, source.tensors)
             if self._adapter is None:
-                filled = fill(own, source.label, tensors, options.dtype)
+                filled = fill(original, source.label, tensors, options.dtype)
             else:
                 filled = Merge(
                     build,
@@ -276,7 +291,7 @@ class _Conversion:
                     options.dtype,
                     may_choose_class=not callable(options.model),
                     trust_remote_code=options.trust_remote_code,
-                ).run(own)
+                ).run(original)
         if not filled.keys and options.model is None and _may_be_unrelated(source):
             self._companions.paths.clear()
             self._edited.clear()
@@ -295,7 +310,7 @@ class _Conversion:
         model: Any = filled.model
         if config is not None and is_pretrained(model):
             self._edited[CONFIG] = configs.stating_dtype(config, usual_dtype(state.values()))
-            if own.can_generate() and not model.can_generate():
+            if original.can_generate() and not model.can_generate():
                 self._companions.paths.pop(GENERATION_CONFIG, None)
         name = type(model).__name__
         if self._adapter is not None:
@@ -309,7 +324,7 @@ class _Conversion:
         return state | carried
 
     def _lacked_when_published(self, build: models.Build, filled: Filled) -> Collection[str]:
-        """The model's names for which the checkpoint beside its config has no tensor."""
+        """Return the model's names for which the checkpoint beside its config has no tensor."""
         model = self._options.model
         if callable(model) or self._source.may_lack_files:
             return ()
@@ -328,7 +343,7 @@ class _Conversion:
 
     def _cast(self, tensors: Tensors) -> StateDict:
         dtype = self._options.dtype
-        return {key: tape.from_source(cast(key, each, dtype)) for key, each in tensors.items()}
+        return {key: tape.from_source(cast(key, source, dtype)) for key, source in tensors.items()}
 
 
 def _check_none_has_4_bits(label: str, tensors: Tensors, advice: str) -> None:
@@ -347,10 +362,13 @@ def _home_of(source: Opened) -> Path:
 
 
 def _may_be_unrelated(source: Opened) -> bool:
-    """To the config in its folder, as a projector's or a discriminator's own file is."""
+    """Return whether the source may be unrelated to the config in its folder.
+
+    A projector's or a discriminator's own file is an example.
+    """
     return source.is_one_file and Path(source.label).name not in MODEL_NAMES
 
 
 def _folder_of(path: Path, name: str) -> Path:
-    """The folder in which `path` has the relative `name`."""
+    """Return the folder in which `path` has the relative `name`."""
     return path.parents[name.count("/")].resolve()

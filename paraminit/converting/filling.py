@@ -1,8 +1,8 @@
-"""Put a checkpoint's tensors into a lazy model, and keep the books on both.
+"""Put a checkpoint's tensors into a lazy model, and record what is left over on either side.
 
-Each of the model's tensors is replaced by a placeholder for the stored one, in its stored dtype. No
-load hook runs, since the values go into a file again. A tensor that the checkpoint does not have
-becomes a placeholder that cannot be read, so an initial value can never reach the new folder.
+Each of the model's tensors is replaced by a placeholder for the checkpoint tensor, in its saved
+dtype. No load hook runs, since the values only go into another file. A tensor that the checkpoint
+lacks becomes a placeholder that cannot be read, so an initial value can never reach the new folder.
 """
 
 from collections import Counter
@@ -27,12 +27,15 @@ from paraminit.saving.casting import cast, kept_in_float32
 from paraminit.weights import Checkpoint
 from paraminit.weights.compared import check_sample
 
-# How many attributes deep a trainer's module may hold the model.
+# How many attributes deep the model may be nested in a trainer's module.
 _MAX_DEPTH = 4
 
 
 class Unfilled(Source):
-    """The values of a tensor that has none. `misfit` is the shape of a stored one, if there is."""
+    """The source of a model tensor that got no values. Reading it raises.
+
+    `misfit` is the shape of the checkpoint tensor, if there is one with the wrong shape.
+    """
 
     def __init__(self, entry: Entry, dtype: torch.dtype, misfit: torch.Size | None) -> None:
         self.name, self.shape, self.dtype, self.misfit = entry.name, entry.shape, dtype, misfit
@@ -45,8 +48,9 @@ class Unfilled(Source):
 
     @staticmethod
     def behind(tensor: torch.Tensor) -> "Unfilled | None":
+        """Return the `Unfilled` source that `tensor` is copied from, or None."""
         copies = tape.copies_of(tensor) if tape.is_pending(tensor) else None
-        return next((each for each, _ in copies or () if isinstance(each, Unfilled)), None)
+        return next((source for source, _ in copies or () if isinstance(source, Unfilled)), None)
 
 
 @dataclass
@@ -54,11 +58,11 @@ class Filled:
     """A lazy model with a checkpoint's tensors.
 
     Attributes:
-        groups: The names that the model's constructor gave one tensor.
-        keys: For each of the model's names, the stored keys that it was made from.
-        unused: The stored keys that have no place in the model.
-        ignored: Those of them that the model's class says it does not need.
-        left_out: Stored keys that an adapter has made needless.
+        groups: Each group of names that the model's constructor tied to one tensor.
+        keys: For each of the model's names, the checkpoint keys that it was made from.
+        unused: The checkpoint keys that have no place in the model.
+        ignored: The unused keys that the model's class says it does not need.
+        left_out: Checkpoint keys that an adapter has made needless.
         retrained: The base model's tensors that an adapter's run has other values for.
         has_new_head: Whether an adapter has given the checkpoint's model another head.
     """
@@ -74,13 +78,13 @@ class Filled:
 
 
 def find_prefix(model: nn.Module, label: str, tensors: Tensors) -> str:
-    """The attributes under which a wrapper or a Lightning module held the model, as a prefix."""
+    """Return the prefix that a wrapper or a Lightning module added to the model's keys."""
     entries = find_entries(model)
     is_base = is_pretrained(model) and model.base_model is model
     base = f"{model.base_model_prefix}." if is_base else ""
 
     def score(prefix: str) -> tuple[int, int]:
-        """How many keys have a place, and how many have it under their very name."""
+        """Count the keys that have a place, and those that match a name exactly."""
         inner = under(prefix, tensors)
         exact = sum(key in entries or key.removeprefix(base) in entries for key in inner)
         if exact == len(inner):
@@ -95,7 +99,8 @@ def find_prefix(model: nn.Module, label: str, tensors: Tensors) -> str:
 
 
 def under(prefix: str, tensors: Tensors) -> Tensors:
-    return {k.removeprefix(prefix): each for k, each in tensors.items() if k.startswith(prefix)}
+    """Return the tensors whose keys start with `prefix`, with the prefix removed."""
+    return {k.removeprefix(prefix): source for k, source in tensors.items() if k.startswith(prefix)}
 
 
 def fill(
@@ -105,17 +110,20 @@ def fill(
     dtype: torch.dtype | None,
     padded: Collection[str] = (),
 ) -> Filled:
-    """The `padded` names may be larger in the model. Their stored values get zeros at the end."""
+    """Replace the lazy model's tensors with placeholders for the checkpoint's `tensors`.
+
+    The `padded` names may be larger in the model. Their saved values get zeros at the end.
+    """
     entries = find_entries(model)
     if stored := [name for name, entry in entries.items() if entry.stored]:
         raise ValueError(f"--model keeps {stored[0]} in low-precision storage. Build it plainly.")
     tensors = fitted(Checkpoint(label, tensors), model).tensors
     matched, groups = _match(model, entries, label, tensors), ties.groups_of(entries)
-    precise, usual = kept_in_float32(model, dtype), dtype or usual_dtype(tensors.values())
+    float32_ids, usual = kept_in_float32(model, dtype), dtype or usual_dtype(tensors.values())
     for names in groups:
         group = [entries[name] for name in names]
         initial = ties.tensor_of(group[0])
-        wanted = torch.float32 if id(initial) in precise else dtype
+        wanted = torch.float32 if id(initial) in float32_ids else dtype
         values: dict[str, torch.Tensor] = {}
         misfit = None
         for entry in group:
@@ -129,12 +137,13 @@ def fill(
                 else:
                     misfit = tensor.shape
         if misfit is not None or not values:
-            own = (wanted or usual) if initial.is_floating_point() else initial.dtype
-            values = {names[0]: tape.from_source(Unfilled(group[0], own, misfit))}
+            unfilled_dtype = (wanted or usual) if initial.is_floating_point() else initial.dtype
+            values = {names[0]: tape.from_source(Unfilled(group[0], unfilled_dtype, misfit))}
         for name, value in values.items():
             ties.put(entries[name], value)
-        for name in (name for name in names if name not in values):
-            ties.put(entries[name], ties.tensor_of(entries[next(iter(values))]))
+        for name in names:
+            if name not in values:
+                ties.put(entries[name], ties.tensor_of(entries[next(iter(values))]))
     groups = [names for names in groups if len(names) > 1]
     ties.tie_equal(model, groups)
     keys = {entry.name: found.keys for entry, found in matched.found.items()}
@@ -163,4 +172,4 @@ def _prefixes(key: str) -> Iterator[str]:
 
 def _padded(tensor: torch.Tensor, shape: torch.Size) -> torch.Tensor:
     growth = [size - old for size, old in zip(shape, tensor.shape, strict=True)]
-    return nn.functional.pad(tensor, [end for each in growth[::-1] for end in (0, each)])
+    return nn.functional.pad(tensor, [end for extra in growth[::-1] for end in (0, extra)])

@@ -9,7 +9,10 @@ from paraminit.weights.folders import ADAPTER_CONFIG, CONFIG
 
 
 def folder_of(name: str, patterns: Iterable[str]) -> Path:
-    """A folder, a file's folder, or a Hub model's cached one with the files that match."""
+    """Return the local folder for `name`, which is a folder, a file in it, or a Hub id.
+
+    For a Hub id, the files that match `patterns` are downloaded into the cache.
+    """
     if os.path.lexists(path := Path(name).expanduser()):
         return path if path.is_dir() else path.parent
     if not hub.is_model_id(name):
@@ -20,7 +23,11 @@ def folder_of(name: str, patterns: Iterable[str]) -> Path:
 
 
 def home_of_weights(folder: Path) -> Path:
-    """Engines put their shards one level below the config, and verl puts the config below them."""
+    """Return the folder with the config for the weights in `folder`.
+
+    Engines put their shard files one level below the config, and verl puts the config one level
+    below the shard files.
+    """
     if _has_config(folder):
         return folder
     if _has_config(folder / "huggingface"):

@@ -1,4 +1,4 @@
-"""From a transformers config to the class of its model."""
+"""Build the model that a transformers config describes."""
 
 import copy
 import functools
@@ -20,7 +20,10 @@ class UnknownModel(ValueError):
 
 
 def builder(config: configs.Json, path: Path, trust_remote_code: bool, may_guess: bool) -> Build:
-    """`config` was read from `path`. With `may_guess`, an unknown class gives its usual head."""
+    """Return a function that builds the model of `config`, which was read from `path`.
+
+    With `may_guess`, an unknown class is replaced by the model type's class with the usual head.
+    """
     if not isinstance(kind := config.get("model_type"), str):
         raise UnknownModel(f"{path} has no model_type")
     try:
@@ -52,19 +55,19 @@ def builder(config: configs.Json, path: Path, trust_remote_code: bool, may_guess
     forget_dtype(parsed)
 
     def build() -> nn.Module:
-        own = copy.deepcopy(parsed)
+        copied = copy.deepcopy(parsed)
         try:
-            return ((runs_own_code and _remote_constructor(own)) or constructor(own))()
+            return ((runs_own_code and _remote_constructor(copied)) or constructor(copied))()
         except Exception as error:
             cause = f"transformers cannot build the model of {path} ({_cause(error)})"
-            # Only a missing package says nothing against the config.
+            # A missing package does not mean that the config is wrong. Any other error does.
             raise (UnknownModel if isinstance(error, ImportError) else ValueError)(cause) from error
 
     return build
 
 
 def constructor(config: Any) -> Build:
-    """Of the class that the config names, or else of its model with the usual head."""
+    """Return a builder for the class that the config names, or else the one with the usual head."""
     import transformers
 
     for architecture in config.architectures or ():
@@ -82,7 +85,10 @@ def constructor(config: Any) -> Build:
 
 
 def forget_dtype(config: Any) -> None:
-    """It tells how a checkpoint was stored, and not what to build the model in."""
+    """Clear the dtype of `config` and its sub-configs.
+
+    That dtype says how a checkpoint was saved, and must not decide how the model is built.
+    """
     config.dtype = None
     for key in config.sub_configs:
         if (inner := getattr(config, key, None)) is not None:
@@ -90,7 +96,7 @@ def forget_dtype(config: Any) -> None:
 
 
 def remote_auto_class(config: Any, architecture: str) -> Any:
-    """The auto class that leads to a class in the model's own code, if there is one."""
+    """Return the auto class that leads to `architecture` in the model's own code, or None."""
     import transformers
 
     for auto, target in (getattr(config, "auto_map", None) or {}).items():

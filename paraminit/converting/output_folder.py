@@ -1,8 +1,8 @@
-"""What becomes of the files that are in the target folder already.
+"""Decide what happens to the files that are already in the target folder.
 
-A conversion lists the files that it writes, with their checksums, in the header of its weights.
-The next one removes those that are still as they were. So an earlier model's tokenizer leaves with
-its weights, and a file that the user put there stays.
+A conversion lists the files that it writes, with their checksums, in the header of its weights. The
+next conversion removes the listed files that are unchanged. So an earlier model's tokenizer is
+removed with its weights, and a file that the user put there stays.
 """
 
 import contextlib
@@ -33,9 +33,10 @@ _HEADER_KEY = "paraminit.converted_files"
 
 
 class OutputFolder:
-    """`files` are to be written, and `own` are those that were read from the folder itself.
+    """The target folder of one conversion.
 
-    The folder `is_in_place` if the source lies in it.
+    `files` are the companions to write, and `own` names those that were read from the target folder
+    itself. `is_in_place` says that the source lies in this folder.
     """
 
     def __init__(
@@ -48,21 +49,24 @@ class OutputFolder:
         is_merge: bool,
         report: ConversionReport,
     ) -> None:
-        self._stem, self._keys, self._files, self._own = stem, keys, files, own
+        self._stem, self._keys, self._files, self._already_there = stem, keys, files, own
         self._is_in_place, self._report = is_in_place, report
         self._is_merge = is_merge
 
     def header(self) -> dict[str, str]:
+        """Return the header entry that lists the checksums of the companions that are written."""
         sums = {
-            name: zlib.crc32(data) for name, data in self._files.items() if name not in self._own
+            name: zlib.crc32(data)
+            for name, data in self._files.items()
+            if name not in self._already_there
         }
         return {_HEADER_KEY: json.dumps(sums)} if sums else {}
 
     def outdated(self, folder: Path) -> list[str]:
-        """The files to remove. Raises if the folder would be a mixture all the same."""
+        """Return the files to remove. Raise if the folder would still mix two models."""
         present = [name for name in files_in(folder) if name not in self._files]
         removed = set(superseded_in_target(list(files_in(folder)), self._files))
-        if not self._is_in_place:  # or else the other files are the source's
+        if not self._is_in_place:  # in place, the other files belong to the source
             sums = self._earlier_conversion(folder)
             written = (name for name in present if name in sums)
             removed |= {n for n in written if zlib.crc32((folder / n).read_bytes()) == sums[n]}
@@ -80,6 +84,7 @@ class OutputFolder:
             )
 
     def _earlier_conversion(self, folder: Path) -> dict[str, int]:
+        """Return the checksums that an earlier conversion recorded, by file name."""
         with contextlib.suppress(WeightsError, LookupError, TypeError, ValueError):
             name = self._stem + SUFFIX
             if not (folder / name).exists():
@@ -88,11 +93,12 @@ class OutputFolder:
         return {}
 
     def _check_other_weights(self, folder: Path, staying: list[str]) -> None:
+        """Raise if a remaining file would be loaded with the new weights, or instead of them."""
         ours = (self._stem + SUFFIX, self._stem + SUFFIX + INDEX)
         weights = (*MODEL_NAMES, *ADAPTER_NAMES, ADAPTER_CONFIG)
         others = [name for name in staying if name in weights and name not in ours]
         if self._stem != ADAPTER and not set(others) & {*ADAPTER_NAMES, ADAPTER_CONFIG}:
-            # `from_pretrained` prefers the new file to a pickle, so that one does no harm.
+            # `from_pretrained` prefers the new file to a pickle, so a pickle does no harm.
             others = [name for name in others if ".bin" not in name]
         if others:
             raise FileExistsError(
@@ -101,21 +107,22 @@ class OutputFolder:
             )
 
     def _check_other_companions(self, folder: Path, staying: list[str]) -> None:
-        kept = [
+        """Raise if a remaining config or tokenizer may belong to the weights that are replaced."""
+        left = [
             name
             for name in staying
             if kind_of(name) not in (CompanionKind.OTHER, CompanionKind.NOT_A_COMPANION)
         ]
-        if not (kept and (old_keys := self._old_keys(folder))):
-            self._report.add("Kept, from before", kept)
+        if not (left and (old_keys := self._old_keys(folder))):
+            self._report.add("Kept, from before", left)
         elif self._is_another_model(folder, old_keys):
             raise FileExistsError(
-                f"{folder} holds another model, and nothing would replace its {listed(kept)}. "
+                f"{folder} holds another model, and nothing would replace its {listed(left)}. "
                 "Remove these files, or convert into another folder."
             )
         elif not self._is_in_place:
             raise FileExistsError(
-                f"{folder} holds earlier weights, and its {listed(kept)} did not come with the new "
+                f"{folder} holds earlier weights, and its {listed(left)} did not come with the new "
                 f"ones. If these files are right for both, pass --model {folder}. Otherwise remove "
                 "them, or convert into another folder."
             )
@@ -129,9 +136,11 @@ class OutputFolder:
 
     def _is_another_model(self, folder: Path, old_keys: set[str]) -> bool:
         if CONFIG not in self._files or not (folder / CONFIG).is_file():
-            return old_keys.isdisjoint(self._keys) and not self._own
+            return old_keys.isdisjoint(self._keys) and not self._already_there
         try:
             old = read_json(folder / CONFIG)
         except WeightsError:
             return True
-        return not (self._own or configs.are_of_one_model(old, json.loads(self._files[CONFIG])))
+        return not (
+            self._already_there or configs.are_of_one_model(old, json.loads(self._files[CONFIG]))
+        )

@@ -1,4 +1,4 @@
-"""A filled model's tensors and config, as `save_pretrained` would write them."""
+"""Give a filled model's tensors and config the form that `save_pretrained` would write."""
 
 import functools
 from collections.abc import Collection
@@ -18,7 +18,10 @@ from paraminit.saving.contents import StateDict
 def published(
     filled: Filled, absent: Collection[str], config: configs.Json | None, before: configs.Json
 ) -> tuple[StateDict, configs.Json | None]:
-    """`config` is the file's, and `before` has the model's settings as it was first built."""
+    """Return the state dict and the config to write, without the `absent` names.
+
+    `config` is the content of config.json. `before` has the model's settings as it was first built.
+    """
     model: Any = filled.model
     entries = find_entries(model)
     state = {name: tensor_of(entry) for name, entry in entries.items() if name not in absent}
@@ -27,12 +30,13 @@ def published(
     after = configs.values_of(model.config)
     if after.get("model_type") == before.get("model_type"):
         config = configs.with_changes(config, before, after)
-    else:  # it is a part of the checkpoint's model
+    else:  # the model is only a part of the checkpoint's model
         config = model.config.to_diff_dict()
     config["architectures"] = [type(model).__name__]
     has_parted = any(len({id(state.get(name)) for name in names}) > 1 for names in filled.groups)
     if has_parted:
-        # Each name keeps its tensor. If the class always ties, it still spares those that differ.
+        # Each name keeps its tensor. A class that always ties still leaves tensors untied on
+        # loading if their values differ.
         config = configs.untied(config, type(model.config)) or config
     else:
         state = _each_tie_once(model, state)
@@ -40,9 +44,12 @@ def published(
 
 
 def _each_tie_once(model: Any, state: StateDict) -> StateDict:
-    # transformers finds ties by address, so each tensor is shown as one element of real memory.
+    """Return `state` with each tied tensor under only the name that transformers would save."""
+    # transformers finds ties by address, so each tensor is represented by a real tensor of one
+    # element.
     memory = functools.cache(lambda _: torch.empty(1, device="cpu"))
     kept = hf_saving.kept(model, {name: memory(id(tensor)) for name, tensor in state.items()})
-    # It also leaves out what the class can compute again, but the source had that.
+    # transformers also drops tensors that the class can recompute. The source had them, so they
+    # stay.
     saved = {id(state[name]) for name in kept}
     return {name: state[name] for name in (*kept, *(n for n in state if id(state[n]) not in saved))}

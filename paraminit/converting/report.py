@@ -1,4 +1,4 @@
-"""What a conversion tells its user."""
+"""The report that a conversion gives its user."""
 
 from collections.abc import Iterable
 
@@ -8,6 +8,7 @@ _NAMES_SHOWN = 12
 
 
 def listed(names: Iterable[str]) -> str:
+    """Return the first few names as text, with their total if some are left out."""
     names = list(names)
     total = f" ({len(names)} in all)" if len(names) > _NAMES_SHOWN else ""
     return some_of(names, _NAMES_SHOWN) + total
@@ -20,6 +21,7 @@ class ConversionReport:
         self.lines: list[str] = []
 
     def add(self, what: str, names: Iterable[str]) -> None:
+        """Add the line "`what`: `names`", unless there are no names."""
         if names := list(names):
             self.lines.append(f"{what}: {listed(names)}")
 

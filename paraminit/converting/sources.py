@@ -1,8 +1,8 @@
 """Open a checkpoint, and reduce it to the model's tensors under the names that the user wants.
 
-A trainer's save has the model's state dict in a dict of its own, beside the optimizer's state and
-some counters. The dicts on the way to a tensor are its section. Sections tell these apart, and the
-tensors' names do not.
+A trainer's save has the model's state dict in a nested dict, beside the optimizer's state and some
+counters. A tensor's *section* is the path of dicts that leads to it. Sections tell the weights from
+the rest, which the tensors' names alone cannot.
 """
 
 import dataclasses
@@ -59,41 +59,45 @@ class Opened(NamedTuple):
 def open_source(
     name: str, rules: Rules, dtype: torch.dtype | None, report: ConversionReport
 ) -> Opened:
-    """Quantized weights come as their values, in `dtype` or else that of the other weights."""
-    (stored,) = open_as_stored(name)
-    assert stored.folder is not None
-    report.add("Left out, as optimizer state", sorted(stored.optimizer))
-    report.add("Left out, as extra state that is not a tensor", stored.extra_state)
-    of_trainer = _trainer_state(stored)
+    """Open the checkpoint `name`, leave out all but its weights, and apply the rename `rules`.
+
+    Quantized weights are dequantized to `dtype`, or else to the dtype of the other weights.
+    """
+    (saved,) = open_as_stored(name)
+    assert saved.folder is not None
+    report.add("Left out, as optimizer state", sorted(saved.optimizer))
+    report.add("Left out, as extra state that is not a tensor", saved.extra_state)
+    of_trainer = _trainer_state(saved)
     report.add("Left out, as trainer state", of_trainer)
-    weights = {key: each for key, each in stored.weights().items() if key not in of_trainer}
-    plain = dequantized(dataclasses.replace(stored, tensors=weights, optimizer=set()), dtype)
+    weights = {key: source for key, source in saved.weights().items() if key not in of_trainer}
+    plain = dequantized(dataclasses.replace(saved, tensors=weights, optimizer=set()), dtype)
     report.lines += plain.notes
     report.add(
         "Left out, as part of the quantization", (k for k in weights if k not in plain.tensors)
     )
 
-    section = _only_section(stored, weights)
+    section = _only_section(saved, weights)
     tensors = with_names(name, plain.tensors, lambda key: plain_name(key.removeprefix(section)))
     rules_used = {old for old in rules if any(_applies(old, key) for key in tensors)}
     new_names = _new_names(Checkpoint(name, tensors), rules)
     report.add("Left out, as --rename asks", (key for key in tensors if key not in new_names))
     # Leaving out the other dicts, such as an average of the weights, also chooses a section.
-    chosen = "" if section else _only_section(stored, new_names)
+    chosen = "" if section else _only_section(saved, new_names)
     tensors = {new.removeprefix(chosen): tensors[key] for key, new in new_names.items()}
     _check_has_values(name, tensors)
     return Opened(
         name,
         tensors,
-        stored.folder,
-        stored.adapter,
+        saved.folder,
+        saved.adapter,
         rules_used,
-        stored.has_inferred_shapes,
-        stored.may_lack_files,
+        saved.has_inferred_shapes,
+        saved.may_lack_files,
     )
 
 
 def with_names(label: str, tensors: Tensors, name_of: Callable[[str], str]) -> Tensors:
+    """Return `tensors` renamed by `name_of`. Raise if two would get the same name."""
     keys: dict[str, str] = {}
     for key in tensors:
         if (other := keys.setdefault(name := name_of(key), key)) != key:
@@ -104,7 +108,7 @@ def with_names(label: str, tensors: Tensors, name_of: Callable[[str], str]) -> T
 
 
 def usual_dtype(tensors: Iterable[Source | torch.Tensor]) -> torch.dtype:
-    """The floating dtype of the most elements. Those of 8 bits are no dtype for a model."""
+    """Return the floating dtype with the most elements. 8-bit floats do not count."""
     sizes: Counter[torch.dtype] = Counter()
     for tensor in tensors:
         if tensor.dtype.is_floating_point and tensor.dtype.itemsize > 1:
@@ -112,18 +116,18 @@ def usual_dtype(tensors: Iterable[Source | torch.Tensor]) -> torch.dtype:
     return max(sizes, key=sizes.__getitem__, default=torch.float32)
 
 
-def _trainer_state(stored: Checkpoint) -> dict[str, None]:
-    """The keys in sections that have only scalars and integers: steps, scores and random states."""
-    sections = {key: stored.sections.get(key, "") for key in stored.weights()}
+def _trainer_state(saved: Checkpoint) -> dict[str, None]:
+    """Return the keys in sections with only scalars and integers: steps, scores, random states."""
+    sections = {key: saved.sections.get(key, "") for key in saved.weights()}
     is_lightning = "state_dict." in sections.values()
     with_weights = {
         section
         for key, section in sections.items()
-        if _may_be_weight(stored.tensors[key])
+        if _may_be_weight(saved.tensors[key])
         and not (is_lightning and section.startswith(_OF_LIGHTNING))
     }
-    has_holder = any(each and HOLDERS.issuperset(each.split(".")[:-1]) for each in with_weights)
-    if not with_weights or not (len(with_weights) == 1 or has_holder or stored.optimizer):
+    has_holder = any(path and HOLDERS.issuperset(path.split(".")[:-1]) for path in with_weights)
+    if not with_weights or not (len(with_weights) == 1 or has_holder or saved.optimizer):
         return {}
     return dict.fromkeys(key for key, section in sections.items() if section not in with_weights)
 
@@ -132,12 +136,14 @@ def _may_be_weight(source: Source) -> bool:
     return len(source.shape) > 1 or (source.dtype.is_floating_point and source.shape.numel() > 1)
 
 
-def _only_section(stored: Checkpoint, keys: Collection[str]) -> str:
-    sections = {stored.sections.get(key, "") for key in keys}
+def _only_section(saved: Checkpoint, keys: Collection[str]) -> str:
+    """Return the section that all `keys` are in, or "" if there are several."""
+    sections = {saved.sections.get(key, "") for key in keys}
     return sections.pop() if len(sections) == 1 else ""
 
 
 def _applies(old: str | re.Pattern[str], key: str) -> bool:
+    """Return whether a rename rule for `old` matches `key`."""
     if isinstance(old, re.Pattern):
         return bool(old.search(key))
     return not old.strip(".") or f".{old.strip('.')}." in f".{key}."
@@ -159,7 +165,9 @@ def _check_has_values(label: str, tensors: Tensors) -> None:
             f"{flat[0]} is one rank's part of FSDP1's flat parameter, and nothing says which "
             "weights it holds. Load it under FSDP1, and save a full or a sharded state dict.",
         )
-    if emptied := [k for k, each in tensors.items() if each.shape == (0,) and k.endswith("weight")]:
+    if emptied := [
+        k for k, source in tensors.items() if source.shape == (0,) and k.endswith("weight")
+    ]:
         raise refuse(
             label,
             f"these weights are empty, as ZeRO-3 leaves them in a state dict that is not gathered: "

@@ -1,4 +1,4 @@
-"""Names that share one tensor in a model stay tied exactly if their values are equal."""
+"""Keep the names that share a tensor in a model tied only if their saved values are equal."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
@@ -16,20 +16,20 @@ from paraminit.weights.files import FileTensor
 
 
 def tensor_of(entry: Entry) -> torch.Tensor:
-    held = entry.holdings[0]
-    return getattr(held.module, held.key)
+    holding = entry.holdings[0]
+    return getattr(holding.module, holding.key)
 
 
 def put(entry: Entry, tensor: torch.Tensor) -> None:
-    """Make `tensor` the entry's, whatever its shape and dtype."""
-    held = entry.holdings[0]
-    if held.kind is TensorKind.PARAMETER and not isinstance(tensor, nn.Parameter):
+    """Make `tensor` the entry's parameter or buffer, whatever its shape and dtype."""
+    holding = entry.holdings[0]
+    if holding.kind is TensorKind.PARAMETER and not isinstance(tensor, nn.Parameter):
         tensor = nn.Parameter(tensor, requires_grad=False)
-    setattr(held.module, held.key, tensor)
+    setattr(holding.module, holding.key, tensor)
 
 
 def groups_of(entries: Mapping[str, Entry]) -> list[list[str]]:
-    """The names of each tensor."""
+    """Return the entries' names, grouped by the tensor that they share."""
     groups = defaultdict(list)
     for name, entry in entries.items():
         groups[id(tensor_of(entry))].append(name)
@@ -41,9 +41,12 @@ def tie_equal(model: nn.Module, groups: list[list[str]]) -> None:
     entries = find_entries(model)
     for names in groups:
         distinct: list[torch.Tensor] = []
-        for entry in (entries[name] for name in names if name in entries):
+        for name in names:
+            if name not in entries:
+                continue
+            entry = entries[name]
             tensor = tensor_of(entry)
-            equal = next((each for each in distinct if are_equal(each, tensor)), None)
+            equal = next((other for other in distinct if are_equal(other, tensor)), None)
             if equal is None:
                 distinct.append(tensor)
             else:
@@ -53,9 +56,11 @@ def tie_equal(model: nn.Module, groups: list[list[str]]) -> None:
 def parted(
     tensors: Mapping[str, torch.Tensor], saved: Mapping[str, Source]
 ) -> Iterator[tuple[str, str]]:
-    """Each pair of names that have one of the `tensors`, but different `saved` values."""
+    """Yield each pair of names that are tied in `tensors`, but have different `saved` values."""
     first_names: dict[int, str] = {}
-    for name in (name for name in tensors if name in saved):
+    for name in tensors:
+        if name not in saved:
+            continue
         if (first := first_names.setdefault(id(tensors[name]), name)) != name:
             values = tape.from_source(saved[first]), tape.from_source(saved[name])
             if not are_equal_but_for_dtype(*values):
@@ -78,6 +83,7 @@ def are_equal(first: torch.Tensor, second: torch.Tensor) -> bool:
 
 
 def _are_one_in_their_file(first: torch.Tensor, second: torch.Tensor) -> bool:
+    """Return whether both tensors read the same saved bytes, which proves them equal."""
     ones, others = tape.copies_of(first), tape.copies_of(second)
     if not (ones and others and len(ones) == len(others)):
         return False
