@@ -1,4 +1,4 @@
-"""The cheapest change that makes a job fit."""
+"""Search for the cheapest change that makes a job fit in memory."""
 
 import itertools
 from collections.abc import Callable, Iterator
@@ -14,22 +14,24 @@ from paraminit.recipe.config import Config
 
 MOST_RANKS = 2**20
 Change = tuple[Config, tuple[str, ...]]
+"""A changed config, and a phrase for the user about each thing that was changed."""
 
 
 def suggest(
     estimator: Estimator, config: Config, world_size: int, memory: int
 ) -> Suggestion | None:
-    """Sharding is tried first, then recomputation, rounding frozen weights, splitting, hardware.
+    """Return the cheapest change that fits `memory`, or None if none is found.
 
-    Whatever is returned has been planned in full, and fits.
+    Sharding is tried first, then recomputation, low-precision storage of frozen weights, expert and
+    tensor parallelism, and finally more ranks. A suggestion has been planned in full, and fits.
     """
     search = _Search(estimator, world_size, memory)
     bases = [_sharded(config)]
     if stored := search.stored(bases[0]):
         bases.append(stored)
     for base in itertools.chain(bases, search.splits(bases[0])):
-        if found := search.least_recomputation(base):
-            return search.suggestion(found, world_size)
+        if fitting := search.least_recomputation(base):
+            return search.suggestion(fitting, world_size)
     bases += list(search.splits(bases[0]))[-1:]
     changes = [change for base in bases for change in (base, search.checkpointed(base)) if change]
     sized = [(ranks, change) for change in changes if (ranks := search.fewest_ranks(change[0]))]
@@ -40,7 +42,7 @@ def suggest(
 
 
 def _for_other_ranks(change: Change) -> Change:
-    """DeepSpeed checks `train_batch_size` against the number of ranks."""
+    """Drop a fixed `train_batch_size`, which DeepSpeed checks against the number of ranks."""
     config, words = change
     if config.sharding.deepspeed is None:
         return change
@@ -53,7 +55,7 @@ def _for_other_ranks(change: Change) -> Change:
 
 
 def _sharded(config: Config) -> Change:
-    """`config`, with an engine that shards everything over all ranks."""
+    """Return `config` changed so that its engine shards everything over all ranks."""
     sharding, engine = config.sharding, engine_of(config)
     if engine.startswith("zero"):
         changes: dict[str, dict[str, int]] = {}
@@ -71,7 +73,7 @@ def _sharded(config: Config) -> Change:
 
 
 def _with_zero_keys(config: Config, changes: dict[str, dict[str, int]]) -> Change:
-    """`changes` has the keys of `zero_optimization` by the words that describe them."""
+    """Apply `changes`, which maps a description to the `zero_optimization` keys to set."""
     if not changes or config.sharding.deepspeed is None:
         return config, ()
     values = read_config(config.sharding.deepspeed).values
@@ -82,10 +84,13 @@ def _with_zero_keys(config: Config, changes: dict[str, dict[str, int]]) -> Chang
 
 
 class _Search:
+    """Tries changes to a config against one world size and memory limit."""
+
     def __init__(self, estimator: Estimator, world_size: int, memory: int) -> None:
         self.estimator, self.world_size, self.memory = estimator, world_size, memory
 
     def excess(self, config: Config, world_size: int | None = None) -> int:
+        """Return the bytes by which `config` exceeds the limit: zero or less if it fits."""
         return self.estimator.cost(config, world_size or self.world_size).reserved - self.memory
 
     def suggestion(self, change: Change, world_size: int) -> Suggestion:
@@ -94,7 +99,7 @@ class _Search:
         return Suggestion(words, config, world_size, cost.peak, cost.reserved)
 
     def stored(self, base: Change) -> Change | None:
-        """With fp8 storage, if that shrinks anything."""
+        """Return `base` with frozen weights stored in fp8, or None if that saves no memory."""
         config, words = base
         weights = self.estimator.step(config).inventory.weights
         cannot_store = engine_of(config) == "fsdp1" or degrees_of(config)["tensor_parallel"] > 1
@@ -108,19 +113,19 @@ class _Search:
         return (changed, (*words, "store frozen weights in fp8")) if is_smaller else None
 
     def splits(self, base: Change) -> Iterator[Change]:
-        """Higher degrees that the model allows. Experts come first: they leave the batch alone."""
+        """Yield `base` with ever higher degrees of parallelism, as far as the model allows.
+
+        Expert parallelism comes first, since it leaves the batch unchanged.
+        """
         config, words = base
         if engine_of(config) != "fsdp2":
             return
         ranks = self.world_size // self.estimator.stages
-        for key, most in (("expert_parallel", ranks), ("tensor_parallel", NODE_RANKS)):
+        for key, max_degree in (("expert_parallel", ranks), ("tensor_parallel", NODE_RANKS)):
             start, degree = config, getattr(config.sharding, key)
-            most = (
-                0
-                if key == "tensor_parallel" and (config.storage or self.estimator.quantize)
-                else most
-            )
-            while (degree := 2 * degree) <= most:
+            if key == "tensor_parallel" and (config.storage or self.estimator.quantize):
+                max_degree = 0  # Stored and 4-bit weights do not support tensor parallelism.
+            while (degree := 2 * degree) <= max_degree:
                 changed = start.replace(sharding={key: degree})
                 try:
                     layout.check(self.estimator.model, changed, self.estimator.plans, ranks)
@@ -129,10 +134,11 @@ class _Search:
                     break
                 config, added = changed, f"use {key.replace('_', ' ')}ism of degree {degree}"
                 yield config, (*words, added)
-            words = words if config is start else (*words, added)
+            if config is not start:
+                words = (*words, added)
 
     def depth(self, config: Config) -> int:
-        """The blocks in the longest stack, if there are activations for checkpointing to save."""
+        """Return the number of blocks in the longest stack, or 0 if activations are not traced."""
         if self.estimator.example_inputs is None:
             return 0
         return max(
@@ -140,23 +146,26 @@ class _Search:
         )
 
     def checkpointed(self, base: Change, count: int | None = None, mode: str = "full") -> Change:
+        """Return `base` with activation checkpointing on the first `count` blocks, or on all."""
         config, words = base
         if not (depth := self.depth(config)):
             return base
         is_all = count in (None, depth)
         section = {"target": "all" if is_all else f"first-{count}"}
-        section |= {} if mode == "full" else {"mode": mode}
+        if mode != "full":
+            section["mode"] = mode
         what = "all blocks" if is_all else f"the first {count} of {depth} blocks"
         how = "" if mode == "full" else " selectively"
         changed = config.replace(checkpointing=None).replace(checkpointing=section)
         return changed, (*words, f"checkpoint {what}{how}")
 
     def least_recomputation(self, base: Change) -> Change | None:
+        """Return `base` with the least recomputation that fits, or None if no amount does."""
         if (excess := self.excess(base[0])) <= 0:
             return base
         if self.excess(self.checkpointed(base)[0]) > 0:
             return None
-        selective = self.checkpointed(base, mode="selective")  # It repeats no matmul.
+        selective = self.checkpointed(base, mode="selective")  # This mode repeats no matmul.
         if self.excess(selective[0]) <= 0:
             return selective
         count = least(
@@ -165,6 +174,7 @@ class _Search:
         return self.checkpointed(base, count)
 
     def fewest_ranks(self, config: Config) -> int | None:
+        """Return the smallest larger world size at which `config` fits, or None."""
         unit = self.estimator.smallest_world(config)
 
         def excess(units: int) -> int:
@@ -179,17 +189,18 @@ class _Search:
 
 
 def least(excess: Callable[[int], int], low: int, low_excess: int, high: int) -> int:
-    """A number that fits while the one before does not, given that `high` fits and `low` does not.
+    """Return a number that fits while its predecessor does not. `high` must fit and `low` must not.
 
-    A try may cost a whole trace, and the excess falls almost in a line, so most tries interpolate.
+    A number fits if its `excess` is at most 0. Each try may cost a whole trace, and the excess
+    falls almost linearly, so two tries in three interpolate and the third bisects.
     """
     high_excess, tries = excess(high), 0
     while high - low > 1:
         tries += 1
         share = 0.5 if tries % 3 == 0 else low_excess / (low_excess - high_excess)
         middle = min(max(low + round(share * (high - low)), low + 1), high - 1)
-        if (found := excess(middle)) <= 0:
-            high, high_excess = middle, found
+        if (middle_excess := excess(middle)) <= 0:
+            high, high_excess = middle, middle_excess
         else:
-            low, low_excess = middle, found
+            low, low_excess = middle, middle_excess
     return high

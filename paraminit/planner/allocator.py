@@ -21,9 +21,14 @@ _OWN_SEGMENT_ALIGNMENT = 2 * _MIB
 
 
 def reserved_bytes(moves: Iterable[int]) -> int:
-    """Each move is the size of an allocation, or minus the size of one that is released."""
+    """Return the bytes that the allocator reserves to serve `moves`.
+
+    A positive move allocates that many bytes, and a negative move releases an allocation.
+    """
     small, large = _Pool(least_remainder=_ALIGNMENT), _Pool(least_remainder=_LARGEST_SMALL + 1)
-    for move in filter(None, moves):
+    for move in moves:
+        if not move:
+            continue
         size = _round_up(abs(move), _ALIGNMENT)
         pool = small if size <= _LARGEST_SMALL else large
         if move > 0:
@@ -38,13 +43,17 @@ def _round_up(size: int, multiple: int) -> int:
 
 
 def _segment_for(size: int) -> int:
+    """Return the size of the segment that the allocator creates for a request of `size`."""
     if size <= _LARGEST_SMALL:
         return _SMALL_SEGMENT
     return _SHARED_SEGMENT if size < _LARGEST_SHARED else _round_up(size, _OWN_SEGMENT_ALIGNMENT)
 
 
 class _Pool:
-    """Segments lie at made-up addresses, with a gap after each so that they cannot merge."""
+    """One of the allocator's two pools, for small or for large requests.
+
+    Segments lie at made-up addresses, with a gap after each so that they cannot merge.
+    """
 
     def __init__(self, least_remainder: int) -> None:
         self.reserved = 0
@@ -60,13 +69,13 @@ class _Pool:
         place = bisect.bisect_left(self._free, (size, 0))
         if place < len(self._free):
             start = self._free[place][1]
-            end = self._take(start)
+            end = self._remove_free(start)
         else:
             start, end = self._next_address, self._next_address + _segment_for(size)
             self.reserved += end - start
             self._next_address = end + 1
         if end - start - size >= self._least_remainder:
-            self._give(start + size, end)
+            self._add_free(start + size, end)
             end = start + size
         self._used[size].append((start, end))
 
@@ -75,19 +84,19 @@ class _Pool:
             return
         start, end = self._used[size].pop()
         if end in self._end_of_free:
-            end = self._take(end)
+            end = self._remove_free(end)
         if start in self._start_of_free:
             start = self._start_of_free[start]
-            self._take(start)
-        self._give(start, end)
+            self._remove_free(start)
+        self._add_free(start, end)
 
-    def _take(self, start: int) -> int:
-        """Remove a block from the free ones, and return its end."""
+    def _remove_free(self, start: int) -> int:
+        """Remove the memory block at `start` from the free list, and return its end."""
         end = self._end_of_free.pop(start)
         del self._start_of_free[end]
         del self._free[bisect.bisect_left(self._free, (end - start, start))]
         return end
 
-    def _give(self, start: int, end: int) -> None:
+    def _add_free(self, start: int, end: int) -> None:
         self._end_of_free[start], self._start_of_free[end] = end, start
         bisect.insort(self._free, (end - start, start))

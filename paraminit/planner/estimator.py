@@ -1,4 +1,8 @@
-"""The cost of one model under any config, engine and world size."""
+"""Estimate one model's memory under any config, engine and world size.
+
+The recipe's steps are applied to a lazy copy of the model, which is traced into a timeline. The
+trace is cached, and each engine and world size only replays it in a new ledger.
+"""
 
 import copy
 import gc
@@ -41,19 +45,25 @@ ENGINES: dict[str, type[Ledger]] = {
 
 
 class Step(NamedTuple):
+    """One traced training step, with notes for the user from the trace."""
+
     inventory: Inventory
     timeline: timeline.Timeline
     notes: tuple[str, ...] = ()
 
 
 def engine_of(config: Config) -> str:
+    """Return the config's key in `ENGINES`, which for DeepSpeed names the ZeRO stage."""
     if config.sharding.deepspeed is None:
         return config.sharding.engine
     return f"zero{read_config(config.sharding.deepspeed).stage}"
 
 
 class Estimator:
-    """Traces a step once for each config that changes it. The model is only ever copied."""
+    """Computes ledgers for one model, which it copies and never changes.
+
+    The step is traced once for each config that affects the trace.
+    """
 
     # A plan from an earlier release is unpickled without these.
     plans, stages = layout.Plans(), 1
@@ -79,14 +89,15 @@ class Estimator:
         self._steps: dict[str, Step] = {}
 
     def cost(self, config: Config, world_size: int, engine: str | None = None) -> Ledger:
-        """That of the fullest stage."""
+        """Return the replayed ledger of the pipeline stage that reserves the most memory."""
         return max(self.costs(config, world_size, engine), key=lambda ledger: ledger.reserved)
 
     def costs(self, config: Config, world_size: int, engine: str | None = None) -> list[Ledger]:
+        """Return the replayed ledger of each pipeline stage."""
         return [ledger.replay() for ledger in self.ledgers(config, world_size, engine)]
 
     def ledgers(self, config: Config, world_size: int, engine: str | None = None) -> list[Ledger]:
-        """One for each stage."""
+        """Return a ledger for each pipeline stage, not yet replayed."""
         engine, step = engine or engine_of(config), self.step(config)
         job = self._job(config, world_size // self.stages, engine)
         if self.stages == 1:
@@ -98,31 +109,36 @@ class Estimator:
         return [pipeline.Stage(*stage, job) for stage in stages]
 
     def smallest_world(self, config: Config) -> int:
-        """Every world size that the layout allows is a multiple of this."""
+        """Return the smallest world size that the layout allows. All others are multiples of it."""
         secondary = splits.zero_settings(config).secondary_ranks
         split = math.lcm(*splits.degrees_of(config).values(), secondary)
         return self.stages * config.sharding.replicas * split
 
     def step(self, config: Config) -> Step:
+        """Return the traced step for `config`, from the cache if possible."""
         dtype = self._compute_dtype(config)
         degrees = tuple(splits.degrees_of(config).values())
         key = repr((config.blocks, config.norms, config.storage, config.checkpointing, dtype))
-        key += "" if degrees == (1, 1) else repr(degrees)
+        if degrees != (1, 1):
+            key += repr(degrees)
         if key not in self._steps:
             if self._steps:
-                gc.collect()  # the last trace's copies, which `plan` keeps the collector from
+                # `plan` turns full collections off, so free the last trace's copies here.
+                gc.collect()
             with warnings.catch_warnings():
-                if self._steps:  # They would repeat, or be about a config that is only tried.
+                # Later warnings would repeat the first, or be about a config that is only tried.
+                if self._steps:
                     warnings.simplefilter("ignore")
                 self._steps[key] = self._trace(config, dtype)
         return self._steps[key]
 
     def with_the_devices_kernels(self, notes: set[str]) -> AbstractContextManager[None]:
+        """Return a context that imitates GPU kernels, if the planned GPU is absent here."""
         is_absent = not self.on_cpu and self.accelerator is None
         return kernels.as_on_a_gpu(notes) if is_absent else nullcontext()
 
     def as_in_a_checkpoint(self) -> "Estimator":
-        """For the weights alone, before they are quantized."""
+        """Return an estimator for the weights alone, before they are quantized."""
         other = copy.copy(self)
         other.example_inputs, other.quantize, other._steps = None, None, {}
         return other
@@ -146,6 +162,8 @@ class Estimator:
     def _timeline(
         self, model: nn.Module, inventory: Inventory, dtype: torch.dtype | None
     ) -> timeline.Timeline:
+        """Trace the step with repeated blocks skipped, or with all blocks if that fails."""
+
         def traced(skips: bool) -> timeline.Timeline:
             trace = partial(_trace_step, inventory, dtype, skips)
             device = self.accelerator or devices.CPU
@@ -156,7 +174,7 @@ class Estimator:
                 return traced(skips=True)
             except NeedsValuesError:
                 raise
-            except Exception:  # A block may need what one that was left out would have stored.
+            except Exception:  # A block may need state that a skipped block would have set.
                 return traced(skips=False)
         except NeedsValuesError as error:
             raise ValueError(
@@ -169,10 +187,12 @@ class Estimator:
         return engines.named(config.sharding.engine).param_dtype(self.model, setup_of(config))
 
     def _job(self, config: Config, ranks: int, engine: str) -> Job:
+        """Collect the engine's settings, for a pipeline stage of `ranks` ranks."""
         sharding, dtype = config.sharding, self._compute_dtype(config)
         zero = splits.zero_settings(config) if engine.startswith("zero") else ZeroSettings()
         degrees = splits.degrees_of(config)
-        ranks //= sharding.replicas if engine.startswith("fsdp") else 1
+        if engine.startswith("fsdp"):
+            ranks //= sharding.replicas
         return Job(
             ranks // degrees["tensor_parallel"],
             self.optimizer,
@@ -191,6 +211,7 @@ class Estimator:
 def _trace_step(
     inventory: Inventory, dtype: torch.dtype | None, skips: bool, run: FakeRun
 ) -> timeline.Timeline:
+    """Trace `run` in the compute dtype. With `skips`, repeated blocks are traced only once."""
     if dtype is not None:
         cast_parameters(run.model, dtype)
         for name in inventory.units:
@@ -203,12 +224,14 @@ def _trace_step(
 
 
 def _sums_in_float32(job: Job, dtype: torch.dtype | None) -> bool:
+    """Return whether DeepSpeed accumulates bfloat16 gradients in float32, without offloading."""
     is_offloaded = job.zero.optimizer_device != "none"
     is_wider = dtype is torch.bfloat16 and job.zero.accumulation_size == FLOAT32_SIZE
     return is_wider and not is_offloaded
 
 
 def _offloaded(zero: ZeroSettings, engine: str, places: tuple[str, ...]) -> frozenset[str]:
+    """Return the ledger's parts that DeepSpeed offloads to any of the devices in `places`."""
     parts = set()
     if zero.parameter_device in places and engine == "zero3":
         parts.add("parameters")
@@ -218,7 +241,7 @@ def _offloaded(zero: ZeroSettings, engine: str, places: tuple[str, ...]) -> froz
 
 
 def lazy_copy(model: nn.Module) -> nn.Module:
-    """A copy on placeholders, which the steps of a recipe change without computing anything."""
+    """Return a copy on placeholders, which a recipe's steps change without computing anything."""
     with tape.record():
         return make_twin(
             model, lambda _, shape, dtype: torch.empty(shape, dtype=dtype, device="cpu")

@@ -9,7 +9,12 @@ from paraminit.planner.ledger import Ledger, ceil_div
 
 
 class _Units(Ledger):
-    """Gathers a unit for its forward and for its backward, one unit ahead in the backward pass."""
+    """The schedule that FSDP1 and FSDP2 share.
+
+    A unit is gathered for its forward and again for its backward. The backward pass prefetches one
+    unit ahead. `whole` names the units that are gathered now, and `ready` has each unit's weights
+    whose gradients wait to be reduced.
+    """
 
     def begin(self) -> None:
         self.whole: set[str] = set()
@@ -42,6 +47,7 @@ class _Units(Ledger):
             self.add("gathered", -self.gathered_bytes(name))
 
     def reduce(self, name: str, weights: list[Weight]) -> None:
+        """Count the reduce-scatter of the gradients of `weights`, which are in the unit `name`."""
         raise NotImplementedError
 
     def gradient_bytes(self, weights: list[Weight]) -> int:
@@ -87,7 +93,7 @@ class _Units(Ledger):
 
 
 class Fsdp2(_Units):
-    """Each parameter is cut as `shard` cuts it. Collectives go through a staging buffer."""
+    """FSDP2 shards each parameter as `paraminit.shard` does. Collectives use a staging buffer."""
 
     def begin(self) -> None:
         super().begin()
@@ -99,12 +105,13 @@ class Fsdp2(_Units):
 
     def part_of(self, weight: Weight) -> tuple[int, ...]:
         shape, ranks = list(weight.shape or (1,)), self.job.ranks_of(weight)
-        taken = [dim for dim, size in enumerate(weight.whole or ()) if size != shape[dim]]
-        dim = shard_dim(shape, ranks, taken)
+        split_dims = [dim for dim, size in enumerate(weight.whole or ()) if size != shape[dim]]
+        dim = shard_dim(shape, ranks, split_dims)
         shape[dim] = ceil_div(shape[dim], ranks)
         return tuple(shape)
 
     def shard(self, weight: Weight) -> int:
+        """Return the number of elements in one rank's shard of `weight`, with padding."""
         return math.prod(self.part_of(weight))
 
     def gathered_bytes(self, name: str) -> int:
@@ -112,6 +119,7 @@ class Fsdp2(_Units):
         return sum(self.job.ranks_of(w) * self.shard(w) * w.itemsize_under(cast) for w in members)
 
     def prefetch(self, name: str) -> None:
+        """Allocate the all-gather's staging buffer, and briefly a cast copy of the shards."""
         if name in self.whole or name in self.staged:
             return
         ranks = self.job.ranks_of(self.members(name)[0])
@@ -145,32 +153,34 @@ class Fsdp2(_Units):
         self.last_reduce = 0
         if not weights:
             return
-        numel, kept = sum(map(self.shard, weights)), weights[0].itemsize
-        sent = self.job.reduce_size or weights[0].itemsize_under(self.job.compute_size)
+        numel, grad_itemsize = sum(map(self.shard, weights)), weights[0].itemsize
+        sent_itemsize = self.job.reduce_size or weights[0].itemsize_under(self.job.compute_size)
         ranks = self.job.ranks_of(weights[0])
         is_alone = self.job.ranks == ranks == 1 and not self.job.has_replicas
-        if is_alone and sent == kept and fsdp2_reduces_in_place_on_one_rank():
-            self.add("gradients", numel * kept)
+        if is_alone and sent_itemsize == grad_itemsize and fsdp2_reduces_in_place_on_one_rank():
+            self.add("gradients", numel * grad_itemsize)
             self.add("gathered", -self.gradient_bytes(weights))
             return
-        self.last_reduce = numel * ranks * sent
+        self.last_reduce = numel * ranks * sent_itemsize
         self.add("gathered", self.last_reduce)
         self.add("gathered", -self.gradient_bytes(weights))
-        self.add("gradients", numel * kept)
-        if sent != kept:
-            self.borrow("gathered", numel * sent)
+        self.add("gradients", numel * grad_itemsize)
+        if sent_itemsize != grad_itemsize:
+            self.borrow("gathered", numel * sent_itemsize)
 
 
 class Fsdp1(_Units):
-    """A unit is one flat parameter, which has a whole gradient if any part of it is trained."""
+    """FSDP1 makes a unit one flat parameter, with a whole gradient if any part is trained."""
 
     def begin(self) -> None:
         super().begin()
-        for name in filter(self.members, self.inventory.units):
+        for name in self.inventory.units:
+            if not self.members(name):
+                continue
             size = self.shard(name) * self.members(name)[0].itemsize
             self.add("parameters", size)
             trained = sum(w.numel * w.itemsize for w in self.members(name) if w.trained)
-            if trained:  # They may all lie in one rank's part.
+            if trained:  # The trained weights may all lie in one rank's shard.
                 self.updated.append(min(size, trained))
         self.add_state(self.updated)
 
@@ -178,6 +188,7 @@ class Fsdp1(_Units):
         return (ceil_div(weight.numel, self.job.ranks),)  # on average
 
     def shard(self, name: str) -> int:
+        """Return the number of elements in one rank's shard of the unit `name`."""
         return ceil_div(sum(weight.numel for weight in self.members(name)), self.job.ranks)
 
     def gathered_bytes(self, name: str) -> int:

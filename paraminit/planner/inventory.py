@@ -1,4 +1,4 @@
-"""A model's parameters and modules as plain numbers."""
+"""Describe a model's parameters and modules as plain numbers."""
 
 import math
 from dataclasses import dataclass
@@ -11,12 +11,14 @@ from paraminit.simulate.one_rank import WholeShapes
 
 
 class Weight(NamedTuple):
+    """The shape, item size and flags of one parameter."""
+
     shape: tuple[int, ...]
     itemsize: int
     floating: bool
     trained: bool
     whole: tuple[int, ...] | None = None
-    """If tensor or expert parallelism has split it, and `shape` is that of one rank's part."""
+    """The full shape, if tensor or expert parallelism has made `shape` that of one rank's shard."""
     is_expert: bool = False
 
     @property
@@ -24,19 +26,24 @@ class Weight(NamedTuple):
         return math.prod(self.shape)
 
     def itemsize_under(self, cast: int | None) -> int:
-        """Mixed precision casts floating parameters only."""
+        """Return the item size when mixed precision casts floating parameters to `cast` bytes."""
         return cast if cast and self.floating else self.itemsize
 
 
 @dataclass(frozen=True)
 class Inventory:
-    """Weights are known by their place in `weights`, and modules by name. The root's is ""."""
+    """A model's weights and the modules that own them.
+
+    A weight is identified by its place (index) in `weights`, and a module by its dotted name, which
+    is "" for the root.
+    """
 
     weights: list[Weight]
     own: dict[str, list[int]]
-    """What each module holds itself. A tied weight has several holders."""
+    """The places of each module's direct parameters. A tied weight appears under several modules.
+    """
     units: dict[str, list[int]]
-    """What FSDP gathers together."""
+    """For each FSDP unit, the places of the weights that are gathered together."""
     buffer_bytes: int
     blocks: tuple[str, ...] = ()
 
@@ -47,16 +54,17 @@ class Inventory:
 def inventory_of(
     model: nn.Module, blocks: list[nn.Module], layers: WholeShapes, experts: WholeShapes
 ) -> Inventory:
+    """Describe `model`. `layers` and `experts` have the full shapes of its split parameters."""
     places = {parameter: place for place, parameter in enumerate(model.parameters())}
     names = {module: name for name, module in model.named_modules()}
-    taken: set[nn.Parameter] = set()
+    assigned: set[nn.Parameter] = set()
     units = {}
     named = {parameter: name for name, parameter in model.named_parameters()}
     for unit, left_to_root in plan_units(model, blocks, named, experts):
-        members = [p for p in unit.parameters() if p not in taken and p not in left_to_root]
-        taken.update(members)
+        members = [p for p in unit.parameters() if p not in assigned and p not in left_to_root]
+        assigned.update(members)
         units[names[unit]] = [places[parameter] for parameter in members]
-    own = {name: [places[p] for p in m.parameters(recurse=False)] for m, name in names.items()}
+    direct = {name: [places[p] for p in m.parameters(recurse=False)] for m, name in names.items()}
     return Inventory(
         [
             Weight(
@@ -66,7 +74,7 @@ def inventory_of(
             )
             for p in places
         ],
-        {name: held for name, held in own.items() if held},
+        {name: module_places for name, module_places in direct.items() if module_places},
         units,
         sum(buffer.numel() * buffer.itemsize for buffer in model.buffers()),
         tuple(names[block] for block in blocks),

@@ -1,4 +1,4 @@
-"""What a plan's figures assume, and what they leave out."""
+"""Write the notes that say what a plan's figures assume and leave out."""
 
 from collections import defaultdict
 
@@ -11,7 +11,11 @@ from paraminit.recipe.config import Config
 def notes_on(
     config: Config, stages: list[Ledger], engines: dict[str, Ledger], quantize: str | None
 ) -> list[str]:
-    """`stages` are the ledgers of the config's own engine, and `engines` those that it shows."""
+    """Return the notes that apply to a plan.
+
+    `stages` has the ledgers of the config's own engine, and `engines` has a ledger for each engine
+    that the plan compares.
+    """
     number, cost = max(enumerate(stages), key=lambda pair: pair[1].reserved)
     is_traced, job = cost.timeline.activation_bytes is not None, cost.job
     offloaded = " and ".join(sorted(job.offloaded))
@@ -53,6 +57,7 @@ def notes_on(
 
 
 def _on_precision(engines: dict[str, Ledger]) -> dict[str, bool]:
+    """Return the note about the dtypes of optimizer state, mapped to whether it applies."""
     by_bits = defaultdict(list)
     for name, ledger in engines.items():
         if OPTIMIZERS[ledger.job.optimizer] and ledger.inventory.trained():

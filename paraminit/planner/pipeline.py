@@ -1,4 +1,9 @@
-"""One stage of a pipeline under FSDP2, as `torch.distributed.pipelining`'s 1F1B runs it."""
+"""Plan one pipeline stage under FSDP2, as `torch.distributed.pipelining`'s 1F1B runs it.
+
+The whole model is traced once. Each stage takes the weights and events of the modules that run in
+it. The events of that one microbatch are then repeated in 1F1B order, on top of the activations of
+the other microbatches in flight.
+"""
 
 import dataclasses
 from collections import Counter
@@ -9,11 +14,15 @@ from paraminit.planner.inventory import Inventory, Weight
 from paraminit.planner.timeline import Event, Kind, Timeline, changes, levels
 
 MICROBATCHES_PER_STAGE = 2
+# Stands for another stage's weight, so that every weight keeps its place in the list.
 _ABSENT = Weight((0,), 1, floating=False, trained=False)
 
 
 def stages(inventory: Inventory, whole: Timeline, count: int) -> list[tuple[Inventory, Timeline]]:
-    """The blocks are shared out evenly. What runs before or after them joins the nearest stage."""
+    """Return the inventory and timeline of each of `count` stages.
+
+    The blocks are divided evenly. Modules that run before or after them join the nearest stage.
+    """
     blocks = set(inventory.blocks)
     entered = (event.subject for event in whole.events if event.kind is Kind.ENTER)
     order = [name for name in dict.fromkeys(entered) if name in blocks]
@@ -28,7 +37,7 @@ def stages(inventory: Inventory, whole: Timeline, count: int) -> list[tuple[Inve
 
 
 def _homes(events: list[Event], firsts: dict[str, int]) -> dict[str, set[int]]:
-    """The stages in which each module runs."""
+    """Return the stages in which each module runs. `firsts` has each stage's first block."""
     homes: dict[str, set[int]] = {}
     number = 0
     for kind, name, *_ in events:
@@ -41,74 +50,97 @@ def _homes(events: list[Event], firsts: dict[str, int]) -> dict[str, set[int]]:
 
 
 def _releases_of_the_rest(steps: list[Event]) -> tuple[int, ...]:
-    """For what a stage hands to another, which releases it in a trace of the whole model."""
+    """Return moves that release whatever `steps` allocate and do not release.
+
+    A stage hands those tensors to another stage, where the whole model's trace releases them.
+    """
     moves = Counter(move for step in steps for move in step.moves)
     return tuple(-size for size in moves if size > 0 for _ in range(moves[size] - moves[-size]))
 
 
 @dataclasses.dataclass
 class _Cut:
+    """Cuts the whole model's inventory and timeline into those of each stage."""
+
     whole_inventory: Inventory
     whole: Timeline
     homes: dict[str, set[int]]
     passed: list[int]
-    """The bytes that enter each stage, and then leave the last."""
+    """The bytes that enter each stage, followed by those that leave the last stage."""
 
     def inventory(self, number: int) -> Inventory:
         whole = self.whole_inventory
-        own = {name: held for name, held in whole.own.items() if number in self._home(name)}
-        places = {place for held in own.values() for place in held}
+        direct = {
+            name: module_places
+            for name, module_places in whole.own.items()
+            if number in self._home(name)
+        }
+        places = {place for module_places in direct.values() for place in module_places}
         return dataclasses.replace(
             whole,
             weights=[w if place in places else _ABSENT for place, w in enumerate(whole.weights)],
-            own=own,
+            own=direct,
             units={name: [p for p in unit if p in places] for name, unit in whole.units.items()},
         )
 
     def timeline(self, number: int) -> Timeline:
-        """A microbatch for each stage from this one on is in flight, and one more follows them."""
+        """Return the timeline of stage `number` under 1F1B.
+
+        One microbatch is in flight for each stage from this one on, and one more follows them.
+        """
         received, sent = self.passed[number : number + 2]
         count = len(self.passed) - 1
         steps = list(self._steps(number))
         turn = next(place for place, step in enumerate(steps) if step.kind is Kind.TURN)
-        kept = max(levels(steps[:turn])[-1].held, 0)
-        # In one model, the backward pass frees the gradient that arrives. Here it is in a buffer.
-        one = [e._replace(held=max(e.held, 0)) for e in levels(steps[turn:], kept + sent)]
-        end = one[-1]._replace(held=0, moves=one[-1].moves + _releases_of_the_rest(steps))
-        forward, backward = levels(steps[:turn]), [*one[:-1], end]
+        saved_bytes = max(levels(steps[:turn])[-1].held, 0)
+        # In the whole model, the backward pass frees the incoming gradient. In a stage, that
+        # gradient is in a buffer.
+        first_backward = [
+            e._replace(held=max(e.held, 0)) for e in levels(steps[turn:], saved_bytes + sent)
+        ]
+        end = first_backward[-1]._replace(
+            held=0, moves=first_backward[-1].moves + _releases_of_the_rest(steps)
+        )
+        forward, backward = levels(steps[:turn]), [*first_backward[:-1], end]
 
         def above(events: list[Event], others: int) -> list[Event]:
-            below = others * kept
+            below = others * saved_bytes
             return [e._replace(high=e.high + below, held=e.held + below) for e in events]
 
-        flying = count - number
-        events = [event for others in range(flying) for event in above(forward, others)]
-        events += above([*backward, *forward], flying - 1)
-        events += [event for others in range(flying)[::-1] for event in above(backward, others)]
+        in_flight = count - number
+        events = [event for others in range(in_flight) for event in above(forward, others)]
+        events += above([*backward, *forward], in_flight - 1)
+        events += [event for others in range(in_flight)[::-1] for event in above(backward, others)]
         # Each microbatch has buffers of its own for what the stage receives.
         microbatches = MICROBATCHES_PER_STAGE * count
         buffers = microbatches * (self.whole.input_bytes + received + sent)
         is_traced = self.whole.activation_bytes is not None
-        return Timeline(events, flying * kept if is_traced else None, buffers)
+        return Timeline(events, in_flight * saved_bytes if is_traced else None, buffers)
 
     def _steps(self, number: int) -> Iterator[Event]:
-        """The stage's own changes. The root's events mark where its passes begin and end."""
+        """Yield the events of stage `number`, with relative bytes as from `changes`.
+
+        Every stage gets the root's events, which mark where its passes begin and end.
+        """
         weights, late = self.inventory(number).weights, []
         current, is_backward = 0, False
         for step in changes(self.whole.events):
             is_backward |= step.kind is Kind.TURN
             if step.kind is Kind.GRADIENT:
                 is_own = weights[step.subject] is not _ABSENT
-                if is_own and current != number:  # it is tied to another stage's weight
+                if is_own and current != number:  # The weight is tied to another stage's.
                     late.append(Event(step.kind, step.subject))
             elif step.subject:
                 homes = self._home(step.subject)
                 if step.kind in (Kind.ENTER, Kind.BACK_ENTER):
-                    ahead = [n for n in homes if (n <= current if is_backward else n >= current)]
-                    current = (max if is_backward else min)(ahead, default=current)
+                    # Move on to the module's nearest stage in the direction of this pass.
+                    if is_backward:
+                        current = max((n for n in homes if n <= current), default=current)
+                    else:
+                        current = min((n for n in homes if n >= current), default=current)
             if step.kind is Kind.END:
                 yield from late
-            if step.kind is Kind.TURN:  # The last stage holds its output until the backward pass.
+            if step.kind is Kind.TURN:  # The last stage keeps its output until the backward pass.
                 yield Event(step.kind)
             elif current == number:
                 yield step
@@ -116,14 +148,18 @@ class _Cut:
                 yield Event(step.kind, step.subject)
 
     def _home(self, name: str) -> set[int]:
-        """A module that is never called, such as a list of parameters, goes with its parent."""
+        """Return a module's stages. One that is never called, such as a list, gets its parent's."""
         while name and name not in self.homes:
             name = name.rpartition(".")[0]
         return self.homes.get(name, {0})
 
 
 class Stage(Fsdp2):
-    """Until its last microbatch, a stage neither reduces gradients nor frees what it gathered."""
+    """A stage reduces no gradient and frees no gathered weight until its last microbatch.
+
+    For each unit, `summed` has the weights with an accumulated gradient, and `fresh` those with a
+    new gradient from this microbatch.
+    """
 
     def begin(self) -> None:
         super().begin()
@@ -131,7 +167,7 @@ class Stage(Fsdp2):
         self.fresh: dict[str, list[int]] = {name: [] for name in self.inventory.units}
 
     def gradient_bytes(self, weights: list[Weight]) -> int:
-        """They are added up in the dtype in which they will be reduced."""
+        """Return the size of the gradients, which accumulate in the dtype of the reduction."""
         if size := self.job.reduce_size:
             return size * sum(weight.numel for weight in weights)
         return super().gradient_bytes(weights)
@@ -149,7 +185,10 @@ class Stage(Fsdp2):
         self.fresh[name] = []
 
     def _unsummed_bytes(self, place: int) -> int:
-        """A gradient that must be cast waits for the end of its unit. Others are added at once."""
+        """Return the size of a new gradient while it waits to be accumulated.
+
+        A gradient that must be cast waits for the end of its unit. Others are added at once.
+        """
         weights = [self.inventory.weights[place]]
         size = super().gradient_bytes(weights)
         return size if size != self.gradient_bytes(weights) else 0

@@ -1,4 +1,4 @@
-"""`plan`: what a recipe will cost each rank, before anything is launched."""
+"""`plan`: estimate each rank's memory under a recipe, before anything is launched."""
 
 import functools
 import operator
@@ -44,7 +44,7 @@ def plan(
     ep_plan: Patterns | None = None,
     quantize: str | None = None,
 ) -> Plan:
-    """The fullest rank's memory in a training step of `prepare(model, config)`.
+    """Estimate the fullest rank's memory in a training step of `prepare(model, config)`.
 
     No weight is allocated or read, and no process group is needed. The model and torch's generator
     are left as they were.
@@ -79,11 +79,13 @@ def plan(
     plans = layout.Plans(tp_plan, ep_plan)
     _check_layout(model, config, world_size, stages)
     if quantize is not None:
-        _check_quantization(model, config, quantize := values.choice(*four_bit.KINDS)(quantize))
+        quantize = values.choice(*four_bit.KINDS)(quantize)
+        _check_quantization(model, config, quantize)
     if any(parameter.is_meta for parameter in model.parameters()):
-        model = lazy_copy(model)  # which every engine would take
+        model = lazy_copy(model)  # Some engines refuse meta tensors, but all accept placeholders.
     estimator = Estimator(model, plans, example_inputs, optimizer, device, stages, quantize)
-    with estimator.with_the_devices_kernels(set()):  # which decide what fits a budget
+    # The device's kernels decide what fits a checkpointing budget.
+    with estimator.with_the_devices_kernels(set()):
         config = checks.check(
             model,
             config,
@@ -96,11 +98,12 @@ def plan(
 
     engine, degrees = engine_of(config), splits.degrees_of(config) | {"pipeline_parallel": stages}
     others = [name for name in _COMPARED if not (name == "fsdp1" and config.storage)]
-    others = others if max(degrees.values()) == 1 else []
-    own = estimator.costs(config, world_size)
-    costs = {engine: max(own, key=lambda ledger: ledger.reserved)}
+    if max(degrees.values()) != 1:  # Other engines are compared only for plain data parallelism.
+        others = []
+    stage_costs = estimator.costs(config, world_size)
+    costs = {engine: max(stage_costs, key=lambda ledger: ledger.reserved)}
     costs |= {name: estimator.cost(config, world_size, name) for name in others if name != engine}
-    unstored = own
+    unstored = stage_costs
     if config.storage or quantize:
         unstored = estimator.as_in_a_checkpoint().ledgers(config.replace(storage=None), world_size)
     is_over = limit is not None and costs[engine].reserved > limit
@@ -115,14 +118,15 @@ def plan(
         costs[engine].peak_phase,
         limit,
         suggest(estimator, config, world_size, limit or 0) if is_over else None,
-        (*estimator.step(config).notes, *notes_on(config, own, costs, quantize)),
+        (*estimator.step(config).notes, *notes_on(config, stage_costs, costs, quantize)),
         functools.partial(_peak_at, estimator, config),
         degrees,
-        startup_of(model, world_size, own, unstored),
+        startup_of(model, world_size, stage_costs, unstored),
     )
 
 
 def build_lazily(build: Callable[[], nn.Module], dtype: torch.dtype | None = None) -> nn.Module:
+    """Call `build` in a lazy `InitContext` block, and leave torch's generator unchanged."""
     if not callable(build):
         raise TypeError(f"plan() takes a model or a function that builds one, not {build!r}.")
     with torch.random.fork_rng(devices=[]), InitContext("cpu", dtype, lazy=True):
@@ -180,6 +184,7 @@ def _bytes(cost: Ledger) -> Bytes:
 
 
 def _peak_at(estimator: Estimator, config: Config, engine: str, world_size: int) -> int | None:
+    """Return the reserved bytes at `world_size`, or None if the layout does not allow that size."""
     if world_size % estimator.smallest_world(config):
         return None
     return estimator.cost(config, world_size, engine).reserved

@@ -1,8 +1,9 @@
-"""Trace one of each run of equal blocks, and copy its events for the others.
+"""Speed up a trace: run only one of several equal transformer blocks, and copy its events.
 
-Two blocks are equal if their modules, settings and inputs are, and those of the blocks before
-them. A block that is left out hands on what the one before returned. The last block of a stack is
-always traced, since the backward pass enters it from elsewhere.
+Two blocks are equal if they have the same modules, settings and input shapes, and so do the blocks
+just before them. A skipped block returns the previous block's output. The last block of a stack is
+always traced, since the backward pass enters it from elsewhere. If skipping turns out to be unsafe,
+`IrregularError` makes the estimator trace all blocks.
 """
 
 import re
@@ -20,22 +21,26 @@ from paraminit.planner.inventory import Inventory
 from paraminit.planner.timeline import Event, Kind, changes, levels
 from paraminit.simulate.meter import Meter
 
-# Blocks know their own number, to find their place in a cache, and adapters their own name.
+# Comparisons ignore two things: a block's own number, with which it finds its place in a cache, and
+# the numbers in dotted names, which adapters keep.
 _NUMBER = re.compile(r"(layer|block)_?(id|idx|index|number|num)$")
 _NUMBER_IN_A_NAME = re.compile(r"\.\d+(?=\.|$)")
 
 
 class IrregularError(Exception):
-    """Leaving blocks out has changed more than their own events. Trace all of them."""
+    """Skipping blocks changed more than their own events, so all blocks must be traced."""
 
 
 class _HiddenNumber:
-    """Stands for a block's own number. Blocks that use it may differ in nothing else."""
+    """Replaces a block's own number, and raises when it is used.
+
+    A block that uses its number may behave differently from blocks that look equal to it.
+    """
 
     def _refuse(self, *_: Any) -> NoReturn:
         raise IrregularError
 
-    # What any object would answer. Arithmetic and indexing fail anyway.
+    # Refuse the operations that every object supports. Arithmetic and indexing fail anyway.
     __bool__ = __eq__ = __hash__ = __str__ = _refuse
 
 
@@ -44,24 +49,26 @@ class _Last(NamedTuple):
 
     kind: Hashable
     output: Any
-    """With weak references for its tensors, so that they die when they would have."""
-    held: int
+    """The block's output, with weak references for tensors so that their lifetimes do not change.
+    """
+    live_bytes: int
 
 
 class EqualBlocks:
     """A `Shortcut` for one trace of `twin`."""
 
     def __init__(self, twin: nn.Module, inventory: Inventory) -> None:
-        holders = Counter(place for own in inventory.own.values() for place in own)
+        owner_counts = Counter(place for direct in inventory.own.values() for place in direct)
         stacks = {name.rpartition(".")[0]: name for name in inventory.blocks}
-        self._kept = set(stacks.values())
+        self._always_traced = set(stacks.values())
         self._subjects: dict[str, list[Any]] = {}
-        """The names and weights that a block's events can be about."""
+        """For each block, the module names and weight places that its events can have as subject.
+        """
         self._structures: dict[str, Hashable] = {}
         for name in inventory.blocks:
             modules = dict(twin.get_submodule(name).named_modules(prefix=name))
             places = [place for inner in modules for place in inventory.own.get(inner, ())]
-            is_tied = any(holders[place] > 1 for place in places)
+            is_tied = any(owner_counts[place] > 1 for place in places)
             self._subjects[name] = [*modules, *places]
             for module in modules.values():
                 vars(module).update(dict.fromkeys(_numbers(vars(module)), _HiddenNumber()))
@@ -72,7 +79,7 @@ class EqualBlocks:
         self._kinds: dict[str, Hashable] = {}
         self._traced: dict[Hashable, str] = {}
         self._copies: dict[str, str] = {}
-        """Each block that was left out, and the one whose events it gets."""
+        """Maps each skipped block to the traced block whose events it gets."""
 
     def skips(self, name: str, inputs: Any, meter: Meter) -> bool:
         if name not in self._structures:
@@ -83,13 +90,13 @@ class EqualBlocks:
             return False
         kind = self._kinds[name] = self._structures[name], _form(inputs)
         last = self._last
-        if last is None or name in self._kept or meter.bytes > last.held:
+        if last is None or name in self._always_traced or meter.bytes > last.live_bytes:
             return False
-        given = {id(tensor) for tensor in tensors_in_tree(inputs)}
-        if not all(id(tensor) in given for tensor in _tensors_of(last.output)):
+        input_ids = {id(tensor) for tensor in tensors_in_tree(inputs)}
+        if not all(id(tensor) in input_ids for tensor in _tensors_of(last.output)):
             return False
-        if (model := self._traced.setdefault((last.kind, kind), name)) != name:
-            self._copies[name] = model
+        if (original := self._traced.setdefault((last.kind, kind), name)) != name:
+            self._copies[name] = original
         return name in self._copies
 
     def has_run(self, name: str, output: Any, meter: Meter) -> bool:
@@ -116,21 +123,21 @@ class EqualBlocks:
         return whole
 
     def _with_copies(self, steps: list[Event]) -> list[Event]:
-        """Put the copies before the first step of the next block that was traced."""
+        """Return `steps` with the skipped blocks' events put before the next traced block's."""
         order = list(self._kinds)
         blocks = {subject: name for name in order for subject in self._subjects[name]}
-        own: dict[str, list[Event]] = {name: [] for name in order}
+        steps_of: dict[str, list[Event]] = {name: [] for name in order}
         for step in steps:
             if step.subject in blocks:
-                own[blocks[step.subject]].append(step)
+                steps_of[blocks[step.subject]].append(step)
         before: dict[str, list[Event]] = {}
         waiting: list[Event] = []
         for name in order:
-            if (model := self._copies.get(name)) is None:
+            if (original := self._copies.get(name)) is None:
                 before[name], waiting = waiting, []
                 continue
-            renamed = dict(zip(self._subjects[model], self._subjects[name], strict=True))
-            waiting += [step._replace(subject=renamed[step.subject]) for step in own[model]]
+            renamed = dict(zip(self._subjects[original], self._subjects[name], strict=True))
+            waiting += [step._replace(subject=renamed[step.subject]) for step in steps_of[original]]
         result = []
         for step in steps:
             result += [*before.pop(blocks.get(step.subject, ""), ()), step]
@@ -144,11 +151,12 @@ def _tensors_of(weak: Any) -> list[Tensor | None]:
 
 
 def _numbers(state: dict[str, Any]) -> list[str]:
+    """Return the names of the attributes that look like a block's own number."""
     return [key for key, value in state.items() if type(value) is int and _NUMBER.search(key)]
 
 
 def _settings(module: nn.Module) -> Any:
-    """All that a module holds itself, as far as it can decide what its forward allocates."""
+    """Return a key for the module's own state, as far as it can affect what forward allocates."""
     state = dict(vars(module))
     hooks = [len(state.pop(table)) for table in torch_module.HOOK_TABLES]
     for table in torch_module.STOCK_ATTRIBUTES - {"training", *torch_module.TENSOR_TABLES}:
@@ -158,6 +166,7 @@ def _settings(module: nn.Module) -> Any:
 
 
 def _form(value: Any) -> Any:
+    """Return a hashable summary of `value`: scalars, tensors' shapes, and other objects' types."""
     if isinstance(value, str):
         return _NUMBER_IN_A_NAME.sub("", value)
     if value is None or isinstance(value, bool | int | float):

@@ -12,7 +12,7 @@ _FLAT_BUCKET = 500_000_000
 
 
 class _WholeGradients(Ledger):
-    """Autograd's own gradients stay, in memory that activations have left."""
+    """The base of engines that keep autograd's whole gradients, in memory freed by activations."""
 
     reusing: tuple[str, ...] = ("activations", "other", "gradients")
 
@@ -21,7 +21,10 @@ class _WholeGradients(Ledger):
         return weight.numel * weight.itemsize_under(self.job.compute_size)
 
     def keeps_new_gradients(self) -> bool:
-        """If not, each is added to one that exists already, or is reduced, and then released."""
+        """Return whether a new gradient stays allocated.
+
+        If not, it is added to an existing gradient or reduced, and then released.
+        """
         return not self.job.zero.accumulates
 
     def begin(self) -> None:
@@ -41,6 +44,7 @@ class _WholeGradients(Ledger):
         return reserved_bytes(self._moves())
 
     def _moves(self) -> Iterator[int]:
+        """Yield the timeline's allocations and releases, with an allocation for each gradient."""
         for event in self.timeline.events:
             yield from event.moves
             if event.kind is Kind.GRADIENT:
@@ -48,7 +52,7 @@ class _WholeGradients(Ledger):
 
 
 class Single(_WholeGradients):
-    """No engine."""
+    """Training without an engine."""
 
     def begin(self) -> None:
         self.updated = [weight.numel * weight.itemsize for weight in self.inventory.trained()]
@@ -64,7 +68,7 @@ class Single(_WholeGradients):
 
 
 class Ddp(Single):
-    """Its buckets are a second copy of the gradients."""
+    """DDP, whose buckets are a second copy of the gradients."""
 
     def begin(self) -> None:
         super().begin()
@@ -72,7 +76,7 @@ class Ddp(Single):
 
 
 class Zero0(_WholeGradients):
-    """In half precision, the optimizer has a float32 copy of each parameter and gradient."""
+    """ZeRO stage 0. In half precision, each parameter and gradient has a float32 copy."""
 
     def begin(self) -> None:
         super().begin()
@@ -96,7 +100,7 @@ class Zero0(_WholeGradients):
 
 
 class _FlatPartitions(_WholeGradients):
-    """Stages 1 and 2: the optimizer has a master copy of its flat part of the parameters."""
+    """ZeRO stages 1 and 2: the optimizer has a master copy of this rank's flat partition."""
 
     def begin(self) -> None:
         super().begin()
@@ -110,22 +114,25 @@ class _FlatPartitions(_WholeGradients):
             ceil_div(self.numel - experts, job.ranks),
             ceil_div(experts, job.expert_ranks),
         ]
-        """Experts are a group of their own, which fewer ranks share."""
+        """The elements in this rank's two partitions. Experts have their own, over fewer ranks."""
         self.shard = sum(self.shards)
         self.add("optimizer", self.shard * job.zero.master_size)
         self.add_state([self.shard * job.zero.master_size])
         self.is_offloaded = "optimizer" in job.offloaded and not job.on_cpu
-        if self.is_offloaded:  # a buffer through which gradients go to the host
+        if self.is_offloaded:  # Gradients go to the host through this buffer.
             self.add("other", max((weight.numel for weight in trained), default=0) * self.itemsize)
 
     def add_sums(self) -> None:
-        """This rank's part of the summed gradients. If they are wider, no offload moves them."""
+        """Allocate this rank's partition of the summed gradients.
+
+        Sums in a wider dtype than the gradients stay on the device even under offloading.
+        """
         is_wider = self.sum_size > self.itemsize
         part = "gathered" if is_wider and self.is_offloaded else "gradients"
         self.add(part, self.shard * self.sum_size)
 
     def offload_gradient(self, place: int) -> None:
-        """Its norm is taken on the device first, in float64."""
+        """Count the float64 copy from which an offloaded gradient's norm is taken on the device."""
         if self.is_offloaded:
             self.borrow("gathered", min(self.inventory.weights[place].numel, self.shard) * 8)
 
@@ -133,13 +140,13 @@ class _FlatPartitions(_WholeGradients):
         return {self.job.zero.master_size}
 
     def bucket_bytes(self, itemsize: int) -> int:
-        """With `overlap_comm`, one bucket fills while another is reduced."""
+        """Return the buckets' size. With `overlap_comm`, one fills while another is reduced."""
         zero = self.job.zero
         buckets = 2 if zero.is_on("overlap_comm", default=False) else 1
         return buckets * zero.count("reduce_bucket_size") * itemsize
 
     def step(self) -> None:
-        """The groups take turns. Each one's gradients are flattened, and cast for the master."""
+        """Update one group at a time. Its gradients are flattened and cast to the master dtype."""
         self.now["gathered"] = 0
         if self.is_offloaded:
             return
@@ -152,6 +159,8 @@ class _FlatPartitions(_WholeGradients):
 
 
 class Zero1(_FlatPartitions):
+    """ZeRO stage 1, which keeps whole gradients until the backward pass ends."""
+
     def begin(self) -> None:
         super().begin()
         if not self.keeps_new_gradients():
@@ -167,7 +176,7 @@ class Zero1(_FlatPartitions):
         super().gradient(place)
 
     def end(self, _: None) -> None:
-        """The gradients are reduced only now, while all of them exist."""
+        """Reduce the gradients, all of which exist at this point."""
         if self.sum_size > self.itemsize:
             self.add_sums()
         for place, weight in enumerate(self.inventory.weights):
@@ -195,6 +204,8 @@ class Zero1InBfloat16(_FlatPartitions):
 
 
 class Zero2(_FlatPartitions):
+    """ZeRO stage 2, which reduces gradients bucket by bucket and keeps only its partition."""
+
     reusing = Ledger.reusing
 
     def begin(self) -> None:
@@ -222,6 +233,6 @@ class Zero2(_FlatPartitions):
         self.add("gathered", -size)
 
     def end(self, _: None) -> None:
-        """A bucket is reduced through a flattened copy."""
+        """Reduce the current bucket, through a flattened copy."""
         self.borrow("gathered", self.in_bucket)
         self.in_bucket = 0

@@ -1,4 +1,4 @@
-"""What `plan` returns, as a table, as a plot and as plain data."""
+"""The result of `plan`, and its forms as a table, a plot and plain data."""
 
 import functools
 import json
@@ -15,6 +15,7 @@ FORMAT = 1
 _BAR = 30
 _GIB = 2**30
 Bytes = dict[str, int | None]
+"""The bytes of each part of a ledger, with "peak" and "reserved". Untraced activations are None."""
 
 
 @dataclass(frozen=True)
@@ -35,7 +36,7 @@ class Plan:
 
     Attributes:
         engine: The config's engine.
-        engines: `per_rank_bytes` under it and under the engines that could take its place.
+        engines: The `per_rank_bytes` of that engine and of each engine that could replace it.
         peak_phase: Where the peak is: `"forward"`, `"backward"` or `"optimizer"`.
         suggestion: If the job does not fit `memory`, the cheapest change that does, if any.
         notes: What the figures leave out.
@@ -62,12 +63,12 @@ class Plan:
 
     @property
     def per_rank_bytes(self) -> Bytes:
-        """The most that each part takes, the `"peak"` of their sum, and what is `"reserved"`."""
+        """Each part's maximum, the `"peak"` of their sum, and the `"reserved"` bytes."""
         return self.engines[self.engine]
 
     @property
     def fits(self) -> bool | None:
-        """Whether `memory` holds what the device's allocator would reserve."""
+        """Whether the reserved bytes fit in `memory`, or None if no `memory` was given."""
         return None if self.memory is None else _needed(self.per_rank_bytes) <= self.memory
 
     @property
@@ -82,7 +83,7 @@ class Plan:
         return {part: special.get(part, "formula") for part in self.per_rank_bytes}
 
     def to_dict(self) -> dict[str, Any]:
-        """What `paraminit plan --json` prints."""
+        """Return the plain data that `paraminit plan --json` prints."""
         suggestion = self.suggestion and {
             "changes": list(self.suggestion.changes),
             "config": self.suggestion.config.to_dict(),
@@ -111,7 +112,7 @@ class Plan:
         }
 
     def plot(self, path: str | os.PathLike[str]) -> None:
-        """Draw what each engine reserves against the world size. It needs matplotlib."""
+        """Plot each engine's reserved memory against the world size. This needs matplotlib."""
         figure = blank_figure(path)
         axes = figure.add_subplot()
         sizes = self._plotted_sizes()
@@ -126,7 +127,7 @@ class Plan:
         axes.set_yscale("log")
         axes.xaxis.set_major_formatter("{x:g}")
         axes.yaxis.set_major_formatter("{x:g}")
-        without = ", without activations" * (self.per_rank_bytes["activations"] is None)
+        without = ", without activations" if self.per_rank_bytes["activations"] is None else ""
         axes.set(title=self.model, xlabel="ranks", ylabel=f"GiB reserved on each rank{without}")
         axes.legend()
         figure.savefig(path, dpi=150)
@@ -136,13 +137,14 @@ class Plan:
         return sorted({*(self.world_size * 2**n for n in range(3)), *(2**n for n in powers)})
 
     def __getstate__(self) -> dict[str, Any]:
-        """`_peak_at` refers to the model, so a pickle gets the figures of the plot in its place."""
+        """Pickle the figures of the plot in place of `_peak_at`, which refers to the model."""
         points = [(engine, size) for engine in self.engines for size in self._plotted_sizes()]
         peaks = {point: self._peak_at(*point) for point in points}
         return vars(self) | {"_peak_at": functools.partial(_stored_peak, peaks)}
 
     def __repr__(self) -> str:
-        ranks = f"{self.world_size:,} rank{'s' * (self.world_size > 1)}"
+        plural = "s" if self.world_size > 1 else ""
+        ranks = f"{self.world_size:,} rank{plural}"
         ranks += "".join(f", {key} {n}" for key, n in (self.layout or {}).items() if n > 1)
         title = (
             f"{self.model}, {self.parameter_count:,} parameters: {self.engine} on {ranks}, "
@@ -183,12 +185,13 @@ class Plan:
         ]
 
     def _verdict(self) -> list[str]:
+        """Return the lines that say whether the job fits, and what to change if it does not."""
         if self.memory is None:
             return []
         spare, limit = self.memory - _needed(self.per_rank_bytes), format_size(self.memory)
         if self.fits:
-            but = " for activations" * (self.per_rank_bytes["activations"] is None)
-            return [f"It fits in {limit}, with {format_size(spare)} to spare{but}."]
+            purpose = " for activations" if self.per_rank_bytes["activations"] is None else ""
+            return [f"It fits in {limit}, with {format_size(spare)} to spare{purpose}."]
         verdict = f"It does not fit in {limit}: it needs {format_size(-spare)} more."
         fitting = [name for name, sizes in self.engines.items() if _needed(sizes) <= self.memory]
         if self.suggestion is None and fitting:
@@ -208,7 +211,7 @@ class Plan:
 
 
 def blank_figure(path: str | os.PathLike[str]) -> Any:
-    """A figure that can be saved to `path`. It is not pyplot's, so it needs no display."""
+    """Return a figure that can be saved to `path`. It avoids pyplot, so needs no display."""
     try:
         from matplotlib.figure import Figure
     except ImportError:
@@ -222,12 +225,12 @@ def blank_figure(path: str | os.PathLike[str]) -> Any:
 
 
 def _stored_peak(peaks: dict[tuple[str, int], int | None], engine: str, size: int) -> int | None:
-    """Pickled plans name this function."""
+    """Look up a figure of the plot. Pickled plans name this function, so do not rename it."""
     return peaks[engine, size]
 
 
 def _needed(sizes: Bytes) -> int:
-    """A plan that an earlier release has pickled has the peak alone."""
+    """Return the reserved bytes, or the peak for an old pickled plan that lacks them."""
     return sizes.get("reserved", sizes["peak"]) or 0
 
 

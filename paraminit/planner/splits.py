@@ -1,7 +1,8 @@
-"""The tensor and expert parallelism that a config asks for, of FSDP2 or of DeepSpeed.
+"""Read the tensor and expert parallelism that a config asks of FSDP2 or DeepSpeed.
 
-AutoTP and AutoEP leave a rank the same parts of the same layers as a recipe's degrees would. So a
-DeepSpeed config is traced as that recipe, with a plan that follows DeepSpeed's rules.
+DeepSpeed's AutoTP and AutoEP give a rank the same shards as a recipe's degrees would. So a
+DeepSpeed config is traced as that recipe, with a tensor-parallel plan that follows DeepSpeed's
+rules.
 """
 
 from torch import nn
@@ -18,6 +19,7 @@ _ROWS = "embedding_rowwise"
 
 
 def zero_settings(config: Config) -> ZeroSettings:
+    """Return the config's DeepSpeed settings, or the defaults if it has none."""
     if config.sharding.deepspeed is None:
         return ZeroSettings()
     with config._blaming("sharding.deepspeed"):
@@ -25,23 +27,29 @@ def zero_settings(config: Config) -> ZeroSettings:
 
 
 def degrees_of(config: Config) -> dict[str, int]:
-    given = config.sharding if config.sharding.deepspeed is None else zero_settings(config)
-    return {"tensor_parallel": given.tensor_parallel, "expert_parallel": given.expert_parallel}
+    settings = config.sharding if config.sharding.deepspeed is None else zero_settings(config)
+    return {
+        "tensor_parallel": settings.tensor_parallel,
+        "expert_parallel": settings.expert_parallel,
+    }
 
 
-def as_recipe(model: nn.Module, config: Config, given: layout.Plans) -> tuple[Config, layout.Plans]:
-    """A config and plans under which FSDP2's splits are those of `config`."""
+def as_recipe(
+    model: nn.Module, config: Config, user_plans: layout.Plans
+) -> tuple[Config, layout.Plans]:
+    """Return a config and plans under which FSDP2 splits the layers as `config` does."""
     if config.sharding.deepspeed is None:
-        return config, given
+        return config, user_plans
     sharding = degrees_of(config)
-    if sharding["tensor_parallel"] > 1 and given.tp_plan is None:
+    if sharding["tensor_parallel"] > 1 and user_plans.tp_plan is None:
         with config._blaming("sharding.deepspeed"):
             section = read_config(config.sharding.deepspeed).values["tensor_parallel"]
-            given = given._replace(tp_plan=_autotp_plan(model, section))
-    return Config.load({"sharding": sharding}), given
+            user_plans = user_plans._replace(tp_plan=_autotp_plan(model, section))
+    return Config.load({"sharding": sharding}), user_plans
 
 
 def _autotp_plan(model: nn.Module, section: dict[str, object]) -> Patterns:
+    """Return the plan that AutoTP follows for DeepSpeed's `tensor_parallel` section."""
     style_of = autotp_rules.styles_of_layers(model, section)
     layers = dict(model.named_modules())
     linear = [name for name, layer in layers.items() if isinstance(layer, nn.Linear)]
@@ -65,11 +73,11 @@ def _autotp_plan(model: nn.Module, section: dict[str, object]) -> Patterns:
     return plan
 
 
-def check_deepspeed(model: nn.Module, config: Config, given: layout.Plans, ranks: int) -> None:
+def check_deepspeed(model: nn.Module, config: Config, user_plans: layout.Plans, ranks: int) -> None:
     """Raise if the config's degrees do not fit the ranks or the model."""
     if config.sharding.deepspeed is None:
         return
-    settings, (recipe, plans) = zero_settings(config), as_recipe(model, config, given)
+    settings, (recipe, plans) = zero_settings(config), as_recipe(model, config, user_plans)
     with config._blaming("sharding.deepspeed"):
         rules = layout.rules_for(model, recipe, plans)
         for key, degree, counts in (

@@ -1,4 +1,4 @@
-"""What a job asks of a node's memory and of its file system before the first step."""
+"""Estimate the host memory and checkpoint reads that a job needs before its first step."""
 
 import math
 from typing import Any
@@ -17,7 +17,11 @@ NODE_RANKS = 8
 def startup_of(
     model: nn.Module, world_size: int, costs: list[Ledger], unstored: list[Ledger]
 ) -> dict[str, Any]:
-    """Each list has a ledger for each stage. `unstored` has the weights as checkpoints do."""
+    """Return the figures of `Plan.startup`.
+
+    Each list has one ledger for each pipeline stage. `unstored` has the weights as a checkpoint
+    does: neither in low-precision storage nor quantized.
+    """
     ranks, dtype = min(world_size, NODE_RANKS), _checkpoint_dtype(model)
     return {
         "node_ranks": ranks,
@@ -28,6 +32,7 @@ def startup_of(
 
 
 def _checkpoint_dtype(model: nn.Module) -> torch.dtype:
+    """Guess the checkpoint's dtype from the model's config, or from its largest weight."""
     if isinstance(dtype := getattr(getattr(model, "config", None), "dtype", None), torch.dtype):
         return dtype
     floating = (parameter for parameter in model.parameters() if parameter.is_floating_point())
@@ -35,6 +40,7 @@ def _checkpoint_dtype(model: nn.Module) -> torch.dtype:
 
 
 def _read_bytes(ledger: Ledger, itemsize: int) -> int:
+    """Return the bytes that the first rank reads, if saved floats have `itemsize` bytes."""
     total = 0
     for weight in ledger.inventory.weights:
         part, whole = ledger.part_of(weight), weight.whole or weight.shape
@@ -46,8 +52,9 @@ def _read_bytes(ledger: Ledger, itemsize: int) -> int:
 
 
 def _host_bytes(ledger: Ledger) -> int:
-    held = ledger.most["parameters"] + ledger.inventory.buffer_bytes
+    """Return one rank's host memory: its tensors on the CPU, else upload buffers and offloads."""
+    tensor_bytes = ledger.most["parameters"] + ledger.inventory.buffer_bytes
     if ledger.job.on_cpu:
-        return held
-    pinned = min(MAX_BUFFERS, -(-held // BUFFER_BYTES)) * BUFFER_BYTES
+        return tensor_bytes
+    pinned = min(MAX_BUFFERS, -(-tensor_bytes // BUFFER_BYTES)) * BUFFER_BYTES
     return pinned + sum(ledger.most[part] for part in ledger.job.offloaded - ledger.job.on_disk)

@@ -1,4 +1,8 @@
-"""One training step as the moments at which an engine acts, with the activations at each."""
+"""Record one training step as the events at which an engine acts, with the activations at each.
+
+`trace` runs a twin of the model on fake tensors, with hooks where FSDP and DeepSpeed put theirs.
+The timeline counts only what the model's own code allocates. A ledger adds weights and gradients.
+"""
 
 import enum
 from collections.abc import Iterable
@@ -17,6 +21,8 @@ from paraminit.simulate.meter import Meter
 
 
 class Kind(enum.Enum):
+    """A kind of event. Pickles contain these values, so do not reword them."""
+
     ENTER = "a module's forward begins"
     LEAVE = "it ends"
     TURN = "the backward pass begins"
@@ -27,18 +33,20 @@ class Kind(enum.Enum):
 
 
 class Event(NamedTuple):
+    """One moment of the step. `held` is the bytes that the model's own code has allocated then."""
+
     kind: Kind
     subject: Any = None
     """A module's name, or a weight's place."""
     high: int = 0
-    """The most bytes that the model's own code held since the event before."""
+    """The peak of the allocated bytes since the previous event."""
     held: int = 0
     moves: tuple[int, ...] = ()
-    """The size of each allocation since the event before, and minus that of each release."""
+    """The allocations (positive sizes) and releases (negative) since the previous event."""
 
 
 def changes(events: list[Event]) -> list[Event]:
-    """The same events, with their bytes counted from what the event before held."""
+    """Return the events with `high` and `held` made relative to the previous event's `held`."""
     levels = [0, *(event.held for event in events)]
     return [
         event._replace(high=event.high - level, held=event.held - level)
@@ -47,7 +55,7 @@ def changes(events: list[Event]) -> list[Event]:
 
 
 def levels(steps: Iterable[Event], level: int = 0) -> list[Event]:
-    """The inverse of `changes`."""
+    """Undo `changes`: return events with absolute bytes, starting from `level`."""
     events = []
     for step in steps:
         events.append(step._replace(high=level + step.high, held=level + step.held))
@@ -57,21 +65,23 @@ def levels(steps: Iterable[Event], level: int = 0) -> list[Event]:
 
 @dataclass(frozen=True)
 class Timeline:
+    """The events of one training step, in order."""
+
     events: list[Event]
     activation_bytes: int | None = None
-    """What the forward pass leaves allocated. None if it was not run."""
+    """The bytes that the forward pass leaves allocated, or None if it was not traced."""
     input_bytes: int = 0
     passed_bytes: dict[str, int] | None = None
-    """What each block hands to the next."""
+    """The size of each transformer block's output."""
 
     @cached_property
     def reserved_bytes(self) -> int:
-        """What a GPU's allocator takes to serve the model's own code."""
+        """The bytes that a GPU's allocator reserves to serve the model's own code."""
         return reserved_bytes(move for event in self.events for move in event.moves)
 
 
 def trace(run: FakeRun, inventory: Inventory, shortcut: "Shortcut | None" = None) -> Timeline:
-    """Run the twin forward and backward, which uses it up."""
+    """Run the twin forward and backward, and return its timeline. The twin cannot be reused."""
     recorder = _Recorder(run, inventory, shortcut)
     with recorder.meter:
         output = run.forward()
@@ -89,24 +99,28 @@ def trace(run: FakeRun, inventory: Inventory, shortcut: "Shortcut | None" = None
 
 
 def assume(inventory: Inventory, names: list[str]) -> Timeline:
-    """A step without activations, in which the modules `names` run once each and in order."""
+    """Return a timeline without activations, in which the modules `names` run once, in order."""
     forward: list[Event] = []
     running: list[str] = []
     watched = {*inventory.own, *inventory.units, *inventory.blocks}
-    for name in (name for name in names if name in watched):
+    for name in names:
+        if name not in watched:
+            continue
         while running and running[-1] and not name.startswith(f"{running[-1]}."):
             forward.append(Event(Kind.LEAVE, running.pop()))
         running.append(name)
         forward.append(Event(Kind.ENTER, name))
     forward += [Event(Kind.LEAVE, name) for name in reversed(running)]
-    first_holder = {place: name for name, own in reversed(inventory.own.items()) for place in own}
+    first_owner = {
+        place: name for name, places in reversed(inventory.own.items()) for place in places
+    }
     backward = []
     for kind, name, *_ in reversed(forward):
         if kind is Kind.LEAVE:
             backward.append(Event(Kind.BACK_ENTER, name))
             continue
         for place in inventory.own.get(name, ()):
-            if inventory.weights[place].trained and first_holder[place] == name:
+            if inventory.weights[place].trained and first_owner[place] == name:
                 backward.append(Event(Kind.GRADIENT, place))
         if name in inventory.units:
             backward.append(Event(Kind.BACK_LEAVE, name))
@@ -114,15 +128,20 @@ def assume(inventory: Inventory, names: list[str]) -> Timeline:
 
 
 class Shortcut(Protocol):
-    """Leaves blocks out of a trace, and afterwards puts in the events that they would have had."""
+    """Skips blocks in a trace, and afterwards inserts the events that they would have had."""
 
-    def skips(self, name: str, inputs: Any, meter: Meter) -> bool: ...
-    def has_run(self, name: str, output: Any, meter: Meter) -> bool: ...
-    def completed(self, events: list[Event]) -> list[Event]: ...
+    def skips(self, name: str, inputs: Any, meter: Meter) -> bool:
+        """Return whether to skip the module `name`, which is about to run."""
+
+    def has_run(self, name: str, output: Any, meter: Meter) -> bool:
+        """Record that the module `name` has returned. Return False if it was skipped."""
+
+    def completed(self, events: list[Event]) -> list[Event]:
+        """Return `events` with those of the skipped blocks inserted."""
 
 
 class _Recorder:
-    """Hooks the twin where FSDP and DeepSpeed hook a model."""
+    """Records events from hooks on the twin, placed where FSDP and DeepSpeed hook a model."""
 
     def __init__(self, run: FakeRun, inventory: Inventory, shortcut: Shortcut | None) -> None:
         self.meter, self.shortcut = Meter(run.device), shortcut
@@ -139,11 +158,13 @@ class _Recorder:
                 parameter.register_post_accumulate_grad_hook(partial(self._hand_over, place))
 
     def note(self, kind: Kind, subject: Any = None) -> None:
+        """Append an event, and restart the meter's peak and moves for the next one."""
         meter = self.meter
         self.events.append(Event(kind, subject, meter.peak, meter.bytes, tuple(meter.moves)))
         meter.peak, meter.moves = meter.bytes, []
 
     def _enter(self, name: str, is_unit: bool, module: nn.Module, args: Any, kwargs: Any) -> Any:
+        """Record ENTER. For a unit, wrap its inputs so that their backward records BACK_LEAVE."""
         if self.shortcut and self.shortcut.skips(name, (args, kwargs), self.meter):
             return None
         self.note(Kind.ENTER, name)
@@ -156,6 +177,7 @@ class _Recorder:
         )
 
     def _leave(self, name: str, module: nn.Module, args: Any, output: Any) -> None:
+        """Record LEAVE, and hook the outputs so that their first gradient records BACK_ENTER."""
         if name in self.passed_bytes and output is not None:
             self.passed_bytes[name] = sum(t.numel() * t.itemsize for t in tensors_in_tree(output))
         if self.shortcut and not self.shortcut.has_run(name, output, self.meter):
@@ -172,11 +194,14 @@ class _Recorder:
                 tensor.register_hook(arrive)
 
     def _hand_over(self, place: int, parameter: Tensor) -> None:
+        """Free a finished gradient and record GRADIENT. From here on, the ledger counts it."""
         parameter.grad = None
         self.note(Kind.GRADIENT, place)
 
 
 class _OnBackward(torch.autograd.Function):
+    """An identity that calls `callback` in the backward pass."""
+
     @staticmethod
     def forward(ctx: Any, callback: Any, *tensors: Tensor) -> tuple[Tensor, ...]:
         ctx.callback = callback

@@ -1,4 +1,10 @@
-"""What DeepSpeed's stage 3 allocates, and when."""
+"""What DeepSpeed's ZeRO stage 3 allocates, and when.
+
+Each time a module with weights is entered, forward or backward, is one *turn*. A turn gathers the
+module's weights and prefetches those of the next turns. Afterwards a weight is released, unless it
+is small, prefetched or soon used again. Gradients collect in a bucket, which is reduced when it is
+full. `whole` has the weights that are gathered now, and `live` counts their elements.
+"""
 
 from collections import deque
 from dataclasses import dataclass
@@ -11,7 +17,7 @@ from paraminit.planner.zero_settings import FLOAT32_SIZE
 
 @dataclass
 class _Gather:
-    """One collective for several weights. Its buffer lives until the last of them is used."""
+    """One all-gather of several weights. Its buffer lives until the last of them is used."""
 
     size: int
     unused: set[int]
@@ -19,7 +25,7 @@ class _Gather:
 
 
 class Zero3(Ledger):
-    """Gathers module by module, ahead of use, and keeps whatever is small or soon used again."""
+    """ZeRO-3 gathers module by module, ahead of use, and keeps small or soon reused weights."""
 
     def begin(self) -> None:
         weights, job = self.inventory.weights, self.job
@@ -30,13 +36,15 @@ class Zero3(Ledger):
         self.sum_size = job.zero.accumulation_size or self.itemsize
         self.add("parameters", sum(map(self._shard_bytes, range(len(weights)))))
         self.secondary: dict[int, int] = {}
-        """The bytes of hpZ's partitions. Each is cut when its weight is first released."""
+        """The bytes of hpZ's secondary partitions. Each is made when its weight is first released.
+        """
         self.add("gradients", sum(map(self._gradient_bytes, self.trained)))
         self._add_optimizer()
 
         self.capacity = job.zero.count("reduce_bucket_size")
         self.is_contiguous = job.zero.is_on("contiguous_gradients", default=True)
-        self.add("gathered", self.capacity * self.itemsize * self.is_contiguous)
+        if self.is_contiguous:
+            self.add("gathered", self.capacity * self.itemsize)
         self.bucket: list[int] = []
         self.bucket_numel = 0
 
@@ -51,13 +59,17 @@ class Zero3(Ledger):
             self._gather([place])
 
     def _add_optimizer(self) -> None:
-        """It sees one flat tensor for each sub-group. A partial offload leaves the first ones."""
+        """Allocate the master weights and the optimizer's state.
+
+        The optimizer sees one flat tensor for each sub-group. A partial offload leaves the first
+        sub-groups on the device.
+        """
         zero, groups = self.job.zero, self._sub_groups()
         if "optimizer" in self.job.offloaded and not self.job.on_cpu:
             self.on_the_device = groups[: int((1 - zero.offload_ratio) * len(groups))]
-            kept = sum(self.on_the_device) * zero.master_size
+            device_bytes = sum(self.on_the_device) * zero.master_size
             # The master weights, their gradients and two moments: only Adam is offloaded in part.
-            self.add("other", 4 * kept)
+            self.add("other", 4 * device_bytes)
             groups = groups[len(self.on_the_device) :]
         else:
             self.on_the_device = groups
@@ -66,7 +78,7 @@ class Zero3(Ledger):
             self.add("optimizer", sum(groups) * zero.master_size)
 
     def _sub_groups(self) -> list[int]:
-        """Their elements on this rank. Experts have sub-groups of their own."""
+        """Return each sub-group's elements on this rank. Experts have sub-groups of their own."""
         groups, limit = [], self.job.zero.count("sub_group_size")
         for is_expert in (False, True):
             groups.append(0)
@@ -81,21 +93,23 @@ class Zero3(Ledger):
         return {self.job.zero.master_size}
 
     def _schedule(self) -> None:
-        """DeepSpeed records the order of the first step, and looks ahead in it."""
+        """List the order of the weights' uses, which DeepSpeed records in the first step."""
         uses = [
             self.inventory.own[event.subject]
             for event in self.timeline.events
             if event.kind in (Kind.ENTER, Kind.BACK_ENTER) and event.subject in self.inventory.own
         ]
         self.turn = 0
-        self.queue = deque((turn, place) for turn, own in enumerate(uses) for place in own)
+        self.queue = deque(
+            (turn, place) for turn, module_places in enumerate(uses) for place in module_places
+        )
         self.wanted_until: dict[int, int] = {}
         self.distance = [0]
-        """The elements that are used before each turn."""
+        """For each turn, the number of elements that all earlier turns use."""
         self.turns: dict[int, deque[int]] = {}
-        for turn, own in enumerate(uses):
-            self.distance.append(self.distance[-1] + self._numel(own))
-            for place in own:
+        for turn, module_places in enumerate(uses):
+            self.distance.append(self.distance[-1] + self._numel(module_places))
+            for place in module_places:
                 self.turns.setdefault(place, deque()).append(turn)
 
     def part_of(self, weight: Weight) -> tuple[int, ...]:
@@ -108,13 +122,14 @@ class Zero3(Ledger):
         return self.shards[place] * self.sizes[place]
 
     def _gradient_bytes(self, place: int) -> int:
-        """A parameter that is kept in float32 has its gradients summed in float32."""
+        """Return the size of a gradient's partition. A float32 parameter's is summed in float32."""
         return self.shards[place] * max(self.sizes[place], self.sum_size)
 
     def _padded_bytes(self, place: int) -> int:
         return self._shard_bytes(place) * self.job.ranks_of(self.inventory.weights[place])
 
     def _whole_bytes(self, place: int) -> int:
+        """Return the extra bytes of a gathered weight, which are 0 on a single rank."""
         is_split = self.job.ranks_of(self.inventory.weights[place]) > 1
         return self._padded_bytes(place) if is_split else 0
 
@@ -127,9 +142,10 @@ class Zero3(Ledger):
         if len(places) > 1:
             self.in_flight |= dict.fromkeys(places, _Gather(size, set(places)))
 
-    def _fetch(self, own: list[int]) -> None:
-        self._gather(own)
-        for place in own:
+    def _fetch(self, module_places: list[int]) -> None:
+        """Take one turn: gather a module's weights, and prefetch those that come next."""
+        self._gather(module_places)
+        for place in module_places:
             self.turns[place].popleft()
             if gather := self.in_flight.pop(place, None):
                 if not gather.arrived:  # Each weight is copied out of the buffer.
@@ -157,9 +173,10 @@ class Zero3(Ledger):
                 room -= self.inventory.weights[place].numel
         self._gather(places)
 
-    def _release(self, own: list[int]) -> None:
+    def _release(self, module_places: list[int]) -> None:
+        """Free a module's weights, except those that are small, prefetched or soon used again."""
         horizon = self.distance[self.turn] + self.job.zero.count("max_reuse_distance")
-        for place in own:
+        for place in module_places:
             turns = self.turns[place]
             is_soon = bool(turns) and self.distance[turns[0]] < horizon
             is_prefetched = self.wanted_until.get(place, -1) >= self.turn
@@ -170,6 +187,7 @@ class Zero3(Ledger):
                 self.add("gathered", -self._whole_bytes(place))
 
     def _keep_secondary(self, place: int) -> None:
+        """Allocate hpZ's secondary partition of a weight, if it has none yet."""
         ranks = self.job.zero.secondary_ranks
         if ranks > 1 and place not in self.secondary:
             self.secondary[place] = self._whole_bytes(place) // ranks
@@ -184,7 +202,9 @@ class Zero3(Ledger):
             self._release(self.inventory.own[name])
 
     def back_enter(self, name: str) -> None:
-        for done in [n for n in self.in_backward if n and not name.startswith(f"{n}.")]:
+        # A module's backward is over once the pass enters a module outside it.
+        finished = [n for n in self.in_backward if n and not name.startswith(f"{n}.")]
+        for done in finished:
             self.in_backward.remove(done)
             self._release(self.inventory.own[done])
         if name in self.inventory.own:
@@ -202,10 +222,14 @@ class Zero3(Ledger):
             self.add("gathered", -numel * self.sizes[place])
 
     def _is_in_buffer(self) -> bool:
+        """Return whether the bucket's gradients are copied into the contiguous buffer."""
         return self.is_contiguous and self.bucket_numel <= self.capacity
 
     def _reduce(self) -> None:
-        """The gradients are interleaved by rank in a new buffer, unless there is only one."""
+        """Reduce the bucket, through a new buffer that interleaves the gradients by rank.
+
+        A single gradient that needs no padding is reduced without that buffer.
+        """
         numel = self.bucket_numel
         if len(self.bucket) > 1 or numel % self.job.ranks:
             self.borrow("gathered", sum(map(self._padded_bytes, self.bucket)))

@@ -16,7 +16,7 @@ _DEFAULT_COUNTS = {
     "max_reuse_distance": 1e9,
 }
 _ITEM_SIZES = {"fp32": 4, "fp16": 2, "bf16": 2}
-# They change a rank's memory in ways that the planner has no rules for.
+# These keys change a rank's memory in ways that the planner has no rules for.
 _NOT_COUNTED = (
     *(f"zero_optimization.zero_quantized_{what}" for what in ("weights", "gradients")),
     "zero_optimization.zero_quantized_nontrainable_weights",
@@ -33,14 +33,17 @@ _NOT_COUNTED = (
 
 @dataclass(frozen=True)
 class ZeroSettings:
-    """The defaults are DeepSpeed's. It takes those for `"auto"`, too. Dtypes are item sizes."""
+    """The DeepSpeed settings that affect memory. Dtypes are given as item sizes.
+
+    The defaults are DeepSpeed's own, which it also uses for `"auto"`.
+    """
 
     section: dict[str, Any] = field(default_factory=dict)
-    """`zero_optimization`."""
+    """The `zero_optimization` section of the config."""
     master_size: int = FLOAT32_SIZE
-    """Of the optimizer's copy of the weights, of that copy's gradients, and of the moments."""
+    """The item size of the master weights, their gradients and the optimizer's moments."""
     accumulation_size: int | None = None
-    """Of the sums of gradients. None is the dtype of the parameters."""
+    """The item size of accumulated gradients, or None for that of the parameters."""
     accumulates: bool = False
     """Whether a step has several microbatches, so that gradients exist during a forward pass."""
     secondary_ranks: int = 1
@@ -54,6 +57,7 @@ class ZeroSettings:
     not_counted: tuple[str, ...] = ()
 
     def count(self, key: str) -> int:
+        """Return a numeric key of `zero_optimization`, spelled with or without `stage3_`."""
         value = self.section.get(f"stage3_{key}", self.section.get(key, "auto"))
         return int(float(_DEFAULT_COUNTS[key] if value == "auto" else value))
 
@@ -91,7 +95,7 @@ def read_settings(config: ZeroConfig) -> ZeroSettings:
 
 
 def _at(values: Any, path: str) -> Any:
-    """The value of a dotted key, or None if it is left out or left to a trainer."""
+    """Return the value of a dotted key, or None if it is absent or `"auto"`."""
     for key in path.split("."):
         values = values.get(key) if isinstance(values, dict) else None
     return None if values == "auto" else values
@@ -122,7 +126,7 @@ def _number(values: dict[str, Any], path: str, default: float) -> float:
 
 
 def _degree(values: dict[str, Any], path: str) -> int:
-    """DeepSpeed's 0 means that the feature is off, as 1 does."""
+    """Return a whole number of at least 1. To DeepSpeed, both 0 and 1 turn a feature off."""
     number = _number(values, path, 1.0)
     if number < 0 or not number.is_integer():
         raise _refusal(path, _at(values, path), "a whole number from 0 up")
