@@ -1,4 +1,9 @@
-"""Running a model on fake tensors, which have shapes and no memory."""
+"""Run a twin of a model on fake tensors, which have shapes and no memory.
+
+`fake_run` enters torch's `FakeTensorMode`, and copies the model and its inputs there. On top of
+that mode, `SmallValues` computes small tensors such as positions for real, so that model code can
+branch on them.
+"""
 
 import weakref
 from collections.abc import Callable, Iterator, Mapping
@@ -61,7 +66,7 @@ class FakeRun:
             torch.clear_autocast_cache()
 
     def backward(self, output: Any) -> None:
-        """Go back from the scalars in `output`, such as a loss, or else from all of it."""
+        """Backpropagate from the scalars in `output`, such as a loss, or else from all tensors."""
         results = [tensor for tensor in tensors_in_tree(output) if tensor.requires_grad]
         roots = [tensor for tensor in results if tensor.ndim == 0] or results
         leaves = [*self.model.parameters(), *tensors_in_tree((self.args, self.kwargs))]
@@ -99,11 +104,11 @@ def fake_run(
             return value
         if read_inputs and not value.is_floating_point() and _can_be_real(value):
             with unset_fake_temporarily():
-                return values.adopt(value.to(device, copy=True))
+                return small_values.adopt(value.to(device, copy=True))
         fake = torch.empty(value.shape, dtype=value.dtype, device=device)
         return fake.requires_grad_(value.requires_grad)
 
-    values = SmallValues()
+    small_values = SmallValues()
     with (
         torch.random.fork_rng(devices=[]),
         torch.inference_mode(False),
@@ -115,18 +120,23 @@ def fake_run(
         if not twin.training:
             twin.train()
         args, kwargs = copy_structure((args, kwargs), fake_input, {})
-        with values:
+        with small_values:
             yield FakeRun(twin, args, kwargs, device)
 
 
 def _training_device(model: nn.Module, inputs: list[Tensor]) -> torch.device:
-    """The model's or the batch's accelerator. A lazy model with no place yet gets the job's."""
-    found = [tensor.device for tensor in (*model.parameters(), *model.buffers(), *inputs)]
-    if device := next((each for each in found if each.type not in ("cpu", "meta")), None):
+    """Return the accelerator of the model or the batch, if either is on one.
+
+    A lazy model that is not yet bound to a device gets the job's device.
+    """
+    tensor_devices = [tensor.device for tensor in (*model.parameters(), *model.buffers(), *inputs)]
+    if device := next(
+        (candidate for candidate in tensor_devices if candidate.type not in ("cpu", "meta")), None
+    ):
         return device
     if devices.accelerator() and is_lazy(model) and not is_placed(model):
         return devices.job_device()
-    return found[-1] if found else devices.CPU
+    return tensor_devices[-1] if tensor_devices else devices.CPU
 
 
 def measure_on_fakes(
@@ -135,7 +145,11 @@ def measure_on_fakes(
     measure: Callable[[FakeRun], T],
     device: torch.device | None = None,
 ) -> T:
-    """The inputs' values differ between ranks, so they are read only if the model needs them."""
+    """Return `measure(run)` for a fake run of `model`.
+
+    The inputs' values differ between ranks, so the first try uses only their shapes. If the model
+    needs values, `measure` is called again on a new run that reads them.
+    """
     with suppress(NeedsValuesError), fake_run(model, example_inputs, device=device) as run:
         return measure(run)
     with fake_run(model, example_inputs, read_inputs=True, device=device) as run:
@@ -143,10 +157,11 @@ def measure_on_fakes(
 
 
 class SmallValues(TorchDispatchMode):
-    """Inside fake mode, really computes the small tensors that depend on no fake one.
+    """Inside fake mode, computes real values for small tensors that depend on no fake tensor.
 
-    Models branch on positions and on random scalars. Given fake ones, they fail, or take a path
-    that training never takes, such as building a mask for attention that needs none.
+    Models branch on positions and on random scalars. If those are fake, a model fails, or takes a
+    path that training never takes, such as building a mask for attention that needs none. `known`
+    has the storages whose values are real and up to date.
     """
 
     def __init__(self) -> None:
@@ -154,19 +169,21 @@ class SmallValues(TorchDispatchMode):
         self.known: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
 
     def adopt(self, output: Any) -> Any:
-        """Take the values of the real tensors in `output` as known."""
+        """Mark the values of the real tensors in `output` as known, and return `output`."""
         self.known.update(storages(tensors_in_tree(output)))
         return output
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if op is torch.ops.prim.device.default:  # Most calls on fake tensors are this one.
+        # Most calls on fake tensors only ask for the device.
+        if op is torch.ops.prim.device.default:
             return op(*args)
         tensors = tensors_in_tree((args, kwargs))
         real = [tensor for tensor in tensors if not isinstance(tensor, FakeTensor)]
         if tensors and not real:
             if op is GROUPED_MM and args[0].dtype in (torch.float32, torch.float16):
-                # Its fake kernel takes bfloat16 only, though the real one takes these too.
+                # The fake kernel takes only bfloat16, though the real kernel takes these dtypes
+                # too.
                 return op(args[0].bfloat16(), args[1].bfloat16(), *args[2:], **kwargs).to(args[0])
             return op(*args, **kwargs)
         if op is torch.ops.aten.lift_fresh.default:
@@ -182,19 +199,23 @@ class SmallValues(TorchDispatchMode):
         return _on_stand_ins(op, args, kwargs)
 
     def _is_small(self, op: Any, args: Any, kwargs: Any) -> bool:
+        """Return whether `op` is cheap and safe to run for real, judging by its fake outputs."""
         try:
             outputs = tensors_in_tree(_on_stand_ins(op, args, kwargs))
         except NEEDS_VALUES:
             return True
         draws = torch.Tag.nondeterministic_seeded in op.tags
-        # Only the CPU's default generator is put back afterwards.
+        # `fake_run` restores only the CPU's default generator, so no other may advance.
         if draws and (kwargs.get("generator") or any(t.device.type != "cpu" for t in outputs)):
             return False
         return all(map(_can_be_real, outputs))
 
 
 def _on_stand_ins(op: Any, args: Any, kwargs: Any) -> Any:
-    """Call `op` with fake tensors for the real ones. One written in place is returned as itself."""
+    """Call `op` with fake tensors in place of the real ones.
+
+    If `op` returns an argument that it wrote in place, the real tensor is returned.
+    """
     originals: dict[int, Tensor] = {}
 
     def stand_in(tensor: Tensor) -> Tensor:
@@ -210,6 +231,7 @@ def _on_stand_ins(op: Any, args: Any, kwargs: Any) -> Any:
 
 
 def _can_be_real(tensor: Tensor) -> bool:
+    """Return whether the tensor is small, and on a device that this machine has."""
     exists = tensor.device.type == "cpu" or (
         not tensor.is_meta and torch.accelerator.is_available()
     )
@@ -222,6 +244,7 @@ def _without_autocast(device: torch.device) -> AbstractContextManager[Any]:
 
 
 def _arguments(example_inputs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """Turn a dict, a sequence or a single input into `(args, kwargs)`."""
     if isinstance(example_inputs, Mapping):
         return (), dict(example_inputs)
     if isinstance(example_inputs, tuple | list):

@@ -12,28 +12,32 @@ from paraminit._compat.torch_module import parameters_of
 from paraminit.introspection import is_instance
 
 KINDS = ("nf4", "fp4", "nf4-double", "fp4-double")
+# The elements in a quantization block, and the scales in a block of the second quantization.
 _BLOCK, _BLOCK_OF_SCALES = 64, 256
 
 
 def layers_to_quantize(model: nn.Module) -> list[Any]:
-    """As transformers chooses them: every linear layer but the head. Adapters are trained."""
-    owners = (each for each in model.modules() if hasattr(each, "get_output_embeddings"))
+    """Return the frozen linear layers except the output head, as transformers chooses them.
+
+    Adapters are trainable, so they are left out.
+    """
+    owners = (module for module in model.modules() if hasattr(module, "get_output_embeddings"))
     heads = {owner.get_output_embeddings() for owner in owners}  # type: ignore[operator]
     linear: list[Any] = [
-        each for each in model.modules() if type(each) is nn.Linear or _is_conv1d(each)
+        module for module in model.modules() if type(module) is nn.Linear or _is_conv1d(module)
     ]
     return [layer for layer in linear if layer not in heads and not layer.weight.requires_grad]
 
 
 def _is_conv1d(module: nn.Module) -> bool:
-    """GPT-2's linear layer, whose weight is transposed."""
+    """Return whether this is GPT-2's linear layer, whose weight is transposed."""
     return is_instance(module, "transformers.pytorch_utils", "Conv1D")
 
 
 def shrink(twin: nn.Module, kind: str | None, dtype: torch.dtype | None) -> None:
-    """For the layers that are in 4 bits already and, with a `kind`, for those that would be.
+    """Imitate 4-bit layers in `twin`: existing ones and, with a `kind`, those to be quantized.
 
-    The codes are stored in the `dtype` that the engine computes in, or else it would cast them.
+    The codes are packed in the engine's compute `dtype`, since the engine would cast any other.
     """
     for layer in twin.modules():
         if (state := bnb.state_of(layer)) is not None:
@@ -50,6 +54,7 @@ def shrink(twin: nn.Module, kind: str | None, dtype: torch.dtype | None) -> None
 
 
 def _stand_in(layer: Any, shape: torch.Size, block: int, is_double: bool) -> None:
+    """Give `layer` a buffer as large as its scales, and a forward that only allocates."""
     blocks = math.ceil(shape.numel() / block)
     size = blocks + 4 * math.ceil(blocks / _BLOCK_OF_SCALES) if is_double else 4 * blocks
     layer.register_buffer("scales", torch.empty(size, dtype=torch.uint8, device="meta"))
@@ -61,7 +66,7 @@ def _forward(width: int, dtype: torch.dtype | None, x: Tensor) -> Tensor:
 
 
 class _Matmul(torch.autograd.Function):
-    """The weight is dequantized for each pass, and released at once. No input is saved."""
+    """Allocates as a 4-bit matmul does: a temporary weight in each pass, and no saved input."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, width: int) -> Tensor:

@@ -1,6 +1,7 @@
-"""Make fake CPU tensors keep for the backward pass what CUDA's kernels would.
+"""Make fake CPU tensors save for the backward pass what CUDA's kernels would.
 
-Most operators keep the same on every device. These three are fused on a GPU, and not on the CPU.
+Most operators save the same tensors on every device. Attention, dropout and RMSNorm do not: they
+are fused on a GPU, and not on the CPU.
 """
 
 import contextlib
@@ -20,7 +21,7 @@ _LARGEST_FLASH_HEAD = 256
 
 @contextlib.contextmanager
 def as_on_a_gpu(notes: set[str]) -> Iterator[None]:
-    """`notes` is told of attention that no fused kernel takes."""
+    """Imitate the GPU's kernels. Attention that no fused kernel accepts adds a note to `notes`."""
     kernels: dict[Any, Callable[..., Any]] = {
         aten.scaled_dot_product_attention.default: partial(_attention, notes),
         aten.dropout.default: _dropout,
@@ -31,7 +32,10 @@ def as_on_a_gpu(notes: set[str]) -> Iterator[None]:
 
 
 def _call(op: Any, kernel: Callable[..., Any], *args: Any, **kwargs: Any) -> Tensor:
-    """Other threads may be computing with real tensors meanwhile."""
+    """Run `kernel` on fake tensors, and the stock operator if `kernel` returns None.
+
+    Real tensors also get the stock operator, since other threads may be computing meanwhile.
+    """
     if isinstance(args[0], torch_trace.FakeTensor):
         if (output := kernel(**torch_ops.named_arguments(op, args, kwargs))) is not None:
             return output
@@ -39,7 +43,7 @@ def _call(op: Any, kernel: Callable[..., Any], *args: Any, **kwargs: Any) -> Ten
 
 
 def _attention(notes: set[str], query: Tensor, key: Tensor, value: Tensor, **rest: Any) -> Tensor:
-    """The first of the flash, memory-efficient and math kernels that torch would accept."""
+    """Run the first of the flash, memory-efficient and math kernels that torch would accept."""
     mask, scale, options = rest["attn_mask"], rest["scale"], (rest["dropout_p"], rest["is_causal"])
     widths = {tensor.size(-1) for tensor in (query, key, value)}
     if mask is not None and mask.dtype == torch.bool:
@@ -63,7 +67,7 @@ def _attention(notes: set[str], query: Tensor, key: Tensor, value: Tensor, **res
 
 
 def _dropout(input: Tensor, p: float, train: bool) -> Tensor | None:
-    """Its mask has one byte an element, where the CPU's has the input's dtype."""
+    """Run fused dropout. Its mask has one byte per element, and the CPU's has the input's dtype."""
     return torch.native_dropout(input, p, train)[0] if train and 0 < p < 1 else None
 
 
@@ -73,6 +77,8 @@ def _rms_norm(input: Tensor, weight: Tensor | None, **_: Any) -> Tensor | None:
 
 
 class _FusedNorm(torch.autograd.Function):
+    """Saves what the fused RMSNorm does: the input, the weight and one float32 per row."""
+
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor | None) -> Tensor:
         ctx.save_for_backward(x, weight, x.new_empty(x.shape[:-1], dtype=torch.float32))

@@ -1,4 +1,4 @@
-"""Counting the memory and the arithmetic of whatever runs, on real tensors or fake ones."""
+"""Count the memory and the FLOPs of running code, on real or fake tensors."""
 
 import math
 import weakref
@@ -17,13 +17,16 @@ _MATMULS = {"mm", "addmm", "bmm", "baddbmm", "convolution", "_scaled_mm", "_grou
 
 
 def is_expensive(op: Any) -> bool:
-    """Whether `op` is a matmul, a convolution or an attention kernel."""
+    """Return whether `op` is a matmul, a convolution or an attention kernel."""
     name = op.__name__.partition(".")[0]
     return name in _MATMULS or "attention" in name or "flash_attn" in name
 
 
 class Meter(TorchDispatchMode):
-    """Follows each allocation on one kind of device until it is freed, under a serial number."""
+    """Tracks each allocation on one type of device until it is freed.
+
+    An allocation's serial number is its index in `sizes`.
+    """
 
     def __init__(self, device: torch.device) -> None:
         super().__init__()
@@ -34,16 +37,18 @@ class Meter(TorchDispatchMode):
         self.moves: list[int] = []
         """Each change of `bytes`, in order."""
         self.flops: list[int] = []
-        """Those of each expensive operator that ran with gradients on: forward, or recomputed."""
+        """The FLOPs of each expensive operator that ran with gradients on: forward, or recomputed.
+        """
         self.elements = 0
         """How many elements the cheap operators wrote."""
         self._live: dict[int, tuple[int, weakref.ref[Any]]] = {}
 
     def alive(self) -> set[int]:
+        """Return the serial numbers of the allocations that are not yet freed."""
         return {serial for serial, _ in self._live.values()}
 
     def serials(self, tensors: Iterable[Tensor]) -> set[int]:
-        """Those of the allocations behind `tensors`, without any from before the meter."""
+        """Return the serial numbers of the tensors' storages, except those older than the meter."""
         return {self._live[id(s)][0] for s in storages(tensors) if id(s) in self._live}
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -63,6 +68,7 @@ class Meter(TorchDispatchMode):
         return output
 
     def _follow(self, storage: torch.UntypedStorage) -> None:
+        """Count a new storage, and arrange to subtract it when it is freed."""
         watcher = weakref.ref(storage, partial(self._release, id(storage)))
         self._live[id(storage)] = len(self.sizes), watcher
         self.sizes.append(storage.nbytes())

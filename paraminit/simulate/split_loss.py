@@ -14,7 +14,10 @@ from paraminit.simulate.one_rank import split_output_widths
 
 
 class SplitLoss(TorchFunctionMode):
-    """For a twin that `one_rank.shrink` has split. A split layer's output is known by its width."""
+    """Imitates `loss_parallel` in a twin that `one_rank.shrink` has split.
+
+    Split logits are recognized by their width.
+    """
 
     def __init__(self, twin: nn.Module) -> None:
         super().__init__()
@@ -28,7 +31,7 @@ class SplitLoss(TorchFunctionMode):
 
 
 class _Allocations(torch.autograd.Function):
-    """Makes tensors of the sizes and lifetimes that torch's have. Their values mean nothing."""
+    """Allocates tensors with the sizes and lifetimes of torch's. Their values mean nothing."""
 
     @staticmethod
     def forward(ctx: Any, logits: Tensor, is_by_token: bool) -> Tensor:

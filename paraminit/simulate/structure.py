@@ -1,4 +1,4 @@
-"""Copies of nested Python state that share, or replace, what is at the leaves."""
+"""Copy nested Python state, and share or replace the values at its leaves."""
 
 import copy
 from collections import OrderedDict, defaultdict, deque
@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from paraminit import engines
 
-# Deep enough for an encoder-decoder's cache. It stops a walk into, say, a trainer.
+# This depth reaches an encoder-decoder's cache, and stops a walk through, say, a whole trainer.
 _DEPTH = 7
 _SCALARS = frozenset({type(None), bool, int, float, str})
 
@@ -63,7 +63,7 @@ def copy_structure(
 
 @lru_cache(maxsize=256)
 def is_plain_object(kind: Any) -> bool:
-    """Whether an instance is no more than its `__dict__`, and owns no resource."""
+    """Return whether an instance of `kind` is only its `__dict__`, and owns no resource."""
     return kind is SimpleNamespace or (
         kind.__new__ is object.__new__
         and not issubclass(kind, nn.Module | Tensor)

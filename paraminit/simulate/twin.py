@@ -1,4 +1,4 @@
-"""A copy of a model's modules that holds other tensors, and knows nothing of how it is sharded."""
+"""Make a twin: a copy of a model's modules with blank, whole tensors and no trace of an engine."""
 
 import weakref
 from collections.abc import Callable
@@ -16,30 +16,35 @@ from paraminit.modules.matcher import unwrap
 from paraminit.simulate.structure import copy_structure
 
 Blank = Callable[[Tensor, torch.Size, torch.dtype], Tensor]
-"""Makes a tensor of a shape and dtype, to stand for the given one."""
+"""A function that makes a tensor of the given shape and dtype, to stand in for the given tensor."""
 
 
 def make_twin(model: nn.Module, blank: Blank) -> nn.Module:
-    """Copy `model` with whole, blank tensors. Of its own, only shapes, dtypes and flags are read.
+    """Copy `model` with whole tensors from `blank`. Only shapes, dtypes and flags are read.
 
-    The twin has the model's ties, hooks and checkpoints. It lacks the wrappers and hooks of
-    FSDP, DeepSpeed and torch.compile, and has the dtypes that FSDP's mixed precision would give.
+    The twin has the model's ties, hooks and activation checkpointing. It lacks the wrappers and
+    hooks of FSDP, DeepSpeed and torch.compile, and has the dtypes that FSDP's mixed precision would
+    give.
     """
     return _Copier(model, blank).copy(model, None)
 
 
 class _Copier:
+    """Builds one twin. `memo` maps the id of each original object to its copy."""
+
     def __init__(self, model: nn.Module, blank: Blank) -> None:
         self.blank = blank
         self.wholes = engines.whole_parameters(model)
         self.parameters: dict[Any, nn.Parameter] = {}
         self.memo: dict[int, Any] = {}
         self.done: set[nn.Module] = set()
+        # Create all modules empty first, so that references between them resolve in any order.
         for module in reversed(self.wholes):
             inner = unwrap("", module)[1]
             self.memo[id(module)] = self.memo.setdefault(id(inner), object.__new__(type(inner)))
 
     def copy(self, module: nn.Module, outer: torch.dtype | None) -> nn.Module:
+        """Fill in and return the twin of `module`. `outer` is its parent's compute dtype."""
         twin, inner = self.memo[id(module)], unwrap("", module)[1]
         if inner in self.done:
             return twin
@@ -56,7 +61,8 @@ class _Copier:
         for name, value in vars(inner).items():
             if name in left_out:
                 continue
-            if name in torch_module.STOCK_ATTRIBUTES and not value:  # as most of those tables are
+            # Most of a module's stock tables are empty, and need no walk.
+            if name in torch_module.STOCK_ATTRIBUTES and not value:
                 state[name] = type(value)()
             else:
                 state[name] = copy_structure(value, self._leaf, self.memo)
@@ -75,13 +81,14 @@ class _Copier:
     def _parameter(
         self, whole: WholeTensor | None, dtype: torch.dtype | None
     ) -> nn.Parameter | None:
+        """Return the twin's parameter for `whole`, which is the same object for all tied names."""
         if whole is None:
             return None
         if whole.identity not in self.parameters:
             like = whole.like
             dtype = dtype if dtype and like.is_floating_point() else like.dtype
-            made = nn.Parameter(self.blank(like, whole.shape, dtype), like.requires_grad)
-            self.parameters[whole.identity] = self.memo[id(like)] = made
+            parameter = nn.Parameter(self.blank(like, whole.shape, dtype), like.requires_grad)
+            self.parameters[whole.identity] = self.memo[id(like)] = parameter
         return self.parameters[whole.identity]
 
     def _leaf(self, value: Any) -> Any:
@@ -102,6 +109,8 @@ def cast_parameters(twin: nn.Module, dtype: torch.dtype | None) -> None:
 
 
 def cast_inputs(dtype: torch.dtype, module: nn.Module, args: Any, kwargs: Any) -> Any:
+    """Cast the floating inputs to `dtype`. This is a forward pre-hook."""
+
     def cast(tensor: Tensor) -> Tensor:
         return tensor.to(dtype) if tensor.is_floating_point() else tensor
 
