@@ -1,4 +1,4 @@
-"""Check a config against a model, and change nothing."""
+"""Check a config against a model, without changing either."""
 
 import dataclasses
 import warnings
@@ -37,17 +37,15 @@ def check(
     world_size: int | None = None,
     read_weights: bool = True,
 ) -> Config:
-    """Raise what `prepare` would. Returns `config`, with a budget turned into its target.
+    """Raise the errors that `prepare` would. Return `config`, with any budget turned into a target.
 
     Args:
         world_size: The ranks to check for; by default the process group's.
         read_weights: Whether to match the headers of `materialize.weights` with the model.
     """
     _check_model(model)
-    engine, setup = (
-        engines.named(config.sharding.engine),
-        distribution.setup_of(config, mesh, model),
-    )
+    engine = engines.named(config.sharding.engine)
+    setup = distribution.setup_of(config, mesh, model)
     for refusal in engine.refusals:
         if refusal.applies(setup):
             with config._blaming(refusal.key):
@@ -87,7 +85,7 @@ def _check_model(model: nn.Module) -> None:
 
 
 def _check_storage(model: nn.Module, config: Config) -> list[str]:
-    """Returns the names of the weights that will be stored."""
+    """Check the storage section, and return the names of the weights that will be stored."""
     if config.storage is None:
         return []
     with config._blaming("storage.skip_classes"):
@@ -116,7 +114,8 @@ def _check_compile(config: Config) -> None:
     for key, tried in (("backend", {"backend": config.compile.backend}), ("mode", options)):
         with config._blaming(f"compile.{key}"):
             try:
-                torch.compile(lambda: None, **tried)  # which looks the names up, and runs nothing
+                # This call only looks up the backend and the mode, and compiles nothing.
+                torch.compile(lambda: None, **tried)
             except RuntimeError as error:
                 known = torch.compiler.list_backends(()) if key == "backend" else ()
                 raise ValueError(f"{error}{suggestion(options[key], known)}") from None
@@ -137,6 +136,7 @@ def _check_mesh(model: nn.Module, config: Config, mesh: "DeviceMesh | None") -> 
 
 
 def _check_weights(model: nn.Module, config: Config, stored: list[str]) -> None:
+    """Match the checkpoint's headers with the model. A stored weight must load in full."""
     options = distribution.loading_options(config)
     loaded = Load(model, **options).loaded
     if stored and config.materialize.on_mismatch == "overlap":
@@ -157,6 +157,7 @@ def _settle_checkpointing(
     example_inputs: Any,
     dtype: torch.dtype | None,
 ) -> Config:
+    """Check the checkpointing section. Return `config`, with any budget turned into a target."""
     section = config.checkpointing
     if section is None:
         return config
@@ -180,7 +181,7 @@ def _settle_checkpointing(
 
 
 def _moved(leaf: Any, device: torch.device) -> Any:
-    """Activations depend on the device's kernels, so a budget is fitted where the model trains."""
+    """Move one example input to the training device, whose kernels decide the activations."""
     if not isinstance(leaf, torch.Tensor):
         return leaf
     return torch.empty_like(leaf, device=device) if leaf.is_meta else leaf.to(device)
@@ -193,9 +194,15 @@ def _fit_budget(
     example_inputs: Any,
     dtype: torch.dtype | None,
 ) -> BlockPolicy:
-    """On a twin that has had the other steps, since each of them changes the activations."""
+    """Return the activation checkpointing policy that fits the config's budget.
+
+    The policy is fitted on a twin to which the other steps are applied, since each of them changes
+    the activations.
+    """
     assert config.checkpointing is not None
-    twin = make_twin(model, lambda _, shape, own: torch.empty(shape, dtype=own, device="meta"))
+    twin = make_twin(
+        model, lambda _, shape, tensor_dtype: torch.empty(shape, dtype=tensor_dtype, device="meta")
+    )
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # The steps warn again when they run on the model.
         steps.apply_norms(twin, config)

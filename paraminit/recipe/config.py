@@ -25,10 +25,10 @@ ConfigLike: TypeAlias = "Config | Mapping[str, Any] | str | os.PathLike[str]"
 
 
 class _Origin(NamedTuple):
-    """How a config was written down."""
+    """How a config was written down, so that errors name its file and `save` keeps its text."""
 
     data: dict[str, Any] | None = None
-    """The keys and spellings that were given, with paths that hold in any folder."""
+    """The keys and spellings that were given, with paths that are valid from any folder."""
     file: Path | None = None
     text: str | None = None
 
@@ -50,7 +50,7 @@ class Config:
     sharding: Sharding = field(default_factory=Sharding)
     materialize: Materialize = field(default_factory=Materialize)
 
-    _origin = _Origin()  # not a field: configs that mean the same are equal
+    _origin = _Origin()  # This is not a field, so configs with the same meaning compare equal.
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "version", schema.read_version(self.version))
@@ -62,16 +62,16 @@ class Config:
 
     @classmethod
     def from_dict(cls, data: Mapping[str, Any]) -> "Config":
-        """The config that `data` describes. Relative paths count from the working directory."""
+        """Return the config that `data` describes. Paths are relative to the working directory."""
         with blaming():
-            given = schema.read_table(data)
-        return cls(**schema.arguments(given))._from(_Origin(given))
+            table = schema.read_table(data)
+        return cls(**schema.arguments(table))._from(_Origin(table))
 
     @classmethod
     def load(cls, source: ConfigLike) -> "Config":
         """Read a `.yaml`, `.yml`, `.json` or `.toml` file, or a dict.
 
-        A relative path in a file counts from that file's folder, if there is something there.
+        A relative path in a file is resolved against that file's folder, if it exists there.
         """
         if isinstance(source, Config):
             return source
@@ -87,13 +87,13 @@ class Config:
             return cls._parsed(text, kind, path)
 
     def to_dict(self) -> dict[str, Any]:
-        """Plain data for this config: the keys that were given, as they were spelt."""
+        """Return this config as plain data: the keys that were given, as they were spelt."""
         return values.plain(self._canonical() if self._origin.data is None else self._origin.data)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write a file that loads as this config, in the syntax that its name tells.
+        """Write a file that loads as this config, in the syntax that the file's suffix names.
 
-        A config from a file of that syntax keeps its text, with the comments.
+        A config that was read from a file of that syntax keeps its text, with the comments.
         """
         path = Path(path).expanduser()
         with blaming(path):
@@ -107,15 +107,15 @@ class Config:
         path.write_text(text or "", encoding="utf-8")
 
     def replace(self, **changes: Any) -> "Config":
-        """A copy with `changes`. A dict changes those keys of its section and keeps the others.
+        """Return a copy with `changes`. A dict changes only the keys of its section that it names.
 
-        `None` takes a key or a section out: `replace(checkpointing={"target": 4}, compile=None)`.
+        `None` removes a key or a section: `replace(checkpointing={"target": 4}, compile=None)`.
         """
         changed = Config.from_dict(schema.merged(self.to_dict(), changes))
         return changed._from(changed._origin._replace(file=self._origin.file))
 
     def _blaming(self, key: str) -> contextlib.AbstractContextManager[None]:
-        """Turns a step's complaint into one about `key` in this config's file."""
+        """Return a context that turns errors into a `ConfigError` naming this file and `key`."""
         return blaming(self._origin.file, key)
 
     @classmethod
@@ -127,15 +127,18 @@ class Config:
         return config._from(config._origin._replace(file=path, text=text))
 
     def _from(self, origin: _Origin) -> "Config":
+        """Set the origin of this config, and return the config."""
         object.__setattr__(self, "_origin", origin)
         return self
 
     def _is_meant_by(self, text: str | None, kind: str, path: Path) -> bool:
+        """Return whether `text`, saved at `path`, would load as this config."""
         with contextlib.suppress(ConfigError):
             return text is not None and self._parsed(text, kind, path) == self
         return False
 
     def _canonical(self) -> dict[str, Any]:
+        """Return plain data with the keys that differ from their defaults, in standard spelling."""
         data = {}
         for key in dataclasses.fields(self):
             value = getattr(self, key.name)

@@ -1,4 +1,4 @@
-"""The last step under each engine: spread the model over the ranks, and give it values."""
+"""The last step of `prepare`: have the engine distribute the model over the ranks and fill it."""
 
 import dataclasses
 from collections.abc import Callable
@@ -20,7 +20,10 @@ if TYPE_CHECKING:
 
 
 def join_job(model: nn.Module, config: Config, mesh: "DeviceMesh | None") -> peers.Peers:
-    """Start the process group if the engine needs one. Returns the ranks that share the model."""
+    """Start the process group if the engine needs one, and return the ranks that share the model.
+
+    All ranks must call it.
+    """
     from torch.distributed.device_mesh import DeviceMesh
 
     if mesh is not None:
@@ -31,7 +34,10 @@ def join_job(model: nn.Module, config: Config, mesh: "DeviceMesh | None") -> pee
 
 
 def groups_that_wait(model: object, config: object, mesh: object) -> Groups:
-    """The groups of a call that has failed, perhaps before `config` could be read."""
+    """Return the process groups whose ranks must be told that `prepare` has failed here.
+
+    The failure may have come before the arguments were checked, so they may be of any type.
+    """
     from torch.distributed.device_mesh import DeviceMesh
 
     if isinstance(config, Config) and config.sharding.engine == engines.NONE.name:
@@ -42,20 +48,29 @@ def groups_that_wait(model: object, config: object, mesh: object) -> Groups:
 
 
 def _groups_with(mesh: "DeviceMesh", model: object) -> Groups:
-    """Those that the filling will use: the ranks that split a layer share the model too."""
+    """Return the groups that the fill will use: those of `mesh` and of the model's own splits."""
     splits = splits_of(model.named_parameters()) if isinstance(model, nn.Module) else {}
-    groups = [group for each in (mesh, *splits) for group in peers.groups_of(each)]
-    spans = (mesh.size() * each.size() // len(ranks_of(mesh) & ranks_of(each)) for each in splits)
+    groups = [group for any_mesh in (mesh, *splits) for group in peers.groups_of(any_mesh)]
+    # The number of ranks that `mesh` and each split's mesh cover together.
+    spans = (
+        mesh.size() * split.size() // len(ranks_of(mesh) & ranks_of(split)) for split in splits
+    )
     return [peers.world()] if dist.get_world_size() in spans else groups
 
 
 def lay_out(model: nn.Module, config: Config, mesh: "DeviceMesh | None") -> Setup:
+    """Return the engine's setup, with the meshes that it needs. All ranks must call it."""
     return engines.named(config.sharding.engine).lay_out(model, setup_of(config, mesh, model))
 
 
 def shard_and_materialize(
     model: nn.Module, config: Config, setup: Setup, on_commit: Callable[[], object]
 ) -> nn.Module:
+    """Shard and fill the model, and return it or its wrapper. All ranks must call it.
+
+    `on_commit` is called when the fill commits, after which nothing can be rolled back.
+    """
+
     def filling(stage: Callable[[Filler], None], groups: Groups, shared: Any = None) -> Report:
         def stage_and_note(filler: Filler) -> None:
             filler.on_commit.append(on_commit)
@@ -69,7 +84,9 @@ def shard_and_materialize(
 def setup_of(
     config: Config, mesh: "DeviceMesh | None" = None, model: nn.Module | None = None
 ) -> Setup:
-    keys = dataclasses.fields(config.sharding)  # a pickled section may lack the later ones
+    """Return the settings that an engine needs from `config`."""
+    # Go by the fields and not by `vars`: an old pickled section lacks the newer keys.
+    keys = dataclasses.fields(config.sharding)
     return Setup(
         **{key.name: getattr(config.sharding, key.name) for key in keys if key.name != "engine"},
         blocks=config.blocks,
@@ -78,11 +95,12 @@ def setup_of(
         stores=config.storage is not None,
         mesh=mesh,
         blaming=config._blaming,
-        model=model if isinstance(model, nn.Module) else None,  # `check` refuses the rest
+        model=model if isinstance(model, nn.Module) else None,  # `check` refuses other types.
     )
 
 
 def loading_options(config: Config) -> dict[str, Any]:
+    """Return the `materialize` section as keyword arguments for loading weights."""
     section = config.materialize
     return {
         "weights": list(section.weights) or None,

@@ -1,4 +1,4 @@
-"""`prepare`: every step of a recipe, in the one order in which they all work."""
+"""`prepare`: run every step of a recipe, in the one order in which they all work."""
 
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any
@@ -27,11 +27,11 @@ def prepare(
     """Apply `config` to a lazy or a real model. Call it on every rank.
 
     The whole config is checked against the model first. If that fails on any rank, all raise and
-    the model is as it was. So is a lazy model if a later step fails.
+    the model is unchanged. A lazy model is also rolled back if a later step fails.
 
     Args:
-        model: A model that no engine has yet. Freeze it and add adapters before the call. Tensor
-            or expert parallelism may have split it.
+        model: A model that no engine has sharded or wrapped yet. Freeze it and add adapters before
+            the call. Tensor or expert parallelism may have split it.
         config: A `Config`, a dict, or the path of a YAML, JSON or TOML file.
         example_inputs: One rank's largest batch, which `checkpointing.budget` needs.
         mesh: FSDP2's data-parallel mesh: the ranks that take different batches. By default, all
@@ -55,18 +55,19 @@ def prepare(
                 model, config, example_inputs=example_inputs, mesh=mesh, plans=plans
             )
 
-    with all_or_nothing(model) as keep, on_all_ranks():
+    with all_or_nothing(model) as commit, on_all_ranks():
         split_before = layout.meshes_of(model)
         setup = distribution.lay_out(model, config, mesh)
         steps.apply_norms(model, config)
-        # These two replace parameters, so they come before an engine takes stock of them.
+        # Storage and splitting replace parameters, so they run before an engine records them.
         steps.apply_storage(model, config)
         layout.apply(model, config, plans, setup)
-        # A recomputed layer repeats its collectives.
+        # Checkpointing comes after splitting: a recomputed layer repeats its collectives.
         steps.apply_checkpointing(model, config)
-        # The compiler sees what to recompute, and FSDP's collectives stay outside its graphs.
+        # Compiling here lets the compiler see what to recompute, and keeps FSDP's collectives
+        # outside its graphs.
         steps.apply_compile(model, config)
-        # Values come last, when each rank knows which of them are its own.
-        ready = distribution.shard_and_materialize(model, config, setup, on_commit=keep)
+        # Values come last, when each rank knows its shards.
+        ready = distribution.shard_and_materialize(model, config, setup, on_commit=commit)
     layout.watch(model, setup, split_before)
     return ready

@@ -17,9 +17,10 @@ from paraminit.ranks.dtensor import is_dtensor, local
 
 @contextlib.contextmanager
 def all_or_nothing(model: nn.Module) -> Iterator[Callable[[], object]]:
-    """Gives a function to call once the model has its values, after which nothing is undone.
+    """Roll a lazy model back if the `with` block raises.
 
-    A real model is left alone: keeping its parameters would hold all of it beside the shards.
+    This yields a function to call once the model has its values, after which nothing is undone. A
+    real model is never rolled back: that would keep all its parameters beside the shards.
     """
     undo = contextlib.ExitStack()
     if is_lazy(model):
@@ -33,8 +34,9 @@ def all_or_nothing(model: nn.Module) -> Iterator[Callable[[], object]]:
 
 
 def _remember(model: nn.Module, undo: contextlib.ExitStack) -> None:
+    """Add callbacks to `undo` that restore the present modules, tape and tensors."""
     modules = list(walk(model))
-    tensors = {id(held.tensor): held.tensor for held in registered(modules)}.values()
+    tensors = {id(holding.tensor): holding.tensor for holding in registered(modules)}.values()
     undo.callback(snapshot(module for _, module in modules))
     undo.callback(tape.snapshot(map(local, tensors)))
     for tensor in tensors:
@@ -51,6 +53,7 @@ def _restore(
     attributes: dict[str, object],
     hooks: dict[int, object],
 ) -> None:
+    """Put back a tensor's data and gradient hooks, and delete the attributes added since."""
     if data is not None:
         tensor.data = data
     for name in tape.attributes(tensor).keys() - attributes.keys():

@@ -1,4 +1,4 @@
-"""How plain data maps to a config: its version, its keys, and the paths in it."""
+"""Map plain data to a config: check its version and its keys, and resolve the paths in it."""
 
 import dataclasses
 import os
@@ -20,6 +20,7 @@ SECTIONS: dict[str, Any] = {
     "sharding": sections.Sharding,
     "materialize": sections.Materialize,
 }
+# LLM Foundry's name for `checkpointing.target`, which is accepted at the top level.
 FOUNDRY_KEY = "activation_checkpointing_target"
 
 _OPTIONAL = ("storage", "checkpointing", "compile")
@@ -45,6 +46,7 @@ def read_version(value: Any) -> int:
 
 
 def read_section(name: str, value: Any) -> Section | None:
+    """Return the section `name` for a section, a dict, a flag or None. None means it is off."""
     kind = SECTIONS[name]
     if isinstance(value, kind):
         return value
@@ -62,7 +64,7 @@ def read_section(name: str, value: Any) -> Section | None:
 
 
 def arguments(data: dict[str, Any]) -> dict[str, Any]:
-    """`Config`'s arguments for `data`."""
+    """Return the keyword arguments of `Config` for `data`."""
     # A later version may have keys that this one lacks, so check the version first.
     read_version(data.get("version", VERSION))
     _refuse_unknown(data, _TOP, "")
@@ -70,6 +72,7 @@ def arguments(data: dict[str, Any]) -> dict[str, Any]:
 
 
 def merged(data: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
+    """Return `data` with `changes`, as `Config.replace` describes."""
     _refuse_unknown(changes, _TOP, "")
     changes = _without_foundry_key(changes)
     data = _without_foundry_key(data) if "checkpointing" in changes else dict(data)
@@ -85,7 +88,7 @@ def merged(data: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
 
 
 def anchored(data: dict[str, Any], folder: Path) -> dict[str, Any]:
-    """`data`, with each relative path that names something in `folder` made absolute."""
+    """Return `data`, with each relative path that exists in `folder` made absolute."""
 
     def anchor(value: Any) -> Any:
         if isinstance(value, list):
@@ -101,6 +104,7 @@ def anchored(data: dict[str, Any], folder: Path) -> dict[str, Any]:
 
 
 def _without_foundry_key(data: dict[str, Any]) -> dict[str, Any]:
+    """Return a copy of `data` with `FOUNDRY_KEY` moved to `checkpointing.target`."""
     data = dict(data)
     if FOUNDRY_KEY not in data:
         return data
@@ -117,20 +121,21 @@ def _without_foundry_key(data: dict[str, Any]) -> dict[str, Any]:
     return data | {"checkpointing": section | {"target": target}}
 
 
-def _refuse_unknown(given: Iterable[Any], known: Iterable[str], prefix: str) -> None:
-    for key in given:
+def _refuse_unknown(keys: Iterable[Any], known: Iterable[str], prefix: str) -> None:
+    for key in keys:
         if key not in known:
             hint = _nearest(str(key), known) or f" The keys here are {', '.join(known)}."
             raise ConfigError(f"{prefix}{key}: There is no such key.{hint}")
 
 
 def _nearest(key: str, known: Iterable[str]) -> str:
-    """A key that is spelt right in the wrong section, or else the likeliest typo."""
-    homes = [f"{name}.{key}" for name, keys in _KEYS.items() if key in keys]
-    homes += [f"{key} at the top level"] if key in _TOP else []
-    if homes:
-        return f" Did you mean {' or '.join(homes)}?"
-    paths = [f"{name}.{each}" for name, keys in _KEYS.items() for each in keys]
+    """Return a hint for an unknown key: the section where it belongs, or the likeliest typo."""
+    matches = [f"{name}.{key}" for name, keys in _KEYS.items() if key in keys]
+    if key in _TOP:
+        matches.append(f"{key} at the top level")
+    if matches:
+        return f" Did you mean {' or '.join(matches)}?"
+    paths = [f"{name}.{section_key}" for name, keys in _KEYS.items() for section_key in keys]
     if key in paths:
         return " Nest it: {1} goes inside the section {0}.".format(*key.split("."))
     return suggestion(key, list(known))

@@ -1,4 +1,4 @@
-"""A config's sections: one for each step of `prepare`, with its keys."""
+"""A config's sections: one dataclass for each step of `prepare`, with a field for each key."""
 
 # ruff: noqa: RUF009 (`_key` gives a `dataclasses.field`)
 
@@ -23,7 +23,7 @@ _storage_dtype = values.dtype(torch.float8_e4m3fn, torch.float8_e5m2, torch.bflo
 
 @contextlib.contextmanager
 def blaming(*places: object) -> Iterator[None]:
-    """Puts the file or the key's path in front of a complaint about a value."""
+    """Re-raise an error about a value as a `ConfigError` that starts with the file or key path."""
     try:
         yield
     except (ValueError, TypeError, FileNotFoundError) as error:
@@ -32,6 +32,7 @@ def blaming(*places: object) -> Iterator[None]:
 
 
 def _key(read: values.Reader, default: Any = None) -> Any:
+    """Return a dataclass field whose value `Section` passes through `read`."""
     return dataclasses.field(default=default, metadata={"read": read})
 
 
@@ -45,6 +46,7 @@ def _patterns(value: Any) -> tuple[str, ...]:
 
 
 def read_target(value: Any) -> Any:
+    """Check a checkpointing target, and return it with each None replaced by "all"."""
     if isinstance(value, dict):
         return {key: read_target(item) for key, item in value.items()}
     if isinstance(value, list):
@@ -53,7 +55,7 @@ def read_target(value: Any) -> Any:
         return [read_target(item) for item in value]
     if isinstance(value, float):
         raise ValueError(f"{value} is not a whole number of blocks.")
-    return "all" if value is None else value  # TOML has no null
+    return "all" if value is None else value  # TOML could not save a null.
 
 
 def _engine(value: Any) -> str:
@@ -67,20 +69,19 @@ def _path_or_table(value: Any) -> Any:
 
 
 class Section:
-    """Reads each key as it is made, so a section always holds typed and checked values."""
+    """The base of all sections. Each key is parsed and checked on construction."""
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):  # type: ignore[arg-type]
             value = getattr(self, field.name)
             if value is not field.default:
                 with blaming(self._path(field.name)):
-                    object.__setattr__(
-                        self, field.name, field.metadata["read"](values.plain(value))
-                    )
+                    parsed = field.metadata["read"](values.plain(value))
+                    object.__setattr__(self, field.name, parsed)
         self._check()
 
     def _check(self) -> None:
-        """Refuses keys that contradict one another."""
+        """Raise if keys contradict one another."""
 
     def _path(self, key: str) -> str:
         return f"{type(self).__name__.lower()}.{key}"
@@ -89,19 +90,23 @@ class Section:
         raise ConfigError(f"{self._path(key)}: {why}")
 
     def changed(self) -> dict[str, Any]:
-        """The keys that differ from their defaults."""
+        """Return the keys that differ from their defaults."""
         fields = dataclasses.fields(self)  # type: ignore[arg-type]
         return {f.name: value for f in fields if (value := getattr(self, f.name)) != f.default}
 
 
 @dataclass(frozen=True)
 class Norms(Section):
+    """Whether to run `apply_low_precision_norms` and `apply_fast_norms`."""
+
     low_precision: bool = _key(values.flag, False)
     fast: bool = _key(values.flag, False)
 
 
 @dataclass(frozen=True)
 class Storage(Section):
+    """The options for keeping frozen weights in low precision (`apply_layerwise_upcasting`)."""
+
     dtype: torch.dtype = _key(_storage_dtype, torch.float8_e4m3fn)
     compute_dtype: torch.dtype | None = _key(_compute_dtype)
     scaling: str = _key(values.choice("channel", "none"), "channel")
@@ -115,6 +120,8 @@ class Storage(Section):
 
 @dataclass(frozen=True)
 class Checkpointing(Section):
+    """The options for activation checkpointing (`apply_block_checkpointing`)."""
+
     target: Any = _key(read_target)
     mode: str = _key(values.choice(*MODES), "full")
     budget: int | None = _key(parse_size)
@@ -126,6 +133,8 @@ class Checkpointing(Section):
 
 @dataclass(frozen=True)
 class Compile(Section):
+    """The options of `torch.compile`, which is applied to each transformer block."""
+
     backend: str = _key(values.word, "inductor")
     mode: str | None = _key(values.word)
     fullgraph: bool = _key(values.flag, False)
@@ -134,6 +143,8 @@ class Compile(Section):
 
 @dataclass(frozen=True)
 class Sharding(Section):
+    """The engine and its options. A key that belongs to another engine is an error."""
+
     engine: str = _key(_engine)
     replicas: int = _key(values.count, 1)
     param_dtype: torch.dtype | None = _key(_compute_dtype)
@@ -148,7 +159,9 @@ class Sharding(Section):
             object.__setattr__(self, "engine", self._default_engine())
         if self.engine == "deepspeed" and self.deepspeed is None:
             self._refuse("deepspeed", "This engine needs its config, as a path or a table.")
-        for key in [key for key in self.changed() if key != "engine"]:
+        for key in self.changed():
+            if key == "engine":
+                continue
             owners = [engine.name for engine in ENGINES if key in engine.keys]
             if self.engine not in owners:
                 self._refuse(
@@ -169,6 +182,8 @@ class Sharding(Section):
 
 @dataclass(frozen=True)
 class Materialize(Section):
+    """The checkpoints that the weights come from, and the device to fill them on."""
+
     weights: tuple[str, ...] = _key(values.texts, ())
     rename: dict[str, str] | None = _key(values.text_table)
     on_mismatch: str = _key(values.choice("error", "init", "overlap"), "error")
@@ -184,7 +199,7 @@ class Materialize(Section):
         return vars(self) | {"strict_may_be_unset": True}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """Release 0.1.0 pickled `strict=False` for a key that was not set."""
+        """Unpickle the section. Release 0.1.0 pickled `strict=False` for a key that was not set."""
         if not state.pop("strict_may_be_unset", False):
             state["strict"] = state["strict"] or None
         vars(self).update(state)

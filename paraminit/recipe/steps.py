@@ -35,7 +35,7 @@ def apply_storage(model: nn.Module, config: Config) -> None:
 
 
 def apply_checkpointing(model: nn.Module, config: Config) -> None:
-    """A budget needs the config that `check` returns, in which it has become a target."""
+    """Apply the checkpointing section. Pass the config from `check`, where a budget is a target."""
     if section := config.checkpointing:
         apply_block_checkpointing(
             model, section.target, blocks=config.blocks, mode=section.mode, budget=section.budget
@@ -43,7 +43,7 @@ def apply_checkpointing(model: nn.Module, config: Config) -> None:
 
 
 def apply_compile(model: nn.Module, config: Config) -> None:
-    """Block by block and in place, so that equal blocks share a graph and no name changes."""
+    """Compile each block in place, so that equal blocks share a graph and no name changes."""
     if config.compile:
         blocks = [block.module for block in find_blocks(model, config.blocks)]
         for module in blocks or [model]:
@@ -51,12 +51,13 @@ def apply_compile(model: nn.Module, config: Config) -> None:
 
 
 def weights_to_store(model: nn.Module, storage: Storage) -> Choice:
+    """Return the weights that the storage section selects, without changing the model."""
     rules = [pattern_rule(storage.skip), class_rule(storage.skip_classes)]
     return choose(with_reasons(model, rules), is_covered, storage.dtype.itemsize)
 
 
 def compute_dtype(choice: Choice, storage: Storage) -> torch.dtype:
-    """By default the weights' own, so that the model computes as it did."""
+    """Return the dtype to upcast to. The default is the weights' own, to compute as before."""
     if storage.compute_dtype:
         return storage.compute_dtype
     dtypes = {getattr(*holders[0]).dtype for holders in choice.ties} or {torch.float32}

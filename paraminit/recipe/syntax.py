@@ -1,4 +1,4 @@
-"""Config files as plain data, in YAML, JSON or TOML."""
+"""Read and write config files as plain data, in YAML, JSON or TOML."""
 
 import importlib
 import json
@@ -27,7 +27,7 @@ def syntax_of(path: Path) -> str:
 
 
 def read_text(path: Path) -> str:
-    """The text of a file in UTF-8, -16 or -32, with no BOM and with plain line ends."""
+    """Return the text of a UTF-8, -16 or -32 file, with no BOM and with plain line ends."""
     with path.open("rb") as file:
         raw = file.read(MAX_BYTES + 1)
     if len(raw) > MAX_BYTES:
@@ -92,7 +92,11 @@ def _parse_yaml(text: str) -> Any:
 
 
 def _check_yaml_size(yaml: Any, text: str) -> None:
-    """Counts an alias as all that it stands for, since a few lines of them can mean billions."""
+    """Raise if the document is too large or too deep.
+
+    An alias counts as everything that it stands for, since a few lines of aliases can expand to
+    billions of values.
+    """
     total, sizes, opened = 0, {}, []
     for event in yaml.parse(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader)):
         if isinstance(event, yaml.CollectionStartEvent):
@@ -106,7 +110,7 @@ def _check_yaml_size(yaml: Any, text: str) -> None:
 
 
 def _check_yaml_keys(yaml: Any, node: Any) -> None:
-    """PyYAML would let the last of two equal keys win."""
+    """Raise on duplicate keys, of which PyYAML would silently keep the last."""
     if isinstance(node, yaml.MappingNode):
         unique_keys(
             [(key.value, None) for key, _ in node.value if isinstance(key, yaml.ScalarNode)]

@@ -1,4 +1,4 @@
-"""Readers for a config's values. Each takes any spelling, and gives the one typed value."""
+"""Readers for a config's values. Each accepts any spelling, and returns a typed value or raises."""
 
 import os
 from collections.abc import Callable, Iterable, Mapping
@@ -27,6 +27,7 @@ _DTYPES[torch.float8_e4m3fn] += ("fp8_e4m3fn", "e4m3fn")
 
 
 def shown(value: Any) -> str:
+    """Return a short form of `value` for an error message."""
     text = "null" if value is None else repr(value)
     return text if len(text) <= 80 else f"{text[:77]}..."
 
@@ -64,6 +65,7 @@ def word(value: Any) -> str:
 
 
 def choice(*names: str) -> Reader:
+    """Return a reader for one of `names`, which ignores case and treats `-` as `_`."""
     by_spelling = {_folded(name): name for name in names}
 
     def read(value: Any) -> str:
@@ -75,12 +77,17 @@ def choice(*names: str) -> Reader:
 
 
 def dtype(*allowed: torch.dtype) -> Reader:
-    by_spelling = {name: each for each in allowed for name in _DTYPES[each]}
+    """Return a reader for one of the `allowed` dtypes."""
+    by_spelling = {
+        name: allowed_dtype for allowed_dtype in allowed for name in _DTYPES[allowed_dtype]
+    }
 
     def read(value: Any) -> torch.dtype:
         name = _folded(value).removeprefix("torch.")
         if name not in by_spelling:
-            raise _not_one_of(value, (_DTYPES[each][0] for each in allowed), by_spelling)
+            raise _not_one_of(
+                value, (_DTYPES[allowed_dtype][0] for allowed_dtype in allowed), by_spelling
+            )
         return by_spelling[name]
 
     return read
@@ -96,7 +103,7 @@ def device(value: Any) -> str:
 
 
 def texts(value: Any) -> tuple[str, ...]:
-    """One string or a list of them."""
+    """Read one string or a list of strings, as a tuple."""
     items = [value] if isinstance(value, str) else value
     if not isinstance(items, list | tuple) or not all(isinstance(i, str) and i for i in items):
         raise ValueError(f"{shown(value)} is not a string or a list of strings.")
@@ -104,6 +111,7 @@ def texts(value: Any) -> tuple[str, ...]:
 
 
 def some_texts(value: Any) -> tuple[str, ...]:
+    """Read as `texts` does, but refuse an empty list."""
     if not (items := texts(value)):
         raise ValueError("The list is empty. Name something, or leave the key out.")
     return items
@@ -116,17 +124,17 @@ def text_table(value: Any) -> dict[str, str]:
 
 
 def plain(value: Any) -> Any:
-    """A copy made of dicts, lists, strings, numbers, booleans and None, so any syntax holds it."""
-    left = MAX_VALUES
+    """Return a copy made of dicts, lists, strings, numbers, booleans and None, as files contain."""
+    remaining = MAX_VALUES
 
     def copy(item: Any, path: tuple[str, ...]) -> Any:
-        nonlocal left
-        left -= 1
-        if left < 0 or len(path) > MAX_DEPTH:
-            raise ValueError(TOO_MANY if left < 0 else TOO_DEEP)
+        nonlocal remaining
+        remaining -= 1
+        if remaining < 0 or len(path) > MAX_DEPTH:
+            raise ValueError(TOO_MANY if remaining < 0 else TOO_DEEP)
         if isinstance(item, Mapping):
-            if odd := [key for key in item if not isinstance(key, str)]:
-                raise ValueError(f"{_prefix(path)}The key {shown(odd[0])} is not a string.")
+            if bad_keys := [key for key in item if not isinstance(key, str)]:
+                raise ValueError(f"{_prefix(path)}The key {shown(bad_keys[0])} is not a string.")
             return {key: copy(inner, (*path, key)) for key, inner in item.items()}
         if isinstance(item, list | tuple | range):
             return [copy(inner, (*path, str(at))) for at, inner in enumerate(item)]
