@@ -1,4 +1,4 @@
-"""The entry points: choose a policy, and put it on a model."""
+"""The entry points: choose a policy, and install it on a model."""
 
 import weakref
 from collections.abc import Callable
@@ -25,7 +25,7 @@ def apply_block_checkpointing(
     example_inputs: Any = None,
     offload: bool = False,
 ) -> BlockPolicy:
-    """Choose what the backward pass recomputes. In place, and no parameter changes its name.
+    """Choose what the backward pass recomputes. This works in place, and renames no parameter.
 
     The model may be lazy or sharded. A second call replaces the policy of the first.
 
@@ -64,13 +64,13 @@ def choose_policy(
     example_inputs: Any = None,
     offload: bool = False,
 ) -> BlockPolicy:
-    """What `apply_block_checkpointing` would return or raise, with the model left unchanged."""
+    """Return or raise what `apply_block_checkpointing` would, without changing the model."""
     _check_options(target, mode, budget, example_inputs, offload)
     model = _bare(model)
-    found = find_blocks(model, blocks)
-    policy = BlockPolicy({}, tuple(plain_name(block.name) for block in found))
+    model_blocks = find_blocks(model, blocks)
+    policy = BlockPolicy({}, tuple(plain_name(block.name) for block in model_blocks))
     if budget is None:
-        policy = replace(policy, modes=resolve(model, found, target, mode))
+        policy = replace(policy, modes=resolve(model, model_blocks, target, mode))
     if example_inputs is None:
         return policy
 
@@ -78,16 +78,16 @@ def choose_policy(
 
     if budget is None:
         return predict(model, policy, example_inputs)
-    if not found:
+    if not model_blocks:
         raise no_blocks_error(model)
-    numbers = [block.index for block in found]
+    numbers = [block.index for block in model_blocks]
     return fit_budget(model, policy, numbers, parse_size(budget), example_inputs, offload)
 
 
 def checkpoint_policy(
     model: nn.Module, target: Any = None, *, blocks: "Selector | None" = None
 ) -> Callable[[nn.Module], bool]:
-    """The modules that `target` selects, as a `check_fn` for `apply_activation_checkpointing`."""
+    """Return a `check_fn` for `apply_activation_checkpointing` that selects `target`'s modules."""
     names = choose_policy(model, target, blocks=blocks).modes
     modules = modules_by_name(_bare(model))
     chosen = weakref.WeakSet(modules[name] for name in names)
@@ -115,6 +115,7 @@ def _check_options(target: Any, mode: str, budget: Any, example_inputs: Any, off
 
 
 def _bare(model: nn.Module) -> nn.Module:
+    """Return the model inside any engine's wrapper."""
     if not isinstance(model, nn.Module):
         raise TypeError(f"The model must be an nn.Module, not {type(model).__name__}.")
     return engines.inner_model(model)

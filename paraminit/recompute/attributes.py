@@ -1,7 +1,9 @@
-"""The Python state of a module tree, kept so that it can be put back for a while.
+"""Save the Python state of a module tree, and restore it for the length of a recomputation.
 
-That is each module's attributes and forward hooks, and what is in the lists, dicts, sets and plain
-objects among them: PEFT's active adapter, a LoRA scale, a counter, the training mode.
+The state is each module's attributes and forward hooks, and the contents of the lists, dicts, sets
+and plain objects among them: PEFT's active adapter, a LoRA scale, a counter, the training mode.
+Only references are saved, and containers are refilled in place, so aliases stay valid. The values
+of tensors are left to tensors.py.
 """
 
 import contextlib
@@ -18,7 +20,7 @@ from paraminit._compat import torch_module
 from paraminit._compat.torch_tensor import is_weight
 from paraminit.simulate.structure import is_plain_object
 
-# Enough for a dict of lists. It stops a walk into, say, a trainer that a module refers to.
+# This depth reaches a dict of lists, and stops a walk into, say, a module's trainer.
 _DEPTH = 2
 _DICTS = (dict, OrderedDict, defaultdict)
 _CONTAINERS = frozenset({*_DICTS, list, set, deque})
@@ -27,7 +29,11 @@ _ABSENT = object()
 
 
 class Attributes:
-    """Also lists the `parameters`, other `tensors` and `generators` that it meets on the way."""
+    """The saved attributes of `root` and its submodules.
+
+    It also lists the `parameters`, other `tensors` and `generators` that it finds. Each tensor is
+    listed with its module and its key there.
+    """
 
     def __init__(self, root: nn.Module) -> None:
         self.parameters: list[tuple[nn.Module, str, Tensor]] = []
@@ -37,8 +43,9 @@ class Attributes:
         self._containers: dict[int, tuple[Any, Any]] = {}
         modules, seen = [root], {id(root)}
         for module in modules:
-            if isinstance(module, torch.jit.ScriptModule):  # whose other state is not Python's
-                self.tensors += [(module, *each) for each in module.named_buffers(recurse=False)]
+            if isinstance(module, torch.jit.ScriptModule):  # Its other state is not in Python.
+                buffers = module.named_buffers(recurse=False)
+                self.tensors += [(module, key, buffer) for key, buffer in buffers]
             else:
                 self._note_module(module)
             for child in torch_module.children_of(module).values():
@@ -56,16 +63,18 @@ class Attributes:
         if parameters := torch_module.parameters_of(module):
             items = torch_module.parameter_items(module)
             self.parameters += [(module, key, p) for key, p in items if p is not None]
-            if not engines.is_managed(module):  # an engine swaps them as it gathers
+            if not engines.is_managed(module):  # An engine swaps its parameters as it gathers.
                 self._containers[id(parameters)] = parameters, _contents(parameters)
         for key, buffer in torch_module.buffers_of(module).items():
             self._note(module, key, buffer, 0)
         for key in state.keys() - torch_module.STOCK_ATTRIBUTES:
-            if type(value := state[key]) not in _LEAVES and not _is_an_engines(module, key, value):
+            if type(value := state[key]) not in _LEAVES and not _belongs_to_engine(
+                module, key, value
+            ):
                 saved[key] = self._note(module, key, value, _DEPTH)
 
     def _note(self, module: nn.Module, key: str, value: Any, depth: int) -> Any:
-        """Returns what to keep in place of `value`."""
+        """Record the tensors, generators and containers in `value`. Return what to save for it."""
         kind: Any = type(value)
         if isinstance(value, Tensor):
             if value.grad_fn is not None:
@@ -91,12 +100,16 @@ class Attributes:
 
     @contextlib.contextmanager
     def restored(self) -> Iterator[None]:
+        """Put the saved state back during the `with` block, and the present state afterwards."""
         modules = [(module, saved) for module, cls, saved in self._modules if type(module) is cls]
-        # A lazy layer has changed its class, and its hooks would no longer work.
+        # Skip modules that have changed class, as `nn.LazyLinear` does in its first forward. Their
+        # old hooks would no longer work.
         changed = (module for module, cls, _ in self._modules if type(module) is not cls)
         skipped = {id(value) for module in changed for value in vars(module).values()}
         containers = [pair for key, pair in self._containers.items() if key not in skipped]
-        present = [(each, _contents(each) if each else ()) for each, _ in containers]
+        present = [
+            (container, _contents(container) if container else ()) for container, _ in containers
+        ]
         states = [(module, vars(module).copy()) for module, _ in modules]
         try:
             _put_all(containers, modules)
@@ -114,6 +127,7 @@ def _put_all(containers: list[Any], modules: list[tuple[nn.Module, dict[str, Any
 
 
 def _contents(container: Any) -> list[Any]:
+    """Return a container's items as a list. For a dict, that is all keys and then all values."""
     return [*container, *container.values()] if type(container) in _DICTS else [*container]
 
 
@@ -122,31 +136,38 @@ def _are_same(first: Any, second: Any) -> bool:
 
 
 def _put(container: Any, contents: Any) -> None:
+    """Refill `container` in place from the result of `_contents`, unless nothing has changed."""
     if _are_same(_contents(container), contents):
         return
     container.clear()
     if type(container) in _DICTS:
         half = len(contents) // 2
         container.update(zip(contents[:half], contents[half:], strict=True))
+    elif type(container) is set:
+        container.update(contents)
     else:
-        (container.update if type(container) is set else container.extend)(contents)
+        container.extend(contents)
 
 
 def _put_attributes(module: nn.Module, wanted: dict[str, Any]) -> None:
+    """Make the module's attributes equal `wanted`, except for those that an engine manages."""
     state = vars(module)
     if _are_same(state.values(), wanted.values()) and state.keys() == wanted.keys():
         return
     for key in state.keys() | wanted.keys():
         now, value = state.get(key, _ABSENT), wanted.get(key, _ABSENT)
-        if now is not value and not any(_is_an_engines(module, key, v) for v in (now, value)):
+        if now is not value and not any(_belongs_to_engine(module, key, v) for v in (now, value)):
             if value is _ABSENT:
                 del state[key]
             else:
                 state[key] = value
 
 
-def _is_an_engines(module: nn.Module, key: str, value: Any) -> bool:
-    """FSDP1 hands out its weights as attributes, and DeepSpeed counts passes in some."""
+def _belongs_to_engine(module: nn.Module, key: str, value: Any) -> bool:
+    """Return whether an engine manages this attribute, so that it must not be restored.
+
+    FSDP1 exposes its weights as plain attributes, and DeepSpeed counts passes in attributes.
+    """
     if isinstance(value, Tensor) and engines.is_managed(module):
         return is_weight(value)
     return engines.is_engine_attribute(key)

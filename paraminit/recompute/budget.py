@@ -1,4 +1,8 @@
-"""Predicting a policy's memory, and choosing the policy that fits a budget."""
+"""Predict a policy's memory, and choose the policy that fits a budget.
+
+One forward pass on fake tensors measures each block's cost in each mode (costs.py), and search.py
+lists the best combinations. The cheapest that should fit is then traced to confirm it.
+"""
 
 from dataclasses import replace
 from typing import Any
@@ -22,12 +26,19 @@ def fit_budget(
     example_inputs: Any,
     offload: bool,
 ) -> BlockPolicy:
-    """The cheapest policy within `budget` for the blocks of `empty`, which have these `numbers`."""
+    """Return the cheapest policy within `budget`.
+
+    `empty` is a policy that names the blocks and has no modes. `numbers` has each block's number
+    within its stack.
+    """
     costs = measure_on_fakes(model, example_inputs, lambda run: measure_costs(run, empty.blocks))
-    allowed = [None, "selective", "full", *["offload"] * offload]
+    allowed = [None, "selective", "full"]
+    if offload:
+        allowed.append("offload")
     first_n = [["full" if i < n else None for i in numbers] for n in range(max(numbers) + 2)]
     candidates = best_candidates(costs, allowed, also=first_n)
-    # Trace a candidate to confirm its estimate. If it needs more, expect that excess of the next.
+    # Trace a candidate to confirm its estimate. If it needs more than estimated, assume that the
+    # next candidate exceeds its estimate by as much.
     excess = 0
     while True:
         candidate = next(
@@ -46,7 +57,7 @@ def fit_budget(
 
 
 def predict(model: nn.Module, policy: BlockPolicy, example_inputs: Any) -> BlockPolicy:
-    """`policy`, with the figures of a training step on fake tensors."""
+    """Return `policy` with the memory and FLOPs of a training step on fake tensors."""
     return measure_on_fakes(model, example_inputs, lambda run: _step(run, policy))
 
 
@@ -62,13 +73,13 @@ def _step(run: FakeRun, policy: BlockPolicy) -> BlockPolicy:
             parameter.register_post_accumulate_grad_hook(_drop_gradient)
     with Meter(run.device) as meter:
         output = run.forward()
-        states = len(checkpoints) * generator_bytes(run.device)
-        held, forward_ops = meter.bytes, len(meter.flops)
+        rng_bytes = len(checkpoints) * generator_bytes(run.device)
+        live_bytes, forward_ops = meter.bytes, len(meter.flops)
         run.backward(output)
     return replace(
         policy,
-        activation_bytes=held + states,
-        peak_bytes=meter.peak + states,
+        activation_bytes=live_bytes + rng_bytes,
+        peak_bytes=meter.peak + rng_bytes,
         recomputed_flops=sum(meter.flops[forward_ops:]),
     )
 

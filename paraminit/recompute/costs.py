@@ -1,4 +1,9 @@
-"""What each block holds and recomputes in each mode, from a single forward pass."""
+"""Measure what each block keeps alive and recomputes in each mode, in a single forward pass.
+
+Each block runs under a `_Probe`, which records the block's inputs, the tensors that autograd saves,
+and the outputs that a selective checkpoint would keep. Allocations are identified by the meter's
+serial numbers, so one that several blocks keep alive is counted only once.
+"""
 
 import weakref
 from collections.abc import Callable, Iterable
@@ -18,13 +23,15 @@ from paraminit.simulate.meter import Meter
 
 
 class Cost(NamedTuple):
-    """Compared in this order."""
+    """The extra work of checkpointing. Costs compare field by field, in this order."""
 
     flops: int = 0
     elements: int = 0
     parked_bytes: int = 0
     lateness: int = 0
-    """Breaks ties for early blocks: a late one is recomputed while most activations still live."""
+    """Breaks ties in favor of early blocks: a late block is recomputed while most activations are
+    still alive.
+    """
 
     def plus(self, other: "Cost") -> "Cost":
         return Cost(*map(sum, zip(self, other, strict=True)))
@@ -35,7 +42,7 @@ class Option:
     """One way to run one block."""
 
     held: set[int] = field(default_factory=set)
-    """The allocations that it keeps alive, which other blocks may keep too."""
+    """The allocations that this option keeps alive, which other blocks may keep alive too."""
     extra_bytes: int = 0
     cost: Cost = field(default_factory=Cost)
 
@@ -47,19 +54,21 @@ class Option:
 
 @dataclass
 class Costs:
+    """The measurements of all blocks. Allocations are identified by their index in `sizes`."""
+
     sizes: list[int]
     """The bytes of each allocation."""
     always: set[int]
     """The allocations that live in any case: the outputs, and what is saved outside the blocks."""
     options: list[dict[str | None, Option]]
-    """For each block, by mode. None is no checkpointing."""
+    """Each block's options, by mode. The mode None means no checkpointing."""
 
     def bytes_of(self, allocations: Iterable[int]) -> int:
         return sum(self.sizes[serial] for serial in allocations)
 
 
 def measure_costs(run: FakeRun, blocks: Iterable[str]) -> Costs:
-    """Run the twin once with a probe in each block, which uses the twin up."""
+    """Run the twin's forward once, with a probe on each block. The twin cannot be reused."""
     install(run.model, {})
     meter = Meter(run.device)
     probes = [_Probe(run.model.get_submodule(name), meter) for name in blocks]
@@ -72,12 +81,12 @@ def measure_costs(run: FakeRun, blocks: Iterable[str]) -> Costs:
 
 
 def generator_bytes(device: torch.device) -> int:
-    """Each checkpoint keeps the CPU generator's state, which is in host memory."""
+    """Return the bytes on `device` of the CPU generator's state, which each checkpoint saves."""
     return torch.default_generator.get_state().numel() if device.type == "cpu" else 0
 
 
 class _Saved:
-    """What autograd holds in place of a saved tensor. It dies with its part of the graph."""
+    """Stands in for a tensor that autograd saves. It is freed with its part of the graph."""
 
     def __init__(self, tensor: Tensor) -> None:
         self.tensors = [tensor.detach()]
@@ -86,7 +95,7 @@ class _Saved:
 
 @dataclass
 class _Record:
-    """One call of a block."""
+    """One call of a block. `kept` has the outputs that a selective checkpoint would keep."""
 
     inputs: set[int]
     saved: "weakref.WeakSet[_Saved]" = field(default_factory=weakref.WeakSet)
@@ -96,7 +105,7 @@ class _Record:
 
 
 class _Probe:
-    """Runs a block as a selective checkpoint does, but lets autograd save, and takes notes."""
+    """Runs a block as a selective checkpoint does, but lets autograd save, and records both."""
 
     def __init__(self, module: nn.Module, meter: Meter) -> None:
         self.meter = meter
@@ -132,20 +141,22 @@ class _Probe:
         return output
 
     def options(self, place: int) -> dict[str | None, Option]:
-        """Sum up the block's calls, and let go of what they saved."""
+        """Return the block's option in each mode, over all its calls, and free what they saved."""
         plain = Option()
         full = Option(cost=Cost(lateness=2 * place))
         selective, offload = Option(cost=Cost(lateness=place)), Option(cost=Cost(lateness=place))
-        state = generator_bytes(self.meter.device)
-        for record in filter(lambda record: record.saved, self.records):
-            full.add(record.inputs, record.full, state)
-            selective.add(record.inputs | record.kept, record.selective, state)
+        rng_bytes = generator_bytes(self.meter.device)
+        for record in self.records:
+            if not record.saved:
+                continue
+            full.add(record.inputs, record.full, rng_bytes)
+            selective.add(record.inputs | record.kept, record.selective, rng_bytes)
             for saved in list(record.saved):
-                held = self.meter.serials(saved.tensors)
-                plain.add(held)
+                serials = self.meter.serials(saved.tensors)
+                plain.add(serials)
                 if saved.can_park:
                     offload.add(set(), Cost(parked_bytes=saved.tensors[0].nbytes))
                 else:
-                    offload.add(held)
+                    offload.add(serials)
                 saved.tensors.clear()
         return {None: plain, "selective": selective, "full": full, "offload": offload}

@@ -1,7 +1,8 @@
-"""The `forward` that a chosen module gets.
+"""Replace a chosen module's `forward` with one that checkpoints or offloads.
 
-It is an attribute of the instance, so the module keeps its class, its children and their names,
-and its hooks (FSDP's and DeepSpeed's among them) stay outside the checkpoint and run once.
+The new forward is an attribute of the instance. So the module keeps its class, its children and
+their names, and its hooks (FSDP's and DeepSpeed's among them) stay outside the checkpoint and run
+once.
 """
 
 import inspect
@@ -22,12 +23,12 @@ from paraminit.recompute.selective import KeptOutputs, compiled_contexts
 from paraminit.recompute.state import Place, Snapshot
 from paraminit.recompute.targets import modules_by_name
 
-# A second reference, by which the forward is found after another library has wrapped it.
+# This attribute also refers to our forward, to find it after another library has wrapped it.
 _ATTRIBUTE = "_paraminit_checkpointed"
 
 
 def install(model: nn.Module, modes: Mapping[str, str]) -> None:
-    """Give the named modules these modes, and take the mode from every other."""
+    """Give the named modules these modes, and turn checkpointing off for all other modules."""
     modules = modules_by_name(model)
     wanted = {modules[name]: mode for name, mode in modes.items()}
     for module in model.modules():
@@ -46,12 +47,15 @@ def install(model: nn.Module, modes: Mapping[str, str]) -> None:
 
 
 class CheckpointedForward:
-    """Calls its module's own forward in one of the modes, or plainly if `mode` is None."""
+    """Calls its module's own forward in one of the modes, or plainly if `mode` is None.
+
+    `previous` is the instance's `forward` attribute that this one replaced, if there was any.
+    """
 
     def __init__(
         self, module: nn.Module, mode: str | None, previous: Callable[..., Any] | None
     ) -> None:
-        # Weak, or the module would be in a cycle and outlive its last reference.
+        # A strong reference would put the module in a cycle, and delay freeing it.
         self.owner = weakref.ref(module)
         self.mode = mode
         self.previous = previous
@@ -90,11 +94,12 @@ class CheckpointedForward:
         return module
 
     def _plain(self, module: nn.Module) -> Callable[..., Any]:
+        """Return the forward that the module would have without checkpointing."""
         return partial(type(module).forward, module) if self.previous is None else self.previous
 
 
 class RecomputedCall:
-    """One call of a module: run first in the forward pass, and again from the same state."""
+    """One call of a module, which runs in the forward pass and again from the same state."""
 
     def __init__(
         self,
@@ -105,7 +110,7 @@ class RecomputedCall:
         selective: bool,
         written: dict[bool, set[Place]],
     ) -> None:
-        """`written` has the parameters that earlier calls wrote to, by training mode."""
+        """`written` maps the training flag to the parameters that earlier calls wrote to."""
         self.written = written
         self.module, self.forward, self.selective = module, forward, selective
         self.values = [*args, *kwargs.values()]
@@ -114,10 +119,11 @@ class RecomputedCall:
         self.kept: KeptOutputs | None = None
 
     def tensors(self) -> list[Tensor]:
-        """The arguments that `run` takes."""
+        """Return the tensor arguments, which `checkpoint` saves and passes to `run`."""
         return [value for value in self.values if isinstance(value, Tensor)]
 
     def run(self, *tensors: Tensor) -> Any:
+        """Run the forward. The first call takes a snapshot, and later calls start from it."""
         if torch.compiler.is_compiling():
             # The compiler recomputes operators and not Python, so side effects happen once.
             return with_side_effects(self._call, self.values)
@@ -127,11 +133,12 @@ class RecomputedCall:
             return self._call(values)
 
     def _first(self) -> Any:
-        # A cache that stayed here would be in a cycle through the graph, which is never collected.
+        # Drop the arguments from `self`. A KV cache among them would form a cycle through the
+        # autograd graph, which is never collected.
         values, self.values = self.values, []
         snapshot = Snapshot(self.module, values, self.written.get(self.module.training))
         self.kept = KeptOutputs() if self.selective else None
-        # A forward that takes a gradient of its own is recomputed before it ends.
+        # Set the snapshot first: a forward that computes a gradient is recomputed before it ends.
         self.snapshot = snapshot
         with snapshot.watching(), self.kept or nullcontext():
             output = self._call(values)

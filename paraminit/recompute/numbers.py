@@ -1,4 +1,4 @@
-"""Block numbers in words: `"first-3"`, `"range-2-5"`, `"every-2"`."""
+"""Parse phrases for block numbers, such as `"first-3"`, `"range-2-5"` and `"every-2"`."""
 
 import re
 
@@ -7,12 +7,12 @@ _PHRASE = re.compile(r"(first|last|middle|every|range)\W*(\d.*)?", re.IGNORECASE
 
 
 def is_phrase(text: str) -> bool:
-    """Whether `text` is meant as block numbers, well formed or not."""
+    """Return whether `text` is meant as block numbers, well formed or not."""
     return text.lower() in ("all", "none") or _PHRASE.fullmatch(text) is not None
 
 
 def numbers_in(phrase: str, size: int) -> range:
-    """The numbers that `phrase` picks from a stack of `size` blocks."""
+    """Return the numbers that `phrase` picks from a stack of `size` blocks."""
     word, *rest = phrase.lower().split("-")
     counts = [int(part) for part in rest] if all(part.isdecimal() for part in rest) else None
     everything = range(size)

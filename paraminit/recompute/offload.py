@@ -1,4 +1,4 @@
-"""Parking saved tensors in host memory until the backward pass asks for them."""
+"""Offload saved activations: *park* them in host memory until the backward pass needs them."""
 
 import weakref
 from typing import Any
@@ -11,12 +11,12 @@ from paraminit._compat.torch_tensor import is_plain, is_weight, version
 
 
 def offloading() -> saved_tensors_hooks:
-    """A context in which autograd's saved activations leave the device."""
+    """Return a context in which the activations that autograd saves leave the device."""
     parked: dict[Any, tuple[weakref.ref[Any], _Parked]] = {}
 
-    def pack(tensor: Tensor) -> "_Parked | _Left":
+    def pack(tensor: Tensor) -> "_Parked | _NotParked":
         if not can_park(tensor):
-            return _Left(tensor)
+            return _NotParked(tensor)
         # Several operators save the same tensor, as the three projections of attention do.
         storage = tensor.untyped_storage()
         view = (tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype)
@@ -29,7 +29,7 @@ def offloading() -> saved_tensors_hooks:
 
 
 def can_park(tensor: Tensor) -> bool:
-    """Weights stay on the device whatever is saved, so a copy of them would free nothing."""
+    """Return whether offloading `tensor` frees memory. Weights stay on the device in any case."""
     return is_plain(tensor) and not is_weight(tensor) and not is_on_host(tensor)
 
 
@@ -38,7 +38,7 @@ def is_on_host(tensor: Tensor) -> bool:
 
 
 class _Parked:
-    """A tensor's values on the host. It comes back with its strides, which choose the kernels."""
+    """A tensor's values on the host. `get` restores the strides too, as kernels depend on them."""
 
     def __init__(self, tensor: Tensor) -> None:
         self.shape, self.stride, self.device = tensor.shape, tensor.stride(), tensor.device
@@ -53,8 +53,11 @@ class _Parked:
         return tensor
 
 
-class _Left:
-    """A tensor left in place. Under hooks, autograd no longer checks it for changes itself."""
+class _NotParked:
+    """A saved tensor that stays where it is.
+
+    Under saved-tensor hooks autograd no longer detects in-place changes, so `get` does.
+    """
 
     def __init__(self, tensor: Tensor) -> None:
         # ZeRO-3 frees and refills a parameter through `.data`, which an alias would not follow.
@@ -75,5 +78,5 @@ def _unpack(packed: Any) -> Tensor:
 
 
 def without_repeats(tensor: Tensor) -> Tensor:
-    """An expanded tensor, narrowed to one copy of its values."""
+    """Return a view of an expanded tensor that has only one copy of its values."""
     return tensor[tuple(slice(None) if step else slice(1) for step in tensor.stride())]

@@ -1,4 +1,4 @@
-"""What `apply_block_checkpointing` did."""
+"""`BlockPolicy`, the result of `apply_block_checkpointing`."""
 
 from dataclasses import dataclass
 
@@ -9,7 +9,11 @@ MODES = ("full", "selective", "offload")
 
 @dataclass(frozen=True, repr=False)
 class BlockPolicy:
-    """Prints block by block, and can be passed back in as a target. It holds no module."""
+    """The modules that are checkpointed, and their modes.
+
+    A policy prints block by block, and can be passed back in as a target. It refers to modules by
+    name only.
+    """
 
     modes: dict[str, str]
     """The mode of each chosen module, by dotted name."""
@@ -18,7 +22,7 @@ class BlockPolicy:
     activation_bytes: int | None = None
     """Predicted from `example_inputs`: the bytes that the forward pass leaves allocated."""
     peak_bytes: int | None = None
-    """The most at any time in the step, without the weights and their finished gradients."""
+    """The predicted peak of the step, without the weights and their finished gradients."""
     recomputed_flops: int | None = None
     """The matmul, convolution and attention FLOPs that the backward pass repeats."""
 
@@ -27,7 +31,7 @@ class BlockPolicy:
         """The same choice as plain data, for JSON, YAML or TOML. It needs no `blocks` or `mode`."""
         target: dict[str, list[str]] = {}
         for name, mode in self.modes.items():
-            # The dot tells a child of the root from a class name or a count.
+            # A leading dot distinguishes a child of the root from a class name or a count.
             target.setdefault(mode, []).append(name if "." in name else f".{name}")
         return target
 

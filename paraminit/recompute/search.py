@@ -1,7 +1,8 @@
-"""The Pareto front of memory against recomputation, over the modes that blocks can have.
+"""Find the Pareto front of memory against recomputation, over the modes that blocks can have.
 
-This is a knapsack with one option per block, in which blocks can share an allocation. It is solved
-block by block, with partial candidates grouped by the shared allocations that they have paid for.
+This is a knapsack problem with one option per block, in which blocks can share an allocation. It is
+solved block by block. Partial candidates are grouped by the shared allocations that they have
+already paid for, and only those on each group's own front are kept.
 """
 
 from collections import defaultdict
@@ -16,6 +17,8 @@ _LIMIT = 2000
 
 
 class Candidate(NamedTuple):
+    """A mode for each block, with the bytes that they keep alive and their cost."""
+
     bytes: int
     cost: Cost
     modes: tuple[str | None, ...]
@@ -24,7 +27,10 @@ class Candidate(NamedTuple):
 def best_candidates(
     costs: Costs, allowed: Sequence[str | None], also: Iterable[Sequence[str | None]] = ()
 ) -> list[Candidate]:
-    """From the smallest to the cheapest. None is beaten by one of the candidates in `also`."""
+    """Return the Pareto front, from the least memory to the least recomputation.
+
+    The choices of modes in `also` compete too, even if sampling would have dropped them.
+    """
     options = [{mode: block[mode] for mode in allowed} for block in costs.options]
     certain = costs.always.union(
         *(set.intersection(*(option.held for option in block.values())) for block in options)
@@ -47,11 +53,12 @@ def best_candidates(
                     Candidate(c.bytes + size, c.cost.plus(option.cost), (*c.modes, mode))
                     for c in candidates
                 ]
-        groups = _thinned({paid: _unbeaten(candidates) for paid, candidates in grown.items()})
-    return _unbeaten([*groups[frozenset()], *(evaluate(costs, modes) for modes in also)])
+        groups = _thinned({paid: _pareto_front(candidates) for paid, candidates in grown.items()})
+    return _pareto_front([*groups[frozenset()], *(evaluate(costs, modes) for modes in also)])
 
 
 def evaluate(costs: Costs, modes: Sequence[str | None]) -> Candidate:
+    """Return the candidate that gives the blocks these `modes`."""
     chosen = [block[mode] for block, mode in zip(costs.options, modes, strict=True)]
     size = costs.bytes_of(costs.always.union(*(option.held for option in chosen)))
     cost = Cost()
@@ -60,17 +67,19 @@ def evaluate(costs: Costs, modes: Sequence[str | None]) -> Candidate:
     return Candidate(size, cost, tuple(modes))
 
 
-def _unbeaten(candidates: list[Candidate]) -> list[Candidate]:
-    kept: list[Candidate] = []
+def _pareto_front(candidates: list[Candidate]) -> list[Candidate]:
+    """Return, by size, the candidates that are cheaper than every smaller one."""
+    front: list[Candidate] = []
     for candidate in sorted(candidates, key=lambda candidate: candidate[:2]):
-        if not kept or candidate.cost < kept[-1].cost:
-            kept.append(candidate)
-    return kept
+        if not front or candidate.cost < front[-1].cost:
+            front.append(candidate)
+    return front
 
 
 def _thinned(
     groups: dict[frozenset[int], list[Candidate]],
 ) -> dict[frozenset[int], list[Candidate]]:
+    """Return about `_LIMIT` candidates at most: the smallest, and the cheapest of each run."""
     pairs = [(candidate, paid) for paid, candidates in groups.items() for candidate in candidates]
     if len(pairs) <= _LIMIT:
         return groups

@@ -1,8 +1,8 @@
-"""Selective recomputation: the outputs of matmuls and attention are kept, the rest is not.
+"""Selective recomputation: keep the outputs of matmuls and attention, and recompute the rest.
 
-Eager runs use a mode of our own instead of torch's. That one hands back a kept output which was
-since changed in place, skips the random draws of a kept attention, and needs both passes to run
-the very same operators, which autocast's cache and ZeRO-3's gathers do not.
+Eager runs use our own dispatch mode instead of torch's. Torch's mode returns a kept output that has
+since been changed in place, skips the random draws of a kept attention, and needs both passes to
+run exactly the same operators, which autocast's cache and ZeRO-3's gathers prevent.
 """
 
 from contextlib import nullcontext
@@ -25,12 +25,16 @@ from paraminit.simulate.meter import is_expensive
 
 
 class KeptOutputs(TorchDispatchMode):
-    """Keeps the expensive operators' outputs, and once settled, hands them back."""
+    """Keeps the expensive operators' outputs, and after `settle` returns them without computing.
+
+    An operator is identified by its position among the expensive ones. A kept output is cloned
+    before anything writes to it. `positions` maps a storage's id to the position that produced it.
+    """
 
     def __init__(self) -> None:
         super().__init__()
         self.outputs: dict[int, tuple[Any, Any]] = {}
-        """By the operator's position among the expensive ones: what was called, and its output."""
+        """Maps a position to the call (operator and input shapes) and its output."""
         self.positions: dict[int, int] = {}
         self.position = 0
         self.settled = False
@@ -51,7 +55,7 @@ class KeptOutputs(TorchDispatchMode):
         super().__exit__(*exception)
 
     def settle(self, output: Any) -> None:
-        """End the forward pass. Its caller may change `output` in place, unseen from here."""
+        """End the forward pass. Drop what aliases `output`, since the caller may change that."""
         for position in self._take_positions(tensors_in_tree(output)):
             del self.outputs[position]
         self.settled = True
@@ -70,20 +74,23 @@ class KeptOutputs(TorchDispatchMode):
             kept_call, output = self.outputs.pop(position, (None, None))
             return output if kept_call == call else op(*args, **kwargs)
         output = op(*args, **kwargs)
-        # Later dropout masks depend on the draws of this one, so it has to run again.
+        # An operator that draws random numbers must run again, or later dropout masks change.
         if not _draws(op, args, kwargs):
             self.outputs[position] = call, tree_map_only(Tensor, Tensor.detach, output)
             self.positions.update({id(s): position for s in storages(tensors_in_tree(output))})
         return output
 
     def _take_positions(self, tensors: list[Tensor]) -> set[int]:
-        """Those of the kept outputs that share memory with `tensors`. Each is told only once."""
-        found = {self.positions.pop(id(storage), -1) for storage in storages(tensors)}
-        return found & self.outputs.keys()
+        """Return the positions of kept outputs that share memory with `tensors`, each only once."""
+        positions = {self.positions.pop(id(storage), -1) for storage in storages(tensors)}
+        return positions & self.outputs.keys()
 
 
 def compiled_contexts(keeps_expensive: bool, keeps_random: bool) -> tuple[Any, Any]:
-    """The `context_fn` under torch.compile, which falls back to `KeptOutputs` at a graph break."""
+    """Return the contexts for `checkpoint`'s `context_fn` under torch.compile.
+
+    After a graph break they do nothing, and `KeptOutputs` is used instead.
+    """
 
     def policy(context: Any, op: Any, *args: Any, **kwargs: Any) -> CheckpointPolicy:
         is_random = torch.Tag.nondeterministic_seeded in op.tags
@@ -96,6 +103,7 @@ def compiled_contexts(keeps_expensive: bool, keeps_random: bool) -> tuple[Any, A
 
 
 def _draws(op: Any, args: Any, kwargs: Any) -> bool:
+    """Return whether this call draws random numbers."""
     arguments = named_arguments(op, args, kwargs)
     if "dropout_p" in arguments:
         return arguments["dropout_p"] > 0

@@ -1,6 +1,8 @@
-"""The state that a forward pass starts from, kept so that its recomputation starts from it too.
+"""Save the state that a forward pass starts from, so that its recomputation starts from it too.
 
-The recomputation leaves no trace, so a cache grows once and running statistics move once.
+A `Snapshot` is taken before the forward pass, which runs under `watching`. Then `settle` frees the
+copies that are not needed. The recomputation runs under `restored`, which undoes its effects
+afterwards, so a KV cache grows only once and running statistics are updated only once.
 """
 
 import contextlib
@@ -19,11 +21,12 @@ from paraminit.simulate.structure import copy_structure
 
 Place = tuple[int, str]
 """The id of a module, and the key of one of its parameters."""
-_GIVEN = object()
+# Marks an argument that is a tensor, which `checkpoint` saves and passes back itself.
+_TENSOR_ARGUMENT = object()
 
 
 class _Stream(NamedTuple):
-    """The global generator of Python or numpy. `checkpoint` looks after torch's."""
+    """The global random generator of Python or numpy. `checkpoint` restores torch's."""
 
     get: Callable[[], Any]
     set: Callable[[Any], None]
@@ -48,7 +51,9 @@ class Snapshot:
 
     def __init__(self, module: nn.Module, values: list[Any], written: set[Place] | None) -> None:
         self.module, self.attributes = module, Attributes(module)
-        self.generators = {each: each.get_state() for each in self.attributes.generators}
+        self.generators = {
+            generator: generator.get_state() for generator in self.attributes.generators
+        }
         self.streams = {stream: stream.get() for stream in _STREAMS}
         self.trained = [(p, p.requires_grad) for _, _, p in self.attributes.parameters if p.is_leaf]
         self.parameters = {
@@ -63,17 +68,19 @@ class Snapshot:
             if _has_own_values(tensor)
         ]
         self.arguments: list[Earlier] = []
-        # Tensors that are arguments themselves are kept by `checkpoint`, through any outer hooks.
+        # `checkpoint` saves the tensor arguments itself, through any outer saved-tensor hooks.
         memo: dict[int, Any] = {}
-        self.values = [_GIVEN if isinstance(v, Tensor) else self._copy(v, memo) for v in values]
+        self.values = [
+            _TENSOR_ARGUMENT if isinstance(v, Tensor) else self._copy(v, memo) for v in values
+        ]
 
     def watching(self) -> contextlib.AbstractContextManager[None]:
-        """For the forward pass."""
+        """Return the context for the forward pass, which notices writes through `.data`."""
         state = [earlier for _, _, earlier in self.state]
         return watching_data([*self.parameters.values(), *state, *self.arguments])
 
     def settle(self) -> set[Place]:
-        """After the forward pass, let go of what it did not change. Returns the written places."""
+        """After the forward pass, free the unneeded copies. Return the parameters that it wrote."""
         for earlier in (*(earlier for _, _, earlier in self.state), *self.arguments):
             earlier.settle(keep_small=True)
         for earlier in self.parameters.values():
@@ -82,17 +89,21 @@ class Snapshot:
         return {(id(owner), key) for (owner, key), e in self.parameters.items() if e.is_written}
 
     def tensors(self) -> list[Tensor]:
-        """Those that the snapshot keeps alive."""
-        own = [earlier for _, _, earlier in self.state] + self.arguments
-        copies = (earlier.copy for earlier in (*own, *self.parameters.values()))
-        return [earlier.memory for earlier in own] + [copy for copy in copies if copy is not None]
+        """Return the tensors that the snapshot keeps alive."""
+        tracked = [earlier for _, _, earlier in self.state] + self.arguments
+        copies = (earlier.copy for earlier in (*tracked, *self.parameters.values()))
+        return [earlier.memory for earlier in tracked] + [
+            copy for copy in copies if copy is not None
+        ]
 
     @contextlib.contextmanager
     def restored(self, tensors: Iterable[Tensor]) -> Iterator[list[Any]]:
-        """Put the module back as it was for a while, and give copies of the arguments."""
-        given, memo = iter(tensors), dict[int, Any]()
+        """Restore the module during the `with` block, and yield the arguments as they were."""
+        saved_tensors, memo = iter(tensors), dict[int, Any]()
         values = [
-            next(given) if value is _GIVEN else copy_structure(value, self._argument, memo)
+            next(saved_tensors)
+            if value is _TENSOR_ARGUMENT
+            else copy_structure(value, self._argument, memo)
             for value in self.values
         ]
         with contextlib.ExitStack() as undo:
@@ -111,7 +122,10 @@ class Snapshot:
             yield values
 
     def _changed_tensors(self) -> tuple[list[Earlier], list[Earlier]]:
-        """Those whose values must be put back, and those whose `.data` must."""
+        """Return the tensors whose values must be restored, and those whose `.data` must be.
+
+        Raise if a tensor has changed and there is no copy of its earlier values.
+        """
         copied, rebound = [], []
         parameters = ((*place, earlier) for place, earlier in self.parameters.items())
         for owner, key, earlier in (*parameters, *self.state):
@@ -121,13 +135,14 @@ class Snapshot:
             if not (is_lost or earlier.is_rebound()):
                 continue
             if not earlier.is_written and engines.is_managed(owner) and is_weight(earlier.tensor):
-                continue  # the engine has gathered it again
+                continue  # The engine has gathered the weight again.
             if is_lost:
                 raise self._lost(owner, key, earlier)
             rebound.append(earlier)
         return copied, rebound
 
     def _lost(self, owner: nn.Module, key: str, earlier: Earlier) -> RuntimeError:
+        """Return the error for a tensor that changed without a copy of its earlier values."""
         path = next((name for name, m in self.module.named_modules() if m is owner), "")
         name = ".".join(filter(None, (type(self.module).__name__, path, key)))
         if earlier.is_written:
@@ -141,6 +156,8 @@ class Snapshot:
         )
 
     def _copy(self, value: Any, memo: dict[int, Any]) -> Any:
+        """Copy an argument's structure, with an `Earlier` in place of each tensor inside it."""
+
         def watch(item: Any) -> Any:
             if type(item) is Generator:
                 self.generators[item] = item.get_state()
@@ -154,6 +171,7 @@ class Snapshot:
         return copy_structure(value, watch, memo)
 
     def _argument(self, item: Any) -> Any:
+        """Turn an `Earlier` from `_copy` back into a tensor with the earlier values."""
         if not isinstance(item, Earlier):
             return item
         if item.copy is not None:
@@ -168,5 +186,5 @@ class Snapshot:
 
 
 def _has_own_values(tensor: Tensor) -> bool:
-    """Whether a forward pass with gradients could write to it."""
+    """Return whether a forward pass with gradients could write to `tensor`."""
     return not (nn.parameter.is_lazy(tensor) or tape.is_pending(tensor) or tensor.is_inference())

@@ -1,4 +1,9 @@
-"""From a target to the modules that it names."""
+"""Resolve a checkpointing target to the modules that it names.
+
+A target is a union of items: block numbers or phrases for them, dotted names, classes, roles and
+predicates. In a dict, a key is either a mode, whose value is another target, or a class, role or
+stack, whose value numbers the blocks to look in.
+"""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -26,13 +31,13 @@ _LISTS = (list, tuple, set, frozenset, range)
 
 
 def modules_by_name(model: nn.Module) -> dict[str, nn.Module]:
-    """Every module, out of its wrappers, under the names that it had before it was wrapped."""
+    """Return every module, without wrappers, under the names that it had before wrapping."""
     named = model.named_modules(remove_duplicate=False)
     return {plain_name(name): module for name, module in named}
 
 
 def resolve(model: nn.Module, blocks: list[Block], target: Any, mode: str) -> dict[str, str]:
-    """The mode of each module that `target` names, by dotted name and in model order."""
+    """Return the mode of each module that `target` names, by dotted name and in model order."""
     if isinstance(target, BlockPolicy):
         target = target.target
     if target is None or (isinstance(target, list | tuple) and not target):
@@ -50,6 +55,8 @@ def resolve(model: nn.Module, blocks: list[Block], target: Any, mode: str) -> di
 
 
 class _Resolver:
+    """Finds the modules of one model that the parts of a target name."""
+
     def __init__(self, model: nn.Module, blocks: list[Block]) -> None:
         self.model, self.blocks = model, blocks
         self.modules = modules_by_name(model)
@@ -58,6 +65,7 @@ class _Resolver:
             self.names.setdefault(module, name)
 
     def with_modes(self, target: Any, mode: str) -> Iterator[tuple[nn.Module, str]]:
+        """Yield each module that `target` names with its mode, which is `mode` by default."""
         if isinstance(target, Mapping):
             for key, value in target.items():
                 if key in MODES:
@@ -72,11 +80,12 @@ class _Resolver:
                 yield from ((module, mode) for module in self._item(item))
 
     def refuse_nesting(self, chosen: Mapping[nn.Module, str]) -> None:
+        """Raise if one chosen module is inside another."""
         for outer in chosen:
             inner = next((m for m in outer.modules() if m is not outer and m in chosen), None)
             if inner is not None:
-                homes = [b for b in self.blocks if any(m is inner for m in b.module.modules())]
-                where = f"In block {homes[0].index}, the" if homes else "The"
+                containing = [b for b in self.blocks if any(m is inner for m in b.module.modules())]
+                where = f"In block {containing[0].index}, the" if containing else "The"
                 raise ValueError(
                     f"{where} target selects both {class_name(outer)} ({self.names[outer]}) and "
                     f"{class_name(inner)} ({self.names[inner]}) inside it, which would be "
@@ -84,6 +93,7 @@ class _Resolver:
                 )
 
     def _item(self, item: Any) -> list[nn.Module]:
+        """Return the modules that one item of a union names."""
         if _is_number(item):
             return [block.module for block in self._numbered(item, self.blocks)]
         if isinstance(item, str) and "." in item:
@@ -103,7 +113,7 @@ class _Resolver:
         )
 
     def _entry(self, key: Any, value: Any) -> list[nn.Module]:
-        """The modules of the kind or stack `key`, in the blocks that `value` numbers."""
+        """Return the modules that the class, role or stack `key` names, in the blocks `value`."""
         parts = self._parts(key)
         blocks = list(parts)
         return [
@@ -117,6 +127,7 @@ class _Resolver:
         return any(block.stack == key for block in self.blocks)
 
     def _parts(self, key: Any) -> dict[Block, list[nn.Module]]:
+        """Return the modules that the class, role or stack `key` names in each block."""
         if not isinstance(key, str | type):
             raise TypeError(f"A target's keys are classes, roles, stacks or modes, not {key!r}.")
         self._require_blocks()
@@ -131,6 +142,7 @@ class _Resolver:
         raise self._unknown(key, matches)
 
     def _numbered(self, item: Any, blocks: list[Block]) -> list[Block]:
+        """Return those of `blocks` that a number or a phrase such as "first-2" selects."""
         if not _is_number(item):
             hint = suggestion(item, _spellings(item)) if isinstance(item, str) else ""
             raise ValueError(
@@ -138,7 +150,7 @@ class _Resolver:
                 f"{', '.join(WORDS)}."
             )
         if isinstance(item, str):
-            if numbers_in(item, 2**62):
+            if numbers_in(item, 2**62):  # An empty choice, such as "none", needs no blocks.
                 self._require_blocks()
             return [block for block in blocks if block.index in numbers_in(item, block.last + 1)]
         self._require_blocks()
@@ -182,7 +194,7 @@ def no_blocks_error(model: nn.Module) -> ValueError:
 
 
 def _items(target: Any) -> list[Any]:
-    """The parts of a union. A number on its own counts blocks; in a list, it names one."""
+    """Return the items of a union. A bare number counts blocks, and one in a list names a block."""
     if target is None or isinstance(target, bool):
         return ["none" if target is False else "all"]
     if isinstance(target, Integral | str) and re.fullmatch(r"-?\d+", count := str(target).strip()):
@@ -193,6 +205,7 @@ def _items(target: Any) -> list[Any]:
 
 
 def _split(target: Any) -> Iterator[Any]:
+    """Yield the items of nested lists and of comma-separated strings."""
     if isinstance(target, _LISTS):
         for item in target:
             yield from _split(item)
@@ -215,14 +228,14 @@ def _is_number(item: Any) -> bool:
 
 
 def _spellings(text: str) -> list[str]:
-    """Each word for block numbers, with the numbers that `text` has."""
+    """Return each phrase for block numbers with the numbers of `text`, to suggest for a typo."""
     numbers = "".join(f"-{number}" for number in re.findall(r"\d+", text))
     stems = [word.partition("-")[0] for word in WORDS if ("-" in word) == bool(numbers)]
     return [stem + numbers for stem in stems]
 
 
 def _within(block: Block, matches: Any) -> list[Named]:
-    """The block if it matches, or else the outermost modules in it that do."""
+    """Return the block if it matches, or else the outermost matching modules inside it."""
 
     def is_match(name: str, module: nn.Module) -> bool:
         return is_called(module) and bool(matches(name, module))

@@ -1,7 +1,7 @@
-"""Tensors as they were before a forward pass, for those that it writes to.
+"""Keep the earlier values of the tensors that a forward pass writes to, and rewind to them.
 
-A write shows in a tensor's version, unless it goes through `.data`, which has a version of its own.
-So `.data` is watched while the pass runs.
+A write changes a tensor's version counter, unless it goes through `.data`, which has a counter of
+its own. So `Tensor.data` is patched while the pass runs, to track the aliases that it returns.
 """
 
 import contextlib
@@ -17,13 +17,18 @@ from paraminit._compat.torch_tensor import storages, version
 from paraminit.base.patches import Patch, SharedPatches
 from paraminit.recompute.offload import without_repeats
 
-# Up to this size a copy is always kept: batch_norm updates its statistics without a trace.
+# A buffer or argument up to this size always keeps its copy, because batch_norm updates its running
+# statistics without changing their version.
 SMALL = 2**14
 _this_thread = threading.local()
 
 
 class Earlier:
-    """One tensor. `copy` has its earlier values for as long as they may be needed."""
+    """One tensor as it was before a forward pass.
+
+    `memory` is the `.data` that the tensor had, and `copy` has its earlier values for as long as
+    they may be needed.
+    """
 
     __slots__ = ("aliases", "copy", "is_written", "memory", "tensor", "version")
 
@@ -34,7 +39,7 @@ class Earlier:
         self.aliases: list[Tensor] = []
 
     def lend(self, alias: Tensor) -> None:
-        """`alias` shows this tensor's memory, and may be written next."""
+        """Track an `alias` of this memory. Copy the values now, as it may be written next."""
         if self.copy is None and not self.has_changed():
             self.copy = self.memory.clone()
         self.aliases.append(alias)
@@ -43,19 +48,20 @@ class Earlier:
         return version(self.tensor) != self.version or any(map(version, self.aliases))
 
     def settle(self, keep_small: bool) -> None:
-        """After the forward pass, let go of a copy that is not needed."""
+        """After the forward pass, set `is_written`, and free the copy if it is not needed."""
         self.is_written, self.aliases = self.has_changed(), []
         if not (self.is_written or (keep_small and self.memory.numel() <= SMALL)):
             self.copy = None
 
     def is_rebound(self) -> bool:
-        """Whether `.data` has been assigned."""
+        """Return whether `.data` has been assigned, so that the tensor has other memory now."""
         pairs = zip(storages([self.tensor]), storages([self.memory]), strict=False)
         return any(now is not then for now, then in pairs)
 
 
 @contextlib.contextmanager
 def watching_data(tensors: list[Earlier]) -> Iterator[None]:
+    """During the `with` block, tell `tensors` about each alias that `.data` gives this thread."""
     watched = vars(_this_thread).setdefault("watched", [])
     watched.append((tensors, {}))
     try:
@@ -66,13 +72,16 @@ def watching_data(tensors: list[Earlier]) -> Iterator[None]:
 
 
 def _get_data(tensor: Tensor) -> Tensor:
+    """Get `.data` as torch does, and report the alias to the watched tensors that share it."""
     alias = torch_tensor.get_data(tensor)
     for tensors, by_storage in getattr(_this_thread, "watched", ()):
         if not by_storage:
             for earlier in tensors:
                 for storage in storages([earlier.memory]):
                     by_storage.setdefault(storage, []).append(earlier)
-        for storage in () if tape.is_pending(alias) else storages([alias]):
+        if tape.is_pending(alias):
+            continue
+        for storage in storages([alias]):
             for earlier in by_storage.get(storage, ()):
                 earlier.lend(alias)
     return alias
@@ -85,11 +94,15 @@ _data_property = SharedPatches(
 
 @contextlib.contextmanager
 def rewound(tensors: list[Earlier], rebound: list[Earlier]) -> Iterator[None]:
-    """Put the earlier values into the tensors' own memory for a while, so that views follow."""
+    """Restore the earlier values during the `with` block, and the present values afterwards.
+
+    The values of `tensors` are written into their own memory, so that views follow. The tensors in
+    `rebound` get their earlier `.data` back.
+    """
     # An engine may have freed the memory of a parameter that it gathered.
-    tensors = [e for e in tensors if all(each.nbytes() for each in storages([e.memory]))]
+    tensors = [e for e in tensors if all(storage.nbytes() for storage in storages([e.memory]))]
     present = [earlier.memory.clone() for earlier in tensors]
-    bound = [(earlier.tensor, earlier.tensor.data) for earlier in rebound]
+    present_data = [(earlier.tensor, earlier.tensor.data) for earlier in rebound]
     with torch_tensor.keeping_versions([earlier.tensor for earlier in tensors]):
         try:
             for earlier in tensors:
@@ -98,13 +111,14 @@ def rewound(tensors: list[Earlier], rebound: list[Earlier]) -> Iterator[None]:
                 earlier.tensor.data = earlier.memory
             yield
         finally:
-            for tensor, memory in bound:
+            for tensor, memory in present_data:
                 tensor.data = memory
             for earlier, values in zip(tensors, present, strict=True):
                 _write(earlier.memory, values)
 
 
 def _write(memory: Tensor, values: Tensor | None) -> None:
+    """Copy `values` into `memory`, which may be an expanded tensor."""
     assert values is not None
     if memory.layout == torch.strided and 0 in memory.stride():
         memory = without_repeats(memory)
