@@ -1,4 +1,4 @@
-"""The two calls that put weights in storage."""
+"""The two public functions that move weights to low-precision storage."""
 
 import re
 import warnings
@@ -37,8 +37,8 @@ def apply_layerwise_upcasting(
     Args:
         storage_dtype: `float8_e4m3fn`, `float8_e5m2`, `float16` or `bfloat16`.
         compute_dtype: A larger dtype, which `layer.weight` and the state_dict show.
-        skip_modules_pattern: Regular expressions, searched in each dotted name. A module that one
-            is found in is skipped with its subtree, as are those that the model keeps precise.
+        skip_modules_pattern: Regular expressions, searched in each dotted name. A module that
+            matches is skipped with its subtree, as are the modules that the model keeps precise.
         skip_modules_classes: Classes to skip, with their subtrees.
         non_blocking: Passed on when a layer's input is cast to `compute_dtype`.
         scaling: `"channel"` for a power of two per output channel, `None` for the plain cast.
@@ -79,7 +79,7 @@ def _checked(module: nn.Module) -> nn.Module:
 
 
 def _register(module: nn.Module, hook: LayerwiseUpcastingHook) -> None:
-    """Register `hook` for weights that are in storage already, and store no others."""
+    """Register `hook` for weights that are already stored, without storing any others."""
     if NAME not in (registry := HookRegistry(module)):
         hook._stores_on_registration = False
         registry.register(NAME, hook)
@@ -87,6 +87,7 @@ def _register(module: nn.Module, hook: LayerwiseUpcastingHook) -> None:
 
 
 def _warn_if_idle(module: nn.Module, report: UpcastingReport) -> None:
+    """Warn, with the reason, if no weight was stored."""
     if report.cast:
         return
     reasons = list(dict.fromkeys(report.skipped.values()))

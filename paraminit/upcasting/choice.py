@@ -1,4 +1,4 @@
-"""Which weights go to storage, and why the others do not."""
+"""Choose the weights to store, and record why the others are skipped."""
 
 import re
 from collections.abc import Callable, Iterable, Iterator
@@ -19,11 +19,12 @@ from paraminit.upcasting.stored import parameter_names
 TRAINABLE = "trainable"
 
 SkipRule = Callable[[str, nn.Module], str | None]
-"""The reason to skip a module and its subtree, from its dotted name, or `None`."""
+"""A function of a dotted name and its module. It returns the reason to skip that subtree, or None.
+"""
 
 
 class Holder(NamedTuple):
-    """A place that holds a parameter."""
+    """A module, and the name under which it has a parameter."""
 
     module: nn.Module
     name: str
@@ -31,10 +32,13 @@ class Holder(NamedTuple):
 
 @dataclass
 class Choice:
-    """It holds no parameter, so each one is freed as soon as it has been replaced."""
+    """The weights to store (`cast`, by key), and the reason for each that is `skipped`.
+
+    A choice refers to no parameter, so each one is freed as soon as it has been replaced.
+    """
 
     ties: list[list[Holder]] = field(default_factory=list)
-    """For each weight to cast, all the places that hold it."""
+    """For each weight to store, all the modules and names that share it."""
     cast: list[str] = field(default_factory=list)
     skipped: dict[str, str] = field(default_factory=dict)
 
@@ -52,7 +56,7 @@ def _compile(patterns: Any) -> list[re.Pattern[str]]:
 
 
 def pattern_rule(patterns: Any, why: str = "matches", inside: str = "") -> SkipRule:
-    """Skips the names that a pattern is found in, counted from the module named `inside`."""
+    """Return a rule that skips names matching a pattern, relative to the module named `inside`."""
     compiled = _compile(patterns)
 
     def rule(name: str, module: nn.Module) -> str | None:
@@ -68,23 +72,25 @@ def class_rule(classes: "Selector | None") -> SkipRule:
 
 
 def _own_rules(name: str, module: nn.Module) -> Iterator[SkipRule]:
-    def own(attribute: str) -> list[str]:
+    """Yield the rules that `module` declares for its subtree: precise layers and PEFT adapters."""
+
+    def declared(attribute: str) -> list[str]:
         # Not `getattr(module, ...)`: wrappers such as PEFT's forward that to the model inside.
         names = vars(module).get(attribute, getattr(type(module), attribute, None))
         return sorted(names) if isinstance(names, list | tuple | set) else []
 
     for attribute in hf.PRECISE_LISTS:
-        if patterns := own(attribute):
+        if patterns := declared(attribute):
             yield pattern_rule(patterns, "the model keeps precise", name)
     # A PEFT adapter that is frozen now becomes trainable when it is selected.
-    if adapters := {join(name, adapter) for adapter in own("adapter_layer_names")}:
+    if adapters := {join(name, adapter) for adapter in declared("adapter_layer_names")}:
         yield lambda name, module: "an adapter" if name in adapters else None
 
 
 def with_reasons(
     model: nn.Module, rules: list[SkipRule]
 ) -> Iterator[tuple[str, nn.Module, str | None]]:
-    """Every module under each of its names, with the reason to skip it there."""
+    """Yield every module under each of its names, with the reason to skip it there, or None."""
     inherited: dict[str, tuple[list[SkipRule], str | None]] = {"": (rules, None)}
     for name, module in walk(model, every_name=True):
         rules, reason = inherited[name.rpartition(".")[0]]
@@ -98,6 +104,7 @@ def is_weight(name: str, parameter: nn.Parameter) -> bool:
 
 
 def _obstacle(module: nn.Module, name: str, parameter: nn.Parameter, itemsize: int) -> str | None:
+    """Return why this parameter cannot be stored, or None if it can."""
     if parameter.requires_grad:
         return TRAINABLE
     if nn.parameter.is_lazy(parameter):
@@ -120,7 +127,11 @@ def choose(
     covers: Callable[[nn.Module], bool],
     itemsize: int,
 ) -> Choice:
-    """A weight is cast only if it may be under all of its names, since half a tie saves nothing."""
+    """Choose the weights to store, from the result of `with_reasons`.
+
+    `covers` says which modules are eligible, and `itemsize` is that of the storage dtype. A tied
+    weight is stored only if all of its names allow it, since half a tie saves nothing.
+    """
     choice = Choice()
     holders: dict[int, dict[str, Holder]] = {}
     vetoes: dict[int, str] = {}
@@ -149,7 +160,7 @@ def choose(
 
 
 def _computed(module: nn.Module) -> Iterator[tuple[str, str]]:
-    """The weights that are not parameters."""
+    """Yield the name of each weight that is computed and not a parameter, with the reason."""
     for name in layer.stored_weights(module):
         yield name, "already in storage"
     if parametrize.is_parametrized(module):

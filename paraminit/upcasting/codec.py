@@ -1,8 +1,8 @@
-"""Floating values to stored bytes and back.
+"""Encode floating values as stored bytes, and decode them.
 
-A value is held as `code * 2 ** (scale - 127)`. Codes are kept as uint8, because gloo carries no
+A value is stored as `code * 2 ** (scale - 127)`. Codes are kept as uint8, because gloo cannot send
 float8, and FSDP2 and DeepSpeed would cast any floating parameter to their own dtype. A 16-bit code
-takes a last dimension of two bytes. Here, scales broadcast against the values.
+adds a last dimension of two bytes. In this file, scales broadcast against the values.
 """
 
 import math
@@ -31,6 +31,7 @@ def _steps(tensor: Tensor) -> Iterator[slice]:
 
 
 def _rows(broadcast: Tensor, rows: slice) -> Tensor:
+    """Return these `rows` of a tensor that may be broadcast along its first dimension."""
     return broadcast if len(broadcast) == 1 else broadcast[rows]
 
 
@@ -39,20 +40,24 @@ def codes_shape(shape: Sequence[int], storage: torch.dtype) -> torch.Size:
 
 
 def _largest(dtype: torch.dtype, storage: torch.dtype) -> float:
-    """The largest value that stays finite in `dtype` once it is rounded to `storage`'s digits."""
+    """Return the largest value that stays finite in `dtype` after rounding to `storage`."""
     mantissa, _ = math.frexp(torch.finfo(storage).max)
     _, exponent = math.frexp(min(torch.finfo(dtype).max, torch.finfo(torch.float32).max))
     return min(math.ldexp(mantissa, exponent), torch.finfo(dtype).max)
 
 
 def find_scales(values: Tensor, shape: Sequence[int], storage: torch.dtype) -> Tensor:
-    """The least scales that fit `values` into `storage`, shared along the dimensions where `shape`
-    is 1. The scale of a channel in several parts is the greatest of the parts' scales."""
+    """Return the smallest scales that fit `values` into `storage`.
+
+    The result has `shape`, so a scale is shared along the dimensions where `shape` is 1. If a
+    channel is read in several parts, its scale is the greatest of the parts' scales.
+    """
     peaks = torch.zeros(tuple(shape), dtype=torch.float32, device=values.device)
     shared = [dim for dim, size in enumerate(shape) if size == 1]
-    for rows in _steps(values) if values.numel() else ():
-        sizes = values[rows].float().abs().nan_to_num_(nan=0.0, posinf=0.0)
-        _rows(peaks, rows).clamp_(min=sizes.amax(shared, keepdim=True) if shared else sizes)
+    if values.numel():
+        for rows in _steps(values):
+            sizes = values[rows].float().abs().nan_to_num_(nan=0.0, posinf=0.0)
+            _rows(peaks, rows).clamp_(min=sizes.amax(shared, keepdim=True) if shared else sizes)
     # Positive floats are ordered like their bits, so this is ceil(log2(peak / max)), exactly.
     bits = peaks.clamp_(max=_largest(values.dtype, storage)).view(torch.int32)
     top = peaks.new_full((), torch.finfo(storage).max).view(torch.int32)
@@ -60,10 +65,12 @@ def find_scales(values: Tensor, shape: Sequence[int], storage: torch.dtype) -> T
 
 
 def _powers(scales: Tensor) -> Tensor:
+    """Return `2 ** (scales - 127)`, by writing the scales into float32's exponent bits."""
     return (scales.to(torch.int32) << 23).view(torch.float32)
 
 
 def encode(values: Tensor, scales: Tensor | None, storage: torch.dtype) -> Tensor:
+    """Return the uint8 codes of `values`. Without `scales`, this is a plain cast."""
     codes = torch.empty(values.shape, dtype=storage, device=values.device)
     if scales is None:
         codes.copy_(values)
@@ -85,7 +92,7 @@ def _as_floats(codes: Tensor, storage: torch.dtype) -> Tensor:
 def decode_traceably(
     codes: Tensor, scales: Tensor | None, storage: torch.dtype, dtype: torch.dtype
 ) -> Tensor:
-    """`decode` in a few operations that never look at the values."""
+    """Decode without branching on the values, so that the compiler can trace it."""
     floats = _as_floats(codes, storage)
     if scales is None:
         return floats.to(dtype, copy=True)
@@ -97,6 +104,7 @@ def decode_traceably(
 def decode(
     codes: Tensor, scales: Tensor | None, storage: torch.dtype, dtype: torch.dtype
 ) -> Tensor:
+    """Return the values of `codes` in `dtype`, by a faster path for float8 on the CPU."""
     plain = type(codes.detach()) is Tensor and codes.is_cpu and codes.numel() > 0
     if plain and storage.itemsize == 1 and not _has_e4m3_nan(codes, storage):
         return _decode_through_half(codes, scales, storage, dtype)
@@ -112,7 +120,7 @@ def _has_e4m3_nan(codes: Tensor, storage: torch.dtype) -> bool:
 def _decode_through_half(
     codes: Tensor, scales: Tensor | None, storage: torch.dtype, dtype: torch.dtype
 ) -> Tensor:
-    """torch's CPU kernels convert float8 an element at a time, but float16 in vectors.
+    """Decode float8 via float16, which torch's CPU kernels convert in vectors and not singly.
 
     An e5m2 code is the high byte of a float16. The seven low bits of an e4m3 code, put one place
     lower, give a float16 that is 256 times too small, subnormals included.
@@ -126,6 +134,6 @@ def _decode_through_half(
         bits = signed[rows].to(torch.int16)
         bits <<= 7 if e4m3 else 8
         if e4m3:
-            bits &= ~0x4000  # A second copy of the sign.
+            bits &= ~0x4000  # Clear the second copy of the sign, which sign extension left.
         out[rows] = bits.view(torch.float16).float().mul_(_rows(factors, rows))
     return out

@@ -14,7 +14,7 @@ from paraminit.upcasting.stored import Bytes, Format, StoredWeight
 
 
 def check_unsharded(module: nn.Module, verb: str) -> None:
-    """Refuse a module whose engine has already taken stock of its parameters."""
+    """Raise if an engine already manages the parameters of `module` or of a submodule."""
     for name, inner in module.named_modules():
         engines.maker_of(inner).check_storable(inner)
         calls = (engine.managing_call(inner) for engine in engines.ENGINES)
@@ -27,6 +27,7 @@ def check_unsharded(module: nn.Module, verb: str) -> None:
 
 
 def check_storable(choice: Choice) -> None:
+    """Raise if a chosen weight is both sharded and still lazy."""
     for holders in choice.ties:
         module, name = holders[0]
         parameter = getattr(module, name)
@@ -40,7 +41,10 @@ def check_storable(choice: Choice) -> None:
 def store(
     holders: list[Holder], storage: torch.dtype, compute: torch.dtype, scaled: bool
 ) -> Format:
-    """Replace the parameter that `holders` share."""
+    """Replace the parameter that `holders` share with scales and codes, and return their format.
+
+    If the parameter is sharded, all of its ranks must call this.
+    """
     old_fsdp2.allow_integer_parameters()
     module, name = holders[0]
     parameter = getattr(module, name)
@@ -61,7 +65,7 @@ def store(
 
 
 def restore(module: nn.Module) -> None:
-    """Make the stored weights of `module` parameters again, the same under each tied name."""
+    """Turn the stored weights of `module` back into parameters. Tied weights stay tied."""
     for weight in list(layer.stored_weights(module).values()):
         format, stored = weight.format, weight.bytes_in(module)
         if format.restored is None:
@@ -76,7 +80,7 @@ def restore(module: nn.Module) -> None:
 
 
 def _frozen(tensor: Tensor, like: Tensor) -> nn.Parameter:
-    """A parameter of `like`'s class, unless that class may have a meaning of its own."""
+    """Return a frozen parameter of `like`'s class, unless that class may have special behavior."""
     parameter = nn.Parameter(tensor, requires_grad=False)
     if (cls := tape.real_class(like)) in tape.PLAIN_PARAMETERS:
         tape.set_real_class(parameter, cls)
@@ -84,7 +88,7 @@ def _frozen(tensor: Tensor, like: Tensor) -> nn.Parameter:
 
 
 def _cast_biases(module: nn.Module, old: torch.dtype, new: torch.dtype) -> None:
-    """Frozen biases are too small to be worth storing, but must have their weight's dtype."""
+    """Cast the frozen biases, which are too small to store but must match their weight's dtype."""
     for name, parameter in parameters_of(module).items():
         if parameter is None or parameter.requires_grad or is_weight(name, parameter):
             continue

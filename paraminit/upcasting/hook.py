@@ -1,4 +1,4 @@
-"""The hook that marks a module's weights as stored."""
+"""The hook that stores a module's weights when it is registered, and restores them on removal."""
 
 from collections.abc import Iterator
 from typing import Any, Literal
@@ -57,7 +57,7 @@ class LayerwiseUpcastingHook(ModelHook):
     def pre_forward(
         self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
-        """Bring a layer's inputs to the compute dtype, which its neighbours may not have."""
+        """Cast a layer's inputs to the compute dtype, which the layers before it may not have."""
         weights = layer.stored_weights(module)
         if not weights or not is_covered(module):
             return None
@@ -89,14 +89,14 @@ class LayerwiseUpcastingHook(ModelHook):
         storage, compute = self.storage_dtype, self.compute_dtype
         # bfloat16 has the range of float32 already.
         scaled = self.scaling is not None and storage != torch.bfloat16
-        formats = [convert.store(slots, storage, compute, scaled) for slots in choice.ties]
+        formats = [convert.store(holders, storage, compute, scaled) for holders in choice.ties]
         before = sum(format.shape.numel() * format.original.itemsize for format in formats)
         after = sum(format.nbytes(compute) for format in formats)
         return UpcastingReport(storage, compute, tuple(choice.cast), choice.skipped, before, after)
 
 
 def _hooked_through(module: nn.Module) -> Iterator[nn.Module]:
-    """`module` and its submodules, down to those that have a hook of their own."""
+    """Yield `module` and its submodules, except subtrees that have a hook of their own."""
     yield module
     for child in module.children():
         if NAME not in HookRegistry(child):

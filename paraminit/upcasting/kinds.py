@@ -1,4 +1,4 @@
-"""The layers that are covered, and the tensors that may be in them."""
+"""Tell which kinds of layer are covered, and how autocast treats them."""
 
 import torch
 from torch import nn
@@ -23,11 +23,12 @@ def is_transformers_conv1d(module: nn.Module) -> bool:
 
 
 def is_covered(module: nn.Module) -> bool:
+    """Return whether `apply_layerwise_upcasting` stores the weights of this kind of layer."""
     return isinstance(module, _LAYERS) or is_transformers_conv1d(module)
 
 
 def is_matmul(module: nn.Module) -> bool:
-    """Whether autocast lowers this layer's weight."""
+    """Return whether autocast casts this layer's weight to a lower precision."""
     return is_covered(module) and not isinstance(module, nn.Embedding)
 
 

@@ -1,8 +1,8 @@
-"""A module with stored weights.
+"""Change a module so that it has stored weights.
 
 `weight` leaves the module's parameters, and `weight_scales` and `weight_codes` take its place, so
-every engine sees ordinary frozen parameters. A subclass, swapped in as `fully_shard` and
-parametrizations do, keeps `module.weight` and the state_dict as they were.
+every engine sees ordinary frozen parameters. The module's class is swapped for a subclass, as
+`fully_shard` and parametrizations do, which keeps `module.weight` and the state dict as they were.
 """
 
 import functools
@@ -46,11 +46,13 @@ def uninstall(module: nn.Module, name: str, parameter: nn.Parameter | None) -> N
 
 @functools.cache
 def _stored_class(cls: type) -> type[nn.Module]:
-    # The name stays: libraries pick layers by it.
+    """Return the subclass of `cls` that has `StoredLayer` in front."""
+    # Keep the class's name, since libraries select layers by it.
     return type(cls)(cls.__name__, (StoredLayer, cls), {"__module__": __name__})  # type: ignore[misc]
 
 
 def _new_stored(make: Callable[..., nn.Module], *args: Any) -> nn.Module:
+    """Create a module with stored weights for pickle. Pickles name this function."""
     module = make(*args)
     cls: type = type(module)
     module.__class__ = _stored_class(cls)
@@ -60,21 +62,23 @@ def _new_stored(make: Callable[..., nn.Module], *args: Any) -> nn.Module:
 def _with_stock_weights(
     module: nn.Module, named: Iterator[tuple[str, nn.Parameter]]
 ) -> Iterator[tuple[str, nn.Parameter]]:
-    """A module's own gathered parameters, with each weight in place of its scales and codes."""
+    """Yield a module's gathered parameters, with each weight in place of its scales and codes."""
     weights = stored_weights(module).values()
     owners = {name: weight for weight in weights for name in weight.parameter_names}
     for name, parameter in named:
         if name not in owners:
             yield name, parameter
         elif name == owners[name].parameter_names[0]:
-            held = owners[name].bytes_in(module)
-            copies.check_no_write_is_lost(held.format)
-            values = nn.Parameter(held.decode(held.compute), requires_grad=False)
-            zero.mark_as_export_of(values, held.codes)
+            weight_bytes = owners[name].bytes_in(module)
+            copies.check_no_write_is_lost(weight_bytes.format)
+            values = nn.Parameter(weight_bytes.decode(weight_bytes.compute), requires_grad=False)
+            zero.mark_as_export_of(values, weight_bytes.codes)
             yield owners[name].name, values
 
 
 class StoredLayer(Overlay):
+    """A mixin that presents scales and codes as the stock weight, in attributes and state dicts."""
+
     def __getattr__(self, name: str) -> Any:
         weights = self.__dict__.get(STORED, ())
         if name in weights:
@@ -101,7 +105,10 @@ class StoredLayer(Overlay):
     def named_parameters(
         self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True
     ) -> Iterator[tuple[str, nn.Parameter]]:
-        """ZeRO-3 makes a state_dict from these, without calling `state_dict`."""
+        """Yield the parameters, or decoded weights if ZeRO-3 is exporting the model.
+
+        ZeRO-3 builds its state dict from this method, without calling `state_dict`.
+        """
         named = super().named_parameters(prefix, recurse, remove_duplicate)
         if recurse or torch.compiler.is_compiling() or not frames.is_zero3_export():
             return named
@@ -112,7 +119,7 @@ class StoredLayer(Overlay):
         return ", ".join(filter(None, [super().extra_repr(), *(f"storage={d}" for d in dtypes)]))
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
-        """`module.to(dtype)` also changes the dtype that the weight would have had."""
+        """Apply `fn`. For `module.to(dtype)`, also change each weight's `original` dtype."""
         for weight in stored_weights(self).values():
             format, device = weight.format, weight.bytes_in(self).codes.device
             if fn(torch.empty(0, dtype=torch.uint8, device=device)).dtype != torch.uint8:
@@ -146,7 +153,7 @@ class StoredLayer(Overlay):
     ) -> None:
         missing: list[str] = []
         loader = state.StateEncoder(list(stored_weights(self).values()), prefix, error_msgs)
-        # As the last pre-hook, it sees the keys as the module's other hooks have left them.
+        # As the last pre-hook, `translate` sees the keys as the module's other hooks left them.
         with self.register_load_state_dict_pre_hook(loader.translate):
             super()._load_from_state_dict(
                 state_dict, prefix, local_metadata, strict, missing, unexpected_keys, error_msgs

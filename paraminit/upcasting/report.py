@@ -1,4 +1,4 @@
-"""What a call of layerwise upcasting did."""
+"""The report that layerwise upcasting returns."""
 
 from collections import Counter
 from dataclasses import dataclass
@@ -8,6 +8,8 @@ import torch
 
 @dataclass(frozen=True)
 class UpcastingReport:
+    """The weights that were stored or skipped, and the memory that this saved."""
+
     storage_dtype: torch.dtype
     compute_dtype: torch.dtype
     cast: tuple[str, ...]
@@ -30,5 +32,6 @@ class UpcastingReport:
         ]
         first = {reason: name for name, reason in reversed(self.skipped.items())}
         for reason, count in Counter(self.skipped.values()).items():
-            lines.append(f"{count} skipped, {reason} ({first[reason]}{', ...' * (count > 1)})")
+            more = ", ..." if count > 1 else ""
+            lines.append(f"{count} skipped, {reason} ({first[reason]}{more})")
         return "\n".join(lines)

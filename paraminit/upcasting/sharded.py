@@ -1,4 +1,4 @@
-"""Stored weights whose codes and scales are DTensors."""
+"""Helpers for stored weights whose codes and scales may be DTensors."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -18,7 +18,10 @@ def to_local(tensor: Any) -> Tensor:
 
 
 def wrap(part: Tensor, like: Any, shape: Sequence[int]) -> Tensor:
-    """`part` as this rank's share of a tensor of `shape`, laid out as `like` is."""
+    """Return `part` as this rank's shard of a DTensor of `shape`, placed as `like` is.
+
+    If `like` is a plain tensor, `part` is returned unchanged.
+    """
     if not is_dtensor(like):
         return part
     from torch.distributed.tensor import DTensor
@@ -30,13 +33,14 @@ def wrap(part: Tensor, like: Any, shape: Sequence[int]) -> Tensor:
 
 
 def replicate(whole: Tensor, like: Any) -> Tensor:
+    """Return `whole` as a replicated DTensor on the mesh of `like`."""
     from torch.distributed.tensor import DTensor
 
     return DTensor.from_local(whole, like.device_mesh)
 
 
 def share(whole: Tensor, like: Any) -> Tensor:
-    """This rank's part of `whole`, which broadcasts against `like`, with no communication."""
+    """Return this rank's shard of `whole`, which broadcasts against `like`. Nothing is sent."""
     if not is_dtensor(like):
         return whole
     from torch.distributed.tensor import Replicate, distribute_tensor
@@ -48,21 +52,24 @@ def share(whole: Tensor, like: Any) -> Tensor:
     return distribute_tensor(whole, like.device_mesh, placements, src_data_rank=None).to_local()
 
 
-def on_all_ranks(holds: bool, like: Any) -> bool:
-    """Whether something `holds` on every rank that shares `like`."""
+def on_all_ranks(condition: bool, like: Any) -> bool:
+    """Return whether `condition` is true on every rank of `like`. All of them must call it."""
     peers = Peers(groups_of(like.device_mesh) if is_dtensor(like) else ())
-    return bool(peers.reduce(torch.tensor([int(holds)], device="cpu"), dist.ReduceOp.MIN))
+    return bool(peers.reduce(torch.tensor([int(condition)], device="cpu"), dist.ReduceOp.MIN))
 
 
 def holds_whole_channels(channels: Channels, codes: Any, scales: Any) -> bool:
-    """Whether each rank has whole channels, and exactly their scales."""
+    """Return whether each rank holds whole channels, and exactly their scales."""
     if channels.dim != 0 or not is_dtensor(scales):
         return False
     return codes.placements == scales.placements
 
 
 def local_scales(channels: Channels, codes: Tensor, scales: Any) -> Tensor:
-    """The scales of this rank's codes. Where ranks split a channel, they gather them."""
+    """Return the scales of this rank's codes, shaped to broadcast against them.
+
+    If ranks split a channel, this gathers the scales, so all ranks must call it.
+    """
     if holds_whole_channels(channels, codes, scales):
         return scales.to_local().view(-1, *[1] * (len(channels.shape) - 1))
     if is_dtensor(scales):
@@ -73,7 +80,7 @@ def local_scales(channels: Channels, codes: Tensor, scales: Any) -> Tensor:
 
 
 def find_scales(channels: Channels, values: Any, storage: torch.dtype) -> Tensor:
-    """The scale of every whole channel. The ranks that share `values` find them together."""
+    """Return the scales of all channels. All ranks that share `values` must call it."""
     numbers = share(channels.numbers(values.device), values)
     part = to_local(values)
     scales = channels.collect(

@@ -1,4 +1,8 @@
-"""Codes and scales as sources, so that values reach storage a few rows at a time."""
+"""Sources for codes and scales, so that a lazy or loaded weight is stored a few rows at a time.
+
+`Scales` and `Codes` encode the values of another source, and `Decoded` does the reverse. A large
+weight never exists whole in its original dtype.
+"""
 
 import math
 from collections.abc import Iterator
@@ -13,27 +17,30 @@ from paraminit.errors import NotMaterializedError
 from paraminit.upcasting import codec
 from paraminit.upcasting.channels import Channels
 
-# Elements per read. Each read of a random fill pays for a jump in the stream.
+# Elements per read. Each read of a random fill costs a jump in the generator's stream.
 READ_STEP = 1 << 22
 
 
 def _bounded(region: Region, shape: torch.Size) -> Region:
+    """Return `region` with an explicit start and stop in each dimension."""
     return tuple(slice(*part.indices(size)[:2]) for part, size in zip(region, shape, strict=True))
 
 
 def _within(broadcast: Tensor, region: Region) -> Tensor:
+    """Index a tensor with `region`, except in the dimensions along which it is broadcast."""
     sizes = broadcast.shape
     return broadcast[tuple(p if n != 1 else slice(1) for p, n in zip(region, sizes, strict=True))]
 
 
 def _boxes(region: Region) -> Iterator[Region]:
+    """Cut `region` by rows into boxes of about `READ_STEP` elements."""
     row_size = math.prod(part.stop - part.start for part in region[1:])
     for rows in codec.row_steps(range(region[0].start, region[0].stop), row_size, READ_STEP):
         yield (rows, *region[1:])
 
 
 def _read(source: Source, box: Region, dtype: torch.dtype) -> Tensor:
-    """The part of `source` that meets `box`: all of a dimension that is 1 or that `box` lacks."""
+    """Read `box` from `source`. A dimension of size 1, or one that `box` lacks, is read whole."""
     parts = zip_longest(box, source.shape)
     box = tuple(slice(0, size) if part is None or size == 1 else part for part, size in parts)
     out = torch.empty([part.stop - part.start for part in box], dtype=dtype, device="cpu")
@@ -42,7 +49,9 @@ def _read(source: Source, box: Region, dtype: torch.dtype) -> Tensor:
 
 
 class _Encoded(Source):
-    is_thread_safe = False  # the scales are found as the values are read
+    """The base of the sources that are computed from a source of floating values."""
+
+    is_thread_safe = False  # The scales are cached as the values are read.
 
     def __init__(self, values: Source, original: torch.dtype, storage: torch.dtype) -> None:
         self.inputs = (values,)
@@ -54,7 +63,7 @@ class _Encoded(Source):
 
 
 class Scales(_Encoded):
-    """The scale of each channel. Those that were found are kept, and shared with the codes."""
+    """The scale of each channel. Scales are cached once found, and `Codes` uses the same cache."""
 
     def __init__(
         self,
@@ -68,14 +77,14 @@ class Scales(_Encoded):
         self.dtype = dtype
         self.channels = channels
         self.shape = torch.Size([channels.count])
-        self._known = bytearray(channels.count)  # No scale is 0.
+        self._known = bytearray(channels.count)  # 0 means unknown, since no scale is 0.
 
     def read(self, region: Region, out: Tensor) -> None:
         if out.numel():
             out.copy_(self._find(torch.arange(self.channels.count, device="cpu")[region]))
 
     def of(self, box: Region, values: Tensor) -> Tensor:
-        """The scales for a box of `values`, which need no second read if it has whole channels."""
+        """Return the scales for the `values` of `box`. Whole channels are not read again."""
         numbers = _within(self.channels.numbers("cpu"), box)
         if self.channels.dim == 0 and values.shape[1:] == self.channels.shape[1:]:
             self._table()[numbers] = codec.find_scales(values, numbers.shape, self.storage)
@@ -85,6 +94,7 @@ class Scales(_Encoded):
         return torch.frombuffer(self._known, dtype=torch.uint8)
 
     def _find(self, wanted: Tensor) -> Tensor:
+        """Return the scales of the channels `wanted`, and read values for those not yet known."""
         table = self._table()
         missing = wanted[table[wanted] == 0]
         if missing.numel():
@@ -92,22 +102,22 @@ class Scales(_Encoded):
         return table[wanted]
 
     def _scan(self, wanted: Tensor) -> Tensor:
-        """Read the smallest box that has the `wanted` channels whole."""
+        """Return scales by channel, from the smallest box that has the `wanted` channels whole."""
         channels = self.channels
         region = [slice(0, size) for size in channels.shape]
         if channels.dim is not None:
             positions = wanted % channels.shape[channels.dim]
             region[channels.dim] = slice(int(positions.min()), int(positions.max()) + 1)
-        found = torch.zeros(channels.count, dtype=torch.uint8, device="cpu")
+        channel_scales = torch.zeros(channels.count, dtype=torch.uint8, device="cpu")
         for box, values in self._values(tuple(region)):
             numbers = _within(channels.numbers("cpu"), box)
             scales = codec.find_scales(values, numbers.shape, self.storage)
-            found = found.maximum(channels.collect(scales, numbers))
-        return found
+            channel_scales = channel_scales.maximum(channels.collect(scales, numbers))
+        return channel_scales
 
 
 class Unscaled(Source):
-    """The one scale of a plain cast."""
+    """The single, constant scale of a weight that is stored by a plain cast."""
 
     shape = torch.Size([1])
 
@@ -119,6 +129,8 @@ class Unscaled(Source):
 
 
 class Codes(_Encoded):
+    """The stored bytes of a source of values."""
+
     dtype = torch.uint8
 
     def __init__(
@@ -166,7 +178,7 @@ class Decoded(Source):
 
 
 class Unreachable(Source):
-    """Scales that other ranks are yet to compute."""
+    """Stands for scales that other ranks have yet to compute. Reading it raises."""
 
     dtype = torch.float32
 

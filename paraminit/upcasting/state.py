@@ -1,4 +1,4 @@
-"""Stored weights in a state_dict: values of the compute dtype, under the keys of a stock layer."""
+"""Save and load stored weights in a state dict, as compute-dtype values under the stock keys."""
 
 import functools
 import weakref
@@ -13,15 +13,17 @@ from paraminit.ranks.dtensor import is_dtensor
 from paraminit.upcasting import copies, sharded
 from paraminit.upcasting.stored import Bytes, Format, StoredWeight
 
-# Where each weight was last written, so that its tied names get the same memory.
+# The key and tensor under which each weight was last saved, so that tied names share memory.
 _saved: "weakref.WeakKeyDictionary[Format, tuple[str, weakref.ref[Tensor]]]"
 _saved = weakref.WeakKeyDictionary()
 
 
 def save(stored: Bytes, destination: dict[str, Any], key: str) -> None:
-    copies.check_no_write_is_lost(format := stored.format)
+    """Put a decoded copy of the weight in `destination[key]`, and watch the copy for writes."""
+    format = stored.format
+    copies.check_no_write_is_lost(format)
     if stored.is_released:
-        # As for any ZeRO-3 parameter. The engine saves the partitions itself.
+        # The entry is empty, as for any ZeRO-3 parameter. The engine saves the partitions itself.
         destination[key] = torch.empty(0, dtype=stored.compute, device=stored.codes.device)
         return
     first, values = _saved.get(format, (key, lambda: None))
@@ -35,10 +37,11 @@ def save(stored: Bytes, destination: dict[str, Any], key: str) -> None:
 
 @torch.no_grad()
 def _store(stored: Bytes, key: str, values: Tensor) -> None:
+    """Encode `values` into the weight's existing scales and codes."""
     if problem := _problem(values, stored):
         raise RuntimeError(f"Cannot load {key}: {problem}")
-    for own, new in zip(stored.tensors, _encoded(values, stored), strict=True):
-        own.copy_(new)
+    for current, new in zip(stored.tensors, _encoded(values, stored), strict=True):
+        current.copy_(new)
 
 
 @dataclass
@@ -48,30 +51,31 @@ class StateEncoder:
     weights: list[StoredWeight]
     prefix: str
     errors: list[str]
-    _given: set[str] = field(default_factory=set)
+    _seen_keys: set[str] = field(default_factory=set)
 
     def translate(self, module: nn.Module, state_dict: dict[str, Any], *_: Any) -> None:
+        """Replace each weight's entry with its scales and codes. This is a load pre-hook."""
         for weight in self.weights:
             stored = weight.bytes_in(module)
             keys = [self.prefix + name for name in weight.parameter_names]
-            for key, own in zip(keys, stored.tensors, strict=True):
+            for key, parameter in zip(keys, stored.tensors, strict=True):
                 # set_model_state_dict adds the module's own parameters, which load nothing.
-                if state_dict.get(key) is own:
+                if state_dict.get(key) is parameter:
                     del state_dict[key]
             if (key := self.prefix + weight.name) in state_dict:
-                self._given.add(key)
+                self._seen_keys.add(key)
                 if tensors := self._encode(key, state_dict.pop(key), stored):
                     state_dict.update(zip(keys, tensors, strict=True))
 
     def rename(self, missing: list[str]) -> list[str]:
-        """The `missing` keys as a stock layer would list them."""
+        """Return the `missing` keys as a stock layer would list them."""
         names = {
             self.prefix + name: self.prefix + weight.name
             for weight in self.weights
             for name in weight.parameter_names
         }
         keys = dict.fromkeys(names.get(key, key) for key in missing)
-        return [key for key in keys if key not in self._given]
+        return [key for key in keys if key not in self._seen_keys]
 
     def _encode(self, key: str, values: Any, stored: Bytes) -> list[Tensor]:
         if stored.is_released and isinstance(values, Tensor) and not values.numel():
@@ -83,15 +87,18 @@ class StateEncoder:
 
 
 def _encoded(values: Tensor, stored: Bytes) -> list[Tensor]:
+    """Return the scales and codes to load for `values`. All ranks of the weight must call it."""
     copies.accept_writes(stored.format)
     if _is_unchanged(values, stored):
-        # Rounded values may fit a smaller scale, which would give the same weight other bytes.
+        # Keep the present bytes. Rounded values may fit a smaller scale, so encoding them again
+        # could give the same weight other bytes.
         return [tensor.detach() for tensor in stored.tensors]
     new = Bytes.encode(stored.format, values, stored.compute)
     return [_laid_out(*pair) for pair in zip(new.tensors, stored.tensors, strict=True)]
 
 
 def _problem(values: Any, stored: Bytes) -> str | None:
+    """Return why `values` cannot be loaded into the weight, or None if they can."""
     if not isinstance(values, Tensor) or not values.is_floating_point():
         return f"expected floating values, not {getattr(values, 'dtype', type(values).__name__)}."
     if values.shape != stored.format.shape:
@@ -102,6 +109,7 @@ def _problem(values: Any, stored: Bytes) -> str | None:
 
 
 def _is_unchanged(values: Any, stored: Bytes) -> bool:
+    """Return whether `values` are known to equal a scaled weight's values on all ranks."""
     codes: Any = stored.codes
     if not stored.format.scaled or values.dtype != stored.compute:
         return False
@@ -109,12 +117,13 @@ def _is_unchanged(values: Any, stored: Bytes) -> bool:
         return False
     if is_dtensor(values) and not (is_dtensor(codes) and values.placements == codes.placements):
         return False
-    own = stored.decode_local(stored.compute)
-    given = values.to_local() if is_dtensor(values) else sharded.share(values.detach(), codes)
-    return sharded.on_all_ranks(torch.equal(own, given.to(own.device)), codes)
+    current = stored.decode_local(stored.compute)
+    new = values.to_local() if is_dtensor(values) else sharded.share(values.detach(), codes)
+    return sharded.on_all_ranks(torch.equal(current, new.to(current.device)), codes)
 
 
 def _laid_out(new: Tensor, like: Tensor) -> Tensor:
+    """Return `new` sharded as `like` is, if `like` is a DTensor and `new` is not."""
     if is_dtensor(new) or not is_dtensor(like):
         return new
     return sharded.wrap(sharded.share(new, like), like, like.shape)

@@ -1,9 +1,9 @@
-"""How one weight is stored: as a parameter of scales and a parameter of codes.
+"""Define how one weight is stored: as a parameter of scales and a parameter of codes.
 
-The scales are whole numbers below 256, which every compute dtype holds exactly. They have that
-dtype and come first, so whatever casts the model (`module.to`, FSDP2's mixed precision, DeepSpeed)
-sets the compute dtype, and whatever asks its first parameter is told it. For the same reason a
-weight that is not scaled still has one scale, which is never read.
+The scales are whole numbers below 256, which every compute dtype represents exactly. The scales
+parameter has the compute dtype and comes first. So whatever casts the model (`module.to`, FSDP2's
+mixed precision, DeepSpeed) sets the compute dtype, and code that reads the dtype of a model's first
+parameter gets it. For the same reason, an unscaled weight still has one scale, which is never read.
 """
 
 from collections.abc import Callable
@@ -28,7 +28,7 @@ def parameter_names(name: str) -> list[str]:
 
 @dataclass(eq=False)
 class Format:
-    """What a weight's bytes mean. Tied weights share one."""
+    """How to interpret a weight's scales and codes. Tied weights share one format."""
 
     channels: Channels
     storage: torch.dtype
@@ -36,16 +36,16 @@ class Format:
     """The dtype that the weight had. New values pass through it, as they would in a stock layer."""
     scaled: bool
     attributes: dict[str, Any] = field(default_factory=dict)
-    """What others had put on the parameter."""
+    """The attributes that other libraries had set on the original parameter."""
     restored: nn.Parameter | None = None
-    """The parameter that took its place when the cast was removed."""
+    """The parameter that replaced the stored weight when the hook was removed."""
     ticket: Tensor | None = None
-    """While copies of it are watched, the number by which compiled code has them checked."""
+    """While copies of the weight are watched, the id with which compiled code checks them."""
     on_load: Callable[["Format"], None] | None = None
-    """While copies of it are watched, what to call when `paraminit.load` has given it values."""
+    """While copies of the weight are watched, the callback for when `paraminit.load` fills it."""
 
     def __getstate__(self) -> dict[str, Any]:
-        """A copy of the model has no state_dict yet."""
+        """Leave out the fields about watched copies: a copy of the model has no state dict yet."""
         return {k: value for k, value in vars(self).items() if k not in ("ticket", "on_load")}
 
     @property
@@ -57,7 +57,7 @@ class Format:
         return scales * compute.itemsize + self.shape.numel() * self.storage.itemsize
 
     def sources(self, values: Source, compute: torch.dtype) -> list[Source]:
-        """The scales and codes of `values`."""
+        """Return the sources of the scales and of the codes for `values`."""
         if not self.scaled:
             return [Unscaled(compute), Codes(values, self.original, self.storage, None)]
         scales = Scales(values, self.original, self.storage, self.channels, compute)
@@ -65,7 +65,7 @@ class Format:
 
 
 class Bytes(NamedTuple):
-    """A stored weight: its parameters as they stand, whole or sharded."""
+    """A stored weight's format with its current parameters, which may be whole or sharded."""
 
     format: Format
     scales: Tensor
@@ -73,16 +73,19 @@ class Bytes(NamedTuple):
 
     @classmethod
     def encode(cls, format: Format, values: Tensor, compute: torch.dtype) -> "Bytes":
-        """The codes are laid out as `values` is. Every rank gets all the scales."""
+        """Encode `values`. The codes are sharded as `values` is, and every rank gets all scales.
+
+        Lazy values give lazy scales and codes. All ranks that share `values` must call it.
+        """
         if tape.is_pending(values):
             sources = format.sources(tape.recording(values), compute)
             return cls(format, *[tape.from_source(source, values.device) for source in sources])
         values = values.detach().to(format.original)
-        scales, own = torch.full((1,), codec.BIAS, device=values.device), None
+        scales, local_scales = torch.full((1,), codec.BIAS, device=values.device), None
         if format.scaled:
             scales = sharded.find_scales(format.channels, values, format.storage)
-            own = sharded.local_scales(format.channels, values, scales)
-        codes = codec.encode(sharded.to_local(values), own, format.storage)
+            local_scales = sharded.local_scales(format.channels, values, scales)
+        codes = codec.encode(sharded.to_local(values), local_scales, format.storage)
         shape = codec.codes_shape(format.shape, format.storage)
         return cls(format, scales.to(compute), sharded.wrap(codes, values, shape))
 
@@ -96,6 +99,7 @@ class Bytes(NamedTuple):
 
     @property
     def is_released(self) -> bool:
+        """Whether ZeRO-3 has partitioned the parameters, so that they cannot be read now."""
         return any(engines.owner_of(tensor).is_released(tensor) for tensor in self.tensors)
 
     def local_scales(self) -> Tensor | None:
@@ -104,6 +108,7 @@ class Bytes(NamedTuple):
         return sharded.local_scales(self.format.channels, self.codes, self.scales)
 
     def decode_local(self, dtype: torch.dtype) -> Tensor:
+        """Return the values of this rank's shard, as a placeholder if the codes are lazy."""
         codes, storage = sharded.to_local(self.codes), self.format.storage
         if tape.is_pending(codes):
             source = Decoded(tape.recording(codes), self._lazy_scales(), storage, dtype)
@@ -121,12 +126,13 @@ class Bytes(NamedTuple):
         return tape.recording(sharded.local_scales(format.channels, self.codes, self.scales))
 
     def decode(self, dtype: torch.dtype) -> Tensor:
+        """Return the weight's values, as a DTensor if the codes are one."""
         return sharded.wrap(self.decode_local(dtype), self.codes, self.format.shape)
 
 
 @dataclass(frozen=True)
 class StoredWeight:
-    """A state_dict key and the parameters behind it. The loader knows it as an `Encoding`."""
+    """A stored weight's name in one module, and its format. The loader uses it as an `Encoding`."""
 
     name: str
     format: Format
@@ -143,13 +149,15 @@ class StoredWeight:
         return Bytes(self.format, *[getattr(module, name) for name in self.parameter_names])
 
     def compute_in(self, module: nn.Module) -> torch.dtype:
+        """Return the weight's compute dtype in `module`."""
         return torch_module.peek(module, self.parameter_names[0]).dtype
 
     def accept_writes(self) -> None:
-        """The weight was loaded, so earlier writes to its copies in a state_dict are not lost."""
+        """Record that the weight was loaded, so earlier writes to its copies are not lost."""
         if self.format.on_load:
             self.format.on_load(self.format)
 
     def encode(self, source: Source) -> dict[str, Source]:
+        """Return the sources of the scales and codes for `source`, by parameter name."""
         sources = self.format.sources(source, torch.float32)
         return dict(zip(self.parameter_names, sources, strict=True))

@@ -1,8 +1,8 @@
-"""What `layer.weight` returns: a tensor of the compute dtype that holds no values.
+"""What `layer.weight` returns: a tensor subclass of the compute dtype, with no memory of its own.
 
-Each operation on it upcasts the stored bytes, and drops the result when it is done. Autograd sits
-above this, so what it saves for the backward pass is the view, and the backward pass upcasts again.
-Nothing depends on who runs the operation: a parent may read its child's weight without calling it.
+Each operation on this view upcasts the stored bytes, and drops the upcast values when it is done.
+Autograd sits above `__torch_dispatch__`, so it saves the view, and the backward pass upcasts again.
+This needs no forward hook, so a parent may read its child's weight without calling the child.
 """
 
 import weakref
@@ -29,7 +29,7 @@ _views: "weakref.WeakValueDictionary[tuple[Any, ...], Tensor]" = weakref.WeakVal
 
 
 def read(stored: Bytes, layer: nn.Module) -> Tensor:
-    """A weight of `layer`, as model code sees it."""
+    """Return a stored weight of `layer` as model code sees it."""
     format, codes = stored.format, stored.codes
     if stored.scales.requires_grad:
         refuse_change("training its scales")
@@ -54,6 +54,7 @@ def read(stored: Bytes, layer: nn.Module) -> Tensor:
 
 
 def _read_in_graph(stored: Bytes, layer: nn.Module) -> Tensor:
+    """Upcast the weight with plain operators, for torch.compile."""
     from torch.utils.checkpoint import checkpoint
 
     def upcast(codes: Tensor, scales: Tensor | None, ticket: Tensor | None) -> Tensor:
@@ -63,7 +64,8 @@ def _read_in_graph(stored: Bytes, layer: nn.Module) -> Tensor:
 
     format, device = stored.format, stored.codes.device.type
     dtype = compute = stored.compute
-    # The compiler would save autocast's copy, so make that one here, where no digit is lost by it.
+    # The compiler would save autocast's copy for backward. Make that cast here instead, if it loses
+    # no precision.
     if is_autocast(device) and is_matmul(layer) and dtype != torch.float64:
         lower = torch.get_autocast_dtype(device)
         dtype = lower if format.storage.itemsize == 1 or format.storage == lower else dtype
@@ -80,6 +82,7 @@ def _read_in_graph(stored: Bytes, layer: nn.Module) -> Tensor:
 
 
 def refuse_change(what: str) -> NoReturn:
+    """Raise the error for an attempt, described by `what`, to change a stored weight."""
     raise RuntimeError(
         f"A weight in low-precision storage is read-only, so {what} cannot change it. Do this "
         f"before apply_layerwise_upcasting, use load_state_dict, or undo the cast with {REMOVE}."
@@ -87,7 +90,7 @@ def refuse_change(what: str) -> NoReturn:
 
 
 class UpcastWeight(Tensor):
-    """A stored weight after some `steps`, each a view or a cast by autocast."""
+    """A stored weight, with `steps` to apply after upcasting: views and autocast's casts."""
 
     _stored: Bytes
     _steps: tuple[ViewStep, ...]
@@ -102,6 +105,7 @@ class UpcastWeight(Tensor):
         return self
 
     def _bytes(self) -> Bytes:
+        """Return the scales and codes, after checking that they are readable and up to date."""
         if self._stored.is_released:
             raise RuntimeError(
                 "ZeRO-3 has partitioned this stored weight. Read it inside "
@@ -111,12 +115,14 @@ class UpcastWeight(Tensor):
         return self._stored
 
     def _values(self) -> Tensor:
+        """Upcast the weight, and apply the deferred steps."""
         values = self._bytes().decode_local(self._stored.compute)
         for step in self._steps:
             values = step(values)
         return values
 
     def _defer(self, step: Callable[[Tensor], Any]) -> Any:
+        """Return views that will also apply `step`. Their shapes come from running it on meta."""
         like = torch.empty(0, dtype=self.dtype, device="meta")
         result = step(like.as_strided(self.shape, self.stride(), self.storage_offset()))
         if isinstance(result, Tensor):
@@ -139,11 +145,12 @@ class UpcastWeight(Tensor):
         """Upcast only the rows of an embedding that are asked for."""
         format, scales, codes = self._bytes()
         rows = indices.reshape(-1)
-        own = scales.index_select(0, rows).unsqueeze(1) if format.scaled else None
-        values = codec.decode(codes.index_select(0, rows), own, format.storage, self.dtype)
+        row_scales = scales.index_select(0, rows).unsqueeze(1) if format.scaled else None
+        values = codec.decode(codes.index_select(0, rows), row_scales, format.storage, self.dtype)
         return values.view(*indices.shape, self.size(1))
 
     def _is_table(self) -> bool:
+        """Return whether `_look_up` can select rows directly from the codes."""
         format, _, codes = self._stored
         return not self._steps and format.channels.dim == 0 and type(codes.detach()) is Tensor
 
@@ -203,7 +210,7 @@ class UpcastWeight(Tensor):
 
 
 def _is_autocast_copy(func: Any, kwargs: dict[str, Any]) -> bool:
-    """Whether this may be autocast's copy of the weight, which autograd would keep."""
+    """Return whether this call may be autocast's cast of the weight, which autograd would save."""
     if func is not aten._to_copy.default or kwargs.keys() - {"dtype", "non_blocking"}:
         return False
     return torch.is_grad_enabled() and torch_ops.in_autocast_block()
