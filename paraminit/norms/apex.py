@@ -1,4 +1,4 @@
-"""NVIDIA apex's kernels. Each function returns `None` for a call that apex has no kernel for."""
+"""Call NVIDIA apex's norm kernels. Each norm function returns None if apex has no kernel for it."""
 
 import functools
 import importlib
@@ -13,7 +13,10 @@ DEVICE_TYPE = "cuda"
 
 @functools.cache
 def _load(module: str, extension: str) -> ModuleType | None:
-    """apex installs without its compiled extensions too, and then fails only when called."""
+    """Import `module`, or return None if it or its compiled `extension` is missing.
+
+    apex can be installed without its extensions, and then fails only when called.
+    """
     try:
         importlib.import_module(extension)
         return importlib.import_module(module)
@@ -30,7 +33,7 @@ def _group_norms() -> ModuleType | None:
 
 
 def serves(layer: nn.Module) -> bool:
-    """Whether apex is installed with a kernel for this kind of layer, and a device for it."""
+    """Return whether apex has a kernel for this kind of layer, and a device to run it on."""
     if not torch.get_device_module(DEVICE_TYPE).is_available():
         return False
     if isinstance(layer, nn.GroupNorm):
@@ -74,7 +77,7 @@ def group_norm(
         return None
     y = torch.func.functional_call(layer, {"weight": weight, "bias": bias}, x)  # type: ignore
     if y.requires_grad:
-        # apex's backward takes no other layout.
+        # apex's backward accepts only channels-last gradients.
         y.register_hook(lambda grad: grad.contiguous(memory_format=torch.channels_last))
     return y
 
@@ -83,6 +86,9 @@ def group_norm(
 def _group_norm_layer(
     groups: int, channels: int, eps: float, device: torch.device
 ) -> nn.Module | None:
-    """apex has no public function for this; its layer knows which sizes its kernels take."""
+    """Return an apex GroupNorm to call with our weights.
+
+    apex has no public function for this, and only its layer knows which sizes its kernels take.
+    """
     apex = _group_norms()
     return None if apex is None else apex.GroupNorm(groups, channels, eps, device=device)

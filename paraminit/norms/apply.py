@@ -28,7 +28,7 @@ _FAST: dict[type, type] = {
     nn.LayerNorm: layers.FastLayerNorm,
     nn.RMSNorm: layers.FastRMSNorm,
 }
-# As Composer, Lightning and Accelerate spell them.
+# The names of autocast precisions in Composer, Lightning and Accelerate.
 _AUTOCAST_NAMES = {"amp_fp16", "amp_bf16", "16-mixed", "bf16-mixed", "fp16", "bf16"}
 _HAND_WRITTEN = re.compile(r"(rms|layer)\w*norm$|rms_?norm", re.IGNORECASE)
 _EPS_ATTRIBUTES = ("variance_epsilon", "eps", "epsilon")
@@ -36,7 +36,7 @@ _EPS_ATTRIBUTES = ("variance_epsilon", "eps", "epsilon")
 
 @dataclass(frozen=True)
 class NormReport:
-    """What a call did, by the dotted names of the norms."""
+    """The norms that a call changed or skipped, by dotted name."""
 
     kernels: dict[str, str] = field(default_factory=dict)
     """For each norm that was changed, its kernel on the device where its weights are now."""
@@ -51,17 +51,20 @@ class NormReport:
             reasons.setdefault(reason, []).append(name or "the model")
         lines = [f"Norms changed: {len(self.kernels)}{kernels}."]
         for reason, (name, *others) in reasons.items():
-            lines.append(f"Skipped {name}{f' and {len(others)} more' * bool(others)}: {reason}.")
+            more = f" and {len(others)} more" if others else ""
+            lines.append(f"Skipped {name}{more}: {reason}.")
         return "\n".join(lines)
 
 
 class _Change(NamedTuple):
+    """A planned change to a norm: the class to put in front, and the attributes to set."""
+
     front: type
     settings: dict[str, Any]
 
 
 class _Skip(Exception):
-    """The reason to leave a layer alone."""
+    """Raised with the reason to leave a layer unchanged."""
 
 
 def apply_low_precision_norms(
@@ -88,7 +91,7 @@ def apply_low_precision_groupnorm(
     precision: Any = None,
     optimizers: Optimizer | Iterable[Optimizer] | None = None,
 ) -> NormReport:
-    """`apply_low_precision_norms` for GroupNorms only."""
+    """Run `apply_low_precision_norms` on GroupNorms only."""
     as_optimizers(optimizers)
     if not _check_precision(precision):
         return NormReport()
@@ -105,6 +108,7 @@ def apply_fast_norms(model: nn.Module, classes: "Selector | None" = None) -> Nor
 
 
 def _check_precision(precision: Any) -> bool:
+    """Return whether `precision` is unknown or means 16-bit autocast. Warn if it is neither."""
     name = getattr(precision, "value", precision)
     if name in (None, torch.float16, torch.bfloat16) or str(name).lower() in _AUTOCAST_NAMES:
         return True
@@ -118,6 +122,7 @@ def _check_precision(precision: Any) -> bool:
 
 
 def _apply(model: nn.Module, classes: Selector, plan: Callable[[Any], _Change]) -> NormReport:
+    """Plan a change for every selected norm, and only then make the changes."""
     report, changes = NormReport(), {}
     for name, layer in find_modules(model, classes).items():
         try:
@@ -150,7 +155,10 @@ def _looks_like_a_norm(module: nn.Module) -> bool:
 
 
 def _stock_class(layer: nn.Module) -> type | None:
-    """The stock norm whose forward `layer` runs, or `None` if it is no stock norm."""
+    """Return the torch norm class whose forward `layer` runs, or None for another kind of layer.
+
+    Raise `_Skip` if the forward has been patched or overridden.
+    """
     if "forward" in vars(layer):
         raise _Skip("another library has patched its forward; change the norms before that")
     for stock in _FAST:
@@ -181,7 +189,7 @@ def _plan_fast(layer: nn.Module) -> _Change:
 
 
 def _plan_hand_written(layer: nn.Module, kernels: Kernels) -> _Change:
-    """Which formula a layer computes is found by trying it, not from its name or its source."""
+    """Find a hand-written norm's formula by trying the candidates, not from its name or source."""
     tensors = [name for name, _ in (*layer.named_parameters(), *layer.named_buffers())]
     tensors += [name for name, value in vars(layer).items() if isinstance(value, torch.Tensor)]
     if set(tensors) - {"weight"} or next(layer.children(), None) is not None:
@@ -203,7 +211,7 @@ def _plan_hand_written(layer: nn.Module, kernels: Kernels) -> _Change:
 
 
 def _with_apex(layer: nn.Module, change: _Change) -> _Change:
-    """`change` with apex's kernel as well, if that passes the check on its own device."""
+    """Return `change` with apex's kernel added, if that kernel passes the check on its device."""
     kernels = {**change.settings["_kernels"], apex.DEVICE_TYPE: APEX}
     candidate = _Change(change.front, {**change.settings, "_kernels": kernels})
     device = _device(layer)

@@ -1,8 +1,8 @@
-"""RMSNorm for the CPU, where torch has no fused one.
+"""RMSNorm for the CPU, where torch has no fused kernel.
 
-torch's takes a dozen passes over memory and saves two fp32 copies of its input. This one works on
-blocks of rows that fit the cache, runs backward on torch's fused LayerNorm kernel, and saves only
-its input and a number per row. It needs no compiler.
+Torch's RMSNorm takes a dozen passes over memory and saves two fp32 copies of its input. This
+version works on blocks of rows that fit the cache, runs backward on torch's fused LayerNorm kernel,
+and saves only its input and one number per row. It needs no compiler.
 """
 
 from typing import Any
@@ -21,12 +21,12 @@ _BLOCK_ELEMENTS_PER_THREAD = 1 << 17
 def rms_norm(
     x: Tensor, shape: tuple[int, ...], weight: Tensor | None, eps: float, dtype: torch.dtype
 ) -> Tensor:
-    """`F.rms_norm` in fp32, rounded once, to `dtype`."""
+    """Compute `F.rms_norm` in fp32, and round the result once, to `dtype`."""
     return _RMSNorm.apply(x, weight, shape, eps, dtype)
 
 
 def _blocks(width: int, *tensors: Tensor) -> list[tuple[Tensor, ...]]:
-    """Matching runs of rows from `tensors`, of which the first has rows of `width`."""
+    """Cut `tensors` into matching blocks of rows. The first tensor has rows of `width`."""
     rows = tensors[0].numel() // width
     step = max(_BLOCK_ELEMENTS_PER_THREAD * torch.get_num_threads() // width, 1)
     matrices = tuple(tensor.reshape(rows, -1) for tensor in tensors)
@@ -36,6 +36,8 @@ def _blocks(width: int, *tensors: Tensor) -> list[tuple[Tensor, ...]]:
 
 
 class _RMSNorm(torch.autograd.Function):
+    """The blocked kernel. `rstd` is the reciprocal of each row's root mean square."""
+
     @staticmethod
     def forward(
         ctx: Any,
@@ -64,26 +66,26 @@ class _RMSNorm(torch.autograd.Function):
         x, weight, rstd = ctx.saved_tensors
         if torch.is_grad_enabled():
             return *_composite_backward(ctx, grad, x, weight), None, None, None
-        width, for_weight = torch.Size(ctx.shape).numel(), ctx.needs_input_grad[1]
+        width, needs_weight_grad = torch.Size(ctx.shape).numel(), ctx.needs_input_grad[1]
         gain = rstd.new_ones(width) if weight is None else weight.float().flatten()
         grad_x, grad_gain = x.new_empty(x.shape), torch.zeros_like(gain)
         for x_rows, grad_rows, rstd_rows, out in _blocks(width, x, grad, rstd, grad_x):
             grad_rows = grad_rows.float().contiguous()
-            rows, share = layer_norm_backward(
-                grad_rows, x_rows.float(), rstd_rows, gain, for_weight
+            rows, block_grad_gain = layer_norm_backward(
+                grad_rows, x_rows.float(), rstd_rows, gain, needs_weight_grad
             )
             # LayerNorm's gradient differs by one term, for the mean that it subtracts.
             centring = torch.mv(grad_rows, gain).unsqueeze_(1).mul_(rstd_rows)
             out.copy_(rows.add_(centring, alpha=1 / width))
-            if for_weight:
-                grad_gain += share
-        return grad_x, grad_gain.view(ctx.shape) if for_weight else None, None, None, None
+            if needs_weight_grad:
+                grad_gain += block_grad_gain
+        return grad_x, grad_gain.view(ctx.shape) if needs_weight_grad else None, None, None, None
 
 
 def _composite_backward(
     ctx: Any, grad: Tensor, x: Tensor, weight: Tensor | None
 ) -> list[Tensor | None]:
-    """The gradients by torch's own operators, which can be differentiated again."""
+    """Return the gradients by torch's own operators, which can be differentiated again."""
     needs = ctx.needs_input_grad[:2]
     inputs: list[Any] = [t for t, needed in zip((x, weight), needs, strict=True) if needed]
     y = F.rms_norm(x.float(), ctx.shape, None if weight is None else weight.float(), ctx.eps)

@@ -1,7 +1,7 @@
-"""Compare a norm with its fast form, on stand-in tensors.
+"""Compare a norm with its fast form, on random stand-in tensors.
 
-The layer's own tensors are never read, since they may be lazy or spread over ranks. Random
-stand-ins also test more: a new norm's weights are ones, which hide most differences.
+The layer's own tensors are never read, since they may be lazy or sharded. Random stand-ins also
+test more: a new norm's weights are all 1, which hides most differences.
 """
 
 import contextlib
@@ -21,7 +21,7 @@ from paraminit.modules.copying import shallow_copy
 from paraminit.norms.kernels import DTYPES
 from paraminit.norms.reclass import original_class
 
-# Relative to a sample's length: a few roundings of the coarsest dtype involved.
+# The allowed error, relative to a sample's L2 norm: a few roundings in the coarsest dtype.
 _TOLERANCE = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 # The samples' magnitudes: from so small that eps dominates, to so large that a clamp would show.
 _SCALES = (1e-4, 1e-3, 3e-2, 1.0, 50.0)
@@ -33,7 +33,7 @@ class Mismatch(Exception):
 
 @contextlib.contextmanager
 def _isolated(device: torch.device) -> Iterator[None]:
-    """A block that neither feels the caller's modes nor moves its generator."""
+    """Turn off the caller's modes and warnings, and restore torch's generator afterwards."""
     with (
         no_dispatch_modes(),
         torch.random.fork_rng(devices=[]),
@@ -47,22 +47,22 @@ def _isolated(device: torch.device) -> Iterator[None]:
 
 
 def compare(layer: nn.Module, fast: type, settings: dict[str, Any], device: torch.device) -> None:
-    """Raise `Mismatch` unless `layer`, as a `fast` with `settings`, gives what it gave before."""
-    # The input's rank and the training mode must make no difference.
+    """Raise `Mismatch` unless the class `fast`, with `settings`, computes what `layer` does."""
+    # Neither the input's number of dimensions nor the training mode may make a difference.
     pairs = _dtype_pairs(settings)
     cases = [(2, False, pairs[0]), *((4, True, dtypes) for dtypes in pairs)]
     with _isolated(device):
-        for rank, training, dtypes in cases:
+        for ndim, training, dtypes in cases:
             mode = {"training": training}
-            expected = _run(layer, original_class(layer), mode, rank, dtypes, device)
-            actual = _run(layer, fast, settings | mode, rank, dtypes, device)
+            expected = _run(layer, original_class(layer), mode, ndim, dtypes, device)
+            actual = _run(layer, fast, settings | mode, ndim, dtypes, device)
             tolerance = max(_TOLERANCE[dtype] for dtype in dtypes if dtype)
             for name in expected:
                 _assert_close(name, expected[name], actual[name], tolerance)
 
 
 def output_dtypes(layer: nn.Module) -> dict[tuple[torch.dtype, torch.dtype | None], torch.dtype]:
-    """The dtype that `layer` returns, for each dtype of its input and its weight."""
+    """Return the output dtype of `layer` for each pair of input and weight dtypes."""
     cpu, cls = torch.device("cpu"), original_class(layer)
     with _isolated(cpu):
         return {
@@ -72,6 +72,7 @@ def output_dtypes(layer: nn.Module) -> dict[tuple[torch.dtype, torch.dtype | Non
 
 
 def _dtype_pairs(settings: dict[str, Any]) -> list[Any]:
+    """Return the pairs of input and weight dtypes to check."""
     if "_formula" in settings:
         return list(settings["_formula"].dtypes)
     return [(dtype, dtype) for dtype in DTYPES]
@@ -92,7 +93,7 @@ def _parameter_shapes(layer: nn.Module) -> dict[str, tuple[int, ...]]:
 
 
 def _has_tensor(layer: nn.Module, name: str) -> bool:
-    """Whether `layer` has this tensor. A parametrized one is not computed to find out."""
+    """Return whether `layer` has this tensor, without computing a parametrized one."""
     return name in getattr(layer, "parametrizations", ()) or getattr(layer, name, None) is not None
 
 
@@ -100,11 +101,11 @@ def _run(
     layer: nn.Module,
     cls: type,
     settings: dict[str, Any],
-    rank: int,
+    ndim: int,
     dtypes: tuple[torch.dtype, torch.dtype | None],
     device: torch.device,
 ) -> dict[str, Tensor]:
-    """The output and the gradients of a copy of `layer` of class `cls`, without its hooks."""
+    """Return the output and gradients of a copy of `layer` with class `cls`, without its hooks."""
     generator = torch.Generator().manual_seed(0)
 
     def draw(shape: tuple[int, ...]) -> Tensor:
@@ -112,9 +113,9 @@ def _run(
 
     shapes = _parameter_shapes(layer)
     tensors = {name: draw(shape).to(device, dtypes[1]) for name, shape in shapes.items()}
-    x = draw(_input_shape(layer, shapes, rank)).add_(0.5)
+    x = draw(_input_shape(layer, shapes, ndim)).add_(0.5)
     for sample, scale in zip(x, _SCALES, strict=True):
-        # In fp16 the smallest are subnormal, and the gradients that they cause overflow.
+        # In fp16 the smallest samples would be subnormal, and their gradients would overflow.
         sample.mul_(max(scale, 3e-2) if torch.float16 in dtypes else scale)
     layout = torch.channels_last if isinstance(layer, nn.GroupNorm) else torch.preserve_format
     x = x.to(device, dtypes[0], memory_format=layout)
@@ -136,7 +137,7 @@ def _run(
 
 
 def _input_shape(
-    layer: nn.Module, shapes: dict[str, tuple[int, ...]], rank: int
+    layer: nn.Module, shapes: dict[str, tuple[int, ...]], ndim: int
 ) -> tuple[int, ...]:
     if isinstance(layer, nn.GroupNorm):
         return len(_SCALES), layer.num_channels, 3, 4
@@ -144,9 +145,9 @@ def _input_shape(
         row = layer.normalized_shape
     else:
         # Without a weight any width is allowed, so two are tried.
-        row = shapes.get("weight", (48 * rank,))
+        row = shapes.get("weight", (48 * ndim,))
     # A norm over a whole image has rows too large to try many of.
-    middle = (2,) * (rank - 2) if len(row) == 1 else ()
+    middle = (2,) * (ndim - 2) if len(row) == 1 else ()
     return len(_SCALES), *middle, *row
 
 

@@ -15,12 +15,12 @@ DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 DEFAULT_EPS = torch.finfo(torch.float32).eps
 
 Kernels: TypeAlias = dict[str, str]
-"""A kernel's name for each device type. Other devices get torch's."""
+"""The kernel's name for each device type. Other devices use torch's kernel."""
 StockNorm: TypeAlias = nn.GroupNorm | nn.LayerNorm | nn.RMSNorm
 
 
 def kernel_for(layer: nn.Module, x: Tensor, weight: Tensor | None) -> str | None:
-    """The kernel for this call, or `None` if it is best left to the layer's original forward."""
+    """Return the kernel for this call, or None to use the layer's original forward."""
     # Tracers, transforms and tensor subclasses know only torch's operators.
     if torch.compiler.is_compiling() or torch.jit.is_tracing():
         return None
@@ -35,6 +35,7 @@ def kernel_for(layer: nn.Module, x: Tensor, weight: Tensor | None) -> str | None
 
 
 def _is_ordinary(tensor: Tensor) -> bool:
+    """Return whether `tensor` is a plain, non-empty floating tensor, as our kernels need."""
     return (
         type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
         and tensor.dtype in DTYPES
@@ -45,7 +46,7 @@ def _is_ordinary(tensor: Tensor) -> bool:
 
 
 def autocast_dtype(x: Tensor) -> torch.dtype | None:
-    """The dtype of the autocast that is on for `x`'s device, if any."""
+    """Return autocast's dtype on `x`'s device, or None if autocast is off there."""
     device = x.device.type
     if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):
         return torch.get_autocast_dtype(device)
@@ -55,7 +56,7 @@ def autocast_dtype(x: Tensor) -> torch.dtype | None:
 def normalize(
     layer: StockNorm, x: Tensor, weight: Tensor | None, bias: Tensor | None, kernel: str, eps: Any
 ) -> Tensor:
-    """What `layer`'s stock forward gives with these parameters and this `eps`."""
+    """Compute `layer`'s stock forward on `kernel`, with these parameters and this `eps`."""
     if isinstance(layer, nn.GroupNorm):
         y = apex.group_norm(x, layer.num_groups, weight, bias, eps) if kernel == APEX else None
         return F.group_norm(x, layer.num_groups, weight, bias, eps) if y is None else y
@@ -76,16 +77,18 @@ def rms_norm(
     dtype: torch.dtype,
     kernel: str,
 ) -> Tensor:
-    """RMSNorm of any mix of dtypes, as a `dtype` tensor that is laid out like `x`."""
+    """Compute RMSNorm for any mix of dtypes. The result has `dtype` and the layout of `x`."""
     y: Tensor | None
     if kernel == BLOCKED:
         y = blocked.rms_norm(x, shape, weight, eps, dtype)
     else:
         # The fused kernels take one dtype, and compute in fp32 whichever it is.
         common = x.dtype if weight is None else torch.promote_types(x.dtype, weight.dtype)
-        rows, weight = x.to(common), None if weight is None else weight.to(common)
+        rows = x.to(common)
+        if weight is not None:
+            weight = weight.to(common)
         with torch.autocast(x.device.type, enabled=False):
             y = apex.rms_norm(rows, shape, weight, eps) if kernel == APEX else None
             y = (F.rms_norm(rows, shape, weight, eps) if y is None else y).to(dtype)
-    # Callers transpose the result back and view it.
+    # Keep the layout of `x`: callers may transpose the result back and `view` it.
     return y if x.is_contiguous() else torch.empty_like(x, dtype=dtype).copy_(y)

@@ -1,4 +1,4 @@
-"""The forwards that norms are given."""
+"""The classes whose forwards replace those of a model's norms."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -40,16 +40,22 @@ class LPRMSNorm(nn.RMSNorm):
 
 
 class FastGroupNorm(nn.GroupNorm):
+    """A GroupNorm on the kernel that `apply_fast_norms` chose for each device."""
+
     def forward(self, input: Tensor) -> Tensor:
         return _forward(self, input, self.bias, low_precision=False)
 
 
 class FastLayerNorm(nn.LayerNorm):
+    """A LayerNorm on the kernel that `apply_fast_norms` chose for each device."""
+
     def forward(self, input: Tensor) -> Tensor:
         return _forward(self, input, self.bias, low_precision=False)
 
 
 class FastRMSNorm(nn.RMSNorm):
+    """An RMSNorm on the kernel that `apply_fast_norms` chose for each device."""
+
     def forward(self, x: Tensor) -> Tensor:
         return _forward(self, x, None, low_precision=False)
 
@@ -60,7 +66,7 @@ def _forward(layer: StockNorm, x: Tensor, bias: Tensor | None, *, low_precision:
     dtype = autocast_dtype(x)
     if dtype is None or not (low_precision or kernel == APEX):
         return normalize(layer, x, weight, bias, kernel, layer.eps)
-    # Left to itself apex would lower the precision, where CUDA's autocast raises it.
+    # Under autocast apex would lower the precision, whereas CUDA's stock norms raise it to fp32.
     dtype = dtype if low_precision else torch.float32
     eps = layer.eps
     if eps is None and x.dtype != torch.float64:
@@ -72,7 +78,7 @@ def _forward(layer: StockNorm, x: Tensor, bias: Tensor | None, *, low_precision:
 
 
 def _cast(tensor: Any, dtype: torch.dtype) -> Any:
-    """Like autocast, this leaves doubles and integers alone."""
+    """Cast `tensor` to `dtype`, but leave doubles and integers alone, as autocast does."""
     if tensor is None or tensor.dtype == torch.float64 or not tensor.is_floating_point():
         return tensor
     return tensor.to(dtype)
@@ -86,11 +92,11 @@ class RMSFormula:
     adds_one: bool
     """Whether it scales by 1 + weight."""
     dtypes: dict[tuple[torch.dtype, torch.dtype | None], torch.dtype]
-    """The output's dtype, for each checked pair of the input's and the weight's."""
+    """The output's dtype for each checked pair of input and weight dtypes."""
 
 
 class Fast(nn.Module):
-    """Goes in front of a hand-written RMSNorm, and leaves to it any call that was not checked."""
+    """The front class for a hand-written RMSNorm. Unchecked calls run the original forward."""
 
     _formula: RMSFormula
 

@@ -1,7 +1,7 @@
 """Give a module another forward by changing its class in place.
 
-The module stays the same object, so all that refers to it or lives on it stays valid: parameters,
-hooks, modes, optimizers, other names for it, and what FSDP and DeepSpeed know of it.
+The module stays the same object, so everything that refers to it or lives on it stays valid:
+parameters, hooks, modes, optimizers, its other names, and the state of FSDP and DeepSpeed.
 """
 
 import functools
@@ -15,18 +15,21 @@ _ORIGINAL = "_paraminit_original_class"
 
 
 def original_class(module: nn.Module) -> type:
-    """`own_class`, or the class that `set_forward` derived that from."""
+    """Return the class that `module` had before any overlay or `set_forward`."""
     cls = own_class(module)
     return vars(cls).get(_ORIGINAL, cls)
 
 
 def set_forward(module: nn.Module, front: type) -> None:
-    """Put the class `front` before `module`'s original one, in place of any put there earlier."""
+    """Put the class `front` before `module`'s original class, replacing any earlier front."""
     module.__class__ = _rebase(type(module), derive(original_class(module), front))
 
 
 def _rebase(cls: type, base: type) -> type:
-    """Overlays must stay on top: their makers find the class under them by its position."""
+    """Return `cls` rebuilt with `base` under its overlays, such as FSDP2's subclass.
+
+    Overlays must stay on top, since their libraries find the class below by its position.
+    """
     if not is_overlay(cls):
         return base
     *mixins, below = cls.__bases__
@@ -37,7 +40,7 @@ def _rebase(cls: type, base: type) -> type:
 
 @functools.cache
 def derive(original: type, front: type) -> type:
-    """The class that an `original` becomes, with `front` before it."""
+    """Return the class that has `front` before `original` in its method resolution order."""
     if issubclass(original, front):
         return original
     if original in front.__bases__ or original.__module__ == front.__module__:
@@ -53,5 +56,5 @@ def derive(original: type, front: type) -> type:
 
 
 def _new(original: type, front: type) -> nn.Module:
-    """For pickle, which cannot find a derived class by its name."""
+    """Create an instance for pickle, which cannot find a derived class by its name."""
     return object.__new__(derive(original, front))
