@@ -1,1 +1,6 @@
-"""Adapters for trainers. Each module imports its trainer, so import only the one that you use."""
+"""Adapters for training libraries.
+
+`trainers/` implements `enable()`; read its `__init__.py` first. `composer.py` and `mmengine.py`
+offer paraminit's norms to those two libraries. Each of the two modules imports its library, so
+import only the module that you use.
+"""

@@ -13,6 +13,8 @@ _EVENTS = (Event.INIT, Event.BEFORE_LOAD, Event.AFTER_LOAD)
 
 
 class _LowPrecisionNorm(Algorithm):
+    """An algorithm that gives every norm of the class `_norm` a low-precision forward."""
+
     _norm: ClassVar[type[nn.Module]]
 
     def __init__(self, apply_at: Event = Event.INIT) -> None:
@@ -51,7 +53,8 @@ class LowPrecisionLayerNorm(_LowPrecisionNorm):
     _norm = nn.LayerNorm
 
 
-# Composer rebuilds a checkpoint's required algorithms by name, from this namespace alone. With its
-# own classes there, a resumed run would get those as well, and they replace the parameters.
+# Composer rebuilds a checkpoint's required algorithms by name, from this namespace alone. If
+# Composer's own classes stayed there, a resumed run would apply them as well as paraminit's, and
+# they replace the parameters.
 composer.algorithms.LowPrecisionGroupNorm = LowPrecisionGroupNorm
 composer.algorithms.LowPrecisionLayerNorm = LowPrecisionLayerNorm

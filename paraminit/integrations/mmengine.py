@@ -43,12 +43,14 @@ class FastNormHook(Hook):
         model = runner.model
         while is_model_wrapper(model):
             model = model.module
-        main = "unet" if _parts(model, "unet") else "transformer"
+        main = "unet" if _submodules(model, "unet") else "transformer"
         with_layer_norms = [main, "controlnet"] if self.fuse_main_ln else []
         if self.fuse_text_encoder_ln:
             with_layer_norms += _TEXT_ENCODERS
-        changed = _change(runner, _parts(model, *with_layer_norms), nn.LayerNorm, True)
-        changed += _change(runner, _parts(model, "unet", "controlnet"), nn.GroupNorm, self.fuse_gn)
+        changed = _convert_norms(runner, _submodules(model, *with_layer_norms), nn.LayerNorm, True)
+        changed += _convert_norms(
+            runner, _submodules(model, "unet", "controlnet"), nn.GroupNorm, self.fuse_gn
+        )
         if not changed:
             warnings.warn(
                 f"FastNormHook changed no norm of {type(model).__name__}. It looks in the "
@@ -58,12 +60,14 @@ class FastNormHook(Hook):
             )
 
 
-def _parts(model: nn.Module, *names: str) -> nn.ModuleDict:
+def _submodules(model: nn.Module, *names: str) -> nn.ModuleDict:
+    """Return the attributes of `model` with these names that exist and are modules."""
     parts = {name: getattr(model, name, None) for name in names}
     return nn.ModuleDict({name: p for name, p in parts.items() if isinstance(p, nn.Module)})
 
 
-def _change(runner: Any, parts: nn.ModuleDict, kind: type, fuse: bool) -> int:
+def _convert_norms(runner: Any, parts: nn.ModuleDict, kind: type, fuse: bool) -> int:
+    """Convert the norms of the class `kind` in `parts`, log a report, and return their number."""
     with warnings.catch_warnings():
         # It is usual for a model to have one kind of norm only.
         warnings.simplefilter("ignore", NoEffectWarning)

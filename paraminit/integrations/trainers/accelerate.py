@@ -1,4 +1,9 @@
-"""Accelerate under `enable()`, and with it `Trainer` and TRL."""
+"""The wrappers for Accelerate's `prepare`, through which `Trainer` and TRL also go.
+
+With FSDP2's RAM-efficient loading, Accelerate moves the model to the meta device, shards it, and
+broadcasts rank 0's state dict. Each rank can fill its own shards of a lazy model, so that option is
+switched off during `prepare`, and fill/broadcast.py sends only the tensors that may differ.
+"""
 
 import contextlib
 from collections.abc import Iterator
@@ -22,7 +27,7 @@ _WHY_WHOLE = "the ranks differ, one has most of its values already, or it has ti
 @around(targets.PREPARE)
 def _prepare(stock: Stock, accelerator: Any, *args: Any, **kwargs: Any) -> Any:
     """Skips the broadcast of FSDP2's RAM-efficient loading."""
-    models = [each for each in args if isinstance(each, nn.Module)]
+    models = [arg for arg in args if isinstance(arg, nn.Module)]
     with handover.announcing_afterwards():
         if not (accelerator.is_fsdp2 and len(models) == 1):
             return stock(accelerator, *args, **kwargs)
@@ -37,7 +42,7 @@ def _prepare(stock: Stock, accelerator: Any, *args: Any, **kwargs: Any) -> Any:
 def _prepare_model(stock: Stock, accelerator: Any, *args: Any, **kwargs: Any) -> Any:
     """Fills a model that no engine takes: in one process, or for evaluation."""
     model = stock(accelerator, *args, **kwargs)
-    if not accelerator.is_fsdp2:  # it may still go to `prepare`
+    if not accelerator.is_fsdp2:  # under FSDP2, the script may still pass it to `prepare`
         handover.fill_whole(model, "Accelerate does not shard it")
     return model
 
@@ -50,38 +55,46 @@ def _parameter_id(stock: Stock, parameter: torch.Tensor) -> int:
 
 @contextlib.contextmanager
 def _without_broadcast(accelerator: Any, model: nn.Module) -> Iterator[None]:
+    """Keep Accelerate from broadcasting `model` inside the `with` block, where that is safe.
+
+    All ranks must call it. If Accelerate has to broadcast after all, rank 0 fills the model whole.
+    """
     plugin = accelerator.state.fsdp_plugin
     if any(map(bnb.is_4_bit, model.parameters())):
-        # Accelerate takes a state dict in order to send it, and then sends none of such a model.
+        # Accelerate takes a state dict in order to broadcast it, but then broadcasts nothing of a
+        # 4-bit model. The scales in that state dict would need whole weights, so leave them out.
         with bnb.no_scales_in_state_dict(model):
             yield
         return
     if not plugin.cpu_ram_efficient_loading:
         yield  # Accelerate sends nothing
         return
-    if (broadcast := _instead_of_sending(model)) is None:
-        if accelerator.is_main_process or not is_lazy(model):  # others move to the meta device
+    if (broadcast := _plan_broadcast(model)) is None:
+        # The other ranks move their lazy models to the meta device, and need no values.
+        if accelerator.is_main_process or not is_lazy(model):
             handover.fill_whole(model, _WHY_WHOLE)
         yield
         return
     broadcast.keep_values()
-    on_host = {each: each.data for each in model.parameters() if each.is_cpu and not is_lazy(each)}
+    on_host = {p: p.data for p in model.parameters() if p.is_cpu and not is_lazy(p)}
     plugin.cpu_ram_efficient_loading = False
     try:
         yield
     finally:
         plugin.cpu_ram_efficient_loading = True
-    for replaced in on_host.keys() - set(model.parameters()):  # the script may still refer to it
+    # The script may still refer to a parameter that sharding has replaced.
+    for replaced in on_host.keys() - set(model.parameters()):
         replaced.data = on_host[replaced]
     broadcast.finish(model)
     if hasattr(model, "tie_weights"):  # as Accelerate does after its broadcast
         model.tie_weights()  # type: ignore[operator]
 
 
-def _instead_of_sending(model: nn.Module) -> Broadcast | None:
-    """None if Accelerate has to send the model after all.
+def _plan_broadcast(model: nn.Module) -> Broadcast | None:
+    """Return the `Broadcast` that replaces Accelerate's, or None if Accelerate's has to run.
 
-    Then nothing may go on referring to the parameters, or its move to the meta device frees none.
+    All ranks must call it. After None, no reference to the parameters may remain, or Accelerate's
+    move to the meta device would not free their memory.
     """
     broadcast = Broadcast(list(filter(_is_in_state_dict, find_targets([model]))), handover.world())
     # `fully_shard` moves a parameter that has its values to the GPU whole. Accelerate avoids that.
@@ -90,19 +103,24 @@ def _instead_of_sending(model: nn.Module) -> Broadcast | None:
 
 
 def _has_ties_of_its_own(model: Any) -> bool:
-    """Accelerate's move to the meta device parts every tie that `tie_weights` does not restore."""
+    """Return whether the model has tied parameters other than the tied word embeddings.
+
+    Accelerate's move to the meta device breaks every tie that `tie_weights` does not restore.
+    """
     tied = [
-        each for each in find_targets([model]) if len({id(h.module) for h in each.holdings}) > 1
+        target
+        for target in find_targets([model])
+        if len({id(h.module) for h in target.holdings}) > 1
     ]
     if getattr(getattr(model, "config", None), "tie_word_embeddings", False):
         embedding = getattr(model.get_input_embeddings(), "weight", None)
-        tied = [each for each in tied if each.tensor is not embedding]
-    return any(each.kind is TensorKind.PARAMETER for each in tied)
+        tied = [target for target in tied if target.tensor is not embedding]
+    return any(target.kind is TensorKind.PARAMETER for target in tied)
 
 
 def _is_in_state_dict(target: Target) -> bool:
     return any(
-        held.kind is TensorKind.PARAMETER
-        or (held.kind is TensorKind.BUFFER and is_persistent(held.module, held.key))
-        for held in target.holdings
+        holding.kind is TensorKind.PARAMETER
+        or (holding.kind is TensorKind.BUFFER and is_persistent(holding.module, holding.key))
+        for holding in target.holdings
     )

@@ -2,8 +2,8 @@
 
 `Trainer` writes `trainer_state.json` last on rank 0, and each rank writes its random state last.
 Accelerate ends with the random states and the script's own objects. Under `enable()` a folder also
-holds a marker for as long as any rank writes to it. A folder in neither library's format, among
-others like it, is taken to be whole.
+contains a marker file for as long as any rank writes to it. If no folder of a run is in either
+library's format, the folders count as finished.
 """
 
 import json
@@ -34,7 +34,11 @@ _LENGTH_BYTES = 8
 
 
 def is_marked(folder: Path) -> bool:
-    """A run without `enable()` may have finished the folder since, and left the marker there."""
+    """Return whether `folder` has a marker that is at least as new as its trainer state.
+
+    An older marker is stale: a run without `enable()` has finished the folder since, and left the
+    marker there.
+    """
     try:
         marked = (folder / MARKER).stat().st_mtime_ns
     except OSError:
@@ -44,9 +48,10 @@ def is_marked(folder: Path) -> bool:
 
 
 def why_unfinished(folder: Path, run: list[Path], registered: int | None = None) -> str | None:
-    """`run` has the checkpoints of the same run, oldest first, with `folder` among them.
+    """Return the reason why the checkpoint in `folder` is unfinished, or None if it is finished.
 
-    For Accelerate's folders, `registered` is the number of objects that the script has registered.
+    `run` lists the checkpoints of the same run, oldest first, with `folder` among them. For
+    Accelerate's folders, `registered` is the number of objects that the script has registered.
     """
     names = set(os.listdir(folder))
     if is_marked(folder) or _MARKER_OF_TRANSFORMERS in names:
@@ -71,6 +76,7 @@ def why_unfinished(folder: Path, run: list[Path], registered: int | None = None)
 
 
 def _is_on_a_later_node() -> bool:
+    """Return whether this rank runs on another node than rank 0."""
     return launcher.rank() != int(os.environ.get("LOCAL_RANK", launcher.rank()))
 
 
@@ -79,11 +85,16 @@ def _any_has(folders: list[Path], name: str) -> bool:
 
 
 def _first_missing(folder: Path, names: Iterable[str]) -> str | None:
+    """Return a reason that names the first of these files that `folder` lacks, or None."""
     return next((f"it has no {name}" for name in names if not (folder / name).exists()), None)
 
 
 def _random_states_of_trainer(folder: Path, run: list[Path]) -> list[str]:
-    """A rank's file is expected only if some checkpoint has it: its node may have its own disk."""
+    """Return the names of the per-rank random-state files that a `Trainer` checkpoint needs.
+
+    A rank's file is expected only if some checkpoint of the run has it, because that rank's node
+    may have its own disk.
+    """
     try:
         arguments = load_inert(File(folder / "training_args.bin")).attributes()
         ranks = int(arguments["distributed_state"].attributes()["num_processes"])
@@ -91,11 +102,16 @@ def _random_states_of_trainer(folder: Path, run: list[Path]) -> list[str]:
             return []
     except (WeightsError, OSError, KeyError, AttributeError):
         return []
-    return [name for n in range(ranks) if _any_has(run, name := f"rng_state_{n}.pth")]
+    names = (f"rng_state_{rank}.pth" for rank in range(ranks))
+    return [name for name in names if _any_has(run, name)]
 
 
 def _last_files_of_accelerate(folder: Path, run: list[Path], registered: int) -> list[str]:
-    """Accelerate does not note the number of ranks, so only a gap shows that one is missing."""
+    """Return the names of the files that Accelerate writes last, and that `folder` should have.
+
+    Accelerate does not record the number of ranks, so only a gap in the numbers shows that a rank's
+    file is missing. A registered object is expected if the previous checkpoint has it.
+    """
     ranks = len(list(folder.glob("random_states_*.pkl")))
     names = [f"random_states_{rank}.pkl" for rank in range(ranks)]
     if position := run.index(folder):
@@ -105,6 +121,7 @@ def _last_files_of_accelerate(folder: Path, run: list[Path], registered: int) ->
 
 
 def _is_cut_short(path: Path) -> bool:
+    """Return whether `path` is a known kind of checkpoint file, and is truncated."""
     if not (path.name == TRAINER_STATE or _CHECKED.fullmatch(path.name)) or not path.is_file():
         return False
     if path.suffix not in (".json", ".safetensors"):
@@ -120,16 +137,19 @@ def _is_cut_short(path: Path) -> bool:
 
 
 def is_cut_archive(path: Path) -> bool:
-    """Whether a file of `torch.save` lacks its end."""
+    """Return whether a file of `torch.save` is truncated."""
     with path.open("rb") as file:
         return ZIP_MAGIC.startswith(file.read(len(ZIP_MAGIC))) and not zipfile.is_zipfile(file)
 
 
 def _lacks_tensors(file: BinaryIO, size: int) -> bool:
-    """Only the offsets are read, so that a dtype which paraminit does not know is no damage."""
+    """Return whether a safetensors file of `size` bytes ends before its last tensor does.
+
+    Only the offsets are read, so a dtype that paraminit does not know is not taken for damage.
+    """
     length = int.from_bytes(file.read(_LENGTH_BYTES), "little")
-    if (data := size - _LENGTH_BYTES - length) < 0:
+    if (data_bytes := size - _LENGTH_BYTES - length) < 0:
         return True
     tensors = json.loads(file.read(length))
     tensors.pop("__metadata__", None)
-    return any(each["data_offsets"][1] > data for each in tensors.values())
+    return any(entry["data_offsets"][1] > data_bytes for entry in tensors.values())

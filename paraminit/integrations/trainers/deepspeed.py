@@ -1,4 +1,9 @@
-"""DeepSpeed under `enable()`."""
+"""The wrappers that fill a lazy model when a DeepSpeed engine starts.
+
+Under ZeRO-3 each rank fills only its partitions, and under stages 0 to 2 it fills a replica. With
+tensor, expert or pipeline parallelism the engine cuts the model itself, so the fill happens inside
+the engine's constructor (engines/deepspeed/start.py).
+"""
 
 import contextlib
 import functools
@@ -23,23 +28,25 @@ from paraminit.introspection import is_instance
 from paraminit.managed.targets import Target, find_targets
 from paraminit.ranks import peers
 
+# The models whose parameters are proved equal on all ranks, so that the engine need not send them.
 _same_on_all_ranks: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
 
 @around(targets.DEEPSPEED_ENGINE)
 def _fill_for_engine(stock: Stock, *args: Any, **kwargs: Any) -> None:
     """Fills this rank's slices, experts, stage or ZeRO-3 partitions, or else the model."""
-    given = named(stock, *args, **kwargs).arguments
-    model, config = given["model"], read_config(given["config"])
+    arguments = named(stock, *args, **kwargs).arguments
+    model, config = arguments["model"], read_config(arguments["config"])
     is_sharding, filled_by_engine = config.stage == 3, contextlib.ExitStack()
-    if start.is_under_way():  # for a model from a block, which the engine fills
+    # The model comes from an `InitContext` block, and the starting engine fills it already.
+    if start.is_under_way():
         pass
     elif config.stage == 3 and emulation.is_adopted(model):
-        _fill_partitioned(model, config)
+        _fill_adopted(model, config)
     elif unknown := list(placement_keys.unknown_keys(config)):
         with _on_all_ranks():
             handover.fill_whole(model, f"paraminit does not know DeepSpeed's key {unknown[0]}")
-    elif _splits_in_other_ways(given, config):
+    elif _splits_in_other_ways(arguments, config):
         emulation.forget(model)
         fill = functools.partial(handover.fill_here, charge=model)
         tools = Tools(fill, compare, scales.exchange_and_fill)
@@ -48,7 +55,9 @@ def _fill_for_engine(stock: Stock, *args: Any, **kwargs: Any) -> None:
     elif config.stage == 3:
         _partition(model, config)
     else:
-        _fill_replica(model, config, None if given.get("dont_change_device") else _engine_device())
+        _fill_replica(
+            model, config, None if arguments.get("dont_change_device") else _engine_device()
+        )
     try:
         with filled_by_engine:
             handover.note_engine([model], is_sharding=is_sharding)
@@ -65,8 +74,12 @@ def _skip_broadcast(stock: Stock, engine: Any) -> None:
         stock(engine)
 
 
-def _fill_partitioned(model: nn.Module, config: ZeroConfig) -> None:
-    """As after `zero.Init`, the engine casts nothing, and partitions what the script has added."""
+def _fill_adopted(model: nn.Module, config: ZeroConfig) -> None:
+    """Fill a model that `zero.Init` has partitioned, or would have. All ranks must call it.
+
+    As after `zero.Init`, the engine casts nothing, and partitions the parameters that the script
+    has added since.
+    """
     emulation.partition(model.parameters(), for_engine=True)
     if not _fill_partitions(model, config, cast=False):
         with _on_all_ranks():
@@ -75,13 +88,20 @@ def _fill_partitioned(model: nn.Module, config: ZeroConfig) -> None:
 
 
 def _partition(model: nn.Module, config: ZeroConfig) -> None:
+    """Fill the ZeRO-3 partitions of a model that was not meant for `zero.Init`.
+
+    All ranks must call it. If that is not possible, the model is filled whole.
+    """
     if not _fill_partitions(model, config, cast=any(config.enabled.values())):
         with _on_all_ranks():
             handover.fill_whole(model, "the ranks did different things to it")
 
 
 def _fill_partitions(model: nn.Module, config: ZeroConfig, *, cast: bool) -> bool:
-    """Returns False if the engine has to partition the whole parameters itself."""
+    """Fill this rank's partitions of the whole parameters. All ranks must call it.
+
+    Return False if the engine has to partition those parameters itself.
+    """
     broadcast = Broadcast(_whole_parameters(model), handover.world())
     if not (broadcast.is_possible and broadcast.has_lazy):
         return False
@@ -92,9 +112,12 @@ def _fill_partitions(model: nn.Module, config: ZeroConfig, *, cast: bool) -> boo
 
 
 def _fill_replica(model: nn.Module, config: ZeroConfig, device: torch.device | None) -> None:
+    """Fill the whole model for ZeRO stages 0 to 2. All ranks must call it."""
     emulation.forget(model)
     parameters = _whole_parameters(model)
-    broadcast = Broadcast(parameters, handover.world(), fixed={each.name for each in parameters})
+    broadcast = Broadcast(
+        parameters, handover.world(), fixed={target.name for target in parameters}
+    )
     if not (broadcast.is_possible and broadcast.has_lazy):
         with _on_all_ranks():
             return handover.fill_the_rest(model)
@@ -104,6 +127,7 @@ def _fill_replica(model: nn.Module, config: ZeroConfig, device: torch.device | N
 
 
 def _fill(model: nn.Module, config: ZeroConfig, device: torch.device | None, cast: bool) -> None:
+    """Fill this rank's part of `model` in the layout of `config`. All ranks must call it."""
     filling.join_job()
     stage = functools.partial(filling.stage, [model], config, peers.world(), device, cast)
     with _on_all_ranks():
@@ -112,17 +136,18 @@ def _fill(model: nn.Module, config: ZeroConfig, device: torch.device | None, cas
 
 @contextlib.contextmanager
 def _on_all_ranks() -> Iterator[None]:
-    """If this rank's fill fails, the others raise too, and do not wait for it in the engine."""
+    """Raise on all ranks if the `with` block fails on one, so that none waits in the engine."""
     with zero.ids_restored_on_error(), peers.Peers(handover.world()).together():
         yield
 
 
 def _whole_parameters(model: nn.Module) -> list[Target]:
-    """DeepSpeed never sends buffers."""
+    """Return the parameters that have no partition yet. DeepSpeed never broadcasts buffers."""
     return filling.whole_parameters(find_targets([model]))
 
 
 def _engine_device() -> torch.device | None:
+    """Return the device that the engine will move the model to, or None without a GPU."""
     import deepspeed
 
     if torch.accelerator.current_accelerator(check_available=True) is None:
@@ -130,10 +155,11 @@ def _engine_device() -> torch.device | None:
     return torch.device(deepspeed.get_accelerator().device_name(int(os.environ["LOCAL_RANK"])))
 
 
-def _splits_in_other_ways(given: dict[str, Any], config: ZeroConfig) -> bool:
+def _splits_in_other_ways(arguments: dict[str, Any], config: ZeroConfig) -> bool:
+    """Return whether the engine splits the model by tensors, experts, stages or a mesh."""
     return bool(
-        given["mpu"] is not None
-        or given.get("mesh_device") is not None
+        arguments["mpu"] is not None
+        or arguments.get("mesh_device") is not None
         or placement_keys.cuts_layers(config)
-        or any(is_instance(m, "deepspeed.moe.layer", "MoE") for m in given["model"].modules())
+        or any(is_instance(m, "deepspeed.moe.layer", "MoE") for m in arguments["model"].modules())
     )

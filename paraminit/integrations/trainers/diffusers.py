@@ -1,4 +1,4 @@
-"""diffusers' models under `enable()`."""
+"""The wrapper that makes diffusers' loading calls return lazy models."""
 
 import functools
 from typing import Any
@@ -14,4 +14,5 @@ from paraminit.integrations.trainers.wrappers import Stock, around
 def _load(stock: Stock, cls: type, /, *args: Any, **kwargs: Any) -> Any:
     """Gives a lazy model."""
     call = functools.partial(stock, cls, *args, **kwargs)
-    return loaders.load(call, kwargs) if issubclass(cls, nn.Module) else call()  # as a scheduler
+    # Other classes, such as schedulers, have `from_config` too.
+    return loaders.load(call, kwargs) if issubclass(cls, nn.Module) else call()

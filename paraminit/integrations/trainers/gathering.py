@@ -1,7 +1,7 @@
 """Where an engine would gather a state dict for a save, give rank 0 placeholders instead.
 
-This happens only inside `served`, around stock code that gathers once, and after that calls no
-collective. `saving/serving.py` says how the values then reach rank 0.
+This happens only inside a `with served(model):` block. The stock code in the block must gather
+once, and call no collective after that. `saving/serving.py` says how the values then reach rank 0.
 """
 
 import contextlib
@@ -28,7 +28,11 @@ _this_thread = threading.local()
 
 @contextlib.contextmanager
 def served(model: nn.Module) -> Iterator[None]:
-    """Entering it communicates nothing, so a call that would not gather stays each rank's own."""
+    """Replace the first gather of a state dict in the `with` block by placeholders.
+
+    Entering the block communicates nothing, so one rank can still make a call alone if the call
+    does not gather.
+    """
     if not dist.is_initialized() or dist.get_world_size() == 1 or dist.get_backend() == "fake":
         yield
         return
@@ -47,7 +51,7 @@ def served(model: nn.Module) -> Iterator[None]:
 
 
 def _take_service() -> Service | None:
-    """A block has one, for its first gather."""
+    """Return the `Service` of the enclosing `served` block for its first gather, and then None."""
     service, _this_thread.service = getattr(_this_thread, "service", None), None
     return service
 
@@ -56,34 +60,42 @@ def _take_service() -> Service | None:
 def _gather_dtensors(stock: Stock, *args: Any, **kwargs: Any) -> Any:
     """Leaves the shards where they are during a trainer's save."""
     call = named(stock, *args, **kwargs)
-    given, service = call.arguments, _take_service()
-    if service and given["cpu_offload"] and given["ranks_only"] == (0,) and not given.get("pg"):
-        if (state := state_dicts.of_dtensors(service, given["state_dict"])) is not DECLINED:
-            given["state_dict"] = state
+    arguments, service = call.arguments, _take_service()
+    if (
+        service
+        and arguments["cpu_offload"]
+        and arguments["ranks_only"] == (0,)
+        and not arguments.get("pg")
+    ):
+        if (state := state_dicts.of_dtensors(service, arguments["state_dict"])) is not DECLINED:
+            arguments["state_dict"] = state
     return stock(*call.args, **call.kwargs)
 
 
 @around(saving_targets.GATHER_ZERO3, optional=True)
 def _gather_zero3(stock: Stock, *args: Any, **kwargs: Any) -> Any:
     """Leaves the partitions where they are during a trainer's save."""
-    given, state = named(stock, *args, **kwargs).arguments, DECLINED
+    arguments, state = named(stock, *args, **kwargs).arguments, DECLINED
     if service := _take_service():
-        state = state_dicts.of_zero3(service, given["self"], given["exclude_frozen_parameters"])
+        state = state_dicts.of_zero3(
+            service, arguments["self"], arguments["exclude_frozen_parameters"]
+        )
     return stock(*args, **kwargs) if state is DECLINED else state
 
 
 @around(saving_targets.GATHER_FSDP1_OPTIMIZER, optional=True)
 def _gather_fsdp1_optimizer(stock: Stock, *args: Any, **kwargs: Any) -> Any:
     """Leaves the moments where they are during a trainer's save."""
-    given, state = named(stock, *args, **kwargs).arguments, DECLINED
-    root, service = given["model"], _take_service()
-    if service and given["optim_state_dict"] is None and given["group"] is None:
+    arguments, state = named(stock, *args, **kwargs).arguments, DECLINED
+    root, service = arguments["model"], _take_service()
+    if service and arguments["optim_state_dict"] is None and arguments["group"] is None:
         if _goes_to_rank_0(root, "optim_state_dict_config"):
-            state = fsdp1_optimizer.state_dict_of(service, root, given["optim"], stock)
+            state = fsdp1_optimizer.state_dict_of(service, root, arguments["optim"], stock)
     return stock(*args, **kwargs) if state is DECLINED else state
 
 
 def _set_state_dict(module: nn.Module, method: Stock, undo: contextlib.ExitStack) -> None:
+    """Override `module.state_dict` with `method` until `undo` is closed."""
     vars(module)["state_dict"] = method
     undo.callback(vars(module).pop, "state_dict", None)
 
@@ -91,6 +103,7 @@ def _set_state_dict(module: nn.Module, method: Stock, undo: contextlib.ExitStack
 def _fsdp1_state_dict(
     root: nn.Module, undo: contextlib.ExitStack, *args: Any, **kwargs: Any
 ) -> Any:
+    """Stand in for one call of `root.state_dict`, and return placeholders where possible."""
     del vars(root)["state_dict"]
     service, state = _take_service(), DECLINED
     if service and not args and not kwargs and _goes_to_rank_0(root, "state_dict_config"):
@@ -101,19 +114,19 @@ def _fsdp1_state_dict(
     entries = dict(state)
     for name, module in walk(root):
         if _is_fsdp1(module):
-            own = saving_targets.fsdp1_key(f"{name}." if name else "")
-            _set_state_dict(module, functools.partial(_part_of, entries, own), undo)
+            key_prefix = saving_targets.fsdp1_key(f"{name}." if name else "")
+            _set_state_dict(module, functools.partial(_part_of, entries, key_prefix), undo)
     return state
 
 
 def _part_of(
-    entries: dict[str, Any], own: str, destination: Any = None, prefix: str = "", **_: Any
+    entries: dict[str, Any], key_prefix: str, destination: Any = None, prefix: str = "", **_: Any
 ) -> Any:
-    """What `state_dict` gives for the module whose keys in `entries` begin with `own`."""
+    """Act as `state_dict` for the module whose keys in `entries` begin with `key_prefix`."""
     destination = OrderedDict() if destination is None else destination
     for key, value in entries.items():
-        if key.startswith(own):
-            destination[prefix + key.removeprefix(own)] = value
+        if key.startswith(key_prefix):
+            destination[prefix + key.removeprefix(key_prefix)] = value
     return destination
 
 
@@ -121,10 +134,11 @@ def _is_fsdp1(module: nn.Module) -> bool:
     return engines.named("fsdp1").is_wrapper(module)
 
 
-def _goes_to_rank_0(root: Any, which: str) -> bool:
+def _goes_to_rank_0(root: Any, config_name: str) -> bool:
+    """Return whether `root` is an FSDP1 wrapper that gathers a full state dict to rank 0's CPU."""
     if not _is_fsdp1(root):
         return False
     settings = root.get_state_dict_type(root)
-    config = getattr(settings, which)
+    config = getattr(settings, config_name)
     is_full = settings.state_dict_type.name == "FULL_STATE_DICT"
     return is_full and config.rank0_only and config.offload_to_cpu

@@ -1,7 +1,11 @@
-"""What happens when an engine takes a lazy model.
+"""Fill a lazy model when an engine takes it, and log what the fill cost.
 
-Each rank fills its own part alone, as it would have cut that part from its own copy of the model.
-Where the engine would first have broadcast rank 0's copy, fill/broadcast.py does instead.
+Each rank fills its own part alone, with the values that it would have cut from its own copy of the
+model. Where the engine would first have broadcast rank 0's copy, fill/broadcast.py replaces that
+broadcast.
+
+A model may be filled in many steps, such as one for each FSDP2 unit. Each step adds to the model's
+`StartupCost`, and `announce` then logs one line for all steps and all ranks.
 """
 
 import contextlib
@@ -39,10 +43,13 @@ from paraminit.tape import Tape
 from paraminit.tape.tensor.early_fills import warn_if_large
 
 logger = logging.getLogger("paraminit.trainers")
-# Shown by default, since the script was not written to configure it.
+# These log lines are shown by default, since the script was not written to configure the logger.
 logger.setLevel(logging.getLogger("paraminit").level or logging.INFO)
-_WORTH_TELLING = 1 << 20  # small buffers, such as rotary frequencies, are always computed whole
-# Bytes for each thread. A fingerprint of more would hold up the first step noticeably.
+# The log leaves out fewer bytes than this. Small buffers, such as rotary frequencies, are always
+# computed whole.
+_WORTH_TELLING = 1 << 20
+# The log has a fingerprint only up to this many bytes per thread. A fingerprint of more would delay
+# the first step noticeably.
 _QUICK_TO_SUM = 256 << 20
 _NOTHING_IS_LAZY = (
     "No model has been lazy, so every rank builds its model whole. paraminit defers the "
@@ -53,29 +60,34 @@ _NOTHING_IS_LAZY = (
 
 @dataclasses.dataclass
 class StartupCost:
-    """What a module has cost this rank since the last log line."""
+    """The time and bytes that this rank has spent on a module since the last log line."""
 
     seconds: float = 0.0
     bytes: int = 0
     slow_bytes: int = 0
     early_bytes: int = 0
-    """What was computed whole, because the script needed it before an engine took the model."""
+    """Bytes computed whole, because the script needed them before an engine took the model."""
     notes: list[str] = dataclasses.field(default_factory=list)
 
 
 _costs: weakref.WeakKeyDictionary[nn.Module, StartupCost] = weakref.WeakKeyDictionary()
-_warnings: weakref.WeakKeyDictionary[nn.Module, list[tuple[int, str, Site]]]
-_warnings = weakref.WeakKeyDictionary()
-one_thread_fills = threading.RLock()  # a model's first use may come from several at once
+# For each module of a whole model, the warning to give if an engine shards that model later.
+_pending_warnings: weakref.WeakKeyDictionary[nn.Module, list[tuple[int, str, Site]]]
+_pending_warnings = weakref.WeakKeyDictionary()
+# Several threads may use a model for the first time at once.
+one_thread_fills = threading.RLock()
+# For each open `announcing_afterwards` block, the announcements that wait for its end.
 _postponed: list[list[tuple[nn.Module, Groups]]] = []
 
 
 def cost_of(module: nn.Module) -> StartupCost:
+    """Return the running cost of `module`, for the caller to add to."""
     return _costs.setdefault(module, StartupCost())
 
 
 @contextlib.contextmanager
 def timed(module: nn.Module) -> Iterator[None]:
+    """Add the duration of the `with` block to the cost of `module`."""
     began = time.perf_counter()
     yield
     cost_of(module).seconds += time.perf_counter() - began
@@ -88,9 +100,13 @@ def fill_here(
     alone: bool = True,
     charge: nn.Module | None = None,
 ) -> None:
-    """Fill this rank's part of `roots`. Unless `alone`, the ranks of their meshes agree first."""
+    """Fill this rank's part of `roots`, and add the cost to `charge`, or else to the first root.
+
+    `stage` tells the filler which parts to fill. Unless `alone`, the ranks of the tensors' meshes
+    first agree on the values, so all of those ranks must call it.
+    """
     lazy = {target.name for target in find_targets(list(roots)) if target.is_pending}
-    early_bytes = max((each.early_bytes for each in _tapes_of(roots)), default=0)
+    early_bytes = max((tape.early_bytes for tape in _tapes_of(roots)), default=0)
     report = _fill_quietly(roots, stage, alone)
     cost = cost_of(roots[0] if charge is None else charge)
     cost.early_bytes = max(cost.early_bytes, early_bytes)
@@ -101,9 +117,10 @@ def fill_here(
 
 
 def is_recorded(roots: Sequence[nn.Module]) -> bool:
-    """Whether a module still has its block's record, as it does if its tensors were filled early.
+    """Return whether a module in `roots` still has the record of its `InitContext` block.
 
-    A record holds on to the parameters that sharding replaces, until a fill closes it.
+    That is so even if all its tensors were filled early. Until a fill closes the record, it keeps
+    alive the parameters that sharding replaces.
     """
     return bool(_tapes_of(roots))
 
@@ -114,14 +131,18 @@ def _tapes_of(roots: Sequence[nn.Module]) -> set[Tape]:
 
 
 def fill_the_rest(model: nn.Module) -> None:
-    """Fill what no engine has. Tensor parallelism scatters one rank's values, so ranks agree."""
+    """Fill the tensors of `model` that are still lazy.
+
+    Tensor parallelism scatters one rank's values. So if a lazy tensor is a DTensor, the ranks of
+    its mesh agree on the values first, and all of them must call this.
+    """
     lazy = [target for target in find_targets([model]) if target.is_pending]
     if lazy or is_recorded([model]):
         fill_here([model], alone=not any(is_dtensor(target.tensor) for target in lazy))
 
 
 def fill_whole(model: nn.Module, why: str) -> None:
-    """Fill a model that nothing has sharded, and say so."""
+    """Fill a model that no engine has sharded, and log `why`."""
     with one_thread_fills:
         was_lazy = is_lazy(model)
         fill_the_rest(model)
@@ -130,34 +151,44 @@ def fill_whole(model: nn.Module, why: str) -> None:
 
 
 def tell_whole(model: nn.Module, what: str) -> None:
-    """Log that `model` is whole. That is only worth a warning if an engine shards it later."""
+    """Log that `model` is whole. A warning follows only if an engine shards the model later."""
     targets = [target for target in find_targets([model]) if not target.tensor.is_meta]
     size, name = sum(target.local.nbytes for target in targets), type(model).__name__
-    log(f"{name} ({format_size(size)}) {what}, at {(site := script_site())}.", launcher.rank())
-    unsaid = [(size, f"{name} {what}", site)]
-    _warnings.update((module, unsaid) for module in model.modules())
+    site = script_site()
+    log(f"{name} ({format_size(size)}) {what}, at {site}.", launcher.rank())
+    pending = [(size, f"{name} {what}", site)]
+    _pending_warnings.update((module, pending) for module in model.modules())
     EnableState.has_acted = True
 
 
 def note_engine(roots: Sequence[nn.Module], *, is_sharding: bool) -> None:
-    """Say what the script could have done better, now that an engine takes `roots`."""
+    """Record that an engine takes `roots`.
+
+    Warn if the engine shards a large model that was filled whole, and log if no model has been
+    lazy.
+    """
     modules = [module for root in roots for module in root.modules()]
-    for module in modules if is_sharding else ():
-        if unsaid := _warnings.pop(module, None):  # all modules of a model share one list
-            warn_if_large(*unsaid.pop())
+    if is_sharding:
+        for module in modules:
+            # All modules of a model share one list, so each model is warned of once.
+            if pending := _pending_warnings.pop(module, None):
+                warn_if_large(*pending.pop())
     EnableState.has_acted |= any(map(record_of, modules))
     tell_if_idle()
 
 
 def tell_if_idle() -> None:
-    """Say, once, that no model has been lazy so far."""
+    """Log a hint, once, if no model has been lazy since `enable()`."""
     if not EnableState.has_acted:
         EnableState.has_acted = True
         log(_NOTHING_IS_LAZY, launcher.rank())
 
 
 def announce(model: nn.Module, groups: Groups) -> None:
-    """Log what filling `model` took, if any rank filled a part of it. A collective."""
+    """Finish the 4-bit scales of `model`, and log the cost if any rank filled a part of it.
+
+    All ranks of `groups` must call it.
+    """
     with timed(model):
         scales.exchange_and_fill(model.modules(), groups)
     if _postponed:
@@ -172,11 +203,12 @@ def announce(model: nn.Module, groups: Groups) -> None:
 
 
 def _announce(model: nn.Module, costs: Sequence[StartupCost], with_fingerprint: bool) -> None:
+    """Log one line from all ranks' costs. All ranks must call it, for the fingerprint."""
     sizes = [cost.bytes for cost in costs]
     if not any(sizes):
         return
     digest = ""
-    # It fails for a tensor that is on the meta device, or quantized.
+    # The fingerprint fails for a tensor that is on the meta device, or quantized.
     with contextlib.suppress(NotMaterializedError, ValueError):
         digest = f", fingerprint {fingerprint(model)}" if with_fingerprint else ""
     shown = " to ".join(dict.fromkeys(map(format_size, (min(sizes), max(sizes)))))
@@ -194,7 +226,11 @@ def _announce(model: nn.Module, costs: Sequence[StartupCost], with_fingerprint: 
 
 @contextlib.contextmanager
 def announcing_afterwards() -> Iterator[None]:
-    """A trainer may cast or load after the engine is done. The line is to describe the result."""
+    """Postpone the log lines of `announce` until the end of the `with` block.
+
+    A trainer may cast the model or load weights after the engine has started, and the line should
+    describe the result.
+    """
     _postponed.append([])
     try:
         yield
@@ -205,18 +241,22 @@ def announcing_afterwards() -> Iterator[None]:
 
 
 def world() -> Groups:
+    """Return a list of the default process group, or an empty list if there is none."""
     return [dist.group.WORLD] if dist.group.WORLD is not None else []
 
 
 def _on_its_device(model: nn.Module) -> contextlib.AbstractContextManager[object]:
-    """For collectives. A script may move its model to a GPU without ever selecting that one."""
+    """Make the model's device the current one, as collectives need.
+
+    A script may move its model to a GPU without ever selecting that GPU.
+    """
     return devices.current(devices.device_of(model))
 
 
 def _fill_quietly(
     roots: Sequence[nn.Module], stage: Callable[[Filler], None], alone: bool
 ) -> Report:
-    """A model is filled unit by unit, and gets one line for all of them."""
+    """Fill without logging. A model is filled unit by unit, and gets one line for all units."""
 
     def silence(record: logging.LogRecord) -> bool:
         return False
@@ -230,6 +270,7 @@ def _fill_quietly(
 
 
 def _take_cost(model: nn.Module) -> StartupCost:
+    """Return the total cost of `model` and its submodules, and reset their costs."""
     parts = [_costs.pop(module) for module in model.modules() if module in _costs]
     return StartupCost(
         sum(part.seconds for part in parts),
@@ -241,6 +282,7 @@ def _take_cost(model: nn.Module) -> StartupCost:
 
 
 def log(line: str, rank: int) -> None:
+    """Log at INFO on rank 0 and at DEBUG elsewhere. Without a handler, print to stderr."""
     level = logging.INFO if rank == 0 else logging.DEBUG
     if logger.hasHandlers():
         logger.log(level, line)

@@ -1,4 +1,7 @@
-"""Lightning's Trainer and Fabric under `enable()`. Most strategies need only the engine patches."""
+"""The wrappers for Lightning's Trainer and Fabric.
+
+Most strategies need only the wrappers of their engine, in pytorch.py and deepspeed.py.
+"""
 
 from typing import Any
 
@@ -37,6 +40,7 @@ def _sync(stock: Stock, model: nn.Module) -> None:
 def _command(stock: Stock, *args: Any, **kwargs: Any) -> Any:
     """Under `paraminit run`, starts the other ranks under it too."""
     result = stock(*args, **kwargs)
-    command = result[0] if isinstance(result, tuple) else result  # Hydra's comes with a folder
+    # The function for Hydra returns the command together with a working directory.
+    command = result[0] if isinstance(result, tuple) else result
     command[1:1] = EnableState.command
     return result

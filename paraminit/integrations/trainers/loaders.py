@@ -1,4 +1,9 @@
-"""Run a library's loading call in a lazy block, and fill a model that is used before sharding."""
+"""Run a library's loading call so that it returns a lazy model.
+
+`load` runs the call inside a lazy `InitContext`. If the call has options that cannot be deferred,
+or fails there, it runs as it would without paraminit, and the log says why. A lazy model that runs
+before any engine has taken it is filled at that first use.
+"""
 
 import contextlib
 import sys
@@ -24,20 +29,26 @@ from paraminit.modules.holdings import registered, roots_of, walk
 from paraminit.ranks import devices
 
 _NOT_BY_SHARD = "this kind of quantization needs whole weights, which every rank has read"
-_SPREADS = ("auto", "balanced", "balanced_low_0", "sequential", "disk", "meta")
+_SPECIAL_DEVICE_MAPS = ("auto", "balanced", "balanced_low_0", "sequential", "disk", "meta")
 
-_made: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+_loaded_lazily: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 _this_thread = threading.local()
 
 
 class _Obstacle(NamedTuple):
+    """The reason why a model cannot be loaded lazily. It is empty if there is none."""
+
     why: str = ""
     quantization: Any = None
     """The config of a checkpoint that has turned out to be quantized."""
 
 
-class _Loading(InitContext):
-    """The block of a loading call. It imports the model's code, whose globals may be modules."""
+class _LoadingContext(InitContext):
+    """The `InitContext` around a loading call.
+
+    The call may import the model's code, which may build `nn.Module`s as Python globals. This
+    context keeps track of those modules.
+    """
 
     def __init__(self, device: str | None) -> None:
         super().__init__(device, lazy=True)
@@ -49,10 +60,10 @@ class _Loading(InitContext):
             self._made_by_imports.append(weakref.ref(module))
 
     def leave_globals_plain(self, model: nn.Module) -> None:
-        """No engine will take those that are not in `model`."""
-        own = {id(module) for _, module in walk(model)}
+        """Fill the modules that imports built outside `model`, since no engine will take them."""
+        in_model = {id(module) for _, module in walk(model)}
         alive = (ref() for ref in self._made_by_imports)
-        for root in roots_of([each for each in alive if each is not None and id(each) not in own]):
+        for root in roots_of([m for m in alive if m is not None and id(m) not in in_model]):
             handover.fill_the_rest(root)
             unpatch(root)
 
@@ -60,17 +71,19 @@ class _Loading(InitContext):
 def load(
     call: Callable[[], Any], options: Mapping[str, Any], in_4_bits: Callable[[], Any] | None = None
 ) -> Any:
-    """What `call` returns, which is a model or starts with one. It is lazy if it can be.
+    """Return the result of `call`, with a lazy model if possible.
 
-    `in_4_bits` takes the place of `call` for a model that bitsandbytes quantizes to 4 bits.
+    The result is a model, or a tuple that starts with one. `options` are the call's keyword
+    arguments. `in_4_bits` takes the place of `call` for a model that bitsandbytes quantizes to 4
+    bits.
     """
     if is_plain_call():
         return plainly(call)
     if options.get("gguf_file") is not None:
-        return _whole(call, "gguf_file= is not deferred")
-    places = _places_in(options.get("device_map"))
-    if len(places) > 1 or not places.isdisjoint(_SPREADS):
-        return _whole(call, "device_map= is deferred only if it names one device")
+        return _load_whole(call, "gguf_file= is not deferred")
+    places = _devices_in(options.get("device_map"))
+    if len(places) > 1 or not places.isdisjoint(_SPECIAL_DEVICE_MAPS):
+        return _load_whole(call, "device_map= is deferred only if it names one device")
     if (quantization := options.get("quantization_config")) is None:
         home = "cpu" if places <= {"cpu"} else None
         result, obstacle = _try_lazily(call, home, allow_quantized=False)
@@ -80,33 +93,37 @@ def load(
         if in_4_bits is not None and bnb.asks_for_4_bits(quantization):
             # Without a device map, the quantizer chooses the device.
             result, obstacle = _try_lazily(in_4_bits, None, allow_quantized=True)
-    return _whole(call, obstacle.why) if result is None else result
+    return _load_whole(call, obstacle.why) if result is None else result
 
 
 def _try_lazily(
     call: Callable[[], Any], home: str | None, *, allow_quantized: bool
 ) -> tuple[Any, _Obstacle]:
-    """The result is None if there is an obstacle. Then the generators are as they were."""
-    block = _Loading(home)
-    began, rewind = time.perf_counter(), _generators_now(with_accelerator=home is None)
+    """Run `call` in a lazy `InitContext` on the device `home`. Return its result and any obstacle.
+
+    If there is an obstacle, the result is None, and the generators are restored.
+    """
+    context = _LoadingContext(home)
+    began, rewind = time.perf_counter(), _snapshot_generators(with_accelerator=home is None)
     try:
-        with block:
-            note_built(model_in(result := call()))  # so that `load` can see later edits
-    except Exception as error:  # if the call is at fault, it raises again in its own words
+        with context:
+            result = call()
+            note_built(model_in(result))  # so that `paraminit.load` can see later edits
+    except Exception as error:  # if the call itself is at fault, the plain retry raises again
         obstacle = _Obstacle(f"it failed in a lazy block ({type(error).__name__}: {error})")
     else:
-        block.leave_globals_plain(model_in(result))
+        context.leave_globals_plain(model_in(result))
         quantizer = getattr(model_in(result), "hf_quantizer", None)
         if quantizer is None or allow_quantized:
-            return _keep(result, time.perf_counter() - began), _Obstacle()
+            return _register_result(result, time.perf_counter() - began), _Obstacle()
         obstacle = _Obstacle(_NOT_BY_SHARD, quantizer.quantization_config)
     rewind()
     return None, obstacle
 
 
 def change(model: nn.Module, call: Callable[[], Any]) -> Any:
-    """Record what `call` does to a lazy model, and the layers that it adds."""
-    on_host = all(held.tensor.is_cpu for held in registered(walk(model)))
+    """Run `call`, which edits `model`. For a lazy model, record the edits and any new layers."""
+    on_host = all(holding.tensor.is_cpu for holding in registered(walk(model)))
     # Under ZeRO-3, libraries gather what they need, and compute with it on the GPU.
     if is_plain_call() or not (on_host and laziness.is_lazy(model)) or emulation.is_adopted(model):
         return call()
@@ -115,13 +132,20 @@ def change(model: nn.Module, call: Callable[[], Any]) -> Any:
 
 
 def fill_all() -> None:
-    for model in () if tape.is_recording() else list(_made):
+    """Fill every model that `load` left lazy, because paraminit has been turned off."""
+    if tape.is_recording():
+        return
+    for model in list(_loaded_lazily):
         emulation.keep_off_the_gpu(model)
         handover.fill_whole(model, "paraminit was turned off")
 
 
 def is_plain_call() -> bool:
-    """Whether the script has chosen another way to build, such as the meta device or zero.Init."""
+    """Return whether a loading call must run as it would without paraminit.
+
+    That is so inside `plainly`, and if the script has chosen another way to build, such as the meta
+    device or `zero.Init`.
+    """
     return bool(
         getattr(_this_thread, "is_plain", False)
         or torch.get_default_device().type != "cpu"
@@ -131,17 +155,19 @@ def is_plain_call() -> bool:
 
 
 def plainly(call: Callable[[], Any]) -> Any:
+    """Run `call` as it would run without paraminit, with no lazy model."""
     with _plain_calls():
         return call()
 
 
 def model_in(result: Any) -> nn.Module:
+    """Return the model in a loading call's result, which may be a tuple with loading info."""
     return result[0] if isinstance(result, tuple) else result
 
 
 @contextlib.contextmanager
 def _plain_calls() -> Iterator[None]:
-    """The parts of a model are built by calls of their own, which must not be lazy either."""
+    """Keep nested loading calls, which build the parts of a model, from being lazy."""
     outer, _this_thread.is_plain = getattr(_this_thread, "is_plain", False), True
     try:
         yield
@@ -149,14 +175,14 @@ def _plain_calls() -> Iterator[None]:
         _this_thread.is_plain = outer
 
 
-def _places_in(device_map: Any) -> set[str]:
+def _devices_in(device_map: Any) -> set[str]:
     if device_map is None:
         return set()
     return set(map(str, device_map.values() if isinstance(device_map, Mapping) else [device_map]))
 
 
-def _generators_now(*, with_accelerator: bool) -> Callable[[], object]:
-    """A function that puts the default generators back, for a second try."""
+def _snapshot_generators(*, with_accelerator: bool) -> Callable[[], object]:
+    """Return a function that restores the default generators' present states, for a retry."""
     generators = [torch.default_generator]
     if with_accelerator and (kind := devices.accelerator()):
         torch.get_device_module(kind).init()
@@ -165,36 +191,39 @@ def _generators_now(*, with_accelerator: bool) -> Callable[[], object]:
     return lambda: [generator.set_state(state) for generator, state in states]
 
 
-def _keep(result: Any, seconds: float) -> Any:
+def _register_result(result: Any, seconds: float) -> Any:
+    """Set up a lazily loaded model to be filled at its first use, and return `result`."""
     model = model_in(result)
     if not any(map(laziness.is_lazy, model.parameters())):  # as under `init_empty_weights`
         handover.fill_here([model])
         return result
-    _made.add(model)
+    _loaded_lazily.add(model)
     EnableState.has_acted = True
-    for held in registered(walk(model)):
-        if tape.is_pending(held.tensor):
-            tape.recording(held.tensor).tape.fills_on_use = True
+    for holding in registered(walk(model)):
+        if tape.is_pending(holding.tensor):
+            tape.recording(holding.tensor).tape.fills_on_use = True
     handover.cost_of(model).seconds += seconds
-    if not EnableState.is_enabled:  # by an import inside the call
+    if not EnableState.is_enabled:  # an import inside the call has turned paraminit off
         fill_all()
     return result
 
 
-def _whole(call: Callable[[], Any], obstacle: str) -> Any:
+def _load_whole(call: Callable[[], Any], obstacle: str) -> Any:
+    """Run `call` without deferring, and log the `obstacle` that made this necessary."""
     result = plainly(call)
     handover.tell_whole(model_in(result), f"was loaded as usual, because {obstacle}")
     return result
 
 
 def _fill_at_first_use(module: nn.Module, inputs: list[torch.Tensor]) -> None:
-    owners = (model for model in list(_made) if any(module is each for each in model.modules()))
+    """Fill the model around `module`, which is about to run on `inputs` without values."""
+    owners = (model for model in list(_loaded_lazily) if any(module is m for m in model.modules()))
     owner = next(owners, None)
     model = module if owner is None else owner
-    if zero.is_in_engine(module):  # one that started after `disable()`
+    if zero.is_in_engine(module):  # the engine started after `disable()`
         emulation.forget(model)
     parameters = list(module.parameters())
-    if any(each in emulation.notes for each in model.parameters()):
+    if any(parameter in emulation.notes for parameter in model.parameters()):
         with handover.one_thread_fills:
             early_forward.prepare_to_run(module, model, inputs)
     elif any(map(zero.has_partition, parameters)) and not any(map(laziness.is_lazy, parameters)):

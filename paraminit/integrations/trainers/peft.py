@@ -1,4 +1,4 @@
-"""PEFT under `enable()`."""
+"""The wrappers that let PEFT add, load and merge adapters on a lazy model."""
 
 import functools
 from typing import Any

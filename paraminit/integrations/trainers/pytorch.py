@@ -1,4 +1,7 @@
-"""torch's own engines under `enable()`. Every trainer ends up calling one of them, or DeepSpeed."""
+"""The wrappers that fill a lazy model when FSDP2, FSDP1, DDP or `DataParallel` takes it.
+
+Every trainer ends up calling one of these engines, or DeepSpeed.
+"""
 
 import threading
 import weakref
@@ -23,30 +26,37 @@ from paraminit.ranks.dtensor import is_dtensor
 from paraminit.ranks.peers import groups_of
 
 _this_thread = threading.local()
+# For a model that DDP is wrapping, the names of the tensors that are proved equal on all ranks.
 _proved_equal: weakref.WeakKeyDictionary[nn.Module, set[str]] = weakref.WeakKeyDictionary()
 
 
 @around(targets.FSDP2_SHARD_UNIT)
 def _fill_fsdp2_unit(stock: Stock, *args: Any, **kwargs: Any) -> Any:
     """Fills each unit of `fully_shard` as soon as it is sharded."""
-    given = named(stock, *args, **kwargs).arguments
-    # Tensor parallelism scatters one rank's values, whereas FSDP2 cuts each rank's own.
-    is_scattered = any(is_dtensor(p) and is_lazy(p) for p in given["params"])
+    arguments = named(stock, *args, **kwargs).arguments
+    # Tensor parallelism scatters one rank's values, so the ranks have to agree on them. FSDP2 cuts
+    # each shard from the rank's own values.
+    is_scattered = any(is_dtensor(p) and is_lazy(p) for p in arguments["params"])
     result = stock(*args, **kwargs)
-    handover.note_engine(given["modules"], is_sharding=True)
-    if any(map(is_lazy, given["modules"])) or handover.is_recorded(given["modules"]):
-        handover.fill_here(given["modules"], alone=not is_scattered)
-    _exchange_scales(given["modules"], given["params"])
+    handover.note_engine(arguments["modules"], is_sharding=True)
+    if any(map(is_lazy, arguments["modules"])) or handover.is_recorded(arguments["modules"]):
+        handover.fill_here(arguments["modules"], alone=not is_scattered)
+    _exchange_scales(arguments["modules"], arguments["params"])
     return result
 
 
 def _exchange_scales(modules: list[nn.Module], replaced: list[nn.Parameter]) -> None:
-    """For the 4-bit layers of one unit. Those of its inner units have had their turn."""
-    states = {id(bnb.state_of_weight(each)) for each in replaced if bnb.is_4_bit(each)}
-    inner = (each for module in modules for each in module.modules()) if states else ()
-    if layers := [
-        each for each in inner if bnb.state_of(each) and id(bnb.state_of(each)) in states
-    ]:
+    """Exchange the scales of the 4-bit layers in one FSDP2 unit. All its ranks must call it.
+
+    `replaced` are the parameters that the unit has sharded. The layers of inner units are done
+    already.
+    """
+    states = {id(bnb.state_of_weight(p)) for p in replaced if bnb.is_4_bit(p)}
+    if not states:
+        return
+    inner = (layer for module in modules for layer in module.modules())
+    layers = [layer for layer in inner if bnb.state_of(layer) and id(bnb.state_of(layer)) in states]
+    if layers:
         meshes = meshes_of(find_targets(layers[:1]))
         with handover.timed(modules[0]):
             scales.exchange_and_fill(layers, [g for mesh in meshes for g in groups_of(mesh)])
@@ -60,7 +70,7 @@ def _fill_fsdp1(stock: Stock, *args: Any, **kwargs: Any) -> None:
     call = named(stock, *args, **kwargs)
     options = call.arguments
     if not handover.world():
-        return stock(*args, **kwargs)  # which raises
+        return stock(*args, **kwargs)  # without a process group, FSDP1 raises its own error
     model, groups = options["module"], wrapping.groups_in(options)
     for name in ("ignored_modules", "ignored_states"):
         options[name] = options[name] and list(options[name])  # it may be a generator
@@ -92,7 +102,10 @@ def _fill_fsdp1(stock: Stock, *args: Any, **kwargs: Any) -> None:
 
 
 def _instead_of_sync(model: nn.Module, options: dict[str, Any], groups: Groups) -> Broadcast | None:
-    """None if FSDP1 has to broadcast after all."""
+    """Return the `Broadcast` that replaces `sync_module_states`. All ranks must call it.
+
+    If FSDP1 has to broadcast after all, fill the model whole and return None.
+    """
     ignored = wrapping.ignored_in(options)
 
     def is_sent(target: Target) -> bool:
@@ -100,10 +113,10 @@ def _instead_of_sync(model: nn.Module, options: dict[str, Any], groups: Groups) 
             return id(target.tensor) not in ignored and not torch_dist.is_flattened(target.tensor)
         return target.kind is TensorKind.BUFFER and not targets.fsdp1_has_sent(target.tensor)
 
-    # Such a policy may give each unit other ranks, or other options.
+    # A `CustomPolicy` may give each unit other ranks, or other options.
     if not is_instance(options["auto_wrap_policy"], "torch.distributed.fsdp.wrap", "CustomPolicy"):
-        given = options["device_id"]
-        with devices.current(None if given is None else devices.resolve_device(given)):
+        device_id = options["device_id"]
+        with devices.current(None if device_id is None else devices.resolve_device(device_id)):
             broadcast = Broadcast(list(filter(is_sent, find_targets([model]))), groups)
         if broadcast.is_possible and broadcast.has_lazy:
             broadcast.keep_values()
@@ -117,14 +130,20 @@ def _fill_for_ddp(stock: Stock, *args: Any, **kwargs: Any) -> None:
     """Fills the model."""
     options = named(stock, *args, **kwargs).arguments
     model, group, mesh = options["module"], options["process_group"], options.get("device_mesh")
-    groups = [mesh.get_group()] if mesh is not None else [group] if group else handover.world()
+    groups: Groups
+    if mesh is not None:
+        groups = [mesh.get_group()]
+    elif group:
+        groups = [group]
+    else:
+        groups = handover.world()
     if options["init_sync"]:
         registered = [
-            each for each in find_targets([model]) if each.kind is not TensorKind.ATTRIBUTE
+            target for target in find_targets([model]) if target.kind is not TensorKind.ATTRIBUTE
         ]
-        names = {each.name for each in registered}
+        names = {target.name for target in registered}
         broadcast = Broadcast(registered, groups, fixed=names)
-        _proved_equal[model] = names.difference(each.name for each in broadcast.unproved)
+        _proved_equal[model] = names.difference(target.name for target in broadcast.unproved)
     handover.note_engine([model], is_sharding=False)
     handover.fill_the_rest(model)
     try:

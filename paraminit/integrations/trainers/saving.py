@@ -1,7 +1,8 @@
 """Under `enable()`, trainers write the files that they always write, without gathering.
 
-The stock code runs, and decides every name and key. `gathering.py` gives it placeholders where it
-would gather, and `writers.py` streams those into its files. This file says for which calls.
+The stock code runs, and decides every name and key. `gathering.py` gives that code placeholders
+where it would gather, and `writers.py` streams the placeholders into the files. This file decides
+which calls are treated in that way.
 """
 
 import contextlib
@@ -50,7 +51,8 @@ def _trainer_save_model(stock: Stock, *args: Any, **kwargs: Any) -> None:
     is_sharded = trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled
     if not (is_sharded and is_defined_in(stock, saving_targets.TRAINER_SAVE_MODEL)):
         return stock(*args, **kwargs)
-    call.arguments["_internal_call"] = True  # the push saves again, so it has to come afterwards
+    # A push to the Hub saves again, so it is switched off here and done at the end.
+    call.arguments["_internal_call"] = True
     save = functools.partial(stock, *call.args, **call.kwargs)
     folder = call.arguments["output_dir"] or trainer.args.output_dir
     has_one_writer = _has_one_writer(trainer.accelerator, trainer.args.save_on_each_node)
@@ -61,15 +63,22 @@ def _trainer_save_model(stock: Stock, *args: Any, **kwargs: Any) -> None:
             save()
 
     save_streamed()
-    if not is_internal and (writing := _to_write_the_model(trainer)) and _all_ranks_save(folder):
+    if (
+        not is_internal
+        and (writing := _settings_that_write_the_model(trainer))
+        and _all_ranks_save(folder)
+    ):
         with writing:
             save_streamed()
     if trainer.args.push_to_hub and not is_internal:
         trainer.push_to_hub(commit_message="Model save", revision=trainer.args.hub_revision)
 
 
-def _to_write_the_model(trainer: Any) -> contextlib.AbstractContextManager[None] | None:
-    """If the settings keep `save_model` from writing the model: a block in which they do not."""
+def _settings_that_write_the_model(trainer: Any) -> contextlib.AbstractContextManager[None] | None:
+    """Return a context manager that overrides the settings that keep `save_model` from writing.
+
+    Return None if no override is needed.
+    """
     if trainer.is_deepspeed_enabled:
         is_adapter = is_instance(trainer.model, "peft.peft_model", "PeftModel")
         is_unsaved = _lacks_gather_flag(trainer.deepspeed) and not is_adapter
@@ -77,21 +86,21 @@ def _to_write_the_model(trainer: Any) -> contextlib.AbstractContextManager[None]
     plugin = trainer.accelerator.state.fsdp_plugin
     if "FULL_STATE_DICT" in str(plugin.state_dict_type):
         return None
-    return _replaced(plugin, "state_dict_type", type(plugin.state_dict_type).FULL_STATE_DICT)
+    return _overridden(plugin, "state_dict_type", type(plugin.state_dict_type).FULL_STATE_DICT)
 
 
 @around(saving_targets.SAVE_MODEL, optional=True)
 def _accelerator_save_model(stock: Stock, *args: Any, **kwargs: Any) -> None:
     """Streams the model to rank 0's files, also under ZeRO-3 without its gather flag."""
-    given = named(stock, *args, **kwargs).arguments
-    accelerator, model = given["self"], given["model"]
-    with contextlib.ExitStack() as blocks:
-        if _lacks_gather_flag(model) and _all_ranks_save(given["save_directory"]):
-            blocks.enter_context(_with_gather_flag(model))
+    arguments = named(stock, *args, **kwargs).arguments
+    accelerator, model = arguments["self"], arguments["model"]
+    with contextlib.ExitStack() as stack:
+        if _lacks_gather_flag(model) and _all_ranks_save(arguments["save_directory"]):
+            stack.enter_context(_with_gather_flag(model))
         methods = stock, accelerator.save
-        if all(is_defined_in(each, saving_targets.SAVE_MODEL) for each in methods):
+        if all(is_defined_in(method, saving_targets.SAVE_MODEL) for method in methods):
             if _has_one_writer(accelerator, accelerator.project_configuration.save_on_each_node):
-                blocks.enter_context(gathering.served(model))
+                stack.enter_context(gathering.served(model))
         stock(*args, **kwargs)
 
 
@@ -103,34 +112,40 @@ def _accelerator_save_model(stock: Stock, *args: Any, **kwargs: Any) -> None:
 )
 def _save_fsdp_state(stock: Stock, *args: Any, **kwargs: Any) -> None:
     """Streams a full state dict to rank 0's file."""
-    given = named(stock, *args, **kwargs).arguments
-    is_full = "FULL_STATE_DICT" in str(given["fsdp_plugin"].state_dict_type)
+    arguments = named(stock, *args, **kwargs).arguments
+    is_full = "FULL_STATE_DICT" in str(arguments["fsdp_plugin"].state_dict_type)
     can_stream = is_full and is_defined_in(stock, saving_targets.SAVE_FSDP_MODEL)
-    with gathering.served(given["model"]) if can_stream else contextlib.nullcontext():
+    with gathering.served(arguments["model"]) if can_stream else contextlib.nullcontext():
         stock(*args, **kwargs)
 
 
 def _has_one_writer(accelerator: Any, on_each_node: bool) -> bool:
-    """Whether only rank 0 writes what is gathered. Hybrid FSDP1 gathers for every replica."""
+    """Return whether only rank 0 writes the gathered model. Hybrid FSDP1 gathers per replica."""
     is_fsdp1 = accelerator.distributed_type == "FSDP" and not accelerator.is_fsdp2
     is_stock = is_defined_in(accelerator.get_state_dict, saving_targets.SAVE_MODEL)
     return is_stock and not (is_fsdp1 and on_each_node)
 
 
 def _lacks_gather_flag(engine: Any) -> bool:
+    """Return whether `engine` uses ZeRO-3, and needs only its gather flag to save the model.
+
+    The flag is `stage3_gather_16bit_weights_on_model_save`.
+    """
     if not engines.named("deepspeed").is_wrapper(engine):
         return False
     if zero.has_own_model_parallelism(engine):
-        return False  # its gather refuses AutoEP's experts, and keeps rank 0's part under `mpu=`
+        # DeepSpeed's gather refuses AutoEP's experts, and keeps only rank 0's part under `mpu=`.
+        return False
     is_partitioned = engine.zero_optimization_partition_weights()
     return is_partitioned and not engine.zero_gather_16bit_weights_on_model_save()
 
 
 def _with_gather_flag(engine: Any) -> contextlib.AbstractContextManager[None]:
-    return _replaced(engine, "zero_gather_16bit_weights_on_model_save", lambda: True)
+    return _overridden(engine, "zero_gather_16bit_weights_on_model_save", lambda: True)
 
 
 def _all_ranks_save(folder: str | os.PathLike[str]) -> bool:
+    """Wait for all ranks to reach this save. Warn and return False if some rank does not."""
     if all_ranks_come(os.path.basename(os.path.normpath(folder)), MEETING_SECONDS):
         return True
     warnings.warn(
@@ -142,7 +157,8 @@ def _all_ranks_save(folder: str | os.PathLike[str]) -> bool:
 
 
 @contextlib.contextmanager
-def _replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
+def _overridden(owner: Any, name: str, value: Any) -> Iterator[None]:
+    """Override an attribute of the instance `owner` inside the `with` block."""
     before = {name: vars(owner)[name]} if name in vars(owner) else {}
     vars(owner)[name] = value
     try:

@@ -1,4 +1,9 @@
-"""`enable` and `disable`."""
+"""`enable` and `disable`, which install and remove the wrappers in `wrappers.TABLE`.
+
+`enable()` imports no library. It patches the modules that are imported already, and adds an import
+hook that patches the others when the script imports them. If a required target has moved, all
+patches are undone, and the script runs as it would without paraminit.
+"""
 
 import contextlib
 import importlib
@@ -52,12 +57,15 @@ def enable() -> contextlib.AbstractContextManager[None]:
 
 
 def disable() -> None:
-    """Undo every patch of `enable`. A model that it left lazy still fills itself when it is run."""
+    """Undo every patch of `enable`. A model that is still lazy fills itself when it is run."""
     _undo.close()
 
 
 def survey() -> dict[str, str]:
-    """For each target in an installed library, what its patch does, or how it has moved."""
+    """Return the rows of `paraminit doctor` for the targets in the installed libraries.
+
+    A row has the docstring of the target's wrapper, or says how the target has moved.
+    """
     rows = {}
     for target, wrapper in TABLE.items():
         if importlib.util.find_spec(target.library) is not None:
@@ -84,6 +92,7 @@ def _until_the_end_of_the_block() -> Iterator[None]:
 
 
 def _on_import(name: str) -> None:
+    """Check or patch the targets in the module `name`. Turn paraminit off if one has moved."""
     if not EnableState.is_enabled:
         return
     try:
@@ -105,6 +114,7 @@ def _on_import(name: str) -> None:
 
 
 def _apply(target: PatchPoint, imported: str) -> None:
+    """Patch `target` if its module was imported. For its library, check that the module exists."""
     if target.library == imported:
         _check_module(target)
     elif target in IMPORTED_BY_NAME:

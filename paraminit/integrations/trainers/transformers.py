@@ -1,4 +1,4 @@
-"""transformers' models and its `Trainer` under `enable()`."""
+"""The wrappers that make transformers load and resize models lazily, and a step of `Trainer`."""
 
 import functools
 import os
@@ -16,7 +16,7 @@ from paraminit.integrations.trainers.zero3 import emulation
 from paraminit.managed.laziness import is_lazy
 from paraminit.weights.deferral.recovery import recover_folder
 
-# With these, transformers shards the model as it loads, and each rank reads only its part.
+# With these options, transformers shards the model as it loads, and each rank reads only its part.
 _SHARDED_AT_LOAD = ("distributed_config", "tp_plan", "tp_size", "device_mesh")
 
 
@@ -27,24 +27,27 @@ def _from_pretrained(stock: Stock, *args: Any, **kwargs: Any) -> Any:
 
     if any(kwargs.get(name) is not None for name in _SHARDED_AT_LOAD):
         return loaders.plainly(functools.partial(stock, *args, **kwargs))
-    if kwargs.get("device_map") == "auto" and (own := _device_for_trl()):
-        kwargs["device_map"] = {"": own}
-    # With RAM-efficient loading, only a node's first rank would have drawn a new head.
+    if kwargs.get("device_map") == "auto" and (device := _device_for_trl()):
+        kwargs["device_map"] = {"": device}
+    # With RAM-efficient loading, only a node's first rank would have initialised a new head. The
+    # other ranks must therefore leave their generators unchanged.
     would_not_draw = is_fsdp_enabled() and int(os.environ.get("LOCAL_RANK", -1)) != 0
     with torch.random.fork_rng(devices=[], enabled=bool(would_not_draw)):
         return _load(stock, *args, **kwargs)
 
 
 def _device_for_trl() -> torch.device | None:
-    """Under FSDP, TRL asks for its reference model to be spread over all GPUs, and then shards it.
+    """Return this rank's device if TRL is loading a model under FSDP, or else None.
 
-    The shards are the same wherever the model was, so it may as well wait on this rank's GPU.
+    Under FSDP, TRL asks for its reference model to be spread over all GPUs, and then shards it. The
+    shards are the same wherever the model was, so the model may as well wait on this rank's GPU.
     """
     if not frames.is_trl_loading():
         return None
     from accelerate import PartialState
 
-    return state.device if (state := PartialState()).distributed_type == "FSDP" else None
+    state = PartialState()
+    return state.device if state.distributed_type == "FSDP" else None
 
 
 @around(targets.TRANSFORMERS)
@@ -66,21 +69,22 @@ def _load(stock: Stock, /, *args: Any, **kwargs: Any) -> Any:
     """Gives a lazy model."""
     from transformers.integrations import deepspeed_config, is_deepspeed_zero3_enabled
 
-    as_given = functools.partial(stock, *args, **kwargs)
+    unchanged_call = functools.partial(stock, *args, **kwargs)
     if not is_deepspeed_zero3_enabled():
-        return loaders.load(as_given, kwargs, in_4_bits=as_given)
+        return loaders.load(unchanged_call, kwargs, in_4_bits=unchanged_call)
     config = read_config(deepspeed_config())
 
     def call() -> Any:
         if not tape.is_recording():
             return stock(*args, **kwargs)
         # `zero.Init` gives parameters the config's dtype, whatever the call asks for.
-        others = {name: value for name, value in kwargs.items() if name != "torch_dtype"}
-        return stock(*args, **others | {"dtype": config.dtype()})
+        other_kwargs = {name: value for name, value in kwargs.items() if name != "torch_dtype"}
+        return stock(*args, **other_kwargs | {"dtype": config.dtype()})
 
     # transformers builds a quantized model without `zero.Init`.
-    result = loaders.load(call, kwargs, in_4_bits=as_given)
-    if is_lazy(model := loaders.model_in(result)) and getattr(model, "hf_quantizer", None) is None:
+    result = loaders.load(call, kwargs, in_4_bits=unchanged_call)
+    model = loaders.model_in(result)
+    if is_lazy(model) and getattr(model, "hf_quantizer", None) is None:
         emulation.adopt(model, config)
     return result
 
@@ -88,6 +92,8 @@ def _load(stock: Stock, /, *args: Any, **kwargs: Any) -> Any:
 @around(targets.RESIZE)
 def _resize(stock: Stock, model: nn.Module, *args: Any, **kwargs: Any) -> Any:
     """Records the new rows. On a GPU, their statistics would read the old ones again and again."""
+    # With `mean_resizing`, the new rows come from the mean and covariance of the old rows. So
+    # embeddings that are bound to a GPU are filled first.
     arguments = named(stock, model, *args, **kwargs).arguments
     is_resized = arguments["new_num_tokens"] or arguments["pad_to_multiple_of"]
     if (
@@ -103,7 +109,7 @@ def _resize(stock: Stock, model: nn.Module, *args: Any, **kwargs: Any) -> Any:
 
 
 def _is_lazy_on_a_gpu(module: nn.Module) -> bool:
-    return any(is_lazy(each) and not each.is_cpu for each in module.parameters())
+    return any(is_lazy(parameter) and not parameter.is_cpu for parameter in module.parameters())
 
 
 @around(targets.TRAINER_PREPARE)

@@ -1,8 +1,8 @@
 """Under `enable()`, a checkpoint that a kill left unfinished is never taken for the latest.
 
-The rank that writes the main files first puts a marker into the folder. Before it ends the save, it
-waits until the other ranks have written their files, and then removes the marker. Only after that
-are older checkpoints deleted. The waiting uses no collective, since scripts often call
+The main rank, which writes the main files, first puts a marker file into the folder. Before it ends
+the save, it waits until the other ranks have written their files, and then removes the marker. Only
+after that are older checkpoints deleted. The waiting uses no collective, since scripts often call
 `save_state` on the main process alone.
 """
 
@@ -31,27 +31,35 @@ from paraminit.ranks import launcher
 from paraminit.saving.attendance import Attendance
 
 FINISH_SECONDS = 1800.0
-_OF_TRAINER = re.compile(r"checkpoint-(\d+)")
+_TRAINER_FOLDER = re.compile(r"checkpoint-(\d+)")
 _this_thread = threading.local()
 # For each trainer, the last checkpoint that its present run has finished or resumed from.
-_of_this_run: weakref.WeakKeyDictionary[Any, Path] = weakref.WeakKeyDictionary()
-_told: set[tuple[Path, str]] = set()
+_last_checkpoint_of: weakref.WeakKeyDictionary[Any, Path] = weakref.WeakKeyDictionary()
+_warned: set[tuple[Path, str]] = set()
 
 
 class _Writing:
-    """This rank's part in one checkpoint. Ranks that have made theirs are waited for."""
+    """This rank's part in writing one checkpoint.
+
+    The main rank waits for every rank that has created a `_Writing` for the same folder.
+    """
 
     def __init__(self, folder: Path, is_main: bool) -> None:
         self.folder, self._is_main = folder, is_main
         self._attendance = Attendance(folder.name)
 
     def mark(self) -> None:
+        """Create the folder and its marker file, if this is the main rank."""
         if self._is_main:
             self.folder.mkdir(parents=True, exist_ok=True)
             (self.folder / MARKER).touch()
 
     @contextlib.contextmanager
     def last_file(self) -> Iterator[None]:
+        """Report this rank as done. The `with` block writes the checkpoint's last file.
+
+        The main rank waits for the other ranks before the block, and removes the marker after it.
+        """
         self._attendance.finish()
         is_main, self._is_main = self._is_main, False
         if is_main and not self._attendance.wait_for_the_others(FINISH_SECONDS):
@@ -64,6 +72,7 @@ class _Writing:
             (self.folder / MARKER).unlink(missing_ok=True)
 
     def finish(self) -> None:
+        """End a save that has no file left to write. This is safe to call after `last_file`."""
         with self.last_file():
             pass
 
@@ -71,30 +80,31 @@ class _Writing:
 @around(targets.TRAINER_PREPARE)
 def _begin_run(stock: Stock, *args: Any, **kwargs: Any) -> Any:
     """Notes the checkpoint that the run resumes from."""
-    given = named(stock, *args, **kwargs).arguments
-    _of_this_run.pop(given["self"], None)
-    if given["resume_from_checkpoint"]:
-        _of_this_run[given["self"]] = Path(given["resume_from_checkpoint"]).resolve()
+    arguments = named(stock, *args, **kwargs).arguments
+    _last_checkpoint_of.pop(arguments["self"], None)
+    if arguments["resume_from_checkpoint"]:
+        _last_checkpoint_of[arguments["self"]] = Path(arguments["resume_from_checkpoint"]).resolve()
     return stock(*args, **kwargs)
 
 
 @around(saving_targets.TRAINER_CHECKPOINT, optional=True)
 def _save_checkpoint(stock: Stock, *args: Any, **kwargs: Any) -> Any:
     """Marks the folder as unfinished until every rank has written its files."""
-    given = named(stock, *args, **kwargs).arguments
-    trainer = given["self"]
-    root = saving_targets.run_folder(trainer, given["trial"])
+    arguments = named(stock, *args, **kwargs).arguments
+    trainer = arguments["self"]
+    root = saving_targets.run_folder(trainer, arguments["trial"])
     folder = Path(root, f"checkpoint-{trainer.state.global_step}")
     writing = _this_thread.writing = _Writing(folder, trainer.args.should_save)
     try:
         # A second save of one step writes the same values, so the folder stays whole if it fails.
-        if _of_this_run.get(trainer) != folder.resolve():
+        if _last_checkpoint_of.get(trainer) != folder.resolve():
             writing.mark()
-            if trainer.args.should_save:  # an earlier run's would vouch for this one's files
+            # A state file from an earlier run would make this run's files look finished.
+            if trainer.args.should_save:
                 (folder / TRAINER_STATE).unlink(missing_ok=True)
         result = stock(*args, **kwargs)
         writing.finish()
-        _of_this_run[trainer] = folder.resolve()
+        _last_checkpoint_of[trainer] = folder.resolve()
         return result
     finally:
         _this_thread.writing = None
@@ -110,7 +120,8 @@ def _save_trainer_state(stock: Stock, *args: Any, **kwargs: Any) -> Any:
     if frames.is_called_by_checkpoint():
         with writing.last_file():
             return stock(*args, **kwargs)
-    # A subclass writes it early. Waiting here could block the other ranks in a collective.
+    # A subclass of `Trainer` writes the state file early. Waiting here could block the other ranks
+    # in a collective. The marker is touched again, so that it is not older than the state.
     result = stock(*args, **kwargs)
     if (writing.folder / MARKER).exists():
         writing.mark()
@@ -123,24 +134,24 @@ def _last_checkpoint(stock: Stock, *args: Any, **kwargs: Any) -> str | None:
     if stock(*args, **kwargs) is None:
         return None
     root = named(stock, *args, **kwargs).arguments["folder"]
-    found = _latest_whole(_numbered(Path(root), _OF_TRAINER))
-    return None if found is None else os.path.join(root, found.name)
+    latest = _latest_finished(_numbered(Path(root), _TRAINER_FOLDER))
+    return None if latest is None else os.path.join(root, latest.name)
 
 
 @around(saving_targets.SORT_CHECKPOINTS, optional=True, imported_by_name=True)
 def _sort_checkpoints(stock: Stock, *args: Any, **kwargs: Any) -> list[str]:
     """Keeps the latest whole checkpoint last, where rotation does not delete it."""
     ordered = stock(*args, **kwargs)
-    run = [path for path in map(Path, ordered) if _OF_TRAINER.fullmatch(path.name)]
+    run = [path for path in map(Path, ordered) if _TRAINER_FOLDER.fullmatch(path.name)]
     writing = getattr(_this_thread, "writing", None)
-    marked = [each for each in ordered if is_marked(Path(each))]
-    rest = [each for each in ordered if each not in marked]
-    for each in reversed(rest):
-        is_just_written = writing is not None and Path(each) == writing.folder
+    marked = [folder for folder in ordered if is_marked(Path(folder))]
+    unmarked = [folder for folder in ordered if folder not in marked]
+    for folder in reversed(unmarked):
+        is_just_written = writing is not None and Path(folder) == writing.folder
         with contextlib.suppress(FileNotFoundError):  # all ranks sort, while rank 0 deletes
-            if is_just_written or (Path(each) in run and not why_unfinished(Path(each), run)):
-                return [*marked, *(other for other in rest if other != each), each]
-    return [*marked, *rest]
+            if is_just_written or (Path(folder) in run and not why_unfinished(Path(folder), run)):
+                return [*marked, *(other for other in unmarked if other != folder), folder]
+    return [*marked, *unmarked]
 
 
 @around(saving_targets.SAVE_STATE, optional=True)
@@ -177,20 +188,28 @@ def _save_state(stock: Stock, *args: Any, **kwargs: Any) -> Any:
     finally:
         project.automatic_checkpoint_naming = True
     writing.finish()
-    for each in outdated:
-        shutil.rmtree(each)
+    for old_folder in outdated:
+        shutil.rmtree(old_folder)
     return result
 
 
 def _make_way(new: Path, accelerator: Any) -> list[Path]:
-    """Free the new checkpoint's name if that is allowed. Returns those that it will outdate."""
-    folders, limit = _of_accelerate(new.parent), accelerator.project_configuration.total_limit
+    """Free the name of the `new` checkpoint, if that is allowed.
+
+    Return the folders to delete for `total_limit` once the new checkpoint is finished.
+    """
+    folders, limit = (
+        _accelerate_checkpoints(new.parent),
+        accelerator.project_configuration.total_limit,
+    )
     if new in folders and why_unfinished(new, folders, saving_targets.registered(accelerator)):
         _put_away(new)
         folders.remove(new)
-    folders.sort(key=lambda each: not is_marked(each))
+    folders.sort(key=lambda folder: not is_marked(folder))
     outdated = [] if limit is None else folders[: max(len(folders) + 1 - limit, 0)]
-    if new in outdated:  # Accelerate would delete it now, but it may be the only whole one
+    # Accelerate would delete the old folder of this name now, but it may be the only finished
+    # checkpoint.
+    if new in outdated:
         outdated[outdated.index(new)] = aside = new.with_name(f"{new.name}_replaced")
         if aside.exists():
             shutil.rmtree(aside)
@@ -199,7 +218,10 @@ def _make_way(new: Path, accelerator: Any) -> list[Path]:
 
 
 def _put_away(unfinished: Path) -> None:
-    """Without the marker, it may also be a finished one of which someone kept only the weights."""
+    """Delete an unfinished checkpoint that has the marker, and move any other one aside.
+
+    A folder without the marker may be a finished checkpoint of which someone kept only the weights.
+    """
     if is_marked(unfinished):
         shutil.rmtree(unfinished)
         return
@@ -219,29 +241,32 @@ def _load_state(stock: Stock, *args: Any, **kwargs: Any) -> Any:
     is_automatic = accelerator.project_configuration.automatic_checkpoint_naming
     if is_automatic and call.arguments["input_dir"] is None:
         root = Path(accelerator.project_dir, "checkpoints")
-        if folders := _of_accelerate(root):
-            if (found := _latest_whole(folders, saving_targets.registered(accelerator))) is None:
+        if folders := _accelerate_checkpoints(root):
+            if (
+                latest := _latest_finished(folders, saving_targets.registered(accelerator))
+            ) is None:
                 raise FileNotFoundError(f"{root} holds no finished checkpoint to resume from.")
-            call.arguments["input_dir"] = str(found)
+            call.arguments["input_dir"] = str(latest)
     return stock(*call.args, **call.kwargs)
 
 
-def _of_accelerate(root: Path) -> list[Path]:
+def _accelerate_checkpoints(root: Path) -> list[Path]:
     return _numbered(root, re.compile(r"\D*(\d+).*"))
 
 
 def _numbered(root: Path, pattern: re.Pattern[str]) -> list[Path]:
-    """The folders in `root` whose names match, by the number in the name."""
+    """Return the folders in `root` whose names match, sorted by the number in the name."""
     matches = ((pattern.fullmatch(path.name), path) for path in root.glob("*") if path.is_dir())
     return [path for _, path in sorted((int(match[1]), path) for match, path in matches if match)]
 
 
-def _latest_whole(folders: list[Path], registered: int | None = None) -> Path | None:
+def _latest_finished(folders: list[Path], registered: int | None = None) -> Path | None:
+    """Return the last finished checkpoint in `folders`, or None. Warn of each one skipped."""
     for folder in reversed(folders):
         if (why := why_unfinished(folder, folders, registered)) is None:
             return folder
-        if launcher.rank() == 0 and (folder, why) not in _told:
-            _told.add((folder, why))
+        if launcher.rank() == 0 and (folder, why) not in _warned:
+            _warned.add((folder, why))
             warnings.warn(
                 f"{folder} is not taken for the latest checkpoint, because {why}.",
                 stacklevel=script_depth(),

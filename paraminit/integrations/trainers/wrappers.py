@@ -1,4 +1,9 @@
-"""The table of wrappers that `enable()` installs. Each library's file adds its own."""
+"""The table of wrappers that `enable()` installs, and the code that turns them into patches.
+
+Each library's file adds its wrappers with `@around` when that file is imported. `paraminit doctor`
+prints a wrapper's docstring in full, so keep that docstring to one line, and put further
+explanation into comments.
+"""
 
 import contextlib
 import functools
@@ -17,13 +22,17 @@ Stock = Callable[..., Any]
 Wrapper = TypeVar("Wrapper", bound=Callable[..., Any])
 
 TABLE: dict[PatchPoint, Callable[..., Any]] = {}
-# Without the patch for one of these the stock code runs, so `enable()` goes on if it has moved.
+# The stock code still works without a patch for these targets, so `enable()` goes on if one of them
+# has moved.
 OPTIONAL: set[PatchPoint] = set()
-# Functions that others import by name, perhaps before `enable()`. They are changed in place.
+# Other modules import these functions by name, perhaps before `enable()`. Replacing the attribute
+# would miss those copies, so the function objects are changed in place.
 IMPORTED_BY_NAME: set[PatchPoint] = set()
 
 
 class EnableState:
+    """The process-wide state of `enable()`."""
+
     is_enabled = False
     # Whether a model has been lazy since `enable()`, or the log has said why not.
     has_acted = False
@@ -32,15 +41,16 @@ class EnableState:
 
 
 class Moved(Exception):
-    """A target is not where, or not what, its wrapper expects."""
+    """A target is missing, or lacks a parameter that its wrapper relies on."""
 
 
 def around(
     *targets: PatchPoint, optional: bool = False, imported_by_name: bool = False
 ) -> Callable[[Wrapper], Wrapper]:
-    """Register a function that takes the stock function, and then the arguments of its call.
+    """Register the decorated function as the wrapper of `targets`.
 
-    A second wrapper for a target goes around the first.
+    The wrapper takes the stock function, and then the arguments of the call. A second wrapper for a
+    target goes around the first. See `OPTIONAL` and `IMPORTED_BY_NAME` for the two options.
     """
 
     def register(wrapper: Wrapper) -> Wrapper:
@@ -62,24 +72,29 @@ def _around_both(outer: Callable[..., Any], inner: Callable[..., Any]) -> Callab
 
 
 def patch_for(target: PatchPoint) -> Patch:
-    """The target's module must have been imported."""
+    """Return the patch that installs the wrapper of `target`, or raise `Moved`.
+
+    The target's module must have been imported.
+    """
     *path, name = target.name.split(".")
     try:
         owner: Any = functools.reduce(getattr, path, sys.modules[target.module])
-        found = vars(owner)[name]
-        stock = found.__func__ if isinstance(found, classmethod | staticmethod) else found
+        attribute = vars(owner)[name]
+        stock = (
+            attribute.__func__ if isinstance(attribute, classmethod | staticmethod) else attribute
+        )
         parameters = inspect.signature(stock).parameters
     except (AttributeError, KeyError, TypeError):
         raise Moved(f"there is no function {target}") from None
-    if missing := [each for each in target.parameters if each not in parameters]:
+    if missing := [wanted for wanted in target.parameters if wanted not in parameters]:
         raise Moved(f"{target} takes no {missing[0]!r}")
     patched = _patched(target, stock)
-    return Patch(owner, name, patched if found is stock else type(found)(patched))
+    return Patch(owner, name, patched if attribute is stock else type(attribute)(patched))
 
 
 @contextlib.contextmanager
 def changed_in_place(target: PatchPoint) -> Iterator[None]:
-    """Give the target's function object other code, which every name for it then runs."""
+    """Swap the code of the target's function object, so that every alias runs the wrapper."""
     owner, name, _ = patch_for(target)
     function = vars(owner)[name]
     if not isinstance(function, types.FunctionType) or function.__closure__:
@@ -91,7 +106,7 @@ def changed_in_place(target: PatchPoint) -> Iterator[None]:
     stock.__kwdefaults__ = function.__kwdefaults__
     # Code that runs with another module's globals can reach the wrapper only as a constant.
     patched, forward = _patched(target, stock), _forward.__code__
-    constants = tuple(patched if each is ... else each for each in forward.co_consts)
+    constants = tuple(patched if constant is ... else constant for constant in forward.co_consts)
     function.__code__ = forward.replace(co_consts=constants, co_name=name)
     vars(function)["__wrapped__"] = stock  # for `inspect.signature`
     try:
@@ -100,15 +115,18 @@ def changed_in_place(target: PatchPoint) -> Iterator[None]:
         function.__code__, function.__dict__ = code, attributes
 
 
+# A template: `changed_in_place` copies this code, with the wrapper in place of the `...` constant.
 def _forward(*args: Any, **kwargs: Any) -> Any:
     patched: Any = ...
     return patched(*args, **kwargs)
 
 
 def _patched(target: PatchPoint, stock: Stock) -> Stock:
+    """Return the replacement for `stock`, which calls the wrapper while paraminit is enabled."""
+
     @functools.wraps(stock)
     def patched(*args: Any, **kwargs: Any) -> Any:
-        # Another tool may have wrapped this one, and so keep it alive past `disable()`.
+        # Another tool may have wrapped this function, and so keep it alive past `disable()`.
         if not EnableState.is_enabled or (tape.is_recording() and not target.in_blocks):
             return stock(*args, **kwargs)
         return TABLE[target](stock, *args, **kwargs)

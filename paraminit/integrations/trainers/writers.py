@@ -1,8 +1,9 @@
-"""A block in which a library's own saving code streams placeholders into its files.
+"""Let a library's own saving code stream placeholders into its files.
 
-That code looks at each tensor's address to find ties, and ends in `save_file` or `torch.save`. In
-the block, the first gets made-up addresses, and the two writers read a chunk at a time. Whatever
-else is done to a placeholder is recorded, or fills it, so the code always sees right values.
+Such code looks at each tensor's address to find ties, and ends in `save_file` or `torch.save`.
+Inside `with streamed(...)`, the search for ties gets made-up addresses, and the two writers read a
+chunk at a time. Any other use of a placeholder is recorded, or fills the placeholder, so the code
+always sees the right values.
 """
 
 import contextlib
@@ -26,6 +27,7 @@ _this_thread = threading.local()
 
 @contextlib.contextmanager
 def streamed(threads: int) -> Iterator[None]:
+    """Stream the placeholders that this thread saves in the `with` block, on `threads` threads."""
     outer, _this_thread.is_streaming = _is_streaming(), True
     try:
         with _patches, tape.replaying(threads):
@@ -41,15 +43,16 @@ def _is_streaming() -> bool:
 @around(saving_targets.SAVE_SAFETENSORS, optional=True, imported_by_name=True)
 def _save_file(stock: Stock, *args: Any, **kwargs: Any) -> None:
     """Writes lazy tensors a chunk at a time."""
-    given = named(stock, *args, **kwargs).arguments
-    tensors, metadata = given["tensors"], given["metadata"]
+    arguments = named(stock, *args, **kwargs).arguments
+    tensors, metadata = arguments["tensors"], arguments["metadata"]
     if _is_streaming() and one_writer.can_write_safetensors(tensors, metadata):
         if any(map(tape.is_pending, tensors.values())):
-            return one_writer.write_safetensors(tensors, Path(given["filename"]), metadata)
+            return one_writer.write_safetensors(tensors, Path(arguments["filename"]), metadata)
     return stock(*args, **kwargs)
 
 
 def _torch_save(stock: Stock, *args: Any, **kwargs: Any) -> None:
+    """Act as `torch.save`, but stream the placeholders in a dict that is saved to a path."""
     if _is_streaming() and len(args) == 2 and not kwargs:
         value, path = args
         if isinstance(value, dict) and isinstance(path, str | os.PathLike):
@@ -59,7 +62,11 @@ def _torch_save(stock: Stock, *args: Any, **kwargs: Any) -> None:
 
 
 class _Storage:
-    """Addresses that are equal just where real ones would be, and never those of any memory."""
+    """A stand-in for a placeholder's storage.
+
+    Two of its addresses are equal exactly if the real ones would be. They are negative, so they
+    never equal the address of any memory.
+    """
 
     def __init__(self, tensor: torch.Tensor) -> None:
         self._identity, numel = tape.storage_of(tensor)

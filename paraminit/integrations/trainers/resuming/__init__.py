@@ -1,9 +1,12 @@
 """Under `enable()`, a trainer resumes from a checkpoint of any engine and number of ranks.
 
-The stock control flow runs, with its hooks and a subclass's methods. Only the steps that read files
-are wrapped. A step is left to the stock code if the checkpoint is in the format and the layout that
-this code reads. Any other checkpoint with an optimizer's state is called foreign here, and the step
-restores its part of that as `paraminit.load(optimizer=)` would. `steps.py` has what they share.
+The stock control flow runs, with its hooks and a subclass's methods. Only the *steps* are wrapped:
+the stock functions that read the weights, the optimizer, the scheduler or the loss scale. A step is
+left to the stock code if the checkpoint has the format and the layout that the stock code reads.
+Any other checkpoint with an optimizer's state is called *foreign*, and the step restores its part
+of that checkpoint as `paraminit.load(optimizer=)` would.
+
+Read `steps.py` first, which has the state that the steps share, and then `trainer.py`.
 """
 
 from paraminit.integrations.trainers.resuming import accelerate, deepspeed, fsdp  # noqa: F401

@@ -1,7 +1,8 @@
-"""`Accelerator.load_state`.
+"""The wrappers for `Accelerator.load_state`.
 
-It first loads the models of FSDP or DeepSpeed and their optimizers. Then it runs the pre-hooks, and
-gives what is left to `load_accelerator_state`: a plain model that no hook took, and its optimizer.
+That method first loads the models of FSDP or DeepSpeed and their optimizers. Then it runs the
+pre-hooks, and passes the rest to `load_accelerator_state`: a plain model that no hook has loaded,
+and its optimizer.
 """
 
 from pathlib import Path
@@ -22,7 +23,8 @@ def _load_state(stock: Stock, accelerator: Any, *args: Any, **kwargs: Any) -> An
     """Takes a checkpoint of any engine and number of ranks."""
     models, optimizers, schedulers = accelerator_state.prepared(accelerator)
     resume = None
-    # Files are paired with several models and optimizers by position, which engines do not share.
+    # With several models or optimizers, files are paired with them by position. Engines do not
+    # number them alike, so such a job is left to the stock code.
     if len(models) == 1 and len(optimizers) <= 1 and len(schedulers) <= 1:
         optimizer, scheduler = next(iter(optimizers), None), next(iter(schedulers), None)
         job = ResumeJob(models[0], optimizer, scheduler, accelerator.scaler)
@@ -39,46 +41,51 @@ def _load_state(stock: Stock, accelerator: Any, *args: Any, **kwargs: Any) -> An
 def _load_the_rest(stock: Stock, *args: Any, **kwargs: Any) -> Any:
     """Leaves only generators and samplers to the stock code if the checkpoint is foreign."""
     call, resume = named(stock, *args, **kwargs), steps.current()
-    given, folder = call.arguments, Path(call.arguments["input_dir"])
-    if resume is not None and _is_foreign(resume, folder, given):
-        resume.certain = (
-            StatePart.NONE
-        )  # the hooks have run, and may have loaded the model themselves
-        # The stock code loads a scheduler that it holds itself, whatever the keywords say.
+    arguments, folder = call.arguments, Path(call.arguments["input_dir"])
+    if resume is not None and _is_foreign(resume, folder, arguments):
+        # The hooks have run, and may have loaded the model themselves.
+        resume.certain = StatePart.NONE
+        # The stock code loads a scheduler that Accelerate manages, whatever the keywords say.
         resume.unwanted &= ~StatePart.SCHEDULER
         steps_left = {
-            StatePart.WEIGHTS: given["models"],
-            StatePart.OPTIMIZER: given["optimizers"],
-            StatePart.SCHEDULER: given["schedulers"],
-            StatePart.LOSS_SCALE: given["optimizers"] or given["scaler"] is not None,
+            StatePart.WEIGHTS: arguments["models"],
+            StatePart.OPTIMIZER: arguments["optimizers"],
+            StatePart.SCHEDULER: arguments["schedulers"],
+            StatePart.LOSS_SCALE: arguments["optimizers"] or arguments["scaler"] is not None,
         }
         resume.take_foreign(
-            folder, StatePart(sum(part.value for part, on in steps_left.items() if on))
+            folder, StatePart(sum(part.value for part, is_left in steps_left.items() if is_left))
         )
-        given.update(models=[], optimizers=[], schedulers=[], scaler=None)
-    elif resume is not None and resume.is_regrouped and given["schedulers"]:
+        arguments.update(models=[], optimizers=[], schedulers=[], scaler=None)
+    elif resume is not None and resume.is_regrouped and arguments["schedulers"]:
         resume.take(folder, StatePart.SCHEDULER, steps.fsdp_format(resume.owner))
-        given.update(schedulers=[])
+        arguments.update(schedulers=[])
     with damage.naming_files(folder):
         attributes = stock(*call.args, **call.kwargs)
     return attributes if "step" in attributes else attributes | _step_of_first_rank(folder)
 
 
-def _is_foreign(resume: Resume, folder: Path, given: dict[str, Any]) -> bool:
+def _is_foreign(resume: Resume, folder: Path, arguments: dict[str, Any]) -> bool:
+    """Return whether `load_accelerator_state`, with these arguments, cannot read `folder`."""
     if not steps.is_plain(resume.owner):
         return resume.is_foreign
-    if not (found := resume.origins_of(folder)):
+    if not (saved_by := resume.origins_of(folder)):
         return False
-    if given["optimizers"]:
-        return SavedBy.PLAIN not in found or not (folder / origins.ACCELERATE_OPTIMIZER).is_file()
+    if arguments["optimizers"]:
+        return (
+            SavedBy.PLAIN not in saved_by or not (folder / origins.ACCELERATE_OPTIMIZER).is_file()
+        )
     has_weights = any(
         (folder / name).is_file() for name in ("model.safetensors", "pytorch_model.bin")
     )
-    return bool(given["models"]) and not has_weights
+    return bool(arguments["models"]) and not has_weights
 
 
 def _step_of_first_rank(folder: Path) -> dict[str, Any]:
-    """For a rank that the saving job lacked. With another count it would accumulate out of step."""
+    """Return rank 0's saved step count, for a rank that the saving job did not have.
+
+    With another count, this rank would accumulate gradients out of step with the others.
+    """
     from accelerate.utils import load
 
     try:

@@ -1,7 +1,7 @@
-"""Weights that `save_pretrained` writes under other names than the model has for them.
+"""Load weights that `save_pretrained` wrote under other names than the model has for them.
 
 transformers converts some models' keys as it saves, such as Mixtral's fused experts. `Trainer`
-resumes a plain model with `load_state_dict(strict=False)`, which passes over all of those keys.
+resumes a plain model with `load_state_dict(strict=False)`, which silently skips all of those keys.
 """
 
 from pathlib import Path
@@ -19,7 +19,10 @@ from paraminit.weights.opening import open_as_stored
 
 
 def load_if_converted(model: nn.Module, folder: Path) -> bool:
-    """False, with nothing changed, if the stock code loses none of the folder's weights."""
+    """Load the weights in `folder` and return True if the stock code would skip some of them.
+
+    Otherwise change nothing and return False.
+    """
     model = unwrap("", model)[1]
     file = next(filter(Path.is_file, (folder / name for name in folders.MODEL_NAMES)), None)
     if file is None or not is_pretrained(model) or not (lost := _converted_keys(model, file)):
@@ -31,6 +34,7 @@ def load_if_converted(model: nn.Module, folder: Path) -> bool:
 
 
 def _converted_keys(model: nn.Module, file: Path) -> list[str]:
+    """Return the keys in `file` that match a tensor of `model` only after conversion."""
     try:
         (checkpoint,) = open_as_stored(file)
     except WeightsError:

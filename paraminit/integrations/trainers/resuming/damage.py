@@ -22,7 +22,10 @@ NO_STATE = (
 
 
 def check_together(folder: Path, files: Iterable[Path], cause: str | None = None) -> None:
-    """A collective. Raise if any rank has a `cause`, or one of its `torch.save` files is cut."""
+    """Raise on all ranks if any rank has a `cause`, or a truncated file among its `files`.
+
+    All ranks must call it. `files` are files of `torch.save`.
+    """
     if cut := next((file for file in files if file.is_file() and is_cut_archive(file)), None):
         cause = f"{cut.name} is cut short. {_ADVICE}"
     if peers := Peers(handover.world()):
@@ -33,7 +36,10 @@ def check_together(folder: Path, files: Iterable[Path], cause: str | None = None
 
 @contextlib.contextmanager
 def naming_files(folder: Path) -> Iterator[None]:
-    """The errors of `torch.load` and of safetensors do not say which file is cut short."""
+    """If the `with` block fails and `folder` has a truncated file, raise an error that names it.
+
+    The errors of `torch.load` and of safetensors do not say which file is truncated.
+    """
     try:
         yield
     except WeightsError:

@@ -1,8 +1,9 @@
-"""Accelerate's two loaders for FSDP, which `Trainer` calls too.
+"""The wrappers for Accelerate's two FSDP loaders, which `Trainer` calls too.
 
-For FSDP's own formats, reading by region is only a shortcut. It is taken where its result is the
-stock one. Otherwise it has changed nothing, and the stock loader runs. The exception is an
-optimizer whose parameters are in other groups than they were saved in, which goes by name.
+For FSDP's own formats, reading by region is only a shortcut, which is taken where its result equals
+the stock result. Otherwise the attempt changes nothing, and the stock loader runs. The exception is
+an optimizer whose parameters are in other groups than they were saved in. Its state is restored by
+parameter name.
 """
 
 import logging
@@ -27,17 +28,21 @@ logger = logging.getLogger("paraminit.trainers")
 @around(*targets.LOAD_FSDP_MODEL)
 def _load_model(stock: Stock, *args: Any, **kwargs: Any) -> Any:
     """Reads only this rank's part, from a checkpoint of any engine."""
-    given = named(stock, *args, **kwargs).arguments
-    accelerator, model, folder = given["accelerator"], given["model"], Path(given["input_dir"])
-    if given["model_index"] or is_lazy(model):
+    arguments = named(stock, *args, **kwargs).arguments
+    accelerator, model, folder = (
+        arguments["accelerator"],
+        arguments["model"],
+        Path(arguments["input_dir"]),
+    )
+    if arguments["model_index"] or is_lazy(model):
         return stock(*args, **kwargs)
     resume = _resume_of(ResumeJob(model))
     if StatePart.WEIGHTS in resume.done or _take_if_foreign(
         resume, folder, accelerator, StatePart.WEIGHTS
     ):
         return None
-    # Nothing may differ for the stock loader, unless it is asked for an adapter alone.
-    resume.strict = None if given["adapter_only"] and adapter_names(model) else True
+    # The stock loader requires all keys to match, unless it is asked for an adapter alone.
+    resume.strict = None if arguments["adapter_only"] and adapter_names(model) else True
     choices = [StatePart.WEIGHTS | (resume.certain & StatePart.OPTIMIZER), StatePart.WEIGHTS]
     for parts in dict.fromkeys(choices):
         if _take_as_stock(resume, folder, accelerator, parts):
@@ -49,9 +54,9 @@ def _load_model(stock: Stock, *args: Any, **kwargs: Any) -> Any:
 @around(*targets.LOAD_FSDP_OPTIMIZER)
 def _load_optimizer(stock: Stock, *args: Any, **kwargs: Any) -> None:
     """Reads only this rank's part, and never leaves the optimizer empty."""
-    given = named(stock, *args, **kwargs).arguments
-    accelerator, folder = given["accelerator"], Path(given["input_dir"])
-    job, index = ResumeJob(given["model"], given["optimizer"]), given["optimizer_index"]
+    arguments = named(stock, *args, **kwargs).arguments
+    accelerator, folder = arguments["accelerator"], Path(arguments["input_dir"])
+    job, index = ResumeJob(arguments["model"], arguments["optimizer"]), arguments["optimizer_index"]
     resume = _resume_of(job)
     if index == 0 and (
         StatePart.OPTIMIZER in resume.done
@@ -66,7 +71,7 @@ def _load_optimizer(stock: Stock, *args: Any, **kwargs: Any) -> None:
         _check_whole_file(folder / ACCELERATE_OPTIMIZER, accelerator)
     stock(*args, **kwargs)
     # The stock loader asks a distributed checkpoint only for the state that the optimizer has
-    # already, which is none. So it is under FSDP1, and in older releases under FSDP2 too.
+    # already, which is none. That happens under FSDP1, and in older releases under FSDP2 too.
     sharded = folder / f"optimizer_{index}"
     if steps.fsdp_format(accelerator) is SavedBy.FSDP_SHARDED and sharded.is_dir():
         if not steps.on_any_rank(any(job.optimizer.state.values())):
@@ -74,7 +79,11 @@ def _load_optimizer(stock: Stock, *args: Any, **kwargs: Any) -> None:
 
 
 def _check_whole_file(file: Path, accelerator: Any) -> None:
-    """The stock loader may read it on rank 0 alone, while the other ranks wait."""
+    """Raise on all ranks if the `file` of a full state dict is missing or truncated.
+
+    All ranks must call it. The stock loader may read the file on rank 0 alone, while the other
+    ranks wait.
+    """
     if steps.fsdp_format(accelerator) is SavedBy.FSDP_FULL:
         is_missing = launcher.rank() == 0 and not file.is_file()
         cause = f"it has no {file.name}, {damage.NO_STATE}" if is_missing else None
@@ -82,6 +91,7 @@ def _check_whole_file(file: Path, accelerator: Any) -> None:
 
 
 def _resume_of(job: ResumeJob) -> Resume:
+    """Return the running resume if it restores the same objects as `job`, or else a new one."""
     resume = steps.current()
     if resume is not None and resume.job().model is job.model:
         if job.optimizer in (None, resume.job().optimizer):
@@ -90,6 +100,7 @@ def _resume_of(job: ResumeJob) -> Resume:
 
 
 def _take_if_foreign(resume: Resume, folder: Path, accelerator: Any, part: StatePart) -> bool:
+    """Restore `part` and return True if the checkpoint is foreign. All ranks must call it."""
     is_foreign = steps.is_foreign_to_fsdp(resume.origins_of(folder), accelerator)
     if is_foreign := steps.on_any_rank(is_foreign):
         resume.take_foreign(folder, part)
@@ -97,12 +108,17 @@ def _take_if_foreign(resume: Resume, folder: Path, accelerator: Any, part: State
 
 
 def _take_as_stock(resume: Resume, folder: Path, accelerator: Any, parts: StatePart) -> bool:
-    own = steps.fsdp_format(accelerator)
-    if steps.on_any_rank(own not in resume.origins_of(folder)):
+    """Try to restore `parts` by region from FSDP's own format. All ranks must call it.
+
+    Return False, with nothing restored, if the result might differ from the stock loader's.
+    """
+    own_format = steps.fsdp_format(accelerator)
+    if steps.on_any_rank(own_format not in resume.origins_of(folder)):
         return False
     try:
-        resume.take(folder, parts, own, as_stock=True)
-    except Exception as error:  # on all ranks
+        resume.take(folder, parts, own_format, as_stock=True)
+    # `take` raises on all ranks or on none
+    except Exception as error:
         if steps.on_any_rank(isinstance(error, OtherJobError)):
             raise
         resume.is_regrouped |= steps.on_any_rank(isinstance(error, RegroupedError))

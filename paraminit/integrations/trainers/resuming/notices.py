@@ -1,4 +1,4 @@
-"""What `Trainer` does without a word when it resumes, and rank 0 warns of."""
+"""Warnings, on rank 0, about surprising things that `Trainer` does silently when it resumes."""
 
 import json
 import math
@@ -16,7 +16,10 @@ SCHEDULER = "scheduler.pt"
 
 
 def tell_of_a_new_optimizer(trainer: Any, folder: Path) -> None:
-    """`Trainer` loads the optimizer only if its file and the scheduler's are both there."""
+    """Warn if `Trainer` starts a new optimizer in place of the saved one.
+
+    `Trainer` loads the optimizer only if the optimizer's and the scheduler's files are both there.
+    """
     if launcher.rank() != 0 or trainer.is_deepspeed_enabled:
         return
     if not any(folder.glob("*optimizer*")):
@@ -32,7 +35,10 @@ def tell_of_a_new_optimizer(trainer: Any, folder: Path) -> None:
 
 
 def tell_of_another_batch_size(arguments: Any, folder: Path, loader: Any) -> None:
-    """`Trainer` finds its place in the data by counting batches of the present size."""
+    """Warn if the checkpoint was saved with another global batch size than this run has.
+
+    `Trainer` finds its place in the data by counting batches of the present size.
+    """
     ranks = len(list(folder.glob("rng_state*.pth")))
     if launcher.rank() != 0 or arguments.ignore_data_skip or not ranks:
         return
@@ -41,8 +47,8 @@ def tell_of_another_batch_size(arguments: Any, folder: Path, loader: Any) -> Non
     try:
         if (folder / "training_args.bin").is_file():
             saved = load_inert(File(folder / "training_args.bin")).attributes()
-            each = saved["per_device_train_batch_size"] * saved["gradient_accumulation_steps"]
-            before = ranks * each
+            per_rank = saved["per_device_train_batch_size"] * saved["gradient_accumulation_steps"]
+            before = ranks * per_rank
         else:
             before = _batch_by_epochs(folder, ranks, now, math.ceil(len(loader) / accumulated))
     except (WeightsError, OSError, KeyError, TypeError, ZeroDivisionError):
@@ -58,7 +64,10 @@ def tell_of_another_batch_size(arguments: Any, folder: Path, loader: Any) -> Non
 
 
 def _batch_by_epochs(folder: Path, ranks: int, batch: int, steps_per_epoch: int) -> int:
-    """A sharded checkpoint lacks the arguments, but the length of its epochs shows the batch."""
+    """Estimate the saved run's global batch size from its number of steps per epoch.
+
+    A sharded checkpoint lacks the training arguments. `batch` and `steps_per_epoch` are this run's.
+    """
     state = json.loads((folder / "trainer_state.json").read_text(encoding="utf-8"))
     saved_steps_per_epoch = round(state["global_step"] / state["epoch"])
     if saved_steps_per_epoch == steps_per_epoch:

@@ -1,8 +1,8 @@
-"""One resume, across the steps in which the stock code loads weights, optimizer and scheduler.
+"""The state of one resume, shared by the steps that load weights, optimizer and scheduler.
 
 A checkpoint must be refused before anything changes. So the first step restores every part that is
-certain to be asked for, on all ranks or on none, and the later steps find their parts done. A part
-is not certain if a subclass or a hook could skip its step, or act before it.
+*certain* to be asked for, on all ranks or on none, and the later steps find their parts done. A
+part is not certain if a subclass or a hook could skip its step, or act before that step.
 """
 
 import contextlib
@@ -26,7 +26,7 @@ _ADVICE = "To start a new optimizer from these weights, load them as a model, an
 
 
 class ResumeJob(NamedTuple):
-    """What is restored into. `model` has its engine's wrapper."""
+    """The objects that a checkpoint is restored into. `model` includes its engine's wrapper."""
 
     model: Any
     optimizer: Any = None
@@ -36,11 +36,13 @@ class ResumeJob(NamedTuple):
 
 @dataclasses.dataclass
 class Resume:
-    """`job` is a function, since `Trainer` makes its optimizer between the steps.
+    """The progress of one resume.
 
     Attributes:
+        job: Returns the objects to restore into. `Trainer` makes its optimizer between the steps.
         owner: The `Trainer` or `Accelerator`, if there is one.
         certain: The parts that the stock code will ask for, with no other code in between.
+        strict: Whether the keys of the weights must match exactly. It is passed on to `restore`.
         unwanted: The parts that the caller's keywords leave out of a foreign checkpoint.
         done: The parts that a later step need not restore.
         is_foreign: Whether a step has found the checkpoint foreign.
@@ -64,15 +66,16 @@ class Resume:
         self.origins_of = functools.cache(origins.origins_of)
 
     def take_foreign(self, folder: Path, parts: StatePart) -> None:
-        self.is_foreign, found = True, self.origins_of(folder)
+        """Restore `parts`, and all certain parts, from a foreign checkpoint."""
+        self.is_foreign, saved_by = True, self.origins_of(folder)
         # With several origins, `restore` refuses the folder and names them.
-        origin = next(iter(found)) if len(found) == 1 else None
+        origin = next(iter(saved_by)) if len(saved_by) == 1 else None
         self.take(folder, (parts | self.certain) & ~self.unwanted, origin)
 
     def take(
         self, folder: Path, parts: StatePart, origin: SavedBy | None, as_stock: bool = False
     ) -> None:
-        """Restore those of the `parts` that are not done."""
+        """Restore the `parts` that are not done yet, and log the result. All ranks must call it."""
         if not (parts := parts & ~self.done):
             return
         job = self.job()
@@ -94,7 +97,8 @@ class Resume:
         is_needed = has_masters or has_scheduler or StatePart.OPTIMIZER in parts
         optimizer = job.optimizer if is_needed else None
         line = restore(job.model, folder, optimizer, self.strict, request).notes[0]
-        # A subclass may load weights or state a second time, and from another folder.
+        # Weights and optimizer count as done only if they were certain. Otherwise a subclass may
+        # load them a second time, and from another folder.
         self.done |= parts & (self.certain | StatePart.SCHEDULER | StatePart.LOSS_SCALE)
         if not line.startswith("Restored nothing"):
             handover.log(line, launcher.rank())
@@ -104,11 +108,13 @@ _current = contextvars.ContextVar[Resume | None]("resume", default=None)
 
 
 def current() -> Resume | None:
+    """Return the resume of the enclosing `running` block, or None."""
     return _current.get()
 
 
 @contextlib.contextmanager
 def running(resume: Resume | None) -> Iterator[None]:
+    """Make `resume` the current resume inside the `with` block."""
     token = _current.set(resume)
     try:
         yield
@@ -117,26 +123,36 @@ def running(resume: Resume | None) -> Iterator[None]:
 
 
 def end() -> None:
-    """For the rest of the enclosing `running` block, there is no resume."""
+    """Clear the current resume for the rest of the enclosing `running` block."""
     _current.set(None)
 
 
 def on_any_rank(is_so: bool) -> bool:
-    """A collective. With a disk for each node, the ranks see different files."""
-    return is_so if not (peers := Peers(handover.world())) else any(peers.gather(is_so).values())
+    """Return whether `is_so` is true on any rank. All ranks must call it.
+
+    With a disk for each node, the ranks see different files, but must all take the same branch.
+    """
+    peers = Peers(handover.world())
+    return any(peers.gather(is_so).values()) if peers else is_so
 
 
 def fsdp_format(accelerator: Any) -> SavedBy | None:
-    """None for a format with a file for each rank, which only the stock code reads."""
+    """Return the checkpoint format that the FSDP plugin is set to.
+
+    Return None for a format with a file for each rank, which only the stock code reads.
+    """
     return _FSDP_FORMATS.get(accelerator.state.fsdp_plugin.state_dict_type.name)
 
 
 def is_foreign_to_fsdp(found: set[SavedBy], accelerator: Any) -> bool:
-    """FSDP reads its own format on any number of ranks."""
-    own = fsdp_format(accelerator)
-    return own is not None and bool(found) and own not in found
+    """Return whether the formats `found` in a folder lack the one that FSDP is set to.
+
+    The number of ranks does not matter, since FSDP reads its own format on any number.
+    """
+    own_format = fsdp_format(accelerator)
+    return own_format is not None and bool(found) and own_format not in found
 
 
 def is_plain(accelerator: Any) -> bool:
-    """Whether the model is whole on each rank, and saved as one process would save it."""
+    """Return whether the model is whole on each rank, and saved as one process would save it."""
     return accelerator.distributed_type not in ("DEEPSPEED", "FSDP", "MEGATRON_LM", "XLA")

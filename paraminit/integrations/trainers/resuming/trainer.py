@@ -1,8 +1,8 @@
-"""The steps in which `Trainer` resumes.
+"""The wrappers for the steps in which `Trainer` resumes.
 
-Without FSDP or DeepSpeed, `train` loads the weights before there is an optimizer. All else happens
-at the end of `_prepare_for_training`: the weights under those engines, and then the optimizer with
-the scheduler, and last the loss scale.
+Without FSDP or DeepSpeed, `train` loads the weights before there is an optimizer. Everything else
+happens at the end of `_prepare_for_training`: first the weights under those engines, then the
+optimizer with the scheduler, and last the loss scale.
 """
 
 import copy
@@ -23,15 +23,20 @@ from paraminit.weights.checkpoint import refuse
 @around(targets.TRAINER_TRAIN)
 def _train(stock: Stock, trainer: Any, *args: Any, **kwargs: Any) -> Any:
     """Tells the steps of a resume from a script's own calls of them."""
+    # A step that finds no running resume was called by the script or by a callback.
     with steps.running(_new_resume(trainer)):
         return stock(trainer, *args, **kwargs)
 
 
 def prepare_trainer(stock: Stock, *args: Any, **kwargs: Any) -> Any:
-    """Runs `Trainer._prepare_for_training`, which makes the engine and then loads into it."""
-    given = named(stock, *args, **kwargs).arguments
-    trainer, checkpoint = given["self"], given["resume_from_checkpoint"]
-    resume = steps.current() or _new_resume(trainer)  # the latter after running out of memory
+    """Run `Trainer._prepare_for_training`, which makes the engine and then loads into it.
+
+    All ranks must call it.
+    """
+    arguments = named(stock, *args, **kwargs).arguments
+    trainer, checkpoint = arguments["self"], arguments["resume_from_checkpoint"]
+    # There is no current resume when `Trainer` tries again after running out of memory.
+    resume = steps.current() or _new_resume(trainer)
     steps.end()
     if checkpoint is not None:
         generators = Path(checkpoint, f"rng_state_{trainer.args.process_index}.pth")
@@ -40,7 +45,7 @@ def prepare_trainer(stock: Stock, *args: Any, **kwargs: Any) -> Any:
         result = stock(*args, **kwargs)
     if checkpoint is not None:
         notices.tell_of_another_batch_size(
-            trainer.args, Path(checkpoint), given["train_dataloader"]
+            trainer.args, Path(checkpoint), arguments["train_dataloader"]
         )
     return result
 
@@ -48,13 +53,13 @@ def prepare_trainer(stock: Stock, *args: Any, **kwargs: Any) -> Any:
 @around(targets.TRAINER_LOAD)
 def _load_weights(stock: Stock, *args: Any, **kwargs: Any) -> None:
     """Takes the weights of any engine's checkpoint."""
-    given = named(stock, *args, **kwargs).arguments
-    trainer, folder = given["self"], Path(given["resume_from_checkpoint"])
-    resume = _resume_of(trainer, given["model"])
+    arguments = named(stock, *args, **kwargs).arguments
+    trainer, folder = arguments["self"], Path(arguments["resume_from_checkpoint"])
+    resume = _resume_of(trainer, arguments["model"])
     resume.has_weights = True
 
     def load_as_trainer() -> None:
-        model = trainer.model if given["model"] is None else given["model"]
+        model = trainer.model if arguments["model"] is None else arguments["model"]
         if not (steps.is_plain(trainer.accelerator) and converted.load_if_converted(model, folder)):
             with damage.naming_files(folder):
                 stock(*args, **kwargs)
@@ -77,10 +82,10 @@ def _load_weights(stock: Stock, *args: Any, **kwargs: Any) -> None:
 @around(targets.TRAINER_LOAD_DEEPSPEED)
 def _load_engine(stock: Stock, *args: Any, **kwargs: Any) -> None:
     """Passes on a folder without DeepSpeed's files, which the stock code would refuse."""
-    given = named(stock, *args, **kwargs).arguments
-    engine, folder = given["deepspeed_engine"], Path(given["checkpoint_path"])
+    arguments = named(stock, *args, **kwargs).arguments
+    engine, folder = arguments["deepspeed_engine"], Path(arguments["checkpoint_path"])
     if deepspeed.is_foreign(steps.current() or Resume(lambda: ResumeJob(engine)), folder, engine):
-        engine.load_checkpoint(folder, load_module_strict=given["load_module_strict"])
+        engine.load_checkpoint(folder, load_module_strict=arguments["load_module_strict"])
     elif folder.is_dir() and not any(folder.glob("global_step*")) and _has_plain_weights(folder):
         raise refuse(folder, f"it has no save of DeepSpeed, {damage.NO_STATE}")
     else:
@@ -95,14 +100,16 @@ def _load_optimizer(stock: Stock, trainer: Any, checkpoint: Any) -> None:
         stock(trainer, checkpoint)
     elif not _is_foreign(resume, folder := Path(checkpoint)):
         may_be_regrouped = trainer.is_fsdp_enabled and (folder / notices.SCHEDULER).is_file()
-        own = copy.deepcopy(trainer.lr_scheduler.state_dict()) if may_be_regrouped else None
+        fresh_state = copy.deepcopy(trainer.lr_scheduler.state_dict()) if may_be_regrouped else None
         with damage.naming_files(folder):
             stock(trainer, checkpoint)
-        if resume.is_regrouped and own is not None:  # the stock code went by position
-            trainer.lr_scheduler.load_state_dict(own)
+        # The stock code has matched the scheduler's lists to the groups by position. Redo that.
+        if resume.is_regrouped and fresh_state is not None:
+            trainer.lr_scheduler.load_state_dict(fresh_state)
             resume.take(folder, StatePart.SCHEDULER, steps.fsdp_format(trainer.accelerator))
         notices.tell_of_a_new_optimizer(trainer, folder)
-    elif trainer.is_deepspeed_enabled:  # whose optimizer came with the weights
+    # DeepSpeed's optimizer was restored with the weights
+    elif trainer.is_deepspeed_enabled:
         resume.take_foreign(folder, StatePart.SCHEDULER)
     else:
         resume.take_foreign(folder, StatePart.OPTIMIZER | StatePart.SCHEDULER)
@@ -130,6 +137,8 @@ def _load_best_model(stock: Stock, trainer: Any, *args: Any, **kwargs: Any) -> N
 
 
 def _new_resume(trainer: Any) -> Resume:
+    """Return a new resume. Its parts are certain only if no subclass overrides the steps."""
+
     def is_stock(name: str) -> bool:
         return getattr(getattr(trainer, name), "__module__", None) == targets.TRAINER_LOAD.module
 
@@ -140,7 +149,10 @@ def _new_resume(trainer: Any) -> Resume:
 
 
 def _resume_of(trainer: Any, model: Any = None) -> Resume:
-    """A script or a callback may call a step itself. Such a call gets that step's part alone."""
+    """Return the running resume if this step belongs to it, or else a new resume.
+
+    A script or a callback may call a step itself. Such a call restores only that step's part.
+    """
     resume = steps.current()
     if resume is not None and resume.owner is trainer and model in (None, trainer.model_wrapped):
         return resume
@@ -158,15 +170,19 @@ def _take_weights(resume: Resume, folder: Path) -> None:
 
 
 def _is_foreign(resume: Resume, folder: Path) -> bool:
-    trainer, found = resume.owner, resume.origins_of(folder)
+    """Return whether the checkpoint in `folder` is foreign to the trainer's engine.
+
+    The ranks may agree on the answer in a collective, as they do if any part is certain.
+    """
+    trainer, saved_by = resume.owner, resume.origins_of(folder)
     if trainer.is_deepspeed_enabled:
         engine = trainer.deepspeed
         return engine is not None and deepspeed.is_foreign(resume, folder, engine)
     if trainer.is_fsdp_enabled:
-        is_foreign = steps.is_foreign_to_fsdp(found, trainer.accelerator)
+        is_foreign = steps.is_foreign_to_fsdp(saved_by, trainer.accelerator)
     elif steps.is_plain(trainer.accelerator):
         is_own = (folder / origins.TRAINER_OPTIMIZER).is_file() and not _has_files_of_fsdp(folder)
-        is_foreign = bool(found) and not is_own
+        is_foreign = bool(saved_by) and not is_own
     else:
         return False
     # Only the stock methods are certain to be called on all ranks.
@@ -178,5 +194,5 @@ def _has_plain_weights(folder: Path) -> bool:
 
 
 def _has_files_of_fsdp(folder: Path) -> bool:
-    """`Trainer` refuses such a folder unless it uses FSDP."""
+    """Return whether `folder` has FSDP's model files, which `Trainer` refuses without FSDP."""
     return any((folder / name).exists() for name in (origins.FULL_MODEL, origins.SHARDED_MODEL))

@@ -1,8 +1,9 @@
-"""Run a model that is meant for ZeRO-3 before the engine has it, which fails under `zero.Init`.
+"""Let a model that is meant for ZeRO-3 run before the engine has it.
 
-The model is made whole, on the device of its inputs, and is partitioned again when the engine
-starts. A partitioned parameter that still has its loaded value is read again, which one rank can do
-alone. One that the script has changed exists only in the ranks' partitions, and has to be gathered.
+Such a forward pass fails under `zero.Init`. Here the model is made whole, on the device of its
+inputs, and is partitioned again when the engine starts. A partitioned parameter that still has its
+loaded value is read again, which one rank can do alone. A parameter that the script has changed
+exists only in the ranks' partitions, so all ranks have to gather it.
 """
 
 import collections
@@ -27,33 +28,40 @@ from paraminit.ranks import devices, peers
 
 # How long a rank waits for the others to run the model too.
 PATIENCE = datetime.timedelta(minutes=5)
+# How often the ranks have met for each set of parameters, so that each meeting has new store keys.
 _meetings: collections.Counter[int] = collections.Counter()
 
 
 def prepare_to_run(module: nn.Module, model: nn.Module, inputs: Sequence[torch.Tensor]) -> None:
-    """`module` is about to run on `inputs`. It is a part of `model`, which is adopted."""
+    """Give `module` the values that it needs to run on `inputs`.
+
+    `module` is a part of `model`, which is adopted.
+    """
     if not any(map(_would_be_empty, module.parameters())):  # as under `GatheredParameters`
         if laziness.is_lazy(module) or handover.is_recorded([module]):
             emulation.fill_beside_partitions(module)
             emulation.guard_all(module)  # it may run again when the parameters have been released
         return
     device = inputs[0].device if inputs else devices.CPU
-    _undo_partitions(released := list(filter(_is_released, model.parameters())), device)
-    emulation.undo_casts(
-        each for each in model.parameters() if not each.numel()
-    )  # assigned as empty
+    released = list(filter(_is_released, model.parameters()))
+    _undo_partitions(released, device)
+    # Restore the parameters to which the script has assigned an empty tensor.
+    emulation.undo_casts(p for p in model.parameters() if not p.numel())
     emulation.need_whole(model)
-    movable = (held for held in registered(walk(model)) if not zero.has_partition(held.tensor))
-    bind(((held, device) for held in movable), unregistered(walk(model)))
+    movable = (
+        holding for holding in registered(walk(model)) if not zero.has_partition(holding.tensor)
+    )
+    bind(((holding, device) for holding in movable), unregistered(walk(model)))
     why = "it ran before a trainer took it"
-    if released and not laziness.is_lazy(model):  # or else `fill_whole` says it
+    if released and not laziness.is_lazy(model):  # for a lazy model, `fill_whole` logs this
         handover.tell_whole(model, f"was made whole, because {why}")
     handover.fill_whole(model, why)
-    for each in model.modules():
-        laziness.unguard(each)
+    for submodule in model.modules():
+        laziness.unguard(submodule)
 
 
 def _would_be_empty(parameter: torch.Tensor) -> bool:
+    """Return whether `parameter` would be an empty tensor now under `zero.Init`."""
     is_gathered = zero.has_partition(parameter) and not zero.is_released(parameter)
     return parameter in emulation.notes and not is_gathered
 
@@ -65,11 +73,15 @@ def _is_released(parameter: torch.Tensor) -> bool:
 @torch.inference_mode(False)
 @torch.no_grad()
 def _undo_partitions(parameters: list[nn.Parameter], device: torch.device) -> None:
+    """Give released parameters their whole values on `device`, and remove their partitions.
+
+    All ranks must call it if the script has changed any of the parameters.
+    """
     notes = {parameter: emulation.notes[parameter] for parameter in parameters}
-    changed = {each for each, note in notes.items() if not note.describes(each)}
+    changed = {p for p, note in notes.items() if not note.describes(p)}
     if changed:
-        _wait_for_all_ranks(sorted(notes[each].name for each in changed))
-    for parameter in sorted(parameters, key=lambda each: notes[each].number):
+        _wait_for_all_ranks(sorted(notes[p].name for p in changed))
+    for parameter in sorted(parameters, key=lambda p: notes[p].number):
         note, dtype = notes[parameter], parameter.dtype
         if parameter in changed:
             value = note.partitions.gather(parameter, device)
@@ -84,7 +96,11 @@ def _undo_partitions(parameters: list[nn.Parameter], device: torch.device) -> No
 
 
 def _wait_for_all_ranks(names: list[str]) -> None:
-    """Through the store, since a collective might be paired with another one of the script's."""
+    """Wait until all ranks want to gather the parameters `names`, or raise after `PATIENCE`.
+
+    The ranks meet in the store, since a collective might be paired with another collective of the
+    script's.
+    """
     world, subject = peers.world(), short_hash(names)
     store, prefix = world.get_group_store(), f"paraminit/run/{subject}/{_meetings[subject]}"
     store.set(f"{prefix}/{world.rank()}", "")

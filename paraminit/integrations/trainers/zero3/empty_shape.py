@@ -1,7 +1,8 @@
 """The shape that a script is told for a parameter that `zero.Init` would have left empty.
 
-It is `(0,)`, so that the script branches as it does plainly. A script that asks it for a second
-dimension would fail under `zero.Init`. It has no plain result to keep to, and gets the whole shape.
+The shape is `(0,)`, so that the script branches as it does plainly. A script that asks for a second
+dimension would fail under `zero.Init`. Such a script has no plain result to keep to, and gets the
+whole shape.
 """
 
 from collections.abc import Callable, Iterator
@@ -13,7 +14,7 @@ from paraminit._compat import frames
 
 
 class ShapeChoice:
-    """Decides which of a tensor's two shapes answers each question of one Python module."""
+    """Chooses between a tensor's empty and whole shape, for the questions of one Python module."""
 
     def __init__(
         self, empty: torch.Size, needs_whole: Callable[[], bool], use_whole: Callable[[], None]
@@ -25,7 +26,7 @@ class ShapeChoice:
         return whole if self._needs_whole() else self._empty
 
     def length(self, whole: torch.Size, dim: int) -> int:
-        """As `shape[dim]`."""
+        """Return `shape[dim]`. Switch to the whole shape if only that shape has this dimension."""
         if not self._needs_whole():
             if -len(self._empty) <= dim < len(self._empty):
                 self._has_told_a_length = True
@@ -34,13 +35,14 @@ class ShapeChoice:
         return self.current(whole)[dim]
 
     def unpacked(self, whole: torch.Size, count: int | None) -> torch.Size:
-        """For `rows, columns = shape`, where `count` is 2."""
+        """Return the shape to unpack into `count` names, such as 2 for `rows, columns = shape`."""
         if not self._needs_whole() and count == len(whole) != len(self._empty):
             self._switch_to(whole)
         return self.current(whole)
 
     def _switch_to(self, whole: torch.Size) -> None:
-        if self._has_told_a_length:  # `rows, columns = w.size(0), w.size(1)` must not give (0, 64)
+        # `rows, columns = w.size(0), w.size(1)` must not give (0, 64).
+        if self._has_told_a_length:
             raise IndexError(
                 f"Under ZeRO-3 this parameter of shape {tuple(whole)} is empty, and the script has "
                 "already been told that its length is 0. Read its sizes from `ds_shape`."
@@ -49,7 +51,7 @@ class ShapeChoice:
 
 
 class EmptyShape(tuple[int, ...]):
-    """Passes for a `torch.Size`, which cannot be subclassed."""
+    """A shape that follows a `ShapeChoice`. It imitates `torch.Size`, which is a final class."""
 
     _choice: ShapeChoice
     _whole: torch.Size

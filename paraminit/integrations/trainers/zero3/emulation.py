@@ -1,13 +1,15 @@
 """Make a lazy model pass for one that `zero.Init` has partitioned.
 
-A ZeRO-3 script is written for parameters that are empty, and whose values are in partitions. Ours
-stay whole and lazy until the script treats one as partitioned: it gathers it, asks for an attribute
-such as `ds_tensor`, or starts the engine. Then that parameter gets a real partition, and DeepSpeed
-does the rest. So code that needs a whole tensor, and fails under `zero.Init`, works too.
+A ZeRO-3 script is written for parameters that are empty, and whose values are in partitions. An
+adopted parameter stays whole and lazy until the script treats it as partitioned: the script gathers
+it, asks for an attribute such as `ds_tensor`, or starts the engine. Then the parameter gets a real
+partition, and DeepSpeed does the rest. So code that needs a whole tensor, and fails under
+`zero.Init`, works too.
 
-Neither a cast of an empty parameter nor a write to it changes its partition. So each parameter's
-value is noted when the model is loaded, and the partition is made from that. Only a script that
-would have failed under `zero.Init` (empty_calls.py) gets the partitions of what it has written.
+Under `zero.Init`, neither a cast of an empty parameter nor a write to it changes its partition. So
+each parameter's value is kept in a `Note` when the model is loaded, and the partition is made from
+that value. Only in a script that would have failed under `zero.Init` (empty_calls.py) do the writes
+reach the partitions.
 """
 
 import contextlib
@@ -61,41 +63,50 @@ _NO_SUCH_WRITE = (
 
 @dataclasses.dataclass
 class Note:
-    """A parameter that `zero.Init` would have partitioned, until the engine has it."""
+    """The record of an adopted parameter, which is kept until an engine has the parameter."""
 
     name: str
     value: torch.Tensor
-    """What its partition is to hold. Only the dtype counts once that has been changed."""
+    """The whole value to partition. Once the partition has changed, only the dtype is valid."""
     number: int
-    """Its `ds_id`. Ranks gather in this order, whatever the order in which they partitioned."""
+    """The `ds_id`. Ranks gather in this order, whatever the order in which they partitioned."""
     partitions: Partitions
     model: weakref.ref[nn.Module]
     trial: Trial
     checksum: int | None = None
-    """Of this rank's partition, as it was made from a lazy `value`."""
+    """The checksum of this rank's partition at the time when it was made from a lazy `value`."""
     is_settled: bool = False
     """Whether all ranks have partitions, and those are the only copy of its values."""
 
     def describes(self, parameter: torch.Tensor) -> bool:
-        """Whether `value` is still what the partition holds, as far as this rank can tell."""
+        """Return whether the partition still matches `value`, as far as this rank can tell."""
         return self.checksum is not None and self.checksum == _checksum_of(parameter)
 
     def settle(self) -> None:
+        """Drop `value`, because the partitions are now the only copy of the parameter's values."""
         self.value = torch.empty(0, dtype=self.value.dtype, device="cpu")
         self.checksum, self.is_settled = None, True
 
 
+# The `Note` of each adopted parameter.
 notes = WeakIdKeyDictionary()
 
 
 def adopt(model: nn.Module, config: ZeroConfig) -> None:
-    """For a lazy model that transformers would have built under `zero.Init`. A collective."""
+    """Note and watch the parameters of a lazy model that was meant for `zero.Init`.
+
+    All ranks must call it.
+    """
     join_job()
     partitions = new_partitions(config, config.dtype(), peers.world(), [])
-    partitions.replace_linear()  # already, since DeepSpeed's rounds a sum with a bias differently
+    # Replace `linear` now, as `zero.Init` does: DeepSpeed's version rounds the sum with a bias
+    # differently.
+    partitions.replace_linear()
     _bind_lazy(model, partitions.device)
-    found, trial = find_targets([model]), Trial()
-    for target in (each for each in found if each.kind is TensorKind.PARAMETER):
+    tensors, trial = find_targets([model]), Trial()
+    for target in tensors:
+        if target.kind is not TensorKind.PARAMETER:
+            continue
         parameter = target.tensor
         value = parameter.data
         if target.is_pending:
@@ -105,12 +116,11 @@ def adopt(model: nn.Module, config: ZeroConfig) -> None:
         notes[parameter] = Note(target.name, value, number, partitions, weakref.ref(model), trial)
         empty_calls.watch(parameter, trial, target.name)
         zero.set_sizes(parameter)
-    if any(each.is_pending and tape.History(each.tensor).positions for each in found):
+    if any(t.is_pending and tape.History(t.tensor).positions for t in tensors):
         handover.cost_of(model).notes.append(_NOT_AS_ZERO_INIT)
     # transformers sends the first rank's values of the buffers that are in the checkpoint.
-    if loaded := [
-        each for each in found if each.kind is TensorKind.BUFFER and stored_tensors(each)
-    ]:
+    loaded = [t for t in tensors if t.kind is TensorKind.BUFFER and stored_tensors(t)]
+    if loaded:
         broadcast = Broadcast(loaded, handover.world())
         broadcast.keep_values()
         broadcast.finish(model)
@@ -118,33 +128,37 @@ def adopt(model: nn.Module, config: ZeroConfig) -> None:
 
 def is_adopted(model: nn.Module) -> bool:
     """Whether `zero.Init` has partitioned any parameter of `model`, or would have."""
-    return any(each in notes or zero.has_partition(each) for each in model.parameters())
+    return any(p in notes or zero.has_partition(p) for p in model.parameters())
 
 
 def forget(model: nn.Module) -> None:
-    """For a model that an engine has taken."""
+    """Drop the notes of a model that an engine has taken, and its guards unless it is lazy."""
     for parameter in model.parameters():
         notes.pop(parameter, None)
         empty_calls.unwatch(parameter)
-    for module in () if is_lazy(model) else model.modules():
-        unguard(module)
+    if not is_lazy(model):
+        for module in model.modules():
+            unguard(module)
 
 
 def keep_off_the_gpu(model: nn.Module) -> None:
-    """For a model that is about to be filled whole, where `zero.Init`'s would stay partitioned."""
-    if any(each in notes for each in model.parameters()):
+    """Bind an adopted model to the CPU before it is filled whole.
+
+    Under `zero.Init` the model would stay partitioned, so it may be too large for the GPU.
+    """
+    if any(parameter in notes for parameter in model.parameters()):
         _bind_lazy(model, devices.CPU)
 
 
 def need_whole(model: nn.Module) -> None:
-    """For a script that has done to `model` what fails under `zero.Init`."""
+    """Record that the script has done something to `model` that fails under `zero.Init`."""
     for trial in _trials_of(model):
         trial.fail()
 
 
 @contextlib.contextmanager
 def exporting(model: nn.Module) -> Iterator[None]:
-    """In the block, a library that saves `model` sees whole shapes and values."""
+    """Show whole shapes and values to a library that saves `model` in the `with` block."""
     for trial in _trials_of(model):
         trial.has_exported = True
     with unwatched():
@@ -152,7 +166,7 @@ def exporting(model: nn.Module) -> Iterator[None]:
 
 
 def guard_all(model: nn.Module) -> None:
-    """So that early_forward.py hears of it if a model with partitions is about to run."""
+    """Guard every module, so that early_forward.py is called before a partitioned model runs."""
     for _, module in walk(model):
         if not isinstance(module, torch.jit.ScriptModule):
             guard(module)
@@ -164,13 +178,16 @@ def fill_beside_partitions(module: nn.Module) -> None:
     if is_lazy(module) or handover.is_recorded([module]) or may_have_run:
         if devices.accelerator():
             device = torch.device(zero.internals().get_accelerator().current_device_name())
-            buffers = (held for held in registered(walk(module)) if held.kind is TensorKind.BUFFER)
-            bind(((held, device) for held in buffers), unregistered(walk(module)))
+            buffers = (h for h in registered(walk(module)) if h.kind is TensorKind.BUFFER)
+            bind(((h, device) for h in buffers), unregistered(walk(module)))
         handover.fill_the_rest(module)
 
 
 def undo_casts(parameters: Iterable[torch.Tensor]) -> None:
-    """Give the adopted ones among `parameters` what gathering would, with no partition made."""
+    """Reset the adopted `parameters` to the values that gathering would give them.
+
+    No partition is made. Parameters that have a partition already are left alone.
+    """
     for parameter in parameters:
         if parameter in notes and not zero.has_partition(parameter):
             value = _value_of(parameter)
@@ -179,18 +196,19 @@ def undo_casts(parameters: Iterable[torch.Tensor]) -> None:
 
 
 def partition(parameters: Iterable[torch.Tensor], *, for_engine: bool = False) -> None:
-    """Give the adopted ones among `parameters` partitions of the first rank's values.
+    """Give the adopted parameters among `parameters` partitions of the first rank's values.
 
-    It is a collective, if there are any.
+    All ranks must call it, unless no parameter is adopted and unsettled.
     """
-    unsettled = (each for each in parameters if each in notes and not notes[each].is_settled)
-    adopted = {_key(notes[each]): each for each in unsettled}
-    if not (adopted := dict(sorted(adopted.items(), key=lambda item: notes[item[1]].number))):
+    unsettled = (p for p in parameters if p in notes and not notes[p].is_settled)
+    adopted = {_key(notes[p]): p for p in unsettled}
+    adopted = dict(sorted(adopted.items(), key=lambda item: notes[item[1]].number))
+    if not adopted:
         return
-    done = {key for key, parameter in adopted.items() if zero.has_partition(parameter)}
+    partitioned = {key for key, parameter in adopted.items() if zero.has_partition(parameter)}
     with peers.Peers(handover.world()).together():
         values = {key: _value_of(parameter) for key, parameter in adopted.items()}
-    broadcast = Broadcast(find_targets([holder_of(values)]), handover.world(), fixed=done)
+    broadcast = Broadcast(find_targets([holder_of(values)]), handover.world(), fixed=partitioned)
     if not broadcast.is_possible:
         raise RankMismatchError(
             f"The ranks do not have the same parameters to partition ({some_of(list(adopted))}). "
@@ -198,7 +216,7 @@ def partition(parameters: Iterable[torch.Tensor], *, for_engine: bool = False) -
         )
     broadcast.keep_values()
     with peers.Peers(handover.world()).together():
-        _partition_here([each for key, each in adopted.items() if key not in done], for_engine)
+        _partition_here([p for key, p in adopted.items() if key not in partitioned], for_engine)
     unproved = {target.name for target in broadcast.unproved}
     for key, parameter in adopted.items():
         if key in unproved or not tape.is_pending(values[key]):
@@ -212,10 +230,10 @@ def _gather(stock: Stock, *args: Any, **kwargs: Any) -> None:
     """Partitions the lazy parameters that a script gathers."""
     call = named(stock, *args, **kwargs)
     if call.arguments["enabled"]:
-        given = call.arguments["params"]
-        is_many = isinstance(given, Iterable) and not isinstance(given, torch.Tensor)
-        call.arguments["params"] = parameters = list(given) if is_many else [given]
-        partition(each for each in parameters if isinstance(each, torch.Tensor))
+        params = call.arguments["params"]
+        is_many = isinstance(params, Iterable) and not isinstance(params, torch.Tensor)
+        call.arguments["params"] = parameters = list(params) if is_many else [params]
+        partition(p for p in parameters if isinstance(p, torch.Tensor))
     stock(*call.args, **call.kwargs)
 
 
@@ -224,31 +242,31 @@ def _end_gathering(stock: Stock, block: Any, *args: Any) -> Any:
     """Notes which parameters the script has changed, before an engine has them."""
     result = stock(block, *args)
     parameters, keeps_writes = gathered_by(block)
-    adopted = [each for each in parameters if each in notes]
-    for model in {notes[each].model() for each in adopted}:
+    adopted = [p for p in parameters if p in notes]
+    for model in {notes[p].model() for p in adopted}:
         if model is not None and not is_guarded(model):
             guard_all(model)
-    unsettled = [each for each in adopted if not notes[each].is_settled]
+    unsettled = [p for p in adopted if not notes[p].is_settled]
     if keeps_writes and unsettled:
-        own = torch.tensor([int(not notes[each].describes(each)) for each in unsettled])
-        changed = peers.Peers(handover.world()).reduce(own, dist.ReduceOp.MAX).tolist()
+        changed_here = torch.tensor([int(not notes[p].describes(p)) for p in unsettled])
+        changed = peers.Peers(handover.world()).reduce(changed_here, dist.ReduceOp.MAX).tolist()
         for parameter in itertools.compress(unsettled, changed):
             notes[parameter].settle()
     return result
 
 
 def _bind_lazy(model: nn.Module, device: torch.device) -> None:
-    lazy = (held for held in registered(walk(model)) if tape.is_pending(held.tensor))
+    lazy = (holding for holding in registered(walk(model)) if tape.is_pending(holding.tensor))
     place = devices.CPU if device.type == "cpu" else device
-    bind(((held, place) for held in lazy), unregistered(walk(model)))
+    bind(((holding, place) for holding in lazy), unregistered(walk(model)))
 
 
 def _trials_of(model: nn.Module) -> set[Trial]:
-    return {notes[each].trial for each in model.parameters() if each in notes}
+    return {notes[p].trial for p in model.parameters() if p in notes}
 
 
 def _checksum_of(parameter: torch.Tensor) -> int | None:
-    """None if the partition is quantized."""
+    """Return the checksum of this rank's partition, or None if the partition is quantized."""
     with contextlib.suppress(ValueError), zero.own_values("", parameter) as (values, _, _):
         return checksum(Placed.whole(values))
     return None
@@ -259,7 +277,11 @@ def _key(note: Note) -> str:
 
 
 def _value_of(parameter: torch.Tensor) -> torch.Tensor:
-    """What the partition is to hold. It becomes the noted value."""
+    """Return the whole value that the partition is to be made from, and keep it in the note.
+
+    That is the noted value, unless the script needs whole tensors and has written to the parameter.
+    Raise for a write whose plain effect is unknown.
+    """
     note = notes[parameter]
     _refuse_write_to_a_copy(note)
     if zero.has_partition(parameter):
@@ -268,12 +290,12 @@ def _value_of(parameter: torch.Tensor) -> torch.Tensor:
     if is_lazy and is_cast_of(tape.recording(note.value).ref, tape.recording(parameter).ref):
         return note.value
     if not (note.trial.needs_whole and parameter.numel()):
-        if is_lazy or not _holds(parameter, note.value):
+        if is_lazy or not _has_noted_values(parameter, note.value):
             _refuse_unseen_write(parameter, note)
-            _tell(note, _WRITE_IS_LOST)
+            _add_remark(note, _WRITE_IS_LOST)
         return note.value
     if is_lazy:
-        _tell(note, _WRITE_IS_KEPT)
+        _add_remark(note, _WRITE_IS_KEPT)
     dtype = note.value.dtype if parameter.is_floating_point() else parameter.dtype
     value = parameter.data.to(dtype)
     note.value = tape.destined_for(value, value.device) if tape.is_pending(value) else value
@@ -282,6 +304,7 @@ def _value_of(parameter: torch.Tensor) -> torch.Tensor:
 
 
 def _refuse_write_to_a_copy(note: Note) -> None:
+    """Raise if the script has written to a copy that it got as the parameter's memory."""
     for loan in note.trial.loans.get(note.name, ()):
         if loan.was_written():
             raise RuntimeError(
@@ -291,7 +314,10 @@ def _refuse_write_to_a_copy(note: Note) -> None:
 
 
 def _refuse_unseen_write(parameter: torch.Tensor, note: Note) -> None:
-    """A write to a filled tensor is not tried on an empty one, so its plain effect is unknown."""
+    """Raise if the changed `parameter` had been filled early.
+
+    A write to a filled tensor is not tried on an empty tensor, so its plain effect is unknown.
+    """
     why = None if tape.is_pending(parameter) else tape.why_early(parameter)
     if why is not None and not why.startswith(ASSIGNED):
         raise RuntimeError(
@@ -300,24 +326,24 @@ def _refuse_unseen_write(parameter: torch.Tensor, note: Note) -> None:
         )
 
 
-def _holds(parameter: torch.Tensor, noted: torch.Tensor) -> bool:
-    """Whether a parameter that was filled early still has the noted values, or a cast of them."""
+def _has_noted_values(parameter: torch.Tensor, noted: torch.Tensor) -> bool:
+    """Return whether a parameter that was filled early has the noted values, or a cast of them."""
     if tape.is_pending(noted):
         recording, noted = tape.recording(noted), torch.empty(noted.shape, dtype=noted.dtype)
         recording.read(whole(noted.shape), noted)
     return torch.equal(parameter.data.cpu(), noted.to("cpu", parameter.dtype))
 
 
-def _tell(note: Note, remark: str) -> None:
-    """For the log line, which names one parameter of a model."""
+def _add_remark(note: Note, remark: str) -> None:
+    """Add `remark` to the model's log line, once. Only the first parameter is named there."""
     if (model := note.model()) is not None:
         remarks = handover.cost_of(model).notes
-        if not any(each.startswith(remark.partition("{}")[0]) for each in remarks):
+        if not any(earlier.startswith(remark.partition("{}")[0]) for earlier in remarks):
             remarks.append(remark.format(note.name))
 
 
 def _partition_here(parameters: list[torch.Tensor], for_engine: bool = False) -> None:
-    """From this rank's noted values, and without asking the others."""
+    """Make this rank's partitions from its own noted values, without any communication."""
     by_model: dict[Partitions, dict[str, torch.Tensor]] = {}
     for parameter in parameters:
         by_model.setdefault(notes[parameter].partitions, {})[notes[parameter].name] = parameter
@@ -329,23 +355,30 @@ def _partition_here(parameters: list[torch.Tensor], for_engine: bool = False) ->
         handover.fill_here([holder], stage, charge=noted[0].model())
         for parameter, note, dtype in zip(by_name.values(), noted, dtypes, strict=True):
             empty_calls.unwatch(parameter)
-            parameter.data = parameter.data.to(dtype)  # what a cast leaves under `zero.Init`
+            # Under `zero.Init`, a cast changes the dtype of the empty parameter, but not its
+            # partition.
+            parameter.data = parameter.data.to(dtype)
             if tape.is_pending(note.value) and not for_engine:
                 note.checksum = _checksum_of(parameter)
 
 
 def _stage(partitions: Partitions, by_name: dict[str, torch.Tensor], filler: Filler) -> None:
+    """Have `filler` write each parameter's partition. The partitions take effect on commit."""
     filler.undo.callback(partitions.discard)
     filler.on_commit.append(partitions.commit)
     for target in filler.targets:
         parameter, write = by_name[target.name], functools.partial(filler.cut, target)
-        if parameter.shape != target.tensor.shape:  # after an assignment to `.data` that is lost
+        # The script has assigned a tensor of another shape to `.data`, and that write is lost.
+        if parameter.shape != target.tensor.shape:
             parameter.data = torch.empty((), dtype=parameter.dtype).expand(target.tensor.shape)
         partitions.add(target.name, parameter, target.tensor.dtype, write, notes[parameter].number)
 
 
-class _OfThePartition:
-    """An attribute of placeholders. Asking an adopted one for it makes its partition."""
+class _PartitionAttribute:
+    """A descriptor on placeholders for an attribute such as `ds_tensor`.
+
+    Reading the attribute from an adopted parameter makes that parameter's partition.
+    """
 
     def __init__(self, name: str) -> None:
         self._name = name
@@ -364,4 +397,4 @@ class _OfThePartition:
 
 
 for _name in zero.PARTITION_ATTRIBUTES:
-    setattr(tape.Placeholder, _name, _OfThePartition(_name))
+    setattr(tape.Placeholder, _name, _PartitionAttribute(_name))

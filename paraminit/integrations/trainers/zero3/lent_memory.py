@@ -14,7 +14,7 @@ from paraminit._compat import frames, torch_ops
 
 
 class Loan:
-    """One copy. Its memory is freed as soon as the script has dropped it."""
+    """One copy that was lent to the script. Its memory is freed when the script drops it."""
 
     def __init__(self) -> None:
         self.site = frames.user_site()
@@ -22,7 +22,7 @@ class Loan:
         self._checksum, self._was_written = 0, False
 
     def lend(self, values: torch.Tensor) -> torch.Tensor:
-        """`values`, on a storage whose end this loan hears of."""
+        """Return `values` on a storage that notifies this loan when it is freed."""
         with torch_ops.plain_torch():
             self._bytes = values.contiguous().view(-1).view(torch.uint8).numpy()
             self._checksum = zlib.crc32(self._bytes.data)
@@ -31,6 +31,7 @@ class Loan:
             return torch.from_numpy(lent).view(values.dtype).view(values.shape)
 
     def was_written(self) -> bool:
+        """Return whether the copy's bytes have changed since they were lent."""
         if (memory := self._bytes) is None:
             return self._was_written
         return zlib.crc32(memory.data) != self._checksum

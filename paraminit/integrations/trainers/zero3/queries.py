@@ -1,7 +1,8 @@
 """Answer a ZeRO-3 script that asks a lazy parameter for its size or its memory.
 
-Sizes are those of the empty tensor that `zero.Init` leaves. Only a lazy tensor can be watched, so
-code that asks for memory, such as `numpy()`, gets that of a copy, and the parameter stays lazy.
+The script is told the sizes of the empty tensor that `zero.Init` leaves. Only a lazy tensor can be
+watched, so code that asks for memory, such as `numpy()`, gets the memory of a copy, and the
+parameter stays lazy.
 """
 
 import inspect
@@ -23,6 +24,7 @@ _EXPORTS = ("__reduce_ex__", "tolist")
 
 
 def install() -> None:
+    """Replace the attributes of `Placeholder` that give out sizes, values or memory."""
     for name in _SIZES:
         setattr(tape.Placeholder, name, _Size(name))
     for name in (*_STORAGES, *_MEMORY, *_EXPORTS):
@@ -30,14 +32,17 @@ def install() -> None:
 
 
 class _Size:
-    """An attribute of placeholders that tells a size. torch and paraminit get the true one."""
+    """A descriptor for a size attribute of placeholders. torch and paraminit get the true size."""
 
     def __init__(self, name: str) -> None:
         self._name, self._true = name, inspect.getattr_static(tape.Placeholder, name)
 
     def __get__(self, tensor: torch.Tensor | None, owner: type) -> Any:
         true = self._true.__get__(tensor, owner)
-        if tensor is None or not seems_empty(tensor, caller := frames.calling_module(1)):
+        if tensor is None:
+            return true
+        caller = frames.calling_module(1)
+        if not seems_empty(tensor, caller):
             return true
         empty, whole = watched[tensor], tensor.shape
         empty.trial.has_shown_empty = True
@@ -53,7 +58,7 @@ class _Size:
 
 
 class _Memory:
-    """A method of placeholders that gives out values or memory. A watched parameter stays lazy."""
+    """A descriptor for a method that gives out values or memory. A watched parameter stays lazy."""
 
     def __init__(self, name: str) -> None:
         self._name, self._true = name, inspect.getattr_static(tape.Placeholder, name)
@@ -72,7 +77,8 @@ class _Memory:
             watched[tensor].trial.has_exported = True
         if self._name in _EXPORTS or not (is_watched(tensor, caller) and is_in_lazy_model(tensor)):
             return true
-        if self._name in _STORAGES:  # libraries ask in order to find ties, and plainly find none
+        # Libraries ask for storages in order to find ties, and find none under `zero.Init`.
+        if self._name in _STORAGES:
             return getattr(torch.empty(0, dtype=tensor.dtype, device=tensor.device), self._name)
 
         def of_a_copy(*args: Any, **kwargs: Any) -> Any:

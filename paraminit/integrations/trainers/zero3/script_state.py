@@ -16,7 +16,7 @@ from paraminit.integrations.trainers.zero3.lent_memory import Loan
 
 
 class Trial:
-    """What is known of how a script treats one model.
+    """What is known so far about how a script treats one adopted model.
 
     Attributes:
         needs_whole: Whether the script has done something that fails under `zero.Init`.
@@ -28,17 +28,21 @@ class Trial:
     def __init__(self) -> None:
         self.needs_whole = self.has_shown_empty = self.has_exported = False
         self.loans: dict[str, list[Loan]] = collections.defaultdict(list)
-        # For each generator: its state, and where the draws on empty tensors would have left it.
+        # For each generator: the state that the script sees, and the state that it would have if
+        # the draws in `drawing_aside` had counted.
         self._ahead: dict[torch.Generator, tuple[torch.Tensor, torch.Tensor]] = {}
 
     def fail(self) -> None:
-        """From here on, the script runs as it would on a whole model."""
+        """Record that the script fails under `zero.Init`. It now runs as on a whole model."""
         self.needs_whole = True
         self._catch_up()
 
     @contextlib.contextmanager
     def drawing_aside(self, generators: Iterable[torch.Generator]) -> Iterator[None]:
-        """The script's generators stay as they are, and yet two such blocks draw other numbers."""
+        """Restore `generators` after the `with` block, since a draw on an empty tensor uses none.
+
+        The next such block continues where this one stopped, so two blocks draw different numbers.
+        """
         before = {generator: generator.get_state() for generator in generators}
         self._catch_up(before)
         try:
@@ -50,6 +54,7 @@ class Trial:
                     generator.set_state(state)
 
     def _catch_up(self, generators: Iterable[torch.Generator] | None = None) -> None:
+        """Advance generators past the draws made aside, unless the script has used them since."""
         for generator in list(self._ahead if generators is None else generators):
             if generator in self._ahead:
                 left, reached = self._ahead.pop(generator)
@@ -59,14 +64,14 @@ class Trial:
 
 @dataclasses.dataclass
 class Empty:
-    """What is known of a tensor that has another shape under `zero.Init`."""
+    """The record of a watched tensor. `shape` is the shape that it has under `zero.Init`."""
 
     shape: tuple[int, ...]
     trial: Trial
     name: str
-    """Of the parameter that it is, or is computed from."""
+    """The name of the parameter that this tensor is, or is computed from."""
     choices: dict[str | None, ShapeChoice] = dataclasses.field(default_factory=dict)
-    """By the Python module that asks."""
+    """The choice of shape for each Python module that has asked, by the module's name."""
     addressed: list[torch.Tensor] = dataclasses.field(default_factory=list)
     """The copies whose addresses the script has been given."""
 
@@ -76,24 +81,28 @@ class Empty:
         return self.choices.setdefault(caller, new)
 
     def lend(self, values: torch.Tensor) -> torch.Tensor:
-        """`values`, in memory that the script must not write to."""
+        """Return `values` in memory that is later checked for writes by the script."""
         self.trial.loans[self.name].append(loan := Loan())
         return loan.lend(values)
 
     def lend_for_address(self, values: torch.Tensor) -> torch.Tensor:
-        """An address does not keep its memory alive, so this does, while the tensor is watched."""
+        """Lend `values` for `data_ptr()`, and keep the copy alive while the tensor is watched.
+
+        An address alone does not keep its memory alive.
+        """
         if not (self.addressed and torch.equal(self.addressed[-1], values)):
             self.addressed.append(self.lend(values))
         return self.addressed[-1]
 
 
+# The `Empty` record of each watched tensor.
 watched = WeakIdKeyDictionary()
 _this_thread = threading.local()
 
 
 @contextlib.contextmanager
 def unwatched() -> Iterator[None]:
-    """In the block, this thread's calls are not tried on empty tensors, and see whole shapes."""
+    """Turn watching off for this thread in the `with` block, so that calls see whole shapes."""
     outer, _this_thread.is_unwatched = is_unwatched(), True
     try:
         yield
@@ -106,6 +115,7 @@ def is_unwatched() -> bool:
 
 
 def is_watched(tensor: torch.Tensor, caller: str | None) -> bool:
+    """Return whether `tensor` must act as under `zero.Init` for the Python module `caller`."""
     # DeepSpeed looks at a parameter that has no partition yet only in order to make one.
     if frames.is_plumbing_module(caller) or str(caller).startswith("deepspeed.runtime."):
         return False
@@ -115,5 +125,8 @@ def is_watched(tensor: torch.Tensor, caller: str | None) -> bool:
 
 
 def seems_empty(tensor: torch.Tensor, caller: str | None) -> bool:
-    """safetensors is told the whole shape, since it is given the whole values to write."""
+    """Return whether the Python module `caller` is told the empty shape of `tensor`.
+
+    safetensors is told the whole shape, since it is given the whole values to write.
+    """
     return is_watched(tensor, caller) and caller != "safetensors.torch"
