@@ -1,4 +1,7 @@
-"""What an `Accelerator` loads into. tests/compat/test_resuming.py checks each."""
+"""The objects that an `Accelerator` loads a checkpoint into.
+
+tests/compat/test_resuming.py checks each private name.
+"""
 
 from typing import Any, NamedTuple
 
@@ -10,6 +13,7 @@ class Prepared(NamedTuple):
 
 
 def prepared(accelerator: Any) -> Prepared:
+    """Return the models, optimizers and schedulers that `accelerator.prepare` has returned."""
     return Prepared(accelerator._models, accelerator._optimizers, accelerator._schedulers)
 
 

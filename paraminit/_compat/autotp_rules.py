@@ -11,11 +11,12 @@ StyleOf = Callable[[str], str | None]
 
 
 def styles_of_layers(model: nn.Module, section: dict[str, Any]) -> StyleOf | None:
-    """From a linear layer's name to the style that transformers has for AutoTP's split of it.
+    """Return a function from a linear layer's name to the style of AutoTP's split of that layer.
 
-    `section` is the config's `tensor_parallel`. None means that AutoTP would guess from the names.
+    Styles have transformers' names, such as "colwise". `section` is the config's `tensor_parallel`.
+    Return None if AutoTP has no rules, and would guess from the layers' names.
     """
-    zero.internals()  # whose error says how to install DeepSpeed
+    zero.internals()  # without DeepSpeed, this raises an error that says how to install it
     from deepspeed.module_inject.autotp_config import AutoTPConfig
     from deepspeed.module_inject.tp_plan_converter import TPPlanConverter
     from deepspeed.runtime.tensor_parallel.config import TPTrainingConfig
@@ -38,7 +39,7 @@ def styles_of_layers(model: nn.Module, section: dict[str, Any]) -> StyleOf | Non
 
 
 def plan_of(model: nn.Module) -> dict[str, str]:
-    """The model's own plans, merged as DeepSpeed merges them."""
+    """Return the model's own tensor-parallel plans, merged as DeepSpeed merges them."""
     from deepspeed.runtime.tensor_parallel.config import _get_hf_tp_plan
 
     return _get_hf_tp_plan(model) or {}

@@ -1,4 +1,4 @@
-"""Where libraries overwrite a file from native code, which Python's audit hooks do not see."""
+"""The functions that overwrite a file from native code, unseen by Python's audit hooks."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -10,7 +10,7 @@ _SAFETENSORS_RENAMES = (0, 8)
 
 
 def native_writers() -> Iterator[tuple[Any, str]]:
-    """The owner and name of each function that rewrites a path that it is given."""
+    """Yield the owner and the name of each function that overwrites the path that it is given."""
     yield torch.serialization._open_zipfile_writer_file, "__init__"
     if scripted := getattr(torch.jit, "RecursiveScriptModule", None):
         yield scripted, "save"

@@ -1,4 +1,4 @@
-"""What is private in Hugging Face's libraries. tests/compat/test_hf.py notices when it moves."""
+"""Private parts of Hugging Face's libraries. tests/compat/test_hf.py notices when one moves."""
 
 import inspect
 from collections.abc import Mapping
@@ -22,12 +22,12 @@ FIND_TIES = "_remove_duplicate_names"
 
 
 def only_compares_addresses(module: str | None) -> bool:
-    """Whether this module calls `data_ptr()` just to see if two tensors are the same."""
+    """Return whether this Python module calls `data_ptr()` only to tell tensors apart."""
     return module in ("peft.tuners.tuners_utils", "accelerate.accelerator")
 
 
 def conversion_tables(model: nn.Module) -> tuple[Any, list[Any], list[Any]]:
-    """transformers' module for loading, and the renamings and converters that apply to `model`."""
+    """Return transformers' loading module, and the renamings and converters for `model`."""
     from transformers import conversion_mapping, core_model_loading
 
     steps = conversion_mapping.get_model_conversion_mapping(model)
@@ -37,7 +37,7 @@ def conversion_tables(model: nn.Module) -> tuple[Any, list[Any], list[Any]]:
 
 
 def parallel_styles() -> Any:
-    """What each name in a `tp_plan` or an `ep_plan` stands for."""
+    """Return transformers' table of the styles that a `tp_plan` or an `ep_plan` can name."""
     try:
         from transformers.distributed import expert_parallel, tensor_parallel  # noqa: F401
     except ImportError as error:
@@ -50,7 +50,10 @@ def parallel_styles() -> Any:
 
 
 def remove_gradient_all_reduce(module: nn.Module) -> Any:
-    """Undo the style "replicated_with_grad_allreduce". Returns its mesh, or None without one."""
+    """Undo the style "replicated_with_grad_allreduce" on `module`, and return its mesh.
+
+    Return None if the module does not have that style.
+    """
     for key, hook in module._forward_pre_hooks.items():
         if getattr(hook, "__qualname__", "").startswith("ReplicatedWithGradAllReduce."):
             all_reduce = inspect.getclosurevars(hook).nonlocals["_all_reduce_grad"]
@@ -60,17 +63,18 @@ def remove_gradient_all_reduce(module: nn.Module) -> Any:
 
 
 def mark_as_split(module: nn.Module) -> None:
-    """Some of transformers' layers ask whether a style is installed on them."""
+    """Set the flag by which some of transformers' layers see that they have a parallel style."""
     vars(module)["_is_hooked"] = True
 
 
 def sources_of_ties(model: Any) -> dict[str, str]:
-    """For each name in a tie that the model declares, the name that the tie points to."""
+    """Map each name in a tie that the model declares to the name of the tie's source."""
     declared = getattr(model, "all_tied_weights_keys", None) or {}
     return {source: source for source in declared.values()} | declared
 
 
 def value_for(layer: str, patterns: Mapping[str, float] | None, default: float) -> float:
+    """Return the value for `layer` in a PEFT table such as `rank_pattern`, or else `default`."""
     from peft.utils.other import get_pattern_key
 
     patterns = patterns or {}

@@ -1,8 +1,8 @@
-"""Integer parameters under FSDP2 before torch 2.13, which stored weights need for their codes.
+"""Allow integer parameters under FSDP2 before torch 2.13. Stored weights need them for codes.
 
-There FSDP2 makes every shard require gradients at first, which raises for integers, and casts
-every parameter under mixed precision. Both are mended as later releases mend them. Nothing
-changes for a floating parameter.
+In those releases FSDP2 makes every shard require gradients at first, which raises for integers, and
+casts every parameter under mixed precision. Both problems are fixed here as later releases fix
+them. Nothing changes for a floating-point parameter.
 """
 
 import functools
@@ -23,6 +23,7 @@ def _has_gradients(dtype: torch.dtype) -> bool:
 
 @functools.cache
 def allow_integer_parameters() -> None:
+    """Patch FSDP2, once and for the rest of the process, if this release of torch needs it."""
     if torch.__version__ >= "2.13" or not torch.distributed.is_available():
         return
     from torch.distributed.fsdp._fully_shard import _fsdp_param

@@ -1,6 +1,6 @@
-"""What a pickled DTensor or ShardedTensor records about the ranks of the job that saved it.
+"""Read from a pickled DTensor or ShardedTensor which ranks the job that saved it had.
 
-The values are stand-ins for the pickled objects, and `attributes` gives the state of one.
+Each `value` is a stand-in for a pickled object, and `attributes` returns a stand-in's state.
 """
 
 from collections.abc import Callable
@@ -12,10 +12,12 @@ _DEFAULT_GROUP = "0"
 
 
 class Ranks(NamedTuple):
+    """What one pickled tensor shows about the ranks of the job that saved it."""
+
     size: int
-    """The job had at least this many."""
+    """The job had at least this many ranks."""
     is_whole_job: bool
-    """Whether it had no more. A pipeline stage's own mesh looks like the mesh of a smaller job."""
+    """Whether `size` is exact. A pipeline stage's mesh looks like the mesh of a smaller job."""
     holders: frozenset[int]
     """Ranks that are known to have had a shard or a copy of the tensor."""
 
@@ -23,12 +25,12 @@ class Ranks(NamedTuple):
 def of_dtensor(value: Any, attributes: Callable[[Any], dict[str, Any]]) -> Ranks:
     mesh = attributes(attributes(attributes(value)["_spec"])["mesh"])
     root = attributes(mesh["_root_mesh"]) if mesh.get("_root_mesh") else mesh
-    # Files outlive a version of torch, and older ones had the second name.
+    # Older releases of torch used the second name, and their files must still open.
     ranks = root.get("_flatten_rank_map") or root.get("_flatten_mesh_list") or (0,)
     has_default_group = _DEFAULT_GROUP in root.get("_dim_group_names", ())
-    of_root, own = (each.get("_mesh_dim_names") or () for each in (root, mesh))
-    is_whole_job = has_default_group or pipeline_axis(of_root, own) is not None
-    spans_root = root is mesh or (bool(own) and set(own) == set(of_root))
+    root_axes, mesh_axes = (m.get("_mesh_dim_names") or () for m in (root, mesh))
+    is_whole_job = has_default_group or pipeline_axis(root_axes, mesh_axes) is not None
+    spans_root = root is mesh or (bool(mesh_axes) and set(mesh_axes) == set(root_axes))
     return Ranks(max(ranks) + 1, is_whole_job, frozenset(ranks if spans_root else ()))
 
 

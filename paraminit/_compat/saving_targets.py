@@ -1,4 +1,7 @@
-"""What `enable()` wraps in order to save without gathering, and to pass over unfinished folders."""
+"""The functions that `enable()` wraps for saving, and the private state that saving reads.
+
+The wrappers save without gathering, and skip unfinished checkpoint folders.
+"""
 
 from typing import Any
 
@@ -43,37 +46,44 @@ GATHER_ZERO3 = PatchPoint(
 SAVE_SAFETENSORS = PatchPoint("safetensors.torch", "save_file", ("tensors", "filename", "metadata"))
 
 _STATE_DICT_METHODS = ("state_dict", "_save_to_state_dict", "get_extra_state")
-# Their state-dict hooks gather the parameters, and take the wrappers' names out of the keys.
+# The state-dict hooks of these packages gather the parameters, and take the wrappers' names out of
+# the keys.
 _KNOWN_HOOKS = ("torch.distributed.fsdp.", "torch.distributed.algorithms._checkpoint.")
 _WRAPPED = ("_fsdp_wrapped_module.", "_checkpoint_wrapped_module.")
 
 
 def registered(accelerator: Any) -> int:
-    """How many objects the script has given to `register_for_checkpointing`."""
+    """Return how many objects the script has given to `register_for_checkpointing`."""
     return len(accelerator._custom_objects)
 
 
 def is_defined_in(function: Any, target: PatchPoint) -> bool:
-    """False for a subclass's method, and for a wrapper that has copied the stock one's name."""
+    """Return whether the code of `function` is in the module of `target`.
+
+    The result is False for a subclass's method, and for a wrapper that has copied the stock
+    function's name.
+    """
     return getattr(function, "__globals__", {}).get("__name__") == target.module
 
 
 def saves_with_stock_code(trainer: Any) -> bool:
-    """Whether `save_model` leaves the writing to rank 0, with no collective on the way."""
+    """Return whether `save_model` leaves the writing to rank 0, with no collective on the way."""
     is_collective = getattr(trainer, "is_distributed_loading_by_transformers", False)
     return is_defined_in(trainer._save, TRAINER_SAVE_MODEL) and not is_collective
 
 
 def run_folder(trainer: Any, trial: Any) -> str:
+    """Return the folder in which `trainer` puts this run's checkpoints."""
     return trainer._get_output_dir(trial=trial)
 
 
 def job_store() -> dist.Store:
+    """Return the key-value store of the default process group."""
     return dist.distributed_c10d._get_default_store()
 
 
 def has_plain_state_dict(module: nn.Module) -> bool:
-    """Whether the module adds only parameters, persistent buffers and 4-bit scales."""
+    """Return whether the module saves only parameters, persistent buffers and 4-bit scales."""
     hooks = [hook for table in STATE_DICT_HOOK_TABLES for hook in vars(module)[table].values()]
     homes = (getattr(getattr(hook, "func", hook), "__module__", None) or "" for hook in hooks)
     methods = {name: getattr(module, name) for name in _STATE_DICT_METHODS}
@@ -86,25 +96,32 @@ def has_plain_state_dict(module: nn.Module) -> bool:
 
 
 def note_versions(state: Any, modules: list[tuple[str, nn.Module]]) -> None:
-    """As `state_dict` does, for `load_state_dict` to tell which release of a layer wrote it."""
-    state._metadata = type(state)((name, {"version": each._version}) for name, each in modules)
+    """Record each module's version on `state`, as `state_dict` does for `load_state_dict`."""
+    state._metadata = type(state)((name, {"version": m._version}) for name, m in modules)
 
 
 def fsdp1_saved_scales(root: Any, module: nn.Module) -> dict[str, torch.Tensor]:
-    """Without `use_orig_params`, FSDP1 shows a 4-bit layer a new parameter, which has no scales."""
+    """Return the scales that a 4-bit layer adds to the state dict of the FSDP1 wrapper `root`.
+
+    Without `use_orig_params` there are none: FSDP1 gives the layer a new parameter without scales.
+    """
     if not (bnb.has_stock_state_dict(module) and root._use_orig_params):
         return {}
     return bnb.saved_scales(module.weight)
 
 
 def fsdp1_key(name: str) -> str:
+    """Return `name` without the parts that FSDP1 and activation checkpointing add to it."""
     for wrapped in _WRAPPED:
         name = name.replace(wrapped, "")
     return name
 
 
 def fsdp1_saved_buffer(root: Any, key: str, buffer: torch.Tensor) -> torch.Tensor:
-    """Under mixed precision, FSDP1 rounds a buffer at its first use, and casts it back to save."""
+    """Return `buffer` as FSDP1 would save it.
+
+    Under mixed precision, FSDP1 rounds a buffer at its first use, and casts it back to save it.
+    """
     dtype = root.mixed_precision.buffer_dtype
     if dtype is None or not buffer.is_floating_point() or key in root._ignored_buffer_names:
         return buffer

@@ -1,4 +1,7 @@
-"""All that `enable()` wraps in other libraries. tests/compat/test_targets.py checks each one."""
+"""The functions of other libraries that `enable()` wraps. saving_targets.py has more.
+
+tests/compat/test_targets.py checks each one.
+"""
 
 import importlib.util
 import re
@@ -19,11 +22,11 @@ class PatchPoint(NamedTuple):
     since: tuple[int, ...] = ()
     """The first release of the library that needs the wrapper."""
     only_with: str | None = None
-    """Another library, without which the target is not there."""
+    """Another library that must be installed for the target to exist."""
 
     @property
     def is_needed(self) -> bool:
-        """By the release that is imported."""
+        """Whether the imported release of the library needs the wrapper."""
         if self.only_with is not None and importlib.util.find_spec(self.only_with) is None:
             return False
         version = getattr(sys.modules[self.library], "__version__", "")
@@ -36,8 +39,9 @@ class PatchPoint(NamedTuple):
 
     @property
     def home(self) -> str:
-        """The library, and for Lightning which half of it."""
-        return ".".join(self.module.split(".")[: 1 + (self.library == "lightning")])
+        """The library's name. For Lightning, that is `lightning.pytorch` or `lightning.fabric`."""
+        parts = 2 if self.library == "lightning" else 1
+        return ".".join(self.module.split(".")[:parts])
 
     def __str__(self) -> str:
         return f"{self.module}.{self.name}"
@@ -104,7 +108,8 @@ TRAINER_LOAD_OPTIMIZER = PatchPoint(
     _TRAINER, "Trainer._load_optimizer_and_scheduler", ("checkpoint",)
 )
 TRAINER_LOAD_SCALER = PatchPoint(_TRAINER, "Trainer._load_scaler", ("checkpoint",))
-# If a subclass has none of these, `train` is certain to load both the weights and the optimizer.
+# If a subclass overrides none of these methods, `train` is certain to load both the weights and the
+# optimizer.
 TRAINER_RESUME_METHODS = (
     "_inner_training_loop",
     "_prepare_for_training",
@@ -139,7 +144,7 @@ LOAD_PLAIN_STATE = PatchPoint(
     "load_accelerator_state",
     ("input_dir", "models", "optimizers", "schedulers", "scaler"),
 )
-# `Accelerator` and `Trainer` each import these two by name.
+# `Accelerator` and `Trainer` each import these two functions by name, so both copies are wrapped.
 LOAD_FSDP_MODEL, LOAD_FSDP_OPTIMIZER = (
     [
         PatchPoint(
@@ -157,7 +162,7 @@ PARAMETER_ID = PatchPoint("accelerate.accelerator", "_get_parameter_id", since=(
 
 
 def _in_trainer(module: str, name: str) -> list[PatchPoint]:
-    """Lightning is published under two names."""
+    """Return a target for each of the two package names of Lightning's Trainer."""
     return [
         PatchPoint(f"{top}.{module}", name) for top in ("lightning.pytorch", "pytorch_lightning")
     ]
@@ -179,12 +184,12 @@ LIGHTNING_COMMANDS = [
 
 
 def has_dispatch_mode() -> bool:
-    """Whether this thread is in a block such as `FakeTensorMode`'s."""
+    """Return whether a dispatch mode, such as `FakeTensorMode`, is active on this thread."""
     return torch._C._len_torch_dispatch_stack() > 0
 
 
 def fsdp1_has_sent(buffer: torch.Tensor) -> bool:
-    """FSDP1 sends a buffer with the first unit that has it, and leaves this mark."""
+    """Return whether FSDP1 has broadcast `buffer`, as it does with the first unit that has it."""
     return getattr(buffer, "_fsdp_synced", False)
 
 
@@ -192,7 +197,8 @@ def mark_as_sent_by_fsdp1(buffer: Any) -> None:
     buffer._fsdp_synced = True
 
 
-# The first parameter of each is the folder.
+# The functions that read a model's or an adapter's config. The first parameter that each target
+# lists is the folder.
 TRANSFORMERS = PatchPoint("transformers.utils.hub", "cached_files", ("path_or_repo_id",))
 CONFIG_READERS = (
     TRANSFORMERS,

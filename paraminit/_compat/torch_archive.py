@@ -1,9 +1,10 @@
-"""A `torch.save` archive, written from start to end while its tensors are read a chunk at a time.
+"""Write a `torch.save` archive from start to end, reading its tensors a chunk at a time.
 
-Under `skip_data`, torch writes all but the storages' bytes, and seeks over those. That skeleton is
-kept in memory, as the stretches between the holes. A zip file has each record's CRC twice: in a
-descriptor that follows the data, and in the central directory at the end. So both can be put right
-before they are written, and the file has exactly the layout that torch gives it.
+Under `skip_data`, torch writes everything but the storages' bytes, and seeks over those bytes. That
+skeleton is kept in memory, as the stretches of bytes between the holes. A zip file has each
+record's CRC twice: in a descriptor that follows the data, and in the central directory at the end.
+So both copies can be corrected before they are written, and the file has exactly the layout that
+torch gives it.
 """
 
 import os
@@ -22,10 +23,12 @@ _CRC_IN_ENTRY, _SIZE_IN_ENTRY, _LENGTHS_IN_ENTRY, _SIZE_IN_END = 16, 24, 28, 12
 
 
 class Skeleton:
-    """The archive of `value`. Tensors for which `has_no_memory` holds are saved as on the host.
+    """The archive of `value`, with a hole in the place of each storage's bytes.
+
+    A tensor for which `has_no_memory` is true is saved as a CPU tensor.
 
     Attributes:
-        tensors: For each hole, the first tensor that shows its storage.
+        tensors: For each hole, the first tensor that views its storage.
     """
 
     def __init__(
@@ -40,17 +43,17 @@ class Skeleton:
         mode, storages, skeleton = FakeTensorMode(), set(), self
 
         class Pickler(pickle.Pickler):
-            def reducer_override(self, each: Any) -> Any:
-                if has_no_memory(each):
-                    skeleton._note(each, each.numel() * each.dtype.itemsize)
-                    shape, dtype = each.shape, each.dtype
+            def reducer_override(self, obj: Any) -> Any:
+                if has_no_memory(obj):
+                    skeleton._note(obj, obj.numel() * obj.dtype.itemsize)
+                    shape, dtype = obj.shape, obj.dtype
                     with mode:
                         fake = torch.empty(shape, dtype=dtype, device="cpu")
                     return fake.__reduce_ex__(2)
-                if isinstance(each, torch.Tensor):
-                    if (storage := each.untyped_storage())._cdata not in storages:
+                if isinstance(obj, torch.Tensor):
+                    if (storage := obj.untyped_storage())._cdata not in storages:
                         storages.add(storage._cdata)
-                        skeleton._note(each, storage.nbytes())
+                        skeleton._note(obj, storage.nbytes())
                 return NotImplemented
 
         pickler = types.SimpleNamespace(Pickler=Pickler, __name__="pickle")
@@ -59,11 +62,12 @@ class Skeleton:
 
     @property
     def is_understood(self) -> bool:
-        """Whether the holes are those of `tensors`, each followed by a descriptor."""
-        follows = all(each.startswith(_DESCRIPTOR) for each in self._stretches[1:])
+        """Whether the holes match the sizes of `tensors`, and each has a descriptor after it."""
+        follows = all(stretch.startswith(_DESCRIPTOR) for stretch in self._stretches[1:])
         return follows and self._holes == self._sizes
 
     def fill(self, append: Callable[[Any], None], chunks_of: Callable[..., Iterator[Any]]) -> None:
+        """Write the archive through `append`, with `chunks_of(tensor)` in each tensor's hole."""
         append(self._stretches[0])
         for tensor, stretch in zip(self.tensors, self._stretches[1:], strict=True):
             crc = 0
@@ -82,6 +86,7 @@ class Skeleton:
             self._sizes.append(nbytes)
 
     def _correct_directory(self, tail: bytearray) -> None:
+        """Write the tensors' CRCs into the central directory, which is in `tail`."""
         end = len(tail) - _END_BYTES
         (size,) = struct.unpack_from("<I", tail, end + _SIZE_IN_END)
         if tail.startswith(_ZIP64_LOCATOR, end - _LOCATOR_BYTES):
@@ -95,7 +100,7 @@ class Skeleton:
                 struct.pack_into("<I", tail, entry + _CRC_IN_ENTRY, next(crcs))
             entry += _ENTRY_BYTES + sum(lengths)
 
-    # The file that `torch.save` sees.
+    # `torch.save` writes to this object as to a file, through the methods below.
 
     def write(self, data: Any) -> int:
         self._stretches[-1] += data

@@ -1,4 +1,8 @@
-"""An accelerator that has not started yet, and the calls that torch queues until it does."""
+"""Work with an accelerator's generators without starting the accelerator.
+
+torch starts a backend such as CUDA at its first use, and queues calls such as seeding until then.
+`kind` is a device type, such as "cuda".
+"""
 
 import contextlib
 import copy
@@ -9,13 +13,16 @@ import torch
 
 
 def has_started(kind: str) -> bool:
-    """A backend that does not start lazily always has."""
+    """Return whether the backend has started. That is always so if it does not start lazily."""
     module = torch.get_device_module(kind)
     return not hasattr(module, "_lazy_call") or module.is_initialized()
 
 
 def on_start(kind: str, call: Callable[[], object]) -> None:
-    """Run `call` when the accelerator starts, ahead of whatever starts it. Or now, if it has."""
+    """Run `call` when the accelerator starts, before the work that starts it.
+
+    If the accelerator has started already, run `call` now.
+    """
     if has_started(kind):
         call()
     else:
@@ -23,22 +30,28 @@ def on_start(kind: str, call: Callable[[], object]) -> None:
 
 
 def generators(kind: str) -> tuple[torch.Generator, ...]:
-    """One for each device, once the accelerator has started. Using them touches no device."""
+    """Return each device's default generator, or none before the accelerator has started.
+
+    Using these generators touches no device.
+    """
     return tuple(getattr(torch.get_device_module(kind), "default_generators", ()))
 
 
 def seed_of(state: bytes) -> int:
-    """The state of an accelerator's generator is its seed, and then its offset."""
+    """Return the seed in an accelerator generator's state, which is a seed and then an offset."""
     return int.from_bytes(state[:8], "little")
 
 
 @contextlib.contextmanager
 def forked_generators(kind: str) -> Iterator[None]:
-    """Like `fork_rng` for all devices, which would start the accelerator."""
+    """Restore all devices' generators after the `with` block.
+
+    Unlike `fork_rng`, this does not start the accelerator.
+    """
     module = torch.get_device_module(kind)
     seeds: Any = None if has_started(kind) else copy.copy(module._lazy_seed_tracker)
     states: list[torch.Tensor] = []
-    on_start(kind, lambda: states.extend(each.get_state() for each in generators(kind)))
+    on_start(kind, lambda: states.extend(g.get_state() for g in generators(kind)))
     try:
         yield
     finally:
@@ -46,6 +59,8 @@ def forked_generators(kind: str) -> Iterator[None]:
             generator.set_state(state)
         if not has_started(kind):
             module._lazy_seed_tracker = seeds
-        elif seeds:  # the block started it, with its own seeds in place of those queued before
+        # The `with` block started the accelerator, with its own seeds in place of those that were
+        # queued before.
+        elif seeds:
             for seed, _ in filter(None, seeds.get_calls()):
                 seed()

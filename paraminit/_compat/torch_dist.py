@@ -1,4 +1,4 @@
-"""DTensor, FSDP and distributed checkpoints."""
+"""Private parts of DTensor, FSDP, DDP and distributed checkpoints."""
 
 import contextlib
 import dataclasses
@@ -26,20 +26,26 @@ DCP_GLOBALS = {
 DCP_LOAD = "_load_state_dict"
 # DTensor's name in pickles, which changed when it became public in torch 2.5.
 PICKLED_DTENSOR = ("torch.distributed.tensor.DTensor", "torch.distributed._tensor.api.DTensor")
-# What FSDP1 makes its sharded state dict of, unless it was given a mesh.
+# The class of the tensors in FSDP1's sharded state dict, unless FSDP1 was given a mesh.
 PICKLED_SHARDED_TENSOR = "torch.distributed._shard.sharded_tensor.api.ShardedTensor"
 
 
 class PickledDTensor(NamedTuple):
+    """One rank's pickled DTensor: its shard, the whole shape, and the rank's place in the mesh."""
+
     local: Any
     shape: tuple[int, ...]
     splits: tuple[tuple[int, int] | None, ...]
-    """For each axis of the mesh: the dimension that it splits and `pieces_of` that, or None."""
+    """For each mesh axis: the dimension that it splits and its `pieces_of`, or None for
+    replicas."""
     coordinate: tuple[int, ...]
 
 
 def read_pickled_dtensor(value: Any, attributes: Callable[[Any], dict[str, Any]]) -> PickledDTensor:
-    """From stand-ins for the pickled objects, which have a class's `name` and their `parts`."""
+    """Read a DTensor from the stand-in that safe unpickling has made for it.
+
+    A stand-in has its class's `name` and its pickled `parts`. `attributes` returns its state.
+    """
     spec = attributes(attributes(value)["_spec"])
     splits = []
     for placement in spec["placements"]:
@@ -55,7 +61,7 @@ def read_pickled_dtensor(value: Any, attributes: Callable[[Any], dict[str, Any]]
 def read_pickled_sharded_tensor(
     value: Any, attributes: Callable[[Any], dict[str, Any]]
 ) -> tuple[tuple[int, ...], list[tuple[Any, Any]]]:
-    """Its whole shape, and the first index and the tensor of each of this rank's shards."""
+    """Return a ShardedTensor's whole shape, and the offsets and tensor of each local shard."""
     shards, metadata, *_ = value.parts[-1]
     corners = (attributes(attributes(shard)["metadata"])["shard_offsets"] for shard in shards)
     tensors = (attributes(shard)["tensor"] for shard in shards)
@@ -63,22 +69,22 @@ def read_pickled_sharded_tensor(
 
 
 def dcp_loader() -> Any:
-    """The module of `torch.distributed.checkpoint.load`, or None if nothing has imported it."""
+    """Return the module of `torch.distributed.checkpoint.load`, or None if it is not imported."""
     return sys.modules.get("torch.distributed.checkpoint.state_dict_loader")
 
 
 def local_tensor(dtensor: torch.Tensor) -> torch.Tensor:
-    """The object itself. `to_local()` gives a view of it."""
+    """Return the DTensor's local tensor object itself, whereas `to_local()` returns a view."""
     return dtensor._local_tensor  # type: ignore[attr-defined]
 
 
 def pieces_of(placement: Any) -> int:
-    """How many pieces of a dimension a strided shard splits, each on its own."""
+    """Return how many pieces of a dimension a strided shard splits separately, or 1."""
     return int(getattr(placement, "split_factor", 1))
 
 
 def finished_work() -> object:
-    """What a collective operator returns when there is nothing to wait for."""
+    """Return a completed `Work`, for a collective operator that has nothing to wait for."""
     future: torch.futures.Future[Any] = torch.futures.Future()
     future.set_result([])
     return torch._C._distributed_c10d._create_work_from_future(future).boxed()  # type: ignore[attr-defined]
@@ -89,22 +95,25 @@ def is_sharded_by_fsdp2(module: nn.Module) -> bool:
 
 
 def forget_fsdp2_state(module: nn.Module) -> None:
-    """FSDP2 lists the modules that it was applied to, and refuses a second time."""
+    """Remove `module` from FSDP2's list, which would keep it from being sharded again."""
     from torch.distributed._composable_state import _module_state_mapping
 
     _module_state_mapping.pop(module, None)
 
 
 def root_mesh(mesh: Any) -> Any:
-    """The mesh that this one was sliced from, or else itself."""
+    """Return the mesh that `mesh` was sliced from, or else `mesh` itself."""
     return mesh._get_root_mesh()
 
 
 @contextlib.contextmanager
 def with_dimension_names(mesh: Any) -> Iterator[None]:
-    """FSDP2 joins its mesh with a parameter's by their names, which DTensor does not ask for."""
+    """Give an unnamed `mesh` dimension names inside the `with` block.
+
+    FSDP2 joins its mesh with a parameter's mesh by their names, although DTensor needs none.
+    """
     names = mesh._mesh_dim_names
-    hash(mesh)  # which is kept, and must not depend on the names lent here
+    hash(mesh)  # the mesh caches its hash, which must not depend on the temporary names
     mesh._mesh_dim_names = names or tuple(f"split_{axis}" for axis in range(mesh.ndim))
     try:
         yield
@@ -117,7 +126,10 @@ def fsdp2_param_dtype(module: Any) -> torch.dtype | None:
 
 
 def fsdp2_reduces_in_place_on_one_rank() -> bool:
-    """As in torch 2.16: with no other rank, a copy of each gradient replaces the staging buffer."""
+    """Return whether FSDP2 on a single rank copies each gradient, with no staging buffer.
+
+    torch 2.16 does that.
+    """
     from torch.distributed.fsdp._fully_shard import _fsdp_collectives
 
     return hasattr(_fsdp_collectives, "_reduce_single_rank")
@@ -126,27 +138,35 @@ def fsdp2_reduces_in_place_on_one_rank() -> bool:
 def tie_in_fsdp2(
     wrapper: Any, kept: torch.Tensor, dropped: torch.Tensor, undo: contextlib.ExitStack
 ) -> bool:
-    """Have FSDP2 gather `kept` for the modules of `dropped` too, if one group holds both."""
+    """Have FSDP2 gather `kept` for the modules of `dropped` too, and return True.
+
+    Return False unless one parameter group has both tensors. `undo` collects the rollback.
+    """
     state = wrapper._get_fsdp_state()
     groups = getattr(state, "_fsdp_param_groups", None)  # torch 2.11 has one group at most
     for group in filter(None, [state._fsdp_param_group] if groups is None else groups):
-        found = {id(each.sharded_param): each for each in group.fsdp_params}
-        if id(kept) in found and id(dropped) in found:
-            first, second = found[id(kept)], found[id(dropped)]
-            ours, theirs = first._module_info, second._module_info
-            undo.callback(setattr, first, "_module_info", ours)
+        by_id = {id(p.sharded_param): p for p in group.fsdp_params}
+        if id(kept) in by_id and id(dropped) in by_id:
+            first, second = by_id[id(kept)], by_id[id(dropped)]
+            info, dropped_info = first._module_info, second._module_info
+            undo.callback(setattr, first, "_module_info", info)
             undo.callback(setattr, group, "fsdp_params", group.fsdp_params)
             first._module_info = dataclasses.replace(
-                ours,
-                shared_modules=[*ours.shared_modules, theirs.module, *theirs.shared_modules],
+                info,
+                shared_modules=[
+                    *info.shared_modules,
+                    dropped_info.module,
+                    *dropped_info.shared_modules,
+                ],
                 shared_param_names=[
-                    *ours.shared_param_names,
-                    theirs.param_name,
-                    *theirs.shared_param_names,
+                    *info.shared_param_names,
+                    dropped_info.param_name,
+                    *dropped_info.shared_param_names,
                 ],
             )
-            group.fsdp_params = [each for each in group.fsdp_params if each is not second]
-            # Its hook after `load_state_dict` would pad the shard anew, behind the back of `first`.
+            group.fsdp_params = [p for p in group.fsdp_params if p is not second]
+            # After `load_state_dict`, the hook of `second` would pad the shard again, without
+            # `first` knowing.
             vars(second)["reset_sharded_param"] = lambda: None
             undo.callback(vars(second).pop, "reset_sharded_param")
             return True
@@ -154,7 +174,7 @@ def tie_in_fsdp2(
 
 
 def ddp_of(module: nn.Module) -> Any:
-    """`module` if it is DDP, or the DDP that the composable `replicate` keeps for it, or None."""
+    """Return `module` if it is DDP, or the DDP that the composable `replicate` made, or None."""
     if isinstance(module, nn.parallel.DistributedDataParallel):
         return module
     if is_instance(module, "torch.distributed._composable.replicate", "DDP"):
@@ -165,32 +185,37 @@ def ddp_of(module: nn.Module) -> Any:
 
 
 def parameters_of_ddp(ddp: Any) -> list[nn.Parameter]:
-    """Those that it was not told to ignore."""
+    """Return the parameters that `ddp` was not told to ignore."""
     return ddp._module_parameters
 
 
 def fsdp1_groups(wrapper: Any) -> list[Any]:
-    """The group that an FSDP1 wrapper shards or replicates over, and HSDP's group of replicas."""
+    """Return an FSDP1 wrapper's process group, and under HSDP also its group of replicas."""
     groups = wrapper.process_group, getattr(wrapper, "_inter_node_pg", None)
     return [group for group in groups if group is not None]
 
 
 def is_flattened(tensor: torch.Tensor) -> bool:
-    """Whether this parameter shows a slice of FSDP1's flat shard, and so not its own shape."""
+    """Return whether this parameter is a slice of FSDP1's flat shard, without its own shape."""
     return isinstance(tensor, nn.Parameter) and getattr(tensor, "_fsdp_flattened", False)
 
 
 def holders_of_flat_gradients(wrapper: Any) -> list[tuple[nn.Parameter, tuple[Any, ...]]]:
-    """The parameters that show one FSDP1 wrapper's gradients, with the groups that shard those."""
+    """Return each parameter that has one FSDP1 wrapper's gradients, with its sharding groups."""
     if (handle := wrapper._handle) is None:
         return []
     groups = (handle.process_group,) if handle.uses_sharded_strategy else ()
     flat = handle.flat_param
-    return [(each, groups) for each in ([flat] if flat._params is None else flat._params)]
+    return [(p, groups) for p in ([flat] if flat._params is None else flat._params)]
 
 
 class FlatPart(NamedTuple):
-    """One parameter in FSDP1's flat one. This rank has its `values()`, from element `start` on."""
+    """One original parameter inside FSDP1's flat parameter.
+
+    This rank holds `values()`, which begin at element `start` of the flattened original. `places`
+    are the modules and names that the parameter is registered under. `like` is the original
+    parameter under `use_orig_params`, and otherwise the flat parameter.
+    """
 
     places: list[tuple[nn.Module, str]]
     shape: torch.Size
@@ -203,7 +228,7 @@ class FlatPart(NamedTuple):
 
 
 def flat_parameter_parts(wrapper: Any) -> Iterator[FlatPart]:
-    """What one FSDP1 wrapper, without those inside it, has flattened."""
+    """Yield the parameters that one FSDP1 wrapper has flattened, without its inner wrappers'."""
     if (handle := wrapper._handle) is None:
         return
     flat = handle.flat_param
@@ -228,10 +253,11 @@ def flat_parameter_parts(wrapper: Any) -> Iterator[FlatPart]:
 
 
 def point_parameters_at_flat_one(wrapper: Any) -> None:
-    """As the next forward pass would, after code has given either one other memory.
+    """Make the original parameters views of the flat parameter again, as a forward pass would.
 
-    Accelerate upcasts the flat parameter alone. The original parameters then keep the old dtype and
-    values, which FSDP1 would write over whatever was loaded into the flat one.
+    That is needed after code has given either of them other memory. Accelerate upcasts the flat
+    parameter alone. The original parameters then keep the old dtype and values, which FSDP1 would
+    write over whatever was loaded into the flat parameter.
     """
     if (handle := wrapper._handle) is None or not handle._use_orig_params:
         return
@@ -241,7 +267,11 @@ def point_parameters_at_flat_one(wrapper: Any) -> None:
 
 
 def free_gathered_flat_parameter(wrapper: Any) -> None:
-    """A forward pass with no backward leaves the root gathered, and the next one would reuse it."""
+    """Reshard the wrapper's flat parameter if it is still gathered.
+
+    A forward pass with no backward leaves the root gathered, and the next forward pass would reuse
+    those values.
+    """
     if (handle := wrapper._handle) is None or not handle.uses_sharded_strategy:
         return
     if hasattr(handle.flat_param, "_full_param_padded") and not handle.needs_unshard():
@@ -253,6 +283,10 @@ _PIPELINE = re.compile(r"(^|_)pp($|_)|pipe|stage", re.IGNORECASE)
 
 
 def pipeline_axis(of_root: Sequence[str] | None, of_tensor: Sequence[str] | None) -> str | None:
-    """The root mesh's axis that runs across the stages, which a tensor's own mesh never has."""
+    """Return the name of the root mesh's axis that runs across pipeline stages, or None.
+
+    The arguments are the axis names of the root mesh and of a tensor's own mesh, which never has
+    that axis. The axis is recognised by its name.
+    """
     others = (name for name in of_root or () if name not in (of_tensor or ()))
     return next(filter(_PIPELINE.search, others), None)

@@ -19,7 +19,7 @@ no_subclass_function = torch._C.DisableTorchFunctionSubclass
 no_dispatch = torch._C._DisableTorchDispatch
 COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 # Composite operators that take other steps under a dispatch mode or on a subclass. The first three
-# compute vectors too, in case of a gradient, by a method that rounds otherwise. The next two lose
+# compute vectors too, in case of a gradient, by a method that rounds differently. The next two lose
 # track of `out`, and the last sums in another order. `make databases` finds such operators.
 MODE_DEPENDENT = frozenset(
     getattr(getattr(torch.ops.aten, packet), overload)
@@ -33,19 +33,22 @@ MODE_DEPENDENT = frozenset(
     }.items()
     for overload in overloads.split()
 )
-# The others take plain code's steps once there is a gradient to record.
+# These operators differ even when there is a gradient to record. The others then take the same
+# steps as in plain code.
 _MODE_DEPENDENT_WITH_GRADIENT = frozenset({torch.ops.aten.cross_entropy_loss.default})
 GROUPED_MM = torch.ops.aten._grouped_mm.default
 
 
 class DispatchMode(TorchDispatchMode):
+    """A `TorchDispatchMode` without torch's guard against dynamo around each operator."""
+
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False  # guarding each operator against dynamo would cost more than recording it
 
 
 class plain_torch:
-    """A block in which operators do what they say: no modes, subclasses, autocast or autograd."""
+    """A context manager that turns off modes, subclasses, autocast and autograd."""
 
     def __enter__(self) -> None:
         self._had_grad = torch.is_grad_enabled()
@@ -70,7 +73,7 @@ class plain_torch:
 
 
 def no_dispatch_modes() -> AbstractContextManager[Any]:
-    """A block whose tensors are real, even inside a lazy context or a fake mode."""
+    """Return a context manager in which tensors are real, even in a lazy or a fake mode."""
     return _disable_current_modes()
 
 
@@ -79,12 +82,16 @@ def in_fake_mode() -> bool:
 
 
 def in_func_transform() -> bool:
-    """Whether `vmap`, `grad` or another of `torch.func`'s transforms is running."""
+    """Return whether `vmap`, `grad` or another of `torch.func`'s transforms is running."""
     return torch._C._are_functorch_transforms_active()
 
 
 def in_autocast_block() -> bool:
-    """Inside `__torch_dispatch__`, `is_autocast_enabled` is always false. The depth still shows."""
+    """Return whether a `with torch.autocast(...)` block is open.
+
+    Inside `__torch_dispatch__`, `is_autocast_enabled` is always false, so this reads the nesting
+    depth.
+    """
     torch.autocast_increment_nesting()
     return torch.autocast_decrement_nesting() > 0
 
@@ -98,14 +105,14 @@ def tensors_in_tree(tree: Any) -> list[Tensor]:
 
 
 def named_arguments(op: Any, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
-    """All arguments of a call of an operator, with its defaults."""
+    """Return all arguments of an operator call by name, defaults included."""
     schema = op._schema.arguments
     defaults = {arg.name: arg.default_value for arg in schema}
     return defaults | dict(zip(defaults, args, strict=False)) | kwargs
 
 
 def written_arguments(op: Any, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
-    """The tensors that a call of an operator changes in place."""
+    """Return the tensors that an operator call changes in place."""
     if not (names := written_names(op)):
         return []
     arguments = named_arguments(op, args, kwargs)
@@ -114,19 +121,20 @@ def written_arguments(op: Any, args: Any, kwargs: dict[str, Any]) -> list[Tensor
 
 @functools.cache
 def written_names(op: Any) -> list[str]:
+    """Return the names of the arguments that `op` changes in place."""
     return [arg.name for arg in op._schema.arguments if arg.alias_info and arg.alias_info.is_write]
 
 
 @functools.cache
 def integer_arguments(op: Op) -> frozenset[str]:
-    """The arguments that are integers or lists of them, as opposed to numbers of any kind."""
+    """Return the names of the arguments typed as integers or lists of them, and not as scalars."""
     return frozenset(
         arg.name for arg in op._schema.arguments if "int" in str(arg.real_type).lower()
     )
 
 
 def out_variant(op: Op) -> Op | None:
-    """The overload that takes the same arguments, and `out`."""
+    """Return the overload of `op` that takes the same arguments and `out`, or None."""
     wanted = [(arg.name, arg.type) for arg in op._schema.arguments]
     for name in op.overloadpacket.overloads():
         variant = getattr(op.overloadpacket, name)
@@ -138,10 +146,11 @@ def out_variant(op: Op) -> Op | None:
 
 @functools.cache
 def keep_in_one_piece(op: Op, wanted: Callable[[list[Tensor]], bool]) -> object:
-    """Have a composite operator reach `__torch_dispatch__` as itself, where `wanted(tensors)`.
+    """Have a composite operator reach `__torch_dispatch__` undecomposed if `wanted(tensors)`.
 
-    Autograd is what takes it apart, so this skips autograd when there is no gradient to record.
-    The kernel sits on a key that only modes and subclasses switch on.
+    Autograd decomposes such an operator, so the new kernel skips autograd when there is no gradient
+    to record. The kernel sits on a dispatch key that only modes and subclasses switch on. It stays
+    registered while the returned library lives, and the cache keeps that library alive.
     """
     key = "PythonTLSSnapshot"
     stock = torch.library.get_kernel(op, key)
@@ -166,33 +175,40 @@ def keep_in_one_piece(op: Op, wanted: Callable[[list[Tensor]], bool]) -> object:
 
 
 def is_about_missing_memory(error: RuntimeError) -> bool:
-    """Whether C++ code asked for the data pointer of a tensor that has none."""
+    """Return whether `error` says that C++ code asked for the data of a tensor that has none."""
     return "data is not allocated" in str(error) or "Cannot access data pointer" in str(error)
 
 
 def script_as(function: Callable[..., Any], operator: str) -> None:
-    """Let TorchScript go on compiling callers of a builtin that `function` stands in for."""
+    """Have TorchScript compile calls of `function` as `operator`, the builtin that it replaces."""
     torch.jit._builtins._register_builtin(function, operator)
 
 
 def has_composite_kernel(operator: Any) -> bool:
-    """Whether `operator` is made of others. Such operators reach a subclass in inference mode."""
+    """Return whether `operator` is made of other operators.
+
+    In inference mode such an operator reaches a subclass undecomposed.
+    """
     return operator.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd)
 
 
 def is_composite(op: Op) -> bool:
-    """Whether autograd would have decomposed the operator, were it not switched off."""
+    """Return whether autograd would have decomposed the operator, were it not switched off."""
     return bool(op.has_kernel_for_dispatch_key(COMPOSITE)) and not op.has_kernel_for_dispatch_key(
         torch._C.DispatchKey.CPU
     )
 
 
 def decompose(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Run the composite kernel of `op`, which calls the operators that `op` is made of."""
     return op._op_dk(COMPOSITE, *args, **kwargs)
 
 
 def empty_like(meta: torch.Tensor, memory_format: torch.memory_format | None) -> torch.Tensor:
-    """With the CPU's strides: the meta kernel is Python's, and breaks ties in its own way."""
+    """Return `empty_like(meta)` with the strides that the CPU kernel would choose.
+
+    The meta kernel is written in Python, and breaks ties between strides differently.
+    """
     key = torch._C.DispatchKey.CompositeExplicitAutograd
     return torch.ops.aten.empty_like.default._op_dk(key, meta, memory_format=memory_format)
 
@@ -200,7 +216,7 @@ def empty_like(meta: torch.Tensor, memory_format: torch.memory_format | None) ->
 def layer_norm_backward(
     grad: torch.Tensor, x: torch.Tensor, rstd: torch.Tensor, weight: torch.Tensor, for_weight: bool
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """The gradients for `x` and `weight` of a LayerNorm whose rows had a mean of zero."""
+    """Return the gradients for `x` and `weight` of a LayerNorm whose rows had a mean of zero."""
     mean, wanted = torch.zeros_like(rstd), [True, for_weight, False]
     return torch.ops.aten.native_layer_norm_backward.default(
         grad, x, weight.shape, mean, rstd, weight, None, wanted

@@ -1,4 +1,4 @@
-"""The settings of the process that decide which bits an operator gives."""
+"""Capture and restore the settings of the process that decide which bits an operator returns."""
 
 import contextlib
 import functools
@@ -18,7 +18,10 @@ class _Setting(NamedTuple):
 
 
 def flushes_denormals() -> bool:
-    """torch has no getter, but the flag is the processor's, so Python's arithmetic shows it."""
+    """Return whether `torch.set_flush_denormal` is on.
+
+    torch has no getter, but the flag belongs to the processor, so Python's arithmetic shows it.
+    """
     return _DENORMAL * 1.0 == 0.0
 
 
@@ -27,11 +30,14 @@ def _flag(name: str) -> _Setting:
 
 
 def _precision(backend: str, op: str) -> _Setting:
+    """Return the float32 precision setting of one kind of operator on one backend."""
+
     def get() -> str:
         return torch._C._get_fp32_precision_getter(backend, op).replace("none", "ieee")
 
     def set_(value: str) -> None:
-        torch._C._set_fp32_precision_setter(backend, op, "none")  # follow the backend's, if it fits
+        # Inherit the backend's precision, if that gives the wanted value.
+        torch._C._set_fp32_precision_setter(backend, op, "none")
         if get() != value:
             torch._C._set_fp32_precision_setter(backend, op, value)
 
@@ -47,7 +53,7 @@ _FLUSH = _Setting(flushes_denormals, torch.set_flush_denormal)
 _SETTINGS = (
     _Setting(torch.get_default_dtype, torch.set_default_dtype),
     _Setting(torch.get_num_threads, torch.set_num_threads),
-    # oneDNN's recurrent kernels ask this themselves, below autograd.
+    # oneDNN's recurrent kernels read the grad mode themselves, below autograd.
     _Setting(torch.is_grad_enabled, torch._C._set_grad_enabled),
     _Setting(torch.are_deterministic_algorithms_enabled, _set_deterministic),
     _FLUSH,
@@ -59,21 +65,23 @@ _SETTINGS = (
 
 
 def current() -> Settings:
+    """Return the present values of all settings."""
     return _shared(tuple(setting.get() for setting in _SETTINGS))
 
 
 @functools.lru_cache(maxsize=64)
 def _shared(settings: Settings) -> Settings:
-    """One object for all the calls that were recorded under equal settings."""
+    """Return one shared tuple for equal settings, so that recorded calls need no copy each."""
     return settings
 
 
 def applied(settings: Settings) -> contextlib.AbstractContextManager[None]:
+    """Return a context manager that applies `settings`, which come from `current`."""
     return _changed(dict(zip(_SETTINGS, settings, strict=True)))
 
 
 def keeping_denormals() -> contextlib.AbstractContextManager[None]:
-    """Threads that start in this block keep them too."""
+    """Return a context manager that turns flushing off, also for threads that start inside it."""
     return _changed({_FLUSH: False}) if flushes_denormals() else contextlib.nullcontext()
 
 

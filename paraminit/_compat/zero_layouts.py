@@ -1,4 +1,4 @@
-"""What DeepSpeed keeps on a live model about its tensor, expert and pipeline parallelism."""
+"""Read a live DeepSpeed model's layout under tensor, expert and pipeline parallelism."""
 
 import dataclasses
 import importlib
@@ -17,20 +17,21 @@ from paraminit.introspection import is_instance
 LAYERS = "deepspeed.module_inject.layers"
 ENGINE_HOOK = "DeepSpeedEngine._create_module_forward_pre_hook."
 SLICE_MARK, EXPERTS_MARK = "ds_autotp_universal_checkpoint_meta", "ds_autoep_uc_meta"
-# The layers whose maps say how they cut. Those for Conv1D inherit the maps of another cut.
+# The layers whose affine maps say correctly how they are cut. The layers for Conv1D are left out,
+# because they inherit the maps of another cut.
 MAPPED_LAYERS = (
     *("LinearLayer", "LinearAllreduce", "LinearAllreduceWithReplicatedInput"),
     *("LmHeadLinearAllreduce", "SubParamLinearLayer", "SubParamLinearAllreduce"),
     *("fused_LinearLayer", "GateUpPack_LinearLayer", "Yuan_LinearLayer", "Yuan_LinearAllreduce"),
     *("VocabParallelLinear", "VocabParallelEmbedding", "HiddenParallelEmbedding"),
 )
-# A buffer that AutoEP adds to a block. It is a statistic, and no state dict has it.
+# A buffer that AutoEP adds to an MoE block. It is a statistic, and no state dict has it.
 TOKEN_COUNTS = "tokens_per_expert"
 SCORE_BIAS = "e_score_correction_bias"
 
 
 def engine_of(module: nn.Module) -> Any:
-    """The engine that `module` is, or the newest that it was given to. Otherwise None."""
+    """Return `module` if it is an engine, or else the newest engine that took it, or None."""
     if is_instance(module, "deepspeed", "DeepSpeedEngine"):
         return module
     for hook in reversed(list(vars(module).get("_forward_pre_hooks", {}).values())):
@@ -44,14 +45,17 @@ def config_of(engine: Any) -> dict[str, Any]:
 
 
 def engine_around(module: nn.Module) -> Any:
-    """The newest engine that runs `module` at any depth, or None. This searches the heap."""
+    """Return the newest engine that contains `module` at any depth, or None. Searches the heap."""
     engines = zero_copies.instances("deepspeed.runtime.engine", "DeepSpeedEngine")
-    running = (each for each in reversed(engines) if "module" in vars(each))
+    running = (engine for engine in reversed(engines) if "module" in vars(engine))
     return next((e for e in running if any(module is inner for inner in e.modules())), None)
 
 
 def unmapped_split(module: Any) -> str | None:
-    """What `module` is, if DeepSpeed splits or encodes its weights in a way that no map shows."""
+    """Describe `module` for an error if DeepSpeed splits or encodes its weights without a map.
+
+    Return None for any other module.
+    """
     name = type(module).__name__
     if is_instance(module, LAYERS, "TensorParallelConv2d") and module.world_size > 1:
         return f"a {name}"
@@ -70,18 +74,22 @@ def is_quantized(tensor: torch.Tensor) -> bool:
 
 
 def is_slicing_layer(module: Any) -> bool:
+    """Return whether `module` is an AutoTP layer that is spread over several ranks."""
     return is_instance(module, LAYERS, "TensorParallel_Layer") and module.tp_world_size > 1
 
 
 def autotp_group(model: Any) -> dist.ProcessGroup | None:
-    """The ranks over which AutoTP has spread `model`, if that is the module that it was given."""
+    """Return the ranks over which AutoTP has spread `model`.
+
+    Return None unless `model` is the very module that AutoTP was given.
+    """
     if not vars(model).get("ds_autotp_parsed"):
         return None
-    return next((each.mp_group for each in model.modules() if is_slicing_layer(each)), None)
+    return next((layer.mp_group for layer in model.modules() if is_slicing_layer(layer)), None)
 
 
 def slicing_group(module: Any, parameter: torch.Tensor) -> dist.ProcessGroup | None:
-    """The ranks over which AutoTP has spread this parameter of `module`, if it has."""
+    """Return the ranks over which AutoTP has spread this parameter of `module`, or None."""
     if is_instance(module, LAYERS, "TensorParallel_Layer"):
         return module.mp_group if module.tp_world_size > 1 else None
     if SLICE_MARK in vars(parameter):  # an embedding that is cut by columns stays an nn.Embedding
@@ -90,17 +98,17 @@ def slicing_group(module: Any, parameter: torch.Tensor) -> dist.ProcessGroup | N
 
 
 def slice_map(parameter: torch.Tensor) -> tuple[Mapping[str, Any], tuple[int, ...]] | None:
-    """AutoTP's affine map of a parameter and the parameter's whole shape, if there is a map."""
+    """Return AutoTP's affine map of a parameter and its whole shape, or None without a map."""
     mark = vars(parameter).get(SLICE_MARK)
     if mark is None or mark["conversion"]["unsupported_reason"]:
         return None
-    shape, stored = mark["original_shape"], mark["conversion"].get("affine_map")
-    if stored is None and mark["partition_sizes"]:
+    shape, affine_map = mark["original_shape"], mark["conversion"].get("affine_map")
+    if affine_map is None and mark["partition_sizes"]:
         from deepspeed.checkpoint.affine import contiguous_split_map
 
         sizes = list(mark["partition_sizes"])
-        stored = contiguous_split_map(shape, sizes, mark["partition_dim"]).to_dict()
-    return None if stored is None else (stored, shape)
+        affine_map = contiguous_split_map(shape, sizes, mark["partition_dim"]).to_dict()
+    return None if affine_map is None else (affine_map, shape)
 
 
 # Megatron's marks, under `mpu=`
@@ -113,12 +121,12 @@ def is_marked_as_split(parameter: torch.Tensor) -> bool:
 
 
 def marked_cut(parameter: torch.Tensor) -> tuple[Any, Any]:
-    """The dimension that is cut, and how many blocks along it are each cut by themselves."""
+    """Return the dimension that is cut, and how many sections along it are cut separately."""
     return vars(parameter).get("partition_dim"), vars(parameter).get("partition_stride", 1)
 
 
 def tensor_parallel_group(engine: Any) -> dist.ProcessGroup | None:
-    """None if each rank has whole layers."""
+    """Return the engine's tensor-parallel group, or None if each rank has whole layers."""
     from deepspeed.utils import bwc
 
     if bwc.bwc_tensor_model_parallel_world_size(engine.mpu) == 1:
@@ -134,7 +142,10 @@ def is_moe(module: nn.Module) -> bool:
 
 
 def local_experts(module: Any) -> tuple[nn.ModuleList, dist.ProcessGroup] | None:
-    """The experts in DeepSpeed's own MoE layer and the ranks with the others, once there are."""
+    """Return this rank's experts in DeepSpeed's own MoE layer, and its expert-parallel group.
+
+    Return None for any other module, and until the layer has a group of several ranks.
+    """
     if not is_instance(module, "deepspeed.moe.sharded_moe", "MOELayer"):
         return None
     if module.ep_group is None or module.ep_size == 1:
@@ -143,7 +154,7 @@ def local_experts(module: Any) -> tuple[nn.ModuleList, dist.ProcessGroup] | None
 
 
 def expert_group(engine: Any, parameter: Any) -> dist.ProcessGroup:
-    """The ranks that hold the other experts of the layer that `parameter` is in."""
+    """Return the ranks that hold the other experts of the layer that `parameter` is in."""
     return engine.expert_parallel_group[parameter.group_name]
 
 
@@ -156,7 +167,7 @@ def is_packed_experts(parameter: torch.Tensor) -> bool:
 
 
 def expert_numbers(parameter: torch.Tensor) -> list[int]:
-    """For each expert that AutoEP has packed into `parameter`, its number in the whole model."""
+    """Return the model-wide number of each expert that AutoEP has packed into `parameter`."""
     return vars(parameter)[EXPERTS_MARK]["local_experts"]
 
 
@@ -165,7 +176,10 @@ def autoep_settings(engine: Any) -> Any:
 
 
 def find_blocks(model: nn.Module, paths: list[str], settings: Any, family: str) -> dict[str, Any]:
-    """AutoEP's own description of the blocks at `paths` of a model that still has them."""
+    """Return AutoEP's own description of the MoE blocks at `paths`, by path.
+
+    `model` must still have its original blocks, which AutoEP replaces.
+    """
     from deepspeed.module_inject.auto_ep import AutoEP
 
     settings = dataclasses.replace(
@@ -177,7 +191,7 @@ def find_blocks(model: nn.Module, paths: list[str], settings: Any, family: str) 
 
 
 def is_stored_transposed(gate_up: torch.Size, down: torch.Size) -> bool:
-    """Whether fused experts are (expert, in, out), as AutoEP judges by their shapes."""
+    """Return whether fused experts have the layout (expert, in, out), as AutoEP judges by shape."""
     from deepspeed.moe.fused_expert_layout import classify_fused_gate_up_layout
 
     return classify_fused_gate_up_layout(tuple(gate_up), tuple(down)).needs_transpose
@@ -191,7 +205,7 @@ def is_pipeline(module: nn.Module) -> bool:
 
 
 def layers_of_other_stages(pipeline: Any) -> Iterator[str]:
-    """The names that they have in the stages that hold them."""
+    """Yield the names of the layers that this stage lacks, as the other stages call them."""
     for number, spec in enumerate(pipeline._layer_specs):
         if is_instance(spec, "deepspeed.runtime.pipe.module", "TiedLayerSpec"):
             if spec.key not in pipeline.tied_modules:
@@ -205,7 +219,7 @@ def tied_across_stages(pipeline: Any) -> list[tuple[torch.Tensor, dist.ProcessGr
 
 
 def stage_group(engine: Any) -> dist.ProcessGroup | None:
-    """One rank of each stage. None if there is one stage."""
+    """Return the group with one rank of each stage, or None if there is only one stage."""
     from deepspeed.utils import bwc
 
     if bwc.bwc_pipeline_parallel_world_size(engine.mpu) == 1:

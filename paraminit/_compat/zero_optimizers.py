@@ -1,7 +1,8 @@
-"""The wrappers that a DeepSpeed engine puts around a torch optimizer, and where they keep what.
+"""Find the master weights and the loss scale in DeepSpeed's wrappers of a torch optimizer.
 
-Each gives the inner optimizer master weights in the place of the model's parameters, mostly as one
-flat tensor for several of them. tests/resuming runs each wrapper, and so notices a change.
+Each wrapper gives the inner optimizer master weights in the place of the model's parameters, mostly
+as one flat tensor for several parameters. tests/resuming runs each wrapper, and so notices a
+change.
 """
 
 from collections.abc import Callable, Iterator, Mapping
@@ -14,10 +15,11 @@ _SCALE = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis")
 
 
 class Master(NamedTuple):
-    """One tensor that `optimizer` steps with the settings of `group`.
+    """One tensor of master weights, which `optimizer` steps with the settings of `group`.
 
-    `parameters` has each parameter in it, with the range of its elements that this rank holds and
-    where that begins in `tensor`. The range is None if `tensor` has the parameter's own shape.
+    `parameters` has a triple for each parameter in the tensor: the parameter, the range of its
+    elements that this rank holds, and the offset of that range in `tensor`. The range is None if
+    `tensor` has the parameter's own shape.
     """
 
     tensor: torch.Tensor
@@ -27,12 +29,12 @@ class Master(NamedTuple):
 
 
 def is_wrapped(engine: Any) -> bool:
-    """At stage 0 in float32, the engine steps the model's own parameters."""
+    """Return whether the optimizer has a wrapper. At stage 0 in float32 it has none."""
     return engine.optimizer is not engine.basic_optimizer
 
 
 def shapes_by_group(engine: Any) -> list[dict[str, torch.Size]]:
-    """The parameters of a ZeRO optimizer, as a checkpoint's `param_shapes` has them."""
+    """Return the shapes of a ZeRO optimizer's parameters, as in a checkpoint's `param_shapes`."""
     return engine._get_zero_param_shapes()
 
 
@@ -41,13 +43,15 @@ def inner_optimizer(engine: Any) -> Any:
 
 
 def is_optimizer_of(engine: Any, optimizer: object) -> bool:
+    """Return whether `optimizer` is the engine's optimizer, with or without its wrapper."""
     if engine.basic_optimizer is None:
         return False
     known = engine.optimizer, engine.basic_optimizer, inner_optimizer(engine)
-    return any(optimizer is each for each in known)
+    return any(optimizer is candidate for candidate in known)
 
 
 def masters(engine: Any) -> list[Master]:
+    """Return this rank's master weights. Raise ValueError if they cannot be reached."""
     wrapper, kind = engine.optimizer, type(engine.optimizer).__name__
     if getattr(wrapper, "swap_optimizer", False):
         raise ValueError(
@@ -64,16 +68,16 @@ def masters(engine: Any) -> list[Master]:
 
 def _of_stage_3(wrapper: Any) -> Iterator[Master]:
     for number, parameters in enumerate(wrapper.fp16_groups):
-        held: list[tuple[Any, range | None, int]] = []
+        members: list[tuple[Any, range | None, int]] = []
         offset = 0
         for parameter in parameters:
             size = parameter.partition_numel()
             start = size * parameter.ds_process_group.rank()
-            held.append((parameter, range(parameter.ds_numel)[start : start + size], offset))
+            members.append((parameter, range(parameter.ds_numel)[start : start + size], offset))
             offset += size
         group = wrapper.optimizer.param_groups[wrapper.sub_group_to_group_id[number]]
         tensor = wrapper.fp32_partitioned_groups_flat[number]
-        yield Master(tensor, wrapper._sub_group_optimizer(number), group, held)
+        yield Master(tensor, wrapper._sub_group_optimizer(number), group, members)
 
 
 def _of_stages_1_and_2(wrapper: Any) -> Iterator[Master]:
@@ -110,15 +114,19 @@ def _partition(
     rank: int,
     starts: dict[int, int],
 ) -> Master:
-    """Part `rank` of a joined group. Without `starts`, its parameters lie back to back."""
-    held: list[tuple[Any, range | None, int]] = []
+    """Describe `tensor`, which is partition `rank` of the flattened parameter group `number`.
+
+    `starts` has each parameter's offset in the group, by id. If it is empty, the parameters lie
+    back to back.
+    """
+    members: list[tuple[Any, range | None, int]] = []
     first, end = rank * len(tensor), 0
     for parameter in parameters:
         start = starts.get(id(parameter), end)
         end = start + parameter.numel()
-        own = range(parameter.numel())[max(first - start, 0) : max(first + len(tensor) - start, 0)]
-        held.append((parameter, own, max(start - first, 0) if own else 0))
-    return Master(tensor, wrapper.optimizer, wrapper.optimizer.param_groups[number], held)
+        run = range(parameter.numel())[max(first - start, 0) : max(first + len(tensor) - start, 0)]
+        members.append((parameter, run, max(start - first, 0) if run else 0))
+    return Master(tensor, wrapper.optimizer, wrapper.optimizer.param_groups[number], members)
 
 
 _MASTERS: dict[str, Callable[[Any], Iterator[Master]]] = {
@@ -131,7 +139,10 @@ _MASTERS: dict[str, Callable[[Any], Iterator[Master]]] = {
 
 
 def link_state(engine: Any) -> None:
-    """Below stage 3, `safe_get_full_optimizer_state` reads through views of the old moments."""
+    """Link the parameters to the optimizer's present state, after that state was replaced.
+
+    Below stage 3, `safe_get_full_optimizer_state` would otherwise read views of the old moments.
+    """
     if hasattr(wrapper := engine.optimizer, "_hp_optimizer_states_linked"):
         wrapper._hp_optimizer_states_linked = False
         if any(wrapper.optimizer.state.values()):
@@ -139,7 +150,7 @@ def link_state(engine: Any) -> None:
 
 
 def dynamic_scaler(engine: Any) -> Any:
-    """What holds the loss scale, if that changes as float16 overflows. Or else None."""
+    """Return the object that has the loss scale, or None unless the scale adapts to overflows."""
     if config := getattr(engine.optimizer, "loss_scale_config", None):
         return config if config.dynamic_loss_scale else None
     scaler = getattr(engine.optimizer, "loss_scaler", None)
@@ -147,5 +158,5 @@ def dynamic_scaler(engine: Any) -> Any:
 
 
 def dynamic_scale(attributes: Mapping[str, Any]) -> dict[str, Any]:
-    """Those of a scaler's attributes that change during training."""
+    """Return those of a scaler's attributes that change during training."""
     return {key: attributes[key] for key in _SCALE if key in attributes}

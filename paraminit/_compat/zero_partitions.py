@@ -1,4 +1,9 @@
-"""New ZeRO-3 partitions, made as `zero.Init` makes them, for `deepspeed.initialize` to find."""
+"""Make ZeRO-3 partitions as `zero.Init` makes them, for `deepspeed.initialize` to find.
+
+`Partitions.add` allocates this rank's partition and has the caller write its values, so the whole
+parameter never exists. `commit` then attaches all new partitions to their parameters, or `discard`
+drops them.
+"""
 
 import types
 from collections.abc import Callable
@@ -19,7 +24,7 @@ _PARAMETER_ATTRIBUTES = ("ds_id", "ds_numel", "ds_shape", "ds_status", "ds_proce
 
 
 def gathered_by(block: Any) -> tuple[list[torch.Tensor], bool]:
-    """The parameters of a `GatheredParameters` block, and whether it keeps a rank's writes."""
+    """Return a `GatheredParameters` block's parameters, and whether it keeps a rank's writes."""
     return (block.params, block.src_rank is not None) if block.enabled else ([], False)
 
 
@@ -29,7 +34,7 @@ def new_init(
     group: dist.ProcessGroup,
     earlier: list[torch.Tensor],
 ) -> Any:
-    """A `zero.Init` that is never entered, so it patches no constructor and only holds settings.
+    """Return a `zero.Init` that only carries settings. It is never entered, so it patches nothing.
 
     `earlier` are the model's parameters that have partitions already.
     """
@@ -39,13 +44,13 @@ def new_init(
         dtype=dtype,
         data_parallel_group=None if group is dist.group.WORLD else group,
         zero_param_parallel_group=deepspeed._get_zero_param_intra_parallel_group(),
-        # A new one would start by deleting their files.
+        # Reuse their NVMe swapper, because a new swapper would start by deleting their files.
         param_swapper=vars(earlier[0]).get("nvme_swapper") if earlier else None,
     )
 
 
 class Partitions:
-    """New partitions for parameters, which see nothing of them until `commit`."""
+    """New partitions for parameters. The parameters do not change until `commit`."""
 
     def __init__(
         self, init: Any, allocate: Callable[[int, torch.dtype, torch.device], torch.Tensor]
@@ -57,6 +62,7 @@ class Partitions:
         self._ready: list[tuple[Any, torch.dtype, Any]] = []
 
     def _check_init(self) -> None:
+        """Convert a probe parameter, to check DeepSpeed's attributes and to learn their names."""
         probe = nn.Parameter(torch.empty(0))
         self._init._convert_to_deepspeed_param(probe)
         self._deepspeed.Init.param_id = vars(probe).get("ds_id", 0)
@@ -66,7 +72,7 @@ class Partitions:
         self._attributes = (*vars(probe), "ds_numel_aligned")
 
     def reserve_id(self) -> int:
-        """The `ds_id` that `zero.Init` would give to the next parameter."""
+        """Take and return the `ds_id` that `zero.Init` would give to the next parameter."""
         self._deepspeed.Init.param_id += 1
         return self._deepspeed.Init.param_id - 1
 
@@ -78,7 +84,10 @@ class Partitions:
         write: Callable[..., None],
         number: int | None = None,
     ) -> None:
-        """`write` is the filler's `cut` for this parameter. `number` is from `reserve_id`."""
+        """Allocate this rank's partition of `parameter`, and have `write` fill it.
+
+        `write` is the filler's `cut` for this parameter. `number` is a `ds_id` from `reserve_id`.
+        """
         group = partition_group(self._init, parameter)
         size = -(-parameter.numel() // group.size())
         start = min(size * group.rank(), parameter.numel())
@@ -114,14 +123,14 @@ class Partitions:
         return partition
 
     def gather(self, parameter: Any, device: torch.device) -> torch.Tensor:
-        """A copy of a released parameter's whole value. A collective."""
+        """Return a copy of a released parameter's whole value. All ranks must call it."""
         parameter.all_gather(param_list=[parameter])
         value = parameter.data.to(device, copy=True)
         parameter.partition(param_list=[parameter], has_been_updated=False)
         return value
 
     def remove(self, parameter: torch.Tensor) -> None:
-        """Take a parameter's partition away, and all else that DeepSpeed knows it by."""
+        """Remove a parameter's partition, and all other attributes that DeepSpeed gave it."""
         for name in self._attributes:
             vars(parameter).pop(name, None)
 
@@ -129,6 +138,7 @@ class Partitions:
         self._ready = []
 
     def commit(self) -> None:
+        """Attach the added partitions to their parameters, which become empty tensors."""
         deepspeed, init = self._deepspeed, self._init
         ready, self._ready, next_id = self._ready, [], deepspeed.Init.param_id
         for parameter, dtype, entry in ready:
@@ -147,6 +157,9 @@ class Partitions:
         self.replace_linear()
 
     def replace_linear(self) -> None:
-        """As `zero.Init` does. Without it, autograd keeps every gathered weight until backward."""
+        """Install DeepSpeed's memory-efficient `linear` if the config asks, as `zero.Init` does.
+
+        Without it, autograd keeps every gathered weight until the backward pass.
+        """
         if self._init.mem_efficient_linear:
             self._init._enable_mem_efficient_linear()

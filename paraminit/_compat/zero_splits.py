@@ -1,4 +1,4 @@
-"""The degrees of a live DeepSpeed engine, as its checkpoints record them."""
+"""The degrees of parallelism of a live DeepSpeed engine, as its checkpoints record them."""
 
 from typing import Any, NamedTuple
 
@@ -18,6 +18,7 @@ class Splits(NamedTuple):
 
 
 def of(engine: Any) -> Splits:
+    """Return how `engine` spreads its model over ranks."""
     from deepspeed.runtime.engine import _checkpoint_parallel_metadata
 
     degrees = _checkpoint_parallel_metadata(engine.mpu)["checkpoint_parallel_dimensions"]
@@ -27,14 +28,20 @@ def of(engine: Any) -> Splits:
 
 
 def layout_name(stage: int, splits: Splits) -> str:
-    kinds = [f"{splits.stages} pipeline stages"] * (splits.stages > 1)
-    kinds += [f"tensor parallelism of {splits.tensor}"] * (splits.tensor > 1)
-    kinds += ["expert parallelism"] * (splits.has_autoep or splits.has_moe)
-    return f"ZeRO-{int(stage)}{' with ' * bool(kinds)}{' and '.join(kinds)}"
+    """Return a name for messages, such as "ZeRO-1 with 2 pipeline stages"."""
+    kinds = []
+    if splits.stages > 1:
+        kinds.append(f"{splits.stages} pipeline stages")
+    if splits.tensor > 1:
+        kinds.append(f"tensor parallelism of {splits.tensor}")
+    if splits.has_autoep or splits.has_moe:
+        kinds.append("expert parallelism")
+    name = f"ZeRO-{int(stage)}"
+    return f"{name} with {' and '.join(kinds)}" if kinds else name
 
 
 def model_rank(engine: Any) -> int:
-    """The number after `mp_rank_` in the names of this rank's files."""
+    """Return the number after `mp_rank_` in the names of this rank's files."""
     return engine.checkpoint_mp_rank
 
 
@@ -43,11 +50,14 @@ def expert_degree(engine: Any) -> int:
 
 
 def repeated_parameters(engine: Any) -> set[int]:
-    """The ids of those that an earlier tensor-parallel rank or stage has too, if they are whole."""
+    """Return the ids of the parameters that an earlier tensor-parallel rank or stage has too.
+
+    The answer is valid only for whole parameters, since sliced ones are not left out.
+    """
     repeated = set()
     if of(engine).tensor > 1 and (group := zero_layouts.tensor_parallel_group(engine)):
         if group.rank():
-            repeated = {id(each) for each in engine.parameters() if not zero.is_local_expert(each)}
+            repeated = {id(p) for p in engine.parameters() if not zero.is_local_expert(p)}
     if zero_layouts.is_pipeline(engine.module):
         ties = zero_layouts.tied_across_stages(engine.module)
         repeated |= {id(parameter) for parameter, stages in ties if stages.rank()}
@@ -55,9 +65,11 @@ def repeated_parameters(engine: Any) -> set[int]:
 
 
 def tied_layers(model: nn.Module) -> dict[int, str]:
-    """For each `TiedLayerSpec` of a pipeline, by its number, the prefix of its module."""
+    """Map the layer number of each `TiedLayerSpec` in a pipeline to its module's key prefix."""
     pipeline: Any = next(filter(zero_layouts.is_pipeline, model.modules()), None)
-    specs = enumerate(() if pipeline is None else pipeline._layer_specs)
+    if pipeline is None:
+        return {}
+    specs = enumerate(pipeline._layer_specs)
     return {
         number: f"tied_modules.{spec.key}."
         for number, spec in specs
@@ -66,11 +78,11 @@ def tied_layers(model: nn.Module) -> dict[int, str]:
 
 
 def own_layers(model: nn.Module) -> range:
-    """The numbers of the layers of this rank's pipeline stage."""
+    """Return the numbers of the layers in this rank's pipeline stage."""
     pipeline: Any = next(filter(zero_layouts.is_pipeline, model.modules()))
     return range(pipeline._local_start, pipeline._local_stop)
 
 
 def has_layer_files(engine: Any) -> bool:
-    """With MoE layers, a pipeline is saved as any other model is."""
+    """Return whether the engine saves a file per layer, as a pipeline without MoE layers does."""
     return zero_layouts.is_pipeline(engine.module) and not engine.has_moe_layers

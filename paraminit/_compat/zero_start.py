@@ -1,4 +1,4 @@
-"""The steps of `DeepSpeedEngine.__init__` that cut a model, send it and partition it."""
+"""The steps of `DeepSpeedEngine.__init__` that cut a model, broadcast it and partition it."""
 
 import importlib
 import inspect
@@ -14,10 +14,11 @@ from paraminit._compat.zero import INIT_HOME, internals, moved
 
 _ENGINE = "deepspeed.runtime.engine"
 START = PatchPoint(_ENGINE, "DeepSpeedEngine.__init__", ("model", "config", "mpu"))
-# Each replaces layers by ones that hold this rank's part. Neither communicates.
+# These two methods replace layers by layers with only this rank's shard. Neither communicates.
 CUT_LAYERS = PatchPoint(_ENGINE, "DeepSpeedEngine._apply_autotp_partitioning")
 CUT_EXPERTS = PatchPoint("deepspeed.module_inject.auto_ep", "AutoEP.replace_moe_layers")
-# It copies a cut to the GPU, and empties its argument. Callers assign the result to the parameter.
+# This method copies a shard to the GPU, and empties its argument. Its callers assign the result to
+# the parameter.
 MOVE_CUT = PatchPoint("deepspeed.module_inject.layers", "TensorParallel_Layer.move", ("tensor",))
 BROADCAST = PatchPoint(_ENGINE, "DeepSpeedEngine._broadcast_model")
 PARTITION = PatchPoint(INIT_HOME, "Init._convert_to_zero_parameters", ("param_list",))
@@ -30,7 +31,7 @@ TP_MODEL_INIT = "deepspeed.runtime.tensor_parallel.init_utils", "_TP_MODEL_INIT_
 
 
 def find(target: PatchPoint) -> tuple[type, str, Callable[..., Any]]:
-    """The class that has the method, the method's name, and the method."""
+    """Return the class that has the target method, the method's name, and the method."""
     internals()
     class_name, name = target.name.split(".")
     try:
@@ -39,13 +40,13 @@ def find(target: PatchPoint) -> tuple[type, str, Callable[..., Any]]:
     except (ImportError, AttributeError, KeyError):
         raise moved(str(target)) from None
     parameters = inspect.signature(method).parameters
-    if missing := [each for each in target.parameters if each not in parameters]:
+    if missing := [wanted for wanted in target.parameters if wanted not in parameters]:
         raise moved(f"{target}({missing[0]}=)")
     return owner, name, method
 
 
 def tp_model_init_size() -> int:
-    """The degree that `deepspeed.tp_model_init` has noted for all later engines, or 1."""
+    """Return the degree that `deepspeed.tp_model_init` has set for all later engines, or 1."""
     home, name = TP_MODEL_INIT
     arguments = getattr(sys.modules.get(home), name, None)
     return arguments["tp_size"] if arguments else 1
@@ -56,17 +57,20 @@ def group_of(init: Any) -> dist.ProcessGroup:
 
 
 def partition_group(init: Any, parameter: torch.Tensor) -> dist.ProcessGroup:
-    """The ranks among which a `zero.Init` would partition `parameter`."""
+    """Return the ranks among which a `zero.Init` would partition `parameter`."""
     return vars(parameter).get("ds_zero_partition_process_group", group_of(init))
 
 
 def was_made_in_zero_init(parameter: torch.Tensor) -> bool:
-    """Such a parameter is cast when it is partitioned."""
+    """Return whether `parameter` was made under `zero.Init`, and so is cast when partitioned."""
     return "_ds_zero_init_dtype" in vars(parameter)
 
 
 def broadcast(parameter: torch.Tensor, group: dist.ProcessGroup) -> None:
-    """Send the first rank's parameter in place, as the engine does."""
+    """Broadcast the first rank's parameter in place, as the engine does.
+
+    All ranks of `group` must call it.
+    """
     from deepspeed import comm
     from deepspeed.runtime.utils import view_as_uint8
 
