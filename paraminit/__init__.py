@@ -1,4 +1,7 @@
-"""Build any PyTorch model lazily, shard it, and get exactly the weights of a plain build."""
+"""Build any PyTorch model lazily, shard it, and get exactly the weights of a plain build.
+
+`__init__.pyi` lists the public names, and the module that defines each one.
+"""
 
 import importlib
 import re
@@ -6,7 +9,7 @@ from pathlib import Path
 
 from paraminit import _released
 
-# The stub lists the public names. Each is imported on first use, so `--help` needs no torch.
+# Each public name in the stub is imported on first use, so `--help` needs no torch.
 _STUB = Path(__file__).with_suffix(".pyi").read_text(encoding="utf-8")
 _HOMES = {name: home for home, name in re.findall(r"from (\S+) import \(?\s*(\w+)", _STUB)}
 __all__ = sorted(_HOMES)

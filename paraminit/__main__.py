@@ -1,3 +1,5 @@
+"""The entry point of `python -m paraminit`."""
+
 import sys
 
 from paraminit.cli.commands import main

@@ -1,7 +1,11 @@
-"""The paths under which released pickles name what has moved since.
+"""Keep the pickles of earlier releases loading, although their classes have moved.
+
+A pickle names a class by its module's path. `install` puts a stand-in module into `sys.modules` for
+each old path, and the stand-in forwards to today's module.
 
 Pickles also name classes in `recipe.config`, `recipe.sections`, `recompute.forward`,
-`recompute.policy` and `modules.hooks`, which must keep their names. tests/test_released.py checks.
+`recompute.policy` and `modules.hooks`, which must keep their names. tests/test_released.py checks
+that.
 """
 
 import importlib
@@ -50,7 +54,7 @@ _PARENTS = (
 
 
 class _OldModule(types.ModuleType):
-    """Imports today's module when one of its names is asked for."""
+    """A stand-in for an old module. It imports today's module when a name is looked up."""
 
     def __getattr__(self, name: str) -> object:
         old = self.__name__.removeprefix("paraminit.")
@@ -62,5 +66,6 @@ class _OldModule(types.ModuleType):
 
 
 def install() -> None:
+    """Register a stand-in for each old module path. This imports nothing."""
     for old in (*_PARENTS, *_MOVED):
         sys.modules.setdefault(f"paraminit.{old}", _OldModule(f"paraminit.{old}"))

@@ -7,12 +7,15 @@ from typing import Any
 
 
 def named(stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> inspect.BoundArguments:
-    """A call's arguments, by name however they were passed."""
+    """Bind a call's arguments to the parameter names of `stock`, defaults included."""
     call = inspect.signature(stock).bind(*args, **kwargs)
     call.apply_defaults()
     return call
 
 
 def is_instance(value: object, module: str, name: str) -> bool:
-    """`isinstance` without the import: no instance can exist before its class."""
+    """Return whether `value` is an instance of the class `name` in `module`, without importing it.
+
+    If the module has not been imported, no instance can exist.
+    """
     return isinstance(value, getattr(sys.modules.get(module), name, ()))

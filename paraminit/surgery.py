@@ -54,6 +54,10 @@ def replace_module_classes(
 
 
 def _plan(model: nn.Module, policies: Mapping[type[nn.Module], Policy]) -> Replacements:
+    """Ask the policies, and return the replacements without installing any.
+
+    The search is depth-first, and does not enter a module that is replaced.
+    """
     replacements: Replacements = {}
     offered: Counter[type] = Counter()
     seen, stack = set(), [model]
@@ -82,6 +86,7 @@ def _plan(model: nn.Module, policies: Mapping[type[nn.Module], Policy]) -> Repla
 
 
 def _check(model: nn.Module, replacements: Replacements) -> None:
+    """Raise if a replacement is not possible, and warn of hooks that would be lost."""
     if model in replacements:
         raise ValueError(
             f"A policy replaced the {type(model).__name__} that is the model itself, which cannot "
@@ -111,7 +116,7 @@ def _check(model: nn.Module, replacements: Replacements) -> None:
 
 
 def _user_hooks(module: nn.Module) -> Iterator[str]:
-    """The names of the functions hooked to `module`, less the guard of a lazy one."""
+    """Yield the names of the hooks on `module`, except paraminit's guard of a lazy module."""
     for table in HOOK_TABLES:
         for hook in vars(module)[table].values():
             if hook is not refuse_to_run:
@@ -119,7 +124,7 @@ def _user_hooks(module: nn.Module) -> Iterator[str]:
 
 
 def _carry_modes(model: nn.Module, replacements: Replacements) -> None:
-    """Put new modules in eval mode where the old ones were; reused ones keep their own mode."""
+    """Put new modules in eval mode where the old ones were. Reused modules keep their mode."""
     existing = set(model.modules())
     for old, new in replacements.items():
         for module in new.modules():
@@ -133,11 +138,15 @@ def _install(
     seen: set[nn.Module],
     wrapped: frozenset[nn.Module],
 ) -> None:
-    """Fill every slot that holds an old module, except inside that module's own replacement."""
+    """Put each replacement wherever its old module is registered below `parent`.
+
+    A replacement may wrap its old module, which must then stay. `wrapped` has the old modules whose
+    replacements enclose `parent`.
+    """
     if parent in seen:
         return
     seen.add(parent)
-    # named_children would hide the second name of a module that one parent holds twice.
+    # `named_children` would hide the second name of a module that one parent registers twice.
     for name, child in list(children_of(parent).items()):
         if child in replacements and child not in wrapped:
             children_of(parent)[name] = replacements[child]

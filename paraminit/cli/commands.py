@@ -1,4 +1,4 @@
-"""The `paraminit` command. Nothing here imports torch until a command runs."""
+"""Parse the command line, and run a subcommand. Nothing imports torch until a subcommand runs."""
 
 import argparse
 import contextlib
@@ -17,11 +17,11 @@ from paraminit.cli import run
 
 _FUNCTION = "package.module:function"
 Answer = tuple[str, bool]
-"""What a command prints, and whether that is a yes."""
+"""The text that a subcommand prints, and whether its answer is yes, as in "the model fits"."""
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    """Returns 0, 1 if the command's answer is no, or 2 if it could not answer."""
+    """Run the command. Return 0, or 1 if its answer is no, or 2 if it could not answer."""
     try:
         options = _parser().parse_args(arguments)
     except SystemExit as stop:
@@ -42,12 +42,14 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return 2
     try:
         print(text, flush=True)
-    except BrokenPipeError:  # as into `head`; Python would complain again when it exits
+    except BrokenPipeError:
+        # The reader, such as `head`, has gone. Python would complain again when it exits.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     return int(not is_yes)
 
 
 def _in_one_line(error: BaseException) -> str:
+    """Return the error's text on one line, after its class unless the text is clear alone."""
     text = " ".join(str(error).split())
     speaks_for_itself = isinstance(error, ValueError | OSError | ImportError)
     return text if text and speaks_for_itself else f"{type(error).__name__}: {text}".rstrip(": ")
@@ -66,12 +68,13 @@ def _parser() -> argparse.ArgumentParser:
     parser = _Parser(
         "paraminit", description="Exact deferred init for PyTorch.", allow_abbrev=False
     )
-    # The `deepspeed` launcher puts this before all else, and means it for the script.
+    # The `deepspeed` launcher puts this option before all others, and means it for the script.
     parser.add_argument("--local_rank", "--local-rank", help=argparse.SUPPRESS)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     run.add_to(commands)
 
     def command(name: str, answer: Callable[[argparse.Namespace], Answer], what: str) -> Any:
+        """Add a subcommand, and return the function that adds its arguments."""
         added = commands.add_parser(name, help=what, description=what, allow_abbrev=False)
         added.add_argument("--traceback", action="store_true", help="show where an error arose")
         added.set_defaults(run=answer)
@@ -138,27 +141,30 @@ def _size(text: str) -> int:
 
 
 def _rule(text: str) -> tuple[str | re.Pattern[str], str | None]:
+    """Parse a `--rename` rule. An OLD that starts with `^` is a regular expression."""
     old, equals, new = text.rpartition("=")
     if not equals or not (old or new):
         raise argparse.ArgumentTypeError(f"{text!r} is not of the form OLD=NEW")
     try:
-        return re.compile(old) if old.startswith("^") else old, None if new == "None" else new
+        pattern = re.compile(old) if old.startswith("^") else old
     except re.error as error:
         raise argparse.ArgumentTypeError(f"{old!r} is no regular expression: {error}") from None
+    return pattern, (None if new == "None" else new)
 
 
 def load_function(spec: str) -> Callable[..., Any]:
+    """Import and return the function that `spec` names, as in `package.module:function`."""
     module, colon, path = spec.partition(":")
     if not (module and colon and path) or module.endswith(".py") or "/" in module:
         raise ValueError(f"{spec!r} is not of the form {_FUNCTION}.")
     if os.getcwd() not in sys.path:
         sys.path.insert(0, os.getcwd())  # as `python -m` does
-    found: Any = importlib.import_module(module)
+    function: Any = importlib.import_module(module)
     for name in path.split("."):
-        found = getattr(found, name)
-    if not callable(found):
-        raise ValueError(f"{spec} is a {type(found).__name__}, not a function.")
-    return found
+        function = getattr(function, name)
+    if not callable(function):
+        raise ValueError(f"{spec} is a {type(function).__name__}, not a function.")
+    return function
 
 
 def _is_function(name: str) -> bool:
@@ -166,6 +172,7 @@ def _is_function(name: str) -> bool:
 
 
 def _builder(name: str) -> Callable[[], Any]:
+    """Return the function that builds the model named on the command line."""
     from paraminit.cli import models
 
     return load_function(name) if _is_function(name) else models.transformers_builder(name)
@@ -192,8 +199,8 @@ def _plan(options: argparse.Namespace) -> Answer:
 
     config = recipe_or_deepspeed({} if options.config is None else options.config)
     degrees = {"tensor_parallel": options.tp, "expert_parallel": options.ep}
-    if given := {key: degree for key, degree in degrees.items() if degree}:
-        config = config.replace(sharding=given)
+    if sharding := {key: degree for key, degree in degrees.items() if degree}:
+        config = config.replace(sharding=sharding)
     dtype = _dtype(options.dtype)
     if options.plot is not None:
         blank_figure(options.plot)  # to fail now, and not after the trace
@@ -243,7 +250,8 @@ def _verify(options: argparse.Namespace) -> Answer:
     from paraminit import verify
 
     outcome = verify(build, seed=options.seed)
-    return f"{outcome.report}\n{outcome}" if options.report else str(outcome), outcome.ok
+    text = f"{outcome.report}\n{outcome}" if options.report else str(outcome)
+    return text, outcome.ok
 
 
 def _doctor(options: argparse.Namespace) -> Answer:

@@ -1,4 +1,4 @@
-"""The facts that a bug report needs, and checks that this installation keeps the promise."""
+"""`paraminit doctor`: the facts for a bug report, and checks that lazy builds are exact here."""
 
 import importlib.metadata
 import os
@@ -23,6 +23,8 @@ Rows = dict[str, str]
 
 
 class Diagnosis(NamedTuple):
+    """The rows of the report by section, and whether no row says "FAILED"."""
+
     sections: dict[str, Rows]
     ok: bool
 
@@ -35,13 +37,14 @@ class Diagnosis(NamedTuple):
 
 
 def diagnose() -> Diagnosis:
-    """Whatever is broken becomes a row of the report, so the rest is still told."""
+    """Collect the report. A part that raises becomes a "FAILED" row, and the others still run."""
     parts = {
         "Versions": _versions,
         "Devices": _devices,
         "Environment": _environment,
         "Self-checks": _self_checks,
-        "Fill kernel": _kernel,  # after the checks, to list the rules that they met
+        # The kernel comes after the self-checks, so that it can list the rules that they used.
+        "Fill kernel": _kernel,
         "What enable() patches": survey,
     }
     sections = {title: _attempt(part) for title, part in parts.items()}
@@ -113,6 +116,8 @@ def _outcome(problem: str | None) -> str:
 
 
 def _check_build() -> str | None:
+    """Return how a small model's lazy build differs from its plain build, or None."""
+
     def build() -> nn.Module:
         half = nn.Linear(65, 67, dtype=torch.bfloat16)
         return nn.Sequential(nn.Embedding(1001, 64), nn.TransformerEncoderLayer(64, 4, 130), half)
@@ -121,7 +126,10 @@ def _check_build() -> str | None:
 
 
 def _check_slice() -> str | None:
-    """The last rows of a large fill, which are reached by a jump of the generator."""
+    """Return how the last rows of a large lazy fill differ from the plain ones, or None.
+
+    Reaching those rows tests the generator's jump ahead.
+    """
 
     def rows() -> torch.Tensor:
         return torch.empty(4099, 1031, device="cpu").normal_(0, 0.02)[-3:].clone()

@@ -1,4 +1,4 @@
-"""The command line's models, and batches for them."""
+"""Build the models that the command line names, and example batches for them."""
 
 import inspect
 import os
@@ -16,7 +16,10 @@ _NO_BATCH = "Give --inputs package.module:function, a function that returns one 
 
 
 def transformers_builder(name: str) -> Callable[[], nn.Module]:
-    """Reads the config of a folder, a config file or a Hub id, and runs none of its code."""
+    """Return a function that builds the model of a folder, a config file or a Hub id.
+
+    Only the config is read, and none of the repository's code is run.
+    """
     if not (os.path.exists(name) or is_model_id(name)):
         raise FileNotFoundError(
             f"{name!r} is not a folder, a Hub id or of the form package.module:function."
@@ -31,29 +34,34 @@ def transformers_builder(name: str) -> Callable[[], nn.Module]:
     config = transformers.AutoConfig.from_pretrained(
         repository, revision=revision or None, trust_remote_code=False
     )
-    stored = config.dtype
+    saved_dtype = config.dtype
     forget_dtype(config)
     make: Callable[[], Any] = constructor(config)
 
     def build() -> nn.Module:
         model = make()
-        model.config.dtype = stored  # from which a plan knows how much a rank reads
+        # The planner takes from this dtype how many bytes a rank reads.
+        model.config.dtype = saved_dtype
         return model
 
     return build
 
 
 def published_4_bits(model: nn.Module) -> str | None:
-    """The value of `--quantize` for a model whose config says that it is stored in 4 bits."""
+    """Return the value of `--quantize` if the model's config says that it was saved in 4 bits."""
     config = getattr(getattr(model, "config", None), "quantization_config", None)
     if not isinstance(config, dict) or not config.get("load_in_4bit"):
         return None
     is_double = bool(config.get("bnb_4bit_use_double_quant"))
-    return config.get("bnb_4bit_quant_type", "fp4") + "-double" * is_double
+    suffix = "-double" if is_double else ""
+    return config.get("bnb_4bit_quant_type", "fp4") + suffix
 
 
 def with_lora(build: Callable[[], Any], rank: int, on_experts: bool) -> Callable[[], nn.Module]:
-    """On every linear layer but the head. To PEFT, a stack of experts is one too."""
+    """Return a builder that adds LoRA adapters to every linear layer but the head.
+
+    PEFT counts a stack of experts as a linear layer too. Those are left out unless `on_experts`.
+    """
     try:
         from peft import LoraConfig, get_peft_model
     except ImportError:
@@ -72,13 +80,13 @@ def with_lora(build: Callable[[], Any], rank: int, on_experts: bool) -> Callable
 
 
 def example_batch(model: nn.Module, batch: int, seq: int | None) -> Any:
-    """A training batch for a model of tokens or, from transformers, of images."""
+    """Return a training batch for a model of tokens, or for a transformers model of images."""
     inner: Any = next((m for m in model.modules() if hasattr(type(m), "main_input_name")), None)
     if inner is None:
         if not any(isinstance(module, nn.Embedding) for module in model.modules()):
             raise ValueError(f"{type(model).__name__} does not take tokens. {_NO_BATCH}")
         return _tokens(batch, seq)
-    takes = inspect.signature(inner.forward).parameters
+    accepted = inspect.signature(inner.forward).parameters
     if inner.main_input_name == "input_ids":
         inputs: dict[str, Any] = {"input_ids": _tokens(batch, seq)}
     elif inner.main_input_name == "pixel_values" and hasattr(inner.config, "image_size"):
@@ -91,13 +99,13 @@ def example_batch(model: nn.Module, batch: int, seq: int | None) -> Any:
         inputs = {"pixel_values": torch.empty((), dtype=inner.dtype).expand(shape)}
     else:
         raise ValueError(f"{type(inner).__name__} takes {inner.main_input_name}. {_NO_BATCH}")
-    if "labels" in takes and type(inner).__name__.endswith(_ONE_LABEL):
+    if "labels" in accepted and type(inner).__name__.endswith(_ONE_LABEL):
         inputs["labels"] = torch.zeros(batch, dtype=torch.long)
-    elif "labels" in takes and "input_ids" in inputs:
+    elif "labels" in accepted and "input_ids" in inputs:
         inputs["labels"] = inputs["input_ids"]
-    elif "decoder_input_ids" in takes:
+    elif "decoder_input_ids" in accepted:
         inputs["decoder_input_ids"] = _tokens(batch, seq)
-    if "use_cache" in takes:
+    if "use_cache" in accepted:
         inputs["use_cache"] = False
     return inputs
 

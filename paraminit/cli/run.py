@@ -1,4 +1,4 @@
-"""`paraminit run`: a script as Python would run it, after `paraminit.enable()`."""
+"""`paraminit run`: run a script as Python would, after `paraminit.enable()`."""
 
 import argparse
 import os
@@ -8,6 +8,7 @@ from typing import Any
 
 
 def add_to(commands: Any) -> None:
+    """Add the `run` subcommand to argparse's subparsers."""
     what = "run a training script as if it began with paraminit.enable()"
     usage = "%(prog)s [-h] (SCRIPT | -m MODULE) [ARGUMENT ...]"
     parser = commands.add_parser("run", help=what, description=what, usage=usage)
@@ -15,7 +16,7 @@ def add_to(commands: Any) -> None:
     parser.add_argument(
         "--local_rank", "--local-rank", default=argparse.SUPPRESS, help=argparse.SUPPRESS
     )
-    # This takes one word and all that follows it, options included.
+    # `argparse.PARSER` takes one word and all that follows it, options included.
     parser.add_argument(
         "program", nargs=argparse.PARSER, metavar="SCRIPT", help="and its arguments"
     )
@@ -23,7 +24,7 @@ def add_to(commands: Any) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    """The script's output, exceptions and exit status are its own."""
+    """Run the script. Its output, exceptions and exit status pass through unchanged."""
     program, *arguments = options.program
     if not (options.is_module or os.path.exists(program)):
         print(f"paraminit: error: There is no script at {program!r}.", file=sys.stderr)
