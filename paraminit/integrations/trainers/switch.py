@@ -15,9 +15,19 @@ from collections.abc import Iterator
 from paraminit._compat.frames import script_depth
 from paraminit._compat.targets import PatchPoint
 from paraminit.base.patches import SharedPatches
-from paraminit.integrations.trainers import (
+from paraminit.integrations.trainers import (  # noqa: F401  # each adds its wrappers to the table
+    accelerate,
+    deepspeed,
+    diffusers,
     imports,
+    lightning,
     loaders,
+    peft,
+    pytorch,
+    resuming,
+    saving,
+    transformers,
+    unfinished,
 )
 from paraminit.integrations.trainers.wrappers import (
     IMPORTED_BY_NAME,
@@ -28,6 +38,7 @@ from paraminit.integrations.trainers.wrappers import (
     changed_in_place,
     patch_for,
 )
+from paraminit.integrations.trainers.zero3 import emulation  # noqa: F401 (it adds wrappers too)
 
 _patches = SharedPatches(tuple)
 _undo = contextlib.ExitStack()
