@@ -1,6 +1,8 @@
-"""A 64-bit sum over a tensor's elements, each mixed with its place in the whole tensor.
+"""A 64-bit checksum of a tensor that can be computed shard by shard.
 
-Sums do not care how their terms are grouped, so ranks can add up the parts that they hold.
+Each element's bits are mixed with its index in the whole tensor, and the results are summed modulo
+2**64. A sum does not depend on how its terms are grouped, so the checksums of the shards add up to
+the checksum of the whole tensor.
 """
 
 import threading
@@ -19,7 +21,7 @@ from paraminit.ranks.launcher import default_threads
 from paraminit.rng import native
 
 MODULUS = 1 << 64
-# Elements at a time: torch's operators need their temporaries to stay in a CPU's cache.
+# How many elements to mix at a time. On a CPU, torch's temporaries must fit in the cache.
 _CHUNK, _DEVICE_CHUNK = 1 << 16, 1 << 22
 _STAGING_BYTES = 1 << 20
 _this_thread = threading.local()
@@ -40,7 +42,10 @@ class Placed(NamedTuple):
 
 
 def checksum(placed: Placed, key: int = 0) -> int:
-    """Any change to one element changes the sum, since each step of the mix can be undone."""
+    """Return the checksum of `placed`. Each `key` gives a different checksum.
+
+    Any change to one element changes the sum, since each step of the mix is invertible.
+    """
     values = placed.values.detach()
     if values.is_quantized or values.layout != torch.strided:
         values = values.dequantize() if values.is_quantized else values.to_dense()
@@ -55,11 +60,12 @@ def checksum(placed: Placed, key: int = 0) -> int:
 
 
 def signed(number: int) -> int:
-    """The int64 that has the same low 64 bits."""
+    """Return the int64 that has the same low 64 bits as `number`."""
     return (number + MODULUS // 2) % MODULUS - MODULUS // 2
 
 
 def _chunks(placed: Placed, limit: int) -> Iterator[Placed]:
+    """Split `placed` into boxes of at most `limit` elements."""
     values, places = placed
     if values.numel() <= limit:
         yield placed
@@ -69,7 +75,10 @@ def _chunks(placed: Placed, limit: int) -> Iterator[Placed]:
 
 
 def _native_sum(placed: Placed, key: int) -> int:
-    """On the host's threads, which takes no memory on a device that a model has just filled."""
+    """Sum with the native kernel on CPU threads.
+
+    That takes no memory on the accelerator, which the model may just have filled.
+    """
     total, threads = 0, default_threads()
     chunks = _chunks(placed, _STAGING_BYTES // placed.values.element_size())
     running: deque[Future[int]] = deque()
@@ -87,14 +96,15 @@ def _native_sum(placed: Placed, key: int) -> int:
             running.append(pool.submit(native.mixed_sum, *arguments))
             if len(running) > threads:
                 total += running.popleft().result()
-        return total + sum(each.result() for each in running)
+        return total + sum(future.result() for future in running)
 
 
 def _staged(bits: torch.Tensor, slot: int) -> torch.Tensor:
-    """A copy on the host, in one of a few pinned buffers that this thread keeps."""
+    """Copy `bits` to the CPU, into the pinned buffer that this thread keeps for `slot`."""
     buffers = vars(_this_thread)
     if (name := str(slot)) not in buffers:
-        with torch.accelerator.device_index(bits.device.index):  # pinning starts the current one
+        # Pinning initializes the current device, so make that the tensor's device.
+        with torch.accelerator.device_index(bits.device.index):
             buffers[name] = torch.empty(
                 _STAGING_BYTES, dtype=torch.uint8, device="cpu", pin_memory=True
             )
@@ -102,6 +112,7 @@ def _staged(bits: torch.Tensor, slot: int) -> torch.Tensor:
 
 
 def _mixed_sum(chunk: Placed, key: int) -> int:
+    """Sum a chunk with torch's operators, where the native kernel cannot be used."""
     bits, (shape, strides, offset) = chunk
     mixed = torch.tensor(signed(key + offset * _GOLDEN), device=bits.device)
     for size, stride in zip(shape, strides, strict=True):
@@ -114,5 +125,5 @@ def _mixed_sum(chunk: Placed, key: int) -> int:
 
 
 def _fold(words: torch.Tensor, shift: int) -> torch.Tensor:
-    """`words ^= words >> shift`, as if unsigned."""
+    """Compute `words ^= words >> shift` in place, as if the words were unsigned."""
     return words.bitwise_xor_((words >> shift).bitwise_and_((1 << 64 - shift) - 1))

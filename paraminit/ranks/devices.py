@@ -22,18 +22,19 @@ logger = logging.getLogger("paraminit")
 
 
 def accelerator() -> str | None:
-    """The kind of accelerator that this process can use."""
-    found = torch.accelerator.current_accelerator(check_available=True)
-    return None if found is None else found.type
+    """Return the type of accelerator that this process can use, such as "cuda", or None."""
+    device = torch.accelerator.current_accelerator(check_available=True)
+    return None if device is None else device.type
 
 
 def resolve_device(device: DeviceLike) -> torch.device:
-    """A device that exists, with its index. Asking neither starts nor selects anything."""
+    """Return an existing device with its index, without initializing or selecting any device."""
     named = _named(device)
     if named.type == "cpu" or named.index is not None:
         return named
     count = torch.accelerator.device_count()
-    if count == 1:  # a launcher that shows each rank one device still numbers the ranks from 0
+    # A launcher may show each rank only one device, whatever the rank's `LOCAL_RANK`.
+    if count == 1:
         return torch.device(named.type, 0)
     if torch_device.has_started(named.type):
         return torch.device(named.type, torch.accelerator.current_device_index())
@@ -46,7 +47,10 @@ def resolve_device(device: DeviceLike) -> torch.device:
 
 
 def use_device(device: DeviceLike) -> torch.device:
-    """`resolve_device`, for a caller that will put tensors there."""
+    """Resolve `device` for a caller that will put tensors there.
+
+    If no index was given, this also makes the accelerator start on this rank's device.
+    """
     resolved = resolve_device(device)
     if resolved.type != "cpu" and _named(device).index is None:
         default_to_local_rank()
@@ -63,46 +67,48 @@ def default_to_local_rank() -> None:
 
 
 def job_device(device: DeviceLike | None = None, model: nn.Module | None = None) -> torch.device:
-    """The device that this rank trains on, which is made the current one.
+    """Return the device that this rank trains on, and make it the current device.
 
-    With no index in `device`, that of the process group or of `model` counts as explicit. A job
-    whose group has only gloo has chosen the CPU, unless `device` or `model` says otherwise.
+    If `device` has no index, the device of the process group or of `model` counts as explicit.
+    A job whose group has only gloo uses the CPU, unless `device` or `model` says otherwise.
     """
     named = _named("auto" if device is None else device)
-    home = None if model is None else device_of(model)
-    if named.type == "cpu" or (device in (None, "auto") and not home and _is_host_job(named.type)):
+    model_device = None if model is None else device_of(model)
+    if named.type == "cpu" or (
+        device in (None, "auto") and not model_device and _is_host_job(named.type)
+    ):
         return CPU
     if named.index is None:
         is_selected = torch_device.has_started(named.type) and resolve_device(named).index != 0
-        # Device 0 is current without anyone's choosing it, so there the model knows better.
-        named = _bound_device() or (None if is_selected else home) or use_device(named)
+        # Device 0 is current by default, so it does not override the model's device.
+        named = _bound_device() or (None if is_selected else model_device) or use_device(named)
     if torch.accelerator.device_count() > 1:
         torch.accelerator.set_device_index(named)
     return named
 
 
 def device_of(model: nn.Module) -> torch.device | None:
-    """The first accelerator that a parameter or buffer of `model` is on, or is bound for."""
+    """Return the first accelerator that a parameter or buffer of `model` is on or bound for."""
     kind = accelerator()
-    devices = (held.tensor.device for held in registered(walk(model))) if kind else ()
+    devices = (holding.tensor.device for holding in registered(walk(model))) if kind else ()
     return next((device for device in devices if device.type == kind), None)
 
 
 def collective_device(group: dist.ProcessGroup) -> torch.device:
-    """Where a tensor must be for `group` to send it: the host if possible, which NCCL refuses."""
+    """Return the device for `group`'s collectives: the CPU if possible, which NCCL refuses."""
     kinds = _kinds_of(group)
     return CPU if "cpu" in kinds else group.bound_device_id or use_device(kinds[0])
 
 
 def current(device: torch.device | None) -> contextlib.AbstractContextManager[object]:
-    """A block in which `device` is the current one, if it is an accelerator."""
+    """Make `device` the current device for a `with` block, if it is an accelerator."""
     if device is None or device.type == "cpu" or torch.accelerator.device_count() < 2:
         return contextlib.nullcontext()
     return torch.accelerator.device_index(device.index)
 
 
 def _named(device: DeviceLike) -> torch.device:
-    """The device as it was given, if there is such a one."""
+    """Parse `device` without choosing an index. Raise if this process has no such device."""
     try:
         named = torch.device((accelerator() or "cpu") if device == "auto" else device)
     except (RuntimeError, TypeError):
@@ -130,19 +136,21 @@ def _local_rank() -> int:
 
 
 def _bound_device() -> torch.device | None:
-    """What `init_process_group` was given as `device_id`."""
+    """Return the `device_id` that `init_process_group` was given, if any."""
     return dist.group.WORLD.bound_device_id if dist.group.WORLD else None
 
 
 def _kinds_of(group: dist.ProcessGroup | None) -> list[str]:
+    """Return the device types that `group` has a backend for."""
     return [pair.partition(":")[0] for pair in dist.get_backend_config(group).split(",")]
 
 
 def _is_host_job(kind: str) -> bool:
+    """Return whether the default group is gloo alone, or has no backend for the device `kind`."""
     return dist.is_initialized() and (dist.get_backend() == "gloo" or kind not in _kinds_of(None))
 
 
-@functools.cache  # once
+@functools.cache  # so that the warning is logged only once
 def _note_first_device(device: torch.device) -> None:
     logger.warning(
         f"LOCAL_RANK is {_local_rank()}, but this process has already started on {device}, and "

@@ -1,4 +1,4 @@
-"""What this rank owns of a DTensor, under FSDP2, tensor parallelism or both."""
+"""Find this rank's shard of a DTensor, under FSDP2, tensor parallelism or both."""
 
 from typing import TYPE_CHECKING, TypeGuard
 
@@ -21,45 +21,50 @@ def is_dtensor(tensor: torch.Tensor) -> "TypeGuard[DTensor]":
 
 
 def local(tensor: torch.Tensor) -> torch.Tensor:
-    """The tensor that holds this rank's values."""
+    """Return the local shard of a DTensor, or any other tensor as it is."""
     return torch_dist.local_tensor(tensor) if is_dtensor(tensor) else tensor
 
 
 def mesh_device(mesh: "DeviceMesh") -> torch.device:
+    """Return this rank's device in `mesh`: the CPU, or the current accelerator."""
     if mesh.device_type == "cpu":
         return torch.device("cpu")
     return torch.device(mesh.device_type, torch.accelerator.current_device_index())
 
 
 def mark_replicated(tensor: torch.Tensor, mesh: "DeviceMesh") -> None:
-    """Declare that every rank of `mesh` holds `tensor`, though that is not a DTensor on it."""
+    """Declare that every rank of `mesh` holds a replica of `tensor`.
+
+    This is for a tensor that is not a DTensor on that mesh.
+    """
     vars(tensor)[_REPLICATED_OVER] = mesh
 
 
 def replicated_over(tensor: torch.Tensor) -> "DeviceMesh | None":
+    """Return the mesh that `mark_replicated` declared for `tensor`, or None."""
     return vars(tensor).get(_REPLICATED_OVER)
 
 
 def ranks_along_axes(mesh: "DeviceMesh") -> list[tuple[int, ...]]:
-    """For each axis, the line of the mesh that this rank is on, in the mesh's own order."""
+    """Return the global ranks on each mesh axis through this rank, in the mesh's order."""
     place: list[int | slice] = list(mesh.get_coordinate() or ())
     lines = ((*place[:axis], slice(None), *place[axis + 1 :]) for axis in range(len(place)))
     return [tuple(mesh.mesh[line].tolist()) for line in lines]
 
 
 def reduced(tensor: "DTensor") -> "DTensor":
-    """`tensor` with its `Partial` terms combined. A collective if it has any."""
+    """Return `tensor` with `Partial` placements reduced. If it has any, all ranks must call it."""
     if not any(placement.is_partial() for placement in tensor.placements):
         return tensor
     from torch.distributed.tensor import Replicate
 
-    placements = [Replicate() if each.is_partial() else each for each in tensor.placements]
+    placements = [Replicate() if p.is_partial() else p for p in tensor.placements]
     with torch.no_grad():
         return tensor.redistribute(placements=placements)
 
 
 def owned_boxes(tensor: torch.Tensor) -> list[tuple[Region, Region]]:
-    """Each box of the whole tensor that this rank holds, and where it lies in `local(tensor)`.
+    """Return each box of the whole tensor that this rank holds, with its place in `local(tensor)`.
 
     Every slice has a start and a stop. A plain tensor owns all of itself. No box is empty.
     """
@@ -71,6 +76,7 @@ def owned_boxes(tensor: torch.Tensor) -> list[tuple[Region, Region]]:
 
 
 def _splits_of(tensor: torch.Tensor) -> list[Split]:
+    """Return one `Split` for each mesh axis that shards `tensor`."""
     if not is_dtensor(tensor):
         return []
     mesh, coordinate = tensor.device_mesh, tensor.device_mesh.get_coordinate() or ()

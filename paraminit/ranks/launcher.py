@@ -27,11 +27,15 @@ def ensure_process_group(device: torch.device) -> None:
 
 
 def rank() -> int:
+    """Return this process's global rank, even before the process group has started."""
     return dist.get_rank() if dist.is_initialized() else int(os.environ.get("RANK", 0))
 
 
 def default_threads() -> int:
-    """The usable cores, shared among this node's ranks. torchrun sets torch's own count to 1."""
+    """Return this rank's share of the node's usable cores.
+
+    torch's own thread count is no guide, since torchrun sets it to 1.
+    """
     has_affinity = hasattr(os, "sched_getaffinity")
     cores = len(os.sched_getaffinity(0)) if has_affinity else os.cpu_count() or 1
     ranks = os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("LOCAL_SIZE") or 1

@@ -1,4 +1,19 @@
-"""The ranks that share a model, and the few collectives that they need to act as one."""
+"""The ranks that share a model, and the protocol by which they succeed or fail together.
+
+A rank that raises skips its next collective, and the other ranks would hang in it. So shared work
+runs inside `with peers.together() as ballot`, which ends with a small all-reduce, `count`. A
+failing rank joins that all-reduce through `tell`, with a flag set. The ranks then gather the error
+messages, and all of them raise. Any other collective inside the `with` block must directly follow a
+`count` (see `collectives`), so a failing rank's `tell` always meets a `count`.
+
+The same all-reduce compares one number from each rank, the `Ballot`. It is usually a hash of what
+the ranks must agree on, so they exchange details only if the numbers differ.
+
+A call may also fail before it reaches its `together`, for example on a bad argument.
+`failing_together` wraps the whole call, and in that case enters a `together` only to send the
+error. It knows whether the call has reached its `together` from a per-thread counter. `as_a_step`
+resets that counter after an intermediate `together`, when the last one is still to come.
+"""
 
 import contextlib
 import dataclasses
@@ -24,12 +39,16 @@ _this_thread = threading.local()
 
 @dataclasses.dataclass
 class Ballot:
-    """A rank sets `number`, below 2**63. Afterwards it knows whether all set the same one."""
+    """One number that the ranks compare at each `Peers.count`.
+
+    Each rank sets `number`, below 2**63. After the count, `is_unanimous` says whether all ranks set
+    the same number.
+    """
 
     number: int = 0
     is_unanimous: bool = True
     on_dissent: Callable[[], None] = lambda: None
-    """What all ranks run if the numbers differ when the block ends."""
+    """All ranks call this if the numbers differ when the `together` block ends."""
     is_over: bool = False
     """Whether the other ranks have stopped waiting for this one."""
 
@@ -44,7 +63,7 @@ class Peers:
         members = {frozenset(dist.get_process_group_ranks(group)): group for group in groups}
         needed = [ranks for ranks in members if len(ranks) > 1]
         needed = [ranks for ranks in needed if not any(ranks < other for other in needed)]
-        # An order that is the same on every rank, whatever its model.
+        # Sort the groups so that all ranks use them in the same order, whatever their models.
         needed.sort(key=lambda ranks: (len(ranks), max(ranks) - min(ranks)))
         self._axes = [members[ranks] for ranks in needed]
         self._neighbours = frozenset[int]().union(*needed)
@@ -53,13 +72,15 @@ class Peers:
         return bool(self._axes)
 
     def all_in(self, ranks: Set[int]) -> bool:
+        """Return whether `ranks` includes every rank of this rank's groups."""
         return self._neighbours <= ranks
 
     @contextlib.contextmanager
     def together(self) -> Iterator[Ballot]:
-        """If the block raises or is interrupted on one rank, it raises on all.
+        """Make an error or interrupt in the `with` block raise on all ranks. All ranks must enter.
 
-        One collective ends it. That of a rank that fails meets the others' next `count`.
+        The block ends with an all-reduce. A failing rank sends its error in the other ranks' next
+        `count`, so they do not hang.
         """
         ballot = Ballot()
         _this_thread.blocks = _blocks_begun() + 1
@@ -73,7 +94,7 @@ class Peers:
 
     @contextlib.contextmanager
     def sending_errors(self, others_wait: Callable[[], bool]) -> Iterator[None]:
-        """Send an error of the block to the other ranks, unless they have stopped waiting."""
+        """Send an error from the `with` block to the other ranks, if `others_wait()` is true."""
         try:
             yield
         except STOPS as error:
@@ -82,13 +103,17 @@ class Peers:
             raise
 
     def tell(self, error: BaseException) -> None:
-        """Make the other ranks' next `count` raise."""
-        # If the others are gone already, this rank's own error still says the most.
+        """Send `error` to the other ranks, whose next `count` then raises."""
+        # The collective fails if the other ranks have exited. This rank's own error is more useful
+        # than that failure.
         with self.uninterrupted(), contextlib.suppress(RuntimeError):
             self._exchange(Ballot(), f"{type(error).__name__}: {error}".rstrip(": "))
 
     def count(self, ballot: Ballot) -> None:
-        """Inside `uninterrupted`: compare the numbers, or raise if a rank failed."""
+        """Set `ballot.is_unanimous`, or raise if another rank has failed.
+
+        All ranks must call it, inside `uninterrupted`.
+        """
         ballot.is_over = True
         if failures := self._exchange(ballot, None):
             raise RuntimeError(
@@ -99,16 +124,20 @@ class Peers:
 
     @contextlib.contextmanager
     def collectives(self, ballot: Ballot) -> Iterator[None]:
-        """Inside `together`: a block for collectives, which all ranks enter or none does."""
+        """Guard a `with` block of collectives, so that all ranks enter it or none does.
+
+        Use it inside the `together` block that gave `ballot`.
+        """
         with self.uninterrupted():
             self.count(ballot)
             yield
 
     def uninterrupted(self) -> contextlib.AbstractContextManager[None]:
-        """Hold Ctrl-C back until the block ends, so that no rank skips one of its collectives."""
+        """Postpone Ctrl-C until the `with` block ends, so that no rank skips a collective in it."""
         return _between_checks() if self else contextlib.nullcontext()
 
     def _exchange(self, ballot: Ballot, failure: str | None) -> dict[int, str]:
+        """All-reduce the ballot and a failure flag. Return the failed ranks' messages, by rank."""
         if not self:
             return {}
         numbers = torch.tensor([failure is not None, ballot.number, -ballot.number], device="cpu")
@@ -117,24 +146,27 @@ class Peers:
         return self.gather(failure) if failed else {}
 
     def reduce(self, numbers: torch.Tensor, op: Any) -> torch.Tensor:
+        """All-reduce `numbers`, perhaps in place, and return the result on the CPU. All ranks must
+        call it.
+        """
         for group in self._axes:
             numbers = numbers.to(devices.collective_device(group))
             dist.all_reduce(numbers, op, group)
         return numbers.cpu()
 
     def gather(self, value: T | None) -> dict[int, T]:
-        """By global rank, the values that are not None."""
+        """Return the peers' values that are not None, by global rank. All ranks must call it."""
         values = {} if value is None else {dist.get_rank(): value}
         for group in self._axes:
             parts: list[Any] = [values] * group.size()
-            if dist.get_backend(group) != "fake":  # which would hand back noise to unpickle
+            if dist.get_backend(group) != "fake":  # the fake backend returns noise, not pickles
                 with devices.current(devices.collective_device(group)):
                     dist.all_gather_object(parts, values, group)
-            values = {rank: each for part in parts for rank, each in part.items()}
+            values = {rank: item for part in parts for rank, item in part.items()}
         return values
 
     def first_object(self, value: T) -> T:
-        """The first rank's `value`."""
+        """Broadcast the first rank's `value` and return it. All ranks must call it."""
         box = [value]
         for group in self._axes:
             with devices.current(devices.collective_device(group)):
@@ -142,9 +174,9 @@ class Peers:
         return box[0]
 
     def first_tensor(self, tensor: torch.Tensor) -> torch.Tensor:
-        """A copy of the first rank's `tensor`."""
+        """Broadcast the first rank's `tensor` and return a copy. All ranks must call it."""
         flat = tensor.detach().flatten().clone(memory_format=torch.contiguous_format)
-        raw = flat.view(torch.uint8)  # which every backend carries
+        raw = flat.view(torch.uint8)  # every backend can send bytes
         for group in self._axes:
             raw = raw.to(devices.collective_device(group))
             dist.broadcast(raw, group=group, group_src=0)
@@ -153,9 +185,10 @@ class Peers:
 
 @contextlib.contextmanager
 def failing_together(find_groups: Callable[[], Iterable[dist.ProcessGroup]]) -> Iterator[None]:
-    """If the block fails before it has reached `together`, tell the ranks that will wait there.
+    """Send an error to the other ranks if the `with` block fails before its `together`.
 
-    Nothing is looked up or sent otherwise.
+    The other ranks will be waiting in that `together`. In any other case, `find_groups` is not
+    called and nothing is sent.
     """
     before = _blocks_begun()
     try:
@@ -169,7 +202,11 @@ def failing_together(find_groups: Callable[[], Iterable[dist.ProcessGroup]]) -> 
 
 @contextlib.contextmanager
 def as_a_step() -> Iterator[None]:
-    """If the block succeeds, `failing_together` does not take a `together` in it for the last."""
+    """Mark each `together` in the `with` block as an intermediate step of a longer call.
+
+    If the block succeeds, `failing_together` still sends a later error, since the other ranks will
+    wait in a later `together`.
+    """
     before = _blocks_begun()
     yield
     _this_thread.blocks = before
@@ -177,17 +214,22 @@ def as_a_step() -> Iterator[None]:
 
 @contextlib.contextmanager
 def _between_checks() -> Iterator[None]:
+    """Block signals during the `with` block, and handle any postponed signal afterwards."""
     with interrupts.blocked():
         yield
     interrupts.check()
 
 
 def _blocks_begun() -> int:
+    """Return how many `together` blocks this thread has entered, apart from finished steps."""
     return getattr(_this_thread, "blocks", 0)
 
 
 def groups_of(mesh: "DeviceMesh") -> list[dist.ProcessGroup]:
-    """Groups that together reach all of a mesh, and no more."""
+    """Return process groups that together reach exactly the ranks of `mesh`.
+
+    The list is empty if this rank is not in the mesh.
+    """
     if mesh.get_coordinate() is None:
         return []
     if mesh.ndim > 1 and mesh.size() == dist.get_world_size():
@@ -196,12 +238,16 @@ def groups_of(mesh: "DeviceMesh") -> list[dist.ProcessGroup]:
 
 
 def world() -> dist.ProcessGroup:
+    """Return the default process group, which must have been started."""
     assert dist.group.WORLD is not None
     return dist.group.WORLD
 
 
 def launched_job(join: Callable[[], None]) -> list[dist.ProcessGroup]:
-    """All ranks, if there are several. They may still be waiting for this one in `join`."""
+    """Return a list with the default process group, or an empty list in a job of one rank.
+
+    This first calls `join` to start the group, since the other ranks may still be waiting there.
+    """
     launched = int(os.environ.get("WORLD_SIZE", 1)) if "RANK" in os.environ else 1
     if (dist.get_world_size() if dist.is_initialized() else launched) == 1:
         return []
@@ -210,10 +256,12 @@ def launched_job(join: Callable[[], None]) -> list[dist.ProcessGroup]:
 
 
 def join_on_any_device() -> None:
+    """Start the default process group, if there is none, on this rank's default device."""
     launcher.ensure_process_group(devices.job_device())
 
 
 def check_group(group: object) -> None:
+    """Raise unless `group` is a process group that includes this rank."""
     if group is dist.GroupMember.NON_GROUP_MEMBER:
         raise ValueError(f"Rank {dist.get_rank()} is not in group=. Pass the group that holds it.")
     if not isinstance(group, dist.ProcessGroup):
@@ -224,5 +272,7 @@ def check_group(group: object) -> None:
 
 
 def name_ranks(ranks: Sequence[int]) -> str:
+    """Return a phrase such as "ranks 0, 2" for a message, shortening a long list."""
     more = f" and {len(ranks) - _RANKS_SHOWN} more" if len(ranks) > _RANKS_SHOWN else ""
-    return f"rank{'s' * (len(ranks) > 1)} {', '.join(map(str, ranks[:_RANKS_SHOWN]))}{more}"
+    noun = "ranks" if len(ranks) > 1 else "rank"
+    return f"{noun} {', '.join(map(str, ranks[:_RANKS_SHOWN]))}{more}"

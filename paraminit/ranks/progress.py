@@ -1,4 +1,4 @@
-"""A progress bar for a `materialize` that keeps someone waiting."""
+"""The progress bar that a slow `materialize` shows."""
 
 import sys
 import threading
@@ -15,7 +15,7 @@ _FORMAT = "{desc} [{bar:24}] {percentage:.0f}%, {sizes}, {remaining_s:.0f} s lef
 
 
 class Progress(tqdm):
-    """On rank 0, draws on stderr if that is a terminal, and wipes its line at the end."""
+    """A bar that rank 0 draws on stderr, if that is a terminal, and erases at the end."""
 
     monitor_interval = 0  # no background thread
 
