@@ -1,4 +1,4 @@
-"""Whether a model still lacks values, and the error for running one that does."""
+"""Tell whether a model is lazy, and raise a clear error if a lazy model is run or wrapped."""
 
 from collections.abc import Callable
 from typing import Any
@@ -14,7 +14,8 @@ from paraminit.modules.holdings import Holding, TensorKind, registered, walk
 from paraminit.ranks.dtensor import local
 from paraminit.tape.tensor.placeholder import tensors_in
 
-# Each may give values to a lazy module that is about to run, and gets the tensors of the call.
+# Callbacks that may fill a lazy module just before it runs. Each gets the module and the tensors
+# among the call's arguments.
 AT_FIRST_USE: list[Callable[[nn.Module, list[torch.Tensor]], None]] = []
 _STOCK_WRAPPERS = {
     "torch.nn.parallel.distributed": (
@@ -29,16 +30,16 @@ _STOCK_WRAPPERS = {
 
 
 def is_lazy(module_or_tensor: nn.Module | torch.Tensor) -> bool:
-    """Whether a tensor, or any parameter or buffer of a module, has no values yet."""
+    """Return whether a tensor, or any parameter or buffer of a module, has no values yet."""
     if isinstance(module_or_tensor, torch.Tensor):
         return tape.is_pending(local(module_or_tensor))
     if not isinstance(module_or_tensor, nn.Module):
         raise TypeError(f"is_lazy() takes a module or a tensor, not {type(module_or_tensor)}.")
-    return any(is_lazy(held.tensor) for held in registered(walk(module_or_tensor)))
+    return any(is_lazy(holding.tensor) for holding in registered(walk(module_or_tensor)))
 
 
 def check_model(call: str, model: object) -> None:
-    """For the calls that give a model its values."""
+    """Raise if the function named `call` cannot fill `model` now."""
     if not isinstance(model, nn.Module):
         raise TypeError(f"{call}() takes an nn.Module, not {type(model).__name__}.")
     if tape.is_recording():
@@ -46,6 +47,7 @@ def check_model(call: str, model: object) -> None:
 
 
 def guard(module: nn.Module) -> None:
+    """Add the forward pre-hook that stops `module` from running while it is lazy."""
     unguard(module)
     module.register_forward_pre_hook(refuse_to_run, prepend=True, with_kwargs=True)
 
@@ -59,11 +61,17 @@ def unguard(module: nn.Module) -> None:
 
 
 def refuse_stock_wrappers(module: nn.Module) -> None:
-    """For `parameters()`: DDP and FSDP1 would hold on to memory that the values never reach."""
+    """Raise if DDP or FSDP1 is listing the parameters of a lazy module.
+
+    Those wrappers would keep memory that the values never reach. Call this directly from the
+    patched `parameters()` or `named_parameters()`, since it looks at their caller's frame.
+    """
     caller = calling_module(2)
     if caller in _STOCK_WRAPPERS and not is_marking_for_ddp():
         wrapper, fix = _STOCK_WRAPPERS[caller]
-        if names := [held.name for held in registered(walk(module)) if is_lazy(held.tensor)]:
+        if names := [
+            holding.name for holding in registered(walk(module)) if is_lazy(holding.tensor)
+        ]:
             raise NotMaterializedError(
                 f"{wrapper} cannot wrap {type(module).__name__} while {len(names)} tensors have no "
                 f"values yet ({some_of(names)}). {fix}"
@@ -71,11 +79,13 @@ def refuse_stock_wrappers(module: nn.Module) -> None:
 
 
 def some_of(names: list[str], shown: int = 3) -> str:
+    """Join the first few `names` for a message."""
     return ", ".join(names[:shown]) + (", ..." if len(names) > shown else "")
 
 
 @torch_trace.untraced
 def refuse_to_run(module: nn.Module, args: Any, kwargs: dict[str, Any] | None = None) -> None:
+    """Raise if `module` is still lazy after `AT_FIRST_USE` has run. This is the guard's hook."""
     if tape.is_recording():
         return
     for fill in AT_FIRST_USE:
@@ -83,11 +93,11 @@ def refuse_to_run(module: nn.Module, args: Any, kwargs: dict[str, Any] | None = 
     if _is_frozen_table(module):
         return
     lazy: dict[int, Holding] = {}
-    for held in registered(walk(module)):
-        if is_lazy(held.tensor):
-            lazy.setdefault(id(held.tensor), held)
-    parameters = [held.name for held in lazy.values() if held.kind is TensorKind.PARAMETER]
-    if names := parameters or [held.name for held in lazy.values()]:
+    for holding in registered(walk(module)):
+        if is_lazy(holding.tensor):
+            lazy.setdefault(id(holding.tensor), holding)
+    parameters = [holding.name for holding in lazy.values() if holding.kind is TensorKind.PARAMETER]
+    if names := parameters or [holding.name for holding in lazy.values()]:
         raise NotMaterializedError(
             f"{type(module).__name__}.forward ran while {len(names)} "
             f"{'parameters' if parameters else 'buffers'} have no values yet ({some_of(names)}). "
@@ -96,6 +106,9 @@ def refuse_to_run(module: nn.Module, args: Any, kwargs: dict[str, Any] | None = 
 
 
 def _is_frozen_table(module: nn.Module) -> bool:
-    """Looking up its rows only reads values, which is how PEFT initialises a prompt."""
+    """Return whether `module` is a lazy, frozen `nn.Embedding`, which is allowed to run.
+
+    Looking up its rows only reads values. PEFT does that to initialize a prompt.
+    """
     weight = module.weight if type(module) is nn.Embedding else None
     return isinstance(weight, tape.Placeholder) and not weight.requires_grad

@@ -1,4 +1,8 @@
-"""What loading has to remember about a lazy module, until the module is materialized."""
+"""Per-module notes that loading needs, kept until the module is materialized.
+
+The notes say which values each enclosing constructor left in the module's tensors, and which
+tensors have since been loaded from a checkpoint.
+"""
 
 import contextlib
 import copy
@@ -14,13 +18,13 @@ from paraminit.tape import provenance
 from paraminit.weights.identity import Identity
 
 _NOTES = "_paraminit_notes"
-# Wrapping a model thousands of times over must not take quadratic time.
+# `note_built` looks only this deep, or thousands of nested wrappers would take quadratic time.
 _MAX_DEPTH = 32
 Values = dict[str, tape.Recording | None]
 
 
 class Loaded(NamedTuple):
-    """Where a tensor got its values. `key` is the last part of its name in the state_dict."""
+    """The checkpoint that a tensor was loaded from. `key` ends its name in the state dict."""
 
     key: str
     label: str
@@ -29,31 +33,36 @@ class Loaded(NamedTuple):
 
 
 class Notes:
-    """Tensors are known by their keys in the module, since sharding replaces the objects."""
+    """The notes on one module.
+
+    They refer to tensors by their keys in the module, since sharding replaces the objects.
+    """
 
     def __init__(self) -> None:
-        # When its constructor returned, by the tape's clock.
+        # The time on the tape's clock at which the module's constructor returned.
         self.built_at: int | None = None
-        # Its own tensors' values, each time that a constructor around it left them changed.
+        # The recordings of the module's own tensors, by time. There is an entry for each enclosing
+        # constructor that left them changed.
         self.values: dict[int, Values] = {}
         self.loaded: dict[str, Loaded] = {}
-        # For the report, if a checkpoint was loaded into this module as a whole.
+        # These two go into the report, if a checkpoint was loaded into this module as a whole.
         self.unused: tuple[str, ...] = ()
         self.remarks: tuple[str, ...] = ()
 
     def values_at(self, time: float) -> Values:
-        """None stands for a tensor that was not lazy."""
+        """Return the recordings as of `time`, by key. None means that a tensor was not lazy."""
         return next((values for at, values in reversed(self.values.items()) if at <= time), {})
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Notes":
-        """A copy of a module counts as built now, so that it is seen to come from the original."""
+        """Count a copied module as built now, so that its values are traced to the original."""
         twin = copy.copy(self)
         twin.built_at = provenance.now()
         twin.values = {twin.built_at: self.values_at(twin.built_at)}
         return twin
 
     def __copy__(self) -> "Notes":
-        vars(twin := Notes()).update(vars(self), loaded=dict(self.loaded))
+        twin = Notes()
+        vars(twin).update(vars(self), loaded=dict(self.loaded))
         return twin
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -61,7 +70,7 @@ class Notes:
 
 
 def notes_of(module: nn.Module) -> Notes:
-    """Empty ones, if it has none."""
+    """Return the module's notes, or empty notes if it has none."""
     return vars(module).get(_NOTES) or Notes()
 
 
@@ -71,7 +80,7 @@ def _put_notes(module: nn.Module, notes: Notes) -> Notes:
 
 
 def change_notes(module: nn.Module, undo: contextlib.ExitStack) -> Notes:
-    """Notes that may be changed. `undo` puts back what the module had."""
+    """Replace the module's notes with a copy to change, and return it. `undo` rolls that back."""
     if _NOTES in vars(module):
         undo.callback(_put_notes, module, notes_of(module))
     else:
@@ -84,10 +93,11 @@ def drop_notes(module: nn.Module) -> None:
 
 
 def note_built(module: nn.Module) -> None:
-    """Remember the values that a constructor has left in `module` and in all below it."""
-    now = _put_notes(module, notes_of(module)).built_at = provenance.now()
+    """Record the values that a constructor has left in `module` and its descendants."""
+    now = provenance.now()
+    _put_notes(module, notes_of(module)).built_at = now
     for inner in _below(module):
-        # As a plain dict: ZeRO-3's gathers the parameter that is looked up in it.
+        # `parameter_items` bypasses ZeRO-3's parameter dict, which gathers on each lookup.
         tensors: list[Any] = [*parameter_items(inner), *buffers_of(inner).items()]
         if values := {k: tape.recording(t) if tape.is_pending(t) else None for k, t in tensors}:
             notes = _put_notes(inner, notes_of(inner))
@@ -96,15 +106,17 @@ def note_built(module: nn.Module) -> None:
 
 
 def _below(module: nn.Module) -> Iterator[nn.Module]:
+    """Yield `module` and its descendants once each, breadth first, down to `_MAX_DEPTH`."""
     level, seen = {id(module): module}, set[int]()
     for _ in range(_MAX_DEPTH):
         if not level:
             return
         yield from level.values()
         seen.update(level)
-        children = (child for each in level.values() for child in children_of(each).values())
+        children = (child for parent in level.values() for child in children_of(parent).values())
         level = {id(c): c for c in children if c is not None and id(c) not in seen}
 
 
 def _refs(values: Values) -> dict[str, object]:
+    """Return the recordings' references into the tape, by which they can be compared."""
     return {key: value and value.ref for key, value in values.items()}

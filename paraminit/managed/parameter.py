@@ -1,4 +1,4 @@
-"""The parameter class of models built in the context."""
+"""The parameter class of models that are built in an `InitContext` block."""
 
 from typing import Any
 

@@ -1,4 +1,9 @@
-"""The methods and records that the context puts on each module instance."""
+"""The `Record` that `InitContext` attaches to each module, and the methods that it adds.
+
+The module's class is not changed. `patch` puts the record and some of its bound methods into the
+instance's `__dict__`, where they hide the class's `parameters()`, `__reduce_ex__` and so on.
+`unpatch` removes them again.
+"""
 
 import contextlib
 import copy
@@ -36,18 +41,19 @@ _METHODS = {name: name for name in _LISTINGS} | {
     "__reduce_ex__": "reduce_module",
     REPLICATE: "replicate_module",
 }
-# Only a model that is bound for an accelerator gets this one too.
+# This method is patched only on a model that is bound for an accelerator.
 _RESIZE = "resize_token_embeddings"
 _ALL_METHODS = _METHODS | {_RESIZE: _RESIZE}
 _FILTERS = ("trainable", "lazy", "pattern", "unregistered")
 
 
 class Record:
-    """What the context knows about one module.
+    """The state that `InitContext` keeps for one module, and the module's patched methods.
 
-    A bound method would tie the module into a reference cycle, and its memory to the collector.
-    A weak reference alone would fail in `Model().parameters()`, where the module dies before the
-    call. So this holds the module's `__dict__`, and leaves that dict when the module dies.
+    A strong reference to the module would form a cycle, so only the garbage collector could free
+    its memory. A weak reference alone would fail in `Model().parameters()`, where the module dies
+    before the call. So the record also refers to the module's `__dict__`, and removes itself from
+    that dict when the module dies.
     """
 
     def __init__(self, module: nn.Module, state: dict[str, Any] | None = None) -> None:
@@ -55,20 +61,23 @@ class Record:
         self._class = type(module)
         is_exiting = sys.is_finalizing  # by then this file's globals may be gone
         self._module = weakref.ref(module, lambda _: None if is_exiting() else _remove_from(state))
+        # The keys of the module's parameters that were made in the `InitContext` block.
         self.managed: tuple[str, ...] = ()
-        # Until `materialize`: the parameters as built, which sharding may replace, and their tape.
+        # The parameters as they were built, which sharding may replace, and their tape.
+        # `materialize` clears both.
         self.originals: dict[str, torch.Tensor] = {}
         self.tape: tape.Tape | None = None
-        # What the context was asked for, and the parameters that it kept out of the cast.
+        # The arguments of the `InitContext`, and the keys of the parameters that it did not cast.
         self.deepspeed: Any = None
         self.device: torch.device | None = None
         self.dtype: torch.dtype | None = None
         self.kept: tuple[str, ...] = ()
-        # Until its engine starts, if that has to act on it: see waiting.py.
+        # The module's `Wait` (waiting.py), for as long as it waits for its engine to start.
         self.wait: Any = None
 
     @property
     def module(self) -> nn.Module:
+        """The module, or a new instance with the same attributes if the module has died."""
         module = self._module()
         if module is None:
             module = object.__new__(self._class)
@@ -86,38 +95,45 @@ class Record:
         twin.deepspeed, twin.dtype, twin.kept = self.deepspeed, self.dtype, self.kept
         twin.wait = self.wait
         current = parameters_of(self.module)
-        kept = {key: p for key, p in self.originals.items() if current.get(key) is p}
-        twin.originals = copy.deepcopy(kept, memo)
+        in_place = {key: p for key, p in self.originals.items() if current.get(key) is p}
+        twin.originals = copy.deepcopy(in_place, memo)
         return twin
 
     def reduce_module(self, protocol: int) -> Any:
-        """A shallow copy shares all attributes, so ours would go on answering for the original."""
+        """Act as the module's `__reduce_ex__`, and give a shallow copy a record of its own.
+
+        A shallow copy shares all attributes, so its patched methods would otherwise still act on
+        the original module.
+        """
         module = self.module
-        recipe: Any = type(module).__reduce_ex__(module, protocol)
-        if len(recipe) < 3 or not isinstance(recipe[2], dict):
-            return recipe
-        make, args, state, *rest = recipe
+        reduced: Any = type(module).__reduce_ex__(module, protocol)
+        if len(reduced) < 3 or not isinstance(reduced[2], dict):
+            return reduced
+        make, args, state, *rest = reduced
         if not frames.is_shallow_copy():
             return make, args, _without_zero3_values(module, state), *rest
         twin = make(*args)
         return (lambda: twin), (), state | self._rebound(twin, state), *rest
 
     def replicate_module(self) -> nn.Module:
-        """`nn.DataParallel` makes its own shallow copies."""
+        """Return an unpatched replica for `nn.DataParallel`, which makes shallow copies."""
         module = self.module
         replica = getattr(type(module), REPLICATE)(module)
         _remove_from(vars(replica))
         return replica
 
     def _rebound(self, twin: nn.Module, state: dict[str, Any]) -> dict[str, Any]:
-        """What takes the place of this record and its methods in a shallow copy's `state`."""
+        """Return a new record and its methods for `twin`, to replace these in a copy's `state`."""
         record = Record(twin)
         vars(record).update(vars(self) | {"_state": record._state, "_module": record._module})
         record.originals = dict(self.originals)
-        ours = (name for name in _ALL_METHODS if getattr(state.get(name), "__self__", None) is self)
-        return {_RECORD: record} | {name: getattr(record, _ALL_METHODS[name]) for name in ours}
+        patched = (
+            name for name in _ALL_METHODS if getattr(state.get(name), "__self__", None) is self
+        )
+        return {_RECORD: record} | {name: getattr(record, _ALL_METHODS[name]) for name in patched}
 
     def named_parameters(self, *args: Any, **kwargs: Any) -> NamedParameters:
+        """Act as the stock method, but also accept the filters of `_select`."""
         module = self.module
         if self.tape is not None:
             refuse_stock_wrappers(module)
@@ -126,6 +142,7 @@ class Record:
         return type(module).named_parameters(module, *args, **kwargs)
 
     def parameters(self, *args: Any, **kwargs: Any) -> Iterator[nn.Parameter]:
+        """Act as the stock method, but also accept the filters of `_select`."""
         module = self.module
         if self.tape is not None:
             refuse_stock_wrappers(module)
@@ -140,17 +157,23 @@ class Record:
         return (parameter for _, parameter in _select(self.module, True, "", *args, **kwargs))
 
     def patch_resizing(self) -> None:
+        """Patch `resize_token_embeddings`, if the module has it and is bound for an accelerator."""
         if self.device not in (None, CPU) and hasattr(self._class, _RESIZE):
             self._state[_RESIZE] = self.resize_token_embeddings
 
     def resize_token_embeddings(self, *args: Any, **kwargs: Any) -> Any:
-        """transformers draws the new rows on the old ones' device, even if they have no values."""
-        module, device = self.module, self.device if self.tape else None
+        """Resize as if the lazy model were on the CPU.
+
+        transformers draws the new rows on the device of the old rows, even if those are lazy.
+        """
+        module = self.module
+        device = self.device if self.tape else None
         with on_the_host(module, device) if device else contextlib.nullcontext():
             return getattr(type(module), _RESIZE)(module, *args, **kwargs)
 
 
 def patch(module: nn.Module) -> Record:
+    """Return the module's record, first attaching the record and its methods if it has none."""
     record = record_of(module)
     if record is None:
         record = vars(module)[_RECORD] = Record(module)
@@ -175,16 +198,17 @@ def unpatch(model: nn.Module) -> None:
     for name, module in walk(model):
         _remove_from(vars(module))
         unguard(module)
-        loose = (held.tensor for held in unregistered([(name, module)]))
+        loose = (holding.tensor for holding in unregistered([(name, module)]))
         for parameter in (*parameters_of(module).values(), *loose):
             if type(parameter) is ManagedParameter:
                 tape.set_real_class(parameter, nn.Parameter)
 
 
 def _without_zero3_values(module: nn.Module, state: dict[str, Any]) -> dict[str, Any]:
-    """`datasets` hashes all that a `map` function mentions, which would fill a lazy model.
+    """Replace lazy ZeRO-3 parameters in `state` with descriptions, if `datasets` is hashing it.
 
-    Under `zero.Init` it would find empty parameters, so a description of each does as well.
+    `datasets` pickles all that a `map` function refers to, which would fill a lazy model. Under
+    `zero.Init` it would find only empty parameters, so a description of each is enough.
     """
     lazy = {
         key: p for key, p in parameter_items(module) if tape.is_pending(p) and zero.has_sizes(p)
@@ -198,6 +222,7 @@ def _without_zero3_values(module: nn.Module, state: dict[str, Any]) -> dict[str,
 
 
 def _remove_from(state: dict[str, Any]) -> None:
+    """Remove the record and its methods from a module's `__dict__`."""
     state.pop(_RECORD, None)
     for name in _ALL_METHODS:
         if isinstance(getattr(state.get(name), "__self__", None), Record):
@@ -217,13 +242,16 @@ def _select(
     pattern: str | re.Pattern[str] | None = None,
     unregistered: bool = False,
 ) -> NamedParameters:
-    # Duplicates go last, so that a pattern finds a tied parameter under any of its names.
-    found = list(type(module).named_parameters(module, prefix, recurse, remove_duplicate=False))
+    """Yield the named parameters that pass all of the given filters."""
+    # Duplicates are removed last, so that a pattern finds a tied parameter under any of its names.
+    candidates = list(
+        type(module).named_parameters(module, prefix, recurse, remove_duplicate=False)
+    )
     if unregistered:
-        found += _unregistered_parameters(module, prefix, recurse)
+        candidates += _unregistered_parameters(module, prefix, recurse)
     managed = _managed_ids(module) if only_managed else set()
     seen: set[int] = set()
-    for name, parameter in found:
+    for name, parameter in candidates:
         is_managed = id(parameter) in managed or isinstance(parameter, ManagedParameter)
         if (
             (is_managed or not only_managed)
@@ -237,13 +265,14 @@ def _select(
 
 
 def _unregistered_parameters(module: nn.Module, prefix: str, recurse: bool) -> NamedParameters:
-    for held in unregistered(walk(module, every_name=True) if recurse else [("", module)]):
-        if isinstance(held.tensor, nn.Parameter):
-            yield join(prefix, held.name), held.tensor
+    modules = walk(module, every_name=True) if recurse else [("", module)]
+    for holding in unregistered(modules):
+        if isinstance(holding.tensor, nn.Parameter):
+            yield join(prefix, holding.name), holding.tensor
 
 
 def _managed_ids(model: nn.Module) -> set[int]:
-    """By name, since sharding replaces the objects."""
+    """Return the ids of the managed parameters, found by key since sharding replaces them."""
     return {
         id(parameters_of(module).get(key))
         for _, module in walk(model)

@@ -16,12 +16,14 @@ from paraminit.ranks.dtensor import is_dtensor, local, mesh_device
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
 
-MAX_PART_DEPTH = 2  # a quantizer may keep the scales of its scales in an object in an object
+# How deep to look for tensors in a parameter's attributes. A quantizer may keep the scales of its
+# scales two objects deep.
+MAX_PART_DEPTH = 2
 
 
 @dataclass
 class Target:
-    """One tensor, with every place that holds it."""
+    """One tensor, with every place in the model that refers to it."""
 
     holdings: list[Holding]
 
@@ -39,70 +41,79 @@ class Target:
 
     @property
     def local(self) -> torch.Tensor:
-        """This rank's part."""
+        """This rank's shard of a DTensor, or else the tensor itself."""
         return local(self.tensor)
 
     @property
     def is_pending(self) -> bool:
+        """Whether the tensor is still lazy."""
         return tape.is_pending(self.local)
 
     @property
     def is_new(self) -> bool:
-        """Whether no `materialize` has seen it yet."""
+        """Whether the tensor is lazy, or its module has not been through `materialize` yet."""
         record = record_of(self.holdings[0].module)
         return self.is_pending or (record is not None and record.tape is not None)
 
 
 def find_targets(roots: list[nn.Module]) -> list[Target]:
+    """Return one target for each parameter, buffer and lazy tensor attribute under `roots`."""
     modules = [named for root in roots for named in walk(root, every_name=True)]
-    # An attribute that aliases a sharded parameter would cost the whole tensor, so it waits.
+    # An attribute that aliases a sharded parameter stays lazy. Filling it would take the memory of
+    # the whole tensor.
     loose = (
-        held
-        for held in unregistered(modules)
-        if tape.is_pending(local(held.tensor)) and not tape.was_sharded(held.tensor)
+        holding
+        for holding in unregistered(modules)
+        if tape.is_pending(local(holding.tensor)) and not tape.was_sharded(holding.tensor)
     )
     targets: dict[int, Target] = {}
-    for held in (*registered(modules), *loose):
-        targets.setdefault(id(held.tensor), Target([])).holdings.append(held)
+    for holding in (*registered(modules), *loose):
+        targets.setdefault(id(holding.tensor), Target([])).holdings.append(holding)
     for target in list(targets.values()):
-        for held in _parts_of(target.holdings[0]):
-            targets.setdefault(id(held.tensor), Target([held]))
+        for holding in _parts_of(target.holdings[0]):
+            targets.setdefault(id(holding.tensor), Target([holding]))
     return list(targets.values())
 
 
-def _parts_of(held: Holding) -> Iterator[Holding]:
-    """The lazy tensors that a parameter of a quantizer's class has: its codes and scales."""
-    cls = tape.real_class(held.tensor)
-    if cls in (torch.Tensor, nn.Parameter, *tape.PLAIN_PARAMETERS) or is_dtensor(held.tensor):
+def _parts_of(holding: Holding) -> Iterator[Holding]:
+    """Yield the lazy tensors inside a quantizer's parameter subclass, such as codes and scales."""
+    cls = tape.real_class(holding.tensor)
+    if cls in (torch.Tensor, nn.Parameter, *tape.PLAIN_PARAMETERS) or is_dtensor(holding.tensor):
         return
-    if bnb.is_4_bit_class(cls):  # fill/scales.py sees to those
+    if bnb.is_4_bit_class(cls):  # fill/scales.py fills their scales
         return
-    todo = [(name, value, 0) for name, value in tape.attributes(held.tensor).items()]
-    for path, value, depth in todo:
+    queue = [(name, value, 0) for name, value in tape.attributes(holding.tensor).items()]
+    for path, value, depth in queue:
         if tape.is_pending(value) and not tape.was_sharded(value):
-            key = f"{held.key}.{path}"
-            yield Holding(f"{held.name}.{path}", held.module, key, TensorKind.ATTRIBUTE, value)
+            key = f"{holding.key}.{path}"
+            yield Holding(
+                f"{holding.name}.{path}", holding.module, key, TensorKind.ATTRIBUTE, value
+            )
         elif depth < MAX_PART_DEPTH and not isinstance(value, nn.Module | torch.Tensor | type):
             inner = getattr(value, "__dict__", {})
-            todo += [(f"{path}.{name}", each, depth + 1) for name, each in inner.items()]
+            queue += [(f"{path}.{name}", item, depth + 1) for name, item in inner.items()]
 
 
 def meshes_of(targets: Iterable[Target]) -> list["DeviceMesh"]:
+    """Return the meshes of the targets that are DTensors, each mesh once."""
     tensors = (target.tensor for target in targets)
     return list(dict.fromkeys(tensor.device_mesh for tensor in tensors if is_dtensor(tensor)))
 
 
 def is_placed(model: nn.Module) -> bool:
-    """Whether anyone has said where `model` goes: its context, its constructor or an engine."""
+    """Return whether `InitContext`, a constructor or an engine has chosen a device for `model`."""
     modules = list(walk(model))
-    tensors = (held.tensor for held in registered(modules))
+    tensors = (holding.tensor for holding in registered(modules))
     return any((record := record_of(module)) and record.device for _, module in modules) or any(
         is_dtensor(tensor) or tensor.device.type not in ("cpu", "meta") for tensor in tensors
     )
 
 
 def common_device(targets: list[Target], device: torch.device | None) -> torch.device | None:
-    """Where parameters and buffers that are not sharded go. None leaves each where it is."""
+    """Return the device for unsharded parameters and buffers, or None to leave them in place.
+
+    If any target is a DTensor, its mesh decides, and a conflicting `device` raises.
+    """
     sharded = [target for target in targets if is_dtensor(target.tensor)]
     for target in sharded:
         home = mesh_device(target.tensor.device_mesh)  # type: ignore[attr-defined]

@@ -1,4 +1,9 @@
-"""A model that waits for its engine to start, because only then is this rank's part known."""
+"""Keep a model lazy until its engine starts, because only then is this rank's shard known.
+
+`begin` gives each module's record a shared `Wait`, which keeps the patches active that notice the
+engine starting. `end` removes it. If the model runs before that, `fill_if_waiting` may fill it
+whole.
+"""
 
 import contextlib
 import threading
@@ -16,10 +21,12 @@ from paraminit.modules.holdings import registered, walk
 
 
 class Wait:
-    """Held by the record of each waiting module. `watch` stays entered until none is left.
+    """The state that all waiting modules of a model share through their records.
+
+    The context manager `watch` stays entered until no record refers to this object.
 
     Attributes:
-        tools: What the engine is to fill the model with.
+        tools: The functions with which the engine will fill the model.
         fills_on_use: Whether a module that runs before the engine starts gets all of its values.
     """
 
@@ -33,35 +40,40 @@ class Wait:
 
 
 def begin(roots: Iterable[nn.Module], wait: Wait) -> None:
+    """Mark all managed modules under `roots` as waiting for their engine."""
     modules = [named for root in roots for named in walk(root)]
     for _, module in modules:
         if record := record_of(module):
             record.wait = wait
     if wait.fills_on_use:
-        for held in registered(modules):
-            if tape.is_pending(held.tensor):
-                tape.recording(held.tensor).tape.fills_on_use = True
+        for holding in registered(modules):
+            if tape.is_pending(holding.tensor):
+                tape.recording(holding.tensor).tape.fills_on_use = True
 
 
 def end(modules: Iterable[nn.Module]) -> None:
+    """Mark `modules` as no longer waiting."""
     for record in filter(None, map(record_of, modules)):
         record.wait = None
 
 
 def wait_of(model: nn.Module) -> Wait | None:
+    """Return the `Wait` of the first waiting module in `model`, or None."""
     records = (record_of(module) for _, module in walk(model))
     return next((record.wait for record in records if record and record.wait), None)
 
 
 def fills_on_use(model: nn.Module) -> bool:
+    """Return whether `model` is waiting, and would be filled if it ran before its engine starts."""
     wait = wait_of(model)
     return wait is not None and wait.fills_on_use
 
 
-_one_thread_fills = threading.RLock()  # a model's first use may come from several at once
+_one_thread_fills = threading.RLock()  # a model's first use may come from several threads
 
 
 def fill_if_waiting(module: nn.Module) -> None:
+    """Fill `module` whole on this rank, if it is lazy and its `Wait` allows that."""
     with _one_thread_fills:
         wait = wait_of(module)
         if wait is not None and wait.fills_on_use and laziness.is_lazy(module):
