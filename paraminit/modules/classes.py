@@ -1,4 +1,4 @@
-"""The class that a module was built as."""
+"""Find the class that a module was built as, under any subclasses that were swapped in later."""
 
 from torch import nn
 
@@ -11,6 +11,7 @@ class Overlay(nn.Module):
 
 
 def is_overlay(cls: type) -> bool:
+    """Return whether torch or paraminit made `cls` to swap in over a module's original class."""
     is_mixed_in = issubclass(cls.__bases__[0], Overlay) or cls.__module__.startswith(
         _TORCH_OVERLAYS
     )
@@ -18,7 +19,7 @@ def is_overlay(cls: type) -> bool:
 
 
 def own_class(module: nn.Module) -> type:
-    """The class of `module`, under any that were put over it."""
+    """Return the original class of `module`, under any overlays."""
     cls: type = type(module)
     while is_overlay(cls):
         cls = cls.__bases__[-1]

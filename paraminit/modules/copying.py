@@ -9,7 +9,10 @@ from paraminit.modules.holdings import join
 
 
 def shallow_copy(module: nn.Module, cls: type[nn.Module] | None = None) -> nn.Module:
-    """With the same attributes, as an instance of `cls`. Unlike `copy.copy`, it runs no hooks."""
+    """Return an instance of `cls`, by default the module's class, with the same attributes.
+
+    Unlike `copy.copy`, this runs no hooks such as `__reduce_ex__`.
+    """
     copy = object.__new__(cls or type(module))
     vars(copy).update(vars(module))
     return copy
@@ -28,7 +31,8 @@ def copy_tree(
     return _copy("", root, copy_one, unwrap, {})
 
 
-# Not nested in `copy_tree`: a recursive closure is a reference cycle, which keeps tensors alive.
+# This is not nested in `copy_tree`, because a recursive closure is a reference cycle, which would
+# keep tensors alive.
 def _copy(
     name: str,
     module: nn.Module,

@@ -30,7 +30,7 @@ class ModelHook:
         return None
 
     def cleanup(self, module: nn.Module) -> None:
-        """Run after every call, also one that raised, perhaps before `pre_forward` had its turn."""
+        """Run after every call, even a call that raised before `pre_forward` ran."""
 
     def reset(self, module: nn.Module) -> None:
         """Forget any state gathered over earlier calls."""
@@ -46,6 +46,8 @@ class ModelHook:
 
 
 class _Entry(NamedTuple):
+    """A registered hook, with the handles of the torch hooks that call it."""
+
     hook: ModelHook
     handles: list[RemovableHandle]
 
@@ -81,7 +83,7 @@ class HookRegistry(Mapping[str, ModelHook]):
         return f"HookRegistry({type(self._module).__name__}, {{{hooks}}})"
 
     def register(self, name: str, hook: ModelHook) -> None:
-        """Add `hook` inside those already there."""
+        """Add `hook` under `name`, nested inside the hooks that are already registered."""
         if not isinstance(name, str) or not isinstance(hook, ModelHook):
             raise TypeError(f"register takes a name and a ModelHook, not {name!r} and {hook!r}.")
         if name in self:
@@ -102,7 +104,7 @@ class HookRegistry(Mapping[str, ModelHook]):
             registry._remove(name)
 
     def reset(self, *, recurse: bool = True) -> None:
-        """Make every hook forget its state; with `recurse`, those of submodules too."""
+        """Make every hook forget its state. With `recurse`, reset the submodules' hooks too."""
         for registry in self._registries(recurse):
             for hook in registry.values():
                 hook.reset(registry._module)
@@ -119,7 +121,7 @@ class HookRegistry(Mapping[str, ModelHook]):
 
 
 def _attach(hook: ModelHook, module: nn.Module) -> list[RemovableHandle]:
-    """Hand torch the steps that `hook` overrides; the others would only cost time."""
+    """Register the steps that `hook` overrides as torch hooks. The others would only cost time."""
 
     def overrides(step: str) -> bool:
         return getattr(getattr(hook, step), "__func__", None) is not getattr(ModelHook, step)

@@ -17,7 +17,8 @@ Selector: TypeAlias = (
 )
 Matcher: TypeAlias = Callable[[str, nn.Module], bool]
 
-# For each role, how its classes' folded names end, and the attributes that usually hold it.
+# Each role has two patterns: for the end of a class name (see `fold`), and for the attribute that
+# such a module is usually assigned to.
 _ROLES = {
     "attention": (r"(attention|attn)(\dd?)?$", r"(self_|cross_)?(attention|attn)\d?"),
     "mlp": (
@@ -31,7 +32,7 @@ _REGEX_SIGNS = re.compile(r"[\\^$+(|{]")
 
 
 def matcher(selector: Selector) -> Matcher:
-    """A function of (dotted name, module) that says whether `selector` covers the module.
+    """Return a function of (dotted name, module) that says whether `selector` covers the module.
 
     A selector is one of these, or a list of them:
 
@@ -49,17 +50,17 @@ def matcher(selector: Selector) -> Matcher:
 
 
 def find_modules(model: nn.Module, selector: Selector) -> dict[str, nn.Module]:
-    """Every module that `selector` covers, nested ones too, once each and in model order."""
+    """Return every module that `selector` covers, nested ones too, once each and in model order."""
     matches = matcher(selector)
-    found: dict[nn.Module, str] = {}
+    names: dict[nn.Module, str] = {}
     for name, module in model.named_modules(remove_duplicate=False):
-        if module not in found and matches(name, module):
-            found[module] = name
-    return {name: module for module, name in found.items()}
+        if module not in names and matches(name, module):
+            names[module] = name
+    return {name: module for module, name in names.items()}
 
 
 def flatten(selector: Selector) -> Iterator[Any]:
-    """The single selectors in a list of any depth."""
+    """Yield the single selectors in a list that is nested to any depth."""
     if isinstance(selector, Iterable) and not isinstance(selector, str | bytes | type | nn.Module):
         for item in selector:
             yield from flatten(item)
@@ -68,7 +69,7 @@ def flatten(selector: Selector) -> Iterator[Any]:
 
 
 def class_matcher(kind: type | str) -> Matcher:
-    """Like `matcher`, for a class, a class name or a role only."""
+    """Return a matcher for a class, a class name or a role."""
     if isinstance(kind, type):
         return lambda name, module: isinstance(module, kind)
     folded = fold(kind)
@@ -91,7 +92,11 @@ def class_matcher(kind: type | str) -> Matcher:
 def no_match_error(
     what: str, wanted: Any, modules: Iterable[nn.Module], words: Iterable[str] = ()
 ) -> ValueError:
-    """Says that `what` matches nothing, lists the classes at hand and suggests the nearest."""
+    """Return the error for a selector that matches nothing.
+
+    The message starts with `what`, suggests the class name or the one of `words` that is nearest to
+    `wanted`, and lists the classes of `modules`.
+    """
     classes = sorted({class_name(module) for module in modules})
     spelling = wanted.__name__ if isinstance(wanted, type) else wanted
     hint = suggestion(spelling, [*classes, *words]) if isinstance(spelling, str) else ""
@@ -99,23 +104,24 @@ def no_match_error(
 
 
 def suggestion(word: str, choices: Iterable[str]) -> str:
-    """A sentence that offers the choice nearest to `word`, if any is near."""
+    """Return a "Did you mean" sentence for the choice nearest to `word`, or "" if none is near."""
     spellings = {fold(choice): choice for choice in choices}
     nearest = difflib.get_close_matches(fold(word), spellings, n=1)
     return f" Did you mean {spellings[nearest[0]]!r}?" if nearest else ""
 
 
 def fold(name: str) -> str:
-    """`name` without its letter case and underscores."""
+    """Return `name` in lower case and without underscores."""
     return name.replace("_", "").lower()
 
 
 def class_name(module: nn.Module) -> str:
+    """Return the name of the module's original class, ignoring overlays such as FSDP2's."""
     return own_class(module).__name__
 
 
 def unwrap(name: str, module: nn.Module) -> tuple[str, nn.Module]:
-    """The module inside any FSDP1, `checkpoint_wrapper` and `torch.compile` wrappers."""
+    """Return the name and module inside any FSDP1, `checkpoint_wrapper` or compile wrappers."""
     children = children_of(module)
     for attribute in WRAPPED_CHILDREN:
         if attribute in children:  # TorchScript's table has no `get`
@@ -124,7 +130,7 @@ def unwrap(name: str, module: nn.Module) -> tuple[str, nn.Module]:
 
 
 def plain_name(name: str) -> str:
-    """A dotted name as it was before any module on its path was wrapped."""
+    """Return a dotted name as it was before any module on its path was wrapped."""
     return ".".join(part for part in name.split(".") if part not in WRAPPED_CHILDREN)
 
 
@@ -148,6 +154,7 @@ def _single_matcher(item: Any) -> Matcher:
 
 
 def _name_matcher(pattern: str) -> Matcher:
+    """Return a matcher of dotted names, for a regular expression or a glob."""
     if _REGEX_SIGNS.search(pattern):
         try:
             return _single_matcher(re.compile(pattern))

@@ -1,4 +1,4 @@
-"""Point optimizers at the parameters that took the place of others."""
+"""Update optimizers when modules, and so their parameters, are replaced."""
 
 import contextlib
 from collections.abc import Iterable, Iterator, Mapping
@@ -11,21 +11,21 @@ Group: TypeAlias = dict[str, Any]
 
 
 def as_optimizers(optimizers: Optimizer | Iterable[Optimizer] | None) -> list[Optimizer]:
-    """One optimizer, several or none, as a list."""
+    """Return one optimizer, several or none as a list, after checking their types."""
     if optimizers is None:
         return []
-    found = list(optimizers) if isinstance(optimizers, Iterable) else [optimizers]
-    for optimizer in found:
+    listed = list(optimizers) if isinstance(optimizers, Iterable) else [optimizers]
+    for optimizer in listed:
         if not (hasattr(optimizer, "param_groups") and hasattr(optimizer, "state")):
             raise TypeError(f"optimizers= takes optimizers, not a {type(optimizer).__name__}.")
-    return found
+    return listed
 
 
 @contextlib.contextmanager
 def repair_optimizers(
     optimizers: list[Optimizer], model: nn.Module, replacements: Mapping[nn.Module, nn.Module]
 ) -> Iterator[None]:
-    """Update `optimizers` after the block, in which `replacements` are put into `model`."""
+    """Update `optimizers` after the `with` block, which puts `replacements` into `model`."""
     if not optimizers:
         yield
         return
@@ -48,7 +48,11 @@ def _match_parameters(
     before: set[nn.Parameter],
     owners: Mapping[Tensor, Any],
 ) -> tuple[dict[Tensor, list[Tensor]], dict[Tensor, Tensor]]:
-    """Map old parameters to new ones of the same name, and other new ones to an optimized one."""
+    """Work out where each new parameter belongs in the optimizers, and return two maps.
+
+    The first maps an old parameter to the new parameters of the same name. The second maps each
+    other trainable new parameter to an optimized neighbour, whose group it will join.
+    """
     replaced_by: dict[Tensor, list[Tensor]] = {}
     added: dict[Tensor, Tensor] = {}
     known = set(before)
@@ -72,7 +76,10 @@ def _match_parameters(
 def _neighbour(
     model: nn.Module, path: str, new: Tensor, owners: Mapping[Tensor, Any]
 ) -> Tensor | None:
-    """The optimized parameter nearest to `path`. Matrices and vectors are often grouped apart."""
+    """Return the optimized parameter nearest to the module at `path`, or None.
+
+    A matrix prefers a matrix and a vector a vector, since the two are often in separate groups.
+    """
     parts = path.split(".")
     for depth in range(len(parts), -1, -1):
         module = model.get_submodule(".".join(parts[:depth]))
@@ -94,6 +101,7 @@ def _update_group(
     dropped: set[nn.Parameter],
     names: Mapping[Any, str],
 ) -> None:
+    """Swap the new parameters into one group, with copies of the old parameters' state."""
     # Saved optimizer state is matched by position, so a new parameter takes the old one's index.
     kept, extra = [], []
     for index, old in enumerate(group["params"]):
@@ -107,7 +115,7 @@ def _update_group(
         elif new_ones:
             kept.append((index, new_ones.pop(0)))
         extra += new_ones
-    # In place, since LBFGS holds on to this list.
+    # Change the list in place, since LBFGS keeps a reference to it.
     group["params"][:] = [parameter for _, parameter in kept]
     if "param_names" in group:
         group["param_names"] = [group["param_names"][index] for index, _ in kept]
@@ -116,7 +124,7 @@ def _update_group(
 
 
 def _copy_state(key: str, value: Any, old: Tensor, new: Tensor) -> Any:
-    """A copy of one entry of `old`'s state, with the dtype and device that `new` needs."""
+    """Copy one entry of `old`'s optimizer state, with the dtype and device that `new` needs."""
     if not isinstance(value, Tensor):
         return value
     dtype = new.dtype if key != "step" and value.dtype == old.dtype else value.dtype

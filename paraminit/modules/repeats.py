@@ -1,4 +1,10 @@
-"""Finding a model's repeated units unaided."""
+"""Find a model's repeated units, such as its transformer blocks, without help from the user.
+
+The search goes by structure. A "composite" module has children and no weight of its own. A unit is
+a composite member of a container such as a `ModuleList`, or one of several numbered siblings such
+as `block1` and `block2`. Block classes that a Hugging Face model declares refine the result. A
+model with neither falls back on its repeated single layers.
+"""
 
 import re
 from collections import Counter
@@ -16,19 +22,17 @@ _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
 
 
 def find_repeats(model: nn.Module) -> list[Named]:
-    """The outermost repeated units; failing those, declared ones, then repeated single layers."""
-    declared = {
-        name
-        for module in model.modules()
-        for name in vars(module).get(hf.BLOCK_CLASSES)
-        or getattr(type(module), hf.BLOCK_CLASSES, None)
-        or ()
-    }
+    """Return the outermost repeated units, or else the declared blocks, or else repeated layers."""
+    declared: set[str] = set()
+    for module in model.modules():
+        on_instance = vars(module).get(hf.BLOCK_CLASSES)
+        declared.update(on_instance or getattr(type(module), hf.BLOCK_CLASSES, None) or ())
 
     def is_declared(module: nn.Module) -> bool:
         return any(base.__name__ in declared for base in type(module).__mro__)
 
-    # Libraries also declare their embeddings, and small parts of blocks.
+    # Libraries also declare embeddings and small parts of blocks, so keep only the declared classes
+    # that occur in a list or dict of modules.
     stacked = {
         class_name(member)
         for module in model.modules()
@@ -37,29 +41,29 @@ def find_repeats(model: nn.Module) -> list[Named]:
         if is_declared(member)
     }
     root = unwrap("", model)
-    found = _units(*root, set(), set())
-    if kinds := stacked & {class_name(module) for _, module in found}:
+    units = _units(*root, set(), set())
+    if kinds := stacked & {class_name(module) for _, module in units}:
         # A module of a block's class counts outside a stack too, such as an extra prediction layer.
         return _units(*root, kinds, set())
     if stacked:
         # The repeated units are stages, and the declared blocks lie inside them.
         return list(outermost(*root, lambda _, module: class_name(module) in stacked))
     return (
-        found
+        units
         or list(outermost(*root, lambda _, module: is_declared(module)))
         or list(_layers(*root, set()))
     )
 
 
 def children(name: str, module: nn.Module) -> Iterator[Named]:
-    """Each child with its dotted name, out of its wrappers. A child held twice comes twice."""
+    """Yield each child, unwrapped, with its dotted name. A child with two names comes twice."""
     for key, child in children_of(module).items():
         if child is not None:
             yield unwrap(join(name, key), child)
 
 
 def members(name: str, module: nn.Module) -> Iterator[Named]:
-    """The children, with those that cannot be called replaced by their own members."""
+    """Yield the children, but replace each child that has no forward with its own members."""
     for child in children(name, module):
         if is_called(child[1]):
             yield child
@@ -70,7 +74,7 @@ def members(name: str, module: nn.Module) -> Iterator[Named]:
 def outermost(
     name: str, module: nn.Module, matches: Callable[[str, nn.Module], bool]
 ) -> Iterator[Named]:
-    """The descendants that match, and have no ancestor that does."""
+    """Yield the descendants that match, without looking inside them."""
     for child in children(name, module):
         if matches(*child):
             yield child
@@ -79,12 +83,15 @@ def outermost(
 
 
 def is_called(module: nn.Module) -> bool:
-    """False for a module that only holds others, such as a ModuleList."""
+    """Return whether `module` has a forward, unlike a mere container such as a `ModuleList`."""
     return type(module).forward is not nn.Module.forward or "forward" in vars(module)
 
 
 def repeated_members(name: str, module: nn.Module) -> list[Named]:
-    """The members of a container that are its units. A list's units may differ in class."""
+    """Return the members of a container that count as units.
+
+    In a list, all composite members count. Elsewhere, their class must occur more than once.
+    """
     if not isinstance(module, _CONTAINERS):
         return []
     units = [member for member in members(name, module) if _is_composite(member[1])]
@@ -96,25 +103,27 @@ def repeated_members(name: str, module: nn.Module) -> list[Named]:
 
 
 def _units(name: str, module: nn.Module, kinds: set[str], seen: set[nn.Module]) -> list[Named]:
+    """Return the outermost units under `module`. Classes named in `kinds` always count."""
     if module in seen or not _is_composite(module):
         return []
     seen.add(module)
     repeated = {unit for _, unit in repeated_members(name, module)}
     numbered = _numbered_children(module)
-    found: list[Named] = []
-    for path, child in (members if repeated else children)(name, module):
+    units: list[Named] = []
+    candidates = members(name, module) if repeated else children(name, module)
+    for path, child in candidates:
         is_stage = type(child) is nn.Sequential and repeated_members(path, child)
         if (child in repeated and not is_stage) or class_name(child) in kinds:
-            found.append((path, child))
+            units.append((path, child))
         elif inner := _units(path, child, kinds, seen):
-            found += inner
+            units += inner
         elif child in numbered:
-            found.append((path, child))
-    return found
+            units.append((path, child))
+    return units
 
 
 def _numbered_children(module: nn.Module) -> set[nn.Module]:
-    """Composite children like `block1` and `block2`, or all that a Sequential holds."""
+    """Return composite children named like `block1` and `block2`, or a Sequential's only child."""
     units = [unit for unit in children("", module) if _is_composite(unit[1]) and is_called(unit[1])]
     if isinstance(module, nn.Sequential):
         lone = len(module) == len(units) == 1 and type(units[0][1]) is not nn.Sequential
@@ -125,7 +134,7 @@ def _numbered_children(module: nn.Module) -> set[nn.Module]:
 
 
 def _layers(name: str, module: nn.Module, seen: set[nn.Module]) -> Iterator[Named]:
-    """Repeated single layers, such as the Linears of an MLP."""
+    """Yield repeated single layers, such as the Linears of an MLP."""
     if module in seen or not _is_composite(module):
         return
     seen.add(module)
@@ -137,16 +146,21 @@ def _layers(name: str, module: nn.Module, seen: set[nn.Module]) -> Iterator[Name
             layers = _of_repeated_class(layers)
     chosen = {layer for _, layer in layers}
     for child in children(name, module):
-        yield from [child] if child[1] in chosen else _layers(*child, seen)
+        if child[1] in chosen:
+            yield child
+        else:
+            yield from _layers(*child, seen)
 
 
 def _of_repeated_class(modules: list[Named]) -> list[Named]:
+    """Return the modules whose class occurs more than once among `modules`."""
     counts = Counter(class_name(module) for _, module in modules)
     return [named for named in modules if counts[class_name(named[1])] > 1]
 
 
 def _has_weight(module: nn.Module) -> bool:
-    # Not `hasattr`, which would compute a parametrized weight. Adapters have it as a property.
+    # `hasattr` on the instance would compute a parametrized weight. Adapters have `weight` as a
+    # property of their class.
     return any("weight" in names for names in (parameters_of(module), vars(module))) or hasattr(
         type(module), "weight"
     )
@@ -157,5 +171,6 @@ def _is_composite(module: nn.Module) -> bool:
 
 
 def _is_layer(module: nn.Module) -> bool:
+    """Return whether `module` is a single callable layer with parameters of its own."""
     has_own = _has_weight(module) or (bool(parameters_of(module)) and not children_of(module))
     return has_own and is_called(module)

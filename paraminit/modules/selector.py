@@ -1,4 +1,4 @@
-"""The block selector, which serves sharding, checkpointing, casting and norms."""
+"""Choose a model's blocks, for sharding, activation checkpointing, casting and norms."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -48,12 +48,12 @@ class Block:
 
 
 def find_blocks(model: nn.Module, blocks: "Selector | None" = None) -> list[Block]:
-    """The blocks of `model`, in model order. None holds another, and none comes twice.
+    """Return the blocks of `model`, in model order. No block contains another or comes twice.
 
-    Without `blocks` they are found unaided, and a model that repeats nothing has none. Otherwise
-    they are the outermost modules that `blocks` covers (see `matcher`). The name of a stack, or of
-    a module that holds one stack (`"encoder"`), stands for that stack's blocks, and `"block"` for
-    all that are found unaided.
+    Without `blocks` they are found from the model's structure, and a model that repeats nothing has
+    none. Otherwise they are the outermost modules that `blocks` covers (see `matcher`). The name of
+    a stack, or of a module that contains one stack (`"encoder"`), stands for that stack's blocks.
+    `"block"` stands for all the blocks that are found by default.
     """
     if blocks is None:
         return _number(model, {module for _, module in find_repeats(model)})
@@ -64,19 +64,20 @@ def find_blocks(model: nn.Module, blocks: "Selector | None" = None) -> list[Bloc
 
 
 def _select(model: nn.Module, item: Any) -> list[Named]:
-    found = _named_stack(model, item) if isinstance(item, str) else []
-    if not found:
+    """Return the modules that a single selector chooses as blocks, or raise if there are none."""
+    selected = _named_stack(model, item) if isinstance(item, str) else []
+    if not selected:
         for name, module in outermost(*unwrap("", model), matcher(item)):
-            found += [(name, module)] if is_called(module) else members(name, module)
-    if not found:
+            selected += [(name, module)] if is_called(module) else members(name, module)
+    if not selected:
         stacks = {block.stack for block in find_blocks(model)}
         what = f"blocks={item!r} matches no module inside {type(model).__name__}"
         raise no_match_error(what, item, model.modules(), [*ROLES, *sorted(stacks)])
-    return found
+    return selected
 
 
 def _named_stack(model: nn.Module, text: str) -> list[Named]:
-    """The blocks of the stack that `text` names, itself or through the module that holds it."""
+    """Return the blocks of the one stack that `text` names, directly or through an ancestor."""
     blocks = find_blocks(model)
     if fold(text) == "block":
         return [(block.name, block.module) for block in blocks]
@@ -88,6 +89,7 @@ def _named_stack(model: nn.Module, text: str) -> list[Named]:
 
 
 def _number(model: nn.Module, chosen: set[nn.Module]) -> list[Block]:
+    """Make a `Block` of each outermost `chosen` module, numbered within its stack."""
     # A shared module may be chosen under one name and lie inside another block under a second.
     nested = {inner for module in chosen for inner in module.modules() if inner is not module}
     placed = list(_place(*unwrap("", model), None, chosen - nested))
@@ -103,12 +105,13 @@ def _number(model: nn.Module, chosen: set[nn.Module]) -> list[Block]:
 def _place(
     name: str, module: nn.Module, stack: str | None, pending: set[nn.Module]
 ) -> Iterator[tuple[str, nn.Module, str]]:
-    """Each pending module, with its first name and its stack."""
+    """Remove each module from `pending`, and yield it with its first name and its stack."""
     # Block numbers continue across stages, so count within the outermost repeating container.
     repeated = repeated_members(name, module) if stack is None else []
     stages = {stage for _, stage in repeated} if len(repeated) > 1 else set()
     here = plain_name(name)
-    for path, child in (members if stages else children)(name, module):
+    candidates = members(name, module) if stages else children(name, module)
+    for path, child in candidates:
         if child in pending:
             pending.remove(child)
             yield path, child, here if stack is None else stack

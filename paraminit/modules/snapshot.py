@@ -1,4 +1,4 @@
-"""Putting modules back as they were."""
+"""Take a snapshot of modules, so that a failed call can roll them back."""
 
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -7,9 +7,9 @@ from torch import nn
 
 
 def snapshot(modules: Iterable[nn.Module]) -> Callable[[], None]:
-    """A function that restores each module's class, attributes, members and hooks.
+    """Return a function that restores each module's class, attributes, children and hooks.
 
-    The tensors that they hold are not copied.
+    The modules' tensors are not copied.
     """
     classes = [(module, type(module)) for module in modules]
     tables = [
@@ -30,7 +30,7 @@ def snapshot(modules: Iterable[nn.Module]) -> Callable[[], None]:
 
 
 def restore_table(table: dict[Any, Any], contents: dict[Any, Any]) -> None:
-    """In place and in order. A table that has not changed is not written to."""
+    """Restore a dict's `contents` in place and in order. An unchanged dict is not written to."""
     if list(table) != list(contents) or any(table[key] is not contents[key] for key in contents):
         table.clear()
         table.update(contents)

@@ -1,4 +1,7 @@
-"""Weights that a module holds encoded, as several parameters under one state_dict key."""
+"""The interface to weights in low-precision storage, for code outside upcasting/.
+
+A stored weight is encoded in several parameters, but has one key in the state dict.
+"""
 
 from typing import Protocol
 
@@ -11,6 +14,8 @@ STORED = "_paraminit_stored"
 
 
 class Encoding(Protocol):
+    """How one stored weight maps to the parameters that encode it."""
+
     @property
     def shape(self) -> torch.Size: ...
 
@@ -18,11 +23,12 @@ class Encoding(Protocol):
     def parameter_names(self) -> list[str]: ...
 
     def encode(self, source: Source) -> dict[str, Source]:
-        """Sources for the module's parameters, by name, from a source of the weight's values."""
+        """Return a source for each of those parameters, by name, given the weight's source."""
 
     def accept_writes(self) -> None:
-        """The weight has been loaded, so writes to its copies in a state_dict are not lost."""
+        """Record that the weight was loaded, so earlier writes to its copies are not lost."""
 
 
 def stored_weights(module: nn.Module) -> dict[str, Encoding]:
+    """Return the encodings of the module's own stored weights, by key."""
     return vars(module).get(STORED, {})
