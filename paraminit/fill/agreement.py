@@ -1,12 +1,13 @@
-"""Ranks compare their recordings before they fill anything.
+"""Check that the ranks recorded the same model, before they fill anything.
 
-When all is well that costs one number. Only when the numbers differ does the first rank send its
-descriptions. A rank then takes over the first rank's draws for a tensor if two things hold: the
-ranks entered the block with other seeds, and something declares that tensor to be one across them.
-Every other tensor keeps the values of a plain build.
+Each rank hashes the descriptions of its tensors (descriptions.py). If the hashes are equal, that
+one number is all that is sent. Otherwise the first rank broadcasts its descriptions. A rank then
+takes over the first rank's draws for a tensor on two conditions: the ranks entered the
+`InitContext` block with different seeds, and the tensor is declared to be shared across them
+(sharing.py). Every other tensor keeps the values of a plain build.
 
-The number also covers where each checkpoint lies, so ranks that read separate copies go on to
-compare those as a whole.
+The hash also covers where each checkpoint lies, so ranks that read separate copies go on to compare
+those copies in full (copies.py).
 """
 
 import contextlib
@@ -47,45 +48,56 @@ _LOAD_ALIKE = "Give every rank the same weights: each reads its own part of them
 
 
 class Summary(NamedTuple):
+    """One rank's descriptions of its tensors, which the first rank broadcasts."""
+
     rank: int
     tensors: dict[str, Description]
     shared: set[str]
-    """The names that are declared to be one across the ranks that are comparing."""
+    """The names of the tensors that must be equal across the ranks that are comparing."""
     kernels: str | None
     random_read: str | None
 
 
 class Departure(NamedTuple):
-    """How one rank's shared tensors differ from the first rank's."""
+    """How one rank's shared tensors differ from the first rank's.
+
+    `error` is a difference that cannot be repaired. `other_seed` names the tensors whose draws
+    differ only because of the seed, and `other_values` the real tensors whose values differ.
+    """
 
     error: str | None = None
     other_seed: Sequence[str] = ()
     other_values: Sequence[str] = ()
     other_choice: Sequence[str] = ()
-    """Those whose draws the rank's own code made different."""
+    """The tensors whose draws differ because of the rank's own code, such as by reseeding."""
 
 
 class Recordings:
-    """This rank's side of the comparison. The ranks of each of `groups` share every tensor."""
+    """This rank's side of the comparison. Each of `groups` shares every tensor among its ranks."""
 
     def __init__(
         self, targets: list[Target], peers: Peers, groups: Sequence[dist.ProcessGroup]
     ) -> None:
         self._peers, self._declarations = peers, Declarations(peers, tuple(groups))
         self._targets: dict[str, Target] = {}
-        for number, target in enumerate(targets if peers else ()):
-            if not any(engine.is_per_rank(target.tensor) for engine in engines.ENGINES):
-                is_taken = target.name in self._targets  # by another model of the same block
-                self._targets[target.name + f" (tensor {number})" * is_taken] = target
+        if peers:
+            for number, target in enumerate(targets):
+                if not any(engine.is_per_rank(target.tensor) for engine in engines.ENGINES):
+                    name = target.name
+                    if name in self._targets:  # from another model of the same `InitContext` block
+                        name += f" (tensor {number})"
+                    self._targets[name] = target
         pending = (target.local for target in self._targets.values() if target.is_pending)
         sample_ahead(source for tensor in pending for source in sources_in(tensor))
         self._tensors = {name: describe(target) for name, target in self._targets.items()}
-        # A whole tensor that has its values is compared by those.
+        # A whole, real tensor is compared by its checksum, so its checkpoint does not matter.
         unsummed = (name for name, described in self._tensors.items() if described.values is None)
         self._stored = {name: stored_tensors(self._targets[name]) for name in unsummed}
         is_random = any(described.positions for described in self._tensors.values())
         self._kernels = rng.kernel_status().fingerprint if is_random else None
+        # The tensors whose draws changed as a side effect of adopting another tensor's draws.
         self._carried_along: set[str] = set()
+        # The shared tensors for which this rank keeps the different draws that its code chose.
         self._kept_in_a_group: set[str] = set()
         self.notes: list[str] = []
         self.warnings: list[str] = []
@@ -93,7 +105,7 @@ class Recordings:
         """The tensors that will not be the same on all peers. Every peer has the same list."""
 
     def number(self) -> int:
-        """Equal on ranks that would make the same model."""
+        """Return a hash that is equal on ranks that would make the same model."""
         seeds = functools.cache(lambda anchor: hashlib.sha256(anchor).digest())
         places = list(map(place_of, self._stored.values()))
         digest = hashlib.sha256(repr((self._kernels, places)).encode())
@@ -102,33 +114,42 @@ class Recordings:
         return short_hash(digest.digest())
 
     def reconcile(self, undo: contextlib.ExitStack) -> None:
-        """Settle what differs between the ranks, or raise on every rank. A collective."""
+        """Repair the ranks' differences, or raise on every rank. All ranks must call it."""
         sharing = {name: self._declarations.of(target) for name, target in self._targets.items()}
         common = {name for name in sharing if sharing[name].is_common}
         first, error = self._follow(self._peers, sharing, common, (), undo)
         if error:
             raise RankMismatchError(error)
-        # What is not common to all may still be one within a smaller group.
-        rest = {name: each for name, each in sharing.items() if name not in common or each.sent}
-        groups = {ranks: group for each in rest.values() for ranks, group in each.groups.items()}
+        # A tensor that not all peers share may still be shared within a smaller group.
+        rest = {
+            name: declared
+            for name, declared in sharing.items()
+            if name not in common or declared.sent
+        }
+        groups = {
+            ranks: group for declared in rest.values() for ranks, group in declared.groups.items()
+        }
         for ranks in sorted(groups, key=sorted):
             shared = {name for name in rest if ranks in rest[name].groups}
             sent = {name for name in shared if ranks in rest[name].sent}
-            _, found = self._follow(
+            _, group_error = self._follow(
                 Peers([groups[ranks]]), {name: rest[name] for name in shared}, shared, sent, undo
             )
-            error = error or found
+            error = error or group_error
         if errors := self._peers.gather(error):
             raise RankMismatchError(errors[min(errors)])
         self._warn_of_the_rest(first, sharing)
 
     def check_checkpoints(self, ballot: Ballot) -> None:
-        """Descriptions have only a sample of each checkpoint. A collective, after `reconcile`."""
-        readings = {
-            (name, ranks): sources
-            for name, sources in self._stored.items()
-            for ranks in (self._sharers(name) if sources else ())
-        }
+        """Raise if the ranks' checkpoints differ. All ranks must call it, after `reconcile`.
+
+        This reads separate copies in full, since the descriptions cover only a sample of each.
+        """
+        readings = {}
+        for name, sources in self._stored.items():
+            if sources:
+                for ranks in self._sharers(name):
+                    readings[name, ranks] = sources
         if names := list({name: None for name, _ in unequal_keys(readings, self._peers, ballot)}):
             raise RankMismatchError(
                 f"{len(names)} tensor(s) come from checkpoints that differ between the ranks "
@@ -136,7 +157,10 @@ class Recordings:
             )
 
     def _sharers(self, name: str) -> list[tuple[int, ...]]:
-        """Each set of ranks that must read the same values for a tensor. Empty means all peers."""
+        """Return each set of ranks that must read the same values for a tensor.
+
+        An empty tuple stands for all peers.
+        """
         target = self._targets[name]
         sharing = self._declarations.of(target)
         if target.kind is TensorKind.ATTRIBUTE:
@@ -146,7 +170,11 @@ class Recordings:
         return [tuple(sorted(ranks)) for ranks in sharing.groups]
 
     def check_replicas(self) -> None:
-        """Shards that were cut from real tensors cannot be made again. A collective if any are."""
+        """Raise if the replicas of a real DTensor shard differ. If any exist, all ranks must call
+        it.
+
+        Such a shard has no recording, so it cannot be computed again from the first rank's draws.
+        """
         layouts: dict[tuple[dist.ProcessGroup, ...], list[Target]] = {}
         for target in self._real_shards():
             layouts.setdefault(_replica_groups(target), []).append(target)
@@ -171,14 +199,19 @@ class Recordings:
         sent: Collection[str],
         undo: contextlib.ExitStack,
     ) -> tuple[Summary, str | None]:
-        """Make `shared` one across `peers`. Returns the first rank's summary, and any error."""
+        """Make the `shared` tensors match the first rank's. All of `peers` must call it.
+
+        For the tensors in `sent`, a plain build would have sent the first rank's values, so its
+        draws are adopted whatever made them differ. Return the first rank's summary, and an error
+        message or None.
+        """
         tensors = {name: self._tensors[name] for name in sharing}
         required = {name for name in shared if self._targets[name].kind is not TensorKind.ATTRIBUTE}
-        own = Summary(dist.get_rank(), tensors, required, self._kernels, self._random_read())
-        first = peers.first_object(own)
-        departure = _departure(own, first, shared, {n for n in sent if sharing[n].is_part})
+        summary = Summary(dist.get_rank(), tensors, required, self._kernels, self._random_read())
+        first = peers.first_object(summary)
+        departure = _departure(summary, first, shared, {n for n in sent if sharing[n].is_part})
         departures = peers.gather(departure if any(departure) else None)
-        if failed := sorted(rank for rank, found in departures.items() if found.error):
+        if failed := sorted(rank for rank, reported in departures.items() if reported.error):
             return first, (
                 f"The model of {name_ranks(failed)} is not that of rank {first.rank}. "
                 f"{departures[failed[0]].error}"
@@ -186,29 +219,35 @@ class Recordings:
         received = [name for name in departure.other_choice if name in sent]
         self._kept_in_a_group.update(set(departure.other_choice).difference(sent))
         self._adopt_draws({n: first.tensors[n] for n in (*departure.other_seed, *received)}, undo)
-        for name in sorted({name for found in departures.values() for name in found.other_values}):
+        for name in sorted(
+            {name for reported in departures.values() for name in reported.other_values}
+        ):
             _adopt_values(self._targets[name], peers, undo)
             self._tensors[name] = first.tensors[name]
-        if reseeded := sorted(rank for rank, found in departures.items() if found.other_seed):
+        if reseeded := sorted(rank for rank, reported in departures.items() if reported.other_seed):
             self._note_other_seeds(reseeded, first.rank)
         return first, None
 
-    def _adopt_draws(self, theirs: dict[str, Description], undo: contextlib.ExitStack) -> None:
-        for name, description in theirs.items():
+    def _adopt_draws(self, adopted: dict[str, Description], undo: contextlib.ExitStack) -> None:
+        """Give these tensors the first rank's draws, and note which others change with them."""
+        for name, description in adopted.items():
             history = tape.History(self._targets[name].local)
             undo.callback(setattr, history, "positions", history.positions)
             history.positions = description.positions
             self._tensors[name] = self._tensors[name]._replace(
                 positions=description.positions, entry=description.entry
             )
-        for name, before in self._tensors.items() if theirs else ():
-            if before.positions and name not in theirs:
+        if not adopted:
+            return
+        for name, before in self._tensors.items():
+            if before.positions and name not in adopted:
                 now = before._replace(positions=tape.History(self._targets[name].local).positions)
                 if has_other_draws(now, before):
                     self._carried_along.add(name)
                     self._tensors[name] = now
 
     def _note_other_seeds(self, ranks: list[int], first: int) -> None:
+        """Note once that seeds differed, and warn of the real shards that could not be redrawn."""
         if self.notes:
             return
         self.notes.append(
@@ -222,18 +261,24 @@ class Recordings:
             )
 
     def _warn_of_the_rest(self, first: Summary, sharing: dict[str, Sharing]) -> None:
-        def differs(name: str) -> bool:
-            mine, theirs = self._tensors.get(name), first.tensors.get(name)
-            if mine is None or theirs is None:
-                return True
-            other_form = difference(mine, theirs, "", "", sharing[name].is_part)
-            return bool(other_form) or mine.values != theirs.values or has_other_draws(mine, theirs)
+        """Set `differing`, and warn of the tensors that still differ. All ranks must call it."""
 
-        own = set(filter(differs, {*self._tensors, *first.tensors}))
-        found = own, own & self._kept_in_a_group, self._carried_along
-        everyone = self._peers.gather(found if any(found) else None).values()
+        def differs(name: str) -> bool:
+            local, on_first = self._tensors.get(name), first.tensors.get(name)
+            if local is None or on_first is None:
+                return True
+            other_form = difference(local, on_first, "", "", sharing[name].is_part)
+            return (
+                bool(other_form)
+                or local.values != on_first.values
+                or has_other_draws(local, on_first)
+            )
+
+        differing_here = set(filter(differs, {*self._tensors, *first.tensors}))
+        findings = differing_here, differing_here & self._kept_in_a_group, self._carried_along
+        everyone = self._peers.gather(findings if any(findings) else None).values()
         differing, declared, carried = (
-            set[str]().union(*(each[column] for each in everyone)) for column in range(3)
+            set[str]().union(*(row[column] for row in everyone)) for column in range(3)
         )
         self.differing = sorted(differing)
         if names := sorted(differing - declared):
@@ -255,38 +300,44 @@ class Recordings:
             )
 
     def _real_shards(self) -> list[Target]:
+        """Return the non-empty DTensor targets that already have values."""
         sharded = (t for t in self._targets.values() if is_dtensor(t.tensor) and t.tensor.numel())
         return [target for target in sharded if not target.is_pending]
 
     def _random_read(self) -> str | None:
+        """Return the place where code read a random value while recording, or None."""
         targets = self._targets.values()
-        records = (record_of(held.module) for target in targets for held in target.holdings)
+        records = (record_of(holding.module) for target in targets for holding in target.holdings)
         tapes = [record.tape for record in records if record and record.tape]
         tapes += [tape.recording(target.local).tape for target in targets if target.is_pending]
-        return next((str(each.random_read) for each in tapes if each.random_read), None)
+        return next((str(recorded.random_read) for recorded in tapes if recorded.random_read), None)
 
 
-def _departure(own: Summary, first: Summary, shared: set[str], parts: set[str]) -> Departure:
-    here, there = f"on rank {own.rank}", f"on rank {first.rank}"
-    required = own.shared | first.shared
+def _departure(summary: Summary, first: Summary, shared: set[str], parts: set[str]) -> Departure:
+    """Compare this rank's summary with the first rank's.
+
+    `parts` names the tensors of which each rank recorded only its own shard.
+    """
+    here, there = f"on rank {summary.rank}", f"on rank {first.rank}"
+    required = summary.shared | first.shared
     alike: dict[str, tuple[Description, Description]] = {}
-    for name in {**first.tensors, **own.tensors}:
-        mine, theirs = own.tensors.get(name), first.tensors.get(name)
+    for name in {**first.tensors, **summary.tensors}:
+        local, on_first = summary.tensors.get(name), first.tensors.get(name)
         # A rank has no tensors to describe if its model has its values, and it loads nothing.
-        if (mine or not own.tensors) and (theirs or not first.tensors):
-            a, b = (each.stored if each else StoredIn(is_cut=True) for each in (mine, theirs))
-            is_one = name in required or (a.is_cut and b.is_cut)
-            if is_one and (problem := other_checkpoint(a, b, here, there)):
+        if (local or not summary.tensors) and (on_first or not first.tensors):
+            a, b = (side.stored if side else StoredIn(is_cut=True) for side in (local, on_first))
+            is_shared = name in required or (a.is_cut and b.is_cut)
+            if is_shared and (problem := other_checkpoint(a, b, here, there)):
                 return Departure(f"{name} {problem}. {_LOAD_ALIKE}")
-        problem = difference(mine, theirs, here, there, name in parts)
+        problem = difference(local, on_first, here, there, name in parts)
         if problem and name in required:
             return _unlike(name, problem)
-        if mine and theirs and not problem and len(mine.positions) == len(theirs.positions):
-            alike[name] = mine, theirs
-    random = [name for name, (mine, _) in alike.items() if mine.positions]
-    if random and own.kernels != first.kernels:
+        if local and on_first and not problem and len(local.positions) == len(on_first.positions):
+            alike[name] = local, on_first
+    random = [name for name, (local, _) in alike.items() if local.positions]
+    if random and summary.kernels != first.kernels:
         return Departure(
-            f"{random[0]} is random, and torch's CPU kernels are {own.kernels} {here} but "
+            f"{random[0]} is random, and torch's CPU kernels are {summary.kernels} {here} but "
             f"{first.kernels} {there}, which give other values from one seed. Use one torch build "
             "and one kind of CPU, or set ATEN_CPU_CAPABILITY=default on every rank."
         )
@@ -294,8 +345,11 @@ def _departure(own: Summary, first: Summary, shared: set[str], parts: set[str]) 
     other_choice: list[str] = []
     for name in random:
         if name in shared and has_other_draws(*alike[name]):
-            (other_seed if differs_by_entry_only(*alike[name]) else other_choice).append(name)
-    if other_seed and (site := own.random_read or first.random_read):
+            if differs_by_entry_only(*alike[name]):
+                other_seed.append(name)
+            else:
+                other_choice.append(name)
+    if other_seed and (site := summary.random_read or first.random_read):
         return Departure(
             f"{other_seed[0]} was recorded under another seed {here}, and {site} has already read "
             f"a random value, so it is too late to switch to one stream. {_SEED_ALIKE}"
@@ -311,13 +365,15 @@ def _unlike(name: str, problem: str) -> Departure:
 
 
 def _adopt_values(target: Target, peers: Peers, undo: contextlib.ExitStack) -> None:
+    """Overwrite a real tensor with the first rank's values. All ranks must call it."""
     values = target.tensor.detach()
     undo.callback(values.copy_, values.clone())
     values.copy_(peers.first_tensor(values))
 
 
 def _replica_groups(target: Target) -> tuple[dist.ProcessGroup, ...]:
+    """Return the process groups of the mesh axes along which a DTensor is replicated."""
     assert is_dtensor(target.tensor)
     mesh, placements = target.tensor.device_mesh, target.tensor.placements
-    axes: Iterable[int] = (axis for axis, each in enumerate(placements) if each.is_replicate())
+    axes: Iterable[int] = (axis for axis, p in enumerate(placements) if p.is_replicate())
     return tuple(map(mesh.get_group, axes)) if mesh.get_coordinate() is not None else ()

@@ -1,9 +1,9 @@
-"""Take the place of an engine's broadcast of the first rank's model, tensor by tensor.
+"""Replace an engine's broadcast of the first rank's model, and send only what may differ.
 
 A lazy tensor need not be sent if every rank would compute the same values. That is proved when the
 ranks recorded the same elementwise steps, on equal checkpoints (fill/copies.py). If only their
-random draws differ, each rank takes over the first rank's. Any other tensor is sent, one at a time,
-once the engine has cut the model up, and each rank keeps its own part of it.
+random draws differ, each rank takes over the first rank's draws. The other, "unproved" tensors are
+sent one at a time, once the engine has sharded the model, and each rank keeps its own shard.
 """
 
 import functools
@@ -30,26 +30,26 @@ from paraminit.tape.redrawing import can_redraw, redraw
 
 
 class _Claim(NamedTuple):
-    """What a rank says of one tensor."""
+    """One rank's description of one tensor."""
 
     form: tuple[Any, ...] | None
-    """None if only the engine can send it: it is on the meta device, or sharded already."""
+    """The shape and dtype. None if only the engine can send the tensor: it is meta or sharded."""
     is_lazy: bool
     steps: tuple[Any, ...] | None
-    """None if equal steps would not prove equal values."""
+    """All that decides the values, but for the draws. None if equal steps would prove nothing."""
     positions: Sequence[rng.Position]
 
 
 class Broadcast:
-    """Making one is a collective, which compares `targets` across the ranks of `groups`.
+    """A comparison of `targets` across the ranks of `groups`. All ranks must construct it.
 
-    Those that are not named in `fixed` may get the first rank's draws, so the engine must be one
-    that would send them.
+    Targets that are not named in `fixed` may get the first rank's draws. So use this only where
+    the engine would have broadcast them.
 
     Attributes:
-        is_possible: Whether the ranks have the same whole tensors. If not, the engine must act.
-        has_lazy: Whether any rank has a lazy one among them.
-        is_mostly_lazy: Whether on every rank the lazy ones have most of the elements.
+        is_possible: Whether the ranks have the same whole tensors. If not, the engine must send.
+        has_lazy: Whether any rank has a lazy tensor among the targets.
+        is_mostly_lazy: Whether on every rank the lazy targets have most of the elements.
         unproved: The targets that have to be sent. All ranks have the same list.
     """
 
@@ -62,26 +62,29 @@ class Broadcast:
             claims = {name: _claim(target) for name, target in self._targets.items()}
             self.is_possible = all(claim.form for claim in claims.values())
             self.has_lazy = any(claim.is_lazy for claim in claims.values())
-            sizes = [(each.tensor.numel(), each.is_pending) for each in targets if self.is_possible]
+            sizes = [(t.tensor.numel(), t.is_pending) for t in targets] if self.is_possible else []
             self.is_mostly_lazy = sum(size if is_lazy else -size for size, is_lazy in sizes) > 0
             names = self._compare(claims, fixed, ballot) if self._peers else set()
         self.unproved = [target for target in targets if target.name in names]
         self._values: dict[str, torch.Tensor] = {}
 
     def keep_values(self) -> None:
-        """Call it before the engine takes the tensors, if `finish` or `send` will follow."""
+        """Remember the first rank's values of the unproved targets, for `finish` or `send`.
+
+        Call this before the engine takes the tensors.
+        """
         for target in self.unproved:
             tensor = target.tensor
             if not self._is_first:
-                kept = torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
+                value = torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
             elif target.is_pending:
-                kept = tape.destined_for(tensor, tensor.device)
+                value = tape.destined_for(tensor, tensor.device)
             else:
-                kept = tensor.data
-            self._values[target.name] = kept
+                value = tensor.data
+            self._values[target.name] = value
 
     def finish(self, model: nn.Module) -> None:
-        """Send the unproved tensors to where they are in `model` now. A collective."""
+        """Send the unproved tensors to where they are in `model` now. All ranks must call it."""
         parameters = engines.whole_parameters(model) if self.unproved else {}
         for target in self.unproved:
             _, module, key, kind, tensor = target.holdings[0]
@@ -93,7 +96,10 @@ class Broadcast:
                 self._send_to_shard(target.name, parameters[module][key])
 
     def send(self, name: str, destination: Any) -> None:
-        """Write the first rank's value of an unproved target into `destination`. A collective."""
+        """Write the first rank's value of an unproved target into `destination`.
+
+        All ranks must call it.
+        """
         if not zero.has_partition(destination):
             return self._send_to_shard(name, engines.whole_tensor(destination))
         import deepspeed
@@ -106,6 +112,7 @@ class Broadcast:
 
     @torch.no_grad()
     def _send_to_shard(self, name: str, destination: Any) -> None:
+        """Broadcast the whole value, and copy this rank's boxes of it into `destination`."""
         with devices.current(self._device):
             value = self._peers.first_tensor(self._take(name))
         with destination.local_shard(name) as shard:
@@ -113,22 +120,26 @@ class Broadcast:
                 memory.copy_(value[box])
 
     def _take(self, name: str) -> torch.Tensor:
-        kept = self._values.pop(name)
-        if not (kept.is_meta or tape.is_pending(kept)):
-            return kept
-        value = torch.empty(kept.shape, dtype=kept.dtype, device="cpu")
+        """Pop the first rank's remembered value as a real tensor. Other ranks get a buffer."""
+        remembered = self._values.pop(name)
+        if not (remembered.is_meta or tape.is_pending(remembered)):
+            return remembered
+        value = torch.empty(remembered.shape, dtype=remembered.dtype, device="cpu")
         if self._is_first:
-            tape.recording(kept).read(whole(kept.shape), value)
+            tape.recording(remembered).read(whole(remembered.shape), value)
         return value
 
     def _compare(
         self, claims: dict[str, _Claim], fixed: Collection[str], ballot: Ballot
     ) -> set[str]:
-        """The names of the unproved tensors. When all ranks did the same, it costs one number."""
+        """Return the names of the unproved tensors, and adopt the first rank's draws for the rest.
+
+        If all ranks recorded the same, they exchange only one number.
+        """
         stored = {n: stored_tensors(self._targets[n]) for n, claim in claims.items() if claim.steps}
         seeds = functools.cache(lambda anchor: hashlib.sha256(anchor).digest())
         summary = [
-            (name, *rest, [(seeds(each.anchor), each.offset) for each in positions])
+            (name, *rest, [(seeds(position.anchor), position.offset) for position in positions])
             for name, (*rest, positions) in claims.items()
         ]
         ballot.number = short_hash((summary, list(map(place_of, stored.values()))))
@@ -137,8 +148,10 @@ class Broadcast:
                 return claims.keys() - stored.keys()
             first = self._peers.first_object(claims)
             is_alike = self.is_possible and _forms(claims) == _forms(first)
-            own = [n for n in claims if is_alike and not self._can_follow(claims, first, n, fixed)]
-            answer = is_alike, self.has_lazy, self.is_mostly_lazy, own
+            unproved_here = [
+                n for n in claims if is_alike and not self._can_follow(claims, first, n, fixed)
+            ]
+            answer = is_alike, self.has_lazy, self.is_mostly_lazy, unproved_here
             everyone = self._peers.gather(answer).values()
         alike, has_lazy, mostly_lazy, unproved_by_rank = zip(*everyone, strict=True)
         self.is_possible, self.has_lazy = all(alike), any(has_lazy)
@@ -154,11 +167,12 @@ class Broadcast:
         return unproved
 
     def _can_follow(
-        self, own: dict[str, _Claim], first: dict[str, _Claim], name: str, fixed: Collection[str]
+        self, claims: dict[str, _Claim], first: dict[str, _Claim], name: str, fixed: Collection[str]
     ) -> bool:
-        if own[name].steps is None or own[name].steps != first[name].steps:
+        """Return whether this rank can compute the first rank's values for `name` by itself."""
+        if claims[name].steps is None or claims[name].steps != first[name].steps:
             return False
-        if not _has_other_draws(own[name], first[name]):
+        if not _has_other_draws(claims[name], first[name]):
             return True
         return name not in fixed and can_redraw(self._targets[name].tensor)
 
@@ -166,11 +180,12 @@ class Broadcast:
 def compare(
     tensors: Mapping[str, torch.Tensor], group: dist.ProcessGroup, fixed: Collection[str] = ()
 ) -> Broadcast:
-    """A `Broadcast` of tensors by name, which may belong to any modules."""
+    """Return a `Broadcast` of named tensors, from any modules. All ranks must call it."""
     return Broadcast(targets_of(tensors), [group], fixed)
 
 
 def targets_of(tensors: Mapping[str, torch.Tensor]) -> list[Target]:
+    """Wrap named tensors as targets, as if they were buffers of one empty module."""
     holder = nn.Module()
     return [
         Target([Holding(name, holder, name, TensorKind.BUFFER, t)]) for name, t in tensors.items()
@@ -188,7 +203,7 @@ def _claim(target: Target) -> _Claim:
         return _Claim(form, target.is_pending, None, ())
     kernels = torch.backends.cpu.get_cpu_capability()
     samplers = rng.kernel_status().fingerprint if history.positions else None
-    sources = [(tuple(each.shape), each.dtype) for each in stored_tensors(target)]
+    sources = [(tuple(source.shape), source.dtype) for source in stored_tensors(target)]
     steps = history.digest(), tape.recording(tensor).ref.view, sources, kernels, samplers
     return _Claim(form, True, steps, history.positions)
 
@@ -197,9 +212,9 @@ def _forms(claims: dict[str, _Claim]) -> list[tuple[str, object]]:
     return [(name, claim.form) for name, claim in claims.items()]
 
 
-def _has_other_draws(own: _Claim, first: _Claim) -> bool:
-    pairs = zip(own.positions, first.positions, strict=True)
-    return any((mine.anchor, mine.offset) != (its.anchor, its.offset) for mine, its in pairs)
+def _has_other_draws(claim: _Claim, first: _Claim) -> bool:
+    pairs = zip(claim.positions, first.positions, strict=True)
+    return any((here.anchor, here.offset) != (there.anchor, there.offset) for here, there in pairs)
 
 
 def _is_on_gpu(tensor: torch.Tensor) -> bool:

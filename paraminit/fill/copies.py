@@ -1,8 +1,8 @@
-"""Whether ranks that read a tensor from a checkpoint would read the same values.
+"""Check that ranks which read a tensor from a checkpoint would read the same values.
 
-Ranks whose stored tensors lie in the same place need no further proof. If there are several places,
-such as a copy on each node, the ranks of each place share the work of summing it up, and the totals
-must be equal. So each copy is read once.
+Ranks whose checkpoint tensors lie in the same place need no further proof. There may be several
+places, such as a copy on each node. Then the ranks of each place share the work of computing its
+checksum, and the totals must be equal. So each copy is read only once.
 """
 
 import secrets
@@ -27,21 +27,25 @@ from paraminit.weights.identity import checkpoint_tensors
 
 Key = TypeVar("Key", bound=Hashable)
 _CHUNK_BYTES = 8 << 20
-# One rank's statement that it reads some stored tensors.
+# A claim says that `rank` reads the checkpoint tensors with the id `stored` from `place`.
 _CLAIM = np.dtype([("rank", np.int32), ("stored", np.int64), ("place", np.int64)])
 
 
 def stored_tensors(target: Target) -> list[Source]:
-    """What `target` reads from checkpoints, or was loaded from since the last `materialize`."""
+    """Return the checkpoint tensors that `target` reads.
+
+    They include any that it was loaded from since the last `materialize`.
+    """
     note = loaded_note(target)
     recorded = checkpoint_tensors(sources_in(target.local)) if target.is_pending else ()
-    return list({id(each): each for each in (*recorded, *(note.stored if note else ()))}.values())
+    loaded = note.stored if note else ()
+    return list({id(source): source for source in (*recorded, *loaded)}.values())
 
 
 def place_of(sources: Sequence[Source]) -> int:
-    """Equal on two ranks only if they read the same bytes, and 0 if there are no sources.
+    """Return a hash that is equal on two ranks only if they read the same bytes, or 0 if none.
 
-    A source that cannot say where it lies, such as one in memory, is in a place of its own.
+    A source that cannot say where it lies, such as one in memory, gets a unique place.
     """
     places = [source.place or secrets.token_hex(16) for source in sources]
     return short_hash(places) if places else 0
@@ -50,14 +54,16 @@ def place_of(sources: Sequence[Source]) -> int:
 def unequal_keys(
     readings: Mapping[Key, Sequence[Source]], peers: Peers, ballot: Ballot
 ) -> Collection[Key]:
-    """The keys under which some ranks read other values than others. All ranks get the same ones.
+    """Return the keys whose sources have different values on different ranks.
 
-    It is a collective, inside the `peers.together()` that gave `ballot`.
+    All ranks must call it, inside the `peers.together()` that gave `ballot`. All get the same keys.
     """
     keys = {short_hash(key): key for key in readings}
-    own = [(launcher.rank(), short_hash(key), place_of(each)) for key, each in readings.items()]
+    local_claims = [
+        (launcher.rank(), short_hash(key), place_of(sources)) for key, sources in readings.items()
+    ]
     with peers.collectives(ballot):
-        claims = joined(peers.gather(np.array(own, _CLAIM)))
+        claims = joined(peers.gather(np.array(local_claims, _CLAIM)))
     if not (unequal := unequal_copies(claims, list(readings.values()), peers, ballot)).size:
         return ()
     known = [keys[number] for number in unequal["stored"].tolist() if number in keys]
@@ -69,10 +75,12 @@ def unequal_keys(
 def unequal_copies(
     claims: np.ndarray, own: Sequence[Sequence[Source]], peers: Peers, ballot: Ballot
 ) -> np.ndarray:
-    """One claim for each copy that differs from the first of its kind. Called like `unequal_keys`.
+    """Return one claim for each copy that differs from the first copy with the same `stored`.
+
+    All ranks must call it, inside the `peers.together()` that gave `ballot`.
 
     Args:
-        claims: Those of all ranks, in order of `rank`. Claims with the same `stored` should read
+        claims: All ranks' claims, in order of `rank`. Claims with the same `stored` should read
             the same values, and `place` comes from `place_of`.
         own: The sources of each of this rank's claims.
     """
@@ -84,7 +92,8 @@ def unequal_copies(
         return claims[:0]
     own = [own[index] for index in in_doubt[claims["rank"] == launcher.rank()].nonzero()[0]]
     claims = claims[in_doubt]
-    # A copy is one kind in one place. The ranks that read it each sum up a part of it.
+    # A copy is one pair of `stored` and `place`. Each rank that reads a copy sums one part of it,
+    # and `turn` says which part.
     _, first, copy, readers = np.unique(
         claims[["stored", "place"]], return_index=True, return_inverse=True, return_counts=True
     )
@@ -102,22 +111,24 @@ def unequal_copies(
 
 
 def joined(by_rank: dict[int, np.ndarray]) -> np.ndarray:
+    """Concatenate the ranks' arrays in order of rank."""
     return np.concatenate([by_rank[rank] for rank in sorted(by_rank)])
 
 
 def differs_within(groups: np.ndarray, values: np.ndarray) -> np.ndarray:
-    """For each value, whether it differs from the first one of its group."""
+    """Return, for each value, whether it differs from the first value of its group."""
     _, first, group = np.unique(groups, return_index=True, return_inverse=True)
     return values != values[first][group]
 
 
 class _SumCache:
-    """Many claims may read one stored tensor, as those of experts do."""
+    """A cache of partial checksums, since many experts may read one checkpoint tensor."""
 
     def __init__(self) -> None:
         self._sums: dict[tuple[int, int, int], int] = {}
 
     def of(self, sources: Sequence[Source], part: int, parts: int) -> int:
+        """Return the combined checksum of stretch number `part` of each source."""
         total = 0
         for number, source in enumerate(sources):
             if (key := (id(source), part, parts)) not in self._sums:
@@ -127,7 +138,10 @@ class _SumCache:
 
 
 def _partial_sum(source: Source, part: int, parts: int) -> int:
-    """A checksum of one of `parts` stretches. Those of all stretches add up, modulo 2**64."""
+    """Return the checksum of one of `parts` equal stretches of `source`.
+
+    The checksums of all stretches add up to the source's checksum, modulo 2**64.
+    """
     numel, step = source.shape.numel(), _CHUNK_BYTES // source.dtype.itemsize
     first, end, total = numel * part // parts, numel * (part + 1) // parts, 0
     with torch_ops.plain_torch():

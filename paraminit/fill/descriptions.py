@@ -1,4 +1,4 @@
-"""A tensor as far as ranks have to agree on it, and how two ranks' tensors differ."""
+"""Describe a tensor for comparison between ranks, and say how two descriptions differ."""
 
 from typing import NamedTuple
 
@@ -12,20 +12,26 @@ from paraminit.ranks.dtensor import is_dtensor
 
 
 class Description(NamedTuple):
+    """The facts about one tensor that ranks compare.
+
+    `form` gives its dtype, shape and placement in words. `values` is the checksum of a whole, real
+    tensor. `stored` identifies its checkpoint, and `positions` are its random draws.
+    """
+
     names: tuple[str, ...]
     form: str
     steps: bytes | None
-    """What was recorded, whatever the seed. None if it has its values already."""
+    """A digest of the recorded steps, whatever the seed. None if the tensor is not lazy."""
     values: int | None
     stored: StoredIn
     positions: list[rng.Position]
     entry: rng.Position | None
-    """Where the default generator stood when the tensor's block was entered."""
+    """The default generator's position when the tensor's `InitContext` block was entered."""
 
 
 def describe(target: Target) -> Description:
     tensor = target.tensor
-    names = tuple(held.name for held in target.holdings)
+    names = tuple(holding.name for holding in target.holdings)
     if torch.nn.parameter.is_lazy(tensor):
         return Description(names, "without a shape", None, None, StoredIn(), [], None)
     trained = "trainable " if tensor.requires_grad else ""
@@ -41,58 +47,69 @@ def describe(target: Target) -> Description:
 
 
 def difference(
-    mine: Description | None, theirs: Description | None, here: str, there: str, is_part: bool
+    local: Description | None, remote: Description | None, here: str, there: str, is_part: bool
 ) -> str | None:
-    """What differs, other than the draws and the values. Parts of a tensor may differ in steps."""
-    if mine is None or theirs is None:
-        return f"exists {there if mine is None else here} but not {here if mine is None else there}"
-    if mine.names != theirs.names:
-        own, other = (", ".join(each.names[1:]) or "nothing" for each in (mine, theirs))
-        return f"is tied to {own} {here}, but to {other} {there}"
-    if mine.form != theirs.form:
-        return f"is {mine.form} {here}, but {theirs.form} {there}"
+    """Return a phrase that says what differs, apart from draws and values, or None.
+
+    `here` and `there` name the two ranks. With `is_part`, each rank recorded only its own shard, so
+    the steps and checkpoints may differ.
+    """
+    if local is None or remote is None:
+        present, absent = (there, here) if local is None else (here, there)
+        return f"exists {present} but not {absent}"
+    if local.names != remote.names:
+        ties, remote_ties = (", ".join(side.names[1:]) or "nothing" for side in (local, remote))
+        return f"is tied to {ties} {here}, but to {remote_ties} {there}"
+    if local.form != remote.form:
+        return f"is {local.form} {here}, but {remote.form} {there}"
     if is_part:
         return None
-    if problem := other_checkpoint(mine.stored, theirs.stored, here, there):
+    if problem := other_checkpoint(local.stored, remote.stored, here, there):
         return problem
-    if (mine.steps is None) != (theirs.steps is None):
-        return f"already has values {here if mine.steps is None else there} only"
-    if mine.steps != theirs.steps:
+    if (local.steps is None) != (remote.steps is None):
+        return f"already has values {here if local.steps is None else there} only"
+    if local.steps != remote.steps:
         return f"is initialised by other steps, or from other numbers, {here} than {there}"
     return None
 
 
-def other_checkpoint(mine: StoredIn, theirs: StoredIn, here: str, there: str) -> str | None:
-    own, other = mine.identity, theirs.identity
+def other_checkpoint(local: StoredIn, remote: StoredIn, here: str, there: str) -> str | None:
+    """Return a phrase that says how two ranks' checkpoints for a tensor differ, or None."""
+    own, other = local.identity, remote.identity
     if own is None or other is None:
         where = there if own is None else here
         return None if own is other else f"comes from a checkpoint {where} only"
     if own.commits and other.commits and own.commits != other.commits:
         return f"comes from commit {own.commits[0]} {here}, but from {other.commits[0]} {there}"
-    # A copy outside the Hub's cache has no commit, and may be of any.
+    # A copy outside the Hub's cache names no commit, so only the digests can be compared.
     return (
         None if own.digest == other.digest else f"comes from another checkpoint {here} than {there}"
     )
 
 
-def has_other_draws(mine: Description, theirs: Description) -> bool:
-    return not all(map(_is_same, mine.positions, theirs.positions))
+def has_other_draws(local: Description, remote: Description) -> bool:
+    """Return whether the two tensors draw from different positions of the random stream."""
+    return not all(map(_is_same, local.positions, remote.positions))
 
 
-def differs_by_entry_only(mine: Description, theirs: Description) -> bool:
-    """Whether the ranks entered the block with other seeds, and that is why their draws differ.
+def differs_by_entry_only(local: Description, remote: Description) -> bool:
+    """Return whether the draws differ only because the ranks entered with different seeds.
 
-    Code that reseeds in the block, or has a generator of its own, means its draws to differ.
+    Code that reseeds inside the `InitContext` block, or has its own generator, means its draws to
+    differ.
     """
-    if mine.entry is None or theirs.entry is None or _is_same(mine.entry, theirs.entry):
+    if local.entry is None or remote.entry is None or _is_same(local.entry, remote.entry):
         return False
-    pairs = list(zip(mine.positions, theirs.positions, strict=False))
-    chosen = [(a, b) for a, b in pairs if not (a.follows(mine.entry) and b.follows(theirs.entry))]
-    return all(_is_same(a, b) for a, b in chosen) and has_other_draws(mine, theirs)
+    pairs = list(zip(local.positions, remote.positions, strict=False))
+    chosen = [(a, b) for a, b in pairs if not (a.follows(local.entry) and b.follows(remote.entry))]
+    return all(_is_same(a, b) for a, b in chosen) and has_other_draws(local, remote)
 
 
 def _is_same(a: rng.Position, b: rng.Position) -> bool:
-    """The digest settles it, but takes a jump of the generator."""
+    """Return whether two positions are the same point of the same random stream.
+
+    The digest is tried last, since computing it takes a jump of the generator.
+    """
     if a.anchor == b.anchor:
         return a.offset == b.offset
     return a.seed == b.seed and a.digest() == b.digest()

@@ -1,4 +1,4 @@
-"""What `materialize` did."""
+"""The report that `materialize` returns, and the functions that build its entries."""
 
 import dataclasses
 from typing import Any
@@ -19,14 +19,14 @@ from paraminit.ranks.dtensor import is_dtensor, local
 
 @dataclasses.dataclass(frozen=True)
 class TensorReport:
-    """One tensor.
+    """The report's entry for one tensor.
 
     Attributes:
         name: Its first name in the model.
         kind: `"parameter"`, `"buffer"` or `"attribute"`.
         source: Where its values came from, such as `normal_(0, 0.02)`.
         site: The file and line that asked for them.
-        bytes: What this rank holds of it.
+        bytes: The size of this rank's shard.
         slow_path: Why more than this rank's part was computed, if it was.
         unwritten: Whether some of this rank's part was never written, and is zeros.
     """
@@ -42,7 +42,9 @@ class TensorReport:
 
 @dataclasses.dataclass(frozen=True)
 class Report:
-    """Prints as a table. `to_dict()` is ready for JSON, and `summary()` is one line.
+    """A summary of one `materialize` call.
+
+    It prints as a table. `to_dict()` is ready for JSON, and `summary()` is one line.
 
     Attributes:
         tensors: One entry for each tensor; a tied one comes once.
@@ -50,10 +52,10 @@ class Report:
         threads: How many threads filled.
         seconds: How long the call took.
         notes: Anything else that the caller should know.
-        loaded: After `load` or with `weights=`, the state_dict keys that got values from it.
-        initialized: The tensors that did not, and have their constructor's.
+        loaded: After `load` or with `weights=`, the state_dict keys that were loaded.
+        initialized: The tensors that were not loaded, and have their constructor's values.
         unused: The keys of the weights that were not loaded.
-        recording_seconds: How long the blocks took that built the model, before the call.
+        recording_seconds: The time spent in the `InitContext` blocks that built the model.
     """
 
     tensors: tuple[TensorReport, ...]
@@ -121,6 +123,7 @@ class Report:
 def entry_for_computed(
     target: Target, origin: tape.Origin, findings: tape.Findings
 ) -> TensorReport:
+    """Return the entry for a lazy tensor that this call has filled."""
     site = str(origin.site) if origin.site else None
     reasons = "; ".join(findings.slow_paths)
     slow_paths = [_search(origin.searched_by), reasons and f"replayed whole ({reasons})"]
@@ -137,6 +140,7 @@ def entry_for_computed(
 
 
 def entry_for_real(target: Target) -> TensorReport:
+    """Return the entry for a tensor that was not lazy when the call began."""
     why = tape.why_early(target.local) or tape.why_early(local(_as_built(target)))
     slow_path = why and f"computed whole and early, for {why}"
     source = "left on the meta device" if target.local.is_meta else "had its values already"
@@ -144,14 +148,15 @@ def entry_for_real(target: Target) -> TensorReport:
 
 
 def _as_built(target: Target) -> torch.Tensor:
-    """The parameter from which sharding copied this one, or else the target itself."""
-    held = target.holdings[0]
-    record = record_of(held.module)
-    original = record.originals.get(held.key) if record and is_dtensor(target.tensor) else None
+    """Return the real parameter that sharding copied the target from, or else its own tensor."""
+    holding = target.holdings[0]
+    record = record_of(holding.module)
+    original = record.originals.get(holding.key) if record and is_dtensor(target.tensor) else None
     return target.tensor if original is None or tape.is_pending(local(original)) else original
 
 
 def _search(ranks: int) -> str:
+    """Describe the search that `ranks` ranks made for a draw while recording, or return ""."""
     if ranks > 1:
         return f"searched while recording, in equal parts on {ranks} ranks"
     return "searched whole while recording (InitContext(group=) splits that)" if ranks else ""
@@ -164,20 +169,29 @@ def _bytes(target: Target) -> int:
 
 
 def with_loads(report: Report, roots: list[nn.Module], targets: list[Target]) -> Report:
-    """Add what was loaded, and from where."""
+    """Return `report` with the loaded, initialized and unused keys, and each loaded tensor's
+    source.
+    """
     labels = {target.name: note.label for target in targets if (note := loaded_note(target))}
     if not labels:
         return report
     notes = [(name, notes_of(m)) for root in roots for name, m in walk(root, every_name=True)]
-    keys = (join(name, note.key) for name, each in notes for note in each.loaded.values())
+    keys = (
+        join(name, note.key)
+        for name, module_notes in notes
+        for note in module_notes.loaded.values()
+    )
     rows = (
         dataclasses.replace(row, source=labels.get(row.name, row.source)) for row in report.tensors
     )
     return dataclasses.replace(
         report,
         tensors=tuple(rows),
-        notes=(*report.notes, *(remark for _, each in notes for remark in each.remarks)),
+        notes=(
+            *report.notes,
+            *(remark for _, module_notes in notes for remark in module_notes.remarks),
+        ),
         loaded=tuple(dict.fromkeys(map(plain_name, keys))),
         initialized=tuple(row.name for row in report.tensors if row.name not in labels),
-        unused=tuple(key for _, each in notes for key in each.unused),
+        unused=tuple(key for _, module_notes in notes for key in module_notes.unused),
     )

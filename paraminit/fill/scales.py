@@ -1,10 +1,10 @@
 """Give the 4-bit layers of a lazy model their scales, once their codes have been filled.
 
-Every rank holds all of a layer's scales. If the weight was quantized here, a rank has found only
-those of the blocks in its own shard (tape/four_bit.py), so the ranks all-reduce what they know. If
-the checkpoint is in 4 bits already, each rank reads a share of its scales and tables, and the ranks
-all-gather them (fill/shares.py). They do either only for what is proved equal on all of them.
-For anything else, a rank reads the rest itself.
+Every rank holds all of a layer's scales. If the weight was quantized here, a rank has computed only
+the scales of the quantization blocks in its own shard (tape/four_bit.py), so the ranks all-reduce
+what they know. If the checkpoint is in 4 bits already, each rank reads a share of its scales and
+tables, and the ranks all-gather them (fill/shares.py). Both exchanges are used only for tensors
+that are proved equal on all ranks. Otherwise each rank reads the rest itself.
 """
 
 from collections.abc import Collection, Iterable, Iterator
@@ -30,6 +30,8 @@ _BATCH = 1 << 20
 
 
 class _Layer(NamedTuple):
+    """The quantization state of one 4-bit layer. `blocks` is the number of its scales."""
+
     blocks: int
     device: torch.device
     tensors: list[torch.Tensor]
@@ -54,12 +56,16 @@ def fill_known(modules: Iterable[nn.Module], whole_weights: Iterable[torch.Tenso
 
 
 def exchange_and_fill(modules: Iterable[nn.Module], groups: Groups) -> None:
-    """A collective, if there is a 4-bit layer among `modules`, whether it is lazy or not."""
+    """Fill the scales of all 4-bit layers among `modules`, sharing the work between ranks.
+
+    If there is any 4-bit layer, whether lazy or not, all ranks must call it.
+    """
     if not (layers := _layers_in(modules)):
         return
     peers = Peers(groups)
     with devices.current(layers[0].device):
-        with peers.together() as vote:  # much cheaper than comparing layers that are all filled
+        # First ask whether any rank has a lazy layer, which is much cheaper than comparing layers.
+        with peers.together() as vote:
             vote.number = int(any(layer.lazy for layer in layers))
         if vote.is_unanimous and not vote.number:
             return
@@ -73,7 +79,7 @@ def exchange_and_fill(modules: Iterable[nn.Module], groups: Groups) -> None:
 
 
 def _proved_equal(layers: list[_Layer], groups: Groups) -> set[str]:
-    """The `_name`s of the computed scales and the stored tensors that all ranks have alike."""
+    """Return the `_name`s of the computed scales and checkpoint tensors that are proved equal."""
     offers = {}
     for number, layer in enumerate(layers):
         blank = _blank((layer.blocks,), Scales.dtype)
@@ -86,11 +92,12 @@ def _proved_equal(layers: list[_Layer], groups: Groups) -> set[str]:
 
 
 def _share_computed(layers: list[_Layer], peers: Peers, ballot: Ballot) -> None:
+    """All-reduce the scales that each rank computed for its own shard, and fill the layers."""
     for batch in _batches(layers):
-        own = np.concatenate([_known_bits(layer) for layer in batch])
+        known = np.concatenate([_known_bits(layer) for layer in batch])
         with peers.collectives(ballot):
-            bits = peers.reduce(torch.from_numpy(own), dist.ReduceOp.MAX)
-        for layer, part in zip(batch, bits.split([each.blocks for each in batch]), strict=True):
+            bits = peers.reduce(torch.from_numpy(known), dist.ReduceOp.MAX)
+        for layer, part in zip(batch, bits.split([member.blocks for member in batch]), strict=True):
             if layer.source:
                 layer.source.learn(part.numpy())
             _fill(layer)
@@ -99,6 +106,7 @@ def _share_computed(layers: list[_Layer], peers: Peers, ballot: Ballot) -> None:
 def _share_stored(
     layers: list[_Layer], proved: Collection[str], peers: Peers, ballot: Ballot
 ) -> None:
+    """Read the `proved` checkpoint tensors in shares, all-gather them, and fill the layers."""
     shared = []
     for number, layer in enumerate(layers):
         tensors = [t for index, t in enumerate(layer.tensors) if _name(number, index) in proved]
@@ -126,30 +134,32 @@ def _layers_in(modules: Iterable[nn.Module]) -> list[_Layer]:
 
 def _layer_of(state: Any) -> _Layer:
     tensors = [*bnb.scales_in(state), *bnb.tables_in(state)]
-    sources = [each for t in filter(tape.is_pending, tensors) for each in sources_in(t)]
-    source = next((each for each in sources if isinstance(each, Scales)), None)
+    sources = [s for t in filter(tape.is_pending, tensors) for s in sources_in(t)]
+    source = next((s for s in sources if isinstance(s, Scales)), None)
     is_stored = bool(sources) and source is None
     return _Layer(state.absmax.numel(), state.absmax.device, tensors, source, is_stored)
 
 
 def _name(layer: int, tensor: int | None = None) -> str:
-    """For the comparison: a layer's computed scales, or one of its `tensors`."""
+    """Return the comparison's name for a layer's computed scales, or for one of its `tensors`."""
     return f"{layer}.{'computed' if tensor is None else tensor}"
 
 
 def _blank(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
-    """A tensor of the form that other ranks expect. It is not lazy, so is never proved equal."""
+    """Return a dummy of the form that other ranks expect. A real tensor is never proved equal."""
     return torch.empty((), dtype=dtype, device="cpu").expand(shape)
 
 
 def _known_bits(layer: _Layer) -> np.ndarray:
+    """Return the layer's scales as int32 bits, with `UNKNOWN` for those that this rank lacks."""
     return layer.source.known_bits() if layer.source else np.full(layer.blocks, UNKNOWN, np.int32)
 
 
 def _batches(layers: list[_Layer]) -> Iterator[list[_Layer]]:
+    """Group the layers into batches of at most `_BATCH` scales, unless one layer has more."""
     batch: list[_Layer] = []
     for layer in layers:
-        if batch and sum(each.blocks for each in batch) + layer.blocks > _BATCH:
+        if batch and sum(member.blocks for member in batch) + layer.blocks > _BATCH:
             yield batch
             batch = []
         batch.append(layer)
@@ -158,6 +168,7 @@ def _batches(layers: list[_Layer]) -> Iterator[list[_Layer]]:
 
 
 def _fill(layer: _Layer) -> None:
+    """Fill the layer's scales and tables that are still lazy, on this rank alone."""
     if not (lazy := layer.lazy):
         return
     with tape.replaying(threads=1) as session:

@@ -19,7 +19,10 @@ from paraminit.weights.codes import read_box
 
 
 def ranks_among(peers: Peers, ballot: Ballot) -> list[int]:
-    """The global ranks of all peers, in order. It is called like `read_together`."""
+    """Return the global ranks of all peers, in order.
+
+    All ranks must call it, inside the `peers.together()` that gave `ballot`.
+    """
     with peers.collectives(ballot):
         return sorted(peers.gather(True))
 
@@ -27,26 +30,31 @@ def ranks_among(peers: Peers, ballot: Ballot) -> list[int]:
 def read_together(
     sources: Sequence[Source], ranks: list[int], peers: Peers, ballot: Ballot
 ) -> list[torch.Tensor]:
-    """The flat values of each source, on the host.
+    """Return the flattened values of each source, on the CPU.
 
-    It is a collective, inside the `peers.together()` that gave `ballot`.
+    All ranks must call it, inside the `peers.together()` that gave `ballot`.
     """
     sizes = [source.shape.numel() * source.dtype.itemsize for source in sources]
     turn = ranks.index(launcher.rank())
     low, high = (sum(sizes) * edge // len(ranks) for edge in (turn, turn + 1))
-    own, start = [np.empty(0, np.uint8)], 0
+    chunks, start = [np.empty(0, np.uint8)], 0
     for source, size in zip(sources, sizes, strict=True):
-        own += _read_bytes(source, min(max(low - start, 0), size), min(max(high - start, 0), size))
+        chunks += _read_bytes(
+            source, min(max(low - start, 0), size), min(max(high - start, 0), size)
+        )
         start += size
     with peers.collectives(ballot):
-        stretches = peers.gather(np.concatenate(own))
+        stretches = peers.gather(np.concatenate(chunks))
     parts = torch.from_numpy(joined(stretches)).split(sizes)
-    # A copy is aligned for its dtype, which a part of the stretches need not be.
-    return [part.clone().view(each.dtype) for part, each in zip(parts, sources, strict=True)]
+    # Clone each part, since its offset in the gathered bytes may not be aligned for its dtype.
+    return [part.clone().view(source.dtype) for part, source in zip(parts, sources, strict=True)]
 
 
 def _read_bytes(source: Source, low: int, high: int) -> Iterator[np.ndarray]:
-    """An element that a stretch's edge cuts in two belongs to the later stretch."""
+    """Yield the bytes of `source` from `low` to `high`.
+
+    An element that an edge cuts in two belongs to the later stretch.
+    """
     size = source.dtype.itemsize
     for box in boxes_of_range(source.shape, low // size, high // size):
         yield read_box(source, box, source.dtype).view(-1).view(torch.uint8).numpy()

@@ -1,4 +1,4 @@
-"""The ranks across which a tensor is declared to be one and the same."""
+"""Find the ranks that share a tensor, which means that it is the same tensor on all of them."""
 
 import functools
 from typing import TYPE_CHECKING, NamedTuple
@@ -18,44 +18,55 @@ Ranks = frozenset[int]
 
 
 class Sharing(NamedTuple):
-    """What a mesh, DeepSpeed or `group=` says of one tensor."""
+    """The ranks that share one tensor, as a mesh, DeepSpeed or `group=` declares."""
 
     groups: dict[Ranks, dist.ProcessGroup]
-    """The tensor is one within each of these."""
+    """The tensor is shared within each of these groups."""
     sent: set[Ranks]
     """Within these, a plain `distribute_tensor` would have sent out the first rank's values."""
     is_part: bool
     """Whether the rank recorded only its own part, as for `DTensor.from_local`."""
     is_common: bool
-    """Whether it is one across all peers."""
+    """Whether all peers share the tensor."""
 
 
 class Declarations:
-    """`groups` share every tensor. A mesh shares those that were cut from a whole tensor on it."""
+    """Works out the `Sharing` of each tensor.
+
+    The ranks of `groups` share every tensor. The ranks of a mesh share the DTensors that were cut
+    from a whole tensor on that mesh.
+    """
 
     def __init__(self, peers: Peers, groups: Groups) -> None:
         self._peers, self._groups = peers, groups
-        self._for_layout = functools.cache(self._sharing)  # most tensors have the same one
+        self._for_layout = functools.cache(self._sharing)  # most tensors have the same layout
 
     def of(self, target: Target) -> Sharing:
+        """Return the ranks that share `target`."""
         tensor, replicas = target.tensor, replicated_over(target.tensor)
         meshes = () if replicas is None else (replicas,)
         if not is_dtensor(tensor) or tensor.device_mesh.get_coordinate() is None:
             return self._for_layout(meshes, (), ())
-        own: Groups = ()
+        split_over: Groups = ()
         sent: Groups = ()
         mesh = tensor.device_mesh
         if target.is_pending:
             history = tape.History(target.local)
             sent = history.sent_over
             if history.is_part or history.root.numel < tensor.numel():
-                split = (n for n, each in enumerate(tensor.placements) if not each.is_replicate())
-                own = tuple(map(mesh.get_group, split))
-        return self._for_layout((*meshes, mesh), own, sent)
+                split = (n for n, p in enumerate(tensor.placements) if not p.is_replicate())
+                split_over = tuple(map(mesh.get_group, split))
+        return self._for_layout((*meshes, mesh), split_over, sent)
 
-    def _sharing(self, meshes: tuple["DeviceMesh", ...], own: Groups, sent: Groups) -> Sharing:
+    def _sharing(
+        self, meshes: tuple["DeviceMesh", ...], split_over: Groups, sent: Groups
+    ) -> Sharing:
+        """Return the `Sharing` of one layout.
+
+        Along the groups in `split_over`, each rank recorded only its own shard.
+        """
         receivers = set(map(_ranks_of, sent))
-        parts = [ranks for ranks in map(_ranks_of, own) if len(ranks) > 1]
+        parts = [ranks for ranks in map(_ranks_of, split_over) if len(ranks) > 1]
         axes = (group for mesh in meshes for group in mesh.get_all_groups())
         groups = {
             ranks: group

@@ -1,4 +1,11 @@
-"""The path by which every engine gives values to a model: all of it on all ranks, or nothing."""
+"""The transaction by which every engine fills a model: wholly and on all ranks, or not at all.
+
+`fill` applies any checkpoint to the lazy model, and has the ranks compare their recordings
+(agreement.py). It then calls the engine's `stage` function, which asks a `Filler` to compute this
+rank's shards into new memory. The model does not see that memory yet, and every change so far has a
+rollback on an `undo` stack. Only when all ranks have succeeded is the new memory swapped in, with
+signals blocked. The scales of 4-bit layers are filled last (scales.py).
+"""
 
 import contextlib
 import dataclasses
@@ -50,14 +57,15 @@ from paraminit.ranks.progress import Progress
 from paraminit.weights import Weights
 
 logger = logging.getLogger("paraminit")
-# With each tensor made from the one before, whole histories would take quadratic time.
+# The report describes only this many steps of a tensor's history. If each tensor is made from the
+# one before, describing whole histories would take quadratic time.
 _STEPS_DESCRIBED = 32
 _COULD_NOT = "Could not compute"
 
 
 @dataclasses.dataclass(frozen=True)
 class Options:
-    """The arguments of `materialize` that hold under every engine, `shard_fsdp1` included."""
+    """The arguments of `materialize` that apply under every engine, `shard_fsdp1` included."""
 
     threads: int | None = None
     strict: bool | None = None
@@ -71,13 +79,17 @@ class Options:
         check_options(self.weights, self.rename, self.on_mismatch)
 
     def load_for(self, roots: list[nn.Module]) -> Load | None:
+        """Return the `Load` of `weights` into the single root, or None if there are no weights."""
         if self.weights is None:
             return None
         (model,) = roots
         return Load(model, self.weights, self.rename, self.on_mismatch, self.strict)
 
     def tools(self) -> Tools:
-        """For an engine that fills later, by when any weights have been recorded."""
+        """Return the `Tools` for an engine that fills later.
+
+        They leave `weights` out, since the load has been recorded by then.
+        """
         later = Options(self.threads, self.strict)
 
         def fill_alone(roots: Sequence[nn.Module], stage: Callable[..., None]) -> Report:
@@ -97,18 +109,19 @@ def fill(
     *,
     alone: bool = False,
 ) -> Report:
-    """`stage` asks the filler for what this rank owns.
+    """Fill the models in `roots` as one transaction, and return the report.
 
-    The ranks of `groups` share the tensors that `shared` picks, by default every one.
-    With `alone`, this rank goes by its own recording, and does not ask the ranks of its meshes.
+    `stage` asks the filler for this rank's shards. The ranks of `groups` share the tensors that
+    `shared` picks, by default all tensors. Those ranks, and the ranks that the tensors are sharded
+    over, must all call this. With `alone`, this rank trusts its own recording, and does not
+    communicate with the ranks that its tensors are sharded over.
     """
     began = time.perf_counter()
     threads = options.threads or launcher.default_threads()
     modules = [named for root in roots for named in walk(root)]
     if options.weights is not None:
-        engines.reshard(
-            module for _, module in modules
-        )  # or the values would go with the gathered copies
+        # Reshard first, or the loaded values would be freed with the gathered copies.
+        engines.reshard(module for _, module in modules)
     with _on_error() as undo:
         problems = [lost for engine in engines.ENGINES for lost in engine.retie(modules, undo)]
         targets = find_targets(roots)
@@ -128,7 +141,8 @@ def fill(
             ballot.number = recordings.number()
             with peers.uninterrupted():
                 peers.count(ballot)
-                if is_in_doubt := not ballot.is_unanimous:
+                is_in_doubt = not ballot.is_unanimous
+                if is_in_doubt:
                     recordings.reconcile(undo)
                 if not alone:
                     recordings.check_replicas()
@@ -152,10 +166,8 @@ def fill(
             load.commit()
         tapes = {record.tape for _, module in modules if (record := record_of(module))}
         seconds, notes = time.perf_counter() - began, (*recordings.notes, *problems)
-        recorded, kernel = (
-            sum((each.seconds for each in tapes if each), 0.0),
-            rng.kernel_status().name,
-        )
+        recorded = sum((used.seconds for used in tapes if used), 0.0)
+        kernel = rng.kernel_status().name
         report = Report(filler.entries, kernel, threads, seconds, notes, recording_seconds=recorded)
         report = with_loads(report, roots, targets)
         if not (filler.is_postponed and any(target.is_pending for target in targets)):
@@ -171,7 +183,10 @@ def fill(
 
 
 class Filler:
-    """The engines' `Filler`: new memory for each target, which the model sees at `commit`."""
+    """Computes each target into new memory, which the model sees only at `commit`.
+
+    This implements the `Filler` protocol, whose methods engines/interface.py documents.
+    """
 
     def __init__(
         self,
@@ -194,6 +209,7 @@ class Filler:
 
     @property
     def entries(self) -> tuple[TensorReport, ...]:
+        """The report's entries for the targets that have been handled, in the targets' order."""
         return tuple(self._entries[id(t)] for t in self.targets if id(t) in self._entries)
 
     def postpone(self) -> None:
@@ -220,6 +236,7 @@ class Filler:
         self._entries[id(target)] = dataclasses.replace(self._entries[id(target)], bytes=out.nbytes)
 
     def commit(self) -> None:
+        """Swap the new memory into the model, and run the `on_commit` steps."""
         self._staging.commit()
         for parameter in self._parameters:
             manage(parameter)
@@ -227,6 +244,7 @@ class Filler:
             step()
 
     def _fill(self, target: Target, device: torch.device | None) -> None:
+        """Stage a lazy target's values on `device`, or stage the move of a real target there."""
         tensor = target.tensor
         is_moving = device not in (None, tensor.device)
         if target.is_pending:
@@ -242,6 +260,7 @@ class Filler:
             self.on_commit.append(lambda: move_scales(tensor))
 
     def _compute(self, target: Target, compute: Callable[[], tape.Findings]) -> None:
+        """Run `compute` for a lazy target, name the target in any error, and report it."""
         origin = tape.History(target.local, _STEPS_DESCRIBED).origin()
         self._session.blaming = functools.partial(_blaming, f"{target.name} ({origin.steps})")
         with self._session.blaming():
@@ -256,14 +275,20 @@ class Filler:
         return self._session.take_findings()
 
     def _is_alias_of_cut(self, target: Target) -> bool:
-        """Such an attribute would cost the whole tensor, so it waits until it is used."""
+        """Return whether `target` is a lazy attribute that aliases a tensor that was `cut`.
+
+        Filling it would take the memory of the whole tensor, so it stays lazy until it is used.
+        """
         is_loose = target.kind is TensorKind.ATTRIBUTE and target.is_pending
         return is_loose and tape.storage_of(target.local) in self._cut
 
 
 @contextlib.contextmanager
 def _blaming(tensor: str) -> Iterator[None]:
-    """An error of deferred work surfaces at a later tensor, and keeps the name that it has."""
+    """Add the name of `tensor` to an error from the `with` block, unless the error names a tensor.
+
+    An error in deferred work surfaces while a later tensor is computed, and must keep its name.
+    """
     try:
         yield
     except Exception as error:
@@ -274,23 +299,26 @@ def _blaming(tensor: str) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _on_error() -> Iterator[contextlib.ExitStack]:
+    """Yield a stack of rollbacks, which run only if the `with` block raises."""
     with contextlib.ExitStack() as undo:
         yield undo
         undo.pop_all()
 
 
 def _groups_that_split(targets: list[Target]) -> list[dist.ProcessGroup]:
+    """Return the process groups over which any target is partitioned or sharded."""
     tensors = (target.tensor for target in targets)
     partitioned = {g: None for t in tensors for g in engines.owner_of(t).partition_groups(t)}
     return [*partitioned, *(group for mesh in meshes_of(targets) for group in groups_of(mesh))]
 
 
 def _size(target: Target) -> int:
-    """Of the whole tensor, so that progress reads the same under every engine."""
+    """Return the bytes of the whole tensor, so that progress reads the same under every engine."""
     return target.tensor.numel() * target.tensor.element_size()
 
 
 def _unwritten(entries: Sequence[TensorReport], strict: bool | None) -> list[str]:
+    """Return a warning if some parameters were not fully initialized, or raise if `strict`."""
     names = [entry.name for entry in entries if entry.unwritten and entry.kind == "parameter"]
     if not names:
         return []
@@ -301,6 +329,7 @@ def _unwritten(entries: Sequence[TensorReport], strict: bool | None) -> list[str
 
 
 def _drawn_after_sharding(targets: list[Target]) -> list[str]:
+    """Return a warning if random values were drawn directly into some local shards."""
     names = [t.name for t in targets if t.is_pending and tape.is_drawn_after_sharding(t.local)]
     problem = (
         f"{len(names)} tensor(s) got random values after sharding ({some_of(names)}). Each rank "
@@ -311,7 +340,10 @@ def _drawn_after_sharding(targets: list[Target]) -> list[str]:
 
 
 def _close_record(module: nn.Module) -> None:
-    """Carry attributes over to the parameters that sharding made, and let the tape go."""
+    """Drop a filled module's guard, notes and tape.
+
+    Attributes of its original parameters are copied to the DTensors that replaced them.
+    """
     unguard(module)
     drop_notes(module)
     if (record := record_of(module)) is None:
@@ -319,7 +351,7 @@ def _close_record(module: nn.Module) -> None:
     for key, original in record.originals.items():
         current = parameters_of(module).get(key)
         if current is not None and current is not original and is_dtensor(current):
-            if not bnb.is_4_bit(original):  # whose attributes describe the whole weight
+            if not bnb.is_4_bit(original):  # a 4-bit weight's attributes describe it unsharded
                 vars(current).update(tape.attributes(original) | vars(current))
             tape.retire(original)
     record.originals, record.tape = {}, None

@@ -1,6 +1,6 @@
-"""Ranks that ran an operator on the same whole tensors compare the bits that it gave them.
+"""Check that ranks which ran an operator on the same whole tensors got the same bits.
 
-One recording does not settle those: `orthogonal_` or a matrix product rounds differently with
+Equal recordings do not guarantee that. `orthogonal_` or a matrix product rounds differently with
 another number of threads, or on a CPU for which BLAS takes another path.
 """
 
@@ -18,25 +18,32 @@ from paraminit.ranks.peers import Peers
 
 
 class WholeResults:
+    """The checksums of the outputs of the operators that this rank replayed on whole tensors."""
+
     def __init__(self, peers: Peers) -> None:
         self._peers = peers
         self._of_call: dict[object, list[int]] = {}
-        # By the tensor's name, the operator, and a digest of all that went into it.
+        # The keys are the tensor's name, the operator, and a digest of all that went into the call.
         self._sums: dict[tuple[str, str, bytes], int] = {}
 
     def note(self, call: object, outputs: Sequence[torch.Tensor]) -> None:
+        """Record the checksums of a replayed call's outputs."""
         if self._peers and call not in self._of_call:
             self._of_call[call] = [checksum(Placed.whole(output)) for output in outputs]
 
     def number(self, targets: list[Target]) -> int:
-        """Equal on ranks that ran the same operators and got the same bits."""
-        for target in targets if self._of_call else ():
-            if target.is_pending:
-                self._add(target.name, tape.History(target.local))
+        """Return a hash that is equal on ranks that got the same bits from the same operators."""
+        if self._of_call:
+            for target in targets:
+                if target.is_pending:
+                    self._add(target.name, tape.History(target.local))
         return short_hash(self._sums)
 
     def compare(self) -> None:
-        """Raise on every rank if two of them got other bits from one recording. A collective."""
+        """Raise on every rank if two ranks got different bits from the same recording.
+
+        All ranks must call it.
+        """
         first: dict[tuple[str, str, bytes], tuple[int, int, int]] = {}
         everyone = self._peers.gather((self._sums, torch.get_num_threads()))
         for rank, (sums, threads) in sorted(everyone.items()):
@@ -51,6 +58,7 @@ class WholeResults:
                     )
 
     def _add(self, name: str, history: tape.History) -> None:
+        """Add the checksums of the replayed calls in one tensor's history to `_sums`."""
         ran = [
             (n, result)
             for n, result in enumerate(history.results())
