@@ -1,1 +1,6 @@
-"""Tensor and expert parallelism: a model's plans, the degrees that suit them, and the split."""
+"""Tensor and expert parallelism, and gradient clipping under any layout.
+
+A "plan" maps patterns of module names to "styles", and a style says how one layer is split, such as
+by columns. A "rule" is the part of a plan that applies to one module. The "degree" is the number of
+ranks that split each layer. Read plans.py first, and then split.py.
+"""

@@ -32,8 +32,10 @@ Groups = tuple[dist.ProcessGroup, ...]
 
 
 class _Gradients(NamedTuple):
+    """This rank's gradients: their norms, and a function that scales them all in place."""
+
     norms: dict[Groups, list[Tensor]]
-    """The norms of this rank's parts, by the groups that hold the other parts."""
+    """The norms of this rank's shards, by the process groups that hold the other shards."""
     multiply: Callable[[Tensor], None]
 
 
@@ -91,6 +93,10 @@ def clip_grad_norm_(
 
 
 def _of_torch(model: nn.Module, order: float, uncounted: Collection[nn.Parameter]) -> _Gradients:
+    """Collect the gradients of a plain, DDP, FSDP or tensor-parallel model.
+
+    The gradients of `uncounted` are scaled too, but do not count towards the norm.
+    """
     flat_groups = {
         parameter: groups
         for module in model.modules()
@@ -98,7 +104,7 @@ def _of_torch(model: nn.Module, order: float, uncounted: Collection[nn.Parameter
         for parameter, groups in holders_of_flat_gradients(module)
     }
     norms: dict[Groups, list[Tensor]] = defaultdict(list)
-    held = []
+    shards = []
     for parameter in dict.fromkeys([*model.parameters(), *flat_groups]):
         if zero.is_partitioned_by_an_optimizer(parameter):
             raise ValueError(
@@ -108,25 +114,29 @@ def _of_torch(model: nn.Module, order: float, uncounted: Collection[nn.Parameter
         if is_flattened(parameter) and parameter not in flat_groups:
             raise ValueError("FSDP1 has flattened this model. Pass its outermost wrapper.")
         gradient = _reduced_gradient(parameter)
-        # Listed even without a gradient, which other ranks may have: all must join the all-reduce.
-        found = norms[
+        # Make the entry even without a gradient. Other ranks may have one, and all must join the
+        # all-reduce.
+        group_norms = norms[
             flat_groups.get(parameter) or _splitting(parameter if gradient is None else gradient)
         ]
         if gradient is not None and local(gradient).numel():
-            held.append(local(gradient))
+            shards.append(local(gradient))
             if parameter not in uncounted:
-                found.append(norm_of(held[-1], order))
+                group_norms.append(norm_of(shards[-1], order))
 
     def multiply(factor: Tensor) -> None:
-        on = functools.cache(factor.to)
-        for gradient in held:
-            gradient.mul_(on(gradient.device))
+        factor_on = functools.cache(factor.to)
+        for gradient in shards:
+            gradient.mul_(factor_on(gradient.device))
 
     return _Gradients(norms, multiply)
 
 
 def _of_deepspeed(engine: Any, order: float) -> _Gradients:
-    """Through DeepSpeed's accessors. Below stage 3, they gather one whole gradient at a time."""
+    """Collect an engine's gradients through DeepSpeed's accessors.
+
+    Below stage 3, those gather one whole gradient at a time.
+    """
     from deepspeed import utils
 
     if not engine.is_gradient_accumulation_boundary():
@@ -143,15 +153,15 @@ def _of_deepspeed(engine: Any, order: float) -> _Gradients:
     for counted in trained:
         gradient = read(counted.parameter)
         parts = [] if gradient is None else counted.parts_of(gradient)
-        own = [norm_of(part, order) / loss_scale for part in parts]
-        norms[counted.groups] += own
+        part_norms = [norm_of(part, order) / loss_scale for part in parts]
+        norms[counted.groups] += part_norms
         if counted.copies is not None:
-            of_copies.append((counted, _combined(own, (), order, engine.device)))
+            of_copies.append((counted, _combined(part_norms, (), order, engine.device)))
     if of_copies:
         _check_copies(of_copies, engine.device)
 
     def multiply(factor: Tensor) -> None:
-        # An overflow is still one afterwards (inf times 0 is NaN), so DeepSpeed skips that step.
+        # An overflow stays non-finite (inf times 0 is NaN), so DeepSpeed still skips that step.
         if (number := factor.item()) < 1:
             for parameter in (counted.parameter for counted in trained):
                 if (gradient := read(parameter)) is not None:
@@ -161,9 +171,13 @@ def _of_deepspeed(engine: Any, order: float) -> _Gradients:
 
 
 def _check_copies(norms: list[tuple[Counted, Tensor]], device: torch.device) -> None:
-    """Under `mpu=`, a parameter without marks counts once, which is right only for a copy."""
-    own, group = torch.stack([norm for _, norm in norms]), norms[0][0].copies
-    ends = torch.stack([own, -own]).to(device)
+    """Raise if supposed replicas have different gradient norms. All ranks must call it.
+
+    Under `mpu=`, a parameter that is not marked as split counts once, which is right only if it is
+    a replica.
+    """
+    local_norms, group = torch.stack([norm for _, norm in norms]), norms[0][0].copies
+    ends = torch.stack([local_norms, -local_norms]).to(device)
     dist.all_reduce(ends, dist.ReduceOp.MAX, group)
     # The tolerance allows for kernels that are not deterministic. An overflow compares as false.
     differs = (ends[0] + ends[1] > 0.01 * ends[0]) & ends[0].isfinite()
@@ -180,25 +194,29 @@ def _check_copies(norms: list[tuple[Counted, Tensor]], device: torch.device) -> 
 
 
 def _reduced_gradient(parameter: nn.Parameter) -> Tensor | None:
+    """Return the parameter's gradient, after replacing a `Partial` gradient with its reduction."""
     if parameter.grad is not None and is_dtensor(parameter.grad):
         parameter.grad = reduced(parameter.grad)
     return parameter.grad
 
 
 def _whole_norm(device: torch.device, parameter: nn.Parameter) -> float:
+    """Return the 2-norm of a parameter's whole gradient. All ranks that shard it must call it."""
     if (gradient := _reduced_gradient(parameter)) is None:
         return _combined([], _splitting(parameter), 2, device).item()
     return _combined([norm_of(local(gradient), 2)], _splitting(gradient), 2, device).item()
 
 
 def _splitting(tensor: Tensor) -> Groups:
+    """Return the process groups of the mesh axes along which `tensor` is not replicated."""
     if not is_dtensor(tensor):
         return ()
-    axes = (axis for axis, each in enumerate(tensor.placements) if not each.is_replicate())
+    axes = (axis for axis, p in enumerate(tensor.placements) if not p.is_replicate())
     return tuple(map(tensor.device_mesh.get_group, axes))
 
 
 def _stages_of(parameters: Iterable[Tensor]) -> Groups:
+    """Return the group of the pipeline axis of the parameters' root mesh, if there is one."""
     for mesh in dict.fromkeys(p.device_mesh for p in parameters if is_dtensor(p)):
         root = root_mesh(mesh)
         if name := pipeline_axis(root.mesh_dim_names, mesh.mesh_dim_names):
@@ -207,16 +225,21 @@ def _stages_of(parameters: Iterable[Tensor]) -> Groups:
 
 
 def norm_of(tensor: Tensor, order: float) -> Tensor:
-    """Computed in float32 or wider."""
+    """Return the vector norm of a dense or sparse tensor, computed in float32 or wider."""
     values = tensor.coalesce().values() if tensor.is_sparse else tensor
     dtype = torch.promote_types(values.dtype, torch.float32)
     return torch.linalg.vector_norm(values, order, dtype=dtype)
 
 
 def _combined(norms: list[Tensor], groups: Groups, order: float, device: torch.device) -> Tensor:
-    """The norm of all ranks' `norms`. They are gathered, since a maximum may drop a NaN."""
-    own = [norm.to(device, torch.float32) for norm in norms] or [torch.zeros((), device=device)]
-    total = norm_of(torch.stack(own), order)
+    """Return the norm of all ranks' `norms`. All ranks of `groups` must call it.
+
+    The ranks' totals are gathered and not reduced, since an all-reduce by maximum may drop a NaN.
+    """
+    local_norms = [norm.to(device, torch.float32) for norm in norms] or [
+        torch.zeros((), device=device)
+    ]
+    total = norm_of(torch.stack(local_norms), order)
     for group in groups:
         parts = torch.zeros(
             group.size(), device=devices.collective_device(group), dtype=total.dtype

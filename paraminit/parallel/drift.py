@@ -35,17 +35,20 @@ from paraminit.weights.hashing import hash_of
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
 
-# Of a gradient's norm. Kernels that add in any order stay far below it.
+# The tolerated difference, as a share of a gradient's norm. Nondeterministic kernels stay far below
+# it.
 _TOLERANCE = 0.02
-# Of the largest gradient's norm. One that is zero but for rounding has no digits to compare.
+# A further allowance, as a share of the largest gradient's norm. A gradient that is zero but for
+# rounding has no significant digits to compare.
 _NOISE = 1e-5
 _UNUSED_HOOKS: list[Any] = []
 
 
 class Copies:
-    """Watches a sharded model for as long as it lives.
+    """Hooks that compare a sharded model's replicated parameters, for as long as the model lives.
 
-    The ranks of `split` hold the copies. Those of `data` take other batches, and raise with them.
+    The ranks of the mesh `split` hold the replicas. The ranks of `data` take other batches, and
+    raise together with them.
     """
 
     def __init__(
@@ -64,13 +67,14 @@ class Copies:
         for prefix, module in model.named_modules():
             module.register_load_state_dict_post_hook(functools.partial(self._after_load, prefix))
         handle = register_optimizer_step_pre_hook(_weakly(self._before_step))
-        # Not removed at once: the collector may run while an optimizer is looping over its hooks.
+        # A dead model's hook is removed only here, when the next model is set up. The garbage
+        # collector may run while an optimizer is looping over its hooks.
         while _UNUSED_HOOKS:
             _UNUSED_HOOKS.pop().remove()
         weakref.finalize(self, _UNUSED_HOOKS.append, handle)
 
     def _after_load(self, prefix: str, module: nn.Module, _: object) -> None:
-        """`assign=True` replaces the parameters."""
+        """Track the new parameters after a load with `assign=True` has replaced them."""
         self._may_have_changed = True
         for key, parameter in module.named_parameters(recurse=False):
             if self._parameters.get(name := join(prefix, key), parameter) is not parameter:
@@ -80,16 +84,20 @@ class Copies:
                     self._whole[name] = parameter
 
     def _hook_trained_parameters(self) -> None:
-        """A frozen parameter takes no hook, and may be unfrozen at any step."""
-        for parameter in (each for each in self._unhooked if each.requires_grad):
+        """Hook each parameter that has become trainable.
+
+        A frozen parameter cannot take a hook, and may be unfrozen at any step.
+        """
+        for parameter in (p for p in self._unhooked if p.requires_grad):
             parameter.register_post_accumulate_grad_hook(_weakly(self._note_gradient))
-        self._unhooked = [each for each in self._unhooked if not each.requires_grad]
+        self._unhooked = [p for p in self._unhooked if not p.requires_grad]
 
     def _note_gradient(self, parameter: Tensor) -> None:
         self._may_have_changed = True
 
     @untraced
     def _before_forward(self, model: nn.Module, args: Any, kwargs: Any) -> None:
+        """Compare values and inputs in the first forward, and when training after a change."""
         self._hook_trained_parameters()
         if self._has_run and not (self._may_have_changed and torch.is_grad_enabled()):
             return
@@ -108,6 +116,7 @@ class Copies:
 
     @untraced
     def _before_step(self, optimizer: Any, args: Any, kwargs: Any) -> Any:
+        """Equalize the replicas' gradients before an optimizer of this model uses them."""
         stepped = {id(p) for group in optimizer.param_groups for p in group["params"]}
         if stepped.isdisjoint(map(id, self._parameters.values())):
             return None
@@ -130,34 +139,40 @@ class Copies:
 
     @torch.no_grad()
     def _equalize_gradients(self, copies: dict[str, nn.Parameter]) -> None:
+        """Copy the first rank's gradients over any that differ by rounding. Raise for others."""
         if not copies:
             return
         gradients = [None if p.grad is None else local(p.grad) for p in copies.values()]
         is_wrong = torch.zeros(len(copies), dtype=torch.bool, device="cpu")
         if unequal := self._differ(gradients).nonzero().flatten().tolist():
-            floor = _NOISE * max((_norm(each) for each in gradients if each is not None), default=0)
+            floor = _NOISE * max((_norm(g) for g in gradients if g is not None), default=0)
             parameters = list(copies.values())
             for index in unequal:
-                own = gradients[index]
-                own = torch.zeros_like(local(parameters[index])) if own is None else own
-                first = self._split.first_tensor(own).to(own.device)
-                if _norm(own - first) > _TOLERANCE * _norm(first) + floor:
+                gradient = gradients[index]
+                gradient = (
+                    torch.zeros_like(local(parameters[index])) if gradient is None else gradient
+                )
+                first = self._split.first_tensor(gradient).to(gradient.device)
+                if _norm(gradient - first) > _TOLERANCE * _norm(first) + floor:
                     is_wrong[index] = True
                 else:
-                    own.copy_(first)
+                    gradient.copy_(first)
         self._refuse(list(copies), self._on_any_rank(is_wrong), "gradients")
 
     def _differ(self, tensors: Sequence[Tensor | None], *numbers: int) -> Tensor:
-        """For each tensor, and then each number, whether the ranks of the split differ in it."""
-        own = torch.tensor([0] * len(tensors) + list(numbers), dtype=torch.int64, device="cpu")
+        """Return, for each tensor and then each number, whether it differs within `split`."""
+        hashes = torch.tensor([0] * len(tensors) + list(numbers), dtype=torch.int64, device="cpu")
         if sums := {i: _hash(local(t)) for i, t in enumerate(tensors) if t is not None}:
             device = next(iter(sums.values())).device
-            own[list(sums)] = torch.stack([each.to(device) for each in sums.values()]).cpu()
-        highest, flipped = self._split.reduce(torch.stack([own, ~own]), dist.ReduceOp.MAX)
+            hashes[list(sums)] = torch.stack([value.to(device) for value in sums.values()]).cpu()
+        highest, flipped = self._split.reduce(torch.stack([hashes, ~hashes]), dist.ReduceOp.MAX)
         return highest != ~flipped
 
     def _on_any_rank(self, flags: Tensor) -> list[int]:
-        """Each split sees its own batch and shards only, and all ranks must stop together."""
+        """Return which flags are set on any rank.
+
+        Each `split` group sees only its own batch and shards, but all ranks must stop together.
+        """
         return self._everyone.reduce(flags.int(), dist.ReduceOp.MAX).tolist()
 
     def _refuse(self, names: list[str], flags: list[int], what: str) -> None:
@@ -172,21 +187,24 @@ class Copies:
 
 
 def _is_whole(parameter: Any, neighbours: set[int]) -> bool:
-    """Whether all of `neighbours` hold the same part of it."""
+    """Return whether all of `neighbours` hold the same shard of `parameter`."""
     if not is_dtensor(parameter):
         return True
     axes = zip(parameter.placements, ranks_along_axes(parameter.device_mesh), strict=True)
-    return all(each.is_replicate() or len(neighbours & set(ranks)) < 2 for each, ranks in axes)
+    return all(p.is_replicate() or len(neighbours & set(ranks)) < 2 for p, ranks in axes)
 
 
 def _weakly(method: Callable[..., Any]) -> Callable[..., Any]:
-    """A hook that does not keep the model alive."""
+    """Wrap a bound method as a hook that does not keep its object, and so the model, alive."""
     reference = weakref.WeakMethod(method)
     return lambda *args: alive(*args) if (alive := reference()) else None
 
 
 def _hash(tensor: Tensor) -> Tensor:
-    """Computed where the tensor is. Each bit counts by its place, so roundings do not cancel."""
+    """Hash `tensor` on its own device.
+
+    Each bit counts by its position, so rounding errors do not cancel out.
+    """
     blocks = hash_of(tensor.detach().reshape(-1).contiguous().view(torch.uint8))
     return (blocks * (2 * torch.arange(len(blocks), device=blocks.device) + 1)).sum()
 

@@ -16,25 +16,26 @@ from paraminit.parallel import styles
 from paraminit.parallel.styles import SplitDims
 
 Patterns = Mapping[str, Any]
-"""Dotted names, with `*` for any one part, each with a style."""
+"""A plan: it maps dotted names, in which `*` matches any one part, to styles."""
 
 
 class PlanEntry(NamedTuple):
-    """What a plan says of one module."""
+    """A rule: the styles that a plan gives to one module and its parameters."""
 
     name: str
     module: nn.Module
     style: Any
-    """For its forward. None if only its parameters have one."""
+    """The style of the module's forward. None if only its parameters have styles."""
     parameters: dict[str, Any]
     """The style of each of its own parameters that has one."""
 
     @property
     def cut(self) -> SplitDims | None:
+        """How the module's style splits it, or None if the style is not known."""
         return SplitDims() if self.style is None else styles.cut_of(self.style, self.module)
 
     def dims(self) -> dict[str, int]:
-        """Where each parameter is split, as far as the styles are known."""
+        """Return the dimension along which each parameter is split, where its style is known."""
         dims = {}
         for key, style in self.parameters.items():
             cut = styles.cut_of(style, self.module) or SplitDims()
@@ -43,7 +44,7 @@ class PlanEntry(NamedTuple):
 
 
 def resolve(model: nn.Module, attribute: str, given: Patterns | None) -> list[PlanEntry]:
-    """The rules of `given`, or else of the plan that the model has under `attribute`."""
+    """Return the rules of the plan `given`, or else of the model's own plan in `attribute`."""
     if given is not None:
         rules = list(_match("", model, given, must_match=True))
     else:
@@ -61,6 +62,8 @@ def resolve(model: nn.Module, attribute: str, given: Patterns | None) -> list[Pl
 
 
 def _owners(model: nn.Module, attribute: str) -> list[tuple[str, nn.Module]]:
+    """Return the outermost modules that have a plan of their own in `attribute`."""
+
     def has_plan(_: str, module: nn.Module) -> bool:
         # PEFT's wrappers pass on the attributes of the model inside, whose names are shorter.
         is_own = attribute in vars(module) or hasattr(type(module), attribute)
@@ -72,31 +75,36 @@ def _owners(model: nn.Module, attribute: str) -> list[tuple[str, nn.Module]]:
 def _match(
     prefix: str, root: nn.Module, plan: Patterns, must_match: bool = False
 ) -> Iterator[PlanEntry]:
+    """Yield a rule for each module under `root` that `plan` covers. The last match wins."""
     if not isinstance(plan, Mapping):
         raise TypeError(f"A plan maps names to styles, and is not a {type(plan).__name__}.")
     patterns = {key: key.split(".") for key in plan}
     unused, names = set(plan), []
 
     def style_of(name: str) -> Any:
-        parts, found = name.split("."), None
+        parts, matched = name.split("."), None
         names.append(name)
         for key, pattern in patterns.items():
             if len(pattern) == len(parts) and all(map(fnmatchcase, parts[::-1], pattern[::-1])):
                 unused.discard(key)
-                found = _known(plan[key])
-        return found
+                matched = _known(plan[key])
+        return matched
 
     for name, module in walk(root, unwrap=lambda module: unwrap("", module)[1]):
         style = style_of(name)
-        own = {key: found for key in _held(module) if (found := style_of(join(name, key)) or style)}
-        if style is not None or own:
-            yield PlanEntry(plain_name(join(prefix, name)), module, style, own)
+        parameter_styles = {}
+        for key in _parameter_keys(module):
+            if key_style := style_of(join(name, key)) or style:
+                parameter_styles[key] = key_style
+        if style is not None or parameter_styles:
+            yield PlanEntry(plain_name(join(prefix, name)), module, style, parameter_styles)
     if must_match and unused:
         key = min(unused)
         raise ValueError(f"{key!r} in the plan matches nothing.{suggestion(key, names)}")
 
 
 def _known(style: Any) -> Any:
+    """Check that `style` is a `ParallelStyle` or a name in transformers, and resolve any alias."""
     if is_instance(style, styles.TORCH_STYLES, "ParallelStyle"):
         return style
     if not isinstance(style, str):
@@ -107,7 +115,10 @@ def _known(style: Any) -> Any:
 
 
 def _through_adapters(rule: PlanEntry) -> list[PlanEntry]:
-    """A plan names the layers that PEFT has wrapped. Of LoRA's factors, one is split with them."""
+    """Turn a rule for a layer that PEFT has wrapped into rules for the layers inside.
+
+    Of LoRA's two factors, one is split together with the base layer.
+    """
     children, cut = children_of(rule.module), rule.cut or SplitDims()
     if not {"base_layer", "original_module"} & set(children) or rule.style == "mla_kv_a_proj":
         return [rule]
@@ -125,17 +136,21 @@ def _through_adapters(rule: PlanEntry) -> list[PlanEntry]:
     modules = {path: rule.module.get_submodule(path) for path in paths}
     return [
         PlanEntry(
-            join(rule.name, path), module, rule.style, dict.fromkeys(_held(module), rule.style)
+            join(rule.name, path),
+            module,
+            rule.style,
+            dict.fromkeys(_parameter_keys(module), rule.style),
         )
         for path, module in modules.items()
     ]
 
 
-def _held(module: nn.Module) -> list[str]:
+def _parameter_keys(module: nn.Module) -> list[str]:
     return [key for key, parameter in parameters_of(module).items() if parameter is not None]
 
 
 def _check(rule: PlanEntry) -> None:
+    """Raise if the rule's styles cannot be applied to its module."""
     if rule.cut is not None and rule.cut.weight is not None:
         weight = parameters_of(rule.module).get("weight")
         if weight is None or not weight.is_floating_point():
@@ -148,20 +163,28 @@ def _check(rule: PlanEntry) -> None:
 
 
 def _keeping_ties(model: nn.Module, rules: list[PlanEntry]) -> list[PlanEntry]:
-    """Tied weights must be split alike. If the plan differs on them, they stay whole."""
+    """Drop the rules that would split tied weights differently, so that those stay whole.
+
+    Raise if the neighbouring layers depend on such a rule's split.
+    """
     by_module = {rule.module: rule for rule in rules}
-    holders: dict[int, list[Any]] = {}
-    for held in registered(walk(model)):
-        if held.kind is TensorKind.PARAMETER:
-            holders.setdefault(id(held.tensor), []).append(held)
+    holdings: dict[int, list[Any]] = {}
+    for holding in registered(walk(model)):
+        if holding.kind is TensorKind.PARAMETER:
+            holdings.setdefault(id(holding.tensor), []).append(holding)
     dropped = set()
-    for tie in (tie for tie in holders.values() if len(tie) > 1):
-        own = [by_module.get(held.module) for held in tie]
-        if len({r and r.dims().get(held.key) for r, held in zip(own, tie, strict=True)}) > 1:
-            if not all(rule.cut and rule.cut.is_self_contained for rule in own if rule):
+    for tie in (tie for tie in holdings.values() if len(tie) > 1):
+        tie_rules = [by_module.get(holding.module) for holding in tie]
+        if (
+            len(
+                {r and r.dims().get(holding.key) for r, holding in zip(tie_rules, tie, strict=True)}
+            )
+            > 1
+        ):
+            if not all(rule.cut and rule.cut.is_self_contained for rule in tie_rules if rule):
                 raise ValueError(
                     f"{tie[0].name} and {tie[1].name} are tied, but the plan splits them in "
                     "different ways. Give both styles that split the same dimension."
                 )
-            dropped |= {held.module for held in tie}
+            dropped |= {holding.module for holding in tie}
     return [rule for rule in rules if rule.module not in dropped]

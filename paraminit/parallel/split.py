@@ -17,30 +17,39 @@ if TYPE_CHECKING:
 def split(
     model: nn.Module, rules: list[PlanEntry], mesh: "DeviceMesh", tensor_mesh: "DeviceMesh"
 ) -> None:
-    """Over `mesh`. The ranks of `tensor_mesh` share a batch, so each sends experts a part of it."""
+    """Split `model` over `mesh` by `rules`, in place, and keep its ties and parameter attributes.
+
+    The ranks of `tensor_mesh` share a batch, so each sends only a part of it to the experts.
+    """
     from torch.distributed.tensor.parallel import parallelize_module
 
     configs: list[Any] = [getattr(module, "config", None) for module in model.modules()]
     config = next((c.get_text_config() for c in configs if hasattr(c, "get_text_config")), None)
-    # By id: a real parameter must be freed once it is split, and all of them exist now.
+    # Keep ids and not references, so that a real parameter is freed once it is split. The ids are
+    # unique, since all the parameters exist now.
     ids = [{key: id(parameters_of(r.module)[key]) for key in r.parameters} for r in rules]
     replaced: dict[int, nn.Parameter] = {}
     for rule, before in zip(rules, ids, strict=True):
-        held = parameters_of(rule.module)
-        attributes = {key: tape.attributes(held[key]) for key in before}
+        parameters = parameters_of(rule.module)
+        attributes = {key: tape.attributes(parameters[key]) for key in before}
         if rule.style is None or isinstance(rule.style, str):
             _apply_names(rule, mesh, tensor_mesh, config)
         else:
             parallelize_module(rule.module, mesh, rule.style)
         for key, original in before.items():
-            vars(held[key]).update(attributes[key] | vars(held[key]))
-            held[key] = replaced.setdefault(original, held[key])  # each style unties its weight
+            vars(parameters[key]).update(attributes[key] | vars(parameters[key]))
+            parameters[key] = replaced.setdefault(
+                original, parameters[key]
+            )  # each style unties its weight
 
 
 def _apply_names(
     rule: PlanEntry, mesh: "DeviceMesh", tensor_mesh: "DeviceMesh", config: Any
 ) -> None:
-    """transformers' own loop cannot take a model whose weights are already tied."""
+    """Apply a rule whose styles are names in transformers.
+
+    transformers' own loop cannot take a model whose weights are already tied.
+    """
     known = hf.parallel_styles()
     for key, name in rule.parameters.items():
         known[name].validate_param(rule.module, key, mesh, parameter_name=f"{rule.name}.{key}")

@@ -1,4 +1,4 @@
-"""What each style of a plan does to the shapes of a layer's weight, input and output."""
+"""Describe how each style splits a layer's weight, input and output."""
 
 from typing import Any, NamedTuple
 
@@ -12,7 +12,7 @@ TORCH_STYLES = "torch.distributed.tensor.parallel"
 
 
 class SplitDims(NamedTuple):
-    """The dimension along which each of these is split over the ranks. None is whole."""
+    """The dimensions along which a layer's weight, input and output are split. None means whole."""
 
     weight: int | None = None
     input: int | None = None
@@ -20,11 +20,11 @@ class SplitDims(NamedTuple):
 
     @property
     def is_self_contained(self) -> bool:
-        """Whether the layers around it cannot tell that it is split."""
+        """Whether the input and output are whole, so that other layers cannot notice the split."""
         return self.input is None and self.output is None
 
     def dim_of(self, key: str, parameter: nn.Parameter) -> int | None:
-        """Where the layer's weight, or its bias, is split."""
+        """Return the dimension along which the layer's parameter `key` is split, or None."""
         if self.weight is None or (key == "bias" and self.weight == COLUMNS):
             return None
         return self.weight % parameter.dim()
@@ -43,12 +43,13 @@ _BY_NAME = {
     **dict.fromkeys(("replicate", "replicated_with_grad_allreduce", "local_params"), SplitDims()),
     **dict.fromkeys(("all_reduce", "mla_kv_a_proj", "moe_tp_experts", DISPATCH), SplitDims()),
 }
-# These repeat heads for a degree that does not divide them, on a mesh that FSDP2 cannot join.
+# The `unit_` styles repeat heads if the degree does not divide them, on a mesh that FSDP2 cannot
+# join. So the plain styles replace them.
 ALIASES = {"unit_colwise": "colwise", "unit_rowwise": "rowwise"}
 
 
 def cut_of(style: Any, module: nn.Module) -> SplitDims | None:
-    """For one of transformers' names or of torch's `ParallelStyle`s. None if it is not known."""
+    """Return how a style name or `ParallelStyle` splits `module`, or None if that is not known."""
     if isinstance(style, str):
         return _BY_NAME.get(style)
     for name, weight in (("ColwiseParallel", ROWS), ("RowwiseParallel", COLUMNS)):
@@ -62,4 +63,5 @@ def cut_of(style: Any, module: nn.Module) -> SplitDims | None:
 
 
 def dim_in(placement: Any) -> int | None:
+    """Return the dimension that `placement` shards, or None."""
     return getattr(placement, "dim", None)

@@ -30,7 +30,10 @@ def sum_each_gradient_once(module: nn.Module, unit: nn.Module | None = None) -> 
 
 
 class _Summed:
-    """Hooks the parameters before a forward pass, since FSDP2 shows the gathered ones only then."""
+    """Puts an all-reduce hook on each of a module's own parameters.
+
+    It does so before each forward pass, since FSDP2 exposes the gathered parameters only then.
+    """
 
     def __init__(self, module: nn.Module, group: dist.ProcessGroup) -> None:
         self._module, self._group = module, group
@@ -38,6 +41,7 @@ class _Summed:
 
     @untraced
     def attach(self, *_: object) -> None:
+        """Hook each trainable parameter that is not hooked yet."""
         for name, parameter in self._module.named_parameters(recurse=False):
             earlier, handle = self._hooked.get(name, (None, None))
             if parameter.requires_grad and parameter is not earlier:

@@ -24,18 +24,21 @@ def repeated_by_stages(
     groups: Sequence[dist.ProcessGroup],
     norm_of: Callable[[nn.Parameter], float],
 ) -> set[nn.Parameter]:
-    """Those parameters of this rank's `stages` whose gradient an earlier stage has too."""
-    own = {
+    """Return the parameters of this rank's `stages` whose gradient an earlier stage has too.
+
+    All ranks of `groups` must call it.
+    """
+    local_ties = {
         parameter: (sources[name], norm_of(parameter))
         for stage in stages
         if (sources := hf.sources_of_ties(stage))
         for name, parameter in stage.named_parameters()
         if name in sources and parameter.requires_grad
     }
-    by_rank = Peers(groups).gather(list(own.values())) if groups else {}
-    seen = [each for rank, ties in by_rank.items() if rank < launcher.rank() for each in ties]
+    by_rank = Peers(groups).gather(list(local_ties.values())) if groups else {}
+    seen = [tie for rank, ties in by_rank.items() if rank < launcher.rank() for tie in ties]
     repeated = set()
-    for parameter, (source, norm) in own.items():
+    for parameter, (source, norm) in local_ties.items():
         if any(name == source and math.isclose(n, norm, rel_tol=_ROUNDING) for name, n in seen):
             repeated.add(parameter)
         seen.append((source, norm))
