@@ -1,4 +1,13 @@
-"""Engines say which part of each tensor this rank holds. This is their table."""
+"""The engines, which spread a model over ranks and say which shard of each tensor a rank holds.
+
+Read interface.py first: it defines `Engine`, which FSDP2, FSDP1, DDP and DeepSpeed implement. This
+file has the table of engines, and functions that put a question to whichever engine applies.
+
+A "whole" tensor is the tensor as the model's code sees it, before sharding. A "unit" is a module
+whose parameters FSDP gathers together. The "unmodified" model has the names and shapes that the
+user built, while the "live" model is what an engine has made of it. A "handle" is an empty tensor
+that stands for a whole tensor in the unmodified model.
+"""
 
 import contextlib
 import functools
@@ -22,32 +31,35 @@ ENGINES: list[Engine] = [Fsdp2(), Fsdp1(), Ddp(), DeepSpeed(), NONE]
 
 
 def named(name: str) -> Engine:
+    """Return the engine with this value of `sharding.engine`."""
     return next(engine for engine in ENGINES if engine.name == name)
 
 
 def owner_of(tensor: torch.Tensor) -> Engine:
-    """The engine that has split `tensor`, or `NONE`."""
+    """Return the engine that has sharded `tensor`, or `NONE`."""
     return next((engine for engine in ENGINES if engine.owns(tensor)), NONE)
 
 
 def maker_of(module: nn.Module) -> Engine:
-    """The engine whose wrapper `module` is, or `NONE`."""
+    """Return the engine whose wrapper `module` is, or `NONE`."""
     return next((engine for engine in ENGINES if engine.is_wrapper(module)), NONE)
 
 
 def whole_shape(tensor: torch.Tensor) -> torch.Size:
+    """Return the shape that `tensor` had before it was sharded."""
     return owner_of(tensor).whole_shape(tensor)
 
 
 def whole_tensor(tensor: torch.Tensor) -> WholeTensor:
+    """Return a `WholeTensor` for `tensor`, whether or not it is sharded."""
     local_shard = functools.partial(owner_of(tensor).local_shard, tensor)
     return WholeTensor(id(tensor), whole_shape(tensor), tensor, local_shard)
 
 
 def whole_parameters(model: nn.Module) -> dict[nn.Module, dict[str, WholeTensor | None]]:
-    """Each module's parameters by key, also where an engine has taken them off it."""
+    """Return each module's parameters by key, including those that an engine has taken off it."""
     added = {key for engine in ENGINES for key in engine.added_parameters}
-    found = {
+    by_module = {
         module: {
             key: None if p is None else whole_tensor(p)
             for key, p in parameter_items(module)
@@ -55,18 +67,16 @@ def whole_parameters(model: nn.Module) -> dict[nn.Module, dict[str, WholeTensor 
         }
         for module in model.modules()
     }
-    for wrapper in found:
+    for wrapper in by_module:
         for module, key, parameter in maker_of(wrapper).taken_by(wrapper):
-            found[module][key] = parameter
-    return found
+            by_module[module][key] = parameter
+    return by_module
 
 
 class Unmodified:
     """The model with the names, shapes and modules that it had before an engine changed them.
 
-    Making one communicates nothing, and raises for a layout that is not known. Inside `shown()`,
-    the model itself has those names. Each tensor that is split there is an empty handle, which
-    `whole_tensor` and `owner_of` know, also after the block. The model cannot run in the block.
+    The constructor communicates nothing, and raises for a layout that is not known.
     """
 
     def __init__(self, model: nn.Module) -> None:
@@ -74,6 +84,11 @@ class Unmodified:
 
     @contextlib.contextmanager
     def shown(self) -> Iterator[None]:
+        """Give the model itself its unmodified names and shapes for a `with` block.
+
+        Each tensor that is split appears as an empty handle, which `whole_tensor` and `owner_of`
+        understand, even after the block. The model cannot run inside the block.
+        """
         with contextlib.ExitStack() as undo:
             for module, attribute, entries in self._tables:
                 undo.callback(vars(module).__setitem__, attribute, vars(module)[attribute])
@@ -82,22 +97,22 @@ class Unmodified:
 
 
 def cuts_of(tensor: torch.Tensor) -> list[Cut]:
-    """The live tensors behind a tensor of the unmodified model. Most are their own."""
+    """Return the live tensors behind a tensor of the unmodified model, often just itself."""
     cuts = owner_of(tensor).cuts(tensor)
     return [Cut(tensor, Regions.everything(whole_shape(tensor)))] if cuts is None else cuts
 
 
 def declared_replicas(model: nn.Module) -> dict[Hashable, list[tuple[int, ...]]]:
-    """By a tensor's `identity`, each set of ranks that an engine or a mesh keeps it equal on."""
-    found = defaultdict(list)
+    """Return, by a tensor's `identity`, each set of ranks on which an engine keeps it equal."""
+    replicas = defaultdict(list)
     for engine in ENGINES:
         for identity, ranks in engine.replicas_in(model):
-            found[identity].append(tuple(ranks))
-    return dict(found)
+            replicas[identity].append(tuple(ranks))
+    return dict(replicas)
 
 
 def inner_model(model: nn.Module) -> nn.Module:
-    """The model inside DDP or a DeepSpeed engine, so that names do not depend on either."""
+    """Return the model inside DDP or a DeepSpeed engine, so that names do not depend on either."""
     module = unwrap("", model)[1]
     for engine in ENGINES:
         if (inner := engine.unwrap(module)) is not None:
@@ -106,32 +121,38 @@ def inner_model(model: nn.Module) -> nn.Module:
 
 
 def without_wrappers(module: nn.Module) -> nn.Module:
+    """Return the model inside all wrappers, including FSDP1's and `torch.compile`'s."""
     return unwrap("", inner_model(module))[1]
 
 
 def reshard(modules: Iterable[nn.Module]) -> None:
+    """Free any parameters that a forward pass has left gathered in `modules`."""
     for module in modules:
         maker_of(module).reshard(module)
 
 
 def forget(module: nn.Module) -> None:
+    """Drop the state that any engine keeps about `module` outside the module itself."""
     for engine in ENGINES:
         engine.forget(module)
 
 
 def is_engine_code(thing: object) -> bool:
-    """Whether a class or a function is defined by an engine."""
+    """Return whether a class or a function is defined in an engine's library."""
     origin = getattr(thing, "__module__", None) or ""
     return any(origin.startswith(engine.packages) for engine in ENGINES)
 
 
 def is_engine_hook(hook: object) -> bool:
+    """Return whether `hook`, or the function inside a `partial`, comes from an engine's library."""
     return is_engine_code(getattr(hook, "func", hook))
 
 
 def is_engine_attribute(name: str) -> bool:
+    """Return whether an engine adds attributes with this name to modules."""
     return any(name.startswith(engine.added_attributes) for engine in ENGINES)
 
 
 def is_managed(module: nn.Module) -> bool:
+    """Return whether an engine has taken `module`, so that its parameters cannot be replaced."""
     return any(engine.managing_call(module) for engine in ENGINES)

@@ -1,4 +1,10 @@
-"""What the rest of paraminit asks of an engine. The defaults are those of using none."""
+"""The interface between an engine and the rest of paraminit.
+
+`Engine` lists all that paraminit asks of an engine, and its defaults describe a plain, unsharded
+model. To fill a model, an engine calls a `Fill` with a "stage" function. That function gets a
+`Filler`, and asks it for the values of this rank's shards. An engine with a config format of its
+own, such as DeepSpeed, also provides a `Builder`.
+"""
 
 import math
 import os
@@ -27,7 +33,11 @@ EngineConfig: TypeAlias = "Mapping[str, Any] | str | os.PathLike[str]"
 
 
 class LocalShard(NamedTuple):
-    """Each box of a whole tensor that this rank holds, with its memory; and who has the rest."""
+    """This rank's shard of a tensor.
+
+    `boxes` pairs each box of the whole tensor that this rank holds with its memory. The ranks of
+    `groups` hold the rest.
+    """
 
     dtype: torch.dtype
     boxes: list[tuple[Region, Tensor]]
@@ -35,7 +45,7 @@ class LocalShard(NamedTuple):
 
     @staticmethod
     def of_range(shape: torch.Size, start: int, flat: Tensor, groups: Groups) -> "LocalShard":
-        """For a rank that holds the flattened tensor's elements from `start` on."""
+        """Return the shard of a rank that holds the flattened tensor's elements from `start` on."""
         boxes = []
         for box in boxes_of_range(shape, start, start + len(flat)):
             size = torch.Size(shape_of(box))
@@ -51,7 +61,7 @@ class WholeTensor(NamedTuple):
     shape: torch.Size
     like: Tensor
     local_shard: Callable[[str], AbstractContextManager[LocalShard]]
-    """Takes the tensor's name, for errors."""
+    """Lends this rank's shard for a `with` block. The argument is the tensor's name, for errors."""
 
 
 class Cut(NamedTuple):
@@ -62,7 +72,10 @@ class Cut(NamedTuple):
 
 
 class Table(NamedTuple):
-    """What a module's parameters, buffers or children are in the unmodified model."""
+    """A module's dict of parameters, buffers or children, as it is in the unmodified model.
+
+    `attribute` is the name of that dict on the module.
+    """
 
     module: nn.Module
     attribute: str
@@ -70,12 +83,16 @@ class Table(NamedTuple):
 
 
 class Filler(Protocol):
-    """Gives values to new memory. The model must see none of it before `on_commit` runs."""
+    """Computes the targets' values into new memory.
+
+    The model must see none of that memory before the `on_commit` steps run.
+    """
 
     targets: list[Target]
     undo: ExitStack
-    """What to run if the call fails, on this rank or another."""
+    """The rollbacks to run if the call fails, on this rank or another."""
     on_commit: list[Callable[[], object]]
+    """The steps to run once all ranks have succeeded."""
     differing: list[str]
     """The names of the tensors that are not the same on all ranks. All have the same list."""
     tools: Tools
@@ -90,10 +107,16 @@ class Filler(Protocol):
         """
 
     def fill_the_rest(self, device: torch.device | None) -> None:
-        """Give every target that was not `cut` all that it holds: a DTensor its local part."""
+        """Fill every target that was not `cut`: a DTensor's local shard, or else the whole tensor.
+
+        Unsharded parameters and buffers go to `device`, or to the device of the model's mesh. With
+        neither, they stay where they are.
+        """
 
 
 class Fill(Protocol):
+    """The fill transaction (fill/transaction.py), already given its model and options."""
+
     def __call__(
         self,
         stage: Callable[[Filler], None],
@@ -103,34 +126,38 @@ class Fill(Protocol):
     ) -> Any:
         """Run `stage` as one transaction, which fails on all ranks of `groups` or on none.
 
-        Those ranks share the tensors that `shared` picks, by default every one.
+        Those ranks share the tensors that `shared` picks, by default all tensors.
         """
 
 
 class Builder(Protocol):
-    """An engine with its own config, as a block or `materialize` is given one."""
+    """An engine together with the config that was passed to `InitContext` or `materialize`."""
 
     @property
     def config(self) -> Any:
-        """What a lazy model remembers, for `Engine.builder_of`."""
+        """The config, which a lazy model remembers for `Engine.builder_of`."""
 
     @property
     def holds_two_dtypes(self) -> bool:
         """Whether some parameters can stay in float32."""
 
     def dtype(self, given: torch.dtype | None) -> torch.dtype:
-        """The dtype that the engine trains. Raises if the caller's contradicts it."""
+        """Return the dtype that the engine trains in. Raise if `given` contradicts the config."""
 
     def not_to_cast(self, model: nn.Module, dtype: torch.dtype) -> set[int]:
-        """The ids of the parameters that the engine may want in float32."""
+        """Return the ids of the parameters that the engine may want in float32."""
 
     def recording(
         self, tools: Tools, group: dist.ProcessGroup | None, meet: Callable[[], None], lazy: bool
     ) -> AbstractContextManager[None]:
-        """Entered around a block's recording. A collective in it must come after `meet()`."""
+        """Return a context manager to enter around an `InitContext` block's recording.
+
+        It must call `meet()` before any collective, to end other exchanges between the block's
+        ranks.
+        """
 
     def leave_lazy(self, roots: list[nn.Module], tools: Tools) -> None:
-        """Let the models of a lazy block go to the engine without `materialize`."""
+        """Let the models of a lazy `InitContext` block go to the engine without `materialize`."""
 
     def fill(
         self,
@@ -139,12 +166,18 @@ class Builder(Protocol):
         group: dist.ProcessGroup | None,
         device: torch.device | None,
     ) -> Any:
-        """Give this rank its part of `roots`, now or when the engine starts. A collective."""
+        """Fill this rank's shards of `roots`, now or when the engine starts. All ranks must call
+        it.
+        """
 
 
 @dataclass(frozen=True)
 class Setup:
-    """What a recipe asks of its engine. `blaming(key)` turns an error into one about that key."""
+    """The settings that a recipe passes to its engine.
+
+    `compiles` and `stores` say whether the recipe uses `torch.compile` and low-precision storage.
+    `blaming(key)` is a context manager that attributes an error to that key of the recipe.
+    """
 
     blocks: Any
     replicas: int
@@ -163,16 +196,21 @@ class Setup:
     model: nn.Module | None = None
     tensor_mesh: "DeviceMesh | None" = None
     expert_mesh: "DeviceMesh | None" = None
-    """With `tensor_mesh`, what the model has yet to be split over."""
+    """This and `tensor_mesh` are the meshes that the model has yet to be split over."""
 
     def job_device(self) -> torch.device:
+        """Return the device that this rank trains on, and make it the current device."""
         if self.device is None:
             return devices.job_device(None, self.model)
         with self.blaming("materialize.device"):
             return devices.job_device(self.device, self.model)
 
     def new_mesh(self, **inner: int) -> "DeviceMesh":
-        """All ranks: replicas if there are any, then shards, then neighbours along `inner`."""
+        """Return a mesh of all ranks. All ranks must call it.
+
+        Its axes are "replicate" if there are replicas, then "shard", then the axes named in
+        `inner`.
+        """
         from torch.distributed.device_mesh import init_device_mesh
 
         shards = dist.get_world_size() // self.replicas // math.prod(inner.values())
@@ -183,7 +221,10 @@ class Setup:
 
 
 class Refusal(NamedTuple):
-    """Settings that cannot work together, whatever the model."""
+    """A combination of recipe settings that an engine refuses, whatever the model.
+
+    If `applies(setup)` is true, the error names the recipe's `key` and gives `why`.
+    """
 
     key: str
     applies: Callable[[Setup], object]
@@ -194,110 +235,134 @@ class Engine:
     """A way to spread a model over ranks. Override what differs from a plain model."""
 
     name: str
-    """Its value of `sharding.engine`."""
+    """The value of `sharding.engine` that selects this engine."""
     keys: tuple[str, ...] = ()
-    """The other `sharding` keys that it takes."""
+    """The other `sharding` keys that this engine takes."""
     refusals: tuple[Refusal, ...] = ()
     packages: tuple[str, ...] = ()
-    """Where its hooks and its state are defined. A copy of the model leaves those out."""
+    """The packages that define this engine's hooks and state, which a copy of the model omits."""
     added_parameters: tuple[str, ...] = ()
-    """Names of parameters that are the engine's, and not the model's."""
+    """The names of the parameters that this engine adds to a model."""
     added_attributes: tuple[str, ...] = ()
-    """How the names begin that it keeps its own state under on modules."""
+    """Prefixes of the attributes that this engine adds to modules."""
 
     # Tensors
 
     def owns(self, tensor: Tensor) -> bool:
-        """Whether this engine has split `tensor`. Only then is it asked the next seven."""
+        """Return whether this engine has sharded `tensor`.
+
+        The methods from `whole_shape` to `cuts` are called only for tensors that the engine owns.
+        """
         return False
 
     def whole_shape(self, tensor: Tensor) -> torch.Size:
+        """Return the shape that `tensor` had before it was sharded."""
         return tensor.shape
 
     def local_shard(self, tensor: Tensor, name: str) -> AbstractContextManager[LocalShard]:
+        """Return a context manager that lends this rank's shard. `name` is for errors."""
         boxes = [(whole(tensor.shape), tensor)] if tensor.numel() else []
         return nullcontext(LocalShard(tensor.dtype, boxes))
 
     def destinations(self, tensor: Tensor) -> list[tuple[Region, Tensor]]:
-        """All memory on this rank that new values for `tensor` must be written to."""
+        """Return all memory on this rank that new values for `tensor` must be written to."""
         with self.local_shard(tensor, "A tensor") as shard:
             return shard.boxes
 
     def partition_groups(self, tensor: Tensor) -> Groups:
-        """The ranks that have its other parts, where no mesh says so."""
+        """Return the groups that hold the rest of `tensor`, unless a mesh already says so."""
         return ()
 
     def is_released(self, tensor: Tensor) -> bool:
-        """Whether operators cannot reach its values just now, outside `gathered`."""
+        """Return whether operators can reach the values of `tensor` only inside `gathered`."""
         return False
 
     def gathered(self, parameters: Sequence[Tensor]) -> AbstractContextManager[Any]:
+        """Return a context manager that gathers `parameters`. All ranks must enter it."""
         return nullcontext()
 
     def adopt(self, parameters: list[nn.Parameter], like: Tensor) -> bool:
-        """Split whole `parameters` in place as `like` is, if that is how this engine works."""
+        """Shard whole `parameters` in place in the same way as `like`, if this engine can.
+
+        Return whether it did.
+        """
         return False
 
     def cuts(self, tensor: Tensor) -> list[Cut] | None:
-        """If `tensor` is from one of `unmodified`'s tables: the live tensors behind it."""
+        """Return the live tensors behind a handle from `unmodified`, or None for other tensors."""
         return None
 
     def is_per_rank(self, tensor: Tensor) -> bool:
-        """Whether each rank is meant to have its own values for `tensor`."""
+        """Return whether each rank is meant to have its own values for `tensor`."""
         return False
 
     def after_load(self, tensors: Sequence[Tensor]) -> None:
-        """Update any copies that it keeps of these tensors, which were loaded in place."""
+        """Update any copies that this engine keeps of `tensors`, which were loaded in place."""
 
     # Modules
 
     def is_wrapper(self, module: nn.Module) -> bool:
-        """Whether `module` is what this engine makes of a model or a block."""
+        """Return whether `module` is this engine's wrapper of a model or a unit."""
         return False
 
     def unwrap(self, module: nn.Module) -> nn.Module | None:
-        """The model inside, if `module` is a wrapper whose child's name is part of no key."""
+        """Return the model inside `module`, or None if `module` is not such a wrapper.
+
+        This is for wrappers whose child's name should be left out of state dict keys.
+        """
         return None
 
     def managing_call(self, module: nn.Module) -> str | None:
-        """The call since which the module's parameters cannot be replaced, if there was one."""
+        """Return the name of the call, if any, since which the module's parameters cannot be
+        replaced.
+        """
         return None
 
     def taken_by(self, wrapper: nn.Module) -> Iterator[tuple[nn.Module, str, WholeTensor]]:
-        """The parameters that `wrapper` has moved into its own memory, by module and key."""
+        """Yield the parameters that `wrapper` has moved into its own memory, by module and key."""
         return iter(())
 
     def unmodified(self, model: nn.Module) -> Iterator[Table]:
-        """Undo the engine's changes to names and shapes. The engine `owns` each new tensor."""
+        """Yield the tables that undo this engine's changes to names and shapes.
+
+        The engine `owns` each handle in them.
+        """
         return iter(())
 
     def held_by_other_ranks(self, module: nn.Module) -> Iterator[str]:
-        """The names of the children that `module` has on other ranks only."""
+        """Yield the names of the children that `module` has on other ranks only."""
         return iter(())
 
     def replicas_in(self, model: nn.Module) -> Iterator[tuple[Hashable, Sequence[int]]]:
-        """For a tensor's `identity`, ranks that this engine keeps in step. The first one leads.
+        """Yield a tensor's `identity` with each set of ranks that this engine keeps in step for it.
 
-        Those of them that hold the same part of the tensor are meant to hold the same values.
+        The first rank of a set leads. Ranks of a set that hold the same shard are meant to hold the
+        same values.
         """
         return iter(())
 
     def buffer_replicas(self, model: nn.Module) -> Sequence[int] | None:
-        """The ranks whose buffers stand for this rank's, if the others may hold other parts."""
+        """Return the ranks that hold replicas of this rank's buffers.
+
+        Return None unless other ranks may hold different parts of those buffers.
+        """
         return None
 
     def compute_dtype(self, wrapper: nn.Module, outer: torch.dtype | None) -> torch.dtype | None:
-        """What the parameters in `wrapper` are cast to for forward, given that for its parent."""
+        """Return the dtype that the parameters in `wrapper` are cast to for forward.
+
+        `outer` is that dtype for the enclosing module.
+        """
         return outer
 
     def reshard(self, wrapper: nn.Module) -> None:
-        """Show the shards again, if a forward pass has left parameters gathered."""
+        """Put the shards back in place, if a forward pass has left parameters gathered."""
 
     def forget(self, module: nn.Module) -> None:
-        """Drop what the engine keeps about `module` outside it, so that it can be taken again."""
+        """Drop this engine's outside state about `module`, so that it can be sharded again."""
 
     def retie(self, modules: list[Named], undo: ExitStack) -> list[str]:
-        """Mend the ties that splitting a lazy model broke. Returns a warning for each other one."""
+        """Restore the ties that sharding a lazy model broke. Return a warning for each lost tie."""
         return []
 
     def check_loadable(self, wrapper: nn.Module, name: str) -> None:
@@ -306,50 +371,62 @@ class Engine:
     def check_storable(self, wrapper: nn.Module) -> None:
         """Raise if this engine can never hold weights in low-precision storage."""
 
-    # Blocks
+    # `InitContext` blocks
 
     def builder(self, config: Any) -> Builder:
         """Read and check a config in the engine's own format."""
         raise NotImplementedError
 
     def builder_of(self, roots: list[nn.Module]) -> Builder | None:
-        """For the config that a still lazy model was built with."""
+        """Return the builder for the config that a still lazy model was built with, or None."""
         return None
 
     def start_process_group(self) -> None:
-        """As a builder's collectives would. A rank whose config is wrong needs it to say so."""
+        """Start the process group, as a builder would before its collectives.
+
+        A rank whose config is wrong has no builder, but needs the group to tell the other ranks.
+        """
         raise NotImplementedError
 
     def kept_out_of_block(self) -> AbstractContextManager[None]:
-        """Entered around every recording, to turn off the engine's own way of building models."""
+        """Return a context manager that turns off the engine's own way of building models.
+
+        It is entered around every recording. For DeepSpeed it keeps `zero.Init` out.
+        """
         return nullcontext()
 
     def after_constructor(self, module: nn.Module) -> None:
-        """In a block, once `module` is built. Raises if that way has been turned on nonetheless."""
+        """Handle a `module` that has just been built in an `InitContext` block.
+
+        Raise if the engine's own way of building models has been turned on after all.
+        """
 
     # Recipes
 
     def check_rival(self, model: nn.Module, engine: str) -> None:
-        """Raise if `model` is bound to this engine, and so cannot go to the one named."""
+        """Raise if `model` was built for this engine, and so cannot go to `engine`."""
 
     def check(self, model: nn.Module, setup: Setup) -> None:
-        """Raise what `distribute` would about the model, and change nothing."""
+        """Raise any error about the model that `distribute` would raise, but change nothing."""
 
     def param_dtype(self, model: nn.Module, setup: Setup) -> torch.dtype | None:
-        """What floating parameters will be cast to for forward, if anything."""
+        """Return the dtype that floating parameters will be cast to for forward, or None."""
         return setup.param_dtype
 
     def device(self, model: nn.Module, setup: Setup) -> torch.device | None:
-        """Where `model` will train. None leaves each tensor where it is."""
+        """Return the device that `model` will train on, or None to leave its tensors in place."""
         return mesh_device(setup.mesh) if setup.mesh else setup.job_device()
 
     def join(self, setup: Setup) -> Groups:
-        """Start the process group. Returns the ranks that share the model."""
+        """Start the process group, and return the groups that share the model."""
         launcher.ensure_process_group(setup.job_device())
         return [peers.world()]
 
     def lay_out(self, model: nn.Module, setup: Setup) -> Setup:
-        """`setup` with its meshes. Making one waits for all ranks, so it precedes the steps."""
+        """Return `setup` with its meshes. All ranks must call it.
+
+        Making a mesh waits for all ranks, so this runs before the recipe's steps.
+        """
         return setup
 
     def distribute(self, model: nn.Module, setup: Setup, fill: Fill) -> nn.Module:

@@ -13,6 +13,8 @@ from paraminit.ranks import devices, peers
 
 
 class NoEngine(Engine):
+    """A plain model, which this rank fills by itself."""
+
     name = "none"
 
     def device(self, model: nn.Module, setup: Setup) -> torch.device | None:
@@ -30,6 +32,10 @@ class NoEngine(Engine):
 
 
 class Ddp(Engine):
+    """`DistributedDataParallel`. Its first broadcast is skipped if all ranks filled the same
+    values.
+    """
+
     name = "ddp"
 
     def is_wrapper(self, module: nn.Module) -> bool:
@@ -43,7 +49,7 @@ class Ddp(Engine):
         for module in model.modules():
             if (ddp := torch_dist.ddp_of(module)) is not None:
                 ranks = tuple(dist.get_process_group_ranks(ddp.process_group))
-                yield from ((id(each), ranks) for each in torch_dist.parameters_of_ddp(ddp))
+                yield from ((id(p), ranks) for p in torch_dist.parameters_of_ddp(ddp))
 
     def check(self, model: nn.Module, setup: Setup) -> None:
         if not any(parameter.requires_grad for parameter in model.parameters()):

@@ -1,4 +1,7 @@
-"""What the filling code lends to an engine that gives a model its values in its own start-up."""
+"""The functions of fill/ that an engine needs to fill a model during its own start-up.
+
+fill/ imports the engines, so the engines are handed these functions and do not import them.
+"""
 
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
@@ -10,7 +13,7 @@ from paraminit.managed.targets import Target
 
 
 class Comparison(Protocol):
-    """Which tensors every rank of a group would compute alike. See fill/broadcast.py."""
+    """The result of comparing tensors across a group, implemented in fill/broadcast.py."""
 
     is_possible: bool
     """Whether the ranks have tensors of the same names, shapes and dtypes."""
@@ -21,19 +24,24 @@ class Comparison(Protocol):
         """Remember the first rank's values, before the tensors are partitioned."""
 
     def send(self, name: str, destination: Any) -> None:
-        """Write the first rank's value into a tensor or its partitions. A collective."""
+        """Write the first rank's value into a tensor or its partitions. All ranks must call it."""
 
 
 class Compare(Protocol):
     def __call__(
         self, tensors: Mapping[str, Tensor], group: dist.ProcessGroup, fixed: Collection[str] = ()
     ) -> Comparison:
-        """A collective. Tensors that are not named in `fixed` take over the first rank's draws."""
+        """Find the tensors that every rank of `group` would compute alike. All ranks must call it.
+
+        Tensors that are not named in `fixed` take over the first rank's draws.
+        """
 
 
 class Tools(NamedTuple):
+    """The functions that fill/ hands to an engine."""
+
     fill: Callable[[Sequence[nn.Module], Callable[..., None]], object]
-    """Runs a function of a `Filler` for these modules, on this rank alone."""
+    """Runs a stage function, which takes a `Filler`, for these modules on this rank alone."""
     compare: Compare
     share_scales: Callable[[Iterable[nn.Module], Sequence[dist.ProcessGroup]], None]
-    """Gives 4-bit layers their scales, once the ranks have filled their shards. A collective."""
+    """Gives 4-bit layers their scales after their shards are filled. All ranks must call it."""

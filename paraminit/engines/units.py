@@ -1,4 +1,8 @@
-"""Which modules become FSDP2 groups."""
+"""Choose the units for FSDP: the modules whose parameters are gathered together.
+
+Each block of the model is a unit, and the root takes the remaining parameters. Tied parameters,
+mixed dtypes and split experts force exceptions.
+"""
 
 import warnings
 from collections import Counter, defaultdict
@@ -17,23 +21,23 @@ Names = dict[nn.Parameter, str]
 def plan_units(
     model: nn.Module, blocks: list[nn.Module], names: Names, experts: Collection[nn.Parameter] = ()
 ) -> list[tuple[nn.Module, set[nn.Parameter]]]:
-    """The modules to shard, innermost first, each with the parameters that it leaves to the root.
+    """Return FSDP2's units, innermost first, each with the parameters that it leaves to the root.
 
     FSDP2 needs a tied parameter to be in one group, and a group's trainable ones in one dtype.
     `experts` are sharded over another mesh, so their modules are groups of their own.
     """
-    holders: dict[nn.Parameter, set[nn.Module]] = defaultdict(set)
+    units_of: dict[nn.Parameter, set[nn.Module]] = defaultdict(set)
     stops = set(blocks)
     members = {unit: _own_modules(unit, stops) for unit in (*blocks, model)}
-    held = {unit: _parameters(modules) for unit, modules in members.items()}
-    for unit, parameters in held.items():
+    by_unit = {unit: _parameters(modules) for unit, modules in members.items()}
+    for unit, parameters in by_unit.items():
         for parameter in parameters:
-            holders[parameter].add(unit)
-    # The root does not look inside sharded blocks, so it can take only ties that it holds too.
-    between = [p for p, units in holders.items() if len(units) > 1 and model not in units]
-    if joined := {
-        unit for parameter in between if parameter in names for unit in holders[parameter]
-    }:
+            units_of[parameter].add(unit)
+    # The root does not look inside sharded blocks, so it can take over a tied parameter only if one
+    # of its own modules has that parameter too.
+    between = [p for p, units in units_of.items() if len(units) > 1 and model not in units]
+    joined = {unit for parameter in between if parameter in names for unit in units_of[parameter]}
+    if joined:
         warnings.warn(
             f"{len(joined)} blocks share parameters ({names.get(between[0])}), so they are sharded "
             "with the root and gathered all at once. Choose blocks= that hold whole ties.",
@@ -42,11 +46,12 @@ def plan_units(
         return plan_units(model, [block for block in blocks if block not in joined], names, experts)
     planned: list[tuple[nn.Module, set[nn.Parameter]]] = []
     for unit, modules in members.items():
-        own = {p for p in held[unit] if p in names}
-        tied = {p for p in own if len(holders[p]) > 1 and unit is not model}
-        dense = {p for p in own - tied if p not in experts}
+        to_shard = {p for p in by_unit[unit] if p in names}
+        tied = {p for p in to_shard if len(units_of[p]) > 1 and unit is not model}
+        dense = {p for p in to_shard - tied if p not in experts}
         apart = {unit, *_odd_dtype_modules(unit, modules, dense, names)}
-        apart.update(_around_experts(modules, experts, names) if experts else ())
+        if experts:
+            apart.update(_around_experts(modules, experts, names))
         planned += [(module, tied) for module in reversed(modules) if module in apart]
     return planned
 
@@ -54,14 +59,14 @@ def plan_units(
 def units_with_whole_ties(
     model: nn.Module, blocks: list[nn.Module], names: Names
 ) -> list[nn.Module]:
-    """The blocks that share no parameter with the rest of the model, as FSDP1 needs."""
+    """Return the blocks that share no parameter with the rest of the model, as FSDP1 needs."""
     stops = set(blocks)
-    held = {
+    by_unit = {
         unit: {p for p in _parameters(_own_modules(unit, stops)) if p in names}
         for unit in (*blocks, model)
     }
-    uses = Counter(parameter for parameters in held.values() for parameter in parameters)
-    tied = {block: p for block in blocks for p in held[block] if uses[p] > 1}
+    uses = Counter(parameter for parameters in by_unit.values() for parameter in parameters)
+    tied = {block: p for block in blocks for p in by_unit[block] if uses[p] > 1}
     if tied:
         warnings.warn(
             f"{len(tied)} blocks share parameters ({names[next(iter(tied.values()))]}) with "
@@ -76,7 +81,7 @@ def _parameters(modules: list[nn.Module]) -> list[nn.Parameter]:
 
 
 def _own_modules(unit: nn.Module, blocks: set[nn.Module]) -> list[nn.Module]:
-    """`unit` and its descendants, short of other blocks. Parents come before their children."""
+    """Return `unit` and its descendants outside other blocks, parents before their children."""
     modules = [unit]
     seen = {unit}
     for module in modules:
@@ -87,25 +92,25 @@ def _own_modules(unit: nn.Module, blocks: set[nn.Module]) -> list[nn.Module]:
 
 
 def _odd_dtype_modules(
-    unit: nn.Module, modules: list[nn.Module], own: set[nn.Parameter], names: Names
+    unit: nn.Module, modules: list[nn.Module], to_shard: set[nn.Parameter], names: Names
 ) -> list[nn.Module]:
-    """The modules that need a group of their own, such as routers kept in float32."""
-    if len({parameter.dtype for parameter in own}) < 2:
+    """Return the modules whose dtype needs a unit of its own, such as routers kept in float32."""
+    if len({parameter.dtype for parameter in to_shard}) < 2:
         return []
     trained = {
-        module: [p for p in _parameters([module]) if p.requires_grad and p in own]
+        module: [p for p in _parameters([module]) if p.requires_grad and p in to_shard]
         for module in modules
     }
     sizes: Counter[torch.dtype] = Counter()
-    for parameter in (parameter for held in trained.values() for parameter in held):
+    for parameter in (parameter for group in trained.values() for parameter in group):
         sizes[parameter.dtype] += parameter.numel()
     if len(sizes) < 2:
         return []
     usual = trained[unit][0].dtype if trained[unit] else sizes.most_common(1)[0][0]
     odd = [module for module in modules if any(p.dtype != usual for p in trained[module])]
-    uses = Counter(parameter for held in trained.values() for parameter in held)
+    uses = Counter(parameter for group in trained.values() for parameter in group)
     for module in odd:
-        inside = [p for p in module.parameters() if p.requires_grad and p in own]
+        inside = [p for p in module.parameters() if p.requires_grad and p in to_shard]
         is_mixed = len({p.dtype for p in inside}) > 1 or any(uses[p] > 1 for p in inside)
         if is_mixed or not is_called(module):
             culprit = next(p for p in trained[module] if p.dtype != usual)
@@ -120,13 +125,13 @@ def _odd_dtype_modules(
 def _around_experts(
     modules: list[nn.Module], experts: Collection[nn.Parameter], names: Names
 ) -> Iterator[nn.Module]:
-    """Each module that holds experts, and its children that hold other parameters."""
+    """Yield each module that has experts, and its children that have other parameters."""
     for module in modules:
-        own = [p for p in _parameters([module]) if p in names]
-        if (expert := next((p for p in own if p in experts), None)) is None:
+        to_shard = [p for p in _parameters([module]) if p in names]
+        if (expert := next((p for p in to_shard if p in experts), None)) is None:
             continue
         children = [c for c in module.children() if any(p in names for p in c.parameters())]
-        if not (all(p in experts for p in own) and all(map(is_called, [module, *children]))):
+        if not (all(p in experts for p in to_shard) and all(map(is_called, [module, *children]))):
             raise ValueError(
                 f"{names[expert]} is split among experts, so FSDP2 must shard it apart from the "
                 "parameters beside it. Put the experts alone in a module that has a forward()."

@@ -1,10 +1,10 @@
-"""The blocks that AutoEP has replaced, with their own names and shapes.
+"""Show the MoE blocks that AutoEP has replaced, with their original names and shapes.
 
 AutoEP copies a block's router, packs this rank's experts into `w1`, `w2` and `w3`, and drops the
-block. What the tensors were called, and whether they were fused or transposed, is lost with it. So
-the model is built once more from its config, on the meta device, and AutoEP's own parser says what
-it takes from each block of that twin. The live layer then shows the twin's modules, which hold the
-live router and shared experts, and handles for the routed experts.
+block. That loses the tensors' names, and whether they were fused or transposed. So a twin of the
+model is built from its config on the meta device, and AutoEP's own parser says what it takes from
+each block of that twin. The live layer then shows the twin's modules, which are given the live
+router and shared experts, and handles for the routed experts.
 """
 
 import copy
@@ -39,6 +39,7 @@ _originals: "weakref.WeakKeyDictionary[nn.Module, _Original]" = weakref.WeakKeyD
 
 
 def with_original_blocks(layers: Sequence[Named]) -> Iterator[Table]:
+    """Yield the tables that show each of AutoEP's `layers` as the block that it replaced."""
     for name, layer in layers:
         if layer not in _originals:
             _find_originals(name, layer)
@@ -46,7 +47,7 @@ def with_original_blocks(layers: Sequence[Named]) -> Iterator[Table]:
 
 
 def _find_originals(name: str, layer: Any) -> None:
-    """For all layers of the transformers model that `layer` is in."""
+    """Cache the original block of every AutoEP layer in the transformers model around `layer`."""
     if (engine := zero_layouts.engine_around(layer)) is None:
         raise unknown_layout(name, "was replaced by the AutoEP of an engine that is gone")
     settings = zero_layouts.autoep_settings(engine)
@@ -55,7 +56,7 @@ def _find_originals(name: str, layer: Any) -> None:
     for _, model in walk(engine):
         if is_instance(model, "transformers.modeling_utils", "PreTrainedModel"):
             live = {plain_name(n): m for n, m in walk(model) if zero_layouts.is_autoep_layer(m)}
-            if any(each is layer for each in live.values()):
+            if any(module is layer for module in live.values()):
                 with torch.random.fork_rng(devices=[]), torch.device("meta"):
                     twin = own_class(model)(copy.deepcopy(model.config))
                 specs = zero_layouts.find_blocks(twin, list(live), settings, layer.model_family)
@@ -70,7 +71,8 @@ def _find_originals(name: str, layer: Any) -> None:
 
 
 def _as_original(name: str, layer: Any, block: nn.Module, spec: Any) -> Iterator[Table]:
-    kept = {
+    """Yield the tables that give `layer` the structure of `block`, with live tensors or handles."""
+    shared = {
         original: torch_module.children_of(layer)[live]
         for original, live in (
             (spec.shared_experts_name, "shared_experts"),
@@ -78,29 +80,31 @@ def _as_original(name: str, layer: Any, block: nn.Module, spec: Any) -> Iterator
         )
         if original
     }
-    in_kept = {id(held.tensor) for each in kept.values() for held in registered(walk(each))}
-    live = {h.name: h.tensor for h in registered(walk(layer)) if id(h.tensor) not in in_kept}
+    in_shared = {
+        id(holding.tensor) for child in shared.values() for holding in registered(walk(child))
+    }
+    live = {h.name: h.tensor for h in registered(walk(layer)) if id(h.tensor) not in in_shared}
     live.pop(zero_layouts.TOKEN_COUNTS, None)
-    originals = {held.name: held.tensor for held in registered(walk(block))}
+    originals = {holding.name: holding.tensor for holding in registered(walk(block))}
     tensors = _routers(live, spec) | _experts(name, live, originals, spec, layer.ep_group)
     for key in live:
         raise unknown_layout(join(name, key), "has no place in the block that AutoEP replaced")
 
     for path, module in walk(block):
-        if path.partition(".")[0] in kept:
+        if path.partition(".")[0] in shared:
             continue
         for table in torch_module.TENSOR_TABLES:
             entries = dict(vars(module)[table])
             for key in [key for key, tensor in entries.items() if tensor is not None]:
-                if (found := tensors.get(join(path, key))) is None:
+                if (shown := tensors.get(join(path, key))) is None:
                     raise unknown_layout(join(name, join(path, key)), "was dropped by AutoEP")
-                entries[key] = found
+                entries[key] = shown
             yield Table(module if path else layer, table, entries)
-    yield Table(layer, torch_module.CHILD_TABLE, torch_module.children_of(block) | kept)
+    yield Table(layer, torch_module.CHILD_TABLE, torch_module.children_of(block) | shared)
 
 
 def _routers(live: dict[str, Tensor], spec: Any) -> dict[str, Tensor]:
-    """Takes the router's tensors out of `live`, and gives them the names that they had."""
+    """Pop the router's tensors from `live`, and return them under their original names."""
     owner = spec.e_score_correction_bias_path
     names = {
         "router.gate.weight": f"{spec.router_name}.weight",
@@ -115,7 +119,7 @@ def _routers(live: dict[str, Tensor], spec: Any) -> dict[str, Tensor]:
 def _experts(
     name: str, live: dict[str, Tensor], originals: dict[str, Tensor], spec: Any, group: Any
 ) -> dict[str, Tensor]:
-    """Takes the packed experts out of `live`. Returns a handle for each tensor that they were."""
+    """Pop the packed experts from `live`, and return a handle for each original expert tensor."""
     is_fused, is_listed = spec.expert_w3_name is None, spec.expert_storage == "module_list"
     w3_name = spec.expert_w1_name if is_fused else spec.expert_w3_name
 
@@ -130,12 +134,16 @@ def _experts(
     )
     is_transposed = is_fused and not is_listed and zero_layouts.is_stored_transposed(gate_up, down)
     splits: dict[str, SplitTensor] = {}
-    for own, key in (("w1", spec.expert_w1_name), ("w2", spec.expert_w2_name), ("w3", w3_name)):
-        packed = live.pop(f"experts.{own}")
+    for packed_key, key in (
+        ("w1", spec.expert_w1_name),
+        ("w2", spec.expert_w2_name),
+        ("w3", w3_name),
+    ):
+        packed = live.pop(f"experts.{packed_key}")
         _, rows, columns = shard_shape(packed)
         # In a fused tensor, the up projection's rows follow the gate's.
-        first_row = rows if is_fused and own == "w3" else 0
-        whole_rows = 2 * rows if is_fused and own != "w2" else rows
+        first_row = rows if is_fused and packed_key == "w3" else 0
+        whole_rows = 2 * rows if is_fused and packed_key != "w2" else rows
         corner, matrix = (first_row, 0), (whole_rows, columns)
         sizes, strides = (rows, columns), (columns, 1)
         if is_transposed:
@@ -153,13 +161,13 @@ def _experts(
                 view = View((1, *sizes), (rows * columns, *strides), offset)
                 part = ShardBox(box_at((expert, *corner), view.shape), view)
             parts[original_name(key, expert)].append(part)
-        for path, held in parts.items():
+        for path, boxes in parts.items():
             if originals[path].shape != shape:
                 raise unknown_layout(
                     join(name, path),
                     f"is {shape} under AutoEP, but {tuple(originals[path].shape)} by the config",
                 )
             split = splits.setdefault(path, SplitTensor(torch.Size(shape), [], group, packed))
-            if held:
-                split.cuts.append(Cut(packed, Regions(shape, held)))
+            if boxes:
+                split.cuts.append(Cut(packed, Regions(shape, boxes)))
     return {path: split.handle() for path, split in splits.items()}

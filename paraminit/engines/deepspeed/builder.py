@@ -1,10 +1,11 @@
-"""What `InitContext(deepspeed=)`, `materialize` and `prepare` do for a DeepSpeed config.
+"""Fill a model for a DeepSpeed config, in `InitContext(deepspeed=)`, `materialize` or `prepare`.
 
-A model is filled at once if this rank's part is known: the whole of it below stage 3, or its
-partitions at stage 3. If the engine is going to cut it, or the ranks hold different parts, it stays
-lazy until the engine starts (start.py). Ranks share a tensor only where DeepSpeed would make them.
-It never sends a buffer, and below stage 3 its own broadcast decides, within groups that `mpu=` may
-yet change.
+A model is filled at once if this rank's part is known: the whole model below stage 3, or its
+partitions at stage 3. If the engine is going to split the model, or the ranks hold different layers
+or slices, the model stays lazy until the engine starts (start.py).
+
+Ranks share a tensor only where DeepSpeed would make it equal. DeepSpeed never sends a buffer. Below
+stage 3 its own broadcast makes the parameters equal, within groups that `mpu=` may still change.
 """
 
 import contextlib
@@ -33,6 +34,8 @@ from paraminit.ranks import peers
 
 @dataclasses.dataclass(frozen=True)
 class ZeroBuilder:
+    """The `Builder` for a DeepSpeed config. engines/interface.py documents its methods."""
+
     config: ZeroConfig
 
     def __post_init__(self) -> None:
@@ -99,19 +102,27 @@ class ZeroBuilder:
     def _waits_for_engine(
         self, roots: list[nn.Module], group: dist.ProcessGroup | None = None
     ) -> bool:
+        """Return whether this rank's part of the model is known only when the engine starts."""
         if placement_keys.cuts_layers(self.config) or zero_start.tp_model_init_size() > 1:
             return True
         modules = [named for root in roots for named in walk(root)]
         if any(zero_layouts.is_pipeline(module) for _, module in modules):
-            return True  # the block may hold the layers of other stages too
+            return True  # the `InitContext` block may have built other stages' layers too
         needs_group = self.config.stage == 3 and group is None
-        tensors = (held.tensor for held in registered(modules) if held.kind is TensorKind.PARAMETER)
+        tensors = (
+            holding.tensor
+            for holding in registered(modules)
+            if holding.kind is TensorKind.PARAMETER
+        )
         whole = (tensor for tensor in tensors if not zero.has_partition(tensor))
         return needs_group and any(map(zero_layouts.is_marked_as_split, whole))
 
     def _postpone(
         self, roots: list[nn.Module], device: torch.device | None, filler: Filler
     ) -> None:
+        """Leave the model lazy, for the engine to fill. Raise if `keep_fp32` cannot
+        work.
+        """
         dtype = filling.checked_dtype(filler.targets, self.config)
         by_pattern = set[int]().union(*(self.not_to_cast(root, dtype) for root in roots))
         for target in filling.whole_parameters(filler.targets):
@@ -126,24 +137,33 @@ class ZeroBuilder:
 
 
 def _leave_to_engine(roots: list[nn.Module], device: torch.device | None, tools: Tools) -> None:
-    """Tensors that have their values stay where they are, since the engine may keep only a part."""
+    """Bind the lazy tensors for `device`, and make the model wait for its engine.
+
+    Real tensors stay where they are, since the engine may keep only a part of each.
+    """
     if device is not None:
         modules = [named for root in roots for named in walk(root)]
-        lazy = (held for held in registered(modules) if is_lazy(held.tensor))
-        bind(((held, device) for held in lazy), unregistered(modules))
+        lazy = (holding for holding in registered(modules) if is_lazy(holding.tensor))
+        bind(((holding, device) for holding in lazy), unregistered(modules))
     start.wait_for_engine(roots, tools, fills_on_use=True)
 
 
 def _follow_first_rank(filler: Filler, group: dist.ProcessGroup) -> Callable[[], None]:
-    """Take over the first rank's draws. Returns what sends its other values to the partitions."""
+    """Take over the first rank's draws. All ranks must call it.
+
+    Return a function that sends the first rank's unproved parameters, once they are partitioned.
+    """
     parameters: dict[str, torch.Tensor] = {}
     for number, target in enumerate(filling.whole_parameters(filler.targets)):
-        is_taken = target.name in parameters  # by another model of the same block
-        parameters[target.name + f" (parameter {number})" * is_taken] = target.tensor
+        name = target.name
+        if name in parameters:  # from another model of the same `InitContext` block
+            name += f" (parameter {number})"
+        parameters[name] = target.tensor
     comparison = filler.tools.compare(parameters, group)
     if not comparison.is_possible:
         _raise_if_unlike(parameters, group)
-        return lambda: None  # a parameter that DeepSpeed cannot take, which `stage` names
+        # DeepSpeed cannot take some parameter, and `stage` will raise an error that names it.
+        return lambda: None
     comparison.keep_values()
 
     def send() -> None:
@@ -154,11 +174,12 @@ def _follow_first_rank(filler: Filler, group: dist.ProcessGroup) -> Callable[[],
 
 
 def _raise_if_unlike(parameters: dict[str, torch.Tensor], group: dist.ProcessGroup) -> None:
+    """Raise if the ranks' parameters differ in name, dtype or shape. All ranks must call it."""
     shaped = {name: p for name, p in parameters.items() if not nn.parameter.is_lazy(p)}
-    own = [f"{name} ({p.dtype} of shape {tuple(p.shape)})" for name, p in shaped.items()]
-    (first, expected), *others = sorted((peers.Peers([group]).gather(own)).items())
-    for rank, found in others:
-        for there, here in zip([*expected, "nothing"], [*found, "nothing"], strict=False):
+    forms = [f"{name} ({p.dtype} of shape {tuple(p.shape)})" for name, p in shaped.items()]
+    (first, expected), *others = sorted((peers.Peers([group]).gather(forms)).items())
+    for rank, actual in others:
+        for there, here in zip([*expected, "nothing"], [*actual, "nothing"], strict=False):
             if here != there:
                 raise RankMismatchError(
                     f"The model of rank {rank} is not that of rank {first}: it has {here} in the "
@@ -175,6 +196,9 @@ def _is_parameter(target: Target) -> bool:
 
 
 def _is_loaded_parameter(target: Target) -> bool:
-    """Ranks must give `load` and `weights=` the same checkpoint, under every engine."""
-    is_loaded = any(held.key in notes_of(held.module).loaded for held in target.holdings)
+    """Return whether `target` is a parameter that was loaded from a checkpoint.
+
+    Ranks must give `load` and `weights=` the same checkpoint, under every engine.
+    """
+    is_loaded = any(holding.key in notes_of(holding.module).loaded for holding in target.holdings)
     return is_loaded and _is_parameter(target)

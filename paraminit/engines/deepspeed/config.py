@@ -1,4 +1,4 @@
-"""What a DeepSpeed config says about parameters. Reading one does not import DeepSpeed."""
+"""Read and check what a DeepSpeed config says about parameters, without importing DeepSpeed."""
 
 import dataclasses
 import json
@@ -38,10 +38,14 @@ class ZeroConfig:
 
     @property
     def has_open_precision(self) -> bool:
+        """Whether the dtype is undecided: bf16 or fp16 is `"auto"`, and neither is enabled."""
         return None in self.enabled.values() and True not in self.enabled.values()
 
     def dtype(self, given: torch.dtype | None = None) -> torch.dtype:
-        """The dtype that the engine trains. `given` settles an `"auto"`, and must fit the rest."""
+        """Return the dtype that the engine trains in.
+
+        `given` decides an `"auto"`, and must not contradict the rest of the config.
+        """
         fixed = [_HALVES[key] for key, state in self.enabled.items() if state]
         undecided = [key for key, state in self.enabled.items() if state is None]
         if given is None and self.has_open_precision:
@@ -62,7 +66,7 @@ class ZeroConfig:
         return given or allowed[0]
 
     def for_partitioning(self) -> dict[str, Any]:
-        """The sections that `zero.Init` reads, without the values that a trainer will fill."""
+        """Return a config for `zero.Init`: the sections that it reads, without `"auto"` values."""
         sections = {key: self.values[key] for key in (_ZERO, "aio", "data_types") if key in self}
         return {**_without_auto(sections), "train_micro_batch_size_per_gpu": 1}
 
@@ -89,6 +93,7 @@ def read_config(config: ConfigLike) -> ZeroConfig:
 
 
 def read_file(path: Path) -> dict[str, Any]:
+    """Return the unchecked settings in a JSON or Hjson file."""
     if str(path).lstrip().startswith("{") or not path.is_file():
         raise FileNotFoundError(
             f"There is no DeepSpeed config file at {str(path)!r}. Pass its path, or a dict."
@@ -103,7 +108,7 @@ def read_file(path: Path) -> dict[str, Any]:
 
 
 def _parse(text: str) -> Any:
-    """DeepSpeed itself reads Hjson, so a file that needs more than comments must load too."""
+    """Parse JSON with comments, or else Hjson, which DeepSpeed itself reads."""
     try:
         return parse_json(text)
     except json.JSONDecodeError as error:
@@ -134,6 +139,7 @@ def _stage(values: dict[str, Any]) -> int:
 
 
 def _enabled(values: dict[str, Any], key: str) -> bool | None:
+    """Return whether the precision section `key` is enabled, or None for `"auto"`."""
     if key == "bf16" and values.get(key) is None:
         key = "bfloat16"  # its older name
     state = _section(values, key).get("enabled", False)
@@ -147,10 +153,12 @@ def _enabled(values: dict[str, Any], key: str) -> bool | None:
 
 
 def is_on(value: Any) -> bool:
+    """Return whether DeepSpeed would read `value` as true."""
     return str(value).lower() in _TRUE
 
 
 def _offload(values: dict[str, Any]) -> str | None:
+    """Return where stage 3 offloads parameters, `"cpu"` or `"nvme"`, or None."""
     zero = values[_ZERO]
     offload = _section(zero, "offload_param")
     device = offload.get("device", "cpu" if zero.get("cpu_offload_param") is True else "none")
@@ -165,6 +173,7 @@ def _offload(values: dict[str, Any]) -> str | None:
 
 
 def _copied(value: Any) -> Any:
+    """Return a copy of nested mappings as dicts. Other values are shared."""
     if isinstance(value, Mapping):
         return {key: _copied(item) for key, item in value.items()}
     return value

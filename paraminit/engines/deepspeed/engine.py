@@ -27,17 +27,21 @@ def _is_stage_3(setup: Setup) -> bool:
 
 
 def _live(tensor: Tensor) -> list[Tensor]:
+    """Return the live tensors behind a handle, or else `tensor` itself."""
     split = split_behind(tensor)
     return [tensor] if split is None else [cut.tensor for cut in split.cuts]
 
 
 @contextlib.contextmanager
 def _own_partition(tensor: Tensor, name: str) -> Iterator[LocalShard]:
+    """Lend this rank's ZeRO-3 partition of `tensor` as a shard."""
     with zero.own_values(name, tensor) as (values, start, group):
         yield LocalShard.of_range(zero.whole_shape(tensor), start, values, [group])
 
 
 class DeepSpeed(Engine):
+    """DeepSpeed at any stage. It owns ZeRO-3's parameters, and the handles of split.py."""
+
     name = "deepspeed"
     keys = packages = ("deepspeed",)
     added_attributes = zero.MODULE_ATTRIBUTES
@@ -103,8 +107,8 @@ class DeepSpeed(Engine):
         return zero.is_local_expert(tensor)
 
     def after_load(self, tensors: Sequence[Tensor]) -> None:
-        live = {id(each): each for tensor in tensors for each in _live(tensor)}
-        zero_copies.refresh([each for each in live.values() if isinstance(each, nn.Parameter)])
+        live = {id(t): t for tensor in tensors for t in _live(tensor)}
+        zero_copies.refresh([t for t in live.values() if isinstance(t, nn.Parameter)])
 
     def is_wrapper(self, module: nn.Module) -> bool:
         return is_instance(module, "deepspeed", "DeepSpeedEngine")
@@ -132,11 +136,10 @@ class DeepSpeed(Engine):
                     if group is not None:
                         yield id(parameter), ranks_of(group)
             if (group := zero_layouts.autotp_group(module)) is not None:
-                # What AutoTP has not cut is replicated, and DeepSpeed saves the first rank's.
-                whole_ones = (
-                    each for each in module.parameters() if not zero.is_local_expert(each)
-                )
-                yield from ((id(each), ranks_of(group)) for each in whole_ones)
+                # Parameters that AutoTP has not cut are replicas, and DeepSpeed saves the first
+                # rank's copy.
+                dense = (p for p in module.parameters() if not zero.is_local_expert(p))
+                yield from ((id(p), ranks_of(group)) for p in dense)
             if zero_layouts.is_pipeline(module):
                 for tied, group in zero_layouts.tied_across_stages(module):
                     yield id(tied), ranks_of(group)

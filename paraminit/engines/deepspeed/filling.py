@@ -21,17 +21,18 @@ from paraminit.ranks.dtensor import is_dtensor
 
 
 def config_of(roots: list[nn.Module]) -> ZeroConfig | None:
-    """The config that a still lazy model was built with."""
+    """Return the DeepSpeed config that a still lazy model was built with, or None."""
     records = (record_of(module) for root in roots for _, module in walk(root))
     return next((r.deepspeed for r in records if r and r.tape and r.deepspeed), None)
 
 
 def dtype_for_deepspeed(model: nn.Module, config: ZeroConfig) -> torch.dtype:
-    """The dtype that `model` would be trained in. Raises if DeepSpeed cannot take the model."""
+    """Return the dtype that `model` would be trained in. Raise if DeepSpeed cannot take it."""
     return checked_dtype(find_targets([model]), config)
 
 
 def checked_dtype(targets: list[Target], config: ZeroConfig) -> torch.dtype:
+    """Return the dtype that `targets` would be trained in. Raise if DeepSpeed cannot take one."""
     parameters = whole_parameters(targets)
     for target in parameters:
         _check(target, config)
@@ -52,30 +53,33 @@ def join_job() -> None:
 
 
 def whole_parameters(targets: list[Target]) -> list[Target]:
+    """Return the targets that are parameters and are not partitioned yet."""
     return [
         t for t in targets if t.kind is TensorKind.PARAMETER and not zero.has_partition(t.tensor)
     ]
 
 
 def is_kept_from(target: Target, dtype: torch.dtype) -> bool:
-    """Whether its block left the parameter out of the cast to `dtype`."""
-    held = target.holdings[0]
-    record = record_of(held.module)
-    return record is not None and held.key in record.kept and target.tensor.dtype != dtype
+    """Return whether `InitContext` left the parameter out of its cast to `dtype`."""
+    holding = target.holdings[0]
+    record = record_of(holding.module)
+    return record is not None and holding.key in record.kept and target.tensor.dtype != dtype
 
 
 def new_partitions(
     config: ZeroConfig, dtype: torch.dtype, group: dist.ProcessGroup, earlier: list[torch.Tensor]
 ) -> Partitions:
+    """Return an empty set of partitions over `group`. `earlier` are already partitioned."""
     return Partitions(new_init(config.for_partitioning(), dtype, group, earlier), new_flat)
 
 
 def has_float32_patterns(model: nn.Module, config: ZeroConfig, dtype: torch.dtype) -> bool:
+    """Return whether DeepSpeed has any pattern of parameters to keep in float32 for `model`."""
     return zero.internals().keep_in_fp32_pattern(model, _float32_setting(config), dtype) is not None
 
 
 def kept_in_float32(model: nn.Module, config: ZeroConfig, dtype: torch.dtype) -> set[int]:
-    """The ids of the parameters that the engine would take back to float32."""
+    """Return the ids of the parameters that the engine would cast back to float32."""
     if config.stage < 3 or config.offload:
         return set()
     return zero.kept_in_float32(model, _float32_setting(config), dtype)
@@ -89,12 +93,17 @@ def stage(
     cast: bool,
     filler: Filler,
 ) -> None:
-    """Without `cast`, each parameter keeps its dtype, whatever the config's precision."""
+    """Ask `filler` for this rank's partitions at stage 3, or for whole tensors at other stages.
+
+    Without `cast`, each parameter keeps its dtype, whatever the config's precision.
+    """
     earlier = [t.tensor for t in filler.targets if zero.has_partition(t.tensor)]
     parameters = whole_parameters(filler.targets)
     dtype = checked_dtype(parameters, config)
-    kept = set[int]().union(*(kept_in_float32(root, config, dtype) for root in roots))
-    dtypes = [_dtype_of(t, dtype, kept, config) if cast else t.tensor.dtype for t in parameters]
+    float32_ids = set[int]().union(*(kept_in_float32(root, config, dtype) for root in roots))
+    dtypes = [
+        _dtype_of(t, dtype, float32_ids, config) if cast else t.tensor.dtype for t in parameters
+    ]
     if config.stage < 3:
         for target, wanted in zip(parameters, dtypes, strict=True):
             if wanted != target.tensor.dtype:
@@ -120,6 +129,7 @@ def _float32_setting(config: ZeroConfig) -> Any:
 
 
 def _check(target: Target, config: ZeroConfig) -> None:
+    """Raise if DeepSpeed cannot take this parameter."""
     if nn.parameter.is_lazy(target.tensor) or target.tensor.is_meta:
         raise ValueError(
             f"{target.name} has no shape yet, or is on the meta device, so DeepSpeed cannot take "
@@ -135,22 +145,26 @@ def _check(target: Target, config: ZeroConfig) -> None:
 
 
 def _dtype_asked_for(parameters: list[Target], config: ZeroConfig) -> torch.dtype | None:
-    """The context's `dtype`. For `"auto"`, a model that is all in one half precision will do."""
+    """Return the `dtype` that `InitContext` was given, or None.
+
+    If the config says `"auto"`, a model that is all in one half precision also decides the dtype.
+    """
     records = (record_of(target.holdings[0].module) for target in parameters)
     if asked := next((record.dtype for record in records if record and record.dtype), None):
         return asked
-    found = {target.tensor.dtype for target in parameters if target.tensor.is_floating_point()}
-    is_half = found in ({torch.bfloat16}, {torch.float16})
-    return found.pop() if config.has_open_precision and is_half else None
+    dtypes = {target.tensor.dtype for target in parameters if target.tensor.is_floating_point()}
+    is_half = dtypes in ({torch.bfloat16}, {torch.float16})
+    return dtypes.pop() if config.has_open_precision and is_half else None
 
 
 def _dtype_of(
-    target: Target, dtype: torch.dtype, kept: set[int], config: ZeroConfig
+    target: Target, dtype: torch.dtype, float32_ids: set[int], config: ZeroConfig
 ) -> torch.dtype:
-    own = target.tensor.dtype
-    if not own.is_floating_point or own.itemsize == 1 or bnb.is_4_bit(target.tensor):
-        return own
-    if id(target.tensor) in kept:
+    """Return the dtype to fill one parameter in, when the engine trains in `dtype`."""
+    current = target.tensor.dtype
+    if not current.is_floating_point or current.itemsize == 1 or bnb.is_4_bit(target.tensor):
+        return current
+    if id(target.tensor) in float32_ids:
         return torch.float32
     if not is_kept_from(target, dtype):
         return dtype
@@ -159,11 +173,14 @@ def _dtype_of(
             f"keep_fp32 covers {target.name}, but DeepSpeed holds parameters of two dtypes only at "
             "stage 3 without offload_param. Leave keep_fp32 out, or change the config."
         )
-    return own
+    return current
 
 
 def _cast(target: Target, dtype: torch.dtype, device: torch.device | None, filler: Filler) -> None:
-    """The engine would cast it too, but only after the whole model had been made in float32."""
+    """Fill a parameter directly in `dtype`.
+
+    The engine would cast it too, but only after the whole model had been made in float32.
+    """
     parameter = target.tensor
     flat = new_flat(parameter.numel(), dtype, device or parameter.device)
     filler.cut(target, 0, flat, later=True)
@@ -171,6 +188,7 @@ def _cast(target: Target, dtype: torch.dtype, device: torch.device | None, fille
 
 
 def new_flat(numel: int, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    """Return an uninitialized 1-D tensor. On the CPU its memory comes from `rng.allocate`."""
     if device.type != "cpu":
         return torch.empty(numel, dtype=dtype, device=device)
     return torch.empty(0, dtype=dtype, device="cpu").set_(rng.allocate(numel * dtype.itemsize))

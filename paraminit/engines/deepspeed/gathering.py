@@ -1,11 +1,12 @@
-"""`GatheredParameters` in a block that takes the place of `zero.Init`.
+"""Make `GatheredParameters` work in an `InitContext` block that takes the place of `zero.Init`.
 
-Under `zero.Init` a parameter has one value on all ranks: the first rank's, until a gathering ends
-and its `modifier_rank` sends its own. In our block each rank records a whole parameter, and the
-partitions are made from the first rank's. So a gathering has two things to do. On entry, the other
-ranks take the first rank's value, since the constructor may read it. On exit, the first rank takes
-the modifier's. Nothing is sent if the recordings are equal. A rank that was sent a value drops it
-on exit, so it never holds more than the parameters that are gathered at the time.
+Under `zero.Init` a parameter has the same value on all ranks. That is the first rank's value, until
+a gathering (a `with GatheredParameters(...)` block) ends and its `modifier_rank` sends its own.
+Under `InitContext` each rank records a whole parameter, and the partitions are made from the first
+rank's recording. So a gathering has two things to do. On entry, the other ranks take the first
+rank's value, since the constructor may read it. On exit, the first rank takes the modifier's value.
+Nothing is sent if the recordings are equal. A rank that was sent a value drops it on exit, so it
+never holds more than the parameters that are gathered at the time.
 """
 
 import contextlib
@@ -44,10 +45,11 @@ class PartitionRanks:
     meet: Callable[[], None]
     """Ends any other exchange that the ranks of the block are in."""
     keep_sent: bool
-    """Whether each rank needs the values afterwards, since it may be the first of another group."""
+    """Whether each rank keeps the values that it was sent, since it may lead another group later.
+    """
 
     def share(self, parameters: list[nn.Parameter], source: int) -> None:
-        """Give every rank the values of rank `source` of the group. A collective."""
+        """Give every rank the values of rank `source` of the group. All ranks must call it."""
         group = self.group or peers.world()
         tensors = {str(number): parameter for number, parameter in enumerate(parameters)}
         with peers.as_a_step():
@@ -62,6 +64,8 @@ class PartitionRanks:
 
 @dataclasses.dataclass
 class _Gathering:
+    """The work that is added to the entry and exit of one `GatheredParameters` block."""
+
     ranks: PartitionRanks
     parameters: list[nn.Parameter]
     modifier: int | None
@@ -80,7 +84,7 @@ class _Gathering:
 
 @contextlib.contextmanager
 def as_under_zero_init(ranks: PartitionRanks) -> Iterator[None]:
-    """For the length of a recording on this thread."""
+    """Patch `GatheredParameters` for the length of a recording on this thread."""
     _this_thread.ranks, _this_thread.built = ranks, WeakIdKeyDictionary()
     try:
         with _patches:
@@ -90,10 +94,13 @@ def as_under_zero_init(ranks: PartitionRanks) -> Iterator[None]:
 
 
 def note_built(module: nn.Module) -> None:
-    """`zero.Init` partitions a module's own parameters only now. Till then they are each rank's."""
+    """Record that `zero.Init` would have partitioned the module's own parameters by now.
+
+    It does so when the module's constructor returns. Until then, each rank has its own values.
+    """
     if getattr(_this_thread, "ranks", None):
-        own = filter(torch.is_tensor, parameters_of(module).values())
-        _this_thread.built.update((parameter, True) for parameter in own)
+        parameters = filter(torch.is_tensor, parameters_of(module).values())
+        _this_thread.built.update((parameter, True) for parameter in parameters)
 
 
 def _to_empty(stock: Stock, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
@@ -106,6 +113,7 @@ def _to_empty(stock: Stock, module: nn.Module, *args: Any, **kwargs: Any) -> Any
 
 
 def _value_on(source: int, parameter: torch.Tensor, group: dist.ProcessGroup) -> torch.Tensor:
+    """Broadcast rank `source`'s value of `parameter`, and return it on the CPU."""
     with torch_ops.plain_torch():
         value = torch.empty(parameter.shape, dtype=parameter.dtype, device="cpu")
         if group.rank() == source and tape.is_pending(parameter):
@@ -118,30 +126,33 @@ def _value_on(source: int, parameter: torch.Tensor, group: dist.ProcessGroup) ->
 
 
 def _construct(stock: Stock, block: Any, *args: Any, **kwargs: Any) -> None:
+    """Wrap `GatheredParameters.__init__`, and attach a `_Gathering` for the recorded parameters."""
     call = named(stock, block, *args, **kwargs)
-    given, ranks = call.arguments, _this_thread.ranks
-    if not given["enabled"]:
+    arguments, ranks = call.arguments, _this_thread.ranks
+    if not arguments["enabled"]:
         return stock(block, *args, **kwargs)
-    is_many = isinstance(given["params"], Iterable) and not torch.is_tensor(given["params"])
-    given["params"] = list(given["params"]) if is_many else [given["params"]]
+    is_many = isinstance(arguments["params"], Iterable) and not torch.is_tensor(arguments["params"])
+    arguments["params"] = list(arguments["params"]) if is_many else [arguments["params"]]
     stock(*call.args, **call.kwargs)
-    parameters = list({id(p): p for p in given["params"] if _is_ours(p, ranks)}.values())
-    if given["fwd_module"] is not None:
+    parameters = list({id(p): p for p in arguments["params"] if _is_ours(p, ranks)}.values())
+    if arguments["fwd_module"] is not None:
         import deepspeed
 
         for parameter in parameters:
-            deepspeed.zero.register_external_parameter(given["fwd_module"], parameter)
+            deepspeed.zero.register_external_parameter(arguments["fwd_module"], parameter)
     if parameters and dist.is_initialized():
-        setattr(block, _GATHERING, _Gathering(ranks, parameters, given["modifier_rank"]))
+        setattr(block, _GATHERING, _Gathering(ranks, parameters, arguments["modifier_rank"]))
 
 
 def _is_ours(parameter: object, ranks: PartitionRanks) -> bool:
-    """A tensor-parallel shard is not one across all ranks, so it needs the block's `group=`."""
+    """Return whether a gathering has to share `parameter`, as one that `zero.Init` partitions.
+
+    A tensor-parallel shard differs between ranks, so it counts only if `InitContext` has `group=`.
+    """
     if not isinstance(parameter, nn.Parameter) or zero.has_partition(parameter):
         return False
-    if parameter not in _this_thread.built and not is_in_lazy_model(
-        parameter
-    ):  # from an earlier block
+    # A parameter of a lazy model was built in an earlier `InitContext` block.
+    if parameter not in _this_thread.built and not is_in_lazy_model(parameter):
         return False
     return ranks.group is not None or not zero_layouts.is_marked_as_split(parameter)
 

@@ -1,4 +1,4 @@
-"""Which of a DeepSpeed model's gradients this rank counts, so that all ranks count each once."""
+"""Decide which gradient elements this rank counts in a norm, so that each is counted once."""
 
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -19,12 +19,15 @@ class Counted(NamedTuple):
     parameter: nn.Parameter
     groups: tuple[dist.ProcessGroup, ...]
     regions: Regions | None
-    """What to count of it, unless that is all."""
+    """The regions of the parameter to count, or None for all of it."""
     copies: dist.ProcessGroup | None
-    """The ranks that are taken to have the same parameter, since nothing marks it as split."""
+    """The ranks that are assumed to hold replicas, since nothing marks the parameter as split."""
 
     def parts_of(self, gradient: Tensor) -> list[Tensor]:
-        """`gradient` is of this rank's partition under ZeRO-3, and else of the parameter."""
+        """Return the pieces of `gradient` that this rank counts.
+
+        `gradient` belongs to this rank's partition under ZeRO-3, and otherwise to the parameter.
+        """
         if (regions := self.regions) is None:
             return [gradient] if gradient.numel() else []
         if zero.has_partition(self.parameter):
@@ -34,7 +37,10 @@ class Counted(NamedTuple):
 
 
 def counted_in(engine: Any) -> Iterator[Counted]:
-    """In the same order and with the same groups on all ranks of a pipeline stage."""
+    """Yield a `Counted` for each trained parameter of `engine`.
+
+    The order and the groups are the same on all ranks of a pipeline stage.
+    """
     modules = list(walk(engine))
     unmodified.check_known(modules)
     sliced = slices.of_autotp(modules)

@@ -1,4 +1,4 @@
-"""DeepSpeed's own MoE layer, with all experts under the numbers that its checkpoints give them.
+"""Show DeepSpeed's own MoE layer with all experts, numbered as its checkpoints number them.
 
 Each rank numbers its experts from 0. The unmodified layer is the one with `ep_size=1`: the experts
 of the first rank of the expert group, then those of the second, and so on.
@@ -18,6 +18,7 @@ from paraminit.weights.affine import Regions
 
 
 def with_all_experts(experts: nn.ModuleList, group: dist.ProcessGroup) -> Iterator[Table]:
+    """Yield the tables that show every rank's experts in `experts`, with handles for tensors."""
     children = {}
     for number in range(len(experts) * group.size()):
         rank, local_number = divmod(number, len(experts))
@@ -29,6 +30,7 @@ def with_all_experts(experts: nn.ModuleList, group: dist.ProcessGroup) -> Iterat
 
 
 def _with_handles(expert: nn.Module, group: dist.ProcessGroup, is_own: bool) -> Iterator[Table]:
+    """Yield tables of handles for one expert. Another rank's expert has no live tensors here."""
     handles: dict[int, Tensor] = {}
 
     def handle_of(tensor: Tensor) -> Tensor:

@@ -53,17 +53,18 @@ _KNOWN = {
 
 
 def cuts_layers(config: ZeroConfig) -> bool:
-    """Whether the engine replaces layers by this rank's parts of them: AutoTP or AutoEP."""
+    """Return whether AutoTP or AutoEP will replace layers with this rank's shards of them."""
     degree = _section(config, "tensor_parallel").get("autotp_size")
     return degree not in (None, 0, 1) or cuts_experts(config)
 
 
 def cuts_experts(config: ZeroConfig) -> bool:
+    """Return whether AutoEP is enabled."""
     return bool(_section(config, "expert_parallel").get("enabled"))
 
 
 def unknown_keys(config: ZeroConfig) -> Iterator[str]:
-    """The dotted names of the keys that may move parameters in a way that paraminit cannot see."""
+    """Yield the dotted names of unknown keys that may change where parameters live."""
     for key in config.values:
         if _MOVES_PARAMETERS.search(str(key)) and key not in _KNOWN_AT_THE_TOP.split():
             yield key

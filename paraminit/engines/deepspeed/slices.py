@@ -1,4 +1,4 @@
-"""The parameters that tensor parallelism has cut: AutoTP's, and those of a model with `mpu=`.
+"""Find the parameters that tensor parallelism has cut, under AutoTP or in a model with `mpu=`.
 
 Either way a parameter keeps its name and its place. AutoTP leaves an affine map on it. A model in
 Megatron's style cuts its own parameters, and marks each with the dimension that it cut.
@@ -24,6 +24,7 @@ from paraminit.weights.affine import Regions, ShardBox
 
 
 def check_layers(modules: Sequence[Named]) -> None:
+    """Raise for a layer or parameter whose shards cannot be mapped back to the whole tensor."""
     for prefix, module in modules:
         if kind := zero_layouts.unmapped_split(module):
             raise unknown_layout(prefix, f"is {kind}, which has no true map of its weights")
@@ -33,28 +34,29 @@ def check_layers(modules: Sequence[Named]) -> None:
 
 
 def of_autotp(modules: Sequence[Named]) -> dict[int, SplitTensor]:
-    """By the id of each parameter that AutoTP has cut."""
-    found = {}
+    """Return a `SplitTensor` for each parameter that AutoTP has cut, by the parameter's id."""
+    splits = {}
     for prefix, module in modules:
         for key, parameter in parameter_items(module):
-            if parameter is None or id(parameter) in found:
+            if parameter is None or id(parameter) in splits:
                 continue
             if (group := zero_layouts.slicing_group(module, parameter)) is not None:
                 regions = _mapped_regions(join(prefix, key), module, parameter, group)
                 if regions.shape != shard_shape(parameter) or not _is_whole_everywhere(parameter):
-                    found[id(parameter)] = _split(parameter, regions, group)
-    return found
+                    splits[id(parameter)] = _split(parameter, regions, group)
+    return splits
 
 
 def _mapped_regions(
     name: str, module: nn.Module, parameter: Tensor, group: dist.ProcessGroup
 ) -> Regions:
+    """Return the regions of the whole tensor that this rank holds, according to AutoTP's map."""
     if (mapped := zero_layouts.slice_map(parameter)) is None:
         raise unknown_layout(name, f"is in a {type(module).__name__}, and has no map of its slices")
-    stored, shape = mapped
+    slice_map, shape = mapped
     regions, expected = (
-        Regions.of_map(stored, group.rank(), shape),
-        affine.shard_shape(stored, group.rank()),
+        Regions.of_map(slice_map, group.rank(), shape),
+        affine.shard_shape(slice_map, group.rank()),
     )
     if shard_shape(parameter).numel() != torch.Size(expected).numel():
         raise unknown_layout(
@@ -68,16 +70,24 @@ def _mapped_regions(
 
 
 def _is_whole_everywhere(parameter: Tensor) -> bool:
-    """With fewer heads than ranks, one rank may hold all of a tensor, and the others none."""
+    """Return whether AutoTP's map gives every rank the whole tensor.
+
+    This rank's shape does not show that. With fewer heads than ranks, one rank may hold all of a
+    tensor, and the others none.
+    """
     mapped = zero_layouts.slice_map(parameter)
     assert mapped is not None
-    stored, _ = mapped
-    logical = tuple(stored["logical_shape"])
-    return all(affine.shard_shape(stored, rank) == logical for rank in stored["ranks"])
+    slice_map, _ = mapped
+    logical = tuple(slice_map["logical_shape"])
+    return all(affine.shard_shape(slice_map, rank) == logical for rank in slice_map["ranks"])
 
 
 def marked_parameters(modules: Sequence[Named]) -> list[tuple[str, nn.Module, Tensor]]:
-    """Those with Megatron's marks. AutoTP sets one of these too, and experts are never cut."""
+    """Return the parameters that have Megatron's marks, each with its name and module.
+
+    This leaves out AutoTP's parameters, which have one such mark too, and experts, which are never
+    cut.
+    """
     return [
         (join(prefix, key), module, parameter)
         for prefix, module in modules
@@ -89,7 +99,7 @@ def marked_parameters(modules: Sequence[Named]) -> list[tuple[str, nn.Module, Te
 
 
 def of_mpu(modules: Sequence[Named], engine: Any) -> dict[int, SplitTensor]:
-    """By the id of each parameter that the model has cut itself."""
+    """Return a `SplitTensor` for each parameter that the model has cut itself, by its id."""
     if engine is None or (group := zero_layouts.tensor_parallel_group(engine)) is None:
         return {}
     return {
@@ -99,7 +109,10 @@ def of_mpu(modules: Sequence[Named], engine: Any) -> dict[int, SplitTensor]:
 
 
 def _marked_regions(name: str, parameter: Tensor, group: dist.ProcessGroup) -> Regions:
-    """Megatron cuts a tensor into `stride` blocks, and gives each rank an equal slice of each."""
+    """Return the regions of the whole tensor that this rank holds, according to Megatron's marks.
+
+    Megatron cuts a tensor into `stride` equal sections, and gives each rank an equal slice of each.
+    """
     shape, (dim, stride) = shard_shape(parameter), zero_layouts.marked_cut(parameter)
     is_valid = type(dim) is int and 0 <= dim < len(shape) and type(stride) is int and stride > 0
     if not is_valid or shape[dim] % stride:

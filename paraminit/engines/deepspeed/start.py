@@ -40,31 +40,39 @@ _this_thread = threading.local()
 
 @dataclasses.dataclass
 class _Start:
+    """The state of one engine's start-up: the model, the tools to fill it, and the ZeRO stage."""
+
     model: nn.Module
     tools: Tools
     stage: int
 
     def fill_all(self) -> None:
+        """Fill all that is still lazy in the model, on this rank alone."""
         if any(target.is_new for target in find_targets([self.model])):
             self.tools.fill([self.model], _fill_the_rest)
 
     def fill_whole(self, parameters: Iterable[torch.Tensor]) -> None:
+        """Fill those of `parameters` that are lazy, whole and on this rank alone."""
         if lazy := self.by_name(filter(tape.is_pending, parameters)):
             self.tools.fill([holder_of(lazy)], _fill_the_rest)
 
     def by_name(self, parameters: Iterable[torch.Tensor]) -> dict[str, torch.Tensor]:
+        """Return `parameters` by their names in the model, or by number if they have no name."""
         names = {id(parameter): name for name, parameter in self.model.named_parameters()}
         return {names.get(id(p), f"parameter {n}"): p for n, p in enumerate(parameters)}
 
     def unproved(
         self, parameters: Iterable[torch.Tensor], group_of: Callable[[Any], dist.ProcessGroup]
     ) -> set[int]:
-        """The ids of those that the first rank of their group must send. A collective."""
+        """Return the ids of the parameters that their group's first rank must send.
+
+        All ranks must call it.
+        """
         by_group: dict[dist.ProcessGroup, dict[str, torch.Tensor]] = {}
         for name, parameter in self.by_name(parameters).items():
             by_group.setdefault(group_of(parameter), {})[name] = parameter
         comparisons = (self.tools.compare(tensors, group) for group, tensors in by_group.items())
-        return {id(target.tensor) for each in comparisons for target in each.unproved}
+        return {id(target.tensor) for result in comparisons for target in result.unproved}
 
 
 def wait_for_engine(roots: list[nn.Module], tools: Tools, *, fills_on_use: bool) -> None:
@@ -73,12 +81,17 @@ def wait_for_engine(roots: list[nn.Module], tools: Tools, *, fills_on_use: bool)
 
 
 def is_under_way() -> bool:
+    """Return whether this thread is inside `filled_by_engine`."""
     return getattr(_this_thread, "start", None) is not None
 
 
 @contextlib.contextmanager
 def filled_by_engine(model: nn.Module, config: Any, tools: Tools) -> Iterator[None]:
-    """The block constructs an engine for `model`. All ranks must enter it, lazy model or not."""
+    """Fill `model` while the `with` block constructs an engine for it.
+
+    All ranks must enter it, whether or not their model is lazy. If the config has unknown keys that
+    may move parameters, the model is filled whole beforehand.
+    """
     settings, modules = read_config(config), [module for _, module in walk(model)]
     start = _this_thread.start = _Start(model, tools, settings.stage)
     try:
@@ -96,16 +109,20 @@ def filled_by_engine(model: nn.Module, config: Any, tools: Tools) -> Iterator[No
 
 
 def _start_engine(stock: Stock, *args: Any, **kwargs: Any) -> None:
-    given = named(stock, *args, **kwargs).arguments
-    if (wait := waiting.wait_of(given["model"])) is None:
+    """Wrap the engine's constructor, so that it fills a model that is waiting for it."""
+    arguments = named(stock, *args, **kwargs).arguments
+    if (wait := waiting.wait_of(arguments["model"])) is None:
         return stock(*args, **kwargs)
-    _check_partitions(given["model"], given["mpu"])
-    with filled_by_engine(given["model"], given["config"], wait.tools):
+    _check_partitions(arguments["model"], arguments["mpu"])
+    with filled_by_engine(arguments["model"], arguments["config"], wait.tools):
         stock(*args, **kwargs)
 
 
 def _check_partitions(model: nn.Module, mpu: Any) -> None:
-    """Partitions over ranks that `mpu` gives different parameters hold one rank's values only."""
+    """Raise if a parameter was partitioned over ranks that `mpu` gives different parameters.
+
+    Such partitions would contain only one rank's values.
+    """
     getters = ("get_sequence_data_parallel_group", "get_data_parallel_group")
     groups = [getattr(mpu, name)() for name in getters if hasattr(mpu, name)]
     if not groups:
@@ -124,7 +141,10 @@ def _check_partitions(model: nn.Module, mpu: Any) -> None:
 
 
 def _record_cuts(stock: Stock, *args: Any, **kwargs: Any) -> Any:
-    """New layers are recorded too, so they take no memory, and their draws move the generator."""
+    """Run AutoEP's or AutoTP's step under recording, if the model is lazy.
+
+    New layers are recorded too, so they take no memory, and their draws advance the generator.
+    """
     model = _this_thread.start.model
     if not is_lazy(model):
         return stock(*args, **kwargs)
@@ -133,22 +153,26 @@ def _record_cuts(stock: Stock, *args: Any, **kwargs: Any) -> Any:
         try:
             return stock(*args, **kwargs)
         finally:
-            for held in registered(walk(model)):
-                tape.keep_lazy(held.tensor)
+            for holding in registered(walk(model)):
+                tape.keep_lazy(holding.tensor)
 
 
 def _move_cut(stock: Stock, layer: nn.Module, tensor: torch.Tensor) -> Any:
-    """A parameter that is emptied is lazy no more, so DeepSpeed gets a view of it to empty."""
+    """Give DeepSpeed a view of a lazy `tensor`, since it empties the tensor that it moves.
+
+    An emptied parameter would no longer be lazy.
+    """
     return stock(layer, tensor.detach() if tape.is_pending(tensor) else tensor)
 
 
 def _send_the_unproved(stock: Stock, engine: Any) -> None:
+    """Replace the engine's broadcast, and send only the parameters that may differ."""
     start: _Start = _this_thread.start
     if engine.dist_backend is None or any(map(zero.has_partition, start.model.parameters())):
         start.fill_all()
         return stock(engine)
     group_of: Any = functools.partial(zero.replica_group, engine)
-    shared = [each for each in start.model.parameters() if group_of(each) is not None]
+    shared = [p for p in start.model.parameters() if group_of(p) is not None]
     unproved = start.unproved(shared, group_of)
     to_send = [parameter for parameter in shared if id(parameter) in unproved]
     with _all_ranks().together():
@@ -161,7 +185,10 @@ def _send_the_unproved(stock: Stock, engine: Any) -> None:
 
 
 def _partition(stock: Stock, init: Any, param_list: Any, *args: Any, **kwargs: Any) -> None:
-    """In the given order, which decides each `ds_id` and the order of DeepSpeed's collectives."""
+    """Replace ZeRO-3's partitioning, and fill the proved parameters straight into partitions.
+
+    The given order is kept, since it decides each `ds_id` and the order of DeepSpeed's collectives.
+    """
     start: _Start = _this_thread.start
     parameters = list({id(p): p for p in param_list if not zero.has_partition(p)}.values())
     unproved = start.unproved(parameters, functools.partial(zero_start.partition_group, init))
@@ -190,11 +217,12 @@ def _partition(stock: Stock, init: Any, param_list: Any, *args: Any, **kwargs: A
 
 
 def _all_ranks() -> peers.Peers:
-    """Every rank of the job constructs an engine, since that makes process groups."""
+    """Return all ranks as peers. All construct an engine, since that makes process groups."""
     return peers.Peers([peers.world()])
 
 
 def _stage_partitions(partitions: Partitions, filler: Filler) -> None:
+    """Ask `filler` for this rank's partition of each target, in the target's own dtype."""
     for target in filler.targets:
         write = functools.partial(filler.cut, target)
         partitions.add(target.name, target.tensor, target.tensor.dtype, write)

@@ -23,34 +23,35 @@ from paraminit.modules.repeats import Named
 
 
 def tables_for(model: nn.Module) -> Iterator[Table]:
+    """Yield the tables that show `model` as it was before DeepSpeed split it."""
     if "deepspeed" not in sys.modules:
         return
     modules = list(walk(model))
-    if any(split_behind(held.tensor) for held in registered(modules)):
-        return  # it is shown as unmodified already
+    if any(split_behind(holding.tensor) for holding in registered(modules)):
+        return  # the model is already shown as unmodified
     check_known(modules)
     sliced = slices.of_autotp(modules)
     if marked := slices.marked_parameters(modules):
         sliced |= slices.of_mpu(modules, _engine_of(modules, marked[0][1]))
-    handles = {number: split.handle() for number, split in sliced.items()}
+    handles = {identity: split.handle() for identity, split in sliced.items()}
     for _, module in modules:
         parameters = torch_module.parameter_items(module)
         if any(id(parameter) in handles for _, parameter in parameters):
             shown = {key: handles.get(id(parameter), parameter) for key, parameter in parameters}
             yield Table(module, torch_module.PARAMETER_TABLE, shown)
-        if found := zero_layouts.local_experts(module):
-            yield from moe.with_all_experts(*found)
+        if experts := zero_layouts.local_experts(module):
+            yield from moe.with_all_experts(*experts)
     layers = [(name, module) for name, module in modules if zero_layouts.is_autoep_layer(module)]
     _check_packed_experts(modules, layers)
     yield from autoep.with_original_blocks(layers)
 
 
 def engine_with_mpu(model: nn.Module) -> Any:
-    """The engine that runs `model`, if the model cuts its own layers. Otherwise None."""
+    """Return the engine that runs `model` if the model cuts its own layers, and otherwise None."""
     if "deepspeed" not in sys.modules:
         return None
     modules = list(walk(model))
-    splits = (split_behind(held.tensor) for held in registered(modules))
+    splits = (split_behind(holding.tensor) for holding in registered(modules))
     is_marked = any(split and zero_layouts.is_marked_as_split(split.like) for split in splits)
     engine = _engine_of(modules, model if is_marked else None)
     if engine is None or engine.autotp_size() > 1:
@@ -75,23 +76,24 @@ def _check_experts(modules: Sequence[Named]) -> None:
             engine = _engine_of(modules, module)
             if engine is not None and zero_layouts.tensor_parallel_group(engine) is not None:
                 raise unknown_layout(name, "uses enable_expert_tensor_parallelism")
-    for held in registered(modules):
-        if zero.is_local_expert(held.tensor):
-            if zero_layouts.slicing_group(held.module, held.tensor) is not None:
-                raise unknown_layout(held.name, "belongs to an expert that AutoTP has cut")
+    for holding in registered(modules):
+        if zero.is_local_expert(holding.tensor):
+            if zero_layouts.slicing_group(holding.module, holding.tensor) is not None:
+                raise unknown_layout(holding.name, "belongs to an expert that AutoTP has cut")
 
 
 def _check_packed_experts(modules: Sequence[Named], layers: Sequence[Named]) -> None:
-    inside = {id(held.tensor) for _, layer in layers for held in registered(walk(layer))}
-    for held in registered(modules):
-        if zero_layouts.is_packed_experts(held.tensor) and id(held.tensor) not in inside:
+    """Refuse packed experts whose AutoEP layer is not among `layers`."""
+    inside = {id(holding.tensor) for _, layer in layers for holding in registered(walk(layer))}
+    for holding in registered(modules):
+        if zero_layouts.is_packed_experts(holding.tensor) and id(holding.tensor) not in inside:
             raise unknown_layout(
-                held.name, "holds experts that AutoEP has packed", "Pass the block or the model."
+                holding.name, "holds experts that AutoEP has packed", "Pass the block or the model."
             )
 
 
 def _engine_of(modules: Sequence[Named], inner: nn.Module | None) -> Any:
-    """The engine of one of `modules`, or else the one around `inner`, which takes a search."""
+    """Return the engine of one of `modules`. Failing that, search for the engine around `inner`."""
     for _, module in modules:
         if (engine := zero_layouts.engine_of(module)) is not None:
             return engine

@@ -1,4 +1,4 @@
-"""Patches that put a function of ours around one of DeepSpeed's methods."""
+"""Build patches that wrap DeepSpeed's methods in paraminit's functions."""
 
 import functools
 from collections.abc import Callable, Iterator, Mapping
@@ -12,7 +12,10 @@ Stock = Callable[..., Any]
 
 
 def wrapped(wrappers: Mapping[PatchPoint, Stock], applies: Callable[[], object]) -> SharedPatches:
-    """While `applies()`, each wrapper is called with the stock method and then the arguments."""
+    """Return a context manager that patches each method in `wrappers`.
+
+    While `applies()` is true, a call goes to the wrapper, with the stock method as first argument.
+    """
 
     def around(stock: Stock, wrapper: Stock) -> Stock:
         @functools.wraps(stock)

@@ -1,9 +1,10 @@
-"""Keep `deepspeed.zero.Init` out of a block.
+"""Keep `deepspeed.zero.Init` out of an `InitContext` block.
 
 Once a ZeRO-3 `TrainingArguments` or `DeepSpeedPlugin` exists, transformers enters `zero.Init` by
-itself, skips the constructors' draws and initialises on rank 0. A block hides that setting from
+itself, skips the constructors' draws and initializes on rank 0. The block hides that setting from
 its own thread, so transformers builds plainly. Any other way into `zero.Init` is refused.
-Neither library is imported here: one that the program has not loaded can do no harm.
+
+Neither library is imported here, since a library that the program has not loaded can do no harm.
 """
 
 import contextlib
@@ -22,14 +23,18 @@ _lock = threading.Lock()
 
 @contextlib.contextmanager
 def kept_out() -> Iterator[None]:
-    """For the length of a recording on this thread."""
+    """Hide transformers' ZeRO-3 setting and refuse `zero.Init`, while this thread records."""
     with _setting_hidden(), _entry_refused:
         check()
         yield
 
 
 def check() -> None:
-    """Notice what `kept_out` could not prevent: it came before the block, or was set up in it."""
+    """Raise for the two cases that `kept_out` cannot prevent.
+
+    `zero.Init` may have been entered before the `InitContext` block, or transformers may have been
+    set up for ZeRO-3 inside it.
+    """
     if getattr(sys.modules.get(INIT_HOME), INIT_DEPTH, 0):
         raise _conflict()
     if _transformers_wants_zero3():
@@ -55,7 +60,7 @@ def _transformers_wants_zero3() -> bool:
 
 
 class _Blind:
-    """Stands in for transformers' weak reference, and looks dead to threads that record."""
+    """A stand-in for transformers' weak reference to its config. Recording threads see None."""
 
     def __init__(self, reference: Callable[[], Any]) -> None:
         self.reference = reference
@@ -67,6 +72,7 @@ class _Blind:
 
 @contextlib.contextmanager
 def _setting_hidden() -> Iterator[None]:
+    """Put a `_Blind` in place of transformers' reference, until the last thread is done with it."""
     module = sys.modules.get(SETTING_HOME)
     if getattr(module, SETTING, None) is None:
         yield
@@ -86,13 +92,18 @@ def _setting_hidden() -> Iterator[None]:
 
 
 def _refusals() -> Iterator[Patch]:
-    """Refuse before `zero.Init` patches torch: it would put our constructors back for good."""
+    """Yield patches that make `zero.Init` raise during a recording.
+
+    It must raise before it patches torch. On exit it would restore paraminit's patched
+    constructors, which would then stay for good.
+    """
     init = getattr(sys.modules.get(INIT_HOME), "Init", None)
     if init is None:
         return
     construct, enter = init.__init__, init.__enter__
 
-    # transformers does not unwind its other contexts if `__enter__` raises, so try to be earlier.
+    # transformers does not unwind its other contexts if `__enter__` raises, so raise in `__init__`
+    # where possible.
     @functools.wraps(construct)
     def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
         if kwargs.get("enabled", True) and tape.is_recording():

@@ -24,6 +24,8 @@ CANNOT_STORE = (
 
 
 class Fsdp1(Engine):
+    """`FullyShardedDataParallel`. It owns only the handles that `unflattened` makes."""
+
     name = "fsdp1"
     keys = ("replicas", "param_dtype", "reduce_dtype", "reshard_after_forward")
     packages = ("torch.distributed",)
@@ -94,7 +96,7 @@ class Fsdp1(Engine):
         options: dict[str, Any] = {
             "device_id": setup.job_device(),
             "mixed_precision": MixedPrecision(setup.param_dtype, setup.reduce_dtype),
-            "use_orig_params": True,  # which frozen weights and the compiler need
+            "use_orig_params": True,  # frozen weights and torch.compile need this
         }
         if setup.replicas > 1:
             options["sharding_strategy"] = ShardingStrategy.HYBRID_SHARD

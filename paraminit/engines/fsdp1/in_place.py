@@ -25,20 +25,29 @@ def flatten_in_place(
     construct: Callable[[], None],
     fill: Callable[[nn.Module, Callable[[Filler], None]], None],
 ) -> None:
-    """`construct` initialises `wrapper` around `model`, with `options`."""
+    """Wrap a lazy `model` in FSDP1 and fill its flat shards. All ranks must call it.
+
+    `construct` initializes `wrapper` around `model`, with `options`. Before it runs, each lazy
+    parameter's data is swapped for a stand-in. Afterwards the recorded values are written into this
+    rank's flat shards. If anything fails, those parameters are made lazy again.
+    """
     ignored = wrapping.ignored_in(options)
     parameters = [t for t in find_targets([model]) if t.kind is TensorKind.PARAMETER]
     parameters = [t for t in parameters if id(t.tensor) not in ignored]
     lazy = [target for target in parameters if target.is_pending]
     values = {target.name: target.tensor.detach() for target in lazy}
-    names = {(held.module, held.key): target.name for target in lazy for held in target.holdings}
+    names = {
+        (holding.module, holding.key): target.name for target in lazy for holding in target.holdings
+    }
     device = parameters[0].tensor.device if parameters else None
     real_bytes = sum(target.tensor.nbytes for target in parameters if not target.is_pending)
-    del parameters  # FSDP1 moves the real ones unit by unit, and counts on each being freed
+    # FSDP1 moves real parameters unit by unit, and relies on each being freed.
+    del parameters
     if options["device_id"] is not None:
         gpu = devices.use_device(options["device_id"])
-        # Stand-ins on the GPU hold memory while any unit is flattened, also a unit of real
-        # parameters. If those are many, FSDP1 is left to move the stand-ins unit by unit too.
+        # Stand-ins on the GPU take memory while any unit is flattened, even a unit of real
+        # parameters. So if the real parameters are large, let FSDP1 move the stand-ins unit by unit
+        # too.
         if real_bytes <= max((target.tensor.nbytes for target in lazy), default=0):
             device = gpu
 
@@ -56,11 +65,12 @@ def flatten_in_place(
         fill(model, lambda filler: filler.fill_the_rest(None))
         construct()
         fill(holder_of(values), cut)
-    except BaseException:  # the stand-ins hold noise, which nothing may train on
+    except BaseException:
+        # The stand-ins contain noise, so make the parameters lazy again before anything trains.
         for target in lazy:
             parameter = ManagedParameter(values[target.name], target.tensor.requires_grad)
-            for held in target.holdings:
-                vars(held.module).pop(held.key, None)
-                parameters_of(held.module)[held.key] = parameter
-                guard(held.module)
+            for holding in target.holdings:
+                vars(holding.module).pop(holding.key, None)
+                parameters_of(holding.module)[holding.key] = parameter
+                guard(holding.module)
         raise

@@ -1,8 +1,8 @@
-"""Show a model that FSDP1 has flattened as it was built, for the length of a block.
+"""Show a model that FSDP1 has flattened as it was built, for the length of a `with` block.
 
-The wrappers are taken out, and each flattened parameter is back under its own name. It is an empty
-tensor whose engine knows its whole shape and this rank's part, as a parameter under ZeRO-3 is. So
-whatever is loaded into it goes straight into the flat shard.
+The wrappers are taken out, and each flattened parameter is back under its own name as a handle. The
+handle is an empty tensor whose engine knows its whole shape and this rank's shard, like a parameter
+under ZeRO-3. So whatever is loaded into it goes straight into the flat shard.
 """
 
 import contextlib
@@ -20,12 +20,13 @@ _PART = "_paraminit_flat_part"
 
 
 def part_behind(tensor: torch.Tensor) -> torch_dist.FlatPart | None:
+    """Return the part of a flat shard that the handle `tensor` stands for, or None."""
     return vars(tensor).get(_PART)
 
 
 @contextlib.contextmanager
 def unflattened(model: nn.Module) -> Iterator[nn.Module]:
-    """Gives the model inside `model`. It cannot run until the block ends."""
+    """Yield the model inside `model`, unflattened. It cannot run until the `with` block ends."""
     modules = list(model.modules())
     if not (wrappers := list(filter(is_wrapper, modules))):
         yield model
@@ -37,15 +38,15 @@ def unflattened(model: nn.Module) -> Iterator[nn.Module]:
             parameters, children = parameters_of(module), children_of(module)
             undo.callback(set_parameters, module, parameters)
             undo.callback(set_children, module, children)
-            kept = {k: p for k, p in parameters.items() if k != torch_dist.FLAT_PARAMETER}
-            set_parameters(module, kept)
+            originals = {k: p for k, p in parameters.items() if k != torch_dist.FLAT_PARAMETER}
+            set_parameters(module, originals)
             set_children(module, {k: c if c is None else _inner(c) for k, c in children.items()})
         for part in (p for wrapper in wrappers for p in torch_dist.flat_parameter_parts(wrapper)):
-            stand_in = nn.Parameter(part.values().new_empty(0), part.like.requires_grad)
-            vars(stand_in)[_PART] = part
+            handle = nn.Parameter(part.values().new_empty(0), part.like.requires_grad)
+            vars(handle)[_PART] = part
             for module, key in part.places:
-                parameters_of(module)[key] = stand_in
-                if key in vars(module):  # a view of the flat parameter, which would hide it
+                parameters_of(module)[key] = handle
+                if key in vars(module):  # a view of the flat parameter, which hides the handle
                     undo.callback(vars(module).__setitem__, key, vars(module).pop(key))
         yield _inner(model)
 

@@ -1,4 +1,9 @@
-"""Have FSDP1 lay its flat shards out over stand-ins, and then fill them."""
+"""Wrap a lazy model in FSDP1 without ever making the whole model.
+
+Each parameter is replaced with a stand-in of the same shape, and all stand-ins share one scratch
+buffer. FSDP1 flattens and shards those as usual, which leaves noise in this rank's flat shards. The
+recorded values are then written over that noise.
+"""
 
 import contextlib
 import inspect
@@ -39,6 +44,7 @@ def is_wrapper(module: nn.Module) -> bool:
 
 
 def wrap(model: nn.Module, blocks: "Selector | None", options: dict[str, Any], fill: Fill) -> Any:
+    """Wrap `model` in FSDP1, fill its shards, and return the wrapper. All ranks must call it."""
     from torch.distributed.fsdp import FullyShardedDataParallel
 
     _check_options(options, blocks)
@@ -72,6 +78,7 @@ def fill_flat_shards(
 
 
 def _check_options(options: dict[str, Any], blocks: "Selector | None") -> None:
+    """Raise for options that cannot work, and remove the unneeded options with a warning."""
     from torch.distributed.fsdp import FullyShardedDataParallel
 
     known = [*inspect.signature(FullyShardedDataParallel).parameters][1:]
@@ -85,6 +92,7 @@ def _check_options(options: dict[str, Any], blocks: "Selector | None") -> None:
 
 
 def check_model(model: nn.Module) -> None:
+    """Raise if FSDP1 cannot shard `model`."""
     laziness.check_model("shard_fsdp1", model)
     for name, module in walk(model):
         name = name or type(module).__name__
@@ -95,25 +103,26 @@ def check_model(model: nn.Module) -> None:
                 f"{name} stores its weights as bytes (apply_layerwise_upcasting), which FSDP1 "
                 "cannot flatten. Use shard(), which is FSDP2."
             )
-    for held in registered(walk(model)):
-        if is_dtensor(held.tensor) or zero.has_partition(held.tensor):
+    for holding in registered(walk(model)):
+        if is_dtensor(holding.tensor) or zero.has_partition(holding.tensor):
             raise ValueError(
-                f"{held.name} is already distributed. To shard over tensor parallelism, use "
+                f"{holding.name} is already distributed. To shard over tensor parallelism, use "
                 "shard(model, mesh=), which is FSDP2."
             )
-        if nn.parameter.is_lazy(held.tensor) or held.tensor.is_meta:
+        if nn.parameter.is_lazy(holding.tensor) or holding.tensor.is_meta:
             raise ValueError(
-                f"{held.name} has no shape yet, or is on the meta device. Give it values inside "
+                f"{holding.name} has no shape yet, or is on the meta device. Give it values inside "
                 "the block: for a lazy layer, run one forward pass there."
             )
 
 
 def _policy(model: nn.Module, blocks: "Selector | None", ignored: set[int]) -> Any:
+    """Return an `auto_wrap_policy` that wraps each untied block and each module of an odd dtype."""
     from torch.distributed.fsdp.wrap import CustomPolicy
 
     names = {p: name for name, p in model.named_parameters() if id(p) not in ignored}
-    found = [block.module for block in find_blocks(model, blocks)]
-    units = set(units_with_whole_ties(model, found, names))
+    block_modules = [block.module for block in find_blocks(model, blocks)]
+    units = set(units_with_whole_ties(model, block_modules, names))
     # A unit flattens into one dtype, so a module that is kept in another is a unit of its own.
     usual = max(names, key=torch.numel).dtype if names else None
     for module in model.modules():
@@ -125,13 +134,16 @@ def _policy(model: nn.Module, blocks: "Selector | None", ignored: set[int]) -> A
 def _swap_in_stand_ins(
     model: nn.Module, filler: Filler, ignored: set[int], device: torch.device
 ) -> dict[tuple[nn.Module, str], Target]:
-    """FSDP1 flattens memory, which placeholders lack. Returns the targets by module and key."""
+    """Replace the parameters with stand-ins, and return their targets by module and key.
+
+    FSDP1 flattens memory, which placeholders lack.
+    """
     modules = [module for _, module in walk(model)]
     # Wrapping takes parameters off modules, swaps their children and adds hooks.
     filler.undo.callback(snapshot(modules))
     for record in filter(None, map(record_of, modules)):
         filler.undo.callback(setattr, record, "tape", record.tape)
-        record.tape = None  # which lets FSDP1 list the parameters
+        record.tape = None  # or `parameters()` would refuse to list them for FSDP1
     targets = [
         t for t in filler.targets if t.kind is TensorKind.PARAMETER and id(t.tensor) not in ignored
     ]
@@ -139,15 +151,17 @@ def _swap_in_stand_ins(
     for target, stand_in in zip(targets, stand_ins, strict=True):
         vars(stand_in).update(tape.attributes(target.tensor))
         manage(stand_in)
-        for held in target.holdings:
-            if held.kind is TensorKind.PARAMETER:
-                parameters_of(held.module)[held.key] = stand_in
+        for holding in target.holdings:
+            if holding.kind is TensorKind.PARAMETER:
+                parameters_of(holding.module)[holding.key] = stand_in
         filler.on_commit.append(lambda replaced=target.tensor: tape.retire(replaced))  # type: ignore[misc]
-    return {(held.module, held.key): target for target in targets for held in target.holdings}
+    return {
+        (holding.module, holding.key): target for target in targets for holding in target.holdings
+    }
 
 
 def groups_in(options: dict[str, Any]) -> list[dist.ProcessGroup]:
-    """The groups that FSDP1 will shard and replicate over."""
+    """Return the process groups that FSDP1 will shard and replicate over."""
     if options.get("device_mesh") is not None:
         return peers.groups_of(options["device_mesh"])
     given = options.get("process_group") or peers.world()
@@ -158,21 +172,21 @@ def groups_in(options: dict[str, Any]) -> list[dist.ProcessGroup]:
 
 
 def groups_that_wait(options: dict[str, Any]) -> list[dist.ProcessGroup]:
-    """The groups of a call that has failed, unless they are what is wrong with it."""
+    """Return the groups whose ranks wait for a failed call, or none if the groups are invalid."""
     with contextlib.suppress(AttributeError, TypeError, ValueError):
         return groups_in(options) if peers.launched_job(peers.join_on_any_device) else []
     return []
 
 
 def ignored_in(options: dict[str, Any]) -> set[int]:
-    """The ids of the parameters that FSDP1 will leave alone."""
-    given = [*(options.get("ignored_modules") or ()), *(options.get("ignored_states") or ())]
-    found = (item.parameters() if isinstance(item, nn.Module) else [item] for item in given)
-    return {id(parameter) for parameters in found for parameter in parameters}
+    """Return the ids of the parameters that FSDP1 will leave alone."""
+    ignored = [*(options.get("ignored_modules") or ()), *(options.get("ignored_states") or ())]
+    per_item = (item.parameters() if isinstance(item, nn.Module) else [item] for item in ignored)
+    return {id(parameter) for parameters in per_item for parameter in parameters}
 
 
 def stand_ins_for(parameters: list[torch.Tensor], device: torch.device) -> list[nn.Parameter]:
-    """Parameters of the same shapes that share one stretch of memory, which nothing writes."""
+    """Return parameters of the same shapes and dtypes that share one uninitialized buffer."""
     scratch = torch.empty(
         max((p.numel() * p.element_size() for p in parameters), default=0),
         dtype=torch.uint8,

@@ -1,4 +1,7 @@
-"""DTensors as an engine. Their cuts are recorded like any operation, so filling needs no code."""
+"""The engine for DTensors.
+
+The tape records sharding like any other operation, so filling a DTensor needs no code here.
+"""
 
 import functools
 from collections.abc import Hashable, Iterator, Sequence
@@ -27,6 +30,8 @@ from paraminit.ranks.dtensor import (
 
 
 class Fsdp2(Engine):
+    """FSDP2, with or without tensor and expert parallelism. It owns every DTensor."""
+
     name = "fsdp2"
     keys = (
         *("replicas", "tensor_parallel", "expert_parallel"),
@@ -49,7 +54,7 @@ class Fsdp2(Engine):
         tensor = reduced(tensor)
         mesh = tensor.device_mesh
         placements = () if mesh.get_coordinate() is None else enumerate(tensor.placements)
-        groups = [mesh.get_group(axis) for axis, each in placements if not each.is_replicate()]
+        groups = [mesh.get_group(axis) for axis, p in placements if not p.is_replicate()]
         return nullcontext(LocalShard(tensor.dtype, self.destinations(tensor), groups))
 
     def destinations(self, tensor: torch.Tensor) -> list[tuple[Region, torch.Tensor]]:
@@ -63,9 +68,9 @@ class Fsdp2(Engine):
 
     def replicas_in(self, model: nn.Module) -> Iterator[tuple[Hashable, Sequence[int]]]:
         along = functools.cache(ranks_along_axes)
-        for tensor in {held.tensor: None for held in registered(walk(model))}:
-            own = tensor.device_mesh if is_dtensor(tensor) else None
-            for mesh in (own, replicated_over(tensor)):
+        for tensor in {holding.tensor: None for holding in registered(walk(model))}:
+            own_mesh = tensor.device_mesh if is_dtensor(tensor) else None
+            for mesh in (own_mesh, replicated_over(tensor)):
                 if mesh is not None:
                     yield from ((id(tensor), ranks) for ranks in along(mesh))
 
@@ -95,10 +100,11 @@ class Fsdp2(Engine):
             blocks=setup.blocks,
             mesh=setup.mesh,
             mp_policy=MixedPrecisionPolicy(setup.param_dtype, setup.reduce_dtype),
-            # Left out, the option keeps the root gathered, which backward needs first.
+            # When this option is left out, the root stays gathered, and backward needs the root
+            # first.
             **({} if setup.reshard_after_forward else {"reshard_after_forward": False}),
         )
-        # What a plan leaves whole is one tensor on all ranks too, though no mesh says so.
+        # All ranks also share the tensors that a plan leaves whole, though no mesh says so.
         is_split = setup.tensor_mesh is not None
         fill(lambda filler: filler.fill_the_rest(None), [peers.world()] if is_split else [])
         return model

@@ -1,4 +1,4 @@
-"""Parameters that FSDP2 refuses as they are: 0-d ones, and those that are not contiguous."""
+"""Handle the parameters that FSDP2 refuses: those that are 0-d or not contiguous."""
 
 import functools
 from typing import TYPE_CHECKING
@@ -19,7 +19,10 @@ if TYPE_CHECKING:
 
 
 def check_strided(names: Names) -> None:
-    """A weight that is a transposed view of another is tied to it, and a copy would not be."""
+    """Raise if a non-contiguous parameter overlaps another parameter.
+
+    A transposed view of another weight is tied to that weight, and a contiguous copy would not be.
+    """
     if all(parameter.is_contiguous() for parameter in names):
         return
     by_storage: dict[object, list[nn.Parameter]] = {}
@@ -38,7 +41,10 @@ def check_strided(names: Names) -> None:
 
 
 def make_contiguous(model: nn.Module, names: Names) -> dict[torch.Tensor, nn.Parameter]:
-    """Returns the new objects of those that could not be changed in place."""
+    """Make the parameters contiguous, and return a map from each replaced DTensor to its copy.
+
+    Plain tensors are changed in place, which is not possible for a DTensor.
+    """
     new: dict[torch.Tensor, nn.Parameter] = {}
     for parameter in names:
         if parameter.is_contiguous():
@@ -48,8 +54,9 @@ def make_contiguous(model: nn.Module, names: Names) -> dict[torch.Tensor, nn.Par
             new[parameter] = nn.Parameter(values, parameter.requires_grad)
         else:
             parameter.data = values
-    for held in map(parameters_of, model.modules()) if new else ():
-        held.update({key: new[p] for key, p in held.items() if p in new})
+    if new:
+        for table in map(parameters_of, model.modules()):
+            table.update({key: new[p] for key, p in table.items() if p in new})
     return new
 
 

@@ -1,7 +1,8 @@
-"""The meshes that FSDP2 shards over, beside those of tensor and expert parallelism.
+"""Find the meshes that FSDP2 shards over, next to those of tensor and expert parallelism.
 
-The ranks that split a layer share a batch, and FSDP2 shards their parts over the data-parallel
-mesh. Experts are split over ranks that take different batches, so fewer are left to shard each.
+The ranks that split a layer share a batch, and FSDP2 shards each rank's part further over the
+data-parallel mesh. Experts are split over ranks that take different batches, so fewer ranks are
+left to shard each expert.
 """
 
 import dataclasses
@@ -28,6 +29,7 @@ _PASS_A_MESH = "Pass the ranks that take different batches, as in mesh=mesh['dp'
 
 
 def splits_of(named: Iterable[tuple[str, nn.Parameter]]) -> Splits:
+    """Group the parameters that are already DTensors by their mesh."""
     splits: Splits = {}
     for name, parameter in named:
         if is_dtensor(parameter):
@@ -36,6 +38,7 @@ def splits_of(named: Iterable[tuple[str, nn.Parameter]]) -> Splits:
 
 
 def lay_out(model: nn.Module, setup: Setup) -> Setup:
+    """Return `setup` with its meshes: those of an already split model, or else new meshes."""
     if splits := splits_of(model.named_parameters()):
         mesh = setup.mesh or _data_parallel_mesh(splits, setup)
         _check_degrees(splits, mesh, setup)
@@ -49,8 +52,11 @@ def lay_out(model: nn.Module, setup: Setup) -> Setup:
 
 
 def expert_meshes(splits: Splits, data: "DeviceMesh") -> dict[nn.Parameter, "DeviceMesh"]:
-    """For each parameter that is split over ranks of `data`, the ranks that hold the same part."""
-    found: dict[nn.Parameter, DeviceMesh] = {}
+    """Return FSDP2's mesh for each parameter that is already split over ranks of `data`.
+
+    Such a parameter is a stack of experts, and its mesh has the ranks that hold the same experts.
+    """
+    by_parameter: dict[nn.Parameter, DeviceMesh] = {}
     for mesh, parameters in splits.items():
         if (batches := len(ranks_of(mesh) & ranks_of(data))) > 1:
             if not (_is_named_for_experts(mesh) or _holds_stacks_only(parameters)):
@@ -65,12 +71,12 @@ def expert_meshes(splits: Splits, data: "DeviceMesh") -> dict[nn.Parameter, "Dev
                     "its mesh do not hold the ranks that have the same part. Slice it from a mesh "
                     "such as init_device_mesh(device, (n, ep), mesh_dim_names=('shard', 'ep'))."
                 )
-            found |= dict.fromkeys(parameters.values(), rest)
-    return found
+            by_parameter |= dict.fromkeys(parameters.values(), rest)
+    return by_parameter
 
 
 def _data_parallel_mesh(splits: Splits, setup: Setup) -> "DeviceMesh":
-    """For a model that its user has split. All ranks share it."""
+    """Infer the data-parallel mesh of a model that the user has split, and that all ranks share."""
     for mesh, parameters in splits.items():
         if _is_named_for_experts(mesh):
             continue
@@ -92,17 +98,19 @@ def _is_named_for_experts(mesh: "DeviceMesh") -> bool:
 
 
 def _holds_stacks_only(parameters: dict[str, Any]) -> bool:
+    """Return whether every parameter could be a stack of experts' matrices."""
     return all(parameter.dim() > 2 for parameter in parameters.values())
 
 
 def _check_degrees(splits: Splits, data: "DeviceMesh", setup: Setup) -> None:
+    """Raise if the recipe's degrees contradict the way that the model is already split."""
     sizes = {mesh.size() for mesh in splits}
-    for key, found in (
+    for key, actual in (
         ("tensor_parallel", sizes),
         ("expert_parallel", sizes),
         ("replicas", {data.size(0) if data.ndim > 1 else 1}),
     ):
-        if getattr(setup, key) not in {1, *found}:
+        if getattr(setup, key) not in {1, *actual}:
             with setup.blaming(f"sharding.{key}"):
                 raise ValueError(
                     f"The model is already split over {' and '.join(map(str, splits))}, which "
@@ -111,10 +119,14 @@ def _check_degrees(splits: Splits, data: "DeviceMesh", setup: Setup) -> None:
 
 
 def _beside(mesh: "DeviceMesh", within: set[int]) -> "DeviceMesh | None":
-    """The other dimensions of the mesh that `mesh` is part of. None if there are more than two."""
-    root, own = root_mesh(mesh), ranks_of(mesh)
+    """Return the mesh of the other dimensions of `mesh`'s root, among the ranks `within`.
+
+    Return None if there are more than two. If there is none, return a mesh of this rank alone,
+    provided that the root covers the whole job.
+    """
+    root, mesh_ranks = root_mesh(mesh), ranks_of(mesh)
     dimensions = {name: ranks_of(root[name]) for name in root.mesh_dim_names or ()}
-    others = [name for name, ranks in dimensions.items() if len(ranks & own) == 1]
+    others = [name for name, ranks in dimensions.items() if len(ranks & mesh_ranks) == 1]
     others = [name for name in others if dimensions[name] <= within]
     others = [name for name in others if name not in (mesh.mesh_dim_names or ())]
     if len(others) > 2:
@@ -125,7 +137,7 @@ def _beside(mesh: "DeviceMesh", within: set[int]) -> "DeviceMesh | None":
 
 
 def _alone_in(root: "DeviceMesh") -> "DeviceMesh":
-    """A mesh of this rank alone, which FSDP2 can join with `root`."""
+    """Return a mesh of this rank alone that FSDP2 can join with `root`. All ranks must call it."""
     groups = [dist.new_subgroups(1)[0], peers.world()]
     ranks, names = root.mesh.reshape(1, -1), ("alone", "all")
     return type(root).from_group(groups, root.device_type, ranks, mesh_dim_names=names)["alone"]

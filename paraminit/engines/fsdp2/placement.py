@@ -1,4 +1,4 @@
-"""The dimension on which `shard` cuts a parameter, unless the user chose one."""
+"""Choose the dimension on which `shard` cuts a parameter, unless the user chose one."""
 
 import math
 from collections.abc import Collection, Sequence
@@ -17,7 +17,10 @@ _TOLERATED_ELEMENTS = 256
 
 
 def shard_dim(shape: Sequence[int], ranks: int, taken: Collection[int] = ()) -> int:
-    """FSDP2 pads dimension 0 to a multiple of `ranks`, and cuts the others only evenly."""
+    """Return 0 unless that needs much padding and a dimension not in `taken` divides evenly.
+
+    FSDP2 pads dimension 0 to a multiple of `ranks`, and cuts other dimensions only evenly.
+    """
     padding = (-shape[0] % ranks) * math.prod(shape[1:])
     if padding <= max(_TOLERATED_SHARE * math.prod(shape), _TOLERATED_ELEMENTS):
         return 0
@@ -25,12 +28,16 @@ def shard_dim(shape: Sequence[int], ranks: int, taken: Collection[int] = ()) -> 
 
 
 def least_padded(ranks: int, parameter: nn.Parameter) -> "Shard":
-    """With `ranks` bound, a `shard_placement_fn`. It is the same on all tensor-parallel ranks."""
+    """Return the placement for `parameter`. With `ranks` given, this is a `shard_placement_fn`.
+
+    The result is the same on all tensor-parallel ranks, even if their shards differ in size.
+    """
     from torch.distributed.tensor import Shard
 
     shape, taken = list(parameter.shape), set()
-    for axis, placement in enumerate(parameter.placements) if is_dtensor(parameter) else ():
-        if (dim := getattr(placement, "dim", None)) is not None:
-            shape[dim] = -(-shape[dim] // parameter.device_mesh.size(axis))  # type: ignore[attr-defined]
-            taken.add(dim)
+    if is_dtensor(parameter):
+        for axis, placement in enumerate(parameter.placements):
+            if (dim := getattr(placement, "dim", None)) is not None:
+                shape[dim] = -(-shape[dim] // parameter.device_mesh.size(axis))
+                taken.add(dim)
     return Shard(shard_dim(shape, ranks, taken))

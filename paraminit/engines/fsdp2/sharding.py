@@ -1,4 +1,8 @@
-"""FSDP2 on each block of a model, and then on its root."""
+"""`shard`: apply FSDP2 to each block of a model, and then to its root.
+
+All checks come before the first `fully_shard` call, so that an error does not leave the model half
+sharded.
+"""
 
 import contextlib
 import functools
@@ -57,37 +61,40 @@ def shard(
         _check_parameters(names, fully_shard_options)
         scalars = {parameter for parameter in names if parameter.dim() == 0}
         names = {p: name for p, name in names.items() if p not in scalars}
-        found = [block.module for block in find_blocks(model, blocks)]
+        block_modules = [block.module for block in find_blocks(model, blocks)]
         _check_mesh(mesh, fully_shard_options)
         splits = meshes.splits_of((name, p) for p, name in names.items())
         mesh = mesh or _default_mesh(model, splits)
         is_spmd = fully_shard_options.get("dp_mesh_dims")
         experts = {} if is_spmd else meshes.expert_meshes(splits, mesh)
-        units = plan_units(model, found, names, experts)
+        units = plan_units(model, block_modules, names, experts)
         _check_placements(names, mesh, experts, fully_shard_options)
         undo.pop_all()
 
-    attributes = {name: given for p, name in names.items() if (given := tape.attributes(p))}
-    homes = {m: experts[p] for m, _ in units for p in parameters_of(m).values() if p in experts}
-    new = irregular.make_contiguous(model, names)
-    units = [(unit, {new.get(p, p) for p in left_to_root}) for unit, left_to_root in units]
+    attributes = {name: extra for p, name in names.items() if (extra := tape.attributes(p))}
+    unit_meshes = {
+        m: experts[p] for m, _ in units for p in parameters_of(m).values() if p in experts
+    }
+    replaced = irregular.make_contiguous(model, names)
+    units = [(unit, {replaced.get(p, p) for p in left_to_root}) for unit, left_to_root in units]
     with contextlib.ExitStack() as stack:
-        for each in splits:
-            stack.enter_context(with_dimension_names(each))
-        del names, new, splits, experts  # real parameters should be freed block by block
+        for split_mesh in splits:
+            stack.enter_context(with_dimension_names(split_mesh))
+        del names, replaced, splits, experts  # real parameters should be freed block by block
         for scalar in scalars:
             irregular.replicate(scalar, mesh)
         while units:
             unit, left_to_root = units.pop(0)
             options = fully_shard_options | {"ignored_params": ignored | scalars | left_to_root}
-            _shard_unit(unit, homes.get(unit, mesh), mesh.size(), options)
-    for name, parameter in model.named_parameters() if attributes else ():
-        vars(parameter).update(attributes.get(name, {}) | vars(parameter))
+            _shard_unit(unit, unit_meshes.get(unit, mesh), mesh.size(), options)
+    if attributes:
+        for name, parameter in model.named_parameters():
+            vars(parameter).update(attributes.get(name, {}) | vars(parameter))
     return model
 
 
 def check(model: nn.Module, blocks: "Selector | None", mesh: "DeviceMesh | None") -> None:
-    """Raise what `shard` would about the model and the mesh, and change nothing."""
+    """Raise any error about the model or the mesh that `shard` would raise, but change nothing."""
     _check_model(model)
     names = {p: name for name, p in model.named_parameters()}
     _check_parameters(names, {})
@@ -99,6 +106,7 @@ def check(model: nn.Module, blocks: "Selector | None", mesh: "DeviceMesh | None"
 
 
 def _shard_unit(unit: Any, mesh: "DeviceMesh", batches: int, options: dict[str, Any]) -> None:
+    """Apply `fully_shard` to one unit. `batches` is the number of data-parallel ranks."""
     from torch.distributed.fsdp import fully_shard
 
     if _leaves_placement_open(options):
@@ -120,7 +128,10 @@ def _refuse_rescaling(unit: str, method: str, *args: Any, **kwargs: Any) -> None
 
 
 def _leaves_placement_open(options: dict[str, Any]) -> bool:
-    """FSDP2 reshards to a smaller group after forward on dimension 0 only."""
+    """Return whether `options` leave paraminit free to choose the dimension to shard on.
+
+    An integer `reshard_after_forward` does not, since FSDP2 supports it on dimension 0 only.
+    """
     is_chosen = options.get("shard_placement_fn") or options.get("dp_mesh_dims")
     return not is_chosen and type(options.get("reshard_after_forward")) is not int
 
@@ -180,7 +191,10 @@ def _check_placements(
     experts: dict[nn.Parameter, "DeviceMesh"],
     options: dict[str, Any],
 ) -> None:
-    """FSDP2 would find these out with half of the blocks sharded."""
+    """Raise if `shard_placement_fn` picks a dimension that cannot be split evenly.
+
+    FSDP2 itself would notice that only with some of the blocks already sharded.
+    """
     from torch.distributed.tensor import Shard
 
     choose = options.get("shard_placement_fn")
@@ -199,6 +213,7 @@ def _check_placements(
 
 
 def _default_mesh(model: nn.Module, splits: meshes.Splits) -> "DeviceMesh":
+    """Return a 1-D mesh of all ranks, starting the process group if needed."""
     from torch.distributed.device_mesh import init_device_mesh
 
     if split := next((name for parameters in splits.values() for name in parameters), None):

@@ -1,4 +1,7 @@
-"""Tied parameters that distributing a lazy model pulled apart."""
+"""Restore the ties between parameters that were broken when a lazy model was distributed.
+
+The tape shows which shards were cut from one tensor, and so which parameters were tied.
+"""
 
 import contextlib
 from collections.abc import Iterable
@@ -14,6 +17,8 @@ from paraminit.ranks.dtensor import is_dtensor, local
 
 
 class _Use(NamedTuple):
+    """One place where a module has a parameter."""
+
     name: str
     module: nn.Module
     key: str
@@ -21,7 +26,7 @@ class _Use(NamedTuple):
 
 
 def retie(modules: Iterable[tuple[str, nn.Module]], undo: contextlib.ExitStack) -> list[str]:
-    """Tie again what `parallelize_module` untied. Returns a warning for each tie that is lost."""
+    """Restore the ties that `parallelize_module` broke. Return a warning for each lost tie."""
     modules = list(modules)
     warnings = []
     for first, *others in _cut_from_one_tensor(modules):
@@ -43,6 +48,7 @@ def retie(modules: Iterable[tuple[str, nn.Module]], undo: contextlib.ExitStack) 
 
 
 def _cut_from_one_tensor(modules: list[tuple[str, nn.Module]]) -> list[list[_Use]]:
+    """Group the lazy parameters by the tensor that they came from. Keep groups with a DTensor."""
     if not any(is_dtensor(p) for _, module in modules for p in parameters_of(module).values()):
         return []
     groups: dict[object, list[_Use]] = {}
@@ -62,7 +68,7 @@ def _join(
     modules: list[tuple[str, nn.Module]],
     undo: contextlib.ExitStack,
 ) -> str | None:
-    """Make way for `first` in the place of `second`, or say why that cannot be done."""
+    """Prepare for `first` to replace `second`. Return None, or the reason why it cannot."""
     from torch.distributed.fsdp import FSDPModule
 
     if _layout(first) != _layout(second):
@@ -71,7 +77,7 @@ def _join(
             "layout, as RowwiseParallel on an embedding and ColwiseParallel on its head do."
         )
     wrappers = [module for _, module in modules if isinstance(module, FSDPModule)]
-    if wrappers and not any(tie_in_fsdp2(each, first, second, undo) for each in wrappers):
+    if wrappers and not any(tie_in_fsdp2(wrapper, first, second, undo) for wrapper in wrappers):
         return (
             "FSDP2 gathers them in two groups. Pass both of their modules to one fully_shard call, "
             "or leave both to the root."
