@@ -5,6 +5,8 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 # Through PATH, so that launcher scripts find this environment's torchrun and deepspeed.
 RUN := PATH="$(abspath $(BIN)):$$PATH"
+# The tests start hundreds of processes, and each would compile the package again.
+unexport PYTHONDONTWRITEBYTECODE
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt torch==$(TORCH)
 CORE_TESTS := tests/rng tests/tape tests/context tests/managed tests/fill tests/compat/test_tape.py tests/engines/test_fsdp2.py
 

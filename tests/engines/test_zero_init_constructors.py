@@ -124,7 +124,6 @@ def a_gathering_of_a_pretrained_parameter(model, rank):
 
 
 WRITES = [
-    a_gathering_of_a_parameter_that_the_script_assigned,
     a_gathering_of_a_pretrained_parameter,
     a_gathering_of_a_parameter_that_replaced_a_meta_one,
     a_gathering_of_its_own_parameter,
@@ -168,6 +167,15 @@ def test_each_rank_holds_what_it_does_under_zero_init():
             model = build(paraminit.InitContext(deepspeed=zero_config(3)), write, seed)
             assert torch.equal(torch.get_rng_state(), stream)
             assert_same(model, expected, write.__name__)
+
+
+@on_ranks(4)
+def test_a_parameter_that_the_script_assigns_later_is_not_gathered():
+    write, config = a_gathering_of_a_parameter_that_the_script_assigned, zero_config(3)
+    models = build(paraminit.InitContext(deepspeed=config), write, 0), under_zero_init(write)
+    for model in models:
+        start_engine(model, config)
+    assert_same(*models)
 
 
 @on_ranks(4)

@@ -27,11 +27,11 @@ def serve(connection):
     torch.set_num_threads(1)  # a thread pool would not survive the forks
     if SIMULATED:
         simulator.install()
-    importlib.import_module("tests.preload")
     if SIMULATED and importlib.util.find_spec("bitsandbytes"):
         # It then runs its pure-torch kernels, and does not start the first GPU in this process.
         with mock.patch("torch.cuda.is_available", return_value=False):
             importlib.import_module("bitsandbytes")
+    from tests.preload import finish_imports
     from tests.ranks import run_ranks  # only now, since it looks for a GPU
 
     warm_up()
@@ -44,6 +44,7 @@ def serve(connection):
             adopt(environment)
             if SIMULATED:  # import the test's module once; on real GPUs that might start CUDA
                 pickle.loads(call)
+                finish_imports()
             how = {"backend": None, "timeout": timeout, "context": context}
             answer = True, run_ranks(world_size, be_rank, call, *options, **how)
         except AssertionError as error:

@@ -15,7 +15,7 @@ import traceback
 import torch
 import torch.distributed as dist
 
-PRELOAD = ["deepspeed", "tests.preload"]
+PRELOAD = ["deepspeed", "peft", "tests.preload"]
 # CUDA does not survive a fork.
 CONTEXT = multiprocessing.get_context("spawn" if torch.cuda.is_available() else "forkserver")
 multiprocessing.set_forkserver_preload(PRELOAD)

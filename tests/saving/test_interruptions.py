@@ -90,7 +90,8 @@ def kill_before_each_call(root, old_files, new_files):
 
 
 @pytest.mark.parametrize(
-    ("old_files", "new_files"), [pytest.param(1, 1, marks=pytest.mark.slow), (2, 2), (0, 2)]
+    ("old_files", "new_files"),
+    [(2, 2), *(pytest.param(*n, marks=pytest.mark.slow) for n in [(1, 1), (0, 2)])],
 )
 def test_a_kill_before_any_call_leaves_one_whole_save(old_files, new_files, in_memory):
     (seen,) = run_ranks(1, kill_before_each_call, in_memory, old_files, new_files, backend=None)
@@ -126,7 +127,7 @@ def kill_recovery_before_each_call(root, moves):
     return versions
 
 
-@pytest.mark.parametrize(("moves", "version"), [(3, 1), (5, 2)])
+@pytest.mark.parametrize(("moves", "version"), [(3, 1), pytest.param(5, 2, marks=pytest.mark.slow)])
 def test_a_kill_during_recovery_changes_nothing(moves, version, in_memory):
     (versions,) = run_ranks(1, kill_recovery_before_each_call, in_memory, moves, backend=None)
     assert len(versions) > 10 and set(versions) == {version}
