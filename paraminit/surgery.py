@@ -92,7 +92,7 @@ def _check(model: nn.Module, replacements: Replacements) -> None:
             f"A policy replaced the {type(model).__name__} that is the model itself, which cannot "
             "be done in place. Return None for it, or put it in a container: nn.Sequential(model)."
         )
-    wrappers = (m for m in model.modules() if engines.maker_of(m) is not engines.NONE)
+    wrappers = (m for m in model.modules() if engines.engine_of_wrapper(m) is not engines.NONE)
     managed = {inner for wrapper in wrappers for inner in wrapper.modules()}
     hooked = []
     for name, old in model.named_modules():

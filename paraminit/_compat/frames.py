@@ -412,7 +412,7 @@ def is_called_by_address_reader() -> bool:
     return frame.f_code.co_name in _ADDRESS_READERS.get(_module_of(frame), ())
 
 
-def is_called_by_checkpoint() -> bool:
+def is_called_by_trainer_save() -> bool:
     """Return whether the first frame outside the plumbing is `Trainer`'s own `_save_checkpoint`.
 
     There the trainer's state is the checkpoint's last file, so it is safe to wait for the other

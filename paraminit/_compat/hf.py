@@ -73,7 +73,7 @@ def sources_of_ties(model: Any) -> dict[str, str]:
     return {source: source for source in declared.values()} | declared
 
 
-def value_for(layer: str, patterns: Mapping[str, float] | None, default: float) -> float:
+def peft_pattern_value(layer: str, patterns: Mapping[str, float] | None, default: float) -> float:
     """Return the value for `layer` in a PEFT table such as `rank_pattern`, or else `default`."""
     from peft.utils.other import get_pattern_key
 

@@ -29,7 +29,7 @@ def is_adapter_target(config: Any, name: str) -> bool:
     return bool(has_targets and check_target_module_exists(config, name))
 
 
-def kept(model: Any, state: dict[str, Tensor]) -> list[str]:
+def keys_to_save(model: Any, state: dict[str, Tensor]) -> list[str]:
     """Return the keys of `state` that `save_pretrained` writes.
 
     Each tie keeps one key, and the keys that the model says to leave out are dropped.

@@ -52,7 +52,7 @@ _KNOWN_HOOKS = ("torch.distributed.fsdp.", "torch.distributed.algorithms._checkp
 _WRAPPED = ("_fsdp_wrapped_module.", "_checkpoint_wrapped_module.")
 
 
-def registered(accelerator: Any) -> int:
+def count_custom_objects(accelerator: Any) -> int:
     """Return how many objects the script has given to `register_for_checkpointing`."""
     return len(accelerator._custom_objects)
 

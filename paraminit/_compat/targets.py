@@ -199,9 +199,9 @@ def mark_as_sent_by_fsdp1(buffer: Any) -> None:
 
 # The functions that read a model's or an adapter's config. The first parameter that each target
 # lists is the folder.
-TRANSFORMERS = PatchPoint("transformers.utils.hub", "cached_files", ("path_or_repo_id",))
+CACHED_FILES = PatchPoint("transformers.utils.hub", "cached_files", ("path_or_repo_id",))
 CONFIG_READERS = (
-    TRANSFORMERS,
+    CACHED_FILES,
     PatchPoint(
         "diffusers.configuration_utils",
         "ConfigMixin.load_config",

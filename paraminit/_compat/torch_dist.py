@@ -144,7 +144,9 @@ def tie_in_fsdp2(
     """
     state = wrapper._get_fsdp_state()
     groups = getattr(state, "_fsdp_param_groups", None)  # torch 2.11 has one group at most
-    for group in filter(None, [state._fsdp_param_group] if groups is None else groups):
+    if groups is None:
+        groups = [state._fsdp_param_group]
+    for group in filter(None, groups):
         by_id = {id(p.sharded_param): p for p in group.fsdp_params}
         if id(kept) in by_id and id(dropped) in by_id:
             first, second = by_id[id(kept)], by_id[id(dropped)]

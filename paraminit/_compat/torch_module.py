@@ -109,7 +109,7 @@ def replace_parameters(
             module._parameters[name] = parameter
 
 
-def peek(module: nn.Module, name: str) -> Any:
+def parameter_without_gather(module: nn.Module, name: str) -> Any:
     """Return a parameter, without the gather that ZeRO-3 starts when it is read as an attribute."""
     return module._parameters.get(name)
 

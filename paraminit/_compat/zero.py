@@ -173,7 +173,9 @@ def start_of_partition(parameter: Any) -> int:
 
 
 @contextlib.contextmanager
-def own_values(name: str, parameter: Any) -> Iterator[tuple[torch.Tensor, int, dist.ProcessGroup]]:
+def local_partition(
+    name: str, parameter: Any
+) -> Iterator[tuple[torch.Tensor, int, dist.ProcessGroup]]:
     """Yield this rank's partition without padding, its start index, and its process group.
 
     A partition on NVMe is in memory for the `with` block. Raise ValueError for a quantized

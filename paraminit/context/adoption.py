@@ -62,7 +62,9 @@ def adopt(
     uncast = _kept_in_float32(roots, settings)
     if builder and default.dtype:
         uncast = uncast.union(*(builder.not_to_cast(root, default.dtype) for root in roots))
-    if not builder or builder.holds_two_dtypes:  # otherwise the engine cannot keep any in float32
+    if (
+        not builder or builder.supports_two_dtypes
+    ):  # otherwise the engine cannot keep any in float32
         casts = {id(h.tensor): settings[id(h.module)].dtype for h in holdings}
         warn_of_rounding(roots, {key: to for key, to in casts.items() if to and key not in uncast})
     parameters_seen: set[int] = set()

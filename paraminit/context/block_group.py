@@ -58,7 +58,7 @@ class BlockGroup:
             with self.sending_errors():
                 with self._peers.uninterrupted():
                     self.wait()
-                    torch.set_rng_state(self._peers.first_tensor(own_state).cpu())
+                    torch.set_rng_state(self._peers.broadcast_tensor(own_state).cpu())
                     seed = torch.initial_seed()
                 yield
             self.wait()
@@ -98,7 +98,7 @@ class BlockGroup:
         ballot = Ballot(number)
         with self._peers.uninterrupted():
             try:
-                self._peers.count(ballot)
+                self._peers.vote(ballot)
             except RuntimeError as error:
                 self._failure_of_another = error
                 raise

@@ -128,7 +128,9 @@ def _is_optional(model: nn.Module, name: str) -> bool:
     """Return whether the model's class says that checkpoints need not have the tensor `name`."""
     if not is_pretrained(model):
         return False
-    return may_be_missing({"": model}, name) or not hf_saving.kept(model, {name: torch.empty(1)})
+    return may_be_missing({"": model}, name) or not hf_saving.keys_to_save(
+        model, {name: torch.empty(1)}
+    )
 
 
 def _is_loose(entry: Entry) -> bool:

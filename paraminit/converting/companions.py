@@ -20,7 +20,7 @@ GENERATION_CONFIG = "generation_config.json"
 # The files to download for a model on the Hub.
 _ENDINGS = "json txt jinja py model model.v* spm tiktoken codes tokenizer vocab bpe"
 PATTERNS = [f"*.{ending}" for ending in _ENDINGS.split()]
-# Companions are held in memory. A larger file with an unknown name is data, and not a setting.
+# Companions are kept in memory. A larger file with an unknown name is data, and not a setting.
 _MAX_OTHER_BYTES = 64 << 20
 
 

@@ -48,7 +48,9 @@ def _each_tie_once(model: Any, state: StateDict) -> StateDict:
     # transformers finds ties by address, so each tensor is represented by a real tensor of one
     # element.
     memory = functools.cache(lambda _: torch.empty(1, device="cpu"))
-    kept = hf_saving.kept(model, {name: memory(id(tensor)) for name, tensor in state.items()})
+    kept = hf_saving.keys_to_save(
+        model, {name: memory(id(tensor)) for name, tensor in state.items()}
+    )
     # transformers also drops tensors that the class can recompute. The source had them, so they
     # stay.
     saved = {id(state[name]) for name in kept}

@@ -22,7 +22,7 @@ from paraminit.modules.matcher import plain_name
 from paraminit.weights import Checkpoint
 from paraminit.weights.checkpoint import refuse
 from paraminit.weights.nesting import HOLDERS
-from paraminit.weights.opening import open_as_stored
+from paraminit.weights.opening import open_as_saved
 from paraminit.weights.quantized import dequantized
 
 Tensors: TypeAlias = dict[str, Source]
@@ -63,7 +63,7 @@ def open_source(
 
     Quantized weights are dequantized to `dtype`, or else to the dtype of the other weights.
     """
-    (saved,) = open_as_stored(name)
+    (saved,) = open_as_saved(name)
     assert saved.folder is not None
     report.add("Left out, as optimizer state", sorted(saved.optimizer))
     report.add("Left out, as extra state that is not a tensor", saved.extra_state)

@@ -40,7 +40,7 @@ def owner_of(tensor: torch.Tensor) -> Engine:
     return next((engine for engine in ENGINES if engine.owns(tensor)), NONE)
 
 
-def maker_of(module: nn.Module) -> Engine:
+def engine_of_wrapper(module: nn.Module) -> Engine:
     """Return the engine whose wrapper `module` is, or `NONE`."""
     return next((engine for engine in ENGINES if engine.is_wrapper(module)), NONE)
 
@@ -68,7 +68,7 @@ def whole_parameters(model: nn.Module) -> dict[nn.Module, dict[str, WholeTensor 
         for module in model.modules()
     }
     for wrapper in by_module:
-        for module, key, parameter in maker_of(wrapper).taken_by(wrapper):
+        for module, key, parameter in engine_of_wrapper(wrapper).taken_by(wrapper):
             by_module[module][key] = parameter
     return by_module
 
@@ -128,7 +128,7 @@ def without_wrappers(module: nn.Module) -> nn.Module:
 def reshard(modules: Iterable[nn.Module]) -> None:
     """Free any parameters that a forward pass has left gathered in `modules`."""
     for module in modules:
-        maker_of(module).reshard(module)
+        engine_of_wrapper(module).reshard(module)
 
 
 def forget(module: nn.Module) -> None:
@@ -153,6 +153,6 @@ def is_engine_attribute(name: str) -> bool:
     return any(name.startswith(engine.added_attributes) for engine in ENGINES)
 
 
-def is_managed(module: nn.Module) -> bool:
+def is_taken_by_engine(module: nn.Module) -> bool:
     """Return whether an engine has taken `module`, so that its parameters cannot be replaced."""
     return any(engine.managing_call(module) for engine in ENGINES)

@@ -138,7 +138,7 @@ class Builder(Protocol):
         """The config, which a lazy model remembers for `Engine.builder_of`."""
 
     @property
-    def holds_two_dtypes(self) -> bool:
+    def supports_two_dtypes(self) -> bool:
         """Whether some parameters can stay in float32."""
 
     def dtype(self, given: torch.dtype | None) -> torch.dtype:

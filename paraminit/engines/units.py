@@ -13,7 +13,7 @@ from torch import nn
 
 from paraminit._compat.frames import depth_of_caller
 from paraminit._compat.torch_module import parameters_of
-from paraminit.modules.repeats import is_called
+from paraminit.modules.repeats import has_forward
 
 Names = dict[nn.Parameter, str]
 
@@ -112,7 +112,7 @@ def _odd_dtype_modules(
     for module in odd:
         inside = [p for p in module.parameters() if p.requires_grad and p in to_shard]
         is_mixed = len({p.dtype for p in inside}) > 1 or any(uses[p] > 1 for p in inside)
-        if is_mixed or not is_called(module):
+        if is_mixed or not has_forward(module):
             culprit = next(p for p in trained[module] if p.dtype != usual)
             raise ValueError(
                 f"{names[culprit]} is {culprit.dtype} beside {usual} parameters, and FSDP2 needs "
@@ -131,7 +131,7 @@ def _around_experts(
         if (expert := next((p for p in to_shard if p in experts), None)) is None:
             continue
         children = [c for c in module.children() if any(p in names for p in c.parameters())]
-        if not (all(p in experts for p in to_shard) and all(map(is_called, [module, *children]))):
+        if not (all(p in experts for p in to_shard) and all(map(has_forward, [module, *children]))):
             raise ValueError(
                 f"{names[expert]} is split among experts, so FSDP2 must shard it apart from the "
                 "parameters beside it. Put the experts alone in a module that has a forward()."

@@ -22,7 +22,7 @@ import torch.distributed as dist
 from paraminit import engines, rng, tape
 from paraminit.base.digests import short_hash
 from paraminit.errors import RankMismatchError
-from paraminit.fill.copies import place_of, stored_tensors, unequal_keys
+from paraminit.fill.copies import checkpoint_sources, place_of, unequal_keys
 from paraminit.fill.descriptions import (
     Description,
     describe,
@@ -32,7 +32,7 @@ from paraminit.fill.descriptions import (
     other_checkpoint,
 )
 from paraminit.fill.sharing import Declarations, Sharing
-from paraminit.loading import StoredIn
+from paraminit.loading import CheckpointOrigin
 from paraminit.managed.laziness import some_of
 from paraminit.managed.record import record_of
 from paraminit.managed.targets import Target
@@ -92,7 +92,7 @@ class Recordings:
         self._tensors = {name: describe(target) for name, target in self._targets.items()}
         # A whole, real tensor is compared by its checksum, so its checkpoint does not matter.
         unsummed = (name for name, described in self._tensors.items() if described.values is None)
-        self._stored = {name: stored_tensors(self._targets[name]) for name in unsummed}
+        self._stored = {name: checkpoint_sources(self._targets[name]) for name in unsummed}
         is_random = any(described.positions for described in self._tensors.values())
         self._kernels = rng.kernel_status().fingerprint if is_random else None
         # The tensors whose draws changed as a side effect of adopting another tensor's draws.
@@ -208,7 +208,7 @@ class Recordings:
         tensors = {name: self._tensors[name] for name in sharing}
         required = {name for name in shared if self._targets[name].kind is not TensorKind.ATTRIBUTE}
         summary = Summary(dist.get_rank(), tensors, required, self._kernels, self._random_read())
-        first = peers.first_object(summary)
+        first = peers.broadcast_object(summary)
         departure = _departure(summary, first, shared, {n for n in sent if sharing[n].is_part})
         departures = peers.gather(departure if any(departure) else None)
         if failed := sorted(rank for rank, reported in departures.items() if reported.error):
@@ -325,7 +325,9 @@ def _departure(summary: Summary, first: Summary, shared: set[str], parts: set[st
         local, on_first = summary.tensors.get(name), first.tensors.get(name)
         # A rank has no tensors to describe if its model has its values, and it loads nothing.
         if (local or not summary.tensors) and (on_first or not first.tensors):
-            a, b = (side.stored if side else StoredIn(is_cut=True) for side in (local, on_first))
+            a, b = (
+                side.stored if side else CheckpointOrigin(is_cut=True) for side in (local, on_first)
+            )
             is_shared = name in required or (a.is_cut and b.is_cut)
             if is_shared and (problem := other_checkpoint(a, b, here, there)):
                 return Departure(f"{name} {problem}. {_LOAD_ALIKE}")
@@ -368,7 +370,7 @@ def _adopt_values(target: Target, peers: Peers, undo: contextlib.ExitStack) -> N
     """Overwrite a real tensor with the first rank's values. All ranks must call it."""
     values = target.tensor.detach()
     undo.callback(values.copy_, values.clone())
-    values.copy_(peers.first_tensor(values))
+    values.copy_(peers.broadcast_tensor(values))
 
 
 def _replica_groups(target: Target) -> tuple[dist.ProcessGroup, ...]:

@@ -21,7 +21,7 @@ from paraminit._compat.torch_module import buffers_of
 from paraminit.base.boxes import whole
 from paraminit.base.digests import short_hash
 from paraminit.engines.interface import Groups
-from paraminit.fill.copies import place_of, stored_tensors, unequal_keys
+from paraminit.fill.copies import checkpoint_sources, place_of, unequal_keys
 from paraminit.managed.targets import Target
 from paraminit.modules.holdings import Holding, TensorKind
 from paraminit.ranks import devices
@@ -78,7 +78,7 @@ class Broadcast:
             if not self._is_first:
                 value = torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
             elif target.is_pending:
-                value = tape.destined_for(tensor, tensor.device)
+                value = tape.bound_copy(tensor, tensor.device)
             else:
                 value = tensor.data
             self._values[target.name] = value
@@ -114,7 +114,7 @@ class Broadcast:
     def _send_to_shard(self, name: str, destination: Any) -> None:
         """Broadcast the whole value, and copy this rank's boxes of it into `destination`."""
         with devices.current(self._device):
-            value = self._peers.first_tensor(self._take(name))
+            value = self._peers.broadcast_tensor(self._take(name))
         with destination.local_shard(name) as shard:
             for box, memory in shard.boxes:
                 memory.copy_(value[box])
@@ -136,7 +136,9 @@ class Broadcast:
 
         If all ranks recorded the same, they exchange only one number.
         """
-        stored = {n: stored_tensors(self._targets[n]) for n, claim in claims.items() if claim.steps}
+        stored = {
+            n: checkpoint_sources(self._targets[n]) for n, claim in claims.items() if claim.steps
+        }
         seeds = functools.cache(lambda anchor: hashlib.sha256(anchor).digest())
         summary = [
             (name, *rest, [(seeds(position.anchor), position.offset) for position in positions])
@@ -146,7 +148,7 @@ class Broadcast:
         with self._peers.collectives(ballot):
             if ballot.is_unanimous:
                 return claims.keys() - stored.keys()
-            first = self._peers.first_object(claims)
+            first = self._peers.broadcast_object(claims)
             is_alike = self.is_possible and _forms(claims) == _forms(first)
             unproved_here = [
                 n for n in claims if is_alike and not self._can_follow(claims, first, n, fixed)
@@ -203,7 +205,7 @@ def _claim(target: Target) -> _Claim:
         return _Claim(form, target.is_pending, None, ())
     kernels = torch.backends.cpu.get_cpu_capability()
     samplers = rng.kernel_status().fingerprint if history.positions else None
-    sources = [(tuple(source.shape), source.dtype) for source in stored_tensors(target)]
+    sources = [(tuple(source.shape), source.dtype) for source in checkpoint_sources(target)]
     steps = history.digest(), tape.recording(tensor).ref.view, sources, kernels, samplers
     return _Claim(form, True, steps, history.positions)
 

@@ -31,7 +31,7 @@ _CHUNK_BYTES = 8 << 20
 _CLAIM = np.dtype([("rank", np.int32), ("stored", np.int64), ("place", np.int64)])
 
 
-def stored_tensors(target: Target) -> list[Source]:
+def checkpoint_sources(target: Target) -> list[Source]:
     """Return the checkpoint tensors that `target` reads.
 
     They include any that it was loaded from since the last `materialize`.

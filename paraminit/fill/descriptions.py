@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 
 from paraminit import engines, rng, tape
-from paraminit.loading import StoredIn, stored_in
+from paraminit.loading import CheckpointOrigin, checkpoint_origin
 from paraminit.managed.targets import Target
 from paraminit.ranks.checksum import Placed, checksum
 from paraminit.ranks.dtensor import is_dtensor
@@ -23,7 +23,7 @@ class Description(NamedTuple):
     steps: bytes | None
     """A digest of the recorded steps, whatever the seed. None if the tensor is not lazy."""
     values: int | None
-    stored: StoredIn
+    stored: CheckpointOrigin
     positions: list[rng.Position]
     entry: rng.Position | None
     """The default generator's position when the tensor's `InitContext` block was entered."""
@@ -33,17 +33,17 @@ def describe(target: Target) -> Description:
     tensor = target.tensor
     names = tuple(holding.name for holding in target.holdings)
     if torch.nn.parameter.is_lazy(tensor):
-        return Description(names, "without a shape", None, None, StoredIn(), [], None)
+        return Description(names, "without a shape", None, None, CheckpointOrigin(), [], None)
     trained = "trainable " if tensor.requires_grad else ""
     layout = f" placed as {tensor.placements}" if is_dtensor(tensor) else ""
     form = f"{trained}{tensor.dtype} of shape {tuple(engines.whole_shape(tensor))}{layout}"
     if target.is_pending:
         history = tape.History(target.local)
-        stored, entry = stored_in(target), history.tape.entry
+        stored, entry = checkpoint_origin(target), history.tape.entry
         return Description(names, form, history.digest(), None, stored, history.positions, entry)
     is_whole = engines.owner_of(tensor) is engines.NONE and not tensor.is_meta
     values = checksum(Placed.whole(tensor)) if is_whole else None
-    return Description(names, form, None, values, stored_in(target), [], None)
+    return Description(names, form, None, values, checkpoint_origin(target), [], None)
 
 
 def difference(
@@ -73,7 +73,9 @@ def difference(
     return None
 
 
-def other_checkpoint(local: StoredIn, remote: StoredIn, here: str, there: str) -> str | None:
+def other_checkpoint(
+    local: CheckpointOrigin, remote: CheckpointOrigin, here: str, there: str
+) -> str | None:
     """Return a phrase that says how two ranks' checkpoints for a tensor differ, or None."""
     own, other = local.identity, remote.identity
     if own is None or other is None:

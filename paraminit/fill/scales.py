@@ -3,8 +3,8 @@
 Every rank holds all of a layer's scales. If the weight was quantized here, a rank has computed only
 the scales of the quantization blocks in its own shard (tape/four_bit.py), so the ranks all-reduce
 what they know. If the checkpoint is in 4 bits already, each rank reads a share of its scales and
-tables, and the ranks all-gather them (fill/shares.py). Both exchanges are used only for tensors
-that are proved equal on all ranks. Otherwise each rank reads the rest itself.
+tables, and the ranks all-gather them (fill/split_reads.py). Both exchanges are used only for
+tensors that are proved equal on all ranks. Otherwise each rank reads the rest itself.
 """
 
 from collections.abc import Collection, Iterable, Iterator
@@ -18,7 +18,7 @@ from torch import nn
 from paraminit import tape
 from paraminit._compat import bnb
 from paraminit.engines.interface import Groups
-from paraminit.fill import shares
+from paraminit.fill import split_reads
 from paraminit.fill.broadcast import Broadcast, targets_of
 from paraminit.ranks import devices
 from paraminit.ranks.peers import Ballot, Peers
@@ -116,14 +116,14 @@ def _share_stored(
         return
     # Layers may share a table, which would no longer be lazy by a later batch.
     recordings = {id(t): tape.recording(t) for layer in shared for t in layer.tensors}
-    ranks = shares.ranks_among(peers, ballot)
+    ranks = split_reads.ranks_among(peers, ballot)
     for batch in _batches(shared):
         tensors = [tensor for layer in batch for tensor in layer.tensors]
         sources = [recordings[id(tensor)] for tensor in tensors]
-        everything = shares.read_together(sources, ranks, peers, ballot)
+        everything = split_reads.read_together(sources, ranks, peers, ballot)
         for tensor, values in zip(tensors, everything, strict=True):
             if tape.is_pending(tensor):
-                tape.supply(tensor, values)
+                tape.set_values(tensor, values)
         for layer in batch:
             _fill(layer)
 

@@ -140,7 +140,7 @@ def fill(
             recordings, results = Recordings(compared, peers, groups), WholeResults(peers)
             ballot.number = recordings.number()
             with peers.uninterrupted():
-                peers.count(ballot)
+                peers.vote(ballot)
                 is_in_doubt = not ballot.is_unanimous
                 if is_in_doubt:
                     recordings.reconcile(undo)
@@ -353,5 +353,5 @@ def _close_record(module: nn.Module) -> None:
         if current is not None and current is not original and is_dtensor(current):
             if not bnb.is_4_bit(original):  # a 4-bit weight's attributes describe it unsharded
                 vars(current).update(tape.attributes(original) | vars(current))
-            tape.retire(original)
+            tape.mark_replaced(original)
     record.originals, record.tape = {}, None

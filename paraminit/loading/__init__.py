@@ -14,7 +14,7 @@ Terms:
 """
 
 from paraminit.loading.load import Load, Mismatch, check_options
-from paraminit.loading.outcome import StoredIn, stored_in
+from paraminit.loading.outcome import CheckpointOrigin, checkpoint_origin
 from paraminit.loading.rename import Rename
 
-__all__ = ["Load", "Mismatch", "Rename", "StoredIn", "check_options", "stored_in"]
+__all__ = ["CheckpointOrigin", "Load", "Mismatch", "Rename", "check_options", "checkpoint_origin"]

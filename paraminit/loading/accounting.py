@@ -28,7 +28,7 @@ from paraminit.weights.checkpoint import refuse
 NAMES_SHOWN = 20
 
 
-class Books(NamedTuple):
+class Accounts(NamedTuple):
     """The outcome of matching one call's checkpoints to a model, which `check` judges.
 
     Attributes:
@@ -52,7 +52,7 @@ class Books(NamedTuple):
         return [key for _, matched in self.matches for key in matched.stray]
 
 
-def check(books: Books, strict: bool | None) -> None:
+def check(books: Accounts, strict: bool | None) -> None:
     """Raise if the model and its checkpoints differ by more than `strict` allows."""
     if strict:
         _refuse(books.missing, books.stray, "Match them with rename=, or pass strict=False.")
@@ -65,7 +65,7 @@ def check(books: Books, strict: bool | None) -> None:
             check_adapter_settings(books.model, checkpoint, matched, books.loaded)
 
 
-def _check_heads_are_new(books: Books, heads: list[ModelPart]) -> None:
+def _check_heads_are_new(books: Accounts, heads: list[ModelPart]) -> None:
     """Raise if a head may be missing because it was tied, or because a rank's file is lost."""
     entries = books.entries
     shapes = {name: entries[name].shape for name in books.missing if name in entries}
@@ -83,7 +83,7 @@ def _check_heads_are_new(books: Books, heads: list[ModelPart]) -> None:
 
 
 def _check_only_heads_and_adapters_differ(
-    books: Books, new: list[tuple[ModelPart, tuple[Shape, ...]]]
+    books: Accounts, new: list[tuple[ModelPart, tuple[Shape, ...]]]
 ) -> None:
     left = [pair for matching in books.matches for pair in _left_parts(*matching)]
     missing = [name for part, _ in new if not part.is_head for name in part.tensors]
@@ -115,7 +115,7 @@ def _refuse(missing: list[str], unused: list[str], advice: str) -> None:
         raise WeightsError(f"The weights and the model differ. {' '.join(problems)} {advice}")
 
 
-def _new_parts(books: Books) -> list[tuple[ModelPart, tuple[Shape, ...]]]:
+def _new_parts(books: Accounts) -> list[tuple[ModelPart, tuple[Shape, ...]]]:
     """Group the model's missing names into parts, and return each part with its shapes.
 
     An adapter that no checkpoint has anything of is left out, since it may be new. The missing

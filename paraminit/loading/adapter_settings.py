@@ -197,8 +197,8 @@ def _matters(key: str, saved: _Settings, live: _Settings) -> bool:
 
 def _scale(settings: _Settings, layer: str) -> float:
     default = settings[_ALPHAS[settings["peft_type"]]]
-    alpha = hf.value_for(layer, settings["alpha_pattern"], default)
-    rank = hf.value_for(layer, settings["rank_pattern"], settings["r"])
+    alpha = hf.peft_pattern_value(layer, settings["alpha_pattern"], default)
+    rank = hf.peft_pattern_value(layer, settings["rank_pattern"], settings["r"])
     return alpha / (math.sqrt(rank) if settings.get("use_rslora") else rank)
 
 

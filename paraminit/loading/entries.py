@@ -63,7 +63,7 @@ def find_entries(model: nn.Module) -> dict[str, Entry]:
     """
     entries: dict[str, Entry] = {}
     for prefix, module in walk(model, every_name=True):
-        engines.maker_of(module).check_loadable(module, prefix)
+        engines.engine_of_wrapper(module).check_loadable(module, prefix)
         weights = stored_weights(module)
         owners = {name: key for key, weight in weights.items() for name in weight.parameter_names}
         for holding in registered([(prefix, module)]):

@@ -11,7 +11,7 @@ from paraminit import engines
 from paraminit._compat import torch_ops
 from paraminit.base.source import Source
 from paraminit.errors import WeightsError
-from paraminit.loading.accounting import NAMES_SHOWN, Books, check
+from paraminit.loading.accounting import NAMES_SHOWN, Accounts, check
 from paraminit.loading.adapters import Adapters
 from paraminit.loading.entries import Entry, Found, find_entries
 from paraminit.loading.fitting import fitted
@@ -37,7 +37,7 @@ from paraminit.weights.checkpoint import MemoryTensor, refuse
 from paraminit.weights.codes import read_box
 from paraminit.weights.compared import check_sample
 from paraminit.weights.identity import checkpoint_tensors, identify, sample_ahead
-from paraminit.weights.opening import open_as_stored
+from paraminit.weights.opening import open_as_saved
 
 Mismatch: TypeAlias = Literal["error", "init", "overlap"]
 
@@ -97,7 +97,7 @@ class Load:
         self._entries = entries = find_entries(model)
         self._hooks = Hooks(model, entries)
         with self._hooks.trying():
-            matches = [self._match(checkpoint, rename) for checkpoint in open_as_stored(weights)]
+            matches = [self._match(checkpoint, rename) for checkpoint in open_as_saved(weights)]
         # Later checkpoints win, so go backwards and skip tensors that already have a source.
         for checkpoint, matched in reversed(matches):
             self._add(checkpoint, matched)
@@ -281,7 +281,9 @@ class Load:
         extra_state = self._hooks.missing_extra_state()
         given |= self._hooks.replaced
         missing += extra_state
-        books = Books(self._model, self._entries, matches, given, {*self.loaded}, earlier, missing)
+        books = Accounts(
+            self._model, self._entries, matches, given, {*self.loaded}, earlier, missing
+        )
         check(books, strict)
         names = [
             name for name, entry in new.items() if entry.holdings[0].kind is TensorKind.PARAMETER

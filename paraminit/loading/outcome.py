@@ -10,7 +10,7 @@ from paraminit.tape.provenance import sources_in
 from paraminit.weights.identity import Identity, checkpoint_tensors, identify
 
 
-class StoredIn(NamedTuple):
+class CheckpointOrigin(NamedTuple):
     """The identity of the checkpoint tensors that give a tensor its values, if there are any."""
 
     identity: Identity | None = None
@@ -32,7 +32,7 @@ def is_from_checkpoint(target: Target) -> bool:
     )
 
 
-def stored_in(target: Target) -> StoredIn:
+def checkpoint_origin(target: Target) -> CheckpointOrigin:
     """Identify the checkpoint tensors behind `target`, from the tape and from the notes.
 
     The tape knows the files that were opened in an `InitContext` block. But it has no history of a
@@ -49,4 +49,4 @@ def stored_in(target: Target) -> StoredIn:
             # experts.
             is_cut = bool(note) or sum(source.shape.numel() for source in sources) >= tensor.numel()
             sources = [] if note else sources
-    return StoredIn(identify(sources, note and note.identity), is_cut)
+    return CheckpointOrigin(identify(sources, note and note.identity), is_cut)

@@ -17,7 +17,7 @@ from paraminit.weights import Checkpoint
 from paraminit.weights.quantized import (
     cannot_dequantize,
     dequantized,
-    holds_codes,
+    has_code_dtype,
     quantized_layers,
 )
 
@@ -84,14 +84,19 @@ def _check_no_codes_are_left(
         ):
             if found is None:
                 lacking[_layer(entry.name)] = entry.name
-            elif len(found.source.shape) > 1 and holds_codes(found.source):
+            elif len(found.source.shape) > 1 and has_code_dtype(found.source):
                 if not found.source.dtype.is_floating_point:
                     raise cannot_dequantize(checkpoint, found.keys[0], f" for {entry.name}")
             elif _is_packed(found.source, entry.shape):
                 raise cannot_dequantize(checkpoint, found.keys[0], ", packed two to a byte")
     for key in matched.unused:
         source, name = checkpoint.tensors[key], lacking.get(_layer(key))
-        if name and key not in matched.harmless and len(source.shape) > 1 and holds_codes(source):
+        if (
+            name
+            and key not in matched.harmless
+            and len(source.shape) > 1
+            and has_code_dtype(source)
+        ):
             raise cannot_dequantize(checkpoint, key, f" in place of {name}")
 
 

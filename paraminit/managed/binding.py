@@ -28,7 +28,7 @@ def bind(moves: Iterable[tuple[Holding, torch.device]], attributes: Iterable[Hol
         if id(tensor := holding.tensor) not in moved:
             is_lazy = tape.is_pending(tensor)
             with torch.no_grad():
-                new = tape.destined_for(tensor, device, storages) if is_lazy else tensor.to(device)
+                new = tape.bound_copy(tensor, device, storages) if is_lazy else tensor.to(device)
             if holding.kind is TensorKind.PARAMETER or id(tensor) in aliases:
                 tensor.data, new = new, tensor
                 move_scales(tensor)

@@ -65,7 +65,7 @@ def children(name: str, module: nn.Module) -> Iterator[Named]:
 def members(name: str, module: nn.Module) -> Iterator[Named]:
     """Yield the children, but replace each child that has no forward with its own members."""
     for child in children(name, module):
-        if is_called(child[1]):
+        if has_forward(child[1]):
             yield child
         else:
             yield from members(*child)
@@ -82,7 +82,7 @@ def outermost(
             yield from outermost(*child, matches)
 
 
-def is_called(module: nn.Module) -> bool:
+def has_forward(module: nn.Module) -> bool:
     """Return whether `module` has a forward, unlike a mere container such as a `ModuleList`."""
     return type(module).forward is not nn.Module.forward or "forward" in vars(module)
 
@@ -124,7 +124,9 @@ def _units(name: str, module: nn.Module, kinds: set[str], seen: set[nn.Module]) 
 
 def _numbered_children(module: nn.Module) -> set[nn.Module]:
     """Return composite children named like `block1` and `block2`, or a Sequential's only child."""
-    units = [unit for unit in children("", module) if _is_composite(unit[1]) and is_called(unit[1])]
+    units = [
+        unit for unit in children("", module) if _is_composite(unit[1]) and has_forward(unit[1])
+    ]
     if isinstance(module, nn.Sequential):
         lone = len(module) == len(units) == 1 and type(units[0][1]) is not nn.Sequential
         return {units[0][1]} if lone else set()
@@ -173,4 +175,4 @@ def _is_composite(module: nn.Module) -> bool:
 def _is_layer(module: nn.Module) -> bool:
     """Return whether `module` is a single callable layer with parameters of its own."""
     has_own = _has_weight(module) or (bool(parameters_of(module)) and not children_of(module))
-    return has_own and is_called(module)
+    return has_own and has_forward(module)

@@ -23,7 +23,7 @@ from paraminit.modules.repeats import (
     Named,
     children,
     find_repeats,
-    is_called,
+    has_forward,
     members,
     outermost,
     repeated_members,
@@ -68,7 +68,7 @@ def _select(model: nn.Module, item: Any) -> list[Named]:
     selected = _named_stack(model, item) if isinstance(item, str) else []
     if not selected:
         for name, module in outermost(*unwrap("", model), matcher(item)):
-            selected += [(name, module)] if is_called(module) else members(name, module)
+            selected += [(name, module)] if has_forward(module) else members(name, module)
     if not selected:
         stacks = {block.stack for block in find_blocks(model)}
         what = f"blocks={item!r} matches no module inside {type(model).__name__}"

@@ -152,7 +152,7 @@ class Copies:
                 gradient = (
                     torch.zeros_like(local(parameters[index])) if gradient is None else gradient
                 )
-                first = self._split.first_tensor(gradient).to(gradient.device)
+                first = self._split.broadcast_tensor(gradient).to(gradient.device)
                 if _norm(gradient - first) > _TOLERANCE * _norm(first) + floor:
                     is_wrong[index] = True
                 else:

@@ -19,7 +19,7 @@ from paraminit._compat.torch_trace import untraced
 
 def sum_each_gradient_once(module: nn.Module, unit: nn.Module | None = None) -> None:
     """Replace transformers' hooks in a sharded model. `unit` is the FSDP2 unit around `module`."""
-    unit = module if engines.maker_of(module) is not engines.NONE else unit
+    unit = module if engines.engine_of_wrapper(module) is not engines.NONE else unit
     if (mesh := hf.remove_gradient_all_reduce(module)) is not None:
         summed = _Summed(module, mesh.get_group())
         module.register_forward_pre_hook(summed.attach_unless_compiling)

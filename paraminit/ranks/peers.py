@@ -1,10 +1,10 @@
 """The ranks that share a model, and the protocol by which they succeed or fail together.
 
 A rank that raises skips its next collective, and the other ranks would hang in it. So shared work
-runs inside `with peers.together() as ballot`, which ends with a small all-reduce, `count`. A
-failing rank joins that all-reduce through `tell`, with a flag set. The ranks then gather the error
-messages, and all of them raise. Any other collective inside the `with` block must directly follow a
-`count` (see `collectives`), so a failing rank's `tell` always meets a `count`.
+runs inside `with peers.together() as ballot`, which ends with a small all-reduce, `vote`. A
+failing rank joins that all-reduce through `send_error`, with a flag set. The ranks then gather the
+error messages, and all of them raise. Any other collective inside the `with` block must directly
+follow a `vote` (see `collectives`), so a failing rank's `send_error` always meets a `vote`.
 
 The same all-reduce compares one number from each rank, the `Ballot`. It is usually a hash of what
 the ranks must agree on, so they exchange details only if the numbers differ.
@@ -80,14 +80,14 @@ class Peers:
         """Make an error or interrupt in the `with` block raise on all ranks. All ranks must enter.
 
         The block ends with an all-reduce. A failing rank sends its error in the other ranks' next
-        `count`, so they do not hang.
+        `vote`, so they do not hang.
         """
         ballot = Ballot()
         _this_thread.blocks = _blocks_begun() + 1
         with self.sending_errors(lambda: not ballot.is_over):
             yield ballot
             with self.uninterrupted():
-                self.count(ballot)
+                self.vote(ballot)
                 ballot.is_over = True
                 if not ballot.is_unanimous:
                     ballot.on_dissent()
@@ -99,17 +99,17 @@ class Peers:
             yield
         except STOPS as error:
             if others_wait():
-                self.tell(error)
+                self.send_error(error)
             raise
 
-    def tell(self, error: BaseException) -> None:
-        """Send `error` to the other ranks, whose next `count` then raises."""
+    def send_error(self, error: BaseException) -> None:
+        """Send `error` to the other ranks, whose next `vote` then raises."""
         # The collective fails if the other ranks have exited. This rank's own error is more useful
         # than that failure.
         with self.uninterrupted(), contextlib.suppress(RuntimeError):
             self._exchange(Ballot(), f"{type(error).__name__}: {error}".rstrip(": "))
 
-    def count(self, ballot: Ballot) -> None:
+    def vote(self, ballot: Ballot) -> None:
         """Set `ballot.is_unanimous`, or raise if another rank has failed.
 
         All ranks must call it, inside `uninterrupted`.
@@ -129,7 +129,7 @@ class Peers:
         Use it inside the `together` block that gave `ballot`.
         """
         with self.uninterrupted():
-            self.count(ballot)
+            self.vote(ballot)
             yield
 
     def uninterrupted(self) -> contextlib.AbstractContextManager[None]:
@@ -165,7 +165,7 @@ class Peers:
             values = {rank: item for part in parts for rank, item in part.items()}
         return values
 
-    def first_object(self, value: T) -> T:
+    def broadcast_object(self, value: T) -> T:
         """Broadcast the first rank's `value` and return it. All ranks must call it."""
         box = [value]
         for group in self._axes:
@@ -173,7 +173,7 @@ class Peers:
                 dist.broadcast_object_list(box, group=group, group_src=0)
         return box[0]
 
-    def first_tensor(self, tensor: torch.Tensor) -> torch.Tensor:
+    def broadcast_tensor(self, tensor: torch.Tensor) -> torch.Tensor:
         """Broadcast the first rank's `tensor` and return a copy. All ranks must call it."""
         flat = tensor.detach().flatten().clone(memory_format=torch.contiguous_format)
         raw = flat.view(torch.uint8)  # every backend can send bytes

@@ -77,7 +77,7 @@ def check(
 def _check_model(model: nn.Module) -> None:
     laziness.check_model("prepare", model)
     for name, module in model.named_modules():
-        if engines.maker_of(module) is not engines.NONE:
+        if engines.engine_of_wrapper(module) is not engines.NONE:
             raise ValueError(
                 f"{name or type(module).__name__} is already sharded or wrapped by an engine. "
                 "Call prepare() once, on the model as it was built."

@@ -63,7 +63,9 @@ class Attributes:
         if parameters := torch_module.parameters_of(module):
             items = torch_module.parameter_items(module)
             self.parameters += [(module, key, p) for key, p in items if p is not None]
-            if not engines.is_managed(module):  # An engine swaps its parameters as it gathers.
+            if not engines.is_taken_by_engine(
+                module
+            ):  # An engine swaps its parameters as it gathers.
                 self._containers[id(parameters)] = parameters, _contents(parameters)
         for key, buffer in torch_module.buffers_of(module).items():
             self._note(module, key, buffer, 0)
@@ -168,6 +170,6 @@ def _belongs_to_engine(module: nn.Module, key: str, value: Any) -> bool:
 
     FSDP1 exposes its weights as plain attributes, and DeepSpeed counts passes in attributes.
     """
-    if isinstance(value, Tensor) and engines.is_managed(module):
+    if isinstance(value, Tensor) and engines.is_taken_by_engine(module):
         return is_weight(value)
     return engines.is_engine_attribute(key)

@@ -41,13 +41,13 @@ class Cost(NamedTuple):
 class Option:
     """One way to run one block."""
 
-    held: set[int] = field(default_factory=set)
+    serials: set[int] = field(default_factory=set)
     """The allocations that this option keeps alive, which other blocks may keep alive too."""
     extra_bytes: int = 0
     cost: Cost = field(default_factory=Cost)
 
-    def add(self, held: set[int], cost: Cost = Cost(), extra_bytes: int = 0) -> None:  # noqa: B008
-        self.held |= held
+    def add(self, serials: set[int], cost: Cost = Cost(), extra_bytes: int = 0) -> None:  # noqa: B008
+        self.serials |= serials
         self.cost = self.cost.plus(cost)
         self.extra_bytes += extra_bytes
 

@@ -33,20 +33,20 @@ def best_candidates(
     """
     options = [{mode: block[mode] for mode in allowed} for block in costs.options]
     certain = costs.always.union(
-        *(set.intersection(*(option.held for option in block.values())) for block in options)
+        *(set.intersection(*(option.serials for option in block.values())) for block in options)
     )
     last_use = {
         serial: place
         for place, block in enumerate(options)
         for option in block.values()
-        for serial in option.held
+        for serial in option.serials
     }
     groups = {frozenset[int](): [Candidate(costs.bytes_of(certain), Cost(), ())]}
     for place, block in enumerate(options):
         grown: dict[frozenset[int], list[Candidate]] = defaultdict(list)
         for paid, candidates in groups.items():
             for mode, option in block.items():
-                new = option.held - certain - paid
+                new = option.serials - certain - paid
                 size = costs.bytes_of(new) + option.extra_bytes
                 still_shared = frozenset(s for s in paid | new if last_use[s] > place)
                 grown[still_shared] += [
@@ -60,7 +60,7 @@ def best_candidates(
 def evaluate(costs: Costs, modes: Sequence[str | None]) -> Candidate:
     """Return the candidate that gives the blocks these `modes`."""
     chosen = [block[mode] for block, mode in zip(costs.options, modes, strict=True)]
-    size = costs.bytes_of(costs.always.union(*(option.held for option in chosen)))
+    size = costs.bytes_of(costs.always.union(*(option.serials for option in chosen)))
     cost = Cost()
     for option in chosen:
         size, cost = size + option.extra_bytes, cost.plus(option.cost)

@@ -134,7 +134,11 @@ class Snapshot:
             is_lost = earlier.copy is None and (earlier.is_written or earlier.has_changed())
             if not (is_lost or earlier.is_rebound()):
                 continue
-            if not earlier.is_written and engines.is_managed(owner) and is_weight(earlier.tensor):
+            if (
+                not earlier.is_written
+                and engines.is_taken_by_engine(owner)
+                and is_weight(earlier.tensor)
+            ):
                 continue  # The engine has gathered the weight again.
             if is_lost:
                 raise self._lost(owner, key, earlier)

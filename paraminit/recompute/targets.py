@@ -22,7 +22,7 @@ from paraminit.modules.matcher import (
     plain_name,
     suggestion,
 )
-from paraminit.modules.repeats import Named, is_called, outermost
+from paraminit.modules.repeats import Named, has_forward, outermost
 from paraminit.modules.selector import Block
 from paraminit.recompute.numbers import WORDS, is_phrase, numbers_in
 from paraminit.recompute.policy import MODES, BlockPolicy
@@ -165,7 +165,7 @@ class _Resolver:
         if module is None:
             hint = suggestion(name, self.modules)
             raise ValueError(f"{class_name(self.model)} has no module named {text!r}.{hint}")
-        if not is_called(module):
+        if not has_forward(module):
             raise ValueError(
                 f"{name} is a {class_name(module)}, which is never called. For the blocks in it, "
                 f"pass blocks={name!r}."
@@ -238,7 +238,7 @@ def _within(block: Block, matches: Any) -> list[Named]:
     """Return the block if it matches, or else the outermost matching modules inside it."""
 
     def is_match(name: str, module: nn.Module) -> bool:
-        return is_called(module) and bool(matches(name, module))
+        return has_forward(module) and bool(matches(name, module))
 
     whole = (block.name, block.module)
     return [whole] if is_match(*whole) else list(outermost(*whole, is_match))

@@ -48,7 +48,7 @@ def check_optimizer(saved: SavedOptimizer, live: LiveOptimizer, match: Optimizer
             if parameter is None or optimizer.param_groups[parameter.group] is not slot.group:
                 raise _may_differ("the groups differ")
             # `load_state_dict` casts all counters but the step to the parameter's dtype.
-            if assignment.as_it_is or (parameter.state.keys() & COUNTERS) - {"step"}:
+            if assignment.uncut_state or (parameter.state.keys() & COUNTERS) - {"step"}:
                 raise _may_differ("the state is not moments and a step")
 
 

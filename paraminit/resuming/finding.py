@@ -6,18 +6,18 @@ from pathlib import Path
 from typing import Any
 
 from paraminit.disk.recovery import recover_before_load
-from paraminit.resuming import origins, own_format, state_dicts
-from paraminit.resuming.origins import SavedBy
+from paraminit.resuming import own_format, producers, state_dicts
+from paraminit.resuming.producers import SavedBy
 from paraminit.resuming.saved import SavedOptimizer
 from paraminit.resuming.zero import in_zero_folder
 from paraminit.weights import Weights, folders
 from paraminit.weights.checkpoint import refuse
 
 _FILES = {
-    SavedBy.PLAIN: (origins.TRAINER_OPTIMIZER, origins.ACCELERATE_OPTIMIZER),
-    SavedBy.FSDP_FULL: (origins.ACCELERATE_OPTIMIZER,),
+    SavedBy.PLAIN: (producers.TRAINER_OPTIMIZER, producers.ACCELERATE_OPTIMIZER),
+    SavedBy.FSDP_FULL: (producers.ACCELERATE_OPTIMIZER,),
 }
-_FOLDERS = (origins.SHARDED_OPTIMIZER, "optimizer")  # the second is the usual name in a script
+_FOLDERS = (producers.SHARDED_OPTIMIZER, "optimizer")  # the second is the usual name in a script
 
 
 def split_last(weights: Weights) -> tuple[list[Any], Path]:
@@ -63,5 +63,5 @@ def _optimizers_in(path: Path, origin: SavedBy | None) -> Iterator[SavedOptimize
     if origin in (None, SavedBy.FSDP_SHARDED):
         for folder in (path, *(path / name for name in _FOLDERS)):
             yield state_dicts.in_distributed(folder) if folder.is_dir() else None
-    if origin in (None, SavedBy.DEEPSPEED) and (save := origins.zero_save_in(path)):
+    if origin in (None, SavedBy.DEEPSPEED) and (save := producers.zero_save_in(path)):
         yield in_zero_folder(save)

@@ -25,12 +25,12 @@ class Assignment:
     """One slot's new state.
 
     Element-wise state is cut from `parts`, the saved state of each member. Any other state is
-    `as_it_is`, and is loaded unchanged.
+    `uncut_state`, and is loaded unchanged.
     """
 
     slot: Slot
     parts: list[tuple[Member, State]] = field(default_factory=list)
-    as_it_is: State | None = None
+    uncut_state: State | None = None
 
 
 class NewSettings(NamedTuple):
@@ -128,7 +128,7 @@ class OptimizerMatch:
 
     def _assign(self, slot: Slot) -> Assignment:
         if not all(map(self._can_be_cut, slot.members)):
-            return Assignment(slot, as_it_is=self._state_of_same_slot(slot))
+            return Assignment(slot, uncut_state=self._state_of_same_slot(slot))
         parts = [
             (member, state)
             for member in slot.members

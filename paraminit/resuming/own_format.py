@@ -24,7 +24,7 @@ from paraminit.resuming.saved import SavedOptimizer, SavedParameter
 from paraminit.weights import folders
 from paraminit.weights.checkpoint import Checkpoint, refuse
 from paraminit.weights.files import File
-from paraminit.weights.opening import open_as_stored
+from paraminit.weights.opening import open_as_saved
 from paraminit.weights.safetensors import read_safetensors
 
 FORMAT = 1
@@ -138,7 +138,7 @@ def write_buffers(folder: Path, by_rank: list[dict[str, torch.Tensor]]) -> None:
 def _read_buffers(folder: Path, ranks: int) -> RankBuffers:
     if not (folder / _BUFFERS).is_file():
         raise refuse(folder, f"{_BUFFERS} is missing.")
-    (saved,) = open_as_stored(folder / _BUFFERS)
+    (saved,) = open_as_saved(folder / _BUFFERS)
     by_rank = [Checkpoint(saved.label, {}) for _ in range(ranks)]
     for key, source in saved.tensors.items():
         rank, _, name = key.partition(".")

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from paraminit.errors import WeightsError
-from paraminit.resuming.origins import SavedBy
+from paraminit.resuming.producers import SavedBy
 
 _KEYWORD_OF_LOAD = re.compile(r"\b(optimizer|rename|strict|on_mismatch)=")
 

@@ -45,7 +45,7 @@ from paraminit.tape.provenance import sources_in
 from paraminit.weights import Weights
 from paraminit.weights.checkpoint import refuse
 from paraminit.weights.identity import checkpoint_tensors
-from paraminit.weights.opening import open_as_stored
+from paraminit.weights.opening import open_as_saved
 
 logger = logging.getLogger("paraminit")
 _EVERYTHING = Request()
@@ -155,7 +155,7 @@ def _load_of(
     """
     if not files:
         return Load(model, masters, None, "error", False) if masters else None
-    files = [fitted(checkpoint, model) for checkpoint in open_as_stored(files)]
+    files = [fitted(checkpoint, model) for checkpoint in open_as_saved(files)]
     weights = [*files, masters] if masters else files
     return Load(model, weights, weight_files.renaming(model), "error", strict)
 
@@ -231,10 +231,10 @@ def _check_ranks_agree(
     ):
         state = match.parameters[name].state if name in match.parameters else {}
         readings |= {(name, key): value for key, value in state.items() if is_source(value)}
-    stored_in = {
+    checkpoint_origin = {
         key: list(checkpoint_tensors(sources_in(source))) for key, source in readings.items()
     }
-    if not is_one_step or unequal_keys(stored_in, peers, ballot):
+    if not is_one_step or unequal_keys(checkpoint_origin, peers, ballot):
         raise RankMismatchError(
             f"The ranks were given different checkpoints. This one has {saved.label}."
         )

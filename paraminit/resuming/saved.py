@@ -13,7 +13,7 @@ from paraminit.errors import WeightsError
 from paraminit.resuming.rank_buffers import RankBuffers
 from paraminit.weights.checkpoint import refuse
 from paraminit.weights.codes import read_box
-from paraminit.weights.safe_unpickle import Inert, Stored
+from paraminit.weights.safe_unpickle import Inert, SavedTensor
 from paraminit.weights.zero import ZeroSave
 
 # The scalars in torch's optimizers that depend only on the number of steps. They are the same for
@@ -150,7 +150,7 @@ def _with_sources(label: str, value: Any) -> Any:
     """Turn each unpickled tensor in `value` into a source, and refuse unknown objects."""
 
     def convert(leaf: Any) -> Any:
-        if isinstance(leaf, Stored):
+        if isinstance(leaf, SavedTensor):
             return leaf.source()
         if not isinstance(leaf, Inert):
             return leaf

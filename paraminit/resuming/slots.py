@@ -34,7 +34,7 @@ class Member(NamedTuple):
 
     Attributes:
         whole: The parameter in the unmodified model.
-        held: In a flat slot, the range of the flattened live parameter that this rank holds.
+        local_range: In a flat slot, the range of the flattened live parameter that this rank holds.
         offset: Where that range begins in the slot.
         regions: The regions of `whole` in the live parameter, or None if that is `whole` itself.
         is_repeat: Whether an earlier tensor-parallel rank or pipeline stage steps a copy.
@@ -42,7 +42,7 @@ class Member(NamedTuple):
 
     name: str
     whole: WholeTensor
-    held: range | None = None
+    local_range: range | None = None
     offset: int = 0
     regions: Regions | None = None
     is_repeat: bool = False
@@ -71,7 +71,7 @@ class Slot(NamedTuple):
     def is_whole(self) -> bool:
         """Whether the slot is one whole parameter, in that parameter's shape."""
         first = self.members[0]
-        return first.held is None and first.regions is None and not is_dtensor(self.tensor)
+        return first.local_range is None and first.regions is None and not is_dtensor(self.tensor)
 
     @property
     def layout(self) -> str:
@@ -90,16 +90,16 @@ class Slot(NamedTuple):
     def shard(self, member: Member, values: torch.Tensor) -> LocalShard:
         """Return the member's regions in `values`, which is laid out like the slot's tensor."""
         values = values.detach()
-        if member.held is None and member.regions is None:
+        if member.local_range is None and member.regions is None:
             return LocalShard(values.dtype, engines.owner_of(values).destinations(values))
-        if member.held is None:
+        if member.local_range is None:
             assert member.regions is not None
             return LocalShard(values.dtype, member.regions.on(values))
-        flat = values[member.offset : member.offset + len(member.held)]
+        flat = values[member.offset : member.offset + len(member.local_range)]
         if member.regions is not None:
-            regions = member.regions.in_range(member.held.start, member.held.stop)
+            regions = member.regions.in_range(member.local_range.start, member.local_range.stop)
             return LocalShard(values.dtype, regions.on(flat))
-        return LocalShard.of_range(member.whole.shape, member.held.start, flat, ())
+        return LocalShard.of_range(member.whole.shape, member.local_range.start, flat, ())
 
 
 @dataclass
@@ -186,7 +186,7 @@ def _named_parameters(model: nn.Module) -> dict[str, WholeTensor]:
 def _slots_of_deepspeed(engine: Any, members: Members) -> Iterator[Slot]:
     for master in zero_optimizers.masters(engine):
         in_slot = [
-            member._replace(held=elements, offset=offset)
+            member._replace(local_range=elements, offset=offset)
             for parameter, elements, offset in master.parameters
             for member in _members_of(parameter, members)
         ]
@@ -200,8 +200,8 @@ def _slots_of_torch(model: nn.Module, optimizer: Any, members: Members) -> Itera
         for part in torch_dist.flat_parameter_parts(wrapper):
             (member,) = members[part.places[0]]
             if part.offset is not None or part.groups:
-                held = range(part.start, part.start + len(part.values()))
-                member = member._replace(held=held, offset=part.offset or 0)
+                local_range = range(part.start, part.start + len(part.values()))
+                member = member._replace(local_range=local_range, offset=part.offset or 0)
             flattened.setdefault(id(part.like), []).append(member)
     for group in optimizer.param_groups:
         for tensor in group["params"]:
@@ -263,7 +263,7 @@ def _own_state_dict(optimizer: Any) -> dict[str, Any]:
 
 def _layout(model: nn.Module, engine: Any) -> str:
     """Return the layout's name for messages, such as "FSDP2 on 4 ranks"."""
-    makers = (engines.maker_of(module).name for module in model.modules())
+    makers = (engines.engine_of_wrapper(module).name for module in model.modules())
     name = next((_NAMES[maker] for maker in makers if maker in _NAMES), None)
     if engine is not None:
         name = zero_splits.layout_name(engine.zero_optimization_stage(), zero_splits.of(engine))

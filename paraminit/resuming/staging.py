@@ -34,12 +34,12 @@ class StagedState:
         stepped it.
         """
         slot, parts, state = assignment.slot, assignment.parts, {}
-        if assignment.as_it_is is not None:
-            for key, value in assignment.as_it_is.items():
+        if assignment.uncut_state is not None:
+            for key, value in assignment.uncut_state.items():
                 is_counter = key in COUNTERS
                 state[key] = _counter(slot, key, value) if is_counter else _read_all(slot, value)
         # FSDP1 gives no state to a parameter of which this rank holds nothing.
-        elif parts and (slot.tensor.numel() or slot.members[0].held is None):
+        elif parts and (slot.tensor.numel() or slot.members[0].local_range is None):
             first, saved = parts[0]
             of_weight = weights.get(first.name, first.whole.like).dtype
             for key, value in saved.items():

@@ -18,13 +18,13 @@ from paraminit.loading.entries import Found, find_entries
 from paraminit.loading.rename import Rename
 from paraminit.loading.ties import repeated
 from paraminit.modules.matcher import unwrap
-from paraminit.resuming import origins, own_format
-from paraminit.resuming.origins import SavedBy
+from paraminit.resuming import own_format, producers
+from paraminit.resuming.producers import SavedBy
 from paraminit.weights import folders
-from paraminit.weights.opening import open_as_stored
+from paraminit.weights.opening import open_as_saved
 
 _DEFAULT, _PROMPT = "default", "prompt_embeddings"
-_OF_FSDP = {SavedBy.FSDP_FULL: origins.FULL_MODEL, SavedBy.FSDP_SHARDED: origins.SHARDED_MODEL}
+_OF_FSDP = {SavedBy.FSDP_FULL: producers.FULL_MODEL, SavedBy.FSDP_SHARDED: producers.SHARDED_MODEL}
 
 
 def adapter_names(model: nn.Module) -> list[str]:
@@ -44,7 +44,7 @@ def weights_in(
     if not path.is_dir():
         return [path]
     names = adapter_names(model)
-    if origin is None and names and len(saved_by := origins.origins_of(path)) == 1:
+    if origin is None and names and len(saved_by := producers.origins_of(path)) == 1:
         (origin,) = saved_by
     files = {name: file for name in names if (file := _adapter_file(path, name, names))}
     active = files.pop(names[0], None) if names else None
@@ -61,7 +61,7 @@ def renaming(model: nn.Module) -> Rename | None:
 
 def _main_weights(folder: Path, origin: SavedBy | None, adapter: Path | None) -> Path:
     """Return the file or folder with the weights that were saved with the optimizer."""
-    if origin is SavedBy.DEEPSPEED and (save := origins.zero_save_in(folder)):
+    if origin is SavedBy.DEEPSPEED and (save := producers.zero_save_in(folder)):
         return save
     if origin in _OF_FSDP and (folder / _OF_FSDP[origin]).exists():
         return folder / _OF_FSDP[origin]
@@ -92,7 +92,7 @@ def _by_full_name(model: nn.Module, adapter: str, file: Path) -> dict[str, torch
 
     The keys in its file leave out the adapter's name.
     """
-    (checkpoint,) = open_as_stored(file)
+    (checkpoint,) = open_as_saved(file)
     entries = find_entries(model)
     aliases = Adapters(model, adapter).aliases(entries, list(checkpoint.tensors))
     by_name: dict[str, Found] = {}

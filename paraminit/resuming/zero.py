@@ -24,7 +24,7 @@ from paraminit.resuming.saved import (
     with_values,
 )
 from paraminit.resuming.zero_shards import Groups, joined
-from paraminit.weights.safe_unpickle import Inert, Stored
+from paraminit.weights.safe_unpickle import Inert, SavedTensor
 from paraminit.weights.zero import ZeroSave, expecting_zero
 from paraminit.weights.zero.buffers import differing_buffers
 from paraminit.weights.zero.folder import FileKind, Folder
@@ -72,7 +72,7 @@ def _partitioned(label: str, layout: str, save: ZeroSave) -> SavedOptimizer:
     """Return the optimizer of a save whose state is in flat partitions."""
     partitions, groups = save.partitions, Groups(save)
 
-    def part_of(flat: Flat, key: str) -> Callable[[int], Stored]:
+    def part_of(flat: Flat, key: str) -> Callable[[int], SavedTensor]:
         return lambda partition: unnested(partitions.state(flat, partition))[key]
 
     @functools.cache

@@ -238,7 +238,7 @@ class Agreement:
 
 
 def _checkpoint_tensors(share: Share) -> list[Source]:
-    return [source for tensor in share.made_from for source in tensor.stored_tensors]
+    return [source for tensor in share.made_from for source in tensor.checkpoint_sources]
 
 
 def _claim(share: Share) -> tuple[int, ...]:

@@ -15,7 +15,7 @@ from paraminit._compat.saving_targets import job_store
 _calls: collections.Counter[str] = collections.Counter()
 
 
-def all_ranks_come(name: str, seconds: float) -> bool:
+def all_ranks_arrive(name: str, seconds: float) -> bool:
     """Return whether every rank calls this function with `name` within `seconds`.
 
     All ranks that wait together get the same answer. Each meeting has a number, a counter and a

@@ -106,7 +106,7 @@ def _transformers(model: Any, state: StateDict) -> Contents:
     # element.
     storages = functools.cache(lambda _: torch.empty(1, device="cpu"))
     proxies = {key: storages(_memory_of(tensor)) for key, tensor in state.items()}
-    state = {key: state[key] for key in hf_saving.kept(model, proxies)}
+    state = {key: state[key] for key in hf_saving.keys_to_save(model, proxies)}
     tied = {
         published: Tied(source, key == source)
         for key, source in hf.sources_of_ties(model).items()

@@ -21,7 +21,7 @@ from paraminit.resuming import slots
 from paraminit.resuming.slots import Member, Slot
 from paraminit.saving.local_tensors import LocalTensor
 from paraminit.saving.serving import Service
-from paraminit.saving.state_dicts import DECLINED, hold
+from paraminit.saving.state_dicts import DECLINED, local_tensor
 
 
 class _Moment(NamedTuple):
@@ -56,7 +56,7 @@ def state_dict_of(
         return DECLINED
     # Given no state, FSDP1 only names the parameters of each group, and answers on rank 0.
     groups = stock(root, optimizer, local_state | {"state": {}}).get("param_groups", [])
-    names = peers.first_object([name for group in groups for name in group["params"]])
+    names = peers.broadcast_object([name for group in groups for name in group["params"]])
     if len(names) != len(members):
         return DECLINED
     state = {name: outline for name, outline in zip(names, outlines, strict=True) if outline}
@@ -80,7 +80,7 @@ def _members(
 ) -> list[tuple[Slot, Member]]:
     """Return each parameter with its slot. Raise ValueError if only the stock code can gather."""
     live = slots.describe(root, optimizer)
-    if any(member.held is None for slot in live.slots for member in slot.members):
+    if any(member.local_range is None for slot in live.slots for member in slot.members):
         raise ValueError("FSDP1 does not shard every parameter.")
     for number, slot in enumerate(live.slots):
         entry = local_state["state"].get(number, {})
@@ -105,7 +105,7 @@ def _outline(slot: Slot, member: Member) -> dict[str, Any]:
             outline[key] = _Moment(value.dtype)
         else:
             raise ValueError(f"{key} is not element by element.")
-    return outline if member.held else {}
+    return outline if member.local_range else {}
 
 
 def _merged(by_rank: dict[int, list[dict[str, Any]]]) -> list[dict[str, Any]] | None:
@@ -127,7 +127,7 @@ def _local_moment(place: tuple[Slot, Member], key: str, dtype: torch.dtype) -> L
     whole = member.whole._replace(
         like=torch.empty(0), local_shard=lambda _: contextlib.nullcontext(shard)
     )
-    return hold(f"{member.name}.{key}", whole)
+    return local_tensor(f"{member.name}.{key}", whole)
 
 
 def _in_stock_order(
@@ -142,7 +142,7 @@ def _in_stock_order(
         units = {
             whole.identity: wrapper
             for wrapper in root.modules()
-            for _, _, whole in engines.maker_of(wrapper).taken_by(wrapper)
+            for _, _, whole in engines.engine_of_wrapper(wrapper).taken_by(wrapper)
         }
         by_unit: dict[nn.Module, list[str]] = {}
         for name in sorted(state):

@@ -10,7 +10,7 @@ from paraminit import engines, tape
 from paraminit.base.boxes import Region, shape_of
 from paraminit.base.source import Source, read_overlaps
 from paraminit.engines.interface import LocalShard, WholeTensor
-from paraminit.fill.copies import stored_tensors
+from paraminit.fill.copies import checkpoint_sources
 from paraminit.fill.descriptions import describe
 from paraminit.managed.targets import Target
 from paraminit.ranks.dtensor import is_dtensor
@@ -88,9 +88,9 @@ class LocalTensor(Source):
         return description.steps, draws, checkpoint
 
     @functools.cached_property
-    def stored_tensors(self) -> list[Source]:
+    def checkpoint_sources(self) -> list[Source]:
         """The checkpoint tensors that a lazy tensor reads, if all ranks should read the same."""
-        return [] if self._lazy is None or self.origin is None else stored_tensors(self._lazy)
+        return [] if self._lazy is None or self.origin is None else checkpoint_sources(self._lazy)
 
     @property
     def origin_is_proof(self) -> bool:

@@ -104,7 +104,7 @@ class _Description:
             "by_rank": [state for _, by_rank in described.values() for state in by_rank],
         }
         # The first rank writes the manifest, and every writer needs its id.
-        return manifest | {"id": peers.first_object(secrets.token_hex(16))}
+        return manifest | {"id": peers.broadcast_object(secrets.token_hex(16))}
 
     def _add(self, slot: Slot) -> None:
         """Record the state, group settings and master weights of the parameters in `slot`."""

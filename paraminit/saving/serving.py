@@ -139,7 +139,7 @@ class Service:
         """Broadcast rank 0's tensor number, then the start and stop of each side of its box."""
         numbers = [number, *(end for side in box for end in (side.start, side.stop))]
         numbers += [0] * (self._request_length - len(numbers))
-        return self._peers.first_tensor(torch.tensor(numbers, device="cpu")).tolist()
+        return self._peers.broadcast_tensor(torch.tensor(numbers, device="cpu")).tolist()
 
     def _exchange(
         self,

@@ -25,7 +25,7 @@ from paraminit.saving.serving import Service
 DECLINED: Any = object()
 
 
-def hold(name: str, whole: WholeTensor) -> LocalTensor:
+def local_tensor(name: str, whole: WholeTensor) -> LocalTensor:
     """Return a source for this rank's shard of the parameter `whole`."""
     return LocalTensor(name, whole, True, (), None)
 
@@ -41,7 +41,9 @@ def of_dtensors(service: Service, state: dict[str, Any]) -> Any:
         return DECLINED
 
     def describe() -> list[LocalTensor]:
-        return [hold("A tensor", engines.whole_tensor(dtensor.detach())) for dtensor in split]
+        return [
+            local_tensor("A tensor", engines.whole_tensor(dtensor.detach())) for dtensor in split
+        ]
 
     if (served := service.start(describe)) is None:
         return DECLINED
@@ -132,7 +134,9 @@ def _served(service: Service, entries: dict[str, WholeTensor | torch.Tensor]) ->
     for key, value in entries.items():
         if isinstance(value, WholeTensor):
             firsts.setdefault(value.identity, (key, value))
-    if (served := service.start(lambda: [hold(*named) for named in firsts.values()])) is None:
+    if (
+        served := service.start(lambda: [local_tensor(*named) for named in firsts.values()])
+    ) is None:
         return DECLINED
     if dist.get_rank() != 0:
         return OrderedDict()

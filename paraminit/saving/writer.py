@@ -122,7 +122,7 @@ def write_folder(
             transaction = Transaction(stage, list(agreement.listing), files, companions, outdated)
             destination = transaction.begin()
         with peers.collectives(ballot):
-            destination = peers.first_object(destination)
+            destination = peers.broadcast_object(destination)
         assert destination is not None
 
         rank_info = _RankInfo.of(path, destination, agreement.shares)

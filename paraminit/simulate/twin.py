@@ -51,7 +51,7 @@ class _Copier:
         self.done.add(inner)
         dtype = outer
         for unit in dict.fromkeys((module, inner)):
-            dtype = engines.maker_of(unit).compute_dtype(unit, dtype)
+            dtype = engines.engine_of_wrapper(unit).compute_dtype(unit, dtype)
         parameters = {name: self._parameter(p, dtype) for name, p in self.wholes[inner].items()}
         for child in torch_module.children_of(inner).values():
             if child is not None:

@@ -43,18 +43,18 @@ from paraminit.tape.history import (
 )
 from paraminit.tape.lifecycle import (
     Staging,
-    destined_for,
+    bound_copy,
     follow_move,
     from_source,
     is_bound,
     keep_lazy,
+    mark_replaced,
     misalign,
     real_class,
-    retire,
     set_real_class,
+    set_values,
     snapshot,
     storage_of,
-    supply,
     was_sharded,
 )
 from paraminit.tape.replay.run import read_source

@@ -43,7 +43,7 @@ def from_source(
     return make_placeholder(cell, View.contiguous(source.shape))
 
 
-def supply(tensor: torch.Tensor, values: torch.Tensor) -> None:
+def set_values(tensor: torch.Tensor, values: torch.Tensor) -> None:
     """Give a placeholder its values as a flat host tensor, so that it need not compute them."""
     assert isinstance(tensor, Placeholder)
     view, source = coalesce(tensor._view, View.contiguous(tensor.shape))
@@ -76,7 +76,7 @@ def fill_early_on_host(tensor: torch.Tensor) -> None:
     _cell(tensor).fills_early_on_host = True
 
 
-def retire(tensor: torch.Tensor) -> None:
+def mark_replaced(tensor: torch.Tensor) -> None:
     """Mark a parameter that sharding replaced, so that an optimizer that still uses it raises."""
     if is_pending(tensor):
         cell = _cell(tensor)
@@ -93,7 +93,7 @@ def is_bound(tensor: torch.Tensor) -> bool:
     return is_pending(tensor) and _cell(tensor).on_host and _cell(tensor).device.type != "cpu"
 
 
-def destined_for(
+def bound_copy(
     tensor: torch.Tensor, device: torch.device, moved: dict[Cell, Cell] | None = None
 ) -> Placeholder:
     """Return a copy of a placeholder that is bound to `device`.
@@ -112,7 +112,7 @@ def destined_for(
 def follow_move(alias: torch.Tensor, moved: dict[Cell, Cell]) -> None:
     """Move `alias` in place to its storage's new cell, if that storage is in `moved`."""
     if is_pending(alias) and (cell := moved.get(_cell(alias))):
-        alias.data = destined_for(alias, cell.device, moved)
+        alias.data = bound_copy(alias, cell.device, moved)
 
 
 def real_class(tensor: torch.Tensor) -> type[torch.Tensor]:

@@ -16,7 +16,7 @@ from paraminit.upcasting.stored import Bytes, Format, StoredWeight
 def check_unsharded(module: nn.Module, verb: str) -> None:
     """Raise if an engine already manages the parameters of `module` or of a submodule."""
     for name, inner in module.named_modules():
-        engines.maker_of(inner).check_storable(inner)
+        engines.engine_of_wrapper(inner).check_storable(inner)
         calls = (engine.managing_call(inner) for engine in engines.ENGINES)
         if (call := next(filter(None, calls), None)) is None:
             continue

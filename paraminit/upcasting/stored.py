@@ -150,7 +150,7 @@ class StoredWeight:
 
     def compute_in(self, module: nn.Module) -> torch.dtype:
         """Return the weight's compute dtype in `module`."""
-        return torch_module.peek(module, self.parameter_names[0]).dtype
+        return torch_module.parameter_without_gather(module, self.parameter_names[0]).dtype
 
     def accept_writes(self) -> None:
         """Record that the weight was loaded, so earlier writes to its copies are not lost."""

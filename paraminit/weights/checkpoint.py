@@ -152,7 +152,7 @@ def from_state_dict(state: Mapping[Any, Any], label: str = "the state dict") -> 
 
 def from_leaves(
     label: str,
-    leaves: Mapping[nesting.Place, Any],
+    leaves: Mapping[nesting.KeyPath, Any],
     source_of: Callable[[str, Any], Source | None],
 ) -> Checkpoint:
     """Make a checkpoint from the leaves of nested dicts, as trainers save, with dotted keys.

@@ -20,7 +20,7 @@ from paraminit.weights.checkpoint import Checkpoint, MemoryTensor, from_leaves, 
 from paraminit.weights.chunks import Chunked
 from paraminit.weights.files import File
 from paraminit.weights.folders import inside
-from paraminit.weights.nesting import Place, of_optimizers
+from paraminit.weights.nesting import KeyPath, of_optimizers
 from paraminit.weights.pickles import ZIP_MAGIC, Archive
 from paraminit.weights.safetensors import read_safetensors
 
@@ -52,7 +52,7 @@ def open_distributed(metadata_files: list[Path]) -> Checkpoint:
 
     folder = metadata_files[0].parent
     data_file = functools.cache(lambda name: _DataFile(folder / inside(folder / METADATA, name)))
-    entries: dict[Place, Any] = {}
+    entries: dict[KeyPath, Any] = {}
     chunks: dict[str, dict[torch.Size, _Chunk]] = {}
     for metadata in (_read_metadata(File(path)) for path in metadata_files):
         locations = {(at.fqn, at.offset): place for at, place in metadata.storage_data.items()}
@@ -82,16 +82,16 @@ def open_distributed(metadata_files: list[Path]) -> Checkpoint:
     return checkpoint
 
 
-def optimizer_leaves(metadata_files: list[Path]) -> dict[Place, Any]:
+def optimizer_leaves(metadata_files: list[Path]) -> dict[KeyPath, Any]:
     """Return the optimizers' part of a save: a source for each tensor, and other values as such."""
     folder, tensors = metadata_files[0].parent, open_distributed(metadata_files).tensors
-    locations: dict[Place, Any] = {}
+    locations: dict[KeyPath, Any] = {}
     for metadata in (_read_metadata(File(path)) for path in metadata_files):
         nested = metadata.planner_data if isinstance(metadata.planner_data, dict) else {}
         for index, at in metadata.storage_data.items():
             locations.setdefault(tuple(map(str, nested.get(index.fqn, [index.fqn]))), at)
 
-    def value_at(place: Place) -> Any:
+    def value_at(place: KeyPath) -> Any:
         if (key := ".".join(place)) in tensors:
             return tensors[key]
         file = File(folder / inside(folder / METADATA, locations[place].relative_path))

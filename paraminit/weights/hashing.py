@@ -23,7 +23,8 @@ def bytes_of(memory: torch.UntypedStorage) -> Tensor:
 def hash_of(data: Tensor) -> Tensor:
     """Return one int64 for each `BLOCK_BYTES` bytes of `data`."""
     sums, factors = [data.new_empty(0, dtype=torch.int64)], _factors(data.device)
-    for step in data.split(BLOCK_BYTES * (_CPU_STEP if data.is_cpu else _DEVICE_STEP)):
+    blocks_per_step = _CPU_STEP if data.is_cpu else _DEVICE_STEP
+    for step in data.split(BLOCK_BYTES * blocks_per_step):
         if len(step) % BLOCK_BYTES or step.storage_offset() % 4:
             step = torch.cat([step, step.new_zeros(-len(step) % BLOCK_BYTES)])
         if len(step):

@@ -13,12 +13,12 @@ from paraminit._compat.torch_module import EXTRA_STATE_KEY, versions_in
 # The names under which DDP, PEFT, trainers and their checkpoints keep the network that they wrap.
 HOLDERS = {"module", "model", "base_model", "state_dict", "model_state_dict", "app", "state"}
 # The keys and indices that lead to a value.
-Place: TypeAlias = tuple[str, ...]
+KeyPath: TypeAlias = tuple[str, ...]
 
 
-def containers(state: Any) -> Iterator[tuple[Place, Any]]:
+def containers(state: Any) -> Iterator[tuple[KeyPath, Any]]:
     """Yield `state` and every dict, list and tuple in it, with its place. Cycles are cut."""
-    stack: list[tuple[Place, Any, tuple[int, ...]]] = [((), state, ())]
+    stack: list[tuple[KeyPath, Any, tuple[int, ...]]] = [((), state, ())]
     while stack:
         place, container, outer = stack.pop()
         yield place, container
@@ -31,7 +31,7 @@ def containers(state: Any) -> Iterator[tuple[Place, Any]]:
         stack += reversed(inner)
 
 
-def leaves(state: Any) -> dict[Place, Any]:
+def leaves(state: Any) -> dict[KeyPath, Any]:
     """Return each value that is no container, by its place. A module's extra state is one value."""
     return {
         (*place, key): value
@@ -50,7 +50,7 @@ def versions(state: Any) -> dict[str, Any]:
     }
 
 
-def prefix_of(place: Place) -> str:
+def prefix_of(place: KeyPath) -> str:
     return "".join(f"{part}." for part in place)
 
 
@@ -58,7 +58,7 @@ def is_extra_state(key: str) -> bool:
     return key.rpartition(".")[2] == EXTRA_STATE_KEY
 
 
-def of_optimizers(places: Iterable[Place]) -> set[Place]:
+def of_optimizers(places: Iterable[KeyPath]) -> set[KeyPath]:
     """Return the places that belong to an optimizer's state dict.
 
     Such a dict has the entries `param_groups` and `state`, or keys with these prefixes if torch has
@@ -72,7 +72,7 @@ def of_optimizers(places: Iterable[Place]) -> set[Place]:
         if part == "param_groups" or (depth and part.startswith("param_groups."))
     }
 
-    def is_inside(place: Place) -> bool:
+    def is_inside(place: KeyPath) -> bool:
         if len(place) > 3 and place[-3] == "state" and place[-2] not in HOLDERS:
             return True
         if () in optimizers and place[0] in ("state", "param_groups"):

@@ -24,10 +24,10 @@ def open_weights(weights: Weights, dtype: torch.dtype | None = None) -> list[Che
 
     The default is the dtype of the checkpoint's other weights.
     """
-    return [dequantized(checkpoint, dtype) for checkpoint in open_as_stored(weights)]
+    return [dequantized(checkpoint, dtype) for checkpoint in open_as_saved(weights)]
 
 
-def open_as_stored(weights: Weights) -> list[Checkpoint]:
+def open_as_saved(weights: Weights) -> list[Checkpoint]:
     """Open each checkpoint in `weights`, and leave quantized tensors as codes and scales."""
     items = list(weights) if isinstance(weights, list | tuple) else [weights]
     if not items or "" in items:

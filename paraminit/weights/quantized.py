@@ -43,7 +43,7 @@ _SIGNS = {
 }
 
 
-def holds_codes(source: Source) -> bool:
+def has_code_dtype(source: Source) -> bool:
     """Return whether `source` has a dtype that quantized weights are saved in, and is no scalar."""
     dtype = source.dtype
     is_narrow = dtype.itemsize <= (1 if dtype.is_floating_point else 4)
@@ -56,7 +56,7 @@ def may_be_quantized(checkpoint: Checkpoint) -> bool:
     A vector of bytes, such as a generator's state, counts only if its key contains "weight".
     """
     return any(
-        (holds_codes(source) and (len(source.shape) > 1 or "weight" in key))
+        (has_code_dtype(source) and (len(source.shape) > 1 or "weight" in key))
         or key.endswith("weight.absmax")
         for key, source in checkpoint.weights().items()
     )
@@ -69,7 +69,7 @@ def quantized_layers(checkpoint: Checkpoint) -> list[list[str]]:
     return [
         [layer.stem + name for name in layer if not _OF_ACTIVATIONS.fullmatch(name)]
         for layer in _layers(checkpoint)
-        if any(map(holds_codes, layer.values())) or any(map(_OF_4_BITS.match, layer))
+        if any(map(has_code_dtype, layer.values())) or any(map(_OF_4_BITS.match, layer))
     ]
 
 
@@ -89,7 +89,7 @@ def dequantized(checkpoint: Checkpoint, dtype: torch.dtype | None = None) -> Che
     config = checkpoint.quantization
     is_known = _method(config) in _METHODS or _is_in_4_bits(config)
     if config and (not is_known or config.get("transform_config")):
-        codes = (key for key, source in checkpoint.tensors.items() if holds_codes(source))
+        codes = (key for key, source in checkpoint.tensors.items() if has_code_dtype(source))
         raise cannot_dequantize(checkpoint, next(codes, next(iter(checkpoint.tensors))))
     dtype = dtype or _usual_dtype(checkpoint)
     tensors, count = {}, 0
@@ -98,7 +98,7 @@ def dequantized(checkpoint: Checkpoint, dtype: torch.dtype | None = None) -> Che
         count += replaced
         for name, source in layer.items():
             is_of_cache = config.get("kv_cache_scheme") and _OF_CACHE.fullmatch(name)
-            is_marker = name == _COMFY_MARKER and holds_codes(source)
+            is_marker = name == _COMFY_MARKER and has_code_dtype(source)
             if not (is_of_cache or is_marker or (replaced and _OF_ACTIVATIONS.fullmatch(name))):
                 tensors[layer.stem + name] = source
     if not count:
@@ -138,11 +138,11 @@ class _Layer(dict[str, Source]):
     def dequantize(self, dtype: torch.dtype) -> int:
         """Replace codes and scales with values, in place. Return how many weights were replaced."""
         count = int(self._four_bit(dtype))
-        for name in [name for name, source in self.items() if holds_codes(source)]:
+        for name in [name for name, source in self.items() if has_code_dtype(source)]:
             if name in self:
                 count += self._mxfp4(name, dtype) or self._scaled(name, dtype)
         for name, source in self.items():
-            if holds_codes(source) and len(source.shape) > 1:
+            if has_code_dtype(source) and len(source.shape) > 1:
                 self._check_is_plain(name)
         return count
 
@@ -327,6 +327,6 @@ def _usual_dtype(checkpoint: Checkpoint) -> torch.dtype:
     packed = companions_of_4_bits(checkpoint)
     for key, source in checkpoint.weights().items():
         is_value = not (key in packed or key.rpartition(".")[0] in packed or "scale" in key)
-        if source.dtype.is_floating_point and not holds_codes(source) and is_value:
+        if source.dtype.is_floating_point and not has_code_dtype(source) and is_value:
             sizes[source.dtype] += source.shape.numel()
     return max(sizes, key=sizes.__getitem__, default=torch.float32)

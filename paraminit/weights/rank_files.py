@@ -31,7 +31,7 @@ from paraminit.weights.missing_ranks import (
     coordinates,
     has_all_ranks,
 )
-from paraminit.weights.safe_unpickle import Inert, Stored, find_inside, load_inert
+from paraminit.weights.safe_unpickle import Inert, SavedTensor, find_inside, load_inert
 from paraminit.weights.splits import Split, held_boxes
 
 _STATISTIC = re.compile(r"(running_mean|running_var|num_batches_tracked)$")
@@ -76,7 +76,7 @@ def open_rank_files(path: Path, files: Sequence[File]) -> Checkpoint:
     The ranks of different pipeline stages may have different keys.
     """
     states = [load_inert(file) for file in files]
-    saved: dict[nesting.Place, list[Any]] = defaultdict(list)
+    saved: dict[nesting.KeyPath, list[Any]] = defaultdict(list)
     for state in states:
         for place, value in nesting.leaves(state).items():
             saved[place].append(value)
@@ -89,9 +89,9 @@ def open_rank_files(path: Path, files: Sequence[File]) -> Checkpoint:
             return _joined(path, key, values, has_replicas)
         if all(map(is_sharded, values)):
             return _joined_by_offsets(path, key, values, has_replicas)
-        if all(isinstance(value, Stored) for value in values):
+        if all(isinstance(value, SavedTensor) for value in values):
             return _replicated(path, key, [value.source() for value in values])
-        if find_inside(values, Stored):
+        if find_inside(values, SavedTensor):
             cause = f"{key} is neither a plain tensor nor a DTensor on every rank."
             return Unreadable(str(refuse(path, cause)))
         return None
@@ -122,7 +122,7 @@ def _joined(path: Path, key: str, values: list[Inert], has_replicas: bool) -> So
         parts = [torch_dist.read_pickled_dtensor(value, Inert.attributes) for value in values]
     except (LookupError, TypeError, ValueError) as error:
         raise refuse(path, f"{key} is a DTensor that cannot be joined ({error}).") from error
-    if not all(isinstance(part.local, Stored) for part in parts):
+    if not all(isinstance(part.local, SavedTensor) for part in parts):
         raise refuse(path, f"the shards of {key} are not plain tensors.")
     if len({(part.shape, part.local.dtype, part.splits) for part in parts}) > 1:
         raise refuse(path, f"the shards of {key} are from different saves.")

@@ -62,7 +62,7 @@ class Inert:
     __setstate__ = __setitem__ = __call__ = append = extend = add = _keep
 
 
-class Stored(NamedTuple):
+class SavedTensor(NamedTuple):
     """A tensor in the archive: a `view` of the storage that begins at byte `start` of `file`."""
 
     file: File
@@ -80,7 +80,7 @@ def find_inside(value: Any, kind: type) -> Any:
     while stack:
         if isinstance(value := stack.pop(), kind):
             return value
-        if id(value) not in seen and not isinstance(value, Stored):
+        if id(value) not in seen and not isinstance(value, SavedTensor):
             seen.add(id(value))
             if isinstance(value, Inert):
                 stack += value.parts
@@ -90,7 +90,7 @@ def find_inside(value: Any, kind: type) -> Any:
 
 
 def load_inert(file: File) -> Any:
-    """Unpickle a `torch.save` file, with `Stored` for tensors and `Inert` for unknown objects."""
+    """Unpickle a `torch.save` file, with `SavedTensor` for tensors and `Inert` for unknown objects."""
     with file.open() as stream:
         try:
             return _Unpickler(file, stream).load()
@@ -139,7 +139,9 @@ class _Unpickler(pickle.Unpickler):
         _, dtype, key, *_ = saved
         return self._records[f"data/{key}"], dtype
 
-    def _tensor(self, storage: Any, offset: int, shape: Any, strides: Any, *rest: Any) -> Stored:
+    def _tensor(
+        self, storage: Any, offset: int, shape: Any, strides: Any, *rest: Any
+    ) -> SavedTensor:
         record, dtype = storage
         dtype = next((extra for extra in rest if isinstance(extra, torch.dtype)), dtype)
         if any(isinstance(extra, dict) and extra for extra in rest):
@@ -148,7 +150,7 @@ class _Unpickler(pickle.Unpickler):
         is_inside = not view.numel or view.end * dtype.itemsize <= record.file_size
         if min((offset, *shape, *strides)) < 0 or not is_inside:
             raise ValueError("a tensor lies outside its storage")
-        return Stored(self._file, data_offset(self._stream, record), view, dtype)
+        return SavedTensor(self._file, data_offset(self._stream, record), view, dtype)
 
 
 def _inert_class(name: str) -> type:
@@ -162,4 +164,4 @@ def _with_attributes(rebuild: Any, cls: Any, arguments: Any, state: Any) -> Any:
     becomes an `Inert` that keeps them. For any other tensor they are dropped.
     """
     tensor = rebuild(*arguments)
-    return tensor if isinstance(tensor, Stored) else cls(tensor, state)
+    return tensor if isinstance(tensor, SavedTensor) else cls(tensor, state)

@@ -14,7 +14,7 @@ from paraminit.weights.codes import read_box
 from paraminit.weights.files import File
 from paraminit.weights.pickles import ZIP_MAGIC, read_whole
 from paraminit.weights.rank_files import is_sharded, open_rank_files
-from paraminit.weights.safe_unpickle import Inert, Stored, find_inside, load_inert
+from paraminit.weights.safe_unpickle import Inert, SavedTensor, find_inside, load_inert
 
 
 def open_torch_file(file: File) -> Checkpoint:
@@ -39,7 +39,7 @@ def from_inert(label: str, state: Mapping[Any, Any]) -> Checkpoint | None:
     checkpoint = from_leaves(label, leaves, _source_of)
     # These are the top-level keys, such as "state_dict", under which the model's tensors lie.
     model_keys = {
-        place[0] for place, value in leaves.items() if place[1:] and isinstance(value, Stored)
+        place[0] for place, value in leaves.items() if place[1:] and isinstance(value, SavedTensor)
     }
     model_keys &= nesting.HOLDERS
     for place, value in leaves.items():
@@ -59,7 +59,7 @@ def from_inert(label: str, state: Mapping[Any, Any]) -> Checkpoint | None:
 
 
 def _source_of(key: str, value: Any) -> Any:
-    return value.source() if isinstance(value, Stored) else None
+    return value.source() if isinstance(value, SavedTensor) else None
 
 
 def _hides_tensors(value: Inert) -> bool:
@@ -67,15 +67,15 @@ def _hides_tensors(value: Inert) -> bool:
 
     Sparse, quantized and meta tensors each have a `_rebuild` function of their own.
     """
-    return value.name.startswith("torch._utils._rebuild") or bool(find_inside(value, Stored))
+    return value.name.startswith("torch._utils._rebuild") or bool(find_inside(value, SavedTensor))
 
 
 def _with_values(value: Any) -> Any:
-    """Return `value` with each `Stored` in it read into a real tensor.
+    """Return `value` with each `SavedTensor` in it read into a real tensor.
 
     This is for extra state, which is small, and which modules keep just as they get it.
     """
-    if isinstance(value, Stored):
+    if isinstance(value, SavedTensor):
         return read_box(value.source(), whole(value.view.shape), value.dtype)
     if isinstance(value, dict):
         return type(value)((key, _with_values(item)) for key, item in value.items())

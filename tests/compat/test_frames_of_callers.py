@@ -151,7 +151,7 @@ def test_a_library_that_only_compares_addresses_leaves_a_tensor_lazy(monkeypatch
 def test_trainers_own_checkpoint_is_told_from_other_writers_of_its_state(tmp_path):
     transformers = pytest.importorskip("transformers")
     arguments = transformers.TrainingArguments(tmp_path, report_to=[], use_cpu=True)
-    with paraminit.enable(), answers_of("is_called_by_checkpoint") as answers:
+    with paraminit.enable(), answers_of("is_called_by_trainer_save") as answers:
         trainer = transformers.Trainer(nn.Linear(2, 2), arguments)
         trainer.create_optimizer_and_scheduler(1)
         trainer._save_checkpoint(trainer.model, None)

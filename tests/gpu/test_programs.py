@@ -36,7 +36,7 @@ class Bound(OnOneThread):
     def create(self):
         super().create()
         if tape.is_pending(self.tensors[-1]):
-            self.tensors[-1] = tape.destined_for(self.tensors[-1], own_gpu())
+            self.tensors[-1] = tape.bound_copy(self.tensors[-1], own_gpu())
 
 
 def outcome(program):

@@ -27,7 +27,7 @@ def test_moving_is_recorded_and_allocates_nothing():
 
 
 def test_surgery_on_a_model_destined_for_a_device_gives_the_cpu_values():
-    weight = tape.destined_for(lazily(lambda: nn.Linear(20, 9)).weight, ELSEWHERE)
+    weight = tape.bound_copy(lazily(lambda: nn.Linear(20, 9)).weight, ELSEWHERE)
     weight.normal_().mul_(2)
     assert weight.device == ELSEWHERE
     plainly(lambda: nn.Linear(20, 9))

@@ -42,14 +42,14 @@ class ZeroBuilder:
         placement_keys.refuse_unknown_keys(self.config)
 
     @property
-    def holds_two_dtypes(self) -> bool:
+    def supports_two_dtypes(self) -> bool:
         return self.config.stage == 3 and not self.config.offload
 
     def dtype(self, given: torch.dtype | None) -> torch.dtype:
         return self.config.dtype(given)
 
     def not_to_cast(self, model: nn.Module, dtype: torch.dtype) -> set[int]:
-        if self.holds_two_dtypes and placement_keys.cuts_experts(self.config):
+        if self.supports_two_dtypes and placement_keys.cuts_experts(self.config):
             # AutoEP renames parameters, so only the engine can tell which ones a pattern covers.
             if filling.has_float32_patterns(model, self.config, dtype):
                 return {id(parameter) for parameter in model.parameters()}

@@ -35,7 +35,7 @@ def _live(tensor: Tensor) -> list[Tensor]:
 @contextlib.contextmanager
 def _own_partition(tensor: Tensor, name: str) -> Iterator[LocalShard]:
     """Lend this rank's ZeRO-3 partition of `tensor` as a shard."""
-    with zero.own_values(name, tensor) as (values, start, group):
+    with zero.local_partition(name, tensor) as (values, start, group):
         yield LocalShard.of_range(zero.whole_shape(tensor), start, values, [group])
 
 

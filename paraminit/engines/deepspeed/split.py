@@ -56,7 +56,7 @@ class SplitTensor(NamedTuple):
             for tensor, regions in self.cuts:
                 regions, values = regions.without_repeats(), tensor.detach()
                 if zero.has_partition(tensor):
-                    values, start, _ = lent.enter_context(zero.own_values(name, tensor))
+                    values, start, _ = lent.enter_context(zero.local_partition(name, tensor))
                     regions = regions.in_range(start, start + len(values))
                 boxes += regions.on(values)
             yield LocalShard(self.like.dtype, boxes, self.groups)
@@ -66,7 +66,7 @@ class SplitTensor(NamedTuple):
         boxes = []
         for tensor, regions in self.cuts:
             if zero.has_partition(tensor):
-                with zero.own_values("A tensor", tensor) as (values, start, _):
+                with zero.local_partition("A tensor", tensor) as (values, start, _):
                     boxes += regions.in_range(start, start + len(values)).on(values)
             if tensor.numel():  # under ZeRO-3, a gathered copy
                 boxes += regions.on(tensor.detach())

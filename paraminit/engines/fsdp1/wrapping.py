@@ -26,7 +26,7 @@ from paraminit.managed.parameter import manage
 from paraminit.managed.record import record_of
 from paraminit.managed.targets import Target
 from paraminit.modules.holdings import TensorKind, registered, walk
-from paraminit.modules.repeats import is_called
+from paraminit.modules.repeats import has_forward
 from paraminit.modules.selector import Selector, find_blocks
 from paraminit.modules.snapshot import snapshot
 from paraminit.modules.stored import stored_weights
@@ -128,7 +128,7 @@ def _policy(model: nn.Module, blocks: "Selector | None", ignored: set[int]) -> A
     for module in model.modules():
         if any(p.dtype != usual for p in module.parameters(recurse=False) if p in names):
             units.add(module)
-    return CustomPolicy(lambda module: module in units and is_called(module))
+    return CustomPolicy(lambda module: module in units and has_forward(module))
 
 
 def _swap_in_stand_ins(
@@ -154,7 +154,7 @@ def _swap_in_stand_ins(
         for holding in target.holdings:
             if holding.kind is TensorKind.PARAMETER:
                 parameters_of(holding.module)[holding.key] = stand_in
-        filler.on_commit.append(lambda replaced=target.tensor: tape.retire(replaced))  # type: ignore[misc]
+        filler.on_commit.append(lambda replaced=target.tensor: tape.mark_replaced(replaced))  # type: ignore[misc]
     return {
         (holding.module, holding.key): target for target in targets for holding in target.holdings
     }

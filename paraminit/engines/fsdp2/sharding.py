@@ -21,7 +21,7 @@ from paraminit.engines.fsdp2 import irregular, meshes
 from paraminit.engines.fsdp2.placement import least_padded
 from paraminit.engines.fsdp2.ties import retie
 from paraminit.engines.units import Names, plan_units
-from paraminit.modules.repeats import is_called
+from paraminit.modules.repeats import has_forward
 from paraminit.modules.selector import Selector, find_blocks
 from paraminit.ranks import devices, launcher
 
@@ -148,7 +148,7 @@ def _check_model(model: nn.Module) -> None:
     from torch.distributed.fsdp import FSDPModule
 
     is_container = isinstance(model, nn.ModuleList | nn.ModuleDict)
-    if not isinstance(model, nn.Module) or (is_container and not is_called(model)):
+    if not isinstance(model, nn.Module) or (is_container and not has_forward(model)):
         raise TypeError(f"shard() needs a module with a forward(), not {type(model).__name__}.")
     for name, module in model.named_modules():
         if isinstance(module, FSDPModule):

@@ -25,7 +25,7 @@ from paraminit.introspection import is_instance
 from paraminit.managed.laziness import is_lazy
 from paraminit.ranks import launcher
 from paraminit.ranks.dtensor import is_dtensor
-from paraminit.saving.attendance import all_ranks_come
+from paraminit.saving.attendance import all_ranks_arrive
 
 # How long a rank waits for the others, in a call that the stock code lets it make alone.
 MEETING_SECONDS = 60.0
@@ -146,7 +146,7 @@ def _with_gather_flag(engine: Any) -> contextlib.AbstractContextManager[None]:
 
 def _all_ranks_save(folder: str | os.PathLike[str]) -> bool:
     """Wait for all ranks to reach this save. Warn and return False if some rank does not."""
-    if all_ranks_come(os.path.basename(os.path.normpath(folder)), MEETING_SECONDS):
+    if all_ranks_arrive(os.path.basename(os.path.normpath(folder)), MEETING_SECONDS):
         return True
     warnings.warn(
         f"The model was not written to {folder}, because not every rank called save_model within "

@@ -50,7 +50,7 @@ def _device_for_trl() -> torch.device | None:
     return state.device if state.distributed_type == "FSDP" else None
 
 
-@around(targets.TRANSFORMERS)
+@around(targets.CACHED_FILES)
 def _find_files(stock: Stock, *args: Any, **kwargs: Any) -> Any:
     """Completes an interrupted save first. The auto classes read the config before any load."""
     arguments = named(stock, *args, **kwargs).arguments

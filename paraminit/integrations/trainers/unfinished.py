@@ -117,7 +117,7 @@ def _save_trainer_state(stock: Stock, *args: Any, **kwargs: Any) -> Any:
     writing = getattr(_this_thread, "writing", None)
     if writing is None or path != writing.folder / TRAINER_STATE:
         return stock(*args, **kwargs)
-    if frames.is_called_by_checkpoint():
+    if frames.is_called_by_trainer_save():
         with writing.last_file():
             return stock(*args, **kwargs)
     # A subclass of `Trainer` writes the state file early. Waiting here could block the other ranks
@@ -202,7 +202,9 @@ def _make_way(new: Path, accelerator: Any) -> list[Path]:
         _accelerate_checkpoints(new.parent),
         accelerator.project_configuration.total_limit,
     )
-    if new in folders and why_unfinished(new, folders, saving_targets.registered(accelerator)):
+    if new in folders and why_unfinished(
+        new, folders, saving_targets.count_custom_objects(accelerator)
+    ):
         _put_away(new)
         folders.remove(new)
     folders.sort(key=lambda folder: not is_marked(folder))
@@ -243,7 +245,9 @@ def _load_state(stock: Stock, *args: Any, **kwargs: Any) -> Any:
         root = Path(accelerator.project_dir, "checkpoints")
         if folders := _accelerate_checkpoints(root):
             if (
-                latest := _latest_finished(folders, saving_targets.registered(accelerator))
+                latest := _latest_finished(
+                    folders, saving_targets.count_custom_objects(accelerator)
+                )
             ) is None:
                 raise FileNotFoundError(f"{root} holds no finished checkpoint to resume from.")
             call.arguments["input_dir"] = str(latest)

@@ -234,7 +234,8 @@ def _real_arguments(call: Operation) -> tuple[tuple[Any, ...], dict[str, Any]]:
         return call.args, call.kwargs
     written = call.written
     shares_memory = call.traits.is_view or call.traits.is_collective or call.traits.reads_storage
-    for tensor in call.placeholders if shares_memory else written:
+    need_memory = call.placeholders if shares_memory else written
+    for tensor in need_memory:
         if isinstance(tensor, Placeholder):
             attach_memory(tensor, call.traits.name)
     on_meta = call.device.type == "meta" or any(tensor.is_meta for tensor in written)

@@ -121,7 +121,8 @@ class Reuse:
                 del self.kept[oldest]
 
     def drop_large(self, spare_recent: bool) -> None:
-        for node in self._large - (self.recent if spare_recent else set()):
+        spared = self.recent if spare_recent else set()
+        for node in self._large - spared:
             self._large.remove(node)
             del self.kept[node]
 

@@ -53,7 +53,8 @@ class Readers:
         """Have the readers `read` the segments of a tensor of `dtype`, in chunks."""
         for segment in segments:
             is_plain = segment.piece.source.is_contiguous and segment.node.dtype == dtype
-            for chunk in segment.chunks(PLAIN_CHUNK if is_plain else READ_CHUNK):
+            limit = PLAIN_CHUNK if is_plain else READ_CHUNK
+            for chunk in segment.chunks(limit):
                 self._wait_until(_MAX_QUEUED - 1)
                 self._queued.append(self.pool.submit(read, chunk))
 

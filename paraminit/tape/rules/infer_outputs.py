@@ -166,7 +166,8 @@ def _describe(result: Any, arguments: list[torch.Tensor]) -> Returned:
     numbers = {id(tensor): number for number, tensor in enumerate(arguments)}
     storages = set(map(torch_tensor.storage_id, arguments))
     outputs: list[Outline | int | None] = []
-    for out in result if container else [result]:
+    returned = result if container else [result]
+    for out in returned:
         if out is None or id(out) in numbers:
             outputs.append(numbers.get(id(out)))
             continue

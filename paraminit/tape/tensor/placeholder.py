@@ -41,7 +41,7 @@ _QUERIES = frozenset(
 )
 # Hooks that see each torch function call on placeholders first. A hook returns the call's result,
 # or NotImplemented to let the call proceed.
-WATCHERS: list[Callable[[Any, Any, Any, dict[str, Any]], Any]] = []
+TORCH_FUNCTION_HOOKS: list[Callable[[Any, Any, Any, dict[str, Any]], Any]] = []
 
 
 def _reads(name: str) -> Callable[..., Any]:
@@ -145,7 +145,7 @@ class Placeholder(Metadata):
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        for watcher in WATCHERS:
+        for watcher in TORCH_FUNCTION_HOOKS:
             if (result := watcher(func, types, args, kwargs or {})) is not NotImplemented:
                 return result
         # Settle arguments here: once an operator is dispatched, their class can no longer change.

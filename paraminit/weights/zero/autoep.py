@@ -18,7 +18,7 @@ from paraminit.weights.chunks import Chunked, OpenChunk
 from paraminit.weights.zero.folder import Folder
 
 
-class Unmodified:
+class AutoEpNames:
     """Translates AutoEP's names and tensors back to those of the unmodified model."""
 
     def __init__(self, folder: Folder, layers: list[dict[str, Any]]) -> None:

@@ -8,7 +8,7 @@ import torch.distributed as dist
 
 from paraminit.base.source import Source
 from paraminit.weights.compared import have_equal_values
-from paraminit.weights.safe_unpickle import Stored
+from paraminit.weights.safe_unpickle import SavedTensor
 from paraminit.weights.zero.folder import FileKind, Folder
 from paraminit.weights.zero.shards import ShardKey
 
@@ -20,7 +20,7 @@ def buffers_of(folder: Folder, data_rank: int) -> dict[ShardKey, Source]:
         if (data_rank, rank) in folder.files[FileKind.MODEL]:
             model, place = folder.model(rank, data_rank), divmod(rank, folder.degrees.tensor)
             for name in model["buffer_names"]:
-                if isinstance(value := model["module"].get(name), Stored):
+                if isinstance(value := model["module"].get(name), SavedTensor):
                     buffers[ShardKey(name, *place)] = value.source()
     return buffers
 

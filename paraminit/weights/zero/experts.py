@@ -16,7 +16,7 @@ from paraminit.base.boxes import whole
 from paraminit.base.source import Source
 from paraminit.base.views import View
 from paraminit.weights.chunks import Chunked, OpenChunk
-from paraminit.weights.safe_unpickle import Stored
+from paraminit.weights.safe_unpickle import SavedTensor
 from paraminit.weights.zero.folder import FileKind, Folder
 from paraminit.weights.zero.shards import ShardKey
 
@@ -149,7 +149,7 @@ class Experts:
                     name = name.removeprefix(".")  # where the layer is the whole model
                     if not name.startswith(f"{prefix}experts.deepspeed_experts.{expert}."):
                         raise self._folder.foreign(file_name, f"it holds {name}")
-                    if isinstance(value, Stored):
+                    if isinstance(value, SavedTensor):
                         self.files[key := ShardKey(name, stage, 0)] = [file_name]
                         yield key, value.source()
 
@@ -164,7 +164,7 @@ class Experts:
             pieces = []
             for row, (expert, (file_name, state)) in enumerate(zip(experts, files, strict=True)):
                 value = state.get(f"{name}.{expert}")
-                if not isinstance(value, Stored) or list(value.view.shape) != shape:
+                if not isinstance(value, SavedTensor) or list(value.view.shape) != shape:
                     raise folder.foreign(file_name, f"it has no {name}.{expert} of shape {shape}")
                 view = View((1, *shape), (0, *value.view.strides), value.view.offset)
                 box = (slice(row, row + 1), *whole(shape))

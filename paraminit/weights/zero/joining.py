@@ -23,7 +23,7 @@ from paraminit.weights.affine import Regions
 from paraminit.weights.checkpoint import refuse
 from paraminit.weights.compared import Compared, Unreadable
 from paraminit.weights.splits import Split, held_boxes
-from paraminit.weights.zero.autoep import Unmodified
+from paraminit.weights.zero.autoep import AutoEpNames
 from paraminit.weights.zero.experts import Experts
 from paraminit.weights.zero.folder import Folder
 from paraminit.weights.zero.layers import TIED
@@ -82,7 +82,7 @@ class Joiner:
 
     def __init__(self, folder: Folder, experts: Experts) -> None:
         self._folder, self._experts = folder, experts
-        self.unmodified = Unmodified(folder, experts.autoep)
+        self.unmodified = AutoEpNames(folder, experts.autoep)
         info = folder.first.get("universal_checkpoint_info") or {}
         self._maps = info.get("affine_map", {}).get("params", {})
         self._unsupported = info.get("autotp_unsupported_parameter_patterns", {})

@@ -15,7 +15,7 @@ from collections.abc import Iterable, Mapping
 import torch
 
 from paraminit.base.source import Source
-from paraminit.weights.safe_unpickle import Stored
+from paraminit.weights.safe_unpickle import SavedTensor
 from paraminit.weights.zero.folder import FileKind, Folder
 from paraminit.weights.zero.shards import ShardKey, is_rounded_copy
 
@@ -90,7 +90,7 @@ class Layers:
         folder.check_no_others(FileKind.LAYER, {*expected})
         for number, rank in expected:
             for name, value in folder.load(FileKind.LAYER, number, rank).items():
-                if isinstance(value, Stored):
+                if isinstance(value, SavedTensor):
                     self.tensors[key := ShardKey(f"{number}.{name}", 0, rank)] = value.source()
                     self.files[key] = [folder.file(FileKind.LAYER, number, rank).path.name]
         for layer in {layer_of(name) for name in self._named_by_stages()}:
@@ -130,7 +130,7 @@ class Layers:
             optimizer = optimizer.get("optimizer_state_dict", optimizer)
             listed += sum(len(group["params"]) for group in optimizer.get("param_groups", ()))
             for state in optimizer.get("state", {}).values():
-                tensors = (value for value in state.values() if isinstance(value, Stored))
+                tensors = (value for value in state.values() if isinstance(value, SavedTensor))
                 sizes[max((value.view.numel for value in tensors), default=0)] += 1
         buffers = set(self._named_by_stages())
         saved_sizes = Counter(

@@ -22,14 +22,14 @@ from paraminit.base.views import View
 from paraminit.errors import WeightsError
 from paraminit.weights.checkpoint import refuse
 from paraminit.weights.identity import CheckpointTensor
-from paraminit.weights.safe_unpickle import Stored
+from paraminit.weights.safe_unpickle import SavedTensor
 from paraminit.weights.zero.experts import Experts
 from paraminit.weights.zero.folder import FileKind, Folder, expecting_zero
 from paraminit.weights.zero.layers import param_shapes
 from paraminit.weights.zero.shards import ShardKey, first_values
 
 # Given the index of a partition, this returns the flat tensor that the partition's rank saved.
-_Part = Callable[[int], Stored]
+_Part = Callable[[int], SavedTensor]
 
 
 class Flat(NamedTuple):
@@ -158,10 +158,10 @@ class SavedPartitions:
             for at, files in enumerate(holders)
         ]
 
-    def _partition(self, key: str, flat: Flat, partition: int) -> Stored:
+    def _partition(self, key: str, flat: Flat, partition: int) -> SavedTensor:
         return self.optimizer(flat.files[partition])[key][flat.number]
 
-    def _frozen(self, name: str, model_rank: int, data_rank: int) -> Stored:
+    def _frozen(self, name: str, model_rank: int, data_rank: int) -> SavedTensor:
         return self._folder.model(model_rank, data_rank)["frozen_param_fragments"][name]
 
     def _checked_optimizer(self, file: tuple[int, int]) -> dict[str, Any]:
@@ -190,7 +190,7 @@ def _step_of(optimizer: dict[str, Any]) -> int | None:
     inner = optimizer.get("base_optimizer_state") or optimizer.get("optimizer_state_dict")
     states = inner.get("state", {}).values() if isinstance(inner, dict) else inner or ()
     step = next(iter(states), dict[str, Any]()).get("step")
-    return int(first_values(step.source())) if isinstance(step, Stored) else step
+    return int(first_values(step.source())) if isinstance(step, SavedTensor) else step
 
 
 class Partitioned(CheckpointTensor):

@@ -14,7 +14,7 @@ from paraminit.base.source import Source
 from paraminit.base.views import View
 from paraminit.weights import nesting
 from paraminit.weights.checkpoint import Checkpoint
-from paraminit.weights.safe_unpickle import Stored
+from paraminit.weights.safe_unpickle import SavedTensor
 from paraminit.weights.torch_files import from_inert
 from paraminit.weights.zero import stage_0
 from paraminit.weights.zero.buffers import buffers_of, differing_buffers
@@ -148,7 +148,7 @@ class ZeroSave:
             )
             for name, value in model["module"].items():
                 is_whole = name in buffers or nesting.is_extra_state(name) or not self.is_stage_3
-                if isinstance(value, Stored) and is_whole:
+                if isinstance(value, SavedTensor) and is_whole:
                     yield ShardKey(name, *place), value.source()
             if self.is_stage_3:
                 for name, source in self.partitions.frozen_at_stage_3(model_rank):

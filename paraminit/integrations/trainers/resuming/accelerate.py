@@ -13,8 +13,8 @@ from paraminit.integrations.trainers.resuming import damage, steps
 from paraminit.integrations.trainers.resuming.deepspeed import parts_asked_for
 from paraminit.integrations.trainers.resuming.steps import Resume, ResumeJob
 from paraminit.integrations.trainers.wrappers import Stock, around, named
-from paraminit.resuming import origins
-from paraminit.resuming.origins import SavedBy
+from paraminit.resuming import producers
+from paraminit.resuming.producers import SavedBy
 from paraminit.resuming.request import StatePart
 
 
@@ -73,7 +73,7 @@ def _is_foreign(resume: Resume, folder: Path, arguments: dict[str, Any]) -> bool
         return False
     if arguments["optimizers"]:
         return (
-            SavedBy.PLAIN not in saved_by or not (folder / origins.ACCELERATE_OPTIMIZER).is_file()
+            SavedBy.PLAIN not in saved_by or not (folder / producers.ACCELERATE_OPTIMIZER).is_file()
         )
     has_weights = any(
         (folder / name).is_file() for name in ("model.safetensors", "pytorch_model.bin")

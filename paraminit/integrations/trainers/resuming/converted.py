@@ -15,7 +15,7 @@ from paraminit.loading.conversions import Conversions, is_pretrained
 from paraminit.modules.matcher import plain_name, unwrap
 from paraminit.ranks import launcher
 from paraminit.weights import folders
-from paraminit.weights.opening import open_as_stored
+from paraminit.weights.opening import open_as_saved
 
 
 def load_if_converted(model: nn.Module, folder: Path) -> bool:
@@ -36,7 +36,7 @@ def load_if_converted(model: nn.Module, folder: Path) -> bool:
 def _converted_keys(model: nn.Module, file: Path) -> list[str]:
     """Return the keys in `file` that match a tensor of `model` only after conversion."""
     try:
-        (checkpoint,) = open_as_stored(file)
+        (checkpoint,) = open_as_saved(file)
     except WeightsError:
         return []  # the stock code reads it, or fails
     tensors = (

@@ -11,8 +11,8 @@ from paraminit.integrations.trainers.resuming import damage, steps
 from paraminit.integrations.trainers.resuming.steps import Resume, ResumeJob
 from paraminit.integrations.trainers.wrappers import Stock, around, named
 from paraminit.ranks import launcher
-from paraminit.resuming import origins, zero_loader
-from paraminit.resuming.origins import SavedBy
+from paraminit.resuming import producers, zero_loader
+from paraminit.resuming.producers import SavedBy
 from paraminit.resuming.request import StatePart
 from paraminit.weights.zero import LATEST
 from paraminit.weights.zero.folder import FileKind, Folder
@@ -48,7 +48,7 @@ def is_foreign(resume: Resume, folder: Path, engine: Any, parts: StatePart = Sta
         return False
     if engine.basic_optimizer is None and parts != StatePart.WEIGHTS:
         return False
-    if (save := origins.zero_save_in(folder)) is None:
+    if (save := producers.zero_save_in(folder)) is None:
         return True
     masters, state = parts != StatePart.WEIGHTS, StatePart.OPTIMIZER in parts
     scheduler = (
@@ -71,14 +71,14 @@ def _load_checkpoint(stock: Stock, *args: Any, **kwargs: Any) -> Any:
     if resume is None or resume.job().model is not engine:
         resume = Resume(lambda: ResumeJob(engine, engine.optimizer))
     folder = _folder(Path(arguments["load_dir"]), arguments["tag"], resume)
-    if resume.owner is None and arguments["tag"] is None and origins.lacks_latest(folder):
+    if resume.owner is None and arguments["tag"] is None and producers.lacks_latest(folder):
         # Without a `latest` file DeepSpeed loads nothing. That is right, because a kill may have
         # cut the save short.
         return stock(*args, **kwargs)
     if arguments["custom_load_fn"] is not None or not is_foreign(resume, folder, engine, parts):
         if engine.load_universal_checkpoint():
             return stock(*args, **kwargs)
-        save = origins.zero_save_in(folder)
+        save = producers.zero_save_in(folder)
         # A script may load the weights alone on one rank, which must not wait for the others.
         if resume.owner is not None or (StatePart.OPTIMIZER in parts and _needs_all_ranks(engine)):
             _check_own_files(save or folder, engine, parts)
@@ -93,7 +93,9 @@ def _load_checkpoint(stock: Stock, *args: Any, **kwargs: Any) -> Any:
     # Without the optimizer's state, nothing else would check the trained parameters.
     elif StatePart.OPTIMIZER not in parts:
         resume.strict = True
-    save = origins.zero_save_in(folder) if SavedBy.DEEPSPEED in resume.origins_of(folder) else None
+    save = (
+        producers.zero_save_in(folder) if SavedBy.DEEPSPEED in resume.origins_of(folder) else None
+    )
     resume.take_foreign(folder, parts)
     if save is None:
         return str(folder), {}

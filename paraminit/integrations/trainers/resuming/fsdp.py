@@ -17,7 +17,7 @@ from paraminit.integrations.trainers.wrappers import Stock, around, named
 from paraminit.managed.laziness import is_lazy
 from paraminit.ranks import launcher
 from paraminit.resuming.as_stock import RegroupedError
-from paraminit.resuming.origins import ACCELERATE_OPTIMIZER, FULL_MODEL, SavedBy
+from paraminit.resuming.producers import ACCELERATE_OPTIMIZER, FULL_MODEL, SavedBy
 from paraminit.resuming.request import StatePart
 from paraminit.resuming.saved import OtherJobError
 from paraminit.resuming.weight_files import adapter_names

@@ -16,8 +16,8 @@ from typing import Any, NamedTuple
 from paraminit.integrations.trainers import handover
 from paraminit.ranks import launcher
 from paraminit.ranks.peers import Peers
-from paraminit.resuming import origins
-from paraminit.resuming.origins import SavedBy
+from paraminit.resuming import producers
+from paraminit.resuming.producers import SavedBy
 from paraminit.resuming.request import Request, StatePart
 from paraminit.resuming.restore import restore
 
@@ -63,7 +63,7 @@ class Resume:
     folder: Path | None = None
 
     def __post_init__(self) -> None:
-        self.origins_of = functools.cache(origins.origins_of)
+        self.origins_of = functools.cache(producers.origins_of)
 
     def take_foreign(self, folder: Path, parts: StatePart) -> None:
         """Restore `parts`, and all certain parts, from a foreign checkpoint."""

@@ -14,7 +14,7 @@ from paraminit.integrations.trainers import handover
 from paraminit.integrations.trainers.resuming import converted, damage, deepspeed, notices, steps
 from paraminit.integrations.trainers.resuming.steps import Resume, ResumeJob
 from paraminit.integrations.trainers.wrappers import Stock, around, named
-from paraminit.resuming import origins
+from paraminit.resuming import producers
 from paraminit.resuming.request import StatePart
 from paraminit.weights import folders
 from paraminit.weights.checkpoint import refuse
@@ -181,7 +181,7 @@ def _is_foreign(resume: Resume, folder: Path) -> bool:
     if trainer.is_fsdp_enabled:
         is_foreign = steps.is_foreign_to_fsdp(saved_by, trainer.accelerator)
     elif steps.is_plain(trainer.accelerator):
-        is_own = (folder / origins.TRAINER_OPTIMIZER).is_file() and not _has_files_of_fsdp(folder)
+        is_own = (folder / producers.TRAINER_OPTIMIZER).is_file() and not _has_files_of_fsdp(folder)
         is_foreign = bool(saved_by) and not is_own
     else:
         return False
@@ -195,4 +195,4 @@ def _has_plain_weights(folder: Path) -> bool:
 
 def _has_files_of_fsdp(folder: Path) -> bool:
     """Return whether `folder` has FSDP's model files, which `Trainer` refuses without FSDP."""
-    return any((folder / name).exists() for name in (origins.FULL_MODEL, origins.SHARDED_MODEL))
+    return any((folder / name).exists() for name in (producers.FULL_MODEL, producers.SHARDED_MODEL))

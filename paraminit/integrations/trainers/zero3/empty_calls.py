@@ -34,7 +34,7 @@ from paraminit.integrations.trainers.zero3.script_state import (
 )
 from paraminit.ranks import devices
 from paraminit.tape.lifecycle import is_in_lazy_model
-from paraminit.tape.tensor.placeholder import WATCHERS, is_query, read, tensors_in
+from paraminit.tape.tensor.placeholder import TORCH_FUNCTION_HOOKS, is_query, read, tensors_in
 
 _VIEW_PROPERTIES = ("data", "T", "mT", "real")
 _FAILS = object()
@@ -45,8 +45,8 @@ def watch(parameter: torch.Tensor, trial: Trial, name: str) -> None:
     """Start trying the script's calls on `parameter` on an empty tensor first."""
     watched[parameter] = Empty((0,), trial, name)
     # Install the watcher only now, since it slows down every placeholder.
-    if not WATCHERS:
-        WATCHERS.append(_try_on_empty_tensors)
+    if not TORCH_FUNCTION_HOOKS:
+        TORCH_FUNCTION_HOOKS.append(_try_on_empty_tensors)
         queries.install()
 
 

@@ -34,7 +34,7 @@ from paraminit.engines.deepspeed.filling import join_job, new_partitions
 from paraminit.engines.interface import Filler
 from paraminit.errors import RankMismatchError
 from paraminit.fill.broadcast import Broadcast
-from paraminit.fill.copies import stored_tensors
+from paraminit.fill.copies import checkpoint_sources
 from paraminit.integrations.trainers import handover
 from paraminit.integrations.trainers.wrappers import EnableState, Stock, around, named
 from paraminit.integrations.trainers.zero3 import empty_calls
@@ -111,7 +111,7 @@ def adopt(model: nn.Module, config: ZeroConfig) -> None:
         value = parameter.data
         if target.is_pending:
             fill_early_on_host(parameter)
-            value = tape.destined_for(parameter, parameter.device)
+            value = tape.bound_copy(parameter, parameter.device)
         number = partitions.reserve_id()
         notes[parameter] = Note(target.name, value, number, partitions, weakref.ref(model), trial)
         empty_calls.watch(parameter, trial, target.name)
@@ -119,7 +119,7 @@ def adopt(model: nn.Module, config: ZeroConfig) -> None:
     if any(t.is_pending and tape.History(t.tensor).positions for t in tensors):
         handover.cost_of(model).notes.append(_NOT_AS_ZERO_INIT)
     # transformers sends the first rank's values of the buffers that are in the checkpoint.
-    loaded = [t for t in tensors if t.kind is TensorKind.BUFFER and stored_tensors(t)]
+    loaded = [t for t in tensors if t.kind is TensorKind.BUFFER and checkpoint_sources(t)]
     if loaded:
         broadcast = Broadcast(loaded, handover.world())
         broadcast.keep_values()
@@ -192,7 +192,7 @@ def undo_casts(parameters: Iterable[torch.Tensor]) -> None:
         if parameter in notes and not zero.has_partition(parameter):
             value = _value_of(parameter)
             is_pending = tape.is_pending(value)
-            parameter.data = tape.destined_for(value, value.device) if is_pending else value
+            parameter.data = tape.bound_copy(value, value.device) if is_pending else value
 
 
 def partition(parameters: Iterable[torch.Tensor], *, for_engine: bool = False) -> None:
@@ -267,7 +267,7 @@ def _trials_of(model: nn.Module) -> set[Trial]:
 
 def _checksum_of(parameter: torch.Tensor) -> int | None:
     """Return the checksum of this rank's partition, or None if the partition is quantized."""
-    with contextlib.suppress(ValueError), zero.own_values("", parameter) as (values, _, _):
+    with contextlib.suppress(ValueError), zero.local_partition("", parameter) as (values, _, _):
         return checksum(Placed.whole(values))
     return None
 
@@ -298,7 +298,7 @@ def _value_of(parameter: torch.Tensor) -> torch.Tensor:
         _add_remark(note, _WRITE_IS_KEPT)
     dtype = note.value.dtype if parameter.is_floating_point() else parameter.dtype
     value = parameter.data.to(dtype)
-    note.value = tape.destined_for(value, value.device) if tape.is_pending(value) else value
+    note.value = tape.bound_copy(value, value.device) if tape.is_pending(value) else value
     tape.keep_lazy(note.value)
     return note.value
 

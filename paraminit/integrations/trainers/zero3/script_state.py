@@ -55,7 +55,8 @@ class Trial:
 
     def _catch_up(self, generators: Iterable[torch.Generator] | None = None) -> None:
         """Advance generators past the draws made aside, unless the script has used them since."""
-        for generator in list(self._ahead if generators is None else generators):
+        chosen = list(self._ahead if generators is None else generators)
+        for generator in chosen:
             if generator in self._ahead:
                 left, reached = self._ahead.pop(generator)
                 if torch.equal(generator.get_state(), left):
