@@ -90,7 +90,7 @@ def find_inside(value: Any, kind: type) -> Any:
 
 
 def load_inert(file: File) -> Any:
-    """Unpickle a `torch.save` file, with `SavedTensor` for tensors and `Inert` for unknown objects."""
+    """Unpickle a `torch.save` file. Tensors become `SavedTensor`, unknown objects `Inert`."""
     with file.open() as stream:
         try:
             return _Unpickler(file, stream).load()

@@ -257,7 +257,7 @@ def regions_place_any_tensor_that_is_laid_out_as_a_parameter(folder):
     for slot in live.slots:
         doubled, count = 2 * slot.tensor.detach().flatten(), 0
         for member in slot.members:
-            fragment = member._replace(held=range(5, len(doubled)), offset=5)
+            fragment = member._replace(local_range=range(5, len(doubled)), offset=5)
             for box, values in slot.shard(fragment, doubled).boxes:
                 assert torch.equal(values, 2 * plain[member.name][box])
                 count += values.numel()
