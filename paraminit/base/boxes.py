@@ -1,11 +1,11 @@
-"""Arithmetic on boxes: regions whose slices all have a start and a stop, and no step."""
+"""Arithmetic on boxes. A box is a `Region` whose slices have a start and a stop, and no step."""
 
 from collections.abc import Iterator, Sequence
 from math import prod
 
 Region = tuple[slice, ...]
 
-# The default number of elements in a box of `steps`. Its temporaries should fit the CPU's cache.
+# The default `limit` of `steps`. Temporaries of this many elements should fit the CPU's cache.
 STEP = 1 << 18
 
 

@@ -67,7 +67,7 @@ class SharedPatches:
 
 
 def _undo_those_on_top() -> None:
-    """Undo the ended patches that are in effect. A patch that was patched over has to wait."""
+    """Undo each ended patch whose value is still the attribute's. The rest stay in `_covered`."""
     is_done = False
     while not is_done:
         is_done = True

@@ -44,7 +44,7 @@ class Source:
 
     @property
     def place(self) -> object:
-        """An identifier of the bytes' location, or None. Equal places mean the same bytes.
+        """Where the saved values lie, or None. Sources with equal places read the same bytes.
 
         Places can be compared between processes.
         """

@@ -1,9 +1,10 @@
 """Integer arithmetic on strided views of a flat storage, above all their intersection.
 
 A replay must know which elements of a wanted view a write has touched, without listing the
-elements. `intersect` treats the written view's strides as the digits of a mixed-radix number. It
-cuts the wanted view wherever a digit would carry or leave its range. Each remaining piece lies
-wholly inside or wholly outside the written view, and is itself a strided view.
+elements. `intersect` reads each storage index as a mixed-radix number: the written view's strides
+are the place values, so the digits are indices into that view. It cuts the wanted view wherever a
+digit would carry or leave its range. Each remaining piece lies wholly inside or wholly outside the
+written view, and is itself a strided view.
 """
 
 from collections.abc import Iterator, Sequence
@@ -15,7 +16,7 @@ import torch
 
 from paraminit.base.boxes import Region
 
-MAX_CUTS = 2048
+MAX_CUTS = 2048  # `intersect` raises `IrregularOverlap` after looking at this many pieces
 # A model has many tensors of few shapes, so caching these computations pays.
 cached = lru_cache(maxsize=1024)
 
@@ -214,7 +215,7 @@ class Hit(NamedTuple):
 def intersect(piece: Piece, view: View) -> tuple[Sequence[Hit], Sequence[Piece]]:
     """Cut `piece` into the parts inside `view` and those outside.
 
-    `view` must be nested, with its strides in falling order.
+    `view.is_nested` must be true, and the view's strides must be in falling order.
     """
     levels = list(zip(view.shape, view.strides, strict=True))
     if not levels or levels[-1][1] > 1:
@@ -288,6 +289,10 @@ def _crossing(shape: tuple[int, ...], start: int, steps: list[int], bound: int) 
 
 
 def _cut_at_carry(piece: Piece, rest: int, rests: list[int], stride: int) -> list[Piece]:
+    """Cut a piece whose addresses run over a multiple of `stride`.
+
+    `rest` and `rests` are the piece's offset and strides, modulo `stride`.
+    """
     shape = piece.source.shape
     dim, at = _crossing(shape, rest, rests, stride)
     if at == 1 or at * rests[dim] != stride:

@@ -41,8 +41,8 @@ def adopt(
 ) -> None:
     """Keep the tensors under `roots` lazy, cast and bind them, and patch their modules.
 
-    A module for which `settings_of` returns None, such as a copy, takes its parent's settings. Such
-    a root takes `default`.
+    A module for which `settings_of` returns None, such as a copy, takes its parent's settings, or
+    `default` if it is a root. `builder` is the engine of `InitContext(deepspeed=)`, if any.
     """
     roots = _with_tensors(roots)
     settings: dict[int, Settings] = {}

@@ -50,8 +50,8 @@ class ConstructorWatch:
         if id(module) not in self._seen:
             self.note(module)
             self._on_built(module)
-            # Note only the modules that a checkpoint may be loaded into: a top-level model, a
-            # module that its constructor builds, or a library's model at any depth.
+            # `note_built` is only for modules that a checkpoint may be loaded into: a top-level
+            # model, a module that its constructor builds, or a library's model at any depth.
             if len(self.under_way) < 2 or hasattr(type(module), "from_pretrained"):
                 note_built(module)
 
@@ -69,8 +69,8 @@ class ConstructorWatch:
 class InitMeta(type):
     """The metaclass that tells the active `InitContext` when a module's constructor has returned.
 
-    Python cannot give an existing class a new metaclass, so for the length of a block the
-    `__init__` of every other module class is routed to `InitMeta._construct`.
+    A model class need not use it. Python cannot give an existing class a new metaclass, so for the
+    length of a block, wrappers send each module class's `__init__` through `InitMeta._construct`.
     """
 
     def __call__(cls, *args: Any, **kwargs: Any) -> Any:

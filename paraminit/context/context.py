@@ -50,7 +50,8 @@ class InitContext(contextlib.ContextDecorator):
             patterns or a predicate.
         deepspeed: A DeepSpeed config, as a dict or a path. Models get its precision and, under
             stage 3, ready partitions. `dtype` settles a precision of `"auto"`. Models that
-            DeepSpeed is going to cut stay lazy until `deepspeed.initialize`, or their first use.
+            DeepSpeed is going to split (AutoTP, AutoEP) stay lazy until `deepspeed.initialize`, or
+            their first use.
         group: The ranks that run this block together, which makes it a collective. They start
             from the first rank's random stream, and split the search that a `trunc_normal_` with
             tight bounds needs. If one fails, all raise. Under ZeRO-3 they share the partitions.

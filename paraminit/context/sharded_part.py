@@ -102,7 +102,7 @@ class ShardedSlice:
         _refuse("a part of a sharded tensor")
 
     def draw(self, fill: Callable[..., Any], /, *args: Any, **kwargs: Any) -> "ShardedSlice":
-        """Record `fill` on this part of a whole tensor, and take this rank's piece of it."""
+        """Record `fill` on this slice of the unsharded tensor, and copy in this rank's piece."""
         arguments, tensor = [*args, *kwargs.values()], self._tensor
         if tensors_in_tree(arguments) or tape.storage_of(local(tensor))[1] != tensor.numel():
             self._refuse()

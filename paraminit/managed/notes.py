@@ -1,7 +1,8 @@
 """Per-module notes that loading needs, kept until the module is materialized.
 
 The notes say which values each enclosing constructor left in the module's tensors, and which
-tensors have since been loaded from a checkpoint.
+tensors have since been loaded from a checkpoint. loading/order.py compares the constructor's values
+with the current values, to find edits that a later load would overwrite.
 """
 
 import contextlib
@@ -24,7 +25,11 @@ Values = dict[str, tape.Recording | None]
 
 
 class Loaded(NamedTuple):
-    """The checkpoint that a tensor was loaded from. `key` ends its name in the state dict."""
+    """The checkpoint that a tensor was loaded from.
+
+    `key` is the last part of the tensor's name in the state dict, and `label` names the checkpoint.
+    `stored` are the sources of the saved values, and ranks compare their `identity`.
+    """
 
     key: str
     label: str

@@ -242,7 +242,11 @@ def _select(
     pattern: str | re.Pattern[str] | None = None,
     unregistered: bool = False,
 ) -> NamedParameters:
-    """Yield the named parameters that pass all of the given filters."""
+    """Yield the named parameters that pass all of the given filters.
+
+    `pattern` is a regex that is searched for in each name. `unregistered` is no filter: it adds the
+    parameters that modules keep in plain attributes.
+    """
     # Duplicates are removed last, so that a pattern finds a tied parameter under any of its names.
     candidates = list(
         type(module).named_parameters(module, prefix, recurse, remove_duplicate=False)

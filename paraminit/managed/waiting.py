@@ -1,8 +1,8 @@
 """Keep a model lazy until its engine starts, because only then is this rank's shard known.
 
-`begin` gives each module's record a shared `Wait`, which keeps the patches active that notice the
-engine starting. `end` removes it. If the model runs before that, `fill_if_waiting` may fill it
-whole.
+Only DeepSpeed needs this: see `wait_for_engine` in engines/deepspeed/start.py. `begin` gives each
+module's record a shared `Wait`. While the `Wait` exists, patches watch for the engine's start.
+`end` removes the `Wait`. If the model runs before that, `fill_if_waiting` may fill the model whole.
 """
 
 import contextlib

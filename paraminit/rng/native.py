@@ -1,7 +1,7 @@
 """The ctypes bindings of the native kernel, and the choice between its jump and numpy's.
 
-The functions here treat a draw as endless. Their callers handle the last 16 elements of `normal_`,
-which torch may draw a second time.
+The functions here treat a draw as "endless": they ignore its size. If that size is no multiple of
+16, `normal_` draws its last 16 elements a second time, and the callers must handle those.
 """
 
 import ctypes
@@ -26,8 +26,8 @@ _SPARSE, _SEARCH = struct.Struct("=2q2d"), struct.Struct("=6q2d")  # in sparse.h
 class Variant(NamedTuple):
     """The ways in which `uniform_` differs between builds of torch; see samplers.h."""
 
-    fuses: bool
-    wraps: bool
+    fuses: bool  # whether it scales a sample with a fused multiply-add
+    wraps: bool  # whether a value that rounds to the upper end becomes the lower end
 
 
 class Rows(NamedTuple):
@@ -164,7 +164,7 @@ def gather(draw: Draw, anchor: bytes, offset: int, indices: np.ndarray) -> np.nd
 
 
 def mixed_sum(bits: torch.Tensor, starts: np.ndarray, step: int) -> int:
-    """Return the checksum of contiguous integers on the host, given where each row starts."""
+    """Return the native version of ranks/checksum.py's sum, for contiguous host integers."""
     library = kernel().library
     assert library is not None
     rows = (starts.ctypes.data, starts.size, bits.numel() // starts.size)

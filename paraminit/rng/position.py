@@ -38,7 +38,10 @@ class Position:
         return Position(self.anchor, self.offset + words, self.is_private)
 
     def anchored(self) -> "Position":
-        """Return the same state with offset 0, so that equal slices jump equal distances."""
+        """Return the same state with offset 0.
+
+        Equal slices of different draws then jump equal distances, whose polynomials are cached.
+        """
         return Position(torch_rng.pack(torch_rng.state_bytes(self._state())), 0, self.is_private)
 
     def generator(self, device: torch.device | str = "cpu") -> torch.Generator:

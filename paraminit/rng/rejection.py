@@ -27,7 +27,8 @@ LOOK_AHEAD = 64
 billion elements, fewer than one is left after 64.
 """
 
-_HOPELESS = 0.75  # a mask that rejects a larger share is unlikely to start a loop
+# A mask that rejects a larger share is unlikely to start a loop, so its search does not look ahead.
+_HOPELESS = 0.75
 _MOST_REJECTED = 1 << 17  # per chunk, which bounds a thread's memory
 _LONGEST_CHUNK = 1 << 22
 _LONGEST_DRAWN_CHUNK = 1 << 20  # without the native kernel, all of a chunk is in memory

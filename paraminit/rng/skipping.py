@@ -12,7 +12,7 @@ from paraminit.rng.rules import rule_for
 
 # Draws share an anchor while they end within this many words of it, since stepping that far is
 # about as quick as a jump. A longer draw gets its own anchor, so that equal slices of equal tensors
-# jump equal distances.
+# jump equal distances, whose polynomials are cached.
 _ANCHOR_REACH = 1 << 18
 
 _lock = threading.Lock()

@@ -165,7 +165,7 @@ class Staging:
         self._by_formula: dict[Hashable, tuple[torch.Tensor, Findings]] = {}
 
     def add(self, tensor: torch.Tensor, device: torch.device | None = None) -> Findings:
-        """Compute the storage of `tensor`, once for all its views, and return the findings."""
+        """Compute the storage of `tensor`, once for all its views, and return its `Findings`."""
         assert isinstance(tensor, Placeholder)
         cell = tensor._cell
         if cell not in self._cells:

@@ -34,9 +34,10 @@ def whole_value(tensor: torch.Tensor, shape: torch.Size, earlier: Recording | No
 
 
 def changes(before: Ref, after: Ref, box: Region, own: Container[Node] = ()) -> list[Node]:
-    """Return the steps that make `box` of `after` more than a copy or a cast of `before`'s.
+    """Return the nodes that give `box` of `after` other values than `before` has there.
 
-    Reading a checkpoint does not count as a step, but moving the values of the nodes in `own` does.
+    Copies and casts do not count. Nor does a read of a source, such as a checkpoint, unless its
+    node is in `own` and its values now lie at other elements than in `before`.
     """
     if before == after:
         return []

@@ -2,7 +2,8 @@
 
 `dispatch` first tries to record the call with a rule from rules/. Any check or rule may raise
 `CannotDefer`, and the call then runs on real memory. In that case the placeholders that the
-operator writes or aliases are filled. It gets temporary copies of the others, which stay lazy.
+operator writes or aliases are filled. The operator gets temporary copies of the other placeholders,
+which stay lazy.
 """
 
 import contextlib
@@ -216,7 +217,10 @@ def _collective(call: Operation) -> Any:
 
 
 def _note_early_results(call: Operation, result: Any) -> None:
-    """Mark, for the report, the real results of placeholders and of tensors filled early."""
+    """Note on the results of a call that ran now why they were computed early, for the report.
+
+    This applies if an argument was a placeholder, or was itself filled early.
+    """
     if call.traits.is_view or call.written or not (call.placeholders or call.block):
         return
     causes = () if call.placeholders else filter(None, map(why_early, call.tensors))

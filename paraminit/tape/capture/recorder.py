@@ -58,7 +58,8 @@ class _Recorder(torch_ops.DispatchMode):
 def record() -> Iterator[Tape]:
     """Make the tensors that this thread creates placeholders, and yield their tape.
 
-    Afterwards, a placeholder is filled at its first use, unless `keep_lazy` was called on it.
+    Afterwards, a placeholder is filled at its first use, unless it belongs to a lazy model
+    (`keep_lazy`) or was computed from a tensor that does.
     """
     tape = Tape(is_open=True, memo=Memo(), entry=rng.Position.of(torch.default_generator))
     was_recording, current_block.is_recording = is_recording(), True

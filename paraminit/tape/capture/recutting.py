@@ -29,7 +29,8 @@ def recut(
     """Record a new whole tensor, `make_whole(device)`, and make `local` a shard of it.
 
     Each of `boxes` pairs a box of the whole tensor with its place in `local`. With `edit`, the new
-    tensor starts with the values of the old whole tensor, and `edit` overwrites the boxes.
+    tensor starts with the values of the old whole tensor, and `edit(whole)` changes it in place.
+    Only `boxes` are copied to `local`, so they must cover this rank's part of the change.
     """
     assert isinstance(local, Placeholder)
     cell = local._cell

@@ -29,7 +29,10 @@ class Memo:
         self._wanted: Node | None = None
 
     def note_effort(self, steps: Iterable[Ref]) -> None:
-        """If part of a small storage took many steps to compute, ask to cache all of it."""
+        """If part of a small storage took many steps to compute, ask to cache all of the storage.
+
+        `steps` are the temporaries of a replay. `replay` answers the request when it ends.
+        """
         parts = [node for node, view in steps if view.numel < node.numel and _fits(node)]
         if len(parts) > LONG_HISTORY:
             self._wanted = parts[-1]

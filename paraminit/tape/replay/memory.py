@@ -43,9 +43,10 @@ def distinct(argument: Argument) -> Ref:
 
 
 def laid_out(tensor: torch.Tensor, layout: View) -> torch.Tensor:
-    """Return memory in which `layout.on` finds the values of an operator's output, `tensor`.
+    """Return an operator's output, `tensor`, in a form that `layout.on` can be applied to.
 
-    Raises if the output does not have the shape and strides that were recorded.
+    That is `tensor` itself if it has exactly this layout, and otherwise a flat copy. Raises if the
+    output does not have the shape and strides that were recorded.
     """
     actual = View.of(tensor)
     strides = zip(actual.shape, actual.strides, layout.strides, strict=False)

@@ -2,9 +2,9 @@
 
 The planner walks back from the node and intersects the region with the view of each `Write`. The
 part outside the view goes on to the storage's earlier contents. The part inside goes on to the
-operand of a copy, or becomes a segment if the write has a function. A part that reaches any other
-kind of node becomes a segment too. `Planner.program` then plans the segments' operands in the same
-way.
+operand of a copy. It becomes a segment instead if the write has a function, or is a cast that
+cannot be skipped. A part that reaches any other kind of node becomes a segment too.
+`Planner.program` then plans the segments' operands in the same way.
 """
 
 from collections.abc import Mapping
@@ -15,9 +15,10 @@ import torch
 from paraminit.base.views import IrregularOverlap, Piece, View, coalesce, intersect
 from paraminit.tape.graph import Node, Ref, Write, as_whole
 
+# A write that would leave more pieces of the region than this is not subtracted from the region.
 MAX_OPEN_PIECES = 16
-# Planning gives up when it has revisited partial writes more often than this, and more than three
-# times for each distinct visit.
+# Planning raises `Tangled` once its repeated visits to partial writes exceed both this number and
+# three times its distinct visits.
 MIN_REPEATS = 256
 
 
@@ -29,7 +30,11 @@ class Tangled(Exception):
 
 
 class Segment(NamedTuple):
-    """Part of a wanted tensor: a piece of a leaf node, or a write's function of `operands`."""
+    """Part of a wanted tensor, and the node that it comes from.
+
+    For a `Write`, the values are its function or cast of `operands`. For any other node, they are
+    the elements `piece.source` of that node.
+    """
 
     node: Node
     piece: Piece

@@ -3,6 +3,9 @@
 A meta kernel gives shapes cheaply, but may disagree with the real kernel on strides, dtypes or the
 number of outputs, and it accepts calls that the real kernel refuses. So the real kernel also runs,
 on small tensors that are laid out like the arguments. A call is deferred only if the two agree.
+
+Such a run on dummy tensors is a "trial". `promised` is what the meta kernel returns, and `actual`
+is what the CPU kernel returns. Factories, and some row-major calls, need only the meta kernel.
 """
 
 import functools

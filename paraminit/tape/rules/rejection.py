@@ -117,6 +117,7 @@ def _search_alone(rounds: rng.Rounds) -> tuple[list[int], int]:
     return rounds.count_rejected(0, rounds.draw.numel).tolist(), 1
 
 
+# The operators that a loop's mask may be made of.
 _STEPWISE = frozenset(
     {"lt", "le", "gt", "ge", "abs", "neg"}
     | {f"{kind}_{name}" for kind in ("bitwise", "logical") for name in ("and", "or", "not")}

@@ -19,6 +19,7 @@ from paraminit.tape.replay.memory import allocate_host
 from paraminit.tape.replay.run import evaluate, replay
 from paraminit.tape.tensor.early_fills import LARGE, note_early, warn_if_large
 
+# A storage whose `Write.depth` is greater than this is replayed whole; see `Cell.ref`.
 MAX_DEPTH = 2048
 # A thread acquires this lock to read or change any cell or placeholder. Recording is Python code,
 # which runs on one thread at a time anyway, so a lock for each cell would gain nothing.
@@ -56,7 +57,7 @@ class Tape:
 
 
 class CellState(enum.Enum):
-    """The lifecycle of a cell, which docs/how-it-works.md draws."""
+    """The lifecycle of a cell, which docs/maintainers/design.md draws."""
 
     TEMPORARY = enum.auto()  # no values, and no model waits for them
     IN_MODEL = enum.auto()  # no values until a lazy model is materialized
@@ -79,14 +80,14 @@ class Cell:
     parent: "Cell | None" = None
     # For a shard: the value of the whole tensor that it was cut from.
     whole: Node | None = None
-    lease: object = None  # a `sharding.Lease`
+    lease: object = None  # for a lazy shard: the `sharding.Lease` that keeps DTensor patched
     # Whether it came from `DTensor.from_local`, so that each rank recorded only its own part.
     is_part: bool = False
     # The process groups over which a stock `distribute_tensor` would have sent rank 0's values.
     sent_over: tuple[Any, ...] = ()
     # The original cell, if torch.distributed made this cell by a move to the mesh's device.
     moved_from: "Cell | None" = None
-    is_sharded: bool = False
+    is_sharded: bool = False  # whether shards were cut from this cell; a shard has `whole` instead
     # Whether sharding replaced this parameter, so that asking for its gradient is an error.
     is_replaced: bool = False
     is_page_locked: bool = False

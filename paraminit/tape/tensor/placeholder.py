@@ -29,6 +29,7 @@ from paraminit.tape.tensor.metadata import Metadata
 _SEQUENCES = (list, tuple)
 _INDICES = (torch.int64, torch.int32)
 OWN_ATTRIBUTES = ("_cell", "_view", "_has_grad_dtype")
+# The cause that `why_early` gives for a lazy model's tensor whose `.data` was set to real values.
 ASSIGNED = "an assignment to .data after the block"
 # Functions with this prefix access memory without an operator that could be recorded.
 _BELOW_DISPATCH = "_sobol_engine"

@@ -28,7 +28,7 @@ class Lease:
     """A token that all lazy shards reference, to keep patches active while any shard is lazy.
 
     The context managers in `while_lazy` are entered when the token is created, and exited when the
-    last reference to it is dropped.
+    last reference to it is dropped. context/sharded_init.py adds its patches of DTensor there.
     """
 
     while_lazy: ClassVar[list[AbstractContextManager[None]]] = []
