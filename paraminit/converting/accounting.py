@@ -6,8 +6,9 @@ model's transformer blocks or to one of its layers, the config is wrong for thes
 is an error. A head that was saved instead of the model's own head is an error too: a tie could fill
 the model's head, but the weights were not trained for it.
 
-A model tensor without values stays absent if the published checkpoint lacks it too, and the model
-can do without it. Otherwise it is an error.
+A model tensor without values stays absent if the model's class says that it is optional. It also
+stays absent if the model can do without it, and the *published* checkpoint, which came with the
+config, lacks it too. Otherwise it is an error.
 """
 
 import re
@@ -63,7 +64,8 @@ def check(
     missing = [name for name in unfilled if not _is_optional(model, name)]
     with_values = {path for name in entries.keys() - unfilled.keys() for path in _modules(name)}
     needless = {name for name in missing if _is_loose(entries[name])}
-    # A new head may have been trained on a random pooler that nobody saved.
+    # A whole module, such as a pooler, may be absent, but not under an adapter's new head. That
+    # head may have been trained on the module's random values, which nobody saved.
     if not filled.has_new_head:
         needless |= {name for name in missing if _is_of_absent_module(name, with_values)}
     if needless and len(needless) == len(missing):

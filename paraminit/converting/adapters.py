@@ -18,7 +18,7 @@ from paraminit.weights.folders import ADAPTER_NAMES, CONFIG, MODEL_NAMES, read_j
 
 PREFIX = "base_model.model."
 _UNDER_PREFIX = re.compile(rf"(.*\.)?{re.escape(PREFIX)}")
-# The tables in which a PEFT layer keeps one entry for each adapter.
+# The dicts, here called tables, in which a PEFT layer keeps one entry for each adapter.
 _TABLES = r"lora_\w+|ia3_l|hada_\w+|lokr_\w+|modules_to_save|trainable_tokens_delta"
 _ADAPTER_NAME = re.compile(rf"\.(?:{_TABLES})\.(?!(?:weight|bias)$)([^.]+)")
 TOKENS_OF_HEAD = ".lm_head.token_adapter.trainable_tokens_delta."
@@ -91,7 +91,8 @@ def split(source: Opened, config: Mapping[str, Any]) -> tuple[Tensors, Tensors]:
             f"--rename {names[-1]}=None.",
         )
     frozen = _of_base_model(tensors, config)
-    if isinstance(config.get("trainable_token_indices"), list):  # a head has tokens only by a tie
+    # A list names tokens of the input embedding only. The head's copy of them comes from a tie.
+    if isinstance(config.get("trainable_token_indices"), list):
         frozen |= dict.fromkeys(key for key in tensors if TOKENS_OF_HEAD in key)
     of_adapter = {key: tensor for key, tensor in tensors.items() if key not in frozen}
     return with_names(source.label, of_adapter, _without_adapter_name), {
@@ -129,7 +130,7 @@ def _without_adapter_name(key: str) -> str:
 
 
 def _of_base_model(tensors: Tensors, config: Mapping[str, Any]) -> dict[str, None]:
-    """Return the keys that PEFT would not save. An engine that skips frozen weights has none."""
+    """Return the keys that belong to the base model, which PEFT would not save."""
     others = [key for key in tensors if not _ADAPTER_NAME.search(key)]
     wrapped = [key for key in others if ".base_layer." in key and not key.endswith("bias")]
     has_other_layers = any(len(tensors[k].shape) > 1 and not _EMBEDDING.search(k) for k in others)

@@ -55,7 +55,8 @@ def apply(adapter: Adapter, config: Any, filled: Filled) -> None:
                     setattr(base, key, nn.Parameter(parameter.detach().clone(), False))
         filled.model = adapted.merge_and_unload()
     if is_tied:
-        model.config.tie_word_embeddings = is_tied  # the values decide, when they are written
+        # PEFT may have cleared this setting. `publishing.py` clears it only if the values differ.
+        model.config.tie_word_embeddings = is_tied
     ties.tie_equal(filled.model, filled.groups)
 
 

@@ -165,7 +165,8 @@ class _Conversion:
     def _add_companions(self, scratch: Path) -> None:
         """Collect the companion files of --model and of the checkpoint.
 
-        The named model's config wins, but the checkpoint's own tokenizer wins.
+        The config and the model's code come from --model. For the other files, such as the
+        tokenizer, the checkpoint's own are preferred.
         """
         model, companions = self._options.model, self._companions
         if callable(model):
@@ -248,7 +249,7 @@ class _Conversion:
         return self._cast(self._source.tensors)
 
     def _check_is_whole(self, advice: str) -> None:
-        """Raise if the source's files cannot show that no rank's file is missing."""
+        """Raise if a rank's file could be missing from the source without any sign of that."""
         if self._source.has_inferred_shapes:
             raise refuse(
                 self._source.label,
@@ -324,12 +325,16 @@ class _Conversion:
         return state | carried
 
     def _lacked_when_published(self, build: models.Build, filled: Filled) -> Collection[str]:
-        """Return the model's names for which the checkpoint beside its config has no tensor."""
+        """Return the model's names that the published checkpoint lacks, and that may stay absent.
+
+        That checkpoint is the one that --model names, or else the source itself.
+        """
         model = self._options.model
         if callable(model) or self._source.may_lack_files:
             return ()
         if model is None or self._has_own_config():
-            # A local folder may just as well be a training run that did not save everything.
+            # A source on the Hub counts as published. A local folder may be from a training job
+            # that did not save everything, so it may lack only dispensable tensors.
             is_published = not Path(self._source.label).expanduser().exists()
             unfilled = accounting.unfilled_in(filled.model)
             return unfilled if is_published else accounting.dispensable(filled.model, unfilled)

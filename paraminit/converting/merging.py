@@ -58,7 +58,8 @@ class Merge:
         self._build, self._adapter, self._config = build, adapter, peft_config(adapter)
         self._may_choose_class, self._trust = may_choose_class, trust_remote_code
         self._fill = functools.partial(fill, label=label, tensors=tensors, dtype=dtype)
-        # The shapes of the modules that the adapter saves whole, by their names in a plain model.
+        # The shapes of the adapter's and the run's tensors, by their names in a plain model. They
+        # show the size of a head or an embedding that was saved whole.
         self._shapes = {
             name_in_base(key.removeprefix(PREFIX)): source.shape
             for key, source in (adapter.of_base | adapter.tensors).items()
@@ -86,7 +87,8 @@ class Merge:
 
         task = getattr(self._config.task_type, "value", self._config.task_type)
         name = (self._config.auto_mapping or {}).get("base_model_class", "")
-        # People give these two tasks to any model that generates, even a vision-language model.
+        # Users set these two task types for any model that generates, even a vision-language model.
+        # So the checkpoint's own class comes first if it can generate.
         is_original = original.can_generate() if task in ("CAUSAL_LM", "SEQ_2_SEQ_LM") else not task
         is_original = is_original and (task or name in ("", type(original).__name__))
         if is_original:

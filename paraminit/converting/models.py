@@ -22,7 +22,8 @@ class UnknownModel(ValueError):
 def builder(config: configs.Json, path: Path, trust_remote_code: bool, may_guess: bool) -> Build:
     """Return a function that builds the model of `config`, which was read from `path`.
 
-    With `may_guess`, an unknown class is replaced by the model type's class with the usual head.
+    With `may_guess`, an unknown class is replaced by the model type's language model, or by its
+    base model if it has none.
     """
     if not isinstance(kind := config.get("model_type"), str):
         raise UnknownModel(f"{path} has no model_type")
@@ -67,7 +68,10 @@ def builder(config: configs.Json, path: Path, trust_remote_code: bool, may_guess
 
 
 def constructor(config: Any) -> Build:
-    """Return a builder for the class that the config names, or else the one with the usual head."""
+    """Return a builder for the class that the config names.
+
+    Without such a class, use the model type's language model, or else its base model.
+    """
     import transformers
 
     for architecture in config.architectures or ():

@@ -35,8 +35,8 @@ def published(
     config["architectures"] = [type(model).__name__]
     has_parted = any(len({id(state.get(name)) for name in names}) > 1 for names in filled.groups)
     if has_parted:
-        # Each name keeps its tensor. A class that always ties still leaves tensors untied on
-        # loading if their values differ.
+        # Some tied names have different values, so all names are saved. If the class's config
+        # cannot turn ties off, `from_pretrained` still leaves tensors untied whose values differ.
         config = configs.untied(config, type(model.config)) or config
     else:
         state = _each_tie_once(model, state)

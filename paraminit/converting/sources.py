@@ -39,7 +39,7 @@ class Opened(NamedTuple):
         folder: Where its files are.
         adapter_beside: The file of an adapter that lies beside a model's weights.
         rules_used: The rename rules that applied to some tensor.
-        has_inferred_shapes: Whether a missing file would only make the tensors look smaller.
+        has_inferred_shapes: Whether whole shapes are not saved, but added up from the shards.
         may_lack_files: Whether nothing shows that the last rank's file is there.
     """
 
@@ -81,7 +81,8 @@ def open_source(
     rules_used = {old for old in rules if any(_applies(old, key) for key in tensors)}
     new_names = _new_names(Checkpoint(name, tensors), rules)
     report.add("Left out, as --rename asks", (key for key in tensors if key not in new_names))
-    # Leaving out the other dicts, such as an average of the weights, also chooses a section.
+    # --rename may have left out all sections but one, for example by dropping an average of the
+    # weights. The remaining section's prefix is then removed too.
     chosen = "" if section else _only_section(saved, new_names)
     tensors = {new.removeprefix(chosen): tensors[key] for key, new in new_names.items()}
     _check_has_values(name, tensors)

@@ -156,8 +156,9 @@ class StagingFolder:
     def taken_over(self) -> "StagingFolder":
         """Rename this stage and return the renamed stage, or `self` if it cannot be renamed.
 
-        Where locks do not reach across machines, the save that made the stage may still be running.
-        After the rename its paths lead nowhere, so that save fails, and cannot move another file.
+        If the file system's locks work only within one machine, the save that made the stage may
+        still be running. After the rename its paths lead nowhere, so that save fails, and cannot
+        move another file.
         """
         renamed = StagingFolder(self.folder)
         try:

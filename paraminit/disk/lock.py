@@ -76,7 +76,7 @@ def _wait_for_lock(area: Path, created: list[Path]) -> tuple[int | None, bool]:
 
 
 def _lock(path: Path) -> tuple[int | None, bool]:
-    """Try once to lock `path`. Return its descriptor, if any, and whether it is locked.
+    """Try once to lock `path`. Return its descriptor, or None, and whether it is locked.
 
     Raise `BlockingIOError` if another process has the lock.
     """

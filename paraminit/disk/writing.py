@@ -7,8 +7,8 @@ import stat
 from pathlib import Path
 from typing import NamedTuple
 
-# The write-back stops at a multiple of this size. A half-filled page of the page cache would go to
-# the disk twice, and delay the write that fills it.
+# `append` starts the write-back of the page cache only up to a multiple of this size. A half-filled
+# page would go to the disk twice, and delay the write that fills it.
 _LARGEST_PAGE = 2 << 20
 # Each write asks the system to free the cached pages of this many bytes before it.
 _FREED_BEHIND = 256 << 20
@@ -78,7 +78,7 @@ class NewFile:
         os.close(descriptor)
 
     def close(self) -> None:
-        """Close the file without flushing it or raising, unless it is finished already."""
+        """Close the file without flushing it or raising. Do nothing if it is closed already."""
         descriptor, self._descriptor = self._descriptor, None
         if descriptor is not None:
             with contextlib.suppress(OSError):
@@ -130,6 +130,7 @@ def flush_folders(*folders: Path) -> None:
             finally:
                 os.close(descriptor)
         except OSError as error:
-            # The other errors say that this folder cannot be read, or cannot be flushed at all.
+            # Only these errors mean lost data. Any other says that the folder cannot be opened, or
+            # that its file system does not flush folders.
             if error.errno in (errno.EIO, errno.ENOSPC, errno.EDQUOT):
                 raise

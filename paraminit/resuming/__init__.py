@@ -9,5 +9,6 @@ A *slot* is one tensor that the optimizer steps, and its *members* are the param
 elements in it. A *moment* has one value for each element of a parameter, and a *counter*, such as
 `step`, has one value for all. State is *element-wise* if it has only those two kinds. A *master* is
 the full-precision copy of a weight that the optimizer steps. A *layout* is an engine with a number
-of ranks, such as "ZeRO-3 on 2 ranks".
+of ranks, such as "ZeRO-3 on 2 ranks". The *unmodified* model has the names and shapes that it had
+before an engine changed them.
 """

@@ -21,7 +21,10 @@ _FOLDERS = (producers.SHARDED_OPTIMIZER, "optimizer")  # the second is the usual
 
 
 def split_last(weights: Weights) -> tuple[list[Any], Path]:
-    """Return the earlier items of `weights`, and the path of the last, which has the optimizer."""
+    """Split `weights` into its earlier checkpoints and the last one's path.
+
+    The optimizer's state is read from the last checkpoint only.
+    """
     *earlier, last = weights if isinstance(weights, list | tuple) and weights else [weights]
     if not isinstance(last, str | os.PathLike):
         raise TypeError(
@@ -30,7 +33,8 @@ def split_last(weights: Weights) -> tuple[list[Any], Path]:
     recover_before_load(path := Path(last).expanduser())
     if not os.fspath(last) or not path.exists():
         raise FileNotFoundError(f"Cannot load {last}: there is no such file or folder.")
-    # A link such as `latest` may be pointed elsewhere between the weights and the state.
+    # Resolve a link such as `latest` once. It may be pointed at another save between reading the
+    # weights and reading the state.
     return earlier, path.resolve() if path.is_dir() else path
 
 

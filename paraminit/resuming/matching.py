@@ -42,7 +42,7 @@ class NewSettings(NamedTuple):
 
 
 class OptimizerMatch:
-    """Pairs the saved state with the live slots, without reading a tensor or changing anything.
+    """Pairs the saved state with the live slots, without reading a moment or changing anything.
 
     Attributes:
         parameters: The saved parameters, by their names in the model.

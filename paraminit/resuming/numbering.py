@@ -76,7 +76,10 @@ def _in_model(saved: SavedOptimizer, live: LiveOptimizer) -> Named:
 
 
 def _joined(named: Named, live: LiveOptimizer) -> Named:
-    """Join the shards of a save under `mpu=`. Only marks on the model's parameters say how."""
+    """Join the tensor-parallel shards of a DeepSpeed save that was made with `mpu=`.
+
+    Its files do not say how the shards join. Attributes on the live model's parameters do.
+    """
     for name in list(named):
         if name not in live.parameters:
             continue
@@ -93,7 +96,8 @@ def _orders(live: LiveOptimizer) -> Iterator[list[list[Member]]]:
         groups.setdefault(id(slot.group), []).extend(slot.members)
     for key, members in groups.items():  # AutoEP cuts one parameter into two
         groups[key] = list({member.name: member for member in members}.values())
-    # FSDP1 chose the order within a flat parameter, and the script did not.
+    # The live order counts only if the script chose it. Within an FSDP1 flat parameter, FSDP1 chose
+    # the order.
     if live.engine is not None or all(len(slot.members) == 1 for slot in live.slots):
         yield list(groups.values())
     position = {name: number for number, name in enumerate(live.parameters)}

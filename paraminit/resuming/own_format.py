@@ -1,10 +1,11 @@
 """The format of the folder `optimizer_state/` that `save(optimizer=)` writes beside the weights.
 
-`state.safetensors`, or its shard files, has whole tensors under their parameters' names.
-`state.json`, the *manifest*, has everything else, and refers to those tensors by key. It also has
-an id that is repeated in the header of each safetensors file of the same save, which shows whether
-other code has since replaced the weights. `buffers.pt` exists only if ZeRO-3's ranks differed in
-some buffers, and has each rank's values as `RANK.NAME`.
+`state.safetensors`, or its shard files, has whole tensors under keys such as `NAME.exp_avg`, where
+`NAME` is the parameter's. State that cannot be joined has a key for each rank, such as
+`rank0.NAME.KEY`. `state.json`, the *manifest*, has everything else, and refers to those tensors by
+key. It also has an id that is repeated in the header of each safetensors file of the same save,
+which shows whether other code has since replaced the weights. `buffers.pt` exists only if ZeRO-3's
+ranks differed in some buffers, and has each rank's values as `RANK.NAME`.
 """
 
 import json

@@ -13,7 +13,8 @@ _AS_PARAMETER, _REPLICATE = "as the parameter", "replicate"
 def as_local_part(name: str, tensor: Any, parameter: Any) -> LocalPart:
     """Return this rank's part of the DTensor, with placements that JSON can represent.
 
-    A placement becomes a word, the dimension that it shards, or a list with its reduction.
+    A placement that equals the parameter's, or is `Replicate`, becomes a string. `Shard` becomes
+    its dimension, and `Partial` a list with its reduction.
     """
     from torch.distributed.tensor import Partial, Replicate, Shard
 

@@ -34,7 +34,7 @@ class Request(NamedTuple):
         scaler: A trainer's `GradScaler`.
         trainer_folder: Where a trainer has saved its scheduler and its scaler.
         advice: How a trainer's user starts a new optimizer. None if no trainer is asking.
-        keeps_weights: Whether the script has set the weights, so that no masters may replace them.
+        keeps_weights: Whether to ignore the saved master weights, and keep the model's values.
         as_stock: Refuse unless the result is provably that of Accelerate's own FSDP loaders.
     """
 

@@ -98,7 +98,7 @@ def restore(
                 _check_all_have_values(saved, live, values)
             _check_ranks_agree(peers, ballot, saved, match, values)
 
-            # A device that fits the training may have no room for a second copy of the weights.
+            # The weights wait on the host, since the device may have no room for a second copy.
             if loading:
                 loading.apply(undo, threads, on_host=True)
             with tape.replaying(threads):
@@ -115,7 +115,9 @@ def restore(
             undo.pop_all()
             unmodified.close()
             if loading:
-                loading.commit()  # this rounds DeepSpeed's master weights, so it comes first
+                # Committing the weights sets DeepSpeed's masters to rounded values. The staged
+                # masters must overwrite those, so they come second.
+                loading.commit()
             staging.commit()
             for group, carried, dropped in match.settings:
                 settings.put_settings(group, carried)
@@ -142,7 +144,7 @@ def restore(
 def _weight_files(model: nn.Module, path: Path, request: Request) -> list[Any]:
     if request.as_stock:
         as_stock.check_model(model)
-    # FSDP's own loader reads only the engine's file, and so no frozen adapter.
+    # Accelerate's FSDP loader restores only the active adapter, so `as_stock` does the same.
     return weight_files.weights_in(path, model, request.origin, other_adapters=not request.as_stock)
 
 

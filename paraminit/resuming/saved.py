@@ -61,10 +61,10 @@ class SavedOptimizer:
             `numbering.py` finds the names for those.
         kind: The name of the optimizer's class, if the format has it.
         engine: DeepSpeed's counts of steps, its scheduler's state and its loss scale.
-        by_rank: State that is not element by element, by the rank and the slot that it was in.
+        by_rank: State that is not element-wise, keyed by its rank and its `Slot.layout`.
         is_flat: Whether each numbered parameter stands for a whole group, flattened and joined.
         is_of_trainer: Whether transformers' `Trainer` wrote it.
-        stage_0: DeepSpeed's save, if that has numbered optimizers beside a model with names.
+        stage_0: The DeepSpeed save, if it is of ZeRO stage 0. `zero_stage_0.py` finds names in it.
         buffers: Each data-parallel rank's buffers, if the save has more than the first rank's.
     """
 

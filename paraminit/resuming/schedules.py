@@ -5,7 +5,8 @@ and a script may reorder or split groups, so each live group gets the item of th
 had its parameters.
 
 A scheduler from DeepSpeed's config and a `LambdaLR` both compute their rates from the step count
-alone. So either can continue from the other's step, with its own rates.
+alone. So either can continue from the other's step, with its own rates. That count is the
+scheduler's *position*.
 """
 
 import contextlib
@@ -140,7 +141,7 @@ def _steps_taken(state: dict[str, Any], saved: SavedOptimizer) -> int | None:
         return None
     if saved.is_of_trainer:
         return state["last_epoch"]
-    # Accelerate may have stepped the scheduler once for each rank, so the optimizer is asked.
+    # Accelerate may have stepped the scheduler once for each rank, so use the optimizer's step.
     steps = (parameter.state.get("step") for parameter in saved.parameters.values())
     return max((int(step) for step in steps if step is not None), default=None)
 

@@ -54,7 +54,8 @@ Members = dict[Hashable, list[Member]]
 class Slot(NamedTuple):
     """One tensor that the optimizer steps, which is a key of `optimizer.state`.
 
-    `is_master` says that the engine copies the tensor into the parameters.
+    `is_master` says that the tensor is DeepSpeed's master copy, which the engine copies into the
+    parameters after each step.
     """
 
     tensor: torch.Tensor

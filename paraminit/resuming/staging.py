@@ -21,7 +21,10 @@ from paraminit.resuming.slots import Member, Slot
 
 
 class StagedState:
-    """State that waits for `commit`. Add to it inside `tape.replaying`, which ends the reads."""
+    """State that waits for `commit`.
+
+    Add to it inside a `tape.replaying` block. The reads are complete only when that block ends.
+    """
 
     def __init__(self) -> None:
         self._states: list[tuple[Slot, State]] = []
@@ -30,8 +33,8 @@ class StagedState:
     def add_state(self, assignment: Assignment, weights: dict[str, Source]) -> None:
         """Stage one slot's state.
 
-        `weights` has the saved value of each parameter that is loaded too, as the saved optimizer
-        stepped it.
+        `weights` has the saved weights or masters that are being loaded, by name. Only their dtypes
+        are used, to choose the moments' dtypes.
         """
         slot, parts, state = assignment.slot, assignment.parts, {}
         if assignment.uncut_state is not None:

@@ -1,4 +1,7 @@
-"""Decide whether DeepSpeed's own `load_checkpoint` can resume a save. If so, it is left to."""
+"""Decide whether DeepSpeed's own `load_checkpoint` can resume a save.
+
+`integrations/trainers/resuming/deepspeed.py` asks, and leaves such a save to DeepSpeed.
+"""
 
 from pathlib import Path
 from typing import Any
@@ -51,7 +54,8 @@ def can_load(save: Path, engine: Any, *, masters: bool, state: bool, scheduler: 
         return True
     if folder.is_pipeline and folder.has_optimizer_files:
         return False  # DeepSpeed fails even on its own partitions of a pipeline in bfloat16
-    # Each rank has everything. Only the wrapper of half precision has master weights.
+    # At stage 0 the state is not partitioned, so any number of ranks can load it. But DeepSpeed's
+    # half-precision wrapper has a format of its own, so both jobs must use it, or neither.
     return bool(of_stage_0) and ("param_groups" in of_stage_0) != zero_optimizers.is_wrapped(engine)
 
 
@@ -120,7 +124,8 @@ def _has_other_places(saved_groups: Any, engine: Any) -> bool:
     if not isinstance(saved_groups, list):
         return False
     live_groups = zero_optimizers.shapes_by_group(engine)
-    if zero.has_own_model_parallelism(engine):  # the stage or the experts may be other ones
+    # This rank may now have another pipeline stage or other experts than the saving rank had.
+    if zero.has_own_model_parallelism(engine):
         return [[*g.items()] for g in saved_groups] != [[*g.items()] for g in live_groups]
     saved, live = ([list(group) for group in groups] for groups in (saved_groups, live_groups))
     return saved != live and set().union(*saved) == set().union(*live)

@@ -120,7 +120,7 @@ class _Dealer:
             return last if in_order is None else in_order
         if all(entry.state is last[key].state for key, entry in in_order.items()):
             return in_order
-        # Only a job that has AutoEP too shows which of the two its script does.
+        # The live optimizer shows which order the script uses only if this job has AutoEP too.
         if self._live.engine is None or not zero_splits.of(self._live.engine).has_autoep:
             return None
         return in_order if self._is_in_model_order(ignored=()) else last

@@ -8,8 +8,11 @@ them to each file's *writer*, the one rank that writes that file, and `transacti
 finished files into the folder.
 
 A *stem* is the path of a weights file without its shard number and suffix, such as "model". A
-tensor's *form* is its shape and dtype.
+tensor's *form* is its shape and dtype, and a *listing* has the form of every saved tensor. A
+*piece* is the elements of a saved tensor that are copied from one model tensor. Most saved tensors
+are one piece.
 
 `serving.py`, `state_dicts.py`, `fsdp1_optimizer.py`, `one_writer.py` and `attendance.py` serve a
-second purpose: they let a library's own save run without gathering the whole model.
+second purpose: `integrations/trainers/` uses them to let a library's own save run without gathering
+the whole model.
 """

@@ -47,7 +47,10 @@ _CLAIM = np.dtype(
 
 
 class _Summary(NamedTuple):
-    """A rank's first message: its arguments, the hashes of its tensors, and the parts it lends."""
+    """A rank's first message: its arguments, hashes of its listing and parts, and lent values.
+
+    `lent` has the scales and codes that other ranks need for decoding: see `Borrowing`.
+    """
 
     arguments: Mapping[str, object]
     listing: int
@@ -109,7 +112,11 @@ class Agreement:
             self.metadata["total_parameters"] = count - self._drop_repeated_ties(pipeline)
 
     def supplied_to(self, writer: int) -> list[Share]:
-        """Return the shares that this rank supplies to `writer`, which prefers its own shares."""
+        """Return the shares that this rank supplies to the files of `writer`.
+
+        The writer supplies each part that it has claimed. Any other part comes from the first rank
+        that has claimed it.
+        """
         if not self._peers:
             return self.shares
         supplied = self._claimed_by(writer, self._claims)

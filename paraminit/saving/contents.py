@@ -117,10 +117,13 @@ def _transformers(model: Any, state: StateDict) -> Contents:
 
     def write_configs(folder: Path) -> None:
         for name in {"config", "generation_config"} & set(vars(model)):
-            vars(model)[name] = copy.deepcopy(vars(model)[name])  # saving edits them
-        vars(model.config).pop("distributed_config", None)  # or it would wait for the other ranks
-        vars(model).pop("hf_quantizer", None)  # or it would ignore the empty state dict
-        # Under `enable()`, a lazy model would fill itself for the call.
+            vars(model)[name] = copy.deepcopy(vars(model)[name])  # save_pretrained edits them
+        # With these two attributes, `save_pretrained` would wait for the other ranks, and would
+        # ignore the empty state dict.
+        vars(model.config).pop("distributed_config", None)
+        vars(model).pop("hf_quantizer", None)
+        # Under `enable()`, `save_pretrained` would fill a lazy model, so the placeholders are
+        # replaced with empty meta tensors.
         for module in model.modules():
             tables: tuple[Any, ...] = parameters_of(module), buffers_of(module)
             for table in tables:

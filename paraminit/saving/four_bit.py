@@ -1,8 +1,8 @@
 """Give a stand-in's 4-bit layers the scales that bitsandbytes puts into their state dicts.
 
 An engine shards only the codes, and every rank holds all the scales. So the scales are saved like
-parameters that no engine keeps equal: the ranks compare them, and a file's writer uses its own
-copy.
+parameters without declared replicas: the ranks compare their values, and a file's writer uses its
+own copy.
 """
 
 import copy
@@ -42,9 +42,9 @@ def add_scales(layers: dict[str, Any]) -> None:
 
 
 def uncounted(stand_in: nn.Module) -> dict[str, int]:
-    """Return how many more values than elements each packed 4-bit weight has.
+    """Return, for each packed 4-bit weight, its number of 4-bit values minus its `numel()`.
 
-    transformers counts values in its total of parameters.
+    transformers counts each 4-bit value in its total of parameters.
     """
     weights = {f"{name}.weight": layer.weight for name, layer in layers_in(stand_in).items()}
     return {

@@ -2,7 +2,8 @@
 
 A rank has state only for the parameters that it holds a part of. So the ranks first exchange an
 *outline* of each parameter's state: its keys, its moments' dtypes and its counters' values. The
-moments stay sharded until rank 0 reads them through `serving.py`.
+moments stay sharded until rank 0 reads them through `serving.py`. `resuming/__init__.py` defines
+slots, members, moments and counters.
 """
 
 import contextlib

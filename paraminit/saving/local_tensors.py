@@ -53,7 +53,7 @@ class LocalTensor(Source):
 
     @property
     def tensors(self) -> list["LocalTensor"]:
-        """The local tensors behind this source. A `LocalStoredWeight` has two."""
+        """This tensor alone. The same attribute of a `LocalStoredWeight` has scales and codes."""
         return [self]
 
     def read(self, region: Region, out: torch.Tensor) -> None:

@@ -134,8 +134,8 @@ class _Description:
         if not member.whole.like.requires_grad:
             return False
         is_rounded = slot.tensor.dtype != member.whole.like.dtype
-        # A split parameter has a new identity each time the unmodified model is shown, so it is
-        # known by its name.
+        # A parameter that DeepSpeed's model parallelism has split gets a new identity in each
+        # `Unmodified.shown()` block, so it is looked up by its name.
         known_as = member.whole.identity if member.regions is None else member.name
         return is_rounded or known_as not in self._in_weights
 
@@ -151,8 +151,8 @@ class _Description:
     def _add_whole(self, slot: Slot, member: Member, key: str, values: torch.Tensor) -> InFile:
         """Register the member's regions of `values` as part of a whole tensor to be saved.
 
-        Repeated regions are left out, because ZeRO partitions each rank's copy of them at different
-        places.
+        Regions that an earlier model-parallel rank has too are left out. ZeRO partitions each
+        rank's copy at different places, so the copies' parts would overlap.
         """
         name = f"{member.name}.{key}"
         if member.regions is not None:
@@ -191,7 +191,10 @@ class _Description:
 
 
 def _unrounded(contents: Contents) -> set[Hashable]:
-    """Return the identities of the parameters that are saved exactly, and the split ones' names."""
+    """Return the identities of the model's tensors that `contents` saves without rounding.
+
+    The result also has the names of those that are split across ranks.
+    """
     tensors = (t for state in contents.weights.values() for t in state.values())
     sources = (source for t in tensors if tape.is_pending(t) for source in sources_in(t))
     exact = (leaf.source if _is_widened(leaf) else leaf for leaf in sources)

@@ -59,7 +59,8 @@ def listing_of(contents: Contents) -> Listing:
 
 
 def shares_of(contents: Contents) -> list[Share]:
-    # Thousands of experts may be cut from one tensor, with all of them in its history.
+    # Thousands of experts may be cut from one tensor and share its history on the tape. One finder
+    # walks that history only once.
     finder = SourceFinder(_local_source)
     return [
         share

@@ -90,7 +90,7 @@ class StandIn:
             vars(copy).pop(key, None)
         for key, value in vars(module).items():
             if isinstance(getattr(value, "__self__", value), Record):
-                del vars(copy)[key]  # the record describes the original module
+                del vars(copy)[key]  # `InitContext`'s record is of the original module
         for table in (*torch_module.HOOK_TABLES, *torch_module.STATE_DICT_HOOK_TABLES):
             hooks = vars(module)[table].items()
             vars(copy)[table] = {k: hook for k, hook in hooks if not engines.is_engine_hook(hook)}

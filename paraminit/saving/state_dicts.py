@@ -77,7 +77,8 @@ def of_fsdp1(service: Service, root: nn.Module) -> Any:
         return DECLINED
     wrappers = [module for _, module in modules if engines.named("fsdp1").is_wrapper(module)]
     if any(unit.sharding_strategy.name == "NO_SHARD" for unit in wrappers):  # type: ignore[union-attr]
-        return DECLINED  # one rank may save such a model alone
+        # Rank 0 may save an unsharded model alone, so a collective could hang.
+        return DECLINED
     wholes = engines.whole_parameters(root)
     entries: dict[str, Any] = {}
     for prefix, module in modules:

@@ -1,7 +1,7 @@
 """The first rank's side of a save: lock the folder, stage the new files, and move them in.
 
-Only the files of this save and the shard files that the old index names are touched, and the folder
-is never listed. `disk/journal.py` says how the files are exchanged.
+Only the files of this save, the earlier save's weights files and the `outdated` files are touched,
+and the folder is never listed. `disk/journal.py` says how the files are exchanged.
 
 Where files cannot be renamed, a folder without an earlier save is written by `disk/in_place.py`.
 """
@@ -173,7 +173,8 @@ def staged(folder: Path) -> Iterator[StagingFolder]:
         stage = StagingFolder(folder)
         try:
             stage.create()
-            # Without locks, another save may be starting too. At least one now sees the other.
+            # Without locks, another save may be starting too. Both saves look again after creating
+            # their stages, so at least one finds the other's stage and takes it over.
             _clear_up(folder, spared=stage)
             yield stage
         finally:

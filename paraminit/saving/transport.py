@@ -3,7 +3,7 @@
 If the process group can send CPU tensors, each part goes straight to the writer. NCCL would open a
 connection, with buffers on the GPU, for each such pair of ranks. So under NCCL each rank puts its
 parts into a chunk of zeros, and a reduce adds the chunks up over connections that are already open.
-If one rank holds a whole chunk, that chunk is broadcast, which is cheaper.
+A chunk that is known to have one sender, as in `serving.py`, is broadcast, which is cheaper.
 """
 
 import contextlib

@@ -98,8 +98,8 @@ def write_folder(
     """
     peers = Peers([world()] if dist.is_initialized() else [])
     is_first = not peers or dist.get_rank() == 0
-    # After a failure, the ranks meet once more at the end of `together`. So all writers have closed
-    # their files before `folder_lock` deletes them.
+    # `together` ends with an all-reduce, even after a failure. So all writers have closed their
+    # files before `folder_lock` closes and deletes the staging folder.
     with contextlib.ExitStack() as folder_lock, peers.together() as ballot, _replaying():
         with _saying_why_it_waits(), peers.together():
             path, limit = _expanded(folder), parse_size(max_shard_size)
@@ -173,7 +173,8 @@ class _RankInfo(NamedTuple):
         names = [str(path)]
         with contextlib.suppress(FileNotFoundError):  # the working directory is gone
             names.append(os.path.abspath(path))
-        # Turning to another file would push such a tensor's whole result out of replay's cache.
+        # Some lazy shards can only be computed whole, and replay caches the result. Alternating
+        # between files would evict that result, and compute it again for each chunk.
         is_costly = any(tensor.is_costly_in_parts for share in shares for tensor in share.made_from)
         return _RankInfo(path.resolve() if destination.is_in(path) else None, names, is_costly)
 
