@@ -7,7 +7,7 @@ BIN := $(VENV)/bin
 RUN := PATH="$(abspath $(BIN)):$$PATH"
 # The tests start hundreds of processes, and each would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
-INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt torch==$(TORCH)
+INSTALL := $(BIN)/pip install --quiet --no-compile --constraint constraints.txt torch==$(TORCH)
 CORE_TESTS := tests/rng tests/tape tests/context tests/managed tests/fill tests/compat/test_tape.py tests/engines/test_fsdp2.py
 
 .PHONY: demo test test-slow test-core test-torch test-install lint sweep fuzz databases benchmarks
@@ -155,7 +155,7 @@ test-resuming: $(VENV)/dev-ready
 # DeepSpeed's own layouts: starting, saving, resuming and planning, at every stage.
 .PHONY: test-deepspeed
 test-deepspeed: $(VENV)/dev-ready
-	$(RUN) OMP_NUM_THREADS=1 pytest -q -m slow tests/engines/test_deepspeed_starts.py \
+	$(RUN) OMP_NUM_THREADS=1 pytest -q -n 2 -m slow tests/engines/test_deepspeed_starts.py \
 		tests/engines/test_deepspeed_layouts.py tests/resuming/test_deepspeed_layouts.py \
 		tests/resuming/test_deepspeed_mismatches.py tests/resuming/test_rank_buffers.py \
 		tests/planner/test_zero_keys.py

@@ -1,6 +1,7 @@
 import functools
 import gc
 import inspect
+import re
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -19,6 +20,15 @@ settings.load_profile("seeded")
 
 def pytest_collection_finish():
     gc.freeze()  # or every full collection would walk all the imported libraries
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Of a `quick_cases(pattern)` test, the cases whose ids do not match are slow."""
+    for item in items:
+        marker = item.get_closest_marker("quick_cases")
+        if marker and not re.search(marker.args[0], item.callspec.id):
+            item.add_marker(pytest.mark.slow)
 
 
 @pytest.hookimpl(tryfirst=True)

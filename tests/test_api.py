@@ -82,7 +82,8 @@ def test_the_public_names_and_signatures_are_the_pinned_ones():
 def test_every_name_key_and_flag_is_in_the_manual():
     assert [name for name in paraminit.__all__ if f"`{name}" not in page("api.md")] == []
     assert [key for key, _ in config_keys() if f"`{key}`" not in page("config.md")] == []
-    assert [flag for _, flags in commands() for flag in flags if flag not in page("cli.md")] == []
+    manual = "".join(map(page, ("api.md", "planning.md", "converting.md")))
+    assert [flag for _, flags in commands() for flag in flags if flag not in manual] == []
 
 
 if __name__ == "__main__":

@@ -59,7 +59,7 @@ def write_archive(save: Callable[..., None], value: Any, path: Path) -> bool:
     has_views = len({tape.storage_of(tensor)[0] for tensor in lazy}) < len(lazy)
     if has_views or not (lazy and skeleton.is_understood and all(map(_is_bare, lazy))):
         return False
-    with _output_to(path) as output:
+    with _output_to(path.resolve()) as output:  # `torch.save` writes through a link
         skeleton.fill(output.append, functools.partial(_storage_chunks, output))
     return True
 

@@ -13,9 +13,9 @@ from tests.ranks import free_port, run_ranks
 SCRIPT = """
 import json, os, sys
 import neighbour
-from paraminit.integrations.trainers.wrappers import State
+from paraminit.integrations.trainers.wrappers import EnableState
 with open(f"{os.path.dirname(__file__)}/{os.getenv('LOCAL_RANK', 0)}.json", "w") as file:
-    json.dump([__name__, State.is_enabled, sys.argv[1:]], file)
+    json.dump([__name__, EnableState.is_enabled, sys.argv[1:]], file)
 """
 ARGUMENTS = ["--help", "-m", "two words", "--traceback", "--", "--local_rank=7"]
 

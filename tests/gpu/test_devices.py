@@ -71,6 +71,7 @@ def test_more_ranks_than_gpus_is_an_error():
 @launched
 @pytest.mark.parametrize("device", [None, "auto", "cuda"])
 @pytest.mark.parametrize("how", [shard, stock_shard])
+@pytest.mark.quick_cases("^shard-None|stock_shard-auto")
 def test_a_rank_that_selects_nothing_gets_the_gpu_of_its_local_rank(device, how):
     model = lazy(device=device)
     if how is stock_shard:

@@ -49,6 +49,7 @@ def test_checkpointing_frees_memory_and_repeats_the_gpus_dropout(mode):
 
 @launched
 @pytest.mark.parametrize(("device", "batch_on"), [("cuda", "cuda"), ("cuda", CPU), (None, CPU)])
+@pytest.mark.quick_cases("None")
 def test_a_budget_predicts_the_gpus_memory_wherever_the_batch_is(device, batch_on):
     model = lazy(device=device)
     tokens = torch.zeros(4, 64, dtype=torch.long, device=batch_on)
@@ -59,6 +60,7 @@ def test_a_budget_predicts_the_gpus_memory_wherever_the_batch_is(device, batch_o
 
 @launched
 @pytest.mark.parametrize("engine", ["none", "ddp", "fsdp1", "fsdp2"])
+@pytest.mark.quick_cases("fsdp2")
 def test_prepare_fits_the_budget_for_the_gpu(engine):
     tokens, budget = torch.zeros(4, 128, dtype=torch.long), 6 * 2**20
     config = {"version": 1, "checkpointing": {"budget": budget}, "sharding": {"engine": engine}}

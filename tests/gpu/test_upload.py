@@ -193,6 +193,7 @@ def _one_rank_of_eight(layout, folder, sizes):
 @pytest.mark.parametrize(
     ("layers", "vocabulary"), [(6, 16_384), pytest.param(32, 128_256, marks=pytest.mark.slow)]
 )
+@pytest.mark.quick_cases("fsdp2-file|parallel-constructor")
 def test_llama_8b_travels_in_large_pinned_copies(tmp_path, layout, from_file, layers, vocabulary):
     sizes = {"num_hidden_layers": layers, "vocab_size": vocabulary}
     [(counts, host)] = run_on_gpus(1, _one_rank_of_eight, layout, from_file and tmp_path, sizes)

@@ -59,6 +59,7 @@ def t5():
         pytest.param(t5, {}, 0, marks=pytest.mark.slow),  # its copies do not add up
     ],
 )
+@pytest.mark.quick_cases("config[12]")
 def test_transformers_models(build, config, count):
     assert blocks_left_out(build, config) == count
 

@@ -23,6 +23,7 @@ STEPS = {
 
 
 @pytest.mark.parametrize("order", list(itertools.permutations(STEPS)), ids="-".join)
+@pytest.mark.quick_cases("^(norms-storage|values-checkpointing|storage-values|checkpointing-norms)")
 def test_any_order_gives_one_model_that_can_be_copied_and_pickled(order):
     model, expected = lazily(llama), plainly(llama)
     STEPS["storage"](expected)

@@ -35,6 +35,7 @@ def flops_of_a_step(model, batch):
 @pytest.mark.parametrize(
     "kind", ["llama", "vit", *(pytest.param(k, marks=pytest.mark.slow) for k in ("t5", "unet"))]
 )
+@pytest.mark.quick_cases("vit")
 def test_five_budgets_are_met_as_predicted_and_cheaper_than_first_n(kind):
     model, batch = build(kind)
     first_n = []

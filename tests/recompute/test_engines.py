@@ -184,6 +184,7 @@ ENGINES = [DDP, FSDP2, FSDP1, Zero3]
 
 
 @pytest.mark.parametrize("engine", ENGINES)
+@pytest.mark.quick_cases("Zero3|FSDP2")
 def test_llama_trains_and_all_ranks_choose_what_one_process_does(engine):
     budgets = {"llama": policy_in_one_process("llama"), "frozen": (None, None)}
     run_ranks(2, train_each, engine, budgets)

@@ -67,6 +67,7 @@ def test_no_upcast_copy_lives_between_forward_and_backward(kind, autocast):
 
 @pytest.mark.parametrize("autocast", [False, True])
 @pytest.mark.parametrize("kind", WIDE)
+@pytest.mark.quick_cases("True")
 def test_no_upcast_copy_lives_in_a_compiled_graph(kind, autocast):
     torch.compiler.reset()
     check_backward_upcasts_again(

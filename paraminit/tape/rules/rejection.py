@@ -189,7 +189,8 @@ def _bounds(term: _Term, dtype: torch.dtype, outside: bool) -> rng.Bounds | None
     """Return the bounds that `term` tests, or None if its accepted values form no interval."""
     with torch_ops.plain_torch():
         numbers = [number for number in _numbers(term) if not math.isnan(number)]
-        edges = torch.tensor([0, math.inf, *numbers], dtype=torch.float64, device="cpu").to(dtype)
+        numbers += [0, 1, math.inf]  # a draw may be compared with itself, or with a mask
+        edges = torch.tensor(numbers, dtype=torch.float64, device="cpu").to(dtype)
         edges = torch.cat([edges, -edges])
         ends = (torch.full_like(edges, end) for end in (-math.inf, math.inf))
         points = torch.cat([edges, *map(edges.nextafter, ends)]).sort().values

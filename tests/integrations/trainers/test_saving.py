@@ -267,7 +267,7 @@ def keeping_and_failing(watch, output, folder):
     before = {path: path.read_bytes() for path in output.iterdir()}
     for failing in (0, 1):
         error = OSError("no luck") if rank() == failing else None
-        with mock.patch.object(serving.Held, "read", side_effect=error):
+        with mock.patch.object(serving.LocalTensor, "read", side_effect=error):
             with pytest.raises((OSError, RuntimeError), match="no luck"):
                 trainer.save_model(output)
         dist.barrier()
