@@ -8,9 +8,14 @@ it change the model (`transfers.py`).
 Terms:
 
 - An entry is one item of the model's state dict. It has a name, and a checkpoint tensor has a key.
+  `Entry.key` is something else: the last part of the name, such as `weight`.
 - A network is a module that a checkpoint may have been saved from: the model, or one inside it.
 - A head is an output part that fine-tuning may add or leave out (`heads.py`).
 - A stray key has no place in the model, and is not known to be harmless.
+- Notes are the records that paraminit keeps on a module, such as what was loaded into it
+  (`managed/notes.py`).
+- Inside `engines.Unmodified.shown()`, the model has the names and shapes that it had before an
+  engine split it. A load is planned there. The live model is the model as the engine runs it.
 """
 
 from paraminit.loading.load import Load, Mismatch, check_options

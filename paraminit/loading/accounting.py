@@ -32,10 +32,11 @@ class Accounts(NamedTuple):
     """The outcome of matching one call's checkpoints to a model, which `check` judges.
 
     Attributes:
-        given: The model's names for which a checkpoint of this call has a tensor.
-        loaded: The model's names that get values in this call.
+        given: The model's names for which a checkpoint of this call has a tensor, of any shape.
+        loaded: The model's names that get values in this call, also through a tie.
         earlier: The model's names that got their values from a checkpoint before this call.
-        missing: The model's names that get no values in this call, and that nothing excuses.
+        missing: The model's names that get no values in this call, except those that a load hook or
+            `on_mismatch="init"` excuses and, unless `strict=True`, those in `earlier`.
     """
 
     model: nn.Module
@@ -126,8 +127,8 @@ def _new_parts(books: Accounts) -> list[tuple[ModelPart, tuple[Shape, ...]]]:
     adapters, networks = Adapters(books.model), networks_in(books.model)
     known = books.given | books.earlier
     partly_loaded = {adapters.owner(name) for name in known}
-    # An adapter's checkpoint has no tensor of the base model's transformer blocks, except perhaps
-    # their biases.
+    # If only an adapter is loaded, the base model's tensors that have values are not missing. An
+    # adapter's checkpoint has no tensor of the base's transformer blocks, except perhaps biases.
     of_blocks = (name for name in books.given if re.search(r"\.\d+\..*(?<!bias)$", name))
     is_only_adapter = any(map(adapters.owner, books.given)) and all(
         adapters.owner(name) or adapters.is_copy(name) or adapters.is_never_saved(name)

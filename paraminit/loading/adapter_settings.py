@@ -189,7 +189,7 @@ def _matters(key: str, saved: _Settings, live: _Settings) -> bool:
     """Return whether the field `key` must be equal in both configs."""
     if key == _TOKENS or _TARGETS.fullmatch(key) or _NOT_COMPARED.fullmatch(key):
         return False
-    # The key does not matter if the projections that it generates are in the checkpoint.
+    # This field seeds random projections. It does not matter if they are in the checkpoint.
     if key == "projection_prng_key":
         return not (saved.get("save_projection") and live.get("save_projection"))
     return key not in _SWITCHES or bool(live.get(_SWITCHES[key], True))

@@ -29,7 +29,8 @@ class Entry:
     Attributes:
         name: The full name, without the parts that wrappers add.
         shape: The shape of the whole tensor, however it is sharded.
-        holdings: One tensor, or the several tensors of a weight in low-precision storage.
+        holdings: Where the module keeps the tensor. A weight in low-precision storage has several
+            holdings, for its scales and its codes. Any other entry has one.
         stored: The encoding of a weight in low-precision storage, and otherwise None.
     """
 
@@ -51,7 +52,11 @@ class Entry:
         return [(holding.tensor, encoded[holding.key]) for holding in self.holdings]
 
     def note_loaded(self) -> None:
-        """Tell a stored weight that it was loaded, which supersedes writes to its copies."""
+        """Tell a stored weight that it was loaded.
+
+        A write to a decoded copy of the weight is normally reported as lost. After a load, earlier
+        writes no longer are.
+        """
         if self.stored:
             self.stored.accept_writes()
 

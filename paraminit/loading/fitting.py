@@ -1,8 +1,8 @@
 """Use the model to decide what a DeepSpeed save leaves open.
 
 Under `mpu=` the files do not say how the ranks' shards join, but Megatron's marks on the model's
-parameters do. A pipeline's tied layer is saved under its layer numbers or under its key, and the
-model may have either name.
+parameters do. A pipeline's tied layer is saved under its layer numbers or as `tied_modules.KEY`,
+and the model may have either name.
 """
 
 import dataclasses
@@ -51,9 +51,9 @@ def joined_for(tensor: Tensor, value: Any) -> Any:
 
 
 def _with_keys(tensors: dict[str, Source], model: nn.Module) -> dict[str, Source]:
-    """Rename tied layers from their numbers to the keys that the pipeline `model` has for them.
+    """Rename tied layers from their numbers to `tied_modules.KEY`, as the pipeline `model` does.
 
-    If several numbers have the same key, a stage prefers the copy of one of its own layers.
+    If several numbers have the same KEY, a stage prefers the copy of one of its own layers.
     """
     if not (tied := zero_splits.tied_layers(model)):
         return tensors

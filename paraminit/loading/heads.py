@@ -9,7 +9,7 @@ blocks), and one of these is true:
 
 - It is named like a head.
 - It lies beside a transformers model's base model, and has no repeated blocks of its own.
-- It is the network's last layer, and changes the width, which a hidden layer need not do.
+- It is the network's last layer, and is called `fc` or has a weight that is not square.
 
 A mask token counts as a head too, since only a head for pretraining needs it.
 
@@ -117,7 +117,7 @@ class Side:
         is_named = HEAD_NAME.search(path[-1]) or any(map(_GROUP_OF_HEADS.search, path[-2:-1]))
         is_of_attention = any("attn" in part or "attention" in part for part in path)
         is_module = path in self._children
-        # A pooler that takes a mean has no more than a norm.
+        # A head needs a weight matrix, except a mean pooler, which has only a norm's parameters.
         has_output = is_module and (self._has_matrix(path) or path[-1] == "pooler")
         return bool(is_named) and not is_of_attention and has_output
 

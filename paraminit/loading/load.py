@@ -82,8 +82,9 @@ class Load:
         self._transfers: list[Transfer] = []
         self._loaded_in_place: list[torch.Tensor] = []
         self._overwritten: list[Overwritten] = []
-        # These are keyed by `_id`. `_found` has the origins of a tensor's values, `_settled` the
-        # tensors that get all their values, and `_skipped` those that `on_mismatch="init"` leaves.
+        # These are keyed by `_id`. `_found` has a tensor's values from each checkpoint that is
+        # used, the last checkpoint first. `_settled` has the tensors that get all their values, and
+        # `_skipped` those that `on_mismatch="init"` leaves.
         self._found: dict[int, list[Found]] = {}
         self._settled: set[int] = set()
         self._skipped: set[int] = set()
@@ -151,7 +152,7 @@ class Load:
     def sources(self) -> dict[int, Source]:
         """Return the source of each tensor that gets values, by the tensor's id.
 
-        The sources have the checkpoint's dtype.
+        The sources have the checkpoint's dtype, except for weights in low-precision storage.
         """
         return {id(transfer.tensor): transfer.source for transfer in self._transfers}
 

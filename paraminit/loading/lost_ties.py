@@ -149,7 +149,7 @@ def _lost_ties(
     keys = {
         _in_network(entry.name, matched): found.keys[0] for entry, found in matched.found.items()
     }
-    # Both sides of the class's table are patterns.
+    # The class's table maps a pattern of tied names to a pattern of the name that they share.
     for follower, leader in (getattr(matched.network, hf.TIED_KEYS, None) or {}).items():
         name = next((names[inner] for inner in names if re.match(follower, inner)), None)
         inner = next((inner for inner in keys if re.match(leader, inner)), None)

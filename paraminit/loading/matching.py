@@ -63,7 +63,7 @@ class Match(NamedTuple):
 
 @dataclass
 class _Reading:
-    """One way to line up a checkpoint with the model: some keys, as the names of one module.
+    """One way to line up a checkpoint with the model: a module, and the keys under one prefix.
 
     Attributes:
         path: The prefix of `module` in the model.
@@ -240,7 +240,8 @@ def _holder_prefixes(name: str) -> Iterator[str]:
 def networks_in(model: nn.Module) -> dict[str, nn.Module]:
     """Return, by prefix, the modules that a checkpoint may have been saved from.
 
-    These are the model, the modules that it merely wraps, and libraries' models inside it.
+    These are the model, the modules that it merely wraps, and the modules inside it that have
+    `from_pretrained`. Nothing inside a transformers model counts.
     """
     networks: dict[str, nn.Module] = {}
     for name, module in walk(model):

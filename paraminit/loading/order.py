@@ -49,7 +49,8 @@ class Overwritten:
     """A tensor that `checkpoint` overwrites, with the history of its values.
 
     Attributes:
-        shape: The shape of the leading corner of the tensor that the checkpoint fills.
+        shape: The shape of the checkpoint's tensor. It differs from the entry's shape only under
+            `on_mismatch="overlap"`.
         built_at: The tape's time when the network's constructor ended, or infinity if unknown.
         built: The recording of the tensor's values at that time, if there is one.
         now: The tensor's present value on the tape, if it is still lazy.
@@ -92,7 +93,9 @@ class Overwritten:
         `as_built` has the nodes that the constructor's values are made from.
         """
         built, shape = self.built, self.entry.shape
-        is_of_edited = built and self.shape == shape != built.shape  # as when a run is resumed
+        # If the tensor was resized after the constructor and the checkpoint has the new shape, the
+        # checkpoint was saved after that edit, as when a run is resumed. So nothing is lost.
+        is_of_edited = built and self.shape == shape != built.shape
         if built is None or is_of_edited or len(built.shape) != len(shape):
             return None
         box = tuple(
@@ -250,7 +253,8 @@ def _computed(overwritten: list[Overwritten], others: list[Target]) -> Iterator[
         elif built and built.shape == now.view.shape:
             made = provenance.changes(built.ref, now, whole(built.shape))
             used = provenance.ancestors([now.node] if made else [], without=[built.ref.node])
-        # A plain attribute has no notes, so only the time shows when it was made.
+        # The notes do not record a plain attribute as built, so only its node's time on the tape
+        # shows whether it was made after the constructor.
         elif holding.kind is TensorKind.ATTRIBUTE:
             made = [now.node] if now.node.time > built_at else []
             used = provenance.ancestors(made)

@@ -40,8 +40,8 @@ class SavedAdapter:
     def goes_with(self, weight: Found) -> bool:
         """Return whether the config shows that `weight` is right for this adapter.
 
-        It is right if PEFT would not split it again on loading, or if its first row differs from
-        the original weight's, so that it must be the residual.
+        Any weight is right if the saved `init_lora_weights` splits nothing. Otherwise the first row
+        of `weight` must differ from the original model's, which shows that it is the residual.
         """
         if self._config is None:
             return False

@@ -36,7 +36,7 @@ class LivePlaces:
             self._holdings[id(holding.tensor)].append(holding)
 
     def of(self, entry: Entry) -> list[tuple[Holding, str]]:
-        """Return the entry's live holdings, each with the last part of its live key."""
+        """Return the entry's live holdings, each with the last part of its state dict name."""
         first = entry.holdings[0]
         if any(holding.module is first.module for holding in self._holdings[id(first.tensor)]):
             return [(holding, entry.key) for holding in entry.holdings]

@@ -14,7 +14,10 @@ from paraminit.ranks.progress import Progress
 
 
 class Transfer(NamedTuple):
-    """A copy of `source` into the leading corner of `tensor`, or all of it if the shapes agree."""
+    """A copy of `source` into `tensor`. If the shapes differ, only their overlap is copied.
+
+    The overlap starts at index 0 in each dimension.
+    """
 
     tensor: torch.Tensor
     source: Source

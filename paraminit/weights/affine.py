@@ -92,8 +92,8 @@ class Regions(NamedTuple):
     def _seen_through(self, window: View, memory: View) -> "Regions":
         """Return the parts inside `window`, a view of the flattened shard.
 
-        `memory` says where the window's elements really lie, and the new views refer to that
-        memory.
+        `memory` has the window's shape, and says where each of its elements lies in some storage.
+        The returned parts are views of that storage.
         """
         parts, tensor = [], View.contiguous(self.shape)
         for part in self.parts:

@@ -30,12 +30,13 @@ class Checkpoint:
         optimizer: The keys that are an optimizer's state.
         extra_state: Modules' extra state, unless that is a single tensor.
         versions: The metadata that `state_dict()` saved for load hooks, by the module's prefix.
-            It is None for a format that torch loads into the model's own state dict, so that the
-            hooks get the model's own metadata.
+            It is None for a distributed checkpoint, which saves none. The hooks then get the
+            model's own metadata, as they do when torch loads that format.
         folder: The folder that the checkpoint was found in, where its config would be.
         adapter: The file of an adapter that lies beside these weights.
         tied: For each name that the file says was left out for a tie, the key that has its values.
-        has_inferred_shapes: Whether a missing file would only make the tensors look smaller.
+        has_inferred_shapes: Whether the shapes were inferred from the ranks' pieces, so that a
+            missing file would only make the tensors look smaller.
         may_lack_files: Whether the last rank's file could be missing without any sign of that.
     """
 

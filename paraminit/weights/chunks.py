@@ -14,7 +14,7 @@ from paraminit.weights.identity import CheckpointTensor
 
 
 class Chunk(Protocol):
-    """One saved box of a tensor. Its `source` may open a file, and its `place` does not."""
+    """One saved box of a tensor. Getting `source` may open a file. Getting `place` does not."""
 
     @property
     def box(self) -> Region: ...

@@ -69,10 +69,10 @@ def _open_index(index: Path) -> Checkpoint:
         present = {*shard.tensors, *shard.extra_state}
         if absent := [key for key in keys if key not in present]:
             raise refuse(index, f"it places {absent[0]} in {name}, which has no such tensor.")
-        merged.add(shard)  # as in `from_pretrained`, a tensor that the index leaves out counts
+        merged.add(shard)  # as in `from_pretrained`, tensors that the index omits are loaded too
         merged.tensors.update({key: shard.tensors[key] for key in keys if key in shard.tensors})
-    # A save removes the index before it touches a shard file. So if the index is unchanged, all
-    # shard files are from one save.
+    # `paraminit.save` removes the index before it touches a shard file. So if the index is
+    # unchanged, all shard files are from one save.
     if not pinned.is_at_its_path():
         raise saved_over(index)
     return merged

@@ -2,7 +2,7 @@
 
 Each block of 32-bit words is multiplied by fixed random 64-bit numbers, and summed. A change
 leaves a block's sum as it was with a chance of at most 2**-32. This takes two operators on the
-memory's own device, where the checksum of a fingerprint would copy it to the host.
+memory's own device, while `ranks/checksum.py` would copy the bytes to the host.
 """
 
 import functools

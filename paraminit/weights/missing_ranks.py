@@ -8,7 +8,7 @@ checkpoint is whole: it must then have every tensor of the model, even a head.
 
 If a tensor is whole without the file of a rank in its mesh, that rank was a replica, so its file
 may be absent. The rank may have had further tensors, though. So `may_lack_files` is set then too,
-unless the names state the number of files that are there.
+unless the names state a world size, as in `world_size_2`, and that many ranks' files are there.
 """
 
 import re

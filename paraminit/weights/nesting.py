@@ -17,7 +17,7 @@ KeyPath: TypeAlias = tuple[str, ...]
 
 
 def containers(state: Any) -> Iterator[tuple[KeyPath, Any]]:
-    """Yield `state` and every dict, list and tuple in it, with its place. Cycles are cut."""
+    """Yield `state` and every dict, list and tuple in it, with its key path. Cycles are cut."""
     stack: list[tuple[KeyPath, Any, tuple[int, ...]]] = [((), state, ())]
     while stack:
         place, container, outer = stack.pop()
@@ -32,7 +32,7 @@ def containers(state: Any) -> Iterator[tuple[KeyPath, Any]]:
 
 
 def leaves(state: Any) -> dict[KeyPath, Any]:
-    """Return each value that is no container, by its place. A module's extra state is one value."""
+    """Return the values that are not containers, by key path. Extra state counts as one value."""
     return {
         (*place, key): value
         for place, container in containers(state)
@@ -59,7 +59,7 @@ def is_extra_state(key: str) -> bool:
 
 
 def of_optimizers(places: Iterable[KeyPath]) -> set[KeyPath]:
-    """Return the places that belong to an optimizer's state dict.
+    """Return the key paths that belong to an optimizer's state dict.
 
     Such a dict has the entries `param_groups` and `state`, or keys with these prefixes if torch has
     flattened it. Where `param_groups` was not saved, the layout `state[parameter][name]` shows it.

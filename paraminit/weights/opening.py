@@ -1,4 +1,7 @@
-"""Turn what the caller passes as `weights=` into checked checkpoints. Only headers are read."""
+"""Turn what the caller passes as `weights=` into checked checkpoints.
+
+Opening reads headers and a few values. Only a file that cannot be read by region is read whole.
+"""
 
 import os
 from collections.abc import Mapping, Sequence

@@ -5,8 +5,8 @@ it, or point a link elsewhere. A `Pin` therefore refers to the file itself, and 
 
 - It keeps a descriptor open, which outlasts removing, renaming and replacing the file.
 - When descriptors run short, it maps one page of the file instead. That keeps the file alive
-  too, and does not count towards `ulimit -n`. If the file is removed, it is read through a longer
-  duplicate of the mapping, and a `Watch` says whether it was changed.
+  too, and does not count towards `ulimit -n`. If the file is removed, `mremap` makes a second
+  mapping of the whole file from that page, and a `Watch` says whether the file was changed.
 - Before this process rewrites the file in place, the pin moves to a nameless copy.
 
 Only another process that rewrites the file in place can change the bytes. Each read checks that.

@@ -1,7 +1,8 @@
 """Read the dicts, lists and tensors of a `torch.save` archive, whatever else its pickle names.
 
 `weights_only` refuses a whole file for one unknown class, and trainers store several beside their
-tensors. Here nothing that a pickle names is imported or called: each such object becomes `Inert`.
+tensors. Here nothing that a pickle names is imported. Only containers, dtypes and the descriptions
+of tensors are rebuilt, and every other object becomes an `Inert`, which runs none of its code.
 """
 
 import io

@@ -34,7 +34,8 @@ from paraminit.weights.pieces import PIECE, open_pieces
 _FSDP_FILE, _FSDP_FOLDER = "pytorch_model_fsdp.bin", "pytorch_model_fsdp_0"
 _FSDP_RANK = re.compile(r"pytorch_model_fsdp(_0)?_rank\d+\.bin")
 _OTHER_MODELS = re.compile(r"(pytorch_)?model(_fsdp)?_[1-9]\d*(_rank\d+)?(\.\w+)?")
-# PEFT leaves these parts out of a name when it saves an adapter.
+# Two saves of one model may differ in these parts of a key: the wrappers' names, and the parts that
+# PEFT leaves out when it saves an adapter.
 _NOT_IN_EVERY_FORMAT = HOLDERS | {"default", "modules_to_save"}
 # This matches `base_layer` only just before a base weight's name. In the name of an adapter's
 # tensor these parts must stay, since they tell nested adapters apart.

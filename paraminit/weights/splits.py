@@ -57,8 +57,8 @@ def _held_runs(size: int, local_size: int, splits: list[Split]) -> list[range] |
 def _as_fsdp2_applies(splits: list[Split]) -> list[Split]:
     """Reorder the splits as FSDP2 applies them, or return them unchanged if that is impossible.
 
-    For FSDP2 a strided split is a plain split, made after the later splits that account for its
-    pieces.
+    For FSDP2, a strided split with n `pieces` is a plain split of a tensor that later placements,
+    such as tensor parallelism, have already cut over n ranks.
     """
     order: list[Split] = []
     for split in reversed(splits):

@@ -111,7 +111,7 @@ class Experts:
     def holders(self, stage: int, copies: int) -> list[tuple[tuple[int, int], ...]]:
         """Return, for each expert-parallel rank, the `copies` ranks that hold its experts.
 
-        A rank is given as the two numbers in the name of its optimizer's file.
+        Each holder is a (data-parallel rank, model-parallel rank), as in its optimizer file's name.
         """
         _, tensor, data = self._folder.degrees
         ranks = [*itertools.product(range(data), range(stage * tensor, (stage + 1) * tensor))]

@@ -67,7 +67,7 @@ def _shape_of(folder: Folder, name: str, numel: int, rank: int) -> torch.Size:
 class Layers:
     """The tensors in a pipeline's layer files.
 
-    The files do not say which stage wrote them, so all keys start with the first stage.
+    The files do not say which stage wrote them, so each `ShardKey` has `stage=0` at first.
 
     Attributes:
         files: For each tensor, the name of its file.

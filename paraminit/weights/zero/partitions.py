@@ -33,7 +33,11 @@ _Part = Callable[[int], SavedTensor]
 
 
 class Flat(NamedTuple):
-    """The flat tensor `number` of an optimizer, and the `files` that have its partitions."""
+    """An optimizer's flat tensor with the index `number`, and the files that have its partitions.
+
+    Each item of `files` is the (data-parallel rank, model-parallel rank) in an optimizer file's
+    name.
+    """
 
     number: int
     files: tuple[tuple[int, int], ...]
