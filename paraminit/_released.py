@@ -37,6 +37,7 @@ _MOVED = {
     "recipe.planning.result": ("planner.result", "Plan Suggestion"),
     "recipe.planning.timeline": ("planner.timeline", "Event Kind Timeline"),
 }
+# Today's name of each class or function that was renamed as well as moved.
 _RENAMED = {
     "init.laziness._refuse_to_run": "refuse_to_run",
     "recipe.planning.layout.Layout": "Inventory",

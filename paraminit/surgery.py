@@ -27,9 +27,9 @@ def replace_module_classes(
     """Replace submodules of `model` in place, and return a dict from each old one to its new one.
 
     `policies` maps a class to a function of `(module, index)` that returns a replacement, or `None`
-    to keep the module. `index` counts the modules that this function was offered before. A shared
-    module is offered once and stays shared. `optimizers` are pointed at the new parameters. If a
-    policy raises, nothing has changed.
+    to keep the module. `index` counts the modules offered before under this class. A shared module
+    is offered once and stays shared. `optimizers` are pointed at the new parameters. If a policy
+    raises, nothing has changed.
     """
     optimizers = as_optimizers(optimizers)
     for cls, policy in policies.items():

@@ -4,6 +4,7 @@
   `hf*.py` and `accelerator_state.py` Hugging Face's libraries, and `bnb.py` bitsandbytes.
 - `targets.py` and `saving_targets.py` list the functions that `enable()` wraps, each as a
   `PatchPoint`.
+- `file_writers.py` and `pickled_ranks.py` cover details of checkpoint files.
 - `frames.py` has all code that inspects the call stack.
 
 The files are mostly independent helpers. Read `frames.py` first, since it is the most fragile.

@@ -1,4 +1,7 @@
-"""The functions that overwrite a file from native code, unseen by Python's audit hooks."""
+"""The functions that overwrite a file from native code, unseen by Python's audit hooks.
+
+weights/overwrites.py wraps these functions, in order to notice such writes too.
+"""
 
 from collections.abc import Iterator
 from typing import Any

@@ -220,7 +220,7 @@ def _arguments_of_mesh_collective() -> Mapping[str, Any]:
 
 
 def is_making_dtensor_of_parts() -> bool:
-    """Return whether `DTensor.from_local` called the asker, with a placement that is no replica.
+    """Return whether `DTensor.from_local` called the asker, with a placement other than Replicate.
 
     This looks for DTensor's module directly above the asker, and reads its `placements`. The tape
     then knows that the local tensor is only this rank's part of a larger tensor.

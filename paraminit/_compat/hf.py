@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import nn
 
+# Attributes of a transformers model. The first lists the class names of its transformer blocks.
 BLOCK_CLASSES = "_no_split_modules"
 IGNORED_KEYS = "_keys_to_ignore_on_load_unexpected"
 OPTIONAL_KEYS = "_keys_to_ignore_on_load_missing"

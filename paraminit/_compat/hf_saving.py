@@ -38,8 +38,8 @@ def keys_to_save(model: Any, state: dict[str, Tensor]) -> list[str]:
 
     left_out = model._keys_to_ignore_on_save or ()
     state = {key: tensor for key, tensor in state.items() if key not in left_out}
-    # The function ends by raising for ties that the model does not declare. Such ties are saved
-    # under each name.
+    # This function edits `state` in place, and only afterwards raises for ties that the model does
+    # not declare. Such ties are saved under each name.
     with contextlib.suppress(RuntimeError):
         remove_tied_weights_from_state_dict(state, model)
     return list(state)

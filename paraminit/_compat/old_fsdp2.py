@@ -1,4 +1,4 @@
-"""Allow integer parameters under FSDP2 before torch 2.13. Stored weights need them for codes.
+"""Allow integer parameters, as low-precision storage uses, under FSDP2 before torch 2.13.
 
 In those releases FSDP2 makes every shard require gradients at first, which raises for integers, and
 casts every parameter under mixed precision. Both problems are fixed here as later releases fix

@@ -67,7 +67,10 @@ def is_defined_in(function: Any, target: PatchPoint) -> bool:
 
 
 def saves_with_stock_code(trainer: Any) -> bool:
-    """Return whether `save_model` leaves the writing to rank 0, with no collective on the way."""
+    """Return whether `trainer` writes the model with the stock `_save`, and with no collective.
+
+    A model that transformers itself has sharded is saved with collectives.
+    """
     is_collective = getattr(trainer, "is_distributed_loading_by_transformers", False)
     return is_defined_in(trainer._save, TRAINER_SAVE_MODEL) and not is_collective
 

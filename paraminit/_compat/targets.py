@@ -157,7 +157,8 @@ LOAD_FSDP_MODEL, LOAD_FSDP_OPTIMIZER = (
         ("load_fsdp_optimizer", ("optimizer", "optimizer_index")),
     )
 )
-# Earlier releases call `data_ptr()` in its place: see `hf.only_compares_addresses`.
+# Earlier releases of Accelerate lack this function, and call `data_ptr()` directly. See
+# `hf.only_compares_addresses`.
 PARAMETER_ID = PatchPoint("accelerate.accelerator", "_get_parameter_id", since=(1, 16))
 
 

@@ -79,7 +79,10 @@ def local_tensor(dtensor: torch.Tensor) -> torch.Tensor:
 
 
 def pieces_of(placement: Any) -> int:
-    """Return how many pieces of a dimension a strided shard splits separately, or 1."""
+    """Return the `split_factor` of a strided shard, or 1 for any other placement.
+
+    A strided shard divides a dimension into that many pieces, and shards each piece separately.
+    """
     return int(getattr(placement, "split_factor", 1))
 
 
@@ -138,9 +141,9 @@ def fsdp2_reduces_in_place_on_one_rank() -> bool:
 def tie_in_fsdp2(
     wrapper: Any, kept: torch.Tensor, dropped: torch.Tensor, undo: contextlib.ExitStack
 ) -> bool:
-    """Have FSDP2 gather `kept` for the modules of `dropped` too, and return True.
+    """Tie two sharded parameters: FSDP2 then uses `kept` wherever it used `dropped`.
 
-    Return False unless one parameter group has both tensors. `undo` collects the rollback.
+    Return True, or False if no FSDP2 parameter group has both. `undo` collects the rollback.
     """
     state = wrapper._get_fsdp_state()
     groups = getattr(state, "_fsdp_param_groups", None)  # torch 2.11 has one group at most
@@ -203,7 +206,10 @@ def is_flattened(tensor: torch.Tensor) -> bool:
 
 
 def holders_of_flat_gradients(wrapper: Any) -> list[tuple[nn.Parameter, tuple[Any, ...]]]:
-    """Return each parameter that has one FSDP1 wrapper's gradients, with its sharding groups."""
+    """Return the parameters whose `.grad` an FSDP1 wrapper sets, each with its sharding groups.
+
+    Those are the original parameters under `use_orig_params`, and otherwise the flat parameter.
+    """
     if (handle := wrapper._handle) is None:
         return []
     groups = (handle.process_group,) if handle.uses_sharded_strategy else ()

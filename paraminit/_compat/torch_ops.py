@@ -33,8 +33,8 @@ MODE_DEPENDENT = frozenset(
     }.items()
     for overload in overloads.split()
 )
-# These operators differ even when there is a gradient to record. The others then take the same
-# steps as in plain code.
+# These operators differ from plain code even when there is a gradient to record. The rest of
+# `MODE_DEPENDENT` differ only when there is none.
 _MODE_DEPENDENT_WITH_GRADIENT = frozenset({torch.ops.aten.cross_entropy_loss.default})
 GROUPED_MM = torch.ops.aten._grouped_mm.default
 
@@ -55,8 +55,8 @@ class plain_torch:
         self._guards: list[Any] = []
         if torch.is_inference_mode_enabled():
             self._enter(torch.inference_mode(False))
-        # Some guards take effect when they are created. Each is created only now, or the end of
-        # the guard above would restore a state in which they still apply.
+        # Some guards take effect when they are created, so these three are created only now.
+        # Otherwise leaving `inference_mode(False)` would restore a state in which they still apply.
         self._enter(no_torch_function())
         self._enter(no_dispatch())
         self._enter(torch._C._DisableAutocast())

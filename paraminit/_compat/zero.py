@@ -93,7 +93,7 @@ def is_released(parameter: Any) -> bool:
 
 
 def partition_like(parameter: Any, others: list[nn.Parameter]) -> None:
-    """Hand `others` to the `zero.Init` that partitioned `parameter`."""
+    """Partition the parameters `others` with the `zero.Init` that partitioned `parameter`."""
     parameter.convert_to_zero_parameters(param_list=others)
 
 

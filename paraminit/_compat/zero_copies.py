@@ -1,8 +1,8 @@
 """Update the copies that a running DeepSpeed engine keeps of its parameters.
 
-Each step writes the optimizer's master weights over the parameters, and with hpZ a forward pass
-gathers from a second set of partitions. So new values in a parameter last only if both copies are
-updated too.
+Each optimizer step writes the master weights over the parameters. With hierarchical partitioning
+(ZeRO++'s hpZ), the engine also gathers from a second set of partitions. So new values in a
+parameter last only if both copies are updated too.
 """
 
 import gc
@@ -21,7 +21,10 @@ STAGES_1_AND_2 = "deepspeed.runtime.zero.stage_1_and_2", "DeepSpeedZeroOptimizer
 
 @torch.no_grad()
 def refresh(parameters: Sequence[Any]) -> None:
-    """Make all copies of `parameters` equal to them. Other master weights keep their precision."""
+    """Write the present values of `parameters` into the engine's copies of them.
+
+    The master weights of all other parameters are left alone, and so keep their full precision.
+    """
     unlinked, of_stage_3 = set(), dict[Any, list[Any]]()
     linked = {id(parameter) for parameter in parameters if "_hp_mapping" in vars(parameter)}
     done = _refresh_flat_partitions(linked) if linked else set()

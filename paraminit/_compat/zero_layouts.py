@@ -1,4 +1,8 @@
-"""Read a live DeepSpeed model's layout under tensor, expert and pipeline parallelism."""
+"""Read a live DeepSpeed model's layout under tensor, expert and pipeline parallelism.
+
+AutoTP and AutoEP are DeepSpeed's automatic tensor and expert parallelism. An *affine map* is
+AutoTP's record of where each rank's shard lies in the whole parameter.
+"""
 
 import dataclasses
 import importlib

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+# The engine's counters, which a checkpoint saves under the same names.
 COUNTS = ("global_steps", "global_samples", "skipped_steps")
 _SCALE = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis")
 

@@ -86,7 +86,8 @@ class Partitions:
     ) -> None:
         """Allocate this rank's partition of `parameter`, and have `write` fill it.
 
-        `write` is the filler's `cut` for this parameter. `number` is a `ds_id` from `reserve_id`.
+        `write(start, out, later=)` copies the flattened values from `start` on into `out`, as
+        `Filler.cut` does. `number` is a `ds_id` from `reserve_id`.
         """
         group = partition_group(self._init, parameter)
         size = -(-parameter.numel() // group.size())

@@ -52,7 +52,8 @@ def expert_degree(engine: Any) -> int:
 def repeated_parameters(engine: Any) -> set[int]:
     """Return the ids of the parameters that an earlier tensor-parallel rank or stage has too.
 
-    The answer is valid only for whole parameters, since sliced ones are not left out.
+    The set also has the parameters that tensor parallelism slices, although the ranks hold
+    different parts of those. So look up only parameters that are not sliced.
     """
     repeated = set()
     if of(engine).tensor > 1 and (group := zero_layouts.tensor_parallel_group(engine)):

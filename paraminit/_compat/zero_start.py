@@ -1,4 +1,7 @@
-"""The steps of `DeepSpeedEngine.__init__` that cut a model, broadcast it and partition it."""
+"""The steps of `DeepSpeedEngine.__init__` that cut a model, broadcast it and partition it.
+
+To *cut* a layer is to keep only this rank's shard of it, for tensor or expert parallelism.
+"""
 
 import importlib
 import inspect

@@ -40,7 +40,7 @@ def transformers_builder(name: str) -> Callable[[], nn.Module]:
 
     def build() -> nn.Module:
         model = make()
-        # The planner takes from this dtype how many bytes a rank reads.
+        # The planner needs the checkpoint's dtype to count the bytes that a rank reads.
         model.config.dtype = saved_dtype
         return model
 

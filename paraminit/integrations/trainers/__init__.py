@@ -10,6 +10,8 @@ Terms:
   `_compat/saving_targets.py` list them.
 - A *wrapper* is a function with `@around(target)`. It receives the *stock* (unwrapped) function.
 - The *handover* is the moment at which an engine takes a lazy model.
+- A tensor is *proved equal* if all ranks would compute the same values for it, so that it needs no
+  broadcast. `fill/broadcast.py` finds that out.
 - A model is *whole* on a rank that has all of its values, and not just shards.
 
 Read `wrappers.py` and `switch.py` first, then `loaders.py` and `handover.py`. A file that is named

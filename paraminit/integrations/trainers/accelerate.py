@@ -82,7 +82,8 @@ def _without_broadcast(accelerator: Any, model: nn.Module) -> Iterator[None]:
         yield
     finally:
         plugin.cpu_ram_efficient_loading = True
-    # The script may still refer to a parameter that sharding has replaced.
+    # `fully_shard` has moved the parameters that it replaced to the GPU. The script may still refer
+    # to them, so give them back their host memory.
     for replaced in on_host.keys() - set(model.parameters()):
         replaced.data = on_host[replaced]
     broadcast.finish(model)

@@ -38,7 +38,8 @@ def _fill_for_engine(stock: Stock, *args: Any, **kwargs: Any) -> None:
     arguments = named(stock, *args, **kwargs).arguments
     model, config = arguments["model"], read_config(arguments["config"])
     is_sharding, filled_by_engine = config.stage == 3, contextlib.ExitStack()
-    # The model comes from an `InitContext` block, and the starting engine fills it already.
+    # The model comes from an `InitContext` block, and engines/deepspeed/start.py is filling it
+    # already.
     if start.is_under_way():
         pass
     elif config.stage == 3 and emulation.is_adopted(model):
@@ -98,9 +99,10 @@ def _partition(model: nn.Module, config: ZeroConfig) -> None:
 
 
 def _fill_partitions(model: nn.Module, config: ZeroConfig, *, cast: bool) -> bool:
-    """Fill this rank's partitions of the whole parameters. All ranks must call it.
+    """Fill this rank's partition of each unpartitioned parameter. All ranks must call it.
 
-    Return False if the engine has to partition those parameters itself.
+    With `cast`, the values are cast to the config's dtype. Return False, with nothing filled, if
+    none of those parameters is lazy or the ranks do not have the same ones.
     """
     broadcast = Broadcast(_whole_parameters(model), handover.world())
     if not (broadcast.is_possible and broadcast.has_lazy):

@@ -30,8 +30,8 @@ _this_thread = threading.local()
 def served(model: nn.Module) -> Iterator[None]:
     """Replace the first gather of a state dict in the `with` block by placeholders.
 
-    Entering the block communicates nothing, so one rank can still make a call alone if the call
-    does not gather.
+    The other ranks then *serve* their shards to rank 0 while rank 0 writes. Entering the block
+    communicates nothing, so one rank can still make a call alone if the call does not gather.
     """
     if not dist.is_initialized() or dist.get_world_size() == 1 or dist.get_backend() == "fake":
         yield

@@ -45,8 +45,8 @@ from paraminit.tape.tensor.early_fills import warn_if_large
 logger = logging.getLogger("paraminit.trainers")
 # These log lines are shown by default, since the script was not written to configure the logger.
 logger.setLevel(logging.getLogger("paraminit").level or logging.INFO)
-# The log leaves out fewer bytes than this. Small buffers, such as rotary frequencies, are always
-# computed whole.
+# The log mentions slow or early fills only from this many bytes on, because small buffers, such as
+# rotary frequencies, are always computed whole.
 _WORTH_TELLING = 1 << 20
 # The log has a fingerprint only up to this many bytes per thread. A fingerprint of more would delay
 # the first step noticeably.
@@ -76,7 +76,7 @@ _pending_warnings: weakref.WeakKeyDictionary[nn.Module, list[tuple[int, str, Sit
 _pending_warnings = weakref.WeakKeyDictionary()
 # Several threads may use a model for the first time at once.
 one_thread_fills = threading.RLock()
-# For each open `announcing_afterwards` block, the announcements that wait for its end.
+# A list for each open `announcing_afterwards` block. All announcements wait in the outermost list.
 _postponed: list[list[tuple[nn.Module, Groups]]] = []
 
 
@@ -102,8 +102,9 @@ def fill_here(
 ) -> None:
     """Fill this rank's part of `roots`, and add the cost to `charge`, or else to the first root.
 
-    `stage` tells the filler which parts to fill. Unless `alone`, the ranks of the tensors' meshes
-    first agree on the values, so all of those ranks must call it.
+    `stage` is a callback that tells the `Filler` which parts to fill. By default all lazy tensors
+    are filled. With `alone=False`, the ranks of the tensors' meshes first agree on the values, so
+    all of those ranks must call it.
     """
     lazy = {target.name for target in find_targets(list(roots)) if target.is_pending}
     early_bytes = max((tape.early_bytes for tape in _tapes_of(roots)), default=0)
@@ -185,9 +186,10 @@ def tell_if_idle() -> None:
 
 
 def announce(model: nn.Module, groups: Groups) -> None:
-    """Finish the 4-bit scales of `model`, and log the cost if any rank filled a part of it.
+    """End the handover of `model`, and log the cost if any rank filled a part of it.
 
-    All ranks of `groups` must call it.
+    The ranks first exchange the scales of any 4-bit layers (fill/scales.py). All ranks of `groups`
+    must call it.
     """
     with timed(model):
         scales.exchange_and_fill(model.modules(), groups)

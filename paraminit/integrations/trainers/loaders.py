@@ -122,9 +122,13 @@ def _try_lazily(
 
 
 def change(model: nn.Module, call: Callable[[], Any]) -> Any:
-    """Run `call`, which edits `model`. For a lazy model, record the edits and any new layers."""
+    """Run `call`, which edits `model`, and keep any new layers lazy if `model` is lazy on the CPU.
+
+    A model on a GPU, or one that is meant for `zero.Init`, is edited outside an `InitContext`.
+    """
     on_host = all(holding.tensor.is_cpu for holding in registered(walk(model)))
-    # Under ZeRO-3, libraries gather what they need, and compute with it on the GPU.
+    # An adopted model is edited as under `zero.Init`: the library gathers the weights that it
+    # needs, and computes with them on the GPU.
     if is_plain_call() or not (on_host and laziness.is_lazy(model)) or emulation.is_adopted(model):
         return call()
     with handover.timed(model), InitContext("cpu", lazy=True):
@@ -216,7 +220,10 @@ def _load_whole(call: Callable[[], Any], obstacle: str) -> Any:
 
 
 def _fill_at_first_use(module: nn.Module, inputs: list[torch.Tensor]) -> None:
-    """Fill the model around `module`, which is about to run on `inputs` without values."""
+    """Fill the loaded model that contains `module`, because `module` is about to run on `inputs`.
+
+    The forward pre-hook that guards a lazy module calls this, through `laziness.AT_FIRST_USE`.
+    """
     owners = (model for model in list(_loaded_lazily) if any(module is m for m in model.modules()))
     owner = next(owners, None)
     model = module if owner is None else owner

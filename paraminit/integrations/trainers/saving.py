@@ -120,7 +120,10 @@ def _save_fsdp_state(stock: Stock, *args: Any, **kwargs: Any) -> None:
 
 
 def _has_one_writer(accelerator: Any, on_each_node: bool) -> bool:
-    """Return whether only rank 0 writes the gathered model. Hybrid FSDP1 gathers per replica."""
+    """Return whether the stock `get_state_dict` runs, and only rank 0 gets a model to write.
+
+    Hybrid FSDP1 gathers once per replica, so with `on_each_node` several ranks may write.
+    """
     is_fsdp1 = accelerator.distributed_type == "FSDP" and not accelerator.is_fsdp2
     is_stock = is_defined_in(accelerator.get_state_dict, saving_targets.SAVE_MODEL)
     return is_stock and not (is_fsdp1 and on_each_node)

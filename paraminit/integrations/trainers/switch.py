@@ -125,7 +125,10 @@ def _on_import(name: str) -> None:
 
 
 def _apply(target: PatchPoint, imported: str) -> None:
-    """Patch `target` if its module was imported. For its library, check that the module exists."""
+    """Act on the import of `imported`, which is the target's library or the target's module.
+
+    For the library, only check that the module exists. For the module, patch `target`.
+    """
     if target.library == imported:
         _check_module(target)
     elif target in IMPORTED_BY_NAME:

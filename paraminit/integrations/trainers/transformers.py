@@ -92,8 +92,8 @@ def _load(stock: Stock, /, *args: Any, **kwargs: Any) -> Any:
 @around(targets.RESIZE)
 def _resize(stock: Stock, model: nn.Module, *args: Any, **kwargs: Any) -> Any:
     """Records the new rows. On a GPU, their statistics would read the old ones again and again."""
-    # With `mean_resizing`, the new rows come from the mean and covariance of the old rows. So
-    # embeddings that are bound to a GPU are filled first.
+    # With `mean_resizing`, the new rows come from the mean and covariance of the old rows. Each of
+    # those would read lazy embeddings anew, so embeddings that are bound to a GPU are filled first.
     arguments = named(stock, model, *args, **kwargs).arguments
     is_resized = arguments["new_num_tokens"] or arguments["pad_to_multiple_of"]
     if (

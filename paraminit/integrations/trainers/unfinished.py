@@ -96,7 +96,8 @@ def _save_checkpoint(stock: Stock, *args: Any, **kwargs: Any) -> Any:
     folder = Path(root, f"checkpoint-{trainer.state.global_step}")
     writing = _this_thread.writing = _Writing(folder, trainer.args.should_save)
     try:
-        # A second save of one step writes the same values, so the folder stays whole if it fails.
+        # A second save of one step gets no marker. That save writes the same values again, so the
+        # folder is still a finished checkpoint if the save fails.
         if _last_checkpoint_of.get(trainer) != folder.resolve():
             writing.mark()
             # A state file from an earlier run would make this run's files look finished.
@@ -194,7 +195,7 @@ def _save_state(stock: Stock, *args: Any, **kwargs: Any) -> Any:
 
 
 def _make_way(new: Path, accelerator: Any) -> list[Path]:
-    """Free the name of the `new` checkpoint, if that is allowed.
+    """Clear the path `new` if the folder there is unfinished, or `total_limit` would delete it.
 
     Return the folders to delete for `total_limit` once the new checkpoint is finished.
     """

@@ -49,7 +49,8 @@ def around(
 ) -> Callable[[Wrapper], Wrapper]:
     """Register the decorated function as the wrapper of `targets`.
 
-    The wrapper takes the stock function, and then the arguments of the call. A second wrapper for a
+    The wrapper takes the stock function, and then the arguments of the call. Inside an
+    `InitContext` block it is skipped, unless the target has `in_blocks`. A second wrapper for a
     target goes around the first. See `OPTIONAL` and `IMPORTED_BY_NAME` for the two options.
     """
 

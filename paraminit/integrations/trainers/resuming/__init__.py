@@ -6,6 +6,10 @@ left to the stock code if the checkpoint has the format and the layout that the 
 Any other checkpoint with an optimizer's state is called *foreign*, and the step restores its part
 of that checkpoint as `paraminit.load(optimizer=)` would.
 
+A *part* (`StatePart`) is the weights, the optimizer, the scheduler or the loss scale. To *take* a
+part is to restore it with paraminit's code. A folder's *origins* (`SavedBy`) are the formats that
+it has an optimizer's state in.
+
 Read `steps.py` first, which has the state that the steps share, and then `trainer.py`.
 """
 

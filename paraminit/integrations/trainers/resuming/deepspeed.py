@@ -41,8 +41,9 @@ def parts_asked_for(keywords: dict[str, Any]) -> StatePart:
 def is_foreign(resume: Resume, folder: Path, engine: Any, parts: StatePart = StatePart.ALL) -> bool:
     """Return whether paraminit, and not DeepSpeed, has to restore `parts` from `folder`.
 
-    The result is also False where only DeepSpeed can resume, or can say what is wrong. Under model
-    parallelism all ranks must call it, unless `parts` is the weights alone.
+    A universal checkpoint is left to DeepSpeed. So is a folder without an optimizer's state, and an
+    engine without an optimizer unless `parts` is the weights alone. Under model parallelism all
+    ranks must call it, again unless `parts` is the weights alone.
     """
     if engine.load_universal_checkpoint() or not resume.origins_of(folder):
         return False
@@ -72,8 +73,8 @@ def _load_checkpoint(stock: Stock, *args: Any, **kwargs: Any) -> Any:
         resume = Resume(lambda: ResumeJob(engine, engine.optimizer))
     folder = _folder(Path(arguments["load_dir"]), arguments["tag"], resume)
     if resume.owner is None and arguments["tag"] is None and producers.lacks_latest(folder):
-        # Without a `latest` file DeepSpeed loads nothing. That is right, because a kill may have
-        # cut the save short.
+        # The script itself is calling, and without a `latest` file DeepSpeed loads nothing. That is
+        # right, because a kill may have cut the save short.
         return stock(*args, **kwargs)
     if arguments["custom_load_fn"] is not None or not is_foreign(resume, folder, engine, parts):
         if engine.load_universal_checkpoint():
@@ -83,7 +84,7 @@ def _load_checkpoint(stock: Stock, *args: Any, **kwargs: Any) -> Any:
         if resume.owner is not None or (StatePart.OPTIMIZER in parts and _needs_all_ranks(engine)):
             _check_own_files(save or folder, engine, parts)
         if arguments["tag"] is None and save is not None and not (folder / LATEST).is_file():
-            # Without a tag or a `latest` file, DeepSpeed would load nothing.
+            # DeepSpeed would load nothing without a tag or a `latest` file, so name the save.
             arguments.update(load_dir=str(save.parent), tag=save.name)
         return stock(*call.args, **call.kwargs)
     if engine.lr_scheduler is None and resume.owner is not None:

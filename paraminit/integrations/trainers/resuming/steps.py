@@ -75,7 +75,10 @@ class Resume:
     def take(
         self, folder: Path, parts: StatePart, origin: SavedBy | None, as_stock: bool = False
     ) -> None:
-        """Restore the `parts` that are not done yet, and log the result. All ranks must call it."""
+        """Restore the `parts` that are not done yet, and log the result. All ranks must call it.
+
+        With `as_stock`, raise unless the result is sure to equal that of Accelerate's FSDP loaders.
+        """
         if not (parts := parts & ~self.done):
             return
         job = self.job()
@@ -90,7 +93,9 @@ class Resume:
             keeps_weights=not self.has_weights,
             as_stock=as_stock,
         )
-        # Without its state, an optimizer of DeepSpeed still gets the exact master weights.
+        # `restore` gets the optimizer with the weights, unless only weights are asked for.
+        # DeepSpeed's optimizer then gets the exact master weights, even if its state is not
+        # restored.
         has_masters = StatePart.WEIGHTS in parts and parts != StatePart.WEIGHTS
         # A scheduler needs the optimizer too, whose groups order its lists.
         has_scheduler = StatePart.SCHEDULER in parts and job.scheduler is not None

@@ -172,7 +172,7 @@ def _take_weights(resume: Resume, folder: Path) -> None:
 def _is_foreign(resume: Resume, folder: Path) -> bool:
     """Return whether the checkpoint in `folder` is foreign to the trainer's engine.
 
-    The ranks may agree on the answer in a collective, as they do if any part is certain.
+    All ranks must call it if `resume` has certain parts, and under DeepSpeed's model parallelism.
     """
     trainer, saved_by = resume.owner, resume.origins_of(folder)
     if trainer.is_deepspeed_enabled:

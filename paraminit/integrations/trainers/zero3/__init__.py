@@ -10,6 +10,9 @@ Terms:
 - A parameter is *released* if it has a partition and is not gathered.
 - A lazy tensor is *watched* if it would have another shape under `zero.Init`.
 - A script *needs whole* tensors once it has done something that fails under `zero.Init`.
+- A model's *trial* (`Trial`) records whether the script needs whole tensors. To *fail* the trial
+  is to record that it does.
+- A *guard* is the forward pre-hook that calls paraminit before a module runs without values.
 - *Plainly* means without paraminit, and so under `zero.Init`.
 
 Read `emulation.py` first, and then `empty_calls.py` and `script_state.py`.

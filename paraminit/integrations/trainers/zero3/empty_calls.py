@@ -10,9 +10,9 @@ first tried on stand-ins with the shapes that `zero.Init` would have given. A sc
 shape gets the empty one, and so branches as it does plainly, until it is known to need whole
 tensors.
 
-A script may export whole values, where plainly it gets empty tensors. If it then writes whole
-values back into a parameter, the script may be of either kind. Such a write raises, unless it
-changes nothing.
+A script may export values, as with `torch.save` or `numpy()`. It gets whole values here, and empty
+tensors plainly. If it then writes whole values back into a parameter, the script may be of either
+kind. Such a write raises, unless it changes nothing.
 """
 
 import re
@@ -98,9 +98,9 @@ def _run_after_trial(
 ) -> Any:
     """Try `func` on stand-ins with their plain shapes, and then return the script's result.
 
-    `call` runs `func` on the lazy tensors. If the try fails, the script needs whole tensors. If it
-    succeeds, `call` leaves the generators unchanged, and a result whose shape differs from the
-    plain one is watched too.
+    `call` runs `func` on the lazy tensors, and `trials` are those of the watched tensors' models.
+    If the try fails, the script needs whole tensors. If it succeeds, `call` leaves the generators
+    unchanged, and a result whose shape differs from the plain one is watched too.
     """
     tensors = tensors_in((*args, *kwargs.values()))
     generators = _generators(tensors, kwargs)

@@ -67,7 +67,7 @@ class Note:
 
     name: str
     value: torch.Tensor
-    """The whole value to partition. Once the partition has changed, only the dtype is valid."""
+    """The whole value to partition. After `settle` it is empty, and gives only the dtype."""
     number: int
     """The `ds_id`. Ranks gather in this order, whatever the order in which they partitioned."""
     partitions: Partitions
@@ -173,7 +173,10 @@ def guard_all(model: nn.Module) -> None:
 
 
 def fill_beside_partitions(module: nn.Module) -> None:
-    """Fill the buffers of a partitioned module on the GPU, where `zero.Init` makes them."""
+    """Fill the tensors of a partitioned module that are still lazy.
+
+    The buffers go to the GPU, where `zero.Init` makes them.
+    """
     may_have_run = any(trial.needs_whole for trial in _trials_of(module))
     if is_lazy(module) or handover.is_recorded([module]) or may_have_run:
         if devices.accelerator():
@@ -198,7 +201,8 @@ def undo_casts(parameters: Iterable[torch.Tensor]) -> None:
 def partition(parameters: Iterable[torch.Tensor], *, for_engine: bool = False) -> None:
     """Give the adopted parameters among `parameters` partitions of the first rank's values.
 
-    All ranks must call it, unless no parameter is adopted and unsettled.
+    All ranks must call it, unless `Note.is_settled` is true for every adopted parameter. With
+    `for_engine` an engine takes over next, so no checksums are kept to notice later changes.
     """
     unsettled = (p for p in parameters if p in notes and not notes[p].is_settled)
     adopted = {_key(notes[p]): p for p in unsettled}
