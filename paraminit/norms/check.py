@@ -144,7 +144,7 @@ def _input_shape(
     if isinstance(layer, nn.LayerNorm | nn.RMSNorm):
         row = layer.normalized_shape
     else:
-        # Without a weight any width is allowed, so two are tried.
+        # A norm without a weight accepts any width, so each `ndim` tries another width.
         row = shapes.get("weight", (48 * ndim,))
     # A norm over a whole image has rows too large to try many of.
     middle = (2,) * (ndim - 2) if len(row) == 1 else ()

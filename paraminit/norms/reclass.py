@@ -26,8 +26,9 @@ def set_forward(module: nn.Module, front: type) -> None:
 
 
 def _rebase(cls: type, base: type) -> type:
-    """Return `cls` rebuilt with `base` under its overlays, such as FSDP2's subclass.
+    """Return `cls` rebuilt with `base` under its overlays.
 
+    An overlay is a subclass that torch or paraminit swaps in at run time, as `fully_shard` does.
     Overlays must stay on top, since their libraries find the class below by its position.
     """
     if not is_overlay(cls):

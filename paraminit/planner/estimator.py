@@ -123,7 +123,7 @@ class Estimator:
             key += repr(degrees)
         if key not in self._steps:
             if self._steps:
-                # `plan` turns full collections off, so free the last trace's copies here.
+                # `plan` postpones full garbage collections, so free the last trace's twins here.
                 gc.collect()
             with warnings.catch_warnings():
                 # Later warnings would repeat the first, or be about a config that is only tried.

@@ -1,9 +1,9 @@
 """Count one rank's bytes through a training step.
 
 `Ledger.replay` walks a timeline, and for each event calls the method that is named after the
-event's `Kind`. Each engine is a subclass whose methods `add` what that engine allocates or frees.
-`now` has the current bytes of each part, `most` each part's maximum, and `peak` the maximum of
-their sum.
+event's `Kind`, except that `TURN` only changes `phase`. Each engine is a subclass whose methods
+`add` what that engine allocates or frees. `now` has the current bytes of each part, `most` each
+part's maximum, and `peak` the maximum of their sum.
 """
 
 from dataclasses import dataclass, field
@@ -12,6 +12,8 @@ from paraminit.planner.inventory import Inventory, Weight
 from paraminit.planner.timeline import Kind, Timeline
 from paraminit.planner.zero_settings import ZeroSettings
 
+# "gathered" also counts the buffers of collectives, and gradients that wait to be reduced. "other"
+# counts the model's buffers, its inputs and the optimizer's temporaries.
 PARTS = ("parameters", "gradients", "optimizer", "gathered", "activations", "other")
 # How many parameter-sized state tensors each optimizer keeps.
 OPTIMIZERS = {"adamw": 2, "adamw-fused": 2, "sgd-momentum": 1, "sgd": 0}
@@ -28,7 +30,7 @@ class Job:
     compute_size: int | None = None
     reduce_size: int | None = None
     reshard: bool = True
-    """Whether FSDP frees a block after its forward. It never frees the root."""
+    """FSDP's `reshard_after_forward`. The root stays gathered in either case."""
     zero: ZeroSettings = field(default_factory=ZeroSettings)
     offloaded: frozenset[str] = frozenset()
     """The parts that are not in the device's memory."""

@@ -66,7 +66,7 @@ class _Cut:
     whole: Timeline
     homes: dict[str, set[int]]
     passed: list[int]
-    """The bytes that enter each stage, followed by those that leave the last stage."""
+    """The bytes that each stage receives from the one before, with a 0 for both ends."""
 
     def inventory(self, number: int) -> Inventory:
         whole = self.whole_inventory
@@ -86,7 +86,9 @@ class _Cut:
     def timeline(self, number: int) -> Timeline:
         """Return the timeline of stage `number` under 1F1B.
 
-        One microbatch is in flight for each stage from this one on, and one more follows them.
+        The stage runs one forward for each stage from this one to the last, then one backward and
+        one forward, and then the remaining backwards. Further microbatches would only repeat the
+        middle pair.
         """
         received, sent = self.passed[number : number + 2]
         count = len(self.passed) - 1

@@ -55,7 +55,7 @@ class _Last(NamedTuple):
 
 
 class EqualBlocks:
-    """A `Shortcut` for one trace of `twin`."""
+    """Skips repeated blocks in one trace of `twin`. It implements `timeline.Shortcut`."""
 
     def __init__(self, twin: nn.Module, inventory: Inventory) -> None:
         owner_counts = Counter(place for direct in inventory.own.values() for place in direct)

@@ -100,7 +100,10 @@ class Zero0(_WholeGradients):
 
 
 class _FlatPartitions(_WholeGradients):
-    """ZeRO stages 1 and 2: the optimizer has a master copy of this rank's flat partition."""
+    """ZeRO stages 1 and 2: the optimizer has a master copy of this rank's flat partition.
+
+    The *sums* are the reduced and accumulated gradients, whose item size is `sum_size`.
+    """
 
     def begin(self) -> None:
         super().begin()
@@ -114,7 +117,7 @@ class _FlatPartitions(_WholeGradients):
             ceil_div(self.numel - experts, job.ranks),
             ceil_div(experts, job.expert_ranks),
         ]
-        """The elements in this rank's two partitions. Experts have their own, over fewer ranks."""
+        """The elements in this rank's partition of the dense weights, and of the experts'."""
         self.shard = sum(self.shards)
         self.add("optimizer", self.shard * job.zero.master_size)
         self.add_state([self.shard * job.zero.master_size])
@@ -221,7 +224,8 @@ class Zero2(_FlatPartitions):
         if not self.has_bucket:
             self.has_bucket = True
             self.add("gathered", self.bucket_bytes(self.itemsize))
-            # Sums in the gradients' own dtype are added up from a second buffer.
+            # With accumulation, `begin` has allocated the sums. If they have the gradients' dtype,
+            # each microbatch is first reduced into a second buffer of that size.
             if not self.job.zero.accumulates or self.sum_size == self.itemsize:
                 self.add_sums()
         size = self.gradient_bytes(place)

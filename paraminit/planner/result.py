@@ -63,7 +63,10 @@ class Plan:
 
     @property
     def per_rank_bytes(self) -> Bytes:
-        """Each part's maximum, the `"peak"` of their sum, and the `"reserved"` bytes."""
+        """Each part's maximum, the `"peak"` of their sum, and the `"reserved"` bytes.
+
+        `"activations"` is not a maximum: it is what the forward pass leaves allocated.
+        """
         return self.engines[self.engine]
 
     @property

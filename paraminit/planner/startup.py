@@ -52,7 +52,11 @@ def _read_bytes(ledger: Ledger, itemsize: int) -> int:
 
 
 def _host_bytes(ledger: Ledger) -> int:
-    """Return one rank's host memory: its tensors on the CPU, else upload buffers and offloads."""
+    """Return one rank's host memory at start-up.
+
+    A CPU job needs its parameters and buffers. A GPU job needs the pinned buffers for copies to the
+    device, and the parts that are offloaded to the host.
+    """
     tensor_bytes = ledger.most["parameters"] + ledger.inventory.buffer_bytes
     if ledger.job.on_cpu:
         return tensor_bytes

@@ -1,9 +1,10 @@
 """What DeepSpeed's ZeRO stage 3 allocates, and when.
 
-Each time a module with weights is entered, forward or backward, is one *turn*. A turn gathers the
-module's weights and prefetches those of the next turns. Afterwards a weight is released, unless it
-is small, prefetched or soon used again. Gradients collect in a bucket, which is reduced when it is
-full. `whole` has the weights that are gathered now, and `live` counts their elements.
+Each time a module with weights is entered, forward or backward, is one *turn* (not to be confused
+with `Kind.TURN`). A turn gathers the module's weights and prefetches those of the next turns.
+Afterwards a weight is released, unless it is small, prefetched or soon used again. Gradients
+collect in a bucket, which is reduced when it is full. `whole` has the weights that are gathered
+now, and `live` counts their elements.
 """
 
 from collections import deque

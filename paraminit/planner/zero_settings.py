@@ -47,7 +47,7 @@ class ZeroSettings:
     accumulates: bool = False
     """Whether a step has several microbatches, so that gradients exist during a forward pass."""
     secondary_ranks: int = 1
-    """With hpZ, how many ranks share a second partition of the parameters."""
+    """`zero_hpz_partition_size` (hpZ): how many ranks shard a second copy of the parameters."""
     parameter_device: str = "none"
     optimizer_device: str = "none"
     offload_ratio: float = 1.0

@@ -35,7 +35,10 @@ class _Origin(NamedTuple):
 
 @dataclass(frozen=True)
 class Config:
-    """What `prepare` does to a model. A step whose section is `None` is left out.
+    """What `prepare` does to a model, with one section for each step.
+
+    `storage`, `checkpointing` and `compile` are left out if they are `None`. For the other
+    sections, `None` means the defaults, which for `sharding` is FSDP2.
 
     Sections may be given as dicts, and values in any of their spellings. A bad key or value is a
     `ConfigError`, which names the file, the key's path and the nearest valid spelling.

@@ -1,4 +1,4 @@
-"""The last step of `prepare`: have the engine distribute the model over the ranks and fill it."""
+"""The engine's part in `prepare`: join the ranks, make the meshes, and shard and fill the model."""
 
 import dataclasses
 from collections.abc import Callable
@@ -48,7 +48,10 @@ def groups_that_wait(model: object, config: object, mesh: object) -> Groups:
 
 
 def _groups_with(mesh: "DeviceMesh", model: object) -> Groups:
-    """Return the groups that the fill will use: those of `mesh` and of the model's own splits."""
+    """Return the groups that the fill will use: those of `mesh` and of the model's DTensors.
+
+    If `mesh` and a DTensor's mesh together cover all ranks, return just the world group.
+    """
     splits = splits_of(model.named_parameters()) if isinstance(model, nn.Module) else {}
     groups = [group for any_mesh in (mesh, *splits) for group in peers.groups_of(any_mesh)]
     # The number of ranks that `mesh` and each split's mesh cover together.
@@ -68,7 +71,7 @@ def shard_and_materialize(
 ) -> nn.Module:
     """Shard and fill the model, and return it or its wrapper. All ranks must call it.
 
-    `on_commit` is called when the fill commits, after which nothing can be rolled back.
+    `on_commit` is called when the new values go into the model, which cannot be rolled back.
     """
 
     def filling(stage: Callable[[Filler], None], groups: Groups, shared: Any = None) -> Report:

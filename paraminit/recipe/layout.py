@@ -81,8 +81,9 @@ def apply(model: nn.Module, config: Config, user_plans: Plans, setup: Setup) -> 
 def watch(model: nn.Module, setup: Setup, split_before: "list[DeviceMesh]") -> None:
     """After sharding, guard the parameters that tensor parallelism has left replicated.
 
-    Their gradients are summed only once, and their replicas are compared for drift. `split_before`
-    has the meshes that the user had split the model over before `prepare`.
+    This replaces transformers' hooks that all-reduce their gradients, so that no gradient is summed
+    twice, and adds hooks that compare the replicas for drift. `split_before` has the meshes that
+    the user had split the model over before `prepare`.
     """
     if setup.mesh is None or (setup.tensor_mesh is None and not split_before):
         return

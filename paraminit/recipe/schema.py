@@ -46,7 +46,10 @@ def read_version(value: Any) -> int:
 
 
 def read_section(name: str, value: Any) -> Section | None:
-    """Return the section `name` for a section, a dict, a flag or None. None means it is off."""
+    """Return the section `name`, given as a section, a dict, a flag or None.
+
+    None turns an optional section off, and gives any other section its defaults.
+    """
     kind = SECTIONS[name]
     if isinstance(value, kind):
         return value

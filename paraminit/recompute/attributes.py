@@ -80,7 +80,8 @@ class Attributes:
         kind: Any = type(value)
         if isinstance(value, Tensor):
             if value.grad_fn is not None:
-                # A value from the last step would chain each step's graph to the one before.
+                # Detach an activation left over from the last step. Saving it with its graph would
+                # keep the graphs of all earlier steps alive.
                 return value.detach().requires_grad_()
             self.tensors.append((module, key, value))
         elif kind is torch.Generator:

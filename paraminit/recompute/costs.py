@@ -27,7 +27,9 @@ class Cost(NamedTuple):
 
     flops: int = 0
     elements: int = 0
+    """How many elements the cheap operators write again."""
     parked_bytes: int = 0
+    """The bytes that are offloaded to the host."""
     lateness: int = 0
     """Breaks ties in favor of early blocks: a late block is recomputed while most activations are
     still alive.
@@ -44,6 +46,7 @@ class Option:
     serials: set[int] = field(default_factory=set)
     """The allocations that this option keeps alive, which other blocks may keep alive too."""
     extra_bytes: int = 0
+    """The bytes of saved generator states, which the meter does not see."""
     cost: Cost = field(default_factory=Cost)
 
     def add(self, serials: set[int], cost: Cost = Cost(), extra_bytes: int = 0) -> None:  # noqa: B008
@@ -141,7 +144,10 @@ class _Probe:
         return output
 
     def options(self, place: int) -> dict[str | None, Option]:
-        """Return the block's option in each mode, over all its calls, and free what they saved."""
+        """Return the block's option in each mode, over all its calls, and free what they saved.
+
+        `place` is the block's position in the model, from 1.
+        """
         plain = Option()
         full = Option(cost=Cost(lateness=2 * place))
         selective, offload = Option(cost=Cost(lateness=place)), Option(cost=Cost(lateness=place))

@@ -73,7 +73,8 @@ class CheckpointedForward:
         call = RecomputedCall(module, forward, args, kwargs, selective, self.written)
         options: dict[str, Any] = {}
         if torch.compiler.is_compiling():
-            # On the CPU, torch 2.13 cannot save both a generator's state and a mesh for backward.
+            # On the CPU, torch 2.13 cannot save both a generator's state and a device mesh for
+            # backward. So with DTensors, keep the random operators' outputs and do not redraw them.
             keeps_random = any(is_dtensor(p) and p.is_cpu for p in module.parameters())
             if selective or keeps_random:
                 options["context_fn"] = partial(compiled_contexts, selective, keeps_random)

@@ -79,7 +79,11 @@ def _pareto_front(candidates: list[Candidate]) -> list[Candidate]:
 def _thinned(
     groups: dict[frozenset[int], list[Candidate]],
 ) -> dict[frozenset[int], list[Candidate]]:
-    """Return about `_LIMIT` candidates at most: the smallest, and the cheapest of each run."""
+    """Return about `_LIMIT` candidates at most.
+
+    The smallest is kept. The others are sorted by size and cut into equally long slices, and the
+    cheapest of each slice is kept.
+    """
     pairs = [(candidate, paid) for paid, candidates in groups.items() for candidate in candidates]
     if len(pairs) <= _LIMIT:
         return groups

@@ -190,5 +190,5 @@ class Snapshot:
 
 
 def _has_own_values(tensor: Tensor) -> bool:
-    """Return whether a forward pass with gradients could write to `tensor`."""
+    """Return whether `tensor` has values to save: it is neither lazy nor an inference tensor."""
     return not (nn.parameter.is_lazy(tensor) or tape.is_pending(tensor) or tensor.is_inference())

@@ -17,8 +17,8 @@ from paraminit._compat.torch_tensor import storages, version
 from paraminit.base.patches import Patch, SharedPatches
 from paraminit.recompute.offload import without_repeats
 
-# A buffer or argument up to this size always keeps its copy, because batch_norm updates its running
-# statistics without changing their version.
+# A buffer or argument of up to this many elements keeps its copy even if it looks unchanged,
+# because batch_norm updates its running statistics without changing their version.
 SMALL = 2**14
 _this_thread = threading.local()
 

@@ -37,7 +37,8 @@ def _is_conv1d(module: nn.Module) -> bool:
 def shrink(twin: nn.Module, kind: str | None, dtype: torch.dtype | None) -> None:
     """Imitate 4-bit layers in `twin`: existing ones and, with a `kind`, those to be quantized.
 
-    The codes are packed in the engine's compute `dtype`, since the engine would cast any other.
+    The packed 4-bit weight is given the engine's compute `dtype`, as with bitsandbytes'
+    `quant_storage`, since the engine would cast a weight of any other floating dtype.
     """
     for layer in twin.modules():
         if (state := bnb.state_of(layer)) is not None:

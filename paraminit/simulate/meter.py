@@ -32,10 +32,10 @@ class Meter(TorchDispatchMode):
         super().__init__()
         self.device = device
         self.sizes: list[int] = []
-        """The bytes of each allocation, dead or alive."""
+        """The size in bytes of every allocation so far, freed or not."""
         self.bytes = self.peak = 0
         self.moves: list[int] = []
-        """Each change of `bytes`, in order."""
+        """The allocations (positive sizes) and releases (negative), in order."""
         self.flops: list[int] = []
         """The FLOPs of each expensive operator that ran with gradients on: forward, or recomputed.
         """

@@ -25,7 +25,11 @@ _SPLIT_OUTPUT = "_paraminit_split_output"
 
 
 def shrink(rules: list[PlanEntry], ranks: int, tensor_ranks: int) -> WholeShapes:
-    """Imitate `split` on a mesh of `ranks`. Return each new parameter with its whole shape."""
+    """Imitate `parallel.split.split` over `ranks` ranks, on the twin's modules in `rules`.
+
+    `tensor_ranks` is the tensor-parallel degree, which may differ from `ranks` when the rules split
+    experts. Return each new parameter with its whole shape.
+    """
     shards: dict[nn.Parameter, nn.Parameter] = {}
     for rule in rules:
         module, parameters = rule.module, parameters_of(rule.module)

@@ -19,9 +19,9 @@ _SCALARS = frozenset({type(None), bool, int, float, str})
 def copy_structure(
     value: Any, leaf: Callable[[Any], Any], memo: dict[int, Any], depth: int = _DEPTH
 ) -> Any:
-    """Copy containers and plain objects, and pass everything else through `leaf`.
+    """Copy containers and plain objects, keep scalars, and pass other values through `leaf`.
 
-    `memo` maps an original's id to its copy, so the originals must outlive it.
+    `memo` maps an original's id to its copy, so the originals must outlive `memo`.
     """
     kind: Any = type(value)
     if kind in _SCALARS:

@@ -61,7 +61,7 @@ class _Copier:
         for name, value in vars(inner).items():
             if name in left_out:
                 continue
-            # Most of a module's stock tables are empty, and need no walk.
+            # Most of `nn.Module`'s own dicts of hooks and buffers are empty, and need no walk.
             if name in torch_module.STOCK_ATTRIBUTES and not value:
                 state[name] = type(value)()
             else:

@@ -1,7 +1,8 @@
 """Store frozen weights in a small dtype, and upcast them for each operation that reads them.
 
 A *stored* weight is replaced by two parameters: *codes*, which are its low-precision bytes, and
-*scales*, a power of two for each output channel. It is upcast to the *compute dtype*. Read
-stored.py first, then layer.py (the changed module) and view.py (what `layer.weight` returns).
-apply.py has the entry points, choice.py picks the weights, and codec.py does the arithmetic.
+*scales*, which give the exponent of a power-of-two factor for each output channel. The weight is
+upcast to the *compute dtype*. Read stored.py first, then layer.py (the changed module) and view.py
+(what `layer.weight` returns). apply.py has the entry points, choice.py picks the weights, and
+codec.py does the arithmetic.
 """

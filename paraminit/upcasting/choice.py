@@ -72,7 +72,10 @@ def class_rule(classes: "Selector | None") -> SkipRule:
 
 
 def _own_rules(name: str, module: nn.Module) -> Iterator[SkipRule]:
-    """Yield the rules that `module` declares for its subtree: precise layers and PEFT adapters."""
+    """Yield the skip rules that `module` itself declares for its subtree.
+
+    These come from lists such as transformers' `_keep_in_fp32_modules`, and from PEFT's adapters.
+    """
 
     def declared(attribute: str) -> list[str]:
         # Not `getattr(module, ...)`: wrappers such as PEFT's forward that to the model inside.

@@ -178,7 +178,7 @@ class Decoded(Source):
 
 
 class Unreachable(Source):
-    """Stands for scales that other ranks have yet to compute. Reading it raises."""
+    """Stands for lazy scales that would have to be gathered from other ranks. Reading raises."""
 
     dtype = torch.float32
 

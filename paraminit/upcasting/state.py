@@ -59,7 +59,8 @@ class StateEncoder:
             stored = weight.bytes_in(module)
             keys = [self.prefix + name for name in weight.parameter_names]
             for key, parameter in zip(keys, stored.tensors, strict=True):
-                # set_model_state_dict adds the module's own parameters, which load nothing.
+                # torch's `set_model_state_dict` adds the module's own scales and codes to the dict.
+                # Drop them, since they bring no new values.
                 if state_dict.get(key) is parameter:
                     del state_dict[key]
             if (key := self.prefix + weight.name) in state_dict:

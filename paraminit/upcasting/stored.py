@@ -132,7 +132,10 @@ class Bytes(NamedTuple):
 
 @dataclass(frozen=True)
 class StoredWeight:
-    """A stored weight's name in one module, and its format. The loader uses it as an `Encoding`."""
+    """A stored weight's name in one module, and its format.
+
+    This implements the `Encoding` protocol of modules/stored.py, which the loader uses.
+    """
 
     name: str
     format: Format

@@ -44,7 +44,8 @@ def read(stored: Bytes, layer: nn.Module) -> Tensor:
     )
     view = _views.get(key)
     if view is None:
-        # No operator runs here: a selective checkpoint would miss it when the view is reused.
+        # Run no operator here. A recomputation may find the view cached, and selective
+        # checkpointing would then see other operators than in the forward pass.
         shape = sharded.to_local(codes).shape[: len(format.shape)] if is_dtensor(codes) else None
         view = UpcastWeight(stored, (), shape or format.shape, dtype=stored.compute)
         view = sharded.wrap(view, codes, format.shape)
