@@ -97,7 +97,11 @@ class Unmodified:
 
 
 def cuts_of(tensor: torch.Tensor) -> list[Cut]:
-    """Return the live tensors behind a tensor of the unmodified model, often just itself."""
+    """Return the live tensors that contain this rank's parts of a tensor of the unmodified model.
+
+    If tensor or expert parallelism under DeepSpeed has not split `tensor`, the only cut is `tensor`
+    itself.
+    """
     cuts = owner_of(tensor).cuts(tensor)
     return [Cut(tensor, Regions.everything(whole_shape(tensor)))] if cuts is None else cuts
 

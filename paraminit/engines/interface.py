@@ -55,7 +55,11 @@ class LocalShard(NamedTuple):
 
 
 class WholeTensor(NamedTuple):
-    """A tensor as the model's code sees it. `like` has its dtype, device and `requires_grad`."""
+    """A tensor as the model's code sees it.
+
+    `identity` is a key that is equal for tied tensors, usually the tensor's `id`. `like` is a
+    tensor with the same dtype, device and `requires_grad`.
+    """
 
     identity: Hashable
     shape: torch.Size
@@ -65,7 +69,11 @@ class WholeTensor(NamedTuple):
 
 
 class Cut(NamedTuple):
-    """A live tensor, and the regions of a tensor of the unmodified model that lie in it."""
+    """One piece of a split tensor of the unmodified model.
+
+    `tensor` is a live tensor on this rank. `regions` says which boxes of the whole tensor it
+    contains, and where.
+    """
 
     tensor: Tensor
     regions: Regions
@@ -85,7 +93,8 @@ class Table(NamedTuple):
 class Filler(Protocol):
     """Computes the targets' values into new memory.
 
-    The model must see none of that memory before the `on_commit` steps run.
+    A "target" is one tensor of the model, with all of its names (managed/targets.py). The model
+    must see none of the new memory before the `on_commit` steps run.
     """
 
     targets: list[Target]
@@ -98,12 +107,13 @@ class Filler(Protocol):
     tools: Tools
 
     def postpone(self) -> None:
-        """Leave the model lazy and guarded. Its engine will fill it with `tools` as it starts."""
+        """Leave the model lazy and unable to run. Its engine will fill it with `tools` later."""
 
     def cut(self, target: Target, start: int, out: Tensor, *, later: bool = False) -> None:
-        """Write the flattened target, from `start` on, into the flat `out`, in its dtype.
+        """Write `len(out)` elements of the flattened target, from index `start` on, into `out`.
 
-        With `later`, the values may arrive at any time before `on_commit`, so reads can overlap.
+        `out` is 1-D, and the values are cast to its dtype. With `later`, they may arrive at any
+        time before `on_commit`, so reads can overlap.
         """
 
     def fill_the_rest(self, device: torch.device | None) -> None:
@@ -152,8 +162,8 @@ class Builder(Protocol):
     ) -> AbstractContextManager[None]:
         """Return a context manager to enter around an `InitContext` block's recording.
 
-        It must call `meet()` before any collective, to end other exchanges between the block's
-        ranks.
+        It must call `meet()` before any collective. Other ranks may be waiting in the block's own
+        collectives (context/block_group.py), and `meet` returns once all ranks have called it.
         """
 
     def leave_lazy(self, roots: list[nn.Module], tools: Tools) -> None:
@@ -191,7 +201,7 @@ class Setup:
     compiles: bool
     stores: bool
     mesh: "DeviceMesh | None"
-    """The ranks that take different batches."""
+    """The data-parallel mesh, whose ranks take different batches."""
     blaming: Callable[[str], AbstractContextManager[None]]
     model: nn.Module | None = None
     tensor_mesh: "DeviceMesh | None" = None
@@ -313,8 +323,9 @@ class Engine:
         return None
 
     def managing_call(self, module: nn.Module) -> str | None:
-        """Return the name of the call, if any, since which the module's parameters cannot be
-        replaced.
+        """Return the name of the call that has taken over the module's parameters, or None.
+
+        After such a call, as after `fully_shard`, the parameters cannot be replaced.
         """
         return None
 

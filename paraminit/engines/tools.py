@@ -33,7 +33,8 @@ class Compare(Protocol):
     ) -> Comparison:
         """Find the tensors that every rank of `group` would compute alike. All ranks must call it.
 
-        Tensors that are not named in `fixed` take over the first rank's draws.
+        A lazy tensor that differs only in its random draws is changed to use the first rank's
+        draws, unless it is named in `fixed`. The tensors that may still differ are `unproved`.
         """
 
 

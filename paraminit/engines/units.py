@@ -23,8 +23,8 @@ def plan_units(
 ) -> list[tuple[nn.Module, set[nn.Parameter]]]:
     """Return FSDP2's units, innermost first, each with the parameters that it leaves to the root.
 
-    FSDP2 needs a tied parameter to be in one group, and a group's trainable ones in one dtype.
-    `experts` are sharded over another mesh, so their modules are groups of their own.
+    FSDP2 needs a tied parameter to be in one unit, and a unit's trainable parameters to have one
+    dtype. `experts` are sharded over another mesh, so their modules are units of their own.
     """
     units_of: dict[nn.Parameter, set[nn.Module]] = defaultdict(set)
     stops = set(blocks)

@@ -1,10 +1,16 @@
 """Check that the ranks recorded the same model, before they fill anything.
 
 Each rank hashes the descriptions of its tensors (descriptions.py). If the hashes are equal, that
-one number is all that is sent. Otherwise the first rank broadcasts its descriptions. A rank then
-takes over the first rank's draws for a tensor on two conditions: the ranks entered the
-`InitContext` block with different seeds, and the tensor is declared to be shared across them
-(sharing.py). Every other tensor keeps the values of a plain build.
+one number is all that is sent. Otherwise the first rank broadcasts its descriptions, and the other
+ranks compare the tensors that are declared to be shared (sharing.py):
+
+- If the ranks entered the `InitContext` block with different seeds, a lazy tensor takes over the
+  first rank's draws, and a whole, real tensor is overwritten with the first rank's values.
+- If the ranks' own code chose different draws, each rank keeps its own, with a warning. Where a
+  plain `distribute_tensor` would have sent the first rank's values, that rank's draws are used.
+- Any other difference raises on all ranks.
+
+A tensor that is not shared keeps its own values, unless it uses the same draws as a shared tensor.
 
 The hash also covers where each checkpoint lies, so ranks that read separate copies go on to compare
 those copies in full (copies.py).
@@ -55,7 +61,9 @@ class Summary(NamedTuple):
     shared: set[str]
     """The names of the tensors that must be equal across the ranks that are comparing."""
     kernels: str | None
+    """A fingerprint of torch's random kernels on this rank. None if no tensor is random."""
     random_read: str | None
+    """The place where code read a random value while recording, after which draws cannot change."""
 
 
 class Departure(NamedTuple):

@@ -47,7 +47,8 @@ class Broadcast:
     the engine would have broadcast them.
 
     Attributes:
-        is_possible: Whether the ranks have the same whole tensors. If not, the engine must send.
+        is_possible: Whether the ranks' targets are unsharded, not on the meta device, and equal in
+            name, shape and dtype. If not, the engine's own broadcast must run.
         has_lazy: Whether any rank has a lazy tensor among the targets.
         is_mostly_lazy: Whether on every rank the lazy targets have most of the elements.
         unproved: The targets that have to be sent. All ranks have the same list.

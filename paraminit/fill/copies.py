@@ -1,8 +1,9 @@
 """Check that ranks which read a tensor from a checkpoint would read the same values.
 
-Ranks whose checkpoint tensors lie in the same place need no further proof. There may be several
-places, such as a copy on each node. Then the ranks of each place share the work of computing its
-checksum, and the totals must be equal. So each copy is read only once.
+A "place" identifies the bytes that a rank reads (`Source.place`). Ranks that read from the same
+place need no further proof. There may be several places, such as a copy on each node. Then the
+ranks of each place share the work of computing its checksum, and the totals must be equal. So each
+copy is read only once.
 """
 
 import secrets
@@ -32,9 +33,10 @@ _CLAIM = np.dtype([("rank", np.int32), ("stored", np.int64), ("place", np.int64)
 
 
 def checkpoint_sources(target: Target) -> list[Source]:
-    """Return the checkpoint tensors that `target` reads.
+    """Return the checkpoint tensors that `target` gets its values from.
 
-    They include any that it was loaded from since the last `materialize`.
+    Those are the tensors in its recording, and any that were loaded into it since the last
+    `materialize`.
     """
     note = loaded_note(target)
     recorded = checkpoint_tensors(sources_in(target.local)) if target.is_pending else ()

@@ -156,7 +156,11 @@ def _as_built(target: Target) -> torch.Tensor:
 
 
 def _search(ranks: int) -> str:
-    """Describe the search that `ranks` ranks made for a draw while recording, or return ""."""
+    """Describe a search that `ranks` ranks made while recording, or return "" if there was none.
+
+    A search scans a whole random draw for values that are out of bounds, as `trunc_normal_` needs
+    (tape/rules/rejection.py).
+    """
     if ranks > 1:
         return f"searched while recording, in equal parts on {ranks} ranks"
     return "searched whole while recording (InitContext(group=) splits that)" if ranks else ""

@@ -35,7 +35,7 @@ class _Layer(NamedTuple):
     blocks: int
     device: torch.device
     tensors: list[torch.Tensor]
-    """Its scales and tables."""
+    """Its scales, and its "tables": the lookup tables that give the value of each code."""
     source: Scales | None
     """None if the scales have values already, or are read from a checkpoint."""
     is_stored: bool
@@ -146,7 +146,10 @@ def _name(layer: int, tensor: int | None = None) -> str:
 
 
 def _blank(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
-    """Return a dummy of the form that other ranks expect. A real tensor is never proved equal."""
+    """Return a dummy to offer where this rank has nothing to share.
+
+    All ranks must offer the same shapes and dtypes. The dummy is real, so it is never proved equal.
+    """
     return torch.empty((), dtype=dtype, device="cpu").expand(shape)
 
 

@@ -340,7 +340,7 @@ def _drawn_after_sharding(targets: list[Target]) -> list[str]:
 
 
 def _close_record(module: nn.Module) -> None:
-    """Drop a filled module's guard, notes and tape.
+    """Drop what a module kept while it was lazy: the hook that stops forward, load notes and tape.
 
     Attributes of its original parameters are copied to the DTensors that replaced them.
     """

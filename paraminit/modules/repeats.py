@@ -1,9 +1,10 @@
 """Find a model's repeated units, such as its transformer blocks, without help from the user.
 
-The search goes by structure. A "composite" module has children and no weight of its own. A unit is
-a composite member of a container such as a `ModuleList`, or one of several numbered siblings such
-as `block1` and `block2`. Block classes that a Hugging Face model declares refine the result. A
-model with neither falls back on its repeated single layers.
+The search goes by structure. A "composite" module has children and no attribute named `weight`. A
+unit is a composite member of a container such as a `ModuleList`, or one of several numbered
+siblings such as `block1` and `block2`. A "stage" is a repeated module that contains blocks, such as
+`layer1` of a ResNet. Block classes that a Hugging Face model declares refine the result. A model
+with no units and no declared blocks falls back on its repeated single layers.
 """
 
 import re

@@ -106,7 +106,8 @@ def _place(
     name: str, module: nn.Module, stack: str | None, pending: set[nn.Module]
 ) -> Iterator[tuple[str, nn.Module, str]]:
     """Remove each module from `pending`, and yield it with its first name and its stack."""
-    # Block numbers continue across stages, so count within the outermost repeating container.
+    # Blocks may be grouped in stages, as in a ResNet. Their numbers continue from one stage to the
+    # next, so the stack is the outermost container with repeated members.
     repeated = repeated_members(name, module) if stack is None else []
     stages = {stage for _, stage in repeated} if len(repeated) > 1 else set()
     here = plain_name(name)

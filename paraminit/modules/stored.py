@@ -26,7 +26,11 @@ class Encoding(Protocol):
         """Return a source for each of those parameters, by name, given the weight's source."""
 
     def accept_writes(self) -> None:
-        """Record that the weight was loaded, so earlier writes to its copies are not lost."""
+        """Record that the weight was loaded.
+
+        Earlier writes to decoded copies of the weight are then not reported as lost
+        (upcasting/copies.py).
+        """
 
 
 def stored_weights(module: nn.Module) -> dict[str, Encoding]:

@@ -19,7 +19,8 @@ def split(
 ) -> None:
     """Split `model` over `mesh` by `rules`, in place, and keep its ties and parameter attributes.
 
-    The ranks of `tensor_mesh` share a batch, so each sends only a part of it to the experts.
+    Only the style that dispatches tokens to experts uses `tensor_mesh`. The ranks of that mesh
+    share a batch, so each sends only a part of the batch to the experts.
     """
     from torch.distributed.tensor.parallel import parallelize_module
 

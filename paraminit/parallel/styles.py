@@ -30,7 +30,8 @@ class SplitDims(NamedTuple):
         return self.weight % parameter.dim()
 
 
-# Torch's names count a weight's columns as those of its transpose.
+# `nn.Linear` keeps its weight transposed, so "colwise" splits the rows of `weight`, and "rowwise"
+# its columns.
 COLWISE, ROWWISE = SplitDims(ROWS, output=-1), SplitDims(COLUMNS, input=-1)
 _BY_NAME = {
     **dict.fromkeys(("colwise", "packed_colwise"), COLWISE),

@@ -1,8 +1,8 @@
 """Find the gradients that several pipeline stages hold of one tied weight.
 
-A pipeline keeps the copies of a tie equal by giving each the sum of their gradients. One process
-has that sum once, so a norm must count it once. Copies whose gradients differ are trained as
-separate weights, and each counts.
+A pipeline keeps the copies of a tied weight equal by giving each the sum of their gradients.
+Without a pipeline that sum would exist once, so the gradient norm must count it once. Copies whose
+gradients differ are trained as separate weights, and each counts.
 """
 
 import math

@@ -31,7 +31,7 @@ _GOLDEN, _FIRST, _SECOND = 0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133
 
 
 class Placed(NamedTuple):
-    """Some of a tensor's values, and the view that finds them in the flattened whole."""
+    """A part of a tensor. `places` gives each value's index in the flattened whole tensor."""
 
     values: torch.Tensor
     places: View
@@ -100,7 +100,10 @@ def _native_sum(placed: Placed, key: int) -> int:
 
 
 def _staged(bits: torch.Tensor, slot: int) -> torch.Tensor:
-    """Copy `bits` to the CPU, into the pinned buffer that this thread keeps for `slot`."""
+    """Copy `bits` to the CPU, into this thread's pinned buffer number `slot`.
+
+    Chunks that are being summed at the same time must have different slots.
+    """
     buffers = vars(_this_thread)
     if (name := str(slot)) not in buffers:
         # Pinning initializes the current device, so make that the tensor's device.

@@ -1,7 +1,8 @@
-"""Which device a rank uses.
+"""Choose the device that a rank uses.
 
 An explicit index wins; then the device that the user has selected; then `LOCAL_RANK`. As for
-torch's `DeviceMesh`, the current device counts as selected once the accelerator has started.
+torch's `DeviceMesh`, the current device counts as selected once the accelerator has "started",
+which means that torch has initialized CUDA or the like in this process.
 """
 
 import contextlib
@@ -69,8 +70,9 @@ def default_to_local_rank() -> None:
 def job_device(device: DeviceLike | None = None, model: nn.Module | None = None) -> torch.device:
     """Return the device that this rank trains on, and make it the current device.
 
-    If `device` has no index, the device of the process group or of `model` counts as explicit.
-    A job whose group has only gloo uses the CPU, unless `device` or `model` says otherwise.
+    If `device` has no index, the first of these wins: the process group's `device_id`, a selected
+    device other than 0, the device of `model`, and the choice of `use_device`. A job whose group
+    has only gloo uses the CPU, unless `device` or `model` says otherwise.
     """
     named = _named("auto" if device is None else device)
     model_device = None if model is None else device_of(model)

@@ -39,9 +39,9 @@ _this_thread = threading.local()
 
 @dataclasses.dataclass
 class Ballot:
-    """One number that the ranks compare at each `Peers.count`.
+    """One number that the ranks compare at each `Peers.vote`.
 
-    Each rank sets `number`, below 2**63. After the count, `is_unanimous` says whether all ranks set
+    Each rank sets `number`, below 2**63. After the vote, `is_unanimous` says whether all ranks set
     the same number.
     """
 
@@ -56,7 +56,8 @@ class Ballot:
 class Peers:
     """The ranks that can be reached along some process groups, such as the axes of a mesh.
 
-    With no groups, this rank is alone and nothing is communicated.
+    Each collective runs over one group after another. The "first rank" is the peer that has rank 0
+    in all of its groups. With no groups, this rank is alone and nothing is communicated.
     """
 
     def __init__(self, groups: Iterable[dist.ProcessGroup] = ()) -> None:
@@ -246,7 +247,8 @@ def world() -> dist.ProcessGroup:
 def launched_job(join: Callable[[], None]) -> list[dist.ProcessGroup]:
     """Return a list with the default process group, or an empty list in a job of one rank.
 
-    This first calls `join` to start the group, since the other ranks may still be waiting there.
+    In a larger job this first calls `join` to start the group. A rank that fails early may not have
+    done so yet, while the other ranks wait for it in `init_process_group`.
     """
     launched = int(os.environ.get("WORLD_SIZE", 1)) if "RANK" in os.environ else 1
     if (dist.get_world_size() if dist.is_initialized() else launched) == 1:

@@ -4,8 +4,9 @@ A model is filled at once if this rank's part is known: the whole model below st
 partitions at stage 3. If the engine is going to split the model, or the ranks hold different layers
 or slices, the model stays lazy until the engine starts (start.py).
 
-Ranks share a tensor only where DeepSpeed would make it equal. DeepSpeed never sends a buffer. Below
-stage 3 its own broadcast makes the parameters equal, within groups that `mpu=` may still change.
+The ranks compare only the tensors that DeepSpeed would make equal. Buffers are never compared,
+since DeepSpeed never sends them. Below stage 3, parameters are compared only if `group=` is given:
+DeepSpeed broadcasts them itself later, within groups that `mpu=` may still change.
 """
 
 import contextlib
@@ -137,7 +138,7 @@ class ZeroBuilder:
 
 
 def _leave_to_engine(roots: list[nn.Module], device: torch.device | None, tools: Tools) -> None:
-    """Bind the lazy tensors for `device`, and make the model wait for its engine.
+    """Choose `device` for the lazy tensors, and make the model wait for its engine to fill them.
 
     Real tensors stay where they are, since the engine may keep only a part of each.
     """
@@ -198,7 +199,8 @@ def _is_parameter(target: Target) -> bool:
 def _is_loaded_parameter(target: Target) -> bool:
     """Return whether `target` is a parameter that was loaded from a checkpoint.
 
-    Ranks must give `load` and `weights=` the same checkpoint, under every engine.
+    Such a parameter is compared even where the first rank's values decide, since ranks must give
+    `load` and `weights=` the same checkpoint under every engine.
     """
     is_loaded = any(holding.key in notes_of(holding.module).loaded for holding in target.holdings)
     return is_loaded and _is_parameter(target)

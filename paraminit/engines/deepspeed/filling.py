@@ -69,7 +69,10 @@ def is_kept_from(target: Target, dtype: torch.dtype) -> bool:
 def new_partitions(
     config: ZeroConfig, dtype: torch.dtype, group: dist.ProcessGroup, earlier: list[torch.Tensor]
 ) -> Partitions:
-    """Return an empty set of partitions over `group`. `earlier` are already partitioned."""
+    """Return an empty set of partitions over `group`.
+
+    `earlier` lists the model's parameters that are already partitioned.
+    """
     return Partitions(new_init(config.for_partitioning(), dtype, group, earlier), new_flat)
 
 

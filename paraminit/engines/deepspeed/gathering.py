@@ -43,9 +43,12 @@ class PartitionRanks:
     """None stands for all ranks."""
     compare: Compare
     meet: Callable[[], None]
-    """Ends any other exchange that the ranks of the block are in."""
+    """Waits until all ranks have left the `InitContext` block's own collectives."""
     keep_sent: bool
-    """Whether each rank keeps the values that it was sent, since it may lead another group later.
+    """Whether each rank keeps the values that it was sent.
+
+    This is needed if the model stays lazy. Its groups are then chosen later, and any rank may turn
+    out to be the first rank of one.
     """
 
     def share(self, parameters: list[nn.Parameter], source: int) -> None:

@@ -1,7 +1,9 @@
 """Find the parameters that tensor parallelism has cut, under AutoTP or in a model with `mpu=`.
 
-Either way a parameter keeps its name and its place. AutoTP leaves an affine map on it. A model in
-Megatron's style cuts its own parameters, and marks each with the dimension that it cut.
+Either way a parameter keeps its name and its place. AutoTP attaches an "affine map" to it, which
+says what part of the whole tensor each rank holds (weights/affine.py). A model in Megatron's style
+cuts its own parameters, and "marks" each with attributes such as `tensor_model_parallel` and
+`partition_dim`.
 """
 
 from collections.abc import Sequence

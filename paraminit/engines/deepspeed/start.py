@@ -76,7 +76,10 @@ class _Start:
 
 
 def wait_for_engine(roots: list[nn.Module], tools: Tools, *, fills_on_use: bool) -> None:
-    """Have an engine that takes one of `roots` check its partitions, and fill what is lazy."""
+    """Make `deepspeed.initialize` fill any of `roots` that it is given, and check its partitions.
+
+    With `fills_on_use`, a module that runs before then is filled whole.
+    """
     waiting.begin(roots, waiting.Wait(_watch_for_engines, tools, fills_on_use=fills_on_use))
 
 
@@ -158,9 +161,10 @@ def _record_cuts(stock: Stock, *args: Any, **kwargs: Any) -> Any:
 
 
 def _move_cut(stock: Stock, layer: nn.Module, tensor: torch.Tensor) -> Any:
-    """Give DeepSpeed a view of a lazy `tensor`, since it empties the tensor that it moves.
+    """Wrap AutoTP's move of a layer's tensor, and give it a view if the tensor is lazy.
 
-    An emptied parameter would no longer be lazy.
+    DeepSpeed empties the tensor that it has moved, and an emptied parameter would no longer be
+    lazy.
     """
     return stock(layer, tensor.detach() if tape.is_pending(tensor) else tensor)
 

@@ -100,11 +100,12 @@ class Fsdp2(Engine):
             blocks=setup.blocks,
             mesh=setup.mesh,
             mp_policy=MixedPrecisionPolicy(setup.param_dtype, setup.reduce_dtype),
-            # When this option is left out, the root stays gathered, and backward needs the root
-            # first.
+            # Leave the option out instead of passing True. FSDP2's default reshards the blocks but
+            # keeps the root gathered, which backward needs first.
             **({} if setup.reshard_after_forward else {"reshard_after_forward": False}),
         )
-        # All ranks also share the tensors that a plan leaves whole, though no mesh says so.
+        # Tensors that a tensor-parallel plan does not split must be equal on all ranks too. Their
+        # meshes do not say so, so pass the world as the group that shares them.
         is_split = setup.tensor_mesh is not None
         fill(lambda filler: filler.fill_the_rest(None), [peers.world()] if is_split else [])
         return model

@@ -54,7 +54,8 @@ def lay_out(model: nn.Module, setup: Setup) -> Setup:
 def expert_meshes(splits: Splits, data: "DeviceMesh") -> dict[nn.Parameter, "DeviceMesh"]:
     """Return FSDP2's mesh for each parameter that is already split over ranks of `data`.
 
-    Such a parameter is a stack of experts, and its mesh has the ranks that hold the same experts.
+    Such a parameter is a "stack": one tensor with a matrix for each expert. Its FSDP2 mesh has the
+    ranks that hold the same experts.
     """
     by_parameter: dict[nn.Parameter, DeviceMesh] = {}
     for mesh, parameters in splits.items():
@@ -119,10 +120,11 @@ def _check_degrees(splits: Splits, data: "DeviceMesh", setup: Setup) -> None:
 
 
 def _beside(mesh: "DeviceMesh", within: set[int]) -> "DeviceMesh | None":
-    """Return the mesh of the other dimensions of `mesh`'s root, among the ranks `within`.
+    """Return the mesh of the other dimensions of the root mesh that `mesh` was sliced from.
 
-    Return None if there are more than two. If there is none, return a mesh of this rank alone,
-    provided that the root covers the whole job.
+    For `root["tp"]` that may be `root["dp"]`. Only dimensions whose ranks are all in `within`
+    count. Return None if there are more than two. If there is none, return a mesh of this rank
+    alone, provided that the root covers the whole job.
     """
     root, mesh_ranks = root_mesh(mesh), ranks_of(mesh)
     dimensions = {name: ranks_of(root[name]) for name in root.mesh_dim_names or ()}

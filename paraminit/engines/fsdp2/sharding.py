@@ -112,7 +112,8 @@ def _shard_unit(unit: Any, mesh: "DeviceMesh", batches: int, options: dict[str, 
     if _leaves_placement_open(options):
         options["shard_placement_fn"] = functools.partial(least_padded, mesh.shape[-1])
     fully_shard(unit, mesh=mesh, **options)
-    # An expert's gradient is a sum over more batches than its mesh has ranks to average over.
+    # An expert's gradients come from the batches of all data-parallel ranks, but FSDP2 divides only
+    # by the size of the expert's smaller mesh. A hook makes up the difference, since
     # `set_gradient_divide_factor` would divide twice on a mesh of one rank in float16.
     if (share := mesh.size() / batches) != 1:
         unit.set_all_reduce_hook(lambda gradients: gradients.mul_(share))
