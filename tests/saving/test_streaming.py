@@ -3,9 +3,10 @@ from safetensors.torch import load_file
 from torch import nn
 
 from paraminit import InitContext, save
-from paraminit.saving import casting
+from paraminit.saving import casting, one_writer
 from paraminit.tape.replay import caches
 from paraminit.weights.checkpoint import MemoryTensor
+from tests.oracle import lazily, plainly
 
 
 def merged_layers():
@@ -40,3 +41,12 @@ def test_a_cast_of_a_cast_is_read_in_parts(monkeypatch):
         source = casting.cast("values", source, dtype)
     source.read(region := (slice(1, 5), slice(2, 7), slice(0, 3)), out := torch.empty(4, 5, 3))
     assert torch.equal(out, values[region].float().bfloat16().float())
+
+
+def test_a_streamed_archive_goes_through_a_link_as_torch_save_does(tmp_path):
+    (target := tmp_path / "target.pt").touch()
+    (link := tmp_path / "link.pt").symlink_to(target)
+    state = lazily(lambda: nn.Linear(3, 2)).state_dict()
+    assert one_writer.write_archive(torch.save, state, link)
+    assert link.is_symlink()
+    assert torch.equal(torch.load(target)["weight"], plainly(lambda: nn.Linear(3, 2)).weight)

@@ -159,7 +159,10 @@ def test_what_only_looks_like_a_loop_is_exact(init):
     "mask", [lambda x: x > (x > 0), lambda x: x.abs() >= (x < 2), lambda x: -x < (x < 0)]
 )
 def test_a_draw_that_is_compared_with_a_mask_is_counted_exactly(mask):
-    assert_exact(lambda: module(torch.full([2], float(mask(torch.randn(1000)).sum()))))
+    def counts(self):
+        self.count = nn.Parameter(torch.full([2], float(mask(torch.randn(1000)).sum())))
+
+    assert_exact(module(counts))
 
 
 def test_a_search_chunk_by_chunk_is_reported_too():
