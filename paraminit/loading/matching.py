@@ -108,8 +108,15 @@ def match(
     model: nn.Module, entries: dict[str, Entry], checkpoint: Checkpoint, rename: Rename | None
 ) -> Match:
     """Match a checkpoint to the model's `entries` by the best reading, after applying `rename`."""
-    new_names = renamed(checkpoint, rename)
-    keys = {plain_name(name): k for name, k in new_names.items() if k not in checkpoint.optimizer}
+    new_names = {
+        name: key
+        for name, key in renamed(checkpoint, rename).items()
+        if key not in checkpoint.optimizer
+    }
+    keys = {plain_name(name): key for name, key in new_names.items()}
+    # Of two keys that differ only in a wrapper's prefix, the bare one loads, and the other
+    # is unused.
+    keys.update((name, key) for name, key in new_names.items() if name in keys)
     reading = _best(model, Adapters(model).aliases(entries, list(keys)), keys, checkpoint)
     by_name: dict[str, Found] = {}
     for name, item in _gather(reading, checkpoint).items():
@@ -123,7 +130,8 @@ def match(
             found[entries[name]] = Found(checkpoint.tensors[key], [key])
             used.add(key)
     unused = [key for key in checkpoint.tensors if key not in used]
-    candidates, beside = set(keys.values()), _beside(checkpoint, used or set(reading.keys.values()))
+    candidates = set(new_names.values())
+    beside = _beside(checkpoint, used or set(reading.keys.values()))
     harmless = {
         key
         for key in unused

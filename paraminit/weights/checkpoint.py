@@ -164,6 +164,8 @@ def from_leaves(
     for place, value in leaves.items():
         key = ".".join(place)
         if (source := source_of(key, value)) is not None:
+            if key in checkpoint.tensors:
+                raise refuse(label, f"two of its dicts give a tensor the name {key}. Drop one.")
             checkpoint.tensors[key] = source
             if place in of_optimizers:
                 checkpoint.optimizer.add(key)

@@ -5,6 +5,7 @@ import torch
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
+import paraminit
 from paraminit import WeightsError, materialize
 from tests.loading.common import Net, state_of, trained
 from tests.oracle import assert_same, lazily
@@ -101,3 +102,19 @@ def test_rename_can_swap_add_a_prefix_and_drop():
 def test_rename_may_not_give_two_tensors_one_name():
     with pytest.raises(WeightsError, match=r"blocks.0.0.weight and blocks.1.0.weight"):
         materialize(lazily(Net), weights=prefixed(""), rename={"blocks.1": "blocks.0"})
+
+
+@pytest.mark.parametrize("step", [1, -1])
+def test_a_key_beside_its_own_wrapped_spelling_loads_and_the_other_is_unused(step):
+    items = [("weight", torch.ones(2, 2)), ("_orig_mod.weight", torch.zeros(2, 2))][::step]
+    model = nn.Linear(2, 2, bias=False)
+    with pytest.raises(WeightsError, match=r"_orig_mod\.weight"):
+        paraminit.load(model, dict(items))
+    assert paraminit.load(model, dict(items), strict=False).unused == ("_orig_mod.weight",)
+    assert torch.equal(model.weight, torch.ones(2, 2))
+
+
+def test_a_dotted_key_and_a_nested_one_of_the_same_name_are_refused():
+    weights = {"0.weight": torch.ones(2, 2), "0": {"weight": torch.zeros(2, 2)}}
+    with pytest.raises(WeightsError, match=r"the name 0\.weight"):
+        paraminit.load(nn.Sequential(nn.Linear(2, 2, bias=False)), weights)
