@@ -236,15 +236,14 @@ def _combined(norms: list[Tensor], groups: Groups, order: float, device: torch.d
 
     The ranks' totals are gathered and not reduced, since an all-reduce by maximum may drop a NaN.
     """
-    local_norms = [norm.to(device, torch.float32) for norm in norms] or [
-        torch.zeros((), device=device)
-    ]
+    local_norms = [norm.to(device) for norm in norms] or [torch.zeros((), device=device)]
     total = norm_of(torch.stack(local_norms), order)
     for group in groups:
+        # The ranks must send one dtype, and only some of them may have float64 gradients.
         parts = torch.zeros(
-            group.size(), device=devices.collective_device(group), dtype=total.dtype
+            group.size(), device=devices.collective_device(group), dtype=torch.float64
         )
         parts[group.rank()] = total
         dist.all_reduce(parts, group=group)
-        total = norm_of(parts, order).to(device)
+        total = norm_of(parts.to(total.dtype), order).to(device)
     return total

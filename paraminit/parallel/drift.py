@@ -12,6 +12,7 @@ Both compare one checksum for each tensor. Only gradients whose checksums differ
 """
 
 import functools
+import math
 import weakref
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
@@ -153,7 +154,9 @@ class Copies:
                     torch.zeros_like(local(parameters[index])) if gradient is None else gradient
                 )
                 first = self._split.broadcast_tensor(gradient).to(gradient.device)
-                if _norm(gradient - first) > _TOLERANCE * _norm(first) + floor:
+                size = _norm(first)
+                one_is_finite = math.isfinite(_norm(gradient)) != math.isfinite(size)
+                if one_is_finite or _norm(gradient - first) > _TOLERANCE * size + floor:
                     is_wrong[index] = True
                 else:
                     gradient.copy_(first)

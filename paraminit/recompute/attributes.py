@@ -20,8 +20,6 @@ from paraminit._compat import torch_module
 from paraminit._compat.torch_tensor import is_weight
 from paraminit.simulate.structure import is_plain_object
 
-# This depth reaches a dict of lists, and stops a walk into, say, a module's trainer.
-_DEPTH = 2
 _DICTS = (dict, OrderedDict, defaultdict)
 _CONTAINERS = frozenset({*_DICTS, list, set, deque})
 _LEAVES = frozenset({type(None), bool, int, float, str, torch.dtype, torch.device, torch.Size})
@@ -68,15 +66,19 @@ class Attributes:
             ):  # An engine swaps its parameters as it gathers.
                 self._containers[id(parameters)] = parameters, _contents(parameters)
         for key, buffer in torch_module.buffers_of(module).items():
-            self._note(module, key, buffer, 0)
+            self._note(module, key, buffer)
         for key in state.keys() - torch_module.STOCK_ATTRIBUTES:
             if type(value := state[key]) not in _LEAVES and not _belongs_to_engine(
                 module, key, value
             ):
-                saved[key] = self._note(module, key, value, _DEPTH)
+                saved[key] = self._note(module, key, value)
 
-    def _note(self, module: nn.Module, key: str, value: Any, depth: int) -> Any:
-        """Record the tensors, generators and containers in `value`. Return what to save for it."""
+    def _note(self, module: nn.Module, key: str, value: Any, in_object: bool = False) -> Any:
+        """Record the tensors, generators and containers in `value`. Return what to save for it.
+
+        Containers are followed to any depth. Of a plain object, only the attributes are saved: it
+        may be the module's trainer, with a whole dataset in it.
+        """
         kind: Any = type(value)
         if isinstance(value, Tensor):
             if value.grad_fn is not None:
@@ -89,17 +91,21 @@ class Attributes:
         elif kind is tuple:
             for item in value:
                 if type(item) not in _LEAVES:
-                    self._note(module, key, item, depth)
-        elif depth and kind in _CONTAINERS:
-            if id(value) not in self._containers:
-                contents = _contents(value)
-                self._containers[id(value)] = value, contents
-                for n, item in enumerate(contents):
-                    if type(item) not in _LEAVES:
-                        contents[n] = self._note(module, key, item, depth - 1)
-        elif depth == _DEPTH and is_plain_object(kind) and hasattr(value, "__dict__"):
-            self._note(module, key, vars(value), 1)
+                    self._note(module, key, item, in_object)
+        elif not in_object and kind in _CONTAINERS:
+            self._note_container(module, key, value, in_object=False)
+        elif not in_object and is_plain_object(kind) and hasattr(value, "__dict__"):
+            self._note_container(module, key, vars(value), in_object=True)
         return value
+
+    def _note_container(self, module: nn.Module, key: str, container: Any, in_object: bool) -> None:
+        if id(container) in self._containers:
+            return
+        contents = _contents(container)
+        self._containers[id(container)] = container, contents
+        for n, item in enumerate(contents):
+            if type(item) not in _LEAVES:
+                contents[n] = self._note(module, key, item, in_object)
 
     @contextlib.contextmanager
     def restored(self) -> Iterator[None]:

@@ -82,9 +82,9 @@ class Snapshot:
     def settle(self) -> set[Place]:
         """After the forward pass, free the unneeded copies. Return the parameters that it wrote."""
         for earlier in (*(earlier for _, _, earlier in self.state), *self.arguments):
-            earlier.settle(keep_small=True)
+            earlier.settle(may_be_statistics=True)
         for earlier in self.parameters.values():
-            earlier.settle(keep_small=False)
+            earlier.settle(may_be_statistics=False)
         self.streams = {s: state for s, state in self.streams.items() if s.has_moved(state)}
         return {(id(owner), key) for (owner, key), e in self.parameters.items() if e.is_written}
 

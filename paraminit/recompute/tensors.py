@@ -17,8 +17,8 @@ from paraminit._compat.torch_tensor import storages, version
 from paraminit.base.patches import Patch, SharedPatches
 from paraminit.recompute.offload import without_repeats
 
-# A buffer or argument of up to this many elements keeps its copy even if it looks unchanged,
-# because batch_norm updates its running statistics without changing their version.
+# batch_norm updates its running statistics without changing their version. So a buffer or argument
+# keeps its copy, even if it looks unchanged, when it is a vector or has up to this many elements.
 SMALL = 2**14
 _this_thread = threading.local()
 
@@ -47,10 +47,11 @@ class Earlier:
     def has_changed(self) -> bool:
         return version(self.tensor) != self.version or any(map(version, self.aliases))
 
-    def settle(self, keep_small: bool) -> None:
+    def settle(self, may_be_statistics: bool) -> None:
         """After the forward pass, set `is_written`, and free the copy if it is not needed."""
         self.is_written, self.aliases = self.has_changed(), []
-        if not (self.is_written or (keep_small and self.memory.numel() <= SMALL)):
+        is_cheap = self.memory.dim() == 1 or self.memory.numel() <= SMALL
+        if not (self.is_written or (may_be_statistics and is_cheap)):
             self.copy = None
 
     def is_rebound(self) -> bool:

@@ -144,6 +144,13 @@ def test_small_gradients_are_left_alone():
     assert torch.equal(model.weight.grad, torch.ones(1, 4))
 
 
+def test_float64_gradients_keep_their_range():
+    model = nn.Linear(1, 1, bias=False, dtype=torch.float64)
+    model.weight.grad = torch.full_like(model.weight, 1e39)
+    assert clip_grad_norm_(model, 2.0).item() == 1e39
+    assert model.weight.grad.item() == pytest.approx(2.0)
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [

@@ -140,6 +140,15 @@ def rounded_both_ways():
     assert_copies_are_equal(weight.grad)
 
 
+def not_a_number_on(rank):
+    model = own()
+    backward(model)
+    if dist.get_rank() == rank:
+        model.head.bias.grad.to_local()[0] = torch.nan
+    with pytest.raises(RankMismatchError, match=r"\(head.bias\) have different gradients"):
+        adam(model).step()
+
+
 def with_assigned_parameters():
     model = own_split_by_its_user()
     model.load_state_dict({k: v.clone() for k, v in model.state_dict().items()}, assign=True)
@@ -188,6 +197,8 @@ def cases():
         "an edit": partial(a_late_mistake, edit, r"\(head.bias\) have different values"),
         "no optimizer": updated_without_an_optimizer,
         "rounding that cancels in a sum": rounded_both_ways,
+        "NaN on the first rank alone": partial(not_a_number_on, 0),
+        "NaN on another rank alone": partial(not_a_number_on, 1),
         "assigned parameters": partial(updated_without_an_optimizer, with_assigned_parameters),
         "unfrozen later": partial(updated_without_an_optimizer, unfrozen_later),
         "other optimizers and dropped models": other_optimizers_and_dropped_models,

@@ -2,6 +2,7 @@
 
 import copy
 import random
+from types import SimpleNamespace
 
 import diffusers
 import numpy as np
@@ -114,6 +115,31 @@ def test_lists_modes_and_other_generators_are_restored():
     model = nn.Sequential(Pythonic())
     assert assert_alike(model, step, blocks=Pythonic)[0].seen == model[0].seen
     assert not model[0].dropout.training
+
+
+class Counting(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.linear = nn.Linear(8, 8)
+        self.deep = {"a": {"b": [{"count": 0}]}, "objects": [SimpleNamespace(count=0)]}
+        self.deep["itself"] = self.deep
+
+    def forward(self, x):
+        self.deep["a"]["b"][0]["count"] += 1
+        self.deep["objects"][0].count += 2
+        count = self.deep["a"]["b"][0]["count"] + self.deep["objects"][0].count
+        return (self.linear(x) * count).tanh()
+
+
+def test_nested_containers_and_the_objects_in_them_are_restored():
+    model = nn.Sequential(Counting())
+    assert_alike(model, blocks=Counting)
+    assert model[0].deep["a"]["b"][0]["count"] == 3 and model[0].deep["objects"][0].count == 6
+
+
+def test_the_statistics_of_a_wide_batch_norm_move_once():
+    block = nn.Sequential(nn.Linear(8, SMALL + 1), nn.BatchNorm1d(SMALL + 1), nn.Tanh())
+    assert_alike(nn.Sequential(block), blocks="0")
 
 
 def test_a_functional_call_is_recomputed_with_its_own_weights():
