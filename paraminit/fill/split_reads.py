@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from paraminit.base.boxes import boxes_of_range
+from paraminit.base.raw import as_bytes
 from paraminit.base.source import Source
 from paraminit.fill.copies import joined
 from paraminit.ranks import launcher
@@ -57,4 +58,4 @@ def _read_bytes(source: Source, low: int, high: int) -> Iterator[np.ndarray]:
     """
     size = source.dtype.itemsize
     for box in boxes_of_range(source.shape, low // size, high // size):
-        yield read_box(source, box, source.dtype).view(-1).view(torch.uint8).numpy()
+        yield as_bytes(read_box(source, box, source.dtype)).numpy()

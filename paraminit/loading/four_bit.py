@@ -15,6 +15,7 @@ from torch import nn
 from paraminit import engines, tape
 from paraminit._compat import bnb, torch_ops
 from paraminit.base.boxes import Region, relative, steps, whole
+from paraminit.base.raw import as_bytes
 from paraminit.base.source import Source
 from paraminit.errors import WeightsError
 from paraminit.introspection import is_instance
@@ -122,7 +123,7 @@ def _is_equal(source: Source, box: Region, values: torch.Tensor) -> bool:
     """Compare `box` of `source` with `values` as bytes: codes in a float dtype include NaNs."""
     with torch_ops.plain_torch():
         pair = read_box(source, box, source.dtype), values.detach().cpu().contiguous()
-        return torch.equal(*(tensor.view(-1).view(torch.uint8) for tensor in pair))
+        return torch.equal(*map(as_bytes, pair))
 
 
 def _cannot_change(checkpoint: Checkpoint, entry: Entry, cause: str) -> WeightsError:

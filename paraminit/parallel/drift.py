@@ -24,6 +24,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from paraminit._compat.torch_ops import tensors_in_tree
 from paraminit._compat.torch_trace import untraced
+from paraminit.base.raw import as_bytes
 from paraminit.errors import RankMismatchError
 from paraminit.managed.laziness import some_of
 from paraminit.modules.holdings import join
@@ -208,7 +209,7 @@ def _hash(tensor: Tensor) -> Tensor:
 
     Each bit counts by its position, so rounding errors do not cancel out.
     """
-    blocks = hash_of(tensor.detach().reshape(-1).contiguous().view(torch.uint8))
+    blocks = hash_of(as_bytes(tensor.detach().contiguous()))
     return (blocks * (2 * torch.arange(len(blocks), device=blocks.device) + 1)).sum()
 
 

@@ -7,7 +7,8 @@ of tensors are left to tensors.py.
 """
 
 import contextlib
-from collections import OrderedDict, defaultdict, deque
+import functools
+from collections import OrderedDict, UserDict, UserList, deque
 from collections.abc import Iterator
 from operator import is_
 from typing import Any
@@ -20,8 +21,8 @@ from paraminit._compat import torch_module
 from paraminit._compat.torch_tensor import is_weight
 from paraminit.simulate.structure import is_plain_object
 
-_DICTS = (dict, OrderedDict, defaultdict)
-_CONTAINERS = frozenset({*_DICTS, list, set, deque})
+# How far nested containers are followed. It keeps a linked list within Python's recursion limit.
+_DEPTH = 32
 _LEAVES = frozenset({type(None), bool, int, float, str, torch.dtype, torch.device, torch.Size})
 _ABSENT = object()
 
@@ -73,11 +74,11 @@ class Attributes:
             ):
                 saved[key] = self._note(module, key, value)
 
-    def _note(self, module: nn.Module, key: str, value: Any, in_object: bool = False) -> Any:
+    def _note(self, module: nn.Module, key: str, value: Any, depth: int = _DEPTH) -> Any:
         """Record the tensors, generators and containers in `value`. Return what to save for it.
 
-        Containers are followed to any depth. Of a plain object, only the attributes are saved: it
-        may be the module's trainer, with a whole dataset in it.
+        Of a plain object, only the attributes are saved: it may be the module's trainer, with a
+        whole dataset in it.
         """
         kind: Any = type(value)
         if isinstance(value, Tensor):
@@ -88,24 +89,25 @@ class Attributes:
             self.tensors.append((module, key, value))
         elif kind is torch.Generator:
             self.generators.append(value)
-        elif kind is tuple:
+        elif isinstance(value, tuple):
             for item in value:
                 if type(item) not in _LEAVES:
-                    self._note(module, key, item, in_object)
-        elif not in_object and kind in _CONTAINERS:
-            self._note_container(module, key, value, in_object=False)
-        elif not in_object and is_plain_object(kind) and hasattr(value, "__dict__"):
-            self._note_container(module, key, vars(value), in_object=True)
+                    self._note(module, key, item, depth)
+        elif depth and _builtin_base(kind):
+            self._note_container(module, key, value, depth - 1)
+        elif depth and is_plain_object(kind) and hasattr(value, "__dict__"):
+            is_container = issubclass(kind, UserDict | UserList)
+            self._note_container(module, key, vars(value), depth if is_container else 0)
         return value
 
-    def _note_container(self, module: nn.Module, key: str, container: Any, in_object: bool) -> None:
+    def _note_container(self, module: nn.Module, key: str, container: Any, depth: int) -> None:
         if id(container) in self._containers:
             return
         contents = _contents(container)
         self._containers[id(container)] = container, contents
         for n, item in enumerate(contents):
             if type(item) not in _LEAVES:
-                contents[n] = self._note(module, key, item, in_object)
+                contents[n] = self._note(module, key, item, depth)
 
     @contextlib.contextmanager
     def restored(self) -> Iterator[None]:
@@ -135,9 +137,22 @@ def _put_all(containers: list[Any], modules: list[tuple[nn.Module, dict[str, Any
         _put_attributes(module, state)
 
 
+@functools.lru_cache(maxsize=256)
+def _builtin_base(kind: Any) -> Any:
+    """Return the standard container class that `kind` is or derives from, or None.
+
+    Its methods read and refill the container, as a subclass may have changed or disabled its own.
+    """
+    bases = (OrderedDict, dict, list, set, deque)
+    return next((base for base in bases if issubclass(kind, base)), None)
+
+
 def _contents(container: Any) -> list[Any]:
     """Return a container's items as a list. For a dict, that is all keys and then all values."""
-    return [*container, *container.values()] if type(container) in _DICTS else [*container]
+    base = _builtin_base(container.__class__)
+    if isinstance(container, dict):
+        return [*base.keys(container), *base.values(container)]
+    return [*base.__iter__(container)]
 
 
 def _are_same(first: Any, second: Any) -> bool:
@@ -148,14 +163,16 @@ def _put(container: Any, contents: Any) -> None:
     """Refill `container` in place from the result of `_contents`, unless nothing has changed."""
     if _are_same(_contents(container), contents):
         return
-    container.clear()
-    if type(container) in _DICTS:
+    base = _builtin_base(container.__class__)
+    base.clear(container)
+    if isinstance(container, dict):
         half = len(contents) // 2
-        container.update(zip(contents[:half], contents[half:], strict=True))
-    elif type(container) is set:
-        container.update(contents)
+        for key, value in zip(contents[:half], contents[half:], strict=True):
+            base.__setitem__(container, key, value)
+    elif base is set:
+        base.update(container, contents)
     else:
-        container.extend(contents)
+        base.extend(container, contents)
 
 
 def _put_attributes(module: nn.Module, wanted: dict[str, Any]) -> None:

@@ -21,6 +21,9 @@ from paraminit.simulate.structure import copy_structure
 
 Place = tuple[int, str]
 """The id of a module, and the key of one of its parameters."""
+# batch_norm updates its running statistics without changing their version. So a buffer or argument
+# that looks unchanged keeps its copy if it has at most this many elements, or is named like them.
+SMALL = 2**14
 # Marks an argument that is a tensor, which `checkpoint` saves and passes back itself.
 _TENSOR_ARGUMENT = object()
 
@@ -81,10 +84,12 @@ class Snapshot:
 
     def settle(self) -> set[Place]:
         """After the forward pass, free the unneeded copies. Return the parameters that it wrote."""
-        for earlier in (*(earlier for _, _, earlier in self.state), *self.arguments):
-            earlier.settle(may_be_statistics=True)
+        for _, key, earlier in self.state:
+            earlier.settle(keep=earlier.memory.numel() <= SMALL or key.startswith("running_"))
+        for earlier in self.arguments:
+            earlier.settle(keep=earlier.memory.numel() <= SMALL)
         for earlier in self.parameters.values():
-            earlier.settle(may_be_statistics=False)
+            earlier.settle()
         self.streams = {s: state for s, state in self.streams.items() if s.has_moved(state)}
         return {(id(owner), key) for (owner, key), e in self.parameters.items() if e.is_written}
 

@@ -17,9 +17,6 @@ from paraminit._compat.torch_tensor import storages, version
 from paraminit.base.patches import Patch, SharedPatches
 from paraminit.recompute.offload import without_repeats
 
-# batch_norm updates its running statistics without changing their version. So a buffer or argument
-# keeps its copy, even if it looks unchanged, when it is a vector or has up to this many elements.
-SMALL = 2**14
 _this_thread = threading.local()
 
 
@@ -47,11 +44,10 @@ class Earlier:
     def has_changed(self) -> bool:
         return version(self.tensor) != self.version or any(map(version, self.aliases))
 
-    def settle(self, may_be_statistics: bool) -> None:
-        """After the forward pass, set `is_written`, and free the copy if it is not needed."""
+    def settle(self, keep: bool = False) -> None:
+        """After the forward pass, set `is_written`, and free an unneeded copy unless `keep`."""
         self.is_written, self.aliases = self.has_changed(), []
-        is_cheap = self.memory.dim() == 1 or self.memory.numel() <= SMALL
-        if not (self.is_written or (may_be_statistics and is_cheap)):
+        if not (self.is_written or keep):
             self.copy = None
 
     def is_rebound(self) -> bool:

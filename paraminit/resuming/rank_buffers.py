@@ -13,6 +13,7 @@ import torch
 
 from paraminit import engines, tape
 from paraminit._compat.torch_module import is_persistent
+from paraminit.base.raw import as_bytes
 from paraminit.managed.laziness import some_of
 from paraminit.modules.holdings import TensorKind, registered, walk
 from paraminit.ranks.peers import Peers
@@ -37,7 +38,7 @@ def to_restore(
     if live.engine is not None and live.engine.seq_dp_world_size == saved.ranks:
         of_rank = saved.of_rank(live.engine.seq_data_parallel_group.rank())
         # A buffer that the model lacks is reported with the weights, which have it too.
-        places = _persistent_buffers(live)
+        places = persistent_buffers(live)
         if tensors := {name: source for name, source in of_rank.tensors.items() if name in places}:
             return [Checkpoint(of_rank.label, tensors)], []
     if not (names := saved.differing()):
@@ -56,7 +57,7 @@ class OwnBuffers:
         self._engine, self._buffers = live.engine, dict[str, torch.Tensor]()
         self._is_stage_3 = bool(live.engine and live.engine.zero_optimization_partition_weights())
         if self._is_stage_3:
-            buffers = _persistent_buffers(live).items()
+            buffers = persistent_buffers(live).items()
             self._buffers = {name: tape.settle(tensor, "save()") for name, tensor in buffers}
         self._hashes = {name: _hash(buffer) for name, buffer in self._buffers.items()}
 
@@ -81,7 +82,8 @@ class OwnBuffers:
         return [replicas[rank] for rank in sorted(replicas)]
 
 
-def _persistent_buffers(live: LiveOptimizer) -> dict[str, torch.Tensor]:
+def persistent_buffers(live: LiveOptimizer) -> dict[str, torch.Tensor]:
+    """Return the buffers of the unmodified model's state dict, under each of their names."""
     with live.unmodified.shown():
         modules = walk(live.model, every_name=True, unwrap=engines.without_wrappers)
         return {
@@ -92,5 +94,4 @@ def _persistent_buffers(live: LiveOptimizer) -> dict[str, torch.Tensor]:
 
 
 def _hash(tensor: torch.Tensor) -> bytes:
-    values = tensor.detach().cpu().contiguous().flatten()
-    return hashlib.sha256(values.view(torch.uint8).numpy().data).digest()
+    return hashlib.sha256(as_bytes(tensor.detach().cpu().contiguous()).numpy().data).digest()

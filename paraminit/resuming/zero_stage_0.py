@@ -20,6 +20,7 @@ from paraminit._compat import zero_splits
 from paraminit.base.source import Source
 from paraminit.base.views import View
 from paraminit.resuming import state_dicts
+from paraminit.resuming.rank_buffers import persistent_buffers
 from paraminit.resuming.saved import (
     SavedOptimizer,
     SavedParameter,
@@ -101,6 +102,8 @@ class _Dealer:
         self._live_groups = {m.name: numbers[id(s.group)] for s in live.slots for m in s.members}
         ranks = range(save.folder.degrees.model)
         self._buffers = {name for rank in ranks for name in save.folder.model(rank)["buffer_names"]}
+        # The save lists a module's buffers under its first name only.
+        self._live_buffers = persistent_buffers(live)
         self._optimizer = functools.cache(self._read_optimizer)
         self._listing = _Listing()
         replaced = (key.name for key in self._shards if save.experts.is_made_by_autoep(key.name))
@@ -291,7 +294,7 @@ class _Dealer:
         name = self._save.joiner.unmodified.name(key.name)
         if name is None or key.name in self._buffers or name.endswith("_extra_state"):
             return False
-        if not (shard.shape.numel() or self._listing.with_empty):
+        if name in self._live_buffers or not (shard.shape.numel() or self._listing.with_empty):
             return False
         if (whole := self._live.parameters.get(name)) is None:
             return True

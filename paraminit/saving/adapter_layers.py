@@ -12,11 +12,19 @@ from torch import nn
 
 from paraminit._compat import hf_saving
 from paraminit.managed.laziness import some_of
+from paraminit.modules.matcher import plain_name
 
 
-def check_has_layers(base: nn.Module, config: Any, adapter: str) -> None:
-    """Raise if a module that `config` names has no adapter layer in the base model `base`."""
-    if not config.is_prompt_learning and (bare := list(_bare_targets(base, config))):
+def check_has_layers(model: Any, base: nn.Module, adapter: str) -> None:
+    """Raise if a module that the adapter's config names has no adapter layer in `base`."""
+    config = model.peft_config[adapter]
+    if config.is_prompt_learning:
+        return
+    # A module that was added after the adapter may match the config too. A `PeftModel` lists the
+    # modules that it adapted, though transformers' own `add_adapter` does not.
+    listed = getattr(model, "targeted_module_names", None)
+    adapted = None if listed is None else set(map(plain_name, listed))
+    if bare := list(_bare_targets(base, config, adapted)):
         raise layers_are_gone(adapter, f"in {some_of(bare)}, which its config names")
 
 
@@ -37,7 +45,7 @@ def _input_embedding(base: Any) -> list[str]:
     return [name for name, module in base.named_modules() if module is embedding]
 
 
-def _bare_targets(base: nn.Module, config: Any) -> Iterator[str]:
+def _bare_targets(base: nn.Module, config: Any, adapted: set[str] | None) -> Iterator[str]:
     """Yield the names of the modules that `config` targets but that have no adapter layer."""
     tokens = getattr(config, "trainable_token_indices", None)
     wrapped = [*(getattr(config, "modules_to_save", None) or ())]
@@ -57,6 +65,7 @@ def _bare_targets(base: nn.Module, config: Any) -> Iterator[str]:
             continue
         parameter_names = [f".{name}.{key}" for key, _ in module.named_parameters(recurse=False)]
         is_target = bool(parameter_names) and hf_saving.is_adapter_target(config, name)
+        is_target &= adapted is None or plain_name(name) in adapted
         is_wrapped = f".{name}".endswith(module_suffixes) and any(True for _ in module.parameters())
         if (
             is_target

@@ -153,7 +153,7 @@ def _adapters(model: Any, base: nn.Module, folders: dict[str, str], prefix: str)
     from peft import get_peft_model_state_dict
 
     for name in folders:
-        check_has_layers(base, model.peft_config[name], name)
+        check_has_layers(model, base, name)
 
     def by_file(state: StateDict) -> dict[str, StateDict]:
         return {

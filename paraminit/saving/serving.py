@@ -24,6 +24,7 @@ import torch.distributed as dist
 
 from paraminit import tape
 from paraminit.base.boxes import Region, box_at, overlap, parts_of, relative, shape_of, whole
+from paraminit.base.raw import as_bytes
 from paraminit.base.source import Source
 from paraminit.base.views import View
 from paraminit.ranks.peers import Peers, world
@@ -107,7 +108,7 @@ class Service:
             chunk = (
                 target if is_direct else torch.empty(target.shape, dtype=tensor.dtype, device="cpu")
             )
-            self._exchange(number, box, chunk.view(-1).view(torch.uint8))
+            self._exchange(number, box, as_bytes(chunk))
             if not is_direct:
                 target.copy_(chunk)
 

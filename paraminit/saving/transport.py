@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
+from paraminit.base.raw import as_bytes
 from paraminit.base.views import View
 from paraminit.ranks import devices
 from paraminit.ranks.peers import STOPS, Peers, world
@@ -133,7 +134,7 @@ class _Direct(Transport):
                 target = place.within(delivery.chunk)
                 packed = None if place.view.is_contiguous else inbox.take(place)
                 with self._collecting_errors():
-                    message = _bytes_of(target if packed is None else packed)
+                    message = as_bytes(target if packed is None else packed)
                     yield dist.irecv(message, sender, tag=_TAG), packed, target
 
     def _send_parts(self, delivery: Delivery) -> None:
@@ -143,7 +144,7 @@ class _Direct(Transport):
             with self._collecting_errors():
                 part.read(packed)
             with self._collecting_errors():
-                sent.append(dist.isend(_bytes_of(packed), delivery.writer, tag=_TAG))
+                sent.append(dist.isend(as_bytes(packed), delivery.writer, tag=_TAG))
         for work in sent:
             with self._collecting_errors():
                 work.wait()
@@ -210,7 +211,3 @@ def for_peers(peers: Peers, chunk_bytes: int) -> Transport:
 def allocate(size: int) -> torch.Tensor:
     """Allocate at least `size` bytes on the CPU, padded so that they can be viewed in any dtype."""
     return torch.empty(size + -size % _ALIGNMENT, dtype=torch.uint8, device="cpu")
-
-
-def _bytes_of(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.view(-1).view(torch.uint8)

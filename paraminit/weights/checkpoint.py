@@ -161,11 +161,15 @@ def from_leaves(
     `source_of(key, value)` must return None for a value that is not a tensor.
     """
     checkpoint, of_optimizers = Checkpoint(label, {}), nesting.of_optimizers(leaves)
-    for place, value in leaves.items():
-        key = ".".join(place)
+    first_places: dict[str, nesting.KeyPath] = {}
+    for own_place, value in leaves.items():
+        key = ".".join(own_place)
+        place = first_places.setdefault(key, own_place)
         if (source := source_of(key, value)) is not None:
-            if key in checkpoint.tensors:
-                raise refuse(label, f"two of its dicts give a tensor the name {key}. Drop one.")
+            # A dotted key and nested ones can spell one name. The later tensor is then listed
+            # beside the first, so that it counts as unused wherever the first is loaded.
+            while key in checkpoint.tensors:
+                key += " (again)"
             checkpoint.tensors[key] = source
             if place in of_optimizers:
                 checkpoint.optimizer.add(key)

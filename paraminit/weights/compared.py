@@ -4,6 +4,7 @@ import torch
 
 from paraminit._compat import torch_ops
 from paraminit.base.boxes import Region, relative, steps, whole
+from paraminit.base.raw import as_bytes
 from paraminit.base.source import Source
 from paraminit.errors import WeightsError
 from paraminit.weights.codes import read_box
@@ -74,4 +75,4 @@ def check_sample(source: Source) -> None:
 
 def _have_equal_bits(first: torch.Tensor, second: torch.Tensor) -> bool:
     """Compare the tensors as bytes, so that NaN equals NaN."""
-    return torch.equal(first.flatten().view(torch.uint8), second.flatten().view(torch.uint8))
+    return torch.equal(as_bytes(first.contiguous()), as_bytes(second.contiguous()))

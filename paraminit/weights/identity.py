@@ -15,6 +15,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from paraminit._compat import torch_ops
 from paraminit.base.boxes import Region, boxes_of_range, shape_of
+from paraminit.base.raw import as_bytes
 from paraminit.base.source import Source
 from paraminit.tape.replay import readers
 
@@ -98,7 +99,7 @@ def read_sample(
         for span in sampled_ranges(shape.numel()):
             for box in boxes_of_range(shape, span.start, span.stop):
                 read(box, values := torch.empty(shape_of(box), dtype=dtype, device="cpu"))
-                parts.append(values.flatten().view(torch.uint8).numpy().tobytes())
+                parts.append(as_bytes(values.contiguous()).numpy().tobytes())
     return b"".join(parts)
 
 

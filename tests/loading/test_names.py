@@ -114,7 +114,15 @@ def test_a_key_beside_its_own_wrapped_spelling_loads_and_the_other_is_unused(ste
     assert torch.equal(model.weight, torch.ones(2, 2))
 
 
-def test_a_dotted_key_and_a_nested_one_of_the_same_name_are_refused():
-    weights = {"0.weight": torch.ones(2, 2), "0": {"weight": torch.zeros(2, 2)}}
-    with pytest.raises(WeightsError, match=r"the name 0\.weight"):
-        paraminit.load(nn.Sequential(nn.Linear(2, 2, bias=False)), weights)
+@pytest.mark.parametrize("step", [1, -1])
+def test_a_dotted_key_and_a_nested_one_of_the_same_name_are_refused(step):
+    items = [("0.weight", torch.ones(2, 2)), ("0", {"weight": torch.zeros(2, 2)})][::step]
+    with pytest.raises(WeightsError, match=r"0\.weight \(again\)"):
+        paraminit.load(nn.Sequential(nn.Linear(2, 2, bias=False)), dict(items))
+
+
+def test_two_metrics_of_the_same_name_do_not_stop_a_load():
+    log = {"val": {"loss": torch.ones(())}, "val.loss": torch.ones(())}
+    model = nn.Linear(2, 2, bias=False)
+    paraminit.load(model, {"model": {"weight": torch.ones(2, 2)}, "log": log})
+    assert torch.equal(model.weight, torch.ones(2, 2))

@@ -1,5 +1,6 @@
 """A recomputation sees the state that the forward pass saw, and leaves no trace in it."""
 
+import collections
 import copy
 import random
 from types import SimpleNamespace
@@ -12,7 +13,7 @@ import torch
 from torch import nn
 
 from paraminit import apply_block_checkpointing
-from paraminit.recompute.tensors import SMALL
+from paraminit.recompute.state import SMALL
 from tests.oracle import llama, plainly
 from tests.recompute.models import assert_equal
 
@@ -135,6 +136,33 @@ def test_nested_containers_and_the_objects_in_them_are_restored():
     model = nn.Sequential(Counting())
     assert_alike(model, blocks=Counting)
     assert model[0].deep["a"]["b"][0]["count"] == 3 and model[0].deep["objects"][0].count == 6
+
+
+class Locked(collections.OrderedDict):
+    def clear(self):
+        raise TypeError
+
+
+@pytest.mark.parametrize(
+    "hold",
+    [
+        collections.Counter,
+        collections.UserDict,
+        Locked,
+        lambda counts: collections.namedtuple("Pair", "a b")(counts, 1),
+        lambda counts: collections.UserList([counts]),
+    ],
+)
+def test_subclasses_of_containers_are_restored(hold):
+    class Block(nn.Linear):
+        def forward(self, x):
+            counts = self.state if hasattr(self.state, "keys") else self.state[0]
+            counts["n"] += 1
+            return (super().forward(x) * counts["n"]).tanh()
+
+    model = nn.Sequential(Block(8, 8))
+    model[0].state = hold({"n": 0})
+    assert_alike(model, blocks=Block)
 
 
 def test_the_statistics_of_a_wide_batch_norm_move_once():

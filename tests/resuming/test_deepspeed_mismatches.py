@@ -45,6 +45,20 @@ def start_with(name, listed, model=None):
     return jobs.quick_deepspeed().initialize(model=model, optimizer=optimizer, config=config)[0]
 
 
+def a_second_name_for_buffers_is_not_a_parameter(root):
+    def start():
+        jobs.kit.forget_groups()
+        model = jobs.LAYOUTS["moe"].own()
+        model.first = model.second = torch.nn.BatchNorm1d(3, affine=False)
+        return start_with("moe", lambda model: model.parameters(), model)
+
+    jobs.train(engine := start(), 2)
+    engine.save_checkpoint(root)
+    resumed = start()
+    paraminit.load(resumed, root, optimizer=resumed.optimizer)
+    assert jobs.train(resumed, 2) == jobs.train(engine, 2)
+
+
 def saved_names_decide_between_equal_shapes(root):
     def swapped(model):
         pairs = list(model.named_parameters())
@@ -105,6 +119,7 @@ CASES = {
 } | {
     each.__name__: each
     for each in (
+        a_second_name_for_buffers_is_not_a_parameter,
         saved_names_decide_between_equal_shapes,
         a_frozen_layer_without_its_file_is_missed,
         copies_that_have_trained_apart_are_refused,

@@ -2,6 +2,7 @@
 
 import peft
 import pytest
+from safetensors.torch import load_file
 from torch import nn
 
 import paraminit
@@ -31,6 +32,15 @@ def test_a_layer_that_was_replaced_is_named(settings, layer, tmp_path):
     with pytest.raises(ValueError, match=f"'default' has no layer in {layer},"):
         paraminit.save(model, tmp_path)
     assert (tmp_path / "adapter_model.safetensors").read_bytes() == before
+
+
+def test_a_module_that_was_added_after_the_adapter_is_not_missed(tmp_path):
+    model = adapted(target_modules=["q_proj"])
+    model.get_base_model().extra = nn.ModuleDict({"q_proj": nn.Linear(2, 2)})
+    paraminit.save(model, tmp_path / "ours")
+    model.save_pretrained(tmp_path / "stock")
+    ours, stock = (load_file(tmp_path / n / "adapter_model.safetensors") for n in ("ours", "stock"))
+    assert ours.keys() == stock.keys()
 
 
 def test_the_wrapper_of_a_merged_model_is_refused(tmp_path):

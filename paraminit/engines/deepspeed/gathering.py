@@ -25,6 +25,7 @@ from paraminit._compat import torch_ops, zero, zero_layouts, zero_start
 from paraminit._compat.targets import PatchPoint
 from paraminit._compat.torch_module import parameters_of
 from paraminit.base.boxes import whole
+from paraminit.base.raw import as_bytes
 from paraminit.engines.deepspeed.wrapping import Stock, wrapped
 from paraminit.engines.tools import Compare
 from paraminit.introspection import named
@@ -123,7 +124,7 @@ def _value_on(source: int, parameter: torch.Tensor, group: dist.ProcessGroup) ->
             tape.recording(parameter).read(whole(parameter.shape), value)
         elif group.rank() == source:
             value.copy_(parameter.detach())
-        raw = value.view(-1).view(torch.uint8).to(devices.collective_device(group))
+        raw = as_bytes(value).to(devices.collective_device(group))
         dist.broadcast(raw, group=group, group_src=source)
         return raw.cpu().view(value.dtype).view(value.shape)
 

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from paraminit._compat import frames, torch_ops
+from paraminit.base.raw import as_bytes
 
 
 class Loan:
@@ -24,7 +25,7 @@ class Loan:
     def lend(self, values: torch.Tensor) -> torch.Tensor:
         """Return `values` on a storage that notifies this loan when it is freed."""
         with torch_ops.plain_torch():
-            self._bytes = values.contiguous().view(-1).view(torch.uint8).numpy()
+            self._bytes = as_bytes(values.contiguous()).numpy()
             self._checksum = zlib.crc32(self._bytes.data)
             lent = self._bytes.view()
             weakref.finalize(lent, self._end).atexit = False
