@@ -15,6 +15,7 @@ from torch import nn
 
 import paraminit
 from paraminit import RankMismatchError, WeightsError, fingerprint
+from paraminit._compat.zero import TESTED_VERSION
 from paraminit.resuming import slots
 from tests.engines import deepspeed_layouts as kit
 from tests.engines.deepspeed_layouts import LAYOUTS, WORLD_SIZE
@@ -177,7 +178,8 @@ def parts_without_marks_are_refused(folder):
 def a_key_of_a_later_release_is_refused(folder):
     layout = kit.Layout(kit.Gated, {"context_parallel_size": 1})
     engine = layout.start(0)
-    assert fingerprint(engine) == fingerprint(layout.plain())
+    with mock.patch("deepspeed.__version__", TESTED_VERSION):
+        assert fingerprint(engine) == fingerprint(layout.plain())
     with mock.patch("deepspeed.__version__", "99.0"):
         assert_refused(engine, folder, "sets context_parallel_size")
         assert_refused(engine.module, folder, "sets context_parallel_size", clip=False)
