@@ -19,3 +19,8 @@ def is_instance(value: object, module: str, name: str) -> bool:
     If the module has not been imported, no instance can exist.
     """
     return isinstance(value, getattr(sys.modules.get(module), name, ()))
+
+
+def is_transformers_conv1d(module: object) -> bool:
+    """Return whether this is GPT-2's linear layer, whose weight is transposed."""
+    return is_instance(module, "transformers.pytorch_utils", "Conv1D")

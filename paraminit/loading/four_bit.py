@@ -18,7 +18,7 @@ from paraminit.base.boxes import Region, relative, steps, whole
 from paraminit.base.raw import as_bytes
 from paraminit.base.source import Source
 from paraminit.errors import WeightsError
-from paraminit.introspection import is_instance
+from paraminit.introspection import is_transformers_conv1d
 from paraminit.loading.entries import Entry, Found
 from paraminit.loading.matching import match
 from paraminit.loading.rename import Rename
@@ -43,7 +43,7 @@ def oriented(
     transposed = {
         key: Transposed(tensors[key])
         for entry, found in match(model, entries, checkpoint, rename).found.items()
-        if is_instance(entry.holdings[0].module, "transformers.pytorch_utils", "Conv1D")
+        if is_transformers_conv1d(entry.holdings[0].module)
         for key in found.keys
         if isinstance(tensors[key], FourBit)
     }

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from paraminit._compat import bnb
 from paraminit._compat.torch_module import parameters_of
-from paraminit.introspection import is_instance
+from paraminit.introspection import is_transformers_conv1d
 
 KINDS = ("nf4", "fp4", "nf4-double", "fp4-double")
 # The elements in a quantization block, and the scales in a block of the second quantization.
@@ -24,14 +24,11 @@ def layers_to_quantize(model: nn.Module) -> list[Any]:
     owners = (module for module in model.modules() if hasattr(module, "get_output_embeddings"))
     heads = {owner.get_output_embeddings() for owner in owners}  # type: ignore[operator]
     linear: list[Any] = [
-        module for module in model.modules() if type(module) is nn.Linear or _is_conv1d(module)
+        module
+        for module in model.modules()
+        if type(module) is nn.Linear or is_transformers_conv1d(module)
     ]
     return [layer for layer in linear if layer not in heads and not layer.weight.requires_grad]
-
-
-def _is_conv1d(module: nn.Module) -> bool:
-    """Return whether this is GPT-2's linear layer, whose weight is transposed."""
-    return is_instance(module, "transformers.pytorch_utils", "Conv1D")
 
 
 def shrink(twin: nn.Module, kind: str | None, dtype: torch.dtype | None) -> None:
@@ -46,7 +43,7 @@ def shrink(twin: nn.Module, kind: str | None, dtype: torch.dtype | None) -> None
     if kind is None:
         return
     for layer in layers_to_quantize(twin):
-        shape = layer.weight.shape[::-1] if _is_conv1d(layer) else layer.weight.shape
+        shape = layer.weight.shape[::-1] if is_transformers_conv1d(layer) else layer.weight.shape
         storage = dtype or layer.weight.dtype
         numel = math.ceil(layer.weight.numel() / 2 / storage.itemsize)
         codes = torch.empty(numel, 1, dtype=storage, device="meta")

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from paraminit.upcasting.kinds import is_transformers_conv1d
+from paraminit.introspection import is_transformers_conv1d
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 import torch
 from torch import nn
 
-from paraminit.introspection import is_instance
+from paraminit.introspection import is_transformers_conv1d
 
 _LAYERS = (
     nn.Linear,
@@ -16,10 +16,6 @@ _LAYERS = (
     nn.Embedding,
     nn.MultiheadAttention,
 )
-
-
-def is_transformers_conv1d(module: nn.Module) -> bool:
-    return is_instance(module, "transformers.pytorch_utils", "Conv1D")
 
 
 def is_covered(module: nn.Module) -> bool:
