@@ -26,6 +26,7 @@ import torch
 import torch.distributed as dist
 
 from paraminit.base import interrupts
+from paraminit.base.raw import as_bytes
 from paraminit.ranks import devices, launcher
 
 if TYPE_CHECKING:
@@ -177,7 +178,7 @@ class Peers:
     def broadcast_tensor(self, tensor: torch.Tensor) -> torch.Tensor:
         """Broadcast the first rank's `tensor` and return a copy. All ranks must call it."""
         flat = tensor.detach().flatten().clone(memory_format=torch.contiguous_format)
-        raw = flat.view(torch.uint8)  # every backend can send bytes
+        raw = as_bytes(flat)  # every backend can send bytes
         for group in self._axes:
             raw = raw.to(devices.collective_device(group))
             dist.broadcast(raw, group=group, group_src=0)

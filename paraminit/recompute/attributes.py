@@ -62,9 +62,8 @@ class Attributes:
         if parameters := torch_module.parameters_of(module):
             items = torch_module.parameter_items(module)
             self.parameters += [(module, key, p) for key, p in items if p is not None]
-            if not engines.is_taken_by_engine(
-                module
-            ):  # An engine swaps its parameters as it gathers.
+            # An engine swaps its parameters as it gathers.
+            if not engines.is_taken_by_engine(module):
                 self._containers[id(parameters)] = parameters, _contents(parameters)
         for key, buffer in torch_module.buffers_of(module).items():
             self._note(module, key, buffer)

@@ -16,6 +16,7 @@ import torch
 
 from paraminit._compat import torch_ops
 from paraminit.base.boxes import STEP, Region, whole
+from paraminit.base.raw import as_bytes
 from paraminit.base.source import Source
 from paraminit.weights.codes import read_box
 from paraminit.weights.identity import Derived
@@ -102,7 +103,7 @@ class FourBit(Derived):
         codes = self.inputs[0]
         per_block = self._block // 2 // codes.dtype.itemsize
         box = (slice(first * per_block, min(end * per_block, codes.shape[0])), slice(0, 1))
-        packed = read_box(codes, box, codes.dtype).view(-1).view(torch.uint8)
+        packed = as_bytes(read_box(codes, box, codes.dtype))
         missing = (end - first) * self._block // 2 - len(packed)
         return torch.nn.functional.pad(packed, (0, missing)).view(-1, 1)
 

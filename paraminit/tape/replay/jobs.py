@@ -33,7 +33,7 @@ class Job(NamedTuple):
     overlapping: bool
     calls: set[Call]
     # Whether a source must be read on the calling thread, because the source replays its inputs in
-    # this session, or is ordered by this thread's stream.
+    # this `Session`, or is ordered by this thread's stream.
     needs_caller: bool = False
 
 
