@@ -169,7 +169,7 @@ def from_leaves(
             # A dotted key and nested ones can spell one name. The later tensor is then listed
             # beside the first, so that it counts as unused wherever the first is loaded.
             while key in checkpoint.tensors:
-                key += " (again)"
+                key += nesting.AGAIN
             checkpoint.tensors[key] = source
             if place in of_optimizers:
                 checkpoint.optimizer.add(key)

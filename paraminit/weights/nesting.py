@@ -12,6 +12,8 @@ from paraminit._compat.torch_module import EXTRA_STATE_KEY, versions_in
 
 # The names under which DDP, PEFT, trainers and their checkpoints keep the network that they wrap.
 HOLDERS = {"module", "model", "base_model", "state_dict", "model_state_dict", "app", "state"}
+# What is added to a name that an earlier key has taken, so that neither value is dropped unseen.
+AGAIN = " (again)"
 # The keys and indices that lead to a value.
 KeyPath: TypeAlias = tuple[str, ...]
 
@@ -83,8 +85,15 @@ def of_optimizers(places: Iterable[KeyPath]) -> set[KeyPath]:
 
 
 def _items(container: Any) -> Iterator[tuple[str, Any]]:
+    """Yield a container's items with their keys as text. `0` and `"0"` get different names."""
+    names: set[str] = set()
     items = container.items() if isinstance(container, Mapping) else enumerate(container)
-    return ((str(key), value) for key, value in items)
+    for key, value in items:
+        name = str(key)
+        while name in names:
+            name += AGAIN
+        names.add(name)
+        yield name, value
 
 
 def _is_container(key: str, value: Any) -> bool:

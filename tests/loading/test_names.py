@@ -126,3 +126,9 @@ def test_two_metrics_of_the_same_name_do_not_stop_a_load():
     model = nn.Linear(2, 2, bias=False)
     paraminit.load(model, {"model": {"weight": torch.ones(2, 2)}, "log": log})
     assert torch.equal(model.weight, torch.ones(2, 2))
+
+
+def test_the_keys_0_and_its_text_do_not_replace_each_other():
+    weights = {0: {"weight": torch.ones(2, 2)}, "0": {"weight": torch.zeros(2, 2)}}
+    with pytest.raises(WeightsError, match=r"0 \(again\)"):
+        paraminit.load(nn.Sequential(nn.Linear(2, 2, bias=False)), weights)
