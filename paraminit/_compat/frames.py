@@ -261,6 +261,22 @@ def is_zero3_export() -> bool:
     return is_walk and "exclude_frozen_parameters" in frame.f_code.co_freevars
 
 
+def options_of_set_model_state_dict() -> Any:
+    """Return the options of torch's `set_model_state_dict`, if it called the asker, or None.
+
+    That function takes the names of a module's parameters for its state dict's keys. So a layer in
+    low-precision storage has to offer its stock weights from `named_parameters`.
+    """
+    frame = sys._getframe(2)
+    while frame.f_back and frame.f_code.co_name == "named_parameters":  # wrappers of the method
+        frame = frame.f_back
+    while frame.f_back and _module_of(frame) == "torch.distributed.checkpoint.state_dict":
+        if frame.f_code.co_name == "_load_model_state_dict":
+            return frame.f_locals["info"]
+        frame = frame.f_back
+    return None
+
+
 def is_marking_for_ddp() -> bool:
     """Return whether a script is telling DDP which tensors to ignore.
 

@@ -18,7 +18,7 @@ from paraminit.modules import stored
 from paraminit.modules.classes import Overlay
 from paraminit.modules.stored import STORED
 from paraminit.upcasting import copies, state, view
-from paraminit.upcasting.stored import StoredWeight
+from paraminit.upcasting.stored import Bytes, StoredWeight
 
 stored_weights = cast(Callable[[nn.Module], dict[str, StoredWeight]], stored.stored_weights)
 
@@ -60,20 +60,25 @@ def _new_stored(make: Callable[..., nn.Module], *args: Any) -> nn.Module:
 
 
 def _with_stock_weights(
-    module: nn.Module, named: Iterator[tuple[str, nn.Parameter]]
+    module: nn.Module,
+    named: Iterator[tuple[str, nn.Parameter]],
+    present: Callable[[Bytes], Any],
 ) -> Iterator[tuple[str, nn.Parameter]]:
-    """Yield a module's gathered parameters, with each weight in place of its scales and codes."""
+    """Yield a module's parameters, with `present(weight)` in place of its scales and codes."""
     weights = stored_weights(module).values()
     owners = {name: weight for weight in weights for name in weight.parameter_names}
     for name, parameter in named:
         if name not in owners:
             yield name, parameter
         elif name == owners[name].parameter_names[0]:
-            weight_bytes = owners[name].bytes_in(module)
-            copies.check_no_write_is_lost(weight_bytes.format)
-            values = nn.Parameter(weight_bytes.decode(weight_bytes.compute), requires_grad=False)
-            zero.mark_as_export_of(values, weight_bytes.codes)
-            yield owners[name].name, values
+            yield owners[name].name, present(owners[name].bytes_in(module))
+
+
+def _for_zero3_export(weight: Bytes) -> nn.Parameter:
+    copies.check_no_write_is_lost(weight.format)
+    values = nn.Parameter(weight.decode(weight.compute), requires_grad=False)
+    zero.mark_as_export_of(values, weight.codes)
+    return values
 
 
 class StoredLayer(Overlay):
@@ -105,14 +110,21 @@ class StoredLayer(Overlay):
     def named_parameters(
         self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True
     ) -> Iterator[tuple[str, nn.Parameter]]:
-        """Yield the parameters, or decoded weights if ZeRO-3 is exporting the model.
+        """Yield the parameters, or the stock weights to callers that expect state dict keys.
 
-        ZeRO-3 builds its state dict from this method, without calling `state_dict`.
+        ZeRO-3's export and torch's `set_model_state_dict` call this method and not `state_dict`.
         """
         named = super().named_parameters(prefix, recurse, remove_duplicate)
-        if recurse or torch.compiler.is_compiling() or not frames.is_zero3_export():
+        if recurse or torch.compiler.is_compiling():
             return named
-        return _with_stock_weights(self, named)
+        if frames.is_zero3_export():
+            return _with_stock_weights(self, named, _for_zero3_export)
+        options = frames.options_of_set_model_state_dict()
+        if options is None:
+            return named
+        if options.full_state_dict or options.broadcast_from_rank0:
+            return _with_stock_weights(self, named, state.receiver)
+        return _with_stock_weights(self, named, lambda weight: weight.codes)  # only names are used
 
     def extra_repr(self) -> str:
         dtypes = sorted({str(weight.format.storage) for weight in stored_weights(self).values()})

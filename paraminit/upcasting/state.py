@@ -7,15 +7,19 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
 
+from paraminit._compat import torch_tensor
 from paraminit.managed.laziness import is_lazy
-from paraminit.ranks.dtensor import is_dtensor
+from paraminit.ranks.dtensor import is_dtensor, local
 from paraminit.upcasting import copies, sharded
 from paraminit.upcasting.stored import Bytes, Format, StoredWeight
 
 # The key and tensor under which each weight was last saved, so that tied names share memory.
 _saved: "weakref.WeakKeyDictionary[Format, tuple[str, weakref.ref[Tensor]]]"
 _saved = weakref.WeakKeyDictionary()
+# Each tensor from `receiver`, with the weight that it was decoded from and its version then.
+_receivers = WeakIdKeyDictionary()
 
 
 def save(stored: Bytes, destination: dict[str, Any], key: str) -> None:
@@ -44,6 +48,26 @@ def _store(stored: Bytes, key: str, values: Tensor) -> None:
         current.copy_(new)
 
 
+def receiver(stored: Bytes) -> Tensor:
+    """Return a decoded copy of the weight, for `set_model_state_dict` to put new values in.
+
+    torch then loads every such copy, also those that the user's state dict had no values for.
+    """
+    # A tensor made in inference mode would not count writes.
+    with torch.inference_mode(False), torch.no_grad():
+        values = stored.decode(stored.format.original)
+    _receivers[values] = stored.format, torch_tensor.version(local(values))
+    return values
+
+
+def _has_received_nothing(values: Any, stored: Bytes) -> bool:
+    """Return whether `values` came from `receiver` for this weight, and were not written since."""
+    if values not in _receivers:
+        return False
+    format, version = _receivers[values]
+    return format is stored.format and version == torch_tensor.version(local(values))
+
+
 @dataclass
 class StateEncoder:
     """Turns a module's entries of a state_dict into codes and scales, for torch to load."""
@@ -58,11 +82,6 @@ class StateEncoder:
         for weight in self.weights:
             stored = weight.bytes_in(module)
             keys = [self.prefix + name for name in weight.parameter_names]
-            for key, parameter in zip(keys, stored.tensors, strict=True):
-                # torch's `set_model_state_dict` adds the module's own scales and codes to the dict.
-                # Drop them, since they bring no new values.
-                if state_dict.get(key) is parameter:
-                    del state_dict[key]
             if (key := self.prefix + weight.name) in state_dict:
                 self._seen_keys.add(key)
                 if tensors := self._encode(key, state_dict.pop(key), stored):
@@ -81,6 +100,8 @@ class StateEncoder:
     def _encode(self, key: str, values: Any, stored: Bytes) -> list[Tensor]:
         if stored.is_released and isinstance(values, Tensor) and not values.numel():
             return []  # A ZeRO-3 checkpoint, whose partitions the engine restores itself.
+        if isinstance(values, Tensor) and _has_received_nothing(values, stored):
+            return []
         if problem := _problem(values, stored):
             self.errors.append(f"cannot load {key}: {problem}")
             return []

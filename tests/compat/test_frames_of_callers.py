@@ -13,7 +13,12 @@ import types
 import pytest
 import torch
 from torch import nn
-from torch.distributed.checkpoint.state_dict import get_state_dict
+from torch.distributed.checkpoint.state_dict import (
+    StateDictOptions,
+    get_model_state_dict,
+    get_state_dict,
+    set_model_state_dict,
+)
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 
@@ -176,6 +181,17 @@ def test_the_module_that_asks_for_an_address_is_seen():
     with answers_of("calling_module") as answers:
         weight.data_ptr()
     assert answers[0] == __name__
+
+
+def test_set_model_state_dict_is_seen_listing_parameters():
+    model = linear()
+    paraminit.apply_layerwise_upcasting(model.requires_grad_(False), torch.float16, torch.float32)
+    options = StateDictOptions(strict=False)
+    with answers_of("options_of_set_model_state_dict") as answers:
+        get_model_state_dict(model)
+        assert answers and not any(answers)
+        set_model_state_dict(model, linear().state_dict(), options=options)
+    assert [answer.strict for answer in answers if answer] == [False]
 
 
 def deepspeed_is_seen_starting_and_exporting():

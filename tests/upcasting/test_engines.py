@@ -1,6 +1,7 @@
 """Stored weights on real ranks, against one process."""
 
 import copy
+import itertools
 import weakref
 
 import pytest
@@ -8,6 +9,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch import nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.checkpoint.state_dict import (
     StateDictOptions,
     get_model_state_dict,
@@ -19,6 +21,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 from torch.utils.checkpoint import checkpoint
 
 from paraminit import HookRegistry, InitContext, apply_layerwise_upcasting
+from paraminit.ranks.dtensor import local
 from tests.ranks import run_ranks
 from tests.upcasting.common import (
     E4M3,
@@ -152,6 +155,40 @@ def _load(path):
     model = shard(stored(1))
     set_model_state_dict(model, net().state_dict(), options=StateDictOptions(full_state_dict=True))
     assert_same_state(whole(model.state_dict()), expected)
+
+
+def _set_state():
+    def wrapped(model):
+        model.blocks[0] = checkpoint_wrapper(model.blocks[0])
+        return nn.parallel.DistributedDataParallel(model)
+
+    def bytes_of(model):
+        return [local(p).clone() for name, p in model.named_parameters() if "adapter" not in name]
+
+    expected = stored(compute=torch.bfloat16).state_dict()
+    for lay_out, broadcast, strict in itertools.product((shard, wrapped), *[(False, True)] * 2):
+        options = StateDictOptions(True, strict=strict, broadcast_from_rank0=broadcast)
+        is_given = not broadcast or dist.get_rank() == 0
+        model = lay_out(stored(1, compute=torch.bfloat16))
+        if not strict:  # An adapter alone leaves the stored bytes as they are.
+            before = bytes_of(model)
+            adapter = {k: v for k, v in net().state_dict().items() if "adapter" in k and is_given}
+            set_model_state_dict(model, adapter, options=options)
+            assert all(map(torch.equal, before, bytes_of(model)))
+        result = set_model_state_dict(
+            model, net().state_dict() if is_given else {}, options=options
+        )
+        assert not result.missing_keys and not result.unexpected_keys
+        state = whole(get_model_state_dict(model))
+        assert_same_state({key: state[key] for key in expected}, expected)
+
+    model = wrapped(stored(1))
+    set_model_state_dict(model, stored().state_dict(), options=StateDictOptions(strict=False))
+    assert torch.equal(model(batch()), stored()(batch()))
+
+
+def test_set_model_state_dict_reaches_every_rank_and_through_wrappers():
+    run_ranks(3, _set_state)
 
 
 def test_a_checkpoint_goes_from_two_ranks_to_three_unchanged(tmp_path):
