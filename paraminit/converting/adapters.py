@@ -13,7 +13,7 @@ from paraminit.converting import configs, homes
 from paraminit.converting.report import listed
 from paraminit.converting.sources import Opened, Tensors, with_names
 from paraminit.errors import WeightsError
-from paraminit.weights.checkpoint import refuse
+from paraminit.weights.checkpoint import load_error
 from paraminit.weights.folders import ADAPTER_NAMES, CONFIG, MODEL_NAMES, read_json
 
 PREFIX = "base_model.model."
@@ -65,7 +65,7 @@ def _is_adapters_folder(source: Opened) -> bool:
 
 
 def no_config(label: str) -> WeightsError:
-    return refuse(
+    return load_error(
         label,
         "it is a PEFT adapter, but no adapter_config.json says how it applies. Write that file "
         "beside it with model.peft_config['default'].save_pretrained(folder).",
@@ -78,14 +78,14 @@ def split(source: Opened, config: Mapping[str, Any]) -> tuple[Tensors, Tensors]:
     names = sorted({match[1] for key in tensors if (match := _ADAPTER_NAME.search(key))})
     if not names:
         if any("default" in key.split(".") for key in tensors):
-            raise refuse(
+            raise load_error(
                 source.label,
                 f"it is the state dict of a model with a {config.get('peft_type')} adapter, which "
                 "only PEFT can pick out. Load it, and save the adapter with save_pretrained.",
             )
         return tensors, {}
     if len(names) > 1:
-        raise refuse(
+        raise load_error(
             source.label,
             f"it holds the adapters {listed(names)}. Leave all but one out, as with "
             f"--rename {names[-1]}=None.",
@@ -114,7 +114,7 @@ def under_one_prefix(source: Opened) -> Tensors:
     prefix = next(filter(None, prefixes.values()))
     outer = prefix.removesuffix(PREFIX)
     if outer and (others := [key for key, key_prefix in prefixes.items() if key_prefix != prefix]):
-        raise refuse(
+        raise load_error(
             source.label,
             f"the adapter is under {prefix}, and these tensors are not: {listed(others)}. Leave "
             "them out with --rename NAME=None.",

@@ -19,7 +19,7 @@ from paraminit.converting.ties import are_equal, parted, tensor_of
 from paraminit.errors import WeightsError
 from paraminit.loading.adapters import name_in_base
 from paraminit.loading.entries import find_entries
-from paraminit.weights.checkpoint import refuse
+from paraminit.weights.checkpoint import load_error
 from paraminit.weights.folders import CONFIG, read_json
 
 
@@ -71,7 +71,7 @@ def _check_still_tied(run: Opened, originals: dict[str, torch.Tensor], base: str
         if adapters.is_in_use(key, source)
     }
     for first, second in parted(originals, saved):
-        raise refuse(
+        raise load_error(
             run.label,
             f"it has different values for {first} and {second}, which {base} ties, so PEFT could "
             "not load it as an adapter. Merge it into its base model, with --adapter.",

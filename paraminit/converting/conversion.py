@@ -35,7 +35,7 @@ from paraminit.saving.casting import cast
 from paraminit.saving.contents import ADAPTER, Contents, StateDict, contents_of
 from paraminit.saving.stand_in import StandIn
 from paraminit.saving.writer import write_folder
-from paraminit.weights.checkpoint import refuse
+from paraminit.weights.checkpoint import load_error
 from paraminit.weights.folders import ADAPTER_CONFIG, ADAPTER_NAMES, CONFIG, MODEL_NAMES, read_json
 from paraminit.weights.four_bit import FourBit
 from paraminit.weights.missing_ranks import STATE_THE_SIZE
@@ -79,13 +79,13 @@ class _Conversion:
         has_config = ADAPTER_CONFIG in self._companions.paths
         self._is_adapter = adapters.is_adapter(self._source, has_config)
         if self._source.adapter_beside and options.adapter is None:
-            raise refuse(
+            raise load_error(
                 source,
                 f"it holds both a model and the adapter {self._source.adapter_beside.name}. Name "
                 f"the file that you mean, or merge them with --adapter {source}.",
             )
         if self._is_adapter and options.adapter is not None:
-            raise refuse(source, "it is an adapter. With --adapter, SOURCE is the base model.")
+            raise load_error(source, "it is an adapter. With --adapter, SOURCE is the base model.")
         used = set(self._source.rules_used)
         self._adapter = (
             None if options.adapter is None else self._open_adapter(options.adapter, used)
@@ -198,7 +198,7 @@ class _Conversion:
         rules_used |= opened.rules_used
         home = _home_of(opened)
         if not adapters.is_adapter(opened, (home / ADAPTER_CONFIG).is_file()):
-            raise refuse(name, f"--adapter needs a PEFT adapter, such as {ADAPTER_NAMES[0]}.")
+            raise load_error(name, f"--adapter needs a PEFT adapter, such as {ADAPTER_NAMES[0]}.")
         if not (home / ADAPTER_CONFIG).is_file():
             raise adapters.no_config(name)
         config = read_json(home / ADAPTER_CONFIG)
@@ -251,13 +251,13 @@ class _Conversion:
     def _check_is_whole(self, advice: str) -> None:
         """Raise if a rank's file could be missing from the source without any sign of that."""
         if self._source.has_inferred_shapes:
-            raise refuse(
+            raise load_error(
                 self._source.label,
                 f"its files do not record the whole shapes of {listed(self._source.tensors)}, so "
                 f"nothing shows whether the last rank's file is missing. {advice}",
             )
         if self._source.may_lack_files:
-            raise refuse(
+            raise load_error(
                 self._source.label,
                 "nothing shows whether the last rank's file is missing, such as that of a "
                 f"pipeline's last stage. {advice} {STATE_THE_SIZE}",
@@ -306,7 +306,7 @@ class _Conversion:
         state, config = published(filled, absent, self._edited.get(CONFIG), before)
         carried = self._cast({key: tensors[key] for key in filled.unused})
         if taken := sorted(carried.keys() & state.keys()):
-            raise refuse(source.label, f"it has {taken[0]} twice. Leave one out with --rename.")
+            raise load_error(source.label, f"it has {taken[0]} twice. Leave one out with --rename.")
 
         model: Any = filled.model
         if config is not None and is_pretrained(model):
@@ -353,7 +353,7 @@ class _Conversion:
 
 def _check_none_has_4_bits(label: str, tensors: Tensors, advice: str) -> None:
     if keys := [key for key, source in tensors.items() if isinstance(source, FourBit)]:
-        raise refuse(
+        raise load_error(
             label,
             f"{keys[0]} is in bitsandbytes' 4 bits, and only its layer shows whether it was "
             f"transposed, as a Conv1D's weight is. {advice}",

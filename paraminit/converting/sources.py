@@ -20,7 +20,7 @@ from paraminit.errors import WeightsError
 from paraminit.loading.rename import renamed
 from paraminit.modules.matcher import plain_name
 from paraminit.weights import Checkpoint
-from paraminit.weights.checkpoint import refuse
+from paraminit.weights.checkpoint import load_error
 from paraminit.weights.nesting import HOLDERS
 from paraminit.weights.opening import open_as_saved
 from paraminit.weights.quantized import dequantized
@@ -102,7 +102,7 @@ def with_names(label: str, tensors: Tensors, name_of: Callable[[str], str]) -> T
     keys: dict[str, str] = {}
     for key in tensors:
         if (other := keys.setdefault(name := name_of(key), key)) != key:
-            raise refuse(
+            raise load_error(
                 label, f"{other} and {key} would both be {name}. Change one with --rename."
             )
     return {name: tensors[key] for name, key in keys.items()}
@@ -159,9 +159,9 @@ def _new_names(checkpoint: Checkpoint, rules: Rules) -> dict[str, str]:
 
 def _check_has_values(label: str, tensors: Tensors) -> None:
     if not tensors:
-        raise refuse(label, "it has no weights to write.")
+        raise load_error(label, "it has no weights to write.")
     if flat := [key for key in tensors if key.endswith("_flat_param")]:
-        raise refuse(
+        raise load_error(
             label,
             f"{flat[0]} is one rank's part of FSDP1's flat parameter, and nothing says which "
             "weights it holds. Load it under FSDP1, and save a full or a sharded state dict.",
@@ -169,7 +169,7 @@ def _check_has_values(label: str, tensors: Tensors) -> None:
     if emptied := [
         k for k, source in tensors.items() if source.shape == (0,) and k.endswith("weight")
     ]:
-        raise refuse(
+        raise load_error(
             label,
             f"these weights are empty, as ZeRO-3 leaves them in a state dict that is not gathered: "
             f"{listed(emptied)}. Convert the folder that save_checkpoint wrote.",

@@ -77,7 +77,7 @@ def are_equal(first: torch.Tensor, second: torch.Tensor) -> bool:
         return first is second
     if _are_one_in_their_file(first, second):
         return True
-    sources = tape.recording(first), tape.recording(second)
+    sources = tape.source_of(first), tape.source_of(second)
     with tape.replaying(launcher.default_threads()):
         return have_equal_values(*sources, first.dtype)
 

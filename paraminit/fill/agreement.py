@@ -317,7 +317,7 @@ class Recordings:
         targets = self._targets.values()
         records = (record_of(holding.module) for target in targets for holding in target.holdings)
         tapes = [record.tape for record in records if record and record.tape]
-        tapes += [tape.recording(target.local).tape for target in targets if target.is_pending]
+        tapes += [tape.source_of(target.local).tape for target in targets if target.is_pending]
         return next((str(recorded.random_read) for recorded in tapes if recorded.random_read), None)
 
 

@@ -127,7 +127,7 @@ class Broadcast:
             return remembered
         value = torch.empty(remembered.shape, dtype=remembered.dtype, device="cpu")
         if self._is_first:
-            tape.recording(remembered).read(whole(remembered.shape), value)
+            tape.source_of(remembered).read(whole(remembered.shape), value)
         return value
 
     def _compare(
@@ -207,7 +207,7 @@ def _claim(target: Target) -> _Claim:
     kernels = torch.backends.cpu.get_cpu_capability()
     samplers = rng.kernel_status().fingerprint if history.positions else None
     sources = [(tuple(source.shape), source.dtype) for source in checkpoint_sources(target)]
-    steps = history.digest(), tape.recording(tensor).ref.view, sources, kernels, samplers
+    steps = history.digest(), tape.source_of(tensor).ref.view, sources, kernels, samplers
     return _Claim(form, True, steps, history.positions)
 
 

@@ -115,7 +115,7 @@ def _share_stored(
     if not shared:
         return
     # Layers may share a table, which would no longer be lazy by a later batch.
-    recordings = {id(t): tape.recording(t) for layer in shared for t in layer.tensors}
+    recordings = {id(t): tape.source_of(t) for layer in shared for t in layer.tensors}
     ranks = split_reads.ranks_among(peers, ballot)
     for batch in _batches(shared):
         tensors = [tensor for layer in batch for tensor in layer.tensors]

@@ -262,8 +262,10 @@ class Filler:
     def _compute(self, target: Target, compute: Callable[[], tape.Findings]) -> None:
         """Run `compute` for a lazy target, name the target in any error, and report it."""
         origin = tape.History(target.local, _STEPS_DESCRIBED).origin()
-        self._session.blaming = functools.partial(_blaming, f"{target.name} ({origin.steps})")
-        with self._session.blaming():
+        self._session.naming_errors = functools.partial(
+            _naming_errors, f"{target.name} ({origin.steps})"
+        )
+        with self._session.naming_errors():
             findings = compute()
         self._entries[id(target)] = entry_for_computed(target, origin, findings)
         self._progress.advance(_size(target))
@@ -271,7 +273,7 @@ class Filler:
             self._parameters.append(target.local)
 
     def _read(self, flat: torch.Tensor, region: Region, out: torch.Tensor) -> tape.Findings:
-        tape.recording(flat).read(region, out, defer=True)
+        tape.source_of(flat).read(region, out, defer=True)
         return self._session.take_findings()
 
     def _is_alias_of_cut(self, target: Target) -> bool:
@@ -284,7 +286,7 @@ class Filler:
 
 
 @contextlib.contextmanager
-def _blaming(tensor: str) -> Iterator[None]:
+def _naming_errors(tensor: str) -> Iterator[None]:
     """Add the name of `tensor` to an error from the `with` block, unless the error names a tensor.
 
     An error in deferred work surfaces while a later tensor is computed, and must keep its name.

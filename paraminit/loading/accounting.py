@@ -23,7 +23,7 @@ from paraminit.loading.matching import Match, networks_in
 from paraminit.managed.laziness import some_of
 from paraminit.ranks.dtensor import local
 from paraminit.weights import Checkpoint
-from paraminit.weights.checkpoint import refuse
+from paraminit.weights.checkpoint import load_error
 
 NAMES_SHOWN = 20
 
@@ -72,7 +72,7 @@ def _check_heads_are_new(books: Accounts, heads: list[ModelPart]) -> None:
     shapes = {name: entries[name].shape for name in books.missing if name in entries}
     for checkpoint, matched in books.matches:
         if heads and checkpoint.may_lack_files:
-            raise refuse(
+            raise load_error(
                 checkpoint.label,
                 f"it has no {some_of(heads[0].tensors)}, and nothing shows whether the last rank's "
                 "file is missing. Add that file, or if the head is new, pass strict=False.",

@@ -23,7 +23,7 @@ from paraminit.loading.matching import Match
 from paraminit.modules.holdings import join, walk
 from paraminit.modules.matcher import plain_name
 from paraminit.weights import Checkpoint
-from paraminit.weights.checkpoint import refuse
+from paraminit.weights.checkpoint import load_error
 from paraminit.weights.folders import ADAPTER_CONFIG, read_json
 
 _Settings: TypeAlias = dict[str, Any]
@@ -82,7 +82,7 @@ def check_adapter_settings(
         live = _settings(config)
         differing = _differences(saved, live, layers) or _other_parameters(as_written, live, layers)
         if differing:
-            raise refuse(
+            raise load_error(
                 checkpoint.label,
                 f"its {ADAPTER_CONFIG} differs from the model's adapter: {', '.join(differing)}. "
                 "Build the adapter with the saved config, or pass strict=False to keep the "
@@ -122,7 +122,7 @@ def _parse(checkpoint: Checkpoint, saved: _Settings, config_class: Any) -> Any:
             warnings.simplefilter("ignore")  # the warnings are advice on building an adapter
             return config_class.from_peft_type(**config_class.check_kwargs(**saved))
     except (ImportError, LookupError, TypeError, ValueError) as error:
-        raise refuse(
+        raise load_error(
             checkpoint.label,
             f"PEFT cannot read its {ADAPTER_CONFIG} as a {config_class.__name__} ({error}). Build "
             "the adapter with the saved config, or pass strict=False to keep the model's settings.",

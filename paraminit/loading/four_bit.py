@@ -24,7 +24,7 @@ from paraminit.loading.matching import match
 from paraminit.loading.rename import Rename
 from paraminit.ranks.dtensor import local
 from paraminit.weights import Checkpoint
-from paraminit.weights.checkpoint import refuse
+from paraminit.weights.checkpoint import load_error
 from paraminit.weights.codes import Transposed, read_box
 from paraminit.weights.four_bit import FourBit
 from paraminit.weights.quantized import companions_of_4_bits
@@ -89,7 +89,7 @@ def check_codes_stay(checkpoint: Checkpoint, entry: Entry, found: Found) -> None
     """
     source, tensor = found.source, entry.holdings[0].tensor
     if bnb.is_8_bit(tensor) and source.dtype != tensor.dtype:
-        raise refuse(
+        raise load_error(
             checkpoint.label,
             f"{entry.name} is in bitsandbytes' 8 bits, and {found.keys[0]} is {source.dtype}. Make "
             "the 8-bit model from this checkpoint with from_pretrained.",
@@ -127,7 +127,7 @@ def _is_equal(source: Source, box: Region, values: torch.Tensor) -> bool:
 
 
 def _cannot_change(checkpoint: Checkpoint, entry: Entry, cause: str) -> WeightsError:
-    return refuse(
+    return load_error(
         checkpoint.label,
         f"{entry.name} is in bitsandbytes' 4 bits, and a load cannot change such a weight"
         f"{f' ({cause})' if cause else ''}. Make the 4-bit model from this checkpoint with "

@@ -33,7 +33,7 @@ from paraminit.modules.matcher import plain_name, unwrap
 from paraminit.modules.snapshot import snapshot
 from paraminit.tape.provenance import sources_in
 from paraminit.weights import Checkpoint
-from paraminit.weights.checkpoint import refuse
+from paraminit.weights.checkpoint import load_error
 from paraminit.weights.codes import read_box
 from paraminit.weights.nesting import is_extra_state
 
@@ -254,7 +254,7 @@ def _load(
     except Exception as error:
         owners = ", ".join(sorted({own_class(module).__name__ for module in roots.values()}))
         cause = f"the loading code of {owners} raised {type(error).__name__}: {error}"
-        raise refuse(checkpoint.label, cause) from error
+        raise load_error(checkpoint.label, cause) from error
     if not (isinstance(result, tuple) and len(result) == 2):
         return None
     missing, unexpected = result

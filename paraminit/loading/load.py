@@ -33,7 +33,7 @@ from paraminit.modules.holdings import TensorKind
 from paraminit.ranks.dtensor import local
 from paraminit.tape.provenance import sources_in
 from paraminit.weights import Checkpoint, Weights
-from paraminit.weights.checkpoint import MemoryTensor, refuse
+from paraminit.weights.checkpoint import MemoryTensor, load_error
 from paraminit.weights.codes import read_box
 from paraminit.weights.compared import check_sample
 from paraminit.weights.identity import checkpoint_tensors, identify, sample_ahead
@@ -189,7 +189,7 @@ class Load:
         """Match one checkpoint to the entries. Return it as adapted to the model, and its match."""
         opened = fitted(opened, self._model)
         if opened.adapter and Adapters(self._model).has_layers:
-            raise refuse(
+            raise load_error(
                 opened.label,
                 f"it holds both a model and the adapter {opened.adapter.name}. Name the file that "
                 "you mean, or both files in a list with the adapter last.",
@@ -248,13 +248,13 @@ class Load:
             for entry, found in misfits.items()
         ]
         if checkpoint.has_inferred_shapes:
-            raise refuse(
+            raise load_error(
                 checkpoint.label,
                 f"{some_of(shapes, 10)}. Its files do not record whole shapes, so a rank's file "
                 "may be missing. If none is, join them with `paraminit convert`, and load that.",
             )
         if self._on_mismatch == "error":
-            raise refuse(
+            raise load_error(
                 checkpoint.label,
                 f"{len(shapes)} shape mismatch(es): {some_of(shapes, 10)}. Pass on_mismatch='init' "
                 "to initialise these tensors, or on_mismatch='overlap' to load the part that fits.",
@@ -322,4 +322,4 @@ def _check_loadable(checkpoint: Checkpoint, entry: Entry, found: Found) -> None:
         cause = "is in low-precision storage, which cannot be loaded in part. Load, then cast."
     else:
         return
-    raise refuse(checkpoint.label, f"{entry.name} {cause}")
+    raise load_error(checkpoint.label, f"{entry.name} {cause}")

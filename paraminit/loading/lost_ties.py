@@ -27,7 +27,7 @@ from paraminit.loading.matching import Match
 from paraminit.modules.holdings import TensorKind
 from paraminit.modules.matcher import plain_name
 from paraminit.weights import Checkpoint
-from paraminit.weights.checkpoint import refuse
+from paraminit.weights.checkpoint import load_error
 from paraminit.weights.opening import saved_config
 
 _TIE = "tie_word_embeddings"
@@ -55,7 +55,7 @@ def check_no_tie_is_lost(
             shapes.append(checkpoint.tensors[key].shape)
         if missing[name] not in shapes:
             continue
-        raise refuse(
+        raise load_error(
             checkpoint.label,
             f"it has no {name}, as when that was tied to {key}, but the model does not tie them. "
             f"Build the model tied (in transformers, {_TIE}=True), and untie it after loading if "
@@ -77,7 +77,7 @@ def check_head_is_new(checkpoint: Checkpoint, matched: Match, head: list[Entry])
     has_more = len(_parameters_beside(matrices[0], head)) > 1
     sides = [side.rpartition(".")[0] if has_more else side for side in (name, twin)]
     tie = " = ".join(re.sub(r"\.(\d+)\b", r"[\1]", f"model.{side}") for side in sides)
-    raise refuse(
+    raise load_error(
         checkpoint.label,
         f"it has no {name}, which has the shape of {twin}, and nothing says whether the two were "
         f"tied. If they were, tie them in the model before loading ({tie}). "

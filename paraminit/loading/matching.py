@@ -23,7 +23,7 @@ from paraminit.managed.laziness import some_of
 from paraminit.modules.holdings import walk
 from paraminit.modules.matcher import plain_name
 from paraminit.weights import Checkpoint
-from paraminit.weights.checkpoint import refuse
+from paraminit.weights.checkpoint import load_error
 from paraminit.weights.nesting import HOLDERS
 
 _OLD_NAMES = {
@@ -200,7 +200,7 @@ def _best(
     for score, other in scored:
         if score == top and not other.path.startswith(best.path):
             if not best.path.startswith(other.path):
-                raise refuse(
+                raise load_error(
                     checkpoint.label,
                     f"it fits both {best.path[:-1]} and {other.path[:-1]}. Choose one, as in "
                     f"paraminit.load(model.{best.path[:-1]}, weights).",
@@ -284,7 +284,7 @@ def _gather(reading: _Reading, checkpoint: Checkpoint) -> dict[str, Found]:
             )
         except Exception as error:
             cause = f"transformers could not make {to} from {some_of(keys)}: {error}"
-            raise refuse(checkpoint.label, cause) from error
+            raise load_error(checkpoint.label, cause) from error
         for name, source in converted.items():
             _add(found, name, Found(source, keys), checkpoint.label)
     return found

@@ -109,7 +109,7 @@ class Overwritten:
         if not (made or made_in_shard):
             return None
         value = self.now if made and not made_in_shard else None
-        steps_now = provenance.steps_of(value or tape.recording(local(self.tensor)).ref)
+        steps_now = provenance.steps_of(value or tape.source_of(local(self.tensor)).ref)
         since = built.ref.node.time if self.built_at == math.inf else self.built_at
         origins = list(provenance.ancestors(steps_now))
         is_fresh = all(node.time > since and not _is_checkpoint(node) for node in origins)

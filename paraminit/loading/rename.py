@@ -9,7 +9,7 @@ from paraminit.errors import WeightsError
 from paraminit.managed.laziness import some_of
 from paraminit.modules.matcher import plain_name
 from paraminit.weights import Checkpoint
-from paraminit.weights.checkpoint import refuse
+from paraminit.weights.checkpoint import load_error
 
 Rename: TypeAlias = Mapping[Any, str | None] | Callable[[str], str | None]
 
@@ -26,7 +26,7 @@ def renamed(checkpoint: Checkpoint, rename: Rename | None) -> dict[str, str]:
         if not isinstance(name, str):
             raise TypeError(f"rename= gave {name!r} for {key}. It must give a name, or None.")
         if keys.setdefault(name, key) != key:
-            raise refuse(
+            raise load_error(
                 checkpoint.label, f"rename= gives {keys[name]} and {key} one name, {name}."
             )
     return keys
@@ -85,7 +85,7 @@ def nothing_matches(
 ) -> WeightsError:
     """Return the error for a checkpoint of which no tensor has a place in the model."""
     keys = [plain_name(name) for name in renamed(checkpoint, rename)]
-    return refuse(
+    return load_error(
         checkpoint.label,
         f"none of its {len(keys)} tensors has a place in the model.\n"
         f"  The checkpoint has: {some_of(keys, 6)}\n"

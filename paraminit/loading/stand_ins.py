@@ -178,7 +178,7 @@ class _Present(Source):
         self._tensor: torch.Tensor | None = None
         is_whole = not is_stored and engines.owner_of(tensor) is engines.NONE
         if loaded or (is_whole and tape.is_pending(tensor)):
-            self.inputs = (loaded or tape.recording(tensor),)
+            self.inputs = (loaded or tape.source_of(tensor),)
         elif is_whole:
             self._tensor = tensor.detach()
 
@@ -228,4 +228,4 @@ def _source_of(tensor: torch.Tensor) -> Source:
         [(source, piece)] = copies
         if source.shape == tensor.shape and piece.source == piece.target:
             return source
-    return tape.recording(tensor)
+    return tape.source_of(tensor)

@@ -6,7 +6,7 @@ from paraminit import tape
 from paraminit.base.source import Source
 from paraminit.errors import WeightsError
 from paraminit.loading.entries import Found
-from paraminit.weights.checkpoint import refuse
+from paraminit.weights.checkpoint import load_error
 from paraminit.weights.compared import Compared
 from paraminit.weights.files import FileTensor
 from paraminit.weights.identity import read_sample
@@ -14,7 +14,7 @@ from paraminit.weights.identity import read_sample
 
 def tied(label: str, first: Found, second: Found, dtype: torch.dtype) -> Found:
     """Return `first`, changed so that each read raises if `second` differs from it in `dtype`."""
-    error = refuse(
+    error = load_error(
         label,
         f"{second.keys[0]} and {first.keys[0]} are one tied weight in the model, but hold "
         "different values. Build the model untied (in transformers, tie_word_embeddings=False, or "
@@ -26,7 +26,7 @@ def tied(label: str, first: Found, second: Found, dtype: torch.dtype) -> Found:
 
 def repeated(label: str, name: str, first: Found, second: Found) -> Found:
     """Like `tied`, for two keys that both map to the same `name` in the model."""
-    error = refuse(
+    error = load_error(
         label,
         f"{first.keys[0]} and {second.keys[0]} both stand for {name}, but hold different values. "
         f"Drop one of them, as with rename={{{second.keys[0]!r}: None}}.",

@@ -104,7 +104,7 @@ def note_built(module: nn.Module) -> None:
     for inner in _below(module):
         # `parameter_items` bypasses ZeRO-3's parameter dict, which gathers on each lookup.
         tensors: list[Any] = [*parameter_items(inner), *buffers_of(inner).items()]
-        if values := {k: tape.recording(t) if tape.is_pending(t) else None for k, t in tensors}:
+        if values := {k: tape.source_of(t) if tape.is_pending(t) else None for k, t in tensors}:
             notes = _put_notes(inner, notes_of(inner))
             if _refs(values) != _refs(notes.values_at(now)):
                 notes.values[now] = values

@@ -48,7 +48,7 @@ def begin(roots: Iterable[nn.Module], wait: Wait) -> None:
     if wait.fills_on_use:
         for holding in registered(modules):
             if tape.is_pending(holding.tensor):
-                tape.recording(holding.tensor).tape.fills_on_use = True
+                tape.source_of(holding.tensor).tape.fills_on_use = True
 
 
 def end(modules: Iterable[nn.Module]) -> None:

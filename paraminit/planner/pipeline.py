@@ -94,20 +94,21 @@ class _Cut:
         count = len(self.passed) - 1
         steps = list(self._steps(number))
         turn = next(place for place, step in enumerate(steps) if step.kind is Kind.TURN)
-        saved_bytes = max(levels(steps[:turn])[-1].held, 0)
+        saved_bytes = max(levels(steps[:turn])[-1].allocated, 0)
         # In the whole model, the backward pass frees the incoming gradient. In a stage, that
         # gradient is in a buffer.
         first_backward = [
-            e._replace(held=max(e.held, 0)) for e in levels(steps[turn:], saved_bytes + sent)
+            e._replace(allocated=max(e.allocated, 0))
+            for e in levels(steps[turn:], saved_bytes + sent)
         ]
         end = first_backward[-1]._replace(
-            held=0, moves=first_backward[-1].moves + _releases_of_the_rest(steps)
+            allocated=0, moves=first_backward[-1].moves + _releases_of_the_rest(steps)
         )
         forward, backward = levels(steps[:turn]), [*first_backward[:-1], end]
 
         def above(events: list[Event], others: int) -> list[Event]:
             below = others * saved_bytes
-            return [e._replace(high=e.high + below, held=e.held + below) for e in events]
+            return [e._replace(high=e.high + below, allocated=e.allocated + below) for e in events]
 
         in_flight = count - number
         events = [event for others in range(in_flight) for event in above(forward, others)]

@@ -33,23 +33,23 @@ class Kind(enum.Enum):
 
 
 class Event(NamedTuple):
-    """One moment of the step. `held` is the bytes that the model's own code has allocated then."""
+    """One moment of the step. `allocated` is the bytes that the model's own code has allocated then."""
 
     kind: Kind
     subject: Any = None
     """A module's name, or a weight's place."""
     high: int = 0
     """The peak of the allocated bytes since the previous event."""
-    held: int = 0
+    allocated: int = 0
     moves: tuple[int, ...] = ()
     """The allocations (positive sizes) and releases (negative) since the previous event."""
 
 
 def changes(events: list[Event]) -> list[Event]:
-    """Return the events with `high` and `held` made relative to the previous event's `held`."""
-    levels = [0, *(event.held for event in events)]
+    """Return the events with `high` and `allocated` made relative to the previous event's `allocated`."""
+    levels = [0, *(event.allocated for event in events)]
     return [
-        event._replace(high=event.high - level, held=event.held - level)
+        event._replace(high=event.high - level, allocated=event.allocated - level)
         for event, level in zip(events, levels, strict=False)
     ]
 
@@ -58,8 +58,8 @@ def levels(steps: Iterable[Event], level: int = 0) -> list[Event]:
     """Undo `changes`: return events with absolute bytes, starting from `level`."""
     events = []
     for step in steps:
-        events.append(step._replace(high=level + step.high, held=level + step.held))
-        level += step.held
+        events.append(step._replace(high=level + step.high, allocated=level + step.allocated))
+        level += step.allocated
     return events
 
 
@@ -93,7 +93,7 @@ def trace(run: FakeRun, inventory: Inventory, shortcut: "Shortcut | None" = None
         run.backward(output)
         recorder.note(Kind.END)
     events = shortcut.completed(recorder.events) if shortcut else recorder.events
-    activations = dropped + next(event.held for event in events if event.kind is Kind.TURN)
+    activations = dropped + next(event.allocated for event in events if event.kind is Kind.TURN)
     inputs = {id(t): t.numel() * t.itemsize for t in tensors_in_tree((run.args, run.kwargs))}
     return Timeline(events, activations, sum(inputs.values()), recorder.passed_bytes)
 

@@ -15,7 +15,7 @@ from paraminit.resuming.matching import OptimizerMatch
 from paraminit.resuming.request import Request, StatePart
 from paraminit.resuming.saved import SavedOptimizer
 from paraminit.resuming.schedules import Schedule
-from paraminit.weights.checkpoint import refuse
+from paraminit.weights.checkpoint import load_error
 
 _PARTS = {
     "lr_scheduler": ("scheduler", StatePart.SCHEDULER),
@@ -110,7 +110,7 @@ def _in_files_of_trainer(folder: Path, parts: StatePart) -> dict[str, Any]:
             return torch.load(path, "cpu", weights_only=True)
         except Exception as error:
             cause = f"it is cut short, or holds more than plain values and tensors ({error!r})."
-            raise refuse(path, cause) from error
+            raise load_error(path, cause) from error
 
     states = {}
     if StatePart.SCHEDULER in parts and (state := read("scheduler.pt", "scheduler.bin")):

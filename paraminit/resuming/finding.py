@@ -11,7 +11,7 @@ from paraminit.resuming.producers import SavedBy
 from paraminit.resuming.saved import SavedOptimizer
 from paraminit.resuming.zero import in_zero_folder
 from paraminit.weights import Weights, folders
-from paraminit.weights.checkpoint import refuse
+from paraminit.weights.checkpoint import load_error
 
 _FILES = {
     SavedBy.PLAIN: (producers.TRAINER_OPTIMIZER, producers.ACCELERATE_OPTIMIZER),
@@ -42,14 +42,14 @@ def open_optimizer(path: Path, origin: SavedBy | None) -> SavedOptimizer:
     """Open the optimizer state at `path`. Raise if there is none, or more than one."""
     optimizers = list(filter(None, _optimizers_in(path, origin)))
     if not optimizers:
-        raise refuse(
+        raise load_error(
             path,
             "it holds no optimizer state. To load the weights and start a new optimizer, leave "
             "out optimizer=.",
         )
     if len(optimizers) > 1:
         both = " and ".join(saved.layout for saved in optimizers[:2])
-        raise refuse(path, f"it holds two optimizers' states, {both}. Move one away.")
+        raise load_error(path, f"it holds two optimizers' states, {both}. Move one away.")
     optimizers[0].is_of_trainer = (path / "trainer_state.json").is_file()
     return optimizers[0]
 

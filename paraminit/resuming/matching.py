@@ -17,7 +17,7 @@ from paraminit.resuming.saved import (
     is_source,
 )
 from paraminit.resuming.slots import LiveOptimizer, Member, Slot
-from paraminit.weights.checkpoint import refuse
+from paraminit.weights.checkpoint import load_error
 
 
 @dataclass
@@ -76,7 +76,7 @@ class OptimizerMatch:
 
     def other_parameters(self, names: list[str], how: str) -> WeightsError:
         """Return the error for parameters that only one of the two optimizers trains."""
-        return refuse(
+        return load_error(
             self._saved.label,
             f"it is of another model or other trained parameters. There are {len(names)} that "
             f"{how}: {some_of(names, 10)}. To start a new optimizer, leave out optimizer=.",
@@ -116,9 +116,9 @@ class OptimizerMatch:
                 stuck += uncut
         if misfits:
             cause = f"it is of another model: {some_of(misfits, 10)}."
-            raise OtherJobError(*refuse(self._saved.label, cause).args)
+            raise OtherJobError(*load_error(self._saved.label, cause).args)
         if stuck:
-            raise refuse(
+            raise load_error(
                 self._saved.label,
                 f"the optimizer's state for {some_of(stuck, 10)} is not one number for each "
                 f"element, as with 8-bit optimizers, Adafactor or Shampoo. So it cannot be cut "
@@ -136,7 +136,7 @@ class OptimizerMatch:
         ]
         for member, state in parts[1:]:
             if differing := _differences(state, parts[0][1]):
-                raise refuse(
+                raise load_error(
                     self._saved.label,
                     f"{member.name} and {parts[0][0].name} differ in {differing[0]!r}, and "
                     f"{self._live.layout} keeps one for both. Resume under FSDP2 or DDP, which "

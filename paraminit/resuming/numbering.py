@@ -24,7 +24,7 @@ from paraminit.modules.matcher import plain_name
 from paraminit.resuming import zero_stage_0
 from paraminit.resuming.saved import SavedOptimizer, SavedParameter, is_source, map_leaves
 from paraminit.resuming.slots import LiveOptimizer, Member
-from paraminit.weights.checkpoint import refuse
+from paraminit.weights.checkpoint import load_error
 
 Named = dict[str, SavedParameter]
 _ADVICE = (
@@ -57,7 +57,9 @@ def by_name(saved: SavedOptimizer, live: LiveOptimizer) -> Named:
         cause = "they fit both this optimizer's order and the model's, which differ"
     else:
         return readings[0]
-    raise refuse(saved.label, f"its parameters have numbers and no names, and {cause}. {_ADVICE}")
+    raise load_error(
+        saved.label, f"its parameters have numbers and no names, and {cause}. {_ADVICE}"
+    )
 
 
 def _in_model(saved: SavedOptimizer, live: LiveOptimizer) -> Named:
@@ -71,7 +73,7 @@ def _in_model(saved: SavedOptimizer, live: LiveOptimizer) -> Named:
     if len(named) < len(names):
         tied = [name for name in named if names.count(name) > 1]
         cause = f"{some_of(tied)} is tied to another parameter here, and was trained apart from it."
-        raise refuse(saved.label, cause)
+        raise load_error(saved.label, cause)
     return named
 
 
@@ -139,7 +141,7 @@ def _cut(flat: SavedParameter, start: int, shape: torch.Size) -> SavedParameter:
     def cut(value: object) -> object:
         if not is_source(value):
             return value
-        return tape.recording(tape.from_source(value)[start : start + shape.numel()].view(shape))
+        return tape.source_of(tape.from_source(value)[start : start + shape.numel()].view(shape))
 
     return SavedParameter(flat.group, *map_leaves((flat.state, flat.master), cut))
 

@@ -23,7 +23,7 @@ from paraminit.errors import WeightsError
 from paraminit.resuming.rank_buffers import RankBuffers
 from paraminit.resuming.saved import SavedOptimizer, SavedParameter
 from paraminit.weights import folders
-from paraminit.weights.checkpoint import Checkpoint, refuse
+from paraminit.weights.checkpoint import Checkpoint, load_error
 from paraminit.weights.files import File
 from paraminit.weights.opening import open_as_saved
 from paraminit.weights.safetensors import read_safetensors
@@ -109,7 +109,7 @@ def in_own_folder(folder: Path) -> SavedOptimizer:
     manifest = folders.read_json(path := folder / MANIFEST)
     if manifest.get("format") != FORMAT:
         cause = f"it has format {manifest.get('format')!r}, and this paraminit reads {FORMAT}."
-        raise refuse(path, f"{cause} Upgrade paraminit.")
+        raise load_error(path, f"{cause} Upgrade paraminit.")
     try:
         for stem in manifest["weights"]:
             _tensors_of(folder, stem, manifest["id"])
@@ -120,7 +120,7 @@ def in_own_folder(folder: Path) -> SavedOptimizer:
         by_rank = {(entry["rank"], entry["slot"]): entry["state"] for entry in manifest["by_rank"]}
         described = {key: manifest[key] for key in ("layout", "groups", "kind", "engine")}
     except (LookupError, TypeError, ValueError, AttributeError) as error:
-        raise refuse(path, f"it is damaged ({error!r}).") from error
+        raise load_error(path, f"it is damaged ({error!r}).") from error
     saved = SavedOptimizer(str(folder), parameters=parameters, by_rank=by_rank, **described)
     if ranks := manifest.get("ranks_with_buffers"):
         saved.buffers = _read_buffers(folder, ranks)
@@ -138,7 +138,7 @@ def write_buffers(folder: Path, by_rank: list[dict[str, torch.Tensor]]) -> None:
 
 def _read_buffers(folder: Path, ranks: int) -> RankBuffers:
     if not (folder / _BUFFERS).is_file():
-        raise refuse(folder, f"{_BUFFERS} is missing.")
+        raise load_error(folder, f"{_BUFFERS} is missing.")
     (saved,) = open_as_saved(folder / _BUFFERS)
     by_rank = [Checkpoint(saved.label, {}) for _ in range(ranks)]
     for key, source in saved.tensors.items():
@@ -174,10 +174,10 @@ def _tensors_of(folder: Path, stem: str, save: str) -> dict[str, Source]:
     tensors: dict[str, Source] = {}
     for name in _files_of(folder, stem):
         if not (folder / name).exists():
-            raise refuse(folder, f"{name} is missing.")
+            raise load_error(folder, f"{name} is missing.")
         contents = read_safetensors(File(folder / name))
         if (contents.metadata or {}).get(ID_IN_HEADER) != save:
-            raise refuse(
+            raise load_error(
                 folder,
                 f"{name} is not from the save that wrote {MANIFEST}, so the optimizer's state does "
                 "not belong to these weights. To load the weights alone, leave out optimizer=.",

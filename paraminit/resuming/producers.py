@@ -6,7 +6,7 @@ from pathlib import Path
 from paraminit.errors import WeightsError
 from paraminit.resuming import own_format
 from paraminit.weights import zero
-from paraminit.weights.checkpoint import refuse
+from paraminit.weights.checkpoint import load_error
 from paraminit.weights.files import File
 from paraminit.weights.safe_unpickle import load_inert
 from paraminit.weights.zero.folder import Folder
@@ -46,7 +46,7 @@ def origins_of(folder: Path) -> set[SavedBy]:
     ):
         origins.discard(SavedBy.DEEPSPEED)  # nothing says that this subfolder belongs to the rest
     if not origins and zero_save_in(folder) is None and (saves := _zero_saves(folder)):
-        raise refuse(
+        raise load_error(
             folder,
             f"it has DeepSpeed's {', '.join(save.name for save in saves)}, and no file "
             f"{zero.LATEST} that names one of them. Write the name of a save into that file.",

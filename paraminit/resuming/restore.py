@@ -43,7 +43,7 @@ from paraminit.resuming.saved import SavedOptimizer, is_source
 from paraminit.resuming.staging import StagedState
 from paraminit.tape.provenance import sources_in
 from paraminit.weights import Weights
-from paraminit.weights.checkpoint import refuse
+from paraminit.weights.checkpoint import load_error
 from paraminit.weights.identity import checkpoint_tensors
 from paraminit.weights.opening import open_as_saved
 
@@ -211,7 +211,7 @@ def _check_all_have_values(
     trained = (name for name, member in live.members().items() if member.whole.like.requires_grad)
     if lacking := [name for name in trained if name not in values]:
         cause = f"it has no weights for {laziness.some_of(lacking, 10)}, which the optimizer trains"
-        raise refuse(saved.label, f"{cause}. To start a new optimizer, leave out optimizer=.")
+        raise load_error(saved.label, f"{cause}. To start a new optimizer, leave out optimizer=.")
 
 
 def _check_ranks_agree(

@@ -11,7 +11,7 @@ from paraminit.base.boxes import whole
 from paraminit.base.source import Source
 from paraminit.errors import WeightsError
 from paraminit.resuming.rank_buffers import RankBuffers
-from paraminit.weights.checkpoint import refuse
+from paraminit.weights.checkpoint import load_error
 from paraminit.weights.codes import read_box
 from paraminit.weights.safe_unpickle import Inert, SavedTensor
 from paraminit.weights.zero import ZeroSave
@@ -156,7 +156,7 @@ def _with_sources(label: str, value: Any) -> Any:
             return leaf
         if leaf.name == "collections.Counter":  # the milestones of MultiStepLR
             return Counter(*leaf.parts)
-        raise refuse(
+        raise load_error(
             label,
             f"its optimizer's state holds a {leaf.name}, and only plain values and tensors are "
             "read. Resume it with the code that saved it.",

@@ -19,7 +19,7 @@ from paraminit._compat import torch_optim
 from paraminit.introspection import is_instance
 from paraminit.resuming import settings
 from paraminit.resuming.saved import SavedOptimizer
-from paraminit.weights.checkpoint import refuse
+from paraminit.weights.checkpoint import load_error
 
 
 class Schedule:
@@ -47,7 +47,7 @@ class Schedule:
         steps, per_step = _steps_taken(state, saved), _calls_per_step(scheduler)
         if steps is None or per_step is None:
             cause = f"its scheduler is of another kind than this one, and has no {lacking[0]}."
-            raise refuse(saved.label, f"{cause} Resume with the scheduler that saved it.")
+            raise load_error(saved.label, f"{cause} Resume with the scheduler that saved it.")
         self._position = steps * per_step
         kind = type(self._scheduler).__name__
         self.summary = f"the scheduler's step {steps}, with the rates of this job's own {kind}"
@@ -93,7 +93,9 @@ class Schedule:
                         f"its scheduler has {len(saved_items)} inside, "
                         f"and this one has {len(live_items)}."
                     )
-                    raise refuse(self._saved.label, f"{cause} Resume with the one that saved it.")
+                    raise load_error(
+                        self._saved.label, f"{cause} Resume with the one that saved it."
+                    )
                 new[key] = list(map(self._regrouped, saved_items, live_items))
             elif key in torch_optim.BY_GROUP:
                 new[key] = self._by_group(key, saved_items, live_items)
@@ -121,7 +123,7 @@ class Schedule:
         else:
             choices = [saved_items] * len(live_items)
         if any(not settings.is_same(item, items[0]) for items in choices for item in items):
-            raise refuse(
+            raise load_error(
                 self._saved.label,
                 f"its scheduler has {saved_items} as {key} for its groups, and a group of this "
                 "optimizer would need several of those values. Resume with the saved groups.",

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from paraminit.resuming.saved import OtherJobError, SavedOptimizer
-from paraminit.weights.checkpoint import refuse
+from paraminit.weights.checkpoint import load_error
 
 DEEPSPEED_ADAMS = ("FusedAdam", "DeepSpeedCPUAdam")
 _ADAMS = ("Adam", "AdamW", *DEEPSPEED_ADAMS)
@@ -82,7 +82,7 @@ def check_kind(saved: SavedOptimizer, optimizer: Any) -> None:
         differing = either & {*_DISTINGUISHING, _DECOUPLED}
         cause = f"only one of them has {', '.join(sorted(differing))}" if differing else None
     if saved.kind is None and _has_own_format(optimizer):
-        raise refuse(
+        raise load_error(
             saved.label,
             f"{kind} has a load_state_dict of its own, which may change the state as it reads it. "
             "Load it with that, and save again with paraminit.save.",
@@ -92,7 +92,7 @@ def check_kind(saved: SavedOptimizer, optimizer: Any) -> None:
             if group[_DECOUPLED] != live_settings[_DECOUPLED]:
                 cause = cause or f"it has {_DECOUPLED}={group[_DECOUPLED]}"
     if cause:
-        error = refuse(
+        error = load_error(
             saved.label,
             f"its optimizer is not this {kind}: {cause}. Resume with the optimizer that saved it. "
             "To start a new one, leave out optimizer=.",

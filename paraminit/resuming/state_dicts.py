@@ -9,7 +9,7 @@ from typing import Any
 
 from paraminit.resuming.saved import SavedOptimizer, SavedParameter, as_state, with_values
 from paraminit.weights import distributed, nesting
-from paraminit.weights.checkpoint import refuse
+from paraminit.weights.checkpoint import load_error
 from paraminit.weights.files import File
 from paraminit.weights.safe_unpickle import load_inert
 
@@ -65,7 +65,7 @@ def from_state_dict(label: str, layout: str, state_dict: dict[str, Any]) -> Save
         for key, name in zip(keys, names, strict=True):
             parameters[name] = SavedParameter(number, as_state(label, states.pop(key, {})))
     if states:
-        raise refuse(
+        raise load_error(
             label,
             f"its optimizer keeps {next(iter(states))!r}, which belongs to no parameter. Resume it "
             "with the code that saved it.",
@@ -85,4 +85,4 @@ def _is_optimizer_state(value: Any) -> bool:
 
 def _check_is_alone(path: Path, count: int) -> None:
     if count > 1:
-        raise refuse(path, f"it holds {count} optimizers, and nothing says which one is meant.")
+        raise load_error(path, f"it holds {count} optimizers, and nothing says which one is meant.")

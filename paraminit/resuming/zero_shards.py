@@ -46,7 +46,7 @@ class Groups:
         states = (folder.model(rank).get("lr_scheduler") for rank in range(folder.degrees.model))
         first, *others = with_values(str(folder.path), list(states))
         if any(not _are_equal(first or {}, other or {}) for other in others):
-            raise folder.refuse(
+            raise folder.load_error(
                 "its stages have different optimizer groups and schedulers, which cannot be made "
                 "into one. Resume on the layout that saved it, with the engine's load_checkpoint."
             )
@@ -84,7 +84,7 @@ def _joined_parameter(
         return whole
     for other in others:
         if not _are_equal(_counters(first), _counters(other)):
-            raise save.folder.refuse(
+            raise save.folder.load_error(
                 f"the ranks' optimizers differ in their steps for {name}, so its files are from "
                 "different saves. Copy them again."
             )

@@ -84,7 +84,7 @@ def named(save: ZeroSave, live: LiveOptimizer) -> dict[str, SavedParameter]:
             if (dealt := dealer.deal_in_either_order(with_frozen, with_empty)) is not None:
                 return joined(save, dealt)
         save.check_stage_0(save.shards())  # a file of another step is the likelier cause
-    raise save.folder.refuse(
+    raise save.folder.load_error(
         "at ZeRO stage 0 its optimizers' entries have numbers and no names, and nothing proves "
         "which parameters they belong to. Resume on the layout that saved it, and save again with "
         "paraminit.save, which stores names."

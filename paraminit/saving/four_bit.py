@@ -37,7 +37,7 @@ def add_scales(layers: dict[str, Any]) -> None:
                 f"{name}.weight.nested_absmax", state.state2.absmax
             )
             if tape.is_pending(state.offset):
-                state.offset = read_box(tape.recording(state.offset), (), state.offset.dtype)
+                state.offset = read_box(tape.source_of(state.offset), (), state.offset.dtype)
         layer.weight.quant_state = state
 
 

@@ -165,7 +165,7 @@ class Borrowing:
 
 def _source(name: str, memory: torch.Tensor) -> Source:
     if tape.is_pending(memory):
-        return tape.recording(memory)
+        return tape.source_of(memory)
     return MemoryTensor(check_dense(name, tape.settle(memory, "save()")), name)
 
 

@@ -84,7 +84,7 @@ def _storage_chunks(output: streaming.Output, tensor: torch.Tensor) -> Iterator[
 
 def _chunks(output: streaming.Output, tensor: torch.Tensor) -> Iterator[memoryview]:
     """Yield the tensor's bytes. Append each chunk to `output` before asking for the next."""
-    dtype, recording = tensor.dtype, tape.recording(tensor) if tape.is_pending(tensor) else None
+    dtype, recording = tensor.dtype, tape.source_of(tensor) if tape.is_pending(tensor) else None
     for box, _ in parts_of(whole(tensor.shape), streaming.CHUNK_BYTES // dtype.itemsize):
         shape = torch.Size(shape_of(box))
         chunk = output.next_chunk(streaming.CHUNK_BYTES)[: shape.numel() * dtype.itemsize]

@@ -42,7 +42,7 @@ class Share(NamedTuple):
     def read(self, view: View, out: torch.Tensor) -> None:
         part = view.on(self.flat)
         if tape.is_pending(part):
-            tape.recording(part).read(whole(view.shape), out)
+            tape.source_of(part).read(whole(view.shape), out)
         else:
             out.copy_(part)
 

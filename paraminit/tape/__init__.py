@@ -39,7 +39,7 @@ from paraminit.tape.history import (
     Recording,
     copies_of,
     is_drawn_after_sharding,
-    recording,
+    source_of,
 )
 from paraminit.tape.lifecycle import (
     Staging,

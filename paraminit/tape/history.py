@@ -46,7 +46,7 @@ class Recording(RecordedSource):
         replay(Ref(self.ref.node, self.ref.view.box(region)), out, defer=defer)
 
 
-def recording(tensor: torch.Tensor) -> Recording:
+def source_of(tensor: torch.Tensor) -> Recording:
     """Return the current value of a placeholder as a source."""
     assert isinstance(tensor, Placeholder)
     return Recording(tensor)

@@ -39,7 +39,7 @@ def from_source(
     tapes = [part.tape for part in source.inputs if isinstance(part, Recording)]
     state = CellState.TEMPORARY if block else CellState.IN_MODEL
     cell = Cell(External(source), block or (tapes or [Tape()])[0], torch.device(device), state)
-    cell.on_host = True
+    cell.needs_cpu_values = True
     return make_placeholder(cell, View.contiguous(source.shape))
 
 
@@ -90,7 +90,9 @@ def was_sharded(tensor: torch.Tensor) -> bool:
 
 def is_bound(tensor: torch.Tensor) -> bool:
     """Return whether a placeholder will be filled on an accelerator, with the CPU's values."""
-    return is_pending(tensor) and _cell(tensor).on_host and _cell(tensor).device.type != "cpu"
+    return (
+        is_pending(tensor) and _cell(tensor).needs_cpu_values and _cell(tensor).device.type != "cpu"
+    )
 
 
 def bound_copy(
@@ -105,7 +107,7 @@ def bound_copy(
     moved = {} if moved is None else moved
     if tensor._cell not in moved:
         cell = moved[tensor._cell] = copy.copy(tensor._cell)
-        cell.device, cell.on_host = device, cell.on_host or device == CPU
+        cell.device, cell.needs_cpu_values = device, cell.needs_cpu_values or device == CPU
     return make_placeholder(moved[tensor._cell], tensor._view)
 
 

@@ -78,7 +78,7 @@ class Bytes(NamedTuple):
         Lazy values give lazy scales and codes. All ranks that share `values` must call it.
         """
         if tape.is_pending(values):
-            sources = format.sources(tape.recording(values), compute)
+            sources = format.sources(tape.source_of(values), compute)
             return cls(format, *[tape.from_source(source, values.device) for source in sources])
         values = values.detach().to(format.original)
         scales, local_scales = torch.full((1,), codec.BIAS, device=values.device), None
@@ -111,7 +111,7 @@ class Bytes(NamedTuple):
         """Return the values of this rank's shard, as a placeholder if the codes are lazy."""
         codes, storage = sharded.to_local(self.codes), self.format.storage
         if tape.is_pending(codes):
-            source = Decoded(tape.recording(codes), self._lazy_scales(), storage, dtype)
+            source = Decoded(tape.source_of(codes), self._lazy_scales(), storage, dtype)
             return tape.from_source(source, codes.device)
         return codec.decode(codes, self.local_scales(), storage, dtype)
 
@@ -123,7 +123,7 @@ class Bytes(NamedTuple):
             format.channels, self.codes, self.scales
         ):
             return Unreachable(len(format.shape))
-        return tape.recording(sharded.local_scales(format.channels, self.codes, self.scales))
+        return tape.source_of(sharded.local_scales(format.channels, self.codes, self.scales))
 
     def decode(self, dtype: torch.dtype) -> Tensor:
         """Return the weight's values, as a DTensor if the codes are one."""

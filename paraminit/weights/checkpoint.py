@@ -70,14 +70,14 @@ class Checkpoint:
         self.versions = (self.versions or {}) | (shard.versions or {})
 
 
-def refuse(name: object, cause: str) -> WeightsError:
+def load_error(name: object, cause: str) -> WeightsError:
     """Return, for the caller to raise, the error that says why `name` cannot be loaded."""
     return WeightsError(f"Cannot load {name}: {cause}")
 
 
 def saved_over(name: object) -> WeightsError:
     """Return the error for a checkpoint that was overwritten while it was being opened."""
-    return refuse(name, "it was saved over while it was being opened. Load it again.")
+    return load_error(name, "it was saved over while it was being opened. Load it again.")
 
 
 class MemoryTensor(CheckpointTensor):
@@ -108,7 +108,7 @@ class MemoryTensor(CheckpointTensor):
 
     def read(self, region: Region, out: torch.Tensor) -> None:
         if self._has_changed(region):
-            raise refuse(
+            raise load_error(
                 self.label,
                 "one of its tensors was changed after paraminit.load, and before it was read. "
                 "Call paraminit.materialize first, or load a copy.",
@@ -191,12 +191,12 @@ def is_dense(tensor: torch.Tensor) -> bool:
 def _source(key: str, tensor: torch.Tensor, label: str) -> Source:
     """Return a source for a state dict's tensor. A lazy tensor stays lazy."""
     if tape.is_pending(tensor):
-        return tape.recording(tensor)
+        return tape.source_of(tensor)
     tensor = tape.settle(tensor, "weights=") if isinstance(tensor, tape.Placeholder) else tensor
     if tensor.is_meta:
-        raise refuse(label, f"{key} is on the meta device, and has no values.")
+        raise load_error(label, f"{key} is on the meta device, and has no values.")
     if not (is_dense(tensor) or isinstance(tensor, tape.Placeholder)):
-        raise refuse(
+        raise load_error(
             label,
             f"{key} is a sharded, sparse or quantized tensor ({type(tensor).__name__}). Pass whole "
             "dense tensors, or save sharded ones with torch.distributed.checkpoint and pass that "

@@ -9,7 +9,7 @@ import torch
 
 from paraminit.base.boxes import Region, overlap, shape_of
 from paraminit.base.source import Source, read_overlaps
-from paraminit.weights.checkpoint import refuse
+from paraminit.weights.checkpoint import load_error
 from paraminit.weights.identity import CheckpointTensor
 
 
@@ -48,7 +48,7 @@ class Chunked(CheckpointTensor):
             cause = "A rank's file is missing, or is from another save."
             if path.is_file():
                 cause = "It is one rank's file. Name the folder that has those of all ranks."
-            raise refuse(
+            raise load_error(
                 path, f"the saved chunks of {key} do not add up to the whole tensor. {cause}"
             )
 

@@ -16,7 +16,7 @@ import torch
 from paraminit._compat import torch_dist
 from paraminit.base.boxes import Region, box_at, shape_of
 from paraminit.base.source import Source
-from paraminit.weights.checkpoint import Checkpoint, MemoryTensor, from_leaves, refuse
+from paraminit.weights.checkpoint import Checkpoint, MemoryTensor, from_leaves, load_error
 from paraminit.weights.chunks import Chunked
 from paraminit.weights.files import File
 from paraminit.weights.folders import inside
@@ -101,7 +101,7 @@ def optimizer_leaves(metadata_files: list[Path]) -> dict[KeyPath, Any]:
         try:
             return torch.load(io.BytesIO(data), "cpu", weights_only=True)
         except Exception as error:
-            raise refuse(file.path, f"{key} is truncated, or is not a plain value.") from error
+            raise load_error(file.path, f"{key} is truncated, or is not a plain value.") from error
 
     wanted = of_optimizers(locations)
     return {place: value_at(place) for place in locations if place in wanted}
@@ -128,9 +128,9 @@ class _Chunk:
 
     def __init__(self, key: str, box: Region, file: _DataFile, place: Any) -> None:
         if place.offset + place.length > file.size:
-            raise refuse(file.path, f"it is truncated: {key} lies past its end.")
+            raise load_error(file.path, f"it is truncated: {key} lies past its end.")
         if place.transform_descriptors:
-            raise refuse(file.path, "it is compressed. Save it without extensions.")
+            raise load_error(file.path, "it is compressed. Save it without extensions.")
         self.box, self._key, self._file, self._place = box, key, file, place
         self._source: Source | None = None
 
@@ -140,7 +140,7 @@ class _Chunk:
         if self._source is None:
             source = self._open()
             if source is None or source.shape != shape_of(self.box):
-                raise refuse(self._file.path, f"it does not hold what {METADATA} says it does.")
+                raise load_error(self._file.path, f"it does not hold what {METADATA} says it does.")
             self._source = source
         return self._source
 
@@ -165,9 +165,9 @@ def _read_metadata(file: File) -> Any:
     try:
         metadata = _MetadataUnpickler(io.BytesIO(data)).load()
     except Exception as error:
-        raise refuse(file.path, f"it is truncated, or not plain metadata ({error}).") from error
+        raise load_error(file.path, f"it is truncated, or not plain metadata ({error}).") from error
     if not isinstance(metadata, Metadata):
-        raise refuse(file.path, "it is not the metadata of a distributed checkpoint.")
+        raise load_error(file.path, "it is not the metadata of a distributed checkpoint.")
     return metadata
 
 

@@ -22,7 +22,7 @@ import torch
 from paraminit.base.boxes import Region
 from paraminit.base.views import Piece, View, coalesce
 from paraminit.tape.replay.readers import note_slow_file
-from paraminit.weights.checkpoint import refuse
+from paraminit.weights.checkpoint import load_error
 from paraminit.weights.identity import CheckpointTensor, read_sample, sampled_ranges
 from paraminit.weights.pinning import Pin, Stream, Version
 from paraminit.weights.places import place_of_file
@@ -53,7 +53,9 @@ class File:
 
     def __init__(self, path: Path) -> None:
         if not path.is_file():
-            raise refuse(path, "the file is missing." if not path.exists() else "it is not a file.")
+            raise load_error(
+                path, "the file is missing." if not path.exists() else "it is not a file."
+            )
         self.path = path
         self.commit = cached[1] if (cached := _IN_HUB_CACHE.search(path.as_posix())) else None
         with _refusing(path):
@@ -66,11 +68,11 @@ class File:
         if latency > CACHED_SECONDS:
             note_slow_file(self)
         if not self.head:
-            raise refuse(path, "the file is empty. Download or save it again.")
+            raise load_error(path, "the file is empty. Download or save it again.")
         if self.head.startswith(_LFS_POINTER):
-            raise refuse(path, "it is a Git LFS pointer, not the weights. Run `git lfs pull`.")
+            raise load_error(path, "it is a Git LFS pointer, not the weights. Run `git lfs pull`.")
         if self.head.lstrip().lower().startswith((b"<!doctype", b"<html")):
-            raise refuse(path, "it is a web page, not the weights. Download the file itself.")
+            raise load_error(path, "it is a web page, not the weights. Download the file itself.")
 
     def is_at_its_path(self) -> bool:
         """Return whether `path` still leads to this file, unchanged."""
@@ -99,7 +101,7 @@ def _refusing(path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise refuse(path, f"{error.strerror or error}.") from error
+        raise load_error(path, f"{error.strerror or error}.") from error
 
 
 class FileTensor(CheckpointTensor):
@@ -171,7 +173,7 @@ class FileTensor(CheckpointTensor):
             first = self.start + source.offset * size
             for row, slot in enumerate(slots[: source.shape[0]]):
                 if stream.read_at(slot, first + row * stride) != width:
-                    raise refuse(self._file.path, "the file is truncated.")
+                    raise load_error(self._file.path, "the file is truncated.")
             target.on(out).copy_(View.contiguous(source.shape).on(buffer))
 
     def _spans(self, piece: Piece, dim: int = 0) -> Iterator[Piece]:
@@ -197,7 +199,7 @@ class FileTensor(CheckpointTensor):
         # Going through numpy would make the storage unresizable for good.
         memory = memoryview((ctypes.c_ubyte * count).from_address(address)).cast("B")
         if stream.read_at(memory, self.start + view.offset * self.dtype.itemsize) != count:
-            raise refuse(self._file.path, "the file is truncated.")
+            raise load_error(self._file.path, "the file is truncated.")
 
 
 def bytes_to_read(view: View, itemsize: int) -> int:

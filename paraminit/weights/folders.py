@@ -9,7 +9,7 @@ from typing import Any
 
 from paraminit.base.text import unique_keys
 from paraminit.errors import WeightsError
-from paraminit.weights.checkpoint import refuse
+from paraminit.weights.checkpoint import load_error
 from paraminit.weights.files import File
 
 INDEX = ".index.json"
@@ -63,7 +63,7 @@ def check_is_one_save(folder: Path, names: list[str]) -> None:
     """
     are_parts = all(name.endswith(".safetensors") or NUMBERED.fullmatch(name) for name in names)
     if len(names) > 1 and not are_parts:
-        raise refuse(folder, f"it holds several checkpoints ({', '.join(names)}). Name one.")
+        raise load_error(folder, f"it holds several checkpoints ({', '.join(names)}). Name one.")
     series = defaultdict(set)
     for match in filter(None, map(NUMBERED.fullmatch, names)):
         series[match[1], len(match[2]), match[3], match[4]].add(int(match[2]))
@@ -71,16 +71,16 @@ def check_is_one_save(folder: Path, names: list[str]) -> None:
         if len(numbers) < int(total):
             absent = next(n for n in range(1, int(total) + 1) if n not in numbers)
             name = f"{stem}-{absent:0{width}}-of-{total}{ending}"
-            raise refuse(folder, f"the shard {name} is missing.")
+            raise load_error(folder, f"the shard {name} is missing.")
 
 
 def no_weights(folder: Path, names: list[str]) -> WeightsError:
     """Return the error for a folder in which no save was found, with the likely cause."""
     if gguf := [name for name in names if name.endswith(".gguf")]:
-        return refuse(folder / gguf[0], GGUF)
+        return load_error(folder / gguf[0], GGUF)
     if any(name.endswith(".distcp") for name in names):
-        return refuse(folder, "it has no .metadata, so the save that wrote it never finished.")
-    return refuse(
+        return load_error(folder, "it has no .metadata, so the save that wrote it never finished.")
+    return load_error(
         folder,
         f"it holds no weights, only: {', '.join(names[:12]) or 'nothing'}. Name the folder that "
         "has the safetensors, .bin or .pt files.",
@@ -91,12 +91,12 @@ def read_index(path: Path) -> dict[str, list[str]]:
     """Return the keys that each shard file should have, by the file's name."""
     weight_map = read_json(path).get("weight_map")
     if not isinstance(weight_map, dict) or not weight_map:
-        raise refuse(path, 'it has no "weight_map" from tensor names to files.')
+        raise load_error(path, 'it has no "weight_map" from tensor names to files.')
     shards = defaultdict(list)
     for key, name in weight_map.items():
         shards[name if isinstance(name, str) else ""].append(key)
     if "" in shards:
-        raise refuse(path, f"it names no file for {shards[''][0]}.")
+        raise load_error(path, f"it names no file for {shards[''][0]}.")
     return {inside(path, name): keys for name, keys in shards.items()}
 
 
@@ -111,13 +111,15 @@ def read_quantization(folder: Path) -> dict[str, Any]:
 def read_json(path: Path) -> dict[str, Any]:
     """Return the JSON object in a file, or an empty dict if the file has another JSON value."""
     if (file := File(path)).size > _MAX_JSON_BYTES:
-        raise refuse(path, f"it has {file.size} bytes, which is too many for a config or an index.")
+        raise load_error(
+            path, f"it has {file.size} bytes, which is too many for a config or an index."
+        )
     with file.open() as stream:
         text = stream.readall()
     try:
         value = json.loads(text, object_pairs_hook=partial(unique_keys, allow_equal=True))
     except (ValueError, RecursionError) as error:
-        raise refuse(path, f"it is not valid JSON ({error}).") from error
+        raise load_error(path, f"it is not valid JSON ({error}).") from error
     return value if isinstance(value, dict) else {}
 
 
@@ -128,5 +130,5 @@ def inside(index: Path, name: str) -> str:
     """
     parsed = PureWindowsPath(name)  # this class knows the separators and roots of POSIX too
     if parsed.anchor or ".." in parsed.parts or "\0" in name:
-        raise refuse(index, f"it points outside its folder, to {name!r}.")
+        raise load_error(index, f"it points outside its folder, to {name!r}.")
     return name

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from paraminit.weights import distributed, folders
-from paraminit.weights.checkpoint import Checkpoint, refuse, saved_over
+from paraminit.weights.checkpoint import Checkpoint, load_error, saved_over
 from paraminit.weights.files import File
 from paraminit.weights.missing_ranks import RANK, has_all_ranks
 from paraminit.weights.pickles import ZIP_MAGIC
@@ -16,7 +16,7 @@ from paraminit.weights.torch_files import open_torch_file
 def open_file(path: Path) -> Checkpoint:
     """Open a weight file, an index, or the metadata of a distributed checkpoint."""
     if PIECE.fullmatch(path.name):
-        raise refuse(path, "it holds one rank's pieces of the tensors. Name its folder.")
+        raise load_error(path, "it holds one rank's pieces of the tensors. Name its folder.")
     if path.name.endswith(distributed.METADATA):
         names = sorted(file.name for file in path.parent.iterdir())
         saves = distributed.metadata_files(path.parent, names)
@@ -33,7 +33,7 @@ def open_files(folder: Path, names: list[str]) -> Checkpoint:
         part = open_file(folder / name)
         for key in part.tensors:
             if file_of.setdefault(key, name) != name:
-                raise refuse(
+                raise load_error(
                     folder,
                     f"{key} is in both {file_of[key]} and {name}, and no index says which to use. "
                     "Name one file.",
@@ -54,7 +54,7 @@ def _may_be_of_ranks(names: list[str]) -> bool:
 
 def _open_tensors(file: File) -> Checkpoint:
     if file.head.startswith(b"GGUF"):
-        raise refuse(file.path, folders.GGUF)
+        raise load_error(file.path, folders.GGUF)
     is_named_so = file.path.suffix == ".safetensors" and not file.head.startswith(ZIP_MAGIC)
     return open_safetensors(file) if is_named_so or is_safetensors(file) else open_torch_file(file)
 
@@ -64,11 +64,11 @@ def _open_index(index: Path) -> Checkpoint:
     merged, pinned = Checkpoint(str(index), {}), File(index)
     for name, keys in folders.read_index(index).items():
         if not (index.parent / name).exists():
-            raise refuse(index, f"its shard {name} is missing.")
+            raise load_error(index, f"its shard {name} is missing.")
         shard = _open_tensors(File(index.parent / name))
         present = {*shard.tensors, *shard.extra_state}
         if absent := [key for key in keys if key not in present]:
-            raise refuse(index, f"it places {absent[0]} in {name}, which has no such tensor.")
+            raise load_error(index, f"it places {absent[0]} in {name}, which has no such tensor.")
         merged.add(shard)  # as in `from_pretrained`, tensors that the index omits are loaded too
         merged.tensors.update({key: shard.tensors[key] for key in keys if key in shard.tensors})
     # `paraminit.save` removes the index before it touches a shard file. So if the index is

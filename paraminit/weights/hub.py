@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable
 from pathlib import Path, PurePosixPath
 
-from paraminit.weights.checkpoint import refuse
+from paraminit.weights.checkpoint import load_error
 from paraminit.weights.folders import (
     ADAPTER_NAMES,
     CONFIG,
@@ -32,9 +32,9 @@ def download(model_id: str) -> Path:
             if name.endswith(INDEX):
                 for shard in read_index(path):
                     if _fetch(model_id, shard, beside=path) is None:
-                        raise refuse(model_id, f"its shard {shard} is missing.")
+                        raise load_error(model_id, f"its shard {shard} is missing.")
             return path
-    raise refuse(model_id, f"{_NOT_LOCAL} no weights were found on the Hub or in its cache.")
+    raise load_error(model_id, f"{_NOT_LOCAL} no weights were found on the Hub or in its cache.")
 
 
 def download_config(model_id: str, weights: Path) -> None:
@@ -51,7 +51,7 @@ def _fetch(model_id: str, name: str, beside: Path | None = None) -> Path | None:
         from huggingface_hub import constants, errors, hf_hub_download, try_to_load_from_cache
     except ImportError as error:
         cause = f"{_NOT_LOCAL} a Hub model id needs `pip install huggingface_hub`."
-        raise refuse(model_id, cause) from error
+        raise load_error(model_id, cause) from error
     match = _ID.fullmatch(model_id)
     assert match is not None
     repo, folder = match["repo"], match["folder"]
@@ -63,7 +63,7 @@ def _fetch(model_id: str, name: str, beside: Path | None = None) -> Path | None:
         in_repo = PurePosixPath(folder or "", name).as_posix()
         if constants.HF_HUB_OFFLINE or try_to_load_from_cache(repo, in_repo, revision=revision):
             return None
-        raise refuse(
+        raise load_error(
             model_id,
             f"{_NOT_LOCAL} the Hub did not say whether it has {name}: {error.__cause__ or error} "
             "Try again, or set HF_HUB_OFFLINE=1 to use only what is in the cache.",
@@ -71,7 +71,7 @@ def _fetch(model_id: str, name: str, beside: Path | None = None) -> Path | None:
     except errors.EntryNotFoundError:
         return None
     except (OSError, ValueError) as error:
-        raise refuse(model_id, f"{_NOT_LOCAL} the Hub says of {name}: {error}") from error
+        raise load_error(model_id, f"{_NOT_LOCAL} the Hub says of {name}: {error}") from error
 
 
 def download_matching(model_id: str, patterns: Iterable[str]) -> Path:

@@ -16,7 +16,7 @@ from collections.abc import Collection, Sequence, Set
 from pathlib import Path
 
 from paraminit._compat.pickled_ranks import Ranks
-from paraminit.weights.checkpoint import refuse
+from paraminit.weights.checkpoint import load_error
 
 RANK = re.compile(r"rank[_-]?(\d+)", re.IGNORECASE)
 # This matches a rank, or a position on one axis of a mesh. It leaves out `ep`, `cp` and `stage`,
@@ -70,7 +70,7 @@ def _check_none_is_missing(
     if are_global and (len(ranks) > 1 or (ranks and size)):
         if absent := set(range(max(size, max(ranks) + 1))) - ranks - replicas:
             cause = f"it has {names[0]}, but the file of rank {min(absent)} is missing."
-            raise refuse(folder, f"{cause} {advice}")
+            raise load_error(folder, f"{cause} {advice}")
     elif (count := _count_writers(names)) < size and len(replicas) < size:
         cause = f"{size} ranks saved it, but only {count} of them have a file like {names[0]}."
-        raise refuse(folder, f"{cause} {advice}")
+        raise load_error(folder, f"{cause} {advice}")

@@ -16,7 +16,7 @@ import torch
 
 from paraminit._compat import torch_tensor
 from paraminit.base.views import View
-from paraminit.weights.checkpoint import Checkpoint, from_state_dict, is_dense, refuse
+from paraminit.weights.checkpoint import Checkpoint, from_state_dict, is_dense, load_error
 from paraminit.weights.files import File, FileTensor
 from paraminit.weights.pinning import Stream
 
@@ -31,7 +31,7 @@ def read_whole(file: File) -> Checkpoint:
         Archive(file, 0, file.size)  # this raises with the cause if the archive is damaged
     state = _load(file, 0, file.size, "cpu")
     if not isinstance(state, Mapping):
-        raise refuse(file.path, f"it holds a {type(state).__name__}, not a state dict.")
+        raise load_error(file.path, f"it holds a {type(state).__name__}, not a state dict.")
     checkpoint = from_state_dict(state, str(file.path))
     checkpoint.notes.append(
         f"{file.path.name} was read whole, because it is compressed or in an old format; "
@@ -49,7 +49,7 @@ class Archive:
             try:
                 self._sizes = _raw_records(_window(stream, start, length))
             except (zipfile.BadZipFile, struct.error, ValueError) as error:
-                raise refuse(
+                raise load_error(
                     file.path, f"it is truncated or damaged ({error}). Download or save it again."
                 ) from error
 
@@ -120,7 +120,7 @@ def _load(file: File, start: int, length: int, device: str) -> Any:
                 )
             else:
                 cause = "it is truncated, damaged, or neither safetensors nor torch.save's weights."
-            raise refuse(file.path, cause) from error
+            raise load_error(file.path, cause) from error
 
 
 def _has_old_format(stream: Stream, start: int) -> bool:

@@ -14,7 +14,7 @@ from pathlib import Path
 import torch
 
 from paraminit.base.boxes import box_at
-from paraminit.weights.checkpoint import Checkpoint, refuse
+from paraminit.weights.checkpoint import Checkpoint, load_error
 from paraminit.weights.chunks import Chunked, OpenChunk
 from paraminit.weights.files import File
 from paraminit.weights.safetensors import read_safetensors
@@ -26,7 +26,7 @@ def open_pieces(folder: Path) -> Checkpoint:
     names = [match for path in sorted(folder.iterdir()) if (match := PIECE.fullmatch(path.name))]
     total = max(int(name[3]) for name in names)
     if absent := set(range(1, total + 1)) - {int(name[2]) for name in names}:
-        raise refuse(folder, f"the files shard-*-model-{min(absent):05}-of-* are missing.")
+        raise load_error(folder, f"the files shard-*-model-{min(absent):05}-of-* are missing.")
     pieces = defaultdict(list)
     for name in names:
         for key, piece in _pieces_in(File(folder / name[0])).items():
@@ -34,7 +34,7 @@ def open_pieces(folder: Path) -> Checkpoint:
     checkpoint = Checkpoint(str(folder), {}, has_inferred_shapes=True, may_lack_files=True)
     for key, chunks in pieces.items():
         if len({(len(box), source.dtype) for box, source in chunks}) > 1:
-            raise refuse(folder, f"the pieces of {key} are from different saves.")
+            raise load_error(folder, f"the pieces of {key} are from different saves.")
         filled = [piece for piece in chunks if piece.source.shape.numel()] or chunks[:1]
         sides = zip(*(piece.box for piece in filled), strict=True)
         shape = torch.Size([max(part.stop for part in side) for side in sides])
@@ -51,4 +51,4 @@ def _pieces_in(file: File) -> dict[str, OpenChunk]:
             for key, source in tensors.items()
         }
     except (KeyError, TypeError, ValueError) as error:
-        raise refuse(file.path, "its metadata does not say where its pieces belong.") from error
+        raise load_error(file.path, "its metadata does not say where its pieces belong.") from error

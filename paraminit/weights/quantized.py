@@ -19,7 +19,7 @@ from paraminit._compat import torch_ops
 from paraminit.base.boxes import whole
 from paraminit.base.source import Source
 from paraminit.errors import WeightsError
-from paraminit.weights.checkpoint import Checkpoint, refuse
+from paraminit.weights.checkpoint import Checkpoint, load_error
 from paraminit.weights.codes import Fp4, Scaled, Transposed, read_box
 from paraminit.weights.four_bit import Damaged, FourBit
 
@@ -120,7 +120,7 @@ def cannot_dequantize(checkpoint: Checkpoint, key: str, cause: str = "") -> Weig
     variant = config.get("format") or (config.get("load_in_4bit") and "4-bit")
     if config.get("transform_config"):
         variant = "with transforms"
-    return refuse(
+    return load_error(
         checkpoint.label,
         f"it is quantized with {method}{f' ({variant})' if variant else ''}: {key} holds "
         f"{source.dtype} codes{cause}. paraminit dequantizes only scaled fp8 and int8, MXFP4, and "
@@ -168,7 +168,7 @@ class _Layer(dict[str, Source]):
                 raise self._refuse(state, " that describe a parameter which is no layer's weight")
             return False
         if codes is None:
-            raise refuse(self.checkpoint.label, f"{self.stem}weight has scales, but no codes.")
+            raise load_error(self.checkpoint.label, f"{self.stem}weight has scales, but no codes.")
         try:
             self["weight"] = FourBit(codes, companions, dtype)
         except Damaged as error:

@@ -20,7 +20,7 @@ from paraminit.base.boxes import box_at
 from paraminit.base.source import Source
 from paraminit.errors import WeightsError
 from paraminit.weights import nesting
-from paraminit.weights.checkpoint import Checkpoint, from_leaves, refuse
+from paraminit.weights.checkpoint import Checkpoint, from_leaves, load_error
 from paraminit.weights.chunks import Chunked, OpenChunk
 from paraminit.weights.compared import Compared, Unreadable
 from paraminit.weights.files import File
@@ -93,7 +93,7 @@ def open_rank_files(path: Path, files: Sequence[File]) -> Checkpoint:
             return _replicated(path, key, [value.source() for value in values])
         if find_inside(values, SavedTensor):
             cause = f"{key} is neither a plain tensor nor a DTensor on every rank."
-            return Unreadable(str(refuse(path, cause)))
+            return Unreadable(str(load_error(path, cause)))
         return None
 
     checkpoint = from_leaves(str(path), saved, source_of)
@@ -113,7 +113,9 @@ def _ranks_of(path: Path, value: Any) -> pickled_ranks.Ranks | None:
     try:
         return read(value, Inert.attributes)
     except (LookupError, TypeError, ValueError, AttributeError) as error:
-        raise refuse(path, f"its tensors do not say which ranks held them ({error}).") from error
+        raise load_error(
+            path, f"its tensors do not say which ranks held them ({error})."
+        ) from error
 
 
 def _joined(path: Path, key: str, values: list[Inert], has_replicas: bool) -> Source:
@@ -121,11 +123,11 @@ def _joined(path: Path, key: str, values: list[Inert], has_replicas: bool) -> So
     try:
         parts = [torch_dist.read_pickled_dtensor(value, Inert.attributes) for value in values]
     except (LookupError, TypeError, ValueError) as error:
-        raise refuse(path, f"{key} is a DTensor that cannot be joined ({error}).") from error
+        raise load_error(path, f"{key} is a DTensor that cannot be joined ({error}).") from error
     if not all(isinstance(part.local, SavedTensor) for part in parts):
-        raise refuse(path, f"the shards of {key} are not plain tensors.")
+        raise load_error(path, f"the shards of {key} are not plain tensors.")
     if len({(part.shape, part.local.dtype, part.splits) for part in parts}) > 1:
-        raise refuse(path, f"the shards of {key} are from different saves.")
+        raise load_error(path, f"the shards of {key} are from different saves.")
     places = {part.coordinate for part in parts}
     if len(places) < len(parts) and not has_replicas:
         raise _same_shard(path, key)
@@ -159,10 +161,12 @@ def _joined_by_offsets(path: Path, key: str, values: list[Inert], has_replicas: 
             for corner, local in shards
         ]
     except (LookupError, TypeError, ValueError, AttributeError) as error:
-        raise refuse(path, f"{key} is a ShardedTensor that cannot be joined ({error}).") from error
+        raise load_error(
+            path, f"{key} is a ShardedTensor that cannot be joined ({error})."
+        ) from error
     shapes, dtypes = {shape for shape, _ in parts}, {piece.source.dtype for piece in pieces}
     if len(shapes) > 1 or len(dtypes) > 1:
-        raise refuse(path, f"the shards of {key} are from different saves.")
+        raise load_error(path, f"the shards of {key} are from different saves.")
     pieces = [piece for piece in pieces if piece.source.shape.numel()]
     distinct = _each_once(path, key, pieces)
     if len(distinct) < len(pieces) and not has_replicas:
@@ -172,7 +176,7 @@ def _joined_by_offsets(path: Path, key: str, values: list[Inert], has_replicas: 
 
 
 def _same_shard(path: Path, key: str) -> WeightsError:
-    return refuse(
+    return load_error(
         path,
         f"several of its files hold the same shard of {key}. If they are of different saves, keep "
         f"one save. If they are of one, {NAME_BY_RANK}",
@@ -181,7 +185,7 @@ def _same_shard(path: Path, key: str) -> WeightsError:
 
 def _each_once(path: Path, key: str, pieces: list[OpenChunk]) -> list[OpenChunk]:
     """Return one chunk for each box. Reading it compares the copies that several ranks saved."""
-    error = refuse(
+    error = load_error(
         path,
         f"its ranks hold different values for the same part of {key}. The replicas have drifted "
         "apart, or the files are of different saves. Keep the files of one replica and one save.",
@@ -203,7 +207,7 @@ def _replicated(path: Path, key: str, copies: list[Source]) -> Source:
     A batch norm's statistics differ between ranks, so the first rank's are used, as under DDP.
     """
     first = copies[0]
-    error = refuse(
+    error = load_error(
         path,
         f"its ranks hold different values for {key}, which is not a DTensor, so nothing says how "
         "they join. Join them with the framework that saved them, or leave it out.",

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import torch
 
 from paraminit.base.views import View
-from paraminit.weights.checkpoint import refuse
+from paraminit.weights.checkpoint import load_error
 from paraminit.weights.files import File, FileTensor
 from paraminit.weights.pickles import data_offset
 from paraminit.weights.pinning import Stream
@@ -97,7 +97,7 @@ def load_inert(file: File) -> Any:
             return _Unpickler(file, stream).load()
         except Exception as error:
             cause = f"it is truncated, or not a plain torch.save archive ({error})."
-            raise refuse(file.path, cause) from error
+            raise load_error(file.path, cause) from error
 
 
 class _Unpickler(pickle.Unpickler):

@@ -14,7 +14,7 @@ import torch
 from paraminit.base.source import Source
 from paraminit.base.text import unique_keys
 from paraminit.base.views import View
-from paraminit.weights.checkpoint import Checkpoint, refuse
+from paraminit.weights.checkpoint import Checkpoint, load_error
 from paraminit.weights.files import File, FileTensor
 
 _MAX_HEADER_BYTES = 100_000_000  # the format's own limit
@@ -64,14 +64,14 @@ def open_safetensors(file: File) -> Checkpoint:
 def read_safetensors(file: File, start: int = 0) -> Contents:
     """Parse and check the safetensors data that runs from byte `start` to the end of `file`."""
     if sys.byteorder != "little":
-        raise refuse(file.path, "this machine is big-endian. Pass a state dict instead.")
+        raise load_error(file.path, "this machine is big-endian. Pass a state dict instead.")
     try:
         header, data = _read_header(file, start)
         metadata = header.pop("__metadata__", None)
         tensors = {key: _tensor(file, data, key, entry) for key, entry in header.items()}
         _check_back_to_back([entry["data_offsets"] for entry in header.values()], file.size - data)
     except (ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
-        raise refuse(
+        raise load_error(
             file.path,
             f"its {file.size} bytes are truncated, or its header is damaged ({error}). "
             "Download or save it again.",
@@ -93,7 +93,7 @@ def _read_header(file: File, start: int) -> tuple[dict[str, Any], int]:
 def _tensor(file: File, data: int, key: str, entry: dict[str, Any]) -> Source:
     name, shape, (begin, end) = entry["dtype"], entry["shape"], entry["data_offsets"]
     if name not in DTYPES:
-        raise refuse(file.path, f"{key} has the dtype {name}, which is packed or unknown.")
+        raise load_error(file.path, f"{key} has the dtype {name}, which is packed or unknown.")
     if any(type(number) is not int or not 0 <= number < 2**63 for number in (*shape, begin, end)):
         raise ValueError(f"{key} has a size that is not a whole number")
     if end - begin != math.prod(shape) * DTYPES[name].itemsize:

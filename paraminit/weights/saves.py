@@ -20,7 +20,7 @@ import torch
 from paraminit.base.source import Source
 from paraminit.errors import WeightsError
 from paraminit.weights import distributed, folders, rank_files, zero
-from paraminit.weights.checkpoint import Checkpoint, refuse
+from paraminit.weights.checkpoint import Checkpoint, load_error
 from paraminit.weights.compared import Compared, common_dtype
 from paraminit.weights.files import File
 from paraminit.weights.formats import open_file, open_files
@@ -90,7 +90,7 @@ def _is_passed_over(name: str, other: str, names: list[str]) -> bool:
 
 
 def _two_saves(folder: Path, first: str, second: str, cause: str) -> WeightsError:
-    return refuse(
+    return load_error(
         folder,
         f"it holds two saves, {first} and {second}, and {cause}. Name the one that you mean, or "
         "move the other away.",

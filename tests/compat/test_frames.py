@@ -87,7 +87,7 @@ def test_distribute_tensor_copies_locally(mesh):
     for placement, expected in [(Shard(0), whole.chunk(WORLD_SIZE)[RANK]), (Replicate(), whole)]:
         part = distribute_tensor(lazily(linear).weight.detach(), mesh, [placement]).to_local()
         out = torch.empty(part.shape)
-        tape.recording(part).read((), out)
+        tape.source_of(part).read((), out)
         assert torch.equal(out, expected)
 
 

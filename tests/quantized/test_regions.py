@@ -58,7 +58,7 @@ def test_any_run_of_codes_and_then_the_scales_are_bitsandbytes_own(rows, eighths
     run = slice(start, data.draw(st.integers(start + 1, len(plain.weight))))
     out = torch.empty_like(plain.weight.data[run])
     with mock.patch.object(four_bit, "CHUNK", 256):
-        tape.recording(lazy.weight).read((run, slice(0, 1)), out)
+        tape.source_of(lazy.weight).read((run, slice(0, 1)), out)
         assert torch.equal(out.view(torch.uint8), plain.weight.data[run].view(torch.uint8))
         assert paraminit.is_lazy(lazy)
         paraminit.materialize(lazy)

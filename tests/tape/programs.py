@@ -320,7 +320,7 @@ def check(seed, squeezed=False):
         if tape.is_pending(tensor):
             region = plain.region(expected, steps=plain.dice.random() < 0.2)
             out = torch.empty(expected[region].shape, dtype=plain.dice.choice(DTYPES))
-            tape.recording(tensor).read(region, out)
+            tape.source_of(tensor).read(region, out)
             assert same_bits(out, expected[region].to(out.dtype)), f"{index}{region} of {story}"
     for index, (expected, tensor) in enumerate(zip(plain.tensors, lazy.tensors, strict=True)):
         assert same_bits(tape.settle(tensor, "the test"), expected), f"[{index}] of {story}"

@@ -14,7 +14,7 @@ ELSEWHERE = torch.device("xla:0")  # torch moves tensors there without loading a
 
 def on_host(tensor):
     out = torch.empty(tensor.shape, dtype=tensor.dtype)
-    tape.recording(tensor).read((), out)
+    tape.source_of(tensor).read((), out)
     return out
 
 

@@ -50,7 +50,7 @@ PATTERNS = {
 def corner(build, n):
     torch.manual_seed(0)
     with tape.record():
-        source = tape.recording(build(n))
+        source = tape.source_of(build(n))
     out = torch.empty(3, 5)
     with tape.replaying(1) as session:
         source.read((slice(-3, None), slice(1, 6)), out)

@@ -181,7 +181,7 @@ def test_a_fixed_number_of_rounds_costs_a_region_only():
         for _ in range(20):
             mask = x.abs() > 2
             x = torch.where(mask, again(x), x)
-        source = tape.recording(x)
+        source = tape.source_of(x)
     out = torch.empty(3, 500)
     source.read((slice(-3, None), slice(7, 507)), out)
     assert 1.9 < out.abs().max() <= 2

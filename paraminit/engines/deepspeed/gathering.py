@@ -121,7 +121,7 @@ def _value_on(source: int, parameter: torch.Tensor, group: dist.ProcessGroup) ->
     with torch_ops.plain_torch():
         value = torch.empty(parameter.shape, dtype=parameter.dtype, device="cpu")
         if group.rank() == source and tape.is_pending(parameter):
-            tape.recording(parameter).read(whole(parameter.shape), value)
+            tape.source_of(parameter).read(whole(parameter.shape), value)
         elif group.rank() == source:
             value.copy_(parameter.detach())
         raw = as_bytes(value).to(devices.collective_device(group))

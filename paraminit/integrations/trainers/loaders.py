@@ -205,7 +205,7 @@ def _register_result(result: Any, seconds: float) -> Any:
     EnableState.has_acted = True
     for holding in registered(walk(model)):
         if tape.is_pending(holding.tensor):
-            tape.recording(holding.tensor).tape.fills_on_use = True
+            tape.source_of(holding.tensor).tape.fills_on_use = True
     handover.cost_of(model).seconds += seconds
     if not EnableState.is_enabled:  # an import inside the call has turned paraminit off
         fill_all()

@@ -36,7 +36,7 @@ def recut(
     cell = local._cell
     with lock:
         with record() as tape:
-            whole = make_whole(CPU if cell.on_host else cell.device)
+            whole = make_whole(CPU if cell.needs_cpu_values else cell.device)
             if edit is not None:
                 assert isinstance(whole, Placeholder) and cell.whole is not None
                 flat = View.flat(cell.whole.numel)

@@ -18,7 +18,7 @@ from paraminit.tape.graph import (
 from paraminit.tape.replay.execution import Executor, Program
 from paraminit.tape.replay.planning import Segment
 from paraminit.tape.replay.readers import is_worth_handing_over
-from paraminit.tape.replay.session import Blaming, Session
+from paraminit.tape.replay.session import NamingErrors, Session
 
 MIN_SHARED_CHUNK = 1 << 17
 
@@ -50,14 +50,16 @@ class JobWriter:
         if readers is None or not reads or not is_worth_handing_over(out, defer=defer):
             self._fill_now(job, out)
             return
-        readers.submit(reads, out.dtype, functools.partial(self._read, self.session.blaming, out))
+        readers.submit(
+            reads, out.dtype, functools.partial(self._read, self.session.naming_errors, out)
+        )
         others = [chunk for chunk in job.chunks if not isinstance(chunk[0].node, External)]
         self._fill_now(job._replace(chunks=others), out)
         if not defer:
             readers.finish()
 
-    def _read(self, blaming: Blaming, out: torch.Tensor, segment: Segment) -> None:
-        with blaming():
+    def _read(self, naming_errors: NamingErrors, out: torch.Tensor, segment: Segment) -> None:
+        with naming_errors():
             self._write_on_worker(segment, {}, out)
 
     def _fill_now(self, job: Job, out: torch.Tensor) -> None:
@@ -85,10 +87,10 @@ class JobWriter:
 
     def to_device(self, job: Job, out: torch.Tensor) -> None:
         """Upload a job to `out`. Values are cast on the host, since devices may round otherwise."""
-        upload, blaming = self.session.upload, self.session.blaming
+        upload, naming_errors = self.session.upload, self.session.naming_errors
 
         def make(segment: Segment, program: Program, staged: torch.Tensor) -> None:
-            with blaming():
+            with naming_errors():
                 self.executor.make(segment, program, staged)
 
         # Compute at once if the job reads calls: queued work would keep their whole tensors alive.

@@ -15,7 +15,7 @@ from paraminit.tape.replay.caches import Reuse
 from paraminit.tape.replay.readers import READERS, Readers, has_slow_files
 from paraminit.tape.replay.upload import Upload
 
-Blaming = Callable[[], contextlib.AbstractContextManager[None]]
+NamingErrors = Callable[[], contextlib.AbstractContextManager[None]]
 
 
 @dataclass
@@ -41,7 +41,7 @@ class Session:
         # A hook that gets the outputs of each call that is run on whole tensors.
         self.on_call: Callable[[Call, list[torch.Tensor]], None] = lambda call, outputs: None
         # A context manager for deferred work, so that its errors can name the tensor being filled.
-        self.blaming: Blaming = contextlib.nullcontext
+        self.naming_errors: NamingErrors = contextlib.nullcontext
         self.reuse = Reuse()
         self.depth = 0
 

@@ -139,7 +139,10 @@ class Operation:
             return device
         name = self.traits.name
         cells = [t._cell for t in self.written or self.tensors if is_pending(t)]  # type: ignore[attr-defined]
-        if any(c.on_host and (c.device == device or sharding.is_move_to_mesh(name)) for c in cells):
+        if any(
+            c.needs_cpu_values and (c.device == device or sharding.is_move_to_mesh(name))
+            for c in cells
+        ):
             return CPU
         return device
 
@@ -162,8 +165,8 @@ class Operation:
         """Return a new placeholder for an output. Nothing has written its values yet."""
         cell = Cell(Blank(dtype, view.end), self.tape, self.device)
         cell.is_page_locked = bool(self["pin_memory"])
-        if not cell.on_host:
-            cell.on_host = self.runs_on == CPU
+        if not cell.needs_cpu_values:
+            cell.needs_cpu_values = self.runs_on == CPU
         if self.placeholders:
             self._inherit(cell, self.placeholders[0]._cell)
         return make_placeholder(cell, view)

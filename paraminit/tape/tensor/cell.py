@@ -97,10 +97,10 @@ class Cell:
     misalignment: int = 0
     dtype: torch.dtype = field(init=False)
     # Whether operators must give the CPU's bits, even if the cell is filled on another device.
-    on_host: bool = field(init=False)
+    needs_cpu_values: bool = field(init=False)
 
     def __post_init__(self) -> None:
-        self.dtype, self.on_host = self.node.dtype, self.device.type == "cpu"
+        self.dtype, self.needs_cpu_values = self.node.dtype, self.device.type == "cpu"
 
     @property
     def stays_lazy(self) -> bool:

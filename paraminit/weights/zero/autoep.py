@@ -75,7 +75,9 @@ class AutoEpNames:
     def _fused(self, name: str, gate: Source, up: Source | None) -> Source:
         """Return `gate` and `up` concatenated along the rows of each expert."""
         if up is None:
-            raise self._folder.refuse(f"it has {name} without w3, and the model has both in one.")
+            raise self._folder.load_error(
+                f"it has {name} without w3, and the model has both in one."
+            )
         experts, rows, columns = gate.shape
         first, _, last = whole(gate.shape)
         halves = [

@@ -57,7 +57,7 @@ class Experts:
                     self._counts[name.removesuffix("gate.wg.weight")] = gate.view.shape[0]
         self._has_moe = bool(self._counts)
         if self._has_moe and (folder.degrees.tensor > 1 or self.autoep):
-            raise folder.refuse(
+            raise folder.load_error(
                 "it has MoE layers beside tensor parallelism or AutoEP, and does not say which "
                 "ranks held which of their experts. Load it with DeepSpeed, and save the model."
             )
@@ -81,7 +81,7 @@ class Experts:
         if name in self.maps:
             return ShardKey(name, stage, rank)
         if not (match := _OF_MOE.fullmatch(name)):
-            raise self._folder.refuse(f"{name} is in one optimizer group with experts.")
+            raise self._folder.load_error(f"{name} is in one optimizer group with experts.")
         number = rank * self._counts[match[1]] // ranks + int(match[2])
         return ShardKey(f"{match[1]}experts.deepspeed_experts.{number}.{match[3]}", stage, 0)
 
@@ -137,7 +137,7 @@ class Experts:
         """Yield the experts' tensors of each `MoE` layer in a pipeline stage."""
         gates = [name for name in self._folder.model(stage)["module"] or () if name.endswith(_GATE)]
         if len(gates) != len(self._folder.model(stage).get("num_experts") or ()):
-            raise self._folder.refuse(
+            raise self._folder.load_error(
                 "its MoE layers do not each have one gate, so nothing says which files are whose. "
                 "A layer has two names, or frozen parameters were left out."
             )

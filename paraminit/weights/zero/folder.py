@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from paraminit.errors import WeightsError
-from paraminit.weights.checkpoint import refuse
+from paraminit.weights.checkpoint import load_error
 from paraminit.weights.files import File
 from paraminit.weights.folders import inside
 from paraminit.weights.safe_unpickle import load_inert
@@ -82,7 +82,7 @@ def latest_save(folder: Path) -> Path:
     tag = latest_tag(folder)
     save = folder / inside(folder / LATEST, tag)
     if not tag or not save.is_dir():
-        raise refuse(folder, f"its file {LATEST} names {tag!r}, which is missing. Name a save.")
+        raise load_error(folder, f"its file {LATEST} names {tag!r}, which is missing. Name a save.")
     return save
 
 
@@ -93,7 +93,7 @@ def expecting_zero(folder: Path) -> Iterator[None]:
         yield
     except (LookupError, TypeError, AttributeError, ValueError) as error:
         cause = f"its files do not hold what DeepSpeed saves under ZeRO ({error!r})."
-        raise refuse(folder, cause) from error
+        raise load_error(folder, cause) from error
 
 
 class Folder:
@@ -126,7 +126,7 @@ class Folder:
     def file(self, kind: FileKind, *numbers: int) -> File:
         """Return the file with these `numbers` in its name, or raise `MissingFileError`."""
         if numbers not in self.files[kind]:
-            error = self.refuse(
+            error = self.load_error(
                 f"{kind.value[1].format(*numbers)} is missing. If each node saved to a disk of its "
                 "own, copy all their files into one folder."
             )
@@ -152,16 +152,16 @@ class Folder:
         """Raise if the folder has a file of this `kind` whose numbers are not `expected`."""
         for numbers, file in self.files[kind].items():
             if numbers not in expected:
-                raise self.refuse(
+                raise self.load_error(
                     f"none of its ranks wrote {file.path.name}. Remove the files of the older save."
                 )
 
-    def refuse(self, cause: str) -> WeightsError:
-        return refuse(self.path, cause)
+    def load_error(self, cause: str) -> WeightsError:
+        return load_error(self.path, cause)
 
     def foreign(self, name: str, cause: str) -> WeightsError:
         """Return the error that says that the file `name` is from another save."""
-        return self.refuse(f"{name} is from another save than the other files: {cause}.")
+        return self.load_error(f"{name} is from another save than the other files: {cause}.")
 
     @functools.cached_property
     def place(self) -> bytes:
@@ -174,9 +174,11 @@ class Folder:
             if match := re.fullmatch(kind.value[0], path.name):
                 numbers = tuple(int(number or 0) for number in match.groups())
                 if self.files[kind].setdefault(numbers, file := File(path)) is not file:
-                    raise self.refuse(f"{path.name} is not its rank's only file. Keep one save.")
+                    raise self.load_error(
+                        f"{path.name} is not its rank's only file. Keep one save."
+                    )
                 return
-        raise self.refuse(
+        raise self.load_error(
             f"the name of {path.name} is of no layout that paraminit knows. If the file belongs to "
             "this save, load the save with DeepSpeed, and save the whole model."
         )
@@ -189,7 +191,7 @@ class Folder:
             tensor = 1 + max((rank for _, rank in self.files[FileKind.LAYER]), default=ranks - 1)
             stages = ranks // tensor
         if stages * tensor != ranks:
-            raise self.refuse(
+            raise self.load_error(
                 f"{stages} stages of {tensor} tensor-parallel ranks saved it, but its mpu= gave "
                 f"them {ranks} file names, so some have written over the others' files."
             )

@@ -20,7 +20,7 @@ from paraminit.base.source import Source
 from paraminit.base.views import View
 from paraminit.weights import affine
 from paraminit.weights.affine import Regions
-from paraminit.weights.checkpoint import refuse
+from paraminit.weights.checkpoint import load_error
 from paraminit.weights.compared import Compared, Unreadable
 from paraminit.weights.splits import Split, held_boxes
 from paraminit.weights.zero.autoep import AutoEpNames
@@ -68,7 +68,7 @@ class Unjoined(Unreadable):
         return from_regions(self._folder, self._name, shards)
 
     def _refuse(self, cause: str) -> Exception:
-        return refuse(
+        return load_error(
             self._folder,
             f"{len(self.shards)} tensor-parallel ranks each saved {self._name} in the shape "
             f"{tuple(self.shards[0].shape)}, and {cause}. Give `paraminit convert --model` the "
@@ -112,7 +112,7 @@ class Joiner:
                 replica = Window(shard, part.view)
                 rank, first = firsts.setdefault((*key[:2], repr(part.box)), (key.rank, replica))
                 if first is not replica and not _are_close(first, replica):
-                    raise self._folder.refuse(
+                    raise self._folder.load_error(
                         f"tensor-parallel ranks {rank} and {key.rank} have different values for "
                         f"{key.name}, so the whole model has none. To keep the first rank's, "
                         "resume with load_checkpoint on the layout that saved it, and call "
@@ -131,7 +131,7 @@ class Joiner:
         """Join a tensor from its shards by stage and rank. Only a tied one is on several stages."""
         (stage, first), *others = stages.items()
         if others and not name.startswith(TIED):
-            raise self._folder.refuse(
+            raise self._folder.load_error(
                 f"several pipeline stages saved a tensor called {name}, and nothing says where "
                 "each belongs in the whole model. Load it with the code that saved it."
             )
@@ -159,7 +159,7 @@ class Joiner:
         in_order = [shards[rank] for rank in range(ranks)]
         if self._maps and name in self._buffers and len({shard.shape for shard in in_order}) == 1:
             cause = f"its tensor-parallel ranks have different values for the buffer {name}."
-            return Compared(in_order, in_order[0].dtype, str(folder.refuse(cause)))
+            return Compared(in_order, in_order[0].dtype, str(folder.load_error(cause)))
         return Unjoined(folder.path, name, in_order)
 
     def _by_map(
@@ -176,7 +176,7 @@ class Joiner:
             if not expected.numel():
                 continue
             if actual != expected:
-                raise self._folder.refuse(
+                raise self._folder.load_error(
                     f"its map gives rank {rank} a shard of {name} in the shape {tuple(expected)}, "
                     f"and its files have {actual}. They are from different saves, or the layer is "
                     "a Conv1D, which AutoTP does not cut as its map says."
@@ -188,7 +188,7 @@ class Joiner:
         return from_regions(self._folder.path, name, placed)
 
     def _unreadable(self, cause: str) -> Source:
-        return Unreadable(str(self._folder.refuse(cause)))
+        return Unreadable(str(self._folder.load_error(cause)))
 
 
 def _pattern(name: str) -> str:

@@ -60,7 +60,7 @@ def _shape_of(folder: Folder, name: str, numel: int, rank: int) -> torch.Size:
         state[key].view.shape for state in layers if key in state and state[key].view.numel == numel
     }
     if len(shapes) != 1:
-        raise folder.refuse(f"no layer's file shows the shape of {name}. One may be missing.")
+        raise folder.load_error(f"no layer's file shows the shape of {name}. One may be missing.")
     return torch.Size(shapes.pop())
 
 
@@ -76,7 +76,7 @@ class Layers:
 
     def __init__(self, folder: Folder) -> None:
         if folder.files[FileKind.EXPERT]:
-            raise folder.refuse(
+            raise folder.load_error(
                 "only some of its pipeline's stages have MoE layers, so it is in two formats. Load "
                 "it with DeepSpeed, and save the whole model."
             )
@@ -167,7 +167,7 @@ class Layers:
         for key, tensor in self.tensors.items():
             layer = layer_of(key.name)
             if layer not in numbered and key.name == layer + name and tensor.shape == master.shape:
-                raise self._folder.refuse(
+                raise self._folder.load_error(
                     f"the tied layer in {self.files[key][0]} is not what the optimizer's files "
                     "have for it, so these files are from different saves. Copy them again."
                 )

@@ -20,7 +20,7 @@ from paraminit.base.boxes import Region, boxes_of_range
 from paraminit.base.source import read_overlaps
 from paraminit.base.views import View
 from paraminit.errors import WeightsError
-from paraminit.weights.checkpoint import refuse
+from paraminit.weights.checkpoint import load_error
 from paraminit.weights.identity import CheckpointTensor
 from paraminit.weights.safe_unpickle import SavedTensor
 from paraminit.weights.zero.experts import Experts
@@ -183,7 +183,7 @@ class SavedPartitions:
         return _step_of(self.optimizer((0, 0)))
 
     def _does_not_add_up(self) -> WeightsError:
-        return self._folder.refuse(
+        return self._folder.load_error(
             "its partitions do not add up to its parameters. Its files are from different saves, "
             "or its optimizer was offloaded to NVMe."
         )
@@ -244,7 +244,9 @@ class Partitioned(CheckpointTensor):
                     flat.view.is_contiguous and flat.view.numel >= self._skipped + end - begin
                 )
             if not is_complete or flat.dtype != self.dtype:
-                raise refuse(flat.file.path, "its partition does not fit those of the first rank.")
+                raise load_error(
+                    flat.file.path, "its partition does not fit those of the first rank."
+                )
             shift = flat.view.offset + self._skipped - begin
             for box in boxes_of_range(self.shape, max(begin, 0), end):
                 view = whole.box(box)

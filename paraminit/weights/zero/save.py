@@ -202,7 +202,7 @@ class ZeroSave:
                 pairs[name] = key.name, *pair
         for name, (tensor, shard, master) in pairs.items():
             if not is_rounded_copy(shard, master):
-                raise self.folder.refuse(
+                raise self.folder.load_error(
                     f"{tensor} in {name} is not what the optimizer's files have for it, so these "
                     "files are from different saves. Copy them again."
                 )

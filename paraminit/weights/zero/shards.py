@@ -11,7 +11,7 @@ from paraminit.base.boxes import Region, box_at, boxes_of_range
 from paraminit.base.source import Source
 from paraminit.base.views import View
 from paraminit.weights.affine import Regions
-from paraminit.weights.checkpoint import refuse
+from paraminit.weights.checkpoint import load_error
 from paraminit.weights.chunks import Chunked, OpenChunk
 from paraminit.weights.codes import read_box
 from paraminit.weights.identity import read_sample
@@ -76,7 +76,9 @@ def from_regions(folder: Path, name: str, shards: Sequence[tuple[Regions, Source
     """
     regions, first = shards[0]
     if any(shard.dtype != first.dtype for _, shard in shards):
-        raise refuse(folder, f"the shards of {name} differ in dtype, so they are of several saves.")
+        raise load_error(
+            folder, f"the shards of {name} differ in dtype, so they are of several saves."
+        )
     if regions.parts == Regions.everything(regions.shape).parts and first.shape == regions.shape:
         return first
     pieces = [

@@ -37,7 +37,7 @@ def check_masters(folder: Folder, tensors: Sequence[tuple[str | None, Source]]) 
     if lacking:
         others = dict.fromkeys(file for file, sample in samples if file and sample not in matched)
         which = f" These have other values: {', '.join([*others][:4])}." if others else ""
-        raise folder.refuse(
+        raise folder.load_error(
             f"no file has the weights that the optimizer in {lacking[0]} trains, so a file is "
             f"missing or they are from different saves.{which} Copy them again."
         )

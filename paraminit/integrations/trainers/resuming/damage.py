@@ -12,7 +12,7 @@ from paraminit.errors import WeightsError
 from paraminit.integrations.trainers import handover
 from paraminit.integrations.trainers.checkpoint_folders import is_cut_archive, why_unfinished
 from paraminit.ranks.peers import Peers
-from paraminit.weights.checkpoint import refuse
+from paraminit.weights.checkpoint import load_error
 
 _ADVICE = "Copy the file again, or resume from an earlier checkpoint."
 NO_STATE = (
@@ -31,7 +31,7 @@ def check_together(folder: Path, files: Iterable[Path], cause: str | None = None
     if peers := Peers(handover.world()):
         cause = next(iter(peers.gather(cause).values()), None)
     if cause:
-        raise refuse(folder, cause)
+        raise load_error(folder, cause)
 
 
 @contextlib.contextmanager
@@ -48,4 +48,4 @@ def naming_files(folder: Path) -> Iterator[None]:
         cause = why_unfinished(folder, [folder]) if folder.is_dir() else None
         if cause is None or not cause.endswith("cut short"):
             raise
-        raise refuse(folder, f"{cause}. {_ADVICE}") from error
+        raise load_error(folder, f"{cause}. {_ADVICE}") from error

@@ -17,7 +17,7 @@ from paraminit.integrations.trainers.wrappers import Stock, around, named
 from paraminit.resuming import producers
 from paraminit.resuming.request import StatePart
 from paraminit.weights import folders
-from paraminit.weights.checkpoint import refuse
+from paraminit.weights.checkpoint import load_error
 
 
 @around(targets.TRAINER_TRAIN)
@@ -87,7 +87,7 @@ def _load_engine(stock: Stock, *args: Any, **kwargs: Any) -> None:
     if deepspeed.is_foreign(steps.current() or Resume(lambda: ResumeJob(engine)), folder, engine):
         engine.load_checkpoint(folder, load_module_strict=arguments["load_module_strict"])
     elif folder.is_dir() and not any(folder.glob("global_step*")) and _has_plain_weights(folder):
-        raise refuse(folder, f"it has no save of DeepSpeed, {damage.NO_STATE}")
+        raise load_error(folder, f"it has no save of DeepSpeed, {damage.NO_STATE}")
     else:
         stock(*args, **kwargs)
 

@@ -87,7 +87,7 @@ def _undo_partitions(parameters: list[nn.Parameter], device: torch.device) -> No
             value = note.partitions.gather(parameter, device)
         else:
             value = torch.empty(note.value.shape, dtype=note.value.dtype, device="cpu")
-            tape.recording(note.value).read(whole(value.shape), value)
+            tape.source_of(note.value).read(whole(value.shape), value)
         note.partitions.remove(parameter)
         parameter.data = value.to(device, dtype)
         note.value = torch.empty(0, dtype=value.dtype, device="cpu")

@@ -291,7 +291,7 @@ def _value_of(parameter: torch.Tensor) -> torch.Tensor:
     if zero.has_partition(parameter):
         return note.value
     is_lazy = tape.is_pending(parameter) and tape.is_pending(note.value)
-    if is_lazy and is_cast_of(tape.recording(note.value).ref, tape.recording(parameter).ref):
+    if is_lazy and is_cast_of(tape.source_of(note.value).ref, tape.source_of(parameter).ref):
         return note.value
     if not (note.trial.needs_whole and parameter.numel()):
         if is_lazy or not _has_noted_values(parameter, note.value):
@@ -333,7 +333,7 @@ def _refuse_unseen_write(parameter: torch.Tensor, note: Note) -> None:
 def _has_noted_values(parameter: torch.Tensor, noted: torch.Tensor) -> bool:
     """Return whether a parameter that was filled early has the noted values, or a cast of them."""
     if tape.is_pending(noted):
-        recording, noted = tape.recording(noted), torch.empty(noted.shape, dtype=noted.dtype)
+        recording, noted = tape.source_of(noted), torch.empty(noted.shape, dtype=noted.dtype)
         recording.read(whole(noted.shape), noted)
     return torch.equal(parameter.data.cpu(), noted.to("cpu", parameter.dtype))
 
