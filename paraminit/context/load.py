@@ -1,23 +1,17 @@
 """`load`: record a checkpoint as a model's values, at the point where the script loads it."""
 
-import contextlib
 import dataclasses
 import time
-import warnings
 
 from torch import nn
 from torch.optim import Optimizer
 
-from paraminit import engines, tape
-from paraminit._compat.frames import depth_of_caller
+from paraminit import tape
 from paraminit.base.collector import no_full_collections
 from paraminit.context.materialize import materialize
 from paraminit.fill.report import Report
-from paraminit.loading import Load, Mismatch, Rename, check_options
+from paraminit.loading import Mismatch, Rename, load_lazily
 from paraminit.managed.laziness import is_lazy
-from paraminit.managed.notes import drop_notes
-from paraminit.managed.targets import find_targets
-from paraminit.modules.holdings import walk
 from paraminit.ranks import launcher
 from paraminit.resuming.restore import restore
 from paraminit.weights import Weights
@@ -72,22 +66,8 @@ def load(
         return materialize(
             model, weights=weights, rename=rename, on_mismatch=on_mismatch, strict=strict
         )
-    check_options(weights, rename, on_mismatch)
     began, threads = time.perf_counter(), launcher.default_threads()
-    with contextlib.ExitStack() as undo:
-        for engine in engines.ENGINES:
-            engine.retie(list(walk(model)), undo)  # `materialize` warns of the ties that are lost
-        undo.callback(tape.snapshot(target.local for target in find_targets([model])))
-        loading = Load(model, weights, rename, on_mismatch, strict)
-        loading.apply(undo, threads)
-        loading.watch_state_dicts()
-        for problem in loading.warnings:
-            warnings.warn(problem, stacklevel=depth_of_caller())
-        undo.pop_all()
-    loading.commit()
-    if not is_lazy(model):  # then `materialize`, which drops the notes, may never be called
-        for _, module in walk(model):
-            drop_notes(module)
+    loading = load_lazily(model, weights, rename, on_mismatch, strict, threads)
     report = Report((), "none", threads, time.perf_counter() - began)
     return dataclasses.replace(
         report,

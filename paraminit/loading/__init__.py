@@ -3,7 +3,8 @@
 Read `load.py` first. It lists the model's entries (`entries.py`), matches each checkpoint to them
 (`matching.py`), and runs the modules' load hooks (`hooks.py`). It then checks that the load does
 not come too late (`order.py`) and that nothing is left over (`accounting.py`). Only after that does
-it change the model (`transfers.py`).
+it change the model (`transfers.py`). A `Load` is run by `lazily.py` for `paraminit.load`, and by
+fill/transaction.py for `materialize(weights=...)`.
 
 Terms:
 
@@ -18,8 +19,17 @@ Terms:
   engine split it. A load is planned there. The live model is the model as the engine runs it.
 """
 
+from paraminit.loading.lazily import load_lazily
 from paraminit.loading.load import Load, Mismatch, check_options
 from paraminit.loading.outcome import CheckpointOrigin, checkpoint_origin
 from paraminit.loading.rename import Rename
 
-__all__ = ["CheckpointOrigin", "Load", "Mismatch", "Rename", "check_options", "checkpoint_origin"]
+__all__ = [
+    "CheckpointOrigin",
+    "Load",
+    "Mismatch",
+    "Rename",
+    "check_options",
+    "checkpoint_origin",
+    "load_lazily",
+]
