@@ -10,7 +10,6 @@ Neither library is imported here, since a library that the program has not loade
 import contextlib
 import functools
 import sys
-import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -18,13 +17,13 @@ from paraminit import tape
 from paraminit._compat.zero import INIT_DEPTH, INIT_HOME, SETTING, SETTING_HOME
 from paraminit.base.patches import Patch, SharedPatches
 
-_lock = threading.Lock()
-
 
 @contextlib.contextmanager
 def kept_out() -> Iterator[None]:
     """Hide transformers' ZeRO-3 setting and refuse `zero.Init`, while this thread records."""
-    with _setting_hidden(), _entry_refused:
+    with _patches:
+        # The setting may have been made since another thread applied the shared patches.
+        _patches.extend(_hidden_setting())
         check()
         yield
 
@@ -64,31 +63,17 @@ class _Blind:
 
     def __init__(self, reference: Callable[[], Any]) -> None:
         self.reference = reference
-        self.users = 0
 
     def __call__(self) -> Any:
         return None if tape.is_recording() else self.reference()
 
 
-@contextlib.contextmanager
-def _setting_hidden() -> Iterator[None]:
-    """Put a `_Blind` in place of transformers' reference, until the last thread is done with it."""
+def _hidden_setting() -> Iterator[Patch]:
+    """Yield a patch that puts a `_Blind` in place of transformers' reference, if there is one."""
     module = sys.modules.get(SETTING_HOME)
-    if getattr(module, SETTING, None) is None:
-        yield
-        return
-    with _lock:
-        reference = getattr(module, SETTING)
-        blind = reference if isinstance(reference, _Blind) else _Blind(reference)
-        blind.users += 1
-        setattr(module, SETTING, blind)
-    try:
-        yield
-    finally:
-        with _lock:
-            blind.users -= 1
-            if not blind.users and getattr(module, SETTING) is blind:
-                setattr(module, SETTING, blind.reference)
+    reference = getattr(module, SETTING, None)
+    if module is not None and reference is not None and not isinstance(reference, _Blind):
+        yield Patch(module, SETTING, _Blind(reference))
 
 
 def _refusals() -> Iterator[Patch]:
@@ -119,4 +104,4 @@ def _refusals() -> Iterator[Patch]:
     yield Patch(init, "__enter__", __enter__)
 
 
-_entry_refused = SharedPatches(_refusals)
+_patches = SharedPatches(_refusals)
