@@ -21,7 +21,7 @@ from paraminit._compat import bnb, frames, targets, torch_device, zero
 from paraminit.context.context import InitContext
 from paraminit.integrations.trainers import handover
 from paraminit.integrations.trainers.wrappers import EnableState
-from paraminit.integrations.trainers.zero3 import early_forward, emulation
+from paraminit.integrations.trainers.zero3 import early_forward, emulation, noted_values
 from paraminit.managed import laziness
 from paraminit.managed.notes import note_built
 from paraminit.managed.record import unpatch
@@ -230,7 +230,7 @@ def _fill_at_first_use(module: nn.Module, inputs: list[torch.Tensor]) -> None:
     if zero.is_in_engine(module):  # the engine started after `disable()`
         emulation.forget(model)
     parameters = list(module.parameters())
-    if any(parameter in emulation.notes for parameter in model.parameters()):
+    if any(parameter in noted_values.notes for parameter in model.parameters()):
         with handover.one_thread_fills:
             early_forward.prepare_to_run(module, model, inputs)
     elif any(map(zero.has_partition, parameters)) and not any(map(laziness.is_lazy, parameters)):

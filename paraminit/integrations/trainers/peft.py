@@ -8,7 +8,7 @@ from torch import nn
 from paraminit._compat import bnb, targets, zero
 from paraminit.integrations.trainers import loaders
 from paraminit.integrations.trainers.wrappers import Stock, around, named
-from paraminit.integrations.trainers.zero3 import emulation
+from paraminit.integrations.trainers.zero3 import emulation, noted_values
 
 
 @around(targets.INJECT_ADAPTER)
@@ -38,7 +38,7 @@ def _merge(stock: Stock, tuner: nn.Module, *args: Any, **kwargs: Any) -> Any:
     """Gathers the weights that an adapter such as DoRA has partitioned for ZeRO-3."""
     bases = (module for name, module in tuner.named_modules() if name.endswith(".base_layer"))
     if any(
-        p in emulation.notes and not zero.has_partition(p) for m in bases for p in m.parameters()
+        p in noted_values.notes and not zero.has_partition(p) for m in bases for p in m.parameters()
     ):
         emulation.need_whole(tuner)  # a merge into an empty weight fails
     released = [p for p in tuner.parameters() if zero.has_partition(p) and zero.is_released(p)]

@@ -20,7 +20,7 @@ from paraminit.base.boxes import whole
 from paraminit.base.digests import short_hash
 from paraminit.errors import RankMismatchError
 from paraminit.integrations.trainers import handover
-from paraminit.integrations.trainers.zero3 import emulation
+from paraminit.integrations.trainers.zero3 import emulation, noted_values
 from paraminit.managed import laziness
 from paraminit.managed.binding import bind
 from paraminit.modules.holdings import registered, unregistered, walk
@@ -63,7 +63,7 @@ def prepare_to_run(module: nn.Module, model: nn.Module, inputs: Sequence[torch.T
 def _would_be_empty(parameter: torch.Tensor) -> bool:
     """Return whether `parameter` would be an empty tensor now under `zero.Init`."""
     is_gathered = zero.has_partition(parameter) and not zero.is_released(parameter)
-    return parameter in emulation.notes and not is_gathered
+    return parameter in noted_values.notes and not is_gathered
 
 
 def _is_released(parameter: torch.Tensor) -> bool:
@@ -77,7 +77,7 @@ def _undo_partitions(parameters: list[nn.Parameter], device: torch.device) -> No
 
     All ranks must call it if the script has changed any of the parameters.
     """
-    notes = {parameter: emulation.notes[parameter] for parameter in parameters}
+    notes = {parameter: noted_values.notes[parameter] for parameter in parameters}
     changed = {p for p, note in notes.items() if not note.describes(p)}
     if changed:
         _wait_for_all_ranks(sorted(notes[p].name for p in changed))
