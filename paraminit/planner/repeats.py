@@ -118,9 +118,8 @@ class EqualBlocks:
         forward = self._with_copies(steps[:turn])
         backward = self._with_copies(steps[turn:][::-1])[::-1]
         whole = levels([*forward, *backward])
-        if (
-            whole[-1].allocated != events[-1].allocated
-        ):  # as when a cache outlives the blocks' graphs
+        # The totals differ if, say, a cache outlives the blocks' graphs.
+        if whole[-1].allocated != events[-1].allocated:
             raise IrregularError
         return whole
 

@@ -33,7 +33,7 @@ class Kind(enum.Enum):
 
 
 class Event(NamedTuple):
-    """One moment of the step. `allocated` is the bytes that the model's own code has allocated then."""
+    """One moment of the step."""
 
     kind: Kind
     subject: Any = None
@@ -41,12 +41,13 @@ class Event(NamedTuple):
     high: int = 0
     """The peak of the allocated bytes since the previous event."""
     allocated: int = 0
+    """The bytes that the model's own code has allocated at this moment."""
     moves: tuple[int, ...] = ()
     """The allocations (positive sizes) and releases (negative) since the previous event."""
 
 
 def changes(events: list[Event]) -> list[Event]:
-    """Return the events with `high` and `allocated` made relative to the previous event's `allocated`."""
+    """Return the events with `high` and `allocated` counted from the previous `allocated`."""
     levels = [0, *(event.allocated for event in events)]
     return [
         event._replace(high=event.high - level, allocated=event.allocated - level)

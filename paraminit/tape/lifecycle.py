@@ -90,9 +90,10 @@ def was_sharded(tensor: torch.Tensor) -> bool:
 
 def is_bound(tensor: torch.Tensor) -> bool:
     """Return whether a placeholder will be filled on an accelerator, with the CPU's values."""
-    return (
-        is_pending(tensor) and _cell(tensor).needs_cpu_values and _cell(tensor).device.type != "cpu"
-    )
+    if not is_pending(tensor):
+        return False
+    cell = _cell(tensor)
+    return cell.needs_cpu_values and cell.device.type != "cpu"
 
 
 def bound_copy(
