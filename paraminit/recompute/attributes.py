@@ -7,8 +7,7 @@ of tensors are left to tensors.py.
 """
 
 import contextlib
-import functools
-from collections import OrderedDict, UserDict, UserList, deque
+from collections import ChainMap, UserDict, UserList
 from collections.abc import Iterator
 from operator import is_
 from typing import Any
@@ -19,7 +18,7 @@ from torch import Tensor, nn
 from paraminit import engines
 from paraminit._compat import torch_module
 from paraminit._compat.torch_tensor import is_weight
-from paraminit.simulate.structure import is_plain_object
+from paraminit.simulate.structure import builtin_base, is_plain_object
 
 # How far nested containers are followed. It keeps a linked list within Python's recursion limit.
 _DEPTH = 32
@@ -92,10 +91,12 @@ class Attributes:
             for item in value:
                 if type(item) not in _LEAVES:
                     self._note(module, key, item, depth)
-        elif depth and _builtin_base(kind):
+        elif depth and builtin_base(kind):
             self._note_container(module, key, value, depth - 1)
+            if kind.__dictoffset__:  # A subclass may have attributes beside its items.
+                self._note_container(module, key, vars(value), 0)
         elif depth and is_plain_object(kind) and hasattr(value, "__dict__"):
-            is_container = issubclass(kind, UserDict | UserList)
+            is_container = issubclass(kind, ChainMap | UserDict | UserList)
             self._note_container(module, key, vars(value), depth if is_container else 0)
         return value
 
@@ -136,19 +137,9 @@ def _put_all(containers: list[Any], modules: list[tuple[nn.Module, dict[str, Any
         _put_attributes(module, state)
 
 
-@functools.lru_cache(maxsize=256)
-def _builtin_base(kind: Any) -> Any:
-    """Return the standard container class that `kind` is or derives from, or None.
-
-    Its methods read and refill the container, as a subclass may have changed or disabled its own.
-    """
-    bases = (OrderedDict, dict, list, set, deque)
-    return next((base for base in bases if issubclass(kind, base)), None)
-
-
 def _contents(container: Any) -> list[Any]:
     """Return a container's items as a list. For a dict, that is all keys and then all values."""
-    base = _builtin_base(container.__class__)
+    base = builtin_base(container.__class__)
     if isinstance(container, dict):
         return [*base.keys(container), *base.values(container)]
     return [*base.__iter__(container)]
@@ -162,7 +153,7 @@ def _put(container: Any, contents: Any) -> None:
     """Refill `container` in place from the result of `_contents`, unless nothing has changed."""
     if _are_same(_contents(container), contents):
         return
-    base = _builtin_base(container.__class__)
+    base = builtin_base(container.__class__)
     base.clear(container)
     if isinstance(container, dict):
         half = len(contents) // 2

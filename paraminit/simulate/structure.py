@@ -1,10 +1,10 @@
 """Copy nested Python state, and share or replace the values at its leaves."""
 
-import copy
-from collections import OrderedDict, defaultdict, deque
+import contextlib
+from collections import OrderedDict, deque
 from collections.abc import Callable
 from functools import lru_cache, partial
-from types import MethodType, SimpleNamespace
+from types import MemberDescriptorType, MethodType, SimpleNamespace
 from typing import Any
 
 from torch import Tensor, nn
@@ -19,9 +19,10 @@ _SCALARS = frozenset({type(None), bool, int, float, str})
 def copy_structure(
     value: Any, leaf: Callable[[Any], Any], memo: dict[int, Any], depth: int = _DEPTH
 ) -> Any:
-    """Copy containers and plain objects, keep scalars, and pass other values through `leaf`.
+    """Copy containers, their subclasses and plain objects, and keep scalars.
 
-    `memo` maps an original's id to its copy, so the originals must outlive `memo`.
+    Other values are passed through `leaf`. `memo` maps an original's id to its copy, so the
+    originals must outlive `memo`.
     """
     kind: Any = type(value)
     if kind in _SCALARS:
@@ -38,15 +39,11 @@ def copy_structure(
         new = tuple(map(inner, value))
     elif isinstance(value, tuple) and hasattr(value, "_make"):
         new = value._make(map(inner, value))
-    elif kind in (list, deque):
-        memo[id(value)] = new = copy.copy(value)
-        new.clear()
-        new.extend(map(inner, value))
-    elif kind in (dict, OrderedDict, defaultdict):
-        memo[id(value)] = new = value.copy()
-        new.update({key: inner(item) for key, item in value.items() if type(item) not in _SCALARS})
-    elif kind is set:
-        new = value.copy()
+    elif (base := builtin_base(kind)) and _may_be_copied(kind):
+        memo[id(value)] = new = base.__new__(kind)
+        _copy_items(value, new, base, inner)
+        if kind is not dict and kind is not list:
+            _copy_attributes(value, new, inner)
     elif kind is MethodType:
         new = MethodType(value.__func__, inner(value.__self__))
     elif kind is partial:
@@ -61,13 +58,60 @@ def copy_structure(
     return new
 
 
+def _copy_items(value: Any, new: Any, base: Any, inner: Callable[[Any], Any]) -> None:
+    """Fill the empty container `new` with copied items. Keys and a set's items are shared."""
+    if isinstance(value, dict):
+        for key, item in base.items(value):
+            base.__setitem__(new, key, item if type(item) in _SCALARS else inner(item))
+    elif base is set:
+        base.update(new, value)
+    else:
+        if base is deque:
+            base.__init__(new, (), value.maxlen)
+        base.extend(new, map(inner, base.__iter__(value)))
+
+
+def _copy_attributes(value: Any, new: Any, inner: Callable[[Any], Any]) -> None:
+    """Give the container `new` copies of the attributes and slots that its class adds."""
+    kind: Any = type(value)
+    if kind.__dictoffset__:
+        # An attribute dict may be its own `__dict__`, and the memo then keeps it so.
+        object.__setattr__(new, "__dict__", inner(vars(value)))
+    for slot in _slots_of(kind):
+        with contextlib.suppress(AttributeError):  # the slot is empty
+            slot.__set__(new, inner(slot.__get__(value)))
+
+
+@lru_cache(maxsize=256)
+def _slots_of(kind: Any) -> tuple[MemberDescriptorType, ...]:
+    """Return the descriptors of the class's `__slots__`, or of a `defaultdict`'s factory."""
+    members = (member for cls in kind.__mro__ for member in vars(cls).values())
+    slots = (member for member in members if isinstance(member, MemberDescriptorType))
+    return tuple(slot for slot in slots if not slot.__name__.startswith("__"))
+
+
+@lru_cache(maxsize=256)
+def builtin_base(kind: Any) -> Any:
+    """Return the standard container class that `kind` is or derives from, or None.
+
+    Its methods read and refill the container, as a subclass may have changed or disabled its own.
+    """
+    bases = (OrderedDict, dict, list, set, deque)
+    return next((base for base in bases if issubclass(kind, base)), None)
+
+
+@lru_cache(maxsize=256)
+def _may_be_copied(kind: Any) -> bool:
+    """Return whether instances of `kind` neither own a resource nor belong to an engine."""
+    return not hasattr(kind, "__del__") and not engines.is_engine_code(kind)
+
+
 @lru_cache(maxsize=256)
 def is_plain_object(kind: Any) -> bool:
     """Return whether an instance of `kind` is only its `__dict__`, and owns no resource."""
     return kind is SimpleNamespace or (
         kind.__new__ is object.__new__
         and not issubclass(kind, nn.Module | Tensor)
-        and not hasattr(kind, "__del__")
         and not any(vars(base).get("__slots__") for base in kind.__mro__)
-        and not engines.is_engine_code(kind)
+        and _may_be_copied(kind)
     )

@@ -11,6 +11,7 @@ import peft
 import pytest
 import torch
 from torch import nn
+from transformers.modeling_outputs import BaseModelOutput
 
 from paraminit import apply_block_checkpointing
 from paraminit.recompute.state import SMALL
@@ -163,6 +164,89 @@ def test_subclasses_of_containers_are_restored(hold):
     model = nn.Sequential(Block(8, 8))
     model[0].state = hold({"n": 0})
     assert_alike(model, blocks=Block)
+
+
+class Ring(list):
+    def __init__(self):
+        super().__init__([1.0, 2.0, 3.0])
+        self.position = 0
+
+
+class Slotted(list):
+    __slots__ = ("position", "unset")
+
+    def __init__(self):
+        super().__init__([1.0, 2.0, 3.0])
+        self.position = 0
+
+
+class OwnAttributes(dict):
+    def __init__(self):
+        self.__dict__ = self
+
+
+def turn(ring):
+    ring.position = (ring.position + 1) % 3
+    return ring[ring.position]
+
+
+def count(counts):
+    counts["n"] = counts.get("n", 0) + 1
+    return counts["n"]
+
+
+def count_by_default(counts):
+    counts[len(counts)] += 1
+    return len(counts)
+
+
+def count_and_read_attribute(counts):
+    count(counts)
+    return counts.n
+
+
+def push(items):
+    items.append(len(items) + 1)
+    return sum(items)
+
+
+CONTAINERS = {
+    "items": (Ring, push),
+    "attributes": (Ring, turn),
+    "slots": (Slotted, turn),
+    "Counter": (collections.Counter, count),
+    "ChainMap": (collections.ChainMap, count),
+    "defaultdict": (lambda: collections.defaultdict(int), count_by_default),
+    "deque": (lambda: collections.deque(maxlen=1), push),
+    "its own attributes": (OwnAttributes, count_and_read_attribute),
+    "ModelOutput": (lambda: BaseModelOutput(last_hidden_state=X), count_and_read_attribute),
+}
+
+
+@pytest.mark.parametrize(
+    ("kind", "is_argument"),
+    [(kind, True) for kind in CONTAINERS]
+    + [(kind, False) for kind in CONTAINERS if kind != "slots"],
+)
+def test_a_container_that_a_block_changes_is_changed_once(kind, is_argument):
+    make, change = CONTAINERS[kind]
+
+    class Block(nn.Linear):
+        def forward(self, x, state):
+            return (super().forward(x) * change(self.state if state is None else state)).tanh()
+
+    def run(is_checkpointed):
+        torch.manual_seed(0)
+        model, state = nn.Sequential(Block(8, 8), Block(8, 8)), make()
+        model[0].state = model[1].state = None if is_argument else state
+        if is_checkpointed:
+            apply_block_checkpointing(model, "all", blocks=Block)
+        argument = state if is_argument else None
+        model[1](model[0](X, argument), argument).sum().backward()
+        return model[0].weight.grad, change(state)
+
+    (expected, next_value), (actual, actual_next) = run(False), run(True)
+    assert torch.equal(actual, expected) and actual_next == next_value
 
 
 def test_the_statistics_of_a_wide_batch_norm_move_once():
