@@ -14,7 +14,7 @@ import functools
 import itertools
 import sys
 import sysconfig
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from types import FrameType as Frame
 from typing import Any, NamedTuple
 
@@ -261,20 +261,40 @@ def is_zero3_export() -> bool:
     return is_walk and "exclude_frozen_parameters" in frame.f_code.co_freevars
 
 
-def options_of_set_model_state_dict() -> Any:
-    """Return the options of torch's `set_model_state_dict`, if it called the asker, or None.
+class StateDictLoad(NamedTuple):
+    """A running call of torch's `set_model_state_dict`, as one module of the model sees it."""
+
+    is_full: bool
+    """Whether the state dict has whole tensors, which torch shards as the parameters are."""
+    is_received: bool
+    """Whether this rank gets the state dict from rank 0, and so cannot look at it."""
+    has_key: Callable[[str], bool]
+    """Whether the state dict has the module's parameter of this name."""
+
+
+def state_dict_load() -> StateDictLoad | None:
+    """Return the call of torch's `set_model_state_dict` that called the asker, or None.
 
     That function takes the names of a module's parameters for its state dict's keys. So a layer in
     low-precision storage has to offer its stock weights from `named_parameters`.
     """
-    frame = sys._getframe(2)
-    while frame.f_back and frame.f_code.co_name == "named_parameters":  # wrappers of the method
-        frame = frame.f_back
-    while frame.f_back and _module_of(frame) == "torch.distributed.checkpoint.state_dict":
-        if frame.f_code.co_name == "_load_model_state_dict":
-            return frame.f_locals["info"]
-        frame = frame.f_back
-    return None
+    walk = sys._getframe(2)
+    while walk.f_back and walk.f_code.co_name == "named_parameters":  # wrappers of the method
+        walk = walk.f_back
+    load: Frame | None = walk
+    while load and _module_of(load) == "torch.distributed.checkpoint.state_dict":
+        if load.f_code.co_name == "_load_model_state_dict":
+            break
+        load = load.f_back
+    else:
+        return None
+    model, state, options = (load.f_locals[name] for name in ("model", "state_dict", "info"))
+    keys_of, prefix = load.f_globals["_get_fqns"], walk.f_locals["curr_fqn"]
+    return StateDictLoad(
+        is_full=options.full_state_dict or options.broadcast_from_rank0,
+        is_received=options.broadcast_from_rank0 and torch.distributed.get_rank() != 0,
+        has_key=lambda name: any(key in state for key in keys_of(model, prefix + name)),
+    )
 
 
 def is_marking_for_ddp() -> bool:

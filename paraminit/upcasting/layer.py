@@ -18,7 +18,7 @@ from paraminit.modules import stored
 from paraminit.modules.classes import Overlay
 from paraminit.modules.stored import STORED
 from paraminit.upcasting import copies, state, view
-from paraminit.upcasting.stored import Bytes, StoredWeight
+from paraminit.upcasting.stored import StoredWeight
 
 stored_weights = cast(Callable[[nn.Module], dict[str, StoredWeight]], stored.stored_weights)
 
@@ -60,25 +60,42 @@ def _new_stored(make: Callable[..., nn.Module], *args: Any) -> nn.Module:
 
 
 def _with_stock_weights(
-    module: nn.Module,
-    named: Iterator[tuple[str, nn.Parameter]],
-    present: Callable[[Bytes], Any],
+    module: nn.Module, named: Iterator[tuple[str, nn.Parameter]]
 ) -> Iterator[tuple[str, nn.Parameter]]:
-    """Yield a module's parameters, with `present(weight)` in place of its scales and codes."""
+    """Yield a module's gathered parameters, with each weight in place of its scales and codes."""
     weights = stored_weights(module).values()
     owners = {name: weight for weight in weights for name in weight.parameter_names}
     for name, parameter in named:
         if name not in owners:
             yield name, parameter
         elif name == owners[name].parameter_names[0]:
-            yield owners[name].name, present(owners[name].bytes_in(module))
+            weight_bytes = owners[name].bytes_in(module)
+            copies.check_no_write_is_lost(weight_bytes.format)
+            values = nn.Parameter(weight_bytes.decode(weight_bytes.compute), requires_grad=False)
+            zero.mark_as_export_of(values, weight_bytes.codes)
+            yield owners[name].name, values
 
 
-def _for_zero3_export(weight: Bytes) -> nn.Parameter:
-    copies.check_no_write_is_lost(weight.format)
-    values = nn.Parameter(weight.decode(weight.compute), requires_grad=False)
-    zero.mark_as_export_of(values, weight.codes)
-    return values
+def _as_in_state_dict(
+    module: nn.Module, named: Iterator[tuple[str, nn.Parameter]], load: frames.StateDictLoad
+) -> Iterator[tuple[str, Any]]:
+    """Yield a module's parameters, with each weight in the form that the state dict has it.
+
+    That is the stock weight, or its scales and codes. A rank that cannot tell yields both.
+    """
+    parameters: dict[str, Any] = dict(named)
+    for weight in stored_weights(module).values():
+        weight_bytes = weight.bytes_in(module)
+        # Decoding may communicate, so all ranks do it, whichever form they yield. Of a sharded
+        # state dict, torch only renames the keys, and any tensor will do.
+        values = state.receiver(weight_bytes) if load.is_full else weight_bytes.codes
+        if load.is_received:
+            parameters[weight.name] = values
+        elif not any(map(load.has_key, weight.parameter_names)):
+            parameters[weight.name] = values
+            for name in weight.parameter_names:
+                del parameters[name]
+    yield from parameters.items()
 
 
 class StoredLayer(Overlay):
@@ -118,13 +135,10 @@ class StoredLayer(Overlay):
         if recurse or torch.compiler.is_compiling():
             return named
         if frames.is_zero3_export():
-            return _with_stock_weights(self, named, _for_zero3_export)
-        options = frames.options_of_set_model_state_dict()
-        if options is None:
-            return named
-        if options.full_state_dict or options.broadcast_from_rank0:
-            return _with_stock_weights(self, named, state.receiver)
-        return _with_stock_weights(self, named, lambda weight: weight.codes)  # only names are used
+            return _with_stock_weights(self, named)
+        if load := frames.state_dict_load():
+            return _as_in_state_dict(self, named, load)
+        return named
 
     def extra_repr(self) -> str:
         dtypes = sorted({str(weight.format.storage) for weight in stored_weights(self).values()})

@@ -72,7 +72,9 @@ def local_scales(channels: Channels, codes: Tensor, scales: Any) -> Tensor:
     """
     if holds_whole_channels(channels, codes, scales):
         return scales.to_local().view(-1, *[1] * (len(channels.shape) - 1))
-    if is_dtensor(scales):
+    if scales.is_meta:
+        scales = torch.empty(scales.shape, dtype=scales.dtype, device="meta")
+    elif is_dtensor(scales):
         # Shards that are offloaded to the CPU travel through the mesh's device.
         moved: Any = scales.to(scales.device_mesh.device_type)
         scales = moved.full_tensor()

@@ -108,6 +108,8 @@ class StateEncoder:
         return _encoded(values, stored)
 
 
+@torch.inference_mode(False)  # where `detach` fails on a DTensor
+@torch.no_grad()
 def _encoded(values: Tensor, stored: Bytes) -> list[Tensor]:
     """Return the scales and codes to load for `values`. All ranks of the weight must call it."""
     copies.accept_writes(stored.format)

@@ -14,7 +14,6 @@ import pytest
 import torch
 from torch import nn
 from torch.distributed.checkpoint.state_dict import (
-    StateDictOptions,
     get_model_state_dict,
     get_state_dict,
     set_model_state_dict,
@@ -186,12 +185,14 @@ def test_the_module_that_asks_for_an_address_is_seen():
 def test_set_model_state_dict_is_seen_listing_parameters():
     model = linear()
     paraminit.apply_layerwise_upcasting(model.requires_grad_(False), torch.float16, torch.float32)
-    options = StateDictOptions(strict=False)
-    with answers_of("options_of_set_model_state_dict") as answers:
+    model, state = nn.Sequential(model), nn.Sequential(linear()).state_dict()
+    with answers_of("state_dict_load") as answers:
         get_model_state_dict(model)
         assert answers and not any(answers)
-        set_model_state_dict(model, linear().state_dict(), options=options)
-    assert [answer.strict for answer in answers if answer] == [False]
+        set_model_state_dict(model, state)
+    (load,) = filter(None, answers)
+    assert not load.is_full and not load.is_received
+    assert load.has_key("weight") and not load.has_key("weight_codes")
 
 
 def deepspeed_is_seen_starting_and_exporting():

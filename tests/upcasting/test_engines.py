@@ -182,6 +182,24 @@ def _set_state():
         state = whole(get_model_state_dict(model))
         assert_same_state({key: state[key] for key in expected}, expected)
 
+        # Scales and codes, as `zero_to_fp32` gives them.
+        source, model = stored(compute=torch.bfloat16), lay_out(stored(1, compute=torch.bfloat16))
+        codes = {k: v.detach() for k, v in source.named_parameters(remove_duplicate=False)}
+        set_model_state_dict(model, codes if is_given else {}, options=options)
+        state = whole(get_model_state_dict(model))
+        assert_same_state({key: state[key] for key in expected}, expected)
+
+    with torch.device("meta"):
+        model = stored(1)
+    set_model_state_dict(shard(model), net().state_dict(), options=StateDictOptions(True))
+    assert_same_state(whole(model.state_dict()), stored().state_dict())
+
+    for source, seed in ((net(), 0), (stored(1), 1)):
+        model, state = shard(stored(1)), shard(source).state_dict()
+        with torch.inference_mode():
+            set_model_state_dict(model, state)
+        assert torch.equal(model(batch()), stored(seed)(batch()))
+
     model = wrapped(stored(1))
     set_model_state_dict(model, stored().state_dict(), options=StateDictOptions(strict=False))
     assert torch.equal(model(batch()), stored()(batch()))
