@@ -28,7 +28,8 @@ class CompanionKind(enum.Enum):
     """A file is of the first kind whose pattern its path matches."""
 
     NOT_A_COMPANION = (
-        r"(.*/)?\..*|.*\.index(\.\w+)?\.json|trainer_state\.json|\w+_results\.json|zero_to_fp32\.py"
+        r"(.*/)?\..*|.*\.index(\.\w+)?\.json|trainer_state\.json|\w+_results\.json"
+        r"|zero_to_(fp32|torch)\.py"
         r"|(ds|deepspeed|fsdp|quant|quantize|quantization|hf_quant)_config\.json"
         r"|(training_)?args\.json"
     )

@@ -33,7 +33,10 @@ def test_all_tokenizer_and_processor_files_come_and_no_trainer_state(source):
     wanted = {"vocab.json", "source.spm", "bpe.codes", "tokenizer.model.v3", "merges.txt"}
     wanted |= {"additional_chat_templates/tools.jinja", "preprocessor_config.json"}
     wanted |= {"qformer_tokenizer/vocab.txt", "modules.json", "1_Pooling/config.json"}
-    saved("m", [*wanted, "trainer_state.json", "zero_to_fp32.py", "eval_results.json"])
+    saved(
+        "m",
+        [*wanted, "trainer_state.json", "zero_to_fp32.py", "zero_to_torch.py", "eval_results.json"],
+    )
     torch.save({"lr": 1}, "m/training_args.bin")
     said = convert(source, "out")
     assert set(snapshot("out")) == wanted | OF_MODEL
