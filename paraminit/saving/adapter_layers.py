@@ -32,7 +32,8 @@ def layers_are_gone(adapter: str, where: str) -> ValueError:
     return ValueError(
         f"The adapter {adapter!r} has no layer {where}. Nothing was saved. DeepSpeed's AutoTP "
         "drops the adapter of each layer that it cuts, so train without tensor_parallel. After "
-        "merge_and_unload() or unload(), save the model that the call returned."
+        "merge_and_unload() or unload(), save the model that the call returned. If the module was "
+        "added after the adapter, give it a name that the config does not match."
     )
 
 
