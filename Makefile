@@ -20,7 +20,7 @@ test: $(VENV)/dev-ready
 	$(RUN) OMP_NUM_THREADS=1 pytest -q -n 2 --dist loadfile
 
 test-slow: $(VENV)/dev-ready
-	$(RUN) pytest -q -m slow
+	$(RUN) OMP_NUM_THREADS=1 pytest -q -n 2 --dist loadfile -m slow
 
 test-core: $(VENV)/dev-ready
 	$(RUN) OMP_NUM_THREADS=1 pytest -q -n 2 $(CORE_TESTS)

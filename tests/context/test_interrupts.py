@@ -82,6 +82,7 @@ def test_materialize_is_all_or_nothing_at_any_moment():
 
 
 @pytest.mark.parametrize("lazy", [True, False])
+@pytest.mark.quick_cases("False")
 def test_a_block_leaves_torch_as_it_was_at_any_moment(lazy):
     plain, work = plainly(build), InitContext(lazy=lazy)(build)
     work()

@@ -61,7 +61,7 @@ def shard_and_train():
 
 
 @pytest.mark.parametrize("ranks", [1, 2, 3, 4])
-@pytest.mark.quick_cases("^[13]$")
+@pytest.mark.quick_cases("^3$")
 def test_sharded_models_equal_a_plain_build_and_train_like_one(ranks):
     run_ranks(ranks, shard_and_train)
 

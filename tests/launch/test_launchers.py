@@ -38,6 +38,7 @@ def test_two_torchrun_agents_run_the_script_for_many_nodes(plain):
         assert not losses(output_of(second))
 
 
+@pytest.mark.slow
 def test_the_deepspeed_launcher_runs_its_script(plain):
     job = {"RANKS": 2, "MASTER_PORT": free_port(), "HOSTFILE": os.devnull}
     with started(LAUNCH / "deepspeed.sh", *FLAGS, **job, **LOOPBACK) as launcher:

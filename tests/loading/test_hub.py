@@ -45,6 +45,7 @@ def compare(model_id, class_name, engine):
         pytest.param("google/vit-base-patch16-224", "ViTForImageClassification", marks=slow),
     ],
 )
+@pytest.mark.quick_cases("fsdp2")
 def test_a_hub_model_equals_from_pretrained(model_id, class_name, engine, ranks):
     new = ["classifier.weight", "classifier.bias"] if "Sequence" in class_name else []
     assert run_ranks(ranks, compare, model_id, class_name, engine) == [new] * ranks

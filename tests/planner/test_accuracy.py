@@ -43,6 +43,7 @@ def one_of_many(world_size, config):
 
 
 @pytest.mark.parametrize(("world_size", "replicas"), [(1, 1), (64, 1), (16, 4)])
+@pytest.mark.quick_cases("16-4")
 def test_plans_match_fsdp2_on_the_fake_backend(world_size, replicas):
     config = {"checkpointing": True, "sharding": {"replicas": replicas}}
     [(planned, measured)] = run_ranks(1, one_of_many, world_size, config, backend=None)

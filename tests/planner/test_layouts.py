@@ -21,10 +21,7 @@ from tests.zero import zero_config
 
 TOKENS = torch.zeros(2, 64, dtype=torch.long)
 BATCH = {"input_ids": TOKENS, "labels": TOKENS}
-QUICK = [
-    ["fused attention and dropout", "lora"],
-    ["tp checkpointed", "tp and ep checkpointed", "pp and ep checkpointed"],
-]
+QUICK = [["fused attention and dropout"], ["tp and ep checkpointed", "pp and ep checkpointed"]]
 ALL = [list(on_gpus.ENGINES), list(on_gpus.LAYOUTS)]
 
 

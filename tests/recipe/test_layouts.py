@@ -172,14 +172,33 @@ def cases(folder):
     }
 
 
+# These cases repeat another's layout with a different model or degree.
+REPEATS = (
+    *("mixtral", "experts alone", "replicas of experts", "wider experts", "given experts"),
+    *("split layers", "split over all ranks", "split experts and a mesh"),
+)
+
+
+def some_cases(folder, are_repeats):
+    return {name: case for name, case in cases(folder).items() if (name in REPEATS) == are_repeats}
+
+
 @pytest.fixture(scope="module")
 def failures(tmp_path_factory):
-    return run_cases(4, cases, tmp_path_factory.mktemp("layouts"))
+    return functools.cache(
+        lambda are_repeats: run_cases(
+            4, some_cases, tmp_path_factory.mktemp("layouts"), are_repeats
+        )
+    )
 
 
-@pytest.mark.parametrize("case", cases(None))
+@pytest.mark.parametrize(
+    "case",
+    [*some_cases(None, False), *(pytest.param(name, marks=pytest.mark.slow) for name in REPEATS)],
+)
 def test_four_ranks_start_and_train_as_one_process(case, failures):
-    assert failures[case] is None, failures[case]
+    error = failures(case in REPEATS)[case]
+    assert error is None, error
 
 
 def with_dora():

@@ -44,7 +44,9 @@ def test_the_cases_cover_every_pair_that_is_not_refused():
 
 
 @pytest.mark.parametrize(
-    "cases", [CASES[::2], pytest.param(CASES[1::2], marks=pytest.mark.slow)], ids=["half", "rest"]
+    "cases",
+    [CASES[::4], pytest.param([c for c in CASES if c not in CASES[::4]], marks=pytest.mark.slow)],
+    ids=["quarter", "rest"],
 )
 def test_ranks_train_as_one_process_does(cases, weights):
     results = run_ranks(2, matrix.train_all, cases, weights, timeout=900)

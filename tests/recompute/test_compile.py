@@ -64,6 +64,7 @@ def test_blocks_that_are_compiled_one_by_one_share_a_graph():
 
 
 @pytest.mark.parametrize("mode", MODES)
+@pytest.mark.quick_cases("full")
 def test_a_graph_break_in_a_block_updates_nothing_twice(mode):
     assert_compiled_alike(Toy(2, Breaking), BATCH, {mode: "all"})
 
@@ -82,9 +83,8 @@ def test_llama_compiles_whole_with_its_cache_on():
     assert output.past_key_values.get_seq_length() == 32
 
 
-@pytest.mark.parametrize(
-    "kind", [pytest.param("t5", marks=slow), "vit", pytest.param("unet", marks=slow)]
-)
+@slow
+@pytest.mark.parametrize("kind", ["t5", "vit", "unet"])
 def test_other_models_compile(kind):
     model, batch = build(kind)
     assert_compiled_alike(model, batch, {"full": [0], "selective": [1]}, fullgraph=True)

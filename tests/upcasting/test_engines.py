@@ -280,5 +280,6 @@ def _zero3(path, dtype):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.quick_cases("dtype1")
 def test_zero3_trains_on_small_partitions_and_restores_them(tmp_path, dtype):
     run_ranks(2, _zero3, tmp_path, dtype)
