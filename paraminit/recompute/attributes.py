@@ -91,14 +91,19 @@ class Attributes:
             for item in value:
                 if type(item) not in _LEAVES:
                     self._note(module, key, item, depth)
+            self._note_own_attributes(module, key, value, depth)
         elif depth and builtin_base(kind):
             self._note_container(module, key, value, depth - 1)
-            if kind.__dictoffset__:  # A subclass may have attributes beside its items.
-                self._note_container(module, key, vars(value), 0)
+            self._note_own_attributes(module, key, value, depth)
         elif depth and is_plain_object(kind) and hasattr(value, "__dict__"):
             is_container = issubclass(kind, ChainMap | UserDict | UserList)
             self._note_container(module, key, vars(value), depth if is_container else 0)
         return value
+
+    def _note_own_attributes(self, module: nn.Module, key: str, value: Any, depth: int) -> None:
+        """Record the attributes that a subclass of a container has beside its items."""
+        if depth and type(value).__dictoffset__:
+            self._note_container(module, key, vars(value), depth - 1)
 
     def _note_container(self, module: nn.Module, key: str, container: Any, depth: int) -> None:
         if id(container) in self._containers:

@@ -4,6 +4,7 @@ import contextlib
 from collections import OrderedDict, deque
 from collections.abc import Callable
 from functools import lru_cache, partial
+from operator import is_
 from types import MemberDescriptorType, MethodType, SimpleNamespace
 from typing import Any
 
@@ -37,8 +38,10 @@ def copy_structure(
         new = leaf(value)
     elif kind is tuple:
         new = tuple(map(inner, value))
-    elif isinstance(value, tuple) and hasattr(value, "_make"):
-        new = value._make(map(inner, value))
+    elif issubclass(kind, tuple):
+        memo[id(value)] = new = _with_copied_items(value, inner)
+        if new is not value and kind.__dictoffset__:
+            _copy_attributes(value, new, inner)
     elif (base := builtin_base(kind)) and _may_be_copied(kind):
         memo[id(value)] = new = base.__new__(kind)
         _copy_items(value, new, base, inner)
@@ -56,6 +59,19 @@ def copy_structure(
         new = leaf(value)
     memo[id(value)] = new
     return new
+
+
+def _with_copied_items(value: Any, inner: Callable[[Any], Any]) -> Any:
+    """Copy the items of a subclass of tuple into a new instance, without calling its own code."""
+    kind: Any = type(value)
+    originals = tuple(tuple.__iter__(value))
+    items = tuple(map(inner, originals))
+    is_named = hasattr(kind, "_make")
+    if not is_named and all(map(is_, items, originals)) and not getattr(value, "__dict__", None):
+        return value  # There is nothing to copy, as in a `torch.Size`.
+    if hasattr(kind, "n_sequence_fields"):  # A named tuple written in C, as `torch.max` returns.
+        return kind(items)
+    return tuple.__new__(kind, items)
 
 
 def _copy_items(value: Any, new: Any, base: Any, inner: Callable[[Any], Any]) -> None:

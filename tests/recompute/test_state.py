@@ -185,6 +185,30 @@ class OwnAttributes(dict):
         self.__dict__ = self
 
 
+class Logged(list):
+    def __init__(self):
+        self.log = []
+
+
+class Pair(tuple):
+    pass
+
+
+class Rope(collections.namedtuple("Rope", "cos sin")):
+    scale = 1.0
+
+
+def scaled_rope():
+    rope = Rope(1.0, 0.0)
+    rope.scale = 2.0
+    return rope
+
+
+def double(rope):
+    rope.scale *= 2
+    return rope.scale
+
+
 def turn(ring):
     ring.position = (ring.position + 1) % 3
     return ring[ring.position]
@@ -214,6 +238,10 @@ CONTAINERS = {
     "items": (Ring, push),
     "attributes": (Ring, turn),
     "slots": (Slotted, turn),
+    "a list in an attribute": (Logged, lambda items: push(items.log)),
+    "a list in a tuple": (lambda: Pair(([], 1)), lambda pair: push(pair[0])),
+    "a list in a result of torch": (lambda: torch.return_types.max(([], 1)), lambda r: push(r[0])),
+    "attributes of a namedtuple": (scaled_rope, double),
     "Counter": (collections.Counter, count),
     "ChainMap": (collections.ChainMap, count),
     "defaultdict": (lambda: collections.defaultdict(int), count_by_default),
@@ -247,6 +275,41 @@ def test_a_container_that_a_block_changes_is_changed_once(kind, is_argument):
 
     (expected, next_value), (actual, actual_next) = run(False), run(True)
     assert torch.equal(actual, expected) and actual_next == next_value
+
+
+class Scaled(nn.Linear):
+    def __init__(self, scale_of):
+        super().__init__(8, 8)
+        self.scale_of = scale_of
+
+    def forward(self, x, state):
+        return (super().forward(x) * self.scale_of(state)).tanh()
+
+
+@pytest.mark.parametrize("make", [Pair, torch.Size])
+def test_a_tuple_with_nothing_to_copy_is_the_same_object_in_the_recomputation(make):
+    state = make([1, 2])
+    model = nn.Sequential(Scaled(lambda given: 2.0 if given is state else 1.0))
+    assert_alike(model, lambda model: model[0](X, state).sum(), blocks=Scaled)
+
+
+def test_a_recomputation_does_not_disturb_a_loop_over_its_argument():
+    def step(model):
+        outputs = BaseModelOutput(last_hidden_state=X, hidden_states=X * 2, attentions=X * 3)
+        for name in outputs:
+            model[0](outputs[name], outputs).sum().backward()
+        return model[0](X, outputs).sum()
+
+    assert_alike(nn.Sequential(Scaled(len)), step, blocks=Scaled)
+
+
+@pytest.mark.parametrize("kind", [tuple, Pair, torch.return_types.max])
+def test_a_write_to_a_tensor_in_any_tuple_is_named(kind):
+    model = nn.Sequential(Scaled(lambda pair: pair[0].add_(1).clone()))
+    apply_block_checkpointing(model, blocks=Scaled)
+    loss = model[0](X, kind((torch.ones(8), 1))).sum()
+    with pytest.raises(RuntimeError, match=r"changed a tensor of shape \(8,\) inside one of"):
+        loss.backward()
 
 
 def test_the_statistics_of_a_wide_batch_norm_move_once():
