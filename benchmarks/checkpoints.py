@@ -28,7 +28,7 @@ from transformers import AutoModelForCausalLM, Trainer, TrainingArguments
 
 import paraminit
 from benchmarks.harness import MIB, resident, table
-from benchmarks.trainers import _M_MMAP_THRESHOLD, ZERO3, _FirstStep, _Stop
+from benchmarks.trainers import M_MMAP_THRESHOLD, ZERO3, FirstStep, StopAtFirstStep
 from paraminit import rng
 from tests.gpu import SIMULATED, run_on_gpus, simulator
 
@@ -66,7 +66,7 @@ def measure(work: Callable[[], object]) -> Run:
 
 
 def new_trainer(folder: str, engine: str, is_lora: bool, steps: int) -> Trainer:
-    ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, MIB)  # so that the peak is of memory in use
+    ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, MIB)  # so that the peak is of memory in use
     if SIMULATED:
         simulator.stop_checking_copies()
     if "fsdp" in engine:
@@ -103,11 +103,11 @@ def resume(folder: str, engine: str, is_enabled: bool) -> Run:
     """Runs on each rank."""
 
     def until_the_first_step() -> None:
-        with contextlib.suppress(_FirstStep):
+        with contextlib.suppress(FirstStep):
             trainer.train(resume_from_checkpoint=True)
 
     with paraminit.enable() if is_enabled else contextlib.nullcontext():
-        (trainer := new_trainer(folder, engine, False, steps=2)).add_callback(_Stop)
+        (trainer := new_trainer(folder, engine, False, steps=2)).add_callback(StopAtFirstStep)
         return measure(until_the_first_step)
 
 

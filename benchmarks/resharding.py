@@ -25,7 +25,7 @@ import paraminit
 from benchmarks import checkpoints
 from benchmarks.harness import MIB, Run, measure, table
 from benchmarks.models import llama_config
-from benchmarks.trainers import _M_MMAP_THRESHOLD
+from benchmarks.trainers import M_MMAP_THRESHOLD
 from paraminit.ranks.devices import job_device
 from paraminit.ranks.dtensor import local
 from tests.gpu import SIMULATED, run_on_gpus, simulator
@@ -86,6 +86,8 @@ def to_universal(folder: Path) -> Work:
     sys.argv[1:] = [f"--input_folder={folder / TAG}", f"--output_folder={folder / UNIVERSAL}"]
     # Its workers would otherwise inherit `spawn` from the harness, and each import DeepSpeed.
     torch.multiprocessing.set_start_method("fork", force=True)
+    # A forked worker hangs in OpenMP if its parent has used several threads.
+    torch.set_num_threads(1)
 
     def work() -> nn.Module:
         with contextlib.redirect_stdout(sys.stderr):
@@ -114,7 +116,7 @@ def load_zero3(folder: Path, enabled: bool) -> Work:
 def _fsdp2() -> tuple[Any, nn.Module, Any]:
     from accelerate import Accelerator, FullyShardedDataParallelPlugin
 
-    ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, MIB)  # so that the peak is of memory in use
+    ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, MIB)  # so that the peak is of memory in use
     if SIMULATED:
         simulator.stop_checking_copies()
     os.environ["ACCELERATE_USE_FSDP"] = "true"  # as `accelerate launch` does

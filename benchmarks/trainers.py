@@ -28,7 +28,7 @@ from paraminit import enable, rng
 from paraminit.ranks.dtensor import local
 from tests.gpu import SIMULATED, run_on_gpus, simulator
 
-_M_MMAP_THRESHOLD = -3  # glibc's
+M_MMAP_THRESHOLD = -3  # glibc's
 ZERO3 = {
     "zero_optimization": {"stage": 3, "reduce_bucket_size": "auto"},
     "bf16": {"enabled": "auto"},
@@ -109,7 +109,7 @@ def start_up(folder: str, settings: dict[str, Any], enabled: bool, optimizer: bo
 
 def weigh(*args: Any) -> Run:
     """A run in which malloc returns what is freed, so that the peak is of memory in use."""
-    ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, MIB)
+    ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, MIB)
     return start_up(*args)
 
 
