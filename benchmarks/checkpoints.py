@@ -27,8 +27,8 @@ import transformers
 from transformers import AutoModelForCausalLM, Trainer, TrainingArguments
 
 import paraminit
-from benchmarks.harness import MIB, resident, table
-from benchmarks.trainers import M_MMAP_THRESHOLD, ZERO3, FirstStep, StopAtFirstStep
+from benchmarks.harness import MIB, resident, return_freed_memory, table
+from benchmarks.trainers import ZERO3, FirstStep, StopAtFirstStep
 from paraminit import rng
 from tests.gpu import SIMULATED, run_on_gpus, simulator
 
@@ -66,7 +66,7 @@ def measure(work: Callable[[], object]) -> Run:
 
 
 def new_trainer(folder: str, engine: str, is_lora: bool, steps: int) -> Trainer:
-    ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, MIB)  # so that the peak is of memory in use
+    return_freed_memory()
     if SIMULATED:
         simulator.stop_checking_copies()
     if "fsdp" in engine:

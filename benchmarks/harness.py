@@ -1,5 +1,6 @@
 """Time and weigh a piece of start-up in new processes, on real ranks or as one rank of many."""
 
+import ctypes
 import hashlib
 import mmap
 import multiprocessing
@@ -21,6 +22,7 @@ from paraminit.ranks.devices import job_device
 from paraminit.ranks.dtensor import local
 
 MIB = 1 << 20
+_M_MMAP_THRESHOLD = -3  # glibc's
 _TOUCH_MARGIN = 2048  # MiB, since some goes back to the host while a run is under way
 # Does the imports and set-up that are not to be timed, and returns the work that is.
 Method = Callable[..., Callable[[], nn.Module]]
@@ -141,6 +143,11 @@ def _join(rank: int, ranks: int, port: int, playing: int | None) -> None:
         dist.init_process_group("fake", rank=playing // 2, world_size=playing, store=FakeStore())
     else:
         dist.init_process_group(dist.get_default_backend_for_device(job_device()))
+
+
+def return_freed_memory() -> None:
+    """Make malloc return large freed blocks to the system, so that a peak is of memory in use."""
+    ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, MIB)
 
 
 def resident(field: str) -> float:

@@ -8,7 +8,6 @@ load alone, with the checkpoint in the page cache. Both ways must give the same 
 """
 
 import contextlib
-import ctypes
 import hashlib
 import os
 import sys
@@ -23,9 +22,8 @@ from torch import nn
 
 import paraminit
 from benchmarks import checkpoints
-from benchmarks.harness import MIB, Run, measure, table
+from benchmarks.harness import MIB, Run, measure, return_freed_memory, table
 from benchmarks.models import llama_config
-from benchmarks.trainers import M_MMAP_THRESHOLD
 from paraminit.ranks.devices import job_device
 from paraminit.ranks.dtensor import local
 from tests.gpu import SIMULATED, run_on_gpus, simulator
@@ -116,7 +114,7 @@ def load_zero3(folder: Path, enabled: bool) -> Work:
 def _fsdp2() -> tuple[Any, nn.Module, Any]:
     from accelerate import Accelerator, FullyShardedDataParallelPlugin
 
-    ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, MIB)  # so that the peak is of memory in use
+    return_freed_memory()
     if SIMULATED:
         simulator.stop_checking_copies()
     os.environ["ACCELERATE_USE_FSDP"] = "true"  # as `accelerate launch` does

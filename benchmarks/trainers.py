@@ -8,7 +8,6 @@ bfloat16 and in the page cache. Without GPUs, they are simulated.
 
 import argparse
 import contextlib
-import ctypes
 import os
 import re
 import tempfile
@@ -22,13 +21,12 @@ import torch.distributed as dist
 from transformers import AutoModelForCausalLM, Trainer, TrainerCallback, TrainingArguments
 
 import paraminit
-from benchmarks.harness import MIB, table
+from benchmarks.harness import MIB, return_freed_memory, table
 from benchmarks.models import LLAMAS, llama
 from paraminit import enable, rng
 from paraminit.ranks.dtensor import local
 from tests.gpu import SIMULATED, run_on_gpus, simulator
 
-M_MMAP_THRESHOLD = -3  # glibc's
 ZERO3 = {
     "zero_optimization": {"stage": 3, "reduce_bucket_size": "auto"},
     "bf16": {"enabled": "auto"},
@@ -109,7 +107,7 @@ def start_up(folder: str, settings: dict[str, Any], enabled: bool, optimizer: bo
 
 def weigh(*args: Any) -> Run:
     """A run in which malloc returns what is freed, so that the peak is of memory in use."""
-    ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, MIB)
+    return_freed_memory()
     return start_up(*args)
 
 
