@@ -1,6 +1,5 @@
 """The pipeline from host to device: its values, its copies and its memory."""
 
-import ctypes
 import functools
 import json
 import threading
@@ -15,14 +14,13 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 import paraminit
-from benchmarks.harness import resident
+from benchmarks.harness import MIB, resident, return_freed_memory
 from paraminit import is_lazy, materialize, shard, tape
 from paraminit.base.source import Source
 from paraminit.tape.replay import run, upload
 from tests.gpu import needs_simulator, own_gpu, run_on_gpus, simulator
 from tests.oracle import assert_same, lazily, llama, module, plainly
 
-MIB, M_MMAP_THRESHOLD = 1 << 20, -3
 LLAMA_8B = {
     "hidden_size": 4096,
     "intermediate_size": 14_336,
@@ -173,7 +171,7 @@ def _one_rank_of_eight(layout, folder, sizes):
     model = lazily(lambda: llama(**LLAMA_8B, **sizes), dtype=torch.bfloat16)
     weights = write_hollow_file(model, folder / "model.safetensors") if folder else None
     model = shard(model, mesh=mesh) if layout == "fsdp2" else tensor_parallel(model, mesh)
-    ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, MIB)  # or malloc keeps what the simulator frees
+    return_freed_memory()  # or malloc keeps what the simulator frees
     Path("/proc/self/clear_refs").write_text("5")  # restarts the high-water mark
     before = resident("VmRSS")
     counts = counted(lambda: materialize(model, device=own_gpu(), weights=weights, threads=3))
